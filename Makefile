@@ -1,0 +1,34 @@
+# uv comes from PATH, or else is installed into .tools with the system's Python.
+UV := $(or $(shell command -v uv),.tools/bin/uv)
+# Wheels that pip is told to take from disk, such as a CPU build of torch, serve uv as well.
+ifdef PIP_FIND_LINKS
+export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
+endif
+
+.PHONY: setup quickstart test lint format lock
+
+setup: $(UV)
+	$(UV) sync
+
+quickstart: setup
+	$(UV) run apps/train_llm.py
+
+test: setup
+	$(UV) run pytest
+
+lint: setup
+	$(UV) run ruff check
+	$(UV) run ruff format --check
+	$(UV) run mypy
+	$(UV) run lint-imports
+
+format: setup
+	$(UV) run ruff check --fix-only
+	$(UV) run ruff format
+
+lock: $(UV)
+	$(UV) run --no-project scripts/write_pins.py
+
+.tools/bin/uv:
+	python3 -m venv .tools
+	.tools/bin/pip install --quiet uv

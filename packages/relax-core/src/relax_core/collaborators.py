@@ -1,0 +1,29 @@
+"""What the Rollout role needs besides an engine. `relax-rollout` supplies all three."""
+
+from collections.abc import Awaitable, Sequence
+from typing import Protocol
+
+from relax_core.sample import Prompt, Sample
+
+
+class PromptSource(Protocol):
+    def draw(self, index: int) -> Prompt:
+        """Prompt number `index` of an endless stream. The same index always gives the same prompt."""
+        ...
+
+
+class Scorer(Protocol):
+    async def score(self, group: Sequence[Awaitable[Sample]]) -> list[Sample]:
+        """Await one group's samples, which may still be generating, and return them in order with `reward` set.
+
+        A reward that fails sets `error`, and leaves `reward` as None or as the user's penalty. It never raises.
+        """
+        ...
+
+    async def close(self) -> None: ...
+
+
+class GroupFilter(Protocol):
+    def __call__(self, samples: Sequence[Sample]) -> str | None:
+        """The reason to drop a group, given its scored samples, or None to keep it."""
+        ...

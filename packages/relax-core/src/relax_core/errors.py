@@ -1,0 +1,19 @@
+"""The two ways a run ends early with a message instead of a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A mistake in the user's settings, data or files. The message names the cause and the fix."""
+
+
+class RunError(RuntimeError):
+    """A run that began well cannot go on."""
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or all of them when none is near."""
+    names = sorted(valid)
+    nearest = get_close_matches(name, names, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."

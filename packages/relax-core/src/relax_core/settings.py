@@ -1,0 +1,16 @@
+"""The base of every component's config."""
+
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Settings(BaseModel):
+    """Frozen and strict about names. The docstring under a field is its help text."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @classmethod
+    def part_of(cls, whole: BaseModel) -> Self:
+        """This component's share of a config that was composed from several."""
+        return cls.model_construct(**{name: getattr(whole, name) for name in cls.model_fields})
