@@ -1,0 +1,107 @@
+"""Where prompts come from and how their rows are read."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from relax_core.settings import Settings
+from relax_rollout.data.locations import absolute_location, default_name
+
+DEFAULT_METADATA_KEY = "metadata"
+
+_NonEmpty = Annotated[str, Field(min_length=1)]
+_RESERVED_TEMPLATE_ARGUMENTS = {"conversation", "tokenize", "truncation", "max_length", "padding", "return_tensors"}
+
+
+class Source(Settings):
+    """One part of a mixture."""
+
+    path: _NonEmpty
+    """A file, hf:OWNER/NAME[:CONFIG][@SPLIT] or builtin:NAME."""
+    weight: PositiveFloat = 1.0
+    """This source's share of the prompts drawn, relative to the other weights and whatever its size."""
+    name: str = ""
+    """What samples and messages call this source. The default is the file's stem."""
+    input_key: _NonEmpty | None = None
+    """The column of prompts, where it differs from the run's."""
+    label_key: _NonEmpty | None = None
+    """The column of labels, where it differs from the run's."""
+    rm_type: _NonEmpty | None = None
+    """The built-in reward for this source's rows."""
+    custom_rm_path: _NonEmpty | None = None
+    """Your own reward function for this source's rows."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_after_path(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            given = {"path": given}
+        if isinstance(given, dict) and not given.get("name") and isinstance(given.get("path"), str):
+            return {**given, "name": default_name(given["path"])}
+        return given
+
+    @model_validator(mode="after")
+    def _one_reward(self) -> Self:
+        if self.rm_type and self.custom_rm_path:
+            raise ValueError(f"source '{self.name}' sets both rm_type and custom_rm_path. Keep one.")
+        return self
+
+
+class DataConfig(Settings):
+    """Data"""
+
+    prompt_data: str | list[Source] | None = None
+    """Training prompts: a .jsonl, .json, .csv, .tsv or .parquet file, hf:OWNER/NAME[:CONFIG][@SPLIT],
+    builtin:NAME, or a list of sources to mix."""
+    input_key: _NonEmpty = "input"
+    """The column of prompts, each a text or a list of messages. Dots reach into nested objects."""
+    label_key: _NonEmpty | None = None
+    """The column of labels that the reward receives. When unset, the column 'label' if there is one."""
+    metadata_key: _NonEmpty = DEFAULT_METADATA_KEY
+    """An optional column of objects that the reward receives as metadata."""
+    apply_chat_template: bool = False
+    """Send each text prompt through the model's chat template as a user message. Lists of messages always go."""
+    apply_chat_template_kwargs: dict[str, Any] = Field(default={})
+    """Extra arguments for the chat template, such as {"enable_thinking": false}."""
+    system_prompt: str | None = None
+    """A system message for every prompt that has none. Needs the chat template."""
+    rollout_shuffle: bool = False
+    """Draw each source's rows in a new random order every epoch, instead of in file order."""
+    rollout_max_prompt_len: PositiveInt | None = None
+    """Drop prompts of more tokens than this, chat template included. They are counted and never truncated."""
+    eval_prompt_data: dict[str, str] = Field(default={})
+    """Evaluation sets, as NAME to path."""
+    eval_input_key: _NonEmpty | None = None
+    """The column of prompts in evaluation sets. The default is input_key."""
+    eval_label_key: _NonEmpty | None = None
+    """The column of labels in evaluation sets. The default is label_key."""
+    eval_max_prompts: PositiveInt | None = None
+    """Read only this many rows from the start of each evaluation set."""
+    csv_delimiter: Annotated[str, Field(pattern=r'^[^"\r\n ]$')] = ","
+    """The character between cells in .csv files. A .tsv file always has tabs."""
+
+    @field_validator("apply_chat_template_kwargs")
+    @classmethod
+    def _only_rendering_arguments(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        if reserved := sorted(_RESERVED_TEMPLATE_ARGUMENTS & arguments.keys()):
+            raise ValueError(f"'{reserved[0]}' cannot be set here: the template only renders text. Remove it.")
+        return arguments
+
+    def sources(self) -> list[Source]:
+        """The training sources, however `prompt_data` was written."""
+        if isinstance(self.prompt_data, str):
+            return [Source(path=self.prompt_data)] if self.prompt_data else []
+        return list(self.prompt_data or [])
+
+    def absolute_paths(self) -> dict[str, Any]:
+        """`prompt_data` and `eval_prompt_data` as plain values that hold from any working directory."""
+        train: str | list[dict[str, Any]] | None = None
+        if isinstance(self.prompt_data, str):
+            train = absolute_location(self.prompt_data)
+        elif self.prompt_data is not None:
+            train = [
+                source.model_dump(exclude_none=True) | {"path": absolute_location(source.path)}
+                for source in self.prompt_data
+            ]
+        evals = {name: absolute_location(path) for name, path in self.eval_prompt_data.items()}
+        return {"prompt_data": train, "eval_prompt_data": evals}

@@ -1,0 +1,124 @@
+"""From a config to training and evaluation prompts: read, pick columns, tokenise, drop what is too long."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from relax_core.errors import InputError
+from relax_core.sample import Prompt
+from relax_rollout.data.columns import Columns
+from relax_rollout.data.config import DEFAULT_METADATA_KEY, DataConfig, Source
+from relax_rollout.data.encoding import PromptEncoder
+from relax_rollout.data.locations import BUILTIN
+from relax_rollout.data.reading import read_rows
+from relax_rollout.data.row import Place
+from relax_rollout.data.stream import PromptStream
+from relax_rollout.data.table import PromptTable
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+logger = logging.getLogger(__name__)
+
+_DROPPED_ROWS_SHOWN = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    """A run's prompts. `too_long` counts the dropped ones, for each source or evaluation set that had any."""
+
+    train: PromptStream | None
+    evals: dict[str, list[Prompt]]
+    too_long: dict[str, int]
+
+    def prompts(self) -> Iterator[Prompt]:
+        """Every kept prompt once: training first, then evaluation."""
+        if self.train is not None:
+            yield from self.train.prompts()
+        for prompts in self.evals.values():
+            yield from prompts
+
+
+def load_data(config: DataConfig, tokenizer: "PreTrainedTokenizerBase", *, seed: int, max_prompt_tokens: int) -> Data:
+    """Read and check every row, raising `InputError` at the first mistake.
+
+    `max_prompt_tokens` is the room that the model's context leaves for a prompt.
+    """
+    sources = config.sources()
+    names = [source.name for source in sources]
+    if config.prompt_data is not None and not sources:
+        raise InputError("prompt_data is empty. Give a path or at least one source.")
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise InputError(f"prompt_data has several sources called '{repeated}'. Give each its own name.")
+
+    loader = _Loader(config, PromptEncoder(config, tokenizer), max_prompt_tokens)
+    too_long: dict[str, int] = {}
+    evals: dict[str, list[Prompt]] = {}
+    tables: list[PromptTable] = []
+    for source in sources:
+        table, too_long[source.name] = loader.load(source)
+        tables.append(table)
+    for name, path in config.eval_prompt_data.items():
+        if not name or not path:
+            raise InputError(f"eval_prompt_data needs a name and a path for each set, but has '{name}': '{path}'.")
+        source = Source(path=path, name=name, input_key=config.eval_input_key, label_key=config.eval_label_key)
+        table, dropped = loader.load(source, max_rows=config.eval_max_prompts, setting_prefix="eval_")
+        too_long[f"eval/{name}" if name in names else name] = dropped
+        evals[name] = list(table)
+    return Data(
+        train=PromptStream(tables, seed=seed, shuffle=config.rollout_shuffle) if tables else None,
+        evals=evals,
+        too_long={name: count for name, count in too_long.items() if count},
+    )
+
+
+class _Loader:
+    def __init__(self, config: DataConfig, encoder: PromptEncoder, max_prompt_tokens: int) -> None:
+        self._config = config
+        self._encoder = encoder
+        asked = config.rollout_max_prompt_len
+        if asked is not None and asked <= max_prompt_tokens:
+            self._limit, self._limit_origin = asked, "rollout_max_prompt_len"
+        else:
+            self._limit, self._limit_origin = max_prompt_tokens, "what the model's context leaves for a prompt"
+
+    def load(self, source: Source, max_rows: int | None = None, setting_prefix: str = "") -> tuple[PromptTable, int]:
+        """The prompts that fit, and how many did not."""
+        columns = self._columns(source, setting_prefix)
+        rows = islice(read_rows(source.path, csv_delimiter=self._config.csv_delimiter), max_rows)
+        table = PromptTable(source)
+        dropped: list[tuple[Place, int]] = []
+        has_metadata = False
+        for encoded in self._encoder.encode(map(columns.pick, rows)):
+            has_metadata |= encoded.example.metadata is not None
+            if len(encoded.tokens) <= self._limit:
+                table.append(encoded)
+            else:
+                dropped.append((encoded.example.place, len(encoded.tokens)))
+        if columns.metadata_key != DEFAULT_METADATA_KEY and not has_metadata:
+            # Not an error, as one key serves every source and evaluation set.
+            logger.warning("%s: no row has the column '%s' (metadata_key).", source.path, columns.metadata_key)
+        if dropped:
+            self._report_dropped(source, dropped, kept=len(table))
+        return table, len(dropped)
+
+    def _columns(self, source: Source, setting_prefix: str) -> Columns:
+        if source.path.startswith(BUILTIN):
+            return Columns(input_key="input", label_key="label", metadata_key=DEFAULT_METADATA_KEY)
+        return Columns(
+            input_key=source.input_key or self._config.input_key,
+            label_key=source.label_key or self._config.label_key,
+            metadata_key=self._config.metadata_key,
+            setting_prefix=setting_prefix,
+        )
+
+    def _report_dropped(self, source: Source, dropped: list[tuple[Place, int]], kept: int) -> None:
+        limit = f"longer than {self._limit} tokens ({self._limit_origin})"
+        if not kept:
+            shortest = min(length for _, length in dropped)
+            raise InputError(f"{source.path}: every prompt is {limit}. The shortest has {shortest}.")
+        first = ", ".join(f"{at.unit} {at.number} ({length} tokens)" for at, length in dropped[:_DROPPED_ROWS_SHOWN])
+        total = kept + len(dropped)
+        logger.warning("%s: dropped %d of %d prompts %s. First: %s.", source.path, len(dropped), total, limit, first)

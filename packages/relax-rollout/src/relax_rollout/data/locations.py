@@ -1,0 +1,50 @@
+"""The three ways to say where rows are: a file, `hf:OWNER/NAME[:CONFIG][@SPLIT]` and `builtin:NAME`."""
+
+import os.path
+from pathlib import Path
+from typing import NamedTuple, Self
+
+BUILTIN = "builtin:"
+HUB = "hf:"
+
+
+class HubLocation(NamedTuple):
+    """A dataset that `datasets` loads. `repo` may also be a local folder."""
+
+    repo: str
+    config: str | None
+    split: str
+
+    @classmethod
+    def parse(cls, location: str) -> Self:
+        # Only the last path component carries options, so folders above it may have ':' or '@' in their names.
+        parents, slash, last = location.removeprefix(HUB).rpartition("/")
+        last, _, split = last.partition("@")
+        name, _, config = last.partition(":")
+        return cls(parents + slash + name, config or None, split or "train")
+
+
+def local_path(path: str) -> Path:
+    """Links are not followed: a link's target may lack the suffix that tells the format."""
+    # Path.expanduser raises on a name such as '~$prompts.csv'.
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+
+
+def absolute_location(location: str) -> str:
+    """The same location, written so that it holds from any working directory."""
+    if location.startswith(BUILTIN):
+        return location
+    if not location.startswith(HUB):
+        return str(local_path(location))
+    repo = HubLocation.parse(location).repo
+    folder = local_path(repo)
+    return f"{HUB}{folder}{location.removeprefix(HUB + repo)}" if folder.is_dir() else location
+
+
+def default_name(location: str) -> str:
+    """What to call a source that the user did not name."""
+    if location.startswith(BUILTIN):
+        return location.removeprefix(BUILTIN)
+    if location.startswith(HUB):
+        return Path(HubLocation.parse(location).repo).name
+    return Path(location).stem

@@ -1,0 +1,63 @@
+"""The one place where a location becomes rows."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from relax_core.errors import InputError, suggest
+from relax_rollout.data.arrow_formats import read_hub, read_parquet
+from relax_rollout.data.locations import BUILTIN, HUB, local_path
+from relax_rollout.data.row import Place, Row
+from relax_rollout.data.text_formats import read_csv, read_json, read_jsonl
+
+
+def read_rows(location: str, *, csv_delimiter: str) -> Iterator[Row]:
+    """Every row, lazily and in order. There is at least one."""
+    if location.startswith(BUILTIN):
+        rows = _read_builtin(location)
+    elif location.startswith(HUB):
+        rows = read_hub(location)
+    else:
+        rows = _read_file(location, csv_delimiter)
+    if (first := next(rows, None)) is None:
+        raise InputError(f"{location}: there are no rows in it.")
+    yield first
+    yield from rows
+
+
+def _read_builtin(location: str) -> Iterator[Row]:
+    from relax_rollout.data.tasks import generate_rows
+
+    for number, columns in enumerate(generate_rows(location.removeprefix(BUILTIN)), start=1):
+        yield Row(Place(location, "row", number), columns)
+
+
+def _read_file(location: str, csv_delimiter: str) -> Iterator[Row]:
+    readers: dict[str, Callable[[Path, str], Iterator[Row]]] = {
+        ".jsonl": read_jsonl,
+        ".json": read_json,
+        ".csv": partial(read_csv, delimiter=csv_delimiter),
+        ".tsv": partial(read_csv, delimiter="\t"),
+        ".parquet": read_parquet,
+    }
+    path = local_path(location)
+    suffix = path.suffix.lower()
+    try:
+        if path.is_dir():
+            raise InputError(f"{location}: this is a folder. Name a file, or write hf:{location} for a dataset.")
+        if not path.exists():
+            nearby = [other.name for other in path.parent.glob("*") if other.suffix.lower() in readers]
+            raise InputError(f"{location}: no such file. {_hint_for_missing(path, nearby)}")
+        if suffix not in readers:
+            raise InputError(f"{location}: unknown file suffix '{path.suffix}'. {suggest(suffix, readers)}")
+        yield from readers[suffix](path, location)
+    except OSError as error:
+        raise InputError(f"{location}: cannot read the file ({error.strerror or error}).") from None
+
+
+def _hint_for_missing(path: Path, nearby: list[str]) -> str:
+    if not path.suffix:
+        return "A hub dataset is written hf:OWNER/NAME, and a built-in task builtin:NAME."
+    hint = suggest(path.name, nearby)
+    # A folder of shards would otherwise be listed in full.
+    return hint if nearby and len(hint) < 200 else f"Looked for {path}."
