@@ -1,0 +1,64 @@
+"""Drop groups that are not worth training on."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from relax_core.collaborators import GroupFilter
+from relax_core.errors import InputError, RunError
+from relax_core.plugins import import_function
+from relax_core.sample import Sample
+from relax_core.settings import Settings
+from relax_rollout.rewards.outcome import Failure
+from relax_rollout.rewards.signature import describe, is_async, takes_args
+
+_LEAST_STD = 1e-6
+
+
+class FilterConfig(Settings):
+    """Filters"""
+
+    dynamic_sampling: bool = False
+    """Drop groups whose rewards are all the same, since they give no gradient, and sample others in their place."""
+
+    dynamic_sampling_filter_path: str | None = None
+    """Your own group filter, as package.module.function or file.py:function. It takes (args, samples) or (samples)
+    and returns whether to keep the group."""
+
+
+def build_filter(config: FilterConfig, args: object = None) -> GroupFilter | None:
+    """The filter that the config asks for. With both set, the user's sees only groups whose rewards vary."""
+    if not config.dynamic_sampling_filter_path:
+        return _no_reward_variance if config.dynamic_sampling else None
+    custom = _CustomFilter(config.dynamic_sampling_filter_path, args)
+    if config.dynamic_sampling:
+        return lambda samples: _no_reward_variance(samples) or custom(samples)
+    return custom
+
+
+def _no_reward_variance(samples: Sequence[Sample]) -> str | None:
+    """DAPO's dynamic sampling."""
+    rewards = [sample.reward for sample in samples if sample.reward is not None]
+    return None if len(rewards) > 1 and np.std(rewards, ddof=1) > _LEAST_STD else "no_reward_variance"
+
+
+class _CustomFilter:
+    def __init__(self, path: str, args: object) -> None:
+        self._path = path
+        self._function = import_function(path)
+        if is_async(self._function):
+            raise InputError(f"The filter {describe(self._function)} is async. Make it a plain function.")
+        self._leading = (args,) if takes_args(self._function, "samples") else ()
+
+    def __call__(self, samples: Sequence[Sample]) -> str | None:
+        try:
+            verdict = self._function(*self._leading, list(samples))
+        except Exception as error:
+            raise RunError(f"The filter {self._path} raised {Failure.from_exception(error)}") from error
+        keep = getattr(verdict, "keep", verdict)
+        # NumPy and torch booleans unwrap with item(). A forgotten return must not drop every group.
+        if getattr(keep, "ndim", None) == 0:
+            keep = keep.item()
+        if not isinstance(keep, bool):
+            raise RunError(f"The filter {self._path} returned {verdict!r}, not a bool or an object with .keep.")
+        return None if keep else str(getattr(verdict, "reason", None) or "custom_filter")

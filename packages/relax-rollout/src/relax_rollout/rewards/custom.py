@@ -1,0 +1,110 @@
+"""The user's own reward function."""
+
+import asyncio
+import inspect
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import cloudpickle
+
+from relax_core.errors import InputError
+from relax_core.plugins import import_function
+from relax_core.sample import Sample
+from relax_rollout.rewards.config import RewardConfig
+from relax_rollout.rewards.outcome import Failure, Outcome, read_result, read_results
+from relax_rollout.rewards.pool import Task, WorkerPool
+from relax_rollout.rewards.signature import describe, is_async, takes_args
+
+
+@dataclass(frozen=True)
+class _Convention:
+    """How to call a function and read its result. Workers do both, so only plain numbers come back."""
+
+    name: str
+    leading: tuple[object, ...]
+    grouped: bool
+    key: str | None
+
+    def call(self, function: Callable[..., Any], samples: Sequence[Sample]) -> Any:
+        return function(*self.leading, list(samples) if self.grouped else samples[0])
+
+    def read(self, result: Any, count: int) -> list[Outcome]:
+        if self.grouped:
+            return read_results(result, count, self.name, self.key)
+        return [read_result(result, self.name, self.key)]
+
+
+class CustomReward:
+    """An async function runs on the event loop, and a plain one in a worker process."""
+
+    def __init__(self, source: str | Callable[..., Any], config: RewardConfig, args: object, pool: WorkerPool) -> None:
+        self._function = function = import_function(source) if isinstance(source, str) else source
+        self.grouped = config.group_rm
+        leading = (args,) if takes_args(function, "samples" if self.grouped else "sample") else ()
+        self._convention = _Convention(describe(function), leading, self.grouped, config.reward_key)
+        self._timeout = config.reward_timeout
+        self._pool = pool
+        self._task = None if is_async(function) else _pack(source, self._convention)
+
+    def check_label(self, label: object) -> None:
+        """Only the function knows what it needs."""
+
+    async def __call__(self, samples: Sequence[Sample]) -> list[Outcome] | Failure:
+        if self._task is not None:
+            outcomes: list[Outcome] | Failure = await self._pool.run(self._task, list(samples))
+            return outcomes
+        # A copy, as a worker would get, so that assigning to a field cannot change what is trained.
+        copies = [replace(sample) for sample in samples]
+        deadline = asyncio.timeout(self._timeout)
+        try:
+            async with deadline:
+                result = await self._convention.call(self._function, copies)
+        except Exception:
+            if not deadline.expired():
+                raise
+        if deadline.expired():
+            return Failure.timeout(self._convention.name, self._timeout)
+        return self._convention.read(result, len(samples))
+
+
+def _pack(source: str | Callable[..., Any], convention: _Convention) -> Task:
+    # cloudpickle sends a module's functions by name, which fails for a module that was loaded from a path.
+    module = None if isinstance(source, str) else inspect.getmodule(getattr(source, "func", source))
+    by_value = module is not None and module.__name__ != "__main__" and not _importable(module.__name__)
+    if by_value:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return Task.of(convention.name, partial(_load, source, convention))
+    except Exception as error:
+        raise InputError(
+            f"Cannot send the reward {convention.name} and its args to a worker process: {error}. "
+            "Create that object inside the function, or make the function async."
+        ) from error
+    finally:
+        if by_value:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _importable(module_name: str) -> bool:
+    package = module_name.partition(".")[0]
+    return any(finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+
+
+def _load(source: str | Callable[..., Any], convention: _Convention) -> Callable[[list[Sample]], list[Outcome]]:
+    """Runs once in each worker."""
+    function = import_function(source) if isinstance(source, str) else source
+
+    def score(samples: list[Sample]) -> list[Outcome]:
+        result = convention.call(function, samples)
+        if inspect.isawaitable(result):  # A lambda or a decorator can hide an async function.
+            result = asyncio.run(_wait_for(result))
+        return convention.read(result, len(samples))
+
+    return score
+
+
+async def _wait_for(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable

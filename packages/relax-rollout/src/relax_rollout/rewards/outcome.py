@@ -1,0 +1,76 @@
+"""What a reward call comes to: a finite number, or the reason there is none."""
+
+import math
+import reprlib
+import sysconfig
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+_LONGEST_DETAIL = 300
+_DEFAULT_KEYS = ("score", "reward")
+_OWN_FOLDER = str(Path(__file__).parent)
+_LIBRARY_FOLDERS = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+
+
+@dataclass(frozen=True)
+class Failure:
+    """`kind` is stable, so that failures can be counted by it."""
+
+    kind: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.detail}"
+
+    @classmethod
+    def timeout(cls, name: str, seconds: float) -> Self:
+        return cls("timeout", f"{name} took more than {seconds:g} s")
+
+    @classmethod
+    def from_exception(cls, error: BaseException) -> Self:
+        """Point at the user's deepest line, since the line that raised is often inside a library."""
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_OWN_FOLDER)]
+        users = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_FOLDERS)] or frames[:1]
+        place = f" ({users[-1].filename}:{users[-1].lineno})" if users else ""
+        message = " ".join(str(error).split())[:_LONGEST_DETAIL] or "no message"
+        return cls(type(error).__name__, message + place)
+
+
+Outcome = float | Failure
+
+
+def read_result(result: Any, name: str, key: str | None) -> Outcome:
+    """The number in what the reward `name` returned for one sample."""
+    if isinstance(result, Mapping):
+        wanted = _DEFAULT_KEYS if key is None else (key,)
+        found = next((entry for entry in wanted if entry in result), None)
+        if found is None:
+            missing = " or ".join(map(repr, wanted))
+            return Failure("invalid", f"{name} returned the keys {list(result)}, not {missing}. Set --reward-key.")
+        result = result[found]
+    number = _to_float(result)
+    if not math.isfinite(number):
+        return Failure("invalid", f"{name} returned {reprlib.repr(result)}, not a finite number")
+    return number
+
+
+def read_results(results: Any, count: int, name: str, key: str | None) -> list[Outcome]:
+    """The numbers in what a group reward returned. One bad entry fails only its own sample."""
+    if not isinstance(results, list | tuple) and getattr(results, "ndim", None) != 1:
+        return [Failure("invalid", f"{name} returned {reprlib.repr(results)}, not a list")] * count
+    if len(results) != count:
+        return [Failure("invalid", f"{name} returned {len(results)} rewards for {count} samples")] * count
+    return [read_result(result, name, key) for result in results]
+
+
+def _to_float(value: Any) -> float:
+    # float() would also take "1", and an array that happens to hold one element.
+    if isinstance(value, str | bytes | complex) or getattr(value, "ndim", 0):
+        return math.nan
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan

@@ -1,0 +1,123 @@
+"""Run calls in worker processes, and replace a worker that hangs or dies."""
+
+import asyncio
+import itertools
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from threading import Event
+from typing import Any, Self
+
+import cloudpickle
+
+from relax_rollout.rewards.outcome import Failure
+from relax_rollout.rewards.process import WorkerProcess
+from relax_rollout.rewards.worker import CALL, LOAD
+
+_MOST_DEFAULT_WORKERS = 16
+_LOAD_SECONDS = 300.0
+_POLL_SECONDS = 0.05
+# A call that nobody awaits may still finish within this time, since a new worker costs more than a short wait.
+_GRACE_SECONDS = 1.0
+_CANCELLED = Failure("cancelled", "scoring was stopped")
+_task_ids = itertools.count()
+
+
+@dataclass(frozen=True)
+class Task:
+    """A function for workers to call. Each worker runs `loader` once to get it, outside any call's time limit."""
+
+    id: int
+    name: str
+    loader: bytes
+
+    @classmethod
+    def of(cls, name: str, loader: Callable[[], Callable[[Any], Any]]) -> Self:
+        return cls(next(_task_ids), name, cloudpickle.dumps(loader))
+
+
+class WorkerPool:
+    """A thread attends each busy worker, so time limits hold even while the event loop is busy generating."""
+
+    def __init__(self, size: int | None, timeout: float) -> None:
+        self._size = size or min(_usable_cores(), _MOST_DEFAULT_WORKERS)
+        self._timeout = timeout
+        self._threads: ThreadPoolExecutor | None = None
+        self._idle: list[WorkerProcess] = []
+        self._closing = Event()
+
+    async def run(self, task: Task, argument: object) -> Any:
+        """The task's result for `argument`, or a Failure."""
+        if self._threads is None:
+            self._threads = ThreadPoolExecutor(self._size, thread_name_prefix="reward")
+        abandoned = Event()
+        try:
+            return await asyncio.wrap_future(self._threads.submit(self._attend, task, argument, abandoned))
+        finally:
+            abandoned.set()
+
+    async def close(self) -> None:
+        """Kill every worker. A later call starts new ones."""
+        if self._threads is not None:
+            self._closing.set()
+            await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, self._shut_down, self._threads))
+
+    def _shut_down(self, threads: ThreadPoolExecutor) -> None:
+        threads.shutdown()
+        while self._idle:
+            self._idle.pop().kill()
+        self._threads = None
+        self._closing.clear()
+
+    def _attend(self, task: Task, argument: object, abandoned: Event) -> Any:
+        if self._closing.is_set():
+            return _CANCELLED
+        data = cloudpickle.dumps(argument)
+        worker = self._take_worker()
+        try:
+            if task.id not in worker.loaded:
+                worker.requests.send((LOAD, task.id, task.loader))
+                # The next call needs this worker loaded too, so loading is never abandoned.
+                if failure := self._receive(worker, f"loading {task.name}", _LOAD_SECONDS, Event()):
+                    return failure
+                worker.loaded.add(task.id)
+            if abandoned.is_set():
+                return _CANCELLED
+            worker.requests.send((CALL, task.id, data))
+            return self._receive(worker, task.name, self._timeout, abandoned)
+        except (EOFError, OSError):
+            status = worker.kill()
+            cause = f"signal {-status}" if status < 0 else f"exit code {status}"
+            return Failure("crash", f"the worker running {task.name} ended with {cause}")
+        finally:
+            self._idle.append(worker)
+
+    def _take_worker(self) -> WorkerProcess:
+        while True:
+            try:
+                worker = self._idle.pop()
+            except IndexError:
+                return WorkerProcess()
+            if worker.alive:
+                return worker
+            worker.kill()
+
+    def _receive(self, worker: WorkerProcess, name: str, seconds: float, abandoned: Event) -> Any:
+        started = time.monotonic()
+        while not worker.replies.poll(min(_POLL_SECONDS, seconds)):
+            elapsed = time.monotonic() - started
+            if not worker.alive:  # A process that it forked may be holding the pipe open.
+                raise EOFError
+            if self._closing.is_set() or (abandoned.is_set() and elapsed > _GRACE_SECONDS):
+                worker.kill()
+                return _CANCELLED
+            if elapsed > seconds:
+                worker.kill()
+                return Failure.timeout(name, seconds)
+        return worker.replies.recv()
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

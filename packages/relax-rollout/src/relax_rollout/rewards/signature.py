@@ -1,0 +1,40 @@
+"""Read how the user's reward or filter wants to be called."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from relax_core.errors import InputError
+
+
+def describe(function: Callable[..., Any]) -> str:
+    """A function's name, file and line, for messages."""
+    target = inspect.unwrap(getattr(function, "func", function))
+    name = getattr(target, "__name__", type(target).__name__)
+    code = getattr(target, "__code__", None) or getattr(type(target).__call__, "__code__", None)
+    return f"{name} ({code.co_filename}:{code.co_firstlineno})" if code else name
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def takes_args(function: Callable[..., Any], subject: str) -> bool:
+    """True for `fn(args, subject)` and False for `fn(subject)`."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{describe(function)} is not a function of ({subject}) or (args, {subject}).") from error
+    one, two = _accepts(signature, 1), _accepts(signature, 2)
+    if not one and not two:
+        raise InputError(f"{describe(function)} takes {signature}. It must take ({subject}) or (args, {subject}).")
+    # When both fit, the name tells fn(sample, scale=2) from fn(args, sample=None).
+    return two and (not one or next(iter(signature.parameters)) == "args")
+
+
+def _accepts(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*[None] * count)
+    except TypeError:
+        return False
+    return True
