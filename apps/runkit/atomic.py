@@ -1,0 +1,32 @@
+"""Writes that a kill or a power cut leaves either done or not begun."""
+
+import os
+import uuid
+from pathlib import Path
+
+PARTIAL_SUFFIX = ".runkit-partial"
+
+
+def write_atomically(path: str | Path, text: str) -> None:
+    """Replace `path` with `text` in UTF-8. A lone surrogate, which UTF-8 cannot hold, is written as its escape."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    try:
+        partial.write_bytes(text.encode("utf-8", "backslashreplace"))
+        sync(partial)
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None  # Name the file that the user knows.
+    finally:
+        partial.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's content, or a directory's list of names, is on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,91 @@
+"""The geometry of one curve. The report's template draws it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from runkit.number_text import format_number
+
+Point = tuple[float, float]
+
+MAX_POINTS = 400
+_MAX_DOTS = 40
+# Beyond this, the span of an axis could overflow.
+_LARGEST = 1e300
+
+
+@dataclass(frozen=True)
+class Axis:
+    ticks: list[float]
+    start: float
+    end: float
+    """`start` and `end` are the pixels of the first and the last tick."""
+
+    def pixel(self, value: float) -> float:
+        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return round(self.start + share * (self.end - self.start), 1)
+
+    @property
+    def labels(self) -> list[tuple[float, str]]:
+        """Each tick's pixel and text, with as many digits as it takes to write the ticks exactly."""
+        largest = max(abs(self.ticks[0]), abs(self.ticks[-1]))
+        spacing = self.ticks[1] - self.ticks[0]
+        digits = max(4, math.ceil(math.log10(largest / spacing)) + 1)
+        units = ((1e12, 1.0, ""), (1e9, 1e9, "G"), (1e6, 1e6, "M"), (1e4, 1e3, "k"), (0.0, 1.0, ""))
+        unit, suffix = next((unit, suffix) for least, unit, suffix in units if largest >= least)
+        return [(self.pixel(tick), f"{tick / unit:.{digits}g}{suffix}" if tick else "0") for tick in self.ticks]
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    latest: str
+    width: int
+    height: int
+    x: Axis
+    y: Axis
+    line: list[Point]
+    band: list[Point]
+    """For a run too long to draw point by point, the outline of the range that `line` averages."""
+    dots: list[Point]
+
+
+def plottable(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < _LARGEST
+
+
+def lay_out(name: str, points: Sequence[Point], steps: Point, *, width: int, height: int) -> Chart:
+    """Place `points`, which are (step, value) in order of step, on an axis that covers `steps`."""
+    values = [value for _, value in points]
+    y = Axis(_value_ticks(min(values), max(values)), height - 26, 10)
+    left = 14 + 7 * max(4, *(len(text) for _, text in y.labels))
+    x = Axis(_ticks(steps[0], max(steps[1], steps[0] + 1), least_spacing=1), left, width - 20)
+
+    size = math.ceil(len(points) / MAX_POINTS)
+    line, lows, highs = [], [], []
+    for first in range(0, len(points), size):
+        at, bucket = zip(*points[first : first + size], strict=True)
+        across = x.pixel(sum(at) / len(at))
+        line.append((across, y.pixel(sum(bucket) / len(bucket))))
+        lows.append((across, y.pixel(min(bucket))))
+        highs.append((across, y.pixel(max(bucket))))
+    band = highs + lows[::-1] if size > 1 else []
+    dots = line if len(points) <= _MAX_DOTS else []
+    return Chart(name, format_number(values[-1]), width, height, x, y, line, band, dots)
+
+
+def _value_ticks(low: float, high: float) -> list[float]:
+    largest = max(abs(low), abs(high))
+    if high - low <= max(largest * 1e-9, 1 / _LARGEST):  # Constant, but for rounding.
+        margin = largest / 10 if largest > 1 / _LARGEST else 1.0
+        low, high = low - margin, high + margin
+    return _ticks(low, high)
+
+
+def _ticks(low: float, high: float, least_spacing: float = 0.0) -> list[float]:
+    """Multiples of 1, 2 or 5 times a power of ten that enclose the range."""
+    rough = max((high - low) / 5, least_spacing)
+    power = 10.0 ** math.floor(math.log10(rough))
+    spacing = power * next((factor for factor in (1, 2, 5) if factor * power >= rough), 10)
+    first, last = math.floor(low / spacing + 1e-6), math.ceil(high / spacing - 1e-6)
+    return [index * spacing for index in range(first, last + 1)]

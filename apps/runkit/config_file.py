@@ -1,0 +1,128 @@
+"""Settings as a YAML 1.2 file."""
+
+import io
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.representer import SafeRepresenter
+
+from runkit.errors import UsageError
+from runkit.layers import Layer
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 50_000
+
+
+class _Constructor(SafeConstructor):
+    """YAML 1.2 has no dates, so a run named 2025-01-31 stays text."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+class _Representer(SafeRepresenter):
+    def represent_text(self, text: str) -> ScalarNode:
+        # Only double quotes bring every line break and control character back unchanged.
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if text.isprintable() else '"')
+
+
+_Representer.add_representer(str, _Representer.represent_text)
+
+
+def _yaml() -> YAML:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
+    yaml.Representer = _Representer
+    yaml.default_flow_style = False
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.width = MAX_BYTES
+    return yaml
+
+
+def to_yaml(values: Mapping[str, Any]) -> str:
+    stream = io.StringIO()
+    _yaml().dump(dict(values), stream)
+    return stream.getvalue()
+
+
+def read_config(path: str | Path) -> Layer:
+    """The settings in a file, with top-level keys in lower case and `-` as `_`."""
+    text = _read_text(Path(path))
+    try:
+        _check_extent(_yaml().parse(text))
+        yaml = _yaml()
+        root = yaml.compose(text)
+        if root is None or root.tag == "tag:yaml.org,2002:null":
+            return Layer({}, str(path))
+        _check_keys(root)
+        values = yaml.constructor.construct_document(root)
+        return Layer({_normalise(key): value for key, value in values.items()}, str(path))
+    except MarkedYAMLError as error:
+        problem = ", ".join(part for part in (error.context, error.problem) if part)
+        raise UsageError(f"{path}, line {(error.problem_mark or error.context_mark).line + 1}: {problem}") from None
+    except ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise UsageError(f"{path}, line {line}: {error.reason}") from None
+    except (YAMLError, ValueError, TypeError, KeyError) as error:  # A value that does not fit its tag: `!!int x`.
+        raise UsageError(f"{path}: cannot read a value: {error}") from None
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise UsageError(f"{path}: over 1 MiB, which is too large for a config file")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: not UTF-8 text") from None
+
+
+def _normalise(key: object) -> str:
+    return str(key).lower().replace("-", "_")
+
+
+def _check_keys(root: Node) -> None:
+    if not isinstance(root, MappingNode) or root.tag != "tag:yaml.org,2002:map":
+        raise MarkedYAMLError(problem="expected `key: value` lines", problem_mark=root.start_mark)
+    first_lines: dict[str, int] = {}
+    for key, _ in root.value:
+        name = _normalise(key.value)
+        if name in first_lines:
+            problem = f"duplicate key {key.value}, already set on line {first_lines[name]}"
+            raise MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        first_lines[name] = key.start_mark.line + 1
+
+
+def _check_extent(stream: Iterable[events.Event]) -> None:
+    """Measure the document as if its aliases were written out, before anything is built from it."""
+    count = 0
+    opened: list[tuple[str | None, int]] = []
+    sizes: dict[str | None, int] = {}
+    for event in stream:
+        if isinstance(event, events.CollectionStartEvent):
+            opened.append((event.anchor, count))
+            sizes[event.anchor] = MAX_VALUES  # Until it closes, an alias to it would expand without end.
+            count += 1
+        elif isinstance(event, events.CollectionEndEvent):
+            anchor, count_before = opened.pop()
+            sizes[anchor] = count - count_before
+        elif isinstance(event, events.ScalarEvent):
+            sizes[event.anchor] = 1 + len(event.value) // 100
+            count += sizes[event.anchor]
+        elif isinstance(event, events.AliasEvent):
+            count += sizes.get(event.anchor, 1)
+        if len(opened) > MAX_DEPTH:
+            raise MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=event.start_mark)
+        if count > MAX_VALUES:
+            raise MarkedYAMLError(problem=f"expands to more than {MAX_VALUES} values", problem_mark=event.start_mark)

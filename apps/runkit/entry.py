@@ -1,0 +1,68 @@
+"""The outermost frame of an app: logging on the way in, an exit code on the way out."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from runkit.errors import UsageError
+
+_OUR_LOGGERS = ("relax_", "gsp_", "swarm_", "runkit")
+
+
+def run_main(
+    body: Callable[[], int | None],
+    *,
+    mistakes: tuple[type[Exception], ...] = (),
+    failures: tuple[type[Exception], ...] = (),
+) -> int:
+    """Run `body` and return an exit code: 2 for a mistake, 1 for a failure, 130 for an interrupt.
+
+    Any other exception is a bug and keeps its traceback.
+    """
+    all_mistakes = (UsageError, *mistakes)
+    all_failures = (OSError, *failures)
+    with _logging_to_stderr():
+        try:
+            return body() or 0
+        except all_mistakes as error:
+            _print_error(error)
+            return 2
+        except all_failures as error:
+            _print_error(error)
+            return 1
+        except KeyboardInterrupt:
+            sys.stderr.write("interrupted\n")
+            return 130
+
+
+def _print_error(error: Exception) -> None:
+    sys.stderr.write(f"error: {str(error) or type(error).__name__}\n")
+
+
+class _StderrHandler(logging.Handler):
+    """Looks `sys.stderr` up for each line, as the progress bar swaps it for one that prints above the bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+            sys.stderr.write(f"{level}{self.format(record)}\n")
+            sys.stderr.flush()
+        except Exception:
+            self.handleError(record)
+
+
+@contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    handler = _StderrHandler()
+    # Logger levels follow dotted names, not prefixes, so a filter tells ours from the rest.
+    handler.addFilter(lambda record: record.levelno >= logging.WARNING or record.name.startswith(_OUR_LOGGERS))
+    root = logging.getLogger()
+    previous_level = root.level
+    root.addHandler(handler)
+    root.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        root.removeHandler(handler)
+        root.setLevel(previous_level)

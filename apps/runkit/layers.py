@@ -1,0 +1,109 @@
+"""Merging settings from several origins into one checked config."""
+
+import reprlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from runkit.errors import UsageError, did_you_mean
+from runkit.schema import FieldType, flag_name
+
+Config = TypeVar("Config", bound=BaseModel)
+KeyPath = tuple[str | int, ...]
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 120
+_brief.maxlevel = 2
+
+
+@dataclass(frozen=True)
+class Layer:
+    values: dict[str, Any]
+    origin: str
+    """Where a user would go to change these values: a file's name, or "command line"."""
+
+
+def resolve(schema: type[Config], *layers: Layer) -> Config:
+    """Build the config. A later layer replaces a key's whole value. Each problem is a line of one UsageError."""
+    values = {key: value for layer in layers for key, value in layer.values.items()}
+    origins = {key: layer.origin for layer in layers for key in layer.values}
+    root = FieldType.of(schema)
+    problems = dict(_booleans_for_numbers(root, values, ()))
+    try:
+        config = schema.model_validate(values)
+    except ValidationError as error:
+        problems = {path: _explain(root, path, errors) for path, errors in _by_path(error, values).items()} | problems
+    if problems:
+        raise UsageError("\n".join(_line(path, problem, origins) for path, problem in problems.items()))
+    return config
+
+
+def _line(path: KeyPath, problem: str, origins: Mapping[str, str]) -> str:
+    if not path:
+        return problem
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).removeprefix(".")
+    origin = origins.get(str(path[0]))
+    return f"{origin}: {key}: {problem}" if origin else f"{key}: {problem}"
+
+
+def _booleans_for_numbers(kind: FieldType, value: object, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
+    """pydantic takes true for 1, and its strict mode would also refuse a list for a tuple or text for a path."""
+    if isinstance(value, bool):
+        numeric = kind.allows(int, float) or any(type(choice) is int for choice in kind.choices)
+        if numeric and not kind.allows(bool):
+            yield path, f"should be a number, got {str(value).lower()}"
+    elif isinstance(value, dict | list | tuple) and kind.is_nested:
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _booleans_for_numbers(kind.at(key), inner, (*path, key))
+
+
+def _by_path(error: ValidationError, values: dict[str, Any]) -> dict[KeyPath, list[ErrorDetails]]:
+    """A union reports once for each alternative. Keep the alternatives that got furthest into the value."""
+    found: dict[KeyPath, list[ErrorDetails]] = defaultdict(list)
+    for details in error.errors():
+        if details["type"] != "default_factory_not_called":  # Only an echo of another error.
+            found[_key_path(details, values)].append(details)
+    parents = {path[:length] for path in found for length in range(1, len(path))}
+    return {path: errors for path, errors in found.items() if path not in parents}
+
+
+def _key_path(details: ErrorDetails, value: Any) -> KeyPath:
+    """The error's location, less the names that pydantic gives to the alternatives of a union."""
+    path = []
+    for index, part in enumerate(details["loc"]):
+        in_list = isinstance(value, list | tuple) and isinstance(part, int) and part < len(value)
+        if in_list or (isinstance(value, dict) and part in value):
+            value = value[part]
+            path.append(part)
+        elif index == 0 or (details["type"] == "missing" and index == len(details["loc"]) - 1):
+            value = None
+            path.append(part)
+    return tuple(path)
+
+
+def _explain(root: FieldType, path: KeyPath, errors: list[ErrorDetails]) -> str:
+    kind, value = errors[0]["type"], errors[0]["input"]
+    if kind == "extra_forbidden":
+        names = [name for model in root.at(*path[:-1]).models for name in model.model_fields]
+        return "unknown key" + did_you_mean(str(path[-1]), names)
+    if kind == "missing":
+        return f"required; set it with {flag_name(str(path[0]))}" if len(path) == 1 else "required"
+    message = " or ".join(dict.fromkeys(map(_message, errors)))
+    if not path:
+        return message
+    if kind == "string_type" and isinstance(value, int | float):
+        hint = "; put it in quotes"
+    else:
+        hint = did_you_mean(value, map(str, root.at(*path).choices)) if isinstance(value, str) else ""
+    return f"{message}, got {_brief.repr(value)}{hint}"
+
+
+def _message(details: ErrorDetails) -> str:
+    message = details["msg"].removeprefix("Value error, ").removeprefix("Assertion failed, ")
+    if details["type"] == "tuple_type":  # YAML has only lists.
+        return "should be a valid list"
+    return message.replace("Input should", "should", 1).partition(", unable to parse")[0]

@@ -1,0 +1,66 @@
+"""`metrics.jsonl` and the run's clock."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from runkit.atomic import write_atomically
+from runkit.errors import UsageError
+from runkit.json_lines import read_lines, to_lines
+from runkit.tensorboard_log import TensorBoardLog
+
+METRICS = "metrics.jsonl"
+
+
+def read_metrics(path: str | Path) -> list[dict[str, Any]]:
+    """The rows logged so far in the run folder at `path`. Needs no lock."""
+    if not Path(path).is_dir():
+        raise UsageError(f"{path} is not a run folder")
+    try:
+        return read_lines(Path(path) / METRICS)
+    except FileNotFoundError:
+        return []
+
+
+class MetricsLog:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file = folder / METRICS
+        self._tensorboard = TensorBoardLog(folder)
+        self._opened_at = time.monotonic()
+        self._earlier_seconds = 0.0
+
+    def resume(self) -> None:
+        """Continue the clock, and drop a torn last line, which would spoil the next one too."""
+        self._keep(read_metrics(self._folder))
+
+    def append(self, step: int, metrics: Mapping[str, float]) -> None:
+        seconds = self._earlier_seconds + time.monotonic() - self._opened_at
+        row: dict[str, Any] = {"step": int(step), "seconds": round(seconds, 3)}
+        for name, value in metrics.items():
+            # float() unwraps the scalars of numpy and torch.
+            row.setdefault(name, value if value is None or type(value) is int else float(value))
+        with self._file.open("a", encoding="utf-8") as file:
+            file.write(to_lines([row]))
+        self._tensorboard.add(row, time.time())
+        self._tensorboard.flush()
+
+    def rewind(self, step: int | None) -> None:
+        rows = [] if step is None else [row for row in read_metrics(self._folder) if row["step"] <= step]
+        self._keep(rows)
+        self._tensorboard.clear()
+        began = time.time() - self._earlier_seconds
+        for row in rows:
+            self._tensorboard.add(row, began + row["seconds"])
+        self._tensorboard.flush()
+
+    def close(self) -> None:
+        self._tensorboard.close()
+
+    def _keep(self, rows: list[dict[str, Any]]) -> None:
+        self._earlier_seconds = rows[-1]["seconds"] if rows else 0.0
+        if rows:
+            write_atomically(self._file, to_lines(rows))
+        else:
+            self._file.unlink(missing_ok=True)

@@ -1,0 +1,82 @@
+"""`report.html`: one file that needs no network and no scripts."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from markupsafe import Markup
+from pydantic_core import to_jsonable_python
+
+from runkit.atomic import write_atomically
+from runkit.chart import Chart, Point, lay_out, plottable
+from runkit.number_text import format_number
+from runkit.schema import spell
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    html: Markup
+    """Trusted as it is. A plain string is escaped."""
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
+    """A table whose cells are escaped, unless they are Markup, and keep their line breaks."""
+    head = Markup().join(Markup("<th>{}</th>").format(column) for column in columns)
+    body = Markup().join(Markup("<tr>{}</tr>\n").format(Markup().join(map(_cell, row))) for row in rows)
+    return Markup('<div class="table"><table><thead><tr>{}</tr></thead><tbody>{}</tbody></table></div>').format(
+        head, body
+    )
+
+
+def _cell(value: object) -> Markup:
+    if isinstance(value, int | float):
+        return Markup('<td class="number">{}</td>').format(format_number(value) if isinstance(value, float) else value)
+    return Markup("<td><div>{}</div></td>").format("" if value is None else value)
+
+
+def write_report(
+    path: str | Path,
+    *,
+    title: str,
+    summary: Mapping[str, str],
+    metrics: Sequence[Mapping[str, Any]],
+    headline: Sequence[str],
+    sections: Sequence[Section] = (),
+    config: Mapping[str, Any] | None = None,
+) -> None:
+    """Write the summary, a curve for each metric with the `headline` ones first, the sections and the config."""
+    import jinja2
+
+    series = _series(metrics)
+    all_steps = [row["step"] for row in metrics]
+    steps = (min(all_steps, default=0), max(all_steps, default=0))
+    large = [lay_out(name, series.pop(name), steps, width=540, height=280) for name in headline if name in series]
+    groups: dict[str, list[Chart]] = defaultdict(list)
+    for name, points in series.items():
+        prefix = name.partition("/")[0] if "/" in name else "other"
+        groups[prefix].append(lay_out(name, points, steps, width=340, height=180))
+    if config:
+        settings = [(key, spell(to_jsonable_python(value, fallback=str))) for key, value in config.items()]
+        sections = [*sections, Section("Config", table(("Setting", "Value"), settings))]
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("runkit"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template("report.html.jinja")
+    write_atomically(path, page.render(title=title, summary=summary, headline=large, groups=groups, sections=sections))
+
+
+def _series(metrics: Sequence[Mapping[str, Any]]) -> dict[str, list[Point]]:
+    series: dict[str, list[Point]] = defaultdict(list)
+    for row in sorted(metrics, key=lambda row: row["step"]):
+        for name, value in row.items():
+            if name not in ("step", "seconds") and plottable(value):
+                series[name].append((row["step"], value))
+    return dict(series)

@@ -1,0 +1,150 @@
+"""The folder that holds one run, and the lock that keeps a second run out of it."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from runkit.atomic import PARTIAL_SUFFIX, write_atomically
+from runkit.checkpoints import CHECKPOINTS, Checkpoints
+from runkit.config_file import to_yaml
+from runkit.errors import UsageError
+from runkit.json_lines import to_lines
+from runkit.metrics_log import MetricsLog
+from runkit.samples import SAMPLES, sample_file, sample_steps
+from runkit.tensorboard_log import TENSORBOARD
+
+FORMAT_VERSION = 1
+# A comment, so that config.yaml stays a valid --config file.
+_FORMAT_PREFIX = "# Run folder format "
+_CONFIG = "config.yaml"
+_REPORT = "report.html"
+_LOCK = ".runkit-lock"
+# There from `create` until `write_config`. It tells a start that was killed from a folder of the user's files.
+_STARTING = ".runkit-starting"
+
+
+class RunFolder:
+    """Get one from `create` or `open`. It holds the lock until `close`, or until the process dies."""
+
+    def __init__(self, path: Path) -> None:
+        from filelock import FileLock, Timeout
+
+        self.path = path
+        self.checkpoints = Checkpoints(path)
+        self._metrics = MetricsLog(path)
+        self._lock = FileLock(path / _LOCK, thread_local=False)
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise UsageError(f"{path} is in use by another run; wait for it to end or choose another --save") from None
+
+    @classmethod
+    def create(cls, path: str | Path, *, overwrite: bool = False) -> Self:
+        """Start a run. `overwrite` removes an earlier run's files, and no others."""
+        path = Path(path)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            raise UsageError(f"{path} cannot be a folder, as a file is in the way; choose another --save") from None
+        if not overwrite and not (path / _LOCK).exists():
+            _require_unused(path)  # Before locking too, so that a refusal leaves no lock file in a user's folder.
+        with cls._locked(path) as folder:
+            if not overwrite:
+                _require_unused(path)
+            (path / _STARTING).touch()
+            folder._erase()
+        return folder
+
+    @classmethod
+    def open(cls, path: str | Path) -> Self:
+        """Continue an existing run."""
+        path = Path(path)
+        if not (path / _CONFIG).is_file():
+            reason = f"it has no {_CONFIG}" if path.is_dir() else "there is no such folder"
+            raise UsageError(f"{path} is not a run folder: {reason}")
+        # Bytes, which leaves a complaint about the encoding to read_config.
+        header = re.search(f"{_FORMAT_PREFIX}([0-9]+)".encode(), (path / _CONFIG).read_bytes().partition(b"\n")[0])
+        if header and (version := int(header[1])) > FORMAT_VERSION:
+            raise UsageError(f"{path} has format {version}, newer than this release's {FORMAT_VERSION}; upgrade")
+        with cls._locked(path) as folder:
+            (path / _STARTING).unlink(missing_ok=True)
+            folder._clean_up()
+            folder._metrics.resume()
+        return folder
+
+    def write_config(self, config: BaseModel) -> None:
+        text = to_yaml(config.model_dump(mode="json", round_trip=True))
+        write_atomically(self.path / _CONFIG, f"{_FORMAT_PREFIX}{FORMAT_VERSION}\n{text}")
+        (self.path / _STARTING).unlink(missing_ok=True)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Append a row to `metrics.jsonl` and to TensorBoard."""
+        self._metrics.append(step, metrics)
+
+    def write_samples(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
+        write_atomically(sample_file(self.path, step), to_lines(rows))
+
+    def rewind(self, step: int | None) -> None:
+        """Drop the metrics and samples after `step`, or all of them for None. Checkpoints stay."""
+        self._metrics.rewind(step)
+        for later in sample_steps(self.path):
+            if step is None or later > step:
+                sample_file(self.path, later).unlink()
+
+    def close(self) -> None:
+        try:
+            self._metrics.close()
+        finally:
+            self._lock.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @classmethod
+    @contextmanager
+    def _locked(cls, path: Path) -> Iterator[Self]:
+        """A folder that stays locked after the block, unless the block fails."""
+        folder = cls(path)
+        try:
+            yield folder
+        except BaseException:
+            folder.close()
+            raise
+
+    def _clean_up(self) -> None:
+        self.checkpoints.clean_up()
+        for directory in (self.path, self.path / SAMPLES):
+            for partial in directory.glob(f".*{PARTIAL_SUFFIX}"):
+                partial.unlink()
+
+    def _erase(self) -> None:
+        # The config goes first: without it, a half-erased run cannot be mistaken for one to resume.
+        for name in (_CONFIG, _REPORT):
+            (self.path / name).unlink(missing_ok=True)
+        self._clean_up()
+        self.rewind(None)
+        self.checkpoints.prune(keep=0)
+        for name in (CHECKPOINTS, SAMPLES, TENSORBOARD):
+            with suppress(OSError):  # It is absent, or still holds files of the user's.
+                (self.path / name).rmdir()
+
+
+def _require_unused(path: Path) -> None:
+    names = {entry.name for entry in path.iterdir()} - {_LOCK}
+    if _CONFIG in names:
+        raise UsageError(
+            f"{path} already holds a run; resume it with --load {path}, replace it with --overwrite, "
+            "or choose another --save"
+        )
+    if names and _STARTING not in names:
+        raise UsageError(
+            f"{path} holds other files, such as {min(names)}, and no run to --load; "
+            "use it anyway with --overwrite, or choose another --save"
+        )

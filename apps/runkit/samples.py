@@ -1,0 +1,27 @@
+"""`samples/STEP.jsonl`: what the run produced at a step."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from runkit.errors import UsageError
+from runkit.json_lines import read_lines
+
+SAMPLES = "samples"
+
+
+def sample_file(folder: Path, step: int) -> Path:
+    return folder / SAMPLES / f"{step}.jsonl"
+
+
+def sample_steps(folder: Path) -> list[int]:
+    stems = (file.stem for file in (folder / SAMPLES).glob("*.jsonl"))
+    return sorted(int(stem) for stem in stems if re.fullmatch("0|[1-9][0-9]*", stem))
+
+
+def read_samples(path: str | Path, step: int) -> list[dict[str, Any]]:
+    """A step's samples from the run folder at `path`. Needs no lock."""
+    try:
+        return read_lines(sample_file(Path(path), step))
+    except FileNotFoundError:
+        raise UsageError(f"{path} has no samples for step {step}") from None

@@ -1,0 +1,44 @@
+"""Ctrl-C and SIGTERM as a request that the training loop answers when it is safe to."""
+
+import logging
+import signal
+import threading
+from types import FrameType
+from typing import Any, Self
+
+logger = logging.getLogger(__name__)
+
+
+class StopSignal:
+    """The first signal sets `requested`; the second raises KeyboardInterrupt. Inert off the main thread."""
+
+    def __init__(self) -> None:
+        self._received: int | None = None
+        self._previous: dict[signal.Signals, Any] = {}
+
+    @property
+    def requested(self) -> bool:
+        return self._received is not None
+
+    @property
+    def exit_code(self) -> int:
+        """What a shell reports for a process that the signal ended, or 0 if none came."""
+        return 0 if self._received is None else 128 + self._received
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        while self._previous:
+            number, handler = self._previous.popitem()
+            # None stands for a handler set outside Python, which cannot be put back.
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self.requested:
+            raise KeyboardInterrupt
+        self._received = number
+        logger.warning("%s: saving the run, then stopping. A second one quits at once.", signal.Signals(number).name)
