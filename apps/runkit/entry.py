@@ -20,8 +20,8 @@ def run_main(
 
     Any other exception is a bug and keeps its traceback.
     """
-    all_mistakes = (UsageError, *mistakes)
-    all_failures = (OSError, *failures)
+    all_mistakes: tuple[type[Exception], ...] = (UsageError, *mistakes)
+    all_failures: tuple[type[Exception], ...] = (OSError, *failures)
     with _logging_to_stderr():
         try:
             return body() or 0

@@ -53,7 +53,7 @@ def parse_flags(schema: type[BaseModel], argv: Sequence[str], *, prog: str, desc
                 flag_name(name),
                 dest=name,
                 metavar=syntax.metavar,
-                nargs=syntax.nargs,  # type: ignore[arg-type, unused-ignore]
+                nargs=syntax.nargs,
                 const="true" if is_switch else None,
                 help=text,
             )

@@ -65,7 +65,7 @@ class FieldType:
             return self
         key = path[0]
         inner = self.items if isinstance(key, int) else self.values
-        fields = [model.model_fields[key].annotation for model in self.models if key in model.model_fields]  # type: ignore[index]
+        fields = [model.model_fields[key].annotation for model in self.models if key in model.model_fields]
         return FieldType.of(*fields, *(inner.alternatives if inner else ())).at(*path[1:])
 
     def _subclasses(self, *bases: type) -> list[Any]:
