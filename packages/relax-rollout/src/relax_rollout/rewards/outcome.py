@@ -68,7 +68,7 @@ def read_results(results: Any, count: int, name: str, key: str | None) -> list[O
 
 def _to_float(value: Any) -> float:
     # float() would also take "1", and an array that happens to hold one element.
-    if isinstance(value, str | bytes | complex) or getattr(value, "ndim", 0):
+    if isinstance(value, str | bytes | complex) or getattr(value, "ndim", 0) != 0:
         return math.nan
     try:
         return float(value)

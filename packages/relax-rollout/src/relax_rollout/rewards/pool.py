@@ -1,13 +1,16 @@
 """Run calls in worker processes, and replace a worker that hangs or dies."""
 
 import asyncio
+import io
 import itertools
+import marshal
 import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from threading import Event
+from types import CodeType
 from typing import Any, Self
 
 import cloudpickle
@@ -35,7 +38,18 @@ class Task:
 
     @classmethod
     def of(cls, name: str, loader: Callable[[], Callable[[Any], Any]]) -> Self:
-        return cls(next(_task_ids), name, cloudpickle.dumps(loader))
+        buffer = io.BytesIO()
+        _Pickler(buffer).dump(loader)
+        return cls(next(_task_ids), name, buffer.getvalue())
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle blanks the file names in code, and errors need them. Workers run this same interpreter."""
+
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
 
 
 class WorkerPool:
