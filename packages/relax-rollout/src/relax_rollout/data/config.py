@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from relax_core.settings import Settings
-from relax_rollout.data.locations import absolute_location, default_name
+from relax_rollout.data.locations import absolute_location, default_name, local_path
 
 DEFAULT_METADATA_KEY = "metadata"
 
@@ -99,9 +99,14 @@ class DataConfig(Settings):
         if isinstance(self.prompt_data, str):
             train = absolute_location(self.prompt_data)
         elif self.prompt_data is not None:
-            train = [
-                source.model_dump(exclude_none=True) | {"path": absolute_location(source.path)}
-                for source in self.prompt_data
-            ]
+            train = [_with_absolute_paths(source) for source in self.prompt_data]
         evals = {name: absolute_location(path) for name, path in self.eval_prompt_data.items()}
         return {"prompt_data": train, "eval_prompt_data": evals}
+
+
+def _with_absolute_paths(source: Source) -> dict[str, Any]:
+    values = source.model_dump(exclude_none=True) | {"path": absolute_location(source.path)}
+    file, _, function = (source.custom_rm_path or "").rpartition(":")
+    if file.endswith(".py"):
+        values["custom_rm_path"] = f"{local_path(file)}:{function}"
+    return values

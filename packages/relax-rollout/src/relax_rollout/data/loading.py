@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_DROPPED_ROWS_SHOWN = 5
+_ROWS_SHOWN = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,16 +90,26 @@ class _Loader:
         rows = islice(read_rows(source.path, csv_delimiter=self._config.csv_delimiter), max_rows)
         table = PromptTable(source)
         dropped: list[tuple[Place, int]] = []
+        unlabelled: list[int] = []
         has_metadata = False
         for encoded in self._encoder.encode(map(columns.pick, rows)):
-            has_metadata |= encoded.example.metadata is not None
+            example = encoded.example
+            has_metadata |= example.metadata is not None
+            if example.label in (None, ""):
+                unlabelled.append(example.place.number)
             if len(encoded.tokens) <= self._limit:
                 table.append(encoded)
             else:
-                dropped.append((encoded.example.place, len(encoded.tokens)))
+                dropped.append((example.place, len(encoded.tokens)))
         if columns.metadata_key != DEFAULT_METADATA_KEY and not has_metadata:
             # Not an error, as one key serves every source and evaluation set.
             logger.warning("%s: no row has the column '%s' (metadata_key).", source.path, columns.metadata_key)
+        if unlabelled and (columns.label_key or len(unlabelled) < len(table) + len(dropped)):
+            # Not an error either: in a file that mixes rewards, some rows need no label.
+            first = ", ".join(f"{example.place.unit} {number}" for number in unlabelled[:_ROWS_SHOWN])
+            logger.warning(
+                "%s: rows with a missing or empty label: %d. First: %s.", source.path, len(unlabelled), first
+            )
         if dropped:
             self._report_dropped(source, dropped, kept=len(table))
         return table, len(dropped)
@@ -119,6 +129,6 @@ class _Loader:
         if not kept:
             shortest = min(length for _, length in dropped)
             raise InputError(f"{source.path}: every prompt is {limit}. The shortest has {shortest}.")
-        first = ", ".join(f"{at.unit} {at.number} ({length} tokens)" for at, length in dropped[:_DROPPED_ROWS_SHOWN])
+        first = ", ".join(f"{at.unit} {at.number} ({length} tokens)" for at, length in dropped[:_ROWS_SHOWN])
         total = kept + len(dropped)
         logger.warning("%s: dropped %d of %d prompts %s. First: %s.", source.path, len(dropped), total, limit, first)

@@ -80,7 +80,7 @@ def _lines(path: Path, location: str, limit: int = -1) -> Iterator[tuple[Place, 
         for number, line in enumerate(iter(lambda: file.readline(limit), ""), start=1):
             place = Place(location, "line", number)
             if _NOT_UTF8.search(line):
-                raise place.error("this is not UTF-8 text. Save the file as UTF-8.")
+                raise place.error("this is not UTF-8 text, or it holds a NUL byte. Save the file as UTF-8.")
             yield place, line
 
 
@@ -117,7 +117,10 @@ def _csv_records(path: Path, location: str, delimiter: str) -> Iterator[tuple[Pl
 
     # The csv module has only a process-wide limit, of 128 KiB a cell by default.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    reader = csv.reader(measured_lines(), delimiter=delimiter, strict=True, skipinitialspace=True)
+    # Under a header such as 'input, label' the space belongs to the separator. Elsewhere it is data, like an indent.
+    padded = f"{delimiter} " in next((line for line in measured_lines() if line.strip()), "")
+    size = 0
+    reader = csv.reader(measured_lines(), delimiter=delimiter, strict=True, skipinitialspace=padded)
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):

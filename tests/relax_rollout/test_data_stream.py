@@ -1,0 +1,138 @@
+"""The order of training prompts, evaluation sets and the length limit."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from relax_core.errors import InputError
+from relax_rollout.data import DataConfig, Source, load_data
+
+
+class ByteTokenizer:
+    bos_token_id = None
+    chat_template = None
+
+    def __call__(self, texts, **options):
+        return {"input_ids": [list(text.encode()) for text in texts]}
+
+
+def load(*, seed=0, room=100, **options):
+    return load_data(DataConfig(**options), ByteTokenizer(), seed=seed, max_prompt_tokens=room)
+
+
+def texts(stream, indices):
+    return [stream.draw(index).text for index in indices]
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, prompts, key="input", **columns):
+        path = tmp_path / f"{name}.jsonl"
+        path.write_text("".join(json.dumps({key: prompt, **columns}) + "\n" for prompt in prompts))
+        return str(path)
+
+    return write
+
+
+def test_stream_repeats_the_file_in_order(write):
+    stream = load(prompt_data=write("a", ["a", "bcd", "ef"])).train
+    assert [bytes(stream.draw(index).tokens) for index in range(4)] == [b"a", b"bcd", b"ef", b"a"]
+    assert texts(stream, [3 * 10**20 + 1]) == ["bcd"]
+    assert (len(stream), stream.longest) == (3, 3)
+
+
+def test_stream_reshuffles_each_epoch_from_the_seed_and_index_alone(write):
+    options = {"prompt_data": write("a", "abcdefghij"), "rollout_shuffle": True}
+    drawn = texts(load(**options).train, range(50))
+    epochs = ["".join(drawn[start : start + 10]) for start in range(0, 50, 10)]
+    assert all(sorted(epoch) == list("abcdefghij") for epoch in epochs)
+    assert len(set(epochs)) == 5
+    scattered = [index * 17 % 50 for index in range(50)]
+    assert texts(load(**options).train, scattered) == [drawn[index] for index in scattered]
+    assert texts(load(seed=-1, **options).train, range(50)) != drawn
+
+
+@pytest.mark.parametrize("weights", [(1, 1, 1), (0.7, 0.2, 0.1), (1, 30, 2.5)])
+def test_stream_mixes_by_weight_and_finishes_each_pass_over_a_source(write, weights):
+    rows = {"x": "abc", "y": "defghij", "z": "kl"}
+    shares = {name: weight / sum(weights) for name, weight in zip(rows, weights, strict=True)}
+    sources = [Source(path=write(name, rows[name]), weight=w) for name, w in zip(rows, weights, strict=True)]
+    stream = load(prompt_data=sources, rollout_shuffle=True).train
+    prompts = [stream.draw(index) for index in range(600)]
+    for start in range(0, 560, 7):
+        counts = Counter(prompt.source for prompt in prompts[start : start + 40])
+        assert all(abs(counts[name] - 40 * share) < 2 for name, share in shares.items())
+    for name, letters in rows.items():
+        drawn, size = [prompt.text for prompt in prompts if prompt.source == name], len(letters)
+        assert all(sorted(drawn[end - size : end]) == list(letters) for end in range(size, len(drawn), size))
+
+
+def test_stream_is_unchanged_by_edits_to_a_drawn_prompt(write):
+    stream = load(prompt_data=write("a", "a", label=[1], metadata={"tests": [2]})).train
+    first = stream.draw(0)
+    first.label.clear()
+    first.metadata["tests"].clear()
+    assert (stream.draw(0).label, stream.draw(0).metadata) == ([1], {"tests": [2], "row": 1})
+
+
+def test_stream_fingerprint_follows_the_data_and_not_its_path(write):
+    def fingerprint(name="a", prompts=("ab", "c"), label=1, weight=1, **options):
+        sources = [Source(path=write(name, prompts, label=label), weight=weight), Source(path=write("other", "z"))]
+        return load(prompt_data=sources, **options).train.fingerprint
+
+    assert fingerprint(name="moved") == fingerprint()
+    changes = [
+        {},
+        {"prompts": ("ab", "d")},
+        {"prompts": ("c", "ab")},
+        {"prompts": ("a", "bc")},
+        {"label": "1"},
+        {"weight": 2},
+        {"seed": 1},
+        {"rollout_shuffle": True},
+    ]
+    assert len({fingerprint(**change) for change in changes}) == len(changes)
+
+
+@pytest.mark.parametrize(("room", "asked"), [(3, None), (3, 50), (50, 3)])
+def test_loading_drops_and_counts_prompts_past_the_smaller_limit(write, caplog, room, asked):
+    path = write("a", ["abc", "abcd", "a", "abcde"])
+    evals = {"a": write("b", ["x", "wxyz"]), "short": write("c", "y")}
+    data = load(prompt_data=path, eval_prompt_data=evals, room=room, rollout_max_prompt_len=asked)
+    assert [prompt.text for prompt in data.prompts()] == ["abc", "a", "x", "y"]
+    assert data.too_long == {"a": 2, "eval/a": 1}
+    assert "dropped 2 of 4 prompts longer than 3 tokens" in caplog.text
+    assert "line 2 (4 tokens), line 4 (5 tokens)" in caplog.text
+
+
+def test_loading_refuses_a_source_with_nothing_left(write):
+    with pytest.raises(InputError, match=r"longer than 2 tokens \(rollout_max_prompt_len\). The shortest has 3"):
+        load(prompt_data=write("a", ["abcd", "abc"]), rollout_max_prompt_len=2)
+
+
+def test_loading_keeps_order_across_tokenizer_batches(write):
+    prompts = [f"{number} " + "x" * 90 for number in range(6000)]
+    assert [bytes(prompt.tokens).decode() for prompt in load(prompt_data=write("a", prompts)).prompts()] == prompts
+
+
+def test_loading_takes_the_first_rows_of_each_evaluation_set(write):
+    path = write("a", "abcd", key="q", answer=1, other=2)
+    options = {"eval_prompt_data": {"heldout": path}, "eval_max_prompts": 2, "rollout_shuffle": True}
+    data = load(input_key="q", label_key="answer", **options)
+    assert data.train is None
+    assert [(p.text, p.label, p.source) for p in data.evals["heldout"]] == [("a", 1, "heldout"), ("b", 1, "heldout")]
+    assert (
+        load(eval_input_key="q", label_key="answer", eval_label_key="other", **options).evals["heldout"][0].label == 2
+    )
+    with pytest.raises(InputError, match=r"no column 'input' \(eval_input_key\)"):
+        load(**options)
+
+
+@pytest.mark.parametrize(
+    ("prompt_data", "message"),
+    [([], "prompt_data is empty"), ("", "prompt_data is empty"), (["a/x.csv", "b/x.csv"], "sources called 'x'")],
+)
+def test_loading_refuses_an_unusable_list_of_sources(prompt_data, message):
+    with pytest.raises(InputError, match=message):
+        load(prompt_data=prompt_data)
