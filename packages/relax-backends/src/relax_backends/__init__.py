@@ -1,0 +1,27 @@
+"""Trainers and inference engines. The configs import without torch; the rest loads on first use."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from relax_backends.config import EngineConfig, ModelConfig, TrainerConfig
+
+if TYPE_CHECKING:
+    from relax_backends.engine.engine import EmbeddedEngine
+    from relax_backends.model.policy import Policy
+    from relax_backends.model.spec import inspect_model
+    from relax_backends.trainer.trainer import TorchTrainer
+
+__all__ = ["EmbeddedEngine", "EngineConfig", "ModelConfig", "Policy", "TorchTrainer", "TrainerConfig", "inspect_model"]
+
+_HOMES = {
+    "EmbeddedEngine": "engine.engine",
+    "Policy": "model.policy",
+    "TorchTrainer": "trainer.trainer",
+    "inspect_model": "model.spec",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,91 @@
+"""Run a job from Python."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from relax_app.config import TrainConfig
+from relax_app.layering import compose
+from runkit import Layer, StopSignal, read_metrics
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    folder: Path | None = None
+    """The run folder, if there is one."""
+    metrics: list[dict[str, Any]] = field(default_factory=list)
+    """The rows of `metrics.jsonl`, or the one row of an evaluation alone."""
+    plan: dict[str, str] = field(default_factory=dict)
+    """The model, data and schedule in words."""
+    exit_code: int = 0
+    """128 plus the signal's number if one stopped the run early."""
+
+
+def train(
+    config: TrainConfig | str | os.PathLike[str] | None = None,
+    *,
+    reward: Callable[..., Any] | None = None,
+    **settings: Any,
+) -> RunResult:
+    """Do what `train-llm` does. `config` is a YAML file or a `TrainConfig`, and `settings` override it as flags do.
+
+    `reward` is `[async] fn(sample)` or `fn(args, sample)`. A mistake raises `ValueError` before any weights load.
+    """
+    file = None
+    if isinstance(config, TrainConfig):
+        settings = config.model_dump(exclude_unset=True) | settings
+    elif config is not None:
+        file = Path(config)
+    if isinstance(settings.get("prompt_data"), os.PathLike):
+        settings["prompt_data"] = os.fspath(settings["prompt_data"])
+    return run(compose(file, Layer(settings, "train()")), reward)
+
+
+def run(config: TrainConfig, reward: Callable[..., Any] | None = None) -> RunResult:
+    # Imported here, as they bring in torch: --help and a mistyped flag should not wait for it.
+    from transformers.utils.logging import disable_progress_bar
+
+    from relax_app.actions import run_evaluation, run_export, run_training, starting_point
+    from relax_app.export import check_export_target
+    from relax_app.plan import make_plan
+
+    disable_progress_bar()
+    check_export_target(config)
+    if config.export_only:
+        run_export(config)
+        return RunResult(folder=config.load)
+    plan = make_plan(config, reward)
+    start, described = starting_point(plan), plan.describe()
+    if config.dry_run:
+        return RunResult(plan=described)
+    for title, text in described.items():
+        logger.info("%s: %s", title, text)
+    with StopSignal() as stop:
+        if config.eval_only:
+            figures = _wait_for(run_evaluation(plan, start, lambda: stop.requested))
+            folder, metrics = config.save, [{"step": start.state.step if start else 0, **figures}]
+        else:
+            folder = _wait_for(run_training(plan, start, lambda: stop.requested))
+            metrics = read_metrics(folder)
+    return RunResult(folder=folder, metrics=metrics, plan=described, exit_code=stop.exit_code)
+
+
+def _wait_for(job: Coroutine[Any, Any, Result]) -> Result:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        # A notebook's thread already runs a loop, and a thread can run only one.
+        with ThreadPoolExecutor(max_workers=1) as thread:
+            return thread.submit(asyncio.run, job).result()
+    return asyncio.run(job)

@@ -1,0 +1,86 @@
+"""The one schema behind flags, YAML files and `train`."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from relax_backends import EngineConfig, ModelConfig, TrainerConfig
+from relax_core import AlgorithmConfig, EvalConfig, RolloutConfig
+from relax_core.settings import Settings
+from relax_rollout import DataConfig, FilterConfig, RewardConfig
+
+
+class RunConfig(Settings):
+    """The run"""
+
+    num_rollout: int | None = Field(None, gt=0)
+    """Steps to train. A step samples --rollout-batch-size prompts and trains on them."""
+    num_epoch: int | None = Field(None, gt=0)
+    """Passes over the data, in place of --num-rollout. With neither: one."""
+    save: Path | None = None
+    """The run folder. Unset: the one given to --load, or a new one under runs/."""
+    load: Path | None = None
+    """A run folder to resume from its last checkpoint, with its settings."""
+    overwrite: bool = False
+    """Replace what --save and --save-hf already hold."""
+    save_interval: int = Field(10, gt=0)
+    """Steps between checkpoints. The last step and each best evaluation are saved too."""
+    keep_checkpoints: int | None = Field(None, gt=0)
+    """Keep only this many of the newest checkpoints, and the best. Unset: all."""
+    save_hf: Path | None = None
+    """A folder for the trained model, in the Hugging Face format."""
+    checkpoint: Annotated[str, Field(pattern="^(last|best|[0-9]+)$", coerce_numbers_to_str=True)] = "last"
+    """The checkpoint for --save-hf and --eval-only: last, best (by mean evaluation reward) or a step."""
+    eval_only: bool = False
+    """Evaluate --hf-checkpoint, or a checkpoint of --load, and do not train."""
+    export_only: bool = False
+    """Write a checkpoint of --load to --save-hf, and do not train."""
+    dry_run: bool = False
+    """Check the settings and data, print the plan and stop."""
+
+    @property
+    def trains(self) -> bool:
+        return not (self.eval_only or self.export_only)
+
+    @model_validator(mode="after")
+    def _check_run(self) -> Self:
+        if self.num_rollout and self.num_epoch:
+            raise ValueError("num_rollout and num_epoch both give the run's length. Set one of them.")
+        if self.export_only and (self.eval_only or not (self.load and self.save_hf)):
+            raise ValueError("export_only needs --load RUN and --save-hf FOLDER, and excludes --eval-only.")
+        if not self.trains and not self.load and (self.save_hf or self.checkpoint != "last"):
+            raise ValueError("Without training there is no checkpoint to choose or export. Add --load RUN.")
+        return self
+
+
+class TrainConfig(
+    ModelConfig,
+    DataConfig,
+    RewardConfig,
+    RunConfig,
+    RolloutConfig,
+    AlgorithmConfig,
+    FilterConfig,
+    TrainerConfig,
+    EngineConfig,
+    EvalConfig,
+):
+    """Every setting of a run. Each component is handed only its own part."""
+
+    @model_validator(mode="after")
+    def _check_across_parts(self) -> Self:
+        if self.trains and not self.prompt_data:
+            raise ValueError("There is nothing to train on. Set prompt_data.")
+        if not self.eval_prompt_data and (self.eval_only or self.checkpoint == "best"):
+            raise ValueError("eval_only and checkpoint 'best' need an evaluation set: --eval-prompt-data NAME PATH.")
+        if self.dynamic_sampling and self.n_samples_per_prompt == 1:
+            raise ValueError("dynamic_sampling would drop every group of one. Raise n_samples_per_prompt.")
+        if (self.overlong_buffer_len or 0) > self.rollout_max_response_len:
+            raise ValueError(
+                f"overlong_buffer_len ({self.overlong_buffer_len}) is more than "
+                f"rollout_max_response_len ({self.rollout_max_response_len})."
+            )
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr}).")
+        return self

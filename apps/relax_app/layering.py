@@ -1,0 +1,82 @@
+"""Which settings a run gets: an algorithm's defaults, under a resumed run's, a file's and the caller's."""
+
+from pathlib import Path
+from typing import Any
+
+from relax_app.config import TrainConfig
+from relax_core import get_algorithm
+from runkit import Layer, UsageError, read_config, resolve
+
+QUICKSTART = Path(__file__).parent / "quickstart.yaml"
+
+# What suits a generated task and would quietly spoil training on other data.
+_TASK_SETTINGS = ("eval_prompt_data", "eval_max_response_len", "rollout_max_response_len", "rm_type")
+# Giving one of a pair withdraws an earlier layer's other.
+_ALTERNATIVES = (("num_rollout", "num_epoch"), ("rm_type", "custom_rm_path"))
+# What to do this time, as opposed to what the run is.
+_INVOCATION = ("save", "load", "overwrite", "save_hf", "checkpoint", "eval_only", "export_only", "dry_run")
+
+
+def compose(file: Path | None, given: Layer) -> TrainConfig:
+    layers = [read_config(file), given] if file else [given]
+    stated = _merged(layers)
+    if resumed := _resumed_config(stated):
+        layers.insert(0, read_config(resumed))
+    elif (
+        not file and not stated.get("prompt_data") and not (stated.get("eval_only") and stated.get("eval_prompt_data"))
+    ):
+        layers.insert(0, read_config(QUICKSTART))
+    layers = [_without_superseded(layer, _merged(layers[index + 1 :])) for index, layer in enumerate(layers)]
+    config = resolve(TrainConfig, *layers)
+    defaults = get_algorithm(config.advantage_estimator, config.plugins).defaults
+    return resolve(TrainConfig, Layer(dict(defaults), f"the defaults of {config.advantage_estimator}"), *layers)
+
+
+def storable(config: TrainConfig) -> TrainConfig:
+    """The settings that repeat the run from any working directory, into any folder."""
+    changes: dict[str, Any] = {name: TrainConfig.model_fields[name].default for name in _INVOCATION}
+    changes |= config.absolute_paths()
+    for name in ("hf_checkpoint", "ref_load", "chat_template", "custom_rm_path", "dynamic_sampling_filter_path"):
+        changes[name] = _absolute(getattr(config, name))
+    changes["plugins"] = [_absolute(plugin) if plugin.endswith(".py") else plugin for plugin in config.plugins]
+    if isinstance(changes["prompt_data"], list):
+        for source in changes["prompt_data"]:
+            source["custom_rm_path"] = _absolute(source.get("custom_rm_path"))
+    return TrainConfig.model_validate(config.model_dump() | changes)
+
+
+def _merged(layers: list[Layer]) -> dict[str, Any]:
+    return {key: value for layer in layers for key, value in layer.values.items()}
+
+
+def _resumed_config(stated: dict[str, Any]) -> Path | None:
+    if not stated.get("load"):
+        return None
+    folder = Path(str(stated["load"]))
+    if (folder / "config.yaml").is_file():
+        return folder / "config.yaml"
+    # One command with --load DIR --save DIR both starts a run and resumes it, as job schedulers need.
+    if stated.get("save") and Path(str(stated["save"])).resolve() == folder.resolve():
+        return None
+    reason = "it has no config.yaml" if folder.is_dir() else "there is no such folder"
+    raise UsageError(f"load: {folder} is not a run folder: {reason}.")
+
+
+def _without_superseded(layer: Layer, later: dict[str, Any]) -> Layer:
+    dropped = {one for pair in _ALTERNATIVES for one, other in (pair, pair[::-1]) if later.get(other)}
+    if _is_generated(layer.values.get("prompt_data")) and not _is_generated(later.get("prompt_data", "builtin:")):
+        dropped.update(_TASK_SETTINGS)
+    return Layer({key: value for key, value in layer.values.items() if key not in dropped}, layer.origin)
+
+
+def _is_generated(prompt_data: object) -> bool:
+    return isinstance(prompt_data, str) and prompt_data.startswith("builtin:")
+
+
+def _absolute(name: str | None) -> str | None:
+    """A local path, or `file.py:function`, made absolute. Hub names and dotted names stay as they are."""
+    if name is None:
+        return None
+    file, separator, function = name.partition(".py:")
+    path = Path(file + ".py" if separator else name).expanduser()
+    return f"{path.resolve()}{':' if separator else ''}{function}" if path.exists() else name

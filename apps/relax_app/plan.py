@@ -1,0 +1,103 @@
+"""Everything that is checked and worked out before any weights load."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from relax_app.config import TrainConfig
+from relax_backends import EngineConfig, ModelConfig, TrainerConfig, inspect_model
+from relax_backends.hardware import GIB
+from relax_backends.memory import MemoryEstimate, Workload, check_memory
+from relax_backends.model.spec import ModelSpec
+from relax_core import InputError
+from relax_core.collaborators import GroupFilter
+from relax_core.roles.plan import needed_roles
+from relax_rollout import Data, DataConfig, FilterConfig, RewardConfig, Rewards, build_filter, load_data
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    config: TrainConfig
+    model: ModelSpec
+    reference: ModelSpec | None
+    data: Data
+    rewards: Rewards
+    group_filter: GroupFilter | None
+    roles: list[str]
+    steps: int
+    memory: MemoryEstimate
+
+    @property
+    def identity(self) -> dict[str, str | None]:
+        """What a resumed run must share with the run that it continues."""
+        return {"model": self.model.fingerprint, "data": self.data.train.fingerprint if self.data.train else None}
+
+    def describe(self) -> dict[str, str]:
+        config, model, data = self.config, self.model, self.data
+        reason = model.plain_path_reason
+        lines = {
+            "Model": f"{model.name}, {model.parameter_count / 1e6:,.1f}M parameters",
+            "Compute": f"{str(model.dtype).removeprefix('torch.')} on {model.device.type}, "
+            + (f"plain path (one sequence at a time), as {reason}" if reason else "fast path (shared prefixes)"),
+            "Memory": f"about {self.memory.peak / GIB:.1f} GiB at most",
+            "Evaluation": ", ".join(f"{name} ({len(rows)} prompts)" for name, rows in data.evals.items()) or "none",
+        }
+        if config.trains and data.train:
+            lines["Data"] = f"{len(data.train):,} prompts of up to {data.train.longest} tokens"
+            lines["Training"] = (
+                f"{config.advantage_estimator}, {self.steps} steps of {config.rollout_batch_size} prompts x "
+                f"{config.n_samples_per_prompt} samples of up to {config.rollout_max_response_len} new tokens, "
+                f"{config.updates_per_step} update(s) a step"
+            )
+            lines["Roles"] = ", ".join(self.roles)
+        if too_long := [f"{count} in {name}" for name, count in data.too_long.items() if count]:
+            lines["Prompts too long"] = ", ".join(too_long) + ", left out"
+        return lines
+
+
+def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> Plan:
+    rewards = Rewards(RewardConfig.part_of(config), args=config, function=reward)
+    group_filter = build_filter(FilterConfig.part_of(config), args=config)
+    roles = needed_roles(config, config) if config.trains else ["rollout"]
+    model = inspect_model(ModelConfig.part_of(config))
+    reference = _inspect_reference(config, model) if "reference" in roles else None
+    data_config = DataConfig.part_of(config if config.trains else config.model_copy(update={"prompt_data": None}))
+    data = load_data(data_config, model.tokenizer, seed=config.seed, max_prompt_tokens=model.context_length - 1)
+    rewards.check(data.prompts())
+
+    longest = max(len(prompt.tokens) for prompts in data.evals.values() for prompt in prompts) if data.evals else 0
+    longest_eval = longest and longest + (config.eval_max_response_len or config.rollout_max_response_len)
+    longest_trained = data.train.longest + config.rollout_max_response_len if data.train else 0
+    work = Workload(
+        longest_trained=min(longest_trained, model.context_length),
+        longest_generated=min(max(longest_trained, longest_eval), model.context_length),
+        samples_per_step=config.samples_per_step,
+        reference=reference,
+    )
+    if config.trains and config.n_samples_per_prompt == 1:
+        logger.warning("A group of one has advantage 0 in the built-in algorithms. Raise --n-samples-per-prompt.")
+    prompts = (config.num_epoch or 1) * len(data.train or ())
+    return Plan(
+        config=config,
+        model=model,
+        reference=reference,
+        data=data,
+        rewards=rewards,
+        group_filter=group_filter,
+        roles=roles,
+        steps=config.num_rollout or math.ceil(prompts / config.rollout_batch_size),
+        memory=check_memory(model, TrainerConfig.part_of(config), EngineConfig.part_of(config), work),
+    )
+
+
+def _inspect_reference(config: TrainConfig, model: ModelSpec) -> ModelSpec:
+    if not config.ref_load:
+        return model
+    reference = inspect_model(ModelConfig.part_of(config), reference=True)
+    if reference.vocabulary_hash != model.vocabulary_hash:
+        raise InputError(f"ref_load: {reference.name} has another vocabulary than {model.name}.")
+    return reference

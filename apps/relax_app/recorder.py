@@ -1,0 +1,67 @@
+"""Writes a run's steps to its folder and shows its progress."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from relax_app.config import RunConfig
+from relax_app.saved_run import Identity, best_step, eval_rewards, stored_state
+from relax_core import Group, Sample
+from relax_core.controller import RunState
+from relax_core.metrics import Metrics
+from runkit import Progress, RunFolder
+
+_SHOWN = ("rollout/reward", "train/grad_norm", "perf/step_seconds")
+
+
+class FolderRecorder:
+    """Implements the controller's `Recorder`."""
+
+    def __init__(self, folder: RunFolder, config: RunConfig, identity: Identity, progress: Progress) -> None:
+        self._folder = folder
+        self._config = config
+        self._identity = identity
+        self._progress = progress
+        self._evaluated_step = -1
+
+    def record(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+        if step:
+            self._folder.write_samples(step, (_row(sample) for group in groups for sample in group.samples))
+        self._folder.log(step, metrics)
+        if evaluated := eval_rewards(metrics):
+            self._evaluated_step = step
+        self._progress.update(step, {key: metrics[key] for key in _SHOWN if key in metrics} | evaluated)
+
+    def wants_checkpoint(self, step: int) -> bool:
+        if step % self._config.save_interval == 0 or str(step) == self._config.checkpoint:
+            return True
+        saved = self._folder.checkpoints.steps()
+        return step == self._evaluated_step and best_step(self._folder.path, [*saved, step]) == step
+
+    @contextmanager
+    def checkpoint(self, state: RunState) -> Iterator[Path]:
+        checkpoints = self._folder.checkpoints
+        with checkpoints.writing(state.step, stored_state(state, self._identity)) as directory:
+            yield directory
+        if self._config.keep_checkpoints:
+            steps = checkpoints.steps()
+            best = best_step(self._folder.path, steps)
+            wanted = [step for step in steps if step == best or str(step) == self._config.checkpoint]
+            checkpoints.prune(self._config.keep_checkpoints, protect=wanted)
+
+
+def _row(sample: Sample) -> dict[str, Any]:
+    assert sample.advantages is not None
+    return {
+        "prompt": sample.prompt,
+        "response": sample.response,
+        "label": sample.label,
+        "reward": sample.reward,
+        "advantage": float(sample.advantages[sample.loss_mask].mean()) if sample.trainable else None,
+        "status": "failed" if sample.reward is None else sample.status.value,
+        "error": sample.error,
+        "group": sample.group_id,
+        "source": sample.source,
+        "response_length": sample.response_length,
+    }

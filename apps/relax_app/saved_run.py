@@ -1,0 +1,71 @@
+"""Reading what a run has saved."""
+
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Self
+
+from relax_core import InputError
+from relax_core.controller import RunState
+from relax_core.ledger import Ledger
+from runkit import Checkpoints, RunFolder, read_metrics
+
+Identity = dict[str, str | None]
+
+_WHAT_CHANGED = {
+    "model": "another model than --hf-checkpoint names",
+    "data": "other prompts, labels, chat template, shuffling or seed than are given now",
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    run: Path
+    directory: Path
+    state: RunState
+    identity: Identity
+
+    @classmethod
+    def read(cls, run: Path, which: str = "last") -> Self:
+        """`which` is last, best or a step."""
+        checkpoints = Checkpoints(run)
+        if not (steps := checkpoints.steps()):
+            raise InputError(f"{run} has no checkpoint yet.")
+        step = steps[-1] if which == "last" else best_step(run, steps) if which == "best" else int(which)
+        if step is None:
+            raise InputError(f"No checkpoint of {run} was evaluated, so none is the best.")
+        directory, saved = checkpoints.read(step)
+        return cls(run, directory, RunState(step, Ledger(**saved["ledger"])), saved["identity"])
+
+    def require(self, identity: Identity) -> None:
+        for part, fingerprint in identity.items():
+            if fingerprint is not None and self.identity[part] != fingerprint:
+                raise InputError(
+                    f"{self.run} was trained with {_WHAT_CHANGED[part]}, so it cannot be continued. "
+                    "To train on from its weights, export them with --export-only and start a new run."
+                )
+
+    def copy_into(self, folder: RunFolder) -> None:
+        """Begin another run folder from this checkpoint and the metrics that led to it."""
+        for row in read_metrics(self.run):
+            if row["step"] <= self.state.step:
+                figures = {key: value for key, value in row.items() if key not in ("step", "seconds")}
+                folder.log(row["step"], {key: value for key, value in figures.items() if value is not None})
+        with folder.checkpoints.writing(self.state.step, stored_state(self.state, self.identity)) as directory:
+            shutil.copytree(self.directory, directory, dirs_exist_ok=True, ignore=shutil.ignore_patterns("state.json"))
+
+
+def stored_state(state: RunState, identity: Identity) -> dict[str, Any]:
+    return {"ledger": asdict(state.ledger), "identity": identity}
+
+
+def eval_rewards(row: dict[str, Any]) -> dict[str, float]:
+    """A metrics row's `eval/NAME` figures. Each has a length beside it, which its other figures do not."""
+    return {key: value for key, value in row.items() if f"{key}/response_length" in row}
+
+
+def best_step(run: Path, among: list[int]) -> int | None:
+    """The earliest of these steps with the highest mean evaluation reward."""
+    rows = [row for row in read_metrics(run) if row["step"] in among and eval_rewards(row)]
+    return max(rows, key=lambda row: fmean(eval_rewards(row).values()))["step"] if rows else None

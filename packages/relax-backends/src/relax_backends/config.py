@@ -1,0 +1,65 @@
+"""The settings of the model, the trainer and the engine."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from relax_core.settings import Settings
+
+
+class ModelConfig(Settings):
+    """Model"""
+
+    hf_checkpoint: str = Field(min_length=1)
+    """A causal language model: its name on the Hugging Face hub, or its folder."""
+    ref_load: str | None = None
+    """The reference model for KL terms. Unset: --hf-checkpoint."""
+    chat_template: str | None = None
+    """A Jinja file that replaces the tokenizer's chat template."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto takes a GPU if there is one."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The type that the model computes in. auto is bfloat16 on GPUs that have it. Master weights are float32."""
+
+
+class TrainerConfig(Settings):
+    """Trainer"""
+
+    lr: float = Field(1e-6, ge=0)
+    """AdamW's peak learning rate."""
+    lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls to --min-lr after the warm-up."""
+    lr_warmup_iters: int = Field(0, ge=0)
+    """Optimizer steps over which the rate rises to --lr."""
+    min_lr: float = Field(0.0, ge=0)
+    """The rate at the end of a decay."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Decoupled weight decay, on matrices only."""
+    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """Decay of Adam's mean gradient."""
+    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    """Decay of Adam's mean squared gradient."""
+    adam_eps: float = Field(1e-8, gt=0)
+    """Added to Adam's denominator."""
+    clip_grad: float = Field(1.0, ge=0)
+    """The largest gradient norm. 0: no clipping."""
+    max_tokens_per_gpu: int | None = Field(None, gt=0)
+    """Tokens a micro-batch, a shared prefix counted once. A longer sample goes alone. Unset: 768 on CPU, 8192 on GPU."""
+    micro_batch_size: int | None = Field(None, gt=0)
+    """The most samples in a micro-batch. Unset: as many as the token budget holds."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer in the backward pass: far less memory for a third more time."""
+
+    def token_budget(self, device_type: str) -> int:
+        return self.max_tokens_per_gpu or (768 if device_type == "cpu" else 8192)
+
+
+class EngineConfig(Settings):
+    """Engine"""
+
+    max_running_requests: int = Field(256, gt=0)
+    """The most responses generated at once."""
+    max_prefill_tokens: int = Field(2048, gt=0)
+    """New prompt tokens in one forward pass. A longer prompt goes alone."""
+    kv_cache_gib: float | None = Field(None, gt=0)
+    """The cache's memory budget, past which requests wait or are pre-empted. Unset: 15% of the device's memory."""

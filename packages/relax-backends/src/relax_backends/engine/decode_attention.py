@@ -1,0 +1,66 @@
+"""Attention for jobs that bring one token each. A prompt's keys are read once for all the jobs that share it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from relax_backends.engine.kv_pool import KvPool
+from relax_backends.engine.scheduler import Job
+from relax_backends.model.spec import ModelSpec
+from relax_backends.model.tree_attention import additive_mask, to_device
+from relax_core.sample import Integers
+
+
+class DecodeAttention:
+    """Built once for a forward pass. Jobs are laid out as a grid with a row for each distinct prompt."""
+
+    def __init__(self, jobs: Sequence[Job], pool: KvPool, spec: ModelSpec) -> None:
+        self._pool = pool
+        families: dict[int, list[int]] = {}
+        for index, job in enumerate(jobs):
+            families.setdefault(job.slots[job.prompt_length - 1], []).append(index)
+        grid, occupied = _padded(list(families.values()))
+        self._prompts, self._jobs = len(grid), len(jobs)
+        self._job_of_cell = to_device(grid.ravel(), spec.device)
+        self._cell_of_job = to_device(np.flatnonzero(occupied)[np.argsort(grid[occupied])], spec.device)
+
+        prompt_slots, _ = _padded([jobs[first].slots[: jobs[first].prompt_length] for first in grid[:, 0]])
+        own_slots, in_own = _padded([job.slots[job.prompt_length :] for job in jobs])
+        self._prompt_rows, self._own_rows = pool.locate(prompt_slots), pool.locate(own_slots)
+        self._widths = [prompt_slots.shape[1], own_slots.shape[1]]
+        in_prompt = np.arange(self._widths[0]) < np.array([job.prompt_length for job in jobs])[:, None]
+        self._mask = additive_mask(np.concatenate([in_prompt, in_own], axis=1), spec.device, torch.float32)[:, None]
+
+    def __call__(self, layer: int, query: Tensor) -> Tensor:
+        """[heads, jobs, head size] to [jobs, heads, head size]."""
+        heads, size = self._pool.heads, query.shape[-1]
+        # [key heads, jobs, query heads to a key head, head size]
+        query = (query * size**-0.5).unflatten(0, (heads, -1)).transpose(1, 2).contiguous()
+        prompt_key, prompt_value = (
+            tensor.view(heads, self._prompts, -1, size) for tensor in self._pool.read(layer, self._prompt_rows)
+        )
+        own_key, own_value = (
+            tensor.view(heads, self._jobs, -1, size) for tensor in self._pool.read(layer, self._own_rows)
+        )
+        scores = torch.cat([self._by_prompt(query, prompt_key.mT), query @ own_key.mT], dim=-1)
+        on_prompt, on_own = (scores + self._mask).softmax(-1).to(query.dtype).split(self._widths, dim=-1)
+        output = self._by_prompt(on_prompt, prompt_value) + on_own @ own_value
+        return output.transpose(0, 1).flatten(1, 2)
+
+    def _by_prompt(self, per_job: Tensor, per_prompt: Tensor) -> Tensor:
+        """Multiply each job's matrices by its prompt's, as one product for each prompt."""
+        heads, _, rows, inner = per_job.shape
+        product = per_job.index_select(1, self._job_of_cell).view(heads, self._prompts, -1, inner) @ per_prompt
+        return product.view(heads, -1, rows, product.shape[-1]).index_select(1, self._cell_of_job)
+
+
+def _padded(rows: Sequence[Sequence[int]]) -> tuple[Integers, NDArray[np.bool_]]:
+    """Rows as a matrix, and which entries are real. Padding repeats a real entry: an unused slot may hold NaN."""
+    lengths = np.array([len(row) for row in rows])
+    real = np.arange(lengths.max()) < lengths[:, None]
+    matrix = np.full(real.shape, rows[0][0], dtype=np.int64)
+    matrix[real] = np.concatenate([np.asarray(row) for row in rows])
+    return matrix, real

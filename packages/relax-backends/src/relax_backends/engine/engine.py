@@ -1,0 +1,157 @@
+"""Continuous batching in the caller's process."""
+
+import asyncio
+import itertools
+
+import torch
+
+from relax_backends.config import EngineConfig
+from relax_backends.engine.plain_runner import PlainRunner
+from relax_backends.engine.sampler import sample
+from relax_backends.engine.scheduler import Batch, Job, Scheduler
+from relax_backends.engine.tree_runner import TreeRunner
+from relax_backends.memory import cache_tokens
+from relax_backends.model.policy import Policy
+from relax_core import Generation, InputError, Request, Status
+from relax_core.device import on_device
+from relax_core.seams.weights import NamedTensors
+
+
+class EmbeddedEngine:
+    """Implements `Engine`. It may share its `Policy` with a trainer that runs only while it is idle."""
+
+    def __init__(self, policy: Policy, config: EngineConfig) -> None:
+        self._policy = policy
+        self._spec = policy.spec
+        capacity = cache_tokens(policy.spec, config)
+        self._scheduler = Scheduler(capacity, config.max_running_requests, config.max_prefill_tokens)
+        # On the plain path each job has a cache of its own, so its tokens must count as unshared.
+        self._roots = itertools.repeat(-1) if policy.is_fast else itertools.count(-1, -1)
+        self._runner: TreeRunner | PlainRunner | None = None
+        self._version = 0
+        self._open: dict[str, tuple[Job, asyncio.Future[Generation]]] = {}
+        self._retired: list[Job] = []
+        self._between_steps = asyncio.Lock()
+        self._awake = True
+        self._loop: asyncio.Task[None] | None = None
+
+    async def generate(self, request: Request) -> Generation:
+        job = self._new_job(request)
+        result: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
+        self._open[request.id] = job, result
+        self._scheduler.add(job)
+        self._keep_running()
+        try:
+            return await result
+        finally:
+            if self._is_open(job):
+                await self.abort(request.id)
+
+    async def abort(self, request_id: str) -> None:
+        if request_id in self._open:
+            job = self._open[request_id][0]
+            self._finish(job, Status.ABORTED)
+
+    async def update_weights(self, version: int, tensors: NamedTensors) -> None:
+        async with self._between_steps:
+            self._scheduler.preempt_all()
+            await on_device(self._policy.load_weights, tensors)
+            self._version = version
+
+    async def sleep(self) -> None:
+        self._awake = False
+        async with self._between_steps:
+            self._scheduler.preempt_all()
+            self._runner = None
+
+    async def wake(self) -> None:
+        self._awake = True
+        self._keep_running()
+
+    async def close(self) -> None:
+        for request_id in list(self._open):
+            await self.abort(request_id)
+        await self.sleep()
+
+    def _new_job(self, request: Request) -> Job:
+        length, context = len(request.tokens), self._spec.context_length
+        max_length = min(length + request.sampling.max_new_tokens, context)
+        if request.id in self._open:
+            raise InputError(f"Request {request.id} is already under way.")
+        if not 0 < length < max_length:
+            raise InputError(
+                f"Request {request.id} has {length} tokens and asks for {request.sampling.max_new_tokens} more. "
+                f"It needs at least one of each, within the context of {context}."
+            )
+        if max_length > self._scheduler.cache.capacity:
+            raise InputError(
+                f"Request {request.id} may reach {max_length} tokens, and the cache holds "
+                f"{self._scheduler.cache.capacity}. Raise --kv-cache-gib."
+            )
+        return Job(request, [int(token) for token in request.tokens], max_length, next(self._roots))
+
+    def _keep_running(self) -> None:
+        if self._loop is None or self._loop.done():
+            self._loop = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        while True:
+            async with self._between_steps:
+                while self._retired:
+                    self._scheduler.remove(self._retired.pop())
+                if not (self._awake and self._scheduler.busy):
+                    return
+                try:
+                    await self._step()
+                except Exception as error:
+                    self._fail_all(error)
+
+    async def _step(self) -> None:
+        batch = self._scheduler.schedule()
+        for job, (token, log_prob) in zip(batch.jobs, await on_device(self._forward, batch), strict=True):
+            if self._is_open(job):
+                job.tokens.append(token)
+                job.log_probs.append(log_prob)
+                job.versions.append(self._version)
+                if status := self._ending(job):
+                    self._finish(job, status)
+
+    @torch.inference_mode()
+    def _forward(self, batch: Batch) -> list[tuple[int, float]]:
+        if self._runner is None:
+            capacity = self._scheduler.cache.capacity
+            self._runner = TreeRunner(self._policy, capacity) if self._policy.is_fast else PlainRunner(self._policy)
+        return sample(self._runner.next_logits(batch), batch.jobs)
+
+    def _ending(self, job: Job) -> Status | None:
+        params = job.request.sampling
+        if job.tokens[-1] in self._spec.stop_token_ids or job.tokens[-1] in params.stop_token_ids:
+            return Status.COMPLETED
+        if params.stop:
+            # A token is at least a byte, and one more is decoded as some tokenizers strip a leading space.
+            reach = max(len(stop.encode()) for stop in params.stop) + 1
+            tail = self._spec.tokenizer.decode(job.tokens[max(job.prompt_length, len(job.tokens) - reach) :])
+            if any(stop in tail for stop in params.stop):
+                return Status.COMPLETED
+        return Status.TRUNCATED if len(job.tokens) >= job.max_length else None
+
+    def _is_open(self, job: Job) -> bool:
+        return job.request.id in self._open and self._open[job.request.id][0] is job
+
+    def _retire(self, job: Job) -> asyncio.Future[Generation]:
+        # A forward pass may be reading the job's slots, so they are released before the next one.
+        self._retired.append(job)
+        return self._open.pop(job.request.id)[1]
+
+    def _finish(self, job: Job, status: Status) -> None:
+        if not (result := self._retire(job)).done():
+            tokens = job.tokens[job.prompt_length :]
+            text = self._spec.tokenizer.decode(tokens, skip_special_tokens=True)
+            result.set_result(
+                Generation(tokens=tokens, log_probs=job.log_probs, versions=job.versions, text=text, status=status)
+            )
+
+    def _fail_all(self, error: Exception) -> None:
+        for job, _ in list(self._open.values()):
+            if not (result := self._retire(job)).done():
+                result.set_exception(error)

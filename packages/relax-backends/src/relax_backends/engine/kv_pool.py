@@ -1,0 +1,35 @@
+"""The memory behind the cache's slots."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relax_backends.model.spec import ModelSpec
+from relax_backends.model.tree_attention import to_device
+from relax_core.sample import Integers
+
+
+class KvPool:
+    """Keys and values for `capacity` tokens. A CPU commits the memory only as slots are first used."""
+
+    def __init__(self, spec: ModelSpec, capacity: int) -> None:
+        layers, self.heads, self._head_size = spec.cache_shape
+        self.discard_slot = capacity
+        """Where a token that is computed again, only for its logits, is written."""
+        self._slots = capacity + 1
+        shape = (layers, 2 * self.heads * self._slots, self._head_size)
+        self._layers = torch.empty(shape, dtype=spec.dtype, device=spec.device).unbind()
+        self._device = spec.device
+
+    def locate(self, slots: Integers) -> Tensor:
+        """The rows of `slots`, for `read` and `write` in every layer."""
+        return to_device((np.arange(2 * self.heads)[:, None] * self._slots + slots.ravel()).ravel(), self._device)
+
+    def write(self, layer: int, rows: Tensor, key: Tensor, value: Tensor) -> None:
+        """`key` and `value` are [heads, slots, head size]."""
+        self._layers[layer].index_copy_(0, rows, torch.cat([key, value]).flatten(0, 1))
+
+    def read(self, layer: int, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and values, each [heads, slots, head size]."""
+        key, value = self._layers[layer].index_select(0, rows).view(2, self.heads, -1, self._head_size)
+        return key, value

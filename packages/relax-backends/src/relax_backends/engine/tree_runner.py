@@ -1,0 +1,90 @@
+"""The fast path's forward pass: decoding and prefill together, each distinct token once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relax_backends.engine.decode_attention import DecodeAttention
+from relax_backends.engine.kv_pool import KvPool
+from relax_backends.engine.scheduler import Batch, Job
+from relax_backends.model.policy import Policy
+from relax_backends.model.prefix_tree import PrefixTree
+from relax_backends.model.tree_attention import TreeAttention, to_device
+from relax_core.sample import Integers
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Consecutive rows of a forward pass."""
+
+    tokens: Integers
+    positions: Integers
+    write_slots: Integers
+    row_of_job: Integers
+    attend: Callable[[int, Tensor], Tensor]
+
+
+class TreeRunner:
+    def __init__(self, policy: Policy, cache_tokens: int) -> None:
+        self._policy = policy
+        self._spec = policy.spec
+        self._pool = KvPool(policy.spec, cache_tokens)
+
+    def next_logits(self, batch: Batch) -> Tensor:
+        """[jobs, vocabulary]."""
+        plans = ((self._decode_part, batch.decode), (self._prefill_part, batch.prefill))
+        parts = [plan(jobs) for plan, jobs in plans if jobs]
+        sizes = [len(part.tokens) for part in parts]
+        write_rows = self._pool.locate(np.concatenate([part.write_slots for part in parts]))
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            self._pool.write(layer, write_rows, key, value)
+            queries = query.split(sizes, dim=1)
+            return torch.cat([part.attend(layer, own) for part, own in zip(parts, queries, strict=True)])
+
+        tokens = self._tensor(np.concatenate([part.tokens for part in parts]))
+        positions = self._tensor(np.concatenate([part.positions for part in parts]))
+        hidden = self._policy.hidden_states(tokens, positions, attend)
+        rows = np.concatenate([part.row_of_job + sum(sizes[:index]) for index, part in enumerate(parts)])
+        distinct, of_job = np.unique(rows, return_inverse=True)
+        logits: Tensor = self._policy.module.lm_head(hidden[self._tensor(distinct)])
+        return logits.index_select(0, self._tensor(of_job))
+
+    def _decode_part(self, jobs: list[Job]) -> _Part:
+        # Jobs whose tokens are all the same stand on one slot, and are decoded as one until they part.
+        leaders: dict[int, Job] = {}
+        for job in jobs:
+            leaders.setdefault(job.slots[-1], job)
+        row_of_slot = {slot: row for row, slot in enumerate(leaders)}
+        discard = self._pool.discard_slot
+        return _Part(
+            tokens=np.array([job.tokens[-1] for job in leaders.values()]),
+            positions=np.array([len(job.tokens) - 1 for job in leaders.values()]),
+            write_slots=np.array([slot if job.cached < len(job.tokens) else discard for slot, job in leaders.items()]),
+            row_of_job=np.array([row_of_slot[job.slots[-1]] for job in jobs]),
+            attend=DecodeAttention(list(leaders.values()), self._pool, self._spec),
+        )
+
+    def _prefill_part(self, jobs: list[Job]) -> _Part:
+        tree = PrefixTree([np.array(job.tokens, dtype=np.int64) for job in jobs])
+        slots, is_new = np.empty(len(tree), dtype=np.int64), np.zeros(len(tree), dtype=np.bool_)
+        for job, path in zip(jobs, tree.paths, strict=True):
+            slots[path] = job.slots
+            is_new[path[job.cached :]] = True
+        last_nodes = np.array([path[-1] for path in tree.paths])
+        queries = np.union1d(np.flatnonzero(is_new), last_nodes)
+        attention = TreeAttention(tree.tiles(queries), self._spec.device, self._spec.dtype)
+        read_rows = self._pool.locate(slots[attention.key_nodes])
+        return _Part(
+            tokens=tree.tokens[queries],
+            positions=tree.positions[queries],
+            write_slots=np.where(is_new, slots, self._pool.discard_slot)[queries],
+            row_of_job=np.searchsorted(queries, last_nodes),
+            attend=lambda layer, query: attention(query, *self._pool.read(layer, read_rows)),
+        )
+
+    def _tensor(self, array: Integers) -> Tensor:
+        return to_device(array, self._spec.device)

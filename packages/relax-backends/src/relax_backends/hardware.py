@@ -1,0 +1,32 @@
+"""The device that a run uses, and its memory."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from relax_backends.config import ModelConfig
+from relax_core import InputError
+
+GIB = 2**30
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def choose_device(config: ModelConfig) -> torch.device:
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise InputError("device: torch finds no CUDA device. Use --device cpu, or install a CUDA build of torch.")
+    return torch.device("cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def choose_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
+    suits_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    use_bfloat16 = config.dtype == "bfloat16" or (config.dtype == "auto" and suits_bfloat16)
+    return torch.bfloat16 if use_bfloat16 else torch.float32
+
+
+def total_memory(device: torch.device) -> int:
+    """Bytes in all, not bytes free, so that what is derived from it is the same in a resumed run."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])

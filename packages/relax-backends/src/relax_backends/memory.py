@@ -1,0 +1,109 @@
+"""What a run will need of its device's memory, worked out before any weights load."""
+
+from dataclasses import dataclass
+
+from relax_backends.config import EngineConfig, TrainerConfig
+from relax_backends.hardware import GIB, total_memory
+from relax_backends.model.spec import ModelSpec
+from relax_backends.trainer.head import chunk_rows
+from relax_core import InputError
+
+_DEFAULT_CACHE_SHARE = 0.15
+_LIBRARIES = GIB // 2
+
+
+def cache_tokens(spec: ModelSpec, config: EngineConfig) -> int:
+    """How many tokens the engine's cache holds."""
+    budget = config.kv_cache_gib * GIB if config.kv_cache_gib else _DEFAULT_CACHE_SHARE * total_memory(spec.device)
+    return min(int(budget) // spec.cache_bytes_per_token, config.max_running_requests * spec.context_length)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """Lengths are in tokens, prompt included. `longest_trained` is 0 in a run that only evaluates."""
+
+    longest_trained: int
+    longest_generated: int
+    samples_per_step: int
+    reference: ModelSpec | None = None
+
+    @property
+    def trains(self) -> bool:
+        return self.longest_trained > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryEstimate:
+    """In bytes. Generation and training take turns, so only the larger of the two counts."""
+
+    resident: int
+    gradients: int
+    activations: int
+    cache: int
+
+    @property
+    def peak(self) -> int:
+        return self.resident + max(self.gradients + self.activations, self.cache)
+
+
+def estimate_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfig, work: Workload) -> MemoryEstimate:
+    width = spec.dtype.itemsize
+    # Master weights and Adam's two moments are float32, beside a narrower working copy if there is one.
+    per_parameter = (12 if work.trains else 4) + (width if width < 4 else 0)
+    resident = _LIBRARIES + per_parameter * spec.parameter_count
+    if work.reference:
+        resident += width * work.reference.parameter_count
+    tokens = cache_tokens(spec, engine)
+    if spec.device.type == "cpu":
+        tokens = min(tokens, engine.max_running_requests * work.longest_generated)
+    return MemoryEstimate(
+        resident=resident,
+        gradients=4 * spec.parameter_count if work.trains else 0,
+        activations=_activation_bytes(spec, trainer, work) if work.trains else 0,
+        cache=tokens * spec.cache_bytes_per_token,
+    )
+
+
+def check_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfig, work: Workload) -> MemoryEstimate:
+    """The estimate, or an `InputError` that names the setting to change."""
+    estimate, available = estimate_memory(spec, trainer, engine, work), total_memory(spec.device)
+    if cache_tokens(spec, engine) < work.longest_generated:
+        raise InputError(
+            f"A sample of {work.longest_generated} tokens does not fit in the engine's cache of "
+            f"{cache_tokens(spec, engine)}. Raise --kv-cache-gib, or lower --rollout-max-response-len."
+        )
+    if estimate.peak <= available:
+        return estimate
+    if estimate.resident + estimate.gradients > available:
+        advice = (
+            "The weights, with what training keeps for each, are too large alone: choose a smaller --hf-checkpoint"
+        )
+        advice += ", or drop the KL term and so the reference model" if work.reference else ""
+    elif estimate.resident + estimate.cache > available:
+        advice = "Lower --kv-cache-gib"
+    else:
+        by_budget = _micro_batch_tokens(spec, trainer, work) > work.longest_trained
+        advice = "Lower " + ("--max-tokens-per-gpu" if by_budget else "--rollout-max-response-len")
+        advice += "" if trainer.gradient_checkpointing else ", or set --gradient-checkpointing"
+    raise InputError(
+        f"This job needs about {estimate.peak / GIB:.1f} GiB of memory, and the {spec.device.type} has "
+        f"{available / GIB:.1f} GiB. {advice}."
+    )
+
+
+def _micro_batch_tokens(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> int:
+    samples = 1 if spec.plain_path_reason else trainer.micro_batch_size or work.samples_per_step
+    return max(work.longest_trained, min(trainer.token_budget(spec.device.type), samples * work.longest_trained))
+
+
+def _activation_bytes(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> int:
+    config, tokens = spec.text_config, _micro_batch_tokens(spec, trainer, work)
+    hidden, layers = config.hidden_size, config.num_hidden_layers
+    inner = getattr(config, "intermediate_size", None) or 4 * hidden
+    if experts := getattr(config, "num_experts_per_tok", None):
+        inner = experts * (getattr(config, "moe_intermediate_size", inner) + hidden)
+    # The backward pass keeps four tensors of the feed-forward width, and about ten of the hidden one.
+    layer = 4 * inner + 10 * hidden
+    kept = layers * hidden + layer if trainer.gradient_checkpointing else layers * layer
+    logit_rows = tokens if spec.plain_path_reason else min(tokens, chunk_rows(config.vocab_size, spec.device.type))
+    return int(tokens * kept * spec.dtype.itemsize + 16 * logit_rows * config.vocab_size)

@@ -1,0 +1,57 @@
+"""Matrix products through oneDNN on the CPU.
+
+torch's default, MKL, is up to twice as slow on AMD processors for the few rows that decoding multiplies.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def project(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`functional.linear`, for use where no gradient is needed."""
+    if _suits_onednn(weight):
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+        return result
+    return functional.linear(rows, weight, bias)
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    return _HAS_ONEDNN and weight.is_cpu and weight.dtype is torch.float32
+
+
+class _Projection(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return project(rows, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight = ctx.saved_tensors
+        flat = gradients[0].flatten(0, -2)
+        wants_rows, wants_weight, wants_bias = ctx.needs_input_grad
+        return (
+            project(gradients[0], weight.T) if wants_rows else None,
+            flat.T @ rows.flatten(0, -2) if wants_weight else None,
+            flat.sum(0) if wants_bias else None,
+        )
+
+
+class FastLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if not _suits_onednn(self.weight):
+            return super().forward(input)
+        apply = _Projection.apply if torch.is_grad_enabled() else project
+        result: Tensor = apply(input, self.weight, self.bias)
+        return result
+
+
+def use_fast_linear(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = FastLinear

@@ -1,0 +1,84 @@
+"""From samples to the log-probs and entropies of their trained tokens."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relax_backends.config import TrainerConfig
+from relax_backends.model.policy import Policy
+from relax_backends.model.prefix_tree import PrefixTree
+from relax_backends.model.tree_attention import TreeAttention, to_device
+from relax_backends.trainer.head import score_hidden, score_logits
+from relax_backends.trainer.packing import model_input, pack
+from relax_core import Sample
+from relax_core.sample import Floats, Integers
+
+
+class TorchForward:
+    """Implements `LogProbModel`."""
+
+    def __init__(self, policy: Policy, config: TrainerConfig) -> None:
+        self._policy = policy
+        self._device = policy.spec.device
+        self._token_budget = config.token_budget(self._device.type)
+        self._max_samples = config.micro_batch_size if policy.is_fast else 1
+
+    @torch.no_grad()
+    def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
+        aligned = {sample: np.zeros(len(sample.tokens), dtype=np.float32) for sample in samples}
+        batches = [(batch, log_probs) for batch, log_probs, _ in self.micro_batches(samples, temperature)]
+        for batch, log_probs in batches:
+            pieces = log_probs.cpu().split([sample.response_length for sample in batch])
+            for sample, piece in zip(batch, pieces, strict=True):
+                aligned[sample][sample.loss_mask] = piece.numpy()
+        return [aligned[sample] for sample in samples]
+
+    def micro_batches(
+        self, samples: Sequence[Sample], temperature: float
+    ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
+        """Each micro-batch's samples, with the log-probs and entropies of their masked tokens in turn."""
+        score = self._score_tree if self._policy.is_fast else self._score_alone
+        trained = [sample for sample in samples if sample.response_length]
+        for batch in pack(trained, self._token_budget, self._max_samples):
+            yield batch, *score(batch, temperature)
+
+    def _score_tree(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
+        tree = PrefixTree([model_input(sample) for sample in samples])
+        attention = TreeAttention(tree.tiles(np.arange(len(tree))), self._device, self._policy.spec.dtype)
+        key_nodes = self._tensor(attention.key_nodes)
+
+        def attend(_layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            key, value = (tensor.transpose(0, 1).index_select(0, key_nodes).transpose(0, 1) for tensor in (key, value))
+            return attention(query, key, value)
+
+        hidden = self._policy.hidden_states(self._tensor(tree.tokens), self._tensor(tree.positions), attend)
+        nodes = np.concatenate([path[_predicting(sample)] for sample, path in zip(samples, tree.paths, strict=True)])
+        targets = np.concatenate([sample.tokens[sample.loss_mask] for sample in samples])
+        # Samples that begin alike ask for the same token after the same node, which is scored once.
+        pairs, pair_of_token = np.unique(np.stack([nodes, targets]), axis=1, return_inverse=True)
+        log_probs, entropy = score_hidden(
+            hidden.index_select(0, self._tensor(pairs[0])),
+            self._policy.module.lm_head.weight,
+            self._tensor(pairs[1]),
+            temperature,
+        )
+        spread = self._tensor(pair_of_token.ravel())
+        return log_probs.index_select(0, spread), entropy.index_select(0, spread)
+
+    def _score_alone(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
+        # The model's own logits, since some families scale or cap them.
+        (sample,) = samples
+        tokens = self._tensor(model_input(sample))[None]
+        logits = self._policy.module(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+        targets = self._tensor(sample.tokens[sample.loss_mask])
+        return score_logits(logits[0, self._tensor(_predicting(sample))], targets, temperature)
+
+    def _tensor(self, array: Integers) -> Tensor:
+        return to_device(np.ascontiguousarray(array), self._device)
+
+
+def _predicting(sample: Sample) -> Integers:
+    """The position before each trained token."""
+    return np.flatnonzero(sample.loss_mask[1:])

@@ -1,0 +1,85 @@
+"""AdamW on float32 master weights, with clipping and a schedule."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from relax_backends.config import TrainerConfig
+from relax_backends.model.policy import Policy
+from relax_core import RunError
+
+
+def learning_rate(config: TrainerConfig, done: int, total: int) -> float:
+    """The rate for the update that follows `done` others, of `total`."""
+    if done < config.lr_warmup_iters:
+        return config.lr * (done + 1) / config.lr_warmup_iters
+    progress = min(1.0, (done - config.lr_warmup_iters) / max(1, total - config.lr_warmup_iters))
+    left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return config.min_lr + (config.lr - config.min_lr) * left[config.lr_decay_style]
+
+
+class Optimizer:
+    def __init__(self, policy: Policy, config: TrainerConfig, total_updates: int) -> None:
+        self.updates = 0
+        self._policy = policy
+        self._config = config
+        self._total_updates = total_updates
+        masters = list(policy.masters.values())
+        self._adam = torch.optim.AdamW(
+            [
+                {"params": [master for master in masters if master.ndim > 1], "weight_decay": config.weight_decay},
+                {"params": [master for master in masters if master.ndim <= 1], "weight_decay": 0.0},
+            ],
+            betas=(config.adam_beta1, config.adam_beta2),
+            eps=config.adam_eps,
+            fused=True,
+        )
+        for name, master in policy.masters.items():
+            if master is not policy.parameters[name]:
+                policy.parameters[name].register_post_accumulate_grad_hook(partial(_accumulate_in_float32, master))
+
+    def step(self) -> dict[str, float]:
+        """Apply the gradients that have been accumulated."""
+        masters = self._policy.masters
+        norm = torch.nn.utils.get_total_norm([master.grad for master in masters.values() if master.grad is not None])
+        if not math.isfinite(grad_norm := float(norm)):
+            raise RunError(
+                f"The gradient of update {self.updates + 1} is not finite, so it was not applied. "
+                "Resume with a lower --lr, or with --dtype float32."
+            )
+        if 0 < self._config.clip_grad < grad_norm:
+            torch.nn.utils.clip_grads_with_norm_(masters.values(), self._config.clip_grad, norm)
+        rate = learning_rate(self._config, self.updates, self._total_updates)
+        for group in self._adam.param_groups:
+            group["lr"] = rate
+        self._adam.step()
+        self._policy.load_weights(masters.items())
+        self.updates += 1
+        return {"grad_norm": grad_norm, "lr": rate}
+
+    def zero_grad(self) -> None:
+        self._adam.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        """Adam's tensors, as `PARAMETER/KIND`."""
+        return {
+            f"{name}/{kind}": tensor
+            for name, master in self._policy.masters.items()
+            for kind, tensor in self._adam.state.get(master, {}).items()
+        }
+
+    def restore(self, tensors: dict[str, Tensor], updates: int) -> None:
+        self.updates = updates
+        self._adam.state.clear()
+        for key, tensor in tensors.items():
+            name, _, kind = key.rpartition("/")
+            master = self._policy.masters[name]
+            self._adam.state[master][kind] = tensor.to(master.device, copy=True)
+
+
+def _accumulate_in_float32(master: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    parameter.grad = None

@@ -1,0 +1,1 @@
+"""Advantage functions and losses, and the registry that pairs them under a name."""

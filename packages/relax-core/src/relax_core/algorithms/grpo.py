@@ -1,0 +1,41 @@
+"""GRPO (Shao et al., 2024, "DeepSeekMath")."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from relax_core.algorithms.config import AlgorithmConfig
+from relax_core.algorithms.interface import Algorithm, LossInputs, TokenLoss
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def group_advantage(rewards: Tensor, config: AlgorithmConfig) -> Tensor:
+    """Each reward's distance from the group's mean, in deviations. Input and result are [trajectories]."""
+    # Measured from the first reward, equal rewards give exactly 0, which rounding in the mean would not.
+    shifted = rewards - rewards[0]
+    centred = shifted - shifted.mean()
+    if config.disable_grpo_std_normalization or len(rewards) == 1:
+        return centred
+    return centred / (shifted.std() + 1e-6)
+
+
+def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, config: AlgorithmConfig) -> TokenLoss:
+    """PPO's objective (Schulman et al., 2017), with the dual clip of Ye et al. (2020). All are [tokens]."""
+    high = config.eps_clip if config.eps_clip_high is None else config.eps_clip_high
+    # An infinite ratio would turn a clipped token's zero gradient into NaN.
+    ratio = log_ratio.clamp(max=20).exp()
+    unclipped = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - config.eps_clip, 1 + high)
+    loss = clipped.where(clipped > unclipped, unclipped)
+    if config.eps_clip_c is not None:
+        loss = loss.minimum(-advantages * config.eps_clip_c).where(advantages < 0, loss)
+    return TokenLoss(loss, {"clip_fraction": (loss != unclipped).float()})
+
+
+def token_ratio_loss(inputs: LossInputs, config: AlgorithmConfig) -> TokenLoss:
+    return clipped_surrogate(inputs.log_ratio, inputs.advantages, config)
+
+
+GRPO = Algorithm(advantage=group_advantage, loss=token_ratio_loss, skip_zero_advantage=True)

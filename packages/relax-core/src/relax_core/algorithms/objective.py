@@ -1,0 +1,99 @@
+"""The whole loss of an optimizer step: the algorithm's term, KL, entropy, and the normalisers."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relax_core.algorithms.config import AlgorithmConfig
+from relax_core.algorithms.interface import LossInputs, TokenLoss
+from relax_core.algorithms.kl import estimate_kl
+from relax_core.algorithms.registry import get_algorithm
+from relax_core.sample import Sample
+
+
+def has_gradient(sample: Sample, config: AlgorithmConfig) -> bool:
+    """False when every term of the loss is known to give the sample zero gradient."""
+    if not sample.trainable:
+        return False
+    algorithm = get_algorithm(config.advantage_estimator, config.plugins)
+    if config.kl_loss_coef or config.entropy_coef or not algorithm.skip_zero_advantage:
+        return True
+    return sample.advantages is not None and bool(sample.advantages.any())
+
+
+class StepLoss:
+    """Implements `Loss` for one step's trainable samples, of which only `forwarded` need to reach the trainer."""
+
+    def __init__(self, samples: Sequence[Sample], config: AlgorithmConfig, temperature: float) -> None:
+        self.temperature = temperature
+        self._config = config
+        # One sample always goes through, to measure the gap between engine and trainer.
+        self.forwarded = [sample for sample in samples if has_gradient(sample, config)] or [samples[0]]
+        self._forwarded_tokens = sum(sample.response_length for sample in self.forwarded)
+        self._trajectory_tokens: Counter[tuple[int, int]] = Counter()
+        for sample in samples:
+            self._trajectory_tokens[sample.group_id, sample.trajectory_id] += sample.response_length
+        self._step_tokens = self._trajectory_tokens.total()
+
+    def __call__(
+        self, samples: Sequence[Sample], log_probs: Tensor, entropy: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        inputs = self._gather(samples, log_probs, entropy)
+        terms = self._token_loss(inputs)
+        weights = torch.tensor([self._token_weight(sample) for sample in samples], dtype=log_probs.dtype)
+        loss = (terms.loss * weights.to(log_probs.device, non_blocking=True)[inputs.sample_index]).sum()
+        return loss, {name: value.detach().sum() / self._forwarded_tokens for name, value in terms.diagnostics.items()}
+
+    def _token_loss(self, inputs: LossInputs) -> TokenLoss:
+        config = self._config
+        policy = get_algorithm(config.advantage_estimator, config.plugins).loss(inputs, config)
+        loss = policy.loss
+        diagnostics = {
+            **policy.diagnostics,
+            "entropy": inputs.entropy,
+            "logprob_gap": (inputs.log_probs - inputs.rollout_log_probs).abs(),
+        }
+        if config.use_tis:
+            importance = (inputs.old_log_probs - inputs.rollout_log_probs).exp()
+            diagnostics["tis_weight"] = importance.clamp(config.tis_clip_low, config.tis_clip)
+            loss = loss * diagnostics["tis_weight"]
+        if config.has_kl_term:
+            assert inputs.ref_log_probs is not None
+            kl = estimate_kl(inputs.log_probs, inputs.ref_log_probs, config.kl_loss_type)
+            diagnostics["kl"] = kl * inputs.log_ratio.exp() if config.use_unbiased_kl else kl
+            loss = loss + config.kl_loss_coef * diagnostics["kl"]
+        if config.entropy_coef:
+            loss = loss - config.entropy_coef * inputs.entropy
+        return TokenLoss(loss, diagnostics)
+
+    def _token_weight(self, sample: Sample) -> float:
+        if self._config.calculate_per_token_loss:
+            return 1 / self._step_tokens
+        return 1 / (self._trajectory_tokens[sample.group_id, sample.trajectory_id] * len(self._trajectory_tokens))
+
+    def _gather(self, samples: Sequence[Sample], log_probs: Tensor, entropy: Tensor) -> LossInputs:
+        def column(field: str) -> Tensor:
+            values = np.concatenate([getattr(sample, field)[sample.loss_mask] for sample in samples])
+            return torch.from_numpy(values).to(log_probs, non_blocking=True)
+
+        rollout_log_probs = column("rollout_log_probs")
+        if self._config.use_rollout_logprobs:
+            old_log_probs = rollout_log_probs
+        elif samples[0].log_probs is not None:
+            old_log_probs = column("log_probs")
+        else:
+            # On-policy: the weights have not moved since sampling, so this pass is the old policy's too.
+            old_log_probs = log_probs.detach()
+        sample_index = np.repeat(np.arange(len(samples)), [sample.response_length for sample in samples])
+        return LossInputs(
+            log_probs=log_probs,
+            old_log_probs=old_log_probs,
+            rollout_log_probs=rollout_log_probs,
+            ref_log_probs=None if samples[0].ref_log_probs is None else column("ref_log_probs"),
+            entropy=entropy,
+            advantages=column("advantages"),
+            sample_index=torch.from_numpy(sample_index).to(log_probs.device, non_blocking=True),
+        )

@@ -1,0 +1,1 @@
+"""The one-process runtime, bus and weight sync."""

@@ -1,0 +1,17 @@
+"""Weight sync between objects of one process."""
+
+from collections.abc import Callable
+
+from relax_core.seams.weights import NamedTensors, WeightReceiver
+
+
+class InProcessSync:
+    def __init__(self) -> None:
+        self._receivers: dict[str, WeightReceiver] = {}
+
+    def subscribe(self, name: str, receiver: WeightReceiver) -> None:
+        self._receivers[name] = receiver
+
+    async def publish(self, version: int, stream: Callable[[], NamedTensors]) -> None:
+        for receiver in self._receivers.values():
+            await receiver.update_weights(version, stream())

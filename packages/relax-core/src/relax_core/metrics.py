@@ -1,0 +1,48 @@
+"""Figures about scored samples."""
+
+from collections.abc import Sequence
+from math import comb
+from statistics import fmean
+
+from relax_core.sample import Group, Status
+
+Metrics = dict[str, float]
+
+
+def describe(groups: Sequence[Group]) -> Metrics:
+    """Means leave out the samples with no reward. `reward` is missing when none has one."""
+    samples = [sample for group in groups for sample in group.samples]
+    metrics = {
+        "reward_errors": sum(sample.error is not None for sample in samples),
+        "response_length": fmean(sample.response_length for sample in samples),
+        "truncated": fmean(sample.status is Status.TRUNCATED for sample in samples),
+    }
+    if rewards := [reward for group in groups for reward in _rewards(group)]:
+        metrics["reward"] = fmean(rewards)
+    return metrics
+
+
+def share_without_variance(groups: Sequence[Group]) -> float:
+    """The share of groups that teach nothing, as all their rewards are equal."""
+    return fmean(len(set(_rewards(group))) < 2 for group in groups)
+
+
+def pass_rates(groups: Sequence[Group], pass_reward: float) -> Metrics:
+    """Unbiased pass@k (Chen et al., 2021) for k = 1, 2, 4, ... and the group size, over groups with k rewards."""
+    size = len(groups[0].samples)
+    tallies = [(len(rewards), sum(reward < pass_reward for reward in rewards)) for rewards in map(_rewards, groups)]
+    rates = {}
+    for k in sorted({2**power for power in range(size.bit_length())} | {size}):
+        if chances := [1 - comb(misses, k) / comb(tries, k) for tries, misses in tallies if tries >= k]:
+            rates[f"pass@{k}"] = fmean(chances)
+    return rates
+
+
+def prefixed(prefix: str, metrics: Metrics) -> Metrics:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def _rewards(group: Group) -> list[float]:
+    return list(
+        {sample.trajectory_id: sample.reward for sample in group.samples if sample.reward is not None}.values()
+    )

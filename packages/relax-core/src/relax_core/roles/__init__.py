@@ -1,0 +1,1 @@
+"""The roles: plain classes that know nothing of where they run."""

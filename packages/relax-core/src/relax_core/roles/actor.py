@@ -1,0 +1,62 @@
+"""The Actor role: train on a step's samples and publish the weights."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+
+from relax_core.algorithms.config import AlgorithmConfig
+from relax_core.algorithms.objective import StepLoss
+from relax_core.config import RolloutConfig
+from relax_core.device import on_device
+from relax_core.metrics import Metrics, prefixed
+from relax_core.roles.plan import needed_fields
+from relax_core.sample import Group, Sample
+from relax_core.seams.bus import SampleBus, read_step
+from relax_core.seams.trainer import Trainer
+from relax_core.seams.weights import WeightSync
+
+
+class Actor:
+    def __init__(
+        self, config: AlgorithmConfig, batches: RolloutConfig, *, trainer: Trainer, bus: SampleBus, sync: WeightSync
+    ) -> None:
+        self._config = config
+        self._batches = batches
+        self._trainer = trainer
+        self._bus = bus
+        self._sync = sync
+
+    async def process(self, step: int) -> Metrics:
+        groups = await read_step(self._bus, step, "actor", needed_fields(self._config, self._batches))
+        updates, forwarded = [], 0
+        for samples in _update_batches(groups, self._batches.global_batch_size or self._batches.samples_per_step):
+            loss = StepLoss(samples, self._config, self._batches.rollout_temperature)
+            updates.append(await on_device(self._trainer.step, loss.forwarded, loss))
+            forwarded += len(loss.forwarded)
+        metrics: Metrics = {"updates": len(updates), "samples_forwarded": forwarded}
+        if updates:
+            metrics |= {name: fmean(update[name] for update in updates) for name in updates[0]}
+            # Only the first update runs on the weights that the engine had.
+            metrics["logprob_gap"] = updates[0]["logprob_gap"]
+        return prefixed("train", metrics)
+
+    async def publish(self, version: int) -> None:
+        await self._sync.publish(version, self._trainer.weights)
+
+    async def save(self, directory: Path) -> None:
+        await on_device(self._trainer.save, directory)
+
+    async def load(self, directory: Path) -> None:
+        await on_device(self._trainer.load, directory)
+
+
+def _update_batches(groups: Sequence[Group], size: int) -> Iterator[list[Sample]]:
+    """The trainable samples of each `size` trajectories in turn."""
+    trajectories: dict[tuple[int, int], list[Sample]] = {}
+    for group in groups:
+        for sample in group.samples:
+            if sample.trainable:
+                trajectories.setdefault((group.id, sample.trajectory_id), []).append(sample)
+    ordered = list(trajectories.values())
+    for start in range(0, len(ordered), size):
+        yield [sample for branches in ordered[start : start + size] for sample in branches]

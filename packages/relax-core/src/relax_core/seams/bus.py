@@ -1,0 +1,38 @@
+"""How samples pass between roles."""
+
+from collections.abc import Collection, Sequence
+from typing import Literal, Protocol
+
+from relax_core.sample import Floats, Group
+
+SampleField = Literal["advantages", "log_probs", "ref_log_probs"]
+
+
+class SampleBus(Protocol):
+    """One partition a step, one row a group. Roles add fields to rows, and each reader has its own cursor."""
+
+    async def put(self, step: int, group: Group) -> None: ...
+
+    async def seal(self, step: int) -> None:
+        """Promise that the step gets no more groups."""
+        ...
+
+    async def write(self, step: int, group_id: int, field: SampleField, values: Sequence[Floats]) -> None:
+        """Add a field to a group, one array a sample."""
+        ...
+
+    async def get(self, step: int, reader: str, fields: Collection[SampleField] = ()) -> list[Group]:
+        """Wait for groups that have `fields` and that `reader` has not seen. Empty once it has seen a sealed step."""
+        ...
+
+    async def clear(self, step: int) -> None:
+        """Forget the step's groups and cursors."""
+        ...
+
+
+async def read_step(bus: SampleBus, step: int, reader: str, fields: Collection[SampleField] = ()) -> list[Group]:
+    """All of a step's groups, in the order of their ids."""
+    groups: list[Group] = []
+    while ready := await bus.get(step, reader, fields):
+        groups += ready
+    return sorted(groups, key=lambda group: group.id)

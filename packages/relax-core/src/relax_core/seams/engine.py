@@ -1,0 +1,62 @@
+"""Generation: tokens in, tokens out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from relax_core.sample import Status
+from relax_core.seams.weights import WeightReceiver
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Temperature 0 is greedy. A `top_k` under 1 keeps every token. The model's own end tokens always stop."""
+
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The random draw for a token depends on `seed` and the token's position, and on nothing else."""
+
+    id: str
+    tokens: Sequence[int]
+    sampling: SamplingParams
+    seed: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    """The new tokens, the stopping one included, each with its log-prob and the weight version that sampled it.
+
+    Log-probs are taken after temperature and before top-p and top-k. Greedy ones are unscaled.
+    """
+
+    tokens: list[int]
+    log_probs: list[float]
+    versions: list[int]
+    text: str
+    status: Status
+
+
+class Engine(WeightReceiver, Protocol):
+    async def generate(self, request: Request) -> Generation:
+        """Cancelling the call drops the request."""
+        ...
+
+    async def abort(self, request_id: str) -> None:
+        """Make that request's `generate` return what it has so far, as aborted."""
+        ...
+
+    async def sleep(self) -> None:
+        """Give up the cache's memory. Requests wait until `wake`."""
+        ...
+
+    async def wake(self) -> None: ...
+
+    async def close(self) -> None: ...

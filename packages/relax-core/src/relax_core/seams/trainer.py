@@ -1,0 +1,51 @@
+"""Training: whole samples and a loss in, new weights out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from relax_core.sample import Floats, Sample
+from relax_core.seams.weights import NamedTensors
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Loss(Protocol):
+    """The loss of one optimizer step. It holds the step's normalisers, so micro-batches simply add up."""
+
+    @property
+    def temperature(self) -> float: ...
+
+    def __call__(
+        self, samples: Sequence[Sample], log_probs: Tensor, entropy: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """These samples' share of the loss, and of each diagnostic.
+
+        `log_probs` and `entropy` are [tokens]: each sample's masked tokens in turn.
+        """
+        ...
+
+
+class LogProbModel(Protocol):
+    def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
+        """For each sample, an array aligned with its tokens: log-probs where it is masked in, and 0 elsewhere."""
+        ...
+
+
+class Trainer(LogProbModel, Protocol):
+    """Its methods block, so roles call them through `relax_core.device.on_device`."""
+
+    def step(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
+        """One optimizer step. Returns `loss`, `grad_norm`, `lr` and the loss's diagnostics."""
+        ...
+
+    def weights(self) -> NamedTensors: ...
+
+    def save(self, directory: Path) -> None:
+        """Write weights and optimizer state, as safetensors and JSON."""
+        ...
+
+    def load(self, directory: Path) -> None: ...

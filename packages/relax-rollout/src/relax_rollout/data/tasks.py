@@ -1,0 +1,37 @@
+"""Generated tasks, so that a first run needs no dataset. `NAME` trains, and `NAME/heldout` evaluates."""
+
+import random
+from collections.abc import Callable, Iterator
+from itertools import combinations_with_replacement
+
+from relax_core.errors import InputError, suggest
+
+_HELD_OUT = 200
+
+# Problems with the same content, such as 12 + 34 and 34 + 12, form a family and land on the same side of the split.
+_Family = list[tuple[str, int]]
+
+
+def _sums() -> Iterator[_Family]:
+    for a, b in combinations_with_replacement(range(10, 100), 2):
+        yield [(f"What is {x} + {y}?", a + b) for x, y in sorted({(a, b), (b, a)})]
+
+
+_TASKS: dict[str, Callable[[], Iterator[_Family]]] = {"sums": _sums}
+
+
+def generate_rows(name: str) -> list[dict[str, str]]:
+    """Rows with `input` and `label`. They are the same in every run, whatever its seed."""
+    names = [task + split for task in _TASKS for split in ("", "/heldout")]
+    if name not in names:
+        raise InputError(f"There is no built-in task '{name}'. {suggest(name, names)}")
+    task, _, split = name.partition("/")
+    rng = random.Random(0)
+    families = list(_TASKS[task]())
+    rng.shuffle(families)
+    if split:
+        problems = [rng.choice(family) for family in families[:_HELD_OUT]]
+    else:
+        problems = [problem for family in families[_HELD_OUT:] for problem in family]
+        rng.shuffle(problems)
+    return [{"input": question, "label": str(answer)} for question, answer in problems]
