@@ -17,7 +17,12 @@ def _sums() -> Iterator[_Family]:
         yield [(f"What is {x} + {y}?", a + b) for x, y in sorted({(a, b), (b, a)})]
 
 
-_TASKS: dict[str, Callable[[], Iterator[_Family]]] = {"sums": _sums}
+def _last_digits() -> Iterator[_Family]:
+    for number in range(1000, 10_000):
+        yield [(f"What is the last digit of {number}?", number % 10)]
+
+
+_TASKS: dict[str, Callable[[], Iterator[_Family]]] = {"sums": _sums, "last-digit": _last_digits}
 
 
 def generate_rows(name: str) -> list[dict[str, str]]:

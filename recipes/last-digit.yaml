@@ -1,0 +1,18 @@
+# A skill, not a format: the base model often names the wrong digit however long it may talk.
+hf_checkpoint: HuggingFaceTB/SmolLM2-135M-Instruct
+
+prompt_data: builtin:last-digit
+eval_prompt_data:
+  heldout: builtin:last-digit/heldout
+apply_chat_template: true
+rollout_shuffle: true
+rm_type: gsm8k
+
+num_rollout: 20
+rollout_batch_size: 8
+n_samples_per_prompt: 8
+rollout_max_response_len: 20
+lr: 1.0e-5
+
+eval_interval: 10
+keep_checkpoints: 1
