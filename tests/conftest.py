@@ -1,0 +1,33 @@
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from tiny_models import save_tiny_model
+
+# Torch reads these when it is first imported, here and in subprocesses. Threads only slow tiny models down.
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
+    """`tiny_model(family="llama", **overrides)` gives a saved model's folder. Tests share it: do not write there."""
+    folders: dict[str, Path] = {}
+
+    def saved(family: str = "llama", **overrides: Any) -> Path:
+        key = repr((family, sorted(overrides.items())))
+        if key not in folders:
+            folders[key] = save_tiny_model(tmp_path_factory.mktemp(family), family, **overrides)
+        return folders[key]
+
+    return saved

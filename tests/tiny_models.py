@@ -1,0 +1,82 @@
+"""Two-layer models with random weights and a character tokenizer, made on the spot."""
+
+import string
+from pathlib import Path
+from typing import Any
+
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "gpt2", "mistral")
+EOS, BOS = "<|end|>", "<|start|>"
+EOS_ID, BOS_ID = 0, 1
+CHARACTERS = string.digits + string.ascii_letters + string.punctuation + " \n"
+VOCAB_SIZE = 2 + len(CHARACTERS)
+CONTEXT = 1024
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+# Dropout is on in every config, so code that leaves a model in training mode gives wrong numbers.
+_DECODER = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": CONTEXT,
+    "attention_dropout": 0.3,
+}
+_SHAPES: dict[str, dict[str, Any]] = {
+    "qwen3_moe": {**_DECODER, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mistral": {**_DECODER, "sliding_window": 4},
+    "gemma2": {**_DECODER, "sliding_window": 4, "query_pre_attn_scalar": 8, "final_logit_softcapping": 2.0},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT, "resid_pdrop": 0.3},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+}
+
+
+def save_tiny_model(folder: Path, family: str = "llama", *, seed: int = 0, **config_overrides: Any) -> Path:
+    """Save a model of the transformers type `family`, and its tokenizer, whose pad token is its EOS token."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    settings = {
+        "vocab_size": VOCAB_SIZE,
+        "bos_token_id": BOS_ID,
+        "eos_token_id": EOS_ID,
+        "pad_token_id": EOS_ID,
+        **_SHAPES.get(family, _DECODER),
+        **config_overrides,
+    }
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(seed)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
+        # The usual initialisation gives nearly uniform outputs, which hide a wrong mask or position.
+        for parameter in model.parameters():
+            if parameter.ndim > 1:
+                parameter.normal_(std=0.25)
+            else:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    model.save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
+    return folder
+
+
+def _tokenizer() -> Any:
+    """Byte-level with no merges, so that it reads the same when transformers rebuilds it as a family's own class."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    bytes_as_text = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    [(symbols, _)] = bytes_as_text.pre_tokenize_str(CHARACTERS)
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate([EOS, BOS, *symbols])}, []))
+    tokenizer.pre_tokenizer = bytes_as_text
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token=BOS,
+        eos_token=EOS,
+        pad_token=EOS,
+        unk_token=EOS,
+        chat_template=CHAT_TEMPLATE,
+    )
