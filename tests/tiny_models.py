@@ -1,6 +1,8 @@
-"""Two-layer models with random weights and a character tokenizer, made on the spot."""
+"""Two-layer models with random weights and a character tokenizer, made on the spot, and plain references for them."""
 
 import string
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +62,27 @@ def save_tiny_model(folder: Path, family: str = "llama", *, seed: int = 0, **con
     model.save_pretrained(folder)
     _tokenizer().save_pretrained(folder)
     return folder
+
+
+def load_reference(folder: Path) -> Any:
+    """The model as transformers alone runs it, with its simplest attention."""
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+
+
+shared_reference = cache(load_reference)
+"""For tests that leave the weights alone."""
+
+
+def reference_log_probs(model: Any, tokens: Sequence[int], temperature: float = 1.0) -> tuple[Any, Any]:
+    """For one sequence, the log-prob of each token after the first, and the distribution that it came from."""
+    import torch
+
+    ids = torch.tensor([list(tokens)])
+    logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0, :-1]
+    distributions = (logits / temperature).log_softmax(-1)
+    return distributions.gather(1, ids[0, 1:, None])[:, 0], distributions
 
 
 def _tokenizer() -> Any:

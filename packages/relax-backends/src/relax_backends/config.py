@@ -1,8 +1,8 @@
 """The settings of the model, the trainer and the engine."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from relax_core.settings import Settings
 
@@ -44,7 +44,7 @@ class TrainerConfig(Settings):
     clip_grad: float = Field(1.0, ge=0)
     """The largest gradient norm. 0: no clipping."""
     max_tokens_per_gpu: int | None = Field(None, gt=0)
-    """Tokens a micro-batch, a shared prefix counted once. A longer sample goes alone. Unset: 768 on CPU, 8192 on GPU."""
+    """Tokens a micro-batch, shared prefixes counted once. A longer sample goes alone. Unset: CPU 768, GPU 8192."""
     micro_batch_size: int | None = Field(None, gt=0)
     """The most samples in a micro-batch. Unset: as many as the token budget holds."""
     gradient_checkpointing: bool = False
@@ -52,6 +52,12 @@ class TrainerConfig(Settings):
 
     def token_budget(self, device_type: str) -> int:
         return self.max_tokens_per_gpu or (768 if device_type == "cpu" else 8192)
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.lr_decay_style != "constant" and self.min_lr > self.lr:
+            raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr}), so the rate would rise.")
+        return self
 
 
 class EngineConfig(Settings):

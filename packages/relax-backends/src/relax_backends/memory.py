@@ -49,7 +49,7 @@ class MemoryEstimate:
 def estimate_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfig, work: Workload) -> MemoryEstimate:
     width = spec.dtype.itemsize
     # Master weights and Adam's two moments are float32, beside a narrower working copy if there is one.
-    per_parameter = (12 if work.trains else 4) + (width if width < 4 else 0)
+    per_parameter = 12 + (width if width < 4 else 0) if work.trains else width
     resident = _LIBRARIES + per_parameter * spec.parameter_count
     if work.reference:
         resident += width * work.reference.parameter_count

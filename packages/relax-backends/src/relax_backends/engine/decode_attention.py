@@ -47,7 +47,7 @@ class DecodeAttention:
         )
         scores = torch.cat([self._by_prompt(query, prompt_key.mT), query @ own_key.mT], dim=-1)
         on_prompt, on_own = (scores + self._mask).softmax(-1).to(query.dtype).split(self._widths, dim=-1)
-        output = self._by_prompt(on_prompt, prompt_value) + on_own @ own_value
+        output: Tensor = self._by_prompt(on_prompt, prompt_value) + on_own @ own_value
         return output.transpose(0, 1).flatten(1, 2)
 
     def _by_prompt(self, per_job: Tensor, per_prompt: Tensor) -> Tensor:

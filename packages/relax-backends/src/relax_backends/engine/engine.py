@@ -7,12 +7,13 @@ import torch
 
 from relax_backends.config import EngineConfig
 from relax_backends.engine.plain_runner import PlainRunner
+from relax_backends.engine.requests import ending, new_job
 from relax_backends.engine.sampler import sample
 from relax_backends.engine.scheduler import Batch, Job, Scheduler
 from relax_backends.engine.tree_runner import TreeRunner
 from relax_backends.memory import cache_tokens
 from relax_backends.model.policy import Policy
-from relax_core import Generation, InputError, Request, Status
+from relax_core import Generation, InputError, Request, RunError, Status
 from relax_core.device import on_device
 from relax_core.seams.weights import NamedTensors
 
@@ -33,10 +34,15 @@ class EmbeddedEngine:
         self._retired: list[Job] = []
         self._between_steps = asyncio.Lock()
         self._awake = True
+        self._closed = False
         self._loop: asyncio.Task[None] | None = None
 
     async def generate(self, request: Request) -> Generation:
-        job = self._new_job(request)
+        if self._closed:
+            raise RunError("The engine is closed.")
+        if request.id in self._open:
+            raise InputError(f"Request {request.id} is already under way.")
+        job = new_job(request, self._spec, self._scheduler.cache.capacity, next(self._roots))
         result: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
         self._open[request.id] = job, result
         self._scheduler.add(job)
@@ -63,32 +69,19 @@ class EmbeddedEngine:
         async with self._between_steps:
             self._scheduler.preempt_all()
             self._runner = None
+            if self._spec.device.type == "cuda":
+                # Otherwise torch keeps the block, and one lasting tensor placed in it pins all of it.
+                await on_device(torch.cuda.empty_cache)
 
     async def wake(self) -> None:
         self._awake = True
         self._keep_running()
 
     async def close(self) -> None:
+        self._closed = True
         for request_id in list(self._open):
             await self.abort(request_id)
         await self.sleep()
-
-    def _new_job(self, request: Request) -> Job:
-        length, context = len(request.tokens), self._spec.context_length
-        max_length = min(length + request.sampling.max_new_tokens, context)
-        if request.id in self._open:
-            raise InputError(f"Request {request.id} is already under way.")
-        if not 0 < length < max_length:
-            raise InputError(
-                f"Request {request.id} has {length} tokens and asks for {request.sampling.max_new_tokens} more. "
-                f"It needs at least one of each, within the context of {context}."
-            )
-        if max_length > self._scheduler.cache.capacity:
-            raise InputError(
-                f"Request {request.id} may reach {max_length} tokens, and the cache holds "
-                f"{self._scheduler.cache.capacity}. Raise --kv-cache-gib."
-            )
-        return Job(request, [int(token) for token in request.tokens], max_length, next(self._roots))
 
     def _keep_running(self) -> None:
         if self._loop is None or self._loop.done():
@@ -113,7 +106,7 @@ class EmbeddedEngine:
                 job.tokens.append(token)
                 job.log_probs.append(log_prob)
                 job.versions.append(self._version)
-                if status := self._ending(job):
+                if status := ending(job, self._spec):
                     self._finish(job, status)
 
     @torch.inference_mode()
@@ -122,18 +115,6 @@ class EmbeddedEngine:
             capacity = self._scheduler.cache.capacity
             self._runner = TreeRunner(self._policy, capacity) if self._policy.is_fast else PlainRunner(self._policy)
         return sample(self._runner.next_logits(batch), batch.jobs)
-
-    def _ending(self, job: Job) -> Status | None:
-        params = job.request.sampling
-        if job.tokens[-1] in self._spec.stop_token_ids or job.tokens[-1] in params.stop_token_ids:
-            return Status.COMPLETED
-        if params.stop:
-            # A token is at least a byte, and one more is decoded as some tokenizers strip a leading space.
-            reach = max(len(stop.encode()) for stop in params.stop) + 1
-            tail = self._spec.tokenizer.decode(job.tokens[max(job.prompt_length, len(job.tokens) - reach) :])
-            if any(stop in tail for stop in params.stop):
-                return Status.COMPLETED
-        return Status.TRUNCATED if len(job.tokens) >= job.max_length else None
 
     def _is_open(self, job: Job) -> bool:
         return job.request.id in self._open and self._open[job.request.id][0] is job

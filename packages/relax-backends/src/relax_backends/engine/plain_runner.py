@@ -20,16 +20,12 @@ class PlainRunner:
         return torch.stack([self._advance(job) for job in batch.jobs])
 
     def _advance(self, job: Job) -> Tensor:
-        cache, device = self._caches.get(job), self._policy.spec.device
+        cache = self._caches.get(job)
         # A model that returns no cache gets the whole sequence each time.
-        known = {} if cache is None else {"cache": cache}
-        output = self._policy.module(
-            input_ids=torch.tensor([job.tokens[-1:] if known else job.tokens], device=device),
-            attention_mask=torch.ones(1, len(job.tokens), dtype=torch.long, device=device),
-            use_cache=True,
-            logits_to_keep=1,
-            **known,
-        )
+        tokens = torch.tensor([job.tokens if cache is None else job.tokens[-1:]], device=self._policy.spec.device)
+        # No mask beside a cache: recurrent layers would broadcast the one new token over the mask's length.
+        context = {"attention_mask": torch.ones_like(tokens)} if cache is None else {"cache": cache}
+        output = self._policy.module(input_ids=tokens, use_cache=True, logits_to_keep=1, **context)
         self._caches[job] = output.get("cache")
         logits: Tensor = output.logits[0, -1]
         return logits

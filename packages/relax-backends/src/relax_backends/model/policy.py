@@ -41,11 +41,15 @@ class Policy:
         self.parameters: dict[str, nn.Parameter] = dict(self.module.named_parameters())
         self.masters: dict[str, Tensor] = {}
         """float32 weights for the optimizer: the parameters themselves, unless they are of a narrower type."""
-        if trainable:
+        self._recomputes = False
+        if trainable and spec.dtype is torch.float32:
+            self.masters.update(self.parameters)
+        elif trainable:
             for name, parameter in self.parameters.items():
-                self.masters[name] = parameter if spec.dtype is torch.float32 else parameter.data
+                self.masters[name] = master = parameter.data
                 # Not module.to(dtype), which would round the rotary frequencies too.
-                parameter.data = parameter.data.to(spec.dtype)
+                parameter.data = master.to(spec.dtype)
+                parameter.register_post_accumulate_grad_hook(partial(_accumulate_in_float32, master))
 
     def hidden_states(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The fast path: [tokens] in any arrangement that `attend` understands, to [tokens, hidden]."""
@@ -72,9 +76,18 @@ class Policy:
 
     def recompute_layers(self) -> None:
         """Keep only each layer's input for the backward pass. transformers' own switch needs training mode."""
+        if self._recomputes:
+            return
+        self._recomputes = True
         for layer in self.module.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 layer.forward = partial(_recomputed, layer.forward)
+
+
+def _accumulate_in_float32(master: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    parameter.grad = None
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -85,9 +98,10 @@ def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _load(spec: ModelSpec, dtype: torch.dtype, *, packed: bool) -> Any:
     with blaming(f"Cannot load the weights of {spec.name}"):
-        module, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             spec.name, dtype=dtype, attn_implementation="relax_packed" if packed else None, output_loading_info=True
         )
+    module, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{spec.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
     return module

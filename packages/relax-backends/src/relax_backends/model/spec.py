@@ -10,7 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
 from relax_backends.config import ModelConfig
 from relax_backends.hardware import choose_device, choose_dtype
@@ -130,7 +137,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def _is_decoder(architecture: Any) -> bool:
     # BERT-like families have a causal class too, which attends both ways unless the config says otherwise.
-    masked = any(name.endswith("ForMaskedLM") for name in architecture.architectures or ())
+    masked = type(architecture) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(architecture, "is_decoder", False)
     return not masked and not architecture.is_encoder_decoder
 
 

@@ -41,8 +41,11 @@ class TorchForward:
         """Each micro-batch's samples, with the log-probs and entropies of their masked tokens in turn."""
         score = self._score_tree if self._policy.is_fast else self._score_alone
         trained = [sample for sample in samples if sample.response_length]
+        if any(sample.loss_mask[0] for sample in trained):
+            raise ValueError("A sample's first token is masked in, but no token comes before it to predict it from.")
         for batch in pack(trained, self._token_budget, self._max_samples):
-            yield batch, *score(batch, temperature)
+            # Greedy log-probs are unscaled, as in the engine.
+            yield batch, *score(batch, temperature or 1.0)
 
     def _score_tree(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         tree = PrefixTree([model_input(sample) for sample in samples])

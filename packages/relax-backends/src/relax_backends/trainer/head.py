@@ -1,5 +1,6 @@
 """Log-probs and entropy from hidden states, without ever holding all the logits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,8 +22,8 @@ def score_logits(logits: Tensor, targets: Tensor, temperature: float) -> tuple[T
 
 def score_hidden(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """`score_logits` of `hidden @ weight.T`, chunk by chunk. The backward pass forms each chunk's logits again."""
-    scores: tuple[Tensor, Tensor] = _ChunkedHead.apply(hidden, weight, targets, temperature)
-    return scores
+    apply: Callable[..., tuple[Tensor, Tensor]] = _ChunkedHead.apply
+    return apply(hidden, weight, targets, temperature)
 
 
 class _ChunkedHead(torch.autograd.Function):

@@ -1,7 +1,6 @@
 """AdamW on float32 master weights, with clipping and a schedule."""
 
 import math
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -36,9 +35,6 @@ class Optimizer:
             eps=config.adam_eps,
             fused=True,
         )
-        for name, master in policy.masters.items():
-            if master is not policy.parameters[name]:
-                policy.parameters[name].register_post_accumulate_grad_hook(partial(_accumulate_in_float32, master))
 
     def step(self) -> dict[str, float]:
         """Apply the gradients that have been accumulated."""
@@ -77,9 +73,3 @@ class Optimizer:
             name, _, kind = key.rpartition("/")
             master = self._policy.masters[name]
             self._adam.state[master][kind] = tensor.to(master.device, copy=True)
-
-
-def _accumulate_in_float32(master: Tensor, parameter: Tensor) -> None:
-    assert parameter.grad is not None
-    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
-    parameter.grad = None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from relax_backends.config import TrainerConfig
 from relax_backends.model.policy import Policy
+from relax_backends.model.spec import blaming
 from relax_backends.trainer.forward import TorchForward
 from relax_backends.trainer.optimizer import Optimizer
 from relax_core import InputError, Loss, RunError, Sample
@@ -37,7 +38,7 @@ class TorchTrainer(TorchForward):
 
     def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, Tensor]:
         """Add the gradient of `loss` to the master weights, and return the loss and its diagnostics."""
-        totals: dict[str, Tensor] = {}
+        totals = {"loss": torch.zeros((), device=self._device)}
         for batch, log_probs, entropy in self.micro_batches(samples, loss.temperature):
             value, diagnostics = loss(batch, log_probs, entropy)
             value.backward()
@@ -50,6 +51,7 @@ class TorchTrainer(TorchForward):
 
     def save(self, directory: Path) -> None:
         masters = {name: master.detach().contiguous() for name, master in self._policy.masters.items()}
+        directory.mkdir(parents=True, exist_ok=True)
         try:
             save_file(masters, directory / "model.safetensors")
             save_file(self._optimizer.state(), directory / "optimizer.safetensors")
@@ -59,22 +61,34 @@ class TorchTrainer(TorchForward):
         (directory / "trainer.json").write_text(json.dumps(state))
 
     def load(self, directory: Path) -> None:
-        weights = saved_weights(directory)
+        # Everything is read and checked first, so that a bad checkpoint changes nothing.
+        masters, weights, updates = self._policy.masters, saved_weights(directory), _saved_updates(directory)
+        with blaming(f"Cannot read the checkpoint in {directory}"):
+            moments = load_file(directory / "optimizer.safetensors")
+        if _shapes(weights) != _shapes(masters):
+            raise InputError(f"{directory} holds the weights of another model than {self._policy.spec.name}.")
         with torch.no_grad():
-            for name, master in self._policy.masters.items():
+            for name, master in masters.items():
                 master.copy_(weights[name])
-        self._policy.load_weights(self._policy.masters.items())
-        self._optimizer.restore(load_file(directory / "optimizer.safetensors"), _saved_state(directory)["updates"])
+        self._policy.load_weights(masters.items())
+        self._optimizer.restore(moments, updates)
 
 
 def saved_weights(directory: Path) -> dict[str, Tensor]:
     """The float32 weights that `TorchTrainer.save` wrote."""
-    _saved_state(directory)
-    return load_file(directory / "model.safetensors")
+    _saved_updates(directory)
+    with blaming(f"Cannot read the checkpoint in {directory}"):
+        return load_file(directory / "model.safetensors")
 
 
-def _saved_state(directory: Path) -> dict[str, int]:
-    state: dict[str, int] = json.loads((directory / "trainer.json").read_text())
-    if state["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{directory} was written by a newer release (format {state['format_version']}). Upgrade.")
-    return state
+def _saved_updates(directory: Path) -> int:
+    """How many updates a checkpoint has had. Refuses a format that this release cannot read."""
+    with blaming(f"Cannot read the checkpoint in {directory}"):
+        state = json.loads((directory / "trainer.json").read_text())
+        if state["format_version"] <= FORMAT_VERSION:
+            return int(state["updates"])
+    raise InputError(f"{directory} was written by a newer release (format {state['format_version']}). Upgrade.")
+
+
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}

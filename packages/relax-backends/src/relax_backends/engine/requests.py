@@ -1,0 +1,57 @@
+"""Which requests the engine accepts, and when one is over."""
+
+import math
+from typing import Any
+
+from relax_backends.engine.scheduler import Job
+from relax_backends.model.spec import ModelSpec
+from relax_core import InputError, Request, Status
+
+_LONGEST_CHARACTER_BYTES = 4
+
+
+def new_job(request: Request, spec: ModelSpec, cache_tokens: int, root: int) -> Job:
+    """Refuse here what would fail in the forward pass, where it would take the whole batch with it."""
+    tokens, params = [int(token) for token in request.tokens], request.sampling
+    max_length = min(len(tokens) + params.max_new_tokens, spec.context_length)
+    if not 0 < len(tokens) < max_length:
+        problem = (
+            f"has {len(tokens)} tokens and asks for {params.max_new_tokens} more. "
+            f"It needs at least one of each, within the context of {spec.context_length}"
+        )
+    elif max_length > cache_tokens:
+        problem = f"may reach {max_length} tokens, and the cache holds {cache_tokens}. Raise --kv-cache-gib"
+    elif min(tokens) < 0 or max(tokens) >= spec.text_config.vocab_size:
+        problem = f"has a token outside the model's vocabulary of {spec.text_config.vocab_size}"
+    elif not 0 <= params.temperature < math.inf:
+        problem = f"has temperature {params.temperature}, which must be finite and at least 0"
+    elif not 0 < params.top_p <= 1:
+        problem = f"has top_p {params.top_p}, which must be above 0 and at most 1"
+    elif "" in params.stop:
+        problem = "has an empty stop string"
+    else:
+        return Job(request, tokens, max_length, root)
+    raise InputError(f"Request {request.id} {problem}.")
+
+
+def ending(job: Job, spec: ModelSpec) -> Status | None:
+    """How the job's newest token ends it, if it does."""
+    params = job.request.sampling
+    if job.tokens[-1] in spec.stop_token_ids or job.tokens[-1] in params.stop_token_ids:
+        return Status.COMPLETED
+    if params.stop:
+        # A token is at least a byte, and one more is decoded as some tokenizers strip a leading space.
+        tail = _tail(job, max(len(stop.encode()) for stop in params.stop) + 1, spec.tokenizer)
+        if any(stop in tail for stop in params.stop):
+            return Status.COMPLETED
+    return Status.TRUNCATED if len(job.tokens) >= job.max_length else None
+
+
+def _tail(job: Job, length: int, tokenizer: Any) -> str:
+    """The text of at least the response's last `length` tokens."""
+    # Cut inside a character, SentencePiece garbles the whole run of byte tokens, and its newline is one.
+    for reach in range(length, length + _LONGEST_CHARACTER_BYTES):
+        text: str = tokenizer.decode(job.tokens[max(job.prompt_length, len(job.tokens) - reach) :])
+        if not text.startswith("\N{REPLACEMENT CHARACTER}"):
+            break
+    return text

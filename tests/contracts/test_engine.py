@@ -1,0 +1,298 @@
+"""What every `Engine` must do. An implementation joins by an entry in `IMPLEMENTATIONS`."""
+
+import asyncio
+from collections import Counter
+from functools import cache
+from unittest.mock import patch
+
+import pytest
+import torch
+from transformers import AutoTokenizer, GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
+
+from relax_backends import EmbeddedEngine, EngineConfig, ModelConfig, Policy, inspect_model
+from relax_backends.model import spec as model_spec
+from relax_core import InputError, Request, RunError, SamplingParams, Status
+from tiny_models import EOS_ID, FAMILIES, VOCAB_SIZE, reference_log_probs, save_tiny_model, shared_reference
+
+PROMPT = [5, 17, 40, 8, 61, 33, 12]
+LONG = 900
+
+
+@cache
+def _spec(folder, device):
+    return inspect_model(ModelConfig(hf_checkpoint=str(folder), device=device, dtype="float32"))
+
+
+def embedded(folder, max_running, device="cpu"):
+    return EmbeddedEngine(
+        Policy(_spec(folder, device)), EngineConfig(max_running_requests=max_running, kv_cache_gib=0.01)
+    )
+
+
+def embedded_plain(folder, max_running):
+    with patch.object(model_spec, "_FAST_FAMILIES", ()):
+        return embedded(folder, max_running)
+
+
+IMPLEMENTATIONS = [
+    pytest.param(embedded, id="embedded"),
+    pytest.param(embedded_plain, id="embedded-plain"),
+    pytest.param(lambda *args: embedded(*args, "cuda"), id="embedded-cuda", marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(params=IMPLEMENTATIONS)
+def serve(request, tiny_model):
+    """`serve(scenario)` awaits `scenario(engine)` on a new engine, and closes it."""
+
+    def run(scenario, folder=None, max_running=64):
+        async def main():
+            engine = request.param(folder or tiny_model(), max_running)
+            try:
+                return await asyncio.wait_for(scenario(engine), 120)
+            finally:
+                await engine.close()
+
+        return asyncio.run(main())
+
+    return run
+
+
+def ask(name="a", tokens=PROMPT, new=12, seed=3, **sampling):
+    return Request(id=str(name), tokens=tokens, seed=seed, sampling=SamplingParams(max_new_tokens=new, **sampling))
+
+
+def endless(name="a"):
+    """Top-k 2 at this seed meets no end token for far longer than any test lets it run."""
+    return ask(name, new=LONG, seed=0, top_k=2)
+
+
+def together(*requests):
+    async def scenario(engine):
+        return await asyncio.gather(*map(engine.generate, requests))
+
+    return scenario
+
+
+async def under_way(engine, request):
+    """Start a request, and return its task once a later, short one has been served."""
+    task = asyncio.create_task(engine.generate(request))
+    await asyncio.sleep(0)
+    await engine.generate(ask("pace", new=3, temperature=0))
+    return task
+
+
+@torch.no_grad()
+def expected_log_probs(folder, prompt, tokens, temperature=1.0):
+    log_probs, _ = reference_log_probs(shared_reference(folder), [*prompt, *tokens], temperature)
+    return log_probs[len(prompt) - 1 :].tolist()
+
+
+def assert_scored_by(folder, request, result):
+    expected = expected_log_probs(folder, request.tokens, result.tokens, request.sampling.temperature or 1)
+    assert result.log_probs == pytest.approx(expected, abs=1e-4)
+
+
+def weights_of(folder):
+    return [(name, tensor.detach()) for name, tensor in shared_reference(folder).named_parameters()]
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "gemma2", "mamba"])
+def test_engine_greedy_output_equals_transformers(serve, tiny_model, family):
+    folder = tiny_model(family)
+    prompts = [PROMPT, PROMPT[:3], [*PROMPT[:4], EOS_ID, 9], [7]]
+    requests = [ask(index, prompt, new=8, temperature=0) for index, prompt in enumerate(prompts)]
+    for request, result in zip(requests, serve(together(*requests), folder), strict=True):
+        ids = torch.tensor([request.tokens])
+        expected = shared_reference(folder).generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=8, do_sample=False
+        )
+        assert result.tokens == expected[0, ids.shape[1] :].tolist()
+        assert_scored_by(folder, request, result)
+
+
+def test_engine_log_probs_follow_temperature_and_precede_top_p_and_top_k(serve, tiny_model):
+    settings = [{}, {"temperature": 0.6}, {"temperature": 0.6, "top_p": 0.8}, {"temperature": 1.7, "top_k": 3}]
+    requests = [ask(index, seed=index, **sampling) for index, sampling in enumerate(settings)]
+    for request, result in zip(requests, serve(together(*requests)), strict=True):
+        assert_scored_by(tiny_model(), request, result)
+        assert result.versions == [0] * len(result.tokens)
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(-1, 1.0), (3, 1.0), (-1, 0.6), (6, 0.7)])
+def test_engine_samples_at_the_truncated_distributions_frequencies(serve, tiny_model, top_k, top_p):
+    draws = 250
+    requests = [ask(seed, [5], new=1, seed=seed, temperature=0.7, top_k=top_k, top_p=top_p) for seed in range(draws)]
+    counts = Counter(result.tokens[0] for result in serve(together(*requests)))
+    scores = reference_log_probs(shared_reference(tiny_model()), [5, 0], 0.7)[1].detach()
+    scores = TopKLogitsWarper(top_k)(None, scores) if top_k > 0 else scores
+    probs = TopPLogitsWarper(top_p)(None, scores)[0].softmax(-1)
+    if top_k > 0 or top_p < 1:
+        assert set(counts) == set(probs.nonzero()[:, 0].tolist())
+    seen = torch.tensor([counts[token] for token in range(VOCAB_SIZE)])
+    assert ((seen - draws * probs).abs() <= 4 * (draws * probs * (1 - probs)).sqrt() + 2).all()
+
+
+def test_engine_seed_gives_the_same_tokens_in_any_batch(serve):
+    others = [ask(length, PROMPT[:length], seed=10 + length) for length in range(3, 8)]
+    (alone,) = serve(together(ask()))
+    *rest, in_company = serve(together(*others, ask("another id")))
+    assert in_company.tokens == alone.tokens
+    assert rest[-1].tokens != alone.tokens
+
+
+def test_engine_stops_at_a_string_across_tokens_and_at_an_id(serve, tiny_model):
+    (free,) = serve(together(ask()))
+    assert (free.status, len(free.tokens)) == (Status.TRUNCATED, 12)
+    decode = AutoTokenizer.from_pretrained(tiny_model()).decode
+    in_prompt = decode([PROMPT[-1], free.tokens[0]])
+    by_string, by_id, at_limit, unstopped = serve(
+        together(
+            ask(0, stop=("never said", decode(free.tokens[3:6]))),
+            ask(1, stop_token_ids=(free.tokens[4],)),
+            ask(2, new=6, stop=(decode(free.tokens[3:6]),)),
+            ask(3, stop=(in_prompt,)),
+        )
+    )
+    assert by_string.tokens == at_limit.tokens == free.tokens[:6]
+    assert by_string.text == decode(free.tokens[:6], skip_special_tokens=True)
+    assert by_id.tokens == free.tokens[: free.tokens.index(free.tokens[4]) + 1]
+    assert by_string.status == by_id.status == at_limit.status == Status.COMPLETED
+    assert unstopped.tokens == free.tokens
+
+
+def test_engine_several_eos_ids_each_complete(serve, tmp_path):
+    (free,) = serve(together(ask()))
+    folder = save_tiny_model(tmp_path)
+    GenerationConfig(eos_token_id=[EOS_ID, free.tokens[3]]).save_pretrained(folder)
+    (result,) = serve(together(ask()), folder)
+    assert result.status == Status.COMPLETED
+    assert result.tokens == free.tokens[: free.tokens.index(free.tokens[3]) + 1]
+
+
+def test_engine_abort_returns_what_a_running_request_has(serve, tiny_model):
+    async def scenario(engine):
+        task = await under_way(engine, endless())
+        await engine.abort("a")
+        await engine.abort("a")
+        await engine.abort("unknown")
+        return await task, await engine.generate(ask())
+
+    result, later = serve(scenario)
+    assert result.status == Status.ABORTED
+    assert 0 < len(result.tokens) == len(result.versions) < LONG
+    assert_scored_by(tiny_model(), endless(), result)
+    assert_scored_by(tiny_model(), ask(), later)
+
+
+def test_engine_abort_returns_a_waiting_request_empty(serve):
+    async def scenario(engine):
+        tasks = [asyncio.create_task(engine.generate(endless(name))) for name in "ab"]
+        await asyncio.sleep(0)
+        await engine.abort("b")
+        result = await tasks[1]
+        assert not tasks[0].done()
+        return result
+
+    result = serve(scenario, max_running=1)
+    assert (result.status, result.tokens, result.log_probs, result.text) == (Status.ABORTED, [], [], "")
+
+
+def test_engine_cancellation_frees_the_requests_id(serve, tiny_model):
+    async def scenario(engine):
+        task = await under_way(engine, endless())
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        return await engine.generate(ask())
+
+    assert_scored_by(tiny_model(), ask(), serve(scenario))
+
+
+def test_engine_requests_wait_through_sleep_and_end_unchanged(serve):
+    request = ask(new=20, seed=0, top_k=2)
+
+    async def scenario(engine):
+        running = await under_way(engine, request)
+        await engine.sleep()
+        waiting = asyncio.create_task(engine.generate(ask("b", new=1)))
+        done, _ = await asyncio.wait([running, waiting], timeout=0.1)
+        assert not done
+        await engine.wake()
+        await waiting
+        return await running, await engine.generate(request)
+
+    interrupted, unbroken = serve(scenario)
+    assert interrupted.tokens == unbroken.tokens
+
+
+def test_engine_each_token_names_the_weights_that_sampled_it(serve, tiny_model):
+    old, new = tiny_model(), tiny_model(seed=1)
+
+    async def scenario(engine):
+        task = await under_way(engine, ask(new=20, seed=0, top_k=2))
+        await engine.update_weights(7, weights_of(new))
+        return await task
+
+    result = serve(scenario)
+    change = result.versions.index(7)
+    assert change > 0
+    assert result.versions == [0] * change + [7] * (len(result.tokens) - change)
+    before, after = (expected_log_probs(folder, PROMPT, result.tokens) for folder in (old, new))
+    assert result.log_probs == pytest.approx(before[:change] + after[change:], abs=1e-4)
+
+
+def test_engine_stale_cache_is_not_used_after_new_weights(serve, tiny_model):
+    async def scenario(engine):
+        await engine.generate(ask())
+        await under_way(engine, endless("holds the prompt in the cache"))
+        await engine.update_weights(1, weights_of(tiny_model(seed=1)))
+        return await engine.generate(ask())
+
+    result, (fresh,) = serve(scenario), serve(together(ask()), tiny_model(seed=1))
+    assert result.tokens == fresh.tokens
+    assert result.log_probs == pytest.approx(fresh.log_probs, abs=1e-4)
+
+
+def test_engine_truncates_at_the_context_limit(serve, tiny_model):
+    async def scenario(engine):
+        with pytest.raises(InputError, match="context of 10"):
+            await engine.generate(ask(tokens=[5] * 10))
+        return await engine.generate(ask())
+
+    result = serve(scenario, tiny_model(max_position_embeddings=10))
+    assert (result.status, len(result.tokens)) == (Status.TRUNCATED, 10 - len(PROMPT))
+
+
+def test_engine_refuses_a_bad_request_and_serves_the_others(serve, tiny_model):
+    bad = [
+        ask("good"),
+        ask(0, tokens=[]),
+        ask(1, new=0),
+        ask(2, tokens=[5, VOCAB_SIZE]),
+        ask(3, tokens=[-1]),
+        ask(4, temperature=-1),
+        ask(5, temperature=float("nan")),
+        ask(6, top_p=0),
+        ask(7, stop=("",)),
+    ]
+
+    async def scenario(engine):
+        return await asyncio.gather(*map(engine.generate, [ask("good"), *bad]), return_exceptions=True)
+
+    good, *errors = serve(scenario)
+    assert_scored_by(tiny_model(), ask(), good)
+    for request, error in zip(bad, errors, strict=True):
+        assert isinstance(error, InputError)
+        assert f"Request {request.id} " in str(error)
+
+
+def test_engine_close_aborts_open_requests_and_refuses_new_ones(serve):
+    async def scenario(engine):
+        task = await under_way(engine, endless())
+        await engine.close()
+        with pytest.raises(RunError, match="closed"):
+            await engine.generate(ask())
+        return await task
+
+    assert serve(scenario).status == Status.ABORTED

@@ -1,0 +1,140 @@
+"""Packed gradients against transformers run on one sequence at a time."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from relax_backends import Policy, TorchTrainer, TrainerConfig
+from relax_backends.trainer import head
+from relax_core import AlgorithmConfig
+from relax_core.algorithms.objective import StepLoss
+from tiny_models import FAMILIES, VOCAB_SIZE, reference_log_probs, shared_reference
+
+
+class Weighted:
+    """Every token has a weight of its own, so a log-prob in the wrong place changes the gradient."""
+
+    def __init__(self, samples, temperature=0.7, on_log_probs=1.0, on_entropy=0.3):
+        random = np.random.default_rng(0)
+        self.weights = {sample: random.normal(size=sample.response_length) for sample in samples}
+        self.temperature, self.coefficients = temperature, (on_log_probs, on_entropy)
+
+    def __call__(self, samples, log_probs, entropy):
+        weights = torch.tensor(np.concatenate([self.weights[sample] for sample in samples])).to(log_probs)
+        terms = zip(self.coefficients, (log_probs, entropy), strict=True)
+        return sum(scale * (weights * values).sum() for scale, values in terms if scale), {}
+
+
+@pytest.fixture
+def forest(sample_of):
+    """A fork, a duplicate, a prefix of another sample, holes, a second root, and more nodes than a tile."""
+    random = np.random.default_rng(0)
+    prompt, first, second = (random.integers(VOCAB_SIZE, size=size).tolist() for size in (30, 70, 60))
+    return [
+        sample_of(prompt, first),
+        sample_of([3], [4]),
+        sample_of(prompt, first[:20] + second, holes=[33, 34, 60, -1]),
+        sample_of(prompt, first[:9]),
+        sample_of(prompt[:11], second[:15]),
+        sample_of(prompt, first[:9]),
+        sample_of(prompt + first[:5], first[5:12]),
+    ]
+
+
+def reference_gradient(spec, samples, loss):
+    model = shared_reference(Path(spec.name))
+    model.zero_grad()
+    for sample in samples:
+        log_probs, distributions = reference_log_probs(model, sample.tokens, loss.temperature)
+        entropy = -(distributions.exp() * distributions).sum(-1)
+        loss([sample], log_probs[sample.loss_mask[1:]], entropy[sample.loss_mask[1:]])[0].backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def packed_gradient(policy, samples, loss, **settings):
+    TorchTrainer(policy, TrainerConfig(**settings)).backward(samples, loss)
+    gradient = {name: master.grad.cpu() for name, master in policy.masters.items()}
+    for master in policy.masters.values():
+        master.grad = None
+    return gradient
+
+
+def assert_same_gradient(actual, expected, tolerance=2e-4):
+    assert actual.keys() == expected.keys()
+    for name, gradient in expected.items():
+        assert (actual[name] - gradient).norm() < tolerance * gradient.norm(), name
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "gemma2", "mamba"])
+def test_forward_gradient_equals_the_unpacked_one(spec_of, device, forest, family, monkeypatch):
+    monkeypatch.setattr(head, "chunk_rows", lambda *_: 37)
+    samples = forest[3:] if family == "mamba" else forest
+    spec, loss = spec_of(family, device=device), Weighted(samples)
+    policy, expected = Policy(spec, trainable=True), reference_gradient(spec, samples, loss)
+    assert_same_gradient(packed_gradient(policy, samples, loss), expected)
+    recomputed = packed_gradient(policy, samples, loss, gradient_checkpointing=True, max_tokens_per_gpu=50)
+    assert_same_gradient(recomputed, expected)
+
+
+@pytest.mark.parametrize(("on_log_probs", "on_entropy"), [(1, 0), (0, 1)])
+def test_forward_gradient_of_each_output_alone(spec_of, forest, on_log_probs, on_entropy):
+    spec, loss = spec_of(tie_word_embeddings=True), Weighted(forest, 1.4, on_log_probs, on_entropy)
+    actual = packed_gradient(Policy(spec, trainable=True), forest, loss)
+    assert_same_gradient(actual, reference_gradient(spec, forest, loss))
+
+
+def test_forward_bfloat16_gradient_is_near_the_float32_one(spec_of, device, forest):
+    spec, loss = spec_of(device=device, dtype="bfloat16", tie_word_embeddings=True), Weighted(forest)
+    actual = packed_gradient(Policy(spec, trainable=True), forest, loss, micro_batch_size=3)
+    assert {gradient.dtype for gradient in actual.values()} == {torch.float32}
+    assert_same_gradient(actual, reference_gradient(spec, forest, loss), tolerance=0.15)
+
+
+@pytest.mark.parametrize("per_token", [False, True])
+@pytest.mark.parametrize("algorithm", ["grpo", "dapo", "gspo", "sapo"])
+def test_forward_accumulation_gives_one_gradient_for_every_loss(spec_of, sample_of, algorithm, per_token):
+    spec, random, samples = spec_of(), np.random.default_rng(0), []
+    for index, length in enumerate([1, 3, 50, 7]):
+        sample = sample_of([5, 6, 7], random.integers(VOCAB_SIZE, size=length), trajectory_id=index)
+        current = reference_log_probs(shared_reference(Path(spec.name)), sample.tokens, 0.8)[0].tolist()
+        # Off-policy, so that some ratios are clipped.
+        sample.log_probs, sample.ref_log_probs = np.float32(random.normal([0, *current], 0.2, (2, length + 3)))
+        sample.reward, sample.advantages = 1.0, np.float32(sample.loss_mask * (index - 1.5))
+        samples.append(sample)
+    config = AlgorithmConfig(
+        advantage_estimator=algorithm, calculate_per_token_loss=per_token, kl_loss_coef=0.1, entropy_coef=0.05
+    )
+    loss, policy = StepLoss(samples, config, 0.8), Policy(spec, trainable=True)
+    expected = reference_gradient(spec, samples, loss)
+    for size in (1, 2, 4):
+        assert_same_gradient(packed_gradient(policy, samples, loss, micro_batch_size=size), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_forward_checkpointing_recomputes_each_layer_once(spec_of, forest, family):
+    policy, calls = Policy(spec_of(family), trainable=True), []
+    for name, module in policy.module.named_modules():
+        if name.endswith(".mlp"):
+            module.register_forward_pre_hook(lambda *_: calls.append(1))
+    # The third trainer finds the policy as a restarted actor would.
+    for checkpointing, expected in [(False, 2), (True, 4), (True, 4)]:
+        calls.clear()
+        packed_gradient(policy, forest[:1], Weighted(forest), gradient_checkpointing=checkpointing)
+        assert len(calls) == expected
+
+
+def test_forward_computes_each_prefix_once(spec_of, forest, watch_tokens):
+    policy = Policy(spec_of(), trainable=True)
+    passes = watch_tokens(policy)
+    packed_gradient(policy, forest, Weighted(forest))
+    prefixes = {tuple(s.tokens[:end]) for s in forest for end in range(1, np.flatnonzero(s.loss_mask)[-1] + 1)}
+    assert passes == [len(prefixes)]
+    assert len(prefixes) > 128
+
+
+def test_forward_refuses_to_train_a_first_token(spec_of, sample_of):
+    trainer = TorchTrainer(Policy(spec_of(), trainable=True), TrainerConfig())
+    with pytest.raises(ValueError, match="first token"):
+        trainer.log_probs([sample_of([], [4, 5])], 1.0)
