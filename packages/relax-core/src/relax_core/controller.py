@@ -8,6 +8,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, Protocol
 
+from relax_core.errors import RewardError
 from relax_core.ledger import Ledger
 from relax_core.metrics import Metrics
 from relax_core.sample import Group
@@ -80,19 +81,30 @@ class Controller:
         await self._actor.call("publish", state.step)
 
     async def train(self, state: RunState, schedule: Schedule, recorder: Recorder) -> RunState:
-        """Run the remaining steps, or until asked to stop. The state that comes back has been saved."""
+        """Run the remaining steps, or until asked to stop. The state that comes back has been saved.
+
+        Failing rewards leave the weights whole, so the steps so far are saved before their error is raised.
+        """
         saved = state.step
         if state.step == 0 and schedule.eval_first and (metrics := await self.evaluate()):
             recorder.record(0, metrics, [])
-        with suppress(_StoppedError):
+        try:
             while state.step < schedule.steps:
                 state, metrics, groups = await self.step(state)
-                if schedule.evaluates_at(state.step):
-                    metrics |= await self.evaluate()
-                # Recorded first: a resume drops the rows that no checkpoint covers, but cannot make up missing ones.
-                recorder.record(state.step, metrics, groups)
+                try:
+                    if schedule.evaluates_at(state.step):
+                        metrics |= await self.evaluate()
+                finally:
+                    # Before saving: a resume drops the rows that no checkpoint covers, but cannot make up any.
+                    recorder.record(state.step, metrics, groups)
                 if recorder.wants_checkpoint(state.step):
                     saved = await self._save(state, recorder)
+        except _StoppedError:
+            pass
+        except RewardError:
+            if saved != state.step:
+                await self._save(state, recorder)
+            raise
         if saved != state.step:
             await self._save(state, recorder)
         return state
@@ -100,6 +112,8 @@ class Controller:
     async def step(self, state: RunState) -> tuple[RunState, Metrics, list[Group]]:
         """Sample, train and hand the engine the new weights."""
         step, began = state.step + 1, perf_counter()
+        # An attempt that was stopped or failed may have left some of its groups behind.
+        await self._bus.clear(step)
         ledger, metrics = await self._generate("produce", step, state.ledger)
         await self._rollout.call("sleep")
         metrics["perf/rollout_seconds"] = perf_counter() - began

@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A run that began well cannot go on."""
 
 
+class RewardError(RunError):
+    """Too many rewards failed. The weights are still those of the last whole step."""
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or all of them when none is near."""
     names = sorted(valid)

@@ -29,7 +29,7 @@ def share_without_variance(groups: Sequence[Group]) -> float:
 
 def pass_rates(groups: Sequence[Group], pass_reward: float) -> Metrics:
     """Unbiased pass@k (Chen et al., 2021) for k = 1, 2, 4, ... and the group size, over groups with k rewards."""
-    size = len(groups[0].samples)
+    size = len({sample.trajectory_id for sample in groups[0].samples})
     tallies = [(len(rewards), sum(reward < pass_reward for reward in rewards)) for rewards in map(_rewards, groups)]
     rates = {}
     for k in sorted({2**power for power in range(size.bit_length())} | {size}):

@@ -1,6 +1,6 @@
 """The base of every component's config."""
 
-from typing import Self
+from typing import Self, cast
 
 from pydantic import BaseModel, ConfigDict
 
@@ -13,4 +13,4 @@ class Settings(BaseModel):
     @classmethod
     def part_of(cls, whole: BaseModel) -> Self:
         """This component's share of a config that was composed from several."""
-        return cls.model_construct(**{name: getattr(whole, name) for name in cls.model_fields})
+        return cast(Self, cls.model_construct(**{name: getattr(whole, name) for name in cls.model_fields}))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from relax_core.algorithms.config import AlgorithmConfig
-from relax_core.algorithms.interface import Algorithm, LossInputs, TokenLoss
+from relax_core.algorithms.interface import MAX_LOG_RATIO, Algorithm, LossInputs, TokenLoss
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,8 +24,7 @@ def group_advantage(rewards: Tensor, config: AlgorithmConfig) -> Tensor:
 def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, config: AlgorithmConfig) -> TokenLoss:
     """PPO's objective (Schulman et al., 2017), with the dual clip of Ye et al. (2020). All are [tokens]."""
     high = config.eps_clip if config.eps_clip_high is None else config.eps_clip_high
-    # An infinite ratio would turn a clipped token's zero gradient into NaN.
-    ratio = log_ratio.clamp(max=20).exp()
+    ratio = log_ratio.clamp(max=MAX_LOG_RATIO).exp()
     unclipped = -advantages * ratio
     clipped = -advantages * ratio.clamp(1 - config.eps_clip, 1 + high)
     loss = clipped.where(clipped > unclipped, unclipped)

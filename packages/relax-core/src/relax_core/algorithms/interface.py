@@ -12,6 +12,9 @@ from relax_core.seams.bus import SampleField
 if TYPE_CHECKING:
     from torch import Tensor
 
+# Exponents stop here, far beyond any clip. An infinite ratio would turn even a zero gradient into NaN.
+MAX_LOG_RATIO = 20.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class LossInputs:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from relax_core.algorithms.config import KlEstimator
+from relax_core.algorithms.interface import MAX_LOG_RATIO
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,8 +18,6 @@ def estimate_kl(log_probs: Tensor, ref_log_probs: Tensor, estimator: KlEstimator
         return difference
     if estimator == "k2":
         return difference.square() / 2
-    if estimator == "k3":
-        return (-difference).expm1() + difference
-    # Bounded first, where the result is clamped anyway, so that the exponential stays finite.
-    bounded = difference.clamp(min=-20)
-    return ((-bounded).expm1() + bounded).clamp(-10, 10)
+    bounded = difference.clamp(min=-MAX_LOG_RATIO)
+    k3 = (-bounded).expm1() + bounded
+    return k3 if estimator == "k3" else k3.clamp(-10, 10)

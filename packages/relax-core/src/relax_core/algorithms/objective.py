@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from relax_core.algorithms.config import AlgorithmConfig
-from relax_core.algorithms.interface import LossInputs, TokenLoss
+from relax_core.algorithms.interface import MAX_LOG_RATIO, Algorithm, LossInputs, TokenLoss
 from relax_core.algorithms.kl import estimate_kl
 from relax_core.algorithms.registry import get_algorithm
+from relax_core.errors import RunError
 from relax_core.sample import Sample
 
 
-def has_gradient(sample: Sample, config: AlgorithmConfig) -> bool:
+def has_gradient(sample: Sample, algorithm: Algorithm, config: AlgorithmConfig) -> bool:
     """False when every term of the loss is known to give the sample zero gradient."""
     if not sample.trainable:
         return False
-    algorithm = get_algorithm(config.advantage_estimator, config.plugins)
     if config.kl_loss_coef or config.entropy_coef or not algorithm.skip_zero_advantage:
         return True
     return sample.advantages is not None and bool(sample.advantages.any())
@@ -30,8 +30,11 @@ class StepLoss:
     def __init__(self, samples: Sequence[Sample], config: AlgorithmConfig, temperature: float) -> None:
         self.temperature = temperature
         self._config = config
+        self._algorithm = get_algorithm(config.advantage_estimator, config.plugins)
         # One sample always goes through, to measure the gap between engine and trainer.
-        self.forwarded = [sample for sample in samples if has_gradient(sample, config)] or [samples[0]]
+        self.forwarded = [sample for sample in samples if has_gradient(sample, self._algorithm, config)] or [
+            samples[0]
+        ]
         self._forwarded_tokens = sum(sample.response_length for sample in self.forwarded)
         self._trajectory_tokens: Counter[tuple[int, int]] = Counter()
         for sample in samples:
@@ -49,8 +52,14 @@ class StepLoss:
 
     def _token_loss(self, inputs: LossInputs) -> TokenLoss:
         config = self._config
-        policy = get_algorithm(config.advantage_estimator, config.plugins).loss(inputs, config)
+        policy = self._algorithm.loss(inputs, config)
         loss = policy.loss
+        # Any other shape would broadcast, and make the gradient depend on the micro-batches.
+        if loss.shape != inputs.log_probs.shape:
+            raise RunError(
+                f"The loss of '{config.advantage_estimator}' has shape {list(loss.shape)}. "
+                f"Return one value a token, {list(inputs.log_probs.shape)}, without reducing it."
+            )
         diagnostics = {
             **policy.diagnostics,
             "entropy": inputs.entropy,
@@ -63,8 +72,10 @@ class StepLoss:
         if config.has_kl_term:
             assert inputs.ref_log_probs is not None
             kl = estimate_kl(inputs.log_probs, inputs.ref_log_probs, config.kl_loss_type)
-            diagnostics["kl"] = kl * inputs.log_ratio.exp() if config.use_unbiased_kl else kl
-            loss = loss + config.kl_loss_coef * diagnostics["kl"]
+            if config.use_unbiased_kl:
+                kl = kl * inputs.log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+            diagnostics["kl"] = kl
+            loss = loss + config.kl_loss_coef * kl
         if config.entropy_coef:
             loss = loss - config.entropy_coef * inputs.entropy
         return TokenLoss(loss, diagnostics)

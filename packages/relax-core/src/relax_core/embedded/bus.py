@@ -36,14 +36,17 @@ class MemoryBus:
 
     async def write(self, step: int, group_id: int, field: SampleField, values: Sequence[Floats]) -> None:
         partition = self._partitions[step]
-        for sample, value in zip(partition.groups[group_id].samples, values, strict=True):
+        samples = partition.groups[group_id].samples
+        if [len(value) for value in values] != [len(sample.tokens) for sample in samples]:
+            raise ValueError(f"{field} of group {group_id} needs one array a sample, as long as its tokens")
+        for sample, value in zip(samples, values, strict=True):
             setattr(sample, field, value)
         partition.written[group_id].add(field)
         partition.changed.set()
 
     async def get(self, step: int, reader: str, fields: Collection[SampleField] = ()) -> list[Group]:
-        partition = self._partitions[step]
         while True:
+            partition = self._partitions[step]
             unseen = sorted(partition.groups.keys() - partition.seen[reader])
             ready = [group_id for group_id in unseen if partition.written[group_id].issuperset(fields)]
             if ready or (partition.sealed and not unseen):
@@ -53,7 +56,9 @@ class MemoryBus:
             await partition.changed.wait()
 
     async def clear(self, step: int) -> None:
-        self._partitions.pop(step, None)
+        if partition := self._partitions.pop(step, None):
+            # Waiting readers move on to the step's next partition.
+            partition.changed.set()
 
 
 def _detached(group: Group) -> Group:

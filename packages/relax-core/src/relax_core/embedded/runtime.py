@@ -11,13 +11,18 @@ from relax_core.seams.runtime import Placement
 class EmbeddedRuntime:
     def __init__(self) -> None:
         self._roles: dict[str, object] = {}
+        self._starting: set[str] = set()
 
     async def start(self, name: str, factory: Callable[[], object], placement: Placement) -> None:
         if placement.replicas != 1:
             raise InputError(f"One process holds one replica of {name}, not {placement.replicas}.")
-        if name in self._roles:
+        if name in self._roles or name in self._starting:
             raise RuntimeError(f"{name} is already running")
-        self._roles[name] = await on_device(factory)
+        self._starting.add(name)
+        try:
+            self._roles[name] = await on_device(factory)
+        finally:
+            self._starting.remove(name)
 
     async def call(self, name: str, method: str, *args: Any) -> Any:
         if name not in self._roles:

@@ -13,5 +13,8 @@ class InProcessSync:
         self._receivers[name] = receiver
 
     async def publish(self, version: int, stream: Callable[[], NamedTensors]) -> None:
-        for receiver in self._receivers.values():
-            await receiver.update_weights(version, stream())
+        # Looked up afresh each time, as an engine may join or be replaced while another is updated.
+        served: list[WeightReceiver] = []
+        while waiting := [receiver for receiver in self._receivers.values() if receiver not in served]:
+            await waiting[0].update_weights(version, stream())
+            served.append(waiting[0])

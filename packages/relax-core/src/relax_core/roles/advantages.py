@@ -7,6 +7,7 @@ from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.dapo import overlong_penalty
 from relax_core.algorithms.kl import estimate_kl
 from relax_core.algorithms.registry import get_algorithm
+from relax_core.errors import RunError
 from relax_core.metrics import Metrics
 from relax_core.sample import Floats, Group, Sample
 from relax_core.seams.bus import SampleBus, SampleField
@@ -33,11 +34,20 @@ class Advantages:
                 trajectories.setdefault(sample.trajectory_id, []).append(sample)
         values = {}
         if trajectories:
-            rewards = torch.tensor([self._shaped_reward(own) for own in trajectories.values()], dtype=torch.float64)
-            values = dict(zip(trajectories, self._algorithm.advantage(rewards, self._config).tolist(), strict=True))
+            rewards = [self._shaped_reward(own) for own in trajectories.values()]
+            values = dict(zip(trajectories, self._estimate(rewards), strict=True))
         return [
             (sample.loss_mask * values.get(sample.trajectory_id, 0)).astype(np.float32) for sample in group.samples
         ]
+
+    def _estimate(self, rewards: list[float]) -> list[float]:
+        advantages = self._algorithm.advantage(torch.tensor(rewards, dtype=torch.float64), self._config)
+        if advantages.shape != (len(rewards),) or not advantages.isfinite().all():
+            raise RunError(
+                f"'{self._config.advantage_estimator}' turned the rewards {rewards} into {advantages.tolist()}. "
+                "Its advantage function must return one finite number for each."
+            )
+        return advantages.tolist()
 
     def _shaped_reward(self, branches: list[Sample]) -> float:
         reward = branches[0].reward

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from relax_core.collaborators import Scorer
-from relax_core.sample import Group, Prompt, Sample
+from relax_core.sample import Group, Prompt, Sample, Status
 from relax_core.seams.engine import Engine, Request, SamplingParams
 
 
@@ -48,4 +48,7 @@ class GroupSampler:
         sample = Sample.from_prompt(prompt, group_id=group_id, trajectory_id=trajectory_id)
         sample.append_sampled(result.tokens, result.log_probs, result.versions)
         sample.response, sample.status = result.text, result.status
+        if result.status is Status.FAILED:
+            # It gets no reward, and without an error it would be neither counted nor shown.
+            sample.error = f"generation: the engine failed request {name}"
         return sample

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.objective import has_gradient
+from relax_core.algorithms.registry import get_algorithm
 from relax_core.device import on_device
 from relax_core.metrics import Metrics
 from relax_core.sample import Group, Sample
@@ -41,8 +42,9 @@ class ActorFwd(_LogProbRole):
     def __init__(self, config: AlgorithmConfig, *, model: LogProbModel, bus: SampleBus, temperature: float) -> None:
         super().__init__(model=model, bus=bus, temperature=temperature)
         self._config = config
+        self._algorithm = get_algorithm(config.advantage_estimator, config.plugins)
 
     async def process(self, step: int) -> Metrics:
         groups = await read_step(self._bus, step, "actor_fwd", ["advantages"])
-        await self._add("log_probs", step, groups, lambda sample: has_gradient(sample, self._config))
+        await self._add("log_probs", step, groups, lambda sample: has_gradient(sample, self._algorithm, self._config))
         return {}

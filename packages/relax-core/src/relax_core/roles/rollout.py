@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from relax_core.collaborators import GroupFilter, PromptSource, Scorer
 from relax_core.config import EvalConfig, RolloutConfig
-from relax_core.errors import RunError
+from relax_core.errors import RewardError
 from relax_core.ledger import Ledger
 from relax_core.metrics import Metrics, describe, pass_rates, prefixed, share_without_variance
 from relax_core.roles.group_sampler import GroupSampler
@@ -108,8 +108,10 @@ class Rollout:
         await self._sampler.engine.wake()
 
     async def close(self) -> None:
-        await self._sampler.engine.close()
-        await self._sampler.scorer.close()
+        try:
+            await self._sampler.engine.close()
+        finally:
+            await self._sampler.scorer.close()
 
     async def _sample_round(self, step: int, ledger: Ledger, selection: _Selection) -> None:
         assert self._prompts is not None
@@ -138,7 +140,7 @@ class Rollout:
     def _check_errors(self, groups: Sequence[Group], where: str) -> None:
         errors, total = _errors(groups), sum(len(group.samples) for group in groups)
         if len(errors) > self._config.max_reward_error_share * total:
-            raise RunError(
+            raise RewardError(
                 f"{len(errors)} of {total} rewards failed in {where}, more than --max-reward-error-share "
                 f"allows. The first: {errors[0]}"
             )

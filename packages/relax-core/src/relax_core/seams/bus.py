@@ -11,14 +11,16 @@ SampleField = Literal["advantages", "log_probs", "ref_log_probs"]
 class SampleBus(Protocol):
     """One partition a step, one row a group. Roles add fields to rows, and each reader has its own cursor."""
 
-    async def put(self, step: int, group: Group) -> None: ...
+    async def put(self, step: int, group: Group) -> None:
+        """Raises ValueError if the step is sealed or already holds a group of that id."""
+        ...
 
     async def seal(self, step: int) -> None:
         """Promise that the step gets no more groups."""
         ...
 
     async def write(self, step: int, group_id: int, field: SampleField, values: Sequence[Floats]) -> None:
-        """Add a field to a group, one array a sample."""
+        """Add a field to a group, one array a sample and as long as its tokens. Otherwise raises ValueError."""
         ...
 
     async def get(self, step: int, reader: str, fields: Collection[SampleField] = ()) -> list[Group]:
@@ -26,7 +28,7 @@ class SampleBus(Protocol):
         ...
 
     async def clear(self, step: int) -> None:
-        """Forget the step's groups and cursors."""
+        """Forget the step's groups, seal and cursors. A waiting reader waits on, for groups put afterwards."""
         ...
 
 

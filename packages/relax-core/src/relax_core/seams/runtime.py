@@ -19,7 +19,10 @@ class Runtime(Protocol):
         ...
 
     async def call(self, name: str, method: str, *args: Any) -> Any:
-        """Await one of the role's async methods. Arguments and results are serialisable values."""
+        """Await one of the role's async methods. Arguments and results are serialisable values.
+
+        The method's exceptions keep their type. Calls may overlap, and cancelling one cancels the method.
+        """
         ...
 
     async def stop(self, name: str) -> None:

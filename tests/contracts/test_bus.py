@@ -1,0 +1,189 @@
+"""What every `SampleBus` does. To add one, list an async context manager that yields an empty bus."""
+
+import asyncio
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+
+from relax_core import Group, Prompt, Sample, Status
+from relax_core.embedded.bus import MemoryBus
+from relax_core.seams.bus import read_step
+
+IMPLEMENTATIONS = {"memory": lambda: nullcontext(MemoryBus())}
+
+
+@pytest.fixture(params=IMPLEMENTATIONS)
+def run(request):
+    async def with_bus(scenario):
+        async with IMPLEMENTATIONS[request.param]() as bus, asyncio.timeout(60):
+            await scenario(bus)
+
+    return lambda scenario: asyncio.run(with_bus(scenario))
+
+
+def group(group_id):
+    prompt = Prompt(tokens=[1, 2], text="hi", label={"answer": 4}, metadata={"row": 3}, source="sums")
+    good, failed = (Sample.from_prompt(prompt, group_id=group_id, trajectory_id=i) for i in range(2))
+    good.append_sampled([7, 8], [-0.5, -1.5], [3, 4])
+    good.reward, good.response = 0.25, "four"
+    failed.status, failed.error = Status.FAILED, "timeout: too slow"
+    return Group(group_id, [good, failed])
+
+
+def column(value):
+    return [np.full(length, value, dtype=np.float32) for length in (4, 2)]
+
+
+def ids(groups):
+    return [group.id for group in groups]
+
+
+async def waiting_get(bus, *args):
+    """A `get` that has had the time of a few round trips to return, and has not."""
+    task = asyncio.create_task(bus.get(*args))
+    for _ in range(5):
+        await bus.clear(999)
+        await asyncio.sleep(0)
+    assert not task.done()
+    return task
+
+
+def test_bus_returns_a_group_whole_with_its_failed_samples(run):
+    async def scenario(bus):
+        await bus.put(1, group(5))
+        (got,) = await bus.get(1, "reader")
+        assert got.id == 5
+        for sample, expected in zip(got.samples, group(5).samples, strict=True):
+            np.testing.assert_equal(vars(sample), vars(expected))
+            assert sample.status is expected.status
+            assert (sample.tokens.dtype, sample.loss_mask.dtype) == (np.int64, np.bool_)
+
+    run(scenario)
+
+
+def test_bus_gives_each_reader_every_group_once(run):
+    async def scenario(bus):
+        await bus.put(1, group(9))
+        assert ids(await bus.get(1, "early")) == [9]
+        await bus.put(1, group(2))
+        await bus.seal(1)
+        assert ids(await read_step(bus, 1, "early")) == [2]
+        assert ids(await read_step(bus, 1, "late")) == [2, 9]
+        assert await bus.get(1, "late") == []
+
+    run(scenario)
+
+
+def test_bus_holds_a_group_back_until_it_has_every_named_field(run):
+    async def scenario(bus):
+        for group_id in (0, 1):
+            await bus.put(1, group(group_id))
+            await bus.write(1, group_id, "advantages", column(group_id))
+        await bus.seal(1)
+        fields = ["advantages", "log_probs"]
+        for group_id in (1, 0):
+            reading = await waiting_get(bus, 1, "actor", fields)
+            await bus.write(1, group_id, "log_probs", column(-2))
+            (got,) = await reading
+            np.testing.assert_equal([sample.advantages for sample in got.samples], column(group_id))
+            np.testing.assert_equal([sample.log_probs for sample in got.samples], column(-2))
+        assert await bus.get(1, "actor", fields) == []
+
+    run(scenario)
+
+
+def test_bus_wakes_every_waiting_reader_on_put_and_on_seal(run):
+    async def scenario(bus):
+        readers = [await waiting_get(bus, 1, name) for name in "ab"]
+        await bus.put(1, group(0))
+        assert [ids(await reader) for reader in readers] == [[0], [0]]
+        readers = [await waiting_get(bus, 1, name) for name in "ab"]
+        await bus.seal(1)
+        assert [await reader for reader in readers] == [[], []]
+
+    run(scenario)
+
+
+def test_bus_keeps_steps_apart(run):
+    async def scenario(bus):
+        await bus.put(2, group(0))
+        await bus.seal(1)
+        assert await bus.get(1, "reader") == []
+        await bus.clear(1)
+        await bus.put(2, group(1))
+        await bus.seal(2)
+        assert ids(await read_step(bus, 2, "reader")) == [0, 1]
+
+    run(scenario)
+
+
+def test_bus_clear_forgets_groups_fields_seal_and_cursors(run):
+    async def scenario(bus):
+        for group_id in (0, 1):
+            await bus.put(1, group(group_id))
+        await bus.write(1, 0, "advantages", column(1))
+        await bus.seal(1)
+        await read_step(bus, 1, "reader")
+        await bus.clear(1)
+        await bus.put(1, group(0))
+        (got,) = await bus.get(1, "reader")
+        assert (got.id, got.samples[0].advantages) == (0, None)
+
+    run(scenario)
+
+
+def test_bus_serves_a_reader_that_waited_across_a_clear(run):
+    async def scenario(bus):
+        reading = await waiting_get(bus, 1, "reader")
+        await bus.clear(1)
+        await bus.put(1, group(3))
+        assert ids(await reading) == [3]
+
+    run(scenario)
+
+
+def test_bus_loses_nothing_to_a_cancelled_get(run):
+    async def scenario(bus):
+        reading = await waiting_get(bus, 1, "reader")
+        reading.cancel()
+        await asyncio.gather(reading, return_exceptions=True)
+        await bus.put(1, group(3))
+        assert ids(await bus.get(1, "reader")) == [3]
+
+    run(scenario)
+
+
+def test_bus_shares_no_field_except_through_write(run):
+    async def scenario(bus):
+        original = group(0)
+        await bus.put(1, original)
+        original.samples[0].reward = 8.0
+        (await bus.get(1, "first"))[0].samples[0].reward = 9.0
+        assert (await bus.get(1, "second"))[0].samples[0].reward == 0.25
+
+    run(scenario)
+
+
+def test_bus_refuses_a_repeated_group_and_a_sealed_step(run):
+    async def scenario(bus):
+        await bus.put(1, group(0))
+        with pytest.raises(ValueError, match="group 0"):
+            await bus.put(1, group(0))
+        await bus.seal(1)
+        with pytest.raises(ValueError, match="sealed"):
+            await bus.put(1, group(1))
+        assert ids(await read_step(bus, 1, "reader")) == [0]
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("values", [column(1)[:1], column(1)[::-1]], ids=["too_few", "misaligned"])
+def test_bus_refuses_a_misshapen_field_whole(run, values):
+    async def scenario(bus):
+        await bus.put(1, group(0))
+        with pytest.raises(ValueError, match="advantages"):
+            await bus.write(1, 0, "advantages", values)
+        assert (await bus.get(1, "reader"))[0].samples[0].advantages is None
+
+    run(scenario)

@@ -1,0 +1,88 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from relax_core import InputError, get_algorithm, register_algorithm
+from relax_core.plugins import import_function
+
+from .fakes import Run
+
+ROOT = Path(__file__).parents[2]
+
+
+def snippet(page):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return code
+
+
+@pytest.fixture
+def plugin(tmp_path):
+    (tmp_path / "rloo.py").write_text(snippet("docs/algorithms.md"))
+    return str(tmp_path / "rloo.py")
+
+
+def test_plugins_the_manuals_algorithm_trains(plugin, tmp_path):
+    run = Run(tmp_path, advantage_estimator="rloo", plugins=[plugin], n_samples_per_prompt=3)
+    run.train(1)
+    assert [sample.advantages[-1] for sample in run.groups[1][0].samples] == [-1.5, 0, 1.5]
+    assert run.rows[1]["train/weight"] == 1
+    assert run.trainer.logits.any()
+
+
+def test_plugins_register_in_a_fresh_process_that_imports_no_torch(plugin, tmp_path):
+    code = (
+        "import sys, relax_core, relax_core.controller, relax_core.roles.plan, relax_core.roles.rollout\n"
+        "print(relax_core.get_algorithm('rloo', sys.argv[1:]).loss.__name__, 'torch' in sys.modules)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code, plugin], cwd=tmp_path, text=True)
+    assert output.split() == ["capped_reinforce", "False"]
+
+
+def test_plugins_files_of_one_name_stay_apart_and_load_once(tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "math.py").write_text(f"def which(): return '{folder}'")
+    first, second, again = (import_function(f"{tmp_path / folder}/math.py:which") for folder in "aba")
+    assert (first(), second(), again) == ("a", "b", first)
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("statistics.fmeen", "Did you mean 'fmean'"),
+        ("broken.py", "names no function"),
+        ("missing.py:f", "Cannot import missing.py"),
+        ("broken.py:f", "ZeroDivisionError"),
+    ],
+)
+def test_plugins_name_the_mistake_each_time(path, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("broken.py").write_text("def f(): ...\n1 / 0")
+    for _ in range(2):
+        with pytest.raises(InputError, match=message):
+            import_function(path)
+
+
+def test_registry_suggests_a_name_and_protects_built_ins():
+    with pytest.raises(InputError, match="Did you mean 'grpo'"):
+        get_algorithm("grpoo")
+    with pytest.raises(InputError, match="built-in"):
+        register_algorithm("grpo", get_algorithm("sapo"))
+
+
+def test_registry_dapo_turns_on_its_four_parts():
+    assert get_algorithm("dapo").defaults == {
+        "eps_clip_high": 0.28,
+        "dynamic_sampling": True,
+        "calculate_per_token_loss": True,
+        "overlong_penalty_factor": 1.0,
+    }
+
+
+def test_readme_example_prints_what_it_says(capsys):
+    code = snippet("packages/relax-core/README.md")
+    exec(code, {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*  # (.*)", code)
