@@ -1,24 +1,25 @@
 """One invocation: train, evaluate or export."""
 
 import logging
+import shlex
 from collections.abc import Callable
 from pathlib import Path
-from time import strftime
 
 from relax_app.config import RunConfig, TrainConfig
+from relax_app.destination import loads_a_run, open_folder, resumes_in_place
 from relax_app.export import export
 from relax_app.layering import storable
 from relax_app.plan import Plan
 from relax_app.recorder import FolderRecorder
 from relax_app.report import write_run_report
-from relax_app.saved_run import Checkpoint
+from relax_app.saved_run import Checkpoint, eval_rewards
 from relax_app.wiring import build_controller
 from relax_backends import ModelConfig, inspect_model
 from relax_core import InputError
-from relax_core.controller import RunState, Schedule
+from relax_core.controller import Controller, RunState, Schedule
 from relax_core.device import on_device
 from relax_core.metrics import Metrics
-from runkit import Checkpoints, Progress, RunFolder
+from runkit import Checkpoints, Progress, RunFolder, read_config, read_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -28,11 +29,23 @@ def starting_point(plan: Plan) -> Checkpoint | None:
     config = plan.config
     if config.trains and config.checkpoint.isdigit() and not 0 < int(config.checkpoint) <= plan.steps:
         raise InputError(f"checkpoint: the run has steps 1 to {plan.steps}, not {config.checkpoint}.")
-    if not config.load or (config.trains and not Checkpoints(config.load).steps()):
+    if not config.load or (config.trains and not (loads_a_run(config) and Checkpoints(config.load).steps())):
         return None
     checkpoint = Checkpoint.read(config.load, "last" if config.trains else config.checkpoint)
     checkpoint.require(plan.identity)
+    if config.trains:
+        _check_schedule(plan, checkpoint)
     return checkpoint
+
+
+def _check_schedule(plan: Plan, start: Checkpoint) -> None:
+    config, step = plan.config, start.state.step
+    if plan.steps < step:
+        raise InputError(f"num_rollout: {start.run} is already at step {step}, past {plan.steps}. Ask for more steps.")
+    if config.checkpoint.isdigit() and int(config.checkpoint) < step:
+        if not resumes_in_place(config):
+            raise InputError(f"checkpoint: a new --save folder begins at step {step}, after {config.checkpoint}.")
+        Checkpoint.read(start.run, config.checkpoint)  # Found missing now, not after the training.
 
 
 async def run_training(plan: Plan, start: Checkpoint | None, should_stop: Callable[[], bool]) -> Path:
@@ -40,26 +53,33 @@ async def run_training(plan: Plan, start: Checkpoint | None, should_stop: Callab
     schedule = Schedule(
         steps=plan.steps, eval_first=not config.skip_eval_before_train, eval_interval=config.eval_interval
     )
-    with _open_folder(config) as folder:
-        if start and start.run.resolve() != folder.path.resolve():
+    with open_folder(config) as folder:
+        if start and not resumes_in_place(config):
             start.copy_into(folder)
-        folder.write_config(storable(config))
+        # With no step left, the folder keeps the settings that its weights were trained with.
+        if state.step < plan.steps or not resumes_in_place(config):
+            _store_config(folder, config)
         folder.rewind(state.step if start else None)
         logger.info("Run folder: %s%s", folder.path, f", resumed after step {state.step}" if start else "")
+        lacks_evaluation = _lacks_evaluation(plan, schedule, folder.path, state.step)
         try:
-            if state.step < plan.steps:
+            if state.step < plan.steps or lacks_evaluation:
                 controller = build_controller(plan, should_stop)
                 async with controller.running():
                     if start:
                         await controller.restore(state, start.directory)
+                    if lacks_evaluation:
+                        await _complete_evaluation(controller, folder, state.step)
                     with Progress(plan.steps, start=state.step) as progress:
                         recorder = FolderRecorder(folder, RunConfig.part_of(config), plan.identity, progress)
                         state = await controller.train(state, schedule, recorder)
                 del controller  # The export below needs the memory.
+            else:
+                logger.info("The run is complete. To train on, raise --num-rollout.")
         finally:
             write_run_report(folder.path, plan.describe())
-        if state.step < plan.steps:
-            logger.info("Stopped after step %d. Continue with --load %s", state.step, folder.path)
+        if should_stop():
+            logger.info("Stopped after step %d. Continue with %s", state.step, _resume_flags(config, folder.path))
         elif config.save_hf:
             await on_device(export, plan.model, Checkpoint.read(folder.path, config.checkpoint), config.save_hf)
         logger.info("Report: %s", folder.path / "report.html")
@@ -69,23 +89,26 @@ async def run_training(plan: Plan, start: Checkpoint | None, should_stop: Callab
 async def run_evaluation(plan: Plan, start: Checkpoint | None, should_stop: Callable[[], bool]) -> Metrics:
     """The figures go to a run folder only if --save names a new one."""
     config = plan.config
-    if config.save and not _resumes_in_place(config):
-        with _open_folder(config) as folder:
-            metrics = await _evaluate(plan, start, should_stop)
-            folder.write_config(storable(config).model_copy(update={"eval_only": True}))
-            folder.log(start.state.step if start else 0, metrics)
-            write_run_report(folder.path, plan.describe())
+    if config.save and not resumes_in_place(config):
+        with open_folder(config) as folder:
+            if metrics := await _evaluate(plan, start, should_stop):
+                weights = {"load": start.run.resolve(), "checkpoint": str(start.state.step)} if start else {}
+                folder.write_config(storable(config).model_copy(update={"eval_only": True, **weights}))
+                folder.log(start.state.step if start else 0, metrics)
+                write_run_report(folder.path, plan.describe())
         return metrics
     return await _evaluate(plan, start, should_stop)
 
 
-def run_export(config: TrainConfig) -> None:
+def run_export(config: TrainConfig) -> str:
+    """Returns what is exported, in words."""
     assert config.load is not None
     assert config.save_hf is not None
     model, checkpoint = inspect_model(ModelConfig.part_of(config)), Checkpoint.read(config.load, config.checkpoint)
     checkpoint.require({"model": model.fingerprint})
     if not config.dry_run:
         export(model, checkpoint, config.save_hf)
+    return f"step {checkpoint.state.step} of {config.load} to {config.save_hf}"
 
 
 async def _evaluate(plan: Plan, start: Checkpoint | None, should_stop: Callable[[], bool]) -> Metrics:
@@ -97,14 +120,31 @@ async def _evaluate(plan: Plan, start: Checkpoint | None, should_stop: Callable[
     return metrics
 
 
-def _resumes_in_place(config: RunConfig) -> bool:
-    if config.load is None or not (config.load / "config.yaml").exists():
-        return False
-    return config.save is None or config.save.resolve() == config.load.resolve()
+async def _complete_evaluation(controller: Controller, folder: RunFolder, step: int) -> None:
+    if metrics := await controller.evaluate():
+        folder.amend(step, metrics)
 
 
-def _open_folder(config: RunConfig) -> RunFolder:
-    if _resumes_in_place(config):
-        assert config.load is not None
-        return RunFolder.open(config.load)
-    return RunFolder.create(config.save or Path("runs", strftime("llm-%Y%m%d-%H%M%S")), overwrite=config.overwrite)
+def _lacks_evaluation(plan: Plan, schedule: Schedule, run: Path, step: int) -> bool:
+    """A request to stop saves a step without waiting for its evaluation."""
+    is_due = step > 0 and bool(plan.data.evals) and schedule.evaluates_at(step)
+    return is_due and not any(eval_rewards(row) for row in read_metrics(run) if row["step"] == step)
+
+
+def _store_config(folder: RunFolder, config: TrainConfig) -> None:
+    stored = storable(config)
+    if resumes_in_place(config):
+        before = read_config(folder.path / "config.yaml").values
+        for key, value in stored.model_dump(mode="json").items():
+            if before.get(key, value) != value:
+                logger.info("From here on %s is %s, not %s.", key, value, before[key])
+    folder.write_config(stored)
+
+
+def _resume_flags(config: RunConfig, run: Path) -> str:
+    flags = ["--load", str(run)]
+    if config.save_hf:
+        flags += ["--save-hf", str(config.save_hf)]
+    if config.checkpoint != "last":
+        flags += ["--checkpoint", config.checkpoint]
+    return shlex.join(flags)

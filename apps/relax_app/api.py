@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from relax_app.config import TrainConfig
+from relax_app.destination import check_destination
 from relax_app.layering import compose
 from runkit import Layer, StopSignal, read_metrics
 
@@ -45,38 +46,52 @@ def train(
         settings = config.model_dump(exclude_unset=True) | settings
     elif config is not None:
         file = Path(config)
-    if isinstance(settings.get("prompt_data"), os.PathLike):
-        settings["prompt_data"] = os.fspath(settings["prompt_data"])
-    return run(compose(file, Layer(settings, "train()")), reward)
+    if reward is not None:
+        # Left in config.yaml, the reward that this one replaces would silently score a resumed run.
+        settings |= {"rm_type": None, "custom_rm_path": None}
+    return run(compose(file, Layer(_paths_as_text(settings), "train()")), reward)
 
 
-def run(config: TrainConfig, reward: Callable[..., Any] | None = None) -> RunResult:
+def run(config: TrainConfig, reward: Callable[..., Any] | None = None, *, owns_process: bool = False) -> RunResult:
+    """With `owns_process`, a second Ctrl-C ends the process."""
+    if not config.export_only:
+        check_destination(config)
     # Imported here, as they bring in torch: --help and a mistyped flag should not wait for it.
     from transformers.utils.logging import disable_progress_bar
 
     from relax_app.actions import run_evaluation, run_export, run_training, starting_point
     from relax_app.export import check_export_target
+    from relax_app.out_of_memory import explaining_out_of_memory
     from relax_app.plan import make_plan
 
     disable_progress_bar()
     check_export_target(config)
     if config.export_only:
-        run_export(config)
-        return RunResult(folder=config.load)
+        with explaining_out_of_memory():
+            return RunResult(folder=config.load, plan={"Export": run_export(config)})
     plan = make_plan(config, reward)
     start, described = starting_point(plan), plan.describe()
     if config.dry_run:
         return RunResult(plan=described)
     for title, text in described.items():
         logger.info("%s: %s", title, text)
-    with StopSignal() as stop:
+    with StopSignal(owns_process=owns_process) as stop, explaining_out_of_memory():
         if config.eval_only:
             figures = _wait_for(run_evaluation(plan, start, lambda: stop.requested))
-            folder, metrics = config.save, [{"step": start.state.step if start else 0, **figures}]
+            folder, metrics = config.save, [{"step": start.state.step if start else 0, **figures}] if figures else []
         else:
             folder = _wait_for(run_training(plan, start, lambda: stop.requested))
             metrics = read_metrics(folder)
     return RunResult(folder=folder, metrics=metrics, plan=described, exit_code=stop.exit_code)
+
+
+def _paths_as_text(value: Any) -> Any:
+    """Most settings that take a path also take a name, and so are text."""
+    if isinstance(value, dict):
+        return {key: _paths_as_text(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_paths_as_text(inner) for inner in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _wait_for(job: Coroutine[Any, Any, Result]) -> Result:

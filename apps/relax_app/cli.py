@@ -21,9 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str]) -> int:
     flags = parse_flags(TrainConfig, argv, prog="train-llm", description=_DESCRIPTION)
     config = compose(flags.config, Layer(flags.values, "command line"))
-    result = run(config)
+    result = run(config, owns_process=True)
     if config.dry_run:
         sys.stdout.writelines(f"{title}: {text}\n" for title, text in result.plan.items())
     elif config.eval_only:
-        sys.stdout.write(json.dumps(result.metrics[0]) + "\n")
+        sys.stdout.writelines(json.dumps(row) + "\n" for row in result.metrics)
     return result.exit_code

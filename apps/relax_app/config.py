@@ -1,9 +1,10 @@
 """The one schema behind flags, YAML files and `train`."""
 
+import os.path
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from relax_backends import EngineConfig, ModelConfig, TrainerConfig
 from relax_core import AlgorithmConfig, EvalConfig, RolloutConfig
@@ -11,8 +12,15 @@ from relax_core.settings import Settings
 from relax_rollout import DataConfig, FilterConfig, RewardConfig
 
 
+def home_expanded(path: str | Path) -> Path:
+    """No shell expands the `~` in a file's or a script's path. Path.expanduser would raise on `~no-such-user`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 class RunConfig(Settings):
     """The run"""
+
+    model_config = ConfigDict(defer_build=True)  # --help needs the fields, but no validator.
 
     num_rollout: int | None = Field(None, gt=0)
     """Steps to train. A step samples --rollout-batch-size prompts and trains on them."""
@@ -30,7 +38,7 @@ class RunConfig(Settings):
     """Keep only this many of the newest checkpoints, and the best. Unset: all."""
     save_hf: Path | None = None
     """A folder for the trained model, in the Hugging Face format."""
-    checkpoint: Annotated[str, Field(pattern="^(last|best|[0-9]+)$", coerce_numbers_to_str=True)] = "last"
+    checkpoint: Annotated[str, Field(coerce_numbers_to_str=True)] = "last"
     """The checkpoint for --save-hf and --eval-only: last, best (by mean evaluation reward) or a step."""
     eval_only: bool = False
     """Evaluate --hf-checkpoint, or a checkpoint of --load, and do not train."""
@@ -43,6 +51,20 @@ class RunConfig(Settings):
     def trains(self) -> bool:
         return not (self.eval_only or self.export_only)
 
+    @field_validator("save", "load", "save_hf")
+    @classmethod
+    def _expand_home(cls, path: Path | None) -> Path | None:
+        return path and home_expanded(path)
+
+    @field_validator("checkpoint")
+    @classmethod
+    def _check_checkpoint(cls, which: str) -> str:
+        if which.isdecimal():
+            return str(int(which))
+        if which not in ("last", "best"):
+            raise ValueError("should be last, best or a step's number")
+        return which
+
     @model_validator(mode="after")
     def _check_run(self) -> Self:
         if self.num_rollout and self.num_epoch:
@@ -51,6 +73,8 @@ class RunConfig(Settings):
             raise ValueError("export_only needs --load RUN and --save-hf FOLDER, and excludes --eval-only.")
         if not self.trains and not self.load and (self.save_hf or self.checkpoint != "last"):
             raise ValueError("Without training there is no checkpoint to choose or export. Add --load RUN.")
+        if self.trains and self.checkpoint != "last" and not self.save_hf:
+            raise ValueError("checkpoint is for --save-hf and --eval-only. Training always resumes from the last one.")
         return self
 
 

@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from relax_app.config import TrainConfig
+from relax_app.config import TrainConfig, home_expanded
 from relax_core import get_algorithm
 from runkit import Layer, UsageError, read_config, resolve
 
 QUICKSTART = Path(__file__).parent / "quickstart.yaml"
 
 # What suits a generated task and would quietly spoil training on other data.
-_TASK_SETTINGS = ("eval_prompt_data", "eval_max_response_len", "rollout_max_response_len", "rm_type")
+_LENGTH_CAPS = ("rollout_max_prompt_len", "rollout_max_response_len", "eval_max_response_len")
+_TASK_SETTINGS = ("eval_prompt_data", "rm_type", *_LENGTH_CAPS)
 # Giving one of a pair withdraws an earlier layer's other.
 _ALTERNATIVES = (("num_rollout", "num_epoch"), ("rm_type", "custom_rm_path"))
 # What to do this time, as opposed to what the run is.
@@ -18,7 +19,7 @@ _INVOCATION = ("save", "load", "overwrite", "save_hf", "checkpoint", "eval_only"
 
 
 def compose(file: Path | None, given: Layer) -> TrainConfig:
-    layers = [read_config(file), given] if file else [given]
+    layers = [read_config(home_expanded(file)), given] if file else [given]
     stated = _merged(layers)
     if resumed := _resumed_config(stated):
         layers.insert(0, read_config(resumed))
@@ -29,6 +30,7 @@ def compose(file: Path | None, given: Layer) -> TrainConfig:
     layers = [_without_superseded(layer, _merged(layers[index + 1 :])) for index, layer in enumerate(layers)]
     config = resolve(TrainConfig, *layers)
     defaults = get_algorithm(config.advantage_estimator, config.plugins).defaults
+    layers = [_without_filled_in(layer, config) for layer in layers]
     return resolve(TrainConfig, Layer(dict(defaults), f"the defaults of {config.advantage_estimator}"), *layers)
 
 
@@ -52,11 +54,11 @@ def _merged(layers: list[Layer]) -> dict[str, Any]:
 def _resumed_config(stated: dict[str, Any]) -> Path | None:
     if not stated.get("load"):
         return None
-    folder = Path(str(stated["load"]))
+    folder = home_expanded(str(stated["load"]))
     if (folder / "config.yaml").is_file():
         return folder / "config.yaml"
     # One command with --load DIR --save DIR both starts a run and resumes it, as job schedulers need.
-    if stated.get("save") and Path(str(stated["save"])).resolve() == folder.resolve():
+    if stated.get("save") and home_expanded(str(stated["save"])).resolve() == folder.resolve():
         return None
     reason = "it has no config.yaml" if folder.is_dir() else "there is no such folder"
     raise UsageError(f"load: {folder} is not a run folder: {reason}.")
@@ -64,9 +66,30 @@ def _resumed_config(stated: dict[str, Any]) -> Path | None:
 
 def _without_superseded(layer: Layer, later: dict[str, Any]) -> Layer:
     dropped = {one for pair in _ALTERNATIVES for one, other in (pair, pair[::-1]) if later.get(other)}
-    if _is_generated(layer.values.get("prompt_data")) and not _is_generated(later.get("prompt_data", "builtin:")):
-        dropped.update(_TASK_SETTINGS)
-    return Layer({key: value for key, value in layer.values.items() if key not in dropped}, layer.origin)
+    if _is_generated(task := layer.values.get("prompt_data")):
+        data, eval_sets = later.get("prompt_data", task), later.get("eval_prompt_data")
+        if not _is_generated(data):
+            dropped.update(_TASK_SETTINGS)
+        elif data != task:
+            dropped.add("eval_prompt_data")
+        if later.get("eval_only") and isinstance(eval_sets, dict) and not all(map(_is_generated, eval_sets.values())):
+            dropped.update(_LENGTH_CAPS)
+    return _without(layer, dropped)
+
+
+def _without_filled_in(layer: Layer, config: TrainConfig) -> Layer:
+    """A run's config.yaml spells out every default, which would hide those of another algorithm chosen later."""
+    earlier = layer.values.get("advantage_estimator")
+    if earlier == config.advantage_estimator or not layer.values.keys() >= {"advantage_estimator", *_INVOCATION}:
+        return layer
+    plugins = [*layer.values.get("plugins", ()), *config.plugins]
+    old, new = (get_algorithm(str(name), plugins).defaults for name in (earlier, config.advantage_estimator))
+    usual = {key: field.default for key, field in TrainConfig.model_fields.items() if key in new} | dict(old)
+    return _without(layer, {key for key, value in usual.items() if layer.values.get(key) == value})
+
+
+def _without(layer: Layer, keys: set[str]) -> Layer:
+    return Layer({key: value for key, value in layer.values.items() if key not in keys}, layer.origin)
 
 
 def _is_generated(prompt_data: object) -> bool:
@@ -78,5 +101,5 @@ def _absolute(name: str | None) -> str | None:
     if name is None:
         return None
     file, separator, function = name.partition(".py:")
-    path = Path(file + ".py" if separator else name).expanduser()
+    path = home_expanded(file + ".py" if separator else name)
     return f"{path.resolve()}{':' if separator else ''}{function}" if path.exists() else name

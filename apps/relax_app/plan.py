@@ -47,7 +47,8 @@ class Plan:
             "Evaluation": ", ".join(f"{name} ({len(rows)} prompts)" for name, rows in data.evals.items()) or "none",
         }
         if config.trains and data.train:
-            lines["Data"] = f"{len(data.train):,} prompts of up to {data.train.longest} tokens"
+            sources = ", ".join(source.path for source in config.sources())
+            lines["Data"] = f"{len(data.train):,} prompts of up to {data.train.longest} tokens, from {sources}"
             lines["Training"] = (
                 f"{config.advantage_estimator}, {self.steps} steps of {config.rollout_batch_size} prompts x "
                 f"{config.n_samples_per_prompt} samples of up to {config.rollout_max_response_len} new tokens, "

@@ -42,8 +42,8 @@ class Checkpoint:
         for part, fingerprint in identity.items():
             if fingerprint is not None and self.identity[part] != fingerprint:
                 raise InputError(
-                    f"{self.run} was trained with {_WHAT_CHANGED[part]}, so it cannot be continued. "
-                    "To train on from its weights, export them with --export-only and start a new run."
+                    f"{self.run} was trained with {_WHAT_CHANGED[part]}, so its checkpoints do not fit. "
+                    f"For a new run from its weights, first export them: --load {self.run} --export-only --save-hf OUT"
                 )
 
     def copy_into(self, folder: RunFolder) -> None:

@@ -1,6 +1,7 @@
 """Settings as a YAML 1.2 file."""
 
 import io
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,13 @@ from runkit.layers import Layer
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
+
+# What pasting brings along. It is hard to see, and the parser may stumble over it only lines later.
+_PASTED = {
+    r"^ *\t": "is indented with a tab; use spaces",
+    r"^ *\xa0|^[^#]*:\xa0": "has a no-break space; type a plain one",
+    r"^```": "is a Markdown fence; delete it",
+}
 
 
 class _Constructor(SafeConstructor):
@@ -66,12 +74,21 @@ def read_config(path: str | Path) -> Layer:
         return Layer({_normalise(key): value for key, value in values.items()}, str(path))
     except MarkedYAMLError as error:
         problem = ", ".join(part for part in (error.context, error.problem) if part)
-        raise UsageError(f"{path}, line {(error.problem_mark or error.context_mark).line + 1}: {problem}") from None
+        line = (error.problem_mark or error.context_mark).line + 1
+        raise UsageError(f"{path}, line {line}: {problem}{_likely_cause(text, line)}") from None
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UsageError(f"{path}, line {line}: {error.reason}") from None
     except (YAMLError, ValueError, TypeError, KeyError) as error:  # A value that does not fit its tag: `!!int x`.
         raise UsageError(f"{path}: cannot read a value: {error}") from None
+
+
+def _likely_cause(text: str, last_line: int) -> str:
+    for number, line in enumerate(text.split("\n")[:last_line], start=1):
+        for pattern, cause in _PASTED.items():
+            if re.search(pattern, line):
+                return f" (line {number} {cause})"
+    return ""
 
 
 def _read_text(path: Path) -> str:

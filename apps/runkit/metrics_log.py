@@ -47,16 +47,21 @@ class MetricsLog:
         self._tensorboard.flush()
 
     def rewind(self, step: int | None) -> None:
-        rows = [] if step is None else [row for row in read_metrics(self._folder) if row["step"] <= step]
+        self._rewrite([] if step is None else [row for row in read_metrics(self._folder) if row["step"] <= step])
+
+    def amend(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._rewrite([{**row, **metrics} if row["step"] == step else row for row in read_metrics(self._folder)])
+
+    def close(self) -> None:
+        self._tensorboard.close()
+
+    def _rewrite(self, rows: list[dict[str, Any]]) -> None:
         self._keep(rows)
         self._tensorboard.clear()
         began = time.time() - self._earlier_seconds
         for row in rows:
             self._tensorboard.add(row, began + row["seconds"])
         self._tensorboard.flush()
-
-    def close(self) -> None:
-        self._tensorboard.close()
 
     def _keep(self, rows: list[dict[str, Any]]) -> None:
         self._earlier_seconds = rows[-1]["seconds"] if rows else 0.0

@@ -42,16 +42,23 @@ class RunFolder:
         except Timeout:
             raise UsageError(f"{path} is in use by another run; wait for it to end or choose another --save") from None
 
+    @staticmethod
+    def check_available(path: str | Path, *, overwrite: bool = False) -> None:
+        """Refuse what `create` would, without writing anything."""
+        path = Path(path)
+        if not next(place for place in (path, *path.absolute().parents) if place.exists()).is_dir():
+            raise UsageError(f"{path} cannot be a folder, as a file is in the way; choose another --save")
+        if path.exists() and not overwrite:
+            _require_unused(path)
+
     @classmethod
     def create(cls, path: str | Path, *, overwrite: bool = False) -> Self:
         """Start a run. `overwrite` removes an earlier run's files, and no others."""
         path = Path(path)
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-        except (FileExistsError, NotADirectoryError):
-            raise UsageError(f"{path} cannot be a folder, as a file is in the way; choose another --save") from None
-        if not overwrite and not (path / _LOCK).exists():
-            _require_unused(path)  # Before locking too, so that a refusal leaves no lock file in a user's folder.
+        if not (path / _LOCK).exists():
+            # Before locking too, so that a refusal leaves no lock file in a user's folder.
+            cls.check_available(path, overwrite=overwrite)
+        path.mkdir(parents=True, exist_ok=True)
         with cls._locked(path) as folder:
             if not overwrite:
                 _require_unused(path)
@@ -84,6 +91,10 @@ class RunFolder:
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         """Append a row to `metrics.jsonl` and to TensorBoard."""
         self._metrics.append(step, metrics)
+
+    def amend(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Add figures to the row that `step` already has."""
+        self._metrics.amend(step, metrics)
 
     def write_samples(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         write_atomically(sample_file(self.path, step), to_lines(rows))

@@ -1,6 +1,7 @@
 """Ctrl-C and SIGTERM as a request that the training loop answers when it is safe to."""
 
 import logging
+import os
 import signal
 import threading
 from types import FrameType
@@ -10,9 +11,14 @@ logger = logging.getLogger(__name__)
 
 
 class StopSignal:
-    """The first signal sets `requested`; the second raises KeyboardInterrupt. Inert off the main thread."""
+    """The first signal sets `requested`; the second raises KeyboardInterrupt. Inert off the main thread.
 
-    def __init__(self) -> None:
+    With `owns_process` the second ends the process instead. An exception would wait for threads that are deep in
+    tensor code, and a run folder survives an end at any moment.
+    """
+
+    def __init__(self, *, owns_process: bool = False) -> None:
+        self._owns_process = owns_process
         self._received: int | None = None
         self._previous: dict[signal.Signals, Any] = {}
 
@@ -38,6 +44,12 @@ class StopSignal:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self.requested and self._owns_process:
+            try:
+                show_cursor = b"\x1b[?25h\n" if os.isatty(2) else b""  # The progress bar hides it.
+                os.write(2, show_cursor + b"interrupted: the run keeps its last checkpoint, if it has one\n")
+            finally:
+                os._exit(128 + number)
         if self.requested:
             raise KeyboardInterrupt
         self._received = number

@@ -49,3 +49,17 @@ def test_config_file_names_the_file_and_line(tmp_path, message):
 def test_config_file_missing_is_a_mistake(tmp_path):
     with pytest.raises(UsageError, match=r"gone\.yaml: No such file"):
         read_config(tmp_path / "gone.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a:\n\tb: 1\n", "line 2 is indented with a tab"),
+        ("a:\xa01\n\nb: 2\n", "line 1 has a no-break space"),
+        ("```yaml\na: 1\n```\n", "line 1 is a Markdown fence"),
+    ],
+)
+def test_config_file_names_what_pasting_brought_along(tmp_path, text, cause):
+    (tmp_path / "pasted.yaml").write_text(text, encoding="utf-8")
+    with pytest.raises(UsageError, match=cause):
+        read_config(tmp_path / "pasted.yaml")

@@ -1,0 +1,25 @@
+"""The text of docs/llm-settings.md. Running this module prints it."""
+
+import sys
+
+from relax_app.config import TrainConfig
+from runkit import config_reference
+
+REWRITE_COMMAND = "uv run python -m relax_app.settings_page > docs/llm-settings.md"
+
+_INTRODUCTION = f"""# LLM settings
+
+Every flag of `train-llm`. In a YAML file or a call to `train`, `--num-rollout` is `num_rollout`. Every true|false \
+flag `--x` also has `--no-x`. An algorithm may change a default: see [Running](running.md#settings).
+
+This page is generated from the schema, by `{REWRITE_COMMAND}`.
+
+"""
+
+
+def settings_page() -> str:
+    return _INTRODUCTION + config_reference(TrainConfig)
+
+
+if __name__ == "__main__":
+    sys.stdout.write(settings_page())

@@ -1,0 +1,74 @@
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from end_to_end.jobs import assert_refused, checkpoint_file, contents
+from runkit import Checkpoints
+
+
+def holds_step(folder, run, step):
+    exported = AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    return all(torch.equal(exported[name], saved) for name, saved in load_file(checkpoint_file(run, step)).items())
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt2"])
+def test_export_of_the_last_step_loads_in_transformers(job, tiny_model, family):
+    job.run(f"--hf-checkpoint {tiny_model(family)} --save run --save-hf out")
+    assert holds_step("out", "run", 2)
+    assert not holds_step(tiny_model(family), "run", 2)
+    assert AutoTokenizer.from_pretrained("out").chat_template
+
+
+def test_export_of_the_best_step_survives_pruning(job):
+    Path("peak.py").write_text(
+        "scores = iter([0, 1, 5, 2, 3])\n"
+        "async def reward(sample):\n"
+        "    return next(scores) if sample.source == 'heldout' else sample.trajectory_id\n"
+    )
+    job.run(
+        "--custom-rm-path peak.py:reward --eval-prompt-data heldout heldout.jsonl --eval-max-prompts 1 "
+        "--eval-interval 1 --num-rollout 4 --keep-checkpoints 1 --checkpoint best --save run --save-hf out"
+    )
+    assert Checkpoints("run").steps() == [2, 4]
+    assert holds_step("out", "run", 2)
+
+
+def test_export_of_a_step_works_during_and_after_the_run(job):
+    job.run("--num-rollout 3 --checkpoint 1 --save run --save-hf during")
+    job.load("run --export-only --checkpoint 1 --save-hf after")
+    assert holds_step("during", "run", 1)
+    assert holds_step("after", "run", 1)
+    assert "step 3" in job.load("run --export-only --save-hf later --dry-run").out
+    for flags in ("--export-only", "--num-rollout 4"):
+        assert_refused(job.command(f"--load run {flags} --checkpoint 2 --save-hf later"), "available: 1, 3")
+    assert Checkpoints("run").steps() == [1, 3]
+    assert not Path("later").exists()
+
+
+def test_export_replaces_only_that_of_the_run_being_continued(job):
+    job.run("--save run --save-hf out")
+    shutil.copytree("run", "other/run")
+    before = contents("out")
+    for flags in ("other/run", "run --save fork", "run --export-only"):
+        assert_refused(job.command(f"--load {flags} --num-rollout 3 --save-hf out"), "--overwrite")
+    assert contents("out") == before
+    job.load("run --num-rollout 3 --save-hf out")
+    assert holds_step("out", "run", 3)
+
+
+def test_export_with_overwrite_leaves_no_earlier_weights(job):
+    Path("out").mkdir()
+    for name in ("model-00001-of-00002.safetensors", "model.safetensors.index.json", "README.md"):
+        Path("out", name).write_text("{}")
+    job.run("--save run --save-hf out --overwrite")
+    assert [path.name for path in Path("out").glob("model*")] == ["model.safetensors"]
+    assert Path("out/README.md").exists()
+
+
+def test_export_never_replaces_the_base_model(job, tiny_model):
+    shutil.copytree(tiny_model(), "base")
+    assert_refused(job.attempt("--hf-checkpoint base --save-hf base --overwrite"), "save_hf", "Choose another")
