@@ -8,7 +8,7 @@ endif
 .PHONY: setup quickstart test lint format lock
 
 setup: $(UV)
-	$(UV) sync
+	$(UV) sync --compile-bytecode
 
 quickstart: setup
 	$(UV) run apps/train_llm.py
