@@ -1,0 +1,7 @@
+"""Replay buffers for many interleaved streams of experience, in numpy alone."""
+
+from gsp_buffers.labelled import LabelledBatch, LabelledSequenceBuffer
+from gsp_buffers.replay import Batch, ReplayBuffer
+from gsp_buffers.sequence import SequenceBuffer, Sequences
+
+__all__ = ["Batch", "LabelledBatch", "LabelledSequenceBuffer", "ReplayBuffer", "SequenceBuffer", "Sequences"]

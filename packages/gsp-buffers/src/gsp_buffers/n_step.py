@@ -1,0 +1,64 @@
+"""Turning single steps into n-step transitions, for many streams at once."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gsp_buffers.saved import Saved, State
+from gsp_buffers.steps import StepLayout
+
+
+class PendingSteps:
+    """Each stream's last `n` steps, held in a small circle of its own until their returns are known.
+
+    A step's age is the number of later steps that its stream has taken.
+    """
+
+    def __init__(self, layout: StepLayout, streams: int, n: int, gamma: float) -> None:
+        self._layout = layout
+        self._n = n
+        self._steps = np.zeros((streams * n, layout.width), np.float32)
+        self._newest = np.zeros(streams, np.int64)
+        self._waiting = np.zeros(streams, np.int64)
+        self._offsets = np.arange(n)
+        self._ages = self._offsets[::-1].copy()  # oldest first, so that rows leave in the order they came
+        self._discounts = gamma ** (self._offsets + 1)
+        # Row `age` weighs a step's own reward and the `age` that followed it.
+        self._reward_weights = np.tril(np.broadcast_to(gamma**self._offsets, (n, n)))
+
+    def push(
+        self, streams: NDArray[np.int64], rows: NDArray[np.float32], ended: NDArray[np.bool_]
+    ) -> NDArray[np.float32]:
+        """Take one step of each stream and return the transitions that are now complete."""
+        newest = (self._newest[streams] + 1) % self._n
+        self._steps[streams * self._n + newest] = rows
+        self._newest[streams] = newest
+        self._waiting[streams] += 1
+        return self._release(streams, ended)
+
+    def flush(self, streams: NDArray[np.int64]) -> NDArray[np.float32]:
+        return self._release(streams, np.ones(len(streams), np.bool_))
+
+    def _release(self, streams: NDArray[np.int64], ended: NDArray[np.bool_]) -> NDArray[np.float32]:
+        n, layout = self._n, self._layout
+        waiting = self._waiting[streams]
+        due = (self._ages < waiting[:, None]) & (ended[:, None] | (self._ages == n - 1))
+        self._waiting[streams] = np.where(ended, 0, np.minimum(waiting, n - 1))
+
+        which, column = due.nonzero()
+        stream, age = streams[which], self._ages[column]
+        newest = self._newest[stream]
+        span = (stream * n)[:, None] + ((newest - age)[:, None] + self._offsets) % n
+        rows = self._steps.take(span[:, 0], axis=0)
+        last = self._steps.take(stream * n + newest, axis=0)
+        rows[:, layout.reward] = (self._steps[span, layout.reward] * self._reward_weights[age]).sum(axis=1)
+        rows[:, layout.next_observation] = last[:, layout.next_observation]
+        rows[:, layout.discount] = np.where(last[:, layout.discount], self._discounts[age], 0.0)
+        return rows
+
+    def state(self) -> State:
+        return {"pending_steps": self._steps, "pending_newest": self._newest, "pending_count": self._waiting}
+
+    def restore(self, saved: Saved) -> None:
+        self._steps[:] = saved.array("pending_steps", self._steps.shape, np.float32)
+        self._newest[:] = saved.array("pending_newest", self._newest.shape, np.int64, 0, self._n - 1)
+        self._waiting[:] = saved.array("pending_count", self._waiting.shape, np.int64, 0, self._n - 1)

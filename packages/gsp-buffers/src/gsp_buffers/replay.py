@@ -1,0 +1,120 @@
+"""The circular buffer of transitions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from gsp_buffers import arguments
+from gsp_buffers.buffer import Buffer
+from gsp_buffers.n_step import PendingSteps
+from gsp_buffers.saved import Saved, State
+from gsp_buffers.steps import StepLayout
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """B transitions. The TD target is `reward + discount * value(next_observation)`."""
+
+    observation: NDArray[np.float32]  # [B, observation_size]
+    action: NDArray[Any]  # int64 [B], or float32 [B, action_size]
+    reward: NDArray[np.float32]  # [B], the discounted sum over the k <= n_step steps taken
+    next_observation: NDArray[np.float32]  # [B, observation_size], k steps later
+    discount: NDArray[np.float32]  # [B], gamma ** k, or 0 after termination
+    weight: NDArray[np.float32] | None  # [B], importance weights with a maximum of 1; None without priorities
+    index: NDArray[np.int64]  # [B], for update_priorities
+
+
+class ReplayBuffer(Buffer):
+    """The last `capacity` transitions, with n-step returns and, if `priority_exponent` is above 0, priorities.
+
+    A stream is one agent in one world. `action_size=None` means discrete actions.
+    """
+
+    _KIND = "ReplayBuffer"
+    _COUNTS = ("capacity", "observation_size", "action_size", "n_step", "streams")
+    _FRACTIONS = ("gamma", "priority_exponent")
+
+    def __init__(
+        self,
+        capacity: int,
+        observation_size: int,
+        action_size: int | None = None,
+        *,
+        gamma: float = 0.99,
+        n_step: int = 1,
+        streams: int = 1,
+        priority_exponent: float = 0.0,
+        seed: int | None = None,
+    ) -> None:
+        self._layout = StepLayout(observation_size, action_size)
+        self._gamma = arguments.fraction("gamma", gamma)
+        self._streams = arguments.positive("streams", streams)
+        n_step = arguments.positive("n_step", n_step)
+        settings = {
+            "capacity": arguments.positive("capacity", capacity),
+            "observation_size": self._layout.observation_size,
+            "action_size": self._layout.action_size,
+            "gamma": self._gamma,
+            "n_step": n_step,
+            "streams": self._streams,
+            "priority_exponent": arguments.fraction("priority_exponent", priority_exponent),
+        }
+        super().__init__(settings, self._layout.width, seed)
+        self._pending = PendingSteps(self._layout, self._streams, n_step, self._gamma) if n_step > 1 else None
+
+    def add(
+        self,
+        observation: ArrayLike,
+        action: ArrayLike,
+        reward: ArrayLike,
+        next_observation: ArrayLike,
+        terminated: ArrayLike,
+        truncated: ArrayLike,
+        streams: ArrayLike | None = None,
+    ) -> None:
+        """Add one step for each of `streams` (default: 0, 1, ...). Every argument is [rows, ...].
+
+        At an episode's end `next_observation` is its final observation, not the next episode's first.
+        With `n_step=1` steps are independent, so any number may be added without stream ids.
+        """
+        rows, ended = self._layout.pack(
+            observation, action, reward, next_observation, terminated, truncated, self._gamma
+        )
+        if self._pending is not None:
+            rows = self._pending.push(arguments.streams_of_rows(streams, len(rows), self._streams), rows, ended)
+        elif streams is not None:
+            arguments.streams_of_rows(streams, len(rows), self._streams)
+        self._store(rows)
+
+    def cut(self, streams: ArrayLike) -> None:
+        """Break these streams off, as if the last step added to each had been truncated."""
+        ids = arguments.stream_ids(streams, self._streams)
+        if self._pending is not None and len(ids):
+            self._store(self._pending.flush(ids))
+
+    def sample(self, batch_size: int, *, importance_exponent: float = 1.0) -> Batch:
+        """Draw with replacement. The arrays are the caller's own, and may be strided views of one new block."""
+        index, weight = self._sampler.draw(len(self), batch_size, importance_exponent)
+        rows, layout = self._ring.take(index), self._layout
+        return Batch(
+            observation=rows[:, layout.observation],
+            action=layout.actions(rows),
+            reward=rows[:, layout.reward],
+            next_observation=rows[:, layout.next_observation],
+            discount=rows[:, layout.discount],
+            weight=weight,
+            index=index,
+        )
+
+    def update_priorities(self, index: ArrayLike, errors: ArrayLike) -> None:
+        """Give a batch's rows priorities from their TD errors, before the next add. No effect without priorities."""
+        self._sampler.update(len(self), index, errors)
+
+    def _stream_state(self) -> State:
+        return {} if self._pending is None else self._pending.state()
+
+    def _restore_streams(self, saved: Saved) -> None:
+        if self._pending is not None:
+            self._pending.restore(saved)

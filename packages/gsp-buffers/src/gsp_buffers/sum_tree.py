@@ -1,0 +1,53 @@
+"""Drawing in proportion to weights that keep changing."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+# A level costs several numpy calls, so a wide, shallow tree beats a binary one.
+FANOUT = 16
+WIDEST_TOP = 2048
+
+
+class SumTree:
+    """A parent is always summed afresh from its children, never adjusted, so rounding errors cannot build up."""
+
+    def __init__(self, size: int) -> None:
+        self._levels: list[NDArray[np.float64]] = []
+        while size > WIDEST_TOP:
+            size = -(-size // FANOUT)
+            self._levels.append(np.zeros(size * FANOUT))
+        self._levels.append(np.zeros(size))
+
+    @property
+    def leaves(self) -> NDArray[np.float64]:
+        return self._levels[0]
+
+    @property
+    def total(self) -> float:
+        return float(self._levels[-1].sum())
+
+    def fill(self, run: slice, weights: float | NDArray[np.float64]) -> None:
+        self.leaves[run] = weights
+        for children, parents in zip(self._levels, self._levels[1:], strict=False):
+            run = slice(run.start // FANOUT, -(-run.stop // FANOUT))
+            parents[run] = children.reshape(-1, FANOUT)[run].sum(axis=1)
+
+    def update(self, index: NDArray[np.int64], weights: NDArray[np.float64]) -> None:
+        """A leaf named more than once gets the largest of its new weights."""
+        self.leaves[index] = 0
+        np.maximum.at(self.leaves, index, weights)
+        for children, parents in zip(self._levels, self._levels[1:], strict=False):
+            index = index // FANOUT
+            parents[index] = children.reshape(-1, FANOUT).take(index, axis=0).sum(axis=1)
+
+    def draw(self, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
+        # Each level gets its own random number, scaled by the very sums it is compared with. A remainder
+        # carried down from the level above could be rounded onto a leaf of weight zero.
+        chance = rng.random((len(self._levels), count))
+        running = self._levels[-1].cumsum()
+        index = running.searchsorted(chance[-1] * running[-1], side="right")
+        for depth in reversed(range(len(self._levels) - 1)):
+            running = self._levels[depth].reshape(-1, FANOUT).take(index, axis=0).cumsum(axis=1)
+            target = chance[depth] * running[:, -1]
+            index = index * FANOUT + (running > target[:, None]).argmax(axis=1)
+        return index
