@@ -48,7 +48,7 @@ class PendingSteps:
         stream, age = streams[which], self._ages[column]
         newest = self._newest[stream]
         span = (stream * n)[:, None] + ((newest - age)[:, None] + self._offsets) % n
-        rows = self._steps.take(span[:, 0], axis=0)
+        rows: NDArray[np.float32] = self._steps.take(span[:, 0], axis=0)
         last = self._steps.take(stream * n + newest, axis=0)
         rows[:, layout.reward] = (self._steps[span, layout.reward] * self._reward_weights[age]).sum(axis=1)
         rows[:, layout.next_observation] = last[:, layout.next_observation]

@@ -45,7 +45,7 @@ class SumTree:
         # carried down from the level above could be rounded onto a leaf of weight zero.
         chance = rng.random((len(self._levels), count))
         running = self._levels[-1].cumsum()
-        index = running.searchsorted(chance[-1] * running[-1], side="right")
+        index: NDArray[np.int64] = running.searchsorted(chance[-1] * running[-1], side="right")
         for depth in reversed(range(len(self._levels) - 1)):
             running = self._levels[depth].reshape(-1, FANOUT).take(index, axis=0).cumsum(axis=1)
             target = chance[depth] * running[:, -1]
