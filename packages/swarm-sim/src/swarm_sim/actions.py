@@ -1,0 +1,35 @@
+"""From a policy's actions to changes of wheel speed, in cm/s a tick."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from swarm_sim.config import TransportConfig
+
+DISCRETE_INCREMENT = 0.1
+
+
+class WheelActions:
+    def __init__(self, config: TransportConfig, worlds: int, continuous: bool) -> None:
+        self._shape = (worlds, config.num_robots, 2) if continuous else (worlds, config.num_robots)
+        self._continuous = continuous
+        self._bound = config.min_max_action
+        levels = np.linspace(-DISCRETE_INCREMENT, DISCRETE_INCREMENT, config.options_per_action)
+        self._table = np.array([(left, right) for left in levels for right in levels])
+
+    def increments(self, actions: ArrayLike) -> NDArray[np.float64]:
+        """[worlds, robots, 2], left then right."""
+        given = np.asarray(actions)
+        if given.shape != self._shape:
+            axes = "worlds, robots, wheels" if self._continuous else "worlds, robots"
+            raise ValueError(f"actions must have shape {self._shape} ({axes}), not {given.shape}")
+        if self._continuous:
+            if given.dtype.kind not in "fiu" or not np.isfinite(given).all():
+                raise ValueError("continuous actions must be finite numbers")
+            return np.ascontiguousarray(given, np.float64).clip(-self._bound, self._bound)
+        if given.dtype.kind not in "iu":
+            raise ValueError(f"discrete actions must be integers, not {given.dtype}")
+        if given.min() < 0 or given.max() >= len(self._table):
+            raise ValueError(
+                f"discrete actions must be from 0 to {len(self._table) - 1}, not {given.min()} to {given.max()}"
+            )
+        return self._table.take(given.astype(np.intp, copy=False), axis=0)

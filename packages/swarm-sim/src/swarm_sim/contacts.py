@@ -1,0 +1,73 @@
+"""Finds what the payload and its robots could touch within a tick."""
+
+import math
+
+from numba import njit
+
+from swarm_sim.arena import HALF_HEIGHT, HALF_WIDTH, OBSTACLE_RADIUS, ROBOT_RADIUS, TICK
+from swarm_sim.records import Floats, Record, Records
+
+# More than a tick's acceleration can add to the distance any part covers.
+SPARE_REACH = 0.02
+
+
+@njit(error_model="numpy")
+def is_clear(x: float, y: float, reach: float, obstacles: Floats, gate_walls: Floats) -> bool:
+    """True only if nothing fixed lies within `reach` of the point."""
+    clear = abs(x) + reach < HALF_WIDTH and abs(y) + reach < HALF_HEIGHT
+    for i in range(len(obstacles)):
+        clear &= (x - obstacles[i, 0]) ** 2 + (y - obstacles[i, 1]) ** 2 > (reach + OBSTACLE_RADIUS) ** 2
+    for i in range(len(gate_walls)):
+        dx, dy = from_rectangle(x, y, gate_walls, i)
+        clear &= dx * dx + dy * dy > reach * reach
+    return clear
+
+
+@njit(error_model="numpy")
+def from_rectangle(x: float, y: float, rectangles: Floats, i: int) -> tuple[float, float]:
+    """The vector to a point from the nearest point of rectangle i."""
+    return x - min(max(x, rectangles[i, 0]), rectangles[i, 2]), y - min(max(y, rectangles[i, 1]), rectangles[i, 3])
+
+
+@njit(error_model="numpy")
+def find_contacts(
+    rules: Record, world: Record, robots: Records, obstacles: Floats, gate_walls: Floats, contacts: Records
+) -> int:
+    """Fills `contacts` and returns how many there are. A contact acts only if its gap would close."""
+    margin = SPARE_REACH + TICK * (abs(world.vx) + abs(world.vy) + abs(world.spin) * rules.ring_radius)
+    if is_clear(world.x, world.y, rules.ring_radius + ROBOT_RADIUS + margin, obstacles, gate_walls):
+        return 0
+    count = 0
+    for part in range(len(robots) + 1):
+        if part == len(robots):
+            arm_x, arm_y, radius = 0.0, 0.0, rules.payload_radius
+        elif robots[part].alive:
+            arm_x, arm_y, radius = robots[part].arm_x, robots[part].arm_y, ROBOT_RADIUS
+        else:
+            continue
+        for surface in range(2 + len(obstacles) + len(gate_walls)):
+            nx, ny, distance = _surface(surface, world.x + arm_x, world.y + arm_y, obstacles, gate_walls)
+            if distance - radius < margin:
+                contact = contacts[count]
+                contact.nx, contact.ny = nx, ny
+                contact.normal_lever = arm_x * ny - arm_y * nx
+                contact.tangent_lever = arm_x * nx + arm_y * ny - radius
+                contact.closing = (distance - radius) / TICK
+                contact.friction = 0.0
+                count += 1
+    return count
+
+
+@njit(error_model="numpy")
+def _surface(index: int, x: float, y: float, obstacles: Floats, gate_walls: Floats) -> tuple[float, float, float]:
+    """The outward normal of a surface and a point's distance from it: two nearest walls, obstacles, then the gate."""
+    if index == 0:
+        return -math.copysign(1.0, x), 0.0, HALF_WIDTH - abs(x)
+    if index == 1:
+        return 0.0, -math.copysign(1.0, y), HALF_HEIGHT - abs(y)
+    if index - 2 < len(obstacles):
+        dx, dy, radius = x - obstacles[index - 2, 0], y - obstacles[index - 2, 1], OBSTACLE_RADIUS
+    else:
+        (dx, dy), radius = from_rectangle(x, y, gate_walls, index - 2 - len(obstacles)), 0.0
+    length = max(math.sqrt(dx * dx + dy * dy), 1e-12)
+    return dx / length, dy / length, length - radius

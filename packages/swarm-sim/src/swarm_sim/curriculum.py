@@ -1,0 +1,43 @@
+"""How the gate narrows as training goes on."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swarm_sim.config import TransportConfig
+
+WIDEST_GAP, NARROWING = 10.0, 0.5
+EPISODES_A_STAGE = 50
+WINDOW, SUCCESSES_NEEDED = 20, 16
+
+
+class GateCurriculum:
+    """Counts the episodes finished in all worlds."""
+
+    def __init__(self, config: TransportConfig) -> None:
+        self._kind = config.gate_curriculum
+        self._final_gap = config.gate_min
+        self._stage = 0
+        self._finished = 0
+        self._outcomes = np.zeros(WINDOW, np.int64)
+
+    @property
+    def gap(self) -> float:
+        return max(self._final_gap, WIDEST_GAP - NARROWING * self._stage) if self._kind else self._final_gap
+
+    def record(self, success: bool) -> None:
+        self._outcomes[self._finished % WINDOW] = success
+        self._finished += 1
+        if self._stage_is_over():
+            self._stage += 1
+            self._finished = 0
+
+    def _stage_is_over(self) -> bool:
+        if self._kind == 2:
+            return self._finished >= WINDOW and int(self._outcomes.sum()) >= SUCCESSES_NEEDED
+        return self._kind == 1 and self._finished == EPISODES_A_STAGE
+
+    def state(self) -> NDArray[np.int64]:
+        return np.array([self._stage, self._finished, *self._outcomes], np.int64)
+
+    def restore(self, state: NDArray[np.int64]) -> None:
+        self._stage, self._finished, self._outcomes = int(state[0]), int(state[1]), state[2:].copy()

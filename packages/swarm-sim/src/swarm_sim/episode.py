@@ -1,0 +1,67 @@
+"""The random part of an episode: its start, obstacles, gate and failures."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from swarm_sim.arena import GATE_THICKNESS, HALF_HEIGHT, OBSTACLE_RADIUS, SMALLEST_RING, ring_radius, swarm_radius
+from swarm_sim.config import TransportConfig
+
+START_X, START_Y = (-9.1, -5.9), 4.1
+HAZARD_X, OBSTACLE_Y = (-5.0, 0.0), 4.5
+FAILURE_TICKS = 1000
+NEVER = 2**62
+
+Point = tuple[float, float]
+Rectangle = tuple[float, float, float, float]
+
+
+@dataclass(frozen=True)
+class Episode:
+    start: Point
+    yaw: float
+    obstacles: list[Point]
+    gate_walls: list[Rectangle]
+    fail_ticks: list[int]
+
+
+def draw_episode(config: TransportConfig, random: np.random.Generator, gap: float) -> Episode:
+    """The gap takes no part in the draws, so a curriculum changes nothing but the gate's walls."""
+    growth = ring_radius(config.num_robots) - SMALLEST_RING
+    reach = swarm_radius(config.num_robots)
+    start = (random.uniform(START_X[0] + growth, START_X[1]), random.uniform(growth - START_Y, START_Y - growth))
+    return Episode(
+        start=start,
+        yaw=random.uniform(-math.pi, math.pi),
+        obstacles=_draw_obstacles(random, config.num_obstacles, start, reach),
+        gate_walls=_draw_gate(random, gap, start[0] + reach) if config.use_gate else [],
+        fail_ticks=_draw_failures(random, config),
+    )
+
+
+def _draw_obstacles(random: np.random.Generator, count: int, start: Point, reach: float) -> list[Point]:
+    placed: list[Point] = []
+    while len(placed) < count:
+        centre = (random.uniform(*HAZARD_X), random.uniform(-OBSTACLE_Y, OBSTACLE_Y))
+        apart = all(math.dist(centre, other) > 2 * OBSTACLE_RADIUS for other in placed)
+        if apart and math.dist(centre, start) > reach + OBSTACLE_RADIUS:
+            placed.append(centre)
+    return placed
+
+
+def _draw_gate(random: np.random.Generator, gap: float, swarm_front: float) -> list[Rectangle]:
+    x = random.uniform(max(HAZARD_X[0], swarm_front + GATE_THICKNESS / 2), HAZARD_X[1])
+    half_gap = min(gap / 2, HALF_HEIGHT)
+    y = random.uniform(-1, 1) * (HALF_HEIGHT - half_gap)
+    x0, x1 = x - GATE_THICKNESS / 2, x + GATE_THICKNESS / 2
+    return [(x0, -HALF_HEIGHT, x1, y - half_gap), (x0, y + half_gap, x1, HALF_HEIGHT)]
+
+
+def _draw_failures(random: np.random.Generator, config: TransportConfig) -> list[int]:
+    ticks = [NEVER] * config.num_robots
+    if config.max_num_robot_failures:
+        for robot in random.permutation(config.num_robots)[: config.max_num_robot_failures]:
+            if random.random() < config.chance_failure:
+                ticks[robot] = int(random.integers(FAILURE_TICKS))
+    return ticks

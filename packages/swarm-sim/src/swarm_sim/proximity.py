@@ -1,0 +1,95 @@
+"""A robot's ring of proximity sensors."""
+
+import math
+
+import numpy as np
+from numba import njit
+
+from swarm_sim.arena import HALF_HEIGHT, HALF_WIDTH, OBSTACLE_RADIUS, RAY_RANGE, RAYS, ROBOT_RADIUS
+from swarm_sim.contacts import from_rectangle
+from swarm_sim.records import Floats, Record, Records
+
+# Rays are cast from the robot's centre, and its radius is taken off afterwards.
+SIGHT = ROBOT_RADIUS + RAY_RANGE
+RAY_COS = np.cos((np.arange(RAYS) + 0.5) * math.tau / RAYS)
+RAY_SIN = np.sin((np.arange(RAYS) + 0.5) * math.tau / RAYS)
+READING_SCALE, READING_OFFSET = 0.0100527, 0.000163
+
+
+@njit(error_model="numpy")
+def sense(
+    rules: Record, robots: Records, index: int, obstacles: Floats, gate_walls: Floats, readings: Floats
+) -> float:
+    """Writes one robot's masked readings and returns their sum."""
+    robot = robots[index]
+    ranges = readings
+    for k in range(RAYS):
+        ranges[k] = math.inf
+
+    if HALF_WIDTH - abs(robot.x) <= SIGHT:
+        _cast_at_wall(robot, math.copysign(1.0, robot.x), 0.0, HALF_WIDTH - abs(robot.x), ranges)
+    if HALF_HEIGHT - abs(robot.y) <= SIGHT:
+        _cast_at_wall(robot, 0.0, math.copysign(1.0, robot.y), HALF_HEIGHT - abs(robot.y), ranges)
+    for i in range(len(obstacles)):
+        _cast_at_disc(robot, obstacles[i, 0] - robot.x, obstacles[i, 1] - robot.y, OBSTACLE_RADIUS, ranges)
+    for i in range(len(gate_walls)):
+        _cast_at_rectangle(robot, gate_walls, i, ranges)
+    if rules.sees_payload:
+        _cast_at_disc(robot, -robot.arm_x, -robot.arm_y, rules.payload_radius, ranges)
+    for hops in range(-rules.seen_neighbours, rules.seen_neighbours + 1):
+        if hops:
+            other = robots[(index + hops) % len(robots)]
+            if other.alive:
+                _cast_at_disc(robot, other.x - robot.x, other.y - robot.y, ROBOT_RADIUS, ranges)
+
+    inward_x, inward_y = in_frame(robot, -robot.arm_x / rules.ring_radius, -robot.arm_y / rules.ring_radius)
+    total = 0.0
+    for k in range(RAYS):
+        reading = 0.0
+        if ranges[k] <= SIGHT and RAY_COS[k] * inward_x + RAY_SIN[k] * inward_y <= rules.mask_cos:
+            reading = READING_SCALE / max(ranges[k] - ROBOT_RADIUS + READING_OFFSET, READING_SCALE)
+            total += reading
+        readings[k] = reading
+    return total
+
+
+@njit(error_model="numpy")
+def in_frame(robot: Record, x: float, y: float) -> tuple[float, float]:
+    """A vector as the robot sees it: ahead, and to the left."""
+    return x * robot.cos + y * robot.sin, y * robot.cos - x * robot.sin
+
+
+@njit(error_model="numpy")
+def _cast_at_wall(robot: Record, towards_x: float, towards_y: float, distance: float, ranges: Floats) -> None:
+    x, y = in_frame(robot, towards_x, towards_y)
+    for k in range(RAYS):
+        approach = RAY_COS[k] * x + RAY_SIN[k] * y
+        ranges[k] = min(ranges[k], distance / approach if approach > 0 else math.inf)
+
+
+@njit(error_model="numpy")
+def _cast_at_disc(robot: Record, dx: float, dy: float, radius: float, ranges: Floats) -> None:
+    squared = dx * dx + dy * dy
+    if squared > (SIGHT + radius) ** 2:
+        return
+    x, y = in_frame(robot, dx, dy)
+    tangent = math.sqrt(max(squared - radius * radius, 0.0))
+    for k in range(RAYS):
+        along = RAY_COS[k] * x + RAY_SIN[k] * y
+        if along > tangent:
+            ranges[k] = min(ranges[k], along - math.sqrt(along * along - tangent * tangent))
+
+
+@njit(error_model="numpy")
+def _cast_at_rectangle(robot: Record, rectangles: Floats, i: int, ranges: Floats) -> None:
+    dx, dy = from_rectangle(robot.x, robot.y, rectangles, i)
+    if dx * dx + dy * dy > SIGHT * SIGHT:
+        return
+    for k in range(RAYS):
+        per_x = 1 / (RAY_COS[k] * robot.cos - RAY_SIN[k] * robot.sin)
+        per_y = 1 / (RAY_COS[k] * robot.sin + RAY_SIN[k] * robot.cos)
+        x0, x1 = (rectangles[i, 0] - robot.x) * per_x, (rectangles[i, 2] - robot.x) * per_x
+        y0, y1 = (rectangles[i, 1] - robot.y) * per_y, (rectangles[i, 3] - robot.y) * per_y
+        enters, leaves = max(min(x0, x1), min(y0, y1)), min(max(x0, x1), max(y0, y1))
+        if 0 <= enters <= leaves:
+            ranges[k] = min(ranges[k], enters)

@@ -1,0 +1,51 @@
+"""The simulator's memory, as records that compiled code reads by field name."""
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swarm_sim.arena import RAY_RANGE, ROBOT_RADIUS, payload_radius, ring_radius
+from swarm_sim.config import TransportConfig
+
+# Numba gives records attributes, which numpy's types cannot describe.
+Record: TypeAlias = Any
+Records: TypeAlias = NDArray[Any]
+Floats: TypeAlias = NDArray[np.float64]
+
+# What a call does with a world.
+SKIP, OBSERVE, STEP = range(3)
+
+
+def _record(floats: str, integers: str = "") -> np.dtype[np.void]:
+    return np.dtype([(name, "f8") for name in floats.split()] + [(name, "i8") for name in integers.split()])
+
+
+# The payload's pose and velocity, and the episode's progress.
+WORLD = _record("x y yaw vx vy spin start_x start_y", "tick episode ended")
+# A slot is the robot's place on the ring at zero yaw; an arm is that place turned with the payload.
+ROBOT = _record("heading left right x y cos sin slot_x slot_y arm_x arm_y", "alive fail_tick")
+# The levers turn a spin into speed along the normal and the tangent. `closing` is the speed that just closes the gap.
+CONTACT = _record("nx ny normal_lever tangent_lever closing friction")
+RULES = _record("payload_radius ring_radius mask_cos", "sees_payload seen_neighbours max_ticks action_repeat")
+
+
+def rules_of(config: TransportConfig) -> Records:
+    robots, mask = config.num_robots, math.radians(config.prox_filter_angle_deg)
+    ring, payload = ring_radius(robots), payload_radius(robots)
+
+    # The ring is rigid, so whatever lies wholly inside the mask or out of range does so for ever.
+    def can_see(hops: int) -> bool:
+        half_angle = math.pi * hops / robots
+        distance = 2 * ring * math.sin(half_angle)
+        outer_edge = math.pi / 2 - half_angle + math.asin(ROBOT_RADIUS / distance)
+        return outer_edge >= mask and distance - 2 * ROBOT_RADIUS <= RAY_RANGE
+
+    rules = np.zeros(1, RULES)
+    rules["payload_radius"], rules["ring_radius"] = payload, ring
+    rules["mask_cos"] = math.cos(mask) if mask else math.inf
+    rules["sees_payload"] = math.asin(payload / ring) >= mask
+    rules["seen_neighbours"] = sum(can_see(hops) for hops in range(1, robots // 2 + 1))
+    rules["max_ticks"], rules["action_repeat"] = config.max_ticks, config.action_repeat
+    return rules

@@ -1,0 +1,176 @@
+"""The compiled step: wheels, motion, reward and observation for every world."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from swarm_sim.arena import AXLE, GOAL_RADIUS, GOAL_X, GOAL_Y, MAX_WHEEL_CM, RAYS, TICK
+from swarm_sim.contacts import find_contacts, is_clear
+from swarm_sim.dynamics import next_velocity
+from swarm_sim.proximity import SIGHT, in_frame, sense
+from swarm_sim.records import CONTACT, SKIP, STEP, Floats, Record, Records
+from swarm_sim.tick import (
+    FIRST_RAY,
+    GOAL_BEARING,
+    GOAL_DISTANCE,
+    LEFT_WHEEL,
+    PAYLOAD_BEARING,
+    PAYLOAD_DISTANCE,
+    PAYLOAD_TO_GOAL,
+    RIGHT_WHEEL,
+    Tick,
+)
+
+TICK_COST = 2.0
+STANDSTILL = 1e-4
+
+
+@njit(error_model="numpy")
+def _wrap(angle: float) -> float:
+    return angle if -math.pi < angle <= math.pi else math.pi - (math.pi - angle) % math.tau
+
+
+@njit(error_model="numpy")
+def _length(x: float, y: float) -> float:
+    return math.sqrt(x * x + y * y)
+
+
+@njit(error_model="numpy")
+def _bearing(robot: Record, x: float, y: float) -> np.float32:
+    ahead, left = in_frame(robot, x, y)
+    degrees = np.float32(math.degrees(math.atan2(left, ahead)))
+    return np.float32(180) if degrees == -180 else degrees
+
+
+@njit(error_model="numpy")
+def _drive(world: Record, robots: Records, increments: Floats) -> None:
+    for i in range(len(robots)):
+        robot = robots[i]
+        if world.tick >= robot.fail_tick:
+            robot.alive, robot.left, robot.right = 0, 0.0, 0.0
+        if robot.alive:
+            robot.left = min(max(robot.left + increments[i, 0], -MAX_WHEEL_CM), MAX_WHEEL_CM)
+            robot.right = min(max(robot.right + increments[i, 1], -MAX_WHEEL_CM), MAX_WHEEL_CM)
+            if robot.left != robot.right:
+                _face(robot, robot.heading + (robot.right - robot.left) * (0.01 * TICK / AXLE))
+
+
+@njit(error_model="numpy")
+def _face(robot: Record, heading: float) -> None:
+    heading = _wrap(heading)
+    robot.heading, robot.cos, robot.sin = heading, math.cos(heading), math.sin(heading)
+
+
+@njit(error_model="numpy")
+def _carry(world: Record, robots: Records) -> None:
+    """Puts the gripping robots where the payload's pose says they are."""
+    cos, sin = math.cos(world.yaw), math.sin(world.yaw)
+    for i in range(len(robots)):
+        robot = robots[i]
+        if robot.alive:
+            robot.arm_x, robot.arm_y = robot.slot_x * cos - robot.slot_y * sin, robot.slot_x * sin + robot.slot_y * cos
+            robot.x, robot.y = world.x + robot.arm_x, world.y + robot.arm_y
+
+
+@njit(error_model="numpy")
+def _move(world: Record) -> float:
+    """Moves the payload and returns the reward that all robots share."""
+    dx, dy = world.vx * TICK, world.vy * TICK
+    world.x, world.y, world.yaw = world.x + dx, world.y + dy, _wrap(world.yaw + world.spin * TICK)
+    moved, goal_x, goal_y = _length(dx, dy), GOAL_X - world.x, GOAL_Y - world.y
+    progress: float = (dx * goal_x + dy * goal_y) / (moved * _length(goal_x, goal_y)) if moved >= STANDSTILL else 0.0
+    return progress - TICK_COST
+
+
+@njit(error_model="numpy")
+def _report(world: Record, robots: Records, readings: Floats, out: Tick, w: int) -> None:
+    out.payload[w, 0], out.payload[w, 1], out.payload[w, 2] = world.x, world.y, world.yaw
+    payload_to_goal = _length(GOAL_X - world.x, GOAL_Y - world.y)
+    observation, states = out.observation, out.robot_states
+    for i in range(len(robots)):
+        robot = robots[i]
+        observation[w, i, GOAL_DISTANCE] = _length(GOAL_X - robot.x, GOAL_Y - robot.y)
+        observation[w, i, GOAL_BEARING] = _bearing(robot, GOAL_X - robot.x, GOAL_Y - robot.y)
+        observation[w, i, LEFT_WHEEL], observation[w, i, RIGHT_WHEEL] = robot.left, robot.right
+        observation[w, i, PAYLOAD_DISTANCE] = _length(world.x - robot.x, world.y - robot.y)
+        observation[w, i, PAYLOAD_BEARING] = _bearing(robot, world.x - robot.x, world.y - robot.y)
+        observation[w, i, PAYLOAD_TO_GOAL] = payload_to_goal
+        states[w, i, 0], states[w, i, 1] = robot.x, robot.y
+        if robot.alive:
+            out.alive[w, i] = True
+            states[w, i, 2], states[w, i, 3] = world.vx - world.spin * robot.arm_y, world.vy + world.spin * robot.arm_x
+            for k in range(RAYS):
+                observation[w, i, FIRST_RAY + k] = readings[i, k]
+
+
+def _compile(sources: str) -> Callable[..., None]:
+    @njit(cache=True, error_model="numpy")
+    def advance(
+        all_rules: Records,
+        worlds: Records,
+        all_robots: Records,
+        all_obstacles: Floats,
+        all_gate_walls: Floats,
+        modes: NDArray[np.int8],
+        increments: Floats,
+        out: Tick,
+    ) -> None:
+        """Steps or only observes each world, as `modes` says, into a Tick of zeros."""
+        # Numba's cache watches only this file and this closure, so the closure holds a digest of the other files.
+        _ = sources
+        rules, count = all_rules[0], all_robots.shape[1]
+        contacts = np.empty((count + 1) * (2 + all_obstacles.shape[1] + all_gate_walls.shape[1]), CONTACT)
+        readings = np.empty((count, RAYS))
+        sees_swarm = rules.sees_payload or rules.seen_neighbours
+        for w in range(len(worlds)):
+            if modes[w] == SKIP:
+                continue
+            world, robots, obstacles, gate_walls = worlds[w], all_robots[w], all_obstacles[w], all_gate_walls[w]
+            if modes[w] == STEP:
+                for tick in range(rules.action_repeat):
+                    _drive(world, robots, increments[w])
+                    touching = find_contacts(rules, world, robots, obstacles, gate_walls, contacts)
+                    world.vx, world.vy, world.spin = next_velocity(rules, world, robots, contacts, touching)
+                    shared = _move(world)
+                    _carry(world, robots)
+                    world.tick += 1
+                    arrived = (GOAL_X - world.x) ** 2 + (GOAL_Y - world.y) ** 2 < GOAL_RADIUS**2
+                    world.ended = arrived or world.tick >= rules.max_ticks
+
+                    out.terminated[w], out.truncated[w] = arrived, world.ended and not arrived
+                    out.ticks[w], out.last_turn[w] = tick + 1, world.spin * TICK
+                    if tick == 0:
+                        out.first_turn[w] = world.spin * TICK
+                    blind = not sees_swarm and is_clear(
+                        world.x, world.y, rules.ring_radius + SIGHT, obstacles, gate_walls
+                    )
+                    for i in range(count):
+                        if robots[i].alive:
+                            penalty = 0.0 if blind else sense(rules, robots, i, obstacles, gate_walls, readings[i])
+                            out.reward[w, i] += (0.0 if world.ended else shared) - penalty
+                    if world.ended:
+                        break
+                if blind:
+                    readings.fill(0.0)
+            else:
+                _carry(world, robots)
+                for i in range(count):
+                    _face(robots[i], robots[i].heading)
+                    sense(rules, robots, i, obstacles, gate_walls, readings[i])
+            _report(world, robots, readings, out, w)
+
+    return advance
+
+
+def _digest() -> str:
+    return hashlib.sha256(
+        b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    ).hexdigest()
+
+
+advance = _compile(_digest())

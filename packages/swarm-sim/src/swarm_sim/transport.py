@@ -1,0 +1,219 @@
+"""Many worlds of the transport task, stepped together."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from swarm_sim.actions import WheelActions
+from swarm_sim.arena import MAX_WHEEL_CM, payload_radius, ring_radius
+from swarm_sim.config import TransportConfig
+from swarm_sim.curriculum import GateCurriculum
+from swarm_sim.episode import NEVER, draw_episode
+from swarm_sim.layout import Layout
+from swarm_sim.records import OBSERVE, ROBOT, SKIP, STEP, WORLD, Floats, rules_of
+from swarm_sim.tick import OBSERVATION_SIZE, Tick
+
+STATE_VERSION = 1
+
+
+class Transport:
+    """Robots that grip one payload and must bring it to the goal, in `worlds` independent arenas."""
+
+    def __init__(self, config: TransportConfig, worlds: int, *, continuous: bool = False) -> None:
+        if worlds < 1:
+            raise ValueError(f"worlds must be at least 1, not {worlds}")
+        self.config = config
+        self.continuous = continuous
+        self.worlds = worlds
+        self.robots = config.num_robots
+        self.observation_size = OBSERVATION_SIZE
+        self.action_count = config.options_per_action**2
+
+        self._actions = WheelActions(config, worlds, continuous)
+        self._rules = rules_of(config)
+        self._curriculum = GateCurriculum(config)
+        self._seed: int | None = None
+        self._held_out = False
+        self._world = np.zeros(worlds, WORLD)
+        self._robot = np.zeros((worlds, self.robots), ROBOT)
+        self._obstacles = np.zeros((worlds, config.num_obstacles, 2))
+        self._gate_walls = np.zeros((worlds, 2 * config.use_gate, 4))
+        self._slots = np.arange(self.robots) * math.tau / self.robots
+        self._robot["slot_x"] = ring_radius(self.robots) * np.cos(self._slots)
+        self._robot["slot_y"] = ring_radius(self.robots) * np.sin(self._slots)
+
+    def reset(self, seed: int, *, held_out: bool = False) -> Tick:
+        """Starts every world, and the curriculum, afresh. Held-out episodes come from a stream of their own."""
+        if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
+            raise ValueError(f"seed must be an integer from 0 to 2**64 - 1, not {seed!r}")
+        self._seed, self._held_out = int(seed), bool(held_out)
+        self._curriculum = GateCurriculum(self.config)
+        for world in range(self.worlds):
+            self._begin(world, episode=0)
+        return self._observe()
+
+    def step(self, actions: ArrayLike, *, active: ArrayLike | None = None) -> Tick:
+        """Applies integers [W, R], or wheel increments [W, R, 2] if continuous, on each of `action_repeat` ticks.
+
+        A world whose episode ended on the last step ignores its action and begins the next. Worlds that are false in
+        `active` [W] are left as they are, and their rows of the result mean nothing.
+        """
+        self._require_reset()
+        increments = self._actions.increments(actions)
+        modes = np.full(self.worlds, STEP, np.int8)
+        if active is not None:
+            mask = np.asarray(active)
+            if mask.shape != (self.worlds,) or mask.dtype != np.bool_:
+                raise ValueError(f"active must be {self.worlds} booleans, not {mask.dtype} of shape {mask.shape}")
+            modes[~mask] = SKIP
+        for world in (self._world["ended"] * modes).nonzero()[0].tolist():
+            self._begin(world, int(self._world["episode"][world]) + 1)
+            modes[world] = OBSERVE
+        tick = self._advance(modes, increments)
+        if self.config.gate_curriculum and not self._held_out:
+            for success in tick.terminated[tick.terminated | tick.truncated]:
+                self._curriculum.record(success)
+        return tick
+
+    @property
+    def gate_gap(self) -> float:
+        """The gap, in metres, of the episodes that begin now."""
+        return self.config.gate_min if self._held_out else self._curriculum.gap
+
+    @property
+    def headings(self) -> Floats:
+        """[W, R], where each robot's base points, in radians."""
+        return np.array(self._robot["heading"], np.float64)
+
+    def layout(self, world: int) -> Layout:
+        """The scene of the world's latest episode."""
+        self._require_world(world)
+        return Layout(
+            start=(float(self._world["start_x"][world]), float(self._world["start_y"][world])),
+            obstacles=self._obstacles[world].copy(),
+            gate_walls=self._gate_walls[world].copy(),
+            payload_radius=payload_radius(self.robots),
+            ring_radius=ring_radius(self.robots),
+        )
+
+    def place(
+        self,
+        world: int,
+        *,
+        payload: ArrayLike | None = None,
+        headings: ArrayLike | None = None,
+        wheels: ArrayLike | None = None,
+        obstacles: ArrayLike | None = None,
+        gate_walls: ArrayLike | None = None,
+        fail_ticks: ArrayLike | None = None,
+    ) -> Tick:
+        """Changes the named parts of a running episode by hand, and observes all worlds. Overlaps are not checked.
+
+        `payload` is x, y and yaw, at rest; robot i grips it at yaw + 2 pi i / R. `headings` [R] are radians, `wheels`
+        [R, 2] are cm/s, and `obstacles` and `gate_walls` are as in `Layout`. Robot i fails once `fail_ticks[i]` ticks
+        of the episode have passed, or never if that is negative.
+        """
+        self._require_world(world)
+        row, robots = self._world[world], self._robot[world]
+        if row["ended"]:
+            raise ValueError(f"world {world} has ended its episode: step or reset before placing a scene")
+        pose = _checked("payload", payload, np.array([row["x"], row["y"], row["yaw"]]))
+        facing = _checked("headings", headings, robots["heading"])
+        speeds = _checked("wheels", wheels, np.stack([robots["left"], robots["right"]], axis=1))
+        centres = _checked("obstacles", obstacles, self._obstacles[world])
+        walls = _checked("gate_walls", gate_walls, self._gate_walls[world])
+        failures = _checked("fail_ticks", fail_ticks, robots["fail_tick"])
+        if np.abs(speeds).max() > MAX_WHEEL_CM:
+            raise ValueError(f"wheels must be from {-MAX_WHEEL_CM} to {MAX_WHEEL_CM} cm/s")
+
+        if payload is not None:
+            self._rest(world, pose[0], pose[1], math.remainder(pose[2], math.tau))
+        robots["heading"], robots["left"], robots["right"] = facing, speeds[:, 0], speeds[:, 1]
+        robots["fail_tick"] = np.where(failures < 0, NEVER, np.minimum(failures, NEVER))
+        self._obstacles[world], self._gate_walls[world] = centres, walls
+        return self._observe()
+
+    def state(self) -> dict[str, NDArray[Any]]:
+        """Copies of everything that `restore` needs to continue bit for bit."""
+        self._require_reset()
+        return self._snapshot()
+
+    def restore(self, state: Mapping[str, NDArray[Any]]) -> None:
+        """Continues from the `state()` of a simulator with the same config and number of worlds."""
+        if "version" in state and (version := int(np.max(state["version"]))) > STATE_VERSION:
+            raise ValueError(f"the simulator's state has version {version}, and this release reads {STATE_VERSION}")
+        for name, own in self._snapshot().items():
+            if name not in state:
+                raise ValueError(f"the simulator's state lacks {name!r}")
+            if (state[name].shape, state[name].dtype) != (own.shape, own.dtype):
+                raise ValueError(
+                    f"the simulator's state has {name!r} as {state[name].dtype} of shape {state[name].shape}, not "
+                    f"{own.dtype} of shape {own.shape}: it needs the same worlds, robots, obstacles and gate"
+                )
+        self._seed, self._held_out = int(state["seed"][0]), bool(state["held_out"][0])
+        self._curriculum.restore(state["curriculum"])
+        for name, array in self._arrays().items():
+            array[...] = state[name]
+
+    def _arrays(self) -> dict[str, NDArray[Any]]:
+        return {
+            **{f"world.{name}": self._world[name] for name in WORLD.names or ()},
+            **{f"robot.{name}": self._robot[name] for name in ROBOT.names or ()},
+            "obstacles": self._obstacles,
+            "gate_walls": self._gate_walls,
+        }
+
+    def _snapshot(self) -> dict[str, NDArray[Any]]:
+        return {
+            "version": np.array([STATE_VERSION], np.int64),
+            "seed": np.array([self._seed or 0], np.uint64),
+            "held_out": np.array([self._held_out], np.int64),
+            "curriculum": self._curriculum.state(),
+            **{name: array.copy() for name, array in self._arrays().items()},
+        }
+
+    def _begin(self, world: int, episode: int) -> None:
+        stream = np.random.SeedSequence(self._seed, spawn_key=(self._held_out, world, episode))
+        drawn = draw_episode(self.config, np.random.default_rng(stream), self.gate_gap)
+        self._rest(world, *drawn.start, drawn.yaw)
+        row, robots = self._world[world], self._robot[world]
+        row["tick"], row["episode"], row["ended"] = 0, episode, False
+        robots["heading"] = self._slots + (drawn.yaw + math.pi)
+        robots["left"], robots["right"], robots["alive"], robots["fail_tick"] = 0, 0, True, drawn.fail_ticks
+        self._obstacles[world].flat, self._gate_walls[world].flat = drawn.obstacles, drawn.gate_walls
+
+    def _rest(self, world: int, x: float, y: float, yaw: float) -> None:
+        row = self._world[world]
+        row["x"], row["y"], row["yaw"], row["start_x"], row["start_y"] = x, y, yaw, x, y
+        row["vx"] = row["vy"] = row["spin"] = 0
+
+    def _observe(self) -> Tick:
+        return self._advance(np.full(self.worlds, OBSERVE, np.int8), np.zeros((self.worlds, self.robots, 2)))
+
+    def _advance(self, modes: NDArray[np.int8], increments: Floats) -> Tick:
+        from swarm_sim.stepping import advance  # Numba is slow to import.
+
+        tick = Tick.zeros(self.worlds, self.robots)
+        advance(self._rules, self._world, self._robot, self._obstacles, self._gate_walls, modes, increments, tick)
+        return tick
+
+    def _require_reset(self) -> None:
+        if self._seed is None:
+            raise RuntimeError("call reset or restore first")
+
+    def _require_world(self, world: int) -> None:
+        self._require_reset()
+        if not 0 <= world < self.worlds:
+            raise ValueError(f"world must be from 0 to {self.worlds - 1}, not {world}")
+
+
+def _checked(name: str, given: ArrayLike | None, current: NDArray[Any]) -> NDArray[Any]:
+    if given is None:
+        return current
+    values = np.asarray(given, np.float64)
+    if values.shape != current.shape or not np.isfinite(values).all():
+        raise ValueError(f"{name} must be finite numbers of shape {current.shape}, not {given!r}")
+    return values
