@@ -13,7 +13,7 @@ def priorities(buffer):
 def test_sampler_frequencies_and_weights_follow_the_formula(numbered, capacity):
     buffer = ReplayBuffer(capacity, 1, priority_exponent=0.6, seed=0)
     buffer.add(**numbered(capacity))
-    loud = [0, 1, 15, 16, 300, capacity // 2, capacity - 1]
+    loud = [0, 1, 7, 8, 300, capacity // 2, capacity - 1]
     errors = np.ones(capacity)
     errors[loud] = np.array([1, -2, 3, 4, -5, 6, 7]) * (capacity / 10) ** (1 / 0.6)
     buffer.update_priorities(np.arange(capacity), errors)

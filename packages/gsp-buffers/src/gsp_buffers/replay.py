@@ -13,7 +13,7 @@ from gsp_buffers.saved import Saved, State
 from gsp_buffers.steps import StepLayout
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)
 class Batch:
     """B transitions. The TD target is `reward + discount * value(next_observation)`."""
 

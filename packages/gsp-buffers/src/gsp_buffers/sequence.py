@@ -14,7 +14,7 @@ from gsp_buffers.steps import StepLayout
 NO_STEP = -1
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)
 class Sequences:
     """B windows of up to T steps, each from one stream and one episode, left-aligned and padded with zeros."""
 

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # A level costs several numpy calls, so a wide, shallow tree beats a binary one.
-FANOUT = 16
+FANOUT = 8
 WIDEST_TOP = 2048
 
 
