@@ -2,16 +2,15 @@
 
 import math
 
-from numba import njit
-
 from swarm_sim.arena import HALF_HEIGHT, HALF_WIDTH, OBSTACLE_RADIUS, ROBOT_RADIUS, TICK
+from swarm_sim.compiling import kernel
 from swarm_sim.records import Floats, Record, Records
 
 # More than a tick's acceleration can add to the distance any part covers.
 SPARE_REACH = 0.02
 
 
-@njit(error_model="numpy")
+@kernel
 def is_clear(x: float, y: float, reach: float, obstacles: Floats, gate_walls: Floats) -> bool:
     """True only if nothing fixed lies within `reach` of the point."""
     clear = abs(x) + reach < HALF_WIDTH and abs(y) + reach < HALF_HEIGHT
@@ -23,13 +22,13 @@ def is_clear(x: float, y: float, reach: float, obstacles: Floats, gate_walls: Fl
     return clear
 
 
-@njit(error_model="numpy")
+@kernel
 def from_rectangle(x: float, y: float, rectangles: Floats, i: int) -> tuple[float, float]:
     """The vector to a point from the nearest point of rectangle i."""
     return x - min(max(x, rectangles[i, 0]), rectangles[i, 2]), y - min(max(y, rectangles[i, 1]), rectangles[i, 3])
 
 
-@njit(error_model="numpy")
+@kernel
 def find_contacts(
     rules: Record, world: Record, robots: Records, obstacles: Floats, gate_walls: Floats, contacts: Records
 ) -> int:
@@ -58,7 +57,7 @@ def find_contacts(
     return count
 
 
-@njit(error_model="numpy")
+@kernel
 def _surface(index: int, x: float, y: float, obstacles: Floats, gate_walls: Floats) -> tuple[float, float, float]:
     """The outward normal of a surface and a point's distance from it: two nearest walls, obstacles, then the gate."""
     if index == 0:

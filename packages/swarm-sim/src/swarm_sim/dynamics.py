@@ -7,8 +7,6 @@ regularised Coulomb friction), plus a stiff one-sided term for each contact. Eac
 
 import math
 
-from numba import njit
-
 from swarm_sim.arena import (
     CONTACT_FRICTION,
     FULL_SLIP,
@@ -19,6 +17,7 @@ from swarm_sim.arena import (
     TICK,
     TRACTION,
 )
+from swarm_sim.compiling import kernel
 from swarm_sim.records import Record, Records
 
 # Newtons for each m/s by which a contact is violated: a load of 1000 N sinks in by 0.1 mm.
@@ -34,7 +33,7 @@ Twist = tuple[float, float, float]
 Model = tuple[float, float, float, float, float, float, float, float, float, float]
 
 
-@njit(error_model="numpy")
+@kernel
 def next_velocity(rules: Record, world: Record, robots: Records, contacts: Records, count: int) -> Twist:
     velocity = (world.vx, world.vy, world.spin)
     # Friction at a contact is bounded by its load, which is known only after a solve.
@@ -50,7 +49,7 @@ def next_velocity(rules: Record, world: Record, robots: Records, contacts: Recor
     return velocity
 
 
-@njit(error_model="numpy")
+@kernel
 def _minimise(rules: Record, world: Record, robots: Records, contacts: Records, count: int, best: Twist) -> Twist:
     lowest, step = math.inf, (0.0, 0.0, 0.0)
     for _ in range(MAX_PASSES):
@@ -65,7 +64,7 @@ def _minimise(rules: Record, world: Record, robots: Records, contacts: Records, 
     return best
 
 
-@njit(error_model="numpy")
+@kernel
 def _model(rules: Record, world: Record, robots: Records, contacts: Records, count: int, velocity: Twist) -> Model:
     vx, vy, spin = velocity
     dvx, dvy, dspin = vx - world.vx, vy - world.vy, spin - world.spin
@@ -96,7 +95,7 @@ def _model(rules: Record, world: Record, robots: Records, contacts: Records, cou
     return model
 
 
-@njit(error_model="numpy")
+@kernel
 def _clearance(contact: Record, velocity: Twist) -> float:
     """The gap left after the tick, divided by the tick."""
     speed: float = contact.nx * velocity[0] + contact.ny * velocity[1] + contact.normal_lever * velocity[2]
@@ -104,7 +103,7 @@ def _clearance(contact: Record, velocity: Twist) -> float:
     return closing + speed
 
 
-@njit(error_model="numpy")
+@kernel
 def _add(model: Model, along: Twist, cost: float, slope: float, curvature: float) -> Model:
     """Adds a term that depends on the velocity along one direction."""
     a, b, c = along
@@ -122,19 +121,19 @@ def _add(model: Model, along: Twist, cost: float, slope: float, curvature: float
     )
 
 
-@njit(error_model="numpy")
+@kernel
 def _add_spring(model: Model, along: Twist, speed: float, weight: float) -> Model:
     return _add(model, along, weight * speed * speed / 2, weight * speed, weight)
 
 
-@njit(error_model="numpy")
+@kernel
 def _add_friction(model: Model, along: Twist, slip: float, limit: float) -> Model:
     if abs(slip) <= FULL_SLIP:
         return _add_spring(model, along, slip, limit / FULL_SLIP)
     return _add(model, along, limit * (abs(slip) - FULL_SLIP / 2), math.copysign(limit, slip), 0.0)
 
 
-@njit(error_model="numpy")
+@kernel
 def _add_planar_spring(model: Model, x: float, y: float, speed_x: float, speed_y: float, weight: float) -> Model:
     """A spring along each axis at the point (x, y) from the payload's centre, with the zeros left out."""
     return (
@@ -151,7 +150,7 @@ def _add_planar_spring(model: Model, x: float, y: float, speed_x: float, speed_y
     )
 
 
-@njit(error_model="numpy")
+@kernel
 def _add_planar_friction(model: Model, x: float, y: float, slip_x: float, slip_y: float, limit: float) -> Model:
     squared = slip_x * slip_x + slip_y * slip_y
     if squared <= FULL_SLIP * FULL_SLIP:
@@ -165,7 +164,7 @@ def _add_planar_friction(model: Model, x: float, y: float, slip_x: float, slip_y
     return cost, gx + limit * ux, gy + limit * uy, gs + limit * (x * uy - y * ux), xx, xy, xs, yy, ys, ss
 
 
-@njit(error_model="numpy")
+@kernel
 def _newton_step(model: Model) -> Twist:
     """Cramer's rule. Inertia keeps the Hessian positive definite."""
     _, gx, gy, gs, xx, xy, xs, yy, ys, ss = model

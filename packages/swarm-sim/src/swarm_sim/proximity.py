@@ -3,9 +3,9 @@
 import math
 
 import numpy as np
-from numba import njit
 
 from swarm_sim.arena import HALF_HEIGHT, HALF_WIDTH, OBSTACLE_RADIUS, RAY_RANGE, RAYS, ROBOT_RADIUS
+from swarm_sim.compiling import kernel
 from swarm_sim.contacts import from_rectangle
 from swarm_sim.records import Floats, Record, Records
 
@@ -16,7 +16,7 @@ RAY_SIN = np.sin((np.arange(RAYS) + 0.5) * math.tau / RAYS)
 READING_SCALE, READING_OFFSET = 0.0100527, 0.000163
 
 
-@njit(error_model="numpy")
+@kernel
 def sense(
     rules: Record, robots: Records, index: int, obstacles: Floats, gate_walls: Floats, readings: Floats
 ) -> float:
@@ -53,13 +53,13 @@ def sense(
     return total
 
 
-@njit(error_model="numpy")
+@kernel
 def in_frame(robot: Record, x: float, y: float) -> tuple[float, float]:
     """A vector as the robot sees it: ahead, and to the left."""
     return x * robot.cos + y * robot.sin, y * robot.cos - x * robot.sin
 
 
-@njit(error_model="numpy")
+@kernel
 def _cast_at_wall(robot: Record, towards_x: float, towards_y: float, distance: float, ranges: Floats) -> None:
     x, y = in_frame(robot, towards_x, towards_y)
     for k in range(RAYS):
@@ -67,7 +67,7 @@ def _cast_at_wall(robot: Record, towards_x: float, towards_y: float, distance: f
         ranges[k] = min(ranges[k], distance / approach if approach > 0 else math.inf)
 
 
-@njit(error_model="numpy")
+@kernel
 def _cast_at_disc(robot: Record, dx: float, dy: float, radius: float, ranges: Floats) -> None:
     squared = dx * dx + dy * dy
     if squared > (SIGHT + radius) ** 2:
@@ -80,7 +80,7 @@ def _cast_at_disc(robot: Record, dx: float, dy: float, radius: float, ranges: Fl
             ranges[k] = min(ranges[k], along - math.sqrt(along * along - tangent * tangent))
 
 
-@njit(error_model="numpy")
+@kernel
 def _cast_at_rectangle(robot: Record, rectangles: Floats, i: int, ranges: Floats) -> None:
     dx, dy = from_rectangle(robot.x, robot.y, rectangles, i)
     if dx * dx + dy * dy > SIGHT * SIGHT:

@@ -25,7 +25,7 @@ def _record(floats: str, integers: str = "") -> np.dtype[np.void]:
 # The payload's pose and velocity, and the episode's progress.
 WORLD = _record("x y yaw vx vy spin start_x start_y", "tick episode ended")
 # A slot is the robot's place on the ring at zero yaw; an arm is that place turned with the payload.
-ROBOT = _record("heading left right x y cos sin slot_x slot_y arm_x arm_y", "alive fail_tick")
+ROBOT = _record("heading left right x y cos sin slot_x slot_y arm_x arm_y proximity", "alive fail_tick")
 # The levers turn a spin into speed along the normal and the tangent. `closing` is the speed that just closes the gap.
 CONTACT = _record("nx ny normal_lever tangent_lever closing friction")
 RULES = _record("payload_radius ring_radius mask_cos", "sees_payload seen_neighbours max_ticks action_repeat")

@@ -1,19 +1,18 @@
 """The compiled step: wheels, motion, reward and observation for every world."""
 
-import hashlib
 import math
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 from numba import njit
 from numpy.typing import NDArray
 
 from swarm_sim.arena import AXLE, GOAL_RADIUS, GOAL_X, GOAL_Y, MAX_WHEEL_CM, RAYS, TICK
+from swarm_sim.compiling import kernel, source_digest
 from swarm_sim.contacts import find_contacts, is_clear
 from swarm_sim.dynamics import next_velocity
 from swarm_sim.proximity import SIGHT, in_frame, sense
-from swarm_sim.records import CONTACT, SKIP, STEP, Floats, Record, Records
+from swarm_sim.records import SKIP, STEP, Floats, Record, Records
 from swarm_sim.tick import (
     FIRST_RAY,
     GOAL_BEARING,
@@ -30,24 +29,24 @@ TICK_COST = 2.0
 STANDSTILL = 1e-4
 
 
-@njit(error_model="numpy")
+@kernel
 def _wrap(angle: float) -> float:
     return angle if -math.pi < angle <= math.pi else math.pi - (math.pi - angle) % math.tau
 
 
-@njit(error_model="numpy")
+@kernel
 def _length(x: float, y: float) -> float:
     return math.sqrt(x * x + y * y)
 
 
-@njit(error_model="numpy")
+@kernel
 def _bearing(robot: Record, x: float, y: float) -> np.float32:
     ahead, left = in_frame(robot, x, y)
     degrees = np.float32(math.degrees(math.atan2(left, ahead)))
     return np.float32(180) if degrees == -180 else degrees
 
 
-@njit(error_model="numpy")
+@kernel
 def _drive(world: Record, robots: Records, increments: Floats) -> None:
     for i in range(len(robots)):
         robot = robots[i]
@@ -60,13 +59,13 @@ def _drive(world: Record, robots: Records, increments: Floats) -> None:
                 _face(robot, robot.heading + (robot.right - robot.left) * (0.01 * TICK / AXLE))
 
 
-@njit(error_model="numpy")
+@kernel
 def _face(robot: Record, heading: float) -> None:
     heading = _wrap(heading)
     robot.heading, robot.cos, robot.sin = heading, math.cos(heading), math.sin(heading)
 
 
-@njit(error_model="numpy")
+@kernel
 def _carry(world: Record, robots: Records) -> None:
     """Puts the gripping robots where the payload's pose says they are."""
     cos, sin = math.cos(world.yaw), math.sin(world.yaw)
@@ -77,7 +76,7 @@ def _carry(world: Record, robots: Records) -> None:
             robot.x, robot.y = world.x + robot.arm_x, world.y + robot.arm_y
 
 
-@njit(error_model="numpy")
+@kernel
 def _move(world: Record) -> float:
     """Moves the payload and returns the reward that all robots share."""
     dx, dy = world.vx * TICK, world.vy * TICK
@@ -87,7 +86,7 @@ def _move(world: Record) -> float:
     return progress - TICK_COST
 
 
-@njit(error_model="numpy")
+@kernel
 def _report(world: Record, robots: Records, readings: Floats, out: Tick, w: int) -> None:
     out.payload[w, 0], out.payload[w, 1], out.payload[w, 2] = world.x, world.y, world.yaw
     payload_to_goal = _length(GOAL_X - world.x, GOAL_Y - world.y)
@@ -104,11 +103,42 @@ def _report(world: Record, robots: Records, readings: Floats, out: Tick, w: int)
         if robot.alive:
             out.alive[w, i] = True
             states[w, i, 2], states[w, i, 3] = world.vx - world.spin * robot.arm_y, world.vy + world.spin * robot.arm_x
+        if robot.proximity > 0:
             for k in range(RAYS):
                 observation[w, i, FIRST_RAY + k] = readings[i, k]
 
 
-def _compile(sources: str) -> Callable[..., None]:
+@kernel
+def _sense_all(
+    rules: Record, world: Record, robots: Records, obstacles: Floats, gate_walls: Floats, readings: Floats
+) -> None:
+    """Sets each gripping robot's `proximity`. Its row of `readings` holds only where that is above 0."""
+    sees_swarm = rules.sees_payload or rules.seen_neighbours
+    blind = not sees_swarm and is_clear(world.x, world.y, rules.ring_radius + SIGHT, obstacles, gate_walls)
+    for i in range(len(robots)):
+        robot = robots[i]
+        robot.proximity = 0.0
+        if robot.alive and not blind:
+            robot.proximity = sense(rules, robots, i, obstacles, gate_walls, readings[i])
+
+
+@kernel
+def _judge(rules: Record, world: Record, robots: Records, shared_reward: float, out: Tick, w: int) -> None:
+    """Closes a tick: the end of the episode, rewards and turns."""
+    arrived = (GOAL_X - world.x) ** 2 + (GOAL_Y - world.y) ** 2 < GOAL_RADIUS**2
+    world.tick += 1
+    world.ended = arrived or world.tick >= rules.max_ticks
+    out.terminated[w], out.truncated[w] = arrived, world.ended and not arrived
+    out.ticks[w] += 1
+    out.last_turn[w] = world.spin * TICK
+    if out.ticks[w] == 1:
+        out.first_turn[w] = out.last_turn[w]
+    for i in range(len(robots)):
+        if robots[i].alive:
+            out.reward[w, i] += (0.0 if world.ended else shared_reward) - robots[i].proximity
+
+
+def _compile(digest: str) -> Callable[..., None]:
     @njit(cache=True, error_model="numpy")
     def advance(
         all_rules: Records,
@@ -118,59 +148,34 @@ def _compile(sources: str) -> Callable[..., None]:
         all_gate_walls: Floats,
         modes: NDArray[np.int8],
         increments: Floats,
+        contacts: Records,
+        readings: Floats,
         out: Tick,
     ) -> None:
         """Steps or only observes each world, as `modes` says, into a Tick of zeros."""
-        # Numba's cache watches only this file and this closure, so the closure holds a digest of the other files.
-        _ = sources
-        rules, count = all_rules[0], all_robots.shape[1]
-        contacts = np.empty((count + 1) * (2 + all_obstacles.shape[1] + all_gate_walls.shape[1]), CONTACT)
-        readings = np.empty((count, RAYS))
-        sees_swarm = rules.sees_payload or rules.seen_neighbours
+        _ = digest  # Held in the closure, it becomes part of the cache's key.
+        rules = all_rules[0]
         for w in range(len(worlds)):
             if modes[w] == SKIP:
                 continue
             world, robots, obstacles, gate_walls = worlds[w], all_robots[w], all_obstacles[w], all_gate_walls[w]
             if modes[w] == STEP:
-                for tick in range(rules.action_repeat):
+                while out.ticks[w] < rules.action_repeat and not world.ended:
                     _drive(world, robots, increments[w])
                     touching = find_contacts(rules, world, robots, obstacles, gate_walls, contacts)
                     world.vx, world.vy, world.spin = next_velocity(rules, world, robots, contacts, touching)
-                    shared = _move(world)
+                    shared_reward = _move(world)
                     _carry(world, robots)
-                    world.tick += 1
-                    arrived = (GOAL_X - world.x) ** 2 + (GOAL_Y - world.y) ** 2 < GOAL_RADIUS**2
-                    world.ended = arrived or world.tick >= rules.max_ticks
-
-                    out.terminated[w], out.truncated[w] = arrived, world.ended and not arrived
-                    out.ticks[w], out.last_turn[w] = tick + 1, world.spin * TICK
-                    if tick == 0:
-                        out.first_turn[w] = world.spin * TICK
-                    blind = not sees_swarm and is_clear(
-                        world.x, world.y, rules.ring_radius + SIGHT, obstacles, gate_walls
-                    )
-                    for i in range(count):
-                        if robots[i].alive:
-                            penalty = 0.0 if blind else sense(rules, robots, i, obstacles, gate_walls, readings[i])
-                            out.reward[w, i] += (0.0 if world.ended else shared) - penalty
-                    if world.ended:
-                        break
-                if blind:
-                    readings.fill(0.0)
+                    _sense_all(rules, world, robots, obstacles, gate_walls, readings)
+                    _judge(rules, world, robots, shared_reward, out, w)
             else:
-                _carry(world, robots)
-                for i in range(count):
+                for i in range(len(robots)):
                     _face(robots[i], robots[i].heading)
-                    sense(rules, robots, i, obstacles, gate_walls, readings[i])
+                _carry(world, robots)
+                _sense_all(rules, world, robots, obstacles, gate_walls, readings)
             _report(world, robots, readings, out, w)
 
     return advance
 
 
-def _digest() -> str:
-    return hashlib.sha256(
-        b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    ).hexdigest()
-
-
-advance = _compile(_digest())
+advance = _compile(source_digest())

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from swarm_sim.actions import WheelActions
-from swarm_sim.arena import MAX_WHEEL_CM, payload_radius, ring_radius
+from swarm_sim.arena import MAX_WHEEL_CM, RAYS, payload_radius, ring_radius
 from swarm_sim.config import TransportConfig
 from swarm_sim.curriculum import GateCurriculum
 from swarm_sim.episode import NEVER, draw_episode
 from swarm_sim.layout import Layout
-from swarm_sim.records import OBSERVE, ROBOT, SKIP, STEP, WORLD, Floats, rules_of
+from swarm_sim.records import CONTACT, OBSERVE, ROBOT, SKIP, STEP, WORLD, Floats, rules_of
 from swarm_sim.tick import OBSERVATION_SIZE, Tick
 
 STATE_VERSION = 1
@@ -41,6 +41,11 @@ class Transport:
         self._robot = np.zeros((worlds, self.robots), ROBOT)
         self._obstacles = np.zeros((worlds, config.num_obstacles, 2))
         self._gate_walls = np.zeros((worlds, 2 * config.use_gate, 4))
+        # Working space for one world at a time: every part may touch two walls, each obstacle and both gate walls.
+        self._scratch = (
+            np.zeros((self.robots + 1) * (config.num_obstacles + 4), CONTACT),
+            np.zeros((self.robots, RAYS)),
+        )
         self._slots = np.arange(self.robots) * math.tau / self.robots
         self._robot["slot_x"] = ring_radius(self.robots) * np.cos(self._slots)
         self._robot["slot_y"] = ring_radius(self.robots) * np.sin(self._slots)
@@ -197,7 +202,8 @@ class Transport:
         from swarm_sim.stepping import advance  # Numba is slow to import.
 
         tick = Tick.zeros(self.worlds, self.robots)
-        advance(self._rules, self._world, self._robot, self._obstacles, self._gate_walls, modes, increments, tick)
+        scene = self._world, self._robot, self._obstacles, self._gate_walls
+        advance(self._rules, *scene, modes, increments, *self._scratch, tick)
         return tick
 
     def _require_reset(self) -> None:
