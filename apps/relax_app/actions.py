@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from relax_app.config import RunConfig, TrainConfig
-from relax_app.destination import loads_a_run, open_folder, resumes_in_place
 from relax_app.export import export
 from relax_app.layering import storable
 from relax_app.plan import Plan
@@ -19,7 +18,7 @@ from relax_core import InputError
 from relax_core.controller import Controller, RunState, Schedule
 from relax_core.device import on_device
 from relax_core.metrics import Metrics
-from runkit import Checkpoints, Progress, RunFolder, read_config, read_metrics
+from runkit import Checkpoints, Progress, RunFolder, read_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +28,9 @@ def starting_point(plan: Plan) -> Checkpoint | None:
     config = plan.config
     if config.trains and config.checkpoint.isdigit() and not 0 < int(config.checkpoint) <= plan.steps:
         raise InputError(f"checkpoint: the run has steps 1 to {plan.steps}, not {config.checkpoint}.")
-    if not config.load or (config.trains and not (loads_a_run(config) and Checkpoints(config.load).steps())):
+    if not config.load or (
+        config.trains and not (config.destination.loads_a_run and Checkpoints(config.load).steps())
+    ):
         return None
     checkpoint = Checkpoint.read(config.load, "last" if config.trains else config.checkpoint)
     checkpoint.require(plan.identity)
@@ -43,7 +44,7 @@ def _check_schedule(plan: Plan, start: Checkpoint) -> None:
     if plan.steps < step:
         raise InputError(f"num_rollout: {start.run} is already at step {step}, past {plan.steps}. Ask for more steps.")
     if config.checkpoint.isdigit() and int(config.checkpoint) < step:
-        if not resumes_in_place(config):
+        if not config.destination.resumes_in_place:
             raise InputError(f"checkpoint: a new --save folder begins at step {step}, after {config.checkpoint}.")
         Checkpoint.read(start.run, config.checkpoint)  # Found missing now, not after the training.
 
@@ -53,12 +54,12 @@ async def run_training(plan: Plan, start: Checkpoint | None, should_stop: Callab
     schedule = Schedule(
         steps=plan.steps, eval_first=not config.skip_eval_before_train, eval_interval=config.eval_interval
     )
-    with open_folder(config) as folder:
-        if start and not resumes_in_place(config):
-            start.copy_into(folder)
+    with config.destination.open() as folder:
+        if start and not config.destination.resumes_in_place:
+            folder.begin_from(start.run, state.step)
         # With no step left, the folder keeps the settings that its weights were trained with.
-        if state.step < plan.steps or not resumes_in_place(config):
-            _store_config(folder, config)
+        if state.step < plan.steps or not config.destination.resumes_in_place:
+            config.destination.store_config(folder, storable(config))
         folder.rewind(state.step if start else None)
         logger.info("Run folder: %s%s", folder.path, f", resumed after step {state.step}" if start else "")
         lacks_evaluation = _lacks_evaluation(plan, schedule, folder.path, state.step)
@@ -89,8 +90,8 @@ async def run_training(plan: Plan, start: Checkpoint | None, should_stop: Callab
 async def run_evaluation(plan: Plan, start: Checkpoint | None, should_stop: Callable[[], bool]) -> Metrics:
     """The figures go to a run folder only if --save names a new one."""
     config = plan.config
-    if config.save and not resumes_in_place(config):
-        with open_folder(config) as folder:
+    if config.save and not config.destination.resumes_in_place:
+        with config.destination.open() as folder:
             if metrics := await _evaluate(plan, start, should_stop):
                 weights = {"load": start.run.resolve(), "checkpoint": str(start.state.step)} if start else {}
                 folder.write_config(storable(config).model_copy(update={"eval_only": True, **weights}))
@@ -129,16 +130,6 @@ def _lacks_evaluation(plan: Plan, schedule: Schedule, run: Path, step: int) -> b
     """A request to stop saves a step without waiting for its evaluation."""
     is_due = step > 0 and bool(plan.data.evals) and schedule.evaluates_at(step)
     return is_due and not any(eval_rewards(row) for row in read_metrics(run) if row["step"] == step)
-
-
-def _store_config(folder: RunFolder, config: TrainConfig) -> None:
-    stored = storable(config)
-    if resumes_in_place(config):
-        before = read_config(folder.path / "config.yaml").values
-        for key, value in stored.model_dump(mode="json").items():
-            if before.get(key, value) != value:
-                logger.info("From here on %s is %s, not %s.", key, value, before[key])
-    folder.write_config(stored)
 
 
 def _resume_flags(config: RunConfig, run: Path) -> str:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from relax_app.config import TrainConfig
-from relax_app.destination import check_destination
 from relax_app.layering import compose
 from runkit import Layer, StopSignal, read_metrics
 
@@ -55,7 +54,7 @@ def train(
 def run(config: TrainConfig, reward: Callable[..., Any] | None = None, *, owns_process: bool = False) -> RunResult:
     """With `owns_process`, a second Ctrl-C ends the process."""
     if not config.export_only:
-        check_destination(config)
+        config.destination.check()
     # Imported here, as they bring in torch: --help and a mistyped flag should not wait for it.
     from transformers.utils.logging import disable_progress_bar
 

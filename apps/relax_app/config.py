@@ -1,6 +1,5 @@
 """The one schema behind flags, YAML files and `train`."""
 
-import os.path
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -10,11 +9,7 @@ from relax_backends import EngineConfig, ModelConfig, TrainerConfig
 from relax_core import AlgorithmConfig, EvalConfig, RolloutConfig
 from relax_core.settings import Settings
 from relax_rollout import DataConfig, FilterConfig, RewardConfig
-
-
-def home_expanded(path: str | Path) -> Path:
-    """No shell expands the `~` in a file's or a script's path. Path.expanduser would raise on `~no-such-user`."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
+from runkit import Destination, home_expanded
 
 
 class RunConfig(Settings):
@@ -50,6 +45,10 @@ class RunConfig(Settings):
     @property
     def trains(self) -> bool:
         return not (self.eval_only or self.export_only)
+
+    @property
+    def destination(self) -> Destination:
+        return Destination("llm", self.save, self.load, self.overwrite)
 
     @field_validator("save", "load", "save_hf")
     @classmethod

@@ -7,12 +7,12 @@ import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from relax_app.config import TrainConfig, home_expanded
-from relax_app.destination import resumes_in_place
+from relax_app.config import TrainConfig
 from relax_app.saved_run import Checkpoint
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.export import export_model
 from relax_core import InputError
+from runkit import home_expanded
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def export(model: ModelSpec, checkpoint: Checkpoint, target: Path) -> None:
 
 
 def _continues_export(config: TrainConfig, target: Path) -> bool:
-    if config.load is None or not (config.trains and resumes_in_place(config)):
+    if config.load is None or not (config.trains and config.destination.resumes_in_place):
         return False
     try:
         return bool(json.loads((target / _ORIGIN).read_bytes())["run"] == _run_id(config.load))

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from relax_app.config import TrainConfig, home_expanded
+from relax_app.config import TrainConfig
 from relax_core import get_algorithm
-from runkit import Layer, UsageError, read_config, resolve
+from runkit import Layer, home_expanded, read_config, resolve, resumed_config
 
 QUICKSTART = Path(__file__).parent / "quickstart.yaml"
 
@@ -21,7 +21,7 @@ _INVOCATION = ("save", "load", "overwrite", "save_hf", "checkpoint", "eval_only"
 def compose(file: Path | None, given: Layer) -> TrainConfig:
     layers = [read_config(home_expanded(file)), given] if file else [given]
     stated = _merged(layers)
-    if resumed := _resumed_config(stated):
+    if resumed := resumed_config(stated):
         layers.insert(0, read_config(resumed))
     elif (
         not file and not stated.get("prompt_data") and not (stated.get("eval_only") and stated.get("eval_prompt_data"))
@@ -49,19 +49,6 @@ def storable(config: TrainConfig) -> TrainConfig:
 
 def _merged(layers: list[Layer]) -> dict[str, Any]:
     return {key: value for layer in layers for key, value in layer.values.items()}
-
-
-def _resumed_config(stated: dict[str, Any]) -> Path | None:
-    if not stated.get("load"):
-        return None
-    folder = home_expanded(str(stated["load"]))
-    if (folder / "config.yaml").is_file():
-        return folder / "config.yaml"
-    # One command with --load DIR --save DIR both starts a run and resumes it, as job schedulers need.
-    if stated.get("save") and home_expanded(str(stated["save"])).resolve() == folder.resolve():
-        return None
-    reason = "it has no config.yaml" if folder.is_dir() else "there is no such folder"
-    raise UsageError(f"load: {folder} is not a run folder: {reason}.")
 
 
 def _without_superseded(layer: Layer, later: dict[str, Any]) -> Layer:

@@ -1,6 +1,5 @@
 """Reading what a run has saved."""
 
-import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
@@ -9,7 +8,7 @@ from typing import Any, Self
 from relax_core import InputError
 from relax_core.controller import RunState
 from relax_core.ledger import Ledger
-from runkit import Checkpoints, RunFolder, read_metrics
+from runkit import Checkpoints, read_metrics
 
 Identity = dict[str, str | None]
 
@@ -45,15 +44,6 @@ class Checkpoint:
                     f"{self.run} was trained with {_WHAT_CHANGED[part]}, so its checkpoints do not fit. "
                     f"For a new run from its weights, first export them: --load {self.run} --export-only --save-hf OUT"
                 )
-
-    def copy_into(self, folder: RunFolder) -> None:
-        """Begin another run folder from this checkpoint and the metrics that led to it."""
-        for row in read_metrics(self.run):
-            if row["step"] <= self.state.step:
-                figures = {key: value for key, value in row.items() if key not in ("step", "seconds")}
-                folder.log(row["step"], {key: value for key, value in figures.items() if value is not None})
-        with folder.checkpoints.writing(self.state.step, stored_state(self.state, self.identity)) as directory:
-            shutil.copytree(self.directory, directory, dirs_exist_ok=True, ignore=shutil.ignore_patterns("state.json"))
 
 
 def stored_state(state: RunState, identity: Identity) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from runkit.atomic import write_atomically
 from runkit.checkpoints import Checkpoints
 from runkit.config_file import read_config
+from runkit.destination import Destination, home_expanded, resumed_config
 from runkit.entry import run_main
 from runkit.errors import UsageError
 from runkit.flags import Flags, parse_flags
@@ -17,6 +18,7 @@ from runkit.stop_signal import StopSignal
 
 __all__ = [
     "Checkpoints",
+    "Destination",
     "Flags",
     "Layer",
     "Progress",
@@ -25,11 +27,13 @@ __all__ = [
     "StopSignal",
     "UsageError",
     "config_reference",
+    "home_expanded",
     "parse_flags",
     "read_config",
     "read_metrics",
     "read_samples",
     "resolve",
+    "resumed_config",
     "run_main",
     "table",
     "write_atomically",

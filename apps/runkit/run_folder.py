@@ -1,6 +1,7 @@
 """The folder that holds one run, and the lock that keeps a second run out of it."""
 
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +14,7 @@ from runkit.checkpoints import CHECKPOINTS, Checkpoints
 from runkit.config_file import to_yaml
 from runkit.errors import UsageError
 from runkit.json_lines import to_lines
-from runkit.metrics_log import MetricsLog
+from runkit.metrics_log import MetricsLog, read_metrics
 from runkit.samples import SAMPLES, sample_file, sample_steps
 from runkit.tensorboard_log import TENSORBOARD
 
@@ -98,6 +99,16 @@ class RunFolder:
 
     def write_samples(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         write_atomically(sample_file(self.path, step), to_lines(rows))
+
+    def begin_from(self, run: Path, step: int) -> None:
+        """Copy in another run's checkpoint and the metrics that led to it."""
+        source, state = Checkpoints(run).read(step)
+        for row in read_metrics(run):
+            if row["step"] <= step:
+                figures = {key: value for key, value in row.items() if key not in ("step", "seconds")}
+                self.log(row["step"], {key: value for key, value in figures.items() if value is not None})
+        with self.checkpoints.writing(step, state) as directory:
+            shutil.copytree(source, directory, dirs_exist_ok=True, ignore=shutil.ignore_patterns("state.json"))
 
     def rewind(self, step: int | None) -> None:
         """Drop the metrics and samples after `step`, or all of them for None. Checkpoints stay."""

@@ -52,7 +52,7 @@ def test_run_folder_is_overwritten_only_when_asked(job):
 
 
 def test_run_folder_is_new_for_each_run_that_names_none(job, monkeypatch):
-    monkeypatch.setattr("relax_app.destination.strftime", lambda _: "same-second")
+    monkeypatch.setattr("runkit.destination.strftime", lambda _: "same-second")
     job.run("--num-rollout 1")
     job.run("--num-rollout 1")
     assert len(list(Path("runs").glob("*/metrics.jsonl"))) == 2

@@ -1,0 +1,98 @@
+"""One invocation: train, evaluate or export."""
+
+import logging
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+
+from gsp_agents import Actor, Environment, TrainingLoop
+from runkit import Checkpoints
+from swarm_app.config import SwarmConfig
+from swarm_app.examiner import Examiner
+from swarm_app.layering import storable
+from swarm_app.report import write_run_report
+from swarm_app.saved_run import ACTOR, LOOP, Checkpoint, refusals_as_mistakes
+from swarm_app.training import Schedule
+
+logger = logging.getLogger(__name__)
+
+
+def starting_point(config: SwarmConfig) -> Checkpoint | None:
+    """The checkpoint that this invocation continues, evaluates or exports."""
+    if not config.load or config.baseline:
+        return None
+    if config.trains and not (config.destination.loads_a_run and Checkpoints(config.load).steps()):
+        return None
+    return Checkpoint.read(config.load, "last" if config.trains else config.checkpoint)
+
+
+def run_training(
+    config: SwarmConfig,
+    actor: Actor,
+    environment: Environment,
+    examiner: Examiner,
+    plan: dict[str, str],
+    should_stop: Callable[[], bool],
+) -> Path:
+    destination, loop = config.destination, TrainingLoop(actor, environment)
+    # Before the folder is opened, so that a checkpoint which cannot be read costs it nothing.
+    if start := starting_point(config):
+        with refusals_as_mistakes():
+            loop.restore(start.directory / LOOP)
+            actor.restore(start.directory / ACTOR)
+    with destination.open() as folder:
+        schedule = Schedule(config, loop, examiner, folder)
+        if start and not destination.resumes_in_place:
+            folder.begin_from(start.run, start.step)
+        if schedule.finished:
+            logger.info("The run is complete. To train on, raise --num-%ss.", config.length[1])
+        # With nothing left to do, the folder keeps the settings that its weights were trained with.
+        if not (schedule.finished and start and destination.resumes_in_place):
+            destination.store_config(folder, storable(config))
+        folder.rewind(start.step if start else None)
+        logger.info("Run folder: %s%s", folder.path, f", resumed after step {start.step}" if start else "")
+        if not start:
+            folder.log(0, examiner.score(actor))
+        try:
+            schedule.run(should_stop)
+        except FloatingPointError as error:
+            write_run_report(folder.path, plan)
+            raise FloatingPointError(
+                f"Learning diverged by step {actor.steps}: {error}. Lower the learning rate or --reward-scale, "
+                "or set --huber or --max-grad-norm."
+            ) from None
+        write_run_report(folder.path, plan, examiner, actor)
+    logger.info("Report: %s", folder.path / "report.html")
+    if not schedule.finished:
+        logger.info("Stopped after step %d. Continue with --load %s", actor.steps, shlex.quote(str(folder.path)))
+    elif config.export_onnx:
+        take_policy(actor, Checkpoint.read(folder.path, config.checkpoint))
+        export(actor, config.export_onnx)
+    return folder.path
+
+
+def run_evaluation(
+    config: SwarmConfig, actor: Actor, examiner: Examiner, start: Checkpoint | None, plan: dict[str, str]
+) -> dict[str, float]:
+    """The figures go to a run folder only if --save names a new one."""
+    step = start.step if start else 0
+    figures = examiner.score_baseline(config.baseline) if config.baseline else examiner.score(actor)
+    if config.save and not config.destination.resumes_in_place:
+        with config.destination.open() as folder:
+            subject = (
+                {"load": start.run.resolve(), "checkpoint": str(step)} if start else {"baseline": config.baseline}
+            )
+            folder.write_config(storable(config).model_copy(update={"eval_only": True, **subject}))
+            folder.log(step, figures)
+            write_run_report(folder.path, plan, examiner, actor if start else None)
+    return {"step": step, **figures}
+
+
+def take_policy(actor: Actor, checkpoint: Checkpoint) -> None:
+    with refusals_as_mistakes():
+        actor.restore_policy(checkpoint.directory / ACTOR)
+
+
+def export(actor: Actor, folder: Path) -> None:
+    actor.export_onnx(folder)
+    logger.info("ONNX policy: %s", folder)

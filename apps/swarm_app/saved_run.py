@@ -1,0 +1,45 @@
+"""Reading what a run has saved."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from runkit import Checkpoints, UsageError, read_metrics
+
+ACTOR = "actor.safetensors"
+LOOP = "loop.safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    run: Path
+    step: int
+    directory: Path
+
+    @classmethod
+    def read(cls, run: Path, which: str = "last") -> Self:
+        """`which` is last, best or a step."""
+        checkpoints = Checkpoints(run)
+        if not (steps := checkpoints.steps()):
+            raise UsageError(f"{run} has no checkpoint yet.")
+        step = steps[-1] if which == "last" else best_step(run, steps) if which == "best" else int(which)
+        if step is None:
+            raise UsageError(f"No checkpoint of {run} was evaluated, so none is the best.")
+        return cls(run, step, checkpoints.read(step)[0])
+
+
+def best_step(run: Path, among: list[int]) -> int | None:
+    """The one of these steps with the highest success rate and, among those, the highest return."""
+    rows = [row for row in read_metrics(run) if row["step"] in among and row.get("eval/return") is not None]
+    return max(rows, key=lambda row: (row.get("eval/success_rate", 0), row["eval/return"]))["step"] if rows else None
+
+
+@contextmanager
+def refusals_as_mistakes() -> Iterator[None]:
+    """The packages refuse unfit settings and files with a ValueError, and a missing extra with its command."""
+    try:
+        yield
+    except (ValueError, ModuleNotFoundError) as error:
+        raise UsageError(str(error)) from None

@@ -1,0 +1,167 @@
+"""The public face: a learner, perhaps a predictor, and the experience they learn from."""
+
+from dataclasses import asdict
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gsp_agents import storage
+from gsp_agents.config import ConfigSource, actor_config
+from gsp_agents.environment import Array, Spec, Step
+from gsp_agents.experience import Experience
+from gsp_agents.fit import check_fit
+from gsp_agents.learners import build_learner
+from gsp_agents.policy import Policy, Sizes
+from gsp_agents.predictor_training import Regression, Reinforcement
+from gsp_agents.predictors import build_predictor
+from gsp_agents.team import Team, in_task_units
+
+_FINAL_LR_SHARE = 0.02
+
+
+class Actor:
+    """One policy shared by all robots. `config` is an `ActorConfig`, a mapping or the path of a YAML file."""
+
+    def __init__(self, config: ConfigSource, spec: Spec) -> None:
+        self.config = config = actor_config(config)
+        self.spec = spec
+        check_fit(config, spec)
+        self.device = device = _choose_device(config.device)
+        self.steps = 0
+        """Decisions so far, summed over worlds."""
+        self.updates = 0
+        self._rng = rng = np.random.default_rng(config.seed)
+        weight_seed, replay_seed, gsp_seed = rng.integers(2**63, size=3).tolist()
+        sizes = Sizes.of(config, spec)
+
+        self._gsp: Regression | Reinforcement | None = None
+        # Weights are drawn on the CPU, the same for every device, and the caller's generator is left as it was.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(weight_seed)
+            self._learner = build_learner(config, sizes.inputs, spec, device, rng)
+            predictor = build_predictor(config, sizes.heard) if config.gsp else None
+            if predictor is not None:
+                shared = (config, predictor, sizes.heard, spec.streams, device, gsp_seed)
+                self._gsp = Reinforcement(*shared, rng) if config.gsp_training == "ddpg" else Regression(*shared)
+        self._trained = nn.ModuleDict({"learner": self._learner} | ({"gsp": self._gsp} if self._gsp else {}))
+        self._policy = Policy(config, spec, self._learner.head, predictor)
+        self._team = self.team()
+        self._experience = Experience(config, spec, self._gsp, replay_seed)
+
+    @property
+    def epsilon(self) -> float:
+        config = self.config
+        return max(config.epsilon - config.eps_dec * self.updates, min(config.eps_min, config.epsilon))
+
+    def act(self, step: Step) -> Array:
+        """Remember what `step` says of the last actions, and return the next ones, exploration included."""
+        choices = self._team.choose(step)
+        choices = choices._replace(action=self._explore(choices.action))
+        self._experience.add(step, choices)
+        self.steps += len(step.world_ids)
+        return in_task_units(choices.action, self.spec)
+
+    def learn(self) -> dict[str, Tensor]:
+        """One update, and its figures. There is none during the warm-up, or with less than a batch to learn from."""
+        config, buffer = self.config, self._experience.buffer
+        if self.steps < config.warmup or len(buffer) < config.batch_size:
+            return {}
+        self.updates += 1
+        lr_share = max(1 - self.steps / config.lr_decay_steps, _FINAL_LR_SHARE) if config.lr_decay_steps else 1.0
+        batch = buffer.sample(config.batch_size, importance_exponent=config.importance_exponent)
+        figures, errors = self._learner.update(batch, self.updates, lr_share)
+        if config.priority_exponent:
+            if not errors.isfinite().all():
+                raise FloatingPointError("the values are no longer finite")
+            buffer.update_priorities(batch.index, errors.abs().cpu().numpy())
+        if self._gsp is not None and self.updates % config.gsp_learning_frequency == 0:
+            figures["predictor_loss"] = self._gsp.update(lr_share)
+        return figures
+
+    def team(self, worlds: int | None = None) -> Team:
+        """A function from steps to the current policy's actions, with memories of its own. It stores nothing."""
+        return Team(self._policy, worlds or self.spec.worlds)
+
+    def export_onnx(self, folder: storage.PathLike) -> None:
+        """Write what one robot needs to run the policy under onnxruntime."""
+        from gsp_agents.onnx_export import export_policy
+
+        export_policy(self._policy, folder)
+
+    def save(self, path: storage.PathLike) -> None:
+        """Write one safetensors file with all that is needed to go on exactly, replay buffers included."""
+        header = {
+            "config": self.config.model_dump(mode="json"),
+            "spec": asdict(self.spec),
+            "steps": self.steps,
+            "updates": self.updates,
+            "rng": self._rng.bit_generator.state,
+        }
+        groups = {"policy": _arrays(self._policy), "trained": _arrays(self._trained), "episodes": self._episodes()}
+        storage.write(path, "actor", header, groups | {name: each.state() for name, each in self._buffers().items()})
+
+    @classmethod
+    def load(cls, path: storage.PathLike, *, device: str = "auto") -> Self:
+        """The actor that `save` wrote, on any device."""
+        header, _ = storage.read(path, "actor", only=())
+        spec = {key: tuple(value) if isinstance(value, list) else value for key, value in header["spec"].items()}
+        actor = cls(header["config"] | {"device": device}, Spec(**spec))
+        actor.restore(path)
+        return actor
+
+    def restore(self, path: storage.PathLike) -> None:
+        """Go on from a saved actor with these settings, which may differ from its own in rates and the like."""
+        header, groups = storage.read(path, "actor")
+        _require_same_shapes(path, _arrays(self._trained) | self._episodes(), groups["trained"] | groups["episodes"])
+        for name, buffer in self._buffers().items():
+            buffer.restore(groups[name])
+        _load(self._trained, groups["trained"])
+        for name, array in self._episodes().items():
+            array[...] = groups["episodes"][name]
+        self.steps, self.updates, self._rng.bit_generator.state = header["steps"], header["updates"], header["rng"]
+
+    def restore_policy(self, path: storage.PathLike) -> None:
+        """Take only the weights that act, to evaluate or export them. The scenario and number of worlds may differ."""
+        _, groups = storage.read(path, "actor", only=["policy"])
+        _require_same_shapes(path, _arrays(self._policy), groups["policy"])
+        _load(self._policy, groups["policy"])
+
+    def _explore(self, action: Array) -> Array:
+        rng, warming_up = self._rng, self.steps < self.config.warmup
+        if count := self.spec.action_count:
+            at_random = rng.random(action.shape) < (1.0 if warming_up else self.epsilon)
+            return np.where(at_random, rng.integers(count, size=action.shape), action)
+        if warming_up:
+            return rng.uniform(-1, 1, action.shape).astype(np.float32)
+        return np.clip(action + self.config.noise * rng.standard_normal(action.shape, np.float32), -1, 1)
+
+    def _buffers(self) -> dict[str, Any]:
+        return {"replay": self._experience.buffer} | ({"gsp_replay": self._gsp.buffer} if self._gsp else {})
+
+    def _episodes(self) -> dict[str, Array]:
+        """The live arrays that describe episodes under way."""
+        return {"states": self._team.states, "predictions": self._team.predictions, **self._experience.last}
+
+
+def _choose_device(name: str) -> torch.device:
+    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+    if device.type != "cpu" and (device.index or 0) >= torch.get_device_module(device).device_count():
+        raise ValueError(f"device: there is no {name} on this machine.")
+    return device
+
+
+def _arrays(module: nn.Module) -> dict[str, Array]:
+    return {name: tensor.cpu().numpy() for name, tensor in module.state_dict().items()}
+
+
+def _load(module: nn.Module, arrays: dict[str, Array]) -> None:
+    module.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
+
+
+def _require_same_shapes(path: storage.PathLike, ours: dict[str, Array], saved: dict[str, Array]) -> None:
+    for name in (*ours, *saved):
+        here, there = (arrays[name].shape if name in arrays else "absent" for arrays in (ours, saved))
+        if here != there:
+            raise ValueError(f"{path} does not fit these settings: {name} is {there} in it, and {here} here.")

@@ -1,0 +1,204 @@
+"""An actor's settings. The keys are GSP-RL's where it has one."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator, model_validator
+
+ATTENTION_HEADS = 8
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class LearnerConfig(_Settings):
+    """Learning"""
+
+    learning_scheme: Literal["DQN", "DDQN", "DDPG", "TD3", "RDDPG"] = "DDQN"
+    """The learner. DQN and DDQN take discrete actions, the others continuous ones."""
+    hidden_sizes: tuple[PositiveInt, ...] | None = Field(None, min_length=1)
+    """Widths of the hidden layers. Unset: 64 128 for DQN and DDQN, 400 300 for the others."""
+    gamma: float = Field(0.99997, ge=0, le=1)
+    """The discount for one step."""
+    n_step: int = Field(1, ge=1, le=1000)
+    """Rewards to sum before bootstrapping."""
+    reward_scale: float = Field(1.0, gt=0)
+    """Rewards are multiplied by this for learning. Reported returns are not."""
+    lr: float = Field(1e-4, gt=0)
+    """Adam's learning rate, for every learner but TD3."""
+    alpha: float = Field(1e-3, gt=0)
+    """TD3's learning rate for the actor."""
+    beta: float = Field(2e-3, gt=0)
+    """TD3's learning rate for the critics."""
+    lr_decay_steps: PositiveInt | None = None
+    """Steps over which every learning rate falls linearly to a fiftieth. Unset: the rates are constant."""
+    weight_decay: float = Field(1e-4, ge=0)
+    """Adam's L2 penalty."""
+    max_grad_norm: float | None = Field(None, gt=0)
+    """Clip each gradient to this norm."""
+    huber: bool = False
+    """Fit values with the Huber loss in place of the squared error."""
+    batch_size: PositiveInt = 64
+    """Transitions an update, or sequences for RDDPG."""
+    learn_every: float = Field(1.0, gt=0)
+    """Steps between updates. A step is one decision in one world; 0.5 means two updates a step."""
+    mem_size: PositiveInt = 100_000
+    """Transitions that the replay buffer holds. Each robot adds one a step."""
+    priority_exponent: float = Field(0.0, ge=0, le=1)
+    """Above 0, replay is prioritised by this power of the error."""
+    importance_exponent: float = Field(0.5, ge=0, le=1)
+    """How fully importance weights undo the bias of prioritised replay."""
+    replace_target_counter: PositiveInt = 1000
+    """Updates between copies to the target network, for DQN and DDQN."""
+    tau: float = Field(0.005, gt=0, le=1)
+    """How far the target networks of DDPG, TD3 and RDDPG move at a time."""
+    update_actor_iter: PositiveInt = 2
+    """TD3's critic updates for each update of the actor and the targets."""
+    sequence_length: int = Field(16, ge=2, le=1000)
+    """Steps in a sequence that RDDPG trains on."""
+    burn_in: int = Field(4, ge=0)
+    """Steps that only warm RDDPG's memory up, in a sequence that starts mid-episode."""
+
+    @property
+    def continuous(self) -> bool:
+        return self.learning_scheme not in ("DQN", "DDQN")
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.hidden_sizes or ((400, 300) if self.continuous else (64, 128))
+
+    @field_validator("learning_scheme", mode="before")
+    @classmethod
+    def _any_case(cls, scheme: object) -> object:
+        return scheme.upper() if isinstance(scheme, str) else scheme
+
+    @model_validator(mode="after")
+    def _check_learner(self) -> Self:
+        if self.mem_size < self.batch_size:
+            raise ValueError(f"mem_size ({self.mem_size}) is less than batch_size ({self.batch_size}).")
+        if self.burn_in >= self.sequence_length:
+            raise ValueError(f"burn_in ({self.burn_in}) leaves nothing of sequence_length ({self.sequence_length}).")
+        return self
+
+
+class ExplorationConfig(_Settings):
+    """Exploration"""
+
+    warmup: int = Field(1000, ge=0)
+    """Steps of random actions before learning begins."""
+    epsilon: float = Field(1.0, ge=0, le=1)
+    """The share of random discrete actions at the start."""
+    eps_min: float = Field(0.01, ge=0, le=1)
+    """Where epsilon stops falling."""
+    eps_dec: float = Field(5e-5, ge=0)
+    """Subtracted from epsilon at each update."""
+    noise: float = Field(0.1, ge=0)
+    """The standard deviation of the noise on continuous actions, as a share of their bound."""
+
+
+class EncoderConfig(_Settings):
+    """The LSTM of RDDPG and of the recurrent predictor"""
+
+    recurrent_embedding_size: PositiveInt = 256
+    """The width of the linear layer before the LSTM."""
+    recurrent_hidden_size: PositiveInt = 256
+    """The LSTM's width."""
+    recurrent_num_layers: PositiveInt = 5
+    """The LSTM's depth."""
+    meta_param_size: PositiveInt = 1
+    """The width of the linear layer after the LSTM."""
+
+
+class GspConfig(_Settings):
+    """Global State Prediction"""
+
+    gsp: bool = False
+    """Predict the payload's turn from the robots' messages, and add the prediction to each observation."""
+    recurrent: bool = False
+    """Predict with an LSTM in place of an MLP."""
+    attention: bool = False
+    """Predict with attention in place of an MLP."""
+    neighbors: bool = False
+    """Each robot hears only its neighbours on the ring: their messages and their last predictions."""
+    broadcast: bool = False
+    """Each robot hears every message and last prediction, its own first. With neither, all share one prediction."""
+    neighbor_hops: int = Field(1, ge=1, le=32)
+    """Neighbours heard on each side."""
+    gsp_message: Literal["proximity", "drive"] = "proximity"
+    """The number a robot sends: its mean proximity reading, as published, or its driving speed around the payload."""
+    gsp_training: Literal["regression", "ddpg"] = "regression"
+    """Fit the predictor to its label, or reward it as a DDPG agent, as published."""
+    gsp_sequence_length: int = Field(5, ge=1, le=1000)
+    """Steps that the recurrent and attention predictors look at."""
+    gsp_hidden_sizes: tuple[PositiveInt, ...] = Field((400, 300), min_length=1)
+    """Widths of the hidden layers of the MLP and recurrent predictors."""
+    attention_embedding_size: int = Field(256, gt=0, multiple_of=ATTENTION_HEADS)
+    """The attention predictor's width."""
+    gsp_label_scale: float = Field(100.0, gt=0)
+    """The label is the turn in radians times this."""
+    gsp_min_max_action: float = Field(1.0, gt=0)
+    """The bound of labels and predictions."""
+    gsp_prediction_scale: float = Field(5.729578, ge=0)
+    """The policy sees the prediction times this. The default is GSP-RL's degrees(prediction / 10)."""
+    gsp_lr: float | None = Field(None, gt=0)
+    """The predictor's learning rate. Unset: --lr."""
+    gsp_batch_size: PositiveInt = 16
+    """Samples in an update of the predictor."""
+    gsp_learning_frequency: PositiveInt = 4
+    """Updates of the learner for each one of the predictor."""
+
+    @property
+    def window_length(self) -> int:
+        return self.gsp_sequence_length if self.recurrent or self.attention else 1
+
+    @model_validator(mode="after")
+    def _check_gsp(self) -> Self:
+        if self.recurrent and self.attention:
+            raise ValueError("recurrent and attention are two kinds of predictor. Set one of them.")
+        if self.neighbors and self.broadcast:
+            raise ValueError("neighbors and broadcast both say who hears whom. Set one of them.")
+        return self
+
+
+class ActorConfig(LearnerConfig, ExplorationConfig, GspConfig, EncoderConfig):
+    """The actor"""
+
+    observation_scaling: Literal["none", "transport"] = "none"
+    """`transport` brings that task's distances, speeds and readings near 1, and gives bearings as sine and cosine."""
+    global_knowledge: bool = False
+    """Add every other robot's position and velocity to each observation: the baseline that GSP is compared with."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Seeds the weights, exploration, replay and training episodes."""
+    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    """auto, cpu, mps, cuda or cuda:N. auto takes a CUDA device if there is one."""
+
+
+ConfigSource = ActorConfig | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def actor_config(source: ConfigSource) -> ActorConfig:
+    """From a config that may hold more, or from a mapping or YAML file with keys in any letter case."""
+    if isinstance(source, ActorConfig):
+        return ActorConfig(**{name: getattr(source, name) for name in ActorConfig.model_fields})
+    given = source if isinstance(source, Mapping) else _read_yaml(Path(source))
+    values: dict[str, Any] = {}
+    for key, value in given.items():
+        if (name := str(key).lower().replace("-", "_")) in values:
+            raise ValueError(f"{key} is given twice")
+        values[name] = value
+    return ActorConfig(**values)
+
+
+def _read_yaml(path: Path) -> Mapping[str, Any]:
+    from ruamel.yaml import YAML, YAMLError
+
+    try:
+        values = YAML(typ="safe", pure=True).load(path) or {}
+    except YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(values, Mapping):
+        raise ValueError(f"{path} should hold `key: value` lines")
+    return values

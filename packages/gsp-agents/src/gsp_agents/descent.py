@@ -1,0 +1,64 @@
+"""How weights change: by Adam, or by following other weights."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from gsp_agents.config import LearnerConfig
+
+
+class Descent(nn.Module):
+    """Fused Adam without `torch.optim.Optimizer`, whose bookkeeping outweighs a small network's update.
+
+    Its moments are buffers, so the owner's `state_dict` holds them. The parameters must be on their device already.
+    """
+
+    def __init__(self, parameters: Iterable[nn.Parameter], lr: float, config: LearnerConfig) -> None:
+        super().__init__()
+        self._weights: list[Tensor] = list(parameters)
+        self._lr, self._config = lr, config
+        sizes = [weight.numel() for weight in self._weights]
+        self.moments = nn.Buffer(self._weights[0].new_zeros(2, sum(sizes)))
+        self.steps = nn.Buffer(self._weights[0].new_zeros(len(sizes)))
+        self._means, self._squares = (
+            [part.view_as(weight) for part, weight in zip(row.split(sizes), self._weights, strict=True)]
+            for row in self.moments
+        )
+        self._steps = list(self.steps)
+
+    def minimise(self, loss: Tensor, lr_share: float) -> None:
+        """One step on these parameters. No other gradient is computed."""
+        gradients = [gradient.contiguous() for gradient in torch.autograd.grad(loss, self._weights)]
+        with torch.no_grad():
+            if limit := self._config.max_grad_norm:
+                norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+                torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp_(max=1))
+            adam(
+                self._weights,
+                gradients,
+                self._means,
+                self._squares,
+                [],
+                self._steps,
+                fused=True,
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.999,
+                lr=self._lr * lr_share,
+                weight_decay=self._config.weight_decay,
+                eps=1e-8,
+                maximize=False,
+            )
+
+
+class Following:
+    """Moves target networks toward the ones being trained."""
+
+    def __init__(self, *pairs: tuple[nn.Module, nn.Module]) -> None:
+        self._targets = [weight.detach() for target, _ in pairs for weight in target.parameters()]
+        self._sources = [weight.detach() for _, source in pairs for weight in source.parameters()]
+
+    def move(self, share: float) -> None:
+        torch._foreach_lerp_(self._targets, self._sources, share)

@@ -1,0 +1,98 @@
+"""What the trainer needs from a simulator. Arrays are [worlds, robots, ...]."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """Sizes, and either `action_count` for discrete actions or the bounds of continuous ones."""
+
+    worlds: int = 1
+    robots: int = 1
+    observation_size: int
+    action_count: int | None = None
+    action_low: tuple[float, ...] = ()
+    action_high: tuple[float, ...] = ()
+    transport: bool = False
+    """Whether observations have the transport task's layout, and steps carry labels and robot states."""
+    masked_degrees: float = 60.0
+    """In that task, the proximity sensors this close to the payload's bearing read 0."""
+
+    def __post_init__(self) -> None:
+        if bool(self.action_count) == bool(self.action_low) or len(self.action_low) != len(self.action_high):
+            raise ValueError("a Spec needs action_count, or else action_low and action_high of one length")
+
+    @property
+    def action_size(self) -> int | None:
+        """None for discrete actions."""
+        return len(self.action_low) or None
+
+    @property
+    def streams(self) -> int:
+        return self.worlds * self.robots
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """News from the worlds that are ready.
+
+    A row that ends an episode holds its final observation. The action sent in reply is ignored, and that world's
+    next row is the first of a new episode, with no reward.
+    """
+
+    world_ids: Array
+    observation: Array
+    """[worlds, robots, observation_size]"""
+    reward: Array
+    """[worlds, robots]"""
+    alive: Array
+    """[worlds, robots]: false once a robot has failed."""
+    terminated: Array
+    """[worlds]: the episode reached an end of its own, after which nothing is worth anything."""
+    truncated: Array
+    """[worlds]: the episode ran out of time."""
+    interrupted: Array
+    """[worlds]: the simulator lost the episode. The rest of the row means nothing."""
+    success: Array | None = None
+    """[worlds]: read where the episode ended, in tasks that have a goal."""
+    label: Array | None = None
+    """[worlds]: the payload's turn in radians over the first tick after the last actions. No robot sees it."""
+    latest_label: Array | None = None
+    """[worlds]: the same over the tick just past, which is a later one if actions are repeated."""
+    robot_states: Array | None = None
+    """[worlds, robots, 4]: x, y, vx, vy, for the global-knowledge baseline."""
+
+    @property
+    def ended(self) -> Array:
+        ended: Array = self.terminated | self.truncated | self.interrupted
+        return ended
+
+
+class Environment(Protocol):
+    @property
+    def spec(self) -> Spec: ...
+
+    def reset(self, seed: int, *, held_out: bool = False) -> None:
+        """Make every world ready with a new episode. Held-out episodes are ones that no training seed gives.
+
+        A simulator that cannot be seeded ignores both arguments.
+        """
+
+    def send(self, world_ids: Array, actions: Array) -> None:
+        """Answer worlds that `receive` returned. One that gets no answer waits."""
+
+    def receive(self) -> Step:
+        """Wait until at least one world is ready."""
+
+    def state(self) -> dict[str, Array]:
+        """What `restore` needs to go on exactly, taken after a `receive` and before its answer."""
+
+    def restore(self, state: Mapping[str, Array]) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,85 @@
+"""DDPG with an LSTM's memory (Heess et al., 2015), trained on sequences after a burn-in (Kapturowski et al., 2019)."""
+
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from gsp_agents.config import ActorConfig
+from gsp_agents.descent import Descent, Following
+from gsp_agents.learners.learner import Head, Learner, Update, value_loss
+from gsp_agents.networks import BoundedMlp, Critic, RecurrentEncoder, frozen_copy
+from gsp_buffers import Sequences
+
+
+class Remembering(Head):
+    """The actor and the critic see the inputs beside the encoder's summary of the episode so far."""
+
+    def __init__(self, config: ActorConfig, inputs: int, actions: int) -> None:
+        super().__init__()
+        self.encoder = RecurrentEncoder(inputs, config)
+        self.actor = BoundedMlp(inputs + config.meta_param_size, config.widths, actions, small_output=True)
+        self.memory_size = self.encoder.memory_size
+
+    def forward(self, inputs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        summary, memory = self.encoder.step(inputs, memory)
+        return self.actor(torch.cat([inputs, summary], dim=-1)), memory
+
+    def features(self, sequences: Tensor) -> Tensor:
+        return torch.cat([sequences, self.encoder(sequences)], dim=-1)
+
+
+class Rddpg(Learner):
+    """Only the critic's loss trains the shared encoder: the actor's would bend it to flatter the critic."""
+
+    head: Remembering
+
+    def __init__(self, config: ActorConfig, inputs: int, actions: int, device: torch.device) -> None:
+        super().__init__(device)
+        self._config = config
+        head = Remembering(config, inputs, actions)
+        self.target_head = frozen_copy(head).to(device)  # Moved after copying, so that cuDNN packs both LSTMs.
+        self.head = head.to(device)
+        self.critic = Critic(inputs + config.meta_param_size, actions, config.widths, small_output=True).to(device)
+        self.target_critic = frozen_copy(self.critic)
+        self.actor_descent = Descent(head.actor.parameters(), config.lr, config)
+        self.critic_descent = Descent(chain(self.critic.parameters(), head.encoder.parameters()), config.lr, config)
+        self._following = Following((self.target_head, head), (self.target_critic, self.critic))
+
+    def update(self, batch: Sequences, number: int, lr_share: float = 1.0) -> Update:
+        config = self._config
+        inputs, action, reward, terminated, real, from_start = self._tensors(
+            batch.observation, batch.action, batch.reward, batch.terminated, batch.mask, batch.starts_episode
+        )
+        with torch.no_grad():
+            following = self.target_head.features(inputs)[:, 1:]
+            next_value = self.target_critic.value(following, self.target_head.actor(following))
+            target = n_step_targets(reward, config.gamma * ~terminated, next_value, real, config.n_step)
+            warm = torch.arange(real.shape[1], device=real.device) >= config.burn_in
+            trained = real & (warm | from_start[:, None])
+            # Makes a mean over all places a mean over the trained ones.
+            share = trained * (trained.numel() / trained.sum().clamp(min=1))
+
+        features = self.head.features(inputs[:, :-1])
+        value = self.critic.value(features, action)
+        weight = share if batch.weight is None else share * self._tensors(batch.weight)[0][:, None]
+        loss = value_loss(value, target, weight, huber=config.huber)
+        self.critic_descent.minimise(loss, lr_share)
+
+        features = features.detach()
+        actor_loss = -(self.critic.value(features, self.head.actor(features)) * share).mean()
+        self.actor_descent.minimise(actor_loss, lr_share)
+        self._following.move(config.tau)
+
+        figures = {"value_loss": loss.detach(), "value": (target * share).mean(), "actor_loss": actor_loss.detach()}
+        errors = ((target - value.detach()).abs() * trained).sum(dim=1) / trained.sum(dim=1).clamp(min=1)
+        return Update(figures, errors)
+
+
+def n_step_targets(reward: Tensor, discount: Tensor, next_value: Tensor, real: Tensor, n: int) -> Tensor:
+    """All [batch, steps]. A return stops short, and bootstraps, where its sequence's real steps end."""
+    target = reward + discount * next_value
+    for _ in range(min(n, real.shape[1]) - 1):
+        later = torch.where(real[:, 1:], target[:, 1:], next_value[:, :-1])
+        target = reward + discount * torch.cat([later, next_value[:, -1:]], dim=1)
+    return target

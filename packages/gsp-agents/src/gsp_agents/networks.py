@@ -1,0 +1,77 @@
+"""The layers that learners and predictors are built from."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from itertools import pairwise
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from gsp_agents.config import EncoderConfig
+
+Network = TypeVar("Network", bound=nn.Module)
+
+_DDPG_OUTPUT_BOUND = 3e-3
+
+
+class Mlp(nn.Module):
+    """ReLU layers. torch draws their weights within 1/sqrt(fan-in); `small_output` completes DDPG's recipe."""
+
+    def __init__(self, inputs: int, widths: Sequence[int], outputs: int, *, small_output: bool = False) -> None:
+        super().__init__()
+        layers = [nn.Linear(fan_in, fan_out) for fan_in, fan_out in pairwise([inputs, *widths, outputs])]
+        if small_output:
+            for parameter in layers[-1].parameters():
+                nn.init.uniform_(parameter, -_DDPG_OUTPUT_BOUND, _DDPG_OUTPUT_BOUND)
+        self.layers = nn.ModuleList(layers)
+        self._hidden, self._output = layers[:-1], layers[-1:]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        # Not through each layer's __call__, which costs as much as these small products do.
+        for layer in self._hidden:
+            inputs = linear(inputs, layer.weight, layer.bias).relu_()
+        return linear(inputs, self._output[0].weight, self._output[0].bias)
+
+
+class BoundedMlp(Mlp):
+    """Outputs lie within -1 and 1."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return super().forward(inputs).tanh()
+
+
+class Critic(Mlp):
+    def __init__(self, inputs: int, actions: int, widths: Sequence[int], *, small_output: bool = False) -> None:
+        super().__init__(inputs + actions, widths, 1, small_output=small_output)
+
+    def value(self, inputs: Tensor, action: Tensor) -> Tensor:
+        return self.forward(torch.cat([inputs, action], dim=-1)).squeeze(-1)
+
+
+class RecurrentEncoder(nn.Module):
+    """A linear embedding, an LSTM and a linear read-out."""
+
+    def __init__(self, inputs: int, config: EncoderConfig) -> None:
+        super().__init__()
+        width, depth = config.recurrent_hidden_size, config.recurrent_num_layers
+        self.embedding = nn.Linear(inputs, config.recurrent_embedding_size)
+        self.lstm = nn.LSTM(config.recurrent_embedding_size, width, depth, batch_first=True)
+        self.read_out = nn.Linear(width, config.meta_param_size)
+        self.memory_size = 2 * depth * width
+
+    def forward(self, sequences: Tensor) -> Tensor:
+        """[batch, steps, inputs] to [batch, steps, meta_param_size], from an empty memory."""
+        encoded: Tensor = self.read_out(self.lstm(self.embedding(sequences))[0])
+        return encoded
+
+    def step(self, inputs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """One more step: [batch, inputs] and [batch, memory_size] give its encoding and the next memory."""
+        hidden, cell = memory.unflatten(1, (2, self.lstm.num_layers, -1)).permute(1, 2, 0, 3).contiguous()
+        output, state = self.lstm(self.embedding(inputs)[:, None], (hidden, cell))
+        return self.read_out(output[:, 0]), torch.stack(state).permute(2, 0, 1, 3).flatten(1)
+
+
+def frozen_copy(network: Network) -> Network:
+    return deepcopy(network).requires_grad_(False)

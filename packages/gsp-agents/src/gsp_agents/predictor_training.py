@@ -1,0 +1,90 @@
+"""The two ways to train a predictor. Labels and predictions are shares of their bound here."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
+
+from gsp_agents.config import ActorConfig, GspConfig
+from gsp_agents.descent import Descent
+from gsp_agents.environment import Array
+from gsp_agents.learners.ddpg import Ddpg
+from gsp_buffers import LabelledSequenceBuffer, ReplayBuffer
+
+
+class Outcomes(NamedTuple):
+    """Predictions whose true values have arrived, one row a robot."""
+
+    streams: Array
+    window: Array
+    prediction: Array
+    label: Array
+    next_window: Array
+    terminated: Array
+    truncated: Array
+
+
+def unit_label(config: GspConfig, turn: Array) -> Array:
+    """A turn in radians as the value to predict."""
+    label: Array = np.clip(turn * (config.gsp_label_scale / config.gsp_min_max_action), -1, 1)
+    return label
+
+
+class Regression(nn.Module):
+    def __init__(
+        self, config: ActorConfig, predictor: nn.Module, heard: int, streams: int, device: torch.device, seed: int
+    ) -> None:
+        super().__init__()
+        self._config, self._heard, self._device = config, heard, device
+        self.predictor = predictor.to(device)
+        self.descent = Descent(predictor.parameters(), config.gsp_lr or config.lr, config)
+        self.buffer = LabelledSequenceBuffer(
+            config.mem_size, heard, length=config.window_length, streams=streams, seed=seed
+        )
+
+    def record(self, rows: Outcomes) -> None:
+        self.buffer.add(rows.window[:, -self._heard :], rows.label, rows.terminated | rows.truncated, rows.streams)
+
+    def update(self, lr_share: float) -> Tensor:
+        batch = self.buffer.sample(self._config.gsp_batch_size)
+        window, label = (torch.as_tensor(array, device=self._device) for array in (batch.inputs, batch.labels))
+        loss = mse_loss(self.predictor(window.flatten(1)), label)
+        self.descent.minimise(loss, lr_share)
+        return loss.detach()
+
+
+class Reinforcement(nn.Module):
+    """The published way: a prediction is a DDPG agent's action, and its reward is minus the squared error."""
+
+    _WORST_REWARD = -2.0
+
+    def __init__(
+        self,
+        config: ActorConfig,
+        predictor: nn.Module,
+        heard: int,
+        streams: int,
+        device: torch.device,
+        seed: int,
+        rng: np.random.Generator,
+    ) -> None:
+        super().__init__()
+        self._config, self._rng = config, rng
+        window = heard * config.window_length
+        own = {"learning_scheme": "DDPG", "hidden_sizes": config.gsp_hidden_sizes, "lr": config.gsp_lr or config.lr}
+        self.agent = Ddpg(config.model_copy(update=own), window, 1, device, rng, predictor)
+        self.buffer = ReplayBuffer(config.mem_size, window, 1, gamma=config.gamma, streams=streams, seed=seed)
+
+    def record(self, rows: Outcomes) -> None:
+        # The reward of any guess is known, so this agent explores without misleading the policy.
+        noise = self._config.noise * self._rng.standard_normal(rows.prediction.shape, np.float32)
+        guess = np.clip(rows.prediction + noise, -1, 1)
+        error = (guess - rows.label)[:, 0] * self._config.gsp_min_max_action
+        reward = np.maximum(-(error**2), self._WORST_REWARD)
+        self.buffer.add(rows.window, guess, reward, rows.next_window, rows.terminated, rows.truncated, rows.streams)
+
+    def update(self, lr_share: float) -> Tensor:
+        batch = self.buffer.sample(self._config.gsp_batch_size)
+        return self.agent.update(batch, 1, lr_share).figures["value_loss"]

@@ -1,0 +1,45 @@
+"""What a robot of the transport task computes from its own observation. Tensors are [robots, ...]."""
+
+import math
+
+import torch
+from torch import Tensor
+
+GOAL_DISTANCE, GOAL_BEARING, LEFT, RIGHT, PAYLOAD_DISTANCE, PAYLOAD_BEARING, PAYLOAD_TO_GOAL, PROXIMITY = range(8)
+# Each of the two bearings becomes a sine and a cosine.
+ADDED_BY_SCALING = 2
+
+_RADIANS = math.pi / 180
+_TOP_WHEEL_SPEED = 10.0
+_ARENA_HALF_WIDTH = 10.0
+_READING_AT_FULL_RANGE = 0.01
+
+
+def scaled(observation: Tensor) -> Tensor:
+    bearings = observation[:, [GOAL_BEARING, PAYLOAD_BEARING]] * _RADIANS
+    distances = observation[:, [GOAL_DISTANCE, PAYLOAD_DISTANCE, PAYLOAD_TO_GOAL]] / _ARENA_HALF_WIDTH
+    left, right = observation[:, LEFT, None], observation[:, RIGHT, None]
+    forward, turning = (left + right) / (2 * _TOP_WHEEL_SPEED), (right - left) * (2 / _TOP_WHEEL_SPEED)
+    # A reading is inversely proportional to distance, so it stays tiny until contact. This is linear in distance.
+    closeness = 1 - _READING_AT_FULL_RANGE / observation[:, PROXIMITY:].clamp(min=_READING_AT_FULL_RANGE)
+    return torch.cat([distances, bearings.sin(), bearings.cos(), forward, turning, closeness], dim=1)
+
+
+def scaled_robot_states(states: Tensor) -> Tensor:
+    """[robots, others, (x, y, vx, vy)], in metres and metres a second."""
+    return torch.cat([states[..., :2] / _ARENA_HALF_WIDTH, states[..., 2:] * (100 / _TOP_WHEEL_SPEED)], dim=-1)
+
+
+def proximity_message(observation: Tensor, masked_degrees: float) -> Tensor:
+    """The sum of the readings over the number of sensors that face the payload, which read 0."""
+    readings = observation[:, PROXIMITY:]
+    sensors = readings.shape[1]
+    angles = (torch.arange(sensors, device=readings.device) + 0.5) * (360 / sensors)
+    off_payload = ((angles - observation[:, PAYLOAD_BEARING, None] + 540) % 360 - 180).abs()
+    return readings.sum(dim=1) / (off_payload < masked_degrees).sum(dim=1).clamp(min=1)
+
+
+def drive_message(observation: Tensor) -> Tensor:
+    """How fast the wheels drive the robot anticlockwise around the payload, as a share of top speed."""
+    speed = (observation[:, LEFT] + observation[:, RIGHT]) / (2 * _TOP_WHEEL_SPEED)
+    return speed * (observation[:, PAYLOAD_BEARING] * _RADIANS).sin()

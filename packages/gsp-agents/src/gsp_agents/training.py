@@ -1,0 +1,80 @@
+"""The training loop."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gsp_agents import storage
+from gsp_agents.actor import Actor
+from gsp_agents.environment import Environment
+
+
+class TrainingLoop:
+    """Resets `environment` with the actor's seed, then acts and learns in turn."""
+
+    def __init__(self, actor: Actor, environment: Environment) -> None:
+        if environment.spec != actor.spec:
+            raise ValueError(f"the actor was built for {actor.spec}, but the environment is {environment.spec}")
+        self.actor, self._environment = actor, environment
+        self.episodes = 0
+        self._updates_owed = 0.0
+        self._returns = np.zeros(actor.spec.worlds)
+        self._sums: dict[str, tuple[Any, int]] = {}
+        environment.reset(actor.config.seed)
+        self._answer()
+
+    def run(self, steps: float, should_stop: Callable[[], bool] = lambda: False) -> None:
+        """Train until the actor has taken `steps` steps in all. How a run is divided into calls changes nothing."""
+        while self.actor.steps < steps and not should_stop():
+            self._environment.send(self._world_ids, self._actions)
+            self._learn(len(self._world_ids))  # An outside simulator works meanwhile.
+            self._answer()
+
+    def take_metrics(self) -> dict[str, float]:
+        """Means since the last call. Raises FloatingPointError if learning has diverged."""
+        means = {f"train/{name}": float(total) / count for name, (total, count) in sorted(self._sums.items())}
+        self._sums = {}
+        if broken := [name for name, mean in means.items() if not math.isfinite(mean)]:
+            raise FloatingPointError(f"{broken[0]} is no longer finite")
+        exploration = {} if self.actor.config.continuous else {"train/epsilon": self.actor.epsilon}
+        return {**means, **exploration, "train/updates": self.actor.updates, "train/episodes": self.episodes}
+
+    def save(self, path: storage.PathLike) -> None:
+        """The loop's and the environment's state. The actor is saved apart."""
+        sums = {name: (float(total), count) for name, (total, count) in self._sums.items()}
+        header = {"episodes": self.episodes, "updates_owed": self._updates_owed, "sums": sums}
+        own = {"world_ids": self._world_ids, "actions": self._actions, "returns": self._returns}
+        storage.write(path, "training loop", header, {"loop": own, "environment": self._environment.state()})
+
+    def restore(self, path: storage.PathLike) -> None:
+        """Follow this with the actor's own `restore`."""
+        header, groups = storage.read(path, "training loop")
+        self._environment.restore(groups.get("environment", {}))
+        self.episodes, self._updates_owed, self._sums = header["episodes"], header["updates_owed"], header["sums"]
+        own = groups["loop"]
+        self._world_ids, self._actions, self._returns = own["world_ids"], own["actions"], own["returns"]
+
+    def _answer(self) -> None:
+        step = self._environment.receive()
+        self._world_ids, self._actions = step.world_ids, self.actor.act(step)
+        self._returns[step.world_ids] += step.reward.mean(axis=1)
+        for row in np.flatnonzero(step.ended):
+            if not step.interrupted[row]:
+                self.episodes += 1
+                self._count("return", float(self._returns[step.world_ids[row]]))
+                if step.success is not None:
+                    self._count("success_rate", float(step.success[row]))
+            self._returns[step.world_ids[row]] = 0
+
+    def _learn(self, steps: int) -> None:
+        due, self._updates_owed = divmod(self._updates_owed + steps / self.actor.config.learn_every, 1)
+        for _ in range(int(due)):
+            for name, value in self.actor.learn().items():
+                self._count(name, value)
+
+    def _count(self, name: str, value: Any) -> None:
+        """Losses are summed as tensors, so that no update waits for the device."""
+        total, count = self._sums.get(name, (0.0, 0))
+        self._sums[name] = (value + total, count + 1)

@@ -1,0 +1,57 @@
+import gymnasium
+import numpy as np
+import pytest
+
+from gsp_agents import GymnasiumEnvironment, evaluate
+
+
+def play(environment, steps, seed):
+    rng, spec, rows = np.random.default_rng(seed), environment.spec, []
+    for _ in range(steps):
+        shape = (spec.worlds, 1)
+        actions = rng.integers(spec.action_count, size=shape) if spec.action_count else rng.random((*shape, 1), "f")
+        environment.send(np.arange(spec.worlds), actions)
+        rows.append(vars(environment.receive()))
+    return rows
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "LunarLander-v3", "FrozenLake-v1"])
+def test_gymnasium_restore_goes_on_exactly(name):
+    original, copy = GymnasiumEnvironment(name, 3), GymnasiumEnvironment(name, 3)
+    original.reset(5)
+    original.receive()
+    play(original, 230, seed=0)
+    copy.restore(original.state())
+    np.testing.assert_equal(play(copy, 200, seed=1), play(original, 200, seed=1))
+
+
+def test_gymnasium_time_out_keeps_the_final_observation_then_resets():
+    environment = GymnasiumEnvironment("Pendulum-v1", arguments={"max_episode_steps": 3})
+    plain = gymnasium.make("Pendulum-v1")
+    environment.receive()
+    plain.reset(seed=environment._episode_seed(0))
+    for _ in range(3):
+        environment.send(np.array([0]), np.float32([[[1.5]]]))
+        step, expected = environment.receive(), plain.step(np.float32([1.5]))[0]
+    np.testing.assert_array_equal(step.observation[0, 0], expected)
+    assert (step.truncated[0], step.terminated[0]) == (True, False)
+    (first,) = play(environment, 1, seed=0)
+    assert (first["reward"][0, 0], first["truncated"][0]) == (0, False)
+
+
+def test_gymnasium_held_out_starts_are_apart_and_hidden_entries_gone():
+    whole, partial = (
+        GymnasiumEnvironment("Pendulum-v1", 4),
+        GymnasiumEnvironment("Pendulum-v1", 2, hidden_observations=[2]),
+    )
+    trained_on = whole.receive().observation
+    for environment in (whole, partial):
+        environment.reset(0, held_out=True)
+    held_out = whole.receive().observation
+    assert not np.isin(held_out, trained_on).any()
+    np.testing.assert_array_equal(partial.receive().observation, held_out[:2, :, :2])
+
+
+def test_gymnasium_task_without_a_time_limit_gets_one():
+    result = evaluate(lambda step: np.zeros((1, 1), int), GymnasiumEnvironment("CliffWalking-v1"))
+    assert result.steps.tolist() == [10_000]

@@ -1,0 +1,137 @@
+"""Execution is decentralised."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from gsp_agents import Actor, ActorConfig, sensing
+from gsp_agents.hearing import Hearing
+
+ROBOTS = 8
+KINDS = [{}, {"recurrent": True}, {"attention": True}]
+
+
+@pytest.fixture
+def steps(transport):
+    """Three steps of two worlds, with the wheels turning."""
+    environment, rng, taken = transport(continuous=True, worlds=2, num_robots=ROBOTS), np.random.default_rng(0), []
+    environment.reset(0)
+    for _ in range(4):
+        taken.append(environment.receive())
+        environment.send(np.arange(2), rng.uniform(-1, 1, (2, ROBOTS, 2)))
+    return taken[1:]
+
+
+@pytest.fixture
+def actor_with(small, transport):
+    def build(**settings):
+        base = small | {"learning_scheme": "RDDPG", "gsp_message": "drive", "observation_scaling": "transport"}
+        actor = Actor(base | settings, transport(continuous=True, worlds=2, num_robots=ROBOTS).spec)
+        with torch.no_grad():  # Initial outputs are so small that an influence could round to nothing.
+            for weight in actor.team().policy.parameters():
+                weight.normal_(0, 0.3, generator=torch.Generator().manual_seed(weight.numel()))
+        return actor
+
+    return build
+
+
+def last_actions(actor, steps):
+    team = actor.team()
+    return [team(step) for step in steps][-1]
+
+
+def changed(step, robot, entries):
+    observation = step.observation.copy()
+    observation[0, robot, entries] += 3
+    return replace(step, observation=observation)
+
+
+def affected(actor, steps, others):
+    differs = (last_actions(actor, steps) != last_actions(actor, others)).any(axis=-1)
+    assert not differs[1].any(), "another world was affected"
+    return set(np.flatnonzero(differs[0]).tolist())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("settings", "hearers"),
+    [
+        ({}, {3}),
+        ({"gsp": True, "neighbors": True}, {2, 3, 4}),
+        ({"gsp": True, "neighbors": True, "neighbor_hops": 2}, {1, 2, 3, 4, 5}),
+        ({"gsp": True, "broadcast": True}, set(range(ROBOTS))),
+        ({"gsp": True}, set(range(ROBOTS))),
+    ],
+)
+def test_team_robot_affects_only_those_who_hear_it(actor_with, steps, kind, settings, hearers):
+    actor = actor_with(**settings, **kind)
+    assert affected(actor, steps, [*steps[:2], changed(steps[2], 3, [sensing.LEFT])]) == hearers
+    unspoken = [sensing.GOAL_BEARING, sensing.GOAL_DISTANCE, sensing.PROXIMITY]
+    assert affected(actor, steps, [changed(step, 3, unspoken) for step in steps]) == {3}
+
+
+def test_team_news_travels_one_hop_a_step(actor_with, steps):
+    earlier = [steps[0], changed(steps[1], 3, [sensing.LEFT]), steps[2]]
+    assert affected(actor_with(gsp=True, neighbors=True), steps, earlier) == {1, 2, 3, 4, 5}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_team_never_sees_the_global_state(actor_with, steps, kind):
+    hidden = ("label", "latest_label", "robot_states", "reward")
+    others = [replace(step, **{name: getattr(step, name) + 1 for name in hidden}) for step in steps]
+    assert affected(actor_with(gsp=True, **kind), steps, others) == set()
+
+
+def test_team_with_global_knowledge_sees_every_other_robot(actor_with, steps):
+    states = steps[2].robot_states.copy()
+    states[0, 3] += 1
+    others = [*steps[:2], replace(steps[2], robot_states=states)]
+    assert affected(actor_with(global_knowledge=True), steps, others) == set(range(ROBOTS)) - {3}
+
+
+def test_team_failed_robot_is_silent(actor_with, steps):
+    alive = steps[0].alive & (np.arange(ROBOTS) != 3)
+    steps = [replace(step, alive=alive) for step in steps]
+    others = [changed(step, 3, [sensing.LEFT]) for step in steps]
+    assert affected(actor_with(gsp=True, broadcast=True), steps, others) == {3}
+
+
+@pytest.mark.parametrize("end", ["terminated", "truncated", "interrupted"])
+def test_team_forgets_at_the_end_of_an_episode(actor_with, steps, end):
+    actor = actor_with(gsp=True, neighbors=True, attention=True)
+    after_end = last_actions(actor, [steps[0], replace(steps[1], **{end: np.array([True, False])}), steps[2]])
+    np.testing.assert_array_equal(after_end[0], last_actions(actor, steps[2:])[0])
+    np.testing.assert_array_equal(after_end[1], last_actions(actor, steps)[1])
+
+
+@pytest.mark.parametrize(("kind", "remembers"), list(zip(KINDS, [False, True, True], strict=True)))
+def test_team_predictors_with_a_window_use_it(actor_with, steps, kind, remembers):
+    actor = actor_with(learning_scheme="DDPG", gsp=True, **kind)
+    assert bool(affected(actor, steps, [changed(steps[0], 3, [sensing.LEFT]), *steps[1:]])) == remembers
+
+
+@pytest.mark.parametrize(
+    ("settings", "heard"),
+    [
+        ({}, [0, 1, 2, 3, 4]),
+        ({"neighbors": True}, [4, 14, 3, 13, 0, 10]),
+        ({"neighbors": True, "neighbor_hops": 2}, [4, 14, 3, 13, 0, 10, 2, 12, 1, 11]),
+        ({"broadcast": True}, [4, 14, 0, 10, 1, 11, 2, 12, 3, 13]),
+    ],
+)
+def test_hearing_order_for_the_last_of_five_robots(settings, heard):
+    messages = np.arange(5)[None]
+    assert Hearing.of(ActorConfig(**settings), 5).deliver(messages, messages + 10)[0, 4].tolist() == heard
+
+
+def test_sensing_messages_worked_by_hand():
+    observation = torch.zeros(2, 31)
+    observation[:, sensing.LEFT], observation[:, sensing.RIGHT] = 4, 8
+    observation[:, sensing.PAYLOAD_BEARING] = torch.tensor([90.0, -30.0])
+    observation[:, sensing.PROXIMITY + 13], observation[:, sensing.PROXIMITY + 14] = 0.3, 0.5
+    # With the payload on its left, a robot that drives forward goes around it anticlockwise.
+    assert sensing.drive_message(observation).tolist() == pytest.approx([0.6, -0.3])
+    assert sensing.proximity_message(observation, 60).tolist() == pytest.approx([0.8 / 8] * 2)
+    assert sensing.proximity_message(observation, 30).tolist() == pytest.approx([0.8 / 4] * 2)
