@@ -5,13 +5,16 @@ ifdef PIP_FIND_LINKS
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 endif
 
-.PHONY: setup quickstart test lint format lock
+.PHONY: setup quickstart quickstart-swarm test lint format lock
 
 setup: $(UV)
 	$(UV) sync --compile-bytecode
 
 quickstart: setup
 	$(UV) run apps/train_llm.py
+
+quickstart-swarm: setup
+	$(UV) run apps/train_swarm.py
 
 test: setup
 	$(UV) run pytest

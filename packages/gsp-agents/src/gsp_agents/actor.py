@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from gsp_agents import storage
@@ -106,8 +107,7 @@ class Actor:
     def load(cls, path: storage.PathLike, *, device: str = "auto") -> Self:
         """The actor that `save` wrote, on any device."""
         header, _ = storage.read(path, "actor", only=())
-        spec = {key: tuple(value) if isinstance(value, list) else value for key, value in header["spec"].items()}
-        actor = cls(header["config"] | {"device": device}, Spec(**spec))
+        actor = cls(header["config"] | {"device": device}, TypeAdapter(Spec).validate_python(header["spec"]))
         actor.restore(path)
         return actor
 
@@ -135,7 +135,8 @@ class Actor:
             return np.where(at_random, rng.integers(count, size=action.shape), action)
         if warming_up:
             return rng.uniform(-1, 1, action.shape).astype(np.float32)
-        return np.clip(action + self.config.noise * rng.standard_normal(action.shape, np.float32), -1, 1)
+        noisy: Array = action + self.config.noise * rng.standard_normal(action.shape, np.float32)
+        return noisy.clip(-1, 1)
 
     def _buffers(self) -> dict[str, Any]:
         return {"replay": self._experience.buffer} | ({"gsp_replay": self._gsp.buffer} if self._gsp else {})

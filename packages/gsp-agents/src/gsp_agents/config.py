@@ -193,7 +193,8 @@ def actor_config(source: ConfigSource) -> ActorConfig:
 
 
 def _read_yaml(path: Path) -> Mapping[str, Any]:
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     try:
         values = YAML(typ="safe", pure=True).load(path) or {}

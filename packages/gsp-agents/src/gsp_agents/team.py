@@ -65,4 +65,5 @@ def in_task_units(action: Array, spec: Spec) -> Array:
     if spec.action_count:
         return action
     low, high = np.array(spec.action_low, np.float32), np.array(spec.action_high, np.float32)
-    return np.clip((high + low) / 2 + action * ((high - low) / 2), low, high)
+    scaled: Array = (high + low) / 2 + action * ((high - low) / 2)
+    return scaled.clip(low, high)

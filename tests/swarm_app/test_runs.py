@@ -1,0 +1,149 @@
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from runkit import Checkpoints, read_config, read_metrics
+from swarm_app import train
+from swarm_app.settings_page import REWRITE_COMMAND, settings_page
+
+ROOT = Path(__file__).parents[2]
+APP = [sys.executable, str(ROOT / "apps" / "train_swarm.py")]
+HARD = "--num-obstacles 2 --use-gate --gate-curriculum 1 --max-num-robot-failures 2 --chance-failure 1".split()  # noqa: SIM905
+
+
+def outcome(run):
+    """All that a run leaves, but for its timings."""
+    checkpoints = Checkpoints(run)
+    directory, _ = checkpoints.read(checkpoints.steps()[-1])
+    rows = [
+        {key: value for key, value in row.items() if key != "seconds" and not key.startswith("perf/")}
+        for row in read_metrics(run)
+    ]
+    return rows, {file.name: load_file(file) for file in directory.glob("*.safetensors")}
+
+
+def test_run_writes_its_folder(cli, quick):
+    assert cli(*quick, "--num-obstacles", 2, "--max-ticks", 1500, "--save", "<b>run")[0] == 0
+    run = Path("<b>run")
+    rows = read_metrics(run)
+    assert [row["step"] for row in rows] == [0, 100, 200, 300, 400]
+    assert [row["step"] for row in rows if "eval/success_rate" in row] == [0, 200, 400]
+    assert {"eval/return", "gsp/r2", "gsp/r2_previous_tick", "perf/robot_steps_per_second"} <= rows[-1].keys()
+    assert list((run / "tensorboard").iterdir())
+    assert {path.suffix for path in (run / "checkpoints").glob("*/*")} == {".safetensors", ".json"}
+
+    page = (run / "report.html").read_text()
+    assert not re.search("<script|<b>run|https?:", page)
+    assert "scripted" in page
+    scenes = [ElementTree.fromstring(svg) for svg in re.findall('<svg viewBox="-10.*?</svg>', page, re.DOTALL)]
+    assert len(scenes) == 1 + 3
+    motions = [motion.get("values").split(";") for motion in scenes[0].iter("animateTransform")]
+    assert len(motions) == 2 + 4
+    assert len(set(motions[0])) > 1
+
+
+def test_run_is_repeated_by_its_config(cli, quick):
+    cli(*quick, "--save", "first")
+    assert cli("--config", "first/config.yaml", "--save", "second")[0] == 0
+    np.testing.assert_equal(outcome("second"), outcome("first"))
+    cli("--config", "first/config.yaml", "--save", "third", "--seed", 1)
+    assert outcome("third")[0] != outcome("first")[0]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [*HARD, "--max-ticks", 700, "--priority-exponent", 0.6, "--attention", "--neighbors"],
+        ["--learning-scheme", "RDDPG", "--recurrent", "--gsp-training", "ddpg"],
+        ["--learning-scheme", "TD3", "--no-gsp", "--global-knowledge"],
+        ["--simulator", "CartPole-v1", "--max-ticks", 4500],
+    ],
+    ids=["hard", "recurrent", "td3", "gymnasium"],
+)
+@pytest.mark.parametrize("elsewhere", [[], ["--save", "copy"]], ids=["in place", "elsewhere"])
+def test_resume_equals_an_unbroken_run(cli, quick, flags, elsewhere):
+    cli(*quick, *flags, "--save", "unbroken")
+    cli(*quick, *flags, "--save", "broken", "--num-steps", 200)
+    assert cli("--load", "broken", "--num-steps", 400, *elsewhere)[0] == 0
+    np.testing.assert_equal(outcome("copy" if elsewhere else "broken"), outcome("unbroken"))
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_resume_after_a_signal_equals_an_unbroken_run(cli, quick, number, code):
+    flags = [*quick, "--num-steps", "6000", "--log-interval", "350", "--eval-interval", "1000"]
+    with subprocess.Popen([*APP, *flags, "--save", "broken"], stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not Checkpoints("broken").steps():
+            time.sleep(0.005)
+        process.send_signal(number)
+    assert process.returncode == code
+    assert Checkpoints("broken").steps()[-1] < 6000
+    assert cli("--load", "broken")[0] == cli(*flags, "--save", "unbroken")[0] == 0
+    np.testing.assert_equal(outcome("broken"), outcome("unbroken"))
+
+
+def test_evaluation_alone_repeats_the_runs_figures_and_changes_nothing(cli, quick):
+    cli(*quick, "--save", "run")
+    before = {path: path.read_bytes() for path in Path("run").rglob("[!.]*.*") if "tensorboard" not in path.parts}
+    rows = {row["step"]: row for row in read_metrics("run")}
+    best = max((200, 400), key=lambda step: rows[step]["eval/return"])
+    for which, step in (("last", 400), (200, 200), ("best", best)):
+        figures = json.loads(cli("--load", "run", "--eval-only", "--checkpoint", which)[1])
+        assert "eval/return" in figures
+        assert figures.items() <= rows[step].items()
+    assert cli("--load", "run", "--eval-only", *HARD, "--save", "harder")[0] == 0
+    assert json.loads(cli("--config", "harder/config.yaml")[1]).items() <= read_metrics("harder")[0].items()
+    assert cli("--load", "run")[0] == 0
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+
+@pytest.mark.parametrize(("baseline", "success"), [("scripted", 1), ("random", 0)])
+def test_evaluation_of_a_baseline(cli, baseline, success):
+    figures = json.loads(cli("--eval-only", "--baseline", baseline, "--eval-episodes", 5)[1])
+    assert figures["eval/success_rate"] == success
+    assert not list(Path().iterdir())
+
+
+def test_run_may_be_counted_in_episodes(cli, quick):
+    cli(*quick, "--save", "run", "--num-steps", 100)
+    assert cli("--load", "run", "--num-episodes", 20)[0] == 0
+    assert read_metrics("run")[-1]["train/episodes"] == 20
+
+
+def test_run_that_diverges_says_so(cli, quick):
+    code, _, errors = cli(*quick, "--reward-scale", 1e30, "--save", "run")
+    assert code == 1
+    assert "diverged" in errors
+
+
+def test_config_takes_gsp_rl_keys_and_exponents():
+    Path("c.yaml").write_text("LEARNING_SCHEME: DQN\nLR: 3e-05\nNUM_EPISODES: 1\nMax_Ticks: 5\nGSP: True\n")
+    stored = read_config(train("c.yaml", eval_episodes=1).folder / "config.yaml").values
+    assert (stored["lr"], stored["learning_scheme"], stored["gsp"]) == (0.00003, "DQN", True)
+    assert stored["action_repeat"] == 1, "the quickstart's settings leaked in"
+
+
+@pytest.mark.parametrize("recipe", ["cartpole", "lunar-lander", "pendulum", "transport", "transport-obstacles"])
+def test_recipe_passes_a_dry_run(cli, recipe):
+    code, plan, _ = cli("--config", ROOT / "recipes" / f"{recipe}.yaml", "--dry-run")
+    assert code == 0
+    assert "Learner:" in plan
+    assert not list(Path().iterdir())
+
+
+def test_help_imports_nothing_heavy():
+    check = "import sys, swarm_app.cli; print({'torch', 'numba', 'gymnasium'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"
+
+
+def test_settings_page_is_current():
+    is_current = (ROOT / "docs" / "swarm-settings.md").read_text(encoding="utf-8") == settings_page()
+    assert is_current, f"docs/swarm-settings.md is stale. Run: {REWRITE_COMMAND}"
