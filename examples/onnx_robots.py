@@ -60,6 +60,6 @@ def drive(folder: Path, config: TransportConfig, episodes: int = 100) -> tuple[n
 
 if __name__ == "__main__":
     # The quickstart's scenario, unless a second argument gives another as JSON.
-    scenario = TransportConfig(**{"action_repeat": 10} | json.loads("".join(sys.argv[2:]) or "{}"))
+    scenario = TransportConfig(**{"action_repeat": 20} | json.loads("".join(sys.argv[2:]) or "{}"))
     successes, returns = drive(Path(sys.argv[1]), scenario)
     print(json.dumps({"success_rate": successes.mean(), "return": returns.mean()}))
