@@ -5,7 +5,7 @@ ifdef PIP_FIND_LINKS
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 endif
 
-.PHONY: setup quickstart quickstart-swarm test lint format lock
+.PHONY: setup quickstart quickstart-swarm test test-ray lint format lock
 
 setup: $(UV)
 	$(UV) sync --compile-bytecode
@@ -18,6 +18,10 @@ quickstart-swarm: setup
 
 test: setup
 	$(UV) run pytest
+
+# In a network namespace that has only loopback.
+test-ray: setup
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(UV) run --no-sync pytest -m ray'
 
 lint: setup
 	$(UV) run ruff check

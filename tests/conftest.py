@@ -3,6 +3,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import pytest
 
 from tiny_models import save_tiny_model
@@ -17,6 +18,9 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+    # Ray's processes listen on every interface, and it looks for cloud metadata services when it starts.
+    if item.get_closest_marker("ray") and [name for name, nic in psutil.net_if_stats().items() if nic.isup] != ["lo"]:
+        pytest.skip("starts Ray: run `make test-ray`")
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,14 @@ class RewardError(RunError):
     """Too many rewards failed. The weights are still those of the last whole step."""
 
 
+class ServiceLostError(RunError):
+    """Processes died, froze or were cut off. `names` are their names in the runtime. A restart may mend the run."""
+
+    def __init__(self, message: str, names: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.names = names
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or all of them when none is near."""
     names = sorted(valid)

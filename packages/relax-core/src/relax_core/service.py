@@ -1,30 +1,115 @@
 """One role's life cycle."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import asyncio
+import uuid
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from relax_core.errors import RunError, ServiceLostError
 from relax_core.seams.runtime import Placement, Runtime
 
+Watcher = Callable[[str, str, tuple[Any, ...]], AbstractContextManager[None]]
+"""Entered around each call, with the service's name, the method's and its arguments."""
 
-@dataclass(frozen=True)
+
 class Service:
     """Places, starts, restarts and stops the role that `factory` builds."""
 
-    name: str
-    factory: Callable[[], object]
-    runtime: Runtime
-    placement: Placement = field(default_factory=Placement)
+    def __init__(
+        self,
+        name: str,
+        factory: Callable[..., object],
+        runtime: Runtime,
+        placement: Placement | None = None,
+        watcher: Watcher = lambda *_: nullcontext(),
+    ) -> None:
+        self.name = name
+        self.members = [name]
+        """The names of its processes in the runtime."""
+        self.running = False
+        self._factory, self._runtime, self._watcher = factory, runtime, watcher
+        self._placement = placement or Placement()
+        self._failure: asyncio.Future[RunError] | None = None
+
+    @property
+    def failure(self) -> RunError | None:
+        """Why it cannot be called, until it is started again."""
+        return self._failure.result() if self._failure and self._failure.done() else None
 
     async def start(self) -> None:
-        await self.runtime.start(self.name, self.factory, self.placement)
+        starts = zip(self.members, self._factories(), strict=True)
+        try:
+            await _all(self._runtime.start(name, factory, self._placement) for name, factory in starts)
+        except BaseException:
+            await self.stop()
+            raise
+        self._failure, self.running = asyncio.get_running_loop().create_future(), True
 
     async def call(self, method: str, *args: Any) -> Any:
-        return await self.runtime.call(self.name, method, *args)
+        """Call every member, and return the first one's result."""
+        if not self.running or self._failure is None:
+            raise ServiceLostError(f"{self.name} is not running", tuple(self.members))
+        failure = self._failure
+        if failure.done():
+            raise failure.result()
+        calls = asyncio.create_task(_all(self._runtime.call(name, method, *args) for name in self.members))
+        try:
+            with self._watcher(self.name, method, args):
+                await asyncio.wait([calls, failure], return_when=asyncio.FIRST_COMPLETED)
+            if not calls.done():
+                raise failure.result()
+            return calls.result()[0]
+        finally:
+            calls.cancel()
+            await asyncio.gather(calls, return_exceptions=True)
+
+    def fail(self, error: RunError) -> None:
+        """Make the calls under way, and later ones, raise `error`. A frozen process would never answer them."""
+        if self._failure and not self._failure.done():
+            self._failure.set_result(error)
 
     async def stop(self) -> None:
-        await self.runtime.stop(self.name)
+        self.running = False
+        await asyncio.gather(*map(self._runtime.stop, self.members))
 
     async def restart(self) -> None:
         await self.stop()
         await self.start()
+
+    def _factories(self) -> list[Callable[[], object]]:
+        return [self._factory]
+
+
+@dataclass(frozen=True)
+class Rank:
+    index: int
+    count: int
+    group: str
+    """Names this start of these ranks, for their rendezvous."""
+
+
+class RankedService(Service):
+    """A role that runs in step on several processes. `factory` takes a `Rank`."""
+
+    def __init__(self, ranks: int, *args: Any, **keywords: Any) -> None:
+        super().__init__(*args, **keywords)
+        self.members += [f"{self.name}-{index}" for index in range(1, ranks)]
+
+    def _factories(self) -> list[Callable[[], object]]:
+        count, group = len(self.members), f"{self.name}-{uuid.uuid4().hex[:8]}"
+        return [partial(self._factory, Rank(index, count, group)) for index in range(count)]
+
+
+async def _all(calls: Iterable[Awaitable[Any]]) -> list[Any]:
+    """The first failure ends the rest, which may be waiting for the member that failed."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            if not task.cancelling():  # A second cancellation would cut its cleaning up short.
+                task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -55,6 +55,9 @@ class MemoryBus:
             partition.changed.clear()
             await partition.changed.wait()
 
+    async def count(self, step: int) -> int:
+        return len(self._partitions[step].groups) if step in self._partitions else 0
+
     async def clear(self, step: int) -> None:
         if partition := self._partitions.pop(step, None):
             # Waiting readers move on to the step's next partition.

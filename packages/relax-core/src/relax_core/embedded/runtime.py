@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from relax_core.device import on_device
-from relax_core.errors import InputError
 from relax_core.seams.runtime import Placement
 
 
@@ -14,8 +13,6 @@ class EmbeddedRuntime:
         self._starting: set[str] = set()
 
     async def start(self, name: str, factory: Callable[[], object], placement: Placement) -> None:
-        if placement.replicas != 1:
-            raise InputError(f"One process holds one replica of {name}, not {placement.replicas}.")
         if name in self._roles or name in self._starting:
             raise RuntimeError(f"{name} is already running")
         self._starting.add(name)

@@ -27,6 +27,10 @@ class SampleBus(Protocol):
         """Wait for groups that have `fields` and that `reader` has not seen. Empty once it has seen a sealed step."""
         ...
 
+    async def count(self, step: int) -> int:
+        """How many groups the step holds."""
+        ...
+
     async def clear(self, step: int) -> None:
         """Forget the step's groups, seal and cursors. A waiting reader waits on, for groups put afterwards."""
         ...

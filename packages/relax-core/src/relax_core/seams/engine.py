@@ -28,6 +28,12 @@ class Request:
     tokens: Sequence[int]
     sampling: SamplingParams
     seed: int = 0
+    session: str = ""
+    """Names the group or conversation. Its requests share a prefix, so a router keeps them on one engine."""
+    resumed: int = 0
+    """How many of `tokens`, at their end, begin the response. They count for its text and stop strings."""
+    min_version: int = 0
+    """A served engine holds the request back until its weights are this new."""
 
 
 @dataclass(frozen=True, kw_only=True)

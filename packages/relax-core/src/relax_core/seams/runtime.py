@@ -7,10 +7,11 @@ from typing import Any, Protocol
 
 @dataclass(frozen=True)
 class Placement:
-    """What a role asks of the cluster. No GPUs means CPU."""
+    """What one process asks of the cluster. No GPUs means CPU, and a fraction shares a GPU with other processes."""
 
-    replicas: int = 1
-    gpus: int = 0
+    gpus: float = 0
+    node_resource: str | None = None
+    """A custom resource that its node must have."""
 
 
 class Runtime(Protocol):
@@ -22,9 +23,13 @@ class Runtime(Protocol):
         """Await one of the role's async methods. Arguments and results are serialisable values.
 
         The method's exceptions keep their type. Calls may overlap, and cancelling one cancels the method.
+        Raises ServiceLostError if the role's process has died.
         """
         ...
 
     async def stop(self, name: str) -> None:
-        """Await the role's `close`, if it has one, and discard the role. Does nothing if it is not running."""
+        """Await the role's `close`, if it has one, and discard the role. Does nothing if it is not running.
+
+        A process that is dead or frozen is discarded too, without a long wait.
+        """
         ...
