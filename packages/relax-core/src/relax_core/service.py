@@ -71,6 +71,11 @@ class Service:
         if self._failure and not self._failure.done():
             self._failure.set_result(error)
 
+    async def failed(self) -> RunError:
+        """Wait until this start of it fails."""
+        assert self._failure is not None
+        return await asyncio.shield(self._failure)
+
     async def stop(self) -> None:
         self.running = False
         await asyncio.gather(*map(self._runtime.stop, self.members))
