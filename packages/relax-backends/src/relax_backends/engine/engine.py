@@ -30,6 +30,8 @@ class EmbeddedEngine:
         self._roots = itertools.repeat(-1) if policy.is_fast else itertools.count(-1, -1)
         self._runner: TreeRunner | PlainRunner | None = None
         self._version = 0
+        self._torn: set[str] = set()
+        """The parameters that a failed stream overwrote. Nothing is served until a whole stream replaces them."""
         self._open: dict[str, tuple[Job, asyncio.Future[Generation]]] = {}
         self._retired: list[Job] = []
         self._between_steps = asyncio.Lock()
@@ -59,10 +61,9 @@ class EmbeddedEngine:
             self._finish(job, Status.ABORTED)
 
     async def update_weights(self, version: int, tensors: NamedTensors) -> None:
-        async with self._between_steps:
-            self._scheduler.preempt_all()
-            await on_device(self._policy.load_weights, tensors)
-            self._version = version
+        """If the stream fails part-way, requests wait for the next one."""
+        # Cancelling would not stop the copying thread, only let decoding go on under the old version.
+        await asyncio.shield(self._update(version, tensors))
 
     async def sleep(self) -> None:
         self._awake = False
@@ -83,6 +84,26 @@ class EmbeddedEngine:
             await self.abort(request_id)
         await self.sleep()
 
+    async def _update(self, version: int, tensors: NamedTensors) -> None:
+        written: set[str] = set()
+
+        def noted() -> NamedTensors:
+            for name, tensor in tensors:
+                yield name, tensor
+                written.add(name)
+
+        async with self._between_steps:
+            self._scheduler.preempt_all()
+            try:
+                await on_device(self._policy.load_weights, noted())
+            except BaseException:
+                self._torn |= written
+                raise
+            self._torn -= written
+            self._version = version
+        if self._open:
+            self._keep_running()
+
     def _keep_running(self) -> None:
         if self._loop is None or self._loop.done():
             self._loop = asyncio.create_task(self._run())
@@ -92,7 +113,7 @@ class EmbeddedEngine:
             async with self._between_steps:
                 while self._retired:
                     self._scheduler.remove(self._retired.pop())
-                if not (self._awake and self._scheduler.busy):
+                if self._torn or not (self._awake and self._scheduler.busy):
                     return
                 try:
                     await self._step()
@@ -126,8 +147,8 @@ class EmbeddedEngine:
 
     def _finish(self, job: Job, status: Status) -> None:
         if not (result := self._retire(job)).done():
-            tokens = job.tokens[job.prompt_length :]
-            text = self._spec.tokenizer.decode(tokens, skip_special_tokens=True)
+            tokens = job.tokens[len(job.request.tokens) :]
+            text = self._spec.tokenizer.decode(job.tokens[job.prompt_length :], skip_special_tokens=True)
             result.set_result(
                 Generation(tokens=tokens, log_probs=job.log_probs, versions=job.versions, text=text, status=status)
             )

@@ -19,6 +19,8 @@ def new_job(request: Request, spec: ModelSpec, cache_tokens: int, root: int) -> 
             f"has {len(tokens)} tokens and asks for {params.max_new_tokens} more. "
             f"It needs at least one of each, within the context of {spec.context_length}"
         )
+    elif not 0 <= request.resumed < len(tokens):
+        problem = f"resumes {request.resumed} of its {len(tokens)} tokens, and at least one must be the prompt"
     elif max_length > cache_tokens:
         problem = f"may reach {max_length} tokens, and the cache holds {cache_tokens}. Raise --kv-cache-gib"
     elif min(tokens) < 0 or max(tokens) >= spec.text_config.vocab_size:

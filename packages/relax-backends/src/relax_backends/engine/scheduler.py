@@ -28,7 +28,7 @@ class Job:
 
     @property
     def prompt_length(self) -> int:
-        return len(self.request.tokens)
+        return len(self.request.tokens) - self.request.resumed
 
 
 @dataclass(frozen=True)
