@@ -1,0 +1,95 @@
+"""The steps in one engine's life, as the manager takes them."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from typing import Any, Protocol
+
+from relax_core.errors import RunError
+from relax_core.service import Service
+from relax_rollout.engines.scaling import ScaleState
+
+_VERSION_POLL_SECONDS = 0.5
+
+
+class Supervisor(Protocol):
+    def watch(self, service: Service, /) -> None:
+        """Send it heartbeats, and call its `fail` when they fail."""
+
+    def forget(self, service: Service, /) -> None: ...
+
+    async def count_restart(self, name: str, error: RunError, /) -> None:
+        """Raises RunError when the restart budget is spent."""
+
+    def abort(self, error: Exception, /) -> None:
+        """End the run."""
+
+
+class Slot:
+    """The place of an engine and, in turn, of its replacements. `keeper` is the task that replaces them."""
+
+    def __init__(self, service: Service, supervisor: Supervisor) -> None:
+        self.service = service
+        self.state = ScaleState.CREATING
+        self.keeper: asyncio.Task[None] | None = None
+        self._supervisor = supervisor
+        self._watched = False
+
+    async def create(self) -> None:
+        await self.service.start()
+        self._supervisor.watch(self.service)
+        self.state, self._watched = ScaleState.HEALTH_CHECKING, True
+
+    async def await_weights(self, current_version: Callable[[], int], timeout: float) -> None:
+        self.state = ScaleState.WEIGHT_SYNCING
+        try:
+            async with asyncio.timeout(timeout):
+                while self.state is not ScaleState.READY:
+                    await self._await_version(version := current_version(), current_version)
+        except TimeoutError:
+            raise RunError(
+                f"{self.service.name} did not get the weights of version {version} in {timeout:g} s. "
+                "Check that the trainer is running, and that the engine's node can reach it."
+            ) from None
+
+    async def drain(self, timeout: float) -> None:
+        with suppress(TimeoutError, RunError):
+            async with asyncio.timeout(timeout):
+                await self.service.call("wait_idle")
+
+    async def discard(self) -> None:
+        if self._watched:
+            self._watched = False
+            self._supervisor.forget(self.service)
+        await self.service.stop()
+
+    async def _await_version(self, version: int, current_version: Callable[[], int]) -> None:
+        """Gives up if the trainer goes back to a checkpoint, as that version may then be far off."""
+        waiting = asyncio.create_task(self.service.call("wait_for", version))
+        try:
+            while not waiting.done():
+                if current_version() < version:
+                    return
+                await asyncio.wait([waiting], timeout=_VERSION_POLL_SECONDS)
+            waiting.result()
+            self.state = ScaleState.READY
+        finally:
+            await cancel_all([waiting])
+
+
+async def on_each(step: Callable[[Slot], Awaitable[Any]], slots: list[Slot]) -> None:
+    """Take a step in all slots at once. The first failure ends the rest."""
+    tasks = [asyncio.ensure_future(step(slot)) for slot in slots]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        await cancel_all(tasks)
+
+
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Cancel each task once, as a second time would cut its cleaning up short, and wait for them."""
+    tasks = list(tasks)
+    for task in tasks:
+        if not task.cancelling():
+            task.cancel()
+    await asyncio.shield(asyncio.gather(*tasks, return_exceptions=True))
