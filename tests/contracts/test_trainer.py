@@ -1,6 +1,6 @@
 """What every `Trainer` must do. An implementation joins by an entry in `IMPLEMENTATIONS`."""
 
-from functools import cache
+from functools import cache, partial
 from unittest.mock import patch
 
 import numpy as np
@@ -11,6 +11,7 @@ from relax_backends import ModelConfig, Policy, TorchTrainer, TrainerConfig, ins
 from relax_backends.model import spec as model_spec
 from relax_core import Prompt, RunError, Sample
 from tiny_models import EOS_ID, FAMILIES, load_reference, reference_log_probs, shared_reference
+from trainer_ranks import Likelihood, RankedTrainer
 
 
 @cache
@@ -27,10 +28,17 @@ def torch_plain(*args):
         return torch_trainer(*args)
 
 
+def sharded(folder, config, total_updates, device="cpu", **options):
+    return RankedTrainer(_spec(folder, device), config, total_updates, **options)
+
+
 IMPLEMENTATIONS = [
     pytest.param(torch_trainer, id="torch"),
     pytest.param(torch_plain, id="torch-plain"),
     pytest.param(lambda *args: torch_trainer(*args, "cuda"), id="torch-cuda", marks=pytest.mark.gpu),
+    pytest.param(sharded, id="sharded"),
+    pytest.param(partial(sharded, plain=True), id="sharded-plain"),
+    pytest.param(partial(sharded, device="cuda", ranks=1), id="sharded-cuda", marks=pytest.mark.gpu),
 ]
 
 
@@ -40,16 +48,6 @@ def make_trainer(request, tiny_model):
         return request.param(folder or tiny_model(), TrainerConfig(**{"lr": 1e-2, **settings}), 6)
 
     return make
-
-
-class Likelihood:
-    temperature = 0.8
-
-    def __init__(self, scale=1.0):
-        self.scale = scale
-
-    def __call__(self, samples, log_probs, entropy):
-        return -self.scale * log_probs.sum(), {"entropy": entropy.detach().sum()}
 
 
 def sample_of(prompt, response):
@@ -151,3 +149,18 @@ def test_trainer_continues_exactly_after_save_and_load(make_trainer, tiny_model,
         expected = unbroken.step(SAMPLES, Likelihood())
         assert resumed.step(SAMPLES, Likelihood()) == pytest.approx(expected, rel=tolerance, abs=0)
     torch.testing.assert_close(weights_of(resumed), weights_of(unbroken), atol=tolerance, rtol=0)
+
+
+def test_trainer_saves_while_asleep_and_continues_after_waking(make_trainer, tmp_path):
+    rested, unbroken, resumed = (make_trainer() for _ in range(3))
+    for _ in range(3):
+        assert rested.step(SAMPLES, Likelihood()) == pytest.approx(unbroken.step(SAMPLES, Likelihood()), rel=1e-3)
+        before = weights_of(rested)
+        rested.sleep()
+        rested.sleep()
+        rested.save(tmp_path)
+        rested.wake()
+        rested.wake()
+        resumed.load(tmp_path)
+        for trainer in (rested, resumed):
+            torch.testing.assert_close(weights_of(trainer), before, atol=0, rtol=0)

@@ -9,13 +9,24 @@ if TYPE_CHECKING:
     from relax_backends.engine.engine import EmbeddedEngine
     from relax_backends.model.policy import Policy
     from relax_backends.model.spec import inspect_model
+    from relax_backends.trainer.sharded import ShardedTrainer
     from relax_backends.trainer.trainer import TorchTrainer
 
-__all__ = ["EmbeddedEngine", "EngineConfig", "ModelConfig", "Policy", "TorchTrainer", "TrainerConfig", "inspect_model"]
+__all__ = [
+    "EmbeddedEngine",
+    "EngineConfig",
+    "ModelConfig",
+    "Policy",
+    "ShardedTrainer",
+    "TorchTrainer",
+    "TrainerConfig",
+    "inspect_model",
+]
 
 _HOMES = {
     "EmbeddedEngine": "engine.engine",
     "Policy": "model.policy",
+    "ShardedTrainer": "trainer.sharded",
     "TorchTrainer": "trainer.trainer",
     "inspect_model": "model.spec",
 }

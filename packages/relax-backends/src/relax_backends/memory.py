@@ -1,6 +1,6 @@
 """What a run will need of its device's memory, worked out before any weights load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from relax_backends.config import EngineConfig, TrainerConfig
 from relax_backends.hardware import GIB, total_memory
@@ -20,12 +20,16 @@ def cache_tokens(spec: ModelSpec, config: EngineConfig) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """Lengths are in tokens, prompt included. `longest_trained` is 0 in a run that only evaluates."""
+    """Lengths are in tokens, prompt included. `longest_trained` is 0 in a run that only evaluates.
+
+    `ranks` is how many processes the trainer is sharded over.
+    """
 
     longest_trained: int
     longest_generated: int
     samples_per_step: int
     reference: ModelSpec | None = None
+    ranks: int = 1
 
     @property
     def trains(self) -> bool:
@@ -47,37 +51,83 @@ class MemoryEstimate:
 
 
 def estimate_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfig, work: Workload) -> MemoryEstimate:
-    width = spec.dtype.itemsize
-    # Master weights and Adam's two moments are float32, beside a narrower working copy if there is one.
-    per_parameter = 12 + (width if width < 4 else 0) if work.trains else width
-    resident = _LIBRARIES + per_parameter * spec.parameter_count
-    if work.reference:
-        resident += width * work.reference.parameter_count
-    tokens = cache_tokens(spec, engine)
-    if spec.device.type == "cpu":
-        tokens = min(tokens, engine.max_running_requests * work.longest_generated)
-    return MemoryEstimate(
-        resident=resident,
-        gradients=4 * spec.parameter_count if work.trains else 0,
-        activations=_activation_bytes(spec, trainer, work) if work.trains else 0,
-        cache=tokens * spec.cache_bytes_per_token,
-    )
+    """For one process in which the trainer and the engine share a model."""
+    return replace(_trainer_estimate(spec, trainer, work), cache=_cache_bytes(spec, engine, work))
 
 
 def check_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfig, work: Workload) -> MemoryEstimate:
     """The estimate, or an `InputError` that names the setting to change."""
-    estimate, available = estimate_memory(spec, trainer, engine, work), total_memory(spec.device)
+    _check_cache(spec, engine, work)
+    return _check_fit(estimate_memory(spec, trainer, engine, work), spec, trainer, work, "This job")
+
+
+def check_trainer_memory(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> MemoryEstimate:
+    """`check_memory` for one of `work.ranks` trainer processes, with `work.reference` beside it if that is set."""
+    estimate = _trainer_estimate(spec, trainer, work)
+    return _check_fit(estimate, spec, trainer, work, "Each trainer rank", can_shard=True)
+
+
+def check_engine_memory(spec: ModelSpec, engine: EngineConfig, work: Workload) -> MemoryEstimate:
+    """`check_memory` for a process that only generates."""
+    _check_cache(spec, engine, work)
+    work, unused = replace(work, longest_trained=0, reference=None), TrainerConfig()
+    return _check_fit(estimate_memory(spec, unused, engine, work), spec, unused, work, "Each engine")
+
+
+def _trainer_estimate(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> MemoryEstimate:
+    width, count = spec.dtype.itemsize, spec.parameter_count
+    beside = _LIBRARIES + (width * work.reference.parameter_count if work.reference else 0)
+    if not work.trains:
+        return MemoryEstimate(resident=beside + width * count, gradients=0, activations=0, cache=0)
+    # Master weights and Adam's two moments are float32, beside a narrower working copy if there is one.
+    weights, gradients = 12 * count // work.ranks, 4 * count // work.ranks
+    if work.ranks > 1:
+        # What is gathered has a working copy, its gradient, and that gradient in float32 to be summed.
+        gradients += (2 * width + 4) * _gathered_parameters(spec)
+    elif width < 4:
+        weights += width * count
+    activations = _activation_bytes(spec, trainer, work)
+    return MemoryEstimate(resident=beside + weights, gradients=gradients, activations=activations, cache=0)
+
+
+def _gathered_parameters(spec: ModelSpec) -> int:
+    """How many a rank holds whole at once: the embeddings and the head, one layer, and the next on its way."""
+    config = spec.text_config
+    ends = config.vocab_size * config.hidden_size * (1 if getattr(config, "tie_word_embeddings", False) else 2)
+    return int(ends + 2 * (spec.parameter_count - ends) // config.num_hidden_layers)
+
+
+def _cache_bytes(spec: ModelSpec, engine: EngineConfig, work: Workload) -> int:
+    tokens = cache_tokens(spec, engine)
+    if spec.device.type == "cpu":
+        tokens = min(tokens, engine.max_running_requests * work.longest_generated)
+    return tokens * spec.cache_bytes_per_token
+
+
+def _check_cache(spec: ModelSpec, engine: EngineConfig, work: Workload) -> None:
     if cache_tokens(spec, engine) < work.longest_generated:
         raise InputError(
             f"A sample of {work.longest_generated} tokens does not fit in the engine's cache of "
             f"{cache_tokens(spec, engine)}. Raise --kv-cache-gib, or lower --rollout-max-response-len."
         )
+
+
+def _check_fit(
+    estimate: MemoryEstimate,
+    spec: ModelSpec,
+    trainer: TrainerConfig,
+    work: Workload,
+    subject: str,
+    *,
+    can_shard: bool = False,
+) -> MemoryEstimate:
+    available = total_memory(spec.device)
     if estimate.peak <= available:
         return estimate
     if estimate.resident + estimate.gradients > available:
-        advice = (
-            "The weights, with what training keeps for each, are too large alone: choose a smaller --hf-checkpoint"
-        )
+        kept = ", with what training keeps for each," if work.trains else ""
+        advice = f"The weights{kept} are too large alone: choose a smaller --hf-checkpoint"
+        advice += ", or give the actor more GPUs in --resource" if can_shard else ""
         advice += ", or drop the KL term and so the reference model" if work.reference else ""
     elif estimate.resident + estimate.cache > available:
         advice = "Lower --kv-cache-gib"
@@ -86,7 +136,7 @@ def check_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfig, 
         advice = "Lower " + ("--max-tokens-per-gpu" if by_budget else "--rollout-max-response-len")
         advice += "" if trainer.gradient_checkpointing else ", or set --gradient-checkpointing"
     raise InputError(
-        f"This job needs about {estimate.peak / GIB:.1f} GiB of memory, and the {spec.device.type} has "
+        f"{subject} needs about {estimate.peak / GIB:.1f} GiB of memory, and the {spec.device.type} has "
         f"{available / GIB:.1f} GiB. {advice}."
     )
 

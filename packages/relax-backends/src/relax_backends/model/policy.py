@@ -74,14 +74,24 @@ class Policy:
             if parameters[name].data_ptr() != tensor.data_ptr():
                 parameters[name].copy_(tensor)
 
+    def adopt_masters(self) -> None:
+        """Compute with the master weights as they now are."""
+        self.load_weights(self.masters.items())
+
+    def tensors(self) -> list[Tensor]:
+        """All that the policy keeps on its device."""
+        return [*self.parameters.values(), *self.masters.values(), *self.module.buffers()]
+
+    def layers(self) -> list[nn.Module]:
+        return [layer for layer in self.module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
     def recompute_layers(self) -> None:
         """Keep only each layer's input for the backward pass. transformers' own switch needs training mode."""
         if self._recomputes:
             return
         self._recomputes = True
-        for layer in self.module.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                layer.forward = partial(_recomputed, layer.forward)
+        for layer in self.layers():
+            layer.forward = partial(_recomputed, layer.forward)
 
 
 def _accumulate_in_float32(master: Tensor, parameter: Tensor) -> None:

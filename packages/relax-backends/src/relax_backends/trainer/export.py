@@ -7,7 +7,7 @@ import torch
 
 from relax_backends.model.policy import Policy
 from relax_backends.model.spec import ModelSpec
-from relax_backends.trainer.trainer import saved_weights
+from relax_backends.trainer.checkpoint import saved_weights
 
 
 def export_model(spec: ModelSpec, checkpoint: Path, directory: Path) -> None:

@@ -28,7 +28,7 @@ class TorchForward:
     @torch.no_grad()
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
         aligned = {sample: np.zeros(len(sample.tokens), dtype=np.float32) for sample in samples}
-        batches = [(batch, log_probs) for batch, log_probs, _ in self.micro_batches(samples, temperature)]
+        batches = [(batch, log_probs) for batch, log_probs, _ in self.micro_batches(samples, temperature) if batch]
         for batch, log_probs in batches:
             pieces = log_probs.cpu().split([sample.response_length for sample in batch])
             for sample, piece in zip(batch, pieces, strict=True):
@@ -39,13 +39,13 @@ class TorchForward:
         self, samples: Sequence[Sample], temperature: float
     ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
         """Each micro-batch's samples, with the log-probs and entropies of their masked tokens in turn."""
+        for batch in pack(scored_samples(samples), self._token_budget, self._max_samples):
+            yield batch, *self._score(batch, temperature)
+
+    def _score(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         score = self._score_tree if self._policy.is_fast else self._score_alone
-        trained = [sample for sample in samples if sample.response_length]
-        if any(sample.loss_mask[0] for sample in trained):
-            raise ValueError("A sample's first token is masked in, but no token comes before it to predict it from.")
-        for batch in pack(trained, self._token_budget, self._max_samples):
-            # Greedy log-probs are unscaled, as in the engine.
-            yield batch, *score(batch, temperature or 1.0)
+        # Greedy log-probs are unscaled, as in the engine.
+        return score(samples, temperature or 1.0)
 
     def _score_tree(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         tree = PrefixTree([model_input(sample) for sample in samples])
@@ -80,6 +80,14 @@ class TorchForward:
 
     def _tensor(self, array: Integers) -> Tensor:
         return to_device(np.ascontiguousarray(array), self._device)
+
+
+def scored_samples(samples: Sequence[Sample]) -> list[Sample]:
+    """Those with a masked token."""
+    scored = [sample for sample in samples if sample.response_length]
+    if any(sample.loss_mask[0] for sample in scored):
+        raise ValueError("A sample's first token is masked in, but no token comes before it to predict it from.")
+    return scored
 
 
 def _predicting(sample: Sample) -> Integers:

@@ -1,6 +1,7 @@
 """AdamW on float32 master weights, with clipping and a schedule."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -20,11 +21,16 @@ def learning_rate(config: TrainerConfig, done: int, total: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, policy: Policy, config: TrainerConfig, total_updates: int) -> None:
+    """Where the masters are one rank's rows, `whole_norm` turns their gradient's norm into that of all ranks."""
+
+    def __init__(
+        self, policy: Policy, config: TrainerConfig, total_updates: int, whole_norm: Callable[[Tensor], Tensor]
+    ) -> None:
         self.updates = 0
         self._policy = policy
         self._config = config
         self._total_updates = total_updates
+        self._whole_norm = whole_norm
         masters = list(policy.masters.values())
         self._adam = torch.optim.AdamW(
             [
@@ -39,7 +45,8 @@ class Optimizer:
     def step(self) -> dict[str, float]:
         """Apply the gradients that have been accumulated."""
         masters = self._policy.masters
-        norm = torch.nn.utils.get_total_norm([master.grad for master in masters.values() if master.grad is not None])
+        gradients = [master.grad for master in masters.values() if master.grad is not None]
+        norm = self._whole_norm(torch.nn.utils.get_total_norm(gradients))
         if not math.isfinite(grad_norm := float(norm)):
             raise RunError(
                 f"The gradient of update {self.updates + 1} is not finite, so it was not applied. "
@@ -51,7 +58,7 @@ class Optimizer:
         for group in self._adam.param_groups:
             group["lr"] = rate
         self._adam.step()
-        self._policy.load_weights(masters.items())
+        self._policy.adopt_masters()
         self.updates += 1
         return {"grad_norm": grad_norm, "lr": rate}
 

@@ -1,23 +1,21 @@
 """The trainer for one device."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from relax_backends.config import TrainerConfig
 from relax_backends.model.policy import Policy
-from relax_backends.model.spec import blaming
+from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, all_rows, saved_weights, write_shard
 from relax_backends.trainer.forward import TorchForward
+from relax_backends.trainer.offload import Offload
 from relax_backends.trainer.optimizer import Optimizer
 from relax_core import InputError, Loss, RunError, Sample
 from relax_core.seams.weights import NamedTensors
 
-FORMAT_VERSION = 1
+__all__ = ["TorchTrainer", "add_shares", "saved_weights"]
 
 
 class TorchTrainer(TorchForward):
@@ -25,7 +23,8 @@ class TorchTrainer(TorchForward):
 
     def __init__(self, policy: Policy, config: TrainerConfig, total_updates: int = 1) -> None:
         super().__init__(policy, config)
-        self._optimizer = Optimizer(policy, config, total_updates)
+        self._optimizer = Optimizer(policy, config, total_updates, self._whole_norm)
+        self._offload = Offload()
         if config.gradient_checkpointing:
             policy.recompute_layers()
 
@@ -42,53 +41,65 @@ class TorchTrainer(TorchForward):
         for batch, log_probs, entropy in self.micro_batches(samples, loss.temperature):
             value, diagnostics = loss(batch, log_probs, entropy)
             value.backward()
-            for name, share in {"loss": value.detach(), **diagnostics}.items():
-                totals[name] = totals.get(name, 0) + share
+            add_shares(totals, value, diagnostics)
         return totals
 
+    def micro_batches(
+        self, samples: Sequence[Sample], temperature: float
+    ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
+        self._require_awake()
+        return super().micro_batches(samples, temperature)
+
     def weights(self) -> NamedTensors:
+        self._require_awake()
         return self._policy.weights()
 
+    def sleep(self) -> None:
+        """This takes the policy's weights away, so an engine that shares the policy must not run until `wake`."""
+        self._offload.park([*self._policy.tensors(), *self._optimizer.state().values()])
+
+    def wake(self) -> None:
+        self._offload.restore()
+
     def save(self, directory: Path) -> None:
-        masters = {name: master.detach().contiguous() for name, master in self._policy.masters.items()}
-        directory.mkdir(parents=True, exist_ok=True)
-        try:
-            save_file(masters, directory / "model.safetensors")
-            save_file(self._optimizer.state(), directory / "optimizer.safetensors")
-        except SafetensorError as error:
-            raise RunError(f"Cannot write the checkpoint in {directory.parent}: {error}") from error
-        state = {"format_version": FORMAT_VERSION, "updates": self._optimizer.updates}
-        (directory / "trainer.json").write_text(json.dumps(state))
+        write_shard(directory, self._state())
 
     def load(self, directory: Path) -> None:
+        self._require_awake()
         # Everything is read and checked first, so that a bad checkpoint changes nothing.
-        masters, weights, updates = self._policy.masters, saved_weights(directory), _saved_updates(directory)
-        with blaming(f"Cannot read the checkpoint in {directory}"):
-            moments = load_file(directory / "optimizer.safetensors")
-        if _shapes(weights) != _shapes(masters):
-            raise InputError(f"{directory} holds the weights of another model than {self._policy.spec.name}.")
+        state = self._read(directory)
         with torch.no_grad():
-            for name, master in masters.items():
-                master.copy_(weights[name])
-        self._policy.load_weights(masters.items())
-        self._optimizer.restore(moments, updates)
+            for name, master in self._policy.masters.items():
+                master.copy_(state.weights[name])
+        self._policy.adopt_masters()
+        self._optimizer.restore(state.moments, state.updates)
+
+    def _state(self) -> TrainerState:
+        weights, moments = (
+            {name: self._offload.readable(tensor) for name, tensor in tensors.items()}
+            for tensors in (self._policy.masters, self._optimizer.state())
+        )
+        return TrainerState(weights=weights, moments=moments, updates=self._optimizer.updates)
+
+    def _read(self, directory: Path) -> TrainerState:
+        checkpoint = Checkpoint(directory)
+        if checkpoint.shapes != {name: parameter.shape for name, parameter in self._policy.parameters.items()}:
+            raise InputError(f"{directory} holds the weights of another model than {self._policy.spec.name}.")
+        return checkpoint.state(self._rows())
+
+    def _rows(self) -> dict[str, range]:
+        """Which rows of each parameter this process trains."""
+        return {name: all_rows(master.shape) for name, master in self._policy.masters.items()}
+
+    def _whole_norm(self, local: Tensor) -> Tensor:
+        """The gradient's norm, given that of this process's rows."""
+        return local
+
+    def _require_awake(self) -> None:
+        if self._offload.active:
+            raise RunError("The trainer is asleep, and can only save. Call wake() first.")
 
 
-def saved_weights(directory: Path) -> dict[str, Tensor]:
-    """The float32 weights that `TorchTrainer.save` wrote."""
-    _saved_updates(directory)
-    with blaming(f"Cannot read the checkpoint in {directory}"):
-        return load_file(directory / "model.safetensors")
-
-
-def _saved_updates(directory: Path) -> int:
-    """How many updates a checkpoint has had. Refuses a format that this release cannot read."""
-    with blaming(f"Cannot read the checkpoint in {directory}"):
-        state = json.loads((directory / "trainer.json").read_text())
-        if state["format_version"] <= FORMAT_VERSION:
-            return int(state["updates"])
-    raise InputError(f"{directory} was written by a newer release (format {state['format_version']}). Upgrade.")
-
-
-def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
-    return {name: tensor.shape for name, tensor in tensors.items()}
+def add_shares(totals: dict[str, Tensor], loss: Tensor, diagnostics: dict[str, Tensor]) -> None:
+    for name, share in {"loss": loss.detach(), **diagnostics}.items():
+        totals[name] = totals.get(name, 0) + share

@@ -1,0 +1,93 @@
+"""A trainable model whose weights are split among ranks by FSDP2."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from relax_backends.model.policy import Policy
+from relax_backends.model.spec import ModelSpec
+
+Computation = Callable[[], tuple[Tensor, ...]]
+
+
+class _Root(nn.Module):
+    """FSDP gathers weights around a module's forward pass, and the fast path never calls the model's own."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, compute: Computation) -> tuple[Tensor, ...]:
+        # FSDP warns of outputs that are views.
+        return tuple(output.clone() for output in compute())
+
+
+class ShardedPolicy(Policy):
+    """`parameters` are float32 DTensors, split by rows. `masters` are this rank's rows of them, as plain tensors."""
+
+    def __init__(self, spec: ModelSpec, group: ProcessGroup) -> None:
+        # Loaded on the host, from where FSDP takes one layer at a time to the device and keeps its share.
+        super().__init__(replace(spec, device=torch.device("cpu"), dtype=torch.float32), trainable=True)
+        self.spec = spec
+        # These references would keep each whole layer there.
+        self.parameters.clear()
+        self.masters.clear()
+        self._root: Any = _Root(self.module)
+        mesh = DeviceMesh.from_group(group, spec.device.type)
+        precision = MixedPrecisionPolicy(spec.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        # Inner modules first. The root takes the embeddings and the head, so tied ones stay one parameter.
+        for module in (*reversed(self.layers()), self._root):
+            unit: Any = fully_shard(module, mesh=mesh, mp_policy=precision)
+            # A sum, not a mean: the loss holds the normalisers of the whole step.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+        # An expert that only some ranks' tokens reach must still be in every rank's reduction.
+        self._root.set_reduce_scatter_unused_params(True)
+        self.parameters.update(self.module.named_parameters())
+        self.masters.update({name: _local(parameter) for name, parameter in self.parameters.items()})
+        self.rows = {name: _rows(len(parameter), group) for name, parameter in self.parameters.items()}
+        """Which rows of each parameter this rank holds."""
+        self._gathered = False
+
+    def run(self, compute: Computation) -> tuple[Tensor, ...]:
+        """Call `compute`, which uses the model, with weights gathered as it goes. A collective, as is its backward."""
+        self._gathered = True
+        outputs: tuple[Tensor, ...] = self._root(compute)
+        return outputs
+
+    def finish(self) -> None:
+        """End a series of `run`s: free the gathered weights, and hand any gradients to the masters."""
+        if self._gathered:
+            # After a pass with no backward, the root would keep its weights, and miss the next update or load.
+            self._root.reset_iter_state()
+            self._gathered = False
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None:
+                self.masters[name].grad, parameter.grad = _local(parameter.grad), None
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, shard.to(self.spec.dtype)) for name, shard in super().weights())
+
+    def adopt_masters(self) -> None:
+        """There is nothing to copy, as each gather casts from the masters."""
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.masters.values(), *self.module.buffers()]
+
+
+def _local(tensor: Tensor) -> Tensor:
+    assert isinstance(tensor, DTensor)
+    return tensor.detach().to_local()
+
+
+def _rows(count: int, group: ProcessGroup) -> range:
+    """As `torch.chunk` splits them, so the last ranks may hold fewer, or none."""
+    size = -(-count // group.size())
+    return range(count)[group.rank() * size : (group.rank() + 1) * size]

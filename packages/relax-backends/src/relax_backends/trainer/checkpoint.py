@@ -1,0 +1,144 @@
+"""A trainer's files: one shard a rank, each with the next rows of every tensor."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from relax_backends.model.spec import blaming
+from relax_core import InputError, RunError
+
+FORMAT_VERSION = 2
+_UNSHARDED_VERSION = 1
+_HEADER = "trainer.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerState:
+    """float32 weights, Adam's tensors as `PARAMETER/KIND`, and how many updates made them."""
+
+    weights: dict[str, Tensor]
+    moments: dict[str, Tensor]
+    updates: int
+
+
+def write_shard(directory: Path, state: TrainerState, rank: int = 0, ranks: int = 1) -> None:
+    suffix = _suffix(rank, ranks)
+    version = FORMAT_VERSION if ranks > 1 else _UNSHARDED_VERSION
+    header = json.dumps({"format_version": version, "updates": state.updates, "ranks": ranks})
+    directory.mkdir(parents=True, exist_ok=True)
+    # A shard's JSON vouches for its tensors, so it is absent while they are being written.
+    receipt = directory / f"trainer{suffix}.json"
+    receipt.unlink(missing_ok=True)
+    try:
+        for kind, tensors in (("model", state.weights), ("optimizer", state.moments)):
+            packed = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+            save_file(packed, directory / f"{kind}{suffix}.safetensors")
+    except SafetensorError as error:
+        raise RunError(f"Cannot write the checkpoint in {directory.parent}: {error}") from error
+    receipt.write_text(header)
+    if rank == 0 and ranks > 1:
+        (directory / _HEADER).write_text(header)
+
+
+class Checkpoint:
+    """What any number of ranks wrote. Opening it checks that every shard is there, and reads no tensor."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        with self._reading():
+            header = json.loads((directory / _HEADER).read_text())
+            is_newer = header["format_version"] > FORMAT_VERSION
+        if is_newer:
+            raise InputError(
+                f"{directory} was written by a newer release (format {header['format_version']}). Upgrade."
+            )
+        with self._reading():
+            self._updates, ranks = int(header["updates"]), int(header.get("ranks", 1))
+            self._suffixes = [_suffix(rank, ranks) for rank in range(ranks)]
+        if ranks > 1:
+            for suffix in self._suffixes:
+                self._check_shard(suffix, header)
+        with self._reading():
+            self._weights = self._open("model")
+            self.shapes = {name: _whole_shape(pieces) for name, pieces in self._weights.items()}
+
+    def weights(self) -> dict[str, Tensor]:
+        with self._reading():
+            return {name: _read(pieces, all_rows(self.shapes[name])) for name, pieces in self._weights.items()}
+
+    def state(self, rows: Mapping[str, range]) -> TrainerState:
+        """These rows of each parameter and of its moments."""
+        with self._reading():
+            weights = {name: _read(pieces, rows[name]) for name, pieces in self._weights.items()}
+            moments = {}
+            for key, pieces in self._open("optimizer").items():
+                name = key.rpartition("/")[0]
+                if _whole_shape(pieces) not in ((), self.shapes[name]):
+                    raise ValueError(f"{key} has another shape than its parameter")
+                moments[key] = _read(pieces, rows[name])
+        return TrainerState(weights=weights, moments=moments, updates=self._updates)
+
+    def _check_shard(self, suffix: str, header: object) -> None:
+        receipt = f"trainer{suffix}.json"
+        for name in (f"model{suffix}.safetensors", f"optimizer{suffix}.safetensors", receipt):
+            if not (self._directory / name).is_file():
+                raise InputError(
+                    f"The checkpoint in {self._directory} lacks the shard {name}. "
+                    "Every trainer rank must save to, and load from, a folder that they all share."
+                )
+        with self._reading():
+            if json.loads((self._directory / receipt).read_text()) != header:
+                raise ValueError(f"{receipt} belongs to another save than {_HEADER}")
+
+    def _open(self, kind: str) -> dict[str, list[Any]]:
+        """Each tensor's piece in each shard, still on disk."""
+        files: list[Any] = [
+            safe_open(self._directory / f"{kind}{suffix}.safetensors", "pt") for suffix in self._suffixes
+        ]
+        names = sorted({name for file in files for name in file.keys()})  # noqa: SIM118
+        return {name: [file.get_slice(name) for file in files] for name in names}
+
+    def _reading(self) -> AbstractContextManager[None]:
+        return blaming(f"Cannot read the checkpoint in {self._directory}")
+
+
+def saved_weights(directory: Path) -> dict[str, Tensor]:
+    """The whole float32 weights that a trainer of any number of ranks saved."""
+    return Checkpoint(directory).weights()
+
+
+def all_rows(shape: Sequence[int]) -> range:
+    return range(shape[0] if shape else 0)
+
+
+def _suffix(rank: int, ranks: int) -> str:
+    return f"-{rank + 1:05}-of-{ranks:05}" if ranks > 1 else ""
+
+
+def _whole_shape(pieces: list[Any]) -> tuple[int, ...]:
+    shapes = [piece.get_shape() for piece in pieces]
+    return (sum(shape[0] for shape in shapes), *shapes[0][1:]) if shapes[0] else ()
+
+
+def _read(pieces: list[Any], rows: range) -> Tensor:
+    if not (shape := pieces[0].get_shape()):
+        # Every shard has the same copy of a scalar, such as Adam's step count.
+        scalar: Tensor = pieces[0][...]
+        return scalar
+    parts: list[Tensor] = []
+    first = 0
+    for piece in pieces:
+        count = piece.get_shape()[0]
+        start, stop = max(rows.start - first, 0), min(rows.stop - first, count)
+        if start < stop:
+            parts.append(piece[start:stop])
+        first += count
+    return parts[0] if len(parts) == 1 else torch.cat([torch.empty(0, *shape[1:]), *parts])

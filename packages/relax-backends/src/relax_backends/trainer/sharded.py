@@ -1,0 +1,106 @@
+"""The trainer for several devices, one process each."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, distributed
+
+from relax_backends.config import TrainerConfig
+from relax_backends.model.sharded_policy import ShardedPolicy
+from relax_backends.model.spec import ModelSpec
+from relax_backends.trainer.checkpoint import TrainerState, write_shard
+from relax_backends.trainer.forward import scored_samples
+from relax_backends.trainer.packing import deal
+from relax_backends.trainer.ranks import Ranks
+from relax_backends.trainer.trainer import TorchTrainer, add_shares
+from relax_core import InputError, Loss, Prompt, RunError, Sample
+from relax_core.sample import Floats
+
+
+class ShardedTrainer(TorchTrainer):
+    """Implements `Trainer` with FSDP2, over torch.distributed's default group.
+
+    Every rank makes the same calls with the same samples, computes its share, and gets the whole result.
+    `weights` are DTensor shards. It, `save`, `sleep` and `wake` involve no other rank.
+    """
+
+    _policy: ShardedPolicy
+
+    def __init__(self, spec: ModelSpec, config: TrainerConfig, total_updates: int = 1) -> None:
+        if (group := distributed.group.WORLD) is None:
+            raise RunError("A sharded trainer needs a process group. Call torch.distributed.init_process_group first.")
+        self._ranks = Ranks(group, spec.device)
+        super().__init__(ShardedPolicy(spec, group), config, total_updates)
+        self._filler = Sample.from_prompt(Prompt(tokens=[0]))
+        self._filler.append_sampled([0], [0.0], [0])
+
+    def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
+        distinct = list(dict.fromkeys(samples))
+        try:
+            mine = super().log_probs(distinct, temperature)
+        finally:
+            self._policy.finish()
+        if not distinct:
+            return []
+        # Each sample is scored by one rank and is zero on the others, so the sum is exact.
+        joined = self._ranks.sum(torch.from_numpy(np.concatenate(mine))).cpu()
+        aligned = dict(zip(distinct, joined.split([len(array) for array in mine]), strict=True))
+        return [aligned[sample].numpy() for sample in samples]
+
+    def micro_batches(
+        self, samples: Sequence[Sample], temperature: float
+    ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
+        """This rank's micro-batches. An empty one stands in where only other ranks have work."""
+        self._require_awake()
+        shares = deal(scored_samples(samples), self._ranks.count, self._token_budget, self._max_samples)
+        for batch in shares[self._ranks.rank]:
+            log_probs, entropy = self._policy.run(partial(self._score, batch or [self._filler], temperature))
+            kept = slice(None if batch else 0)
+            yield batch, log_probs[kept], entropy[kept]
+
+    def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, Tensor]:
+        totals = {"loss": torch.zeros((), device=self._device)}
+        failure: Exception | None = None
+        try:
+            for batch, log_probs, entropy in self.micro_batches(samples, loss.temperature):
+                # The other ranks wait for this one's backward pass, even if it has no samples or its loss fails.
+                value = log_probs[:0].sum()
+                if batch and failure is None:
+                    try:
+                        share, diagnostics = loss(batch, log_probs, entropy)
+                        add_shares(totals, share, diagnostics)
+                        value = value + share
+                    except Exception as error:
+                        failure = error
+                value.backward()
+        finally:
+            self._policy.finish()
+        self._ranks.raise_together(failure)
+        # By name, as a rank with no samples has not seen the loss's diagnostics.
+        summed: Counter[str] = Counter()
+        for shares in self._ranks.exchange({name: float(total) for name, total in totals.items()}):
+            summed.update(shares)
+        return {name: torch.tensor(total) for name, total in summed.items()}
+
+    def save(self, directory: Path) -> None:
+        write_shard(directory, self._state(), self._ranks.rank, self._ranks.count)
+
+    def _whole_norm(self, local: Tensor) -> Tensor:
+        return self._ranks.norm(local)
+
+    def _rows(self) -> dict[str, range]:
+        return self._policy.rows
+
+    def _read(self, directory: Path) -> TrainerState:
+        # No rank takes a checkpoint that another cannot read.
+        try:
+            state = super()._read(directory)
+        except InputError as error:
+            self._ranks.raise_together(error)
+            raise
+        self._ranks.raise_together(None)
+        return state

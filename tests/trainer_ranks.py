@@ -1,0 +1,151 @@
+"""`ShardedTrainer`s in long-lived worker processes, behind the interface of one trainer."""
+
+import atexit
+import itertools
+import multiprocessing
+import os
+import shutil
+import tempfile
+import traceback
+from datetime import timedelta
+from functools import cache
+from multiprocessing.connection import Connection
+from pathlib import Path
+from unittest.mock import patch
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import distributed
+
+from relax_backends import ShardedTrainer
+from relax_backends.model import spec as model_spec
+from relax_backends.trainer import offload
+
+TIMEOUT = 300
+_KEYS = itertools.count()
+
+
+class Likelihood:
+    """A loss. It lives here because the workers cannot import test modules."""
+
+    temperature = 0.8
+
+    def __init__(self, scale=1.0):
+        self.scale = scale
+
+    def __call__(self, samples, log_probs, entropy):
+        return -self.scale * log_probs.sum(), {"entropy": entropy.detach().sum()}
+
+
+class Workers:
+    def __init__(self, count, backend):
+        self._folder = Path(tempfile.mkdtemp())
+        # The server imports torch and transformers once, for the workers of every group.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["relax_backends.trainer.sharded"])
+        self._pipes, self._processes = [], []
+        for rank in range(count):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, self._folder, rank, count, backend), daemon=True)
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+        atexit.register(self._close)
+
+    def each(self, function):
+        """What `function(trainers)` returns or raises on each rank, where `trainers` is a dict that lasts."""
+        try:
+            for pipe in self._pipes:
+                pipe.send_bytes(cloudpickle.dumps(function))
+            if not all(pipe.poll(TIMEOUT) for pipe in self._pipes):
+                raise TimeoutError("a rank did not answer")
+            return [cloudpickle.loads(pipe.recv_bytes()) for pipe in self._pipes]
+        except BaseException:
+            self._close()
+            workers.cache_clear()
+            raise
+
+    def _close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+workers = cache(Workers)
+
+
+class RankedTrainer:
+    """Makes each call on all ranks, and checks that they agree."""
+
+    def __init__(self, spec, config, total_updates=1, *, ranks=2, plain=False):
+        self._workers = workers(ranks, "gloo" if spec.device.type == "cpu" else "nccl")
+        self._key = key = next(_KEYS)
+
+        def build(trainers):
+            with patch.object(model_spec, "_FAST_FAMILIES", () if plain else model_spec._FAST_FAMILIES):
+                trainers[key] = ShardedTrainer(spec, config, total_updates)
+
+        _agreed(self._workers.each(build))
+
+    def each(self, function):
+        key = self._key
+        return self._workers.each(lambda trainers: function(trainers[key]))
+
+    def call(self, function):
+        return _agreed(self.each(function))
+
+    def weights(self):
+        return self.call(lambda trainer: {name: whole(shard) for name, shard in trainer.weights()}).items()
+
+    def __getattr__(self, method):
+        return lambda *args: self.call(lambda trainer: getattr(trainer, method)(*args))
+
+
+def whole(shard):
+    return shard.full_tensor().cpu()
+
+
+def host_as_accelerator():
+    """While this is entered, `sleep` moves CPU tensors as it would a GPU's."""
+    return patch.object(offload, "on_accelerator", lambda _: True)
+
+
+def _agreed(results):
+    first, *others = results
+    if errors := [result for result in results if isinstance(result, Exception)]:
+        assert [repr(result) for result in others] == [repr(first)] * len(others), results
+        raise errors[0]
+    for other in others:
+        np.testing.assert_equal(_plain(other), _plain(first))
+    return first
+
+
+def _plain(value):
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return value.float().numpy() if isinstance(value, torch.Tensor) else value
+
+
+def _serve(pipe: Connection, folder, rank, count, backend):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    distributed.init_process_group(
+        backend, (folder / "rendezvous").as_uri(), timedelta(seconds=TIMEOUT / 2), world_size=count, rank=rank
+    )
+    trainers = {}
+    while True:
+        try:
+            request = pipe.recv_bytes()
+        except EOFError:
+            return
+        try:
+            result = cloudpickle.loads(request)(trainers)
+        except Exception as error:
+            error.add_note(traceback.format_exc())
+            result = error
+        pipe.send_bytes(cloudpickle.dumps(result))
