@@ -41,18 +41,16 @@ def run_training(
             loop.restore(start.directory / LOOP)
             actor.restore(start.directory / ACTOR)
     with destination.open() as folder:
-        schedule = Schedule(config, loop, examiner, folder)
         if start and not destination.resumes_in_place:
             folder.begin_from(start.run, start.step)
+        folder.rewind(start.step if start else None)
+        schedule = Schedule(config, loop, examiner, folder)
         if schedule.finished:
             logger.info("The run is complete. To train on, raise --num-%ss.", config.length[1])
         # With nothing left to do, the folder keeps the settings that its weights were trained with.
-        if not (schedule.finished and start and destination.resumes_in_place):
+        if not (schedule.finished and destination.resumes_in_place):
             destination.store_config(folder, storable(config))
-        folder.rewind(start.step if start else None)
         logger.info("Run folder: %s%s", folder.path, f", resumed after step {start.step}" if start else "")
-        if not start:
-            folder.log(0, examiner.score(actor))
         try:
             schedule.run(should_stop)
         except FloatingPointError as error:
@@ -67,7 +65,7 @@ def run_training(
         logger.info("Stopped after step %d. Continue with --load %s", actor.steps, shlex.quote(str(folder.path)))
     elif config.export_onnx:
         take_policy(actor, Checkpoint.read(folder.path, config.checkpoint))
-        export(actor, config.export_onnx)
+        export(config, actor)
     return folder.path
 
 
@@ -93,6 +91,7 @@ def take_policy(actor: Actor, checkpoint: Checkpoint) -> None:
         actor.restore_policy(checkpoint.directory / ACTOR)
 
 
-def export(actor: Actor, folder: Path) -> None:
-    actor.export_onnx(folder)
-    logger.info("ONNX policy: %s", folder)
+def export(config: SwarmConfig, actor: Actor) -> None:
+    if folder := config.export_onnx:
+        actor.export_onnx(folder)
+        logger.info("ONNX policy: %s", folder)

@@ -30,7 +30,7 @@ class RunResult:
 def train(config: SwarmConfig | str | os.PathLike[str] | None = None, **settings: Any) -> RunResult:
     """Do what `train-swarm` does. `config` is a YAML file or a `SwarmConfig`; `settings` override it as flags do.
 
-    A mistake raises `ValueError`, and learning that diverges raises `FloatingPointError`.
+    A mistake raises `ValueError`, as does a simulator's NaN. Learning that diverges raises `FloatingPointError`.
     """
     if isinstance(config, SwarmConfig):
         return run(compose(Layer(config.model_dump(exclude_unset=True), "config"), Layer(settings, "train()")))
@@ -59,19 +59,20 @@ def run(config: SwarmConfig, *, owns_process: bool = False) -> RunResult:
             actions.take_policy(actor, start)
         if config.dry_run:
             return RunResult(plan=described)
-        if config.export_onnx and not config.trains:
-            actions.export(actor, config.export_onnx)
         if config.export_only:
+            actions.export(config, actor)
             return RunResult(folder=config.load, plan=described)
 
         for title, text in described.items():
             logger.info("%s: %s", title, text)
-        examiner = Examiner(config)
+        stop = StopSignal(owns_process=owns_process)
+        examiner = Examiner(config, lambda: stop.requested)
         stack.callback(examiner.environment.close)
         if config.eval_only:
             row = actions.run_evaluation(config, actor, examiner, start, described)
+            actions.export(config, actor)  # Afterwards, as its folder may lie within --save, which must be unused.
             return RunResult(folder=config.save, metrics=[row], plan=described)
-        with StopSignal(owns_process=owns_process) as stop:
+        with stop:
             folder = actions.run_training(config, actor, environment, examiner, described, lambda: stop.requested)
         return RunResult(folder=folder, metrics=read_metrics(folder), plan=described, exit_code=stop.exit_code)
 

@@ -37,8 +37,6 @@ class BuiltinEnvironment:
         self.traces = [[] for _ in self.traces]
 
     def send(self, world_ids: Array, actions: Array) -> None:
-        if not np.isfinite(actions).all():
-            raise FloatingPointError("the actions are no longer finite")
         self._actions[world_ids], self._answered[world_ids] = actions, True
 
     def receive(self) -> Step:

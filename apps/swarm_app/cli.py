@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Sequence
 
+from gsp_agents import StepError
 from runkit import Layer, parse_flags, run_main
 from swarm_app.api import run
 from swarm_app.config import SwarmConfig
@@ -14,7 +15,7 @@ _DESCRIPTION = "Deep RL with Global State Prediction for robot swarms. With no a
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
-    return run_main(lambda: _run(arguments), failures=(FloatingPointError,))
+    return run_main(lambda: _run(arguments), failures=(FloatingPointError, StepError))
 
 
 def _run(argv: Sequence[str]) -> int:

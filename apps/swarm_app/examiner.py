@@ -15,8 +15,10 @@ EPISODES_DRAWN = 6
 
 
 class Examiner:
-    def __init__(self, config: SwarmConfig) -> None:
-        self._config = config
+    """Scoring raises InterruptedError once `should_stop` is true."""
+
+    def __init__(self, config: SwarmConfig, should_stop: Callable[[], bool]) -> None:
+        self._config, self._should_stop = config, should_stop
         self.environment = open_environment(config, config.eval_episodes, traced=EPISODES_DRAWN)
 
     def score(self, actor: Actor) -> dict[str, float]:
@@ -37,7 +39,7 @@ class Examiner:
 
     def _score(self, policy: Callable[[Step], Array]) -> dict[str, float]:
         environment = self.environment
-        result = evaluate(policy, environment, seed=self._config.eval_seed)
+        result = evaluate(policy, environment, seed=self._config.eval_seed, should_stop=self._should_stop)
         if isinstance(environment, BuiltinEnvironment) and result.successes is not None:
             blocked = np.array([environment.simulator.layout(world).blocked for world in range(len(result.steps))])
             if blocked.any():

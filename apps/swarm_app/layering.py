@@ -24,7 +24,7 @@ def compose(file: Path | Layer | None, given: Layer) -> SwarmConfig:
     layers = [read_config(home_expanded(file)) if isinstance(file, Path) else file, given] if file else [given]
     stated = {key: value for layer in layers for key, value in layer.values.items()}
     if resumed := resumed_config(stated):
-        layers.insert(0, read_config(resumed))
+        layers.insert(0, _trained_run(resumed))
     elif not file and stated.get("simulator", BUILTIN) == BUILTIN:
         layers.insert(0, read_config(QUICKSTART))
     config = resolve(SwarmConfig, *_with_one_length(layers))
@@ -36,6 +36,15 @@ def compose(file: Path | Layer | None, given: Layer) -> SwarmConfig:
 def storable(config: SwarmConfig) -> SwarmConfig:
     """The settings that repeat the run, into any folder."""
     return config.model_copy(update={key: SwarmConfig.model_fields[key].default for key in _INVOCATION})
+
+
+def _trained_run(file: Path) -> Layer:
+    stored = read_config(file)
+    if "learning_scheme" not in stored.values:
+        raise UsageError(f"load: {file.parent} is not a run of train-swarm.")
+    if stored.values.get("eval_only"):
+        raise UsageError(f"load: {file.parent} holds an evaluation, and no weights. Repeat it with --config {file}.")
+    return stored
 
 
 def _with_one_length(layers: list[Layer]) -> list[Layer]:

@@ -19,7 +19,10 @@ _GIB = 2**30
 def check(config: SwarmConfig, spec: Spec) -> None:
     needed, total = replay_bytes(config, spec), psutil.virtual_memory().total
     if needed > total:
-        raise UsageError(f"mem_size: replay would take {needed / _GIB:,.0f} GiB, and there are {total / _GIB:.0f}.")
+        raise UsageError(
+            f"Replay would take {needed / _GIB:,.0f} GiB, and there are {total / _GIB:.0f}. "
+            "Lower mem_size or num_worlds."
+        )
     if folder := config.export_onnx:
         if not find_spec("onnxscript"):
             raise UsageError("export_onnx needs the onnx extra. In the repository, run: uv sync --extra onnx")
@@ -27,6 +30,8 @@ def check(config: SwarmConfig, spec: Spec) -> None:
             raise UsageError(f"export_onnx: {folder} cannot be a folder, as a file is in the way.")
         if not config.overwrite and any((folder / name).exists() for name in FILES):
             raise UsageError(f"export_onnx: {folder} already holds a policy. Replace it with --overwrite.")
+    if config.trains and config.num_steps and config.num_steps <= max(config.warmup, config.num_worlds):
+        logger.warning("Nothing will be learned, as num_steps does not exceed both warmup and num_worlds.")
     idle = [key for key in ("recurrent", "attention", "neighbors", "broadcast") if getattr(config, key)]
     if idle and not config.gsp:
         logger.warning("Without gsp, these have no effect: %s", ", ".join(idle))

@@ -1,6 +1,7 @@
 """The swarm run's `report.html`."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from gsp_agents import Actor
@@ -22,13 +23,16 @@ def write_run_report(
     results = {
         name: f"{evaluated[-1][name]:.4g}" for name in _HEADLINE if evaluated and evaluated[-1].get(name) is not None
     }
+    sections = []
+    with suppress(InterruptedError):  # A run that is told to stop does not wait for more episodes.
+        sections = _held_out_episodes(examiner, actor) if examiner and actor else []
     write_report(
         run / "report.html",
         title=run.resolve().name,
         summary=results | dict(plan),
         metrics=metrics,
         headline=_HEADLINE,
-        sections=_held_out_episodes(examiner, actor) if examiner and actor else [],
+        sections=sections,
         config=read_config(run / "config.yaml").values,
     )
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from gsp_agents import TrainingLoop
-from runkit import Progress, RunFolder
+from runkit import Progress, RunFolder, read_metrics
 from swarm_app.config import SwarmConfig
 from swarm_app.examiner import Examiner
 from swarm_app.saved_run import ACTOR, LOOP, best_step
@@ -16,31 +16,51 @@ class Schedule:
     def __init__(self, config: SwarmConfig, loop: TrainingLoop, examiner: Examiner, folder: RunFolder) -> None:
         self._config, self._loop, self._examiner, self._folder = config, loop, examiner, folder
         self._total, self._unit = config.length
+        rows = read_metrics(folder.path)
+        # What is due follows from the rows, so that a resumed run makes up for an evaluation that was stopped.
+        self._logged: int | None = rows[-1]["step"] if rows else None
 
     @property
     def finished(self) -> bool:
-        return self._done >= self._total
+        return self._trained and self._logged == self._loop.actor.steps
 
     def run(self, should_stop: Callable[[], bool]) -> None:
-        config, loop, actor = self._config, self._loop, self._loop.actor
-        with Progress(self._total, start=self._done, unit=self._unit) as progress:
-            while not self.finished:
-                began, steps_before = time.perf_counter(), actor.steps
-                next_evaluation = _next_multiple(actor.steps, config.eval_interval)
-                next_row = min(_next_multiple(actor.steps, config.log_interval), next_evaluation)
-                loop.run(next_row, lambda: self.finished or should_stop())
-                evaluates = self.finished or actor.steps >= next_evaluation
-                if evaluates or actor.steps >= next_row:
-                    speed = (actor.steps - steps_before) * actor.spec.robots / (time.perf_counter() - began)
-                    row = loop.take_metrics() | {"perf/robot_steps_per_second": speed}
-                    row |= self._examiner.score(actor) if evaluates else {}
-                    self._folder.log(actor.steps, row)
+        try:
+            if self._logged is None:
+                self._log(0, self._examiner.score(self._loop.actor))
+            with Progress(self._total, start=min(self._done, self._total), unit=self._unit) as progress:
+                while not self.finished:
+                    row = self._advance(should_stop)
                     progress.update(min(self._done, self._total), {key: row[key] for key in _SHOWN if key in row})
-                stops = should_stop()
-                if evaluates or stops:
-                    self._save()
-                if stops:
-                    return
+        except InterruptedError:
+            if self._logged is not None and self._loop.actor.steps not in self._folder.checkpoints.steps():
+                self._save()
+
+    def _advance(self, should_stop: Callable[[], bool]) -> dict[str, float]:
+        """Train up to the next row, and log it."""
+        config, loop, actor = self._config, self._loop, self._loop.actor
+        began, steps_before = time.perf_counter(), actor.steps
+        next_evaluation = _next_multiple(self._logged or 0, config.eval_interval)
+        next_row = min(_next_multiple(self._logged or 0, config.log_interval), next_evaluation)
+        loop.run(next_row, lambda: self._trained or should_stop())
+        if should_stop():
+            raise InterruptedError
+        speed = (actor.steps - steps_before) * actor.spec.robots / (time.perf_counter() - began)
+        evaluates = self._trained or actor.steps >= next_evaluation
+        scores = self._examiner.score(actor) if evaluates else {}
+        row = loop.take_metrics() | ({"perf/robot_steps_per_second": speed} if speed else {}) | scores
+        self._log(actor.steps, row)
+        if evaluates:
+            self._save()
+        return row
+
+    def _log(self, step: int, row: dict[str, float]) -> None:
+        self._folder.log(step, row)
+        self._logged = step
+
+    @property
+    def _trained(self) -> bool:
+        return self._done >= self._total
 
     @property
     def _done(self) -> int:

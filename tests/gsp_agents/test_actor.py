@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ import torch
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from gsp_agents import Actor, ActorConfig, Spec, evaluate
+from gsp_agents import Actor, ActorConfig, Spec, StepError, evaluate
 
 SCHEMES = ["DQN", "DDQN", "DDPG", "TD3", "RDDPG"]
 PREDICTORS = {"none": {}} | {
@@ -104,6 +105,49 @@ def test_actor_refuses_files_that_do_not_fit(small, tmp_path):
     save_file(arrays, path)
     with pytest.raises(ValueError, match="not a saved actor"):
         Actor.load(path)
+
+
+def test_actor_is_unchanged_by_a_restore_that_fails(swarm, tmp_path):
+    settings = {"learning_scheme": "RDDPG", "gsp": True, "gsp_training": "ddpg"}
+    other, actor = swarm(**settings, gamma=0.5), swarm(**settings).actor
+    other.run(30)
+    other.actor.save(tmp_path / "other")
+    before = saved(actor, tmp_path / "before")
+    with pytest.raises(ValueError, match="gamma"):  # Only the second of the two buffers depends on it.
+        actor.restore(tmp_path / "other")
+    np.testing.assert_equal(saved(actor, tmp_path / "after"), before)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"observation": np.zeros((3, 31))}, r"observation has the shape \(3, 31\), not \(3, 4, 31\)"),
+        ({"reward": np.zeros(3)}, "reward has the shape"),
+        ({"observation": np.full((3, 4, 31), np.nan)}, "observation is NaN"),
+        ({"reward": np.full((3, 4), np.inf)}, "reward is NaN or infinite"),
+        ({"world_ids": np.array([0, 1, 3])}, "made for 3 world"),
+    ],
+)
+def test_actor_refuses_a_step_it_cannot_use(small, transport, change, said):
+    environment = transport()
+    environment.reset(0)
+    actor, step = Actor(small, environment.spec), replace(environment.receive(), **change)
+    for policy in (actor.act, actor.team()):
+        with pytest.raises(StepError, match=said):
+            policy(step)
+
+
+def test_actor_takes_anything_in_an_interrupted_row(small, transport):
+    environment = transport()
+    environment.reset(0)
+    step = environment.receive()
+    step.observation[1], step.interrupted[1] = np.nan, True
+    assert Actor(small | {"gsp": True}, environment.spec).act(step).shape == (3, 4)
+
+
+def test_actor_team_too_small_for_an_evaluation_says_what_to_do(small, transport):
+    with pytest.raises(ValueError, match=r"use team\(5\)"):
+        evaluate(Actor(small, transport().spec).team(), transport(worlds=5))
 
 
 def test_actor_reads_a_config_a_dict_and_yaml_alike(tmp_path):

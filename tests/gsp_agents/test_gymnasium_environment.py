@@ -2,7 +2,24 @@ import gymnasium
 import numpy as np
 import pytest
 
-from gsp_agents import GymnasiumEnvironment, evaluate
+from gsp_agents import Actor, GymnasiumEnvironment, TrainingLoop, evaluate
+
+
+class Boasting(gymnasium.Env):
+    """Episodes of two steps, which mention success only on the given steps, counted over all episodes."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, on):
+        self.on, self.steps = on, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        self.steps += 1
+        return 0, 0.0, self.steps % 2 == 0, False, {"is_success": True} if self.steps in self.on else {}
 
 
 def play(environment, steps, seed):
@@ -55,3 +72,14 @@ def test_gymnasium_held_out_starts_are_apart_and_hidden_entries_gone():
 def test_gymnasium_task_without_a_time_limit_gets_one():
     result = evaluate(lambda step: np.zeros((1, 1), int), GymnasiumEnvironment("CliffWalking-v1"))
     assert result.steps.tolist() == [10_000]
+
+
+def test_gymnasium_episode_that_ends_without_a_word_of_success_has_failed(small, monkeypatch):
+    monkeypatch.setitem(
+        gymnasium.registry, "Boasting-v0", gymnasium.envs.registration.EnvSpec("Boasting-v0", Boasting)
+    )
+    midway, first = (GymnasiumEnvironment("Boasting-v0", arguments={"on": [step]}) for step in (1, 2))
+    assert evaluate(lambda step: np.zeros((1, 1), int), midway).successes.tolist() == [False]
+    loop = TrainingLoop(Actor(small, first.spec), first)
+    loop.run(12)
+    assert loop.take_metrics().items() >= {"train/episodes": 4, "train/success_rate": 0.25}.items()

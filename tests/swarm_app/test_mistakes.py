@@ -18,6 +18,10 @@ from runkit import read_metrics
         ("hidden_sizes: [64, 0]", "hidden_sizes[1]"),
         ("mem_size: 10", "mem_size"),
         ("mem_size: 1000000000000", "mem_size"),
+        ("mem_size: 1000\nnum_worlds: 65536\nnum_robots: 16\nn_step: 1000\nglobal_knowledge: true", "num_worlds"),
+        ("hidden_sizes: [1000000, 1000000]", "hidden_sizes[0]"),
+        ("recurrent_hidden_size: 1000000", "recurrent_hidden_size"),
+        ("gsp_batch_size: 100000000000", "gsp_batch_size"),
         ("recurrent: true\nattention: true", "recurrent and attention"),
         ("num_steps: 5\nnum_episodes: 5", "num_steps and num_episodes"),
         ("device: cuda:99", "device"),
@@ -59,3 +63,13 @@ def test_mistake_leaves_a_saved_run_whole(cli, quick, flags, said):
     assert code == 2
     assert said in errors
     assert (read_metrics("run"), Path("run/config.yaml").read_text()) == before
+
+
+def test_mistake_of_loading_another_kind_of_folder(cli, quick):
+    cli(*quick, "--eval-only", "--baseline", "random", "--save", "scores")
+    Path("llm").mkdir()
+    Path("llm/config.yaml").write_text("num_rollout: 3\n")
+    for folder, said in (("scores", "--config scores/config.yaml"), ("llm", "not a run of train-swarm")):
+        code, _, errors = cli("--load", folder, "--num-steps", 800)
+        assert code == 2
+        assert said in errors

@@ -38,6 +38,12 @@ def test_onnx_drives_the_simulator_as_the_actor_does(cli, quick, flags):
     assert (code, "--overwrite" in errors) == (2, True)
 
 
+def test_onnx_may_go_within_an_evaluations_folder(cli, quick):
+    cli(*quick, "--no-gsp", "--save", "run")
+    assert cli("--load", "run", "--eval-only", "--save", "scores", "--export-onnx", "scores/policy")[0] == 0
+    assert Path("scores/policy/policy.onnx").is_file()
+
+
 def test_onnx_takes_any_number_of_robots_and_carries_their_state():
     spec = Spec(robots=3, observation_size=31, action_low=(0, -4), action_high=(1, 2), transport=True)
     settings = {"learning_scheme": "RDDPG", "gsp": True, "recurrent": True, "global_knowledge": True, "device": "cpu"}

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from itertools import count
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from runkit import Checkpoints, read_config, read_metrics
-from swarm_app import train
+from swarm_app import examiner, train
 from swarm_app.settings_page import REWRITE_COMMAND, settings_page
 
 ROOT = Path(__file__).parents[2]
@@ -32,7 +33,10 @@ def outcome(run):
 
 
 def test_run_writes_its_folder(cli, quick):
-    assert cli(*quick, "--num-obstacles", 2, "--max-ticks", 1500, "--save", "<b>run")[0] == 0
+    # Barely trained, a discrete policy may stand still, and a payload that never turns has no R².
+    assert (
+        cli(*quick, "--learning-scheme", "TD3", "--num-obstacles", 2, "--max-ticks", 1500, "--save", "<b>run")[0] == 0
+    )
     run = Path("<b>run")
     rows = read_metrics(run)
     assert [row["step"] for row in rows] == [0, 100, 200, 300, 400]
@@ -90,6 +94,26 @@ def test_resume_after_a_signal_equals_an_unbroken_run(cli, quick, number, code):
     np.testing.assert_equal(outcome("broken"), outcome("unbroken"))
 
 
+@pytest.mark.parametrize(("evaluation", "saved"), [(1, []), (2, [200]), (3, [200, 400]), (4, [200, 400])])
+def test_signal_cuts_an_evaluation_short_and_a_resume_makes_up_for_it(cli, quick, monkeypatch, evaluation, saved):
+    """The evaluations are those of steps 0, 200 and 400, then the report's."""
+    evaluate, begun, completed = examiner.evaluate, count(1), []
+
+    def signalled(*arguments, **keywords):
+        if next(begun) == evaluation:
+            signal.raise_signal(signal.SIGINT)
+        completed.append(evaluate(*arguments, **keywords))
+        return completed[-1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(examiner, "evaluate", signalled)
+        assert cli(*quick, "--save", "broken")[0] == 130
+    assert (len(completed), Checkpoints("broken").steps()) == (evaluation - 1, saved)
+    assert Path("broken/report.html").is_file()
+    assert cli("--load", "broken")[0] == cli(*quick, "--save", "unbroken")[0] == 0
+    np.testing.assert_equal(outcome("broken"), outcome("unbroken"))
+
+
 def test_evaluation_alone_repeats_the_runs_figures_and_changes_nothing(cli, quick):
     cli(*quick, "--save", "run")
     before = {path: path.read_bytes() for path in Path("run").rglob("[!.]*.*") if "tensorboard" not in path.parts}
@@ -118,10 +142,32 @@ def test_run_may_be_counted_in_episodes(cli, quick):
     assert read_metrics("run")[-1]["train/episodes"] == 20
 
 
-def test_run_that_diverges_says_so(cli, quick):
-    code, _, errors = cli(*quick, "--reward-scale", 1e30, "--save", "run")
+def test_run_shorter_than_one_step_of_its_worlds_is_saved(cli, quick):
+    code, _, errors = cli(*quick, "--num-steps", 2, "--save", "run")
+    assert (code, "Nothing will be learned" in errors) == (0, True)
+    assert json.loads(cli("--load", "run", "--eval-only")[1])["step"] == 4
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--reward-scale", 1e30],
+        ["--gsp-lr", 1e30],
+        ["--simulator", "Pendulum-v1", "--max-ticks", 4500, "--learning-scheme", "DDPG", "--lr", 1e30],
+    ],
+    ids=["values", "predictor", "actions"],
+)
+def test_run_that_diverges_says_so(cli, quick, flags):
+    code, _, errors = cli(*quick, *flags, "--save", "run")
     assert code == 1
     assert "diverged" in errors
+
+
+def test_run_blames_the_simulator_for_its_nan(cli, monkeypatch):
+    monkeypatch.setattr("gymnasium.spaces.flatten", lambda space, observation: observation * np.nan)
+    code, _, errors = cli("--simulator", "CartPole-v1", "--num-steps", 10, "--eval-episodes", 1)
+    assert code == 1
+    assert "the simulator's observation is NaN or infinite" in errors
 
 
 def test_config_takes_gsp_rl_keys_and_exponents():

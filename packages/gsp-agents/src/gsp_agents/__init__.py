@@ -7,7 +7,7 @@ from gsp_agents.config import ActorConfig
 
 if TYPE_CHECKING:
     from gsp_agents.actor import Actor
-    from gsp_agents.environment import Environment, Spec, Step
+    from gsp_agents.environment import Environment, Spec, Step, StepError
     from gsp_agents.evaluation import Evaluation, evaluate
     from gsp_agents.gymnasium_environment import GymnasiumEnvironment
     from gsp_agents.training import TrainingLoop
@@ -20,6 +20,7 @@ __all__ = [
     "GymnasiumEnvironment",
     "Spec",
     "Step",
+    "StepError",
     "TrainingLoop",
     "evaluate",
 ]
@@ -32,6 +33,7 @@ _MODULES = {
     "GymnasiumEnvironment": "gymnasium_environment",
     "Spec": "environment",
     "Step": "environment",
+    "StepError": "environment",
     "TrainingLoop": "training",
     "evaluate": "evaluation",
 }

@@ -1,5 +1,6 @@
 """The public face: a learner, perhaps a predictor, and the experience they learn from."""
 
+from copy import copy
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -112,11 +113,18 @@ class Actor:
         return actor
 
     def restore(self, path: storage.PathLike) -> None:
-        """Go on from a saved actor with these settings, which may differ from its own in rates and the like."""
+        """Go on from a saved actor with these settings, which may differ from its own in rates and the like.
+
+        A file that does not fit raises ValueError, and changes nothing.
+        """
         header, groups = storage.read(path, "actor")
         _require_same_shapes(path, _arrays(self._trained) | self._episodes(), groups["trained"] | groups["episodes"])
-        for name, buffer in self._buffers().items():
+        buffers = {name: copy(buffer) for name, buffer in self._buffers().items()}
+        for name, buffer in buffers.items():
             buffer.restore(groups[name])
+        self._experience.buffer = buffers["replay"]
+        if self._gsp is not None:
+            self._gsp.buffer = buffers["gsp_replay"]
         _load(self._trained, groups["trained"])
         for name, array in self._episodes().items():
             array[...] = groups["episodes"][name]

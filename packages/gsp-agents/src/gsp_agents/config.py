@@ -3,11 +3,15 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator, model_validator
 
 ATTENTION_HEADS = 8
+
+# Far above any use, so that a slip of the finger is refused by name before it takes the machine's memory.
+_Width = Annotated[int, Field(ge=1, le=8192)]
+_BatchSize = Annotated[int, Field(ge=1, le=2**18)]
 
 
 class _Settings(BaseModel):
@@ -19,7 +23,7 @@ class LearnerConfig(_Settings):
 
     learning_scheme: Literal["DQN", "DDQN", "DDPG", "TD3", "RDDPG"] = "DDQN"
     """The learner. DQN and DDQN take discrete actions, the others continuous ones."""
-    hidden_sizes: tuple[PositiveInt, ...] | None = Field(None, min_length=1)
+    hidden_sizes: tuple[_Width, ...] | None = Field(None, min_length=1)
     """Widths of the hidden layers. Unset: 64 128 for DQN and DDQN, 400 300 for the others."""
     gamma: float = Field(0.99997, ge=0, le=1)
     """The discount for one step."""
@@ -41,7 +45,7 @@ class LearnerConfig(_Settings):
     """Clip each gradient to this norm."""
     huber: bool = False
     """Fit values with the Huber loss in place of the squared error."""
-    batch_size: PositiveInt = 64
+    batch_size: _BatchSize = 64
     """Transitions an update, or sequences for RDDPG."""
     learn_every: float = Field(1.0, gt=0)
     """Steps between updates. A step is one decision in one world; 0.5 means two updates a step."""
@@ -102,13 +106,13 @@ class ExplorationConfig(_Settings):
 class EncoderConfig(_Settings):
     """The LSTM of RDDPG and of the recurrent predictor"""
 
-    recurrent_embedding_size: PositiveInt = 256
+    recurrent_embedding_size: _Width = 256
     """The width of the linear layer before the LSTM."""
-    recurrent_hidden_size: PositiveInt = 256
+    recurrent_hidden_size: int = Field(256, ge=1, le=2048)
     """The LSTM's width."""
-    recurrent_num_layers: PositiveInt = 5
+    recurrent_num_layers: int = Field(5, ge=1, le=16)
     """The LSTM's depth."""
-    meta_param_size: PositiveInt = 1
+    meta_param_size: _Width = 1
     """The width of the linear layer after the LSTM."""
 
 
@@ -133,9 +137,9 @@ class GspConfig(_Settings):
     """Fit the predictor to its label, or reward it as a DDPG agent, as published."""
     gsp_sequence_length: int = Field(5, ge=1, le=1000)
     """Steps that the recurrent and attention predictors look at."""
-    gsp_hidden_sizes: tuple[PositiveInt, ...] = Field((400, 300), min_length=1)
+    gsp_hidden_sizes: tuple[_Width, ...] = Field((400, 300), min_length=1)
     """Widths of the hidden layers of the MLP and recurrent predictors."""
-    attention_embedding_size: int = Field(256, gt=0, multiple_of=ATTENTION_HEADS)
+    attention_embedding_size: int = Field(256, gt=0, le=4096, multiple_of=ATTENTION_HEADS)
     """The attention predictor's width."""
     gsp_label_scale: float = Field(100.0, gt=0)
     """The label is the turn in radians times this."""
@@ -145,7 +149,7 @@ class GspConfig(_Settings):
     """The policy sees the prediction times this. The default is GSP-RL's degrees(prediction / 10)."""
     gsp_lr: float | None = Field(None, gt=0)
     """The predictor's learning rate. Unset: --lr."""
-    gsp_batch_size: PositiveInt = 16
+    gsp_batch_size: _BatchSize = 16
     """Samples in an update of the predictor."""
     gsp_learning_frequency: PositiveInt = 4
     """Updates of the learner for each one of the predictor."""

@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 
+class StepError(ValueError):
+    """A simulator gave a step that no actor can use."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Spec:
     """Sizes, and either `action_count` for discrete actions or the bounds of continuous ones."""
@@ -72,6 +76,12 @@ class Step:
     def ended(self) -> Array:
         ended: Array = self.terminated | self.truncated | self.interrupted
         return ended
+
+    @property
+    def working(self) -> Array:
+        """[worlds, robots]: the robots whose observation and reward mean something."""
+        working: Array = self.alive & ~self.interrupted[:, None]
+        return working
 
 
 class Environment(Protocol):

@@ -27,14 +27,29 @@ class Evaluation:
         return success | means | self.prediction
 
 
-def evaluate(policy: Callable[[Step], Array], environment: Environment, *, seed: int = 0) -> Evaluation:
-    """`policy` is an actor's `team(worlds)`, or any function from a step to its actions."""
+def evaluate(
+    policy: Callable[[Step], Array],
+    environment: Environment,
+    *,
+    seed: int = 0,
+    should_stop: Callable[[], bool] = lambda: False,
+) -> Evaluation:
+    """`policy` is an actor's `team(worlds)`, or any function from a step to its actions.
+
+    Raises InterruptedError once `should_stop` is true.
+    """
     worlds = environment.spec.worlds
     returns, steps, successes = np.zeros(worlds), np.full(worlds, -1), None
     running = np.ones(worlds, bool)
+    if isinstance(policy, Team) and len(policy.states) < worlds:
+        raise ValueError(
+            f"the team has {len(policy.states)} world(s) and the environment {worlds}: use team({worlds})"
+        )
     score = _PredictionScore(policy) if isinstance(policy, Team) and policy.policy.config.gsp else None
     environment.reset(seed, held_out=True)
     while running.any():
+        if should_stop():
+            raise InterruptedError("the evaluation was stopped")
         step = environment.receive()
         ids = step.world_ids
         returns[ids] += step.reward.mean(axis=1)
@@ -43,7 +58,7 @@ def evaluate(policy: Callable[[Step], Array], environment: Environment, *, seed:
             score.add(step, has_acted=steps[ids] > 0)
         if step.success is not None:
             successes = np.zeros(worlds, bool) if successes is None else successes
-            successes[ids] = step.success
+            successes[ids] = np.logical_and(step.success, step.terminated | step.truncated)
         actions = policy(step)
         returns[ids[step.interrupted]], steps[ids[step.interrupted]] = 0, -1  # That world starts again.
         running[ids] = ~(step.terminated | step.truncated)
@@ -64,7 +79,7 @@ class _PredictionScore:
         assert step.label is not None
         assert step.latest_label is not None
         config, ids = self._team.policy.config, step.world_ids
-        worlds, robots = (step.alive & (has_acted & ~step.interrupted)[:, None]).nonzero()
+        worlds, robots = (step.working & has_acted[:, None]).nonzero()
         label = unit_label(config, step.label[worlds])
         self._rows.append(np.stack([label, self._team.predictions[ids[worlds], robots], self._previous[ids[worlds]]]))
         self._previous[ids] = unit_label(config, step.latest_label)

@@ -50,7 +50,7 @@ class Experience:
         streams, last = self._streams[step.world_ids], self.last
         window = choices.state[..., : self._sizes.window]
         awaited = last["awaited"][streams]
-        arrived = awaited & step.alive & ~step.interrupted[:, None]
+        arrived = awaited & step.working
         # A failure is not the robot's doing. As a termination, it would look like an escape from negative rewards.
         if len(lost := streams[awaited & ~arrived]):
             self.buffer.cut(lost)

@@ -1,7 +1,9 @@
-"""Whether an actor's settings suit a task."""
+"""Whether an actor's settings suit a task, and a step suits its spec."""
+
+import numpy as np
 
 from gsp_agents.config import ActorConfig
-from gsp_agents.environment import Spec
+from gsp_agents.environment import Spec, Step, StepError
 
 
 def check_fit(config: ActorConfig, spec: Spec) -> None:
@@ -17,3 +19,16 @@ def check_fit(config: ActorConfig, spec: Spec) -> None:
     for key, is_set in for_transport.items():
         if is_set and not spec.transport:
             raise ValueError(f"{key}: this needs the transport task's sensors and payload, which this task lacks.")
+
+
+def check_step(step: Step, spec: Spec, worlds: int) -> None:
+    ids = step.world_ids
+    if ids.max(initial=0) >= worlds:
+        raise StepError(f"the step has world {ids.max()}, but this actor or team was made for {worlds} world(s)")
+    rows = (len(ids), spec.robots)
+    for name, shape in {"observation": (*rows, spec.observation_size), "reward": rows}.items():
+        values = getattr(step, name)
+        if values.shape != shape:
+            raise StepError(f"the step's {name} has the shape {values.shape}, not {shape}: worlds, then robots")
+        if not np.isfinite(values[step.working]).all():
+            raise StepError(f"the simulator's {name} is NaN or infinite")

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from gsp_agents.environment import Array, Spec, Step
+from gsp_agents.fit import check_step
 from gsp_agents.hearing import Hearing, around_the_ring
 from gsp_agents.policy import ROBOT_STATE_SIZE, Policy
 
@@ -38,6 +39,7 @@ class Team:
     @torch.inference_mode()
     def choose(self, step: Step) -> Choices:
         policy, ids, shape = self.policy, step.world_ids, step.alive.shape
+        check_step(step, policy.spec, len(self.states))
         observation = self._rows(step.observation)
         heard = np.zeros((*shape, 0), np.float32)
         if policy.sizes.heard:
@@ -51,6 +53,9 @@ class Team:
 
         decision = policy(observation, self._rows(heard), self._rows(others), self._rows(self.states[ids]))
         choices = Choices(*(part.unflatten(0, shape).cpu().numpy() for part in decision))
+        for name in ("prediction", "action"):
+            if not np.isfinite(getattr(choices, name)[step.working]).all():
+                raise FloatingPointError(f"the {name}s are no longer finite")
         self.states[ids], self.predictions[ids] = choices.state, choices.prediction[..., 0]
         over = ids[step.ended]
         self.states[over], self.predictions[over] = 0, 0

@@ -35,6 +35,8 @@ class TrainingLoop:
     def take_metrics(self) -> dict[str, float]:
         """Means since the last call. Raises FloatingPointError if learning has diverged."""
         means = {f"train/{name}": float(total) / count for name, (total, count) in sorted(self._sums.items())}
+        if "success_rate" in self._sums:  # Of all episodes, as some tasks report only their successes.
+            means["train/success_rate"] = self._sums["success_rate"][0] / self._sums["return"][1]
         self._sums = {}
         if broken := [name for name, mean in means.items() if not math.isfinite(mean)]:
             raise FloatingPointError(f"{broken[0]} is no longer finite")

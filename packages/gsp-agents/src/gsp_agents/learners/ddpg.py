@@ -46,7 +46,8 @@ class Ddpg(Learner):
         critics = [Critic(inputs, actions, config.widths, small_output=not td3) for _ in range(2 if td3 else 1)]
         self.head = Deterministic(actor.to(device))
         self.critics = nn.ModuleList(critics).to(device)
-        self.target_actor, self.target_critics = frozen_copy(actor), frozen_copy(self.critics)
+        self.target_actor = frozen_copy(actor).to(device)  # Makes cuDNN pack the copy of a predictor's LSTM.
+        self.target_critics = frozen_copy(self.critics)
         self.actor_descent = Descent(actor.parameters(), config.alpha if td3 else config.lr, config)
         self.critic_descent = Descent(self.critics.parameters(), config.beta if td3 else config.lr, config)
         self._following = Following((self.target_actor, actor), (self.target_critics, self.critics))
