@@ -4,14 +4,33 @@ To add one, list an async context manager that yields its sending end and its re
 """
 
 import asyncio
-from contextlib import nullcontext
+from contextlib import asynccontextmanager, nullcontext
 
 import pytest
 import torch
 
+from relax_backends.weight_sync import DcsSync
+from relax_core.device import on_device
 from relax_core.embedded.weights import InProcessSync
+from relax_dcs import Coordinator
 
-IMPLEMENTATIONS = {"in_process": lambda: nullcontext((InProcessSync(),) * 2)}
+
+@asynccontextmanager
+async def dcs(**options):
+    with Coordinator() as coordinator:
+        sending, receiving = DcsSync(coordinator.address, timeout=30, **options), DcsSync(coordinator.address)
+        try:
+            yield sending, receiving
+        finally:
+            await sending.close()
+            await receiving.close()
+
+
+IMPLEMENTATIONS = {
+    "in_process": lambda: nullcontext((InProcessSync(),) * 2),
+    "dcs": dcs,
+    "dcs_delta": lambda: dcs(delta=True, bucket_bytes=64),
+}
 
 
 @pytest.fixture(params=IMPLEMENTATIONS)
@@ -29,8 +48,7 @@ class Receiver:
         self.meanwhile = meanwhile
 
     async def update_weights(self, version, tensors):
-        received = {name: tensor.clone() for name, tensor in tensors}
-        await asyncio.sleep(0)
+        received = await on_device(lambda: {name: tensor.clone() for name, tensor in tensors})
         self.meanwhile()
         self.versions[version] = received
 
@@ -63,7 +81,9 @@ def test_weight_sync_sends_later_versions_to_a_names_new_receiver(run):
         await sending.publish(2, weights)
         receiving.subscribe("engine", new)
         await sending.publish(3, weights)
-        assert (list(old.versions), list(new.versions)) == ([2], [3])
+        # A newcomer may first be caught up with the version published before it came.
+        assert list(old.versions) in ([2], [1, 2])
+        assert list(new.versions) in ([3], [2, 3])
 
     run(scenario)
 

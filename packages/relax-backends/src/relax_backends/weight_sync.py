@@ -1,0 +1,87 @@
+"""Weight sync between processes, over `relax_dcs`."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from relax_core.device import on_device
+from relax_core.errors import RunError, ServiceLostError
+from relax_core.seams.weights import NamedTensors, WeightReceiver
+from relax_dcs import Address, DcsError, Receiver, Sender, SyncError
+from relax_dcs.sender import BUCKET_BYTES
+
+__all__ = ["DcsSync"]
+
+
+class DcsSync:
+    """Either end of a sync. Every rank of a sharded trainer publishes, and exactly one is the `leader`."""
+
+    def __init__(
+        self,
+        address: Address,
+        *,
+        backend: str = "gloo",
+        bucket_bytes: int = BUCKET_BYTES,
+        delta: bool = False,
+        timeout: float = 120.0,
+        leader: bool = True,
+    ) -> None:
+        self._address = address
+        self._timeout = timeout
+        self._new_sender = partial(
+            Sender, address, backend=backend, bucket_bytes=bucket_bytes, delta=delta, timeout=timeout, leader=leader
+        )
+        self._sender: Sender | None = None
+        self._receivers: dict[str, Receiver] = {}
+
+    def subscribe(self, name: str, receiver: WeightReceiver, *, loop: asyncio.AbstractEventLoop | None = None) -> None:
+        """Send `receiver` the last published version, if any, and all later ones. Its updates run on `loop`."""
+        home = loop or asyncio.get_running_loop()
+
+        def apply(version: int, tensors: NamedTensors) -> None:
+            update = asyncio.run_coroutine_threadsafe(receiver.update_weights(version, tensors), home)
+            try:
+                update.result(self._timeout)
+            except TimeoutError:
+                if update.done():
+                    raise
+                raise TimeoutError(f"the update took more than {self._timeout:g} s") from None
+
+        earlier = self._receivers.get(name)
+        with _as_run_errors():
+            self._receivers[name] = Receiver(self._address, name, apply, timeout=self._timeout)
+        if earlier:
+            earlier.close(wait=False)  # Its last update may need the loop that this call is holding up.
+
+    async def publish(self, version: int, stream: Callable[[], NamedTensors]) -> None:
+        with _as_run_errors():
+            sender = await on_device(self._start, version, stream)
+            # Not on the device thread, which a receiver in this process needs to apply the version.
+            await asyncio.to_thread(sender.finish)
+
+    def check(self) -> None:
+        """Raise if a subscribed receiver will get no more versions."""
+        errors = {name: receiver.error for name, receiver in list(self._receivers.items()) if receiver.error}
+        if errors:
+            raise ServiceLostError(" ".join(map(str, errors.values())), names=tuple(errors))
+
+    async def close(self) -> None:
+        ends: list[Sender | Receiver | None] = [*self._receivers.values(), self._sender]
+        self._receivers, self._sender = {}, None
+        await asyncio.gather(*(asyncio.to_thread(end.close) for end in ends if end))
+
+    def _start(self, version: int, stream: Callable[[], NamedTensors]) -> Sender:
+        self._sender = sender = self._sender or self._new_sender()
+        sender.start(version, stream())
+        return sender
+
+
+@contextmanager
+def _as_run_errors() -> Iterator[None]:
+    try:
+        yield
+    except SyncError as error:
+        raise ServiceLostError(str(error), names=error.peers) from error
+    except DcsError as error:
+        raise RunError(str(error)) from error

@@ -1,0 +1,69 @@
+"""Calls to the coordinator."""
+
+import json
+import socket
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException
+from typing import Any
+from urllib.parse import urlsplit
+
+from relax_dcs.errors import DcsError, RemovedError
+
+__all__ = ["Address", "Client"]
+
+
+@dataclass(frozen=True)
+class Address:
+    url: str
+    token: str | None = field(default=None, repr=False)
+
+
+class Client:
+    """Built on `http.client`, which never goes through a proxy named in the environment."""
+
+    def __init__(self, address: Address, timeout: float) -> None:
+        if not timeout > 0:
+            raise ValueError(f"timeout must be above 0 seconds, not {timeout}.")
+        url = urlsplit(address.url)
+        if url.scheme != "http" or not url.hostname or not url.port:
+            raise ValueError(f"A coordinator's URL looks like http://HOST:PORT, not '{address.url}'.")
+        self.address = address
+        self.timeout = timeout
+        self._host, self._port = url.hostname, url.port
+
+    def connect(self) -> HTTPConnection:
+        # The extra second is the longest that the coordinator holds a long poll.
+        return HTTPConnection(self._host, self._port, timeout=self.timeout + 1)
+
+    def call(self, operation: str, connection: HTTPConnection | None = None, /, **arguments: Any) -> Any:
+        """Without a `connection`, makes one for this call alone, so that any thread may call."""
+        headers = {"Content-Type": "application/json"}
+        if self.address.token:
+            headers["Authorization"] = f"Bearer {self.address.token}"
+        line = connection or self.connect()
+        try:
+            line.request("POST", f"/{operation}", json.dumps(arguments).encode(), headers)
+            response = line.getresponse()
+            answer = json.loads(response.read())
+        except (OSError, HTTPException, ValueError) as error:
+            line.close()
+            raise DcsError(
+                f"The weight-sync coordinator at {self.address.url} did not answer ({error}; time-out "
+                f"{self.timeout:g} s). Check that it is running and that this host can reach it."
+            ) from error
+        finally:
+            if connection is None:
+                line.close()
+        if response.status == HTTPStatus.GONE:
+            raise RemovedError(answer)
+        if response.status != HTTPStatus.OK:
+            raise DcsError(f"The weight-sync coordinator at {self.address.url} refused '{operation}': {answer}")
+        return answer
+
+    def local_ip(self) -> str:
+        """This host's address on the route to the coordinator. Needs no name lookup of this host."""
+        family, _, _, _, target = socket.getaddrinfo(self._host, self._port, socket.AF_INET)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)  # Picks a route and sends nothing.
+            return str(probe.getsockname()[0])

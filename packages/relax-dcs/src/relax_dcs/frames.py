@@ -1,0 +1,86 @@
+"""How a snapshot crosses a channel: a header and a payload for each bucket, then for the manifest."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from xxhash import xxh3_64
+
+from relax_dcs.channel import Channel, Transfer
+from relax_dcs.delta import apply_delta, encode_delta
+from relax_dcs.errors import TransferError
+from relax_dcs.snapshot import Blocks, Bucket, Snapshot
+
+__all__ = ["receive_snapshot", "send_snapshot"]
+
+# A header is seven words: the kind, the payload's size, a detail, and the bucket.
+# The detail of a delta is its number of changes, and that of the manifest is the version's checksum.
+_FULL, _DELTA, _MANIFEST = range(3)
+_HEADER_WORDS = 7
+_OPEN_TRANSFERS = 8
+
+
+def send_snapshot(channel: Channel, snapshot: Snapshot, base: Snapshot | None, check: Callable[[], None]) -> int:
+    """Returns the bytes broadcast. `base` is what every receiver has staged, if they are to get deltas."""
+
+    def send(kind: int, payload: Tensor, detail: int, bucket: Bucket) -> int:
+        header = torch.from_numpy(np.array([kind, len(payload), detail, *bucket], np.uint64).view(np.uint8))
+        channel.drain(check, keep=_OPEN_TRANSFERS)
+        channel.broadcast(header)
+        if len(payload):
+            channel.broadcast(payload)
+        return len(header) + len(payload)
+
+    sent = 0
+    known = set(base.buckets) if base else set()
+    for bucket in snapshot.follow(check):
+        data = snapshot.blocks.span(bucket)
+        if base and bucket in known and (delta := encode_delta(base.blocks.span(bucket).numpy(), data.numpy())):
+            sent += send(_DELTA, torch.from_numpy(delta[1]), delta[0], bucket)
+        else:
+            sent += send(_FULL, data, 0, bucket)
+    manifest = torch.frombuffer(bytearray(snapshot.manifest), dtype=torch.uint8)
+    sent += send(_MANIFEST, manifest, snapshot.checksum, Bucket(0, 0, 0, 0))
+    channel.drain(check)
+    return sent
+
+
+def receive_snapshot(channel: Channel, blocks: Blocks, check: Callable[[], None]) -> bytes:
+    """Stage a version in `blocks`, and return its manifest once all of it has matched the checksum."""
+    digest = xxh3_64()
+
+    def expect(size: int) -> Transfer:
+        return channel.broadcast(torch.empty(size, dtype=torch.uint8, device="cpu"))
+
+    def absorb(bucket: Bucket, changes: int | None, payload: Transfer | None) -> None:
+        data = blocks.span(bucket).numpy()
+        if payload:
+            channel.wait(payload, check)
+            if changes is not None:
+                apply_delta(data, changes, payload.host.numpy())
+        digest.update(data.data)
+
+    header = expect(8 * _HEADER_WORDS)
+    previous = None
+    while True:
+        channel.wait(header, check)
+        kind, size, detail, *where = header.host.numpy().view(np.uint64).tolist()
+        if kind == _MANIFEST:
+            break
+        bucket = Bucket(*where)
+        payload = channel.broadcast(blocks.span(bucket)) if kind == _FULL else expect(size) if size else None
+        header = expect(8 * _HEADER_WORDS)
+        # One bucket behind, so that hashing overlaps the next transfer.
+        if previous:
+            absorb(*previous)
+        previous = (bucket, detail if kind == _DELTA else None, payload)
+    last = expect(size)
+    if previous:
+        absorb(*previous)
+    channel.wait(last, check)
+    manifest = last.host.numpy().tobytes()
+    digest.update(manifest)
+    if digest.intdigest() != detail:
+        raise TransferError("the weights did not match their checksum")
+    return manifest

@@ -1,0 +1,95 @@
+"""A peer's standing link to the coordinator."""
+
+import threading
+import time
+from contextlib import closing, suppress
+from typing import Any
+
+from relax_dcs.client import Client
+from relax_dcs.errors import DcsError, RemovedError
+
+__all__ = ["Member"]
+
+
+class Member:
+    """Registers, then keeps `peers` and `mail` current from a thread whose long polls are its heartbeats."""
+
+    def __init__(self, client: Client, name: str, role: str) -> None:
+        self.client = client
+        self.name = name
+        self.version: int | None = None
+        self.error: DcsError | None = None
+        self.closed = False
+        # Guards `peers` and `mail`, and is notified at least once a heartbeat.
+        self.changed = threading.Condition()
+        self.peers: dict[str, dict[str, Any]] = {}
+        self.mail: list[dict[str, Any]] = []
+        self._revision = -1
+        self.id: str = client.call("register", name=name, role=role)
+        threading.Thread(target=self._beat, name=f"dcs-heartbeat-{name}", daemon=True).start()
+
+    @property
+    def active(self) -> bool:
+        return not self.closed and self.error is None
+
+    def check(self) -> None:
+        if self.error:
+            raise DcsError(str(self.error)) from self.error
+        if self.closed:
+            raise DcsError(f"'{self.name}' has closed its weight sync.")
+
+    def absence(self, peer: str) -> str | None:
+        """Why a peer cannot take part, or None if it can."""
+        entry = self.peers.get(peer)
+        return entry["lost"] if entry else "left"
+
+    def send(self, to: list[str], **message: Any) -> None:
+        self.client.call("send", peer=self.id, version=self.version, to=to, message=message)
+
+    def refresh(self) -> None:
+        """Catch up with every registration made before this call."""
+        self._learn(self.client.call("topology"), [])
+
+    def fail(self, error: DcsError) -> None:
+        with self.changed:
+            if self.active:
+                self.error = error
+            self.changed.notify_all()
+
+    def close(self) -> None:
+        with self.changed:
+            was_closed, self.closed = self.closed, True
+            self.changed.notify_all()
+        if not was_closed:
+            with suppress(DcsError):
+                Client(self.client.address, min(self.client.timeout, 5)).call("leave", peer=self.id)
+
+    def _beat(self) -> None:
+        delivered = 0
+        failing_since = None
+        with closing(self.client.connect()) as connection:
+            # Goes on after `close` until the coordinator confirms it, lest hanging up be taken for a crash.
+            while self.error is None:
+                asked = time.monotonic()
+                state = {"version": self.version, "revision": self._revision, "delivered": delivered}
+                try:
+                    answer = self.client.call("heartbeat", connection, peer=self.id, **state)
+                except DcsError as error:
+                    failing_since = failing_since or asked
+                    expired = time.monotonic() - failing_since > self.client.timeout
+                    if isinstance(error, RemovedError) or expired or self.closed:
+                        self.fail(error)
+                        return
+                    time.sleep(0.2)
+                else:
+                    failing_since = None
+                    delivered += len(answer["mail"])
+                    self._learn(answer["topology"], answer["mail"])
+
+    def _learn(self, topology: dict[str, Any], mail: list[dict[str, Any]]) -> None:
+        with self.changed:
+            if topology["revision"] >= self._revision:
+                self._revision = topology["revision"]
+                self.peers = {peer["id"]: peer for peer in topology["peers"]}
+            self.mail += mail
+            self.changed.notify_all()
