@@ -2,7 +2,8 @@
 
 import logging
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
 from pathlib import Path
 
 from relax_app.config import RunConfig, TrainConfig
@@ -18,7 +19,7 @@ from relax_core import InputError
 from relax_core.controller import Controller, RunState, Schedule
 from relax_core.device import on_device
 from relax_core.metrics import Metrics
-from runkit import Checkpoints, Progress, RunFolder, read_metrics
+from runkit import Checkpoints, Progress, RunFolder, read_metrics, wandb_log
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ async def run_training(plan: Plan, start: Checkpoint | None, should_stop: Callab
     schedule = Schedule(
         steps=plan.steps, eval_first=not config.skip_eval_before_train, eval_interval=config.eval_interval
     )
-    with config.destination.open() as folder:
+    with _launcher(plan, should_stop) as launch, config.destination.open() as folder:
         if start and not config.destination.resumes_in_place:
             folder.begin_from(start.run, state.step)
         # With no step left, the folder keeps the settings that its weights were trained with.
@@ -65,14 +66,15 @@ async def run_training(plan: Plan, start: Checkpoint | None, should_stop: Callab
         lacks_evaluation = _lacks_evaluation(plan, schedule, folder.path, state.step)
         try:
             if state.step < plan.steps or lacks_evaluation:
-                controller = build_controller(plan, should_stop)
-                async with controller.running():
+                async with AsyncExitStack() as stack:
+                    mirror = stack.enter_context(wandb_log(config, folder.path))
+                    controller = await stack.enter_async_context(launch(folder.path))
                     if start:
                         await controller.restore(state, start.directory)
                     if lacks_evaluation:
                         await _complete_evaluation(controller, folder, state.step)
                     with Progress(plan.steps, start=state.step) as progress:
-                        recorder = FolderRecorder(folder, RunConfig.part_of(config), plan.identity, progress)
+                        recorder = FolderRecorder(folder, RunConfig.part_of(config), plan.identity, progress, mirror)
                         state = await controller.train(state, schedule, recorder)
                 del controller  # The export below needs the memory.
             else:
@@ -85,6 +87,20 @@ async def run_training(plan: Plan, start: Checkpoint | None, should_stop: Callab
             await on_device(export, plan.model, Checkpoint.read(folder.path, config.checkpoint), config.save_hf)
         logger.info("Report: %s", folder.path / "report.html")
         return folder.path
+
+
+@contextmanager
+def _launcher(
+    plan: Plan, should_stop: Callable[[], bool]
+) -> Iterator[Callable[[Path], AbstractAsyncContextManager[Controller]]]:
+    """A function from the run folder to a running Controller, in this process or on Ray."""
+    if plan.layout is None:
+        yield lambda _: build_controller(plan, should_stop).running()
+        return
+    from relax_app.cluster_wiring import joined_cluster, running_on
+
+    with joined_cluster(plan) as cluster:
+        yield lambda folder: running_on(cluster, plan, folder, should_stop)
 
 
 async def run_evaluation(plan: Plan, start: Checkpoint | None, should_stop: Callable[[], bool]) -> Metrics:

@@ -7,10 +7,14 @@ from collections.abc import Sequence
 from relax_app.api import run
 from relax_app.config import TrainConfig
 from relax_app.layering import compose
+from relax_app.status import describe_run
 from relax_core import InputError, RunError
-from runkit import Layer, parse_flags, run_main
+from runkit import Layer, home_expanded, parse_flags, run_main
 
-_DESCRIPTION = "RL post-training for language models. Without --config or --prompt-data it runs the quickstart."
+_DESCRIPTION = (
+    "RL post-training for language models. Without --config or --prompt-data it runs the quickstart. "
+    "`train-llm status RUN` shows what a run is doing."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,6 +23,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str]) -> int:
+    if argv and argv[0] == "status":
+        if len(argv) != 2:
+            raise InputError("status takes one run folder: train-llm status RUN")
+        sys.stdout.write(describe_run(home_expanded(argv[1])))
+        return 0
     flags = parse_flags(TrainConfig, argv, prog="train-llm", description=_DESCRIPTION)
     config = compose(flags.config, Layer(flags.values, "command line"))
     result = run(config, owns_process=True)

@@ -6,10 +6,10 @@ from typing import Annotated, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from relax_backends import EngineConfig, ModelConfig, TrainerConfig
-from relax_core import AlgorithmConfig, EvalConfig, RolloutConfig
+from relax_core import AlgorithmConfig, ClusterConfig, EvalConfig, RolloutConfig
 from relax_core.settings import Settings
 from relax_rollout import DataConfig, FilterConfig, RewardConfig
-from runkit import Destination, home_expanded
+from runkit import Destination, WandbConfig, home_expanded
 
 
 class RunConfig(Settings):
@@ -88,6 +88,8 @@ class TrainConfig(
     TrainerConfig,
     EngineConfig,
     EvalConfig,
+    ClusterConfig,
+    WandbConfig,
 ):
     """Every setting of a run. Each component is handed only its own part."""
 
@@ -104,6 +106,11 @@ class TrainConfig(
                 f"overlong_buffer_len ({self.overlong_buffer_len}) is more than "
                 f"rollout_max_response_len ({self.rollout_max_response_len})."
             )
+        if self.max_staleness and self.takes_turns and not self.partial_rollout:
+            raise ValueError("max_staleness needs --fully-async, --hybrid or --partial-rollout.")
+        asked = "cuda" if any(gpus for _, gpus in (self.resource or {}).values()) else "cpu"
+        if self.resource and self.trains and self.device not in ("auto", asked):
+            raise ValueError(f"device ({self.device}) contradicts the GPUs in resource, which decides. Unset it.")
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr}).")
         return self

@@ -14,6 +14,7 @@ _LENGTH_CAPS = ("rollout_max_prompt_len", "rollout_max_response_len", "eval_max_
 _TASK_SETTINGS = ("eval_prompt_data", "rm_type", *_LENGTH_CAPS)
 # Giving one of a pair withdraws an earlier layer's other.
 _ALTERNATIVES = (("num_rollout", "num_epoch"), ("rm_type", "custom_rm_path"))
+_FUNCTIONS = ("custom_rm_path", "dynamic_sampling_filter_path", "on_unhealthy")
 # What to do this time, as opposed to what the run is.
 _INVOCATION = ("save", "load", "overwrite", "save_hf", "checkpoint", "eval_only", "export_only", "dry_run")
 
@@ -30,6 +31,8 @@ def compose(file: Path | None, given: Layer) -> TrainConfig:
     layers = [_without_superseded(layer, _merged(layers[index + 1 :])) for index, layer in enumerate(layers)]
     config = resolve(TrainConfig, *layers)
     defaults = get_algorithm(config.advantage_estimator, config.plugins).defaults
+    if config.max_staleness and not config.use_rollout_logprobs:
+        defaults = {"use_tis": True, **defaults}  # Without a correction, stale samples would bias the gradient.
     layers = [_without_filled_in(layer, config) for layer in layers]
     return resolve(TrainConfig, Layer(dict(defaults), f"the defaults of {config.advantage_estimator}"), *layers)
 
@@ -38,7 +41,7 @@ def storable(config: TrainConfig) -> TrainConfig:
     """The settings that repeat the run from any working directory, into any folder."""
     changes: dict[str, Any] = {name: TrainConfig.model_fields[name].default for name in _INVOCATION}
     changes |= config.absolute_paths()
-    for name in ("hf_checkpoint", "ref_load", "chat_template", "custom_rm_path", "dynamic_sampling_filter_path"):
+    for name in ("hf_checkpoint", "ref_load", "chat_template", *_FUNCTIONS):
         changes[name] = _absolute(getattr(config, name))
     changes["plugins"] = [_absolute(plugin) if plugin.endswith(".py") else plugin for plugin in config.plugins]
     if isinstance(changes["prompt_data"], list):

@@ -4,15 +4,19 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 from relax_app.config import TrainConfig
+from relax_app.endpoints import service_token
 from relax_backends import EngineConfig, ModelConfig, TrainerConfig, inspect_model
 from relax_backends.hardware import GIB
 from relax_backends.memory import MemoryEstimate, Workload, check_memory
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
 from relax_core.collaborators import GroupFilter
+from relax_core.layout import Layout
+from relax_core.plugins import import_function
 from relax_core.roles.plan import needed_roles
 from relax_rollout import Data, DataConfig, FilterConfig, RewardConfig, Rewards, build_filter, load_data
 
@@ -29,7 +33,12 @@ class Plan:
     group_filter: GroupFilter | None
     roles: list[str]
     steps: int
-    memory: MemoryEstimate
+    work: Workload
+    memory: MemoryEstimate | None
+    """None on Ray, where each process checks its own device before it loads weights."""
+    layout: Layout | None
+    """None for a run in one process."""
+    reward_function: Callable[..., Any] | None
 
     @property
     def identity(self) -> dict[str, str | None]:
@@ -41,9 +50,9 @@ class Plan:
         reason = model.plain_path_reason
         lines = {
             "Model": f"{model.name}, {model.parameter_count / 1e6:,.1f}M parameters",
-            "Compute": f"{str(model.dtype).removeprefix('torch.')} on {model.device.type}, "
+            "Compute": f"{self._place()}, "
             + (f"plain path (one sequence at a time), as {reason}" if reason else "fast path (shared prefixes)"),
-            "Memory": f"about {self.memory.peak / GIB:.1f} GiB at most",
+            **({"Memory": f"about {self.memory.peak / GIB:.1f} GiB at most"} if self.memory else {}),
             "Evaluation": ", ".join(f"{name} ({len(rows)} prompts)" for name, rows in data.evals.items()) or "none",
         }
         if config.trains and data.train:
@@ -59,13 +68,23 @@ class Plan:
             lines["Prompts too long"] = ", ".join(too_long) + ", left out"
         return lines
 
+    def _place(self) -> str:
+        config = self.config
+        if not self.layout:
+            return f"{str(self.model.dtype).removeprefix('torch.')} on {self.model.device.type}"
+        schedule = "colocated" if config.takes_turns else "hybrid" if config.hybrid else "fully async"
+        return f"{schedule} on Ray at staleness {config.max_staleness}, {self.layout.describe()}"
+
 
 def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> Plan:
     rewards = Rewards(RewardConfig.part_of(config), args=config, function=reward)
     group_filter = build_filter(FilterConfig.part_of(config), args=config)
     roles = needed_roles(config, config) if config.trains else ["rollout"]
-    model = inspect_model(ModelConfig.part_of(config))
-    reference = _inspect_reference(config, model) if "reference" in roles else None
+    layout = _lay_out(config, roles) if config.resource and config.trains else None
+    # The driver of a run on Ray may have no GPU of its own.
+    here = ModelConfig.part_of(config).model_copy(update={"device": "cpu"} if layout else {})
+    model = inspect_model(here)
+    reference = _inspect_reference(here, model) if "reference" in roles else None
     data_config = DataConfig.part_of(config if config.trains else config.model_copy(update={"prompt_data": None}))
     data = load_data(data_config, model.tokenizer, seed=config.seed, max_prompt_tokens=model.context_length - 1)
     rewards.check(data.prompts())
@@ -78,7 +97,9 @@ def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> 
         longest_generated=min(max(longest_trained, longest_eval), model.context_length),
         samples_per_step=config.samples_per_step,
         reference=reference,
+        ranks=layout.roles["actor"].count if layout else 1,
     )
+    trainer, engine = TrainerConfig.part_of(config), EngineConfig.part_of(config)
     if config.trains and config.n_samples_per_prompt == 1:
         logger.warning("A group of one has advantage 0 in the built-in algorithms. Raise --n-samples-per-prompt.")
     prompts = (config.num_epoch or 1) * len(data.train or ())
@@ -91,14 +112,26 @@ def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> 
         group_filter=group_filter,
         roles=roles,
         steps=config.num_rollout or math.ceil(prompts / config.rollout_batch_size),
-        memory=check_memory(model, TrainerConfig.part_of(config), EngineConfig.part_of(config), work),
+        work=work,
+        memory=None if layout else check_memory(model, trainer, engine, work),
+        layout=layout,
+        reward_function=reward,
     )
 
 
-def _inspect_reference(config: TrainConfig, model: ModelSpec) -> ModelSpec:
+def _lay_out(config: TrainConfig, roles: list[str]) -> Layout:
+    if missing := [name for name in ("ray", "transfer_queue", "aiohttp") if not find_spec(name)]:
+        raise InputError(f"resource needs {missing[0]}. In the repository, run: uv sync --extra ray")
+    service_token(config)
+    if config.on_unhealthy:
+        import_function(config.on_unhealthy)
+    return Layout.of(config, roles)
+
+
+def _inspect_reference(config: ModelConfig, model: ModelSpec) -> ModelSpec:
     if not config.ref_load:
         return model
-    reference = inspect_model(ModelConfig.part_of(config), reference=True)
+    reference = inspect_model(config, reference=True)
     if reference.vocabulary_hash != model.vocabulary_hash:
         raise InputError(f"ref_load: {reference.name} has another vocabulary than {model.name}.")
     return reference

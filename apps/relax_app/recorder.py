@@ -1,12 +1,14 @@
 """Writes a run's steps to its folder and shows its progress."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from relax_app.config import RunConfig
-from relax_app.saved_run import Identity, best_step, eval_rewards, stored_state
+from relax_app.saved_run import Checkpoint, Identity, best_step, eval_rewards, stored_state
 from relax_core import Group, Sample
 from relax_core.controller import RunState
 from relax_core.metrics import Metrics
@@ -18,7 +20,15 @@ _SHOWN = ("rollout/reward", "train/grad_norm", "perf/step_seconds")
 class FolderRecorder:
     """Implements the controller's `Recorder`."""
 
-    def __init__(self, folder: RunFolder, config: RunConfig, identity: Identity, progress: Progress) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: RunConfig,
+        identity: Identity,
+        progress: Progress,
+        mirror: Callable[[int, Metrics], None],
+    ) -> None:
+        self._mirror = mirror
         self._folder = folder
         self._config = config
         self._identity = identity
@@ -29,6 +39,7 @@ class FolderRecorder:
         if step:
             self._folder.write_samples(step, (_row(sample) for group in groups for sample in group.samples))
         self._folder.log(step, metrics)
+        self._mirror(step, metrics)
         if evaluated := eval_rewards(metrics):
             self._evaluated_step = step
         self._progress.update(step, {key: metrics[key] for key in _SHOWN if key in metrics} | evaluated)
@@ -50,6 +61,11 @@ class FolderRecorder:
             wanted = [step for step in steps if step == best or str(step) == self._config.checkpoint]
             checkpoints.prune(self._config.keep_checkpoints, protect=wanted)
 
+    def rewind(self) -> tuple[RunState, Path | None]:
+        last = Checkpoint.read(self._folder.path) if self._folder.checkpoints.steps() else None
+        self._folder.rewind(last.state.step if last else 0)
+        return (last.state, last.directory) if last else (RunState(), None)
+
 
 def _row(sample: Sample) -> dict[str, Any]:
     assert sample.advantages is not None
@@ -64,4 +80,5 @@ def _row(sample: Sample) -> dict[str, Any]:
         "group": sample.group_id,
         "source": sample.source,
         "response_length": sample.response_length,
+        "versions": np.unique(sample.versions[sample.loss_mask]).tolist(),
     }

@@ -8,7 +8,7 @@ from relax_app.plan import Plan
 from relax_backends import EmbeddedEngine, EngineConfig, Policy, TorchTrainer, TrainerConfig
 from relax_backends.trainer.forward import TorchForward
 from relax_backends.trainer.trainer import saved_weights
-from relax_core import AlgorithmConfig, EvalConfig, RolloutConfig
+from relax_core import AlgorithmConfig, Engine, EvalConfig, RolloutConfig, SampleBus
 from relax_core.controller import Controller
 from relax_core.embedded.bus import MemoryBus
 from relax_core.embedded.runtime import EmbeddedRuntime
@@ -28,6 +28,19 @@ def build_controller(
     return Controller([Service(name, getattr(roles, name), runtime) for name in plan.roles], roles.bus, should_stop)
 
 
+def build_rollout(plan: Plan, engine: Engine, bus: SampleBus) -> Rollout:
+    return Rollout(
+        RolloutConfig.part_of(plan.config),
+        EvalConfig.part_of(plan.config),
+        engine=engine,
+        scorer=plan.rewards,
+        bus=bus,
+        prompts=plan.data.train,
+        eval_sets=plan.data.evals,
+        group_filter=plan.group_filter,
+    )
+
+
 class _EmbeddedRoles:
     """A factory for each role, under the role's name."""
 
@@ -41,19 +54,9 @@ class _EmbeddedRoles:
         self._training = TrainerConfig.part_of(plan.config)
 
     def rollout(self) -> Rollout:
-        plan = self._plan
-        engine = EmbeddedEngine(self._policy, EngineConfig.part_of(plan.config))
+        engine = EmbeddedEngine(self._policy, EngineConfig.part_of(self._plan.config))
         self._sync.subscribe("rollout", engine)
-        return Rollout(
-            self._batches,
-            EvalConfig.part_of(plan.config),
-            engine=engine,
-            scorer=plan.rewards,
-            bus=self.bus,
-            prompts=plan.data.train,
-            eval_sets=plan.data.evals,
-            group_filter=plan.group_filter,
-        )
+        return build_rollout(self._plan, engine, self.bus)
 
     def reference(self) -> Reference:
         assert self._plan.reference is not None

@@ -15,6 +15,7 @@ from runkit.report import Section, table, write_report
 from runkit.run_folder import RunFolder
 from runkit.samples import read_samples
 from runkit.stop_signal import StopSignal
+from runkit.wandb_log import WandbConfig, wandb_log
 
 __all__ = [
     "Checkpoints",
@@ -26,6 +27,7 @@ __all__ = [
     "Section",
     "StopSignal",
     "UsageError",
+    "WandbConfig",
     "config_reference",
     "home_expanded",
     "parse_flags",
@@ -36,6 +38,7 @@ __all__ = [
     "resumed_config",
     "run_main",
     "table",
+    "wandb_log",
     "write_atomically",
     "write_report",
 ]

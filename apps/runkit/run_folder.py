@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 # A comment, so that config.yaml stays a valid --config file.
 _FORMAT_PREFIX = "# Run folder format "
 _CONFIG = "config.yaml"
-_REPORT = "report.html"
+_VIEWS = ("report.html", "status.json", "trace.json")
 _LOCK = ".runkit-lock"
 # There from `create` until `write_config`. It tells a start that was killed from a folder of the user's files.
 _STARTING = ".runkit-starting"
@@ -148,7 +148,7 @@ class RunFolder:
 
     def _erase(self) -> None:
         # The config goes first: without it, a half-erased run cannot be mistaken for one to resume.
-        for name in (_CONFIG, _REPORT):
+        for name in (_CONFIG, *_VIEWS):
             (self.path / name).unlink(missing_ok=True)
         self._clean_up()
         self.rewind(None)

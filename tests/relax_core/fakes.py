@@ -112,7 +112,17 @@ class FakeTrainer:
 class Run:
     """A wired run that is its own recorder. `settings` go to whichever config has them."""
 
-    def __init__(self, folder=None, *, reward=lambda s: s.trajectory_id, group_filter=None, evals=0, **settings):
+    def __init__(
+        self,
+        folder=None,
+        *,
+        reward=lambda s: s.trajectory_id,
+        group_filter=None,
+        evals=0,
+        pacing=None,
+        health=None,
+        **settings,
+    ):
         settings = {"rollout_batch_size": 2, "n_samples_per_prompt": 2} | settings
         algorithm, batches, evaluation = (
             config(**{name: settings.pop(name) for name in config.model_fields if name in settings})
@@ -134,15 +144,22 @@ class Run:
             eval_sets={"heldout": [Prompt(tokens=[9], source="eval")] * evals} if evals else {},
             group_filter=group_filter,
         )
+
+        def actor():
+            self.trainer.logits.data = torch.zeros(VOCABULARY)  # As a new process would have them.
+            return Actor(algorithm, batches, trainer=self.trainer, bus=self.bus, sync=sync)
+
         factories = {
             "rollout": lambda: self.rollout,
             "reference": lambda: Reference(model=FakeTrainer(), bus=self.bus, temperature=temperature),
             "advantages": lambda: Advantages(algorithm, bus=self.bus, max_response_len=16),
             "actor_fwd": lambda: ActorFwd(algorithm, model=self.trainer, bus=self.bus, temperature=temperature),
-            "actor": lambda: Actor(algorithm, batches, trainer=self.trainer, bus=self.bus, sync=sync),
+            "actor": actor,
         }
-        services = [Service(name, factories[name], runtime) for name in needed_roles(algorithm, batches)]
-        self.controller = Controller(services, self.bus, lambda: self.stop)
+        self.services = {name: Service(name, factories[name], runtime) for name in needed_roles(algorithm, batches)}
+        self.controller = Controller(
+            [*self.services.values()], self.bus, lambda: self.stop, pacing=pacing, health=health
+        )
 
     def train(self, steps, resume=None, **schedule):
         async def job():
@@ -175,6 +192,9 @@ class Run:
         (self.folder / str(state.step)).mkdir()
         yield self.folder / str(state.step)
         self.saved.append(state)
+
+    def rewind(self):
+        return (self.saved[-1], self.folder / str(self.saved[-1].step)) if self.saved else (RunState(), None)
 
 
 def group_of(request):

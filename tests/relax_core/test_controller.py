@@ -7,7 +7,6 @@ import torch
 from relax_core import (
     AlgorithmConfig,
     InputError,
-    Placement,
     RolloutConfig,
     RunError,
     get_algorithm,
@@ -155,8 +154,8 @@ def test_controller_stops_started_services_when_one_cannot_start():
 
     log, runtime = [], EmbeddedRuntime()
     services = [Service(name, lambda name=name: Logged(name, log), runtime) for name in "ab"]
-    services.append(Service("c", object, runtime, Placement(replicas=2)))
-    with pytest.raises(InputError, match="one replica of c"):
+    services.append(Service("c", lambda: get_algorithm("unknown"), runtime))
+    with pytest.raises(InputError, match="unknown"):
         asyncio.run(job())
     assert log == ["start a", "start b", "close b", "close a"]
 

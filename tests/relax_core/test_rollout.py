@@ -13,9 +13,10 @@ from .fakes import Run, group_of
 
 def produce(run, ledger=None, step=1):
     async def job():
-        after, metrics = await run.rollout.produce(step, ledger or Ledger())
+        await run.rollout.begin(before := ledger or Ledger())
+        settlement, metrics = await run.rollout.produce(step)
         assert run.engine.open == 0
-        return after, metrics, await read_step(run.bus, step, "test")
+        return before.after(settlement), metrics, await read_step(run.bus, step, "test")
 
     return asyncio.run(asyncio.wait_for(job(), 60))
 

@@ -4,6 +4,7 @@ from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.grpo import clipped_surrogate, group_advantage
 from relax_core.algorithms.interface import Algorithm, LossInputs, TokenLoss
 from relax_core.algorithms.registry import get_algorithm, register_algorithm
+from relax_core.cluster_config import ClusterConfig
 from relax_core.config import EvalConfig, RolloutConfig
 from relax_core.errors import InputError, RunError
 from relax_core.sample import Group, Prompt, Sample, Status
@@ -16,6 +17,7 @@ from relax_core.seams.weights import WeightSync
 __all__ = [
     "Algorithm",
     "AlgorithmConfig",
+    "ClusterConfig",
     "Engine",
     "EvalConfig",
     "Generation",

@@ -35,6 +35,10 @@ class RolloutConfig(Settings):
     """Strings that end a response. They stay in it."""
     rollout_stop_token_ids: tuple[int, ...] = ()
     """Token ids that end a response, besides the model's own."""
+    max_staleness: int = Field(0, ge=0, le=64)
+    """The most steps by which the weights that sampled a token may lag the ones that train on it."""
+    partial_rollout: bool = False
+    """Train on the first groups to finish of --over-sampling-batch-size, and go on with the others next step."""
     max_reward_error_share: float = Field(0.5, ge=0, le=1)
     """The run stops when a larger share of a step's rewards fails."""
 
@@ -71,6 +75,8 @@ class RolloutConfig(Settings):
                 f"over_sampling_batch_size ({self.over_sampling_batch_size}) is smaller than "
                 f"rollout_batch_size ({self.rollout_batch_size})."
             )
+        if self.partial_rollout and not (self.max_staleness and self.over_sampling_batch_size):
+            raise ValueError("partial_rollout needs --over-sampling-batch-size, and --max-staleness of 1 or more.")
         if "" in self.rollout_stop:
             raise ValueError("rollout_stop holds an empty string, which would end every response at once.")
         return self

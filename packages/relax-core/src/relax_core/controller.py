@@ -1,19 +1,26 @@
 """The Controller: starts the services and drives the run."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, suppress
+import logging
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any, Protocol, Self, TypeVar
 
-from relax_core.errors import RewardError
+from relax_core.errors import RewardError, ServiceLostError
+from relax_core.health import HealthMonitor
 from relax_core.ledger import Ledger
 from relax_core.metrics import Metrics
+from relax_core.pipeline import Pacing, Pipeline
 from relax_core.sample import Group
 from relax_core.seams.bus import SampleBus, read_step
 from relax_core.service import Service
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,10 @@ class Recorder(Protocol):
         """A directory for the trainer's files, committed with `state` when the block ends cleanly."""
         ...
 
+    def rewind(self) -> tuple[RunState, Path | None]:
+        """Forget the steps after the last checkpoint, and return it. With none, that is the start of the run."""
+        ...
+
 
 class _StoppedError(Exception):
     pass
@@ -55,30 +66,47 @@ class _StoppedError(Exception):
 class Controller:
     """`services` are in the order in which a sample meets them, from `rollout` to `actor`.
 
-    Evaluation needs only the first.
+    Evaluation needs only the first. With a `health` monitor, services that are lost are started again.
     """
 
     def __init__(
-        self, services: Sequence[Service], bus: SampleBus, should_stop: Callable[[], bool] = lambda: False
+        self,
+        services: Sequence[Service],
+        bus: SampleBus,
+        should_stop: Callable[[], bool] = lambda: False,
+        *,
+        pacing: Pacing | None = None,
+        health: HealthMonitor | None = None,
     ) -> None:
-        self._services = services
+        self.version = 0
+        """The weights that were last published."""
+        self._services, self._bus, self._should_stop, self._health = services, bus, should_stop, health
+        self._pacing = pacing = pacing or Pacing()
         self._rollout, self._actor = services[0], services[-1]
-        self._bus = bus
-        self._should_stop = should_stop
+        self._in_turn = [service for service in services[1:] if service.name not in pacing.streamed]
+        streamed = [service for service in services if service.name in pacing.streamed]
+        self._pipeline = Pipeline(self._rollout, streamed, bus, pacing)
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """Start every service, and stop them afterwards."""
+    async def running(self) -> AsyncIterator[Self]:
+        """Start every service that is not running yet, and stop them all afterwards."""
         async with AsyncExitStack() as started:
             for service in self._services:
-                await service.start()
+                if not service.running:
+                    await service.start()
                 started.push_async_callback(service.stop)
-            yield
+            if self._health:
+                started.callback(self._health.close)
+                for service in self._services:
+                    self._health.watch(service)
+            started.push_async_callback(self._pipeline.drop)
+            yield self
 
-    async def restore(self, state: RunState, checkpoint: Path) -> None:
-        """Give the trainer and the engine the weights that were committed with `state`."""
-        await self._actor.call("load", checkpoint)
-        await self._actor.call("publish", state.step)
+    async def restore(self, state: RunState, checkpoint: Path | None) -> None:
+        """Give the trainer and the engines the weights that were committed with `state`."""
+        if checkpoint:
+            await self._actor.call("load", checkpoint.absolute())
+        await self._publish(state.step)
 
     async def train(self, state: RunState, schedule: Schedule, recorder: Recorder) -> RunState:
         """Run the remaining steps, or until asked to stop. The state that comes back has been saved.
@@ -88,60 +116,97 @@ class Controller:
         saved = state.step
         if state.step == 0 and schedule.eval_first and (metrics := await self.evaluate()):
             recorder.record(0, metrics, [])
-        try:
-            while state.step < schedule.steps:
-                state, metrics, groups = await self.step(state)
+        while state.step < schedule.steps:
+            try:
+                state, metrics, groups = await self.step(state, schedule.steps)
                 try:
                     if schedule.evaluates_at(state.step):
                         metrics |= await self.evaluate()
                 finally:
                     # Before saving: a resume drops the rows that no checkpoint covers, but cannot make up any.
                     recorder.record(state.step, metrics, groups)
-                if recorder.wants_checkpoint(state.step):
+                if state.step == schedule.steps or recorder.wants_checkpoint(state.step):
                     saved = await self._save(state, recorder)
-        except _StoppedError:
-            pass
-        except RewardError:
-            if saved != state.step:
-                await self._save(state, recorder)
-            raise
-        if saved != state.step:
-            await self._save(state, recorder)
+            except (_StoppedError, RewardError) as reason:
+                await self._pipeline.drop()
+                if saved != state.step:
+                    await self._save(state, recorder)
+                if isinstance(reason, RewardError):
+                    raise
+                break
+            except Exception as error:
+                if self._actor in await self._restart_lost(error, self._services):
+                    state, checkpoint = recorder.rewind()
+                    logger.warning("The trainer goes back to step %d.", state.step)
+                    await self.restore(state, checkpoint)
         return state
 
-    async def step(self, state: RunState) -> tuple[RunState, Metrics, list[Group]]:
-        """Sample, train and hand the engine the new weights."""
+    async def step(self, state: RunState, last_step: int = 0) -> tuple[RunState, Metrics, list[Group]]:
+        """Sample, train and hand the engines the new weights. Steps up to `last_step` may be sampled ahead.
+
+        Once the trainer has begun, nothing but its own loss can stop the step from being counted.
+        """
         step, began = state.step + 1, perf_counter()
-        # An attempt that was stopped or failed may have left some of its groups behind.
-        await self._bus.clear(step)
-        ledger, metrics = await self._generate("produce", step, state.ledger)
-        await self._rollout.call("sleep")
-        metrics["perf/rollout_seconds"] = perf_counter() - began
-        for service in self._services[1:]:
+        await self._if_taking_turns("wake")
+        sampling = self._pipeline.take(step, max(step, last_step), state.ledger)
+        settlement, metrics = await self._unless_stopped(sampling)
+        await self._if_taking_turns("sleep")
+        for service in self._in_turn:
             role_began = perf_counter()
             metrics |= await service.call("process", step)
             metrics[f"perf/{service.name}_seconds"] = perf_counter() - role_began
-        await self._rollout.call("wake")
-        await self._actor.call("publish", step)
+        sync_began = perf_counter()
+        await self._publish(step)
+        metrics["perf/sync_seconds"] = perf_counter() - sync_began
         groups = await read_step(self._bus, step, "controller", ["advantages"])
         await self._bus.clear(step)
         metrics["perf/step_seconds"] = perf_counter() - began
-        return RunState(step, ledger), metrics, groups
+        return RunState(step, state.ledger.after(settlement)), metrics, groups
 
     async def evaluate(self) -> Metrics:
         """The evaluation sets' figures, or none if the run was asked to stop meanwhile."""
-        with suppress(_StoppedError):
-            return dict(await self._generate("evaluate"))
-        return {}
+        while True:
+            try:
+                await self._if_taking_turns("wake")
+                return dict(await self._unless_stopped(self._rollout.call("evaluate", self.version)))
+            except _StoppedError:
+                return {}
+            except ServiceLostError as error:
+                await self._restart_lost(error, [self._rollout])
+
+    async def _if_taking_turns(self, method: str) -> None:
+        if self._pacing.takes_turns:
+            await self._rollout.call(method)
+
+    async def _publish(self, version: int) -> None:
+        self.version = min(self.version, version)  # After a rewind, no engine may wait for a version that is gone.
+        try:
+            await self._actor.call("publish", version)
+        except ServiceLostError as error:
+            if not (self._health and error.names and set(error.names).isdisjoint(self._actor.members)):
+                raise
+            self._health.report(error)  # The other receivers have the weights.
+        self.version = version
+
+    async def _restart_lost(self, error: Exception, among: Sequence[Service]) -> list[Service]:
+        """Raises `error` unless a lost service explains it. A rank whose peer has died may raise anything."""
+        await self._pipeline.drop()
+        lost = await self._health.lost(among) if self._health else []
+        if not (self._health and lost and (isinstance(error, ServiceLostError) or self._actor in lost)):
+            raise error
+        for service in lost:
+            await self._health.count_restart(service.name, service.failure or error)
+            await service.restart()
+        return lost
 
     async def _save(self, state: RunState, recorder: Recorder) -> int:
         with recorder.checkpoint(state) as directory:
-            await self._actor.call("save", directory)
+            await self._actor.call("save", directory.absolute())
         return state.step
 
-    async def _generate(self, method: str, *args: Any) -> Any:
-        """Call the Rollout role. It changes nothing that is saved, so a request to stop need not wait for it."""
-        call = asyncio.create_task(self._rollout.call(method, *args))
+    async def _unless_stopped(self, generation: Coroutine[Any, Any, Result]) -> Result:
+        """Generation changes nothing that is saved, so a request to stop need not wait for it."""
+        call = asyncio.create_task(generation)
         try:
             while not self._should_stop():
                 if (await asyncio.wait([call], timeout=0.2))[0]:

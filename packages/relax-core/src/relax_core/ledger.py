@@ -5,6 +5,18 @@ from dataclasses import dataclass, field
 
 
 @dataclass
+class Settlement:
+    """What one step did with the prompts that it was issued. It counts once the step has been trained."""
+
+    issued: int = 0
+    """One past the highest number that the step was issued."""
+    settled: list[int] = field(default_factory=list)
+    trained: int = 0
+    filtered: Counter[str] = field(default_factory=Counter)
+    failed: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass
 class Ledger:
     """Prompts are numbered as they are issued. Each is trained, filtered, failed, or waiting to be issued again."""
 
@@ -23,7 +35,14 @@ class Ledger:
     def put_back(self, numbers: list[int]) -> None:
         self.waiting = sorted(self.waiting + numbers)
 
-    def settle(self, trained: int, filtered: Counter[str], failed: Counter[str]) -> None:
-        self.trained += trained
-        self.filtered = dict(filtered + Counter(self.filtered))
-        self.failed = dict(failed + Counter(self.failed))
+    def after(self, step: Settlement) -> "Ledger":
+        """Prompts that later steps are still working on count as waiting, so a resume issues them again."""
+        unsettled = {*self.waiting, *range(self.issued, step.issued)}
+        assert unsettled.issuperset(step.settled), "a prompt was settled twice"
+        return Ledger(
+            issued=max(self.issued, step.issued),
+            waiting=sorted(unsettled.difference(step.settled)),
+            trained=self.trained + step.trained,
+            filtered=dict(step.filtered + Counter(self.filtered)),
+            failed=dict(step.failed + Counter(self.failed)),
+        )

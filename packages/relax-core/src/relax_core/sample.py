@@ -102,3 +102,8 @@ class Group:
 
     id: int
     samples: list[Sample]
+
+
+def oldest_version(samples: Sequence[Sample], default: int) -> int:
+    """The oldest weights that sampled any of their tokens, or `default` if none has a token."""
+    return min((int(s.versions[s.loss_mask].min()) for s in samples if s.response_length), default=default)

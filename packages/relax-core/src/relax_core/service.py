@@ -42,7 +42,7 @@ class Service:
     async def start(self) -> None:
         starts = zip(self.members, self._factories(), strict=True)
         try:
-            await _all(self._runtime.start(name, factory, self._placement) for name, factory in starts)
+            await together(self._runtime.start(name, factory, self._placement) for name, factory in starts)
         except BaseException:
             await self.stop()
             raise
@@ -55,7 +55,7 @@ class Service:
         failure = self._failure
         if failure.done():
             raise failure.result()
-        calls = asyncio.create_task(_all(self._runtime.call(name, method, *args) for name in self.members))
+        calls = asyncio.create_task(together(self._runtime.call(name, method, *args) for name in self.members))
         try:
             with self._watcher(self.name, method, args):
                 await asyncio.wait([calls, failure], return_when=asyncio.FIRST_COMPLETED)
@@ -108,7 +108,7 @@ class RankedService(Service):
         return [partial(self._factory, Rank(index, count, group)) for index in range(count)]
 
 
-async def _all(calls: Iterable[Awaitable[Any]]) -> list[Any]:
+async def together(calls: Iterable[Awaitable[Any]]) -> list[Any]:
     """The first failure ends the rest, which may be waiting for the member that failed."""
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:

@@ -10,7 +10,7 @@ from relax_core.config import RolloutConfig
 from relax_core.device import on_device
 from relax_core.metrics import Metrics, prefixed
 from relax_core.roles.plan import needed_fields
-from relax_core.sample import Group, Sample
+from relax_core.sample import Group, Sample, oldest_version
 from relax_core.seams.bus import SampleBus, read_step
 from relax_core.seams.trainer import Trainer
 from relax_core.seams.weights import WeightSync
@@ -28,12 +28,15 @@ class Actor:
 
     async def process(self, step: int) -> Metrics:
         groups = await read_step(self._bus, step, "actor", needed_fields(self._config, self._batches))
+        trainable = [sample for group in groups for sample in group.samples if sample.trainable]
+        staleness = step - 1 - oldest_version(trainable, step - 1)
+        assert 0 <= staleness <= self._batches.max_staleness, f"step {step} has tokens of staleness {staleness}"
         updates, forwarded = [], 0
         for samples in _update_batches(groups, self._batches.global_batch_size or self._batches.samples_per_step):
             loss = StepLoss(samples, self._config, self._batches.rollout_temperature)
             updates.append(await on_device(self._trainer.step, loss.forwarded, loss))
             forwarded += len(loss.forwarded)
-        metrics: Metrics = {"updates": len(updates), "samples_forwarded": forwarded}
+        metrics: Metrics = {"updates": len(updates), "samples_forwarded": forwarded, "staleness": staleness}
         if updates:
             metrics |= {name: fmean(update[name] for update in updates) for name in updates[0]}
             # Only the first update runs on the weights that the engine had.

@@ -1,36 +1,26 @@
 """The Rollout role: generate, score and select a step's groups, and evaluate."""
 
+import asyncio
 import logging
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from relax_core.collaborators import GroupFilter, PromptSource, Scorer
 from relax_core.config import EvalConfig, RolloutConfig
 from relax_core.errors import RewardError
-from relax_core.ledger import Ledger
+from relax_core.ledger import Ledger, Settlement
 from relax_core.metrics import Metrics, describe, pass_rates, prefixed, share_without_variance
 from relax_core.roles.group_sampler import GroupSampler
-from relax_core.sample import Group, Prompt
+from relax_core.sample import Group, Prompt, Sample, oldest_version
 from relax_core.seams.bus import SampleBus
 from relax_core.seams.engine import Engine
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class _Selection:
-    """What became of the groups that one step looked at."""
-
-    seen: list[Group] = field(default_factory=list)
-    kept: int = 0
-    filtered: Counter[str] = field(default_factory=Counter)
-    failed: Counter[str] = field(default_factory=Counter)
-
-
 class Rollout:
-    """Holds no state between steps: the ledger comes in with each call and goes back out."""
+    """Holds nothing that a restart would lose: the Controller commits the ledger, and `begin` takes it up."""
 
     def __init__(
         self,
@@ -50,6 +40,9 @@ class Rollout:
         self._prompts = prompts
         self._eval_sets = eval_sets
         self._filter = group_filter
+        self._issuer = Ledger()
+        self._begun: dict[int, list[Sample]] = {}
+        self._producing: set[asyncio.Task[tuple[Settlement, Metrics]]] = set()
         self._sampler = GroupSampler(
             engine=engine,
             scorer=scorer,
@@ -58,29 +51,44 @@ class Rollout:
             stream=f"train/{config.seed}",
         )
 
-    async def produce(self, step: int, ledger: Ledger) -> tuple[Ledger, Metrics]:
-        """Put the step's groups on the bus. The ledger that comes back holds once they have been trained."""
-        config, ledger, selection = self._config, deepcopy(ledger), _Selection()
+    async def begin(self, ledger: Ledger) -> None:
+        """Issue prompts from where the committed ledger stands, once any step that was given up has ended."""
+        for task in self._producing:
+            if not task.cancelling():
+                task.cancel()
+        await asyncio.gather(*self._producing, return_exceptions=True)
+        if (ledger.issued, ledger.waiting) != (self._issuer.issued, self._issuer.waiting):
+            self._begun.clear()  # Those tokens may come from weights that a restore has undone.
+        self._issuer = deepcopy(ledger)
+
+    async def produce(self, step: int) -> tuple[Settlement, Metrics]:
+        """Put the step's groups on the bus. Several steps may be under way at once."""
+        self._producing.add(task := asyncio.create_task(self._produce(step)))
+        task.add_done_callback(self._producing.discard)
+        return await task
+
+    async def _produce(self, step: int) -> tuple[Settlement, Metrics]:
+        config, settlement = self._config, Settlement()
+        seen: list[Group] = []
         for _ in range(config.max_sampling_rounds if self._filter else 1):
-            await self._sample_round(step, ledger, selection)
-            self._check_errors(selection.seen, f"step {step}")
-            if selection.kept == config.rollout_batch_size:
+            await self._sample_round(step, settlement, seen)
+            self._check_errors(seen, f"step {step}")
+            if settlement.trained == config.rollout_batch_size:
                 break
         await self._bus.seal(step)
-        ledger.settle(selection.kept, selection.filtered, selection.failed)
-        _show_errors(selection.seen, f"Step {step}")
-        if selection.kept < config.rollout_batch_size:
-            logger.warning("Step %d trains on %d of %d groups.", step, selection.kept, config.rollout_batch_size)
-        metrics = describe(selection.seen) | {
-            "groups_without_variance": share_without_variance(selection.seen),
-            "groups_trained": selection.kept,
-            "groups_filtered": selection.filtered.total(),
-            "groups_failed": selection.failed.total(),
-            "response_tokens": sum(sample.response_length for group in selection.seen for sample in group.samples),
+        _show_errors(seen, f"Step {step}")
+        if settlement.trained < config.rollout_batch_size:
+            logger.warning("Step %d trains on %d of %d groups.", step, settlement.trained, config.rollout_batch_size)
+        metrics = describe(seen) | {
+            "groups_without_variance": share_without_variance(seen),
+            "groups_trained": settlement.trained,
+            "groups_filtered": settlement.filtered.total(),
+            "groups_failed": settlement.failed.total(),
+            "response_tokens": sum(sample.response_length for group in seen for sample in group.samples),
         }
-        return ledger, prefixed("rollout", metrics)
+        return settlement, prefixed("rollout", metrics)
 
-    async def evaluate(self) -> Metrics:
+    async def evaluate(self, version: int = 0) -> Metrics:
         config, metrics = self._eval_config, {}
         for name, prompts in self._eval_sets.items():
             sampler = replace(
@@ -88,9 +96,10 @@ class Rollout:
                 sampling=config.eval_sampling(self._config.sampling),
                 group_size=config.n_samples_per_eval_prompt,
                 stream=f"eval/{self._config.seed}/{name}",
+                min_version=version,
             )
-            async with sampler.launch(enumerate(prompts)) as tasks:
-                groups = [await task for task in tasks]
+            async with sampler.launch(enumerate(prompts)) as launch:
+                groups = [await task for task in launch.groups.values()]
             self._check_errors(groups, f"evaluation '{name}'")
             _show_errors(groups, f"Evaluation '{name}'")
             figures = describe(groups)
@@ -113,28 +122,39 @@ class Rollout:
         finally:
             await self._sampler.scorer.close()
 
-    async def _sample_round(self, step: int, ledger: Ledger, selection: _Selection) -> None:
+    async def _sample_round(self, step: int, settlement: Settlement, seen: list[Group]) -> None:
         assert self._prompts is not None
         config = self._config
-        numbers = ledger.issue(config.over_sampling_batch_size or config.rollout_batch_size)
-        async with self._sampler.launch((number, self._prompts.draw(number)) for number in numbers) as tasks:
-            # In issue order, not as they finish: that would favour short responses and differ between runs.
-            for position, task in enumerate(tasks):
-                if selection.kept == config.rollout_batch_size:
-                    ledger.put_back(numbers[position:])
-                    break
-                await self._select(step, await task, selection)
+        numbers = self._issuer.issue(config.over_sampling_batch_size or config.rollout_batch_size)
+        settlement.issued = max(settlement.issued, max(numbers) + 1)
+        sampler = replace(self._sampler, min_version=max(0, step - 1 - config.max_staleness))
+        carried = {number: self._begun.pop(number) for number in numbers if number in self._begun}
+        begun = {number: own for number, own in carried.items() if oldest_version(own, step) >= sampler.min_version}
+        async with sampler.launch(((number, self._prompts.draw(number)) for number in numbers), begun) as launch:
+            left = dict(launch.groups)
+            while left and settlement.trained < config.rollout_batch_size:
+                # In issue order, as the first to finish are the short ones and differ between runs. Partial rollouts
+                # take them all the same, but wait for a group that has been interrupted once.
+                number = next(iter(left))
+                if config.partial_rollout and number not in carried:
+                    await asyncio.wait(left.values(), return_when=asyncio.FIRST_COMPLETED)
+                    number = next(number for number, task in left.items() if task.done())
+                seen.append(group := await left.pop(number))
+                await self._select(step, group, settlement)
+            if config.partial_rollout:
+                self._begun |= await sampler.interrupt(launch, left)
+        self._issuer.put_back(list(left))
 
-    async def _select(self, step: int, group: Group, selection: _Selection) -> None:
-        selection.seen.append(group)
+    async def _select(self, step: int, group: Group, settlement: Settlement) -> None:
+        settlement.settled.append(group.id)
         scored = [sample for sample in group.samples if sample.trainable]
         if not scored:
-            selection.failed[(group.samples[0].error or "no response").partition(":")[0]] += 1
+            settlement.failed[(group.samples[0].error or "no response").partition(":")[0]] += 1
         elif self._filter and (reason := self._filter(scored)):
-            selection.filtered[reason] += 1
+            settlement.filtered[reason] += 1
             return
         else:
-            selection.kept += 1
+            settlement.trained += 1
         await self._bus.put(step, group)
 
     def _check_errors(self, groups: Sequence[Group], where: str) -> None:

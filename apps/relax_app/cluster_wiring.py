@@ -1,0 +1,142 @@
+"""The at-scale column: roles on Ray Serve, samples on TransferQueue, weights through DCS."""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from relax_app.cluster_roles import ClusterRoles
+from relax_app.config import TrainConfig
+from relax_app.endpoints import check_reachable, service_token
+from relax_app.layering import storable
+from relax_app.metrics_service import MetricsService
+from relax_app.plan import Plan
+from relax_core import InputError, Placement
+from relax_core.cluster.bus import transfer_queue_bus
+from relax_core.cluster.runtime import RayRuntime
+from relax_core.cluster.session import Cluster, ray_session
+from relax_core.controller import Controller
+from relax_core.health import HealthMonitor
+from relax_core.pipeline import Pacing
+from relax_core.plugins import import_function
+from relax_core.service import RankedService, Service, together
+from relax_dcs import Coordinator
+from relax_rollout.engines.api import scaling_api
+from relax_rollout.engines.manager import RolloutManager
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def joined_cluster(plan: Plan) -> Iterator[Cluster]:
+    """A cluster that is known to be large enough, before a run folder is made."""
+    config = plan.config
+    assert plan.layout is not None
+    with ray_session(config.ray_address, start_timeout=config.service_start_timeout) as cluster:
+        plan.layout.require(cluster.resources)
+        check_reachable(config, cluster.nodes)
+        yield cluster
+
+
+@asynccontextmanager
+async def running_on(
+    cluster: Cluster, plan: Plan, folder: Path, should_stop: Callable[[], bool]
+) -> AsyncIterator[Controller]:
+    """Start, in order: the sample bus, the DCS coordinator, the metrics service, the roles and the health monitor."""
+    config, layout, token = plan.config, plan.layout, service_token(plan.config)
+    assert layout is not None
+    async with AsyncExitStack() as stack:
+        bus = stack.enter_context(
+            transfer_queue_bus(storage=config.bus_storage, sampler=config.bus_sampler, options=config.bus_options)
+        )
+        coordinator = stack.enter_context(_coordinator(config, token))
+        runtime = RayRuntime(start_timeout=config.service_start_timeout)
+        metrics = MetricsService(folder, runtime, bus, steps_in_flight=_pacing(config).lookahead + 1)
+        health = HealthMonitor(
+            timeout=config.heartbeat_timeout,
+            max_restarts=config.max_restarts,
+            on_report=metrics.activity.report,
+            on_unhealthy=import_function(config.on_unhealthy) if config.on_unhealthy else lambda name, cause: None,
+        )
+        roles = ClusterRoles(
+            config=storable(config),
+            reward=plan.reward_function,
+            needed=plan.roles,
+            steps=plan.steps,
+            work=plan.work,
+            layout=layout,
+            threads={role: layout.threads(role, torch.get_num_threads(), cluster.nodes) for role in layout.roles},
+            runtime=runtime,
+            bus=bus,
+            coordinator=coordinator.address,
+        )
+
+        def engine_service(name: str) -> Service:
+            placement = layout.roles["rollout"].placement
+            return Service(name, partial(roles.engine, name), runtime, placement, metrics.activity.watch)
+
+        rollout = _RolloutService("rollout", roles.rollout, runtime, Placement(), metrics.activity.watch)
+        services = [rollout, *_learning_services(roles, metrics)]
+        controller = Controller(services, bus, should_stop, pacing=_pacing(config), health=health)
+        manager = RolloutManager(
+            layout.roles["rollout"].count,
+            make_service=engine_service,
+            announce=partial(rollout.call, "route"),
+            supervisor=health,
+            current_version=lambda: controller.version,
+            check_capacity=lambda engines: layout.require(cluster.resources, engines),
+        )
+        rollout.after_start = manager.announce
+        await stack.enter_async_context(metrics.running(controller, health))
+
+        logger.info("Starting %s.", layout.describe())
+        for service in services:
+            stack.push_async_callback(service.stop)
+        stack.push_async_callback(manager.stop)
+        if layout.takes_turns and layout.gpus():
+            await services[-1].start()  # First, so that the engines fill the room that it leaves on its GPUs.
+        await together([manager.start(), *(service.start() for service in services if not service.running)])
+        await manager.announce()
+        metrics.url = await stack.enter_async_context(
+            scaling_api(manager, config.service_host, config.service_port, token)
+        )
+        yield await stack.enter_async_context(controller.running())
+
+
+class _RolloutService(Service):
+    """Its router begins knowing of no engine."""
+
+    after_start: Callable[[], Awaitable[Any]]
+
+    async def restart(self) -> None:
+        await super().restart()
+        await self.after_start()
+
+
+def _learning_services(roles: ClusterRoles, metrics: MetricsService) -> Iterator[Service]:
+    for name, processes in roles.layout.roles.items():
+        arguments = (name, getattr(roles, name), roles.runtime, processes.placement, metrics.activity.watch)
+        if name == "actor":
+            yield RankedService(processes.count, *arguments)
+        elif name != "rollout":
+            yield Service(*arguments)
+
+
+def _pacing(config: TrainConfig) -> Pacing:
+    return Pacing(
+        takes_turns=config.takes_turns,
+        lookahead=0 if config.takes_turns else config.max_staleness,
+        streamed=frozenset({"reference", "advantages"}),
+        bus_timeout=config.bus_timeout,
+    )
+
+
+def _coordinator(config: TrainConfig, token: str | None) -> Coordinator:
+    try:
+        return Coordinator(config.service_host, token=token, heartbeat_timeout=config.heartbeat_timeout)
+    except OSError as error:
+        raise InputError(f"service_host: cannot listen on {config.service_host}: {error.strerror}.") from None

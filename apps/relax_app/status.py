@@ -1,0 +1,57 @@
+"""`train-llm status RUN`: a run folder's `status.json` in words."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from runkit import Checkpoints, UsageError, read_metrics
+
+STATUS = "status.json"
+FORMAT_VERSION = 1
+_SILENCE_SECONDS = 30
+
+
+def describe_run(run: Path) -> str:
+    if not (run / "config.yaml").is_file():
+        raise UsageError(f"{run} is not a run folder: it has no config.yaml.")
+    rows, saved = read_metrics(run), Checkpoints(run).steps()
+    lines = [
+        f"Last step logged: {rows[-1]['step'] if rows else 'none'}. Last checkpoint: {max(saved, default='none')}."
+    ]
+    if (run / STATUS).exists():
+        lines += _cluster(json.loads((run / STATUS).read_text(encoding="utf-8")))
+    return "\n".join(lines) + "\n"
+
+
+def _cluster(status: dict[str, Any]) -> list[str]:
+    lines = [f"Restarted {cause}" for cause in status["restarts"]]
+    if status["state"] == "ended":
+        return [*lines, "The run on Ray has ended."]
+    if (age := time.time() - status["time"]) > _SILENCE_SECONDS:
+        lines.append(f"The driver has been silent for {age:.0f} s, and may have been killed. Its last report:")
+    if status["state"] == "starting":
+        return [*lines, "The services are starting."]
+    lines += ["", f"{'service':<12}{'state':<12}{'version':<9}{'pids':<16}doing"]
+    for name, service in status["services"].items():
+        doing = service["doing"] + ([f"{service['requests']} requests"] if service.get("requests") else [])
+        pids = ",".join(map(str, service["pids"]))
+        lines.append(f"{name:<12}{service['state']:<12}{service.get('version', '-'):<9}{pids:<15} {', '.join(doing)}")
+    depths = ", ".join(f"{groups} for step {step}" for step, groups in status["bus"].items())
+    return [*lines, "", f"Groups on the bus: {depths}.", _waiting(status), f"Scaling API: {status['url']}"]
+
+
+def _waiting(status: dict[str, Any]) -> str:
+    services = status["services"]
+    if restarting := [name for name, service in services.items() if service["state"] != "up"]:
+        return f"The run waits for {', '.join(restarting)} to restart."
+    sampling, training = (bool(services.get(name, {}).get("doing")) for name in ("rollout", "actor"))
+    if training:
+        return "Sampling and training overlap." if sampling else "Sampling waits for the trainer's next weights."
+    if not sampling:
+        return "The trainer waits for advantages or log-probs."
+    engines = [service for service in services.values() if "requests" in service]
+    if not engines:
+        return "The trainer waits for samples, which wait for an engine to start."
+    cause = "the engines" if any(engine["requests"] for engine in engines) else "rewards"
+    return f"The trainer waits for the rollout role, which waits for {cause}."

@@ -1,0 +1,56 @@
+"""Weights & Biases: another view of `metrics.jsonl`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, field_validator
+
+from runkit.errors import UsageError
+
+
+class WandbConfig(BaseModel):
+    """Weights & Biases"""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    use_wandb: bool = False
+    """Send the settings and metrics to Weights & Biases too."""
+    wandb_project: str | None = None
+    """The project there."""
+    wandb_mode: Literal["online", "offline"] | None = None
+    """offline only writes files, for `wandb sync`. Unset: as wandb itself is set up."""
+
+    @field_validator("use_wandb")
+    @classmethod
+    def _check_installed(cls, wanted: bool) -> bool:
+        if wanted and not find_spec("wandb"):
+            raise ValueError("needs the wandb extra (in the repository, run: uv sync --extra wandb)")
+        return wanted
+
+
+@contextmanager
+def wandb_log(config: WandbConfig, folder: Path) -> Iterator[Callable[[int, Mapping[str, float]], None]]:
+    """A function that logs a step's metrics. Each invocation is a W&B run, grouped under the folder's name."""
+    if not config.use_wandb:
+        yield lambda step, metrics: None
+        return
+    import wandb
+
+    try:
+        run = wandb.init(
+            project=config.wandb_project,
+            group=folder.resolve().name,
+            dir=folder,
+            mode=config.wandb_mode,
+            config=config.model_dump(mode="json"),
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+    except wandb.errors.Error as error:
+        raise UsageError(f"use_wandb: {error}. Run `wandb login`, or set --wandb-mode offline.") from None
+    with run:
+        # An axis of our own, as W&B's own step can never go back, and ours does after a restore.
+        run.define_metric("*", step_metric="step")
+        yield lambda step, metrics: run.log({"step": step, **metrics})

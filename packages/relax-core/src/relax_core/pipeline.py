@@ -1,0 +1,73 @@
+"""The steps that are being sampled. Synchronous training is a pipeline that looks no step ahead."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import monotonic, perf_counter
+from typing import Any
+
+from relax_core.errors import RunError
+from relax_core.ledger import Ledger, Settlement
+from relax_core.metrics import Metrics
+from relax_core.seams.bus import SampleBus
+from relax_core.service import Service, together
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pacing:
+    takes_turns: bool = True
+    """The engines sleep while the other roles work."""
+    lookahead: int = 0
+    """Steps that may be sampled beyond the one that is trained next."""
+    streamed: frozenset[str] = frozenset()
+    """Roles that work on a step's groups as they arrive, as they do not depend on the policy's weights."""
+    bus_timeout: float | None = None
+
+
+class Pipeline:
+    def __init__(self, rollout: Service, streamed: Sequence[Service], bus: SampleBus, pacing: Pacing) -> None:
+        self._rollout, self._streamed, self._bus, self._pacing = rollout, streamed, bus, pacing
+        self._tasks: dict[int, asyncio.Task[tuple[Settlement, Metrics]]] = {}
+
+    async def take(self, step: int, last_step: int, ledger: Ledger) -> tuple[Settlement, Metrics]:
+        """Wait until `step` is on the bus. Call it only once the engines have the weights of the step before."""
+        if not self._tasks:
+            await self._rollout.call("begin", ledger)
+        for ahead in range(step, min(step + self._pacing.lookahead, last_step) + 1):
+            if ahead not in self._tasks:
+                # An attempt that was stopped or failed may have left some of its groups behind.
+                await self._bus.clear(ahead)
+                self._tasks[ahead] = asyncio.create_task(self._sample(ahead))
+        if self._pacing.bus_timeout:
+            await self._expect_groups(step, self._pacing.bus_timeout)
+        return await self._tasks.pop(step)
+
+    async def drop(self) -> None:
+        """Give up the steps under way. Their prompts were never committed, so they are issued again."""
+        tasks, self._tasks = self._tasks.values(), {}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _sample(self, step: int) -> tuple[Settlement, Metrics]:
+        (settlement, metrics), *others = await together(
+            [self._produce(step), *(service.call("process", step) for service in self._streamed)]
+        )
+        return settlement, metrics | {name: value for figures in others for name, value in figures.items()}
+
+    async def _produce(self, step: int) -> tuple[Any, Metrics]:
+        began = perf_counter()
+        settlement, metrics = await self._rollout.call("produce", step)
+        return settlement, metrics | {"perf/rollout_seconds": perf_counter() - began}
+
+    async def _expect_groups(self, step: int, timeout: float) -> None:
+        groups, deadline = 0, monotonic() + timeout
+        while not (await asyncio.wait([self._tasks[step]], timeout=min(timeout, 1)))[0]:
+            if (now := await self._bus.count(step)) > groups:
+                groups, deadline = now, monotonic() + timeout
+            elif monotonic() > deadline:
+                raise RunError(
+                    f"The bus has had no new group for {timeout:g} s, and holds {groups} of step {step}. Generation "
+                    "or a reward is stuck or slow, or a filter drops everything. Check the reward's server first; "
+                    "if all is only slow, raise --bus-timeout."
+                )

@@ -1,0 +1,22 @@
+# The quickstart as services on Ray. The engine samples the next step while the trainer works on this one.
+hf_checkpoint: HuggingFaceTB/SmolLM2-135M-Instruct
+
+prompt_data: builtin:sums
+eval_prompt_data:
+  heldout: builtin:sums/heldout
+apply_chat_template: true
+rollout_shuffle: true
+rm_type: gsm8k
+
+num_rollout: 20
+rollout_batch_size: 8
+n_samples_per_prompt: 8
+rollout_max_response_len: 16
+lr: 1.0e-5
+
+eval_interval: 10
+keep_checkpoints: 1
+
+resource: {actor: [1, 0], rollout: [1, 0]}
+fully_async: true
+max_staleness: 1

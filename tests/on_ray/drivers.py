@@ -1,0 +1,92 @@
+"""`train-llm` as a process of its own, watched as a user would: through its log and its run folder."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from runkit import Checkpoints, read_metrics, read_samples
+
+APP = Path(__file__).parents[2] / "apps" / "train_llm.py"
+PATIENCE = 600
+
+
+def resource(ranks=1, engines=1):
+    return f"--resource '{json.dumps({'actor': [ranks, 0], 'rollout': [engines, 0]})}'"
+
+
+class Drivers:
+    """Every process that descends from one carries a mark in its environment, which finds any that is left."""
+
+    def __init__(self):
+        self.environment = os.environ | {"TEST_MARK": uuid.uuid4().hex, "WANDB_ERROR_REPORTING": "false"}
+        self.process, self.log = None, Path("driver.log")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.descendants():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        if self.process:
+            self.process.wait()
+
+    def start(self, flags, prefix=()):
+        command = [*prefix, sys.executable, APP, *shlex.split(flags)]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self.environment)
+
+    def finish(self, code=0):
+        assert self.process.wait(PATIENCE) == code, self.log.read_text()
+        return self.log.read_text()
+
+    def run(self, flags, code=0):
+        self.start(f"--config job.yaml {flags}")
+        log = self.finish(code)
+        self.expect_none_left()
+        return log
+
+    def descendants(self):
+        mark = self.environment["TEST_MARK"]
+        return [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("TEST_MARK") == mark]
+
+    def expect_none_left(self):
+        assert not psutil.wait_procs(self.descendants(), timeout=90)[1] or not self.descendants()
+
+    def until(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not (result := condition()):
+            assert self.process.poll() is None, self.log.read_text()
+            assert time.monotonic() < deadline, self.log.read_text()
+            time.sleep(0.2)
+        return result
+
+
+def status(run):
+    file = Path(run, "status.json")
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
+def assert_each_prompt_trained_once(run, *, prompts_a_step, staleness, failed=0):
+    """The samples, the metrics and the ledger of the final weights tell one story."""
+    checkpoints = Checkpoints(run)
+    steps = range(1, checkpoints.steps()[-1] + 1)
+    directory, state = checkpoints.read(steps[-1])
+    rows = [row for row in read_metrics(run) if row["step"]]
+    assert [row["step"] for row in rows] == list(steps)
+    samples = {step: read_samples(run, step) for step in steps}
+    groups = sorted(group for own in samples.values() for group in {sample["group"] for sample in own})
+    ledger = state["ledger"]
+    assert groups == sorted(set(range(ledger["issued"])) - set(ledger["waiting"]))
+    assert (ledger["trained"], sum(ledger["failed"].values())) == (prompts_a_step * len(steps) - failed, failed)
+    assert json.loads((directory / "trainer.json").read_text())["updates"] == sum(row["train/updates"] for row in rows)
+    lags = {step - 1 - version for step, own in samples.items() for sample in own for version in sample["versions"]}
+    assert lags <= set(range(staleness + 1))
