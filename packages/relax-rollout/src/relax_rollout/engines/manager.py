@@ -173,6 +173,8 @@ class RolloutManager:
     async def _keep(self, slot: Slot) -> None:
         while True:
             error = await self._serve(slot)
+            if error is slot.service.failure and not isinstance(error, ServiceLostError):
+                raise error  # The run is ending, and a replacement would only delay that.
             name, slot.state = slot.service.name, ScaleState.FAILED
             self._lost.append(name)
             await self.announce()
