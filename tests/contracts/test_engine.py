@@ -1,7 +1,9 @@
 """What every `Engine` must do. An implementation joins by an entry in `IMPLEMENTATIONS`."""
 
 import asyncio
+import inspect
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 from unittest.mock import patch
 
@@ -12,6 +14,7 @@ from transformers import AutoTokenizer, GenerationConfig, TopKLogitsWarper, TopP
 from relax_backends import EmbeddedEngine, EngineConfig, ModelConfig, Policy, inspect_model
 from relax_backends.model import spec as model_spec
 from relax_core import InputError, Request, RunError, SamplingParams, Status
+from relax_rollout.engines import Membership, Router, ServedEngine
 from tiny_models import EOS_ID, FAMILIES, VOCAB_SIZE, reference_log_probs, save_tiny_model, shared_reference
 
 PROMPT = [5, 17, 40, 8, 61, 33, 12]
@@ -34,9 +37,17 @@ def embedded_plain(folder, max_running):
         return embedded(folder, max_running)
 
 
+async def routed(folder, max_running):
+    engines = {name: ServedEngine(embedded(folder, max_running)) for name in ("engine-0", "engine-1")}
+    router = Router(lambda name, method, *args: getattr(engines[name], method)(*args))
+    await router.route(Membership(0, tuple(engines)))
+    return router
+
+
 IMPLEMENTATIONS = [
     pytest.param(embedded, id="embedded"),
     pytest.param(embedded_plain, id="embedded-plain"),
+    pytest.param(routed, id="router"),
     pytest.param(lambda *args: embedded(*args, "cuda"), id="embedded-cuda", marks=pytest.mark.gpu),
 ]
 
@@ -48,6 +59,7 @@ def serve(request, tiny_model):
     def run(scenario, folder=None, max_running=64):
         async def main():
             engine = request.param(folder or tiny_model(), max_running)
+            engine = await engine if inspect.isawaitable(engine) else engine
             try:
                 return await asyncio.wait_for(scenario(engine), 120)
             finally:
@@ -185,6 +197,29 @@ def test_engine_abort_returns_what_a_running_request_has(serve, tiny_model):
     assert_scored_by(tiny_model(), ask(), later)
 
 
+def test_engine_resumed_response_equals_an_unbroken_one(serve, tiny_model):
+    request = ask(new=24, seed=0, top_k=2)
+
+    def resume(start, **changes):
+        sampling = replace(request.sampling, max_new_tokens=24 - len(start), **changes)
+        return replace(request, tokens=PROMPT + start, resumed=len(start), sampling=sampling)
+
+    async def scenario(engine):
+        task = await under_way(engine, request)
+        await engine.abort("a")
+        first = await task
+        rest, unbroken = await engine.generate(resume(first.tokens)), await engine.generate(request)
+        across = AutoTokenizer.from_pretrained(tiny_model()).decode(unbroken.tokens[2:6])
+        return first, rest, unbroken, await engine.generate(resume(unbroken.tokens[:5], stop=(across,)))
+
+    first, rest, unbroken, stopped = serve(scenario)
+    assert first.status == Status.ABORTED
+    assert 0 < len(rest.tokens) == len(rest.versions) < 24
+    assert (first.tokens + rest.tokens, rest.text, rest.status) == (unbroken.tokens, unbroken.text, unbroken.status)
+    assert first.log_probs + rest.log_probs == pytest.approx(unbroken.log_probs, abs=1e-4)
+    assert (stopped.tokens, stopped.status) == (unbroken.tokens[5:6], Status.COMPLETED)
+
+
 def test_engine_abort_returns_a_waiting_request_empty(serve):
     async def scenario(engine):
         tasks = [asyncio.create_task(engine.generate(endless(name))) for name in "ab"]
@@ -275,6 +310,8 @@ def test_engine_refuses_a_bad_request_and_serves_the_others(serve, tiny_model):
         ask(5, temperature=float("nan")),
         ask(6, top_p=0),
         ask(7, stop=("",)),
+        replace(ask(8), resumed=len(PROMPT)),
+        replace(ask(9), resumed=-1),
     ]
 
     async def scenario(engine):

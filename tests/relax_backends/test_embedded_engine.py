@@ -249,6 +249,44 @@ def test_engine_refuses_weights_of_another_model(spec_of, name):
         asyncio.run(engine_of(Policy(spec_of())).update_weights(1, [(name, torch.ones(1))]))
 
 
+def test_engine_serves_nothing_between_a_broken_stream_and_a_whole_one(spec_of, generate, watch_tokens):
+    policy, newer = Policy(spec_of()), Policy(spec_of(seed=1))
+    engine, passes = engine_of(policy), watch_tokens(policy)
+
+    def broken():
+        yield from list(newer.weights())[:3]
+        raise ConnectionError
+
+    async def scenario():
+        with pytest.raises(ConnectionError):
+            await engine.update_weights(1, broken())
+        task = asyncio.create_task(engine.generate(ask()))
+        await asyncio.wait([task], timeout=0.05)
+        assert not passes
+        await engine.update_weights(2, newer.weights())
+        return await asyncio.wait_for(task, 60)
+
+    result = asyncio.run(scenario())
+    assert (result.tokens, set(result.versions)) == (generate(engine_of(newer), [ask()])[0].tokens, {2})
+
+
+def test_engine_cancelled_update_still_labels_tokens_with_its_version(spec_of):
+    policy = Policy(spec_of())
+    engine = engine_of(policy)
+
+    async def scenario():
+        def stream():
+            loop.call_soon_threadsafe(update.cancel)
+            yield from policy.weights()
+
+        loop = asyncio.get_running_loop()
+        update = asyncio.create_task(engine.update_weights(1, stream()))
+        await asyncio.wait([update])
+        return await engine.generate(ask(new=2))
+
+    assert asyncio.run(scenario()).versions == [1, 1]
+
+
 def test_requests_stop_string_is_found_after_a_character_of_several_bytes(spec_of):
     tokenizer = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
     tokenizer.decoder = decoders.ByteFallback()
