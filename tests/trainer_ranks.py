@@ -9,7 +9,6 @@ import tempfile
 import traceback
 from datetime import timedelta
 from functools import cache
-from multiprocessing.connection import Connection
 from pathlib import Path
 from unittest.mock import patch
 
@@ -108,6 +107,14 @@ def whole(shard):
     return shard.full_tensor().cpu()
 
 
+def gradient(trainer, samples, loss):
+    """The gradient of this process's rows, and the loss with its diagnostics. The trainer is left as it was."""
+    totals = {name: float(total) for name, total in trainer.backward(samples, loss).items()}
+    rows = {name: master.grad.cpu().clone() for name, master in trainer._policy.masters.items()}
+    trainer._optimizer.zero_grad()
+    return rows, totals
+
+
 def host_as_accelerator():
     """While this is entered, `sleep` moves CPU tensors as it would a GPU's."""
     return patch.object(offload, "on_accelerator", lambda _: True)
@@ -129,7 +136,7 @@ def _plain(value):
     return value.float().numpy() if isinstance(value, torch.Tensor) else value
 
 
-def _serve(pipe: Connection, folder, rank, count, backend):
+def _serve(pipe, folder, rank, count, backend):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     if backend == "nccl":

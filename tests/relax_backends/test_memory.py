@@ -6,7 +6,14 @@ from transformers import LlamaConfig
 
 from relax_backends import EngineConfig, TrainerConfig, memory
 from relax_backends.hardware import GIB
-from relax_backends.memory import Workload, cache_tokens, check_memory, estimate_memory
+from relax_backends.memory import (
+    Workload,
+    cache_tokens,
+    check_engine_memory,
+    check_memory,
+    check_trainer_memory,
+    estimate_memory,
+)
 from relax_core import InputError
 
 WORK = Workload(longest_trained=1024, longest_generated=1024, samples_per_step=256)
@@ -61,3 +68,21 @@ def test_memory_checkpointing_lowers_the_estimate(spec):
         estimate_memory(spec, TrainerConfig(gradient_checkpointing=on), EngineConfig(), WORK) for on in (False, True)
     )
     assert recomputed.activations < kept.activations / 2
+
+
+def test_memory_more_ranks_fit_what_one_cannot(spec, monkeypatch):
+    monkeypatch.setattr(memory, "total_memory", lambda _: 12 * GIB)
+    config = TrainerConfig(gradient_checkpointing=True)
+    with pytest.raises(InputError, match=r"Each trainer rank.*more GPUs"):
+        check_trainer_memory(spec, config, WORK)
+    estimate = check_trainer_memory(spec, config, replace(WORK, ranks=4))
+    assert (estimate.resident, estimate.cache) == (GIB // 2 + 3 * spec.parameter_count, 0)
+    assert estimate.gradients > spec.parameter_count
+
+
+def test_memory_engine_alone_holds_its_weights_and_cache(spec):
+    estimate = check_engine_memory(spec, EngineConfig(kv_cache_gib=1), replace(WORK, reference=spec, ranks=4))
+    assert estimate.peak == GIB // 2 + 2 * spec.parameter_count + GIB
+    for cache_gib, advice in ((0.01, "Raise --kv-cache-gib"), (39, "Each engine.*Lower --kv-cache-gib")):
+        with pytest.raises(InputError, match=advice):
+            check_engine_memory(spec, EngineConfig(kv_cache_gib=cache_gib), WORK)

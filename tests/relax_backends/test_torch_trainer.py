@@ -7,10 +7,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from relax_backends import ModelConfig, Policy, TorchTrainer, TrainerConfig, inspect_model
+from relax_backends.trainer.checkpoint import saved_weights
 from relax_backends.trainer.export import export_model
 from relax_backends.trainer.optimizer import learning_rate
-from relax_core import InputError
+from relax_core import InputError, RunError
 from tiny_models import CHAT_TEMPLATE, save_tiny_model
+from trainer_ranks import host_as_accelerator
 
 
 class Likelihood:
@@ -116,3 +118,57 @@ def test_export_keeps_a_generation_config_that_transformers_would_not_save(tmp_p
     export_model(spec, tmp_path, tmp_path / "out")
     exported = GenerationConfig.from_pretrained(tmp_path / "out")
     assert (exported.temperature, exported.eos_token_id) == (0.6, [0, 7])
+
+
+def test_trainer_loads_a_checkpoint_that_does_not_count_its_ranks(spec_of, step, tmp_path):
+    saved, resumed = (trainer_of(spec_of())[0] for _ in range(2))
+    step(saved)
+    saved.save(tmp_path)
+    (tmp_path / "trainer.json").write_text('{"format_version": 1, "updates": 1}')
+    resumed.load(tmp_path)
+    assert step(resumed) == step(saved)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_offload_frees_every_tensor_and_restores_it(spec_of, device, step, tmp_path, dtype):
+    trainer, policy = trainer_of(spec_of(device=device, dtype=dtype, tie_word_embeddings=True))
+    held = [*policy.module.parameters(), *policy.module.buffers(), *policy.masters.values()]
+    for tensor in held:
+        # On a CPU they may be mapped from the model's file, which cannot be freed.
+        tensor.data = tensor.data.clone()
+    for _ in range(3):
+        step(trainer)
+        tensors = [*held, *trainer._optimizer.state().values()]
+        before = [tensor.clone() for tensor in tensors]
+        masters = {name: master.cpu().clone() for name, master in policy.masters.items()}
+        with host_as_accelerator():
+            trainer.sleep()
+            trainer.sleep()
+        left = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+        trainer.save(tmp_path)
+        for use in (step, TorchTrainer.weights, lambda asleep: asleep.load(tmp_path)):
+            with pytest.raises(RunError, match="asleep"):
+                use(trainer)
+        trainer.wake()
+        trainer.wake()
+        assert left == 0
+        torch.testing.assert_close(tensors, before, atol=0, rtol=0)
+        torch.testing.assert_close(saved_weights(tmp_path), masters, atol=0, rtol=0)
+    assert policy.module.lm_head.weight is policy.module.get_input_embeddings().weight
+
+
+def test_offload_leaves_a_cpu_trainer_working(spec_of, step):
+    trainer, _ = trainer_of(spec_of())
+    trainer.sleep()
+    assert step(trainer) == step(trainer_of(spec_of())[0])
+
+
+@pytest.mark.gpu
+def test_offload_returns_the_gpus_memory(spec_of, step):
+    trainer, policy = trainer_of(spec_of(device="cuda", dtype="bfloat16"))
+    step(trainer)
+    awake = torch.cuda.memory_allocated()
+    trainer.sleep()
+    freed = awake - torch.cuda.memory_allocated()
+    trainer.wake()
+    assert freed >= 14 * policy.spec.parameter_count

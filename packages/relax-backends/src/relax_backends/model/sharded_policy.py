@@ -39,17 +39,18 @@ class ShardedPolicy(Policy):
         # These references would keep each whole layer there.
         self.parameters.clear()
         self.masters.clear()
-        self._root: Any = _Root(self.module)
+        root: Any = _Root(self.module)
+        self._root = root
         mesh = DeviceMesh.from_group(group, spec.device.type)
         precision = MixedPrecisionPolicy(spec.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         # Inner modules first. The root takes the embeddings and the head, so tied ones stay one parameter.
-        for module in (*reversed(self.layers()), self._root):
+        for module in (*reversed(self.layers()), root):
             unit: Any = fully_shard(module, mesh=mesh, mp_policy=precision)
             # A sum, not a mean: the loss holds the normalisers of the whole step.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         # An expert that only some ranks' tokens reach must still be in every rank's reduction.
-        self._root.set_reduce_scatter_unused_params(True)
+        root.set_reduce_scatter_unused_params(True)
         self.parameters.update(self.module.named_parameters())
         self.masters.update({name: _local(parameter) for name, parameter in self.parameters.items()})
         self.rows = {name: _rows(len(parameter), group) for name, parameter in self.parameters.items()}
@@ -84,7 +85,7 @@ class ShardedPolicy(Policy):
 
 def _local(tensor: Tensor) -> Tensor:
     assert isinstance(tensor, DTensor)
-    return tensor.detach().to_local()
+    return tensor.to_local().detach()
 
 
 def _rows(count: int, group: ProcessGroup) -> range:
