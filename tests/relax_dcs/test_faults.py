@@ -1,0 +1,109 @@
+import signal
+import threading
+import time
+
+import pytest
+import torch
+
+from relax_dcs import DcsError, SyncError, frames
+
+
+def weights(value):
+    return {"weight": torch.full((100_000,), float(value))}
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize(
+    ("fault", "heartbeat_timeout", "timeout", "cause"),
+    [
+        ("SIGKILL", 300, 120, "lost its connection"),
+        ("SIGSTOP", 4, 120, "sent no heartbeat for 4 s"),
+        ("SIGSTOP", 300, 3, "did not answer within 3 s"),
+    ],
+)
+def test_faults_survivors_get_the_version_and_the_victim_is_named(
+    new_cluster, fault, heartbeat_timeout, timeout, cause
+):
+    cluster = new_cluster(heartbeat_timeout=heartbeat_timeout)
+    assert cluster.spawn("receiver", fault).stdout.readline() == "ready\n"
+    # Three, so that gloo relays to one of them through the victim.
+    survivors = [cluster.model(name) for name in "abc"]
+    sender = cluster.sender(delta=True, timeout=timeout)
+    sender.publish(1, weights(1).items())
+    began = time.monotonic()
+    with pytest.raises(SyncError, match=rf"version 2 .*time-out {timeout} s.*'victim' {cause}") as caught:
+        sender.publish(2, weights(2).items())
+    assert time.monotonic() - began < 60
+    assert caught.value.peers == ("victim",)
+    assert cluster.names() == ["a", "b", "c", "sender"]
+    sender.publish(3, weights(3).items())
+    for model in survivors:
+        assert model.versions == [1, 2, 3]
+        model.assert_serves(3, weights(3))
+
+
+def test_faults_a_receiver_outlives_a_sender_killed_in_mid_sync(cluster):
+    model = cluster.model("engine")
+    assert cluster.spawn("sender").wait(240) == -signal.SIGKILL
+    model.assert_serves(1, weights(1))
+    cluster.sender(delta=True).publish(0, weights(7).items())
+    model.assert_serves(0, weights(7))
+    assert (model.versions, model.receiver.version, model.receiver.error) == ([1, 0], 0, None)
+
+
+def test_faults_a_failed_apply_evicts_only_that_receiver(cluster):
+    def fail(*_):
+        raise MemoryError("no room")
+
+    bad, good = cluster.receiver("bad", fail), cluster.model("good")
+    with pytest.raises(SyncError, match=r"'bad' could not apply version 1 \(MemoryError: no room\)"):
+        cluster.sender().publish(1, weights(1).items())
+    assert (good.versions, bad.version) == ([1], None)
+    eventually(lambda: "no room" in str(bad.error))
+
+
+def test_faults_a_stuck_apply_times_out(cluster):
+    release = threading.Event()
+    cluster.receiver("stuck", lambda *_: release.wait(60))
+    with pytest.raises(SyncError, match=r"'stuck' did not answer within 2 s.*restart it"):
+        cluster.sender(timeout=2).publish(1, weights(1).items())
+    release.set()
+
+
+def test_faults_a_corrupt_delta_is_never_applied_and_the_whole_is_sent(cluster, monkeypatch):
+    model, sender = cluster.model("engine"), cluster.sender(delta=True)
+    sender.publish(1, weights(1).items())
+    monkeypatch.setattr(frames, "apply_delta", lambda buffer, *_: buffer.fill(0))
+    changed = weights(1)
+    changed["weight"][5] = 2
+    report = sender.publish(2, changed.items())
+    assert model.versions == [1, 2]
+    model.assert_serves(2, changed)
+    assert report.bytes_sent > report.full_bytes
+
+
+def test_faults_lasting_corruption_is_reported(cluster):
+    def flipped_after_hashing():
+        yield from weights(1).items()
+        sender._courier._newest.blocks[1][0] ^= 1
+
+    sender = cluster.sender()
+    sender.start(1, flipped_after_hashing())
+    model = cluster.model("engine")
+    with pytest.raises(SyncError, match="'engine' failed 3 transfers: the weights did not match their checksum"):
+        sender.finish()
+    assert model.versions == []
+
+
+def test_faults_a_lost_coordinator_is_named(cluster):
+    model, sender = cluster.model("engine", timeout=1), cluster.sender(timeout=1)
+    cluster.coordinator.close()
+    with pytest.raises(DcsError, match=f"coordinator at {cluster.address.url} did not answer"):
+        sender.publish(1, weights(1).items())
+    eventually(lambda: cluster.address.url in str(model.receiver.error))

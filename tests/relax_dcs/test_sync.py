@@ -1,0 +1,110 @@
+import pytest
+import torch
+
+from relax_dcs import DcsError
+
+
+def weights():
+    generator = torch.Generator().manual_seed(0)
+    return {
+        "large": torch.randn(300, 101, generator=generator).bfloat16(),
+        "odd": torch.arange(7, dtype=torch.uint8),
+        "transposed": torch.randn(30, 50, generator=generator).T,
+        "empty": torch.empty(0, 3),
+        "scalar": torch.tensor(3),
+        "mask": torch.tensor([True, False]),
+        "zeros": torch.zeros(9, dtype=torch.float16),
+    }
+
+
+def test_sync_deltas_are_small_and_bit_exact(cluster):
+    models, sender, tensors = [cluster.model(name) for name in "abc"], cluster.sender(delta=True), weights()
+    first = sender.publish(1, tensors.items())
+    assert first.bytes_sent >= first.full_bytes >= sum(tensor.nbytes for tensor in tensors.values())
+    for version in (2, 2, 1):
+        tensors["zeros"].neg_()
+        tensors["large"][version, 5] = float("nan")
+        tensors["large"].view(torch.int16)[version, 5] -= version  # Another NaN.
+        tensors["transposed"][3, 4] += 1
+        assert sender.publish(version, tensors.items()).bytes_sent < first.full_bytes / 20
+        for model in models:
+            model.assert_serves(version, tensors)
+    assert models[0].versions == [1, 2, 2, 1]
+
+
+def test_sync_deltas_fall_back_when_everything_or_the_layout_changes(cluster):
+    model, sender = cluster.model("a"), cluster.sender(delta=True)
+    versions = [weights(), {"x": torch.rand(9000)}, {"x": torch.rand(9000)}, {"y": torch.rand(5), **weights()}]
+    for version, tensors in enumerate(versions):
+        report = sender.publish(version, tensors.items())
+        model.assert_serves(version, tensors)
+        assert report.bytes_sent < 1.05 * report.full_bytes
+
+
+def test_sync_serves_a_late_joiner_from_the_snapshot_and_then_deltas(cluster):
+    sender, tensors = cluster.sender(delta=True), weights()
+    sender.publish(1, tensors.items())
+    tensors["large"][0] = 5  # Training goes on.
+    late = cluster.model("late")
+    late.assert_serves(1, weights())
+    sender.publish(2, tensors.items())
+    report = sender.publish(3, tensors.items())
+    late.assert_serves(3, tensors)
+    assert report.bytes_sent < report.full_bytes / 20
+
+
+def test_sync_forgets_a_receiver_that_closed(cluster):
+    stays, leaves, sender = cluster.model("stays"), cluster.model("leaves"), cluster.sender()
+    sender.publish(1, weights().items())
+    leaves.receiver.close()
+    sender.publish(2, weights().items())
+    assert (stays.versions, leaves.versions, leaves.receiver.error) == ([1, 2], [1], None)
+
+
+def test_sync_keeps_the_last_version_when_the_stream_raises(cluster):
+    def broken():
+        yield "large", torch.zeros(300, 101, dtype=torch.bfloat16)
+        raise KeyError("no such layer")
+
+    model, sender = cluster.model("a"), cluster.sender(delta=True)
+    sender.publish(1, weights().items())
+    with pytest.raises(KeyError):
+        sender.publish(2, broken())
+    cluster.model("late").assert_serves(1, weights())
+    sender.publish(3, weights().items())
+    assert model.versions == [1, 3]
+    model.assert_serves(3, weights())
+
+
+def test_sync_passes_to_a_new_sender(cluster):
+    model, old = cluster.model("a"), cluster.sender(delta=True)
+    old.publish(5, weights().items())
+    restored = {"large": torch.ones(300, 101, dtype=torch.bfloat16)}
+    cluster.sender(delta=True).publish(5, restored.items())
+    with pytest.raises(DcsError, match="newer sender"):
+        old.publish(6, weights().items())
+    model.assert_serves(5, restored)
+
+
+def test_sync_gathers_shards_from_two_ranks(cluster, monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    model = cluster.model("engine")
+    for rank in [cluster.spawn("shard", rank) for rank in "01"]:
+        assert rank.communicate(timeout=240)[0].split() in (["lo", "2"], ["lo0", "2"])
+        assert rank.returncode == 0
+    whole = torch.arange(35.0).reshape(7, 5)
+    expected = {"rows": whole, "columns": whole.bfloat16(), "one_row": whole[:1], "replicated": whole, "plain": whole}
+    model.assert_serves(1, expected)
+
+
+@pytest.mark.gpu
+def test_sync_over_nccl(cluster):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs a device for each end")
+    model, sender = cluster.model("a", device="cuda:1"), cluster.sender(backend="nccl", delta=True)
+    tensors = {name: tensor.cuda() for name, tensor in weights().items()}
+    for version in (1, 2):
+        tensors["large"][version] = version
+        sender.publish(version, tensors.items())
+        model.assert_serves(version, tensors)
+        assert model.history[-1][1]["large"].device == torch.device("cuda:1")
