@@ -1,7 +1,7 @@
 """The factories that build each process of a run on Ray. They are pickled, and called where the role will live."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -79,7 +79,7 @@ class ClusterRoles:
 
     def actor(self, rank: Rank) -> TrainerHost:
         config, spec, training = self.config, self._model_for("actor"), TrainerConfig.part_of(self.config)
-        check_trainer_memory(spec, training, self.work)
+        check_trainer_memory(spec, training, replace(self.work, reference=None) if config.fully_async else self.work)
         updates = self.steps * config.updates_per_step
         trainer: TorchTrainer | ShardedTrainer
         if rank.count == 1:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from relax_app.plan import Plan
 from relax_backends import EmbeddedEngine, EngineConfig, Policy, TorchTrainer, TrainerConfig
+from relax_backends.trainer.checkpoint import saved_weights
 from relax_backends.trainer.forward import TorchForward
-from relax_backends.trainer.trainer import saved_weights
 from relax_core import AlgorithmConfig, Engine, EvalConfig, RolloutConfig, SampleBus
 from relax_core.controller import Controller
 from relax_core.embedded.bus import MemoryBus
