@@ -21,7 +21,7 @@ def write_run_report(
     metrics = read_metrics(run)
     evaluated = [row for row in metrics if row.get("eval/return") is not None]
     results = {
-        name: f"{evaluated[-1][name]:.4g}" for name in _HEADLINE if evaluated and evaluated[-1].get(name) is not None
+        name: f"{evaluated[-1][name]:,.5g}" for name in _HEADLINE if evaluated and evaluated[-1].get(name) is not None
     }
     sections = []
     with suppress(InterruptedError):  # A run that is told to stop does not wait for more episodes.
