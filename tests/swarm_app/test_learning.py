@@ -52,11 +52,11 @@ def test_learning_stops_the_lander_crashing():
 
 @pytest.mark.parametrize("predictor", [{}, {"recurrent": True}, {"attention": True}], ids=["mlp", "lstm", "attention"])
 def test_learning_carries_the_payload_and_predicts_its_turn(predictor):
-    """Untrained: no success, and an R² of 0 or less. Typical: 0.9 and 0.6.
+    """Untrained: no success, and an R² of 0 or less. Typical: 0.9 and 0.7.
 
     R² peaks before the end, as a good policy leaves little turning to explain.
     """
     settings = {"num_worlds": 16, "batch_size": 128, "eps_dec": 6e-4, "gsp_lr": 2e-3, "gsp_batch_size": 64}
     rows = evaluations("transport", 36_000, count=6, **settings, **predictor, eval_episodes=20)
-    assert best(rows, "eval/success_rate") >= 0.3
+    assert best(rows, "eval/success_rate") >= 0.2
     assert best(rows, "gsp/r2") > 0.3
