@@ -117,14 +117,14 @@ class Channel:
             made.set_exception(TransferError(f"the {self.backend} group did not form ({error})"))
 
     def _gloo(self) -> Any:
-        gloo: Any = dist.ProcessGroupGloo  # type: ignore[attr-defined]
+        gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=self._client.local_ip())]
         options._timeout = timedelta(seconds=self._client.timeout + 5)
         return gloo(self._store, self._rank, self._size, options)
 
     def _nccl(self) -> Any:
-        nccl: Any = dist.ProcessGroupNCCL  # type: ignore[attr-defined]
+        nccl: Any = dist.ProcessGroupNCCL
         options = nccl.Options()
         # Torch's watchdog ends the process at its time-out, so ours must come well before.
         options._timeout = timedelta(seconds=4 * self._client.timeout + 60)

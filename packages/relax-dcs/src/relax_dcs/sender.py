@@ -14,7 +14,7 @@ from relax_dcs.snapshot import ALIGNMENT
 
 __all__ = ["BUCKET_BYTES", "Sender"]
 
-BUCKET_BYTES = 8 << 20
+BUCKET_BYTES = 32 << 20
 
 
 class Sender:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from xxhash import xxh3_64
@@ -33,7 +34,8 @@ class Blocks:
 
     def reserve(self, block: int, capacity: int) -> Tensor:
         if block not in self._buffers or len(self._buffers[block]) != capacity:
-            self._buffers[block] = torch.empty(capacity, dtype=torch.uint8, device="cpu")
+            # From numpy, which asks the kernel for huge pages where torch does not.
+            self._buffers[block] = torch.from_numpy(np.empty(capacity, np.uint8))
         return self._buffers[block]
 
     def span(self, bucket: Bucket) -> Tensor:
@@ -97,15 +99,19 @@ class Snapshot:
             self._seal()
             self._filling = Bucket(self._filling.block + 1, max(size, self._bucket_bytes), 0, 0)
         block, capacity, _, offset = self._filling
-        space = self.blocks.reserve(block, capacity)[offset : offset + size]
+        buffer = self.blocks.reserve(block, capacity)
         if size > tensor.nbytes:
-            space[tensor.nbytes :] = 0
-        source, target = tensor.detach().reshape(-1), space[: tensor.nbytes].view(tensor.dtype)
+            buffer[offset + tensor.nbytes : offset + size] = 0
+        target = buffer[offset : offset + tensor.nbytes].view(tensor.dtype)
         # A tensor larger than a bucket goes in pieces, so that its start is on the wire while its end is copied.
         for start in range(0, size, self._bucket_bytes):
             stop = min(start + self._bucket_bytes, size)
-            piece = slice(start // tensor.itemsize, stop // tensor.itemsize)
-            target[piece].copy_(source[piece])
+            if stop - start == size:
+                target.view(tensor.shape).copy_(tensor)
+            else:
+                tensor = tensor.reshape(-1)
+                piece = slice(start // tensor.itemsize, stop // tensor.itemsize)
+                target[piece].copy_(tensor[piece])
             self._filling = self._filling._replace(stop=offset + stop)
             if self._filling.stop - self._filling.start == self._bucket_bytes:
                 self._seal()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Self
 
-from torch.distributed import Store
+from torch._C._distributed_c10d import Store
 
 from relax_dcs.client import Client
 from relax_dcs.errors import DcsError
