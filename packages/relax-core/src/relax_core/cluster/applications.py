@@ -1,0 +1,112 @@
+"""Serve applications of one replica each. All use of Serve's internals is here. Calls block, except for `send`."""
+
+import logging
+import pickle
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve._private.common import RequestMetadata
+from ray.serve._private.constants import SERVE_LOGGER_NAME, SERVE_NAMESPACE
+from ray.serve.context import _get_global_client
+from ray.serve.exceptions import RayServeException
+
+from relax_core.cluster.replica import Replica
+from relax_core.errors import RunError
+from relax_core.seams.runtime import Placement
+
+_CPUS = 0.01
+_QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
+_YEAR = 365 * 24 * 3600
+_client_lock = threading.Lock()
+"""Serve's client is not thread-safe, even in building a config."""
+
+
+def start_serve() -> None:
+    """Start Serve's controller, with no HTTP proxy, unless the cluster has one."""
+    logging.getLogger(SERVE_LOGGER_NAME).setLevel(logging.ERROR)
+    with _client_lock:
+        try:
+            serve.start(proxy_location="Disabled")
+        except ValueError:  # Another job took the controller's name first.
+            serve.start(proxy_location="Disabled")
+
+
+def bundle(placement: Placement) -> dict[str, float]:
+    wanted = {"CPU": _CPUS, "GPU": placement.gpus}
+    if placement.node_resource:
+        wanted[placement.node_resource] = 0.001
+    return {resource: amount for resource, amount in wanted.items() if amount}
+
+
+def deploy(application: str, name: str, placement: Placement) -> None:
+    start_serve()
+    with _client_lock:
+        target = serve.RunTarget(_describe(name, placement), name=application, route_prefix=None)
+        serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
+
+
+def _describe(name: str, placement: Placement) -> serve.Application:
+    deployment = serve.deployment(
+        name=name,
+        num_replicas=1,
+        ray_actor_options={"num_cpus": _CPUS, "num_gpus": placement.gpus},
+        placement_group_bundles=[bundle(placement)],
+        max_ongoing_requests=1_000_000,
+        # Health is the controller's business. Serve would replace a replica that is only busy.
+        health_check_period_s=_YEAR,
+        health_check_timeout_s=_YEAR,
+        graceful_shutdown_timeout_s=0,
+        logging_config=_QUIET,
+    )(Replica)
+    return deployment.bind(name)
+
+
+def replica_state(application: str, name: str) -> tuple[bool, str | None]:
+    """Whether the replica has a process yet, and its actor's name once it takes calls."""
+    try:
+        details = ray.get(_client()._controller.get_deployment_details.remote(application, name))
+    except (KeyError, ValueError):  # The controller has not got to it yet.
+        return False, None
+    if details.status == "DEPLOY_FAILED":
+        raise RunError(f"Ray Serve could not start a process for {name}: {details.message}")
+    running = [replica.actor_name for replica in details.replicas if replica.state == "RUNNING"]
+    return any(replica.pid for replica in details.replicas), running[0] if running else None
+
+
+def find_actor(actor: str) -> Any | None:
+    """None if it is dead."""
+    with suppress(ValueError):
+        return ray.get_actor(actor, namespace=SERVE_NAMESPACE)
+    return None
+
+
+def send(actor: Any, method: str, *args: Any) -> Any:
+    """Call one of `Replica`'s methods, and return Ray's reference to the result.
+
+    A Serve handle would hold a call to a dead replica until there is another, and then send it there.
+    """
+    metadata = RequestMetadata(request_id="", internal_request_id="", call_method=method)
+    return actor.handle_request.remote(pickle.dumps(metadata), *args)
+
+
+def delete(application: str) -> None:
+    """Serve frees its placement group a moment later."""
+    with suppress(RayServeException):
+        ray.get(_client()._controller.delete_apps.remote([application]))
+
+
+def delete_all(session: str) -> None:
+    """Returns once they are gone."""
+    with suppress(RayServeException):  # Serve was never started.
+        while ours := [name for name in serve.status().applications if name.startswith(session)]:
+            for application in ours:
+                delete(application)
+            time.sleep(0.2)
+
+
+def _client() -> Any:
+    return _get_global_client()

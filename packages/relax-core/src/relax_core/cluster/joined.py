@@ -1,0 +1,108 @@
+"""A share of a Ray cluster that is already running."""
+
+import asyncio
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray._private import ray_constants
+from ray.exceptions import AuthenticationError, RayError
+
+from relax_core.cluster import directory
+from relax_core.errors import InputError, RunError
+
+_FIRST_STEP = (
+    "Check it with `ray status`, start one with `ray start --head`, or leave --ray-address out for a private one."
+)
+
+
+@contextmanager
+def joined_cluster(
+    address: str, start_timeout: float, namespace: str, worker_variables: dict[str, str], **options: Any
+) -> Iterator[None]:
+    try:
+        _connect(address, namespace=namespace, runtime_env={"env_vars": worker_variables}, **options)
+        actor_class: Any = ray.remote(_Janitor)
+        janitor = actor_class.options(num_cpus=0, lifetime="detached").remote(namespace)
+        lifeline = janitor.never.remote()
+        try:
+            _await_janitor(janitor.watch.remote([lifeline]), address, start_timeout)
+            yield
+        finally:
+            with suppress(RayError):
+                ray.get(janitor.sweep.remote(), timeout=60)
+            ray.kill(janitor)
+    finally:
+        ray.shutdown()
+
+
+class _Janitor:
+    """Deletes the session's Serve applications, which would otherwise outlive a driver that is killed."""
+
+    def __init__(self, session: str) -> None:
+        self._session = session
+
+    async def never(self) -> None:
+        await asyncio.Event().wait()
+
+    async def watch(self, lifelines: list[Any]) -> None:
+        """Waiting for a result that never comes ends in an error when its owner, the driver, is gone."""
+        self._watching = asyncio.create_task(self._sweep_after(lifelines[0]))
+
+    async def sweep(self) -> None:
+        from relax_core.cluster import applications
+
+        await asyncio.to_thread(applications.delete_all, self._session)
+        await asyncio.to_thread(directory.forget_all, self._session)
+
+    async def _sweep_after(self, lifeline: Any) -> None:
+        with suppress(RayError):
+            await lifeline
+        try:
+            await self.sweep()
+        finally:
+            ray.kill(ray.get_runtime_context().current_actor)
+
+
+def _await_janitor(reply: Any, address: str, seconds: float) -> None:
+    try:
+        ray.get(reply, timeout=seconds)
+    except RayError as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        raise RunError(
+            f"The Ray cluster at {address} could not start a process within {seconds:g} s: {cause}\n"
+            "Check that this package is installed on every node, or raise --service-start-timeout."
+        ) from error
+
+
+def _connect(address: str, **options: Any) -> None:
+    if address != "auto":
+        _knock(address)
+    try:
+        with patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", 1):
+            ray.init(address, **options)
+    except AuthenticationError as error:
+        raise InputError(
+            f"The Ray cluster at {address} needs a token, and this process has none or another. "
+            "Set RAY_AUTH_TOKEN to the cluster's, which is in ~/.ray/auth_token on its head node."
+        ) from error
+    except (OSError, RuntimeError, ValueError, RayError) as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"No Ray cluster at {address} can be joined from this machine, which must be one of its nodes: {cause}. "
+            f"{_FIRST_STEP}"
+        ) from error
+
+
+def _knock(address: str) -> None:
+    """Ray itself would keep trying for many minutes."""
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise InputError(f"--ray-address is '{address}', but must be the head node's HOST:PORT, or 'auto'.")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except OSError as error:
+        raise InputError(f"No Ray cluster answers at {address}: {error.strerror or error}. {_FIRST_STEP}") from error

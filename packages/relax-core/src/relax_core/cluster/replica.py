@@ -1,0 +1,76 @@
+"""The Serve replica that hosts one role."""
+
+import asyncio
+import os
+import pickle
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import psutil
+
+from relax_core.cluster.loop import adopt_running_loop
+from relax_core.cluster.outcome import Outcome
+from relax_core.device import on_device
+from relax_core.errors import ServiceLostError
+
+
+class Replica:
+    """Starts empty: Serve would retry a constructor that fails, and would rebuild a dead role with its state lost."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._role: object | None = None
+        self._calls: dict[str, asyncio.Task[Outcome]] = {}
+        self._cancelled_early: set[str] = set()
+
+    async def identify(self) -> tuple[int, float]:
+        return os.getpid(), psutil.Process().create_time()
+
+    async def build(self, factory: bytes, import_path: list[str], folder: str) -> Outcome:
+        async def build_role() -> None:
+            sys.path.extend(entry for entry in import_path if entry not in sys.path)
+            with suppress(OSError):  # Another machine may not have the driver's folder.
+                os.chdir(folder)
+            adopt_running_loop()
+            # Unpickling imports the role's modules, which takes seconds.
+            self._role = await on_device(lambda: pickle.loads(factory)())
+
+        return await _outcome(build_role)
+
+    async def call(self, ticket: str, method: str, args: bytes) -> Outcome:
+        async def call_role() -> object:
+            if ticket in self._cancelled_early:
+                self._cancelled_early.remove(ticket)
+                raise asyncio.CancelledError
+            if self._role is None:
+                raise ServiceLostError(f"{self._name} is not running", (self._name,))
+            return await getattr(self._role, method)(*pickle.loads(args))
+
+        task = self._calls[ticket] = asyncio.create_task(_outcome(call_role))
+        try:
+            return await task
+        finally:
+            del self._calls[ticket]
+
+    async def cancel(self, ticket: str) -> None:
+        if ticket in self._calls:
+            self._calls[ticket].cancel()
+        else:  # It may have overtaken its call.
+            self._cancelled_early.add(ticket)
+
+    async def close(self) -> Outcome:
+        role, self._role = self._role, None
+        close = getattr(role, "close", None)
+        return await _outcome(close) if close else Outcome.of_value(None)
+
+    async def outlast(self) -> None:
+        """Never returns, so its caller hears of the process's death."""
+        await asyncio.Event().wait()
+
+
+async def _outcome(work: Callable[[], Awaitable[object]]) -> Outcome:
+    try:
+        return Outcome.of_value(await work())
+    except BaseException as error:
+        return Outcome.of_error(error)

@@ -1,0 +1,105 @@
+"""The driver's connection to Ray."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from unittest.mock import patch
+
+from relax_core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Cluster:
+    name: str
+    """Of this session: its Ray namespace, and the start of its Serve applications' names."""
+    nodes: int
+    resources: dict[str, float]
+    """Totals over the live nodes, whether or not they are in use."""
+    start_timeout: float
+
+    @property
+    def gpus(self) -> float:
+        return self.resources.get("GPU", 0)
+
+
+_current: Cluster | None = None
+
+
+def current_cluster() -> Cluster:
+    if _current is None:
+        raise RuntimeError("This needs to be inside `ray_session`")
+    return _current
+
+
+def require_ray() -> None:
+    if missing := [name for name in ("ray", "transfer_queue", "omegaconf") if find_spec(name) is None]:
+        raise InputError(f"Running on Ray needs {', '.join(missing)}. Install the extra with `uv sync --extra ray`.")
+
+
+@contextmanager
+def ray_session(address: str | None, *, start_timeout: float) -> Iterator[Cluster]:
+    """Join the cluster at `address`, or start a private one. Nothing of the session outlives the block."""
+    global _current
+    require_ray()
+    import ray
+
+    from relax_core.cluster.joined import joined_cluster
+    from relax_core.cluster.output import role_output_only
+    from relax_core.cluster.private import private_cluster
+
+    if ray.is_initialized():
+        raise RuntimeError("This process is already connected to Ray")
+    name, variables = f"relax-{uuid.uuid4().hex[:8]}", _worker_variables()
+    if address is None:
+        connection = private_cluster(name, variables, logging_level=logging.ERROR)
+    else:
+        connection = joined_cluster(address, start_timeout, name, variables, logging_level=logging.ERROR)
+
+    with ExitStack() as connected:
+        connected.enter_context(role_output_only(name))
+        # Under `uv run`, Ray would upload the project and build an environment for each worker.
+        connected.enter_context(patch.object(ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+        try:
+            with _same_signal_handlers():
+                connected.enter_context(connection)
+            nodes = sum(node["Alive"] for node in ray.nodes())  # type: ignore[no-untyped-call]
+            _current = Cluster(name, nodes, ray.cluster_resources(), start_timeout)  # type: ignore[no-untyped-call]
+            yield _current
+        finally:
+            _current = None
+            with _same_signal_handlers():
+                connected.close()
+
+
+def _worker_variables() -> dict[str, str]:
+    # Each node has its own interpreter and site-packages.
+    folders = [str(Path(entry).absolute()) for entry in sys.path]
+    ours = [entry for entry in folders if not entry.startswith((f"{sys.prefix}/lib", f"{sys.base_prefix}/lib"))]
+    return {
+        "PYTHONPATH": os.pathsep.join(ours),
+        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # Saves two thread switches a call.
+        "RAY_SERVE_LOG_TO_STDERR": "1",  # Otherwise Serve diverts a role's output to a file.
+        "TQ_NUM_THREADS": "1",
+        "TQ_CLIENT_ZMQ_IO_THREADS": "1",
+    }
+
+
+@contextmanager
+def _same_signal_handlers() -> Iterator[None]:
+    """Ray replaces them when it connects and when it disconnects, in C as well as in Python."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in handlers.items():
+                if handler is not None:
+                    signal.signal(number, handler)
