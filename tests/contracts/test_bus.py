@@ -1,7 +1,6 @@
-"""What every `SampleBus` does. To add one, list an async context manager that yields an empty bus."""
+"""What every `SampleBus` does. To add one, have the `shared_bus` fixture yield it."""
 
 import asyncio
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,14 +9,37 @@ from relax_core import Group, Prompt, Sample, Status
 from relax_core.embedded.bus import MemoryBus
 from relax_core.seams.bus import read_step
 
-IMPLEMENTATIONS = {"memory": lambda: nullcontext(MemoryBus())}
+TRANSFER_QUEUES = {
+    "simple-group": {},
+    "ray_store-rank_aware": {"storage": "RayStore", "sampler": "rank-aware"},
+    "two_units-sequential": {"sampler": "sequential", "options": {"num_data_storage_units": 2}},
+}
 
 
-@pytest.fixture(params=IMPLEMENTATIONS)
-def run(request):
+@pytest.fixture(
+    scope="module", params=["memory", *(pytest.param(name, marks=pytest.mark.ray) for name in TRANSFER_QUEUES)]
+)
+def shared_bus(request):
+    """Gives each test its bus. One that is slow to start is shared, and cleared after each."""
+    if request.param == "memory":
+        yield MemoryBus
+        return
+    request.getfixturevalue("cluster")
+    from relax_core.cluster.bus import transfer_queue_bus
+
+    with transfer_queue_bus(**TRANSFER_QUEUES[request.param]) as bus:
+        yield lambda: bus
+
+
+@pytest.fixture
+def run(shared_bus):
     async def with_bus(scenario):
-        async with IMPLEMENTATIONS[request.param]() as bus, asyncio.timeout(60):
-            await scenario(bus)
+        bus = shared_bus()
+        async with asyncio.timeout(120):
+            try:
+                await scenario(bus)
+            finally:
+                await asyncio.gather(bus.clear(1), bus.clear(2))
 
     return lambda scenario: asyncio.run(with_bus(scenario))
 
@@ -185,5 +207,63 @@ def test_bus_refuses_a_misshapen_field_whole(run, values):
         with pytest.raises(ValueError, match="advantages"):
             await bus.write(1, 0, "advantages", values)
         assert (await bus.get(1, "reader"))[0].samples[0].advantages is None
+
+    run(scenario)
+
+
+def test_bus_counts_a_steps_groups_until_it_is_cleared(run):
+    async def scenario(bus):
+        assert await bus.count(1) == 0
+        for step, group_id in [(1, 0), (1, 1), (2, 0)]:
+            await bus.put(step, group(group_id))
+        await bus.get(1, "reader")
+        assert (await bus.count(1), await bus.count(2)) == (2, 1)
+        await bus.clear(1)
+        assert (await bus.count(1), await bus.count(2)) == (0, 1)
+
+    run(scenario)
+
+
+def test_bus_returns_written_fields_that_the_reader_did_not_name(run):
+    async def scenario(bus):
+        for group_id in (0, 1):
+            await bus.put(1, group(group_id))
+        await bus.write(1, 1, "ref_log_probs", column(3))
+        without, written = await bus.get(1, "reader")
+        assert without.samples[0].ref_log_probs is None
+        np.testing.assert_equal([sample.ref_log_probs for sample in written.samples], column(3))
+
+    run(scenario)
+
+
+def test_bus_loses_nothing_to_a_get_cancelled_as_it_is_served(run):
+    async def scenario(bus):
+        await bus.put(1, group(3))
+        await bus.seal(1)
+        reading = asyncio.create_task(bus.get(1, "reader"))
+        await asyncio.sleep(0)
+        reading.cancel()
+        await asyncio.wait([reading])
+        served = [] if reading.cancelled() else reading.result()
+        assert ids(served + await read_step(bus, 1, "reader")) == [3]
+
+    run(scenario)
+
+
+def test_bus_streams_whole_groups_through_a_writer_to_several_readers(run):
+    async def scenario(bus):
+        async def produce():
+            await asyncio.gather(*(bus.put(1, group(group_id)) for group_id in reversed(range(30))))
+            await bus.seal(1)
+
+        async def annotate():
+            while ready := await bus.get(1, "advantages"):
+                await asyncio.gather(*(bus.write(1, got.id, "advantages", column(got.id)) for got in ready))
+
+        readers = [read_step(bus, 1, name, ["advantages"]) for name in "ab"]
+        *results, _, _ = await asyncio.gather(*readers, annotate(), produce())
+        for groups in results:
+            assert ids(groups) == list(range(30))
+            assert all(sample.group_id == sample.advantages[0] == got.id for got in groups for sample in got.samples)
 
     run(scenario)

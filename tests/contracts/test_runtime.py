@@ -1,35 +1,62 @@
-"""What every `Runtime` does. To add one, list an async context manager that yields it with no role running.
+"""What every `Runtime` does. To add one, have the `runtime` fixture return it with no role running.
 
 Roles may live in other processes, so the tests watch them only through calls and files.
 """
 
 import asyncio
-from contextlib import nullcontext
+import os
+import signal
+import threading
+from collections import defaultdict
 from functools import partial
 
+import psutil
 import pytest
 
 from relax_core import InputError, Placement
+from relax_core.device import on_device
 from relax_core.embedded.runtime import EmbeddedRuntime
-from relax_core.errors import RewardError
+from relax_core.errors import RewardError, ServiceLostError
 from relax_core.ledger import Ledger
 
-IMPLEMENTATIONS = {"embedded": lambda: nullcontext(EmbeddedRuntime())}
+RAY = pytest.param("ray", marks=pytest.mark.ray)
+in_other_processes = pytest.mark.parametrize("runtime", [RAY], indirect=True)
 
 
-@pytest.fixture(params=IMPLEMENTATIONS)
-def run(request):
+@pytest.fixture(params=["embedded", RAY])
+def runtime(request):
+    if request.param == "embedded":
+        return EmbeddedRuntime()
+    request.getfixturevalue("cluster")
+    from relax_core.cluster.runtime import RayRuntime
+
+    return RayRuntime(start_timeout=240)
+
+
+@pytest.fixture
+def run(runtime):
     async def with_runtime(scenario):
-        async with IMPLEMENTATIONS[request.param]() as runtime, asyncio.timeout(120):
-            await scenario(runtime)
+        try:
+            async with asyncio.timeout(480):
+                await scenario(runtime)
+        finally:
+            await asyncio.gather(runtime.stop("a"), runtime.stop("b"))
 
     return lambda scenario: asyncio.run(with_runtime(scenario))
+
+
+class RowError(ValueError):
+    """Plain pickling cannot rebuild it."""
+
+    def __init__(self, file, row):
+        super().__init__(f"{file}, row {row}")
+        self.row = row
 
 
 class Tally:
     def __init__(self, total=0):
         self.total = total
-        self.events = {"blocked": asyncio.Event(), "cancelled": asyncio.Event()}
+        self.events = defaultdict(asyncio.Event)
 
     async def add(self, amount):
         self.total += amount
@@ -40,6 +67,16 @@ class Tally:
 
     async def fail(self):
         raise RewardError("the judge is down")
+
+    async def fail_with(self, kind, *args):
+        raise kind(*args)
+
+    async def count_and_wait(self, event):
+        self.total += 1
+        return await self.wait_until(event)
+
+    async def announce(self, event):
+        self.events[event].set()
 
     async def block(self):
         self.events["blocked"].set()
@@ -59,6 +96,20 @@ class Closing:
     async def close(self):
         with self.file.open("a") as log:
             log.write("closed;")
+
+
+class Stuck(Tally):
+    """Like a rank in a collective whose peer is gone."""
+
+    async def close(self):
+        await on_device(threading.Event().wait)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def unbuildable():
@@ -88,6 +139,11 @@ def test_runtime_raises_a_roles_error_and_keeps_the_role(run):
         await runtime.start("a", partial(Tally, 5), Placement())
         with pytest.raises(RewardError, match="the judge is down"):
             await runtime.call("a", "fail")
+        for kind, *args in [(InputError, "bad"), (ServiceLostError, "lost", ("x", "y")), (RowError, "data", 3)]:
+            with pytest.raises(kind) as raised:
+                await runtime.call("a", "fail_with", kind, *args)
+            expected = kind(*args)
+            assert (raised.type, str(raised.value), vars(raised.value)) == (kind, str(expected), vars(expected))
         assert await runtime.call("a", "add", 1) == 6
 
     run(scenario)
@@ -145,5 +201,52 @@ def test_runtime_overlaps_calls_and_passes_on_cancellation(run):
         assert await runtime.call("a", "wait_until", "blocked")
         blocked.cancel()
         assert await runtime.call("a", "wait_until", "cancelled")
+
+    run(scenario)
+
+
+def test_runtime_answers_while_thousands_of_calls_wait(run):
+    async def scenario(runtime):
+        await runtime.start("a", Tally, Placement())
+        calls = [asyncio.create_task(runtime.call("a", "count_and_wait", "released")) for _ in range(2000)]
+        while await runtime.call("a", "add", 0) < len(calls):
+            await asyncio.sleep(0.05)
+        await runtime.call("a", "announce", "released")
+        assert all(await asyncio.gather(*calls))
+
+    run(scenario)
+
+
+@in_other_processes
+def test_runtime_reports_a_killed_process_and_can_start_it_again(run):
+    async def scenario(runtime):
+        await runtime.start("a", partial(Tally, 5), Placement())
+        blocked = asyncio.create_task(runtime.call("a", "block"))
+        await runtime.call("a", "wait_until", "blocked")
+        os.kill(await runtime.pid("a"), signal.SIGKILL)
+        async with asyncio.timeout(30):
+            for call in (blocked, runtime.call("a", "add", 1), runtime.call("a", "add", 1)):
+                with pytest.raises(ServiceLostError) as raised:
+                    await call
+                assert raised.value.names == ("a",)
+            await runtime.stop("a")
+        await runtime.start("a", Tally, Placement())
+        assert await runtime.call("a", "add", 1) == 1
+
+    run(scenario)
+
+
+@in_other_processes
+def test_runtime_stop_ends_frozen_and_stuck_processes(run):
+    async def scenario(runtime):
+        await asyncio.gather(runtime.start("a", Tally, Placement()), runtime.start("b", Stuck, Placement()))
+        os.kill(await runtime.pid("a"), signal.SIGSTOP)
+        unanswered = asyncio.create_task(runtime.call("a", "add", 1))
+        async with asyncio.timeout(30):
+            pids = [await runtime.pid(name) for name in "ab"]
+            await asyncio.gather(runtime.stop("a"), runtime.stop("b"))
+            assert all(map(is_gone, pids))
+            with pytest.raises(ServiceLostError):
+                await unanswered
 
     run(scenario)

@@ -86,8 +86,9 @@ def _connect(address: str, **options: Any) -> None:
             ray.init(address, **options)
     except AuthenticationError as error:
         raise InputError(
-            f"The Ray cluster at {address} needs a token, and this process has none or another. "
-            "Set RAY_AUTH_TOKEN to the cluster's, which is in ~/.ray/auth_token on its head node."
+            f"The Ray cluster at {address} cannot be joined without its token. "
+            "Set RAY_AUTH_TOKEN to the cluster's, which is in ~/.ray/auth_token on its head node, "
+            "or RAY_AUTH_MODE=disabled if the cluster uses none."
         ) from error
     except (OSError, RuntimeError, ValueError, RayError) as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")

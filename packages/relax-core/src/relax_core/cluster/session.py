@@ -71,7 +71,7 @@ def ray_session(address: str | None, *, start_timeout: float) -> Iterator[Cluste
             with _same_signal_handlers():
                 connected.enter_context(connection)
             nodes = sum(node["Alive"] for node in ray.nodes())  # type: ignore[no-untyped-call]
-            _current = Cluster(name, nodes, ray.cluster_resources(), start_timeout)  # type: ignore[no-untyped-call]
+            _current = Cluster(name, nodes, ray.cluster_resources(), start_timeout)
             yield _current
         finally:
             _current = None

@@ -25,7 +25,7 @@ _SAMPLERS = {
     "rank-aware": tq.RankAwareSampler,
     "sequential": tq.SequentialSampler,
 }
-_DEFAULTS = {
+_DEFAULTS: dict[str, dict[str, Any]] = {
     "SimpleStorage": {"num_data_storage_units": 1},
     # TransferQueue's own default kills every mooncake_master on the machine, other jobs' included.
     "MooncakeStore": {"auto_init": False},
