@@ -1,6 +1,7 @@
 """A share of a Ray cluster that is already running."""
 
 import asyncio
+import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,9 @@ from ray.exceptions import AuthenticationError, RayError
 
 from relax_core.cluster import directory
 from relax_core.errors import InputError, RunError
+
+# Ray speaks gRPC, whose servers answer this greeting with a frame of this type.
+_HTTP2_PREFACE, _HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 
 _FIRST_STEP = (
     "Check it with `ray status`, start one with `ray start --head`, or leave --ray-address out for a private one."
@@ -104,6 +108,10 @@ def _knock(address: str) -> None:
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise InputError(f"--ray-address is '{address}', but must be the head node's HOST:PORT, or 'auto'.")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        with socket.create_connection((host.strip("[]"), int(port)), timeout=5) as connection:
+            if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+                connection.sendall(_HTTP2_PREFACE)
+                if connection.recv(9)[3:4] != _HTTP2_SETTINGS:
+                    raise ConnectionError("another kind of server has that port (Ray's is usually 6379)")
     except OSError as error:
         raise InputError(f"No Ray cluster answers at {address}: {error.strerror or error}. {_FIRST_STEP}") from error

@@ -1,0 +1,162 @@
+"""What the Ray runtime and bus do beyond their contracts, on one private cluster."""
+
+import asyncio
+import os
+import signal
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import psutil
+import pytest
+
+from relax_core import Group, InputError, Placement, Prompt, RunError, Sample
+from relax_core.cluster.loop import role_loop
+from relax_core.cluster.session import ray_session
+from relax_core.errors import ServiceLostError
+
+pytestmark = pytest.mark.ray
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with ray_session(None, start_timeout=240) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def runtime(cluster):
+    from relax_core.cluster.runtime import RayRuntime
+
+    runtime = RayRuntime(start_timeout=240)
+    yield runtime
+    for name in "ab":
+        asyncio.run(runtime.stop(name))
+
+
+def run(scenario):
+    return asyncio.run(asyncio.wait_for(scenario(), 480))
+
+
+class Probe:
+    def __init__(self, peer=None):
+        self.peer, self.loop = peer, role_loop()
+
+    async def describe(self):
+        print("a warning", file=sys.stderr)
+        return Path.home(), Path.cwd(), self.loop is asyncio.get_running_loop()
+
+    async def pid(self):
+        return os.getpid()
+
+    async def ask_peer(self, method, *args):
+        return await getattr(self.peer, method)(*args)
+
+
+def meet(mine, theirs):
+    mine.touch()
+    while not theirs.exists():
+        time.sleep(0.05)
+    return Probe()
+
+
+def group(group_id):
+    return Group(group_id, [Sample.from_prompt(Prompt(tokens=[1, 2]))])
+
+
+def test_cluster_builds_roles_at_once_in_the_drivers_surroundings(cluster, runtime, tmp_path, capsys):
+    async def scenario():
+        a, b = tmp_path / "a", tmp_path / "b"
+        await asyncio.gather(
+            runtime.start("a", partial(meet, a, b), Placement()),
+            runtime.start("b", partial(meet, b, a), Placement(node_resource="node:127.0.0.1")),
+        )
+        assert await runtime.call("a", "describe") == (Path.home(), Path.cwd(), True)
+        while not (output := capsys.readouterr()).err:
+            await asyncio.sleep(0.1)
+        assert output == ("", "[a] a warning\n")
+
+    assert (cluster.nodes, cluster.gpus) == (1, cluster.resources.get("GPU", 0))
+    run(scenario)
+
+
+def test_cluster_lets_a_role_call_one_that_is_started_later_and_again(runtime):
+    async def scenario():
+        await runtime.start("a", partial(Probe, runtime), Placement())
+        for _ in range(2):
+            with pytest.raises(ServiceLostError) as raised:
+                await runtime.call("a", "ask_peer", "call", "b", "pid")
+            assert raised.value.names == ("b",)
+            await runtime.start("b", Probe, Placement())
+            assert await runtime.call("a", "ask_peer", "call", "b", "pid") == await runtime.pid("b")
+            await runtime.stop("b")
+
+    run(scenario)
+
+
+def test_cluster_says_why_a_start_is_slow_and_keeps_nothing(runtime, tmp_path):
+    from ray import serve
+
+    from relax_core.cluster.runtime import RayRuntime
+
+    async def scenario():
+        began = time.monotonic()
+        await runtime.start("a", Probe, Placement())
+        hasty = RayRuntime(start_timeout=2 * (time.monotonic() - began) + 3)
+        await runtime.stop("a")
+        unplaced, unbuilt = await asyncio.gather(
+            hasty.start("engine", Probe, Placement(gpus=1000)),
+            hasty.start("actor", partial(meet, tmp_path / "a", tmp_path / "never"), Placement()),
+            return_exceptions=True,
+        )
+        for error, words in [(unplaced, r"engine .* resources .*1000 GPU"), (unbuilt, "actor .* still building")]:
+            with pytest.raises(RunError, match=f"{words}.*--service-start-timeout"):
+                raise error
+        while serve.status().applications:
+            await asyncio.sleep(0.2)
+
+    run(scenario)
+
+
+def test_cluster_bus_outlives_a_role_frees_its_storage_and_names_a_dead_actor(runtime):
+    import ray
+
+    from relax_core.cluster.bus import transfer_queue_bus
+
+    def find(title):
+        (process,) = [child for child in psutil.Process().children(recursive=True) if title in child.name()]
+        return process
+
+    async def scenario():
+        await runtime.start("a", partial(Probe, bus), Placement())
+        waiting = asyncio.create_task(runtime.call("a", "ask_peer", "get", 2, "reader"))
+        await runtime.call("a", "ask_peer", "put", 1, group(7))
+        os.kill(await runtime.pid("a"), signal.SIGKILL)
+        await asyncio.gather(waiting, return_exceptions=True)
+        await bus.put(2, group(8))
+        assert [(await bus.get(step, "reader"))[0].id for step in (1, 2)] == [7, 8]
+
+        index = await bus._broker.__ray_call__.remote(lambda broker: broker._store.actors["RayObjectRefStorage"])
+        await bus.clear(1)
+        assert await index.__ray_call__.remote(lambda storage: len(storage.storage_dict)) == 1
+
+        ray.kill(index)
+        await asyncio.sleep(1)
+        with pytest.raises(RunError, match="actor RayObjectRefStorage"):
+            await bus.get(2, "another")
+        waiting = asyncio.create_task(bus.get(3, "reader"))
+        find("ray::Broker").kill()
+        for call in (waiting, bus.count(1)):
+            with pytest.raises(RunError, match="actor Broker"):
+                await call
+
+    with transfer_queue_bus(storage="RayStore") as bus:
+        run(scenario)
+
+
+def test_cluster_bus_suggests_the_nearest_storage():
+    from relax_core.cluster.bus import transfer_queue_bus
+
+    with pytest.raises(InputError, match="Did you mean 'RayStore'"), transfer_queue_bus(storage="Raystore"):
+        pass
