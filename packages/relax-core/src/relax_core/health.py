@@ -76,8 +76,8 @@ class HealthMonitor:
         if len(self.causes) > self._max_restarts:
             raise RunError(
                 f"{name} was lost, and all {self._max_restarts} restarts of --max-restarts are used. "
-                f"The first cause was {self.causes[0].rstrip('.')}. A process that dies with no message has most "
-                "often run out of memory: check that first, then continue with --load."
+                f"The first cause was {self.causes[0].rstrip('.')}. Mend that, and continue with --load. "
+                "A process that dies without a word has most often run out of memory."
             )
         logger.warning("Restart %d of %d, for %s", len(self.causes), self._max_restarts, self.causes[-1])
 

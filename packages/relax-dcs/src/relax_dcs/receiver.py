@@ -103,7 +103,12 @@ class Receiver:
                 device = self._gpu if self._device.type == "cuda" else self._device
                 self._apply(version, ((name, tensor.to(device)) for name, tensor in tensors))
         except Exception as error:
-            logger.exception("'%s' could not apply weight version %s", self._member.name, version)
+            logger.warning(
+                "'%s' could not apply weight version %s",
+                self._member.name,
+                version,
+                exc_info=not isinstance(error, TimeoutError),
+            )
             return "failed", f"could not apply version {version} ({type(error).__name__}: {str(error)[:500]})"
         self._member.version = version
         return "applied", ""
