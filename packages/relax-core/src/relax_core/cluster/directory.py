@@ -12,6 +12,7 @@ _NAMESPACE = b"relax"
 class Address:
     application: str
     actor: str
+    node: str
     pid: int
     born: float
     """When the process began. With `pid`, it tells the process from those of other machines and other times."""

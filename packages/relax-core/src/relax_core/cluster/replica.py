@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import psutil
+import ray
 
 from relax_core.cluster.loop import adopt_running_loop
 from relax_core.cluster.outcome import Outcome
@@ -24,8 +25,8 @@ class Replica:
         self._calls: dict[str, asyncio.Task[Outcome]] = {}
         self._cancelled_early: set[str] = set()
 
-    async def identify(self) -> tuple[int, float]:
-        return os.getpid(), psutil.Process().create_time()
+    async def identify(self) -> tuple[str, int, float]:
+        return ray.get_runtime_context().get_node_id(), os.getpid(), psutil.Process().create_time()
 
     async def build(self, factory: bytes, import_path: list[str], folder: str) -> Outcome:
         async def build_role() -> None:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 import ray
 from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from relax_core.cluster import applications, directory, sweeper
 from relax_core.cluster.directory import Address
@@ -187,13 +187,12 @@ def _discard(application: str, address: Address | None) -> None:
     """End the application and its process, whatever state that is in."""
     actor = applications.find_actor(address.actor) if address else None
     applications.delete(application)
-    if address is None:
+    if address is None or sweeper.kill_if_here(address.pid, address.born) or actor is None:
         return
-    # Ray gives a frozen process seconds to answer, which one on this machine can be spared.
-    with suppress(psutil.Error):
-        if (process := psutil.Process(address.pid)).create_time() == address.born:
-            sweeper.kill({process})
-            return
-    if actor is not None:
-        ray.kill(actor)
-        ray.wait([applications.send(actor, "outlast")], timeout=_KILL_SECONDS)
+    # Ray would report a frozen process dead, and hand out its GPU, seconds before killing it.
+    there = NodeAffinitySchedulingStrategy(address.node, soft=False)
+    task: Any = ray.remote(sweeper.kill_if_here)
+    killing = task.options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(address.pid, address.born)
+    with suppress(RayError):  # Its node may be gone or cut off.
+        ray.get(killing, timeout=_KILL_SECONDS)
+    ray.kill(actor)

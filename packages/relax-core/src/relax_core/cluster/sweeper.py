@@ -34,6 +34,15 @@ def kill(processes: set[psutil.Process], seconds: float = 10) -> None:
         time.sleep(0.02)
 
 
+def kill_if_here(pid: int, born: float) -> bool:
+    """Whether this machine had that very process."""
+    with suppress(psutil.Error):
+        if (process := psutil.Process(pid)).create_time() == born:
+            kill({process})
+            return True
+    return False
+
+
 def main(folder: str) -> None:
     processes: set[psutil.Process] = set()
     while True:
