@@ -50,11 +50,11 @@ async def running_on(
     config, layout, token = plan.config, plan.layout, service_token(plan.config)
     assert layout is not None
     async with AsyncExitStack() as stack:
+        runtime = RayRuntime(start_timeout=config.service_start_timeout)  # Serve itself starts in the background.
         bus = stack.enter_context(
             transfer_queue_bus(storage=config.bus_storage, sampler=config.bus_sampler, options=config.bus_options)
         )
         coordinator = stack.enter_context(_coordinator(config, token))
-        runtime = RayRuntime(start_timeout=config.service_start_timeout)
         metrics = MetricsService(folder, runtime, bus, steps_in_flight=_pacing(config).lookahead + 1)
         health = HealthMonitor(
             timeout=config.heartbeat_timeout,
