@@ -101,15 +101,20 @@ def test_dqn_updates_match_the_paper(small, scheme, robust):
         chosen = mlp(q if scheme == "DDQN" else reference.target, following).argmax(dim=1)
         error = reward + discount * mlp(reference.target, following)[rows, chosen] - mlp(q, state)[rows, action.long()]
         huber = torch.where(error.abs() < 1, error**2 / 2, error.abs() - 0.5)
-        descend(optimizer, (huber * torch.tensor(batch.weight) if robust else error**2).mean(), clip)
+        descend(optimizer, loss := (huber * torch.tensor(batch.weight) if robust else error**2).mean(), clip)
         blend(reference.target, q, 1 if number == 2 else 0)
-        np.testing.assert_allclose(learner.update(batch, number, 0.5).errors, error.detach(), atol=1e-4)
+        figures, errors = learner.update(batch, number, 0.5)
+        np.testing.assert_allclose(errors, error.detach(), atol=1e-4)
+        assert float(figures["value_loss"]) == pytest.approx(loss.item(), rel=1e-4)
         assert_same_weights(learner, reference)
 
 
 @pytest.mark.parametrize("scheme", ["DDPG", "TD3"])
-def test_ddpg_updates_match_the_paper(small, scheme):
+@pytest.mark.parametrize("passes", ["written out", "autograd"])
+def test_ddpg_updates_match_the_paper(small, scheme, passes):
     config, learner = learner_for(small, scheme, lr=3e-3)
+    if passes == "autograd":  # As for a recurrent or attention predictor.
+        learner._actor = learner._target_actor = None
     batch, reference, rng, td3 = (
         batch_for(config),
         deepcopy(learner).double(),

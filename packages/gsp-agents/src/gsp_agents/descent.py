@@ -4,20 +4,20 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 from gsp_agents.config import LearnerConfig
 
 
 class Descent(nn.Module):
-    """Fused Adam without `torch.optim.Optimizer`, whose bookkeeping outweighs a small network's update.
+    """torch's fused Adam without `torch.optim.Optimizer`, whose bookkeeping outweighs a small network's update.
 
     Its moments are buffers, so the owner's `state_dict` holds them. The parameters must be on their device already.
     """
 
     def __init__(self, parameters: Iterable[nn.Parameter], lr: float, config: LearnerConfig) -> None:
         super().__init__()
-        self._weights: list[Tensor] = list(parameters)
+        self._trained = list(parameters)
+        self._weights = [parameter.detach() for parameter in self._trained]
         self._lr, self._config = lr, config
         sizes = [weight.numel() for weight in self._weights]
         self.moments = nn.Buffer(self._weights[0].new_zeros(2, sum(sizes)))
@@ -30,27 +30,31 @@ class Descent(nn.Module):
 
     def minimise(self, loss: Tensor, lr_share: float) -> None:
         """One step on these parameters. No other gradient is computed."""
-        gradients = [gradient.contiguous() for gradient in torch.autograd.grad(loss, self._weights)]
-        with torch.no_grad():
-            if limit := self._config.max_grad_norm:
-                norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-                torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp_(max=1))
-            adam(
-                self._weights,
-                gradients,
-                self._means,
-                self._squares,
-                [],
-                self._steps,
-                fused=True,
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.999,
-                lr=self._lr * lr_share,
-                weight_decay=self._config.weight_decay,
-                eps=1e-8,
-                maximize=False,
-            )
+        self.apply_gradients(torch.autograd.grad(loss, self._trained), lr_share)
+
+    def apply_gradients(self, gradients: Iterable[Tensor], lr_share: float) -> None:
+        """One for each parameter, in order. They may be changed."""
+        dense = [gradient.contiguous() for gradient in gradients]
+        if limit := self._config.max_grad_norm:
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
+            if norm.is_cuda or float(norm) > limit:  # On a GPU, asking would cost more than scaling by 1.
+                torch._foreach_mul_(dense, (limit / (norm + 1e-6)).clamp_(max=1))
+        self.steps.add_(1)
+        torch._fused_adam_(
+            self._weights,
+            dense,
+            self._means,
+            self._squares,
+            [],
+            self._steps,
+            lr=self._lr * lr_share,
+            beta1=0.9,
+            beta2=0.999,
+            weight_decay=self._config.weight_decay,
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+        )
 
 
 class Following:

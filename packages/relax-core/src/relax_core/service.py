@@ -58,7 +58,8 @@ class Service:
         calls = asyncio.create_task(together(self._runtime.call(name, method, *args) for name in self.members))
         try:
             with self._watcher(self.name, method, args):
-                await asyncio.wait([calls, failure], return_when=asyncio.FIRST_COMPLETED)
+                either: list[asyncio.Future[Any]] = [calls, failure]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not calls.done():
                 raise failure.result()
             return calls.result()[0]

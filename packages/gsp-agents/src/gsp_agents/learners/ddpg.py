@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gsp_agents.backprop import Backprop
 from gsp_agents.config import LearnerConfig
 from gsp_agents.descent import Descent, Following
-from gsp_agents.learners.learner import Head, Learner, Update, value_loss
+from gsp_agents.learners.learner import Head, Learner, Update, value_loss_and_slope
 from gsp_agents.networks import BoundedMlp, Critic, frozen_copy
 from gsp_buffers import Batch
 
@@ -50,35 +51,62 @@ class Ddpg(Learner):
         self.target_critics = frozen_copy(self.critics)
         self.actor_descent = Descent(actor.parameters(), config.alpha if td3 else config.lr, config)
         self.critic_descent = Descent(self.critics.parameters(), config.beta if td3 else config.lr, config)
+        self._critics = [Backprop(critic) for critic in critics]
+        self._target_critics = [Backprop(cast(Critic, critic)) for critic in self.target_critics]
+        # Autograd takes an actor of any other kind.
+        self._actor, self._target_actor = (
+            Backprop(each) if isinstance(each, BoundedMlp) else None for each in (actor, self.target_actor)
+        )
         self._following = Following((self.target_actor, actor), (self.target_critics, self.critics))
 
     def update(self, batch: Batch, number: int, lr_share: float = 1.0) -> Update:
-        config, critics = self._config, cast(list[Critic], list(self.critics))
+        config = self._config
         inputs, action, reward, following, discount = self._tensors(
             batch.observation, batch.action, batch.reward, batch.next_observation, batch.discount
         )
         target = torch.addcmul(reward, discount, self._next_value(following))
-        values = [critic.value(inputs, action) for critic in critics]
-        loss = reduce(torch.add, (value_loss(value, target, batch.weight, huber=config.huber) for value in values))
-        self.critic_descent.minimise(loss, lr_share)
-        figures = {"value_loss": loss.detach(), "value": target.mean()}
+        taken = torch.cat([inputs, action], dim=1)
+        errors, losses, gradients = [], [], []
+        for critic in self._critics:
+            trace = critic.forward(taken)
+            errors.append(trace[-1].squeeze(1) - target)
+            loss, slope = value_loss_and_slope(errors[-1], batch.weight, huber=config.huber)
+            losses.append(loss)
+            gradients += critic.weight_gradients(trace, slope.unsqueeze(1))
+        self.critic_descent.apply_gradients(gradients, lr_share)
+        figures = {"value_loss": reduce(torch.add, losses), "value": target.mean()}
 
         if not self._td3 or number % config.update_actor_iter == 0:
-            actor_loss = -critics[0].value(inputs, self.head.actor(inputs)).mean()
-            self.actor_descent.minimise(actor_loss, lr_share)
+            figures["actor_loss"] = self._improve_actor(inputs, lr_share)
             self._following.move(config.tau)
-            figures["actor_loss"] = actor_loss.detach()
-        return Update(figures, target - values[0].detach())
+        return Update(figures, errors[0].neg_())
+
+    def _improve_actor(self, inputs: Tensor, lr_share: float) -> Tensor:
+        """Climb the first critic's value of the actor's own actions."""
+        if self._actor is None:
+            action = self.head.actor(inputs)
+        else:
+            own_trace = self._actor.forward(inputs)
+            action = own_trace[-1].tanh()
+        trace = self._critics[0].forward(torch.cat([inputs, action.detach()], dim=1))
+        by_value = torch.full_like(trace[-1], -1 / len(inputs))
+        by_action = self._critics[0].input_gradient(trace, by_value)[:, inputs.shape[1] :]
+        if self._actor is None:
+            self.actor_descent.minimise((action * by_action).sum(), lr_share)
+        else:
+            gradients = self._actor.weight_gradients(own_trace, by_action * (1 - action * action))
+            self.actor_descent.apply_gradients(gradients, lr_share)
+        return -trace[-1].mean()
 
     @torch.no_grad()
     def target_action(self, following: Tensor) -> Tensor:
-        action: Tensor = self.target_actor(following)
+        fast = self._target_actor
+        action: Tensor = fast.forward(following)[-1].tanh_() if fast else self.target_actor(following)
         if not self._td3:
             return action
         noise = self._rng.standard_normal(tuple(action.shape), np.float32) * TARGET_NOISE
         return action.add_(*self._tensors(noise.clip(-TARGET_NOISE_CLIP, TARGET_NOISE_CLIP))).clamp_(-1, 1)
 
-    @torch.no_grad()
     def _next_value(self, following: Tensor) -> Tensor:
-        action = self.target_action(following)
-        return reduce(torch.minimum, (cast(Critic, critic).value(following, action) for critic in self.target_critics))
+        inputs = torch.cat([following, self.target_action(following)], dim=1)
+        return reduce(torch.minimum, (critic.forward(inputs)[-1] for critic in self._target_critics)).squeeze(1)

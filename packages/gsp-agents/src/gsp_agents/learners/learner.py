@@ -35,7 +35,8 @@ class Learner(nn.Module):
         raise NotImplementedError
 
     def _tensors(self, *arrays: Array) -> list[Tensor]:
-        return [torch.as_tensor(array, device=self._device) for array in arrays]
+        tensors = [torch.from_numpy(array) for array in arrays]
+        return tensors if self._device.type == "cpu" else [tensor.to(self._device) for tensor in tensors]
 
 
 def value_loss(value: Tensor, target: Tensor, weight: Array | Tensor | None, *, huber: bool) -> Tensor:
@@ -43,3 +44,13 @@ def value_loss(value: Tensor, target: Tensor, weight: Array | Tensor | None, *, 
     if weight is None:
         return loss(value, target)
     return (loss(value, target, reduction="none") * torch.as_tensor(weight, device=value.device)).mean()
+
+
+def value_loss_and_slope(error: Tensor, weight: Array | None, *, huber: bool) -> tuple[Tensor, Tensor]:
+    """`value_loss`, and its gradient by the value, from value minus target. Both of those are [batch]."""
+    slope = error.clamp(-1, 1) if huber else error + error
+    share = slope / len(error)
+    if weight is not None:
+        share *= torch.as_tensor(weight, device=error.device)
+    # The slope times this is the loss: e squared, or Huber's half of that and then |e| - 1/2.
+    return share.dot(torch.sub(error, slope, alpha=0.5 if huber else 0.25)), share
