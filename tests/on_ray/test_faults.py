@@ -107,7 +107,7 @@ def test_prompt_that_crashes_two_engines_is_set_aside_and_sigterm_saves(drivers)
         ("""--resource '{"actor": [1, 4096], "rollout": [1, 0]}' --device auto""", None, 2, ["asks for 4096 GPUs"]),
         ("--plugins slow.py --service-start-timeout 60", None, 1, ["60", "--service-start-timeout"]),
         ("--max-restarts 0", "die-in-sync", 1, ["engine-0", "--max-restarts", "out of memory"]),
-        ("--max-restarts 0 --sync-timeout 5", "stall-in-sync", 1, ["engine-0", "within 5 s", "raise the time-out"]),
+        ("--max-restarts 0 --sync-timeout 5", "stall-in-sync", 1, ["engine-0", " 5 s", "--load"]),
         ("--bus-timeout 3 --custom-rm-path saboteur.py:stuck_reward", None, 1, ["no new group", "--bus-timeout"]),
     ],
     ids=["no cluster", "too few GPUs", "slow start", "crashed engine", "sync time-out", "empty bus"],
