@@ -5,10 +5,21 @@ ifdef PIP_FIND_LINKS
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 endif
 
-.PHONY: setup quickstart quickstart-swarm test test-ray lint format lock
+# Which build of Megatron and SGLang `make backends` installs: cuda or cpu.
+DEVICE ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null),cuda,cpu)
+# Runs a command in a network namespace that has only loopback.
+OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' -
+
+.PHONY: setup backends quickstart quickstart-swarm test test-ray test-backends lint format lock
 
 setup: $(UV)
 	$(UV) sync --compile-bytecode
+
+backends: setup .backends/megatron/built .backends/sglang/built
+
+.backends/%/built: pyproject.toml $(wildcard packages/*/pyproject.toml scripts/backends/*.*) | $(UV)
+	UV=$(UV) scripts/backends/build.sh $* $(DEVICE) $(@D)
+	touch $@
 
 quickstart: setup
 	$(UV) run apps/train_llm.py
@@ -19,9 +30,11 @@ quickstart-swarm: setup
 test: setup
 	$(UV) run pytest
 
-# In a network namespace that has only loopback.
 test-ray: setup
-	unshare --map-root-user --net sh -c 'ip link set lo up && $(UV) run --no-sync pytest -m ray'
+	$(OFFLINE) $(UV) run --no-sync pytest -m 'ray and not backends'
+
+test-backends: backends
+	$(OFFLINE) .backends/megatron/bin/python -m pytest --backends tests/contracts tests/backends
 
 lint: setup
 	$(UV) run ruff check

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,29 @@ from tiny_models import save_tiny_model
 
 # Torch reads these when it is first imported, here and in subprocesses. Threads only slow tiny models down.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--backends", action="store_true", help="run the tests of Megatron and SGLang, and no others")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    wanted = config.getoption("backends")
+    config.hook.pytest_deselected(items=[item for item in items if _needs_backends(item) != wanted])
+    items[:] = [item for item in items if _needs_backends(item) == wanted]
+
+
+def _needs_backends(item: pytest.Item) -> bool:
+    return item.get_closest_marker("backends") is not None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """A backend's test that skips would let a broken environment pass. Only the lack of a GPU excuses it."""
+    report = yield
+    if report.skipped and _needs_backends(item) and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+    return report
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -1,0 +1,44 @@
+"""The settings of the SGLang engine."""
+
+from typing import Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from relax_core.settings import Settings
+
+Kind = Literal["regular", "prefill", "decode", "placeholder"]
+
+
+class SglangConfig(Settings):
+    """SGLang"""
+
+    rollout_backend: Literal["embedded", "sglang"] = "embedded"
+    """embedded generates with the trainer's own model classes. sglang uses SGLang servers."""
+    sglang_python: str | None = None
+    """The interpreter that runs SGLang's servers. Unset: this one."""
+    sglang_urls: tuple[str, ...] = ()
+    """Running servers to use, one an engine, instead of launching any. Their weights are replaced."""
+    rollout_num_gpus_per_engine: int = Field(1, gt=0, le=64)
+    """The GPUs of one server, which are its tensor-parallel ranks."""
+    sglang_engine_kinds: tuple[Kind, ...] = Field(("regular",), min_length=1)
+    """An engine's servers, on one node. Several stand behind SGLang's router. A placeholder only reserves GPUs."""
+    sglang_options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Further flags of SGLang's server, by name. Also as --sglang-NAME VALUE."""
+
+    @property
+    def gpus_per_engine(self) -> int:
+        return self.rollout_num_gpus_per_engine * len(self.sglang_engine_kinds)
+
+    @model_validator(mode="after")
+    def _check_sglang(self) -> Self:
+        changed = [name for name in SglangConfig.changed_in(self) if name != "sglang_python"]
+        if self.rollout_backend != "sglang" and changed:
+            raise ValueError(f"{changed[0]} needs --rollout-backend sglang.")
+        if set(self.sglang_engine_kinds) - {"placeholder"} not in ({"regular"}, {"prefill", "decode"}):
+            raise ValueError("sglang_engine_kinds needs regular servers, or else both prefill and decode ones.")
+        if self.sglang_urls and (unused := [name for name in changed if name not in _FOR_RUNNING_SERVERS]):
+            raise ValueError(f"{unused[0]} is for servers that the run launches, and sglang_urls names running ones.")
+        return self
+
+
+_FOR_RUNNING_SERVERS = ("rollout_backend", "sglang_urls")
