@@ -7,7 +7,7 @@ import torch
 
 from relax_backends.config import EngineConfig
 from relax_backends.engine.plain_runner import PlainRunner
-from relax_backends.engine.requests import ending, new_job
+from relax_backends.engine.requests import ending, generation_of, new_job
 from relax_backends.engine.sampler import sample
 from relax_backends.engine.scheduler import Batch, Job, Scheduler
 from relax_backends.engine.tree_runner import TreeRunner
@@ -147,11 +147,7 @@ class EmbeddedEngine:
 
     def _finish(self, job: Job, status: Status) -> None:
         if not (result := self._retire(job)).done():
-            tokens = job.tokens[len(job.request.tokens) :]
-            text = self._spec.tokenizer.decode(job.tokens[job.prompt_length :], skip_special_tokens=True)
-            result.set_result(
-                Generation(tokens=tokens, log_probs=job.log_probs, versions=job.versions, text=text, status=status)
-            )
+            result.set_result(generation_of(job, status, self._spec))
 
     def _fail_all(self, error: Exception) -> None:
         for job, _ in list(self._open.values()):

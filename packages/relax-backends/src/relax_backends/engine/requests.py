@@ -1,16 +1,18 @@
-"""Which requests the engine accepts, and when one is over."""
+"""Which requests an engine accepts, and when one is over."""
 
 import math
 from typing import Any
 
 from relax_backends.engine.scheduler import Job
 from relax_backends.model.spec import ModelSpec
-from relax_core import InputError, Request, Status
+from relax_core import Generation, InputError, Request, Status
 
 _LONGEST_CHARACTER_BYTES = 4
 
 
-def new_job(request: Request, spec: ModelSpec, cache_tokens: int, root: int) -> Job:
+def new_job(
+    request: Request, spec: ModelSpec, cache_tokens: int, root: int = -1, cache_setting: str = "--kv-cache-gib"
+) -> Job:
     """Refuse here what would fail in the forward pass, where it would take the whole batch with it."""
     tokens, params = [int(token) for token in request.tokens], request.sampling
     max_length = min(len(tokens) + params.max_new_tokens, spec.context_length)
@@ -22,7 +24,7 @@ def new_job(request: Request, spec: ModelSpec, cache_tokens: int, root: int) -> 
     elif not 0 <= request.resumed < len(tokens):
         problem = f"resumes {request.resumed} of its {len(tokens)} tokens, and at least one must be the prompt"
     elif max_length > cache_tokens:
-        problem = f"may reach {max_length} tokens, and the cache holds {cache_tokens}. Raise --kv-cache-gib"
+        problem = f"may reach {max_length} tokens, and the cache holds {cache_tokens}. Raise {cache_setting}"
     elif min(tokens) < 0 or max(tokens) >= spec.text_config.vocab_size:
         problem = f"has a token outside the model's vocabulary of {spec.text_config.vocab_size}"
     elif not 0 <= params.temperature < math.inf:
@@ -47,6 +49,13 @@ def ending(job: Job, spec: ModelSpec) -> Status | None:
         if any(stop in tail for stop in params.stop):
             return Status.COMPLETED
     return Status.TRUNCATED if len(job.tokens) >= job.max_length else None
+
+
+def generation_of(job: Job, status: Status, spec: ModelSpec) -> Generation:
+    """The job's new tokens, and the text of its whole response."""
+    tokens = job.tokens[len(job.request.tokens) :]
+    text = spec.tokenizer.decode(job.tokens[job.prompt_length :], skip_special_tokens=True)
+    return Generation(tokens=tokens, log_probs=job.log_probs, versions=job.versions, text=text, status=status)
 
 
 def _tail(job: Job, length: int, tokenizer: Any) -> str:

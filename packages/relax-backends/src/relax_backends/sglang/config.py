@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
+from relax_backends.sglang.reserved import refusal
 from relax_core.settings import Settings
 
 Kind = Literal["regular", "prefill", "decode", "placeholder"]
@@ -38,6 +39,9 @@ class SglangConfig(Settings):
             raise ValueError("sglang_engine_kinds needs regular servers, or else both prefill and decode ones.")
         if self.sglang_urls and (unused := [name for name in changed if name not in _FOR_RUNNING_SERVERS]):
             raise ValueError(f"{unused[0]} is for servers that the run launches, and sglang_urls names running ones.")
+        for name in self.sglang_options:
+            if reason := refusal(name):
+                raise ValueError(f"sglang_options: {name} cannot be set. {reason}")
         return self
 
 

@@ -1,0 +1,84 @@
+"""A check that travels with the weights: a fixed sequence, and the log-probs that the trainer gives it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relax_backends.model.spec import ModelSpec
+from relax_core import Prompt, RunError, Sample, WeightSync
+from relax_core.seams.trainer import LogProbModel
+from relax_core.seams.weights import NamedTensors, WeightReceiver
+
+__all__ = ["PROBE_NAME", "Probe", "ProbedSync", "without_probe"]
+
+PROBE_NAME = "relax.probe"
+# Plain prose, since rounding moves the log-probs of nonsense much further.
+_TEXT = (
+    "The river runs past the old mill and under a stone bridge. In spring the water rises, and the children of the "
+    "village count the days until they can swim in it again. Three times four is 12, and half of that is 6."
+)
+_LENGTH = 48
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`log_probs` are those of the tokens after the first."""
+
+    tokens: list[int]
+    log_probs: list[float]
+
+    @classmethod
+    def measure(cls, model: LogProbModel, spec: ModelSpec) -> Self:
+        tokens = spec.tokenizer.encode(_TEXT)[: min(_LENGTH, spec.context_length // 2)]
+        sample = Sample.from_prompt(Prompt(tokens=tokens))
+        sample.loss_mask[1:] = True
+        return cls(tokens, model.log_probs([sample], 1.0)[0][1:].tolist())
+
+    @classmethod
+    def from_tensor(cls, tensor: Tensor) -> Self:
+        tokens, log_probs = tensor.tolist()
+        return cls([int(token) for token in tokens], log_probs[1:])
+
+    def to_tensor(self) -> Tensor:
+        """[2, tokens]. float32 holds every token id exactly."""
+        return torch.tensor([self.tokens, [0.0, *self.log_probs]], dtype=torch.float32)
+
+    def confirm(self, found: Sequence[float], spec: ModelSpec, subject: str) -> None:
+        """Raise unless `found`, the log-probs from `subject`, are these but for rounding."""
+        gaps = np.abs(np.subtract(found, self.log_probs))
+        exact, routed = spec.dtype is torch.float32, bool(getattr(spec.text_config, "num_experts_per_tok", None))
+        # Rounding can send a token to another expert, which moves a few log-probs far. Wrong weights move most.
+        kind, gap = ("largest", gaps.max()) if exact and not routed else ("median", np.median(gaps))
+        tolerance = 1e-3 if exact else 0.3 if routed else 0.2
+        if not gap <= tolerance:
+            raise RunError(
+                f"{subject} does not compute what the trainer does: the {kind} gap between their log-probs of "
+                f"{len(gaps)} tokens is {gap:.3g}, and {tolerance:g} is allowed. "
+                "Some weights did not arrive, or it runs another model."
+            )
+
+
+class ProbedSync:
+    """Implements `WeightSync`, and ends each stream with a probe. Every rank of `model` must publish."""
+
+    def __init__(self, sync: WeightSync, model: LogProbModel, spec: ModelSpec) -> None:
+        self._sync, self._model, self._spec = sync, model, spec
+
+    def subscribe(self, name: str, receiver: WeightReceiver) -> None:
+        self._sync.subscribe(name, receiver)
+
+    async def publish(self, version: int, stream: Callable[[], NamedTensors]) -> None:
+        def probed() -> Iterator[tuple[str, Tensor]]:
+            yield from stream()
+            yield PROBE_NAME, Probe.measure(self._model, self._spec).to_tensor()
+
+        await self._sync.publish(version, probed)
+
+
+def without_probe(tensors: NamedTensors) -> NamedTensors:
+    """The weights alone, for a receiver that makes no use of the probe."""
+    return ((name, tensor) for name, tensor in tensors if name != PROBE_NAME)

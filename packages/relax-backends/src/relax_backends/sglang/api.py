@@ -1,0 +1,86 @@
+"""SGLang's HTTP interface. No call goes through a proxy."""
+
+import asyncio
+import json
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import aiohttp
+
+from relax_backends.sglang.config import Kind
+from relax_core import RunError
+from relax_core.errors import ServiceLostError
+
+Result = TypeVar("Result")
+
+# Under the 5 s after which SGLang closes an idle connection, so that none is closed just as it is used.
+_KEEP_ALIVE_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    kind: Kind = "regular"
+    bootstrap_port: int | None = None
+    """Where a prefill server meets the decode servers."""
+
+
+class RefusedError(RunError):
+    """The server answered, with an error."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def new_session() -> aiohttp.ClientSession:
+    """It sets no time limit, as a response may take hours. Frozen servers are for the watch to find."""
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
+    return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(), trust_env=False)
+
+
+async def call(session: aiohttp.ClientSession, url: str, path: str, body: dict[str, Any] | None = None) -> Any:
+    """POST `body`, or GET without one. Returns the reply's JSON, if it is that."""
+    try:
+        async with session.request("GET" if body is None else "POST", url + path, json=body) as reply:
+            content = await reply.read()
+    except (aiohttp.ClientError, OSError) as error:
+        raise ServiceLostError(f"SGLang at {url} does not answer ({error}).") from error
+    if reply.status != 200:
+        detail = content[:500].decode(errors="replace")
+        raise RefusedError(f"SGLang at {url} answered {path} with {reply.status}: {detail}", reply.status)
+    try:
+        return json.loads(content)
+    except ValueError:
+        return None
+
+
+def call_blocking(url: str, path: str, body: dict[str, Any] | None = None, *, timeout: float) -> Any:
+    """`call`, from any thread."""
+
+    async def once() -> Any:
+        try:
+            async with new_session() as session, asyncio.timeout(timeout):
+                return await call(session, url, path, body)
+        except TimeoutError:
+            raise ServiceLostError(f"SGLang at {url} has not answered for {timeout:g} s.") from None
+
+    return in_background(lambda: asyncio.run(once())).result()
+
+
+def in_background(work: Callable[[], Result]) -> Future[Result]:
+    """Run `work` on a thread that can be left behind, should it wait for a server that is gone."""
+    outcome: Future[Result] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="sglang-call", daemon=True).start()
+    return outcome

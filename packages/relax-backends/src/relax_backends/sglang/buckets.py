@@ -1,0 +1,68 @@
+"""From a stream under the model class's names to buckets that SGLang's loader takes."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from relax_backends.model.spec import ModelSpec
+from relax_backends.probe import PROBE_NAME, Probe
+from relax_core.seams.weights import NamedTensors
+
+BUCKET_BYTES = 256 * 2**20
+"""A server holds a whole bucket on each of its GPUs, beside its weights."""
+
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+def parameter_shapes(spec: ModelSpec) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(spec.architecture)
+    return {name: parameter.shape for name, parameter in model.named_parameters(remove_duplicate=False)}
+
+
+class Buckets:
+    """Reads one stream. `names` are those that it has met, and `probe` the stream's probe once it has come."""
+
+    def __init__(self, tensors: NamedTensors, spec: ModelSpec, shapes: dict[str, torch.Size]) -> None:
+        self.names: set[str] = set()
+        self.probe: Probe | None = None
+        self._spec, self._shapes = spec, shapes
+        self._pieces = self._read(tensors)
+
+    def take(self) -> list[tuple[str, Tensor]]:
+        """The next bucket of contiguous host tensors, which is empty at the end."""
+        bucket, size = [], 0
+        for name, tensor in self._pieces:
+            bucket.append((name, tensor.detach().to("cpu", self._wire_type(tensor)).contiguous()))
+            if (size := size + tensor.nbytes) >= BUCKET_BYTES:
+                break
+        return bucket
+
+    def _wire_type(self, tensor: Tensor) -> torch.dtype:
+        return self._spec.dtype if tensor.is_floating_point() else tensor.dtype
+
+    def _read(self, tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in tensors:
+            if name == PROBE_NAME:
+                self.probe = Probe.from_tensor(tensor)
+            elif self._shapes.get(name) != tensor.shape:  # SGLang would skip it, and report success.
+                raise ValueError(f"{self._spec.name} has no parameter {name} of shape {tuple(tensor.shape)}")
+            else:
+                self.names.add(name)
+                yield from self._as_in_checkpoints(name, tensor)
+
+    def _as_in_checkpoints(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        module, _, leaf = name.rpartition(".")
+        config = self._spec.text_config
+        if module.endswith(".mlp.experts") and leaf in _FUSED_EXPERTS:
+            parts = _FUSED_EXPERTS[leaf]
+            for index, expert in enumerate(tensor):
+                for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):
+                    yield f"{module}.{index}.{part}.weight", weight
+            return
+        yield name, tensor
+        if name == _EMBEDDING and config.model_type == "qwen3_moe" and config.tie_word_embeddings:
+            yield _HEAD, tensor  # In SGLang this family's head is never tied.

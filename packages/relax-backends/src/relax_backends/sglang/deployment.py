@@ -1,0 +1,184 @@
+"""An engine's servers as they stand once they are up, and the two ways to get there."""
+
+import os
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from relax_backends.config import EngineConfig
+from relax_backends.model.spec import ModelSpec
+from relax_backends.sglang.api import Endpoint, RefusedError, call_blocking
+from relax_backends.sglang.commands import HOST, Commands
+from relax_backends.sglang.config import SglangConfig
+from relax_backends.sglang.process import Process
+from relax_core import InputError, RunError
+from relax_core.errors import ServiceLostError
+
+WEIGHTS, CACHE = "weights", "kv_cache"
+"""SGLang's tags for the parts of its memory."""
+
+_POLL_SECONDS = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    """`front` takes the requests, of at most `capacity` tokens. A sleep releases the `releasable` memory."""
+
+    servers: list[Endpoint]
+    front: str
+    ranks_each: int
+    capacity: int
+    releasable: frozenset[str]
+    processes: list[Process] = field(default_factory=list)
+    folder: Path | None = None
+
+    def stop(self, *, keep_logs: bool) -> None:
+        _stop(self.processes)
+        if self.folder and not keep_logs:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def launch(
+    spec: ModelSpec,
+    config: SglangConfig,
+    engine: EngineConfig,
+    *,
+    timeout: float,
+    sleeps: bool,
+    threads: int,
+    longest: int | None,
+) -> Deployment:
+    deadline, folder = time.monotonic() + timeout, Path(tempfile.mkdtemp(prefix="relax-sglang-"))
+    processes: list[Process] = []
+
+    def await_ready(process: Process, ready: Callable[[str], bool]) -> None:
+        while not ready(process.command.endpoint.url):
+            if dead := next((other for other in processes if other.exited), None):
+                raise dead.start_error("did not start")
+            if time.monotonic() > deadline:
+                raise process.start_error(f"was not ready after {timeout:g} s")
+            time.sleep(_POLL_SECONDS)
+        process.note_workers()
+
+    try:
+        with ExitStack() as held:
+            commands = Commands(
+                spec=spec,
+                config=config,
+                engine=engine,
+                sleeps=sleeps,
+                threads=threads,
+                longest=longest,
+                environment=os.environ,
+                folder=folder,
+                new_port=lambda: _reserve_port(held),
+            )
+            processes.extend(Process(command, folder) for command in commands.servers())
+            for process in processes:
+                await_ready(process, lambda url: _answers(url, "/ready"))
+            servers = [process.command.endpoint for process in processes]
+            if len(servers) > 1:
+                processes.append(Process(commands.router(servers), folder))
+                await_ready(processes[-1], lambda url: _healthy_workers(url) == len(servers))
+        infos = [call_blocking(server.url, "/server_info", timeout=timeout) for server in servers]
+        capacity = min(info["max_req_input_len"] for info in infos)
+        if longest and capacity < min(longest, spec.context_length):
+            raise InputError(
+                f"A sample of {longest} tokens does not fit in SGLang's {capacity}. Raise --kv-cache-gib, "
+                "--sglang-mem-fraction-static or --sglang-context-length, or lower --rollout-max-response-len."
+            )
+    except BaseException as error:
+        _stop(processes)
+        if not isinstance(error, RunError):
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return Deployment(
+        servers=servers,
+        front=processes[-1].command.endpoint.url,
+        ranks_each=config.rollout_num_gpus_per_engine,
+        capacity=capacity,
+        releasable=frozenset({WEIGHTS, CACHE} if sleeps else ()),
+        processes=processes,
+        folder=folder,
+    )
+
+
+def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
+    url = url.rstrip("/")
+    if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
+        raise InputError(f"sglang_urls: {url} is not an address such as http://127.0.0.1:30000.")
+    try:
+        info = call_blocking(url, "/server_info", timeout=timeout)
+    except RefusedError as error:
+        raise InputError(f"sglang_urls: {error}") from error
+    if problem := _unfit(info, spec):
+        raise InputError(f"sglang_urls: the server at {url} {problem}.")
+    releasable = {CACHE, WEIGHTS} if info["enable_weights_cpu_backup"] else {CACHE}
+    deadline = time.monotonic() + timeout
+    if not info["enable_memory_saver"]:
+        releasable = set()
+        # An engine that was killed may have left it paused, in the middle of an update.
+        with suppress(RefusedError):
+            call_blocking(url, "/end_weight_update", {}, timeout=timeout)
+        call_blocking(url, "/continue_generation", {"torch_empty_cache": False}, timeout=timeout)
+    while not _answers(url, "/ready"):
+        if time.monotonic() > deadline:
+            # SGLang does not tell what it has released, and crashes when asked to resume anything else.
+            raise RunError(f"SGLang at {url} is not ready after {timeout:g} s. If a run left it asleep, restart it.")
+        time.sleep(_POLL_SECONDS)
+    return Deployment(
+        servers=[Endpoint(url)],
+        front=url,
+        ranks_each=info["tp_size"],
+        capacity=info["max_req_input_len"],
+        releasable=frozenset(releasable),
+    )
+
+
+def _unfit(info: Any, spec: ModelSpec) -> str | None:
+    if not isinstance(info, dict) or "max_req_input_len" not in info:
+        return "is not an SGLang server. Name the servers themselves, not their router"
+    needed = {"dp_size": 1, "pp_size": 1, "disaggregation_mode": "null", "kv_cache_dtype": "auto"}
+    unset = ("speculative_algorithm", "quantization", "preferred_sampling_params", "skip_tokenizer_init")
+    wrong = [name for name, value in needed.items() if info.get(name, value) != value]
+    if wrong := wrong + [name for name in unset if info.get(name)]:
+        return f"must be started without --{wrong[0].replace('_', '-')}"
+    dtype = str(spec.dtype).removeprefix("torch.")
+    if info["dtype"] not in ("auto", dtype):
+        return f"computes in {info['dtype']}, and the run in {dtype}"
+    return None
+
+
+def _reserve_port(held: ExitStack) -> int:
+    """While it is bound, nobody else is given the port. As it does not listen, the server can still take it."""
+    holder = held.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((HOST, 0))
+    return int(holder.getsockname()[1])
+
+
+def _answers(url: str, path: str) -> bool:
+    with suppress(RefusedError, ServiceLostError):
+        call_blocking(url, path, timeout=2)
+        return True
+    return False
+
+
+def _healthy_workers(router: str) -> int:
+    with suppress(RefusedError, ServiceLostError):
+        return sum(worker["is_healthy"] for worker in call_blocking(router, "/workers", timeout=2)["workers"])
+    return 0
+
+
+def _stop(processes: list[Process]) -> None:
+    for process in processes:
+        process.kill()
+    for process in processes:
+        process.wait()

@@ -1,0 +1,34 @@
+"""Start SGLang with the seeded sampler: `python serve.py server FLAGS`, or `python serve.py router FLAGS`."""
+
+import os
+import runpy
+import select
+import signal
+import sys
+from importlib import import_module
+
+_MODULES = {"server": "sglang.launch_server", "router": "sglang_router.launch_router"}
+
+
+def _end_with_owner() -> None:
+    """Leave a process that kills this process group once its leader dies, or its owner's end of stdin closes.
+
+    A parent-death signal would not do: it follows the thread that started us, and reaches no grandchildren.
+    """
+    leader = os.getpid()
+    if os.fork():
+        return
+    try:
+        while os.getppid() == leader and not select.select([0], [], [], 0.2)[0]:
+            pass
+    finally:
+        os.killpg(leader, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    if os.environ.pop("RELAX_SGLANG_OWNED", None):
+        _end_with_owner()
+    # This file stays the main module, which is what SGLang's workers import first when they are spawned.
+    runpy.run_module(_MODULES[sys.argv.pop(1)], run_name="__main__")
+elif __name__ == "__mp_main__":
+    import_module("seeded_sampler").install()

@@ -1,0 +1,64 @@
+"""The bodies of `/generate`, and what its replies hold."""
+
+import math
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from relax_backends.engine.scheduler import Job
+from relax_backends.model.spec import ModelSpec
+from relax_core import RunError, SamplingParams
+
+_MOST_STOP_STRINGS = 32
+_LOWEST_TEMPERATURE = 1e-6
+_ONLY_THE_BEST = 1e-6
+_EVERY_TOKEN = 2**30
+
+
+def continuation(job: Job, spec: ModelSpec) -> dict[str, Any]:
+    """Asks for the rest of the job. Its stops only save work: the caller decides where the response ends."""
+    params = job.request.sampling
+    sampling = _distribution(params) | {
+        "max_new_tokens": job.max_length - len(job.tokens),
+        "sampling_seed": job.request.seed % 2**63,
+        "stop": list(params.stop[:_MOST_STOP_STRINGS]),
+        "stop_token_ids": sorted(token for token in {*spec.stop_token_ids, *params.stop_token_ids} if token >= 0),
+    }
+    return _body(job.tokens, sampling)
+
+
+def scoring(tokens: Sequence[int], new_tokens: int = 1) -> dict[str, Any]:
+    """Asks for the log-probs of the tokens themselves, and for `new_tokens` greedy ones."""
+    sampling = {"max_new_tokens": new_tokens, "temperature": 0.0, "ignore_eos": True}
+    return _body(tokens, sampling) | {"logprob_start_len": 0}
+
+
+def sampled(reply: Any) -> list[tuple[int, float]]:
+    """Each new token and its log-prob."""
+    rows = reply["meta_info"].get("output_token_logprobs") or []
+    if len(rows) != len(reply["output_ids"]):
+        raise RunError(f"SGLang gave {len(rows)} log-probs for {len(reply['output_ids'])} tokens.")
+    if not all(row[0] is not None and math.isfinite(row[0]) for row in rows):
+        raise RunError("The model's logits are not finite. Resume with a lower --lr, or with --dtype float32.")
+    return [(row[1], row[0]) for row in rows]
+
+
+def scores(reply: Any) -> list[float]:
+    """The log-prob of each token of the prompt after the first."""
+    return [math.nan if row[0] is None else row[0] for row in reply["meta_info"]["input_token_logprobs"][1:]]
+
+
+def _body(tokens: Sequence[int], sampling: dict[str, Any]) -> dict[str, Any]:
+    # Never our own id: SGLang aborts every request whose id begins with the one named.
+    return {"rid": uuid.uuid4().hex, "input_ids": list(tokens), "sampling_params": sampling, "return_logprob": True}
+
+
+def _distribution(params: SamplingParams) -> dict[str, Any]:
+    if params.temperature == 0:
+        return {"temperature": 0.0}
+    temperature = max(params.temperature, _LOWEST_TEMPERATURE)
+    if params.top_k == 1:
+        # SGLang takes top-k 1 for greedy, and leaves log-probs unscaled whenever its whole batch is greedy.
+        return {"temperature": temperature, "top_k": 2, "top_p": _ONLY_THE_BEST}
+    top_k = params.top_k if 0 < params.top_k < _EVERY_TOKEN else -1
+    return {"temperature": temperature, "top_k": top_k, "top_p": params.top_p}
