@@ -25,8 +25,10 @@ class ModelConfig(Settings):
 class TrainerConfig(Settings):
     """Trainer"""
 
+    optimizer: Literal["adam", "sgd"] = "adam"
+    """AdamW, or plain gradient descent with no momentum."""
     lr: float = Field(1e-6, ge=0)
-    """AdamW's peak learning rate."""
+    """The peak learning rate."""
     lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls to --min-lr after the warm-up."""
     lr_warmup_iters: int = Field(0, ge=0)

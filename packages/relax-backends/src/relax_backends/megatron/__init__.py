@@ -1,1 +1,1 @@
-"""The trainer on Megatron Core. Only `config`, `layout` and `memory` import without it."""
+"""The trainer on Megatron Core. Only `config`, `families`, `layout` and `memory` import without it."""

@@ -1,9 +1,10 @@
 """A trainer's files: one shard a rank, each with the next rows of every tensor."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,7 @@ class Checkpoint:
                 f"{directory} was written by a newer release (format {header['format_version']}). Upgrade."
             )
         with self._reading():
-            self._updates, ranks = int(header["updates"]), int(header.get("ranks", 1))
+            self.updates, ranks = int(header["updates"]), int(header.get("ranks", 1))
             self._suffixes = [_suffix(rank, ranks) for rank in range(ranks)]
         if ranks > 1:
             for suffix in self._suffixes:
@@ -70,21 +71,38 @@ class Checkpoint:
             self._weights = self._open("model")
             self.shapes = {name: _whole_shape(pieces) for name, pieces in self._weights.items()}
 
-    def weights(self) -> dict[str, Tensor]:
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors, each read when its turn comes."""
+        return ((name, self.read(name)) for name in self._weights)
+
+    def moment_keys(self) -> list[str]:
+        """`PARAMETER/KIND` of each of the optimizer's tensors, whose shapes this checks."""
+        return list(self._moments)
+
+    def read(self, key: str, index: Sequence[slice] = ()) -> Tensor:
+        """A weight or one of the optimizer's tensors, or only the block that `index` selects."""
+        pieces = self._weights.get(key) or self._moments[key]
+        rows = all_rows(_whole_shape(pieces))
         with self._reading():
-            return {name: _read(pieces, all_rows(self.shapes[name])) for name, pieces in self._weights.items()}
+            return _read(pieces, rows[index[0]] if index else rows, index[1:])
 
     def state(self, rows: Mapping[str, range]) -> TrainerState:
         """These rows of each parameter and of its moments."""
         with self._reading():
             weights = {name: _read(pieces, rows[name]) for name, pieces in self._weights.items()}
-            moments = {}
-            for key, pieces in self._open("optimizer").items():
-                name = key.rpartition("/")[0]
-                if _whole_shape(pieces) not in ((), self.shapes[name]):
+        stored = self._moments
+        with self._reading():
+            moments = {key: _read(pieces, rows[key.rpartition("/")[0]]) for key, pieces in stored.items()}
+        return TrainerState(weights=weights, moments=moments, updates=self.updates)
+
+    @cached_property
+    def _moments(self) -> dict[str, list[Any]]:
+        with self._reading():
+            moments = self._open("optimizer")
+            for key, pieces in moments.items():
+                if _whole_shape(pieces) not in ((), self.shapes[key.rpartition("/")[0]]):
                     raise ValueError(f"{key} has another shape than its parameter")
-                moments[key] = _read(pieces, rows[name])
-        return TrainerState(weights=weights, moments=moments, updates=self._updates)
+        return moments
 
     def _check_shard(self, suffix: str, header: object) -> None:
         receipt = f"trainer{suffix}.json"
@@ -112,7 +130,7 @@ class Checkpoint:
 
 def saved_weights(directory: Path) -> dict[str, Tensor]:
     """The whole float32 weights that a trainer of any number of ranks saved."""
-    return Checkpoint(directory).weights()
+    return dict(Checkpoint(directory).weights())
 
 
 def all_rows(shape: Sequence[int]) -> range:
@@ -128,7 +146,7 @@ def _whole_shape(pieces: list[Any]) -> tuple[int, ...]:
     return (sum(shape[0] for shape in shapes), *shapes[0][1:]) if shapes[0] else ()
 
 
-def _read(pieces: list[Any], rows: range) -> Tensor:
+def _read(pieces: list[Any], rows: range, within: Sequence[slice] = ()) -> Tensor:
     if not (shape := pieces[0].get_shape()):
         # Every shard has the same copy of a scalar, such as Adam's step count.
         scalar: Tensor = pieces[0][...]
@@ -139,6 +157,6 @@ def _read(pieces: list[Any], rows: range) -> Tensor:
         count = piece.get_shape()[0]
         start, stop = max(rows.start - first, 0), min(rows.stop - first, count)
         if start < stop:
-            parts.append(piece[start:stop])
+            parts.append(piece[start:stop, *within])
         first += count
-    return parts[0] if len(parts) == 1 else torch.cat([torch.empty(0, *shape[1:]), *parts])
+    return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0, *shape[1:])])

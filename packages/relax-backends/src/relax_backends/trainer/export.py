@@ -7,12 +7,12 @@ import torch
 
 from relax_backends.model.policy import Policy
 from relax_backends.model.spec import ModelSpec
-from relax_backends.trainer.checkpoint import saved_weights
+from relax_backends.trainer.checkpoint import Checkpoint
 
 
 def export_model(spec: ModelSpec, checkpoint: Path, directory: Path) -> None:
     """Write the master weights. They stay float32, as bfloat16 would round most of RL's small changes away."""
     policy = Policy(replace(spec, device=torch.device("cpu"), dtype=torch.float32))
-    policy.load_weights(saved_weights(checkpoint).items())
+    policy.load_weights(Checkpoint(checkpoint).weights())
     policy.module.save_pretrained(directory)
     spec.tokenizer.save_pretrained(directory)

@@ -27,13 +27,8 @@ class TorchForward:
 
     @torch.no_grad()
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
-        aligned = {sample: np.zeros(len(sample.tokens), dtype=np.float32) for sample in samples}
         batches = [(batch, log_probs) for batch, log_probs, _ in self.micro_batches(samples, temperature) if batch]
-        for batch, log_probs in batches:
-            pieces = log_probs.cpu().split([sample.response_length for sample in batch])
-            for sample, piece in zip(batch, pieces, strict=True):
-                aligned[sample][sample.loss_mask] = piece.numpy()
-        return [aligned[sample] for sample in samples]
+        return align_log_probs(samples, batches)
 
     def micro_batches(
         self, samples: Sequence[Sample], temperature: float
@@ -57,7 +52,7 @@ class TorchForward:
             return attention(query, key, value)
 
         hidden = self._policy.hidden_states(self._tensor(tree.tokens), self._tensor(tree.positions), attend)
-        nodes = np.concatenate([path[_predicting(sample)] for sample, path in zip(samples, tree.paths, strict=True)])
+        nodes = np.concatenate([path[predicting(sample)] for sample, path in zip(samples, tree.paths, strict=True)])
         targets = np.concatenate([sample.tokens[sample.loss_mask] for sample in samples])
         # Samples that begin alike ask for the same token after the same node, which is scored once.
         pairs, pair_of_token = np.unique(np.stack([nodes, targets]), axis=1, return_inverse=True)
@@ -76,7 +71,7 @@ class TorchForward:
         tokens = self._tensor(model_input(sample))[None]
         logits = self._policy.module(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
         targets = self._tensor(sample.tokens[sample.loss_mask])
-        return score_logits(logits[0, self._tensor(_predicting(sample))], targets, temperature)
+        return score_logits(logits[0, self._tensor(predicting(sample))], targets, temperature)
 
     def _tensor(self, array: Integers) -> Tensor:
         return to_device(np.ascontiguousarray(array), self._device)
@@ -90,6 +85,16 @@ def scored_samples(samples: Sequence[Sample]) -> list[Sample]:
     return scored
 
 
-def _predicting(sample: Sample) -> Integers:
+def align_log_probs(samples: Sequence[Sample], batches: Sequence[tuple[list[Sample], Tensor]]) -> list[Floats]:
+    """Spread micro-batches' log-probs over their samples' tokens. A sample that is in none gets zeros."""
+    aligned = {sample: np.zeros(len(sample.tokens), dtype=np.float32) for sample in samples}
+    for batch, log_probs in batches:
+        pieces = log_probs.cpu().split([sample.response_length for sample in batch])
+        for sample, piece in zip(batch, pieces, strict=True):
+            aligned[sample][sample.loss_mask] = piece.numpy()
+    return [aligned[sample] for sample in samples]
+
+
+def predicting(sample: Sample) -> Integers:
     """The position before each trained token."""
     return np.flatnonzero(sample.loss_mask[1:])

@@ -18,6 +18,7 @@ class Offload:
 
     def __init__(self) -> None:
         self._parked: dict[UntypedStorage, UntypedStorage] = {}
+        self._discarded: dict[UntypedStorage, int] = {}
 
     @property
     def active(self) -> bool:
@@ -34,8 +35,18 @@ class Offload:
         # Until then torch keeps the freed memory for this process.
         torch.cuda.empty_cache()
 
+    def discard(self, tensors: Iterable[Tensor]) -> None:
+        """Free scratch tensors without a copy. They come back uninitialised."""
+        for tensor in filter(on_accelerator, tensors):
+            storage = tensor.untyped_storage()
+            self._discarded.setdefault(storage, storage.nbytes())
+            storage.resize_(0)
+
     def restore(self) -> None:
         """If the accelerator runs out of memory, the rest stays parked for another try."""
+        for storage in list(self._discarded):
+            storage.resize_(self._discarded[storage])
+            del self._discarded[storage]
         for storage in list(self._parked):
             storage.resize_(self._parked[storage].nbytes())
             storage.copy_(self._parked[storage])

@@ -1,7 +1,7 @@
-"""AdamW on float32 master weights, with clipping and a schedule."""
+"""AdamW or SGD on float32 master weights, with clipping and a schedule."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -20,6 +20,18 @@ def learning_rate(config: TrainerConfig, done: int, total: int) -> float:
     return config.min_lr + (config.lr - config.min_lr) * left[config.lr_decay_style]
 
 
+def clip_gradients(masters: Iterable[Tensor], norm: Tensor, config: TrainerConfig, done: int) -> float:
+    """Clip by the whole gradient's `norm`, and return it. Refuse the update after `done` if it is not finite."""
+    if not math.isfinite(grad_norm := float(norm)):
+        raise RunError(
+            f"The gradient of update {done + 1} is not finite, so it was not applied. "
+            "Resume with a lower --lr, or with --dtype float32."
+        )
+    if 0 < config.clip_grad < grad_norm:
+        torch.nn.utils.clip_grads_with_norm_(masters, config.clip_grad, norm)
+    return grad_norm
+
+
 class Optimizer:
     """Where the masters are one rank's rows, `whole_norm` turns their gradient's norm into that of all ranks."""
 
@@ -32,14 +44,16 @@ class Optimizer:
         self._total_updates = total_updates
         self._whole_norm = whole_norm
         masters = list(policy.masters.values())
-        self._adam = torch.optim.AdamW(
-            [
-                {"params": [master for master in masters if master.ndim > 1], "weight_decay": config.weight_decay},
-                {"params": [master for master in masters if master.ndim <= 1], "weight_decay": 0.0},
-            ],
-            betas=(config.adam_beta1, config.adam_beta2),
-            eps=config.adam_eps,
-            fused=True,
+        groups = [
+            {"params": [master for master in masters if master.ndim > 1], "weight_decay": config.weight_decay},
+            {"params": [master for master in masters if master.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self._rule = (
+            torch.optim.SGD(groups)
+            if config.optimizer == "sgd"
+            else torch.optim.AdamW(
+                groups, betas=(config.adam_beta1, config.adam_beta2), eps=config.adam_eps, fused=True
+            )
         )
 
     def step(self) -> dict[str, float]:
@@ -47,36 +61,32 @@ class Optimizer:
         masters = self._policy.masters
         gradients = [master.grad for master in masters.values() if master.grad is not None]
         norm = self._whole_norm(torch.nn.utils.get_total_norm(gradients))
-        if not math.isfinite(grad_norm := float(norm)):
-            raise RunError(
-                f"The gradient of update {self.updates + 1} is not finite, so it was not applied. "
-                "Resume with a lower --lr, or with --dtype float32."
-            )
-        if 0 < self._config.clip_grad < grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(masters.values(), self._config.clip_grad, norm)
+        grad_norm = clip_gradients(masters.values(), norm, self._config, self.updates)
         rate = learning_rate(self._config, self.updates, self._total_updates)
-        for group in self._adam.param_groups:
+        for group in self._rule.param_groups:
             group["lr"] = rate
-        self._adam.step()
+        self._rule.step()
         self._policy.adopt_masters()
         self.updates += 1
         return {"grad_norm": grad_norm, "lr": rate}
 
     def zero_grad(self) -> None:
-        self._adam.zero_grad()
+        self._rule.zero_grad()
 
     def state(self) -> dict[str, Tensor]:
         """Adam's tensors, as `PARAMETER/KIND`."""
         return {
             f"{name}/{kind}": tensor
             for name, master in self._policy.masters.items()
-            for kind, tensor in self._adam.state.get(master, {}).items()
+            for kind, tensor in self._rule.state.get(master, {}).items()
         }
 
     def restore(self, tensors: dict[str, Tensor], updates: int) -> None:
         self.updates = updates
-        self._adam.state.clear()
+        self._rule.state.clear()
+        if self._config.optimizer == "sgd":
+            return
         for key, tensor in tensors.items():
             name, _, kind = key.rpartition("/")
             master = self._policy.masters[name]
-            self._adam.state[master][kind] = tensor.to(master.device, copy=True)
+            self._rule.state[master][kind] = tensor.to(master.device, copy=True)

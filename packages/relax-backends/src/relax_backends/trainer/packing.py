@@ -1,7 +1,7 @@
 """Which samples share a micro-batch, and which rank computes it."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,14 +37,20 @@ def pack(samples: Sequence[Sample], token_budget: int, max_samples: int | None =
 
 
 def deal(
-    samples: Sequence[Sample], ranks: int, token_budget: int, max_samples: int | None = None
+    samples: Sequence[Sample],
+    ranks: int,
+    token_budget: int,
+    max_samples: int | None = None,
+    *,
+    flat_length: Callable[[Sample], int] | None = None,
 ) -> list[list[list[Sample]]]:
     """Each rank's micro-batches. All have equally many, so some may be empty.
 
     Ranks move in lockstep, and a round lasts as long as its largest micro-batch. So this takes the fewest rounds
     that the budget allows, then the smallest budget that needs no more, and puts like sizes in the same round.
+    With `flat_length`, samples share no prefix, and each takes that many tokens of the budget.
     """
-    branches = _branches(samples)
+    branches = _unshared(samples, flat_length) if flat_length else _branches(samples)
     places = -(-len(_cut(branches, token_budget, max_samples)) // ranks) * ranks
     budget = bisect_left(range(token_budget), True, key=lambda size: len(_cut(branches, size, max_samples)) <= places)
     batches = [batch.samples for batch in sorted(_cut(branches, budget, max_samples), key=lambda batch: -batch.nodes)]
@@ -60,6 +66,10 @@ def _branches(samples: Sequence[Sample]) -> list[_Branch]:
         branches.append(_Branch(samples[index], len(tokens), len(tokens) - shared_length(previous, tokens)))
         previous = tokens
     return branches
+
+
+def _unshared(samples: Sequence[Sample], length: Callable[[Sample], int]) -> list[_Branch]:
+    return [_Branch(sample, length(sample), length(sample)) for sample in sorted(samples, key=length, reverse=True)]
 
 
 def _cut(branches: Sequence[_Branch], token_budget: int, max_samples: int | None) -> list[_Batch]:

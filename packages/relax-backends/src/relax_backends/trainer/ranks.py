@@ -1,6 +1,8 @@
 """What the ranks of a trainer tell each other. Every rank makes every call, in the same order."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,6 +35,16 @@ class Ranks:
         joined = torch.zeros(sum(lengths), dtype=torch.uint8)
         joined.split(lengths)[self.rank].copy_(encoded)
         return [json.loads(bytes(text.tolist())) for text in self.sum(joined).cpu().split(lengths)]
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """`raise_together` whatever a block with no collectives raises."""
+        try:
+            yield
+        except Exception as error:
+            self.raise_together(error)
+            raise
+        self.raise_together(None)
 
     def raise_together(self, error: Exception | None) -> None:
         """If any rank has an error, raise on all, so that none goes on to wait for the others."""

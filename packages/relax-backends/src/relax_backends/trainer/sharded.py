@@ -1,12 +1,9 @@
 """The trainer for several devices, one process each."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-import torch
 from torch import Tensor, distributed
 
 from relax_backends.config import TrainerConfig
@@ -16,8 +13,9 @@ from relax_backends.trainer.checkpoint import TrainerState, write_shard
 from relax_backends.trainer.forward import scored_samples
 from relax_backends.trainer.packing import deal
 from relax_backends.trainer.ranks import Ranks
-from relax_backends.trainer.trainer import TorchTrainer, add_shares
-from relax_core import InputError, Loss, Prompt, RunError, Sample
+from relax_backends.trainer.shares import Tally, join_log_probs
+from relax_backends.trainer.trainer import TorchTrainer
+from relax_core import Loss, Prompt, RunError, Sample
 from relax_core.sample import Floats
 
 
@@ -44,12 +42,7 @@ class ShardedTrainer(TorchTrainer):
             mine = super().log_probs(distinct, temperature)
         finally:
             self._policy.finish()
-        if not distinct:
-            return []
-        # Each sample is scored by one rank and is zero on the others, so the sum is exact.
-        joined = self._ranks.sum(torch.from_numpy(np.concatenate(mine))).cpu()
-        aligned = dict(zip(distinct, joined.split([len(array) for array in mine]), strict=True))
-        return [aligned[sample].numpy() for sample in samples]
+        return join_log_probs(self._ranks, samples, dict(zip(distinct, mine, strict=True)))
 
     def micro_batches(
         self, samples: Sequence[Sample], temperature: float
@@ -63,28 +56,13 @@ class ShardedTrainer(TorchTrainer):
             yield batch, log_probs[kept], entropy[kept]
 
     def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, Tensor]:
-        totals = {"loss": torch.zeros((), device=self._device)}
-        failure: Exception | None = None
+        tally = Tally(loss, self._ranks, self._device)
         try:
             for batch, log_probs, entropy in self.micro_batches(samples, loss.temperature):
-                # The other ranks wait for this one's backward pass, even if it has no samples or its loss fails.
-                value = log_probs[:0].sum()
-                if batch and failure is None:
-                    try:
-                        share, diagnostics = loss(batch, log_probs, entropy)
-                        add_shares(totals, share, diagnostics)
-                        value = value + share
-                    except Exception as error:
-                        failure = error
-                value.backward()
+                tally.add(batch, log_probs, entropy).backward()
         finally:
             self._policy.finish()
-        self._ranks.raise_together(failure)
-        # By name, as a rank with no samples has not seen the loss's diagnostics.
-        summed: Counter[str] = Counter()
-        for shares in self._ranks.exchange({name: float(total) for name, total in totals.items()}):
-            summed.update(shares)
-        return {name: torch.tensor(total) for name, total in summed.items()}
+        return tally.totals()
 
     def save(self, directory: Path) -> None:
         write_shard(directory, self._state(), self._ranks.rank, self._ranks.count)
@@ -97,10 +75,5 @@ class ShardedTrainer(TorchTrainer):
 
     def _read(self, directory: Path) -> TrainerState:
         # No rank takes a checkpoint that another cannot read.
-        try:
-            state = super()._read(directory)
-        except InputError as error:
-            self._ranks.raise_together(error)
-            raise
-        self._ranks.raise_together(None)
-        return state
+        with self._ranks.failing_together():
+            return super()._read(directory)

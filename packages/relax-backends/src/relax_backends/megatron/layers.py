@@ -1,0 +1,140 @@
+"""From a Hugging Face architecture to Megatron's config and layers."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from relax_backends.config import TrainerConfig
+from relax_backends.megatron.attention import PackedAttention
+from relax_backends.megatron.config import MegatronConfig
+from relax_backends.megatron.grid import parallel_sizes
+from relax_backends.megatron.library import HAVE_TE, TransformerConfig, get_gpt_decoder_block_spec
+from relax_backends.megatron.options import configured
+from relax_backends.megatron.pieces import Shapes
+from relax_backends.megatron.pretrained import Pretrained
+from relax_backends.model.spec import ModelSpec
+from relax_core import InputError
+
+_ENGINE = "transformer_engine"
+
+
+def transformer_config(spec: ModelSpec, source: Pretrained, config: TrainerConfig, megatron: MegatronConfig) -> Any:
+    architecture = spec.architecture
+    layers, key_value_heads, head_size = spec.cache_shape
+    experts = _experts(architecture, source.shapes)
+    available = [*([_ENGINE] if HAVE_TE and spec.device.type == "cuda" else []), "local"]
+    if (implementation := megatron.megatron_options.get("transformer_impl", available[0])) not in available:
+        raise InputError(f"megatron_options: transformer_impl can only be {' or '.join(available)} here.")
+    ours = {
+        "num_layers": layers,
+        "hidden_size": architecture.hidden_size,
+        "ffn_hidden_size": architecture.intermediate_size,
+        "num_attention_heads": architecture.num_attention_heads,
+        "num_query_groups": key_value_heads,
+        "kv_channels": head_size,
+        # YaRN scales both queries and keys as it rotates them.
+        "softmax_scale": source.rotary_scale**2 * head_size**-0.5,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": architecture.rms_norm_eps,
+        "qk_layernorm": _has(source.shapes, "q_norm.weight"),
+        "add_qkv_bias": _has(source.shapes, "q_proj.bias"),
+        "add_bias_linear": _has(source.shapes, "down_proj.bias"),
+        "gated_linear_unit": True,
+        "activation_func": nn.functional.silu,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        **experts,
+        **parallel_sizes(megatron),
+        "sequence_parallel": megatron.tensor_model_parallel_size > 1 and (megatron.sequence_parallel or bool(experts)),
+        **_recomputation(config, megatron),
+        "bf16": spec.dtype is torch.bfloat16,
+        "params_dtype": spec.dtype,
+        "pipeline_dtype": spec.dtype,
+        "perform_initialization": False,
+        "use_cpu_initialization": spec.device.type == "cpu",
+        "variable_seq_lengths": True,
+        # With this, Megatron sums gradients over micro-batches and ranks. The loss holds the normalisers.
+        "calculate_per_token_loss": True,
+        "transformer_impl": implementation,
+        "apply_rope_fusion": implementation == _ENGINE,
+        "bias_activation_fusion": implementation == _ENGINE,
+    }
+    return configured(TransformerConfig, ours, megatron.megatron_options)
+
+
+def block_spec(config: Any, shapes: Shapes) -> Any:
+    """This pipeline stage's layers."""
+    uses_engine = config.transformer_impl == _ENGINE
+    block = get_gpt_decoder_block_spec(config, use_transformer_engine=uses_engine)
+    attention, norms = {}, {}
+    # TransformerEngine's kernels for packed sequences take only 16-bit types.
+    if not (uses_engine and config.bf16):
+        attention["core_attention"] = PackedAttention
+    if not uses_engine:
+        block.layer_norm = _rms_norm
+        norms = {"input_layernorm": _rms_norm, "pre_mlp_layernorm": _rms_norm}
+
+    def adapted(layer: Any) -> Any:
+        parts = layer.submodules.self_attention.submodules
+        changes: dict[str, Any] = {
+            **attention,
+            "linear_qkv": _with_bias(parts.linear_qkv, config.add_qkv_bias),
+            "linear_proj": _with_bias(parts.linear_proj, _has(shapes, "o_proj.bias")),
+        }
+        if config.qk_layernorm and not uses_engine:
+            changes |= {"q_layernorm": _rms_norm, "k_layernorm": _rms_norm}
+        self_attention = replace(layer.submodules.self_attention, submodules=replace(parts, **changes))
+        return replace(layer, submodules=replace(layer.submodules, self_attention=self_attention, **norms))
+
+    block.layer_specs = [adapted(layer) for layer in block.layer_specs]
+    return block
+
+
+def _has(shapes: Shapes, suffix: str) -> bool:
+    return any(name.endswith(suffix) for name in shapes)
+
+
+def _experts(architecture: Any, shapes: Shapes) -> dict[str, Any]:
+    layers = range(architecture.num_hidden_layers)
+    sparse = [int(f"model.layers.{layer}.mlp.gate.weight" in shapes) for layer in layers]
+    if not any(sparse):
+        return {}
+    return {
+        "num_moe_experts": architecture.num_experts,
+        "moe_layer_freq": sparse,
+        "moe_ffn_hidden_size": architecture.moe_intermediate_size,
+        "moe_router_topk": architecture.num_experts_per_tok,
+        # A softmax over only the chosen experts is the same as normalising their probabilities.
+        "moe_router_pre_softmax": not architecture.norm_topk_prob,
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",
+        "moe_token_dispatcher_type": "alltoall",
+    }
+
+
+def _recomputation(config: TrainerConfig, megatron: MegatronConfig) -> dict[str, Any]:
+    if not config.gradient_checkpointing and megatron.recompute_granularity != "full":
+        return {"recompute_granularity": megatron.recompute_granularity}
+    return {
+        "recompute_granularity": "full",
+        "recompute_method": megatron.recompute_method,
+        "recompute_num_layers": megatron.recompute_num_layers,
+    }
+
+
+def _rms_norm(*, config: Any, hidden_size: int, eps: float) -> nn.Module:
+    """Megatron's wrapper of the same class refuses sequence parallelism, which needs only this mark."""
+    norm: Any = nn.RMSNorm(hidden_size, eps, dtype=config.params_dtype)
+    norm.weight.sequence_parallel = config.sequence_parallel
+    norm.weight.is_rmsnorm_weight = True
+    norm.returns_residual = False
+    module: nn.Module = norm
+    return module
+
+
+def _with_bias(linear: Callable[..., nn.Module], bias: bool) -> Callable[..., nn.Module]:
+    """Megatron has one switch for the biases of attention and of the MLP."""
+    return lambda *args, **options: linear(*args, **options | {"bias": bias})

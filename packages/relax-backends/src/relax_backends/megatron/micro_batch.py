@@ -1,0 +1,104 @@
+"""Samples laid end to end, and the part of them that one context-parallel rank computes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relax_backends.megatron.library import PackedSeqParams
+from relax_backends.megatron.pieces import Share
+from relax_backends.model.tree_attention import to_device
+from relax_backends.trainer.forward import predicting
+from relax_backends.trainer.packing import model_input
+from relax_core import Sample
+from relax_core.sample import Integers
+
+
+@dataclass(frozen=True, kw_only=True)
+class MicroBatch:
+    samples: list[Sample]
+    tokens: Tensor
+    """This rank's tokens."""
+    packing: Any
+    """Where the sequences start, for Megatron."""
+    rows: Tensor
+    """Which of `tokens` predict a trained token."""
+    targets: Tensor
+    """The token that each of `rows` predicts."""
+    places: Tensor
+    """Where each of `targets` stands among all the samples' trained tokens."""
+    trained: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packer:
+    """Padding goes at the end of a sequence, where causal attention hides it from every real token."""
+
+    context: Share
+    sequence_shards: int
+    """Ranks among which sequence parallelism splits this rank's tokens."""
+    device: torch.device
+
+    def length(self, sample: Sample) -> int:
+        return _round_up(len(model_input(sample)), self._chunks)
+
+    def pack(self, samples: list[Sample]) -> MicroBatch:
+        """With no samples, a few tokens of padding that keep this rank in step with the others."""
+        lengths = [self.length(sample) for sample in samples] or [self._chunks]
+        multiple = math.lcm(self._chunks, self.context.count * self.sequence_shards)
+        lengths[-1] += -sum(lengths) % multiple
+        bounds = np.cumsum([0, *lengths])
+        tokens, targets = np.zeros(bounds[-1], dtype=np.int64), np.full(bounds[-1], -1)
+        for sample, start in zip(samples, bounds, strict=False):
+            inputs = model_input(sample)
+            tokens[start : start + len(inputs)] = inputs
+            targets[start + predicting(sample)] = sample.tokens[sample.loss_mask]
+        is_trained = targets >= 0
+        mine = np.concatenate(
+            [start + self._positions(length) for start, length in zip(bounds, lengths, strict=False)]
+        )
+        rows = np.flatnonzero(is_trained[mine])
+        return MicroBatch(
+            samples=samples,
+            tokens=self._tensor(tokens[mine]),
+            packing=self._packing(lengths, bounds),
+            rows=self._tensor(rows),
+            targets=self._tensor(targets[mine[rows]]),
+            places=self._tensor(is_trained.cumsum()[mine[rows]] - 1),
+            trained=int(is_trained.sum()),
+        )
+
+    @property
+    def _chunks(self) -> int:
+        return 2 * self.context.count if self.context.count > 1 else 1
+
+    def _positions(self, length: int) -> Integers:
+        """An early and a late chunk of a sequence, so that all ranks attend to equally many keys."""
+        chunks = np.arange(length).reshape(self._chunks, -1)
+        return chunks[sorted({self.context.rank, self._chunks - 1 - self.context.rank})].ravel()
+
+    def _packing(self, lengths: list[int], bounds: Integers) -> Any:
+        starts = self._tensor(bounds).int()
+        packing = PackedSeqParams(
+            qkv_format="thd",
+            cu_seqlens_q=starts,
+            cu_seqlens_kv=starts,
+            cu_seqlens_q_padded=starts,
+            cu_seqlens_kv_padded=starts,
+            pad_between_seqs=False,
+            max_seqlen_q=max(lengths),
+            max_seqlen_kv=max(lengths),
+        )
+        # For `PackedAttention`, which would otherwise wait for the device in every layer.
+        packing.host_lengths = lengths
+        return packing
+
+    def _tensor(self, array: Integers) -> Tensor:
+        return to_device(array, self.device)
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple

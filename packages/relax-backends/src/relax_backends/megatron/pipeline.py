@@ -1,0 +1,47 @@
+"""Micro-batches through Megatron's pipeline schedule."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from relax_backends.megatron.library import get_forward_backward_func
+from relax_backends.megatron.micro_batch import MicroBatch
+from relax_backends.megatron.model import ModelShard
+from relax_core import Sample
+
+Finish = Callable[[Tensor, MicroBatch], Tensor]
+"""From the last stage's hidden states to the scalar to differentiate."""
+
+
+def run_pipeline(model: ModelShard, batches: Sequence[list[Sample]], finish: Finish, replicas: Any = None) -> None:
+    """Given the model's data-parallel wrapper as `replicas`, also the backward passes and the gradients' sums."""
+    if not batches:
+        return
+    trains = replicas is not None
+
+    def conclude(batch: MicroBatch, hidden: Tensor) -> tuple[Tensor, int, None]:
+        # With a count of tokens beside it, the schedule leaves the value unscaled.
+        return finish(hidden, batch), 0, None
+
+    def forward(packed: Iterator[MicroBatch], _module: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        batch = next(packed)
+        return model.forward(batch), partial(conclude, batch)
+
+    # Dropout is off, so this switches only recomputation.
+    model.module.train(trains)
+    with torch.set_grad_enabled(trains):
+        get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=map(model.packer.pack, batches),
+            model=replicas if trains else model.module,
+            num_microbatches=len(batches),
+            # Unused, as the stages tell each other their shapes.
+            seq_length=1,
+            micro_batch_size=1,
+            forward_only=not trains,
+        )
+    # It would keep the last micro-batch's activations.
+    model.module.set_input_tensor(None)

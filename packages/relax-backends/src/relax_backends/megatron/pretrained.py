@@ -1,0 +1,83 @@
+"""A Hugging Face model that stays on disk: its shapes, its rotary frequencies, and any block of its weights."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+from transformers.utils.hub import cached_file
+
+from relax_backends.megatron.families import EMBEDDING, FUSED_EXPERTS, HEAD
+from relax_backends.model.spec import ModelSpec, blaming
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class Pretrained:
+    """Names and shapes are the model class's. From the hub, a rank downloads only the files that it reads."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._name = spec.name
+        with torch.device("meta"):
+            skeleton = AutoModelForCausalLM.from_config(spec.architecture)
+        self.shapes = {name: tuple(parameter.shape) for name, parameter in skeleton.named_parameters()}
+        rotary = type(skeleton.model.rotary_emb)(spec.architecture)
+        self.frequencies: Tensor = rotary.inv_freq
+        self.rotary_scale: float = rotary.attention_scaling
+        self.padding_token: int | None = skeleton.get_input_embeddings().padding_idx
+        self._homes: dict[str, str] = {}
+        self._files: dict[str, Any] = {}
+
+    def read(self, name: str, index: Sequence[slice]) -> Tensor:
+        """A block that spans at most one projection of one expert."""
+        shape = self.shapes[name]
+        with blaming(f"Cannot load the weights of {self._name}"):
+            stem, _, last = name.rpartition(".")
+            if last not in FUSED_EXPERTS or self._key(name):
+                return self._block(name, shape, index)
+            # Most files have a tensor for each projection of each expert.
+            expert, rows, columns = index
+            height = shape[1] // len(FUSED_EXPERTS[last])
+            part, top = divmod(rows.start, height)
+            name = f"{stem}.{expert.start}.{FUSED_EXPERTS[last][part]}.weight"
+            return self._block(name, (height, shape[2]), (slice(top, top + rows.stop - rows.start), columns))[None]
+
+    def close(self) -> None:
+        self._files.clear()
+
+    def _block(self, name: str, shape: tuple[int, ...], index: Sequence[slice]) -> Tensor:
+        if (key := self._key(name)) is None:
+            raise ValueError(f"it lacks {name}")
+        stored = self._open(self._homes[key]).get_slice(key)
+        if tuple(stored.get_shape()) != shape:
+            raise ValueError(f"{key} has the shape {stored.get_shape()}, but config.json implies {list(shape)}")
+        block: Tensor = stored[tuple(index)]
+        return block
+
+    def _key(self, name: str) -> str | None:
+        if not self._homes:
+            self._homes = self._list()
+        # A body saved alone has no prefix, and tied weights may be saved under either name.
+        keys = [name, name.removeprefix("model."), *([HEAD] if name == EMBEDDING and HEAD not in self.shapes else [])]
+        return next((key for key in keys if key in self._homes), None)
+
+    def _list(self) -> dict[str, str]:
+        if self._find(_SINGLE):
+            return dict.fromkeys(self._open(_SINGLE).keys(), _SINGLE)
+        if index := self._find(_INDEX):
+            return dict(json.loads(Path(index).read_text(encoding="utf-8"))["weight_map"])
+        raise ValueError(f"Megatron needs {_SINGLE} or {_INDEX}")
+
+    def _open(self, file: str) -> Any:
+        if file not in self._files:
+            if (path := self._find(file)) is None:
+                raise ValueError(f"it lacks {file}")
+            self._files[file] = safe_open(path, "pt")
+        return self._files[file]
+
+    def _find(self, file: str) -> str | None:
+        return cached_file(self._name, file, _raise_exceptions_for_missing_entries=False)

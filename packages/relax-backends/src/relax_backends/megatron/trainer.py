@@ -1,0 +1,120 @@
+"""The trainer on Megatron Core."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, distributed
+
+from relax_backends.config import TrainerConfig
+from relax_backends.megatron.assembly import Assembly
+from relax_backends.megatron.config import MegatronConfig
+from relax_backends.megatron.forward import MegatronForward
+from relax_backends.megatron.micro_batch import MicroBatch
+from relax_backends.megatron.optimizer import MOMENTS, MegatronOptimizer
+from relax_backends.megatron.pieces import fill
+from relax_backends.megatron.pipeline import run_pipeline
+from relax_backends.model.spec import ModelSpec
+from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, write_shard
+from relax_backends.trainer.shares import Tally
+from relax_core import InputError, Loss, Sample
+from relax_core.seams.weights import NamedTensors
+
+
+class MegatronTrainer(MegatronForward):
+    """Implements `Trainer`. All but `sleep` and `wake` are collectives, and `weights` is one as it is consumed.
+
+    Checkpoints are the torch trainer's, under Hugging Face names, so they load under any layout and in either.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, config: TrainerConfig, megatron: MegatronConfig, total_updates: int = 1
+    ) -> None:
+        if megatron.use_distributed_optimizer and config.optimizer != "adam":
+            raise InputError("use_distributed_optimizer: Megatron's needs --optimizer adam.")
+        super().__init__(spec, config, megatron)
+        model = self._model
+        model.module.requires_grad_(True)
+        self._optimizer = MegatronOptimizer(model, config, megatron, total_updates)
+        if spec.dtype is not torch.float32:
+            # Megatron made them from the rounded parameters.
+            model.load_pretrained(self._optimizer.masters)
+        self._parameters = Assembly(model.holdings, model.shapes, self._grid.world)
+        self._masters = Assembly(self._optimizer.masters, model.shapes, self._grid.world)
+
+    def step(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
+        totals = {name: float(total) for name, total in self.backward(samples, loss).items()}
+        return totals | self._optimizer.step(has_gradient=any(sample.response_length for sample in samples))
+
+    def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, Tensor]:
+        """Give the master weights the gradient of `loss`, and return the loss and its diagnostics."""
+        batches = self._micro_batches(samples)
+        tally = Tally(loss, self._grid.world, self._model.spec.device, replica=self._grid.is_replica)
+
+        def finish(hidden: Tensor, batch: MicroBatch) -> Tensor:
+            return tally.add(batch.samples, *self._model.score(hidden, batch, loss.temperature))
+
+        self._optimizer.zero_grad()
+        run_pipeline(self._model, batches, finish, self._optimizer.replicas)
+        self._optimizer.adopt_gradients()
+        return tally.totals()
+
+    def weights(self) -> NamedTensors:
+        """Whole tensors under the names of the Hugging Face model class, each gathered when its turn comes."""
+        self._require_awake()
+        return self._parameters.broadcast(Tensor.detach, self._model.spec.dtype, self._model.spec.device)
+
+    def sleep(self) -> None:
+        self._offload.discard(self._optimizer.gradient_buffers())
+        super().sleep()
+
+    def save(self, directory: Path) -> None:
+        optimizer, world = self._optimizer, self._grid.world
+        weights = self._masters.deal(self._offload.readable, self._hosts)
+        moments = {}
+        if optimizer.adam_steps:
+            moments = {f"{name}/step": torch.tensor(float(optimizer.adam_steps)) for name in weights}
+            for kind in MOMENTS:
+                dealt = self._masters.deal(partial(self._readable_moment, kind), self._hosts)
+                moments |= {f"{name}/{kind}": tensor for name, tensor in dealt.items()}
+        with world.failing_together():
+            state = TrainerState(weights=weights, moments=moments, updates=optimizer.updates)
+            write_shard(directory, state, world.rank, world.count)
+
+    def load(self, directory: Path) -> None:
+        self._require_awake()
+        model, optimizer = self._model, self._optimizer
+        # Every rank checks every name and shape first, so that a bad checkpoint changes nothing.
+        with self._grid.world.failing_together():
+            checkpoint = Checkpoint(directory)
+            if checkpoint.shapes != model.shapes:
+                raise InputError(f"{directory} holds the weights of another model than {model.spec.name}.")
+            keys = set(checkpoint.moment_keys())
+            if keys and keys != {f"{name}/{kind}" for name in model.shapes for kind in (*MOMENTS, "step")}:
+                raise InputError(f"{directory} has Adam's state for only some of its weights.")
+            adam_steps = max((int(checkpoint.read(key)) for key in keys if key.endswith("/step")), default=0)
+        with self._grid.world.failing_together():
+            fill(model.holdings, checkpoint.read)
+            if model.spec.dtype is not torch.float32:
+                fill(optimizer.masters, checkpoint.read)
+            optimizer.restart(checkpoint.updates, adam_steps)
+            for kind in MOMENTS if optimizer.adam_steps else ():
+                moments = {optimizer.moment(master, kind): pieces for master, pieces in optimizer.masters.items()}
+                fill(moments, partial(_read_moment, checkpoint, kind))
+
+    @cached_property
+    def _hosts(self) -> distributed.ProcessGroup:
+        """Checkpoints travel between hosts, as another process may have the GPUs' memory meanwhile."""
+        group: distributed.ProcessGroup = distributed.new_group(timeout=self._grid.timeout, backend="gloo")
+        return group
+
+    def _tensors(self) -> list[Tensor]:
+        return [*super()._tensors(), *self._optimizer.tensors()]
+
+    def _readable_moment(self, kind: str, master: Tensor) -> Tensor:
+        return self._offload.readable(self._optimizer.moment(master, kind))
+
+
+def _read_moment(checkpoint: Checkpoint, kind: str, name: str, index: Sequence[slice]) -> Tensor:
+    return checkpoint.read(f"{name}/{kind}", index)

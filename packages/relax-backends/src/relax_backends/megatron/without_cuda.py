@@ -1,0 +1,75 @@
+"""Stand-ins for the few CUDA calls that Megatron makes whatever the device. They last as long as the process."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from relax_backends.megatron.library import tensor_parallel, token_dispatcher
+
+
+class _Stream:
+    """A stream, or an event on one. A CPU has finished each operation by the time that it returns."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def record_event(self, *_: Any) -> "_Stream":
+        return self
+
+    wait_stream = wait_event = synchronize = record_event
+
+
+@cache
+def stand_in_for_cuda() -> None:
+    assert not torch.cuda.is_available()
+    replacements: dict[Any, dict[str, Any]] = {
+        torch.cuda: {
+            "current_device": lambda: "cpu",
+            "synchronize": _nothing,
+            "is_current_stream_capturing": lambda: False,
+            "current_stream": _Stream,
+            "Stream": _Stream,
+            "stream": nullcontext,
+        },
+        torch: {name: _on_host(getattr(torch, name)) for name in ("zeros", "ones", "tensor")},
+        Tensor: {"cuda": lambda tensor, *_, **__: tensor},
+        # The optimizers tell a parameter's precision by the name of its CUDA type.
+        torch.nn.Parameter: {"type": _cuda_type},
+        # Nothing here is random, as dropout is off and the weights are loaded.
+        tensor_parallel.random: {"_get_cuda_rng_state": _nothing, "_set_cuda_rng_state": _nothing},
+        tensor_parallel.random.CudaRNGStatesTracker: {"fork": lambda *_, **__: nullcontext()},
+        token_dispatcher: {"maybe_move_tensor_to_cpu": _already_on_host},
+    }
+    for owner, attributes in replacements.items():
+        for name, replacement in attributes.items():
+            setattr(owner, name, replacement)
+    # Megatron compiles its small functions, which on a CPU takes a C++ compiler and minutes.
+    torch.compiler.set_stance("force_eager")
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _on_host(create: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @wraps(create)
+    def created(*args: Any, **options: Any) -> Tensor:
+        if options.get("device") == "cuda":
+            options["device"] = "cpu"
+        options.pop("pin_memory", None)
+        return create(*args, **options)
+
+    return created
+
+
+def _cuda_type(parameter: Tensor, *args: Any, **options: Any) -> Any:
+    result: Any = Tensor.type(parameter, *args, **options)
+    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+
+def _already_on_host(value: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    return value.numpy() if as_numpy and isinstance(value, Tensor) else value
