@@ -69,8 +69,8 @@ async def run_training(plan: Plan, start: Checkpoint | None, should_stop: Callab
                 async with AsyncExitStack() as stack:
                     mirror = stack.enter_context(wandb_log(config, folder.path))
                     controller = await stack.enter_async_context(launch(folder.path))
-                    if start:
-                        await controller.restore(state, start.directory)
+                    if start or config.sglang_urls:  # A running server may hold any weights.
+                        await controller.restore(state, start.directory if start else None)
                     if lacks_evaluation:
                         await _complete_evaluation(controller, folder, state.step)
                     with Progress(plan.steps, start=state.step) as progress:
@@ -129,8 +129,9 @@ def run_export(config: TrainConfig) -> str:
 
 
 async def _evaluate(plan: Plan, start: Checkpoint | None, should_stop: Callable[[], bool]) -> Metrics:
-    controller = build_controller(plan, should_stop, start.directory if start else None)
-    async with controller.running():
+    async with build_controller(plan, should_stop).running() as controller:
+        if start:
+            await controller.restore(start.state, start.directory)
         metrics = await controller.evaluate()
     if start and plan.config.save_hf and not should_stop():
         await on_device(export, plan.model, start, plan.config.save_hf)

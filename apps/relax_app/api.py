@@ -59,6 +59,7 @@ def run(config: TrainConfig, reward: Callable[..., Any] | None = None, *, owns_p
     from transformers.utils.logging import disable_progress_bar
 
     from relax_app.actions import run_evaluation, run_export, run_training, starting_point
+    from relax_app.backends import check_backends
     from relax_app.export import check_export_target
     from relax_app.out_of_memory import explaining_out_of_memory
     from relax_app.plan import make_plan
@@ -69,6 +70,7 @@ def run(config: TrainConfig, reward: Callable[..., Any] | None = None, *, owns_p
         with explaining_out_of_memory():
             return RunResult(folder=config.load, plan={"Export": run_export(config)})
     plan = make_plan(config, reward)
+    check_backends(config, plan.model, plan.rank_work)
     start, described = starting_point(plan), plan.describe()
     if config.dry_run:
         return RunResult(plan=described)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from relax_app.api import run
 from relax_app.config import TrainConfig
-from relax_app.layering import compose
+from relax_app.layering import PASSED_THROUGH, compose
+from relax_app.relaunch import relaunch_for_megatron
 from relax_app.status import describe_run
 from relax_core import InputError, RunError
 from runkit import Layer, home_expanded, parse_flags, run_main
@@ -28,8 +29,9 @@ def _run(argv: Sequence[str]) -> int:
             raise InputError("status takes one run folder: train-llm status RUN")
         sys.stdout.write(describe_run(home_expanded(argv[1])))
         return 0
-    flags = parse_flags(TrainConfig, argv, prog="train-llm", description=_DESCRIPTION)
+    flags = parse_flags(TrainConfig, argv, prog="train-llm", description=_DESCRIPTION, open_prefixes=PASSED_THROUGH)
     config = compose(flags.config, Layer(flags.values, "command line"))
+    relaunch_for_megatron(config, argv)
     result = run(config, owns_process=True)
     if config.dry_run:
         sys.stdout.writelines(f"{title}: {text}\n" for title, text in result.plan.items())

@@ -1,9 +1,10 @@
 """The at-scale column: roles on Ray Serve, samples on TransferQueue, weights through DCS."""
 
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
+from itertools import starmap, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from relax_app.cluster_roles import ClusterRoles
 from relax_app.config import TrainConfig
 from relax_app.endpoints import check_reachable, service_token
+from relax_app.engine_seats import EngineSeats, Seat
 from relax_app.layering import storable
 from relax_app.metrics_service import MetricsService
 from relax_app.plan import Plan
@@ -38,7 +40,7 @@ def joined_cluster(plan: Plan) -> Iterator[Cluster]:
     assert plan.layout is not None
     with ray_session(config.ray_address, start_timeout=config.service_start_timeout) as cluster:
         plan.layout.require(cluster.resources)
-        check_reachable(config, cluster.nodes)
+        check_reachable(config, len(cluster.nodes))
         yield cluster
 
 
@@ -67,28 +69,32 @@ async def running_on(
             reward=plan.reward_function,
             needed=plan.roles,
             steps=plan.steps,
-            work=plan.work,
+            work=plan.rank_work,
             layout=layout,
-            threads={role: layout.threads(role, torch.get_num_threads(), cluster.nodes) for role in layout.roles},
+            threads={role: layout.threads(role, torch.get_num_threads(), len(cluster.nodes)) for role in layout.roles},
             runtime=runtime,
             bus=bus,
             coordinator=coordinator.address,
         )
 
-        def engine_service(name: str) -> Service:
-            placement = layout.roles["rollout"].placement
-            return Service(name, partial(roles.engine, name), runtime, placement, metrics.activity.watch)
+        placements = layout.packed(cluster.nodes)
+        spare = None if layout.shares_gpus or config.sglang_urls else Seat(layout.roles["rollout"].placement)
+        seats = EngineSeats(roles.engine, runtime, metrics.activity.watch, spare)
+
+        def check_capacity(engines: int) -> None:
+            layout.require(cluster.resources, engines)
+            seats.require(engines)
 
         rollout = _RolloutService("rollout", roles.rollout, runtime, Placement(), metrics.activity.watch)
-        services = [rollout, *_learning_services(roles, metrics)]
+        services = [rollout, *_learning_services(roles, placements, metrics)]
         controller = Controller(services, bus, should_stop, pacing=_pacing(config), health=health)
         manager = RolloutManager(
             layout.roles["rollout"].count,
-            make_service=engine_service,
+            make_service=seats.service,
             announce=partial(rollout.call, "route"),
             supervisor=health,
             current_version=lambda: controller.version,
-            check_capacity=lambda engines: layout.require(cluster.resources, engines),
+            check_capacity=check_capacity,
         )
         rollout.after_start = manager.announce
         await stack.enter_async_context(metrics.running(controller, health))
@@ -97,8 +103,11 @@ async def running_on(
         for service in services:
             stack.push_async_callback(service.stop)
         stack.push_async_callback(manager.stop)
-        if layout.takes_turns and layout.gpus():
-            await services[-1].start()  # First, so that the engines fill the room that it leaves on its GPUs.
+        if layout.shares_gpus:
+            await services[-1].start()
+            seats.offer(map(Seat, layout.borrowing([await runtime.gpus(rank) for rank in services[-1].members])))
+        else:
+            seats.offer(starmap(Seat, zip_longest(placements["rollout"], config.sglang_urls)))
         await together([manager.start(), *(service.start() for service in services if not service.running)])
         await manager.announce()
         metrics.url = await stack.enter_async_context(
@@ -117,13 +126,14 @@ class _RolloutService(Service):
         await self.after_start()
 
 
-def _learning_services(roles: ClusterRoles, metrics: MetricsService) -> Iterator[Service]:
-    for name, processes in roles.layout.roles.items():
-        arguments = (name, getattr(roles, name), roles.runtime, processes.placement, metrics.activity.watch)
+def _learning_services(
+    roles: ClusterRoles, placements: Mapping[str, list[Placement]], metrics: MetricsService
+) -> Iterator[Service]:
+    for name in roles.layout.roles:
         if name == "actor":
-            yield RankedService(processes.count, *arguments)
+            yield RankedService(placements[name], name, roles.actor, roles.runtime, watcher=metrics.activity.watch)
         elif name != "rollout":
-            yield Service(*arguments)
+            yield Service(name, getattr(roles, name), roles.runtime, placements[name][0], metrics.activity.watch)
 
 
 def _pacing(config: TrainConfig) -> Pacing:

@@ -1,15 +1,15 @@
 """The one schema behind flags, YAML files and `train`."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from relax_backends import EngineConfig, ModelConfig, TrainerConfig
+from relax_backends import EngineConfig, MegatronConfig, ModelConfig, SglangConfig, TrainerConfig
 from relax_core import AlgorithmConfig, ClusterConfig, EvalConfig, RolloutConfig
 from relax_core.settings import Settings
 from relax_rollout import DataConfig, FilterConfig, RewardConfig
-from runkit import Destination, WandbConfig, home_expanded
+from runkit import CheckpointChoice, Destination, WandbConfig, home_expanded
 
 
 class RunConfig(Settings):
@@ -33,7 +33,7 @@ class RunConfig(Settings):
     """Keep only this many of the newest checkpoints, and the best. Unset: all."""
     save_hf: Path | None = None
     """A folder for the trained model, in the Hugging Face format."""
-    checkpoint: Annotated[str, Field(coerce_numbers_to_str=True)] = "last"
+    checkpoint: CheckpointChoice = "last"
     """The checkpoint for --save-hf and --eval-only: last, best (by mean evaluation reward) or a step."""
     eval_only: bool = False
     """Evaluate --hf-checkpoint, or a checkpoint of --load, and do not train."""
@@ -54,15 +54,6 @@ class RunConfig(Settings):
     @classmethod
     def _expand_home(cls, path: Path | None) -> Path | None:
         return path and home_expanded(path)
-
-    @field_validator("checkpoint")
-    @classmethod
-    def _check_checkpoint(cls, which: str) -> str:
-        if which.isdecimal():
-            return str(int(which))
-        if which not in ("last", "best"):
-            raise ValueError("should be last, best or a step's number")
-        return which
 
     @model_validator(mode="after")
     def _check_run(self) -> Self:
@@ -89,6 +80,8 @@ class TrainConfig(
     EngineConfig,
     EvalConfig,
     ClusterConfig,
+    MegatronConfig,
+    SglangConfig,
     WandbConfig,
 ):
     """Every setting of a run. Each component is handed only its own part."""
@@ -113,4 +106,15 @@ class TrainConfig(
             raise ValueError(f"device ({self.device}) contradicts the GPUs in resource, which decides. Unset it.")
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr}).")
+        return self
+
+    @model_validator(mode="after")
+    def _check_backends(self) -> Self:
+        if not self.trains:
+            return self
+        if self.train_backend == "megatron" and not self.resource:
+            raise ValueError("""megatron needs --resource, such as '{"actor": [1, 8], "rollout": [1, 8]}'.""")
+        engines = (len(self.sglang_urls), 0)
+        if self.sglang_urls and engines != (self.resource["rollout"] if self.resource else (1, 0)):
+            raise ValueError(f"sglang_urls have their own GPUs, so --resource must give rollout {list(engines)}.")
         return self

@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from relax_backends import Policy
+from relax_backends.probe import without_probe
 from relax_backends.weight_sync import DcsSync
-from relax_core import Group, SampleBus, Trainer
+from relax_core import Group, SampleBus
 from relax_core.device import on_device
 from relax_core.metrics import Metrics
 from relax_core.roles.actor import Actor
@@ -36,34 +37,38 @@ class RolloutHost(Host):
         self.route = router.route
 
 
+@runtime_checkable
+class Sleeper(Protocol):
+    def sleep(self) -> None: ...
+
+    def wake(self) -> None: ...
+
+
 class TrainerHost:
     """One rank: the Actor, after the roles that share its process. Every rank gets every call."""
 
-    def __init__(self, before: Sequence[Any], actor: Actor, trainer: Trainer, sync: DcsSync, offloads: bool) -> None:
-        self._roles, self._actor, self._trainer, self._sync = [*before, actor], actor, trainer, sync
-        self._offloads = offloads
+    def __init__(self, before: Sequence[Any], actor: Actor, sync: DcsSync, offloaded: Sequence[Sleeper]) -> None:
+        self._roles, self._actor, self._sync, self._offloaded = [*before, actor], actor, sync, offloaded
         self._version = 0
-        if offloads:
-            trainer.sleep()
+        self._sleep()
 
     async def process(self, step: int) -> Metrics:
-        await on_device(self._trainer.wake)
+        await on_device(self._wake)
         return {name: value for role in self._roles for name, value in (await role.process(step)).items()}
 
     async def publish(self, version: int) -> None:
         self._version = version
-        await on_device(self._trainer.wake)
+        await on_device(self._wake)
         try:
             await self._actor.publish(version)
         finally:
-            if self._offloads:
-                await on_device(self._trainer.sleep)
+            await on_device(self._sleep)
 
     async def save(self, directory: Path) -> None:
         await self._actor.save(directory)
 
     async def load(self, directory: Path) -> None:
-        await on_device(self._trainer.wake)
+        await on_device(self._wake)
         await self._actor.load(directory)
 
     async def heartbeat(self) -> dict[str, Any]:
@@ -71,6 +76,14 @@ class TrainerHost:
 
     async def close(self) -> None:
         await self._sync.close()
+
+    def _sleep(self) -> None:
+        for model in self._offloaded:
+            model.sleep()
+
+    def _wake(self) -> None:
+        for model in self._offloaded:
+            model.wake()
 
 
 class OldPolicyHost:
@@ -83,7 +96,7 @@ class OldPolicyHost:
 
     async def update_weights(self, version: int, tensors: NamedTensors) -> None:
         async with self._changed:
-            await on_device(self._policy.load_weights, tensors)
+            await on_device(self._policy.load_weights, without_probe(tensors))
             self._version = version
             self._changed.notify_all()
 

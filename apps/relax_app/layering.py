@@ -1,9 +1,11 @@
 """Which settings a run gets: an algorithm's defaults, under a resumed run's, a file's and the caller's."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from relax_app.config import TrainConfig
+from relax_backends import MegatronConfig, SglangConfig
 from relax_core import get_algorithm
 from runkit import Layer, home_expanded, read_config, resolve, resumed_config
 
@@ -15,6 +17,13 @@ _TASK_SETTINGS = ("eval_prompt_data", "rm_type", *_LENGTH_CAPS)
 # Giving one of a pair withdraws an earlier layer's other.
 _ALTERNATIVES = (("num_rollout", "num_epoch"), ("rm_type", "custom_rm_path"))
 _FUNCTIONS = ("custom_rm_path", "dynamic_sampling_filter_path", "on_unhealthy")
+PASSED_THROUGH = ("megatron_", "sglang_")
+"""Other keys that begin so go to that library, by way of `PREFIXoptions`."""
+# Choosing the built-in backend withdraws an earlier layer's settings for the other.
+_BACKENDS = {
+    "train_backend": ("torch", MegatronConfig.model_fields),
+    "rollout_backend": ("embedded", SglangConfig.model_fields),
+}
 # What to do this time, as opposed to what the run is.
 _INVOCATION = ("save", "load", "overwrite", "save_hf", "checkpoint", "eval_only", "export_only", "dry_run")
 
@@ -28,7 +37,9 @@ def compose(file: Path | None, given: Layer) -> TrainConfig:
         not file and not stated.get("prompt_data") and not (stated.get("eval_only") and stated.get("eval_prompt_data"))
     ):
         layers.insert(0, read_config(QUICKSTART))
+    layers = [_with_options_gathered(layer) for layer in layers]
     layers = [_without_superseded(layer, _merged(layers[index + 1 :])) for index, layer in enumerate(layers)]
+    layers += _merged_options(layers)
     config = resolve(TrainConfig, *layers)
     defaults = get_algorithm(config.advantage_estimator, config.plugins).defaults
     if config.max_staleness and not config.use_rollout_logprobs:
@@ -43,6 +54,9 @@ def storable(config: TrainConfig) -> TrainConfig:
     changes |= config.absolute_paths()
     for name in ("hf_checkpoint", "ref_load", "chat_template", *_FUNCTIONS):
         changes[name] = _absolute(getattr(config, name))
+    for name in ("megatron_python", "sglang_python"):
+        if (python := getattr(config, name)) and "/" in python:
+            changes[name] = str(home_expanded(python).absolute())  # Resolving its link would leave its environment.
     changes["plugins"] = [_absolute(plugin) if plugin.endswith(".py") else plugin for plugin in config.plugins]
     if isinstance(changes["prompt_data"], list):
         for source in changes["prompt_data"]:
@@ -54,8 +68,31 @@ def _merged(layers: list[Layer]) -> dict[str, Any]:
     return {key: value for layer in layers for key, value in layer.values.items()}
 
 
+def _with_options_gathered(layer: Layer) -> Layer:
+    values = dict(layer.values)
+    for prefix in PASSED_THROUGH:
+        options = values.get(f"{prefix}options", {})
+        loose = [key for key in values if key.startswith(prefix) and key not in TrainConfig.model_fields]
+        if isinstance(options, dict) and (options or loose):
+            options = options | {key.removeprefix(prefix): values.pop(key) for key in loose}
+            values[f"{prefix}options"] = {str(k).lstrip("-").replace("-", "_"): v for k, v in options.items()}
+    return Layer(values, layer.origin)
+
+
+def _merged_options(layers: list[Layer]) -> Iterator[Layer]:
+    """Options override each other one by one, as settings do, and null withdraws one."""
+    for key in (f"{prefix}options" for prefix in PASSED_THROUGH):
+        giving = [layer for layer in layers if key in layer.values]
+        if giving and all(isinstance(layer.values[key], dict) for layer in giving):
+            options = {name: value for layer in giving for name, value in layer.values[key].items()}
+            yield Layer({key: {k: v for k, v in options.items() if v is not None}}, giving[-1].origin)
+
+
 def _without_superseded(layer: Layer, later: dict[str, Any]) -> Layer:
     dropped = {one for pair in _ALTERNATIVES for one, other in (pair, pair[::-1]) if later.get(other)}
+    for key, (built_in, names) in _BACKENDS.items():
+        if later.get(key) == built_in:
+            dropped.update(names)
     if _is_generated(task := layer.values.get("prompt_data")):
         data, eval_sets = later.get("prompt_data", task), later.get("eval_prompt_data")
         if not _is_generated(data):

@@ -3,10 +3,10 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from importlib.util import find_spec
+from dataclasses import dataclass, replace
 from typing import Any
 
+from relax_app.cluster_plan import describe_cluster
 from relax_app.config import TrainConfig
 from relax_app.endpoints import service_token
 from relax_backends import EngineConfig, ModelConfig, TrainerConfig, inspect_model
@@ -14,6 +14,7 @@ from relax_backends.hardware import GIB
 from relax_backends.memory import MemoryEstimate, Workload, check_memory
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
+from relax_core.cluster.session import require_ray
 from relax_core.collaborators import GroupFilter
 from relax_core.layout import Layout
 from relax_core.plugins import import_function
@@ -45,13 +46,17 @@ class Plan:
         """What a resumed run must share with the run that it continues."""
         return {"model": self.model.fingerprint, "data": self.data.train.fingerprint if self.data.train else None}
 
+    @property
+    def rank_work(self) -> Workload:
+        """That of a trainer's rank, which holds the reference model unless that has a process of its own."""
+        return replace(self.work, reference=None) if self.config.fully_async else self.work
+
     def describe(self) -> dict[str, str]:
         config, model, data = self.config, self.model, self.data
-        reason = model.plain_path_reason
         lines = {
             "Model": f"{model.name}, {model.parameter_count / 1e6:,.1f}M parameters",
-            "Compute": f"{self._place()}, "
-            + (f"plain path (one sequence at a time), as {reason}" if reason else "fast path (shared prefixes)"),
+            "Compute": self._place() + self._path(),
+            **(describe_cluster(config, self.layout, model, self.rank_work) if self.layout else {}),
             **({"Memory": f"about {self.memory.peak / GIB:.1f} GiB at most"} if self.memory else {}),
             "Evaluation": ", ".join(f"{name} ({len(rows)} prompts)" for name, rows in data.evals.items()) or "none",
         }
@@ -67,6 +72,12 @@ class Plan:
         if too_long := [f"{count} in {name}" for name, count in data.too_long.items() if count]:
             lines["Prompts too long"] = ", ".join(too_long) + ", left out"
         return lines
+
+    def _path(self) -> str:
+        if (self.config.train_backend, self.config.rollout_backend) == ("megatron", "sglang"):
+            return ""
+        reason = self.model.plain_path_reason
+        return f", plain path (one sequence at a time), as {reason}" if reason else ", fast path (shared prefixes)"
 
     def _place(self) -> str:
         config = self.config
@@ -113,19 +124,20 @@ def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> 
         roles=roles,
         steps=config.num_rollout or math.ceil(prompts / config.rollout_batch_size),
         work=work,
-        memory=None if layout else check_memory(model, trainer, engine, work),
+        memory=None
+        if layout or (config.rollout_backend == "sglang" and not config.trains)
+        else check_memory(model, trainer, engine, work),
         layout=layout,
         reward_function=reward,
     )
 
 
 def _lay_out(config: TrainConfig, roles: list[str]) -> Layout:
-    if missing := [name for name in ("ray", "transfer_queue", "aiohttp") if not find_spec(name)]:
-        raise InputError(f"resource needs {missing[0]}. In the repository, run: uv sync --extra ray")
+    require_ray()
     service_token(config)
     if config.on_unhealthy:
         import_function(config.on_unhealthy)
-    return Layout.of(config, roles)
+    return Layout.of(config, roles, config.gpus_per_engine)
 
 
 def _inspect_reference(config: ModelConfig, model: ModelSpec) -> ModelSpec:

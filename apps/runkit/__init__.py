@@ -1,7 +1,7 @@
 """What every training app needs around its loop: settings, a run folder, progress and a report."""
 
 from runkit.atomic import write_atomically
-from runkit.checkpoints import Checkpoints
+from runkit.checkpoints import CheckpointChoice, Checkpoints
 from runkit.config_file import read_config
 from runkit.destination import Destination, home_expanded, resumed_config
 from runkit.entry import run_main
@@ -18,6 +18,7 @@ from runkit.stop_signal import StopSignal
 from runkit.wandb_log import WandbConfig, wandb_log
 
 __all__ = [
+    "CheckpointChoice",
     "Checkpoints",
     "Destination",
     "Flags",

@@ -3,10 +3,12 @@
 import json
 import re
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field
 
 from runkit.atomic import sync
 from runkit.errors import UsageError
@@ -14,6 +16,17 @@ from runkit.errors import UsageError
 CHECKPOINTS = "checkpoints"
 FORMAT_VERSION = 1
 _STATE = "state.json"
+
+
+def _checked_choice(which: str) -> str:
+    if which.isdecimal():
+        return str(int(which))
+    if which not in ("last", "best"):
+        raise ValueError("should be last, best or a step's number")
+    return which
+
+
+CheckpointChoice = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_checked_choice)]
 
 
 class Checkpoints:
@@ -48,6 +61,16 @@ class Checkpoints:
     def steps(self) -> list[int]:
         matches = (re.fullmatch("step-([0-9]+)", path.name) for path in self._root.glob("step-*"))
         return sorted({int(match[1]) for match in matches if match and self._directory(int(match[1])).is_dir()})
+
+    def choose(self, which: str, best: Callable[[Path, list[int]], int | None]) -> int:
+        """The step that a `CheckpointChoice` names. `best` picks among the run's steps, if any was evaluated."""
+        run = self._root.parent
+        if not (steps := self.steps()):
+            raise UsageError(f"{run} has no checkpoint yet.")
+        step = steps[-1] if which == "last" else best(run, steps) if which == "best" else int(which)
+        if step is None:
+            raise UsageError(f"No checkpoint of {run} was evaluated, so none is the best.")
+        return step
 
     def read(self, step: int) -> tuple[Path, dict[str, Any]]:
         """A checkpoint's directory and the state saved with it, once its files are found whole."""

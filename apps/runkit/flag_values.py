@@ -35,6 +35,17 @@ def syntax_of(kind: FieldType) -> Syntax:
     return Syntax(_metavar(kind), None, partial(_scalar, kind))
 
 
+def untyped(words: list[str]) -> Any:
+    """For a flag that no schema describes. Alone it is true, and a word that is not JSON is text."""
+    values = []
+    for word in words:
+        try:
+            values.append(_json(word.lower() if word in ("True", "False") else word))
+        except ValueError:
+            values.append(word)
+    return values if len(values) > 1 else values[0] if values else True
+
+
 def _metavar(kind: FieldType) -> str:
     names = {float: "X", int: "N", Path: "PATH", str: "TEXT"}
     return next((name for scalar, name in names.items() if kind.allows(scalar)), "CHOICE" if kind.choices else "VALUE")

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from pydantic import BaseModel
 
 from runkit.errors import UsageError, did_you_mean
-from runkit.flag_values import syntax_of
+from runkit.flag_values import syntax_of, untyped
 from runkit.schema import FieldType, default_text, field_groups, flag_name, meaning
 
 
@@ -37,8 +37,13 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(message.removeprefix("argument "))
 
 
-def parse_flags(schema: type[BaseModel], argv: Sequence[str], *, prog: str, description: str) -> Flags:
-    """Read `argv`, which leaves out the program's name. `--help` prints and raises SystemExit."""
+def parse_flags(
+    schema: type[BaseModel], argv: Sequence[str], *, prog: str, description: str, open_prefixes: Sequence[str] = ()
+) -> Flags:
+    """Read `argv`, which leaves out the program's name. `--help` prints and raises SystemExit.
+
+    A name that the schema lacks is accepted if it begins with one of `open_prefixes`.
+    """
     parser = _Parser(prog, description)
     parser.add_argument("--config", metavar="FILE", action="append", help="A YAML file of settings. Flags win.")
     known = ["--config", "--help"]
@@ -63,6 +68,12 @@ def parse_flags(schema: type[BaseModel], argv: Sequence[str], *, prog: str, desc
                 negation = flag_name(f"no_{name}")
                 group.add_argument(negation, dest=name, action="store_const", const="false", help=argparse.SUPPRESS)
                 known.append(negation)
+    for word in argv:
+        name = word.partition("=")[0].removeprefix("--").replace("-", "_")
+        if word.startswith("--") and name.startswith(tuple(open_prefixes)) and name not in readers:
+            parser.add_argument(flag_name(name), dest=name, nargs="*", help=argparse.SUPPRESS)
+            known.append(flag_name(name))
+            readers[name] = untyped
     parser.epilog = "Every true|false flag --x also has --no-x. An optional setting that is not text accepts none."
 
     namespace, unknown = parser.parse_known_args([_with_dashes(word, known) for word in argv])

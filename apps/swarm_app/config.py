@@ -1,7 +1,7 @@
 """The one schema behind flags, YAML files and `train`."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from gsp_agents import ActorConfig
-from runkit import Destination, home_expanded
+from runkit import CheckpointChoice, Destination, home_expanded
 from swarm_sim import TransportConfig
 
 BUILTIN = "builtin"
@@ -63,7 +63,7 @@ class RunConfig(BaseModel):
     """Replace what --save and --export-onnx already hold."""
     keep_checkpoints: PositiveInt = 2
     """Keep this many of the newest checkpoints, and the best."""
-    checkpoint: Annotated[str, Field(coerce_numbers_to_str=True)] = "last"
+    checkpoint: CheckpointChoice = "last"
     """The checkpoint for --eval-only and --export-onnx: last, best (by success, then return) or a step."""
     eval_only: bool = False
     """Evaluate a checkpoint of --load, or a --baseline, and do not train."""
@@ -95,13 +95,6 @@ class RunConfig(BaseModel):
     @classmethod
     def _expand_home(cls, path: Path | None) -> Path | None:
         return path and home_expanded(path)
-
-    @field_validator("checkpoint")
-    @classmethod
-    def _check_checkpoint(cls, which: str) -> str:
-        if which not in ("last", "best") and not which.isdecimal():
-            raise ValueError("should be last, best or a step's number")
-        return which
 
     @model_validator(mode="after")
     def _check_actions(self) -> Self:

@@ -22,11 +22,7 @@ class Checkpoint:
     def read(cls, run: Path, which: str = "last") -> Self:
         """`which` is last, best or a step."""
         checkpoints = Checkpoints(run)
-        if not (steps := checkpoints.steps()):
-            raise UsageError(f"{run} has no checkpoint yet.")
-        step = steps[-1] if which == "last" else best_step(run, steps) if which == "best" else int(which)
-        if step is None:
-            raise UsageError(f"No checkpoint of {run} was evaluated, so none is the best.")
+        step = checkpoints.choose(which, best_step)
         return cls(run, step, checkpoints.read(step)[0])
 
 

@@ -11,7 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
+from safetensors.torch import load_file
 
+from end_to_end.jobs import checkpoint_file
+from relax_backends import ModelConfig, Policy, TorchTrainer, TrainerConfig, inspect_model
 from runkit import Checkpoints, read_metrics, read_samples
 
 APP = Path(__file__).parents[2] / "apps" / "train_llm.py"
@@ -28,6 +32,7 @@ class Drivers:
     def __init__(self):
         self.environment = os.environ | {"TEST_MARK": uuid.uuid4().hex, "WANDB_ERROR_REPORTING": "false"}
         self.process, self.log = None, Path("driver.log")
+        self.python = sys.executable
 
     def __enter__(self):
         return self
@@ -40,7 +45,7 @@ class Drivers:
             self.process.wait()
 
     def start(self, flags, prefix=()):
-        command = [*prefix, sys.executable, APP, *shlex.split(flags)]
+        command = [*prefix, self.python, APP, *shlex.split(flags)]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self.environment)
 
@@ -73,6 +78,16 @@ class Drivers:
 def status(run):
     file = Path(run, "status.json")
     return json.loads(file.read_text()) if file.exists() else {}
+
+
+def mean_gradient(model, run):
+    """Adam's first moment, which is a weighted sum of the run's gradients, from a checkpoint of any world size."""
+    spec = inspect_model(ModelConfig(hf_checkpoint=str(model), device="cpu"))
+    trainer = TorchTrainer(Policy(spec, trainable=True), TrainerConfig())
+    trainer.load(checkpoint_file(run).parent)
+    trainer.save(whole := Path(f"{run}-whole"))
+    moments = load_file(whole / "optimizer.safetensors")
+    return torch.cat([moments[key].flatten() for key in sorted(moments) if key.endswith("/exp_avg")])
 
 
 def assert_each_prompt_trained_once(run, *, prompts_a_step, staleness, failed=0):

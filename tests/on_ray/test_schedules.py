@@ -1,28 +1,18 @@
 import json
+import os
+import shutil
+import signal
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
-from end_to_end.jobs import checkpoint_file, column
-from on_ray.drivers import assert_each_prompt_trained_once, resource
-from relax_backends import ModelConfig, Policy, TorchTrainer, TrainerConfig, inspect_model
+from end_to_end.jobs import column
+from on_ray.drivers import assert_each_prompt_trained_once, mean_gradient, resource, status
 from runkit import read_samples
 
 pytestmark = pytest.mark.ray
 
 WITH_EVERY_ROLE = "--kl-loss-coef 0.1 --kl-loss-type k3 --global-batch-size 4"
-
-
-def mean_gradient(model, run):
-    """Adam's first moment, which is a weighted sum of the run's gradients, from a checkpoint of any world size."""
-    spec = inspect_model(ModelConfig(hf_checkpoint=str(model), device="cpu"))
-    trainer = TorchTrainer(Policy(spec, trainable=True), TrainerConfig())
-    trainer.load(checkpoint_file(run).parent)
-    trainer.save(whole := Path(f"{run}-whole"))
-    moments = load_file(whole / "optimizer.safetensors")
-    return torch.cat([moments[key].flatten() for key in sorted(moments) if key.endswith("/exp_avg")])
 
 
 @pytest.mark.parametrize(
@@ -72,3 +62,25 @@ def test_hybrid_with_partial_rollouts_keeps_the_limit_and_reports_everywhere(job
     assert b"train/staleness" in offline.read_bytes()
     assert "has ended" in job.command("status run").out
     job.load("run --eval-only --eval-prompt-data heldout heldout.jsonl")
+
+
+@pytest.mark.parametrize("schedule", ["colocate", "hybrid"])
+def test_schedule_gives_each_process_its_gpu(drivers, schedule):
+    """Ray is told of GPUs that do not exist, and the plugin computes on the CPU."""
+    shutil.copy(Path(__file__).with_name("pretend_gpus.py"), "pretend_gpus.py")
+    drivers.environment["RAY_OVERRIDE_RESOURCES"] = '{"GPU": 4}'
+    gpus = """--resource '{"actor": [1, 1], "rollout": [1, 1]}'"""
+    drivers.start(f"--config job.yaml --{schedule} {gpus} --plugins pretend_gpus.py --num-rollout 9999 --save run")
+
+    def seen_by(name):
+        (pid,) = drivers.until(lambda: status("run").get("services", {}).get(name, {}).get("pids"))
+        return pid, Path(f"gpus-{pid}").read_text()
+
+    (_, trainers), (pid, engines) = seen_by("actor"), seen_by("engine-0")
+    assert {trainers, engines} <= set("0123")
+    assert (trainers == engines) == (schedule == "colocate")
+    drivers.until(lambda: status("run")["version"])
+    os.kill(pid, signal.SIGKILL)
+    assert (seen_by("engine-1")[1] == trainers) == (schedule == "colocate")
+    version = status("run")["version"]
+    drivers.until(lambda: status("run")["version"] > version + 1)

@@ -77,7 +77,7 @@ def test_cluster_builds_roles_at_once_in_the_drivers_surroundings(cluster, runti
             await asyncio.sleep(0.1)
         assert output == ("", "[a] a warning\n")
 
-    assert (cluster.nodes, cluster.gpus) == (1, cluster.resources.get("GPU", 0))
+    assert len(cluster.nodes) == 1
     run(scenario)
 
 

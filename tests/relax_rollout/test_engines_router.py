@@ -135,7 +135,7 @@ async def test_served_calls_its_hooks():
     async def on_close():
         closed.append(True)
 
-    served, closed = ServedEngine(ScriptedEngine(), check=check, on_close=on_close), []
+    served, closed = ServedEngine(ScriptedEngine(), checks=[check], on_close=on_close), []
     with pytest.raises(RunError, match="broken"):
         await served.heartbeat()
     await served.close()

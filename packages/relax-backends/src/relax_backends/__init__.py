@@ -4,19 +4,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from relax_backends.config import EngineConfig, ModelConfig, TrainerConfig
+from relax_backends.megatron.config import MegatronConfig
+from relax_backends.sglang.config import SglangConfig
 
 if TYPE_CHECKING:
     from relax_backends.engine.engine import EmbeddedEngine
+    from relax_backends.megatron.trainer import MegatronTrainer
     from relax_backends.model.policy import Policy
     from relax_backends.model.spec import inspect_model
+    from relax_backends.sglang.engine import SglangEngine
     from relax_backends.trainer.sharded import ShardedTrainer
     from relax_backends.trainer.trainer import TorchTrainer
 
 __all__ = [
     "EmbeddedEngine",
     "EngineConfig",
+    "MegatronConfig",
+    "MegatronTrainer",
     "ModelConfig",
     "Policy",
+    "SglangConfig",
+    "SglangEngine",
     "ShardedTrainer",
     "TorchTrainer",
     "TrainerConfig",
@@ -25,7 +33,9 @@ __all__ = [
 
 _HOMES = {
     "EmbeddedEngine": "engine.engine",
+    "MegatronTrainer": "megatron.trainer",
     "Policy": "model.policy",
+    "SglangEngine": "sglang.engine",
     "ShardedTrainer": "trainer.sharded",
     "TorchTrainer": "trainer.trainer",
     "inspect_model": "model.spec",

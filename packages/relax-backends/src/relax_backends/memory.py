@@ -9,7 +9,7 @@ from relax_backends.trainer.head import chunk_rows
 from relax_core import InputError
 
 _DEFAULT_CACHE_SHARE = 0.15
-_LIBRARIES = GIB // 2
+LIBRARIES = GIB // 2
 
 
 def cache_tokens(spec: ModelSpec, config: EngineConfig) -> int:
@@ -52,7 +52,7 @@ class MemoryEstimate:
 
 def estimate_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfig, work: Workload) -> MemoryEstimate:
     """For one process in which the trainer and the engine share a model."""
-    return replace(_trainer_estimate(spec, trainer, work), cache=_cache_bytes(spec, engine, work))
+    return replace(trainer_estimate(spec, trainer, work), cache=_cache_bytes(spec, engine, work))
 
 
 def check_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfig, work: Workload) -> MemoryEstimate:
@@ -61,9 +61,11 @@ def check_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfig, 
     return _check_fit(estimate_memory(spec, trainer, engine, work), spec, trainer, work, "This job")
 
 
-def check_trainer_memory(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> MemoryEstimate:
-    """`check_memory` for one of `work.ranks` trainer processes, with `work.reference` beside it if that is set."""
-    estimate = _trainer_estimate(spec, trainer, work)
+def check_trainer_memory(
+    spec: ModelSpec, trainer: TrainerConfig, work: Workload, estimate: MemoryEstimate | None = None
+) -> MemoryEstimate:
+    """`check_memory` for one of `work.ranks` trainer processes. Without an estimate, they are torch's."""
+    estimate = estimate or trainer_estimate(spec, trainer, work)
     return _check_fit(estimate, spec, trainer, work, "Each trainer rank", can_shard=True)
 
 
@@ -74,9 +76,10 @@ def check_engine_memory(spec: ModelSpec, engine: EngineConfig, work: Workload) -
     return _check_fit(estimate_memory(spec, unused, engine, work), spec, unused, work, "Each engine")
 
 
-def _trainer_estimate(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> MemoryEstimate:
+def trainer_estimate(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> MemoryEstimate:
+    """For one process of the torch trainer, with `work.reference` beside it if that is set."""
     width, count = spec.dtype.itemsize, spec.parameter_count
-    beside = _LIBRARIES + (width * work.reference.parameter_count if work.reference else 0)
+    beside = LIBRARIES + (width * work.reference.parameter_count if work.reference else 0)
     if not work.trains:
         return MemoryEstimate(resident=beside + width * count, gradients=0, activations=0, cache=0)
     # Master weights and Adam's two moments are float32, beside a narrower working copy if there is one.
@@ -86,7 +89,7 @@ def _trainer_estimate(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -
         gradients += (2 * width + 4) * _gathered_parameters(spec)
     elif width < 4:
         weights += width * count
-    activations = _activation_bytes(spec, trainer, work)
+    activations = activation_bytes(spec, trainer, work)
     return MemoryEstimate(resident=beside + weights, gradients=gradients, activations=activations, cache=0)
 
 
@@ -146,7 +149,7 @@ def _micro_batch_tokens(spec: ModelSpec, trainer: TrainerConfig, work: Workload)
     return max(work.longest_trained, min(trainer.token_budget(spec.device.type), samples * work.longest_trained))
 
 
-def _activation_bytes(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> int:
+def activation_bytes(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> int:
     config, tokens = spec.text_config, _micro_batch_tokens(spec, trainer, work)
     hidden, layers = config.hidden_size, config.num_hidden_layers
     inner = getattr(config, "intermediate_size", None) or 4 * hidden

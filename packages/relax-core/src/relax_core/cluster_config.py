@@ -1,5 +1,6 @@
 """The settings of a run on Ray."""
 
+from ipaddress import ip_address
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
@@ -9,6 +10,13 @@ from relax_core.settings import Settings
 
 ROLES = ("actor", "rollout", "reference", "advantages", "actor_fwd")
 _Need = tuple[Annotated[int, Field(ge=1, le=4096)], Annotated[int, Field(ge=0, le=4096)]]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 class ClusterConfig(Settings):

@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from relax_core.errors import nearest_divisor
 from relax_core.seams.engine import SamplingParams
 from relax_core.settings import Settings
 
@@ -65,7 +66,7 @@ class RolloutConfig(Settings):
     def _check_batches(self) -> Self:
         total, wanted = self.samples_per_step, self.global_batch_size
         if wanted and total % wanted:
-            nearest = min((size for size in range(total, 0, -1) if total % size == 0), key=lambda s: abs(s - wanted))
+            nearest = nearest_divisor(total, wanted)
             raise ValueError(
                 f"global_batch_size ({wanted}) does not divide rollout_batch_size x n_samples_per_prompt "
                 f"({self.rollout_batch_size} x {self.n_samples_per_prompt} = {total}). Try {nearest}."

@@ -104,6 +104,7 @@ class Controller:
 
     async def restore(self, state: RunState, checkpoint: Path | None) -> None:
         """Give the trainer and the engines the weights that were committed with `state`."""
+        await self._if_taking_turns("sleep")
         if checkpoint:
             await self._actor.call("load", checkpoint.absolute())
         await self._publish(state.step)
@@ -196,6 +197,8 @@ class Controller:
             raise error
         for service in lost:
             await self._health.count_restart(service.name, service.failure or error)
+            if service is self._actor:
+                await self._if_taking_turns("sleep")
             await service.restart()
         return lost
 

@@ -29,3 +29,8 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     names = sorted(valid)
     nearest = get_close_matches(name, names, n=1)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def nearest_divisor(total: int, wanted: int) -> int:
+    """The larger of two that are as near."""
+    return min((size for size in range(total, 0, -1) if total % size == 0), key=lambda size: abs(size - wanted))

@@ -1,14 +1,14 @@
-"""From `--resource` to processes."""
+"""From `--resource` to processes, and from processes to nodes and GPUs."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from relax_core.cluster_config import ClusterConfig
-from relax_core.errors import InputError
+from relax_core.errors import InputError, nearest_divisor
 from relax_core.seams.runtime import Placement
 
-# Two ranks never fit on one GPU, and each leaves room for just one engine.
-_COLOCATED_SHARE = {"actor": 0.6, "rollout": 0.4}
+Resources = Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -16,34 +16,58 @@ class Processes:
     count: int
     placement: Placement
 
+    @property
+    def gpus(self) -> int:
+        return self.count * self.placement.gpus
+
 
 @dataclass(frozen=True)
 class Layout:
-    """Each process has one GPU or none. `rollout` stands for the engines, and `actor` for the trainer's ranks."""
+    """`rollout` stands for the engines, which may have several GPUs each, and `actor` for the trainer's ranks."""
 
     roles: Mapping[str, Processes]
     takes_turns: bool
 
     @classmethod
-    def of(cls, config: ClusterConfig, needed: Sequence[str]) -> "Layout":
+    def of(cls, config: ClusterConfig, needed: Sequence[str], gpus_per_engine: int = 1) -> "Layout":
         assert config.resource is not None
         roles = {}
         for role in needed if config.fully_async else ("rollout", "actor"):
             if role not in config.resource and role != "advantages" and config.resource["actor"][1]:
                 raise InputError(f"resource: this job also needs {role}. Give it [1, 1], or use --hybrid.")
             replicas, gpus = config.resource.get(role, (1, 0))
-            share = (_COLOCATED_SHARE[role] if config.takes_turns else 1) if gpus else 0
-            roles[role] = Processes(replicas * max(gpus, 1), Placement(share, config.node_resources.get(role)))
-        return cls(roles, config.takes_turns)
+            total, each = replicas * gpus, gpus_per_engine if role == "rollout" else 1
+            if total % each:
+                raise InputError(
+                    f"resource: engines of {each} GPUs do not divide rollout's {total}. Give rollout "
+                    f"{max(1, round(total / each)) * each} GPUs, or each engine {nearest_divisor(total, each)}."
+                )
+            placement = Placement(each if gpus else 0, config.node_resources.get(role))
+            roles[role] = Processes(total // each or replicas, placement)
+        layout = cls(roles, config.takes_turns)
+        layout.gpus()
+        return layout
+
+    @property
+    def shares_gpus(self) -> bool:
+        """Whether the engines run on the trainer's GPUs."""
+        return self.takes_turns and all(processes.gpus for processes in self.roles.values())
 
     def gpus(self, engines: int | None = None) -> int:
         """With another number of engines than the run starts with, if one is given."""
-        counts = {role: processes.count for role, processes in self.roles.items()}
-        counts["rollout"] = engines or counts["rollout"]
-        used = [count for role, count in counts.items() if self.roles[role].placement.gpus]
-        return max(used, default=0) if self.takes_turns else sum(used)
+        used = {role: processes.gpus for role, processes in self.roles.items()}
+        if engines:
+            used["rollout"] = engines * self.roles["rollout"].placement.gpus
+        if not self.shares_gpus:
+            return sum(used.values())
+        if used["rollout"] > used["actor"]:
+            raise InputError(
+                f"resource: colocated engines run on the trainer's {used['actor']} GPUs, and ask for "
+                f"{used['rollout']}. Give the actor as many, or use --hybrid."
+            )
+        return used["actor"]
 
-    def require(self, resources: Mapping[str, float], engines: int | None = None) -> None:
+    def require(self, resources: Resources, engines: int | None = None) -> None:
         """`resources` are the cluster's totals."""
         if (wanted := self.gpus(engines)) > (present := resources.get("GPU", 0)):
             raise InputError(
@@ -54,6 +78,45 @@ class Layout:
             if (name := processes.placement.node_resource) and not resources.get(name):
                 raise InputError(f"node_resources: {role} asks for '{name}', and no node of the cluster has it.")
 
+    def packed(self, nodes: Mapping[str, Resources]) -> dict[str, list[Placement]]:
+        """Each process's placement, given what is free on each node. Engines that share GPUs are left out.
+
+        Ray would spread the ranks, and neighbours exchange the most. One that fits nowhere yet is left to Ray.
+        """
+        free = {node: resources.get("GPU", 0) for node, resources in nodes.items()}
+        order = sorted(free, key=lambda node: -free[node])
+
+        def place(wanted: Placement) -> Placement:
+            for node in order if wanted.gpus else ():
+                if free[node] >= wanted.gpus and (not wanted.node_resource or wanted.node_resource in nodes[node]):
+                    free[node] -= wanted.gpus
+                    return replace(wanted, node=node)
+            return wanted
+
+        roles = [role for role in self.roles if role != "rollout" or not self.shares_gpus]
+        # Those with the least choice go first.
+        roles.sort(key=lambda role: (not self.roles[role].placement.node_resource, role != "actor"))
+        return {role: [place(self.roles[role].placement) for _ in range(self.roles[role].count)] for role in roles}
+
+    def borrowing(self, trainer_gpus: Sequence[tuple[str, str]]) -> list[Placement]:
+        """Every place for an engine on the trainer's GPUs, which are given as (node, device id)."""
+        engines, by_node = self.roles["rollout"], defaultdict(list)
+        for node, gpu in trainer_gpus:
+            by_node[node].append(gpu)
+        size = engines.placement.gpus
+        places = [
+            Placement(node=node, borrowed_gpus=tuple(gpus[start : start + size]))
+            for node, gpus in by_node.items()
+            for start in range(0, len(gpus) - size + 1, size)
+        ]
+        if len(places) < engines.count:
+            held = " + ".join(str(len(gpus)) for gpus in by_node.values())
+            raise InputError(
+                f"resource: an engine's {size} GPUs must be on one node, so the trainer's {held} GPUs hold only "
+                f"{len(places)} of the {engines.count} engines. Lower --rollout-num-gpus-per-engine."
+            )
+        return places
+
     def threads(self, role: str, cores: int, nodes: int) -> int:
         """A process's share of a node's cores, among those that compute at the same time."""
         rivals = [role] if self.takes_turns else [name for name in self.roles if name != "advantages"]
@@ -62,6 +125,6 @@ class Layout:
     def describe(self) -> str:
         nouns = {"rollout": "engine(s)", "actor": "trainer rank(s)"}
         return ", ".join(
-            f"{processes.count} {nouns.get(role, role)} on {'GPU' if processes.placement.gpus else 'CPU'}"
+            f"{processes.count} {nouns.get(role, role)} on {'GPU' if processes.gpus else 'CPU'}"
             for role, processes in self.roles.items()
         )

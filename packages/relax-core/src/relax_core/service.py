@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -31,7 +31,7 @@ class Service:
         """The names of its processes in the runtime."""
         self.running = False
         self._factory, self._runtime, self._watcher = factory, runtime, watcher
-        self._placement = placement or Placement()
+        self._placements = [placement or Placement()]
         self._failure: asyncio.Future[RunError] | None = None
 
     @property
@@ -40,9 +40,9 @@ class Service:
         return self._failure.result() if self._failure and self._failure.done() else None
 
     async def start(self) -> None:
-        starts = zip(self.members, self._factories(), strict=True)
+        starts = zip(self.members, self._factories(), self._placements, strict=True)
         try:
-            await together(self._runtime.start(name, factory, self._placement) for name, factory in starts)
+            await together(self._runtime.start(*start) for start in starts)
         except BaseException:
             await self.stop()
             raise
@@ -100,9 +100,10 @@ class Rank:
 class RankedService(Service):
     """A role that runs in step on several processes. `factory` takes a `Rank`."""
 
-    def __init__(self, ranks: int, *args: Any, **keywords: Any) -> None:
+    def __init__(self, placements: Sequence[Placement], *args: Any, **keywords: Any) -> None:
         super().__init__(*args, **keywords)
-        self.members += [f"{self.name}-{index}" for index in range(1, ranks)]
+        self._placements = list(placements)
+        self.members += [f"{self.name}-{index}" for index in range(1, len(placements))]
 
     def _factories(self) -> list[Callable[[], object]]:
         count, group = len(self.members), f"{self.name}-{uuid.uuid4().hex[:8]}"

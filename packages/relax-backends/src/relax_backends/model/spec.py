@@ -69,10 +69,15 @@ class ModelSpec:
         layers, heads, head_size = self.cache_shape
         return 2 * layers * heads * head_size * self.dtype.itemsize
 
+    @property
+    def skeleton(self) -> Any:
+        """The model with shapes and no weights."""
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(self.architecture)
+
     @cached_property
     def parameter_count(self) -> int:
-        with torch.device("meta"):
-            return int(AutoModelForCausalLM.from_config(self.architecture).num_parameters())
+        return int(self.skeleton.num_parameters())
 
     @cached_property
     def vocabulary_hash(self) -> str:

@@ -36,7 +36,7 @@ def start_serve() -> None:
 
 
 def bundle(placement: Placement) -> dict[str, float]:
-    wanted = {"CPU": _CPUS, "GPU": placement.gpus}
+    wanted: dict[str, float] = {"CPU": _CPUS, "GPU": placement.gpus}
     if placement.node_resource:
         wanted[placement.node_resource] = 0.001
     return {resource: amount for resource, amount in wanted.items() if amount}
@@ -50,6 +50,12 @@ def deploy(application: str, name: str, placement: Placement) -> None:
 
 
 def _describe(name: str, placement: Placement) -> serve.Application:
+    alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
+    if placement.borrowed_gpus and placement.node not in alive:
+        raise RunError(f"The node whose GPUs {name} shared with the trainer has left the cluster.")
+    pin: dict[str, Any] = {}
+    if placement.node in alive:
+        pin["placement_group_bundle_label_selector"] = [{"ray.io/node-id": placement.node}]
     deployment = serve.deployment(
         name=name,
         num_replicas=1,
@@ -61,6 +67,7 @@ def _describe(name: str, placement: Placement) -> serve.Application:
         health_check_timeout_s=_YEAR,
         graceful_shutdown_timeout_s=0,
         logging_config=_QUIET,
+        **pin,
     )(Replica)
     return deployment.bind(name)
 

@@ -16,6 +16,8 @@ class Address:
     pid: int
     born: float
     """When the process began. With `pid`, it tells the process from those of other machines and other times."""
+    gpus: str
+    """The ids of those that Ray gave it, with commas between."""
 
 
 def publish(scope: str, name: str, address: Address) -> None:

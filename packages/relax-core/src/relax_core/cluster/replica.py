@@ -25,11 +25,15 @@ class Replica:
         self._calls: dict[str, asyncio.Task[Outcome]] = {}
         self._cancelled_early: set[str] = set()
 
-    async def identify(self) -> tuple[str, int, float]:
-        return ray.get_runtime_context().get_node_id(), os.getpid(), psutil.Process().create_time()
+    async def identify(self) -> tuple[str, int, float, str]:
+        context = ray.get_runtime_context()
+        gpus = ",".join(context.get_accelerator_ids().get("GPU", ()))
+        return context.get_node_id(), os.getpid(), psutil.Process().create_time(), gpus
 
-    async def build(self, factory: bytes, import_path: list[str], folder: str) -> Outcome:
+    async def build(self, factory: bytes, import_path: list[str], folder: str, borrowed_gpus: str) -> Outcome:
         async def build_role() -> None:
+            if borrowed_gpus:  # Before any import can start CUDA, which reads this once.
+                os.environ["CUDA_VISIBLE_DEVICES"] = borrowed_gpus
             sys.path.extend(entry for entry in import_path if entry not in sys.path)
             with suppress(OSError):  # Another machine may not have the driver's folder.
                 os.chdir(folder)

@@ -105,6 +105,11 @@ class RayRuntime:
         """The id of the role's process on its node, even if it is frozen or dead."""
         return (await self._link(name)).address.pid
 
+    async def gpus(self, name: str) -> tuple[str, str]:
+        """The role's node, and the ids of the GPUs that it holds there."""
+        address = (await self._link(name)).address
+        return address.node, address.gpus
+
     async def _launch(self, name: str, factory: bytes, placement: Placement) -> None:
         # A new application each time, so that a restart need not wait for Serve to delete the last one.
         launch = _Launch(f"{self._scope}-{name}-{uuid.uuid4().hex[:4]}")
@@ -114,7 +119,8 @@ class RayRuntime:
                 await asyncio.shield(deploying)
                 actor, launch.address = await _await_replica(name, launch)
                 folders = [str(Path(entry).absolute()) for entry in sys.path]
-                (await _ask(name, actor, "build", factory, folders, str(Path.cwd()))).unwrap()
+                gpus = ",".join(placement.borrowed_gpus)
+                (await _ask(name, actor, "build", factory, folders, str(Path.cwd()), gpus)).unwrap()
             await asyncio.to_thread(directory.publish, self._scope, name, launch.address)
             self._links.pop(name, None)
         except BaseException as error:

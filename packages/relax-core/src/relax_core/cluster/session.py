@@ -20,14 +20,11 @@ from relax_core.errors import InputError
 class Cluster:
     name: str
     """Of this session: its Ray namespace, and the start of its Serve applications' names."""
-    nodes: int
+    nodes: dict[str, dict[str, float]]
+    """By its id, what each live node had free when the session began."""
     resources: dict[str, float]
     """Totals over the live nodes, whether or not they are in use."""
     start_timeout: float
-
-    @property
-    def gpus(self) -> float:
-        return self.resources.get("GPU", 0)
 
 
 _current: Cluster | None = None
@@ -40,7 +37,7 @@ def current_cluster() -> Cluster:
 
 
 def require_ray() -> None:
-    if missing := [name for name in ("ray", "transfer_queue", "omegaconf") if find_spec(name) is None]:
+    if missing := [name for name in ("ray", "transfer_queue", "omegaconf", "aiohttp") if find_spec(name) is None]:
         raise InputError(f"Running on Ray needs {', '.join(missing)}. Install the extra with `uv sync --extra ray`.")
 
 
@@ -70,7 +67,7 @@ def ray_session(address: str | None, *, start_timeout: float) -> Iterator[Cluste
         try:
             with _same_signal_handlers():
                 connected.enter_context(connection)
-            nodes = sum(node["Alive"] for node in ray.nodes())  # type: ignore[no-untyped-call]
+            nodes = ray._private.state.available_resources_per_node()  # type: ignore[no-untyped-call]
             _current = Cluster(name, nodes, ray.cluster_resources(), start_timeout)
             yield _current
         finally:

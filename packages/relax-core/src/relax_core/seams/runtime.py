@@ -7,11 +7,15 @@ from typing import Any, Protocol
 
 @dataclass(frozen=True)
 class Placement:
-    """What one process asks of the cluster. No GPUs means CPU, and a fraction shares a GPU with other processes."""
+    """What one process asks of the cluster. No GPUs means CPU."""
 
-    gpus: float = 0
+    gpus: int = 0
     node_resource: str | None = None
     """A custom resource that its node must have."""
+    node: str | None = None
+    """The node to run on, as long as that is alive."""
+    borrowed_gpus: tuple[str, ...] = ()
+    """Devices of `node` that another process holds, and that this one is to see."""
 
 
 class Runtime(Protocol):

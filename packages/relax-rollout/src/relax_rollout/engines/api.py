@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import hmac
-import ipaddress
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
 from relax_core import InputError
+from relax_core.cluster_config import is_loopback
 from relax_rollout.engines.manager import RolloutManager
 from relax_rollout.engines.scaling import ScaleRequest, ScalingConflictError
 
@@ -33,7 +33,7 @@ async def scaling_api(
     manager: RolloutManager, host: str = "127.0.0.1", port: int = 0, token: str | None = None
 ) -> AsyncIterator[str]:
     """Serve on the running loop, and yield the base URL. Port 0 takes a free one."""
-    if not token and not _is_loopback(host):
+    if not token and not is_loopback(host):
         raise InputError(f"The scaling API needs a token to listen on '{host}'. Set one, or use 127.0.0.1.")
     try:
         from aiohttp import web
@@ -109,7 +109,7 @@ def _admit(request: web.Request, token: str | None) -> None:
         matches = hmac.compare_digest(*(text.encode(errors="surrogateescape") for text in (given, token)))
         if scheme.lower() != "bearer" or not matches:
             raise _RefusalError(401, "Send the token in the header 'Authorization: Bearer TOKEN'.")
-    elif not _is_loopback(_without_port(request.host)):
+    elif not is_loopback(_without_port(request.host)):
         # A web page can point a name of its own at loopback, and the browser then lets it send anything.
         raise _RefusalError(403, "Without a token, address this API as localhost or by a loopback address.")
     # A page can post a form or plain text to any address, but not JSON.
@@ -132,10 +132,3 @@ def _target(body: bytes) -> int:
 
 def _without_port(authority: str) -> str:
     return authority[1:].partition("]")[0] if authority.startswith("[") else authority.partition(":")[0]
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

@@ -1,0 +1,79 @@
+"""A run on Ray in words: where its processes go and what each needs, worked out with no cluster and no GPU."""
+
+from collections import Counter
+from dataclasses import replace
+from itertools import groupby
+
+import torch
+
+from relax_app.backends import rank_memory
+from relax_app.config import TrainConfig
+from relax_backends.hardware import GIB
+from relax_backends.megatron.layout import ParallelLayout
+from relax_backends.memory import Workload
+from relax_backends.model.spec import ModelSpec
+from relax_core import Placement
+from relax_core.layout import Layout
+
+_NOUNS = {"actor": "trainer rank", "rollout": "engine"}
+
+
+def describe_cluster(config: TrainConfig, layout: Layout, model: ModelSpec, work: Workload) -> dict[str, str]:
+    trainer, engines = layout.roles["actor"], layout.roles["rollout"]
+    split = ParallelLayout.of(config).describe(trainer.count) if config.train_backend == "megatron" else None
+    memory = rank_memory(config, _as_loaded(config, model, trainer.placement), work)
+    served = _as_loaded(config, model, engines.placement)
+    shards = config.rollout_num_gpus_per_engine
+    weights = served.parameter_count * served.dtype.itemsize / shards
+    sample = work.longest_generated * served.cache_bytes_per_token / min(shards, served.cache_shape[1])
+    servers = " + ".join(config.sglang_engine_kinds) if not config.sglang_urls else "attached"
+    return {
+        **_placement(config, layout),
+        "Trainer": f"{f'Megatron, {split}' if split else 'torch'}; about {memory.peak / GIB:.1f} GiB "
+        f"{_unit(trainer.placement)} ({memory.resident / GIB:.1f} weights and optimizer, "
+        f"{memory.gradients / GIB:.1f} gradients, {memory.activations / GIB:.1f} activations)",
+        "Engines": f"{f'SGLang, {servers}, TP {shards}' if config.rollout_backend == 'sglang' else 'embedded'}; "
+        f"about {weights / GIB:.1f} GiB of weights {_unit(engines.placement)}, and {sample / GIB:.2f} GiB of cache "
+        f"for each sample of {work.longest_generated:,} tokens",
+    }
+
+
+def _unit(placement: Placement) -> str:
+    return "a GPU" if placement.gpus else "a process"
+
+
+def _as_loaded(config: TrainConfig, model: ModelSpec, placement: Placement) -> ModelSpec:
+    if not placement.gpus:
+        return model
+    dtype = torch.float32 if config.dtype == "float32" else torch.bfloat16
+    return replace(model, device=torch.device("cuda"), dtype=dtype)
+
+
+def _placement(config: TrainConfig, layout: Layout) -> dict[str, str]:
+    """On empty nodes as large as the largest replica in `resource`, each with every custom resource."""
+    assert config.resource is not None
+    size = max(layout.roles["rollout"].placement.gpus, *(gpus for _, gpus in config.resource.values()))
+    node = {"GPU": size} | dict.fromkeys(config.node_resources.values(), 1)
+    placed = layout.packed({str(index): node for index in range(layout.gpus())})
+    if layout.shares_gpus:
+        held = [(str(rank.node), str(index)) for index, rank in enumerate(placed["actor"])]
+        placed["rollout"] = layout.borrowing(held)[: layout.roles["rollout"].count]
+    taken: Counter[str] = Counter()
+    nodes: dict[str, list[str]] = {}
+    for role, placements in placed.items():
+        if role == "rollout" and layout.shares_gpus:
+            taken.clear()
+        each, first = layout.roles[role].placement.gpus, 0
+        for name, neighbours in groupby(placement.node for placement in placements):
+            if name is not None:
+                count = len(list(neighbours))
+                who = _numbered(_NOUNS[role], first, count) if role in _NOUNS else role
+                nodes.setdefault(name, []).append(f"{who} on {_numbered('GPU', taken[name], count * each)}")
+                first += count
+                taken[name] += count * each
+    joiner = ", taking turns with " if layout.shares_gpus else ", "
+    return {f"Node {name}": joiner.join(parts) for name, parts in nodes.items()}
+
+
+def _numbered(noun: str, first: int, count: int) -> str:
+    return f"{noun} {first}" if count == 1 else f"{noun}s {first}-{first + count - 1}"

@@ -1,0 +1,52 @@
+"""What the fullest rank of a Megatron trainer will need of its device's memory."""
+
+from dataclasses import replace
+
+from relax_backends.config import TrainerConfig
+from relax_backends.megatron.config import MegatronConfig
+from relax_backends.megatron.layout import ParallelLayout
+from relax_backends.memory import LIBRARIES, MemoryEstimate, Workload, activation_bytes
+from relax_backends.model.spec import ModelSpec
+
+
+def megatron_estimate(
+    spec: ModelSpec, trainer: TrainerConfig, megatron: MegatronConfig, work: Workload
+) -> MemoryEstimate:
+    layout, width = ParallelLayout.of(megatron), spec.dtype.itemsize
+    dense, experts = _parameters_of_a_rank(spec, layout)
+    optimized = dense + experts
+    if megatron.use_distributed_optimizer:
+        stage = work.ranks // layout.pipeline
+        optimized = dense * layout.tensor // stage + experts * layout.expert_shards // stage
+    if megatron.megatron_options.get("optimizer_cpu_offload"):
+        optimized = 0
+    # Adam's two moments, and master weights where the model is narrower, are float32.
+    state = (8 if trainer.optimizer == "adam" else 0) + (4 if width < 4 else 0)
+    frozen = sum(_parameters_of_a_rank(work.reference, layout)) if work.reference else 0
+
+    # A stage holds as many micro-batches as there are stages, so the pipeline saves no activations.
+    recomputes = trainer.gradient_checkpointing or (
+        megatron.recompute_granularity == "full" and megatron.recompute_method == "uniform"
+    )
+    activations = activation_bytes(
+        spec,
+        trainer.model_copy(update={"gradient_checkpointing": recomputes}),
+        replace(work, longest_trained=-(-work.longest_trained // layout.context)),
+    )
+    return MemoryEstimate(
+        resident=LIBRARIES + width * (dense + experts + frozen) + state * optimized,
+        gradients=4 * (dense + experts),
+        activations=activations // (layout.tensor if megatron.sequence_parallel or experts else 1),
+        cache=0,
+    )
+
+
+def _parameters_of_a_rank(spec: ModelSpec, layout: ParallelLayout) -> tuple[int, int]:
+    """Outside the experts and within them, on a stage that has the embeddings or the head."""
+    config = spec.text_config
+    table = config.vocab_size * config.hidden_size
+    ends = table * (1 if config.tie_word_embeddings else 2)
+    experts = sum(tensor.numel() for name, tensor in spec.skeleton.named_parameters() if ".experts." in name)
+    layers = spec.parameter_count - ends - experts
+    dense = layers // layout.pipeline + (ends if layout.pipeline == 1 else table)
+    return dense // layout.tensor, experts // (layout.pipeline * layout.expert_shards)

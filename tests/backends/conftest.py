@@ -1,0 +1,1 @@
+from on_ray.conftest import drivers, job  # noqa: F401

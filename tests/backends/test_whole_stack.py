@@ -1,0 +1,90 @@
+"""`train-llm` with each pairing of trainer and engine, as a user runs it."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from end_to_end.jobs import column
+from on_ray.drivers import assert_each_prompt_trained_once, mean_gradient, resource, status
+from runkit import read_samples
+
+pytestmark = [pytest.mark.backends, pytest.mark.ray]
+
+ROOT = Path(__file__).parents[2]
+MEGATRON = f"--train-backend megatron --megatron-python {ROOT}/.backends/megatron/bin/python"
+SGLANG = f"--rollout-backend sglang --sglang-python {ROOT}/.backends/sglang/bin/python"
+WITH_EVERY_ROLE = "--kl-loss-coef 0.1 --kl-loss-type k3 --global-batch-size 4"
+HELDOUT = "--eval-prompt-data heldout heldout.jsonl"
+
+
+def assert_engine_follows_trainer(run, steps):
+    """The rate is so high that an engine one version behind would be off by far more."""
+    assert min(column(run, "train/grad_norm").values()) > 0
+    gaps = column(run, "train/logprob_gap")
+    assert list(gaps) == list(range(1, steps + 1))
+    assert max(gaps.values()) < 1e-3
+
+
+def test_megatron_with_sglang_colocated_from_the_ordinary_environment(job, drivers):
+    drivers.python = ROOT / ".venv/bin/python"
+    layout = f"{resource(ranks=2)} --colocate --offload-train --pipeline-model-parallel-size 2"
+    log = drivers.run(f"{MEGATRON} {SGLANG} {layout} {HELDOUT} --num-rollout 3 --lr 1e-2 --save run --save-hf out")
+    assert "Traceback" not in log
+    assert_engine_follows_trainer("run", 3)
+    assert_each_prompt_trained_once("run", prompts_a_step=2, staleness=0)
+    job.run(f"--eval-only --hf-checkpoint out {HELDOUT} --save exported")
+    assert column("exported", "eval/heldout")[0] == column("run", "eval/heldout")[3]
+
+
+def test_megatron_with_sglang_async_replaces_a_server_killed_mid_generation(drivers):
+    layout = f"{resource(ranks=2)} --fully-async --max-staleness 1 --tensor-model-parallel-size 2"
+    drivers.start(
+        f"--config job.yaml {MEGATRON} {SGLANG} {layout} --rollout-max-response-len 48 --num-rollout 9999 --save run"
+    )
+
+    def engine(name):
+        return status("run").get("services", {}).get(name, {})
+
+    drivers.until(lambda: status("run").get("version"))
+    servers = psutil.Process(engine("engine-0")["pids"][0]).children(recursive=True)
+    # Frozen first, so that requests are certain to be open when it dies.
+    for process in servers:
+        process.suspend()
+    drivers.until(lambda: engine("engine-0").get("requests"))
+    version = status("run")["version"]
+    for process in servers:
+        process.kill()
+    drivers.until(lambda: engine("engine-1") and status("run")["version"] > version + 3)
+    os.kill(drivers.process.pid, signal.SIGTERM)
+    drivers.finish(128 + signal.SIGTERM)
+    drivers.expect_none_left()
+    assert len(status("run")["restarts"]) == 1
+    assert_each_prompt_trained_once("run", prompts_a_step=2, staleness=1)
+    assert column("run", "train/logprob_gap")[1] < 1e-3
+
+
+def test_megatron_with_the_embedded_engine_gives_torchs_gradient(job, drivers, tiny_model):
+    model = tiny_model("qwen3_moe")
+    flags = f"--hf-checkpoint {model} {WITH_EVERY_ROLE} --lr 1e-4 --clip-grad 0"
+    job.run(f"{flags} --save torch")
+    layout = f"{resource(ranks=2)} --hybrid --expert-model-parallel-size 2 --use-distributed-optimizer"
+    drivers.run(f"{flags} {MEGATRON} {layout} --save megatron")
+    for step in (1, 2):
+        responses = [[row["response"] for row in read_samples(run, step)] for run in ("torch", "megatron")]
+        assert responses[0] == responses[1]
+    expected = mean_gradient(model, "torch")
+    assert (mean_gradient(model, "megatron") - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_torch_with_sglang_in_one_process(job):
+    job.run(f"{SGLANG} --num-rollout 3 --lr 1e-2 --save run")
+    assert_engine_follows_trainer("run", 3)
+
+
+def test_unknown_megatron_option_is_refused_before_launch(drivers):
+    log = drivers.run(f"{MEGATRON} {resource()} --megatron-overlap-grad-reduc --save run", code=2)
+    assert "overlap_grad_reduce" in log
+    assert not Path("run").exists()
