@@ -69,7 +69,7 @@ def test_schedule_gives_each_process_its_gpu(drivers, schedule):
     """Ray is told of GPUs that do not exist, and the plugin computes on the CPU."""
     shutil.copy(Path(__file__).with_name("pretend_gpus.py"), "pretend_gpus.py")
     drivers.environment["RAY_OVERRIDE_RESOURCES"] = '{"GPU": 4}'
-    gpus = """--resource '{"actor": [1, 1], "rollout": [1, 1]}'"""
+    gpus = """--device auto --resource '{"actor": [1, 1], "rollout": [1, 1]}'"""
     drivers.start(f"--config job.yaml --{schedule} {gpus} --plugins pretend_gpus.py --num-rollout 9999 --save run")
 
     def seen_by(name):
