@@ -15,10 +15,14 @@ from relax_backends import EmbeddedEngine, EngineConfig, ModelConfig, Policy, in
 from relax_backends.model import spec as model_spec
 from relax_core import InputError, Request, RunError, SamplingParams, Status
 from relax_rollout.engines import Membership, Router, ServedEngine
+from sglang_servers import SPLIT, shared_engine
 from tiny_models import EOS_ID, FAMILIES, VOCAB_SIZE, reference_log_probs, save_tiny_model, shared_reference
 
 PROMPT = [5, 17, 40, 8, 61, 33, 12]
 LONG = 900
+MEDIUM = 200
+"""Enough tokens for a request to be interrupted, though a server generates on while the test does its part."""
+SHARED_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 
 
 @cache
@@ -44,12 +48,22 @@ async def routed(folder, max_running):
     return router
 
 
-IMPLEMENTATIONS = [
+def sglang(folder, _max_running):
+    return shared_engine(folder)
+
+
+def sglang_split(folder, _max_running):
+    return shared_engine(folder, SPLIT)
+
+
+ON_TRANSFORMERS = [
     pytest.param(embedded, id="embedded"),
     pytest.param(embedded_plain, id="embedded-plain"),
     pytest.param(routed, id="router"),
     pytest.param(lambda *args: embedded(*args, "cuda"), id="embedded-cuda", marks=pytest.mark.gpu),
 ]
+SGLANG = pytest.param(sglang, id="sglang", marks=pytest.mark.backends)
+IMPLEMENTATIONS = [*ON_TRANSFORMERS, SGLANG, pytest.param(sglang_split, id="sglang-split", marks=pytest.mark.backends)]
 
 
 @pytest.fixture(params=IMPLEMENTATIONS)
@@ -109,9 +123,24 @@ def weights_of(folder):
     return [(name, tensor.detach()) for name, tensor in shared_reference(folder).named_parameters()]
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "gemma2", "mamba"])
-def test_engine_greedy_output_equals_transformers(serve, tiny_model, family):
-    folder = tiny_model(family)
+def test_engine_greedy_output_equals_transformers(serve, tiny_model):
+    assert_greedy_equals_transformers(serve, tiny_model())
+
+
+@pytest.mark.parametrize("serve", [*ON_TRANSFORMERS, SGLANG], indirect=True)
+@pytest.mark.parametrize("family", SHARED_FAMILIES[1:])
+def test_engine_runs_the_main_families(serve, tiny_model, family):
+    assert_greedy_equals_transformers(serve, tiny_model(family))
+
+
+@pytest.mark.parametrize("serve", ON_TRANSFORMERS, indirect=True)
+@pytest.mark.parametrize("family", [*(name for name in FAMILIES if name not in SHARED_FAMILIES), "gemma2", "mamba"])
+def test_engine_on_transformers_runs_any_family(serve, tiny_model, family):
+    """SGLang has no Mamba, fails on this Gemma 2 config, and ignores Mistral's sliding window."""
+    assert_greedy_equals_transformers(serve, tiny_model(family))
+
+
+def assert_greedy_equals_transformers(serve, folder):
     prompts = [PROMPT, PROMPT[:3], [*PROMPT[:4], EOS_ID, 9], [7]]
     requests = [ask(index, prompt, new=8, temperature=0) for index, prompt in enumerate(prompts)]
     for request, result in zip(requests, serve(together(*requests), folder), strict=True):
@@ -129,6 +158,13 @@ def test_engine_log_probs_follow_temperature_and_precede_top_p_and_top_k(serve, 
     for request, result in zip(requests, serve(together(*requests)), strict=True):
         assert_scored_by(tiny_model(), request, result)
         assert result.versions == [0] * len(result.tokens)
+
+
+def test_engine_top_k_of_one_is_greedy_but_keeps_its_temperature(serve, tiny_model):
+    request = ask(temperature=0.5, top_k=1)
+    (result,), (greedy,) = serve(together(request)), serve(together(ask(temperature=0)))
+    assert result.tokens == greedy.tokens
+    assert_scored_by(tiny_model(), request, result)
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(-1, 1.0), (3, 1.0), (-1, 0.6), (6, 0.7)])
@@ -198,10 +234,10 @@ def test_engine_abort_returns_what_a_running_request_has(serve, tiny_model):
 
 
 def test_engine_resumed_response_equals_an_unbroken_one(serve, tiny_model):
-    request = ask(new=24, seed=0, top_k=2)
+    request = ask(new=MEDIUM, seed=0, top_k=2)
 
     def resume(start, **changes):
-        sampling = replace(request.sampling, max_new_tokens=24 - len(start), **changes)
+        sampling = replace(request.sampling, max_new_tokens=MEDIUM - len(start), **changes)
         return replace(request, tokens=PROMPT + start, resumed=len(start), sampling=sampling)
 
     async def scenario(engine):
@@ -214,7 +250,7 @@ def test_engine_resumed_response_equals_an_unbroken_one(serve, tiny_model):
 
     first, rest, unbroken, stopped = serve(scenario)
     assert first.status == Status.ABORTED
-    assert 0 < len(rest.tokens) == len(rest.versions) < 24
+    assert 0 < len(rest.tokens) == len(rest.versions) < MEDIUM
     assert (first.tokens + rest.tokens, rest.text, rest.status) == (unbroken.tokens, unbroken.text, unbroken.status)
     assert first.log_probs + rest.log_probs == pytest.approx(unbroken.log_probs, abs=1e-4)
     assert (stopped.tokens, stopped.status) == (unbroken.tokens[5:6], Status.COMPLETED)
@@ -245,7 +281,7 @@ def test_engine_cancellation_frees_the_requests_id(serve, tiny_model):
 
 
 def test_engine_requests_wait_through_sleep_and_end_unchanged(serve):
-    request = ask(new=20, seed=0, top_k=2)
+    request = ask(new=MEDIUM, seed=0, top_k=2)
 
     async def scenario(engine):
         running = await under_way(engine, request)
@@ -265,7 +301,7 @@ def test_engine_each_token_names_the_weights_that_sampled_it(serve, tiny_model):
     old, new = tiny_model(), tiny_model(seed=1)
 
     async def scenario(engine):
-        task = await under_way(engine, ask(new=20, seed=0, top_k=2))
+        task = await under_way(engine, ask(new=MEDIUM, seed=0, top_k=2))
         await engine.update_weights(7, weights_of(new))
         return await task
 
@@ -287,6 +323,21 @@ def test_engine_stale_cache_is_not_used_after_new_weights(serve, tiny_model):
     result, (fresh,) = serve(scenario), serve(together(ask()), tiny_model(seed=1))
     assert result.tokens == fresh.tokens
     assert result.log_probs == pytest.approx(fresh.log_probs, abs=1e-4)
+
+
+def test_engine_update_during_sleep_leaves_it_asleep(serve, tiny_model):
+    async def scenario(engine):
+        await engine.sleep()
+        waiting = asyncio.create_task(engine.generate(ask(new=2)))
+        await engine.update_weights(1, weights_of(tiny_model(seed=1)))
+        done, _ = await asyncio.wait([waiting], timeout=0.2)
+        assert not done
+        await engine.wake()
+        return await waiting
+
+    result = serve(scenario)
+    assert result.versions == [1, 1]
+    assert_scored_by(tiny_model(seed=1), ask(), result)
 
 
 def test_engine_truncates_at_the_context_limit(serve, tiny_model):

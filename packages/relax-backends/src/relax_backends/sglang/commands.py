@@ -1,6 +1,7 @@
 """The command lines and environments of an engine's servers and router. Nothing is started here."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -103,8 +104,7 @@ class Commands:
             # The launcher puts its own sampler behind this name.
             "sampling_backend": "pytorch",
             "grammar_backend": "none",
-            # Otherwise an idle server spins on a core. The split polls its transfers, and must.
-            "sleep_on_idle": kind == "regular",
+            "sleep_on_idle": True,  # Otherwise an idle server spins on a core.
             "log_level_http": "warning",
         }
         if "max_prefill_tokens" in EngineConfig.changed_in(self.engine):
@@ -121,19 +121,27 @@ class Commands:
             options |= self._gpu_options()
             environment = self._gpu_environment(environment, index)
         else:
-            options |= self._cpu_options()
-            environment |= {"CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1"}
+            options |= self._cpu_options(kind)
+            environment = self._cpu_environment(environment)
         arguments = [self._python, str(LAUNCHER), "server", *flags(options | self.config.sglang_options)]
         return Command(name, arguments, environment, Endpoint(f"http://{HOST}:{port}", kind, bootstrap_port))
 
-    def _cpu_options(self) -> dict[str, JsonValue]:
+    def _cpu_options(self, kind: Kind) -> dict[str, JsonValue]:
         # SGLang fills its whole cache with zeros at the start, so it gets no more than the run can use.
         needed = self.engine.max_running_requests * (self.longest or self.spec.context_length)
         return {
             "max_total_tokens": min(cache_tokens(self.spec, self.engine), max(needed, 128)) + _MARGIN,
             "attention_backend": "torch_native",
             "disable_overlap_schedule": True,
+            # The default is memory that is registered with CUDA.
+            "disaggregation_decode_retraction_backup": kind == "decode" and "cpu_tensor",
         }
+
+    def _cpu_environment(self, environment: dict[str, str]) -> dict[str, str]:
+        # Unless it is told each rank's cores, SGLang wants a NUMA node for each.
+        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+        binding = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * self.config.rollout_num_gpus_per_engine)}
+        return binding | environment | {"CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1", "MC_FORCE_TCP": "1"}
 
     def _gpu_options(self) -> dict[str, JsonValue]:
         options: dict[str, JsonValue] = {}

@@ -1,5 +1,6 @@
 """An engine's servers as they stand once they are up, and the two ways to get there."""
 
+import logging
 import os
 import shutil
 import socket
@@ -15,16 +16,19 @@ from urllib.parse import urlsplit
 from relax_backends.config import EngineConfig
 from relax_backends.model.spec import ModelSpec
 from relax_backends.sglang.api import Endpoint, RefusedError, call_blocking
-from relax_backends.sglang.commands import HOST, Commands
+from relax_backends.sglang.commands import HOST, LAUNCHER, Commands
 from relax_backends.sglang.config import SglangConfig
 from relax_backends.sglang.process import Process
 from relax_core import InputError, RunError
 from relax_core.errors import ServiceLostError
 
+logger = logging.getLogger(__name__)
+
 WEIGHTS, CACHE = "weights", "kv_cache"
 """SGLang's tags for the parts of its memory."""
 
 _POLL_SECONDS = 0.2
+_EXIT_SECONDS = 3.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +137,13 @@ def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
             # SGLang does not tell what it has released, and crashes when asked to resume anything else.
             raise RunError(f"SGLang at {url} is not ready after {timeout:g} s. If a run left it asleep, restart it.")
         time.sleep(_POLL_SECONDS)
+    if not _heeds_seeds(url, timeout):
+        logger.warning(
+            "SGLang at %s ignores seeds, and applies top-p to all tokens, not to what top-k leaves. To sample as "
+            "launched servers do, start it as `python %s server --sampling-backend pytorch FLAGS`.",
+            url,
+            LAUNCHER,
+        )
     return Deployment(
         servers=[Endpoint(url)],
         front=url,
@@ -154,6 +165,13 @@ def _unfit(info: Any, spec: ModelSpec) -> str | None:
     if info["dtype"] not in ("auto", dtype):
         return f"computes in {info['dtype']}, and the run in {dtype}"
     return None
+
+
+def _heeds_seeds(url: str, timeout: float) -> bool:
+    sampling = {"max_new_tokens": 4, "temperature": 100.0, "sampling_seed": 0, "ignore_eos": True}
+    body = {"input_ids": [0], "sampling_params": sampling}
+    first, second = (call_blocking(url, "/generate", body, timeout=timeout)["output_ids"] for _ in range(2))
+    return bool(first == second)
 
 
 def _reserve_port(held: ExitStack) -> int:
@@ -180,5 +198,6 @@ def _healthy_workers(router: str) -> int:
 def _stop(processes: list[Process]) -> None:
     for process in processes:
         process.kill()
+    deadline = time.monotonic() + _EXIT_SECONDS
     for process in processes:
-        process.wait()
+        process.wait(deadline)

@@ -56,8 +56,11 @@ class SglangEngine:
         self._switching = asyncio.Lock()
         self._serving = asyncio.Event()
         self._pauses = 0
-        self._awake: bool | None = None
-        """None until it is first used or told, so that the trainer has the memory of shared GPUs to start with."""
+        """How often all legs have been called off."""
+        self._awake: bool | None = None if servers.paused else True
+        """On shared GPUs, None until it is first used or told, so that the trainer has the memory to start with."""
+        if self._awake:
+            self._serving.set()
         self._torn: set[str] = set()
         """The parameters that a failed stream overwrote. Nothing is served until a whole stream replaces them."""
         self._probe: Probe | None = None
@@ -109,7 +112,8 @@ class SglangEngine:
 
     def check(self) -> None:
         """Raise ServiceLostError if a server is dead, frozen or out of reach."""
-        self._servers.watch.check()
+        if not self._closed:
+            self._servers.watch.check()
 
     async def generate(self, request: Request) -> Generation:
         self._require_open()
@@ -200,7 +204,7 @@ class SglangEngine:
             self._spawn(self._switch())
         while not (self._serving.is_set() or entry.aborted.is_set()):
             await self._servers.watch.guard(_first_of(self._serving, entry.aborted))
-        if self._mismatch:
+        if self._mismatch and not entry.aborted.is_set():
             raise RunError(self._mismatch)
         return not entry.aborted.is_set()
 
@@ -220,7 +224,8 @@ class SglangEngine:
                 return []  # How the prefill/decode split reports an abort during its transfer.
             if error.status < 500:
                 raise
-            raise ServiceLostError(str(error)) from error  # How the router reports a server that is gone.
+            self._servers.watch.declare(str(error))  # How the router reports a server that is gone.
+            raise ServiceLostError(str(error)) from error
         if not (tokens or called_off):
             reason = leg.result()["meta_info"]["finish_reason"]
             raise RunError(f"SGLang gave request {entry.job.request.id} no tokens: {reason}")

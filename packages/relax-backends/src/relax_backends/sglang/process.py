@@ -14,7 +14,6 @@ from relax_backends.sglang.commands import Command
 from relax_core import InputError, RunError
 
 _TAIL_BYTES, _TAIL_LINES = 6000, 25
-_EXIT_SECONDS = 3
 _GET_ONE = "Run `make backends`, and pass --sglang-python .backends/sglang/bin/python."
 
 
@@ -25,6 +24,7 @@ class Process:
         self.command = command
         self.log = folder / f"{command.name}.log"
         self._workers: list[psutil.Process] = []
+        self._shared_memory: list[Path] = []
         self._stopped_since: float | None = None
         with self.log.open("wb") as log:
             try:
@@ -47,10 +47,12 @@ class Process:
         return self._leader.poll() is not None
 
     def note_workers(self) -> None:
-        """Call once it is ready. From then on it cannot do without its present children."""
+        """Call once it is ready. From then on it cannot do without the children that SGLang has named."""
         with suppress(psutil.Error):
             leader = psutil.Process(self.pid)
-            self._workers = [leader, *leader.children()]
+            self._workers = [leader, *(child for child in leader.children() if child.name().startswith("sglang"))]
+            mapped = {region.path for worker in self._workers for region in worker.memory_maps()}
+            self._shared_memory = [Path(path) for path in mapped if path.startswith("/dev/shm/sglang")]
 
     def fault(self, frozen_after: float) -> str | None:
         """What is wrong with it, if anything. It never waits."""
@@ -86,12 +88,13 @@ class Process:
                 with suppress(ProcessLookupError):
                     os.killpg(self.pid, signal.SIGKILL)
 
-    def wait(self) -> None:
-        """After `kill`: until its processes are gone, and their GPU memory with them, for a few seconds at most."""
-        deadline = time.monotonic() + _EXIT_SECONDS
+    def wait(self, deadline: float) -> None:
+        """After `kill`: until its processes are gone, and their GPU memory with them."""
         gone = (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
         while time.monotonic() < deadline and not (self.exited and all(_status(w) in gone for w in self._workers)):
             time.sleep(0.02)
+        for path in self._shared_memory:
+            path.unlink(missing_ok=True)
 
 
 def _status(process: psutil.Process) -> str:

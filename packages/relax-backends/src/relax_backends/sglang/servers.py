@@ -33,7 +33,7 @@ class Servers:
         self._patience = patience
         self._session: aiohttp.ClientSession | None = None
         self._group: UpdateGroup | None = None
-        self._paused = False
+        self.paused = False
         self._released: frozenset[str] = frozenset()
 
     def start_asleep(self) -> None:
@@ -46,7 +46,7 @@ class Servers:
                 ("/release_memory_occupation", {"tags": sorted(tags)}),
             ):
                 call_blocking(server.url, path, dict(body), timeout=self._patience)
-        self._paused, self._released = True, tags
+        self.paused, self._released = True, tags
 
     async def generate(self, body: dict[str, Any]) -> Any:
         return await self.watch.guard(self._call(self.deployment.front, "/generate", body))
@@ -57,16 +57,16 @@ class Servers:
 
     async def pause(self) -> None:
         """Return once they are idle with empty caches, and take no requests, from other clients either."""
-        if not self._paused:
+        if not self.paused:
             await self._tell_all("/pause_generation", {"mode": "abort"})
-            self._paused = True
+            self.paused = True
             await self._together(self._flush(server.url) for server in self.deployment.servers)
 
     async def resume(self) -> None:
         await self.hold_released(frozenset())
-        if self._paused:
+        if self.paused:
             await self._tell_all("/continue_generation", {"torch_empty_cache": False})
-            self._paused = False
+            self.paused = False
 
     async def hold_released(self, tags: frozenset[str]) -> None:
         """While paused, release or take back memory until just these parts are released."""

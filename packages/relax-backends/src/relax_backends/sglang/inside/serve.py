@@ -25,10 +25,20 @@ def _end_with_owner() -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
+def _allow_split_without_gpu() -> None:
+    """A prefill server would pass its cache's indices on through pinned memory and a CUDA event."""
+    if "--disaggregation-mode" in sys.argv and not import_module("torch").cuda.is_available():
+        import_module("sglang.srt.disaggregation.mooncake.conn").MooncakeKVSender.supports_host_tensor_indices = False
+
+
 if __name__ == "__main__":
     if os.environ.pop("RELAX_SGLANG_OWNED", None):
         _end_with_owner()
     # This file stays the main module, which is what SGLang's workers import first when they are spawned.
     runpy.run_module(_MODULES[sys.argv.pop(1)], run_name="__main__")
 elif __name__ == "__mp_main__":
+    # In the order of a plain start, as SGLang's modules import each other in circles.
+    import_module(_MODULES["server"])
+    import_module("sglang.srt.managers.scheduler")
     import_module("seeded_sampler").install()
+    _allow_split_without_gpu()
