@@ -1,4 +1,4 @@
-"""`ShardedTrainer`s in long-lived worker processes, behind the interface of one trainer."""
+"""Trainers of several ranks in long-lived worker processes, behind the interface of one trainer."""
 
 import atexit
 import itertools
@@ -18,6 +18,7 @@ import torch
 from torch import distributed
 
 from relax_backends import ShardedTrainer
+from relax_backends.megatron.config import MegatronConfig
 from relax_backends.model import spec as model_spec
 from relax_backends.trainer import offload
 
@@ -38,11 +39,12 @@ class Likelihood:
 
 
 class Workers:
-    def __init__(self, count, backend):
+    def __init__(self, count, backend, *preload):
+        self.closed = False
         self._folder = Path(tempfile.mkdtemp())
         # The server imports torch and transformers once, for the workers of every group.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["relax_backends.trainer.sharded"])
+        context.set_forkserver_preload(["relax_backends.trainer.sharded", *preload])
         self._pipes, self._processes = [], []
         for rank in range(count):
             ours, theirs = context.Pipe()
@@ -51,7 +53,7 @@ class Workers:
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)
-        atexit.register(self._close)
+        atexit.register(self.close)
 
     def each(self, function):
         """What `function(trainers)` returns or raises on each rank, where `trainers` is a dict that lasts."""
@@ -62,11 +64,12 @@ class Workers:
                 raise TimeoutError("a rank did not answer")
             return [cloudpickle.loads(pipe.recv_bytes()) for pipe in self._pipes]
         except BaseException:
-            self._close()
+            self.close()
             workers.cache_clear()
             raise
 
-    def _close(self):
+    def close(self):
+        self.closed = True
         for process in self._processes:
             process.kill()
             process.join()
@@ -101,6 +104,53 @@ class RankedTrainer:
 
     def __getattr__(self, method):
         return lambda *args: self.call(lambda trainer: getattr(trainer, method)(*args))
+
+
+class RankedMegatron(RankedTrainer):
+    """A `MegatronTrainer` under `layout`, which holds fields of `MegatronConfig`. `frozen` gives a `MegatronForward`.
+
+    Building one ends all earlier ones that have other ranks or parallel sizes. Megatron has one layout a process,
+    and each of its many gloo groups keeps a polling thread, so idle workers would starve the busy ones.
+    """
+
+    _current = None, None
+
+    def __init__(self, spec, config, total_updates=1, *, ranks=2, frozen=False, **layout):
+        from relax_backends.megatron.forward import MegatronForward
+        from relax_backends.megatron.grid import parallel_sizes
+        from relax_backends.megatron.trainer import MegatronTrainer
+
+        megatron = MegatronConfig(train_backend="megatron", **layout)
+        backend = "gloo" if spec.device.type == "cpu" else "nccl"
+        wanted, (running, self._workers) = (ranks, backend, parallel_sizes(megatron)), RankedMegatron._current
+        if wanted != running or self._workers.closed:
+            if self._workers:
+                self._workers.close()
+            # TransformerEngine starts CUDA when it is imported, which a fork would not survive.
+            preload = [] if torch.cuda.is_available() else [MegatronTrainer.__module__]
+            self._workers = Workers(ranks, backend, *preload)
+            RankedMegatron._current = wanted, self._workers
+        self._key = key = next(_KEYS)
+
+        def build(trainers):
+            arguments = (spec, config, megatron)
+            trainers[key] = MegatronForward(*arguments) if frozen else MegatronTrainer(*arguments, total_updates)
+
+        _agreed(self._workers.each(build))
+
+    def weights(self):
+        return self.call(lambda trainer: {name: tensor.cpu() for name, tensor in trainer.weights()}).items()
+
+    def gradient(self, samples, loss):
+        """The whole gradient under Hugging Face names, and the loss with its diagnostics."""
+
+        def gathered(trainer):
+            totals = {name: float(total) for name, total in trainer.backward(samples, loss).items()}
+            return trainer._masters.deal(lambda master: master.grad, trainer._hosts), totals
+
+        results = self.each(gathered)
+        totals = _agreed([result if isinstance(result, Exception) else result[1] for result in results])
+        return {name: torch.cat([dealt[name] for dealt, _ in results]) for name in results[0][0]}, totals
 
 
 def whole(shard):
@@ -140,7 +190,11 @@ def _serve(pipe, folder, rank, count, backend):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     if backend == "nccl":
+        # TransformerEngine would multiply float32 matrices in TF32.
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
         torch.cuda.set_device(rank)
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     distributed.init_process_group(
         backend, (folder / "rendezvous").as_uri(), timedelta(seconds=TIMEOUT / 2), world_size=count, rank=rank
     )

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from relax_backends import ModelConfig, Policy, TorchTrainer, TrainerConfig, inspect_model
+from relax_backends.megatron import families as megatron_families
 from relax_backends.model import spec as model_spec
 from relax_core import Prompt, RunError, Sample
 from tiny_models import EOS_ID, FAMILIES, load_reference, reference_log_probs, shared_reference
-from trainer_ranks import Likelihood, RankedTrainer
+from trainer_ranks import Likelihood, RankedMegatron, RankedTrainer
 
 
 @cache
@@ -32,6 +33,10 @@ def sharded(folder, config, total_updates, device="cpu", **options):
     return RankedTrainer(_spec(folder, device), config, total_updates, **options)
 
 
+def megatron(folder, config, total_updates, device="cpu", **layout):
+    return RankedMegatron(_spec(folder, device), config, total_updates, **layout)
+
+
 IMPLEMENTATIONS = [
     pytest.param(torch_trainer, id="torch"),
     pytest.param(torch_plain, id="torch-plain"),
@@ -39,13 +44,34 @@ IMPLEMENTATIONS = [
     pytest.param(sharded, id="sharded"),
     pytest.param(partial(sharded, plain=True), id="sharded-plain"),
     pytest.param(partial(sharded, device="cuda", ranks=1), id="sharded-cuda", marks=pytest.mark.gpu),
+    pytest.param(partial(megatron, pipeline_model_parallel_size=2), id="megatron-pp", marks=pytest.mark.backends),
+    pytest.param(partial(megatron, tensor_model_parallel_size=2), id="megatron-tp", marks=pytest.mark.backends),
+    pytest.param(
+        partial(megatron, device="cuda", ranks=1), id="megatron-cuda", marks=[pytest.mark.backends, pytest.mark.gpu]
+    ),
 ]
 
 
+def for_families(families):
+    """Run a test for each implementation, on those of `families` that it supports."""
+    cases = [
+        pytest.param(*implementation.values, family, id=f"{implementation.id}-{family}", marks=implementation.marks)
+        for implementation in IMPLEMENTATIONS
+        for family in families
+        if family in megatron_families.FAMILIES or not implementation.id.startswith("megatron")
+    ]
+    return pytest.mark.parametrize(("implementation", "family"), cases)
+
+
 @pytest.fixture(params=IMPLEMENTATIONS)
-def make_trainer(request, tiny_model):
+def implementation(request):
+    return request.param
+
+
+@pytest.fixture
+def make_trainer(implementation, tiny_model):
     def make(folder=None, **settings):
-        return request.param(folder or tiny_model(), TrainerConfig(**{"lr": 1e-2, **settings}), 6)
+        return implementation(folder or tiny_model(), TrainerConfig(**{"lr": 1e-2, **settings}), 6)
 
     return make
 
@@ -75,7 +101,7 @@ def assert_log_probs_match(trainer, model, samples, temperature):
         np.testing.assert_allclose(actual, np.where(sample.loss_mask, [0, *expected], 0), atol=1e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@for_families(FAMILIES)
 def test_trainer_log_probs_align_with_tokens_in_the_callers_order(make_trainer, tiny_model, family):
     folder = tiny_model(family)
     assert_log_probs_match(make_trainer(folder), shared_reference(folder), SAMPLES, 0.6)
@@ -119,6 +145,22 @@ def test_trainer_steps_equal_torchs_adamw(make_trainer, tiny_model, clip_grad):
     torch.testing.assert_close(weights_of(trainer), dict(model.named_parameters()), atol=1e-4, rtol=0)
 
 
+def test_trainer_sgd_steps_follow_the_gradient_with_no_momentum(make_trainer, tiny_model):
+    trainer, model = (
+        make_trainer(optimizer="sgd", clip_grad=0, weight_decay=0.3, lr=1e-3),
+        load_reference(tiny_model()),
+    )
+    for _ in range(2):
+        model.zero_grad()
+        for sample in SAMPLES:
+            log_probs, _ = reference_log_probs(model, sample.tokens, Likelihood.temperature)
+            (-log_probs[sample.loss_mask[1:]].sum()).backward()
+        for tensor in model.parameters():
+            tensor.data -= 1e-3 * (tensor.grad + 0.3 * (tensor.ndim > 1) * tensor.data)
+        trainer.step(SAMPLES, Likelihood())
+    torch.testing.assert_close(weights_of(trainer), dict(model.named_parameters()), atol=1e-5, rtol=0)
+
+
 def test_trainer_step_with_nothing_to_train_changes_nothing(make_trainer):
     trainer = make_trainer()
     before = weights_of(trainer)
@@ -134,7 +176,7 @@ def test_trainer_non_finite_gradient_leaves_no_trace(make_trainer):
     assert trainer.step(SAMPLES, Likelihood()) == pytest.approx(untouched.step(SAMPLES, Likelihood()))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt2"])
+@for_families(["llama", "qwen3_moe", "gpt2"])
 def test_trainer_continues_exactly_after_save_and_load(make_trainer, tiny_model, tmp_path, family):
     unbroken, resumed = (make_trainer(tiny_model(family), lr_decay_style="cosine") for _ in range(2))
     for _ in range(2):

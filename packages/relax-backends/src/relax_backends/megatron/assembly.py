@@ -1,5 +1,6 @@
 """Whole Hugging Face tensors from the pieces that the ranks hold. Every rank makes every call."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -44,13 +45,11 @@ class Assembly:
 
     def deal(self, select: Select, hosts: ProcessGroup) -> dict[str, Tensor]:
         """Each float32 tensor whole in one rank's host memory, and with no rows on the others. `hosts` is gloo."""
-        me, count = self._ranks.rank, self._ranks.count
+        me = self._ranks.rank
         dealt = {name: torch.empty(0, *shape[1:]) for name, shape in self._shapes.items()}
-        # By size, so that the tensors that travel together take about as long, and the shares come out even.
-        names = sorted(self._shapes, key=lambda name: -torch.Size(self._shapes[name]).numel())
-        for first in range(0, len(names), count):
+        for owned in _rounds(self._shapes, self._ranks.count):
             transfers, arriving, leaving = [], [], []
-            for owner, name in enumerate(names[first : first + count]):
+            for owner, name in owned:
                 if owner == me:
                     dealt[name] = torch.empty(self._shapes[name])
                 for rank, pieces in self._senders[name].items():
@@ -71,6 +70,16 @@ class Assembly:
     def _pack(self, pieces: Sequence[Piece], select: Select) -> Tensor:
         held = (self._mine[piece.name, piece.box] for piece in pieces)
         return torch.cat([piece.within(select(local)).view(-1) for local, piece in held])
+
+
+def _rounds(shapes: Shapes, ranks: int) -> Iterator[list[tuple[int, str]]]:
+    """Ranks receive a tensor each at the same time. The largest of a round goes to the one that has least."""
+    names, loads = sorted(shapes, key=lambda name: -math.prod(shapes[name])), [0] * ranks
+    for first in range(0, len(names), ranks):
+        owned = list(zip(sorted(range(ranks), key=loads.__getitem__), names[first:], strict=False))
+        for owner, name in owned:
+            loads[owner] += math.prod(shapes[name])
+        yield owned
 
 
 def _length(message: Sequence[Piece]) -> int:

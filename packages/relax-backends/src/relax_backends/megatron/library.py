@@ -42,3 +42,5 @@ with warnings.catch_warnings(action="ignore"):
     from megatron.core.transformer.moe import token_dispatcher
 # Its later warnings are about how it calls torch and itself, which no user can act on.
 warnings.filterwarnings("ignore", module=r"megatron\.")
+warnings.filterwarnings("ignore", r"GPTModel was called without `pg_collection`")
+warnings.filterwarnings("ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprecated")

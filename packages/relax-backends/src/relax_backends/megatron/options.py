@@ -39,7 +39,8 @@ _RESERVED = {
         virtual_pipeline_* microbatch_group_size_per_vp_stage overlap_p2p_comm* pipeline_model_parallel_comm_backend
         *context_parallel* attention_cp_layout *gtp_* *_num_*_shards *distributed_optimizer_instances *fsdp*
         *sharding_strategy variable_seq_lengths sequence_packing_scheduler pad_packed_seq_alignment max_seq*
-        tp_comm_* *cuda_graph* overlap_moe_expert_parallel_comm delay_wgrad_compute""",
+        no_sync_func grad_sync_func param_sync_func *_grads_func *_scale_func tp_comm_* *cuda_graph*
+        overlap_moe_expert_parallel_comm delay_wgrad_compute""",
     "the trainer has its own head, loss and schedule": """
         calculate_per_token_loss average_in_collective cross_entropy_* defer_embedding_wgrad_compute fp8_output_proj
         decoupled_* grad_norm_skip_threshold log_num_zeros_in_grad check_for_*_grad* sgd_* *muon* lion_* soap_*

@@ -6,7 +6,7 @@ from functools import cache, wraps
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from relax_backends.megatron.library import tensor_parallel, token_dispatcher
 
@@ -36,6 +36,7 @@ def stand_in_for_cuda() -> None:
             "stream": nullcontext,
         },
         torch: {name: _on_host(getattr(torch, name)) for name in ("zeros", "ones", "tensor")},
+        distributed: {"all_gather": _of_any_sizes(distributed.all_gather)},
         Tensor: {"cuda": lambda tensor, *_, **__: tensor},
         # The optimizers tell a parameter's precision by the name of its CUDA type.
         torch.nn.Parameter: {"type": _cuda_type},
@@ -64,6 +65,21 @@ def _on_host(create: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return create(*args, **options)
 
     return created
+
+
+def _of_any_sizes(all_gather: Callable[..., Any]) -> Callable[..., Any]:
+    """Ranks that share an expert gather unequal numbers of tokens, which NCCL allows and gloo does not."""
+
+    @wraps(all_gather)
+    def gathered(tensor_list: list[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False) -> Any:
+        if async_op or all(part.shape == tensor.shape for part in tensor_list):
+            return all_gather(tensor_list, tensor, group, async_op)
+        tensor_list[distributed.get_rank(group)].copy_(tensor)
+        for rank, part in enumerate(tensor_list):
+            distributed.broadcast(part, group=group, group_src=rank)
+        return None
+
+    return gathered
 
 
 def _cuda_type(parameter: Tensor, *args: Any, **options: Any) -> Any:
