@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -94,8 +95,8 @@ def test_sglang_router_serves_from_both_servers_until_one_is_killed(tiny_model):
             requests = [ask(token, [token] * 5, temperature=0.7) for token in range(2, 26)]
             for request, result in zip(requests, await asyncio.gather(*map(engine.generate, requests)), strict=True):
                 assert_scored_by(new, request, result)
-            logs = [Path(psutil.Process(pid).open_files()[0].path).parent for pid in engine.pids[-1:]]
-            served = [path.read_text().count("Prefill batch") for path in logs[0].glob("regular-*.log")]
+            logs = Path(psutil.Process(engine.pids[-1]).open_files()[0].path).parent
+            served = [path.read_text().count("Prefill batch") for path in logs.glob("regular-*.log")]
             assert len(served) == 2
             assert min(served) > 1  # One is the warm-up.
             assert {c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN"} == {
@@ -109,12 +110,18 @@ def test_sglang_router_serves_from_both_servers_until_one_is_killed(tiny_model):
             assert (await tasks[0]).status == Status.ABORTED
             engine.check()
             psutil.Process(engine.pids[0]).kill()
-            calls = [*tasks[1:], engine.generate(ask(new=900, top_k=2)), engine.sleep(), engine.wake()]
-            outcomes = await asyncio.gather(*calls, engine.update_weights(3, []), return_exceptions=True)
-            assert [type(outcome) for outcome in outcomes] == [ServiceLostError] * 6
+            for call in (
+                *tasks[1:],
+                engine.generate(ask()),
+                engine.sleep(),
+                engine.wake(),
+                engine.update_weights(3, []),
+            ):
+                with pytest.raises(ServiceLostError):
+                    await call
             with pytest.raises(ServiceLostError):
                 engine.check()
-            return logs[0]
+            return logs
         finally:
             await engine.close()
 
@@ -208,7 +215,8 @@ def test_sglang_unknown_option_is_named(tiny_model):
         SglangEngine.launch(spec_of(tiny_model()), config, SMALL, start_timeout=TIMEOUT)
 
 
-def test_sglang_slow_start_ends_on_time_and_names_the_log(tiny_model):
+def test_sglang_slow_start_ends_on_time_and_names_the_log(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     before = set(psutil.Process().children())
     with pytest.raises(RunError, match=r"not ready after 1 s\. Its log, .*regular-0\.log"):
         SglangEngine.launch(spec_of(tiny_model()), sglang_config(), SMALL, start_timeout=1)

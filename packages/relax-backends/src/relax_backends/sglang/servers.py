@@ -106,6 +106,8 @@ class Servers:
 
     async def end_update(self) -> None:
         await self._tell_all("/end_weight_update", {})
+        # This also hands the buckets' GPU memory back, which a sleep would leave with torch's allocator.
+        await self._tell_all("/flush_cache", {})
 
     async def score(self, tokens: Sequence[int]) -> list[float]:
         return messages.scores(await self.watch.guard(self._ask(*self._pairs()[0], messages.scoring(tokens))))
