@@ -17,7 +17,7 @@ setup: $(UV)
 
 backends: setup .backends/megatron/built .backends/sglang/built
 
-.backends/%/built: pyproject.toml $(wildcard packages/*/pyproject.toml scripts/backends/*.*) | $(UV)
+.backends/%/built: pyproject.toml $(wildcard packages/*/pyproject.toml scripts/backends/*.sh scripts/backends/*.txt) | $(UV)
 	UV=$(UV) scripts/backends/build.sh $* $(DEVICE) $(@D)
 	touch $@
 

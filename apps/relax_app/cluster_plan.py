@@ -33,7 +33,7 @@ def describe_cluster(config: TrainConfig, layout: Layout, model: ModelSpec, work
         f"{_unit(trainer.placement)} ({memory.resident / GIB:.1f} weights and optimizer, "
         f"{memory.gradients / GIB:.1f} gradients, {memory.activations / GIB:.1f} activations)",
         "Engines": f"{f'SGLang, {servers}, TP {shards}' if config.rollout_backend == 'sglang' else 'embedded'}; "
-        f"about {weights / GIB:.1f} GiB of weights {_unit(engines.placement)}, and {sample / GIB:.2f} GiB of cache "
+        f"about {weights / GIB:.1f} GiB of weights {_unit(engines.placement)}, and {sample / 2**20:,.0f} MiB of cache "
         f"for each sample of {work.longest_generated:,} tokens",
     }
 

@@ -1,5 +1,6 @@
 """The factories that build each process of a run on Ray. They are pickled, and called where the role will live."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
@@ -76,7 +77,10 @@ class ClusterRoles:
         return host
 
     def actor(self, rank: Rank) -> TrainerHost:
-        config, spec, is_megatron = self.config, self._model_for("actor"), self.config.train_backend == "megatron"
+        config, is_megatron = self.config, self.config.train_backend == "megatron"
+        if is_megatron:  # Before CUDA starts. Megatron's overlap of products and collectives relies on one queue.
+            os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+        spec = self._model_for("actor")
         check_trainer_memory(spec, config, self.work, rank_memory(config, spec, self.work))
         if is_megatron or rank.count > 1:
             backend = "nccl" if spec.device.type == "cuda" else "gloo"

@@ -114,6 +114,8 @@ class TrainConfig(
             return self
         if self.train_backend == "megatron" and not self.resource:
             raise ValueError("""megatron needs --resource, such as '{"actor": [1, 8], "rollout": [1, 8]}'.""")
+        if self.use_distributed_optimizer and self.optimizer != "adam":
+            raise ValueError("use_distributed_optimizer needs --optimizer adam.")
         engines = (len(self.sglang_urls), 0)
         if self.sglang_urls and engines != (self.resource["rollout"] if self.resource else (1, 0)):
             raise ValueError(f"sglang_urls have their own GPUs, so --resource must give rollout {list(engines)}.")

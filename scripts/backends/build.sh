@@ -8,18 +8,19 @@ here=$(dirname "$0")
 install() { "$uv" pip install --quiet --compile-bytecode --python "$folder/bin/python" "$@"; }
 create() { [ -x "$folder/bin/python" ] || "$uv" venv --quiet --no-project --python "$1" "$folder"; }
 
+if [ "$device" = cpu ] && ! command -v micromamba >/dev/null; then
+    echo "The CPU environments take Python 3.12, torch and rdma-core from conda-forge. Install micromamba." >&2
+    exit 1
+fi
+
 case $backend-$device in
 megatron-cuda)
     create 3.12
     install --editable '.[megatron,ray,wandb]' pytest setuptools
-    install --no-build-isolation 'transformer-engine[pytorch,core-cu13]' ||
+    install --no-build-isolation 'transformer-engine[pytorch,core-cu13]==2.21.0' ||
         echo "TransformerEngine did not build, so Megatron will use its plain torch layers." >&2
     ;;
 megatron-cpu)
-    if ! command -v micromamba >/dev/null; then
-        echo "Megatron's CPU environment takes Python 3.12 and torch from conda-forge. Install micromamba." >&2
-        exit 1
-    fi
     [ -x "$folder/bin/python" ] ||
         micromamba create --quiet --yes --prefix "$PWD/$folder" --override-channels --channel conda-forge \
             python=3.12 'pytorch=2.13.0=cpu_mkl*'
@@ -28,13 +29,14 @@ megatron-cpu)
 sglang-cuda)
     # Here and below without the project's pins: SGLang has its own.
     create 3.12
-    install --no-config sglang==0.5.23 sglang-router==0.3.2
+    install --no-config sglang==0.5.23 sglang-router==0.3.2 mooncake-transfer-engine-cuda13==0.3.14
     ;;
 sglang-cpu)
     create 3.11
     install --no-config torch==2.13.0
     install --no-config --no-deps --requirements "$here/sglang-cpu.txt"
     cp -R "$here"/sglang-cpu-site/. "$folder/lib/python3.11/site-packages"
+    "$here/sglang-cpu-verbs.sh" "$folder"
     ;;
 *)
     echo "usage: build.sh megatron|sglang cpu|cuda FOLDER" >&2

@@ -101,7 +101,6 @@ def test_megatron_estimate_is_the_published_bytes_a_parameter(dry_run, flags, re
     ("recipe", "flags", "cause", "nearest"),
     [
         ("4b-8gpu-colocate", "--tensor-model-parallel-size 3", "32 attention heads", "--tensor-model-parallel-size 4"),
-        ("30b-a3b-16gpu", "--tensor-model-parallel-size 8", "4 key-value heads", "--tensor-model-parallel-size 4"),
         ("4b-8gpu-colocate", "--pipeline-model-parallel-size 5", "36 layers", "--pipeline-model-parallel-size 4"),
         ("30b-a3b-16gpu", "--expert-model-parallel-size 6", "128 experts", "--expert-model-parallel-size 8"),
         ("4b-8gpu-colocate", "--context-parallel-size 3", "the 8 GPUs", "--context-parallel-size 4"),
@@ -112,6 +111,15 @@ def test_megatron_estimate_is_the_published_bytes_a_parameter(dry_run, flags, re
 def test_layout_that_does_not_divide_is_refused_with_one_that_does(dry_run, recipe, flags, cause, nearest):
     assert_refused(dry_run(f"qwen3-{recipe}", flags), cause, f"that fits has {nearest}.")
     succeeded(dry_run(f"qwen3-{recipe}", nearest))
+
+
+def test_layout_must_divide_the_key_value_heads_or_be_a_multiple(job, tiny_model):
+    model = tiny_model(num_attention_heads=16, num_key_value_heads=4)
+    flags = '--train-backend megatron --resource {"actor":[24,0],"rollout":[1,0]} --dry-run'
+    job.run(f"{flags} --hf-checkpoint {model} --tensor-model-parallel-size 8")
+    model = tiny_model(num_attention_heads=12, num_key_value_heads=4, hidden_size=48, intermediate_size=48)
+    refusal = job.attempt(f"{flags} --hf-checkpoint {model} --tensor-model-parallel-size 3")
+    assert_refused(refusal, "4 key-value heads", "that fits has --tensor-model-parallel-size 4.")
 
 
 def test_engine_that_does_not_divide_the_heads_is_refused(dry_run):

@@ -56,10 +56,11 @@ class ParallelLayout:
             return f"{_FLAGS['expert' if self.expert > 1 else 'expert_tensor']} is for a model with experts"
         parts = [
             ("tensor", self.tensor, model.num_attention_heads, "attention heads"),
-            ("tensor", self.tensor, model.num_key_value_heads, "key-value heads"),
             ("tensor", self.tensor, model.intermediate_size, "feed-forward units"),
             ("pipeline", self.pipeline, model.num_hidden_layers, "layers"),
         ]
+        if self.tensor % model.num_key_value_heads:  # Several ranks may share one.
+            parts.append(("tensor", self.tensor, model.num_key_value_heads, "key-value heads"))
         if experts:
             splitter = "expert_tensor" if self.expert_tensor else "tensor"
             parts.append(("expert", self.expert, experts, "experts"))

@@ -18,8 +18,6 @@ def megatron_estimate(
     if megatron.use_distributed_optimizer:
         stage = work.ranks // layout.pipeline
         optimized = dense * layout.tensor // stage + experts * layout.expert_shards // stage
-    if megatron.megatron_options.get("optimizer_cpu_offload"):
-        optimized = 0
     # Adam's two moments, and master weights where the model is narrower, are float32.
     state = (8 if trainer.optimizer == "adam" else 0) + (4 if width < 4 else 0)
     frozen = sum(_parameters_of_a_rank(work.reference, layout)) if work.reference else 0
