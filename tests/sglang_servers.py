@@ -51,8 +51,14 @@ def shared_deployment(folder, kinds=("regular",)):
         _RUNNING[key] = deployment.launch(
             spec_of(copy), config, engine, timeout=TIMEOUT, sleeps=True, threads=1, longest=None
         )
-        atexit.register(_RUNNING[key].stop, keep_logs=False)
     return _RUNNING[key]
+
+
+@atexit.register
+def stop_shared():
+    """Together they hold about 9 GB."""
+    while _RUNNING:
+        _RUNNING.popitem()[1].stop(keep_logs=False)
 
 
 def shared_url(folder):

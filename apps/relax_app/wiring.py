@@ -13,7 +13,7 @@ from relax_backends import EmbeddedEngine, EngineConfig, Policy, TorchTrainer, T
 from relax_backends.hardware import GIB
 from relax_backends.memory import cache_tokens
 from relax_backends.model.spec import ModelSpec
-from relax_backends.trainer.checkpoint import saved_weights
+from relax_backends.trainer.checkpoint import Checkpoint
 from relax_backends.trainer.forward import TorchForward
 from relax_core import AlgorithmConfig, Engine, EvalConfig, RolloutConfig, SampleBus, Trainer, WeightSync
 from relax_core.controller import Controller
@@ -73,7 +73,7 @@ class _SavedWeights:
         self._directory = directory
 
     async def publish(self, version: int) -> None:
-        await self._sync.publish(version, lambda: saved_weights(self._directory).items())
+        await self._sync.publish(version, Checkpoint(self._directory).weights)
 
 
 class _EmbeddedRoles:

@@ -24,7 +24,7 @@ from relax_backends.sglang.process import Process
 from relax_core import InputError, Request, RunError, SamplingParams, Status
 from relax_core.errors import ServiceLostError
 from sglang_servers import TIMEOUT, sglang_config, spec_of
-from tiny_models import reference_log_probs, shared_reference
+from tiny_models import EOS_ID, reference_log_probs, shared_reference
 
 pytestmark = pytest.mark.backends
 
@@ -103,7 +103,10 @@ def test_sglang_router_serves_from_both_servers_until_one_is_killed(tiny_model):
                 "127.0.0.1"
             }
 
-            await engine.update_weights(2, shared_reference(old).named_parameters())
+            # A logit of 0 is never among the top two, so no response ends before it is interrupted.
+            endless = {name: tensor.detach().clone() for name, tensor in shared_reference(old).named_parameters()}
+            endless["lm_head.weight"][EOS_ID] = 0
+            await engine.update_weights(2, endless.items())
             tasks = [asyncio.create_task(engine.generate(ask(name, new=900, top_k=2))) for name in "abc"]
             await asyncio.sleep(0.3)
             await engine.abort("a")

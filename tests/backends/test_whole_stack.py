@@ -10,6 +10,7 @@ import pytest
 from end_to_end.jobs import column
 from on_ray.drivers import assert_each_prompt_trained_once, mean_gradient, resource, status
 from runkit import read_samples
+from sglang_servers import stop_shared
 
 pytestmark = [pytest.mark.backends, pytest.mark.ray]
 
@@ -18,6 +19,11 @@ MEGATRON = f"--train-backend megatron --megatron-python {ROOT}/.backends/megatro
 SGLANG = f"--rollout-backend sglang --sglang-python {ROOT}/.backends/sglang/bin/python"
 WITH_EVERY_ROLE = "--kl-loss-coef 0.1 --kl-loss-type k3 --global-batch-size 4"
 HELDOUT = "--eval-prompt-data heldout heldout.jsonl"
+
+
+@pytest.fixture(autouse=True)
+def _room_for_a_cluster():
+    stop_shared()
 
 
 def assert_engine_follows_trainer(run, steps):

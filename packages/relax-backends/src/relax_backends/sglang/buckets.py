@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
+from relax_backends.megatron.families import EMBEDDING, FUSED_EXPERTS, HEAD
 from relax_backends.model.spec import ModelSpec
 from relax_backends.probe import PROBE_NAME, Probe
 from relax_core.seams.weights import NamedTensors
@@ -13,14 +13,9 @@ from relax_core.seams.weights import NamedTensors
 BUCKET_BYTES = 256 * 2**20
 """A server holds a whole bucket on each of its GPUs, beside its weights."""
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-
 
 def parameter_shapes(spec: ModelSpec) -> dict[str, torch.Size]:
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(spec.architecture)
-    return {name: parameter.shape for name, parameter in model.named_parameters(remove_duplicate=False)}
+    return {name: parameter.shape for name, parameter in spec.skeleton.named_parameters(remove_duplicate=False)}
 
 
 class Buckets:
@@ -57,12 +52,12 @@ class Buckets:
     def _as_in_checkpoints(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         module, _, leaf = name.rpartition(".")
         config = self._spec.text_config
-        if module.endswith(".mlp.experts") and leaf in _FUSED_EXPERTS:
-            parts = _FUSED_EXPERTS[leaf]
+        if module.endswith(".mlp.experts") and leaf in FUSED_EXPERTS:
+            parts = FUSED_EXPERTS[leaf]
             for index, expert in enumerate(tensor):
                 for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):
                     yield f"{module}.{index}.{part}.weight", weight
             return
         yield name, tensor
-        if name == _EMBEDDING and config.model_type == "qwen3_moe" and config.tie_word_embeddings:
-            yield _HEAD, tensor  # In SGLang this family's head is never tied.
+        if name == EMBEDDING and config.model_type == "qwen3_moe" and config.tie_word_embeddings:
+            yield HEAD, tensor  # In SGLang this family's head is never tied.
