@@ -9,8 +9,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PIN_LIST = re.compile(r"constraint-dependencies = \[.*?\n\]", re.DOTALL)
-# Raised by hand: it decides which CUDA libraries and local wheels fit.
-HELD = ["torch==2.13.0"]
+# Raised by hand, as it decides which CUDA libraries fit. === rules out a +cpu build, beside which torchvision fails.
+HELD = {"torch": "torch===2.13.0"}
 
 
 def write(pins: list[str]) -> None:
@@ -25,11 +25,11 @@ def locked_pins() -> list[str]:
         if "registry" in package["source"]:
             versions[package["name"]].append(package["version"].partition("+")[0])
     # uv lists a package's versions in rising order; the oldest suits every supported Python.
-    return [f"{name}=={found[0]}" for name, found in sorted(versions.items())]
+    return [HELD.get(name, f"{name}=={found[0]}") for name, found in sorted(versions.items())]
 
 
 if __name__ == "__main__":
-    write(HELD)
+    write(list(HELD.values()))
     # Without local wheels, so that the pins cover what the public torch build needs.
     environment = {name: value for name, value in os.environ.items() if name != "UV_FIND_LINKS"}
     subprocess.run([os.environ.get("UV", "uv"), "lock", "--upgrade"], check=True, cwd=ROOT, env=environment)
