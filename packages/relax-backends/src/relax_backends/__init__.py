@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from relax_backends.config import EngineConfig, ModelConfig, TrainerConfig
+from relax_backends.lora_config import LoraConfig
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.sglang.config import SglangConfig
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "EmbeddedEngine",
     "EngineConfig",
+    "LoraConfig",
     "MegatronConfig",
     "MegatronTrainer",
     "ModelConfig",

@@ -20,6 +20,8 @@ class ModelConfig(Settings):
     """auto takes a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The type that the model computes in. auto is bfloat16 on GPUs that have it. Master weights are float32."""
+    freeze_encoders: bool = False
+    """Train a multimodal model's language model alone. The encoders' features are then kept across steps."""
 
 
 class TrainerConfig(Settings):

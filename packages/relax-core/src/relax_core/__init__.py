@@ -7,7 +7,7 @@ from relax_core.algorithms.registry import get_algorithm, register_algorithm
 from relax_core.cluster_config import ClusterConfig
 from relax_core.config import EvalConfig, RolloutConfig
 from relax_core.errors import InputError, RunError
-from relax_core.sample import Group, Prompt, Sample, Status
+from relax_core.sample import Group, Media, Prompt, Sample, Status
 from relax_core.seams.bus import SampleBus
 from relax_core.seams.engine import Engine, Generation, Request, SamplingParams
 from relax_core.seams.runtime import Placement, Runtime
@@ -25,6 +25,7 @@ __all__ = [
     "InputError",
     "Loss",
     "LossInputs",
+    "Media",
     "Placement",
     "Prompt",
     "Request",

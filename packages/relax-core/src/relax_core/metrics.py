@@ -19,6 +19,9 @@ def describe(groups: Sequence[Group]) -> Metrics:
     }
     if rewards := [reward for group in groups for reward in _rewards(group)]:
         metrics["reward"] = fmean(rewards)
+    trajectories = {(sample.group_id, sample.trajectory_id): sample for sample in samples}.values()
+    for name in sorted({name for sample in trajectories for name in sample.rewards}):
+        metrics[f"reward/{name}"] = fmean(sample.rewards[name] for sample in trajectories if name in sample.rewards)
     return metrics
 
 

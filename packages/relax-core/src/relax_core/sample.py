@@ -1,15 +1,17 @@
 """The one record that travels from prompt to gradient."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
+MediaKind = Literal["image", "video", "audio"]
+Message = Mapping[str, Any]
 
 
 class Status(StrEnum):
@@ -21,6 +23,24 @@ class Status(StrEnum):
     FAILED = "failed"
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Media:
+    """A picture, video or sound in a token sequence. The samples of a group share one, so it travels once."""
+
+    kind: MediaKind
+    digest: str
+    """Equal digests mean equal `inputs`."""
+    positions: Integers
+    """The tokens whose embeddings its features replace, in rising order."""
+    inputs: Mapping[str, NDArray[Any]]
+    """What the model's processor makes of this item alone, under the names that the model takes."""
+    file: bytes
+    """As it was given, for engines that run the processor themselves, and for the report."""
+
+    def shifted(self, tokens: int) -> Self:
+        return replace(self, positions=self.positions + tokens)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
     """One row of a dataset. `text` is what `tokens` encode, chat template included."""
@@ -30,6 +50,10 @@ class Prompt:
     label: Any = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     source: str = ""
+    media: tuple[Media, ...] = ()
+    messages: tuple[Message, ...] = ()
+    """What the template rendered as `text`, with `tools`. Only agents need the two, and only their runs keep them."""
+    tools: tuple[Mapping[str, Any], ...] = ()
 
 
 @dataclass(kw_only=True, eq=False)
@@ -46,20 +70,29 @@ class Sample:
     versions: Integers
     group_id: int = 0
     trajectory_id: int = 0
+    media: tuple[Media, ...] = ()
 
     prompt: str = ""
     response: str = ""
+    turns: list[Message] = field(default_factory=list)
+    """An agent's messages after the prompt, each with a `role` and a text `content`. `response` is its last reply."""
     label: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
     source: str = ""
     status: Status = Status.COMPLETED
 
     reward: float | None = None
+    rewards: dict[str, float] = field(default_factory=dict)
+    """By name and before weighting, the parts of a combined `reward`."""
     error: str | None = None
 
     advantages: Floats | None = None
     log_probs: Floats | None = None
     ref_log_probs: Floats | None = None
+    teacher_log_probs: Floats | None = None
+    values: Floats | None = None
+    """The critic's estimate of the return, before token i is drawn."""
+    returns: Floats | None = None
 
     @classmethod
     def from_prompt(cls, prompt: Prompt, *, group_id: int = 0, trajectory_id: int = 0) -> Self:
@@ -72,6 +105,7 @@ class Sample:
             versions=np.full(length, -1, dtype=np.int64),
             group_id=group_id,
             trajectory_id=trajectory_id,
+            media=prompt.media,
             prompt=prompt.text,
             label=prompt.label,
             metadata=dict(prompt.metadata),
@@ -80,8 +114,18 @@ class Sample:
 
     def append_sampled(self, tokens: Sequence[int], log_probs: Sequence[float], versions: Sequence[int]) -> None:
         """Add tokens exactly as the engine sampled them."""
+        self._append(tokens, log_probs, versions, sampled=True)
+
+    def append_observed(self, tokens: Sequence[int], media: Sequence[Media] = ()) -> None:
+        """Add tokens that are read and not trained. The positions of `media` count from the first of them."""
+        self.media += tuple(item.shifted(len(self.tokens)) for item in media)
+        self._append(tokens, [0.0] * len(tokens), [-1] * len(tokens), sampled=False)
+
+    def _append(
+        self, tokens: Sequence[int], log_probs: Sequence[float], versions: Sequence[int], *, sampled: bool
+    ) -> None:
         self.tokens = np.concatenate([self.tokens, np.array(tokens, dtype=np.int64)])
-        self.loss_mask = np.concatenate([self.loss_mask, np.ones(len(tokens), dtype=np.bool_)])
+        self.loss_mask = np.concatenate([self.loss_mask, np.full(len(tokens), sampled)])
         self.rollout_log_probs = np.concatenate([self.rollout_log_probs, np.array(log_probs, dtype=np.float32)])
         self.versions = np.concatenate([self.versions, np.array(versions, dtype=np.int64)])
 

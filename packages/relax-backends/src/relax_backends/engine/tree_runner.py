@@ -47,7 +47,7 @@ class TreeRunner:
 
         tokens = self._tensor(np.concatenate([part.tokens for part in parts]))
         positions = self._tensor(np.concatenate([part.positions for part in parts]))
-        hidden = self._policy.hidden_states(tokens, positions, attend)
+        hidden = self._policy.body.hidden_states(tokens, positions, attend)
         rows = np.concatenate([part.row_of_job + sum(sizes[:index]) for index, part in enumerate(parts)])
         distinct, of_job = np.unique(rows, return_inverse=True)
         logits: Tensor = self._policy.module.lm_head(hidden[self._tensor(distinct)])

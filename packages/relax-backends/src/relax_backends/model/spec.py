@@ -21,6 +21,7 @@ from transformers import (
 
 from relax_backends.config import ModelConfig
 from relax_backends.hardware import choose_device, choose_dtype
+from relax_backends.lora_config import LoraConfig
 from relax_core import InputError
 
 _FAST_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
@@ -35,6 +36,10 @@ class ModelSpec:
     stop_token_ids: frozenset[int]
     device: torch.device
     dtype: torch.dtype
+    processor: Any = None
+    """A multimodal model's own, whose tokenizer and chat template are `tokenizer`'s."""
+    freeze_encoders: bool = False
+    lora: LoraConfig | None = None
 
     @property
     def text_config(self) -> Any:
@@ -97,10 +102,10 @@ class ModelSpec:
         return digest.hexdigest()
 
 
-def inspect_model(config: ModelConfig, *, reference: bool = False) -> ModelSpec:
-    """Read the policy's, or the reference model's, config and tokenizer."""
+def inspect_model(config: ModelConfig, *, reference: bool = False, setting: str = "hf_checkpoint") -> ModelSpec:
+    """Read the policy's, or the reference model's, config and tokenizer. Errors name `setting`."""
     own_reference = reference and config.ref_load
-    key, name = ("ref_load", config.ref_load) if own_reference else ("hf_checkpoint", config.hf_checkpoint)
+    key, name = ("ref_load", config.ref_load) if own_reference else (setting, config.hf_checkpoint)
     assert name is not None
     if Path(name).expanduser().exists():
         name = str(Path(name).expanduser().resolve())

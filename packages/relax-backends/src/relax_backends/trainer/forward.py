@@ -51,19 +51,19 @@ class TorchForward:
             key, value = (tensor.transpose(0, 1).index_select(0, key_nodes).transpose(0, 1) for tensor in (key, value))
             return attention(query, key, value)
 
-        hidden = self._policy.hidden_states(self._tensor(tree.tokens), self._tensor(tree.positions), attend)
+        hidden = self._policy.body.hidden_states(self._tensor(tree.tokens), self._tensor(tree.positions), attend)
         nodes = np.concatenate([path[predicting(sample)] for sample, path in zip(samples, tree.paths, strict=True)])
         targets = np.concatenate([sample.tokens[sample.loss_mask] for sample in samples])
         # Samples that begin alike ask for the same token after the same node, which is scored once.
         pairs, pair_of_token = np.unique(np.stack([nodes, targets]), axis=1, return_inverse=True)
-        log_probs, entropy = score_hidden(
-            hidden.index_select(0, self._tensor(pairs[0])),
-            self._policy.module.lm_head.weight,
-            self._tensor(pairs[1]),
-            temperature,
+        log_probs, entropy = self._head(
+            hidden.index_select(0, self._tensor(pairs[0])), self._tensor(pairs[1]), temperature
         )
         spread = self._tensor(pair_of_token.ravel())
         return log_probs.index_select(0, spread), entropy.index_select(0, spread)
+
+    def _head(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        return score_hidden(hidden, self._policy.module.lm_head.weight, targets, temperature)
 
     def _score_alone(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         # The model's own logits, since some families scale or cap them.

@@ -73,6 +73,7 @@ class GroupSampler:
                 id=name,
                 tokens=sample.tokens.tolist(),
                 sampling=replace(self.sampling, max_new_tokens=self.sampling.max_new_tokens - done),
+                media=sample.media,
                 seed=int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest()),
                 session=f"{self.stream}/{sample.group_id}",
                 resumed=done,

@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 from relax_core.sample import Floats, Group
 
-SampleField = Literal["advantages", "log_probs", "ref_log_probs"]
+SampleField = Literal["advantages", "log_probs", "ref_log_probs", "teacher_log_probs", "values", "returns"]
 
 
 class SampleBus(Protocol):

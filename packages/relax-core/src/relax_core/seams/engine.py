@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from relax_core.sample import Status
+from relax_core.sample import Media, Status
 from relax_core.seams.weights import WeightReceiver
 
 
@@ -27,6 +27,7 @@ class Request:
     id: str
     tokens: Sequence[int]
     sampling: SamplingParams
+    media: Sequence[Media] = ()
     seed: int = 0
     session: str = ""
     """Names the group or conversation. Its requests share a prefix, so a router keeps them on one engine."""
