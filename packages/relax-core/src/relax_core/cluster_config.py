@@ -8,7 +8,9 @@ from pydantic import Field, JsonValue, model_validator
 from relax_core.errors import suggest
 from relax_core.settings import Settings
 
-ROLES = ("actor", "rollout", "reference", "advantages", "actor_fwd")
+ROLES = ("actor", "rollout", "reference", "advantages", "actor_fwd", "critic", "teacher", "genrm")
+ALWAYS_APART = ("actor", "rollout", "genrm")
+"""The roles that have processes of their own under every schedule."""
 _Need = tuple[Annotated[int, Field(ge=1, le=4096)], Annotated[int, Field(ge=0, le=4096)]]
 
 
@@ -33,7 +35,7 @@ class ClusterConfig(Settings):
     fully_async: bool = False
     """Every role has its own processes, and sampling runs up to --max-staleness steps ahead of training."""
     hybrid: bool = False
-    """As --fully-async, but the trainer's processes also compute advantages and reference and old log-probs."""
+    """As --fully-async, but the trainer's processes also run the roles that work on finished samples."""
     offload_train: bool = False
     """Under --colocate, move the trainer to host memory while the engines work."""
     service_host: str = "127.0.0.1"
@@ -80,7 +82,7 @@ class ClusterConfig(Settings):
             for role in getattr(self, key):
                 if role not in ROLES:
                     raise ValueError(f"{key}: there is no role '{role}'. {suggest(role, ROLES)}")
-                if role not in ("actor", "rollout") and not self.fully_async:
+                if role not in ALWAYS_APART and not self.fully_async:
                     raise ValueError(f"{key}: {role} runs in the actor's processes, unless you set --fully-async.")
         for role in ("actor", "rollout"):
             if role not in self.resource:

@@ -16,7 +16,7 @@ from relax_core.metrics import Metrics
 from relax_core.pipeline import Pacing, Pipeline
 from relax_core.sample import Group
 from relax_core.seams.bus import SampleBus, read_step
-from relax_core.service import Service
+from relax_core.service import Service, together
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class _StoppedError(Exception):
 class Controller:
     """`services` are in the order in which a sample meets them, from `rollout` to `actor`.
 
-    Evaluation needs only the first. With a `health` monitor, services that are lost are started again.
+    Evaluation needs only the first, and `genrm` if it asks that for verdicts. With a `health` monitor, services that are lost are started again.
     """
 
     def __init__(
@@ -83,7 +83,10 @@ class Controller:
         self._services, self._bus, self._should_stop, self._health = services, bus, should_stop, health
         self._pacing = pacing = pacing or Pacing()
         self._rollout, self._actor = services[0], services[-1]
-        self._in_turn = [service for service in services[1:] if service.name not in pacing.streamed]
+        self._judges = [service for service in services if service.name == "genrm"]
+        self._critics = [service for service in services if service.name == "critic"]
+        self._learners = [*self._critics, self._actor]
+        self._in_turn = [s for s in services[1:-1] if s.name not in pacing.streamed and s not in self._judges]
         streamed = [service for service in services if service.name in pacing.streamed]
         self._pipeline = Pipeline(self._rollout, streamed, bus, pacing)
 
@@ -106,7 +109,7 @@ class Controller:
         """Give the trainer and the engines the weights that were committed with `state`."""
         await self._if_taking_turns("sleep")
         if checkpoint:
-            await self._actor.call("load", checkpoint.absolute())
+            await together(learner.call("load", checkpoint.absolute()) for learner in self._learners)
         await self._publish(state.step)
 
     async def train(self, state: RunState, schedule: Schedule, recorder: Recorder) -> RunState:
@@ -156,7 +159,12 @@ class Controller:
             role_began = perf_counter()
             metrics |= await service.call("process", step)
             metrics[f"perf/{service.name}_seconds"] = perf_counter() - role_began
+        role_began = perf_counter()
+        learning = [self._actor.call("process", step), *(critic.call("learn", step) for critic in self._critics)]
+        for figures in await together(learning):
+            metrics |= figures
         sync_began = perf_counter()
+        metrics["perf/actor_seconds"] = sync_began - role_began
         await self._publish(step)
         metrics["perf/sync_seconds"] = perf_counter() - sync_began
         groups = await read_step(self._bus, step, "controller", ["advantages"])
@@ -173,7 +181,7 @@ class Controller:
             except _StoppedError:
                 return {}
             except ServiceLostError as error:
-                await self._restart_lost(error, [self._rollout])
+                await self._restart_lost(error, [self._rollout, *self._judges])
 
     async def _if_taking_turns(self, method: str) -> None:
         if self._pacing.takes_turns:
@@ -197,6 +205,10 @@ class Controller:
             raise error
         for service in lost:
             await self._health.count_restart(service.name, service.failure or error)
+        if any(learner in lost for learner in self._learners):
+            # Actor and critic are committed together, so they go back together.
+            lost += [learner for learner in self._learners if learner not in lost]
+        for service in lost:
             if service is self._actor:
                 await self._if_taking_turns("sleep")
             await service.restart()
@@ -204,7 +216,7 @@ class Controller:
 
     async def _save(self, state: RunState, recorder: Recorder) -> int:
         with recorder.checkpoint(state) as directory:
-            await self._actor.call("save", directory.absolute())
+            await together(learner.call("save", directory.absolute()) for learner in self._learners)
         return state.step
 
     async def _unless_stopped(self, generation: Coroutine[Any, Any, Result]) -> Result:
@@ -214,6 +226,9 @@ class Controller:
             while not self._should_stop():
                 if (await asyncio.wait([call], timeout=0.2))[0]:
                     return call.result()
+                for judge in self._judges:
+                    if judge.failure:  # A frozen one would leave the rewards waiting.
+                        raise judge.failure
             raise _StoppedError
         finally:
             call.cancel()

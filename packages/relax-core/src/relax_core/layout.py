@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from relax_core.cluster_config import ClusterConfig
+from relax_core.cluster_config import ALWAYS_APART, ClusterConfig
 from relax_core.errors import InputError, nearest_divisor
 from relax_core.seams.runtime import Placement
 
@@ -32,9 +32,10 @@ class Layout:
     def of(cls, config: ClusterConfig, needed: Sequence[str], gpus_per_engine: int = 1) -> "Layout":
         assert config.resource is not None
         roles = {}
-        for role in needed if config.fully_async else ("rollout", "actor"):
+        for role in (name for name in needed if config.fully_async or name in ALWAYS_APART):
             if role not in config.resource and role != "advantages" and config.resource["actor"][1]:
-                raise InputError(f"resource: this job also needs {role}. Give it [1, 1], or use --hybrid.")
+                otherwise = "[1, 0] for the CPU" if role in ALWAYS_APART else "use --hybrid"
+                raise InputError(f"resource: this job also needs {role}. Give it [1, 1], or {otherwise}.")
             replicas, gpus = config.resource.get(role, (1, 0))
             total, each = replicas * gpus, gpus_per_engine if role == "rollout" else 1
             if total % each:
@@ -51,7 +52,7 @@ class Layout:
     @property
     def shares_gpus(self) -> bool:
         """Whether the engines run on the trainer's GPUs."""
-        return self.takes_turns and all(processes.gpus for processes in self.roles.values())
+        return self.takes_turns and all(self.roles[role].gpus for role in ("actor", "rollout"))
 
     def gpus(self, engines: int | None = None) -> int:
         """With another number of engines than the run starts with, if one is given."""
@@ -65,7 +66,7 @@ class Layout:
                 f"resource: colocated engines run on the trainer's {used['actor']} GPUs, and ask for "
                 f"{used['rollout']}. Give the actor as many, or use --hybrid."
             )
-        return used["actor"]
+        return sum(used.values()) - used["rollout"]
 
     def require(self, resources: Resources, engines: int | None = None) -> None:
         """`resources` are the cluster's totals."""

@@ -151,3 +151,18 @@ class Group:
 def oldest_version(samples: Sequence[Sample], default: int) -> int:
     """The oldest weights that sampled any of their tokens, or `default` if none has a token."""
     return min((int(s.versions[s.loss_mask].min()) for s in samples if s.response_length), default=default)
+
+
+def sampled_values(samples: Sequence[Sample], field: str) -> Floats:
+    """A field's entries for the sampled tokens of each sample in turn."""
+    return np.concatenate([getattr(sample, field)[sample.loss_mask] for sample in samples])
+
+
+def trainable_trajectories(groups: Sequence[Group]) -> list[list[Sample]]:
+    """The trainable branches of each trajectory that has any."""
+    trajectories: dict[tuple[int, int], list[Sample]] = {}
+    for group in groups:
+        for sample in group.samples:
+            if sample.trainable:
+                trajectories.setdefault((group.id, sample.trajectory_id), []).append(sample)
+    return list(trajectories.values())

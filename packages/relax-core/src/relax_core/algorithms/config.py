@@ -7,19 +7,22 @@ from pydantic import Field, model_validator
 from relax_core.settings import Settings
 
 KlEstimator = Literal["k1", "k2", "k3", "low_var_kl"]
+CRITIC_SETTINGS = ("gamma", "lambd", "value_clip", "critic_load", "critic_lr", "num_critic_only_steps")
 
 
 class AlgorithmConfig(Settings):
     """Algorithm"""
 
     advantage_estimator: str = "grpo"
-    """grpo, dapo, gspo, sapo, or a name that one of --plugins registers."""
+    """grpo, dapo, gspo, sapo, ppo, or a name that one of --plugins registers."""
     plugins: tuple[str, ...] = ()
     """Modules or .py files that every worker imports first, to register algorithms."""
     algorithm_options: dict[str, float] = Field(default_factory=dict)
     """Numbers that your own algorithm reads, as a JSON object."""
     disable_grpo_std_normalization: bool = False
     """Subtract the group's mean reward without dividing by its deviation."""
+    normalize_advantages: bool = False
+    """Bring the advantages of a step's tokens to mean 0 and deviation 1."""
     eps_clip: float = Field(0.2, ge=0)
     """How far below 1 the probability ratio may go before it is clipped."""
     eps_clip_high: float | None = Field(None, ge=0)
@@ -56,6 +59,32 @@ class AlgorithmConfig(Settings):
     """The largest importance weight."""
     tis_clip_low: float = Field(0.0, ge=0)
     """The smallest importance weight."""
+    gamma: float = Field(1.0, ge=0, le=1)
+    """PPO's discount for each sampled token."""
+    lambd: float = Field(1.0, ge=0, le=1)
+    """GAE's lambda. Lower values trust the critic more."""
+    value_clip: float = Field(0.2, gt=0)
+    """How far a step's updates may move a value before its loss is clipped."""
+    critic_load: str | None = None
+    """The model that the critic begins as, under a new value head. Unset: --hf-checkpoint."""
+    critic_lr: float | None = Field(None, ge=0)
+    """The critic's peak learning rate. Unset: --lr."""
+    num_critic_only_steps: int = Field(0, ge=0)
+    """Steps at the start in which only the critic learns."""
+    use_opd: bool = False
+    """On-policy distillation. Naming a teacher turns it on."""
+    opd_teacher_load: str | None = None
+    """The teacher: a model with the policy's tokenizer, by its name on the hub or its folder."""
+    opd_teacher_url: str | None = Field(None, pattern=r"^https?://\S+$")
+    """A running SGLang server as the teacher."""
+    opd_kl_coef: float = Field(1.0, ge=0)
+    """Weight of each token's KL to the teacher, subtracted from its advantage."""
+    opd_only_reward: bool = False
+    """Learn from the teacher alone. A reward, if there is one, is only logged."""
+
+    @property
+    def distills(self) -> bool:
+        return bool(self.opd_teacher_load or self.opd_teacher_url)
 
     @property
     def has_kl_term(self) -> bool:
@@ -67,6 +96,10 @@ class AlgorithmConfig(Settings):
             raise ValueError("kl_coef and kl_loss_coef would count the KL twice. Set one of them.")
         if self.use_tis and self.use_rollout_logprobs:
             raise ValueError("use_tis has nothing to correct under use_rollout_logprobs. Set one of them.")
+        if self.opd_teacher_load and self.opd_teacher_url:
+            raise ValueError("opd_teacher_load and opd_teacher_url name two teachers. Set one of them.")
+        if not self.distills and (self.use_opd or self.opd_only_reward or self.opd_kl_coef != 1):
+            raise ValueError("Distillation needs a teacher. Set --opd-teacher-load or --opd-teacher-url.")
         if self.tis_clip_low > self.tis_clip:
             raise ValueError(f"tis_clip_low ({self.tis_clip_low}) is above tis_clip ({self.tis_clip}).")
         return self

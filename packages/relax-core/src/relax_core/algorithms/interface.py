@@ -54,7 +54,10 @@ class Algorithm:
     """From one group's rewards to its advantages, both [trajectories]."""
     loss: Callable[[LossInputs, AlgorithmConfig], TokenLoss]
     needs: frozenset[SampleField] = frozenset()
-    """Fields that the loss reads whatever the settings, such as `ref_log_probs`. Their roles are started."""
+    """Fields that the loss reads whatever the settings, such as `ref_log_probs`. Their roles are started.
+
+    With `values`, what `advantage` returns is the reward of a trajectory's last token, from which GAE works back.
+    """
     skip_zero_advantage: bool = False
     """Whether `loss` has no gradient where the advantage is 0, so that such samples need no forward pass."""
     defaults: Mapping[str, Any] = field(default_factory=dict)

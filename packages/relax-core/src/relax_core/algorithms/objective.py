@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,9 +11,10 @@ from torch import Tensor
 from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.interface import MAX_LOG_RATIO, Algorithm, LossInputs, TokenLoss
 from relax_core.algorithms.kl import estimate_kl
+from relax_core.algorithms.ppo import clipped_value_loss
 from relax_core.algorithms.registry import get_algorithm
 from relax_core.errors import RunError
-from relax_core.sample import Sample
+from relax_core.sample import Sample, sampled_values
 
 
 def has_gradient(sample: Sample, algorithm: Algorithm, config: AlgorithmConfig) -> bool:
@@ -22,6 +24,44 @@ def has_gradient(sample: Sample, algorithm: Algorithm, config: AlgorithmConfig) 
     if config.kl_loss_coef or config.entropy_coef or not algorithm.skip_zero_advantage:
         return True
     return sample.advantages is not None and bool(sample.advantages.any())
+
+
+class _Reduction:
+    """From the losses of some of an update's tokens to their share of its loss and diagnostics."""
+
+    def __init__(self, samples: Sequence[Sample], forwarded: Sequence[Sample], config: AlgorithmConfig) -> None:
+        self._per_token = config.calculate_per_token_loss
+        self._forwarded_tokens = sum(sample.response_length for sample in forwarded)
+        self._trajectory_tokens: Counter[tuple[int, int]] = Counter()
+        for sample in samples:
+            self._trajectory_tokens[sample.group_id, sample.trajectory_id] += sample.response_length
+        self._step_tokens = self._trajectory_tokens.total()
+
+    def __call__(self, samples: Sequence[Sample], terms: TokenLoss) -> tuple[Tensor, dict[str, Tensor]]:
+        weights = np.repeat([self._weight(sample) for sample in samples], [s.response_length for s in samples])
+        loss = (terms.loss * torch.from_numpy(weights).to(terms.loss, non_blocking=True)).sum()
+        return loss, {name: value.detach().sum() / self._forwarded_tokens for name, value in terms.diagnostics.items()}
+
+    def _weight(self, sample: Sample) -> float:
+        if self._per_token:
+            return 1 / self._step_tokens
+        return 1 / (self._trajectory_tokens[sample.group_id, sample.trajectory_id] * len(self._trajectory_tokens))
+
+
+class ValueLoss:
+    """Implements `Loss` for a critic, which passes its values where a policy has log-probs."""
+
+    temperature = 1.0
+
+    def __init__(self, samples: Sequence[Sample], config: AlgorithmConfig) -> None:
+        self._config = config
+        self._reduce = _Reduction(samples, samples, config)
+
+    def __call__(
+        self, samples: Sequence[Sample], log_probs: Tensor, entropy: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        old_values, returns = (_column(samples, field, log_probs) for field in ("values", "returns"))
+        return self._reduce(samples, clipped_value_loss(log_probs, old_values, returns, self._config))
 
 
 class StepLoss:
@@ -35,20 +75,12 @@ class StepLoss:
         self.forwarded = [sample for sample in samples if has_gradient(sample, self._algorithm, config)] or [
             samples[0]
         ]
-        self._forwarded_tokens = sum(sample.response_length for sample in self.forwarded)
-        self._trajectory_tokens: Counter[tuple[int, int]] = Counter()
-        for sample in samples:
-            self._trajectory_tokens[sample.group_id, sample.trajectory_id] += sample.response_length
-        self._step_tokens = self._trajectory_tokens.total()
+        self._reduce = _Reduction(samples, self.forwarded, config)
 
     def __call__(
         self, samples: Sequence[Sample], log_probs: Tensor, entropy: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        inputs = self._gather(samples, log_probs, entropy)
-        terms = self._token_loss(inputs)
-        weights = torch.tensor([self._token_weight(sample) for sample in samples], dtype=log_probs.dtype)
-        loss = (terms.loss * weights.to(log_probs.device, non_blocking=True)[inputs.sample_index]).sum()
-        return loss, {name: value.detach().sum() / self._forwarded_tokens for name, value in terms.diagnostics.items()}
+        return self._reduce(samples, self._token_loss(self._gather(samples, log_probs, entropy)))
 
     def _token_loss(self, inputs: LossInputs) -> TokenLoss:
         config = self._config
@@ -80,16 +112,8 @@ class StepLoss:
             loss = loss - config.entropy_coef * inputs.entropy
         return TokenLoss(loss, diagnostics)
 
-    def _token_weight(self, sample: Sample) -> float:
-        if self._config.calculate_per_token_loss:
-            return 1 / self._step_tokens
-        return 1 / (self._trajectory_tokens[sample.group_id, sample.trajectory_id] * len(self._trajectory_tokens))
-
     def _gather(self, samples: Sequence[Sample], log_probs: Tensor, entropy: Tensor) -> LossInputs:
-        def column(field: str) -> Tensor:
-            values = np.concatenate([getattr(sample, field)[sample.loss_mask] for sample in samples])
-            return torch.from_numpy(values).to(log_probs, non_blocking=True)
-
+        column = partial(_column, samples, like=log_probs)
         rollout_log_probs = column("rollout_log_probs")
         if self._config.use_rollout_logprobs:
             old_log_probs = rollout_log_probs
@@ -108,3 +132,7 @@ class StepLoss:
             advantages=column("advantages"),
             sample_index=torch.from_numpy(sample_index).to(log_probs.device, non_blocking=True),
         )
+
+
+def _column(samples: Sequence[Sample], field: str, like: Tensor) -> Tensor:
+    return torch.from_numpy(sampled_values(samples, field)).to(like, non_blocking=True)

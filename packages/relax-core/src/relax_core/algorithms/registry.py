@@ -6,11 +6,12 @@ from relax_core.algorithms.dapo import DAPO
 from relax_core.algorithms.grpo import GRPO
 from relax_core.algorithms.gspo import GSPO
 from relax_core.algorithms.interface import Algorithm
+from relax_core.algorithms.ppo import PPO
 from relax_core.algorithms.sapo import SAPO
 from relax_core.errors import InputError, suggest
 from relax_core.plugins import import_module
 
-_BUILT_IN = {"grpo": GRPO, "dapo": DAPO, "gspo": GSPO, "sapo": SAPO}
+_BUILT_IN = {"grpo": GRPO, "dapo": DAPO, "gspo": GSPO, "sapo": SAPO, "ppo": PPO}
 _algorithms = dict(_BUILT_IN)
 
 

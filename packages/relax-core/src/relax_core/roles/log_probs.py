@@ -1,13 +1,13 @@
-"""The two roles that add a model's log-probs to samples: Reference and ActorFwd."""
+"""The roles that add a model's log-probs to samples: Reference, Teacher and ActorFwd."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.objective import has_gradient
 from relax_core.algorithms.registry import get_algorithm
 from relax_core.device import on_device
 from relax_core.metrics import Metrics
-from relax_core.sample import Group, Sample
+from relax_core.sample import Floats, Group, Sample, sampled_values
 from relax_core.seams.bus import SampleBus, SampleField, read_step
 from relax_core.seams.trainer import LogProbModel
 
@@ -24,6 +24,8 @@ class _LogProbRole:
         for group in groups:
             # No gradient depends on the others' values, so the engine's stand in.
             values = [found.get(sample, sample.rollout_log_probs) for sample in group.samples]
+            for sample, own in zip(group.samples, values, strict=True):
+                setattr(sample, field, own)
             await self._bus.write(step, group.id, field, values)
 
 
@@ -36,6 +38,24 @@ class Reference(_LogProbRole):
         return {}
 
 
+class Teacher(_LogProbRole):
+    """Log-probs to distil. They are at temperature 1, the only one at which a server scores given tokens."""
+
+    def __init__(self, *, model: LogProbModel, bus: SampleBus) -> None:
+        super().__init__(model=model, bus=bus, temperature=1.0)
+
+    async def process(self, step: int) -> Metrics:
+        groups = await read_step(self._bus, step, "teacher")
+        await self._add("teacher_log_probs", step, groups, lambda sample: sample.trainable)
+        samples = [sample for group in groups for sample in group.samples if sample.trainable]
+        return {"train/teacher_kl": float(kl_to_teacher(samples).mean())} if samples else {}
+
+
+def kl_to_teacher(samples: Sequence[Sample]) -> Floats:
+    """For each sampled token, the estimate of KL(policy || teacher) that it gives (Agarwal et al., 2024)."""
+    return sampled_values(samples, "rollout_log_probs") - sampled_values(samples, "teacher_log_probs")
+
+
 class ActorFwd(_LogProbRole):
     """The policy's log-probs before a step's first update, for the ratios of its later ones."""
 
@@ -46,5 +66,6 @@ class ActorFwd(_LogProbRole):
 
     async def process(self, step: int) -> Metrics:
         groups = await read_step(self._bus, step, "actor_fwd", ["advantages"])
-        await self._add("log_probs", step, groups, lambda sample: has_gradient(sample, self._algorithm, self._config))
+        learns = step > self._config.num_critic_only_steps
+        await self._add("log_probs", step, groups, lambda s: learns and has_gradient(s, self._algorithm, self._config))
         return {}

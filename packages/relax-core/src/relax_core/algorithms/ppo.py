@@ -1,0 +1,44 @@
+"""PPO (Schulman et al., 2017), with a critic and generalised advantage estimation (Schulman et al., 2016)."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from relax_core.algorithms.config import AlgorithmConfig
+from relax_core.algorithms.grpo import token_ratio_loss
+from relax_core.algorithms.interface import Algorithm, TokenLoss
+from relax_core.sample import Floats
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def generalised_advantages(rewards: Floats, values: Floats, config: AlgorithmConfig) -> Floats:
+    """All are [tokens], those sampled in one trajectory. Nothing is worth anything after the last."""
+    errors = rewards + config.gamma * np.append(values[1:], 0) - values
+    decay, later, backwards = config.gamma * config.lambd, 0.0, []
+    for error in errors[::-1].tolist():
+        backwards.append(later := error + decay * later)
+    return np.array(backwards[::-1], dtype=np.float32)
+
+
+def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, config: AlgorithmConfig) -> TokenLoss:
+    """The larger squared error, of the value or of its clipped move from the old one. All are [tokens]."""
+    plain = (values - returns).square()
+    clipped = (values.clamp(old_values - config.value_clip, old_values + config.value_clip) - returns).square()
+    return TokenLoss(clipped.where(clipped > plain, plain), {"clip_fraction": (clipped > plain).float()})
+
+
+def _as_they_are(rewards: Tensor, config: AlgorithmConfig) -> Tensor:
+    return rewards
+
+
+PPO = Algorithm(
+    advantage=_as_they_are,
+    loss=token_ratio_loss,
+    needs=frozenset({"values"}),
+    skip_zero_advantage=True,
+    defaults={"normalize_advantages": True},
+)

@@ -1,0 +1,67 @@
+"""The Critic role: value each sampled token, and learn from the returns that follow from those values."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from relax_core.algorithms.config import AlgorithmConfig
+from relax_core.algorithms.objective import ValueLoss
+from relax_core.config import RolloutConfig
+from relax_core.device import on_device
+from relax_core.metrics import Metrics, prefixed
+from relax_core.roles.actor import mean_figures, update_batches
+from relax_core.sample import Sample, sampled_values
+from relax_core.seams.bus import SampleBus, read_step
+from relax_core.seams.trainer import ValueTrainer
+
+logger = logging.getLogger(__name__)
+
+_FOLDER = "critic"
+
+
+class Critic:
+    """`process` comes before the Advantages role, and `learn` beside the Actor's update."""
+
+    def __init__(
+        self, config: AlgorithmConfig, batches: RolloutConfig, *, trainer: ValueTrainer, bus: SampleBus
+    ) -> None:
+        self._config = config
+        self._batches = batches
+        self._trainer = trainer
+        self._bus = bus
+
+    async def process(self, step: int) -> Metrics:
+        groups = await read_step(self._bus, step, "critic")
+        samples = [sample for group in groups for sample in group.samples if sample.trainable]
+        found = dict(zip(samples, await on_device(self._trainer.values, samples), strict=True))
+        for group in groups:
+            values = [found.get(sample, np.zeros_like(sample.rollout_log_probs)) for sample in group.samples]
+            await self._bus.write(step, group.id, "values", values)
+        return {}
+
+    async def learn(self, step: int) -> Metrics:
+        groups = await read_step(self._bus, step, "critic_learning", ["values", "returns"])
+        if not (batches := list(update_batches(groups, self._batches))):
+            return {}
+        updates = [await on_device(self._trainer.step, batch, ValueLoss(batch, self._config)) for batch in batches]
+        return prefixed("critic", mean_figures(updates) | _fit([sample for batch in batches for sample in batch]))
+
+    async def save(self, directory: Path) -> None:
+        (directory / _FOLDER).mkdir()
+        await on_device(self._trainer.save, directory / _FOLDER)
+
+    async def load(self, directory: Path) -> None:
+        if (directory / _FOLDER).exists():
+            await on_device(self._trainer.load, directory / _FOLDER)
+        else:
+            logger.warning("The checkpoint was trained without a critic, so this one begins untrained.")
+
+
+def _fit(samples: list[Sample]) -> Metrics:
+    """How well the values, from before the critic saw these samples, foretold the returns."""
+    values, returns = sampled_values(samples, "values"), sampled_values(samples, "returns")
+    metrics = {"value": float(values.mean())}
+    if returns.std() > 1e-6:
+        metrics["explained_variance"] = float(1 - (returns - values).var() / returns.var())
+    return metrics
