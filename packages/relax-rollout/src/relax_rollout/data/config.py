@@ -4,6 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from relax_core.sample import MediaKind
 from relax_core.settings import Settings
 from relax_rollout.data.locations import absolute_location, default_name, local_path
 
@@ -59,6 +60,14 @@ class DataConfig(Settings):
     """The column of labels that the reward receives. When unset, the column 'label' if there is one."""
     metadata_key: _NonEmpty = DEFAULT_METADATA_KEY
     """An optional column of objects that the reward receives as metadata."""
+    multimodal_keys: dict[MediaKind, _NonEmpty] = Field(default={})
+    """The columns of images, videos and sounds, as in {"image": "pictures"}. Their paths or bytes fill the prompt's
+    <image>, <video> and <audio> markers in order."""
+    processor_kwargs: dict[str, Any] = Field(default={})
+    """Settings for the processor of a model that sees or hears, such as {"do_image_splitting": false} or
+    {"fps": 1}."""
+    tool_key: _NonEmpty | None = None
+    """A column of tool schemas, which the chat template shows to the model."""
     apply_chat_template: bool = False
     """Send each text prompt through the model's chat template as a user message. Lists of messages always go."""
     apply_chat_template_kwargs: dict[str, Any] = Field(default={})

@@ -22,7 +22,17 @@ def _last_digits() -> Iterator[_Family]:
         yield [(f"What is the last digit of {number}?", number % 10)]
 
 
-_TASKS: dict[str, Callable[[], Iterator[_Family]]] = {"sums": _sums, "last-digit": _last_digits}
+def _long_sums() -> Iterator[_Family]:
+    numbers = random.Random(0).sample(range(100_000, 1_000_000), 10_000)
+    for a, b in zip(numbers[::2], numbers[1::2], strict=True):
+        yield [(f"What is {a} + {b}?", a + b)]
+
+
+_TASKS: dict[str, Callable[[], Iterator[_Family]]] = {
+    "sums": _sums,
+    "long-sums": _long_sums,
+    "last-digit": _last_digits,
+}
 
 
 def generate_rows(name: str) -> list[dict[str, str]]:
