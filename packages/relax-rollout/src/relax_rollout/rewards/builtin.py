@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from relax_core.errors import InputError
-from relax_core.sample import Sample
+from relax_core.sample import Prompt, Sample
 from relax_rollout.rewards.answers import last_boxed
 from relax_rollout.rewards.outcome import Failure, Outcome
 from relax_rollout.rewards.pool import Task, WorkerPool
@@ -23,9 +23,9 @@ class BuiltinReward:
         self._pool = pool
         self._algebra = Task.of("math-verify", _load_algebra)
 
-    def check_label(self, label: object) -> None:
+    def check(self, prompt: Prompt) -> None:
         try:
-            self._rule.expected(label)
+            self._rule.expected(prompt.label)
         except InputError as error:
             raise InputError(f"For the reward {self._name}, {error}.") from None
 

@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from relax_core.errors import InputError, suggest
-from relax_core.sample import Sample
+from relax_core.errors import InputError, RunError, suggest
+from relax_core.sample import Message, Prompt, Sample
 from relax_rollout.rewards.builtin import BuiltinReward
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.custom import CustomReward
+from relax_rollout.rewards.judge import Ask, JudgeReward
+from relax_rollout.rewards.judge_config import JudgeConfig
 from relax_rollout.rewards.outcome import Failure, Outcome
 from relax_rollout.rewards.pool import WorkerPool
 from relax_rollout.rewards.remote import RemoteReward
@@ -18,14 +20,16 @@ logger = logging.getLogger(__name__)
 
 _BOXED = "boxed_"
 _REMOTE = "remote_rm"
+_JUDGE = "genrm"
+_CHOICES = ("rm_type", "custom_rm_path", "reward_parts")
 
 
 class Reward(Protocol):
     grouped: bool
     """Whether a call takes a whole group. Otherwise it takes one sample."""
 
-    def check_label(self, label: object) -> None:
-        """Raise InputError for a label that no response could match."""
+    def check(self, prompt: Prompt) -> None:
+        """Raise InputError for a row on which no response could be scored."""
         ...
 
     async def __call__(self, samples: Sequence[Sample]) -> list[Outcome] | Failure:
@@ -33,34 +37,63 @@ class Reward(Protocol):
         ...
 
 
+class Term(NamedTuple):
+    """A reward's place in a sum. One that stands alone has no name."""
+
+    reward: Reward
+    name: str = ""
+    weight: float = 1.0
+
+
 class Catalog:
     """A run's rewards, and the worker pool that they share."""
 
     def __init__(self, config: RewardConfig, args: object, function: Callable[..., Any] | None) -> None:
-        if config.rm_type and config.custom_rm_path:
-            raise InputError("Both --rm-type and --custom-rm-path are set. Choose one.")
+        if len(given := [name for name in _CHOICES if getattr(config, name)]) > 1:
+            first, second = (f"--{name.replace('_', '-')}" for name in given[:2])
+            raise InputError(f"Both {first} and {second} are set. Choose one.")
+        self.ask: Ask | None = None
         self._config = config
         self._args = args
         self._pool = WorkerPool(config.reward_workers, config.reward_timeout)
         self._built: dict[tuple[str, str], Reward] = {}
-        self._default = self._named_in({"rm_type": config.rm_type, "custom_rm_path": config.custom_rm_path})
+        self._default = self._configured()
         if function is not None:
-            self._default = CustomReward(function, config, args, self._pool)
+            self._default = [Term(CustomReward(function, config, args, self._pool))]
         elif config.group_rm and config.rm_type:
             logger.warning("--group-rm applies to your own rewards. %s scores each sample alone.", config.rm_type)
+        if not config.genrm_model_path and (idle := JudgeConfig.changed_in(config)):
+            logger.warning("Without genrm_model_path there is no judge to use %s.", ", ".join(idle))
 
-    def choose(self, metadata: Mapping[str, Any]) -> Reward:
-        """The row's own reward, or else the run's."""
-        reward = self._named_in(metadata) or self._default
-        if reward is None:
-            raise InputError("There is no reward. Set --rm-type or --custom-rm-path, or rm_type in the metadata.")
-        return reward
+    def choose(self, metadata: Mapping[str, Any]) -> list[Term]:
+        """The row's own reward, or else the run's, which may be none."""
+        reward = self._named_in(metadata)
+        return [Term(reward)] if reward else self._default
 
     async def close(self) -> None:
         await self._pool.close()
         for reward in self._built.values():
             if isinstance(reward, RemoteReward):
                 await reward.close()
+
+    def _configured(self) -> list[Term]:
+        config, terms = self._config, []
+        for part in config.reward_parts:
+            try:
+                reward = self._named_in(dict(part))
+            except InputError as error:
+                raise InputError(f"reward_parts, '{part.name}': {error}") from error
+            assert reward is not None
+            terms.append(Term(reward, part.name, part.weight))
+        if terms:
+            return terms
+        reward = self._named_in(dict(config)) or self._named_in({"rm_type": config.genrm_model_path and _JUDGE})
+        return [Term(reward)] if reward else []
+
+    async def _ask_judge(self, messages: list[Message]) -> str:
+        if self.ask is None:
+            raise RunError("no judge is running. Call Rewards.use_judge first")
+        return await self.ask(messages)
 
     def _named_in(self, fields: Mapping[str, Any]) -> Reward | None:
         for field, build in (("rm_type", self._builtin), ("custom_rm_path", self._custom)):
@@ -82,7 +115,9 @@ class Catalog:
         boxed = name != rm_type
         if name == _REMOTE:
             return RemoteReward(self._config, boxed=boxed)
+        if name == _JUDGE:
+            return JudgeReward(self._config, self._ask_judge, boxed=boxed)
         if name not in RULES:
-            valid = [(_BOXED if boxed else "") + known for known in (*RULES, _REMOTE)]
+            valid = [(_BOXED if boxed else "") + known for known in (*RULES, _REMOTE, _JUDGE)]
             raise InputError(f"Unknown rm_type '{rm_type}'. {suggest(rm_type, valid)}")
         return BuiltinReward(name, boxed=boxed, key=self._config.reward_key, pool=self._pool)

@@ -1,19 +1,42 @@
 """The reward settings."""
 
-from pydantic import Field
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, field_validator, model_validator
 
 from relax_core.settings import Settings
+from relax_rollout.rewards.judge_config import JudgeConfig
 
 
-class RewardConfig(Settings):
+class RewardPart(Settings):
+    """One term of a weighted sum."""
+
+    name: str = Field(pattern=r"^[\w.-]+$")
+    """It is logged as rollout/reward/NAME, before weighting."""
+    weight: float = 1.0
+    rm_type: str | None = None
+    custom_rm_path: str | None = None
+
+    @model_validator(mode="after")
+    def _one_reward(self) -> Self:
+        if bool(self.rm_type) == bool(self.custom_rm_path):
+            raise ValueError(f"the part '{self.name}' needs either rm_type or custom_rm_path.")
+        return self
+
+
+class RewardConfig(JudgeConfig):
     """Rewards"""
 
     rm_type: str | None = None
-    """A built-in reward: math, gsm8k, deepscaler, dapo, multiple_choice, f1 or remote_rm. With the prefix boxed_,
-    only the response's last box is graded."""
+    """A built-in reward: math, gsm8k, deepscaler, dapo, multiple_choice, f1, remote_rm or genrm. With the prefix
+    boxed_, only the response's last box is graded."""
 
     custom_rm_path: str | None = None
     """Your own reward, as package.module.function or file.py:function. It takes (args, sample) or (sample)."""
+
+    reward_parts: list[RewardPart] = Field(default=[])
+    """Several rewards to add up by weight, each with a name, a weight, and an rm_type or a custom_rm_path."""
 
     group_rm: bool = False
     """Call your reward once a group, with a list of samples. It returns a list of the same length."""
@@ -25,7 +48,7 @@ class RewardConfig(Settings):
     """Where remote_rm posts the prompt, response and label."""
 
     reward_timeout: float = Field(default=30.0, gt=0)
-    """Seconds that one reward call may take, not counting queueing or worker start-up."""
+    """Seconds that one reward call may take, not counting queueing or worker start-up. The judge has no limit."""
 
     reward_workers: int | None = Field(default=None, ge=1)
     """The most reward worker processes, started as needed. By default one a core, up to 16."""
@@ -35,3 +58,30 @@ class RewardConfig(Settings):
 
     reward_error_penalty: float | None = None
     """The reward for a sample whose scoring fails. By default such a sample is left out of training."""
+
+    @field_validator("reward_parts")
+    @classmethod
+    def _distinct_names(cls, parts: list[RewardPart]) -> list[RewardPart]:
+        names = [part.name for part in parts]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two parts are named '{repeated[0]}'.")
+        return parts
+
+    def absolute_paths(self) -> dict[str, Any]:
+        """The judge's and the parts' files, as plain values that hold from any working directory."""
+        return {
+            "genrm_model_path": _absolute(self.genrm_model_path),
+            "genrm_parser_path": _absolute(self.genrm_parser_path),
+            "reward_parts": [
+                part.model_dump() | {"custom_rm_path": _absolute(part.custom_rm_path)} for part in self.reward_parts
+            ],
+        }
+
+
+def _absolute(name: str | None) -> str | None:
+    """Hub names and dotted names stay as they are."""
+    if not name:
+        return name
+    file, function = name.rsplit(":", 1) if ".py:" in name else (name, "")
+    path = Path(file).expanduser()
+    return str(path.resolve()) + (function and f":{function}") if path.exists() else name

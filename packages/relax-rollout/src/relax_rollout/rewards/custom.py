@@ -12,7 +12,7 @@ import cloudpickle
 
 from relax_core.errors import InputError
 from relax_core.plugins import import_function
-from relax_core.sample import Sample
+from relax_core.sample import Prompt, Sample
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.outcome import Failure, Outcome, read_result, read_results
 from relax_rollout.rewards.pool import Task, WorkerPool
@@ -49,7 +49,7 @@ class CustomReward:
         self._pool = pool
         self._task = None if is_async(function) else _pack(source, self._convention)
 
-    def check_label(self, label: object) -> None:
+    def check(self, prompt: Prompt) -> None:
         """Only the function knows what it needs."""
 
     async def __call__(self, samples: Sequence[Sample]) -> list[Outcome] | Failure:

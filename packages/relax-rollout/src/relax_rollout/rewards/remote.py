@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from relax_core.errors import InputError
-from relax_core.sample import Sample
+from relax_core.sample import Prompt, Sample
 from relax_rollout.rewards.answers import last_boxed
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.outcome import Failure, Outcome, read_result
@@ -35,7 +35,7 @@ class RemoteReward:
         self._boxed = boxed
         self._client: asyncio.Future[httpx.AsyncClient] | None = None
 
-    def check_label(self, label: object) -> None:
+    def check(self, prompt: Prompt) -> None:
         """Only the server knows what it needs."""
 
     async def __call__(self, samples: Sequence[Sample]) -> list[Outcome] | Failure:

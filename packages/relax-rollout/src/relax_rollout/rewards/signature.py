@@ -1,4 +1,4 @@
-"""Read how the user's reward or filter wants to be called."""
+"""Read how the user's reward, filter or parser wants to be called."""
 
 import inspect
 from collections.abc import Callable
@@ -30,6 +30,16 @@ def takes_args(function: Callable[..., Any], subject: str) -> bool:
         raise InputError(f"{describe(function)} takes {signature}. It must take ({subject}) or (args, {subject}).")
     # When both fit, the name tells fn(sample, scale=2) from fn(args, sample=None).
     return two and (not one or next(iter(signature.parameters)) == "args")
+
+
+def check_parser(function: Callable[..., Any]) -> Callable[[str], Any]:
+    try:
+        fits = _accepts(inspect.signature(function), 1)
+    except (TypeError, ValueError):  # Built-in functions may have no signature.
+        fits = True
+    if not fits or is_async(function):
+        raise InputError(f"genrm_parser_path: {describe(function)} must be a plain function of (reply).")
+    return function
 
 
 def _accepts(signature: inspect.Signature, count: int) -> bool:

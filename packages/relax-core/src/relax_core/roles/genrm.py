@@ -1,0 +1,85 @@
+"""The GenRM role: a frozen chat model that answers the questions of a reward."""
+
+import hashlib
+import itertools
+import re
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from relax_core.errors import InputError, RunError
+from relax_core.sample import Message, Status
+from relax_core.seams.engine import Engine, Request, SamplingParams
+
+
+class GenRM:
+    """`tokenizer` is the judge's Hugging Face tokenizer. Calls that overlap share the engine's batches."""
+
+    def __init__(self, engine: Engine, tokenizer: Any, sampling: SamplingParams) -> None:
+        self._engine = engine
+        self._encoder = _ChatEncoder(tokenizer)
+        self._sampling = sampling
+        self._numbers = itertools.count()
+
+    async def judge(self, messages: Sequence[Message]) -> str:
+        """The reply, whose seed depends on the messages alone. A prompt that does not fit is an InputError."""
+        tokens = self._encoder.encode(messages)
+        request = Request(
+            id=f"genrm/{next(self._numbers)}",
+            tokens=tokens,
+            sampling=self._sampling,
+            seed=int.from_bytes(hashlib.blake2b(str(tokens).encode(), digest_size=7).digest()),
+        )
+        try:
+            reply = await self._engine.generate(request)
+        except InputError as error:
+            raise InputError(f"the judge cannot read a prompt of {len(tokens)} tokens. {error}") from error
+        if reply.status in (Status.FAILED, Status.ABORTED):
+            raise RunError(f"the judge's engine ended the request as {reply.status}")
+        return reply.text
+
+    async def close(self) -> None:
+        await self._engine.close()
+
+
+def check_judge(tokenizer: Any, roles: Sequence[str] = ("user",)) -> None:
+    """Raise InputError unless the tokenizer has a chat template that shows every message of these roles."""
+    if not tokenizer.chat_template:
+        raise InputError(f"genrm_model_path: {tokenizer.name_or_path} has no chat template. Use an instruct model.")
+    messages = [{"role": role, "content": f"Message number {number}."} for number, role in enumerate(roles)]
+    text = _render(tokenizer, messages)
+    if lost := [message["role"] for message in messages if message["content"] not in text]:
+        raise InputError(f"The judge's chat template drops a {lost[0]} message. Change genrm_template.")
+
+
+class _ChatEncoder:
+    """Control tokens come from the chat template alone, so a response cannot end its turn and write the verdict."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        # Some models' turn markers are added tokens that are not marked as special.
+        template = str(tokenizer.chat_template)
+        controls = [
+            token.content
+            for token in tokenizer.added_tokens_decoder.values()
+            if token.special or (token.content.strip() and token.content in template)
+        ]
+        self._control_start = re.compile(f"(?=(?:{'|'.join(map(re.escape, controls)) or '(?!)'})).", re.DOTALL)
+        self._cut = uuid.uuid4().hex
+
+    def encode(self, messages: Sequence[Message]) -> list[int]:
+        # The text is cut after the first character of each one that a message spells, so no piece holds it whole.
+        marked = [
+            {**message, "content": self._control_start.sub(rf"\g<0>{self._cut}", message["content"])}
+            for message in messages
+        ]
+        pieces = _render(self._tokenizer, marked).split(self._cut)
+        encoded = self._tokenizer(pieces, add_special_tokens=False, verbose=False)["input_ids"]
+        return [token for piece in encoded for token in piece]
+
+
+def _render(tokenizer: Any, messages: Sequence[Message]) -> str:
+    try:
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise InputError(f"The judge's chat template refuses the messages of genrm_template: {error}") from error
