@@ -1,6 +1,8 @@
 """The settings of low-rank adapters."""
 
-from pydantic import Field
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
 
 from relax_core.settings import Settings
 
@@ -8,5 +10,21 @@ from relax_core.settings import Settings
 class LoraConfig(Settings):
     """LoRA"""
 
-    lora_rank: int = Field(0, ge=0)
+    lora_rank: int = Field(0, ge=0, le=4096)
     """Train adapters of this rank, and leave the model's own weights alone. 0: train them all."""
+    lora_alpha: float | None = Field(None, gt=0)
+    """An adapter's output is scaled by alpha / rank. Unset: twice the rank."""
+    lora_target_modules: tuple[str, ...] = ()
+    """Which linear layers get adapters, by the ends of their names, such as q_proj. Unset: the language model's."""
+    lora_export: Literal["adapter", "merged"] = "adapter"
+    """What --save-hf writes: an adapter for peft, or a whole model with the adapters added to its weights."""
+
+    @property
+    def adapter_alpha(self) -> float:
+        return self.lora_alpha or 2.0 * self.lora_rank
+
+    @model_validator(mode="after")
+    def _check_lora_has_rank(self) -> Self:
+        if not self.lora_rank and (given := LoraConfig.changed_in(self)):
+            raise ValueError(f"{given[0]} has no effect without lora_rank. Set --lora-rank, such as 16.")
+        return self

@@ -22,13 +22,16 @@ def cache_tokens(spec: ModelSpec, config: EngineConfig) -> int:
 class Workload:
     """Lengths are in tokens, prompt included. `longest_trained` is 0 in a run that only evaluates.
 
-    `ranks` is how many processes the trainer is sharded over.
+    `ranks` is how many processes the trainer is sharded over. `beside` are other frozen models in the same process,
+    such as a teacher or a judge, and `critic` is trained there.
     """
 
     longest_trained: int
     longest_generated: int
     samples_per_step: int
     reference: ModelSpec | None = None
+    beside: tuple[ModelSpec, ...] = ()
+    critic: ModelSpec | None = None
     ranks: int = 1
 
     @property

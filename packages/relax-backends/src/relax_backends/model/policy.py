@@ -22,21 +22,42 @@ class Policy:
         self.spec = spec
         self.is_fast = spec.plain_path_reason is None
         self.module = load_module(spec, torch.float32 if trainable else spec.dtype)
-        self.module.to(spec.device).eval().requires_grad_(trainable)
+        self.module.eval().requires_grad_(True)
         self.body = Body(spec, self.module)
+        self._choose_trained()
         use_fast_linear(self.module)
-        self.parameters: dict[str, nn.Parameter] = dict(self.module.named_parameters())
+        self.parameters: dict[str, nn.Parameter] = {}
+        """Those that training changes, whether or not this copy is the one trained. The rest stay as loaded."""
         self.masters: dict[str, Tensor] = {}
         """float32 weights for the optimizer: the parameters themselves, unless they are of a narrower type."""
         self._recomputes = False
-        if trainable and spec.dtype is torch.float32:
+        if trainable:
+            for parameter in self.module.parameters():
+                if not parameter.requires_grad:
+                    parameter.data = parameter.data.to(spec.dtype)
+        self._place(trainable)
+
+    def _choose_trained(self) -> None:
+        """Add or freeze parameters, before any is on the device."""
+
+    def _place(self, trainable: bool) -> None:
+        """Put the model on its device, and fill `parameters` and `masters`."""
+        self.module.to(self.spec.device)
+        self.parameters.update(trained_parameters(self.module))
+        if not trainable:
+            self.module.requires_grad_(False)
+        elif self.spec.dtype is torch.float32:
             self.masters.update(self.parameters)
-        elif trainable:
+        else:
             for name, parameter in self.parameters.items():
                 self.masters[name] = master = parameter.data
                 # Not module.to(dtype), which would round the rotary frequencies too.
-                parameter.data = master.to(spec.dtype)
+                parameter.data = master.to(self.spec.dtype)
                 parameter.register_post_accumulate_grad_hook(partial(_accumulate_in_float32, master))
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, parameter.detach()) for name, parameter in self.parameters.items())
@@ -58,10 +79,11 @@ class Policy:
 
     def tensors(self) -> list[Tensor]:
         """All that the policy keeps on its device."""
-        return [*self.parameters.values(), *self.masters.values(), *self.module.buffers()]
+        return [*self.module.parameters(), *self.masters.values(), *self.module.buffers()]
 
     def layers(self) -> list[nn.Module]:
-        return [layer for layer in self.module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+        """The language model's and the encoders'."""
+        return layers_of(self.module)
 
     def recompute_layers(self) -> None:
         """Keep only each layer's input for the backward pass. transformers' own switch needs training mode."""
@@ -70,6 +92,14 @@ class Policy:
         self._recomputes = True
         for layer in self.layers():
             layer.forward = partial(_recomputed, layer.forward)
+
+
+def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+
+
+def layers_of(module: nn.Module) -> list[nn.Module]:
+    return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
 def _accumulate_in_float32(master: Tensor, parameter: Tensor) -> None:

@@ -1,7 +1,6 @@
 """A trainable model whose weights are split among ranks by FSDP2."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from relax_backends.model.policy import Policy
+from relax_backends.model.policy import Policy, layers_of, trained_parameters
 from relax_backends.model.spec import ModelSpec
 
 Computation = Callable[[], tuple[Tensor, ...]]
@@ -33,29 +32,31 @@ class ShardedPolicy(Policy):
     """`parameters` are float32 DTensors, split by rows. `masters` are this rank's rows of them, as plain tensors."""
 
     def __init__(self, spec: ModelSpec, group: ProcessGroup) -> None:
-        # Loaded on the host, from where FSDP takes one layer at a time to the device and keeps its share.
-        super().__init__(replace(spec, device=torch.device("cpu"), dtype=torch.float32), trainable=True)
-        self.spec = spec
-        # These references would keep each whole layer there.
-        self.parameters.clear()
-        self.masters.clear()
+        self._group = group
+        self._gathered = False
+        super().__init__(spec, trainable=True)
+        self.rows = {name: _rows(len(parameter), group) for name, parameter in self.parameters.items()}
+        """Which rows of each trained parameter this rank holds."""
+
+    def _place(self, trainable: bool) -> None:
+        """The model is on the host, from where FSDP takes one layer at a time to the device and keeps its share."""
+        spec = self.spec
         root: Any = _Root(self.module)
         self._root = root
-        mesh = DeviceMesh.from_group(group, spec.device.type)
+        mesh = DeviceMesh.from_group(self._group, spec.device.type)
         precision = MixedPrecisionPolicy(spec.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         # Inner modules first. The root takes the embeddings and the head, so tied ones stay one parameter.
-        for module in (*reversed(self.layers()), root):
+        # It takes the encoders too, which ranks run unequally often, as their samples have more media or fewer.
+        language_model = self.module.get_decoder() if spec.processor else self.module
+        for module in (*reversed(layers_of(language_model)), root):
             unit: Any = fully_shard(module, mesh=mesh, mp_policy=precision)
             # A sum, not a mean: the loss holds the normalisers of the whole step.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         # An expert that only some ranks' tokens reach must still be in every rank's reduction.
         root.set_reduce_scatter_unused_params(True)
-        self.parameters.update(self.module.named_parameters())
+        self.parameters.update(trained_parameters(self.module))
         self.masters.update({name: _local(parameter) for name, parameter in self.parameters.items()})
-        self.rows = {name: _rows(len(parameter), group) for name, parameter in self.parameters.items()}
-        """Which rows of each parameter this rank holds."""
-        self._gathered = False
 
     def run(self, compute: Computation) -> tuple[Tensor, ...]:
         """Call `compute`, which uses the model, with weights gathered as it goes. A collective, as is its backward."""
@@ -78,9 +79,10 @@ class ShardedPolicy(Policy):
 
     def adopt_masters(self) -> None:
         """There is nothing to copy, as each gather casts from the masters."""
+        self.body.weights_changed()
 
     def tensors(self) -> list[Tensor]:
-        return [*self.masters.values(), *self.module.buffers()]
+        return [*map(_local, self.module.parameters()), *self.module.buffers()]
 
 
 def _local(tensor: Tensor) -> Tensor:

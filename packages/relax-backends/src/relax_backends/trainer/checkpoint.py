@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from relax_backends.model.spec import blaming
+from relax_backends.model.spec import ModelSpec, blaming
 from relax_core import InputError, RunError
 
 FORMAT_VERSION = 2
@@ -70,6 +70,16 @@ class Checkpoint:
         with self._reading():
             self._weights = self._open("model")
             self.shapes = {name: _whole_shape(pieces) for name, pieces in self._weights.items()}
+
+    def check_fits(self, spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Refuse it unless it holds just the parameters that a model of `spec` trains, which have these shapes."""
+        saved, wanted = set(self.shapes.items()), set(shapes.items())
+        if saved == wanted:
+            return
+        if spec.processor and (saved < wanted or wanted < saved):
+            how = "with" if saved < wanted else "without"
+            raise InputError(f"{self._directory} was trained {how} --freeze-encoders. Load it with the same setting.")
+        raise InputError(f"{self._directory} holds the weights of another model than {spec.name}.")
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors, each read when its turn comes."""

@@ -13,6 +13,8 @@ from relax_backends.trainer.checkpoint import Checkpoint
 def export_model(spec: ModelSpec, checkpoint: Path, directory: Path) -> None:
     """Write the master weights. They stay float32, as bfloat16 would round most of RL's small changes away."""
     policy = Policy(replace(spec, device=torch.device("cpu"), dtype=torch.float32))
-    policy.load_weights(Checkpoint(checkpoint).weights())
+    saved = Checkpoint(checkpoint)
+    saved.check_fits(spec, policy.shapes)
+    policy.load_weights(saved.weights())
     policy.module.save_pretrained(directory)
-    spec.tokenizer.save_pretrained(directory)
+    (spec.processor or spec.tokenizer).save_pretrained(directory)

@@ -12,7 +12,7 @@ from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, all_rows
 from relax_backends.trainer.forward import TorchForward
 from relax_backends.trainer.offload import Offload
 from relax_backends.trainer.optimizer import Optimizer
-from relax_core import InputError, Loss, RunError, Sample
+from relax_core import Loss, RunError, Sample
 from relax_core.seams.weights import NamedTensors
 
 __all__ = ["TorchTrainer", "add_shares", "saved_weights"]
@@ -83,8 +83,7 @@ class TorchTrainer(TorchForward):
 
     def _read(self, directory: Path) -> TrainerState:
         checkpoint = Checkpoint(directory)
-        if checkpoint.shapes != {name: parameter.shape for name, parameter in self._policy.parameters.items()}:
-            raise InputError(f"{directory} holds the weights of another model than {self._policy.spec.name}.")
+        checkpoint.check_fits(self._policy.spec, self._policy.shapes)
         return checkpoint.state(self._rows())
 
     def _rows(self) -> dict[str, range]:
