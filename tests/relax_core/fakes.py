@@ -13,6 +13,7 @@ from relax_core.embedded.runtime import EmbeddedRuntime
 from relax_core.embedded.weights import InProcessSync
 from relax_core.roles.actor import Actor
 from relax_core.roles.advantages import Advantages
+from relax_core.roles.critic import Critic
 from relax_core.roles.log_probs import ActorFwd, Reference
 from relax_core.roles.plan import needed_roles
 from relax_core.roles.rollout import Rollout
@@ -109,6 +110,19 @@ class FakeTrainer:
         self.logits.data = torch.from_numpy(np.load(directory / "logits.npy"))
 
 
+class FakeCritic(FakeTrainer):
+    """One value, its first logit, for every token."""
+
+    def values(self, samples):
+        return [(self.logits[0].item() * sample.loss_mask).astype(np.float32) for sample in samples]
+
+    def step(self, samples, loss):
+        values = self.logits[0].expand(sum(sample.response_length for sample in samples))
+        value, _ = loss(samples, values, torch.zeros_like(values))
+        self.logits.data -= 0.25 * torch.autograd.grad(value, self.logits)[0]
+        return {"loss": value.item()}
+
+
 class Run:
     """A wired run that is its own recorder. `settings` go to whichever config has them."""
 
@@ -149,7 +163,13 @@ class Run:
             self.trainer.logits.data = torch.zeros(VOCABULARY)  # As a new process would have them.
             return Actor(algorithm, batches, trainer=self.trainer, bus=self.bus, sync=sync)
 
+        def critic():
+            self.critic.logits.data = torch.zeros(VOCABULARY)
+            return Critic(algorithm, batches, trainer=self.critic, bus=self.bus)
+
+        self.critic = FakeCritic()
         factories = {
+            "critic": critic,
             "rollout": lambda: self.rollout,
             "reference": lambda: Reference(model=FakeTrainer(), bus=self.bus, temperature=temperature),
             "advantages": lambda: Advantages(algorithm, bus=self.bus, max_response_len=16),

@@ -66,7 +66,8 @@ class _StoppedError(Exception):
 class Controller:
     """`services` are in the order in which a sample meets them, from `rollout` to `actor`.
 
-    Evaluation needs only the first, and `genrm` if it asks that for verdicts. With a `health` monitor, services that are lost are started again.
+    Evaluation needs only the first, and `genrm` if it asks that for verdicts.
+    With a `health` monitor, services that are lost are started again.
     """
 
     def __init__(
