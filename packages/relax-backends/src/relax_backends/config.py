@@ -22,6 +22,8 @@ class ModelConfig(Settings):
     """The type that the model computes in. auto is bfloat16 on GPUs that have it. Master weights are float32."""
     freeze_encoders: bool = False
     """Train a multimodal model's language model alone. The encoders' features are then kept across steps."""
+    feature_cache_gib: float = Field(2.0, ge=0, allow_inf_nan=False)
+    """Host memory for the encoders' features of recent media, in each copy of the model."""
 
 
 class TrainerConfig(Settings):

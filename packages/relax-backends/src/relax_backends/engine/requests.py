@@ -3,7 +3,10 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from relax_backends.engine.scheduler import Job
+from relax_backends.model.media_tokens import media_problem, rotary_positions, token_keys
 from relax_backends.model.spec import ModelSpec
 from relax_core import Generation, InputError, Request, Status
 
@@ -33,8 +36,15 @@ def new_job(
         problem = f"has top_p {params.top_p}, which must be above 0 and at most 1"
     elif "" in params.stop:
         problem = "has an empty stop string"
+    elif unreadable := media_problem(spec, len(tokens) - request.resumed, request.media):
+        problem = unreadable
     else:
-        return Job(request, tokens, max_length, root)
+        job = Job(request, tokens, max_length, root)
+        if request.media:
+            job.request_keys = token_keys(np.array(tokens, dtype=np.int64), request.media).tolist()
+            following = rotary_positions(spec, range(len(tokens) + 1), request.media)[0, -1]
+            job.position_shift = float(following) - len(tokens)
+        return job
     raise InputError(f"Request {request.id} {problem}.")
 
 

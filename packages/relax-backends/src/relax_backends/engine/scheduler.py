@@ -19,6 +19,10 @@ class Job:
     tokens: list[int]
     max_length: int
     root: int = -1
+    request_keys: list[int] = field(default_factory=list)
+    """The `token_keys` of a request with media."""
+    position_shift: float = 0
+    """The rotary position of a sampled token, less its index. Grids of media take fewer positions than tokens."""
     log_probs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     slots: "array[int]" = field(default_factory=lambda: array("q"))
@@ -29,6 +33,10 @@ class Job:
     @property
     def prompt_length(self) -> int:
         return len(self.request.tokens) - self.request.resumed
+
+    def keys(self, start: int = 0) -> list[int]:
+        """What the cache knows the tokens by, from `start` on."""
+        return self.request_keys[start:] + self.tokens[max(start, len(self.request_keys)) :]
 
 
 @dataclass(frozen=True)
@@ -82,7 +90,7 @@ class Scheduler:
         budget = self._max_prefill_tokens
         while self._waiting and len(self._running) < self._max_running:
             job = self._waiting[0]
-            new = len(job.tokens) - self.cache.count_cached(job.root, job.tokens)
+            new = len(job.tokens) - self.cache.count_cached(job.root, job.keys())
             if new + _HEADROOM_TOKENS * len(self._running) > self.cache.free or (admitted and new > max(budget, 0)):
                 break
             budget -= new
@@ -93,8 +101,8 @@ class Scheduler:
 
     def _hold_new_tokens(self, job: Job) -> None:
         free = self.cache.free
-        for token in job.tokens[len(job.slots) :]:
-            job.slots.append(self.cache.hold(job.slots[-1] if job.slots else job.root, token))
+        for key in job.keys(len(job.slots)):
+            job.slots.append(self.cache.hold(job.slots[-1] if job.slots else job.root, key))
         job.cached = len(job.tokens) - (free - self.cache.free)
 
     def _preempt_youngest(self) -> None:

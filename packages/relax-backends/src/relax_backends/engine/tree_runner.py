@@ -10,18 +10,20 @@ from torch import Tensor
 from relax_backends.engine.decode_attention import DecodeAttention
 from relax_backends.engine.kv_pool import KvPool
 from relax_backends.engine.scheduler import Batch, Job
+from relax_backends.model.media_tokens import rotary_positions
 from relax_backends.model.policy import Policy
 from relax_backends.model.prefix_tree import PrefixTree
 from relax_backends.model.tree_attention import TreeAttention, to_device
-from relax_core.sample import Integers
+from relax_core.sample import Floats, Integers
 
 
 @dataclass(frozen=True)
 class _Part:
     """Consecutive rows of a forward pass."""
 
-    tokens: Integers
-    positions: Integers
+    keys: Integers
+    positions: Floats
+    """[axes, rows], where one axis may stand for all."""
     write_slots: Integers
     row_of_job: Integers
     attend: Callable[[int, Tensor], Tensor]
@@ -37,7 +39,7 @@ class TreeRunner:
         """[jobs, vocabulary]."""
         plans = ((self._decode_part, batch.decode), (self._prefill_part, batch.prefill))
         parts = [plan(jobs) for plan, jobs in plans if jobs]
-        sizes = [len(part.tokens) for part in parts]
+        sizes = [len(part.keys) for part in parts]
         write_rows = self._pool.locate(np.concatenate([part.write_slots for part in parts]))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -45,9 +47,11 @@ class TreeRunner:
             queries = query.split(sizes, dim=1)
             return torch.cat([part.attend(layer, own) for part, own in zip(parts, queries, strict=True)])
 
-        tokens = self._tensor(np.concatenate([part.tokens for part in parts]))
-        positions = self._tensor(np.concatenate([part.positions for part in parts]))
-        hidden = self._policy.body.hidden_states(tokens, positions, attend)
+        keys = np.concatenate([part.keys for part in parts])
+        axes = max(len(part.positions) for part in parts)
+        positions = np.hstack([np.broadcast_to(part.positions, (axes, len(part.keys))) for part in parts])
+        media = [item for job in batch.prefill for item in job.request.media]
+        hidden = self._policy.body.hidden_states(keys, positions, attend, media)
         rows = np.concatenate([part.row_of_job + sum(sizes[:index]) for index, part in enumerate(parts)])
         distinct, of_job = np.unique(rows, return_inverse=True)
         logits: Tensor = self._policy.module.lm_head(hidden[self._tensor(distinct)])
@@ -61,15 +65,15 @@ class TreeRunner:
         row_of_slot = {slot: row for row, slot in enumerate(leaders)}
         discard = self._pool.discard_slot
         return _Part(
-            tokens=np.array([job.tokens[-1] for job in leaders.values()]),
-            positions=np.array([len(job.tokens) - 1 for job in leaders.values()]),
+            keys=np.array([job.tokens[-1] for job in leaders.values()]),
+            positions=np.array([[len(job.tokens) - 1 + job.position_shift for job in leaders.values()]], np.float32),
             write_slots=np.array([slot if job.cached < len(job.tokens) else discard for slot, job in leaders.items()]),
             row_of_job=np.array([row_of_slot[job.slots[-1]] for job in jobs]),
             attend=DecodeAttention(list(leaders.values()), self._pool, self._spec),
         )
 
     def _prefill_part(self, jobs: list[Job]) -> _Part:
-        tree = PrefixTree([np.array(job.tokens, dtype=np.int64) for job in jobs])
+        tree = PrefixTree([np.array(job.keys(), dtype=np.int64) for job in jobs])
         slots, is_new = np.empty(len(tree), dtype=np.int64), np.zeros(len(tree), dtype=np.bool_)
         for job, path in zip(jobs, tree.paths, strict=True):
             slots[path] = job.slots
@@ -78,9 +82,10 @@ class TreeRunner:
         queries = np.union1d(np.flatnonzero(is_new), last_nodes)
         attention = TreeAttention(tree.tiles(queries), self._spec.device, self._spec.dtype)
         read_rows = self._pool.locate(slots[attention.key_nodes])
+        positions = tree.merge([rotary_positions(self._spec, job.tokens, job.request.media) for job in jobs])
         return _Part(
-            tokens=tree.tokens[queries],
-            positions=tree.positions[queries],
+            keys=tree.tokens[queries],
+            positions=positions[:, queries],
             write_slots=np.where(is_new, slots, self._pool.discard_slot)[queries],
             row_of_job=np.searchsorted(queries, last_nodes),
             attend=lambda layer, query: attention(query, *self._pool.read(layer, read_rows)),

@@ -1,14 +1,19 @@
 """A model's own layers, run with our attention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AttentionInterface
 
+from relax_backends.model.encoders import Encoders
+from relax_backends.model.feature_cache import FeatureCache
+from relax_backends.model.media_tokens import placements
 from relax_backends.model.spec import ModelSpec, blaming
+from relax_backends.model.tree_attention import to_device
 from relax_core import InputError
+from relax_core.sample import Floats, Integers, Media
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 """A layer's index, queries, keys and values, each [heads, tokens, head size], to [tokens, heads, head size]."""
@@ -29,26 +34,66 @@ class Body:
 
     def __init__(self, spec: ModelSpec, module: Any) -> None:
         self._module = module
+        self._language_model = spec.language_model
+        # Adapters go on the language model alone.
+        self._frozen = spec.freeze_encoders or spec.lora is not None
+        self.encoders = Encoders(spec, module) if spec.media_family else None
+        self._features = self.encoders and FeatureCache(self.encoders, spec.feature_cache_bytes)
+        if self.encoders and self._frozen:
+            self.encoders.requires_grad_(False)
 
-    def hidden_states(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """The fast path: [tokens] in any arrangement that `attend` understands, to [tokens, hidden]."""
-        body = self._module.model
-        hidden = body.embed_tokens(tokens)[None]
-        rotation = body.rotary_emb(hidden, positions[None])
+    def hidden_states(
+        self, keys: Integers, positions: Integers | Floats, attend: Attend, media: Iterable[Media] = ()
+    ) -> Tensor:
+        """The fast path: `token_keys` in any arrangement that `attend` understands, to [tokens, hidden].
+
+        `positions` are [tokens], or [axes, tokens].
+        """
+        body = self._module.get_submodule(self._language_model)
+        device = body.norm.weight.device
+        levels = self._media_levels(keys, media, device)
+        hidden = body.embed_tokens(to_device(keys.clip(min=0), device))[None]
+        if levels:
+            hidden = hidden.index_copy(1, *levels.pop(0))
+        place = to_device(positions, device)
+        rotation = body.rotary_emb(hidden, place.view(1, -1) if place.numel() == len(keys) else place[:, None])
         for layer in body.layers:
             hidden = layer(hidden, position_embeddings=rotation, attend=attend)
+            if levels:
+                hidden = hidden.index_add(1, *levels.pop(0))
         normed: Tensor = body.norm(hidden[0])
         return normed
 
     def weights_changed(self) -> None:
         """Drop whatever was computed from the earlier weights."""
+        if self._features and not self._frozen:
+            self._features.clear()
+
+    def _media_levels(
+        self, keys: Integers, media: Iterable[Media], device: torch.device
+    ) -> list[tuple[Tensor, Tensor]]:
+        """For each level of the encoders' features, the rows that take some, and those as [1, rows, hidden]."""
+        encode = self.encoders if torch.is_grad_enabled() and not self._frozen else self._features
+        levels: dict[int, list[tuple[Tensor, Tensor]]] = {}
+        for placed in placements(keys, media):
+            assert encode is not None
+            rows = to_device(placed.rows, device)
+            features = encode(placed.item).to(device, non_blocking=True)
+            for level, chosen in enumerate(features.index_select(1, to_device(placed.features, device))):
+                levels.setdefault(level, []).append((rows, chosen))
+        return [
+            (torch.cat([rows for rows, _ in parts]), torch.cat([chosen for _, chosen in parts])[None])
+            for parts in levels.values()
+        ]
 
 
 def load_module(spec: ModelSpec, dtype: torch.dtype) -> Any:
-    packed = spec.plain_path_reason is None
+    attention: str | dict[str, str] | None = None
+    if spec.plain_path_reason is None:
+        attention = {"text_config": "relax_packed"} if spec.media_family else "relax_packed"
     with blaming(f"Cannot load the weights of {spec.name}"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            spec.name, dtype=dtype, attn_implementation="relax_packed" if packed else None, output_loading_info=True
+        loaded: Any = spec.model_class.from_pretrained(
+            spec.name, config=spec.architecture, dtype=dtype, attn_implementation=attention, output_loading_info=True
         )
     module, report = loaded
     if missing := sorted(report["missing_keys"]):

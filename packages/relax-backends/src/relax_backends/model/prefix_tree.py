@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from relax_core.sample import Integers
+from relax_core.sample import Floats, Integers
 
 
 def tree_order(sequences: Sequence[Integers]) -> list[int]:
@@ -51,6 +51,13 @@ class PrefixTree:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def merge(self, values: Sequence[Floats]) -> Floats:
+        """Each sequence's [rows, tokens], which must agree on shared prefixes, as [rows, nodes]."""
+        merged = np.empty((len(values[0]), len(self)), dtype=np.float32)
+        for path, own in zip(self.paths, values, strict=True):
+            merged[:, path] = own[:, : len(path)]
+        return merged
 
     def tiles(self, queries: Integers) -> Iterator[Tile]:
         """Cut ascending nodes into runs. A run sees only its first node's ancestors and the nodes that it spans.

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
 )
@@ -22,9 +24,12 @@ from transformers import (
 from relax_backends.config import ModelConfig
 from relax_backends.hardware import choose_device, choose_dtype
 from relax_backends.lora_config import LoraConfig
+from relax_backends.model.media_families import MEDIA_FAMILIES, MediaFamily
 from relax_core import InputError
+from relax_core.sample import MediaKind
 
 _FAST_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
+_FAST_LANGUAGE_MODELS = (*_FAST_FAMILIES, "qwen3_vl_text", "qwen3_vl_moe_text", "qwen3_omni_moe_text")
 _UNSTATED_CONTEXT = 2**20
 
 
@@ -40,6 +45,33 @@ class ModelSpec:
     """A multimodal model's own, whose tokenizer and chat template are `tokenizer`'s."""
     freeze_encoders: bool = False
     lora: LoraConfig | None = None
+    feature_cache_bytes: int = 0
+
+    @property
+    def media_family(self) -> MediaFamily | None:
+        return MEDIA_FAMILIES.get(self.architecture.model_type)
+
+    @property
+    def model_class(self) -> Any:
+        return AutoModelForImageTextToText if self.media_family else AutoModelForCausalLM
+
+    @property
+    def language_model(self) -> str:
+        """On the fast path, the name of the submodule with the embeddings, the layers and the last norm."""
+        return self.media_family.language_model if self.media_family else "model"
+
+    def media_refusal(self, kind: MediaKind) -> str | None:
+        """Why the model cannot be given this kind of media, or None if it can."""
+        if self.media_family is None:
+            return (
+                f"{self.name} is a {self.architecture.model_type} model, which is trained on text only. "
+                "Media need Qwen3-VL, Qwen3-Omni or SmolVLM"
+            )
+        if self.plain_path_reason:
+            return f"{self.name} is trained on text only, as {self.plain_path_reason}"
+        if kind not in self.media_family.inputs:
+            return f"{self.name} reads {' and '.join(self.media_family.inputs)}, not {kind}"
+        return None
 
     @property
     def text_config(self) -> Any:
@@ -52,8 +84,8 @@ class ModelSpec:
     @property
     def plain_path_reason(self) -> str | None:
         """Why prefixes cannot be shared in this model, or None on the fast path."""
-        config = self.architecture
-        if config.model_type not in _FAST_FAMILIES:
+        config = self.text_config if self.media_family else self.architecture
+        if config.model_type not in _FAST_LANGUAGE_MODELS:
             return f"{config.model_type} is not one of {', '.join(_FAST_FAMILIES)}"
         if getattr(config, "sliding_window", None) is not None:
             return "it has a sliding window"
@@ -78,7 +110,7 @@ class ModelSpec:
     def skeleton(self) -> Any:
         """The model with shapes and no weights."""
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(self.architecture)
+            return self.model_class.from_config(self.architecture)
 
     @cached_property
     def parameter_count(self) -> int:
@@ -113,20 +145,43 @@ def inspect_model(config: ModelConfig, *, reference: bool = False, setting: str 
             raise InputError(f"{key}: {name} is not a folder with a model's weights (*.safetensors).")
     with blaming(f"{key}: '{name}' is neither a model's folder nor a model that the Hugging Face hub serves"):
         architecture = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING or not _is_decoder(architecture):
-        raise InputError(f"{key}: {name} is a {architecture.model_type} model, not a causal language model.")
     if getattr(architecture, "quantization_config", None):
         raise InputError(f"{key}: {name} is quantised, and its weights cannot be trained. Use the unquantised model.")
+    if architecture.model_type == "qwen3_omni_moe":
+        # The talker only turns the thinker's text into speech.
+        architecture = architecture.thinker_config
+    multimodal = architecture.model_type in MEDIA_FAMILIES
+    if not multimodal and (type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING or not _is_decoder(architecture)):
+        sees = hasattr(architecture, "vision_config")
+        hint = " Of models that read media, Qwen3-VL, Qwen3-Omni and SmolVLM can be trained." if sees else ""
+        raise InputError(f"{key}: {name} is a {architecture.model_type} model, not a causal language model.{hint}")
+    if config.freeze_encoders and not multimodal and key == "hf_checkpoint":
+        raise InputError(f"freeze_encoders: {name} is trained on text only, so it has no encoders to freeze.")
     with blaming(f"{key}: cannot read the tokenizer of {name}"):
         tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if not tokenizer.encode("a", add_special_tokens=False):
         raise InputError(f"{key}: {name} has no tokenizer files.")
+    processor = _processor(name, key) if multimodal else None
+    if processor is not None:
+        tokenizer = processor.tokenizer
+        tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
     if config.chat_template:
         with blaming(f"chat_template: cannot read {config.chat_template}"):
             tokenizer.chat_template = Path(config.chat_template).expanduser().read_text(encoding="utf-8-sig")
+    if processor is not None:
+        processor.chat_template = tokenizer.chat_template
     device = choose_device(config)
-    stop_ids = _stop_token_ids(name, architecture, tokenizer)
-    return ModelSpec(name, architecture, tokenizer, stop_ids, device, choose_dtype(config, device))
+    return ModelSpec(
+        name,
+        architecture,
+        tokenizer,
+        _stop_token_ids(name, architecture, tokenizer),
+        device,
+        choose_dtype(config, device),
+        processor,
+        freeze_encoders=config.freeze_encoders and multimodal,
+        feature_cache_bytes=int(config.feature_cache_gib * 2**30),
+    )
 
 
 @contextmanager
@@ -139,6 +194,19 @@ def blaming(cause: str) -> Iterator[None]:
     except Exception as error:
         detail = str(error).strip().partition("\n")[0]
         raise InputError(f"{cause} ({detail})") from error
+
+
+def _processor(name: str, key: str) -> Any:
+    if missing := [module for module in ("PIL", "torchvision") if find_spec(module) is None]:
+        raise InputError(f"{key}: {name} needs {', '.join(missing)}. Install the extra with `uv sync --extra vision`.")
+    from transformers import AutoProcessor
+
+    with blaming(f"{key}: cannot read the processor of {name}"):
+        loader: Any = AutoProcessor
+        processor = loader.from_pretrained(name, trust_remote_code=False)
+    if not hasattr(processor, "image_processor"):
+        raise InputError(f"{key}: {name} has no processor files.")
+    return processor
 
 
 def _weight_files(folder: Path) -> list[Path]:

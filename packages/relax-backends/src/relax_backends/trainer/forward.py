@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from relax_backends.config import TrainerConfig
+from relax_backends.model.media_tokens import media_problem, rotary_positions
 from relax_backends.model.policy import Policy
 from relax_backends.model.prefix_tree import PrefixTree
+from relax_backends.model.spec import ModelSpec
 from relax_backends.model.tree_attention import TreeAttention, to_device
 from relax_backends.trainer.head import score_hidden, score_logits
-from relax_backends.trainer.packing import model_input, pack
-from relax_core import Sample
+from relax_backends.trainer.packing import input_keys, model_input, pack
+from relax_core import InputError, Sample
 from relax_core.sample import Floats, Integers
 
 
@@ -34,8 +36,13 @@ class TorchForward:
         self, samples: Sequence[Sample], temperature: float
     ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
         """Each micro-batch's samples, with the log-probs and entropies of their masked tokens in turn."""
-        for batch in pack(scored_samples(samples), self._token_budget, self._max_samples):
+        for batch in pack(self._readable(samples), self._token_budget, self._max_samples):
             yield batch, *self._score(batch, temperature)
+
+    def _readable(self, samples: Sequence[Sample]) -> list[Sample]:
+        """`scored_samples`, once it is known that the model can read their media."""
+        check_media(self._policy.spec, samples)
+        return scored_samples(samples)
 
     def _score(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         score = self._score_tree if self._policy.is_fast else self._score_alone
@@ -43,7 +50,7 @@ class TorchForward:
         return score(samples, temperature or 1.0)
 
     def _score_tree(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
-        tree = PrefixTree([model_input(sample) for sample in samples])
+        tree = PrefixTree([input_keys(sample) for sample in samples])
         attention = TreeAttention(tree.tiles(np.arange(len(tree))), self._device, self._policy.spec.dtype)
         key_nodes = self._tensor(attention.key_nodes)
 
@@ -51,7 +58,10 @@ class TorchForward:
             key, value = (tensor.transpose(0, 1).index_select(0, key_nodes).transpose(0, 1) for tensor in (key, value))
             return attention(query, key, value)
 
-        hidden = self._policy.body.hidden_states(self._tensor(tree.tokens), self._tensor(tree.positions), attend)
+        positions: Integers | Floats = tree.positions
+        if media := [item for sample in samples for item in sample.media]:
+            positions = tree.merge([rotary_positions(self._policy.spec, s.tokens, s.media) for s in samples])
+        hidden = self._policy.body.hidden_states(tree.tokens, positions, attend, media)
         nodes = np.concatenate([path[predicting(sample)] for sample, path in zip(samples, tree.paths, strict=True)])
         targets = np.concatenate([sample.tokens[sample.loss_mask] for sample in samples])
         # Samples that begin alike ask for the same token after the same node, which is scored once.
@@ -75,6 +85,12 @@ class TorchForward:
 
     def _tensor(self, array: Integers) -> Tensor:
         return to_device(np.ascontiguousarray(array), self._device)
+
+
+def check_media(spec: ModelSpec, samples: Sequence[Sample]) -> None:
+    for sample in samples:
+        if problem := media_problem(spec, len(sample.tokens), sample.media):
+            raise InputError(f"A sample of group {sample.group_id} {problem}.")
 
 
 def scored_samples(samples: Sequence[Sample]) -> list[Sample]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from relax_backends.model.media_tokens import token_keys
 from relax_backends.model.prefix_tree import shared_length, tree_order
 from relax_core import Sample
 from relax_core.sample import Integers
@@ -29,6 +30,11 @@ class _Batch:
 def model_input(sample: Sample) -> Integers:
     """The tokens that the trained ones are predicted from. The last trained token is only a target."""
     return sample.tokens[: np.flatnonzero(sample.loss_mask)[-1]]
+
+
+def input_keys(sample: Sample) -> Integers:
+    """`model_input`, in which different media differ."""
+    return token_keys(sample.tokens, sample.media)[: len(model_input(sample))]
 
 
 def pack(samples: Sequence[Sample], token_budget: int, max_samples: int | None = None) -> list[list[Sample]]:
@@ -59,7 +65,7 @@ def deal(
 
 
 def _branches(samples: Sequence[Sample]) -> list[_Branch]:
-    inputs = [model_input(sample) for sample in samples]
+    inputs = [input_keys(sample) for sample in samples]
     branches, previous = [], np.empty(0, dtype=np.int64)
     for index in tree_order(inputs):
         tokens = inputs[index]
