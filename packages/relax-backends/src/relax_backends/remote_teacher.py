@@ -1,0 +1,150 @@
+"""A teacher for distillation behind the URL of a running SGLang server, which is only ever read."""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import aiohttp
+import numpy as np
+
+from relax_backends.model.spec import ModelSpec
+from relax_backends.sglang import messages
+from relax_backends.sglang.api import RefusedError, call, in_background, new_session
+from relax_core import InputError, RunError, Sample
+from relax_core.errors import ServiceLostError
+from relax_core.sample import Floats
+from relax_core.service import together
+
+Result = TypeVar("Result")
+
+_PAUSES = (0.5, 1.0, 2.0)
+_BUSY_STATUSES = (408, 429)
+_IN_FLIGHT = 32
+_CHECK_SECONDS = 30
+# A token that is part of a character decodes the same whichever part it is, so encoding is compared too.
+_PROBE = "The 1234 naïve cafés' sum: x² ≤ 5,\n\n\tdef f():  你好 Привет \N{ROBOT FACE}"
+
+
+class RemoteTeacher:
+    """Implements `LogProbModel`. `spec` is the student's, and `timeout` is the seconds that one request may take."""
+
+    def __init__(self, url: str, spec: ModelSpec, *, timeout: float) -> None:
+        self._server = _Server(url, timeout, _PAUSES)
+        self._spec = spec
+
+    def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
+        if temperature != 1:
+            raise ValueError("SGLang scores a prompt at temperature 1 only.")
+        if any(sample.media for sample in samples):
+            raise InputError(f"{self._server.name} takes only text, and a sample has media. Load the teacher instead.")
+
+        async def score_all(session: aiohttp.ClientSession) -> list[Floats]:
+            slots = asyncio.Semaphore(_IN_FLIGHT)
+            return await together(self._score(session, slots, sample) for sample in samples)
+
+        return self._server.run(score_all)
+
+    async def _score(self, session: aiohttp.ClientSession, slots: asyncio.Semaphore, sample: Sample) -> Floats:
+        log_probs = np.zeros(len(sample.tokens), dtype=np.float32)
+        trained = np.flatnonzero(sample.loss_mask)
+        if not trained.size:
+            return log_probs
+        first, end = int(trained[0]), int(trained[-1]) + 1
+        tokens = sample.tokens[:end].tolist()
+        # The server forms no logits before this point, and may take what is there from its cache.
+        body = messages.scoring(tokens, new_tokens=0) | {"logprob_start_len": first - 1}
+        del body["rid"]  # A second try under one id would be refused while the first still runs.
+        async with slots:
+            rows = await self._server.ask(session, "/generate", body, "meta_info", "input_token_logprobs")
+        if [row[1] for row in rows[1:]] != tokens[first:]:
+            raise RunError(f"{self._server.name} did not score all {len(tokens)} tokens. Is its context shorter?")
+        log_probs[first:end] = [math.nan if row[0] is None else row[0] for row in rows[1:]]
+        log_probs[~sample.loss_mask] = 0
+        if not np.isfinite(log_probs).all():
+            raise RunError(f"{self._server.name} gave log-probs that are not finite.")
+        return log_probs
+
+
+def check_teacher(url: str, spec: ModelSpec, *, longest: int = 0) -> None:
+    """Raise InputError unless the server answers, has the student's tokenizer and takes `longest` tokens."""
+    server, tokenizer = _Server(url, _CHECK_SECONDS, ()), spec.tokenizer
+    # The id past the student's last has no text, unless the teacher has more tokens.
+    ids = [[token] for token in range(max(tokenizer.get_vocab().values()) + 2)]
+
+    async def inquire(session: aiohttp.ClientSession) -> tuple[int, list[str], list[int]]:
+        return (
+            await server.ask(session, "/server_info", None, "max_req_input_len"),
+            await server.ask(session, "/detokenize", {"tokens": ids, "skip_special_tokens": False}, "text"),
+            await server.ask(session, "/tokenize", {"prompt": _PROBE, "add_special_tokens": False}, "tokens"),
+        )
+
+    try:
+        limit, texts, encoded = server.run(inquire)
+    except RunError as error:
+        raise InputError(f"{error} It must be a running SGLang server, with its tokenizer.") from error
+    mismatch = f"{server.name} has another tokenizer than {spec.name}"
+    for (token,), ours, theirs in zip(ids, tokenizer.batch_decode(ids), texts, strict=True):
+        if ours != theirs:
+            raise InputError(f"{mismatch}: token {token} is {theirs!r} there and {ours!r} here.")
+    if encoded != tokenizer.encode(_PROBE, add_special_tokens=False):
+        raise InputError(f"{mismatch}: it splits the same text into other tokens.")
+    if longest >= limit:
+        raise InputError(
+            f"{server.name} takes {limit - 1} tokens, and a sample may have {longest}. "
+            "Lower --rollout-max-response-len or --rollout-max-prompt-len."
+        )
+
+
+class _Server:
+    """Its failures are never a ServiceLostError, since no restart of ours would mend them."""
+
+    def __init__(self, url: str, timeout: float, pauses: Sequence[float]) -> None:
+        self._url = url.rstrip("/").removesuffix("/generate")
+        self._shown = _without_password(self._url)
+        self.name = f"The teacher at {self._shown}"
+        self._timeout = timeout
+        self._pauses = pauses
+
+    def run(self, work: Callable[[aiohttp.ClientSession], Awaitable[Result]]) -> Result:
+        """Blocks, on any thread."""
+
+        async def connected() -> Result:
+            async with new_session() as session:
+                return await work(session)
+
+        return in_background(lambda: asyncio.run(connected())).result()
+
+    async def ask(self, session: aiohttp.ClientSession, path: str, body: dict[str, Any] | None, *keys: str) -> Any:
+        """What the reply holds under `keys`."""
+        reply = await self._call(session, path, body)
+        for key in keys:
+            if not isinstance(reply, dict) or reply.get(key) is None:
+                raise RunError(f"{self.name} answered {path} without {key}.")
+            reply = reply[key]
+        return reply
+
+    async def _call(self, session: aiohttp.ClientSession, path: str, body: dict[str, Any] | None) -> Any:
+        for pause in (0, *self._pauses):
+            await asyncio.sleep(pause)
+            try:
+                async with asyncio.timeout(self._timeout):
+                    return await call(session, self._url, path, body)
+            except TimeoutError:
+                problem = f"has not answered for {self._timeout:g} s."
+            except (ServiceLostError, RefusedError) as error:
+                problem = str(error).removeprefix(f"SGLang at {self._url} ").replace(self._url, self._shown)
+                if isinstance(error, RefusedError) and error.status < 500 and error.status not in _BUSY_STATUSES:
+                    break
+        raise RunError(f"{self.name} {problem}")
+
+
+def _without_password(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+    except ValueError:
+        pass
+    raise InputError("The teacher's address is not a URL. Write http://HOST:PORT.")
