@@ -4,24 +4,34 @@ from collections.abc import Sequence
 from math import comb
 from statistics import fmean
 
-from relax_core.sample import Group, Status
+from relax_core.episode import COUNTS_KEY
+from relax_core.sample import Group, Sample, Status
 
 Metrics = dict[str, float]
 
 
+def last_branches(groups: Sequence[Group]) -> list[Sample]:
+    """One sample a trajectory: the one that was scored."""
+    return [last for group in groups for last in {sample.trajectory_id: sample for sample in group.samples}.values()]
+
+
 def describe(groups: Sequence[Group]) -> Metrics:
-    """Means leave out the samples with no reward. `reward` is missing when none has one."""
+    """Counts and means are of trajectories, and leave out missing rewards. `reward` is missing when none has one."""
+    trajectories = last_branches(groups)
     samples = [sample for group in groups for sample in group.samples]
     metrics = {
-        "reward_errors": sum(sample.error is not None for sample in samples),
-        "response_length": fmean(sample.response_length for sample in samples),
-        "truncated": fmean(sample.status is Status.TRUNCATED for sample in samples),
+        "reward_errors": sum(sample.error is not None for sample in trajectories),
+        "response_length": sum(sample.response_length for sample in samples) / len(trajectories),
+        "truncated": fmean(sample.status is Status.TRUNCATED for sample in trajectories),
     }
     if rewards := [reward for group in groups for reward in _rewards(group)]:
         metrics["reward"] = fmean(rewards)
-    trajectories = {(sample.group_id, sample.trajectory_id): sample for sample in samples}.values()
     for name in sorted({name for sample in trajectories for name in sample.rewards}):
         metrics[f"reward/{name}"] = fmean(sample.rewards[name] for sample in trajectories if name in sample.rewards)
+    if counts := [sample.metadata[COUNTS_KEY] for sample in trajectories if COUNTS_KEY in sample.metadata]:
+        metrics |= {name: fmean(own[name] for own in counts) for name in ("turns", "tool_calls")}
+        metrics["tool_errors"] = sum(own["tool_errors"] for own in counts)
+        metrics["branches"] = len(samples) / len(trajectories)
     return metrics
 
 

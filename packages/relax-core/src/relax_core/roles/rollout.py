@@ -3,14 +3,15 @@
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
 from copy import deepcopy
 from dataclasses import replace
 
-from relax_core.collaborators import GroupFilter, PromptSource, Scorer
+from relax_core.collaborators import Agent, GroupFilter, PromptSource, Scorer
 from relax_core.config import EvalConfig, RolloutConfig
-from relax_core.errors import RewardError
+from relax_core.errors import InputError, RewardError
 from relax_core.ledger import Ledger, Settlement
-from relax_core.metrics import Metrics, describe, pass_rates, prefixed, share_without_variance
+from relax_core.metrics import Metrics, describe, last_branches, pass_rates, prefixed, share_without_variance
 from relax_core.roles.group_sampler import GroupSampler
 from relax_core.sample import Group, Prompt, Sample, oldest_version
 from relax_core.seams.bus import SampleBus
@@ -33,13 +34,17 @@ class Rollout:
         prompts: PromptSource | None,
         eval_sets: Mapping[str, Sequence[Prompt]],
         group_filter: GroupFilter | None = None,
+        agent: Agent | None = None,
     ) -> None:
+        if agent and config.partial_rollout:
+            raise InputError("partial_rollout cannot pause an agent's episode. Use --fully-async instead.")
         self._config = config
         self._eval_config = eval_config
         self._bus = bus
         self._prompts = prompts
         self._eval_sets = eval_sets
         self._filter = group_filter
+        self._what_fails = "episodes or their rewards" if agent else "rewards"
         self._issuer = Ledger()
         self._begun: dict[int, list[Sample]] = {}
         self._producing: set[asyncio.Task[tuple[Settlement, Metrics]]] = set()
@@ -49,6 +54,7 @@ class Rollout:
             sampling=config.sampling,
             group_size=config.n_samples_per_prompt,
             stream=f"train/{config.seed}",
+            agent=agent,
         )
 
     async def begin(self, ledger: Ledger) -> None:
@@ -76,7 +82,7 @@ class Rollout:
             if settlement.trained == config.rollout_batch_size:
                 break
         await self._bus.seal(step)
-        _show_errors(seen, f"Step {step}")
+        self._show_errors(seen, f"Step {step}")
         if settlement.trained < config.rollout_batch_size:
             logger.warning("Step %d trains on %d of %d groups.", step, settlement.trained, config.rollout_batch_size)
         metrics = describe(seen) | {
@@ -97,11 +103,12 @@ class Rollout:
                 group_size=config.n_samples_per_eval_prompt,
                 stream=f"eval/{self._config.seed}/{name}",
                 min_version=version,
+                evaluation=True,
             )
             async with sampler.launch(enumerate(prompts)) as launch:
                 groups = [await task for task in launch.groups.values()]
             self._check_errors(groups, f"evaluation '{name}'")
-            _show_errors(groups, f"Evaluation '{name}'")
+            self._show_errors(groups, f"Evaluation '{name}'")
             figures = describe(groups)
             if "reward" in figures:
                 metrics[f"eval/{name}"] = figures.pop("reward")
@@ -117,10 +124,10 @@ class Rollout:
         await self._sampler.engine.wake()
 
     async def close(self) -> None:
-        try:
-            await self._sampler.engine.close()
-        finally:
-            await self._sampler.scorer.close()
+        async with AsyncExitStack() as closing:
+            for part in (self._sampler.scorer, self._sampler.agent, self._sampler.engine):
+                if part is not None:
+                    closing.push_async_callback(part.close)
 
     async def _sample_round(self, step: int, settlement: Settlement, seen: list[Group]) -> None:
         assert self._prompts is not None
@@ -147,7 +154,7 @@ class Rollout:
 
     async def _select(self, step: int, group: Group, settlement: Settlement) -> None:
         settlement.settled.append(group.id)
-        scored = [sample for sample in group.samples if sample.trainable]
+        scored = [sample for sample in last_branches([group]) if sample.trainable]
         if not scored:
             settlement.failed[(group.samples[0].error or "no response").partition(":")[0]] += 1
         elif self._filter and (reason := self._filter(scored)):
@@ -158,18 +165,17 @@ class Rollout:
         await self._bus.put(step, group)
 
     def _check_errors(self, groups: Sequence[Group], where: str) -> None:
-        errors, total = _errors(groups), sum(len(group.samples) for group in groups)
+        errors, total = _errors(groups), len(last_branches(groups))
         if len(errors) > self._config.max_reward_error_share * total:
             raise RewardError(
-                f"{len(errors)} of {total} rewards failed in {where}, more than --max-reward-error-share "
+                f"{len(errors)} of {total} {self._what_fails} failed in {where}, more than --max-reward-error-share "
                 f"allows. The first: {errors[0]}"
             )
 
+    def _show_errors(self, groups: Sequence[Group], where: str) -> None:
+        if errors := _errors(groups):
+            logger.warning("%s: %d %s failed. The first: %s", where, len(errors), self._what_fails, errors[0])
+
 
 def _errors(groups: Sequence[Group]) -> list[str]:
-    return [sample.error for group in groups for sample in group.samples if sample.error is not None]
-
-
-def _show_errors(groups: Sequence[Group], where: str) -> None:
-    if errors := _errors(groups):
-        logger.warning("%s: %d rewards failed. The first: %s", where, len(errors), errors[0])
+    return [sample.error for sample in last_branches(groups) if sample.error is not None]
