@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from relax_backends.model.policy import Policy
     from relax_backends.model.spec import inspect_model
     from relax_backends.sglang.engine import SglangEngine
+    from relax_backends.trainer.critic import TorchCritic
     from relax_backends.trainer.sharded import ShardedTrainer
     from relax_backends.trainer.trainer import TorchTrainer
 
@@ -28,6 +29,7 @@ __all__ = [
     "SglangConfig",
     "SglangEngine",
     "ShardedTrainer",
+    "TorchCritic",
     "TorchTrainer",
     "TrainerConfig",
     "inspect_model",
@@ -39,6 +41,7 @@ _HOMES = {
     "Policy": "model.policy",
     "SglangEngine": "sglang.engine",
     "ShardedTrainer": "trainer.sharded",
+    "TorchCritic": "trainer.critic",
     "TorchTrainer": "trainer.trainer",
     "inspect_model": "model.spec",
 }

@@ -60,6 +60,10 @@ class Optimizer:
         """Apply the gradients that have been accumulated."""
         masters = self._policy.masters
         gradients = [master.grad for master in masters.values() if master.grad is not None]
+        for master in masters.values():
+            # An encoder that this step's media did not reach. Adam then has one step count for all, as in Megatron.
+            if gradients and master.grad is None:
+                master.grad = torch.zeros_like(master)
         norm = self._whole_norm(torch.nn.utils.get_total_norm(gradients))
         grad_norm = clip_gradients(masters.values(), norm, self._config, self.updates)
         rate = learning_rate(self._config, self.updates, self._total_updates)
