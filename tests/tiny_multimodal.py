@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
 from tiny_models import BOS_ID, EOS_ID, _tokenizer
 
 FAMILIES = ("qwen3_vl", "qwen3_omni_moe", "smolvlm")

@@ -2,6 +2,7 @@
 
 from relax_rollout.data.config import DataConfig, Source
 from relax_rollout.data.loading import Data, load_data
+from relax_rollout.data.rendering import ChatRenderer
 from relax_rollout.data.stream import PromptStream
 
-__all__ = ["Data", "DataConfig", "PromptStream", "Source", "load_data"]
+__all__ = ["ChatRenderer", "Data", "DataConfig", "PromptStream", "Source", "load_data"]

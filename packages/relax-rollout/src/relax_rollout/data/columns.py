@@ -2,11 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from relax_core.errors import suggest
+from relax_core.errors import InputError, suggest
+from relax_core.sample import MediaKind
+from relax_rollout.data.attachments import File, files_in, tools_in
 from relax_rollout.data.messages import Message, checked_messages
 from relax_rollout.data.row import Place, Row, describe
 
@@ -20,6 +23,8 @@ class Example(NamedTuple):
     prompt: str | list[Message]
     label: Any
     metadata: dict[str, Any] | None
+    files: dict[MediaKind, list[File]]
+    tools: list[dict[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,20 +35,27 @@ class Columns:
     label_key: str | None
     metadata_key: str
     setting_prefix: str = ""
+    media_keys: Mapping[MediaKind, str] = field(default_factory=dict)
+    tool_key: str | None = None
+    folder: Path = Path()
+    """Where the relative paths of media start."""
 
     def pick(self, row: Row) -> Example:
-        return Example(row.place, self._prompt(row), self._label(row), self._metadata(row))
+        place, prompt = row.place, self._prompt(row)
+        files = {kind: self._files(row, kind, prompt) for kind in self.media_keys}
+        tools = tools_in(_optional(row, self.tool_key), place, self.tool_key) if self.tool_key else []
+        return Example(place, prompt, self._label(row), self._metadata(row), files, tools)
+
+    def _files(self, row: Row, kind: MediaKind, prompt: str | list[Message]) -> list[File]:
+        key = self.media_keys[kind]
+        if _look_up(row.columns, key) is _ABSENT and f"<{kind}>" in str(prompt):
+            raise _no_column(row, key, f"multimodal_keys, for the prompt's <{kind}>")
+        return files_in(_optional(row, key), self.folder, row.place, key)
 
     def _required(self, row: Row, key: str, setting: str) -> Any:
         value = _look_up(row.columns, key)
         if value is _ABSENT:
-            names = list(_dotted_names(row.columns))
-            same_but_for_case = [name for name in names if name.strip().lower() == key.lower()]
-            if same_but_for_case:
-                hint = f"Did you mean '{same_but_for_case[0]}'?"
-            else:
-                hint = suggest(key, names) if names else "The row is empty."
-            raise row.place.error(f"no column '{key}' ({self.setting_prefix}{setting}). {hint}")
+            raise _no_column(row, key, self.setting_prefix + setting)
         return value
 
     def _prompt(self, row: Row) -> str | list[Message]:
@@ -69,14 +81,14 @@ class Columns:
 
     def _metadata(self, row: Row) -> dict[str, Any] | None:
         key = self.metadata_key
-        metadata = _look_up(row.columns, key)
+        metadata = _optional(row, key)
         if isinstance(metadata, str):
             # A CSV cell can hold an object only as JSON text.
             try:
                 metadata = json.loads(metadata) if metadata.strip() else None
             except (ValueError, RecursionError):
                 raise row.place.error(f"the metadata '{key}' must be an object, but is text and not JSON.") from None
-        if metadata is None or metadata is _ABSENT:
+        if metadata is None:
             return None
         if not isinstance(metadata, dict):
             raise row.place.error(f"the metadata '{key}' must be an object, but is {describe(metadata)}.")
@@ -88,6 +100,21 @@ class Columns:
             raise row.place.error(f"'{key}.rm_type' must be text, but is {describe(rm_type)}.")
         # Parquet writes null for a key that only other rows have, which must not hide the source's reward.
         return {name: value for name, value in metadata.items() if value or name not in ("rm_type", "custom_rm_path")}
+
+
+def _no_column(row: Row, key: str, setting: str) -> InputError:
+    names = list(_dotted_names(row.columns))
+    same_but_for_case = [name for name in names if name.strip().lower() == key.lower()]
+    if same_but_for_case:
+        hint = f"Did you mean '{same_but_for_case[0]}'?"
+    else:
+        hint = suggest(key, names) if names else "The row is empty."
+    return row.place.error(f"no column '{key}' ({setting}). {hint}")
+
+
+def _optional(row: Row, key: str) -> Any:
+    value = _look_up(row.columns, key)
+    return None if value is _ABSENT else value
 
 
 def _look_up(columns: dict[str, Any], key: str) -> Any:

@@ -1,10 +1,16 @@
 """Renders prompts through the chat template and tokenises them."""
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from relax_core.errors import InputError
+from relax_core.sample import Media, MediaKind, Message, Prompt
+from relax_rollout.data.attachments import File, tool_name
 from relax_rollout.data.columns import Example
 from relax_rollout.data.config import DataConfig
+from relax_rollout.data.rendering import ChatRenderer
+from relax_rollout.data.row import Place
+from relax_rollout.media import MediaEncoder, as_parts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -13,37 +19,63 @@ if TYPE_CHECKING:
 _BATCH_CHARACTERS = 250_000
 
 
+class Attached(NamedTuple):
+    """A row's files, checked once and decoded again for each draw, so that no dataset's pixels fill the memory."""
+
+    encoder: MediaEncoder
+    place: Place
+    items: list[tuple[MediaKind, File]]
+    digests: list[str]
+
+    def decode(self, prompt: Prompt) -> tuple[Media, ...]:
+        try:
+            tokens, media = self.encoder.encode(prompt.text, self.items)
+        except InputError as error:
+            raise self.place.error(str(error)) from error
+        if [item.digest for item in media] != self.digests:
+            raise self.place.error("a media file of this row has changed since the run began.")
+        return tuple(item.shifted(len(prompt.tokens) - len(tokens)) for item in media)
+
+
 class Encoded(NamedTuple):
     example: Example
     text: str
     tokens: list[int]
+    attached: Attached | None = None
+    messages: tuple[Message, ...] = ()
+    tools: tuple[Mapping[str, Any], ...] = ()
 
 
 class PromptEncoder:
     """Special tokens come from the template alone, or for plain text from the tokenizer's opening ones."""
 
-    def __init__(self, config: DataConfig, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        tokenizer: "PreTrainedTokenizerBase",
+        *,
+        media: MediaEncoder | None,
+        tools: Sequence[Mapping[str, Any]],
+        keep_messages: bool,
+    ) -> None:
+        self.render = ChatRenderer(tokenizer, config.apply_chat_template_kwargs, multimodal=media is not None)
         self._config = config
         self._tokenizer = tokenizer
+        self._media = media
+        self._tools = tools
+        self._keep_messages = keep_messages
         self._bos = tokenizer.bos_token_id
-        arguments = config.apply_chat_template_kwargs
-        self._continues = bool(arguments.get("continue_final_message"))
-        self._template_arguments = {"add_generation_prompt": not self._continues, **arguments}
-        self._has_template = bool(arguments.get("chat_template") or tokenizer.chat_template)
         self._opening = self._opening_tokens()
 
     def encode(self, examples: Iterable[Example]) -> Iterator[Encoded]:
-        batch: list[tuple[Example, str]] = []
+        batch: list[Encoded] = []
         characters = 0
         for example in examples:
-            text = self._render(example)
             try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                half = ascii(text[error.start])
-                raise example.place.error(f"the prompt holds {half}, which is half of a character.") from None
-            batch.append((example, text))
-            characters += len(text)
+                batch.append(self._with_media(self._rendered(example)))
+            except InputError as error:
+                raise example.place.error(str(error)) from error
+            characters += len(batch[-1].text)
             if characters >= _BATCH_CHARACTERS:
                 yield from self._encode_batch(batch)
                 batch, characters = [], 0
@@ -62,38 +94,96 @@ class PromptEncoder:
     def _is_plain(self, example: Example) -> bool:
         return isinstance(example.prompt, str) and not self._config.apply_chat_template
 
-    def _render(self, example: Example) -> str:
-        prompt, place, system_prompt = example.prompt, example.place, self._config.system_prompt
+    def _rendered(self, example: Example) -> Encoded:
+        """Its tokens are still to come."""
+        tools = self._tools_for(example)
         if self._is_plain(example):
-            if system_prompt:
-                raise place.error(
-                    "system_prompt needs a chat template, but this prompt is plain text. Set apply_chat_template."
+            if needing := "system_prompt" if self._config.system_prompt else "a tool" if tools else None:
+                raise InputError(
+                    f"{needing} needs a chat template, but this prompt is plain text. Set apply_chat_template."
                 )
-            return str(prompt)
-        if not self._has_template:
-            raise place.error(
+            text, messages = str(example.prompt), []
+        else:
+            messages = self._messages(example)
+            text = self.render(messages, tools)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the prompt holds {text[error.start]!a}, which is half of a character.") from None
+        return Encoded(example, text, [], None, *((tuple(messages), tools) if self._keep_messages else ()))
+
+    def _tools_for(self, example: Example) -> tuple[Mapping[str, Any], ...]:
+        """A row may name one of the run's tools again. The run's schema describes what will be called."""
+        return (*self._tools, *(own for own in example.tools if tool_name(own) not in map(tool_name, self._tools)))
+
+    def _messages(self, example: Example) -> list[dict[str, Any]]:
+        prompt, system_prompt = example.prompt, self._config.system_prompt
+        if not self.render.has_template:
+            raise InputError(
                 "this prompt needs a chat template, but the model's tokenizer has none. Use an instruct model, "
                 "or text prompts without apply_chat_template and system_prompt."
             )
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if messages[-1]["role"] == "assistant" and not self._continues:
-            raise place.error(
+        if messages[-1]["role"] == "assistant" and not self.render.continues:
+            raise InputError(
                 "the prompt ends with an assistant message, so the model would see the answer. Remove it, or set "
                 "continue_final_message in apply_chat_template_kwargs to have the model go on from it."
             )
+        if self._media:
+            messages = self._with_markers_as_parts(messages, example, self._media.kinds)
         if system_prompt and not any(message["role"] == "system" for message in messages):
             messages = [{"role": "system", "content": system_prompt}, *messages]
-        try:
-            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **self._template_arguments))
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise place.error(f"the model's chat template refused this prompt: {error}") from error
+        return messages
 
-    def _encode_batch(self, batch: list[tuple[Example, str]]) -> Iterator[Encoded]:
-        for (example, text), tokens in zip(batch, self._tokenise([text for _, text in batch]), strict=True):
-            if not tokens:
-                raise example.place.error("the prompt has no tokens under this model's tokenizer.")
-            if self._is_plain(example):
+    def _with_markers_as_parts(
+        self, messages: list[dict[str, Any]], example: Example, kinds: Sequence[MediaKind]
+    ) -> list[dict[str, Any]]:
+        for kind in kinds:
+            markers = sum(message["content"].count(f"<{kind}>") for message in messages)
+            if markers != (files := len(example.files.get(kind, ()))):
+                fix = "Each file needs one marker."
+                if kind not in example.files:
+                    fix = f"""Name their column with --multimodal-keys '{{"{kind}": "COLUMN"}}'."""
+                raise InputError(
+                    f"the prompt has {markers} <{kind}> marker(s), but the row has {files} {kind} file(s). {fix}"
+                )
+        return [
+            {**message, "content": as_parts(message["content"], kinds)}
+            if any(f"<{kind}>" in message["content"] for kind in kinds)
+            else message
+            for message in messages
+        ]
+
+    def _with_media(self, encoded: Encoded) -> Encoded:
+        if self._media is None:
+            return encoded
+        example, kinds = encoded.example, self._media.kinds_in(encoded.text)
+        for kind in self._media.kinds:
+            if (found := kinds.count(kind)) != (files := len(example.files.get(kind, ()))):
+                if self._is_plain(example):
+                    fix = f"Set apply_chat_template, which turns each <{kind}> marker into one."
+                elif found < files:
+                    fix = "The chat template drops them. Give another with --chat-template FILE."
+                else:
+                    fix = f"Write <{kind}> for each file, and leave the model's own token out."
+                raise InputError(
+                    f"the row has {files} {kind} file(s), but its text has {found} of the model's placeholders "
+                    f"for them. {fix}"
+                )
+        if not kinds:
+            return encoded
+        unused = {kind: iter(files) for kind, files in example.files.items()}
+        items = [(kind, next(unused[kind])) for kind in kinds]
+        tokens, media = self._media.encode(encoded.text, items)
+        attached = Attached(self._media, example.place, items, [item.digest for item in media])
+        return encoded._replace(tokens=tokens, attached=attached)
+
+    def _encode_batch(self, batch: list[Encoded]) -> Iterator[Encoded]:
+        for encoded, of_text in zip(batch, self._tokenise([encoded.text for encoded in batch]), strict=True):
+            if not (tokens := encoded.tokens or of_text):
+                raise encoded.example.place.error("the prompt has no tokens under this model's tokenizer.")
+            if self._is_plain(encoded.example):
                 tokens = self._opening + tokens
             while tokens[:2] == [self._bos, self._bos]:
                 del tokens[0]
-            yield Encoded(example, text, tokens)
+            yield encoded._replace(tokens=tokens)

@@ -1,21 +1,24 @@
 """From a config to training and evaluation prompts: read, pick columns, tokenise, drop what is too long."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from relax_core.errors import InputError
 from relax_core.sample import Prompt
 from relax_rollout.data.columns import Columns
 from relax_rollout.data.config import DEFAULT_METADATA_KEY, DataConfig, Source
 from relax_rollout.data.encoding import PromptEncoder
-from relax_rollout.data.locations import BUILTIN
+from relax_rollout.data.locations import BUILTIN, media_folder
 from relax_rollout.data.reading import read_rows
+from relax_rollout.data.rendering import ChatRenderer
 from relax_rollout.data.row import Place
 from relax_rollout.data.stream import PromptStream
 from relax_rollout.data.table import PromptTable
+from relax_rollout.data.tasks import media_keys
+from relax_rollout.media import MediaEncoder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -30,21 +33,36 @@ class Data:
     """A run's prompts. `too_long` counts the dropped ones, for each source or evaluation set that had any."""
 
     train: PromptStream | None
-    evals: dict[str, list[Prompt]]
+    evals: dict[str, PromptTable]
     too_long: dict[str, int]
+    render: ChatRenderer
+    """What rendered the prompts."""
+    media: MediaEncoder | None
+    """None for a text model."""
 
     def prompts(self) -> Iterator[Prompt]:
-        """Every kept prompt once: training first, then evaluation."""
+        """Every kept prompt once, without its media: training first, then evaluation."""
         if self.train is not None:
             yield from self.train.prompts()
         for prompts in self.evals.values():
-            yield from prompts
+            yield from prompts.without_media()
 
 
-def load_data(config: DataConfig, tokenizer: "PreTrainedTokenizerBase", *, seed: int, max_prompt_tokens: int) -> Data:
+def load_data(
+    config: DataConfig,
+    tokenizer: "PreTrainedTokenizerBase",
+    *,
+    seed: int,
+    max_prompt_tokens: int,
+    processor: Any = None,
+    tools: Sequence[Mapping[str, Any]] = (),
+    keep_messages: bool = False,
+) -> Data:
     """Read and check every row, raising `InputError` at the first mistake.
 
-    `max_prompt_tokens` is the room that the model's context leaves for a prompt.
+    `max_prompt_tokens` is the room that the model's context leaves for a prompt. `processor` is that of a model that
+    sees or hears. The chat template shows `tools` before each row's own. With `keep_messages`, the prompts that it
+    rendered carry their `messages` and `tools`.
     """
     sources = config.sources()
     names = [source.name for source in sources]
@@ -53,9 +71,12 @@ def load_data(config: DataConfig, tokenizer: "PreTrainedTokenizerBase", *, seed:
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"prompt_data has several sources called '{repeated}'. Give each its own name.")
 
-    loader = _Loader(config, PromptEncoder(config, tokenizer), max_prompt_tokens)
+    media = MediaEncoder(processor, config) if processor is not None else None
+    _check_model_takes_media(config, media)
+    encoder = PromptEncoder(config, tokenizer, media=media, tools=tools, keep_messages=keep_messages)
+    loader = _Loader(config, encoder, max_prompt_tokens)
     too_long: dict[str, int] = {}
-    evals: dict[str, list[Prompt]] = {}
+    evals: dict[str, PromptTable] = {}
     tables: list[PromptTable] = []
     for source in sources:
         table, too_long[source.name] = loader.load(source)
@@ -66,12 +87,25 @@ def load_data(config: DataConfig, tokenizer: "PreTrainedTokenizerBase", *, seed:
         source = Source(path=path, name=name, input_key=config.eval_input_key, label_key=config.eval_label_key)
         table, dropped = loader.load(source, max_rows=config.eval_max_prompts, setting_prefix="eval_")
         too_long[f"eval/{name}" if name in names else name] = dropped
-        evals[name] = list(table)
+        evals[name] = table
     return Data(
         train=PromptStream(tables, seed=seed, shuffle=config.rollout_shuffle) if tables else None,
         evals=evals,
         too_long={name: count for name, count in too_long.items() if count},
+        render=encoder.render,
+        media=media,
     )
+
+
+def _check_model_takes_media(config: DataConfig, media: MediaEncoder | None) -> None:
+    takes = f"text and {', '.join(media.kinds)}" if media else "text"
+    paths = [*(source.path for source in config.sources()), *config.eval_prompt_data.values()]
+    needs = {"multimodal_keys": config.multimodal_keys} | {path: media_keys(path) for path in paths}
+    for origin, kinds in needs.items():
+        if lacking := kinds.keys() - (media.kinds if media else ()):
+            raise InputError(f"{origin} has {min(lacking)} files, but the model takes only {takes}.")
+    if config.processor_kwargs and not media:
+        raise InputError("processor_kwargs is for models that see or hear, but the model takes only text.")
 
 
 class _Loader:
@@ -91,10 +125,11 @@ class _Loader:
         table = PromptTable(source)
         dropped: list[tuple[Place, int]] = []
         unlabelled: list[int] = []
-        has_metadata = False
+        has_metadata = has_tools = False
         for encoded in self._encoder.encode(map(columns.pick, rows)):
             example = encoded.example
             has_metadata |= example.metadata is not None
+            has_tools |= bool(example.tools)
             if example.label in (None, ""):
                 unlabelled.append(example.place.number)
             if len(encoded.tokens) <= self._limit:
@@ -104,6 +139,11 @@ class _Loader:
         if columns.metadata_key != DEFAULT_METADATA_KEY and not has_metadata:
             # Not an error, as one key serves every source and evaluation set.
             logger.warning("%s: no row has the column '%s' (metadata_key).", source.path, columns.metadata_key)
+        if columns.tool_key and not has_tools:
+            logger.warning("%s: no row has tools in the column '%s' (tool_key).", source.path, columns.tool_key)
+        if columns.media_keys and not table.has_media and not dropped:
+            keys = "' or '".join(columns.media_keys.values())
+            logger.warning("%s: no row has files in the column '%s' (multimodal_keys).", source.path, keys)
         if unlabelled and (columns.label_key or len(unlabelled) < len(table) + len(dropped)):
             # Not an error either: in a file that mixes rewards, some rows need no label.
             first = ", ".join(f"{example.place.unit} {number}" for number in unlabelled[:_ROWS_SHOWN])
@@ -116,12 +156,20 @@ class _Loader:
 
     def _columns(self, source: Source, setting_prefix: str) -> Columns:
         if source.path.startswith(BUILTIN):
-            return Columns(input_key="input", label_key="label", metadata_key=DEFAULT_METADATA_KEY)
+            return Columns(
+                input_key="input",
+                label_key="label",
+                metadata_key=DEFAULT_METADATA_KEY,
+                media_keys=media_keys(source.path),
+            )
         return Columns(
             input_key=source.input_key or self._config.input_key,
             label_key=source.label_key or self._config.label_key,
             metadata_key=self._config.metadata_key,
             setting_prefix=setting_prefix,
+            media_keys=self._config.multimodal_keys,
+            tool_key=self._config.tool_key,
+            folder=media_folder(source.path),
         )
 
     def _report_dropped(self, source: Source, dropped: list[tuple[Place, int]], kept: int) -> None:

@@ -41,6 +41,14 @@ def absolute_location(location: str) -> str:
     return f"{HUB}{folder}{location.removeprefix(HUB + repo)}" if folder.is_dir() else location
 
 
+def media_folder(location: str) -> Path:
+    """Where the relative paths in a source's rows start: beside a file, or in a dataset's folder."""
+    if not location.startswith(HUB):
+        return local_path(location).parent
+    folder = local_path(HubLocation.parse(location).repo)
+    return folder if folder.is_dir() else Path.cwd()
+
+
 def default_name(location: str) -> str:
     """What to call a source that the user did not name."""
     if location.startswith(BUILTIN):

@@ -33,9 +33,9 @@ class PromptStream:
         return sum(map(len, self._tables))
 
     def prompts(self) -> Iterator[Prompt]:
-        """Every kept row once, in file order."""
+        """Every kept row once, in file order and without its media."""
         for table in self._tables:
-            yield from table
+            yield from table.without_media()
 
     @property
     def longest(self) -> int:
@@ -44,7 +44,7 @@ class PromptStream:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for streams that draw the same tokens and labels in the same order, wherever their files are."""
+        """Equal for streams that draw the same tokens, media and labels in the same order, wherever they lie."""
         digests = [table.digest() for table in self._tables]
         facts = [digests, [str(share) for share in self._shares], self._shuffle, self._seed]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()

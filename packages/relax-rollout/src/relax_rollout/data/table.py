@@ -3,17 +3,18 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from typing import Any
+from dataclasses import replace
+from typing import Any, overload
 
-from relax_core.sample import Prompt
+from relax_core.sample import Message, Prompt
 from relax_rollout.data.config import Source
-from relax_rollout.data.encoding import Encoded
+from relax_rollout.data.encoding import Attached, Encoded
 
 
-class PromptTable:
-    """Tokens lie end to end at four bytes each. A `Prompt` is built only when it is asked for."""
+class PromptTable(Sequence[Prompt]):
+    """Tokens lie end to end at four bytes each. A `Prompt` is built, and its media decoded, only when asked for."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -24,9 +25,15 @@ class PromptTable:
         self._texts: list[str] = []
         self._labels: list[Any] = []
         self._metadata: list[dict[str, Any] | None] = []
+        self._attached: dict[int, Attached] = {}
+        self._conversations: dict[int, tuple[tuple[Message, ...], tuple[Message, ...]]] = {}
         self._reward = source.model_dump(include={"rm_type", "custom_rm_path"}, exclude_none=True)
 
     def append(self, encoded: Encoded) -> None:
+        if encoded.attached:
+            self._attached[len(self)] = encoded.attached
+        if encoded.messages:
+            self._conversations[len(self)] = encoded.messages, encoded.tools
         self._tokens.extend(encoded.tokens)
         self._offsets.append(len(self._tokens))
         self._row_numbers.append(encoded.example.place.number)
@@ -38,26 +45,47 @@ class PromptTable:
     def __len__(self) -> int:
         return len(self._texts)
 
-    def __iter__(self) -> Iterator[Prompt]:
-        return map(self.prompt, range(len(self)))
+    @overload
+    def __getitem__(self, index: int) -> Prompt: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Prompt]: ...
+    def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
+        rows = range(len(self))[index]
+        return self.prompt(rows) if isinstance(rows, int) else list(map(self.prompt, rows))
+
+    @property
+    def has_media(self) -> bool:
+        return bool(self._attached)
+
+    def without_media(self) -> Iterator[Prompt]:
+        return map(self._bare, range(len(self)))
 
     def prompt(self, index: int) -> Prompt:
+        prompt, attached = self._bare(index), self._attached.get(index)
+        return replace(prompt, media=attached.decode(prompt)) if attached else prompt
+
+    def _bare(self, index: int) -> Prompt:
         # Copies, so that a reward which edits its label or metadata does not change the next epoch.
         metadata = deepcopy(self._metadata[index]) or {}
         if "rm_type" not in metadata:
             metadata |= self._reward
         metadata["row"] = self._row_numbers[index]
+        messages, tools = deepcopy(self._conversations[index]) if index in self._conversations else ((), ())
         return Prompt(
             tokens=self._tokens[self._offsets[index] : self._offsets[index + 1]].tolist(),
             text=self._texts[index],
             label=deepcopy(self._labels[index]),
             metadata=metadata,
             source=self.source.name,
+            messages=messages,
+            tools=tools,
         )
 
     def digest(self) -> str:
-        """A hash of the tokens and labels, in order."""
+        """A hash of the tokens, labels and media, in order."""
         digest = hashlib.sha256(self._offsets)
         digest.update(self._tokens)
         digest.update(json.dumps(self._labels, sort_keys=True, default=str).encode())
+        for attached in self._attached.values():
+            digest.update("".join(attached.digests).encode())
         return digest.hexdigest()

@@ -3,10 +3,14 @@
 import random
 from collections.abc import Callable, Iterator
 from itertools import combinations_with_replacement
+from typing import Any
 
 from relax_core.errors import InputError, suggest
+from relax_core.sample import MediaKind
+from relax_rollout.data.locations import BUILTIN
 
 _HELD_OUT = 200
+_PICTURES = ("pictures", "pictures/heldout", "pictures/shuffled")
 
 # Problems with the same content, such as 12 + 34 and 34 + 12, form a family and land on the same side of the split.
 _Family = list[tuple[str, int]]
@@ -35,12 +39,21 @@ _TASKS: dict[str, Callable[[], Iterator[_Family]]] = {
 }
 
 
-def generate_rows(name: str) -> list[dict[str, str]]:
+def media_keys(location: str) -> dict[MediaKind, str]:
+    """The media columns of a built-in task. Any other location has none that are known."""
+    return {"image": "image"} if location in [BUILTIN + name for name in _PICTURES] else {}
+
+
+def generate_rows(name: str) -> list[dict[str, Any]]:
     """Rows with `input` and `label`. They are the same in every run, whatever its seed."""
-    names = [task + split for task in _TASKS for split in ("", "/heldout")]
+    names = [task + split for task in _TASKS for split in ("", "/heldout")] + list(_PICTURES)
     if name not in names:
         raise InputError(f"There is no built-in task '{name}'. {suggest(name, names)}")
     task, _, split = name.partition("/")
+    if name in _PICTURES:
+        from relax_rollout.data.pictures import picture_rows
+
+        return picture_rows(split)
     rng = random.Random(0)
     families = list(_TASKS[task]())
     rng.shuffle(families)

@@ -1,0 +1,107 @@
+"""From a file's bytes to pixels or sound. A file that cannot be used raises its library's error, or `ValueError`."""
+
+import io
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import Any
+
+import av
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+MAX_IMAGE_PIXELS = 64_000_000
+MAX_VIDEO_PIXELS = 512_000_000
+MAX_SECONDS = 1800
+
+# Some of Pillow's other formats start outside programs.
+_IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+
+
+def decode_image(file: bytes) -> Image.Image:
+    """Of an animation, the first frame."""
+    try:
+        image = Image.open(io.BytesIO(file), formats=_IMAGE_FORMATS)
+    except UnidentifiedImageError:
+        raise ValueError(f"it is none of {', '.join(_IMAGE_FORMATS)}") from None
+    if image.width * image.height > MAX_IMAGE_PIXELS:
+        raise ValueError(f"{image.width} x {image.height} is more than the limit of {MAX_IMAGE_PIXELS:,} pixels")
+    return upright_rgb(image)
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """What a viewer shows: turned as its EXIF says, with eight bits a channel, and on white where transparent."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit greys to white.
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def decode_video(
+    file: bytes, choose: Callable[[dict[str, Any]], Iterable[Any]]
+) -> tuple[NDArray[np.uint8], dict[str, Any]]:
+    """The frames that `choose` picks given the metadata, as [frames, height, width, 3], and that metadata.
+
+    The metadata has the fields of transformers' `VideoMetadata`.
+    """
+    with _open(file) as container:
+        if not container.streams.video:
+            raise ValueError("it has no video stream")
+        stream = container.streams.video[0]
+        fps, width, height = float(stream.average_rate or stream.guessed_rate or 0), stream.width, stream.height
+        # WebM headers give no count, and an MP4 that was cut without encoding again counts frames that it hides.
+        count = sum(packet.size > 0 and not packet.is_discard for packet in container.demux(stream))
+    if not count or not fps:
+        raise ValueError("it has no frames, or no frame rate")
+    _check_duration(count / fps)
+    metadata = {"total_num_frames": count, "fps": fps, "duration": count / fps, "width": width, "height": height}
+    indices = [int(index) for index in choose(metadata)]
+    if not indices:
+        raise ValueError(f"it is too short, with {count} frame(s)")
+    if len(indices) * width * height > MAX_VIDEO_PIXELS:
+        raise ValueError(
+            f"{len(indices)} frames of {width} x {height} are more than the limit of {MAX_VIDEO_PIXELS:,} pixels. "
+            "Lower fps in processor_kwargs, or scale the video down"
+        )
+    wanted, frames = set(indices), {}
+    with _open(file) as container:
+        for index, frame in enumerate(container.decode(video=0)):
+            if index in wanted:
+                pixels = frame.to_ndarray(format="rgb24", width=width, height=height)
+                frames[index] = np.rot90(pixels, round(frame.rotation / 90))
+            if len(frames) == len(wanted):
+                return np.stack([frames[index] for index in indices]), metadata | {"frames_indices": indices}
+    raise ValueError(f"some of its {count} frames are damaged")
+
+
+def decode_audio(file: bytes, rate: int) -> NDArray[np.float32]:
+    """The mean of its channels, at `rate` samples a second."""
+    pieces, length = [], 0
+    with _open(file) as container:
+        if not container.streams.audio:
+            raise ValueError("it has no audio stream")
+        # FFmpeg's own mix to one channel is louder than the mean.
+        resampler = av.AudioResampler(format="fltp", rate=rate)
+        for frame in chain(container.decode(audio=0), [None]):
+            for resampled in resampler.resample(frame):
+                pieces.append(resampled.to_ndarray().mean(0))
+                length += resampled.samples
+            _check_duration(length / rate)
+    if not pieces:
+        raise ValueError("it has no sound")
+    sound: NDArray[np.float32] = np.concatenate(pieces)
+    if not np.isfinite(sound).all():
+        raise ValueError("some of its samples are not finite")
+    return sound
+
+
+def _open(file: bytes) -> "av.container.InputContainer":
+    # A playlist would have FFmpeg open the files and addresses that it names.
+    return av.open(io.BytesIO(file), "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore")
+
+
+def _check_duration(seconds: float) -> None:
+    if seconds > MAX_SECONDS:
+        raise ValueError(f"it is longer than the limit of {MAX_SECONDS // 60} minutes")

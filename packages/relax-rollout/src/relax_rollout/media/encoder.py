@@ -1,0 +1,90 @@
+"""From rendered text and files to tokens and `Media`."""
+
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from relax_core.errors import InputError
+from relax_core.sample import Media, MediaKind
+from relax_rollout.media.files import MediaFile, read_file, require_vision
+from relax_rollout.media.processing import ItemProcessor, Processed
+
+if TYPE_CHECKING:
+    from relax_rollout.data.config import DataConfig
+
+_REMEMBERED_BYTES = 512 * 2**20
+
+
+class MediaEncoder:
+    """Safe to call from several threads. Recent items are remembered, so prompts with one picture share its arrays."""
+
+    def __init__(self, processor: Any, config: "DataConfig") -> None:
+        require_vision()
+        self._processor = processor
+        self._items = ItemProcessor(processor, config.processor_kwargs)
+        self.kinds = tuple(self._items.placeholders)
+        """What the model takes."""
+        self._kind_of = {token: kind for kind, token in self._items.placeholders.items()}
+        self._placeholder = re.compile("|".join(map(re.escape, self._kind_of)))
+        self._placeholder_ids = processor.tokenizer.convert_tokens_to_ids(list(self._kind_of))
+        self._lock = threading.Lock()
+        self._recent: OrderedDict[str, Processed] = OrderedDict()
+        self._recent_bytes = 0
+
+    def kinds_in(self, text: str) -> list[MediaKind]:
+        """The kind of each of the model's placeholders in a rendered text, in order."""
+        return [self._kind_of[token] for token in self._placeholder.findall(text)]
+
+    def encode(self, text: str, items: Sequence[tuple[MediaKind, MediaFile]]) -> tuple[list[int], tuple[Media, ...]]:
+        """Tokenise what the chat template rendered, with each placeholder expanded for its item.
+
+        `items` are in the order of the placeholders. No special tokens are added. Raises `InputError` for a file
+        that cannot be used, and for placeholders that do not match the items.
+        """
+        kinds = [kind for kind, _ in items]
+        if unknown := set(kinds) - set(self.kinds):
+            raise InputError(f"the model takes no {min(unknown)}, only {' and '.join(self.kinds)}.")
+        if (found := self.kinds_in(text)) != kinds:
+            raise InputError(f"the text has the model's placeholders for {found}, but the files given are {kinds}.")
+        prepared = [self._prepare(kind, file, kinds[: at + 1].count(kind)) for at, (kind, file) in enumerate(items)]
+        expansions: dict[MediaKind, list[str]] = {"image": [], "video": [], "audio": []}
+        for kind, (_, _, processed) in zip(kinds, prepared, strict=True):
+            expansions[kind].append(processed.expansion)
+        # Tokenised whole, as an expansion may begin with plain text that merges with what comes before it.
+        [expanded], _ = self._processor.get_text_with_replacements([text], *expansions.values())
+        tokens = self._processor.tokenizer(expanded, add_special_tokens=False, verbose=False)["input_ids"]
+
+        ends = np.cumsum([len(self.kinds_in(processed.expansion)) for _, _, processed in prepared], dtype=np.int64)
+        places = np.split(np.flatnonzero(np.isin(tokens, self._placeholder_ids)), ends)[:-1]
+        return tokens, tuple(
+            Media(kind=kind, digest=digest, positions=positions, inputs=processed.inputs, file=file)
+            for kind, positions, (file, digest, processed) in zip(kinds, places, prepared, strict=True)
+        )
+
+    def _prepare(self, kind: MediaKind, given: MediaFile, number: int) -> tuple[bytes, str, Processed]:
+        file = read_file(given)
+        digest = self._items.digest(kind, file)
+        with self._lock:
+            if (processed := self._recent.get(digest)) is not None:
+                self._recent.move_to_end(digest)
+                return file, digest, processed
+        try:
+            processed = self._items.process(kind, file)
+        except ValueError as error:
+            name = given if isinstance(given, Path) else f"{kind} {number}"
+            raise InputError(f"{name} {str(error).rstrip('.')}.") from error
+        with self._lock:
+            if self._recent.setdefault(digest, processed) is processed:
+                self._recent_bytes += _size(processed)
+            while self._recent_bytes > _REMEMBERED_BYTES:
+                self._recent_bytes -= _size(self._recent.popitem(last=False)[1])
+        return file, digest, processed
+
+
+def _size(processed: Processed) -> int:
+    return sum(array.nbytes for array in processed.inputs.values())
