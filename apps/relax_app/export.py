@@ -18,7 +18,11 @@ logger = logging.getLogger(__name__)
 
 _ORIGIN = "training_run.json"
 _PARTIAL = ".partial-export-"
-_WEIGHT_FILES = (
+_MODEL_FILES = (
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "config.json",
+    "generation_config.json",
     "model*.safetensors",
     "model.safetensors.index.json",
     "pytorch_model*.bin",
@@ -53,8 +57,8 @@ def export(model: ModelSpec, checkpoint: Checkpoint, target: Path) -> None:
         files = sorted(Path(aside).iterdir(), key=lambda file: file.name != _ORIGIN)
         for file in files:
             file.replace(target / file.name)
-    # Earlier weights under other names could be loaded in place of these.
-    earlier = {file for pattern in _WEIGHT_FILES for file in target.glob(pattern)}
+    # Earlier weights under other names, or an earlier adapter, could be loaded in place of these.
+    earlier = {file for pattern in _MODEL_FILES for file in target.glob(pattern)}
     for file in earlier - {target / file.name for file in files}:
         file.unlink()
     logger.info("Exported step %d to %s", checkpoint.state.step, target)

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from tiny_models import VOCAB_SIZE, load_reference
-from trainer_ranks import gradient, host_as_accelerator
 
 from relax_backends import TorchCritic, TrainerConfig
 from relax_backends.trainer.checkpoint import saved_weights
+from tiny_models import VOCAB_SIZE, load_reference
+from trainer_ranks import gradient, host_as_accelerator
 
 
 class SquaredError:

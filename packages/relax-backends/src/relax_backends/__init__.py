@@ -11,10 +11,12 @@ from relax_backends.sglang.config import SglangConfig
 if TYPE_CHECKING:
     from relax_backends.engine.engine import EmbeddedEngine
     from relax_backends.megatron.trainer import MegatronTrainer
+    from relax_backends.model.adapters import check_lora
     from relax_backends.model.policy import Policy
     from relax_backends.model.spec import inspect_model
     from relax_backends.sglang.engine import SglangEngine
     from relax_backends.trainer.critic import TorchCritic
+    from relax_backends.trainer.export import merged_weights
     from relax_backends.trainer.sharded import ShardedTrainer
     from relax_backends.trainer.trainer import TorchTrainer
 
@@ -32,7 +34,9 @@ __all__ = [
     "TorchCritic",
     "TorchTrainer",
     "TrainerConfig",
+    "check_lora",
     "inspect_model",
+    "merged_weights",
 ]
 
 _HOMES = {
@@ -43,7 +47,9 @@ _HOMES = {
     "ShardedTrainer": "trainer.sharded",
     "TorchCritic": "trainer.critic",
     "TorchTrainer": "trainer.trainer",
+    "check_lora": "model.adapters",
     "inspect_model": "model.spec",
+    "merged_weights": "trainer.export",
 }
 
 

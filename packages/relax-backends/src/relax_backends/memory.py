@@ -1,9 +1,11 @@
 """What a run will need of its device's memory, worked out before any weights load."""
 
+import math
 from dataclasses import dataclass, replace
 
 from relax_backends.config import EngineConfig, TrainerConfig
 from relax_backends.hardware import GIB, total_memory
+from relax_backends.model.adapters import adapter_shapes
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.head import chunk_rows
 from relax_core import InputError
@@ -75,32 +77,67 @@ def check_trainer_memory(
 def check_engine_memory(spec: ModelSpec, engine: EngineConfig, work: Workload) -> MemoryEstimate:
     """`check_memory` for a process that only generates."""
     _check_cache(spec, engine, work)
-    work, unused = replace(work, longest_trained=0, reference=None), TrainerConfig()
+    work, unused = replace(work, longest_trained=0, reference=None, beside=(), critic=None), TrainerConfig()
     return _check_fit(estimate_memory(spec, unused, engine, work), spec, unused, work, "Each engine")
 
 
 def trainer_estimate(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> MemoryEstimate:
-    """For one process of the torch trainer, with `work.reference` beside it if that is set."""
-    width, count = spec.dtype.itemsize, spec.parameter_count
-    beside = LIBRARIES + (width * work.reference.parameter_count if work.reference else 0)
+    """For one process of the torch trainer, with the frozen models and the critic that `work` puts beside it."""
+    frozen = [*filter(None, [work.reference]), *work.beside, *([] if work.trains else [spec])]
+    resident = LIBRARIES + sum(model.dtype.itemsize * model.parameter_count for model in frozen)
     if not work.trains:
-        return MemoryEstimate(resident=beside + width * count, gradients=0, activations=0, cache=0)
+        return MemoryEstimate(resident=resident, gradients=0, activations=0, cache=0)
+    parts = [_training_estimate(spec, trainer, work)]
+    if work.critic:
+        parts.append(_training_estimate(work.critic, trainer, replace(work, ranks=1), has_head=False))
+    # The actor and the critic take turns, and each frees its gradients.
+    busiest = max(parts, key=lambda part: part.gradients + part.activations)
+    return replace(busiest, resident=resident + sum(part.resident for part in parts))
+
+
+def trained_count(spec: ModelSpec) -> int:
+    """How many parameters training changes."""
+    if spec.lora:
+        return sum(map(math.prod, adapter_shapes(spec).values()))
+    return spec.parameter_count - (_encoder_count(spec) if spec.freeze_encoders else 0)
+
+
+def _training_estimate(
+    spec: ModelSpec, trainer: TrainerConfig, work: Workload, *, has_head: bool = True
+) -> MemoryEstimate:
+    width, trained = spec.dtype.itemsize, trained_count(spec)
+    frozen = spec.parameter_count - (0 if spec.lora else trained)
+    dropped = 0 if has_head else _untied_head_count(spec)
+    frozen, trained = (frozen - dropped, trained) if spec.lora else (frozen, trained - dropped)
     # Master weights and Adam's two moments are float32, beside a narrower working copy if there is one.
-    weights, gradients = 12 * count // work.ranks, 4 * count // work.ranks
+    weights, gradients = (12 * trained + width * frozen) // work.ranks, 4 * trained // work.ranks
     if work.ranks > 1:
-        # What is gathered has a working copy, its gradient, and that gradient in float32 to be summed.
-        gradients += (2 * width + 4) * _gathered_parameters(spec)
+        # What is gathered has a working copy. If trained, it has a gradient too, and that in float32 to be summed.
+        gradients += (width if spec.lora else 2 * width + 4) * _gathered_parameters(spec)
     elif width < 4:
-        weights += width * count
+        weights += width * trained
     activations = activation_bytes(spec, trainer, work)
-    return MemoryEstimate(resident=beside + weights, gradients=gradients, activations=activations, cache=0)
+    return MemoryEstimate(resident=weights, gradients=gradients, activations=activations, cache=0)
 
 
 def _gathered_parameters(spec: ModelSpec) -> int:
-    """How many a rank holds whole at once: the embeddings and the head, one layer, and the next on its way."""
+    """How many a rank holds whole at once: embeddings, head and encoders, one layer, and the next on its way."""
     config = spec.text_config
-    ends = config.vocab_size * config.hidden_size * (1 if getattr(config, "tie_word_embeddings", False) else 2)
+    ends = config.vocab_size * config.hidden_size + _untied_head_count(spec) + _encoder_count(spec)
     return int(ends + 2 * (spec.parameter_count - ends) // config.num_hidden_layers)
+
+
+def _untied_head_count(spec: ModelSpec) -> int:
+    config = spec.text_config
+    is_tied = getattr(spec.architecture, "tie_word_embeddings", False)
+    return 0 if is_tied else int(config.vocab_size * config.hidden_size)
+
+
+def _encoder_count(spec: ModelSpec) -> int:
+    if spec.media_family is None:
+        return 0
+    encoders = map(spec.skeleton.get_submodule, spec.media_family.encoders)
+    return sum(weight.numel() for encoder in encoders for weight in encoder.parameters())
 
 
 def _cache_bytes(spec: ModelSpec, engine: EngineConfig, work: Workload) -> int:
@@ -133,6 +170,7 @@ def _check_fit(
     if estimate.resident + estimate.gradients > available:
         kept = ", with what training keeps for each," if work.trains else ""
         advice = f"The weights{kept} are too large alone: choose a smaller --hf-checkpoint"
+        advice += ", or train adapters with --lora-rank" if work.trains and not spec.lora else ""
         advice += ", or give the actor more GPUs in --resource" if can_shard else ""
         advice += ", or drop the KL term and so the reference model" if work.reference else ""
     elif estimate.resident + estimate.cache > available:

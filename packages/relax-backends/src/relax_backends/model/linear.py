@@ -27,7 +27,7 @@ def _suits_onednn(weight: Tensor) -> bool:
 class _Projection(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(rows, weight)
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
         return project(rows, weight, bias)
 
     @staticmethod

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from relax_backends.model.adapters import add_adapters
 from relax_backends.model.body import Body, load_module
 from relax_backends.model.linear import use_fast_linear
 from relax_backends.model.spec import ModelSpec
@@ -21,10 +22,13 @@ class Policy:
     def __init__(self, spec: ModelSpec, *, trainable: bool = False) -> None:
         self.spec = spec
         self.is_fast = spec.plain_path_reason is None
-        self.module = load_module(spec, torch.float32 if trainable else spec.dtype)
+        trained_dtype = torch.float32 if trainable else spec.dtype
+        self.module = load_module(spec, spec.dtype if spec.lora else trained_dtype)
         self.module.eval().requires_grad_(True)
         self.body = Body(spec, self.module)
-        self._choose_trained()
+        if spec.lora:
+            add_adapters(spec, self.module, trained_dtype)
+        self._replace_head()
         use_fast_linear(self.module)
         self.parameters: dict[str, nn.Parameter] = {}
         """Those that training changes, whether or not this copy is the one trained. The rest stay as loaded."""
@@ -35,8 +39,8 @@ class Policy:
             _cast_frozen(self.module, spec.dtype)
         self._place(trainable)
 
-    def _choose_trained(self) -> None:
-        """Add or freeze parameters, before any is on the device."""
+    def _replace_head(self) -> None:
+        """For a model that predicts something other than tokens."""
 
     def _place(self, trainable: bool) -> None:
         """Put the model on its device, and fill `parameters` and `masters`."""

@@ -47,7 +47,7 @@ class ShardedPolicy(Policy):
         precision = MixedPrecisionPolicy(spec.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         # Inner modules first. The root takes the embeddings and the head, so tied ones stay one parameter.
         # It takes the encoders too, which ranks run unequally often, as their samples have more media or fewer.
-        language_model = self.module.get_decoder() if spec.processor else self.module
+        language_model = self.module.get_decoder() if spec.media_family else self.module
         for module in (*reversed(layers_of(language_model)), root):
             unit: Any = fully_shard(module, mesh=mesh, mp_policy=precision)
             # A sum, not a mean: the loss holds the normalisers of the whole step.

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from relax_backends.model.adapters import is_adapter
 from relax_backends.model.spec import ModelSpec, blaming
 from relax_core import InputError, RunError
 
@@ -28,12 +29,14 @@ class TrainerState:
     weights: dict[str, Tensor]
     moments: dict[str, Tensor]
     updates: int
+    lora_alpha: float | None = None
 
 
 def write_shard(directory: Path, state: TrainerState, rank: int = 0, ranks: int = 1) -> None:
     suffix = _suffix(rank, ranks)
     version = FORMAT_VERSION if ranks > 1 else _UNSHARDED_VERSION
-    header = json.dumps({"format_version": version, "updates": state.updates, "ranks": ranks})
+    lora = {"lora_alpha": state.lora_alpha} if state.lora_alpha else {}
+    header = json.dumps({"format_version": version, "updates": state.updates, "ranks": ranks, **lora})
     directory.mkdir(parents=True, exist_ok=True)
     # A shard's JSON vouches for its tensors, so it is absent while they are being written.
     receipt = directory / f"trainer{suffix}.json"
@@ -63,6 +66,7 @@ class Checkpoint:
             )
         with self._reading():
             self.updates, ranks = int(header["updates"]), int(header.get("ranks", 1))
+            self._lora_alpha = float(header.get("lora_alpha", 0))
             self._suffixes = [_suffix(rank, ranks) for rank in range(ranks)]
         if ranks > 1:
             for suffix in self._suffixes:
@@ -74,8 +78,10 @@ class Checkpoint:
     def check_fits(self, spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse it unless it holds just the parameters that a model of `spec` trains, which have these shapes."""
         saved, wanted = set(self.shapes.items()), set(shapes.items())
-        if saved == wanted:
+        if saved == wanted and self._lora_alpha == (spec.lora.adapter_alpha if spec.lora else 0):
             return
+        if spec.lora or self._lora_alpha:
+            raise InputError(f"{self._directory} was trained {self._lora_settings()}. Load it with the same settings.")
         if spec.processor and (saved < wanted or wanted < saved):
             how = "with" if saved < wanted else "without"
             raise InputError(f"{self._directory} was trained {how} --freeze-encoders. Load it with the same setting.")
@@ -113,6 +119,13 @@ class Checkpoint:
                 if _whole_shape(pieces) not in ((), self.shapes[key.rpartition("/")[0]]):
                     raise ValueError(f"{key} has another shape than its parameter")
         return moments
+
+    def _lora_settings(self) -> str:
+        if not (adapters := sorted(filter(is_adapter, self.shapes))):
+            return "without --lora-rank"
+        targets = " ".join(sorted({name.partition(".lora_")[0].rpartition(".")[2] for name in adapters}))
+        rank = self.shapes[adapters[0]][0]
+        return f"with --lora-rank {rank} --lora-alpha {self._lora_alpha:g} --lora-target-modules {targets}"
 
     def _check_shard(self, suffix: str, header: object) -> None:
         receipt = f"trainer{suffix}.json"

@@ -17,8 +17,7 @@ from relax_core.sample import Floats
 
 
 class _ValueModel(Policy):
-    def _choose_trained(self) -> None:
-        super()._choose_trained()
+    def _replace_head(self) -> None:
         # In place of the vocabulary's head, which is freed unless the embeddings share it.
         head = nn.utils.skip_init(nn.Linear, self.module.get_output_embeddings().in_features, 1)
         nn.init.zeros_(head.weight)

@@ -10,7 +10,6 @@ from relax_backends.config import TrainerConfig
 from relax_backends.model.sharded_policy import ShardedPolicy
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.checkpoint import TrainerState, write_shard
-from relax_backends.trainer.forward import scored_samples
 from relax_backends.trainer.packing import deal
 from relax_backends.trainer.ranks import Ranks
 from relax_backends.trainer.shares import Tally, join_log_probs
@@ -23,7 +22,8 @@ class ShardedTrainer(TorchTrainer):
     """Implements `Trainer` with FSDP2, over torch.distributed's default group.
 
     Every rank makes the same calls with the same samples, computes its share, and gets the whole result.
-    `weights` are DTensor shards. It, `save`, `sleep` and `wake` involve no other rank.
+    `weights` are DTensor shards. It, `save`, `sleep` and `wake` involve no other rank. `merged_weights` are whole
+    tensors, which every rank must read to the end.
     """
 
     _policy: ShardedPolicy
@@ -49,7 +49,7 @@ class ShardedTrainer(TorchTrainer):
     ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
         """This rank's micro-batches. An empty one stands in where only other ranks have work."""
         self._require_awake()
-        shares = deal(scored_samples(samples), self._ranks.count, self._token_budget, self._max_samples)
+        shares = deal(self._readable(samples), self._ranks.count, self._token_budget, self._max_samples)
         for batch in shares[self._ranks.rank]:
             log_probs, entropy = self._policy.run(partial(self._score, batch or [self._filler], temperature))
             kept = slice(None if batch else 0)

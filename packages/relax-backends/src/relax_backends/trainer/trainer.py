@@ -7,15 +7,18 @@ import torch
 from torch import Tensor
 
 from relax_backends.config import TrainerConfig
+from relax_backends.model.adapters import adapters_off, merged_matrices
 from relax_backends.model.policy import Policy
 from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, all_rows, saved_weights, write_shard
 from relax_backends.trainer.forward import TorchForward
 from relax_backends.trainer.offload import Offload
 from relax_backends.trainer.optimizer import Optimizer
 from relax_core import Loss, RunError, Sample
+from relax_core.sample import Floats
+from relax_core.seams.trainer import LogProbModel
 from relax_core.seams.weights import NamedTensors
 
-__all__ = ["TorchTrainer", "add_shares", "saved_weights"]
+__all__ = ["TorchTrainer", "WithoutAdapters", "add_shares", "saved_weights"]
 
 
 class TorchTrainer(TorchForward):
@@ -51,8 +54,18 @@ class TorchTrainer(TorchForward):
         return super().micro_batches(samples, temperature)
 
     def weights(self) -> NamedTensors:
+        """Those that are trained: under LoRA, the adapters alone."""
         self._require_awake()
         return self._policy.weights()
+
+    def merged_weights(self) -> NamedTensors:
+        """For an engine with no adapters: each matrix that has one, with it added, under its Hugging Face name."""
+        self._require_awake()
+        return merged_matrices(self._policy.spec, self._policy.module, self._policy.parameters)
+
+    def base(self) -> LogProbModel:
+        """The model before training with LoRA began, on this trainer's own weights."""
+        return WithoutAdapters(self._policy, self)
 
     def sleep(self) -> None:
         """This takes the policy's weights away, so an engine that shares the policy must not run until `wake`."""
@@ -79,7 +92,8 @@ class TorchTrainer(TorchForward):
             {name: self._offload.readable(tensor) for name, tensor in tensors.items()}
             for tensors in (self._policy.masters, self._optimizer.state())
         )
-        return TrainerState(weights=weights, moments=moments, updates=self._optimizer.updates)
+        alpha = lora.adapter_alpha if (lora := self._policy.spec.lora) else None
+        return TrainerState(weights=weights, moments=moments, updates=self._optimizer.updates, lora_alpha=alpha)
 
     def _read(self, directory: Path) -> TrainerState:
         checkpoint = Checkpoint(directory)
@@ -97,6 +111,23 @@ class TorchTrainer(TorchForward):
     def _require_awake(self) -> None:
         if self._offload.active:
             raise RunError("The trainer is asleep, and can only save. Call wake() first.")
+
+
+class WithoutAdapters:
+    """Implements `LogProbModel`, given a `model` that computes with `policy`.
+
+    The adapters are off only within a call, so others may share the policy if they share the device's thread.
+    """
+
+    def __init__(self, policy: Policy, model: LogProbModel) -> None:
+        if policy.spec.lora is None:
+            raise ValueError("Without LoRA, training changes the base model's own weights.")
+        self._policy = policy
+        self._model = model
+
+    def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
+        with adapters_off(self._policy.module):
+            return self._model.log_probs(samples, temperature)
 
 
 def add_shares(totals: dict[str, Tensor], loss: Tensor, diagnostics: dict[str, Tensor]) -> None:

@@ -1,0 +1,24 @@
+"""peft's adapter layer, with a shorter forward pass."""
+
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear
+from torch import Tensor
+
+ADAPTER = "default"
+
+
+class AdaptedLinear(Linear):
+    """For one adapter with no dropout. On decoding's few rows, peft's checks and casts cost as much as the products."""
+
+    is_on = True
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        output: Tensor = self.base_layer(x)
+        if not self.is_on:
+            return output
+        down: Any = self.lora_A[ADAPTER].weight
+        up: Any = self.lora_B[ADAPTER].weight
+        narrow = x.flatten(0, -2) @ down.T
+        return torch.addmm(output.flatten(0, -2), narrow, up.T, alpha=self.scaling[ADAPTER]).view_as(output)
