@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 from copy import deepcopy
 from dataclasses import replace
@@ -18,6 +18,8 @@ from relax_core.seams.bus import SampleBus
 from relax_core.seams.engine import Engine
 
 logger = logging.getLogger(__name__)
+
+_EVAL_PROMPTS_WITH_MEDIA = 64
 
 
 class Rollout:
@@ -105,8 +107,12 @@ class Rollout:
                 min_version=version,
                 evaluation=True,
             )
-            async with sampler.launch(enumerate(prompts)) as launch:
-                groups = [await task for task in launch.groups.values()]
+            groups: list[Group] = []
+            for batch in _eval_batches(prompts):
+                async with sampler.launch(batch) as launch:
+                    groups += [await task for task in launch.groups.values()]
+                for sample in (sample for group in groups[-len(batch) :] for sample in group.samples):
+                    sample.media = ()
             self._check_errors(groups, f"evaluation '{name}'")
             self._show_errors(groups, f"Evaluation '{name}'")
             figures = describe(groups)
@@ -175,6 +181,19 @@ class Rollout:
     def _show_errors(self, groups: Sequence[Group], where: str) -> None:
         if errors := _errors(groups):
             logger.warning("%s: %d %s failed. The first: %s", where, len(errors), self._what_fails, errors[0])
+
+
+def _eval_batches(prompts: Iterable[Prompt]) -> Iterator[list[tuple[int, Prompt]]]:
+    """Numbered prompts, all at once unless they have media, which would fill the memory."""
+    batch, with_media = [], 0
+    for number, prompt in enumerate(prompts):
+        batch.append((number, prompt))
+        with_media += bool(prompt.media)
+        if with_media == _EVAL_PROMPTS_WITH_MEDIA:
+            yield batch
+            batch, with_media = [], 0
+    if batch:
+        yield batch
 
 
 def _errors(groups: Sequence[Group]) -> list[str]:

@@ -12,6 +12,7 @@ _WAYS_IN = ("agent_tools", "agent_env", "custom_generate_function_path", "agent_
 # The ways in that use a setting, where not all do.
 _USED_BY = {
     "tool_call_parser": ("agent_tools", "agent_command"),
+    "agent_timeout": ("agent_env", "custom_generate_function_path", "agent_command"),
     "tool_timeout": ("agent_tools",),
     "tool_workers": ("agent_tools",),
     "agent_cwd": ("agent_command",),

@@ -15,7 +15,7 @@ _BOOTSTRAP = (
 )
 # Waits for its input to close, as it does however the parent dies, then kills its own process group.
 # A thread in the worker could not do this while a C call holds the interpreter lock.
-_WATCHDOG = "trap '' HUP INT TERM; read _; kill -s KILL 0"
+WATCHDOG = "trap '' HUP INT TERM; read _; kill -s KILL 0"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
@@ -29,7 +29,7 @@ class WorkerProcess:
         with their_requests, their_replies:
             fds = (their_requests.fileno(), their_replies.fileno())
             path = json.dumps([str(entry) for entry in sys.path])
-            self._watchdog = subprocess.Popen(["/bin/sh", "-c", _WATCHDOG], stdin=subprocess.PIPE, process_group=0)
+            self._watchdog = subprocess.Popen(["/bin/sh", "-c", WATCHDOG], stdin=subprocess.PIPE, process_group=0)
             try:
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-u", "-c", _BOOTSTRAP, path, *map(str, fds)],

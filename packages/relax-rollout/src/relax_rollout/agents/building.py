@@ -1,0 +1,83 @@
+"""From the settings to an agent."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from relax_core.collaborators import Agent
+from relax_core.episode import Limits
+from relax_core.errors import InputError
+from relax_rollout.agents.chat_format import ChatFormat
+from relax_rollout.agents.config import AgentConfig
+from relax_rollout.agents.content import parts_of
+from relax_rollout.agents.custom import CustomAgent
+from relax_rollout.agents.environment import EnvironmentAgent
+from relax_rollout.agents.tool_agent import ToolAgent
+from relax_rollout.agents.toolbox import Toolbox
+from relax_rollout.data import Data
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_DEFAULT_PROCESSES = 16
+
+
+def build_agent(
+    config: AgentConfig,
+    *,
+    toolbox: Toolbox,
+    data: Data,
+    tokenizer: "PreTrainedTokenizerBase",
+    stop_token_ids: Collection[int],
+    context_length: int,
+    args: object = None,
+    lockstep: bool = False,
+) -> Agent | None:
+    """The agent that the config asks for, checked and with nothing started.
+
+    `args` is the first argument of the user's code. For `lockstep`, see `Limits`.
+    """
+    if not config.uses_agent:
+        return None
+    if (config.rollout_max_context_len or 0) > context_length:
+        raise InputError(
+            f"rollout_max_context_len ({config.rollout_max_context_len}) is more than the model's context "
+            f"({context_length})."
+        )
+    limits = Limits(
+        turns=config.max_turns,
+        context_length=config.rollout_max_context_len or context_length,
+        seconds=config.agent_timeout,
+        concurrency=config.agent_concurrency,
+        lockstep=lockstep,
+    )
+    parser = config.tool_call_parser if config.agent_tools or config.agent_command else None
+    chat = ChatFormat(data, tokenizer, stop_token_ids, parser)
+    if config.custom_generate_function_path:
+        return CustomAgent(config.custom_generate_function_path, chat, limits, tokenizer, args)
+    _check_prompts(data, only_images=bool(config.agent_command))
+    if config.agent_env:
+        return EnvironmentAgent(config.agent_env, chat, limits, args)
+    if chat.tool_problem and (config.agent_tools or config.tool_call_parser != "auto"):
+        raise InputError(chat.tool_problem)
+    if config.agent_command:
+        from relax_rollout.agents.command import CommandAgent
+
+        limits = replace(limits, concurrency=limits.concurrency or _DEFAULT_PROCESSES)
+        return CommandAgent(config.agent_command, config.agent_cwd, chat, limits)
+    # Each call has a limit of its own. One on the episode would fail those that queue behind a hanging tool.
+    return ToolAgent(toolbox, chat, replace(limits, seconds=None))
+
+
+def _check_prompts(data: Data, only_images: bool) -> None:
+    if data.render.continues:
+        raise InputError("An agent's turn is a whole message. Remove continue_final_message.")
+    for prompt in data.prompts():
+        place = f"{prompt.source}, row {prompt.metadata.get('row')}"
+        if not prompt.messages:
+            raise InputError(
+                f"{place}: an agent needs messages, and this prompt is plain text. Set apply_chat_template."
+            )
+        kinds = {part["type"] for message in prompt.messages for part in parts_of(message["content"])}
+        if only_images and kinds - {"text", "image"}:
+            raise InputError(f"{place}: agent_command takes prompts with images, but not with video or audio.")

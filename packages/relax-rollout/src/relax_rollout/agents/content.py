@@ -1,0 +1,65 @@
+"""What a message holds: a text, or a list of parts in which a medium is `{"type": kind, "file": bytes}`."""
+
+import io
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from relax_core.sample import MediaKind, Message, Prompt
+
+Content = str | list[dict[str, Any]]
+File = tuple[MediaKind, bytes]
+
+
+def as_content(value: object) -> Content:
+    """What a tool or an environment gave. A picture is a Pillow image or a file's bytes, alone or in a list."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not any(map(_is_picture, items)):
+        return _as_text(value)
+    return [
+        {"type": "image", "file": _as_file(item)} if _is_picture(item) else {"type": "text", "text": _as_text(item)}
+        for item in items
+    ]
+
+
+def parts_of(content: Content) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def text_of(content: Content) -> str:
+    return "".join(part["text"] if part["type"] == "text" else f"<{part['type']}>" for part in parts_of(content))
+
+
+def files_of(messages: Sequence[Message]) -> list[File]:
+    parts = (part for message in messages for part in parts_of(message["content"]))
+    return [(part["type"], part["file"]) for part in parts if "file" in part]
+
+
+def opening_messages(prompt: Prompt) -> list[Message]:
+    """The prompt's messages, with their files in them."""
+    files = (item.file for item in prompt.media)
+    return [{**message, "content": _with_files(message["content"], files)} for message in prompt.messages]
+
+
+def _with_files(content: Content, files: Iterator[bytes]) -> Content:
+    if isinstance(content, str):
+        return content
+    return [part if part["type"] == "text" else {"type": part["type"], "file": next(files)} for part in content]
+
+
+def _is_picture(value: object) -> bool:
+    pillow = sys.modules.get("PIL.Image")  # Whoever made an image has imported it.
+    return isinstance(value, bytes) or (pillow is not None and isinstance(value, pillow.Image))
+
+
+def _as_file(picture: Any) -> bytes:
+    if isinstance(picture, bytes):
+        return picture
+    picture.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def _as_text(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list | tuple) else str(value)
+    return text.encode(errors="replace").decode()  # A tokenizer refuses half of a character.

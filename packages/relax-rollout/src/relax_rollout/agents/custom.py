@@ -1,0 +1,124 @@
+"""The user's own episode, token by token."""
+
+import inspect
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from relax_core.episode import Episode, EpisodeError, Limits, shared_length
+from relax_core.errors import InputError
+from relax_core.plugins import import_function
+from relax_core.sample import Sample, Status
+from relax_rollout.agents.chat_format import ChatFormat
+from relax_rollout.agents.content import as_content, files_of
+from relax_rollout.agents.user_code import blamed_on_user, checked_reward
+from relax_rollout.rewards.signature import describe, is_async
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_ADJUSTABLE = ("max_new_tokens", "stop")
+
+
+class Model:
+    """The policy, as a custom generate function sees it."""
+
+    def __init__(self, episode: Episode, chat: ChatFormat, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self.tokenizer = tokenizer
+        self._episode, self._chat = episode, chat
+
+    async def generate(self, sample: Sample, sampling_params: Mapping[str, Any] | None = None) -> str:
+        """Add a reply to `sample`, and return its text. Past a limit this raises, and the episode is truncated."""
+        given, own = sampling_params or {}, asdict(self._episode.sampling)
+        if changed := [name for name in given if name not in _ADJUSTABLE and given[name] != own.get(name)]:
+            raise EpisodeError(
+                f"invalid: of sampling_params only max_new_tokens and stop may change, not {changed[0]}"
+            )
+        stop, most = given.get("stop") or (), given.get("max_new_tokens", own["max_new_tokens"])
+        stop = (stop,) if isinstance(stop, str) else tuple(stop)
+        if most < 1 or "" in stop:
+            raise EpisodeError("invalid: max_new_tokens must be at least 1, and no stop string may be empty")
+        reply, branch = await self._episode.generate(
+            sample.tokens.tolist(), sample.media, max_new_tokens=most, stop=stop
+        )
+        sample.append_sampled(reply.tokens, reply.log_probs, reply.versions)
+        sample.response, sample.status = reply.text, reply.status
+        sample.turns.append({"role": "assistant", "content": reply.text})
+        branch.turns = list(sample.turns)
+        return reply.text
+
+    async def observe(self, sample: Sample, text: str, images: Sequence[Any] = ()) -> None:
+        """Add text that is read and not trained. It holds the model's placeholder for each of the images."""
+        sample.append_observed(*await self._chat.encode(text, files_of([{"content": as_content(list(images))}])))
+        sample.turns.append({"role": "user", "content": text})
+
+
+class CustomAgent:
+    def __init__(
+        self, path: str, chat: ChatFormat, limits: Limits, tokenizer: "PreTrainedTokenizerBase", args: object
+    ) -> None:
+        self.limits, self._chat, self._tokenizer, self._args = limits, chat, tokenizer, args
+        self._function = function = import_function(path)
+        signature = inspect.signature(function)
+        self._takes_evaluation = "evaluation" in signature.parameters
+        try:
+            signature.bind(None, None, None, model=None, **{"evaluation": None} if self._takes_evaluation else {})
+        except TypeError:
+            fits = False
+        else:
+            fits = is_async(function)
+        if not fits:
+            raise InputError(
+                f"{describe(function)} must be an async function of (args, sample, sampling_params, model), and may "
+                "take evaluation too. It samples with `await model.generate(sample, sampling_params)`."
+            )
+
+    async def play(self, episode: Episode) -> None:
+        named: dict[str, Any] = {"evaluation": episode.evaluation} if self._takes_evaluation else {}
+        model = Model(episode, self._chat, self._tokenizer)
+        with blamed_on_user():
+            result = await self._function(
+                self._args, episode.blank_sample(), asdict(episode.sampling), model=model, **named
+            )
+        samples = result if isinstance(result, list) else [result]
+        if not samples or not all(isinstance(sample, Sample) for sample in samples):
+            raise EpisodeError(
+                f"invalid: the generate function returned {reprlib.repr(result)}, not a sample or a list"
+            )
+        last = samples[-1]
+        if last.status in (Status.FAILED, Status.ABORTED):
+            raise EpisodeError(last.error or f"{last.status}: the generate function gave up")
+        _keep_only_returned(episode.branches, samples)
+        if episode.branches:
+            scored = episode.branches[-1]
+            scored.response, scored.turns, scored.status = last.response, last.turns, Status(last.status)
+        episode.metadata = last.metadata
+        episode.reward = None if last.reward is None else checked_reward(last.reward, "the generate function")
+
+    async def close(self) -> None:
+        """It starts nothing."""
+
+
+def _keep_only_returned(branches: Sequence[Sample], returned: Sequence[Sample]) -> None:
+    """Train the tokens that the function's masks ask for, which must have been sampled after just those ids."""
+    wanted = [np.zeros_like(branch.loss_mask) for branch in branches]
+    for sample in returned:
+        unclaimed = np.array(sample.loss_mask, dtype=np.bool_)
+        if unclaimed.shape != (len(sample.tokens),):
+            raise EpisodeError("misaligned: loss_mask must be as long as tokens, the prompt's included")
+        for branch, mask in zip(branches, wanted, strict=True):
+            length = shared_length(branch, sample.tokens.tolist(), sample.media)
+            claimed = unclaimed[:length] & branch.loss_mask[:length]
+            mask[:length] |= claimed
+            unclaimed[:length] &= ~claimed
+        if unclaimed.any():
+            raise EpisodeError(
+                f"misaligned: token {unclaimed.argmax()} is marked for training, but model.generate did not sample it "
+                "after the tokens before it"
+            )
+    for branch, mask in zip(branches, wanted, strict=True):
+        branch.loss_mask = mask
+        branch.rollout_log_probs[~mask], branch.versions[~mask] = 0, -1

@@ -1,0 +1,135 @@
+"""The model talks to the user's environment, which has `reset` and `step`."""
+
+import inspect
+import reprlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from relax_core.episode import Episode, EpisodeError, Limits
+from relax_core.errors import InputError
+from relax_core.plugins import import_function
+from relax_core.sample import Message
+from relax_rollout.agents.chat_format import ChatFormat
+from relax_rollout.agents.content import as_content, parts_of
+from relax_rollout.agents.conversation import Conversation
+from relax_rollout.agents.user_code import OwnThread, blamed_on_user, checked_reward
+from relax_rollout.rewards.signature import is_async, takes_args
+
+
+class EnvironmentAgent:
+    def __init__(self, path: str, chat: ChatFormat, limits: Limits, args: object) -> None:
+        self.limits, self._chat = limits, chat
+        self._class = kind = import_function(path)
+        if missing := [name for name in ("reset", "step") if not callable(getattr(kind, name, None))]:
+            raise InputError(
+                f"agent_env: {path} has no method {missing[0]}(). It must be a class with reset and step."
+            )
+        self._takes_sample = bool(inspect.signature(kind).parameters)
+        self._leading = (args,) if self._takes_sample and takes_args(kind, "sample") else ()
+
+    async def play(self, episode: Episode) -> None:
+        environment = _Instance(None if is_async(self._class.step) else OwnThread())
+        try:
+            sample = (episode.blank_sample(),) if self._takes_sample else ()
+            await environment.make(partial(self._class, *self._leading, *sample))
+            await self._converse(environment, episode)
+        finally:
+            await environment.close()
+
+    async def close(self) -> None:
+        """Each episode has closed its own environment."""
+
+    async def _converse(self, environment: "_Instance", episode: Episode) -> None:
+        conversation = Conversation(self._chat, episode)
+        first = await environment.call("reset")
+        if isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping):
+            first = first[0]
+        messages = _joined(conversation.opening, await environment.messages(first))
+        while True:
+            reply = await conversation.reply(messages, episode.prompt.tools)
+            messages.append(reply.message)
+            observation, done = _apply_step(await environment.call("step", reply.message["content"]), episode)
+            if done:
+                return
+            if not (observed := await environment.messages(observation)):
+                raise EpisodeError("invalid: step() gave no observation, and did not end the episode")
+            messages += observed
+
+
+class _Instance:
+    """One episode's environment. A blocking one lives on a thread of its own from start to end."""
+
+    def __init__(self, thread: OwnThread | None) -> None:
+        self._thread, self._busy = thread, False
+        self._environment: Any = None
+
+    async def make(self, factory: Callable[[], Any]) -> None:
+        await self._run(lambda: setattr(self, "_environment", factory()))
+
+    async def call(self, method: str, *args: object) -> Any:
+        return await self._run(partial(getattr(self._environment, method), *args))
+
+    async def messages(self, observation: Any) -> list[Message]:
+        if observation is None:
+            return []
+        if hasattr(self._environment, "format_observation"):
+            observation = await self.call("format_observation", observation)
+        items = observation if isinstance(observation, list) and observation else [observation]
+        if not all(isinstance(item, Mapping) and item.keys() >= {"role", "content"} for item in items):
+            items = [{"role": "user", "content": observation}]
+        return [{**item, "content": as_content(item["content"])} for item in items]
+
+    async def close(self) -> None:
+        def close() -> Any:
+            return getattr(self._environment, "close", lambda: None)()
+
+        if self._thread and self._busy:  # It may hang for good.
+            self._thread.end(close)
+            return
+        try:
+            await self._run(close)
+        finally:
+            if self._thread:
+                self._thread.end()
+
+    async def _run(self, function: Callable[[], Any]) -> Any:
+        self._busy = True
+        try:
+            with blamed_on_user():
+                result = await self._thread.run(function) if self._thread else function()
+                result = await result if inspect.isawaitable(result) else result
+        except EpisodeError:
+            self._busy = False
+            raise
+        self._busy = False
+        return result
+
+
+def _joined(opening: list[Message], observed: list[Message]) -> list[Message]:
+    """Many templates refuse two user messages in a row."""
+    if not (observed and opening[-1]["role"] == observed[0]["role"] == "user"):
+        return opening + observed
+    asked, seen = opening[-1]["content"], observed[0]["content"]
+    both_text = isinstance(asked, str) and isinstance(seen, str)
+    content = f"{asked}\n\n{seen}" if both_text else [*parts_of(asked), *parts_of("\n\n"), *parts_of(seen)]
+    return [*opening[:-1], {"role": "user", "content": content}, *observed[1:]]
+
+
+def _apply_step(result: object, episode: Episode) -> tuple[Any, bool]:
+    """Take Relax's form or Gymnasium's. Gives the observation, and whether the episode is over."""
+    match result:
+        case (observation, done, Mapping() as info):
+            reward, truncated = info.get("reward"), False
+        case (observation, reward, done, truncated, Mapping() as info):
+            pass
+        case _:
+            raise EpisodeError(
+                f"invalid: step() returned {reprlib.repr(result)}, not (observation, done, info) or "
+                "(observation, reward, terminated, truncated, info)"
+            )
+    if reward is not None:
+        episode.reward = (episode.reward or 0.0) + checked_reward(reward, "step()")
+    episode.metadata |= {key: value for key, value in info.items() if key != "reward"}
+    episode.truncated = bool(truncated and not done)
+    return observation, bool(done or truncated)

@@ -1,0 +1,180 @@
+"""OpenAI's chat completions, to and from the messages that chat templates read."""
+
+import base64
+import io
+import json
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
+
+from relax_core.sample import Message, Status
+from relax_rollout.agents.content import Content
+from relax_rollout.agents.conversation import Reply
+
+_Text = Annotated[str, Field(min_length=1)]
+_Json = dict[str, Any]
+
+
+class _TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class _Url(BaseModel):
+    url: str
+
+    @field_validator("url")
+    @classmethod
+    def _inline(cls, url: str) -> str:
+        if not url.startswith("data:") or ";base64," not in url:
+            raise ValueError("send the image as a base64 data: URL, as nothing is fetched")
+        return url
+
+
+class _ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: _Url
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: str | _Json = "{}"
+
+
+class _ToolCall(BaseModel):
+    id: str = ""
+    function: _Function
+
+    def for_template(self) -> _Json:
+        arguments = self.function.arguments
+        if isinstance(arguments, str):
+            with suppress(ValueError, RecursionError):
+                arguments = json.loads(arguments)
+        return {"id": self.id, "type": "function", "function": {"name": self.function.name, "arguments": arguments}}
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+
+    def for_template(self) -> Message:
+        message = self.model_dump(include={"tool_call_id", "name", "reasoning_content"}, exclude_none=True)
+        if self.tool_calls:
+            message["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        return {"role": "system" if self.role == "developer" else self.role, "content": self._content(), **message}
+
+    def _content(self) -> Content:
+        if not isinstance(self.content, list):
+            return self.content or ""
+        parts: list[_Json] = [
+            part.model_dump()
+            if isinstance(part, _TextPart)
+            else {"type": "image", "file": base64.b64decode(part.image_url.url.partition(",")[2])}
+            for part in self.content
+        ]
+        return parts if any("file" in part for part in parts) else "".join(part["text"] for part in parts)
+
+
+class _PlainText(BaseModel):
+    type: Literal["text"]
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool = False
+
+
+class ChatRequest(BaseModel):
+    """What would constrain or multiply the reply is refused. Other fields land in `model_extra`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    messages: list[_Message] = Field(min_length=1)
+    model: str = "policy"
+    tools: list[_Json] | None = None
+    tool_choice: Literal["auto", "none"] | None = None
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    stop: _Text | list[_Text] | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    n: Literal[1] | None = None
+    logprobs: Literal[False] | None = None
+    response_format: _PlainText | None = None
+
+    @property
+    def offered_tools(self) -> list[_Json]:
+        return [] if self.tool_choice == "none" else self.tools or []
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+
+def to_openai(messages: Sequence[Message]) -> list[Message]:
+    """A prompt's messages, as a client would send them."""
+    converted = []
+    for message in map(dict, messages):
+        if not isinstance(message["content"], str):
+            message["content"] = [_inline_image(part) if "file" in part else part for part in message["content"]]
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [{**call, "function": _spelled(call.get("function", call))} for call in calls]
+        converted.append(message)
+    return list(converted)
+
+
+def completion(request: ChatRequest, reply: Reply, name: str) -> _Json:
+    [message] = map(dict, to_openai([reply.message]))
+    called = "tool_calls" in message
+    if called and not message["content"]:
+        message["content"] = None
+    reason = "length" if reply.status is Status.TRUNCATED else "tool_calls" if called else "stop"
+    return {
+        "id": f"chatcmpl-{name}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": request.model,
+        "choices": [{"index": 0, "message": message, "logprobs": None, "finish_reason": reason}],
+        "usage": {
+            "prompt_tokens": reply.input_length,
+            "completion_tokens": reply.length,
+            "total_tokens": reply.input_length + reply.length,
+        },
+    }
+
+
+def events(request: ChatRequest, whole: _Json) -> Iterator[str]:
+    """A completion as the server-sent events of a stream."""
+    [choice] = whole["choices"]
+    message = choice["message"]
+    deltas = [
+        {"role": "assistant", "content": message["content"]},
+        *({"tool_calls": [{"index": index, **call}]} for index, call in enumerate(message.get("tool_calls", ()))),
+        {},
+    ]
+    head = {**whole, "object": "chat.completion.chunk", "usage": None}
+    for delta in deltas:
+        choices = [{"index": 0, "delta": delta, "finish_reason": None if delta else choice["finish_reason"]}]
+        yield f"data: {json.dumps(head | {'choices': choices})}\n\n"
+    if request.stream_options and request.stream_options.include_usage:
+        yield f"data: {json.dumps(head | {'choices': [], 'usage': whole['usage']})}\n\n"
+    yield "data: [DONE]\n\n"
+
+
+def _spelled(function: _Json) -> _Json:
+    arguments = function.get("arguments", {})
+    return {**function, "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments)}
+
+
+def _inline_image(part: _Json) -> _Json:
+    from PIL import Image
+
+    with Image.open(io.BytesIO(part["file"])) as image:
+        kind = image.get_format_mimetype()
+    return {"type": "image_url", "image_url": {"url": f"data:{kind};base64,{base64.b64encode(part['file']).decode()}"}}

@@ -1,0 +1,39 @@
+"""The model calls tools until it answers without one."""
+
+from dataclasses import dataclass
+
+from relax_core.episode import Episode, Limits
+from relax_core.sample import Status
+from relax_rollout.agents.chat_format import ChatFormat
+from relax_rollout.agents.conversation import Conversation
+from relax_rollout.agents.toolbox import Result, Toolbox
+
+
+@dataclass(frozen=True)
+class ToolAgent:
+    toolbox: Toolbox
+    chat: ChatFormat
+    limits: Limits
+
+    async def play(self, episode: Episode) -> None:
+        conversation = Conversation(self.chat, episode)
+        messages = list(conversation.opening)
+        while True:
+            reply = await conversation.reply(messages, episode.prompt.tools)
+            calls = reply.message.get("tool_calls", ())
+            if reply.status is Status.TRUNCATED or not (calls or reply.unreadable):
+                return
+            if episode.exhausted:  # Nothing would read the results.
+                episode.truncated = True
+                return
+            messages.append(reply.message)
+            if reply.unreadable:
+                messages.append({"role": "tool", "content": Result.error(reply.unreadable).content})
+            for call in calls:
+                result = await self.toolbox.call(call["function"])
+                episode.counts["tool_errors"] += result.failed
+                name = call["function"]["name"]
+                messages.append({"role": "tool", "tool_call_id": call["id"], "name": name, "content": result.content})
+
+    async def close(self) -> None:
+        await self.toolbox.close()

@@ -1,0 +1,134 @@
+"""Plain Python functions as tools."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from pydantic import ConfigDict, ValidationError, validate_call
+
+from relax_core.errors import InputError, suggest
+from relax_core.plugins import import_function
+from relax_rollout.agents.calculator import calculator
+from relax_rollout.agents.calls import Call
+from relax_rollout.agents.config import AgentConfig
+from relax_rollout.agents.content import Content, as_content
+from relax_rollout.rewards.outcome import Failure
+from relax_rollout.rewards.pool import Task, WorkerPool
+from relax_rollout.rewards.signature import describe, is_async
+
+logger = logging.getLogger(__name__)
+
+_BUILT_IN = {"builtin:calculator": calculator}
+_LONGEST_ERROR = 300
+
+
+@dataclass(frozen=True)
+class Result:
+    """What the model reads after a call."""
+
+    content: Content
+    failed: bool = False
+
+    @classmethod
+    def error(cls, reason: object) -> "Result":
+        return cls(as_content(f"Error: {reason}"[:_LONGEST_ERROR]), failed=True)
+
+
+class Toolbox:
+    """An async tool runs on the event loop. Any other runs in a worker process, which can be killed if it hangs."""
+
+    def __init__(self, config: AgentConfig) -> None:
+        self.schemas: list[dict[str, Any]] = []
+        self._tools: dict[str, Callable[..., Any] | Task] = {}
+        self._timeout = config.tool_timeout
+        self._pool = WorkerPool(config.tool_workers, config.tool_timeout)
+        self._reported: set[str] = set()
+        for path in config.agent_tools:
+            function = _import_tool(path)
+            self.schemas.append(schema := _schema(function))
+            if (name := schema["function"]["name"]) in self._tools:
+                raise InputError(f"agent_tools has two functions called '{name}'.")
+            self._tools[name] = _checking(function) if is_async(function) else Task.of(name, partial(_load, path))
+
+    async def call(self, call: Call) -> Result:
+        """A call that fails, for whatever reason, gives an error for the model to read."""
+        name, arguments = call["name"], call["arguments"]
+        if (tool := self._tools.get(name)) is None:
+            return Result.error(f"there is no tool '{name}'. {suggest(name, self._tools)}")
+        outcome: Result | Failure
+        if isinstance(tool, Task):
+            outcome = await self._pool.run(tool, arguments)
+        else:
+            try:
+                outcome = await asyncio.wait_for(_call_async(tool, arguments), self._timeout)
+            except TimeoutError:
+                outcome = Failure.timeout(name, self._timeout)
+        result = Result.error(outcome.detail) if isinstance(outcome, Failure) else outcome
+        if result.failed and name not in self._reported:
+            self._reported.add(name)
+            logger.warning("The tool %s failed. Later failures are only counted. %s", name, result.content)
+        return result
+
+    async def close(self) -> None:
+        await self._pool.close()
+
+
+def load_tools(config: AgentConfig) -> Toolbox:
+    """Import and check the config's tools. Nothing is started."""
+    return Toolbox(config)
+
+
+def _import_tool(path: str) -> Any:
+    if path.startswith("builtin:") and path not in _BUILT_IN:
+        raise InputError(f"There is no built-in tool '{path}'. {suggest(path, _BUILT_IN)}")
+    return _BUILT_IN.get(path) or import_function(path)
+
+
+def _schema(function: Callable[..., Any]) -> dict[str, Any]:
+    from transformers.utils.chat_template_utils import get_json_schema
+
+    try:
+        schema: dict[str, Any] = get_json_schema(function)
+    except Exception as error:
+        raise InputError(
+            f"The tool {describe(function)} needs a type hint on each argument, and a docstring that describes "
+            f"each under 'Args:'. {error}"
+        ) from error
+    schema["function"].pop("return", None)  # OpenAI's format, which models are trained on, has none.
+    return schema
+
+
+def _checking(function: Callable[..., Any]) -> Callable[..., Any]:
+    return validate_call(config=ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True))(function)
+
+
+def _failed(error: BaseException) -> Result:
+    if isinstance(error, ValidationError):
+        return Result.error("; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()))
+    return Result.error(f"{type(error).__name__}: {error}")
+
+
+async def _call_async(tool: Callable[..., Any], arguments: Mapping[str, Any]) -> Result:
+    try:
+        return Result(as_content(await tool(**arguments)))
+    except (Exception, SystemExit) as error:
+        return _failed(error)
+
+
+def _load(path: str) -> Callable[[Mapping[str, Any]], Result]:
+    """Runs once in each worker."""
+    tool = _checking(_import_tool(path))
+
+    def run(arguments: Mapping[str, Any]) -> Result:
+        try:
+            value = tool(**arguments)
+            # A decorator can hide an async function.
+            return Result(as_content(asyncio.run(value) if inspect.iscoroutine(value) else value))
+        except (Exception, SystemExit) as error:
+            return _failed(error)
+
+    return run
