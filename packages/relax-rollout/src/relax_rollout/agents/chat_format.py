@@ -25,7 +25,6 @@ _PROBE_SCHEMA = {
     "parameters": {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}},
 }
 _THINKING_TAG = re.compile(r"\s*(</?think>)\s*")
-_OTHER_TEMPLATE = "Give one that does with --chat-template FILE."
 
 
 class ChatFormat:
@@ -85,11 +84,10 @@ class ChatFormat:
         result = {"role": "tool", "tool_call_id": call["id"], "name": "probe_tool", "content": "probe_result"}
         try:
             opening, whole = self.render(asked, tools), self.render([*asked, reply, result], tools)
-            drops_tools = opening == self.render(asked, ())
         except EpisodeError as error:
-            return f"The chat template does not take tools and their results ({error}). {_OTHER_TEMPLATE}"
-        if drops_tools or "probe_result" not in whole:
-            return f"The chat template does not show the model its tools and their results. {_OTHER_TEMPLATE}"
+            return f"Tools cannot be used: {error.__cause__}"
+        if "probe_result" not in whole:
+            return "The chat template drops the results of tools. Give one that shows them, with --chat-template FILE."
         shared = next(
             (at for at, pair in enumerate(zip(opening, whole, strict=False)) if len(set(pair)) > 1), len(opening)
         )

@@ -74,7 +74,7 @@ class Conversation:
         )
 
     async def _input(self, rendered: str, files: list[File]) -> tuple[list[int], tuple[Media, ...]]:
-        for turn in sorted(self._turns[::-1], key=lambda turn: -len(turn.rendered)):
+        for turn in sorted(self._turns, key=lambda turn: len(turn.rendered))[::-1]:
             if files[: len(turn.files)] == turn.files and (rest := self._after(turn, rendered)):
                 tokens, media = await self._chat.encode(rest, files[len(turn.files) :])
                 # The end token is encoded with what follows it, which some tokenizers spell differently at the
