@@ -1,0 +1,113 @@
+"""A teacher's server that misbehaves. `backends` has the tests against a real one."""
+
+import json
+import socket
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+
+from relax_backends import remote_teacher
+from relax_backends.remote_teacher import RemoteTeacher, check_teacher
+from relax_core import InputError, Prompt, RunError, Sample
+from relax_core.sample import Media
+from sglang_servers import spec_of
+
+
+@pytest.fixture
+def spec(tiny_model, monkeypatch):
+    monkeypatch.setattr(remote_teacher, "_PAUSES", (0, 0))
+    return spec_of(tiny_model())
+
+
+@pytest.fixture
+def sample():
+    sample = Sample.from_prompt(Prompt(tokens=[2, 3]))
+    sample.append_sampled([4, 5], [0, 0], [0, 0])
+    return sample
+
+
+@contextmanager
+def answering(*replies):
+    """A server that gives each (status, body) once."""
+    left = list(replies)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, body = left.pop(0)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+        def do_GET(self):
+            self.do_POST()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+    assert not left
+
+
+def scored(*rows):
+    return 200, {"meta_info": {"input_token_logprobs": [(None, 3), *rows]}}
+
+
+def test_remote_teacher_tries_again_when_the_server_is_busy(spec, sample):
+    with answering((503, "busy"), (429, "busy"), scored((-1, 4), (-2, 5))) as url:
+        (found,) = RemoteTeacher(url, spec, timeout=30).log_probs([sample], 1.0)
+    assert found.tolist() == [0, 0, -1, -2]
+
+
+@pytest.mark.parametrize(
+    ("replies", "cause"),
+    [
+        ([(500, "broken")] * 3, "500.*broken"),
+        ([(400, "too long")], "400.*too long"),
+        ([(200, "hello")], "without meta_info"),
+        ([scored((-1, 4))], "did not score all 4 tokens"),
+        ([scored((-1, 4), (None, 5))], "not finite"),
+    ],
+)
+def test_remote_teacher_names_its_url_in_a_failure(spec, sample, replies, cause):
+    with answering(*replies) as url, pytest.raises(RunError, match=f"{url} .*{cause}"):
+        RemoteTeacher(url, spec, timeout=30).log_probs([sample], 1.0)
+
+
+@pytest.mark.parametrize(("listens", "cause"), [(False, "does not answer"), (True, "has not answered for 0.05 s")])
+def test_remote_teacher_that_is_gone_is_not_ours_to_restart(spec, sample, listens, cause):
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        if listens:
+            port.listen()
+        address = f"127.0.0.1:{port.getsockname()[1]}"
+        teacher = RemoteTeacher(f"http://me:secret@{address}", spec, timeout=0.05 if listens else 30)
+        with pytest.raises(RunError, match=f"http://{address} {cause}") as caught:
+            teacher.log_probs([sample], 1.0)
+    assert type(caught.value) is RunError
+    assert "secret" not in str(caught.value)
+
+
+def test_remote_teacher_check_refuses_what_is_not_a_teacher(spec):
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{port.getsockname()[1]}"
+        with pytest.raises(InputError, match=f"{address} does not answer"):
+            check_teacher(f"http://{address}", spec)
+        with pytest.raises(InputError, match="not a URL"):
+            check_teacher(address, spec)
+    with answering((200, {})) as url, pytest.raises(InputError, match="must be a running SGLang server"):
+        check_teacher(url, spec)
+
+
+def test_remote_teacher_refuses_media(spec, sample):
+    picture = Media(kind="image", digest="0", positions=np.array([0]), inputs={}, file=b"")
+    with answering() as url, pytest.raises(InputError, match="only text"):
+        RemoteTeacher(url, spec, timeout=30).log_probs([replace(sample, media=(picture,))], 1.0)
