@@ -9,12 +9,12 @@ from pathlib import Path
 from relax_app.config import RunConfig, TrainConfig
 from relax_app.export import export
 from relax_app.layering import storable
+from relax_app.models import model_for
 from relax_app.plan import Plan
 from relax_app.recorder import FolderRecorder
 from relax_app.report import write_run_report
 from relax_app.saved_run import Checkpoint, eval_rewards
 from relax_app.wiring import build_controller
-from relax_backends import ModelConfig, inspect_model
 from relax_core import InputError
 from relax_core.controller import Controller, RunState, Schedule
 from relax_core.device import on_device
@@ -121,7 +121,7 @@ def run_export(config: TrainConfig) -> str:
     """Returns what is exported, in words."""
     assert config.load is not None
     assert config.save_hf is not None
-    model, checkpoint = inspect_model(ModelConfig.part_of(config)), Checkpoint.read(config.load, config.checkpoint)
+    model, checkpoint = model_for("actor", config), Checkpoint.read(config.load, config.checkpoint)
     checkpoint.require({"model": model.fingerprint})
     if not config.dry_run:
         export(model, checkpoint, config.save_hf)

@@ -47,7 +47,7 @@ def train(
         file = Path(config)
     if reward is not None:
         # Left in config.yaml, the reward that this one replaces would silently score a resumed run.
-        settings |= {"rm_type": None, "custom_rm_path": None}
+        settings |= {"rm_type": None, "custom_rm_path": None, "reward_parts": []}
     return run(compose(file, Layer(_paths_as_text(settings), "train()")), reward)
 
 
@@ -70,7 +70,7 @@ def run(config: TrainConfig, reward: Callable[..., Any] | None = None, *, owns_p
         with explaining_out_of_memory():
             return RunResult(folder=config.load, plan={"Export": run_export(config)})
     plan = make_plan(config, reward)
-    check_backends(config, plan.model, plan.rank_work)
+    check_backends(config, plan.model, plan.rank_work, None if config.fully_async else plan.models.teacher)
     start, described = starting_point(plan), plan.describe()
     if config.dry_run:
         return RunResult(plan=described)

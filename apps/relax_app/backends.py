@@ -12,6 +12,8 @@ from relax_backends.megatron.memory import megatron_estimate
 from relax_backends.memory import MemoryEstimate, Workload, trainer_estimate
 from relax_backends.model.spec import ModelSpec
 from relax_backends.probe import ProbedSync
+from relax_backends.remote_teacher import RemoteTeacher
+from relax_backends.sglang.config import unsupported_reason as unservable_reason
 from relax_backends.trainer.forward import TorchForward
 from relax_core import InputError, Trainer, WeightSync
 from relax_core.seams.trainer import LogProbModel
@@ -21,18 +23,20 @@ if TYPE_CHECKING:
     from relax_backends import SglangEngine
 
 
-def check_backends(config: TrainConfig, model: ModelSpec, work: Workload) -> None:
+def check_backends(config: TrainConfig, model: ModelSpec, work: Workload, teacher: ModelSpec | None) -> None:
     """A dry run may be made where neither library is installed."""
     python = None if config.sglang_urls or config.dry_run else config.sglang_python
     if config.rollout_backend == "sglang" and python and not shutil.which(home_expanded(python)):
         raise InputError(f"sglang_python: there is no program {python}. In the repository, run: make backends")
     _check_engine_split(config.rollout_num_gpus_per_engine, model)
+    if config.rollout_backend == "sglang" and (reason := unservable_reason(model, config.rollout_num_gpus_per_engine)):
+        raise InputError(f"SGLang cannot serve {model.name}: {reason}.")
     if config.train_backend != "megatron" or not config.trains:
         return
-    for spec in filter(None, [model, work.reference]):
-        if reason := unsupported_reason(spec):
+    for spec in filter(None, [model, work.reference, teacher]):
+        if reason := unsupported_reason(spec, config.megatron_options if spec is model else None):
             raise InputError(f"Megatron cannot run {spec.name}: {reason}. Use --train-backend torch.")
-        ParallelLayout.of(config).check(spec.text_config, work.ranks)
+        ParallelLayout.of(config).check(spec.architecture, work.ranks)
     if not find_spec("megatron"):
         if not config.dry_run:
             raise InputError(
@@ -72,6 +76,13 @@ def open_frozen(config: TrainConfig, spec: ModelSpec, *, over_megatrons_ranks: b
 
         return MegatronForward(spec, TrainerConfig.part_of(config), MegatronConfig.part_of(config))
     return TorchForward(Policy(spec), TrainerConfig.part_of(config))
+
+
+def open_teacher(config: TrainConfig, spec: ModelSpec, *, over_megatrons_ranks: bool = False) -> LogProbModel:
+    """For a teacher behind a URL, `spec` is the policy's."""
+    if config.opd_teacher_url:
+        return RemoteTeacher(config.opd_teacher_url, spec, timeout=config.sync_timeout)
+    return open_frozen(config, spec, over_megatrons_ranks=over_megatrons_ranks)
 
 
 def open_sglang(

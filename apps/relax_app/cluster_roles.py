@@ -8,20 +8,31 @@ from typing import Any, cast
 import torch
 from transformers.utils.logging import disable_progress_bar
 
-from relax_app.backends import open_frozen, open_sglang, open_trainer, rank_memory
+from relax_app.backends import open_frozen, open_sglang, open_teacher, open_trainer, rank_memory
 from relax_app.config import TrainConfig
 from relax_app.hosts import FollowerBus, Host, OldPolicyHost, RolloutHost, Sleeper, TrainerHost
+from relax_app.models import model_for
 from relax_app.plan import make_plan
-from relax_app.wiring import build_actor, build_actor_fwd, build_advantages, build_reference, build_rollout
-from relax_backends import EmbeddedEngine, EngineConfig, ModelConfig, Policy, TrainerConfig, inspect_model
+from relax_app.wiring import (
+    build_actor,
+    build_actor_fwd,
+    build_advantages,
+    build_critic,
+    build_genrm,
+    build_reference,
+    build_rollout,
+    policy_updates,
+)
+from relax_backends import EmbeddedEngine, EngineConfig, Policy, TorchTrainer, TrainerConfig
 from relax_backends.memory import Workload, check_engine_memory, check_trainer_memory
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.forward import TorchForward
 from relax_backends.weight_sync import DcsSync
-from relax_core import Engine, Runtime, SampleBus
+from relax_core import Engine, Runtime, SampleBus, Trainer
 from relax_core.cluster.loop import role_loop
 from relax_core.layout import Layout
 from relax_core.plugins import import_module
+from relax_core.roles.log_probs import Teacher
 from relax_core.service import Rank
 from relax_dcs import Address, join_process_group
 from relax_rollout.engines.router import Router
@@ -45,7 +56,7 @@ class ClusterRoles:
 
     def rollout(self) -> RolloutHost:
         router = Router(self.runtime.call)
-        return RolloutHost(build_rollout(make_plan(self.config, self.reward), router, self.bus), router)
+        return RolloutHost(build_rollout(make_plan(self.config, self.reward), router, self.bus, self.runtime), router)
 
     def engine(self, name: str, url: str | None) -> ServedEngine:
         config, spec, sync = self.config, self._model_for("rollout"), self._sync()
@@ -62,9 +73,17 @@ class ClusterRoles:
         sync.subscribe(name, served, loop=role_loop())
         return served
 
+    def genrm(self) -> Host:
+        return Host(build_genrm(self.config, self._model_for("genrm")))
+
     def reference(self) -> Host:
-        model = open_frozen(self.config, self._model_for("reference", reference=True))
-        return Host(build_reference(self.config, model, self.bus))
+        return Host(build_reference(self.config, open_frozen(self.config, self._model_for("reference")), self.bus))
+
+    def teacher(self) -> Host:
+        return Host(Teacher(model=open_teacher(self.config, self._model_for("teacher")), bus=self.bus))
+
+    def critic(self) -> Host:
+        return Host(build_critic(self.config, self._model_for("critic"), self.steps, self.bus)[0])
 
     def advantages(self) -> Host:
         return Host(build_advantages(self.config, self.bus))
@@ -86,31 +105,43 @@ class ClusterRoles:
             backend = "nccl" if spec.device.type == "cuda" else "gloo"
             timeout = config.service_start_timeout
             join_process_group(self.coordinator, rank.group, rank.index, rank.count, backend=backend, timeout=timeout)
-        trainer = open_trainer(config, spec, rank.count, self.steps * config.updates_per_step)
+        trainer = open_trainer(config, spec, rank.count, policy_updates(config, self.steps))
         bus = cast(SampleBus, FollowerBus(self.bus, rank.index)) if rank.index else self.bus
-        sharing = [] if config.fully_async else self.needed
-        models: list[object] = [trainer]
-        before: list[Any] = []
-        if "reference" in sharing and (rank.index == 0 or is_megatron):
-            frozen = open_frozen(config, self._model_for("actor", reference=True), over_megatrons_ranks=is_megatron)
-            models.append(frozen)
-            before.append(build_reference(config, frozen, bus))
-        if "advantages" in sharing and rank.index == 0:
-            before.append(build_advantages(config, bus))
-        if "actor_fwd" in sharing:
-            before.append(build_actor_fwd(config, trainer, bus))
+        before, models = ([], []) if config.fully_async else self._beside_trainer(trainer, bus, rank.index == 0)
         sync = self._sync(leader=rank.index == 0)
-        offloaded = [model for model in models if config.offload_train and isinstance(model, Sleeper)]
+        offloaded = [model for model in [trainer, *models] if config.offload_train and isinstance(model, Sleeper)]
         return TrainerHost(before, build_actor(config, spec, trainer, bus, sync), sync, offloaded)
 
-    def _model_for(self, place: str, *, reference: bool = False) -> ModelSpec:
+    def _beside_trainer(self, trainer: Trainer, bus: SampleBus, is_first: bool) -> tuple[list[Any], list[object]]:
+        """The roles that share a rank's process, in their order, and the models that they add."""
+        config, needed, is_megatron = self.config, self.needed, self.config.train_backend == "megatron"
+        roles: list[Any] = []
+        models: list[Any] = []
+        if "reference" in needed and config.refers_to_base_weights:
+            roles.append(build_reference(config, cast(TorchTrainer, trainer).base(), bus))
+        elif "reference" in needed and (is_first or is_megatron):
+            models.append(open_frozen(config, self._model_for("reference", "actor"), over_megatrons_ranks=is_megatron))
+            roles.append(build_reference(config, models[-1], bus))
+        if "teacher" in needed and (is_first or (is_megatron and config.opd_teacher_load)):
+            models.append(open_teacher(config, self._model_for("teacher", "actor"), over_megatrons_ranks=is_megatron))
+            roles.append(Teacher(model=models[-1], bus=bus))
+        if "critic" in needed and is_first:
+            critic, its_trainer = build_critic(config, self._model_for("critic", "actor"), self.steps, bus)
+            roles.append(critic)
+            models.append(its_trainer)
+        if "advantages" in needed and is_first:
+            roles.append(build_advantages(config, bus))
+        if "actor_fwd" in needed:
+            roles.append(build_actor_fwd(config, trainer, bus))
+        return roles, models
+
+    def _model_for(self, role: str, place: str | None = None) -> ModelSpec:
+        """`place` is the role whose process this is, if that is another."""
         disable_progress_bar()
         for plugin in self.config.plugins:
             import_module(plugin)
-        torch.set_num_threads(self.threads[place])
-        device = "cuda" if self.layout.roles[place].placement.gpus else "cpu"
-        settings = ModelConfig.part_of(self.config).model_copy(update={"device": device})
-        return inspect_model(settings, reference=reference)
+        torch.set_num_threads(self.threads[place or role])
+        return model_for(role, self.config, "cuda" if self.layout.roles[place or role].placement.gpus else "cpu")
 
     def _sync(self, *, leader: bool = True) -> DcsSync:
         config, roles = self.config, self.layout.roles

@@ -57,7 +57,7 @@ async def running_on(
             transfer_queue_bus(storage=config.bus_storage, sampler=config.bus_sampler, options=config.bus_options)
         )
         coordinator = stack.enter_context(_coordinator(config, token))
-        metrics = MetricsService(folder, runtime, bus, steps_in_flight=_pacing(config).lookahead + 1)
+        metrics = MetricsService(folder, runtime, bus, steps_in_flight=_pacing(plan).lookahead + 1)
         health = HealthMonitor(
             timeout=config.heartbeat_timeout,
             max_restarts=config.max_restarts,
@@ -87,7 +87,7 @@ async def running_on(
 
         rollout = _RolloutService("rollout", roles.rollout, runtime, Placement(), metrics.activity.watch)
         services = [rollout, *_learning_services(roles, placements, metrics)]
-        controller = Controller(services, bus, should_stop, pacing=_pacing(config), health=health)
+        controller = Controller(services, bus, should_stop, pacing=_pacing(plan), health=health)
         manager = RolloutManager(
             layout.roles["rollout"].count,
             make_service=seats.service,
@@ -136,11 +136,13 @@ def _learning_services(
             yield Service(name, getattr(roles, name), roles.runtime, placements[name][0], metrics.activity.watch)
 
 
-def _pacing(config: TrainConfig) -> Pacing:
+def _pacing(plan: Plan) -> Pacing:
+    config = plan.config
     return Pacing(
         takes_turns=config.takes_turns,
         lookahead=0 if config.takes_turns else config.max_staleness,
-        streamed=frozenset({"reference", "advantages"}),
+        # A critic's values follow its weights, so it takes its turn, and the advantages wait for it.
+        streamed=frozenset({"reference", "teacher"} | (set() if "critic" in plan.roles else {"advantages"})),
         bus_timeout=config.bus_timeout,
     )
 

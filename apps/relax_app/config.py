@@ -5,10 +5,10 @@ from typing import Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from relax_backends import EngineConfig, MegatronConfig, ModelConfig, SglangConfig, TrainerConfig
+from relax_backends import EngineConfig, LoraConfig, MegatronConfig, ModelConfig, SglangConfig, TrainerConfig
 from relax_core import AlgorithmConfig, ClusterConfig, EvalConfig, RolloutConfig
 from relax_core.settings import Settings
-from relax_rollout import DataConfig, FilterConfig, RewardConfig
+from relax_rollout import AgentConfig, DataConfig, FilterConfig, RewardConfig
 from runkit import CheckpointChoice, Destination, WandbConfig, home_expanded
 
 
@@ -72,11 +72,13 @@ class TrainConfig(
     ModelConfig,
     DataConfig,
     RewardConfig,
+    AgentConfig,
     RunConfig,
     RolloutConfig,
     AlgorithmConfig,
     FilterConfig,
     TrainerConfig,
+    LoraConfig,
     EngineConfig,
     EvalConfig,
     ClusterConfig,
@@ -85,6 +87,11 @@ class TrainConfig(
     WandbConfig,
 ):
     """Every setting of a run. Each component is handed only its own part."""
+
+    @property
+    def refers_to_base_weights(self) -> bool:
+        """Whether the reference model is the trainer's own with its adapters off, and so needs no memory."""
+        return bool(self.lora_rank) and not self.ref_load and not self.fully_async
 
     @model_validator(mode="after")
     def _check_across_parts(self) -> Self:
@@ -104,6 +111,10 @@ class TrainConfig(
         asked = "cuda" if any(gpus for _, gpus in (self.resource or {}).values()) else "cpu"
         if self.resource and self.trains and self.device not in ("auto", asked):
             raise ValueError(f"device ({self.device}) contradicts the GPUs in resource, which decides. Unset it.")
+        if self.partial_rollout and self.uses_agent:
+            raise ValueError("partial_rollout cannot interrupt an agent's episode. Use --max-staleness alone.")
+        if self.opd_teacher_url and self.multimodal_keys:
+            raise ValueError("opd_teacher_url scores text only. For media, use --opd-teacher-load.")
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr}).")
         return self
@@ -114,6 +125,8 @@ class TrainConfig(
             return self
         if self.train_backend == "megatron" and not self.resource:
             raise ValueError("""megatron needs --resource, such as '{"actor": [1, 8], "rollout": [1, 8]}'.""")
+        if self.train_backend == "megatron" and self.lora_rank:
+            raise ValueError("lora_rank needs --train-backend torch.")
         if self.use_distributed_optimizer and self.optimizer != "adam":
             raise ValueError("use_distributed_optimizer needs --optimizer adam.")
         engines = (len(self.sglang_urls), 0)

@@ -12,6 +12,7 @@ from relax_core import Group, SampleBus
 from relax_core.device import on_device
 from relax_core.metrics import Metrics
 from relax_core.roles.actor import Actor
+from relax_core.roles.critic import Critic
 from relax_core.roles.log_probs import ActorFwd
 from relax_core.sample import Floats
 from relax_core.seams.bus import SampleField
@@ -49,12 +50,16 @@ class TrainerHost:
 
     def __init__(self, before: Sequence[Any], actor: Actor, sync: DcsSync, offloaded: Sequence[Sleeper]) -> None:
         self._roles, self._actor, self._sync, self._offloaded = [*before, actor], actor, sync, offloaded
+        self._critics = [role for role in before if isinstance(role, Critic)]
         self._version = 0
         self._sleep()
 
     async def process(self, step: int) -> Metrics:
         await on_device(self._wake)
-        return {name: value for role in self._roles for name, value in (await role.process(step)).items()}
+        metrics: Metrics = {}
+        for work in [*(role.process for role in self._roles), *(critic.learn for critic in self._critics)]:
+            metrics |= await work(step)
+        return metrics
 
     async def publish(self, version: int) -> None:
         self._version = version
@@ -66,10 +71,14 @@ class TrainerHost:
 
     async def save(self, directory: Path) -> None:
         await self._actor.save(directory)
+        for critic in self._critics:
+            await critic.save(directory)
 
     async def load(self, directory: Path) -> None:
         await on_device(self._wake)
         await self._actor.load(directory)
+        for critic in self._critics:
+            await critic.load(directory)
 
     async def heartbeat(self) -> dict[str, Any]:
         return {"version": self._version}

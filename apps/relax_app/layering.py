@@ -1,12 +1,14 @@
 """Which settings a run gets: an algorithm's defaults, under a resumed run's, a file's and the caller's."""
 
 from collections.abc import Iterator
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
 from relax_app.config import TrainConfig
 from relax_backends import MegatronConfig, SglangConfig
 from relax_core import get_algorithm
+from relax_rollout import AgentConfig, DataConfig, RewardConfig
 from runkit import Layer, home_expanded, read_config, resolve, resumed_config
 
 QUICKSTART = Path(__file__).parent / "quickstart.yaml"
@@ -14,8 +16,12 @@ QUICKSTART = Path(__file__).parent / "quickstart.yaml"
 # What suits a generated task and would quietly spoil training on other data.
 _LENGTH_CAPS = ("rollout_max_prompt_len", "rollout_max_response_len", "eval_max_response_len")
 _TASK_SETTINGS = ("eval_prompt_data", "rm_type", *_LENGTH_CAPS)
-# Giving one of a pair withdraws an earlier layer's other.
-_ALTERNATIVES = (("num_rollout", "num_epoch"), ("rm_type", "custom_rm_path"))
+# Giving one of these withdraws an earlier layer's others.
+_ALTERNATIVES = (
+    ("num_rollout", "num_epoch"),
+    ("rm_type", "custom_rm_path", "reward_parts"),
+    ("opd_teacher_load", "opd_teacher_url"),
+)
 _FUNCTIONS = ("custom_rm_path", "dynamic_sampling_filter_path", "on_unhealthy")
 PASSED_THROUGH = ("megatron_", "sglang_")
 """Other keys that begin so go to that library, by way of `PREFIXoptions`."""
@@ -51,8 +57,9 @@ def compose(file: Path | None, given: Layer) -> TrainConfig:
 def storable(config: TrainConfig) -> TrainConfig:
     """The settings that repeat the run from any working directory, into any folder."""
     changes: dict[str, Any] = {name: TrainConfig.model_fields[name].default for name in _INVOCATION}
-    changes |= config.absolute_paths()
-    for name in ("hf_checkpoint", "ref_load", "chat_template", *_FUNCTIONS):
+    for part in (DataConfig, RewardConfig, AgentConfig):
+        changes |= part.part_of(config).absolute_paths()
+    for name in ("hf_checkpoint", "ref_load", "critic_load", "opd_teacher_load", "chat_template", *_FUNCTIONS):
         changes[name] = _absolute(getattr(config, name))
     for name in ("megatron_python", "sglang_python"):
         if (python := getattr(config, name)) and "/" in python:
@@ -89,7 +96,7 @@ def _merged_options(layers: list[Layer]) -> Iterator[Layer]:
 
 
 def _without_superseded(layer: Layer, later: dict[str, Any]) -> Layer:
-    dropped = {one for pair in _ALTERNATIVES for one, other in (pair, pair[::-1]) if later.get(other)}
+    dropped = {one for names in _ALTERNATIVES for one, other in permutations(names, 2) if later.get(other)}
     for key, (built_in, names) in _BACKENDS.items():
         if later.get(key) == built_in:
             dropped.update(names)

@@ -9,17 +9,30 @@ from typing import Any
 from relax_app.cluster_plan import describe_cluster
 from relax_app.config import TrainConfig
 from relax_app.endpoints import service_token
-from relax_backends import EngineConfig, ModelConfig, TrainerConfig, inspect_model
+from relax_app.models import Models
+from relax_backends import EngineConfig, TrainerConfig
 from relax_backends.hardware import GIB
 from relax_backends.memory import MemoryEstimate, Workload, check_memory
 from relax_backends.model.spec import ModelSpec
-from relax_core import InputError
+from relax_backends.remote_teacher import check_teacher
+from relax_core import AlgorithmConfig, InputError
+from relax_core.algorithms.config import CRITIC_SETTINGS
 from relax_core.cluster.session import require_ray
-from relax_core.collaborators import GroupFilter
+from relax_core.collaborators import Agent, GroupFilter
 from relax_core.layout import Layout
 from relax_core.plugins import import_function
 from relax_core.roles.plan import needed_roles
-from relax_rollout import Data, DataConfig, FilterConfig, RewardConfig, Rewards, build_filter, load_data
+from relax_rollout import (
+    AgentConfig,
+    Data,
+    DataConfig,
+    FilterConfig,
+    RewardConfig,
+    Rewards,
+    agents,
+    build_filter,
+    load_data,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +40,9 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     config: TrainConfig
-    model: ModelSpec
-    reference: ModelSpec | None
+    models: Models
     data: Data
+    agent: Agent | None
     rewards: Rewards
     group_filter: GroupFilter | None
     roles: list[str]
@@ -42,19 +55,24 @@ class Plan:
     reward_function: Callable[..., Any] | None
 
     @property
+    def model(self) -> ModelSpec:
+        return self.models.policy
+
+    @property
     def identity(self) -> dict[str, str | None]:
         """What a resumed run must share with the run that it continues."""
         return {"model": self.model.fingerprint, "data": self.data.train.fingerprint if self.data.train else None}
 
     @property
     def rank_work(self) -> Workload:
-        """That of a trainer's rank, which holds the reference model unless that has a process of its own."""
-        return replace(self.work, reference=None) if self.config.fully_async else self.work
+        """That of a trainer's rank, which holds the other models unless they have processes of their own."""
+        return replace(self.work, reference=None, beside=(), critic=None) if self.config.fully_async else self.work
 
     def describe(self) -> dict[str, str]:
         config, model, data = self.config, self.model, self.data
         lines = {
             "Model": f"{model.name}, {model.parameter_count / 1e6:,.1f}M parameters",
+            **self._other_models(),
             "Compute": self._place() + self._path(),
             **(describe_cluster(config, self.layout, model, self.rank_work) if self.layout else {}),
             **({"Memory": f"about {self.memory.peak / GIB:.1f} GiB at most"} if self.memory else {}),
@@ -73,6 +91,16 @@ class Plan:
             lines["Prompts too long"] = ", ".join(too_long) + ", left out"
         return lines
 
+    def _other_models(self) -> dict[str, str]:
+        config, models = self.config, self.models
+        named = {
+            "LoRA": config.lora_rank and f"rank {config.lora_rank}",
+            "Critic": models.critic and models.critic.name,
+            "Teacher": "teacher" in self.roles and (config.opd_teacher_url or config.opd_teacher_load),
+            "Judge": models.judge and models.judge.name,
+        }
+        return {title: str(name) for title, name in named.items() if name}
+
     def _path(self) -> str:
         if (self.config.train_backend, self.config.rollout_backend) == ("megatron", "sglang"):
             return ""
@@ -88,47 +116,112 @@ class Plan:
 
 
 def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> Plan:
-    rewards = Rewards(RewardConfig.part_of(config), args=config, function=reward)
+    rewards = Rewards(
+        RewardConfig.part_of(config),
+        args=config,
+        function=reward,
+        required=not (config.trains and config.opd_only_reward),
+        agent_may_reward=config.agent_may_reward,
+    )
     group_filter = build_filter(FilterConfig.part_of(config), args=config)
-    roles = needed_roles(config, config) if config.trains else ["rollout"]
+    roles = _roles(config)
     layout = _lay_out(config, roles) if config.resource and config.trains else None
     # The driver of a run on Ray may have no GPU of its own.
-    here = ModelConfig.part_of(config).model_copy(update={"device": "cpu"} if layout else {})
-    model = inspect_model(here)
-    reference = _inspect_reference(here, model) if "reference" in roles else None
-    data_config = DataConfig.part_of(config if config.trains else config.model_copy(update={"prompt_data": None}))
-    data = load_data(data_config, model.tokenizer, seed=config.seed, max_prompt_tokens=model.context_length - 1)
-    rewards.check(data.prompts())
-
-    longest = max(len(prompt.tokens) for prompts in data.evals.values() for prompt in prompts) if data.evals else 0
-    longest_eval = longest and longest + (config.eval_max_response_len or config.rollout_max_response_len)
-    longest_trained = data.train.longest + config.rollout_max_response_len if data.train else 0
-    work = Workload(
-        longest_trained=min(longest_trained, model.context_length),
-        longest_generated=min(max(longest_trained, longest_eval), model.context_length),
-        samples_per_step=config.samples_per_step,
-        reference=reference,
-        ranks=layout.roles["actor"].count if layout else 1,
-    )
+    models = Models.of(config, roles, "cpu" if layout else None)
+    data, agent = _read_prompts(config, models.policy, in_one_process=layout is None)
+    rewards.check(data.prompts(), complete=config.trains)
+    work = _workload(config, models, data, layout)
+    models.require_context(work.longest_trained)
+    if "teacher" in roles and config.opd_teacher_url:
+        check_teacher(config.opd_teacher_url, models.policy, longest=work.longest_trained)
     trainer, engine = TrainerConfig.part_of(config), EngineConfig.part_of(config)
-    if config.trains and config.n_samples_per_prompt == 1:
-        logger.warning("A group of one has advantage 0 in the built-in algorithms. Raise --n-samples-per-prompt.")
     prompts = (config.num_epoch or 1) * len(data.train or ())
+    steps = config.num_rollout or math.ceil(prompts / config.rollout_batch_size)
+    if config.trains:
+        _check_algorithm(config, roles, steps)
     return Plan(
         config=config,
-        model=model,
-        reference=reference,
+        models=models,
         data=data,
+        agent=agent,
         rewards=rewards,
         group_filter=group_filter,
         roles=roles,
-        steps=config.num_rollout or math.ceil(prompts / config.rollout_batch_size),
+        steps=steps,
         work=work,
         memory=None
         if layout or (config.rollout_backend == "sglang" and not config.trains)
-        else check_memory(model, trainer, engine, work),
+        else check_memory(models.policy, trainer, engine, work),
         layout=layout,
         reward_function=reward,
+    )
+
+
+def _roles(config: TrainConfig) -> list[str]:
+    rollout, *learning = needed_roles(config, config) if config.trains else ["rollout"]
+    return [rollout, *(["genrm"] if config.genrm_model_path else []), *learning]
+
+
+def _check_algorithm(config: TrainConfig, roles: list[str], steps: int) -> None:
+    if "critic" in roles:
+        if config.num_critic_only_steps >= steps:
+            logger.warning("All %d steps are within --num-critic-only-steps, so the policy will not change.", steps)
+        return
+    if unused := [name for name in AlgorithmConfig.changed_in(config) if name in CRITIC_SETTINGS]:
+        raise InputError(f"{unused[0]} needs a critic, and {config.advantage_estimator} has none. Try ppo.")
+    if config.n_samples_per_prompt == 1 and not config.distills:
+        logger.warning("A group of one has advantage 0 without a critic. Raise --n-samples-per-prompt.")
+
+
+def _context(config: TrainConfig, model: ModelSpec) -> int:
+    return min(config.rollout_max_context_len or model.context_length, model.context_length)
+
+
+def _read_prompts(config: TrainConfig, model: ModelSpec, *, in_one_process: bool) -> tuple[Data, Agent | None]:
+    agent_config = AgentConfig.part_of(config)
+    toolbox = agents.load_tools(agent_config) if config.uses_agent else None
+    data = load_data(
+        DataConfig.part_of(config if config.trains else config.model_copy(update={"prompt_data": None})),
+        model.tokenizer,
+        seed=config.seed,
+        max_prompt_tokens=_context(config, model) - 1,
+        processor=model.processor,
+        tools=toolbox.schemas if toolbox else (),
+        keep_messages=config.uses_agent or bool(config.genrm_model_path),
+    )
+    if toolbox is None:
+        return data, None
+    agent = agents.build_agent(
+        agent_config,
+        toolbox=toolbox,
+        data=data,
+        tokenizer=model.tokenizer,
+        stop_token_ids=model.stop_token_ids | set(config.rollout_stop_token_ids),
+        context_length=model.context_length,
+        args=config,
+        lockstep=in_one_process and model.device.type == "cpu" and not config.max_staleness,
+    )
+    return data, agent
+
+
+def _workload(config: TrainConfig, models: Models, data: Data, layout: Layout | None) -> Workload:
+    context = _context(config, models.policy)
+
+    def longest_sample(prompt: int, response: int) -> int:
+        # Nothing but the context bounds what an agent observes.
+        return prompt and (context if config.uses_agent else min(prompt + response, context))
+
+    trained = longest_sample(data.train.longest if data.train else 0, config.rollout_max_response_len)
+    longest_eval = max((table.longest for table in data.evals.values()), default=0)
+    evaluated = longest_sample(longest_eval, config.eval_max_response_len or config.rollout_max_response_len)
+    return Workload(
+        longest_trained=trained,
+        longest_generated=max(trained, evaluated),
+        samples_per_step=config.samples_per_step,
+        reference=models.reference,
+        beside=tuple(filter(None, [models.teacher, None if layout else models.judge])),
+        critic=models.critic,
+        ranks=layout.roles["actor"].count if layout else 1,
     )
 
 
@@ -138,12 +231,3 @@ def _lay_out(config: TrainConfig, roles: list[str]) -> Layout:
     if config.on_unhealthy:
         import_function(config.on_unhealthy)
     return Layout.of(config, roles, config.gpus_per_engine)
-
-
-def _inspect_reference(config: ModelConfig, model: ModelSpec) -> ModelSpec:
-    if not config.ref_load:
-        return model
-    reference = inspect_model(config, reference=True)
-    if reference.vocabulary_hash != model.vocabulary_hash:
-        raise InputError(f"ref_load: {reference.name} has another vocabulary than {model.name}.")
-    return reference

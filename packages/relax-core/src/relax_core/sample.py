@@ -52,7 +52,7 @@ class Prompt:
     source: str = ""
     media: tuple[Media, ...] = ()
     messages: tuple[Message, ...] = ()
-    """What the template rendered as `text`, with `tools`. Only agents need the two, and only their runs keep them."""
+    """What the template rendered as `text`, with `tools`. The two are kept only for agents and judges."""
     tools: tuple[Mapping[str, Any], ...] = ()
 
 
@@ -73,6 +73,7 @@ class Sample:
     media: tuple[Media, ...] = ()
 
     prompt: str = ""
+    messages: tuple[Message, ...] = ()
     response: str = ""
     turns: list[Message] = field(default_factory=list)
     """An agent's messages after the prompt, each with a `role` and a text `content`. `response` is its last reply."""
@@ -107,6 +108,7 @@ class Sample:
             trajectory_id=trajectory_id,
             media=prompt.media,
             prompt=prompt.text,
+            messages=prompt.messages,
             label=prompt.label,
             metadata=dict(prompt.metadata),
             source=prompt.source,
