@@ -3,13 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from relax_app.config import RunConfig
+from relax_app.sample_rows import write_samples
 from relax_app.saved_run import Checkpoint, Identity, best_step, eval_rewards, stored_state
-from relax_core import Group, Sample
+from relax_core import Group
 from relax_core.controller import RunState
 from relax_core.metrics import Metrics
 from runkit import Progress, RunFolder
@@ -37,7 +35,7 @@ class FolderRecorder:
 
     def record(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
         if step:
-            self._folder.write_samples(step, (_row(sample) for group in groups for sample in group.samples))
+            write_samples(self._folder, step, [sample for group in groups for sample in group.samples])
         self._folder.log(step, metrics)
         self._mirror(step, metrics)
         if evaluated := eval_rewards(metrics):
@@ -65,20 +63,3 @@ class FolderRecorder:
         last = Checkpoint.read(self._folder.path) if self._folder.checkpoints.steps() else None
         self._folder.rewind(last.state.step if last else 0)
         return (last.state, last.directory) if last else (RunState(), None)
-
-
-def _row(sample: Sample) -> dict[str, Any]:
-    assert sample.advantages is not None
-    return {
-        "prompt": sample.prompt,
-        "response": sample.response,
-        "label": sample.label,
-        "reward": sample.reward,
-        "advantage": float(sample.advantages[sample.loss_mask].mean()) if sample.trainable else None,
-        "status": "failed" if sample.reward is None else sample.status.value,
-        "error": sample.error,
-        "group": sample.group_id,
-        "source": sample.source,
-        "response_length": sample.response_length,
-        "versions": np.unique(sample.versions[sample.loss_mask]).tolist(),
-    }

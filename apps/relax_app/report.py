@@ -1,14 +1,18 @@
 """The LLM run's `report.html`."""
 
+from base64 import b64encode
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from relax_app.saved_run import eval_rewards
-from runkit import Section, read_config, read_metrics, read_samples, table, write_report
+from markupsafe import Markup
 
-_COLUMNS = ("prompt", "response", "label", "reward", "advantage", "status")
-_SAMPLES_SHOWN = 16
+from relax_app.sample_rows import shown_rows
+from relax_app.saved_run import eval_rewards
+from runkit import Section, read_config, read_metrics, read_preview, read_samples, table, write_report
+
+_COLUMNS = ("media", "prompt", "branch", "response", "label", "reward", "rewards", "advantage", "status", "error")
+_WHERE_USED = ("media", "branch", "rewards", "error")
 
 
 def write_run_report(run: Path, summary: Mapping[str, str]) -> None:
@@ -25,11 +29,40 @@ def write_run_report(run: Path, summary: Mapping[str, str]) -> None:
         summary=results | dict(summary),
         metrics=metrics,
         headline=[*results, "rollout/reward"],
-        sections=[_samples(step, read_samples(run, step)) for step in sorted({*steps[:1], *steps[-1:]})],
+        sections=[_samples(run, step) for step in sorted({*steps[:1], *steps[-1:]})],
         config=read_config(run / "config.yaml").values,
     )
 
 
-def _samples(step: int, rows: list[dict[str, Any]]) -> Section:
-    shown = rows[:: max(1, len(rows) // _SAMPLES_SHOWN)][:_SAMPLES_SHOWN]
-    return Section(f"Samples of step {step}", table(_COLUMNS, ([row[column] for column in _COLUMNS] for row in shown)))
+def _samples(run: Path, step: int) -> Section:
+    """Earlier releases' rows lack media, turns and rewards."""
+    rows = [
+        row
+        | {
+            "media": Markup().join(_preview(run, item) for item in row.get("media", ())),
+            "response": Markup().join(map(_turn, row.get("turns", ()))) or row["response"],
+            "rewards": "\n".join(f"{name} {value:.3g}" for name, value in row.get("rewards", {}).items()),
+        }
+        for row in shown_rows(read_samples(run, step))
+    ]
+    columns = [name for name in _COLUMNS if name not in _WHERE_USED or any(row.get(name) for row in rows)]
+    return Section(f"Samples of step {step}", table(columns, ([row.get(name) for name in columns] for row in rows)))
+
+
+def _preview(run: Path, item: Mapping[str, Any]) -> Markup:
+    if not (content := read_preview(run, item.get("preview") or "")):
+        return Markup("<p>({})</p>").format(item["kind"])
+    encoded = b64encode(content).decode()
+    if item["kind"] == "audio":
+        return Markup('<audio controls src="data:audio/wav;base64,{}"></audio>').format(encoded)
+    return Markup('<img alt="{0}" title="{0}" src="data:image/jpeg;base64,{1}">').format(item["kind"], encoded)
+
+
+def _turn(turn: Mapping[str, Any]) -> Markup:
+    calls = [call.get("function", call) for call in turn.get("tool_calls") or ()]
+    lines = [turn.get("content"), *(f"{call.get('name')}({call.get('arguments', '')})" for call in calls)]
+    return Markup('<div class="turn{}"><b>{}</b>{}</div>').format(
+        " sampled" if turn["role"] == "assistant" else "",
+        " ".join(str(turn[key]) for key in ("role", "name") if turn.get(key)),
+        "\n".join(str(line) for line in lines if line),
+    )

@@ -13,7 +13,7 @@ from runkit.progress import Progress
 from runkit.reference import config_reference
 from runkit.report import Section, table, write_report
 from runkit.run_folder import RunFolder
-from runkit.samples import read_samples
+from runkit.samples import read_preview, read_samples
 from runkit.stop_signal import StopSignal
 from runkit.wandb_log import WandbConfig, wandb_log
 
@@ -34,6 +34,7 @@ __all__ = [
     "parse_flags",
     "read_config",
     "read_metrics",
+    "read_preview",
     "read_samples",
     "resolve",
     "resumed_config",

@@ -7,13 +7,13 @@ from pathlib import Path
 PARTIAL_SUFFIX = ".runkit-partial"
 
 
-def write_atomically(path: str | Path, text: str) -> None:
-    """Replace `path` with `text` in UTF-8. A lone surrogate, which UTF-8 cannot hold, is written as its escape."""
+def write_atomically(path: str | Path, content: str | bytes) -> None:
+    """Replace `path`. Text is written in UTF-8, and a lone surrogate, which UTF-8 cannot hold, as its escape."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
-        partial.write_bytes(text.encode("utf-8", "backslashreplace"))
+        partial.write_bytes(content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content)
         sync(partial)
         partial.replace(path)
     except OSError as error:

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +15,7 @@ from runkit.config_file import to_yaml
 from runkit.errors import UsageError
 from runkit.json_lines import to_lines
 from runkit.metrics_log import MetricsLog, read_metrics
-from runkit.samples import SAMPLES, sample_file, sample_steps
+from runkit.samples import PREVIEW_NAME, PREVIEWS, SAMPLES, sample_file, sample_steps
 from runkit.tensorboard_log import TENSORBOARD
 
 FORMAT_VERSION = 1
@@ -100,6 +100,11 @@ class RunFolder:
     def write_samples(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         write_atomically(sample_file(self.path, step), to_lines(rows))
 
+    def write_preview(self, name: str, make: Callable[[], bytes]) -> None:
+        """Store a picture or a sound, once. `name` is a SHA-256 with .jpg or .wav."""
+        if not (file := self.path / PREVIEWS / name).exists():
+            write_atomically(file, make())
+
     def begin_from(self, run: Path, step: int) -> None:
         """Copy in another run's checkpoint and the metrics that led to it."""
         source, state = Checkpoints(run).read(step)
@@ -142,7 +147,7 @@ class RunFolder:
 
     def _clean_up(self) -> None:
         self.checkpoints.clean_up()
-        for directory in (self.path, self.path / SAMPLES):
+        for directory in (self.path, self.path / SAMPLES, self.path / PREVIEWS):
             for partial in directory.glob(f".*{PARTIAL_SUFFIX}"):
                 partial.unlink()
 
@@ -153,7 +158,10 @@ class RunFolder:
         self._clean_up()
         self.rewind(None)
         self.checkpoints.prune(keep=0)
-        for name in (CHECKPOINTS, SAMPLES, TENSORBOARD):
+        for file in (self.path / PREVIEWS).glob("*"):
+            if PREVIEW_NAME.fullmatch(file.name):
+                file.unlink()
+        for name in (CHECKPOINTS, SAMPLES, PREVIEWS, TENSORBOARD):
             with suppress(OSError):  # It is absent, or still holds files of the user's.
                 (self.path / name).rmdir()
 

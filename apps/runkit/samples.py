@@ -8,6 +8,8 @@ from runkit.errors import UsageError
 from runkit.json_lines import read_lines
 
 SAMPLES = "samples"
+PREVIEWS = "previews"
+PREVIEW_NAME = re.compile(r"[0-9a-f]{64}\.(jpg|wav)")
 
 
 def sample_file(folder: Path, step: int) -> Path:
@@ -17,6 +19,12 @@ def sample_file(folder: Path, step: int) -> Path:
 def sample_steps(folder: Path) -> list[int]:
     stems = (file.stem for file in (folder / SAMPLES).glob("*.jsonl"))
     return sorted(int(stem) for stem in stems if re.fullmatch("0|[1-9][0-9]*", stem))
+
+
+def read_preview(path: str | Path, name: str) -> bytes | None:
+    """What `RunFolder.write_preview` stored in the run folder at `path`, if it is still there."""
+    file = Path(path) / PREVIEWS / name
+    return file.read_bytes() if PREVIEW_NAME.fullmatch(name) and file.is_file() else None
 
 
 def read_samples(path: str | Path, step: int) -> list[dict[str, Any]]:

@@ -1,0 +1,82 @@
+"""The rows of `samples/STEP.jsonl`, and the previews of media that go with them."""
+
+import hashlib
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from relax_core import Sample
+from relax_core.sample import Media
+from runkit import RunFolder
+
+logger = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+
+_TRAJECTORIES_SHOWN = 16
+_BRANCHES_SHOWN = 4
+_PREVIEWS_A_SAMPLE = 8
+
+
+def write_samples(folder: RunFolder, step: int, samples: Sequence[Sample]) -> None:
+    """Only what a report would show gets previews, which bounds their room and time whatever the batch."""
+    rows = [_row(sample) for sample in samples]
+    for branches in _trajectories(rows):
+        for index in branches[-_BRANCHES_SHOWN:]:
+            for entry, item in zip(rows[index]["media"][:_PREVIEWS_A_SAMPLE], samples[index].media, strict=False):
+                entry["preview"] = _stored_preview(folder, item)
+    folder.write_samples(step, rows)
+
+
+def shown_rows(rows: Sequence[Row]) -> list[Row]:
+    """Those for the report, each with a `branch` if its trajectory has several."""
+    return [
+        rows[index] | ({"branch": f"{number} of {len(branches)}"} if len(branches) > 1 else {})
+        for branches in _trajectories(rows)
+        for number, index in list(enumerate(branches, start=1))[-_BRANCHES_SHOWN:]
+    ]
+
+
+def _trajectories(rows: Sequence[Row]) -> list[list[int]]:
+    """The row numbers of a few trajectories, evenly spread."""
+    found = defaultdict(list)
+    for index, row in enumerate(rows):
+        found[row.get("group"), row.get("trajectory", index)].append(index)
+    return list(found.values())[:: max(1, len(found) // _TRAJECTORIES_SHOWN)][:_TRAJECTORIES_SHOWN]
+
+
+def _row(sample: Sample) -> Row:
+    assert sample.advantages is not None
+    return {
+        "prompt": sample.prompt,
+        "response": sample.response,
+        "label": sample.label,
+        "reward": sample.reward,
+        "advantage": float(sample.advantages[sample.loss_mask].mean()) if sample.trainable else None,
+        "status": "failed" if sample.reward is None else sample.status.value,
+        "error": sample.error,
+        "group": sample.group_id,
+        "trajectory": sample.trajectory_id,
+        "source": sample.source,
+        "row": sample.metadata.get("row"),
+        "response_length": sample.response_length,
+        "versions": np.unique(sample.versions[sample.loss_mask]).tolist(),
+        "media": [{"kind": item.kind, "digest": item.digest, "tokens": len(item.positions)} for item in sample.media],
+        "turns": [dict(turn) for turn in sample.turns],
+        "rewards": sample.rewards,
+    }
+
+
+def _stored_preview(folder: RunFolder, item: Media) -> str | None:
+    from relax_rollout.media.previews import preview
+
+    name = hashlib.sha256(item.file).hexdigest() + (".wav" if item.kind == "audio" else ".jpg")
+    try:
+        folder.write_preview(name, lambda: preview(item.kind, item.file))
+    except Exception as error:  # A user's generate function may give any bytes, and no preview is worth a run.
+        logger.warning("No preview of %s %s: %s", item.kind, item.digest, error)
+        return None
+    return name
