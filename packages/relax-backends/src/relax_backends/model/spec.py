@@ -29,7 +29,7 @@ from relax_core import InputError
 from relax_core.sample import MediaKind
 
 _FAST_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
-_FAST_LANGUAGE_MODELS = (*_FAST_FAMILIES, "qwen3_vl_text", "qwen3_vl_moe_text", "qwen3_omni_moe_text")
+_FAST_WITHIN_MULTIMODAL = ("qwen3_vl_text", "qwen3_vl_moe_text", "qwen3_omni_moe_text")
 _UNSTATED_CONTEXT = 2**20
 
 
@@ -85,7 +85,7 @@ class ModelSpec:
     def plain_path_reason(self) -> str | None:
         """Why prefixes cannot be shared in this model, or None on the fast path."""
         config = self.text_config if self.media_family else self.architecture
-        if config.model_type not in _FAST_LANGUAGE_MODELS:
+        if config.model_type not in _FAST_FAMILIES + _FAST_WITHIN_MULTIMODAL:
             return f"{config.model_type} is not one of {', '.join(_FAST_FAMILIES)}"
         if getattr(config, "sliding_window", None) is not None:
             return "it has a sliding window"
