@@ -10,7 +10,7 @@ ADAPTER = "default"
 
 
 class AdaptedLinear(Linear):
-    """For one adapter with no dropout. On decoding's few rows, peft's checks and casts cost as much as the products."""
+    """For one adapter with no dropout. It leaves out the checks and casts, which add up over decoding's many calls."""
 
     is_on = True
 

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from relax_backends.model.adapters import is_adapter
+from relax_backends.model.adapters import adapter_shapes, is_adapter
 from relax_backends.model.spec import ModelSpec, blaming
 from relax_core import InputError, RunError
 
@@ -75,17 +75,23 @@ class Checkpoint:
             self._weights = self._open("model")
             self.shapes = {name: _whole_shape(pieces) for name, pieces in self._weights.items()}
 
+    def check_settings(self, spec: ModelSpec) -> None:
+        """Refuse it if `spec` trains other parts of the model than it did. This loads no weights."""
+        adapters = {name: shape for name, shape in self.shapes.items() if is_adapter(name)}
+        wanted = (adapter_shapes(spec), spec.lora.adapter_alpha) if spec.lora else ({}, 0)
+        if (adapters, self._lora_alpha) != wanted:
+            raise InputError(f"{self._directory} was trained {self._lora_settings()}. Load it with the same settings.")
+        if spec.media_family and not spec.lora:
+            was_frozen = not any(name.startswith(spec.media_family.encoders) for name in self.shapes)
+            if was_frozen != spec.freeze_encoders:
+                how = "with" if was_frozen else "without"
+                raise InputError(f"{self._directory} was trained {how} --freeze-encoders. Load it the same way.")
+
     def check_fits(self, spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Refuse it unless it holds just the parameters that a model of `spec` trains, which have these shapes."""
-        saved, wanted = set(self.shapes.items()), set(shapes.items())
-        if saved == wanted and self._lora_alpha == (spec.lora.adapter_alpha if spec.lora else 0):
-            return
-        if spec.lora or self._lora_alpha:
-            raise InputError(f"{self._directory} was trained {self._lora_settings()}. Load it with the same settings.")
-        if spec.processor and (saved < wanted or wanted < saved):
-            how = "with" if saved < wanted else "without"
-            raise InputError(f"{self._directory} was trained {how} --freeze-encoders. Load it with the same setting.")
-        raise InputError(f"{self._directory} holds the weights of another model than {spec.name}.")
+        self.check_settings(spec)
+        if self.shapes != shapes:
+            raise InputError(f"{self._directory} holds the weights of another model than {spec.name}.")
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors, each read when its turn comes."""

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from relax_backends.model.adapters import adapter_shapes, merged_matrices, save_adapter
+from relax_backends.model.adapters import merged_matrices, save_adapter
 from relax_backends.model.body import load_module
 from relax_backends.model.policy import Policy
 from relax_backends.model.saving import save_model
@@ -40,5 +40,5 @@ def merged_weights(spec: ModelSpec, checkpoint: Path) -> Iterator[tuple[str, Ten
 
 def _saved_adapters(spec: ModelSpec, checkpoint: Path) -> dict[str, Tensor]:
     saved = Checkpoint(checkpoint)
-    saved.check_fits(spec, adapter_shapes(spec))
+    saved.check_settings(spec)
     return dict(saved.weights())
