@@ -34,7 +34,7 @@ def starting_point(plan: Plan) -> Checkpoint | None:
     ):
         return None
     checkpoint = Checkpoint.read(config.load, "last" if config.trains else config.checkpoint)
-    checkpoint.require(plan.identity)
+    checkpoint.require(plan.identity, plan.model)
     if config.trains:
         _check_schedule(plan, checkpoint)
     return checkpoint
@@ -122,7 +122,7 @@ def run_export(config: TrainConfig) -> str:
     assert config.load is not None
     assert config.save_hf is not None
     model, checkpoint = model_for("actor", config), Checkpoint.read(config.load, config.checkpoint)
-    checkpoint.require({"model": model.fingerprint})
+    checkpoint.require({"model": model.fingerprint}, model)
     if not config.dry_run:
         export(model, checkpoint, config.save_hf)
     return f"step {checkpoint.state.step} of {config.load} to {config.save_hf}"

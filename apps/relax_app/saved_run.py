@@ -5,6 +5,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
+from relax_backends.model.spec import ModelSpec
+from relax_backends.trainer.checkpoint import Checkpoint as TrainerFiles
 from relax_core import InputError
 from relax_core.controller import RunState
 from relax_core.ledger import Ledger
@@ -33,13 +35,14 @@ class Checkpoint:
         directory, saved = checkpoints.read(step)
         return cls(run, directory, RunState(step, Ledger(**saved["ledger"])), saved["identity"])
 
-    def require(self, identity: Identity) -> None:
+    def require(self, identity: Identity, model: ModelSpec) -> None:
         for part, fingerprint in identity.items():
             if fingerprint is not None and self.identity[part] != fingerprint:
                 raise InputError(
                     f"{self.run} was trained with {_WHAT_CHANGED[part]}, so its checkpoints do not fit. "
                     f"For a new run from its weights, first export them: --load {self.run} --export-only --save-hf OUT"
                 )
+        TrainerFiles(self.directory).check_settings(model)
 
 
 def stored_state(state: RunState, identity: Identity) -> dict[str, Any]:

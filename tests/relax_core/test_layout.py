@@ -30,6 +30,15 @@ def test_layout_counts_gpus_and_refuses_too_few_with_both_totals(settings, gpus,
         layout.require({"GPU": gpus}, engines=9)
 
 
+def test_layout_gives_a_judge_its_own_gpu_beside_colocated_ones():
+    needed = ["rollout", "genrm", "critic", "advantages", "actor"]
+    layout = Layout.of(ClusterConfig(resource=EIGHT_EACH | {"genrm": [1, 1]}), needed)
+    assert (layout.shares_gpus, layout.gpus(), list(layout.roles)) == (True, 9, ["rollout", "genrm", "actor"])
+    assert Layout.of(ClusterConfig(resource=EIGHT_EACH | {"genrm": [1, 0]}), needed).shares_gpus
+    with pytest.raises(InputError, match=r"also needs genrm. Give it \[1, 1\], or \[1, 0\]"):
+        Layout.of(ClusterConfig(resource=EIGHT_EACH), needed)
+
+
 def nodes_of(placements):
     return "".join(placement.node or "?" for placement in placements)
 
