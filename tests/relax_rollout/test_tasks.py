@@ -10,7 +10,9 @@ def numbers(row):
     return tuple(sorted(map(int, re.findall(r"\d+", row["input"]))))
 
 
-@pytest.mark.parametrize(("task", "solve"), [("sums", sum), ("last-digit", lambda found: str(found[0])[-1])])
+@pytest.mark.parametrize(
+    ("task", "solve"), [("sums", sum), ("long-sums", sum), ("last-digit", lambda found: str(found[0])[-1])]
+)
 def test_tasks_are_labelled_right_and_hold_out_whole_problems(task, solve):
     train, heldout = generate_rows(task), generate_rows(f"{task}/heldout")
     assert all(row["label"] == str(solve(numbers(row))) for row in train + heldout)

@@ -13,7 +13,7 @@ File = bytes | Path
 
 def files_in(cell: Any, folder: Path, place: Place, key: str) -> list[File]:
     """Relative paths count from `folder`. An empty cell has no files."""
-    if isinstance(cell, str) and cell.lstrip().startswith(('["', "[]", "[ ")):
+    if isinstance(cell, str) and cell.lstrip().startswith(('["', "['", "[]", "[ ")):
         cell = _from_json(cell, place, key)
     if cell is None or (isinstance(cell, str) and not cell.strip()):
         return []

@@ -1,6 +1,8 @@
 """Renders prompts through the chat template and tokenises them."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from relax_core.errors import InputError
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 # Enough text to keep the tokenizer's threads busy, and little enough that its working memory stays small.
 _BATCH_CHARACTERS = 250_000
+_DECODING_THREADS = min(8, os.cpu_count() or 1)
 
 
 class Attached(NamedTuple):
@@ -28,10 +31,7 @@ class Attached(NamedTuple):
     digests: list[str]
 
     def decode(self, prompt: Prompt) -> tuple[Media, ...]:
-        try:
-            tokens, media = self.encoder.encode(prompt.text, self.items)
-        except InputError as error:
-            raise self.place.error(str(error)) from error
+        tokens, media = _encode_row(self.encoder, self.place, prompt.text, self.items)
         if [item.digest for item in media] != self.digests:
             raise self.place.error("a media file of this row has changed since the run began.")
         return tuple(item.shifted(len(prompt.tokens) - len(tokens)) for item in media)
@@ -72,7 +72,7 @@ class PromptEncoder:
         characters = 0
         for example in examples:
             try:
-                batch.append(self._with_media(self._rendered(example)))
+                batch.append(self._rendered(example))
             except InputError as error:
                 raise example.place.error(str(error)) from error
             characters += len(batch[-1].text)
@@ -155,8 +155,7 @@ class PromptEncoder:
         ]
 
     def _with_media(self, encoded: Encoded) -> Encoded:
-        if self._media is None:
-            return encoded
+        assert self._media is not None
         example, kinds = encoded.example, self._media.kinds_in(encoded.text)
         for kind in self._media.kinds:
             if (found := kinds.count(kind)) != (files := len(example.files.get(kind, ()))):
@@ -166,7 +165,7 @@ class PromptEncoder:
                     fix = "The chat template drops them. Give another with --chat-template FILE."
                 else:
                     fix = f"Write <{kind}> for each file, and leave the model's own token out."
-                raise InputError(
+                raise example.place.error(
                     f"the row has {files} {kind} file(s), but its text has {found} of the model's placeholders "
                     f"for them. {fix}"
                 )
@@ -174,11 +173,14 @@ class PromptEncoder:
             return encoded
         unused = {kind: iter(files) for kind, files in example.files.items()}
         items = [(kind, next(unused[kind])) for kind in kinds]
-        tokens, media = self._media.encode(encoded.text, items)
+        tokens, media = _encode_row(self._media, example.place, encoded.text, items)
         attached = Attached(self._media, example.place, items, [item.digest for item in media])
         return encoded._replace(tokens=tokens, attached=attached)
 
     def _encode_batch(self, batch: list[Encoded]) -> Iterator[Encoded]:
+        if self._media:
+            with ThreadPoolExecutor(_DECODING_THREADS) as pool:
+                batch = list(pool.map(self._with_media, batch))
         for encoded, of_text in zip(batch, self._tokenise([encoded.text for encoded in batch]), strict=True):
             if not (tokens := encoded.tokens or of_text):
                 raise encoded.example.place.error("the prompt has no tokens under this model's tokenizer.")
@@ -187,3 +189,12 @@ class PromptEncoder:
             while tokens[:2] == [self._bos, self._bos]:
                 del tokens[0]
             yield encoded._replace(tokens=tokens)
+
+
+def _encode_row(
+    encoder: MediaEncoder, place: Place, text: str, items: list[tuple[MediaKind, File]]
+) -> tuple[list[int], tuple[Media, ...]]:
+    try:
+        return encoder.encode(text, items)
+    except InputError as error:
+        raise place.error(str(error)) from error

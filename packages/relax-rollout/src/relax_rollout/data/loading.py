@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _ROWS_SHOWN = 5
+_MEDIA_ROWS_A_LOG_LINE = 5000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +130,8 @@ class _Loader:
         for encoded in self._encoder.encode(map(columns.pick, rows)):
             example = encoded.example
             has_metadata |= example.metadata is not None
+            if table.has_media and example.place.number % _MEDIA_ROWS_A_LOG_LINE == 0:
+                logger.info("%s: media checked up to %s %d.", source.path, example.place.unit, example.place.number)
             has_tools |= bool(example.tools)
             if example.label in (None, ""):
                 unlabelled.append(example.place.number)
