@@ -13,7 +13,7 @@ from relax_core.errors import InputError, RewardError
 from relax_core.ledger import Ledger, Settlement
 from relax_core.metrics import Metrics, describe, last_branches, pass_rates, prefixed, share_without_variance
 from relax_core.roles.group_sampler import GroupSampler
-from relax_core.sample import Group, Prompt, Sample, oldest_version
+from relax_core.sample import Group, Prompt, Sample, oldest_version, trainable_trajectories
 from relax_core.seams.bus import SampleBus
 from relax_core.seams.engine import Engine
 
@@ -160,7 +160,7 @@ class Rollout:
 
     async def _select(self, step: int, group: Group, settlement: Settlement) -> None:
         settlement.settled.append(group.id)
-        scored = [sample for sample in last_branches([group]) if sample.trainable]
+        scored = [branches[-1] for branches in trainable_trajectories([group])]
         if not scored:
             settlement.failed[(group.samples[0].error or "no response").partition(":")[0]] += 1
         elif self._filter and (reason := self._filter(scored)):

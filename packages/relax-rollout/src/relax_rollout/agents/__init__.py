@@ -1,8 +1,9 @@
 """Agents: tools, environments and outside programs that take several turns with the model."""
 
+from relax_core.episode import LimitReachedError
 from relax_rollout.agents.building import build_agent
 from relax_rollout.agents.config import AgentConfig
 from relax_rollout.agents.custom import Model
 from relax_rollout.agents.toolbox import Toolbox, load_tools
 
-__all__ = ["AgentConfig", "Model", "Toolbox", "build_agent", "load_tools"]
+__all__ = ["AgentConfig", "LimitReachedError", "Model", "Toolbox", "build_agent", "load_tools"]

@@ -10,8 +10,9 @@ from relax_core.errors import InputError
 from relax_core.sample import Media, Message
 from relax_rollout.agents import calls
 from relax_rollout.agents.calls import Call
-from relax_rollout.agents.content import File
+from relax_rollout.agents.content import File, files_of
 from relax_rollout.data import Data
+from relax_rollout.media import MediaEncoder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -45,6 +46,8 @@ class ChatFormat:
         self.tool_problem = self._probe_tools() if parser else None
 
     def render(self, messages: Sequence[Message], tools: Tools) -> str:
+        if files_of(messages):
+            self._media_encoder()  # Its error says more than a text model's template would.
         try:
             return self._data.render(messages, tools, add_generation_prompt=True)
         except InputError as error:
@@ -53,10 +56,8 @@ class ChatFormat:
     async def encode(self, text: str, files: Sequence[File]) -> tuple[list[int], tuple[Media, ...]]:
         if not files:
             return list(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]), ()
-        if self._data.media is None:
-            raise EpisodeError("media: an observation holds a picture, and this model reads only text")
         try:
-            tokens, media = await on_device(self._data.media.encode, text, files)
+            tokens, media = await on_device(self._media_encoder().encode, text, files)
         except InputError as error:
             raise EpisodeError(f"media: {error}") from error
         return list(tokens), tuple(media)
@@ -69,6 +70,11 @@ class ChatFormat:
     def says_the_same(self, one: str, other: str) -> bool:
         """Whether two replies differ at most in the spelling of their calls, and in spaces that templates trim."""
         return self._meaning(one) == self._meaning(other)
+
+    def _media_encoder(self) -> MediaEncoder:
+        if self._data.media is None:
+            raise EpisodeError("media: a message holds a picture, and this model reads only text")
+        return self._data.media
 
     def _meaning(self, text: str) -> tuple[str, Sequence[Call]]:
         try:

@@ -1,0 +1,194 @@
+"""Environments, custom episodes, and the AgentLoop around them."""
+
+import asyncio
+import threading
+
+import pytest
+
+from agent_runs import END, Stage
+from relax_core import InputError, Status
+from relax_core.errors import RewardError, ServiceLostError
+from relax_core.plugins import import_module
+from relax_core.roles import waves
+
+ENVIRONMENTS = """
+    import asyncio, threading
+
+    closed, release, lock = [], threading.Event(), asyncio.Lock()
+
+    class Game:
+        def __init__(self, args, sample):
+            self.thread, self.level, self.args = threading.current_thread(), sample.metadata["level"], args
+
+        def reset(self):
+            return {"level": self.level}, {}
+
+        def format_observation(self, observation):
+            return {"role": "user", "content": f"Level {observation['level']}."}
+
+        def step(self, text):
+            assert self.thread is threading.current_thread()
+            if text == "hang":
+                release.wait()
+            if text == "raise":
+                raise KeyError("no such move")
+            if text == "nonsense":
+                return "?"
+            return {"level": 4}, float("nan") if text == "nan" else 0.25, text == "win", False, {"args": self.args}
+
+        def close(self):
+            closed.append(self)
+
+    class Slow:
+        def __init__(self, sample):
+            self.number = sample.trajectory_id
+
+        async def reset(self):
+            await asyncio.sleep(0.02 * (4 - self.number))
+
+        async def step(self, text):
+            await self.reset()
+            return "Go on.", text == "7", {}
+
+    class Locking(Slow):
+        async def reset(self):
+            await lock.acquire()
+
+        async def step(self, text):
+            lock.release()
+            return None, True, {"reward": 2}
+"""
+FUNCTIONS = """
+    async def twice(args, sample, sampling_params, model, evaluation=False):
+        first = await model.generate(sample, sampling_params | {"stop": "!"})
+        if first == "Skip!":
+            sample.loss_mask[:] = False
+        await model.observe(sample, " Again: ")
+        if first == "Edit!":
+            sample.tokens[1] += 1
+        await model.generate(sample, sampling_params | ({"temperature": 0.1} if first == "Cool!" else {}))
+        sample.reward = 5 + evaluation
+        return sample
+
+    async def stubborn(args, sample, sampling_params, model):
+        while True:
+            try:
+                await model.generate(sample)
+            except Exception:
+                await __import__("asyncio").sleep(0.01)
+
+    async def no_model(args, sample, sampling_params):
+        pass
+"""
+
+
+def test_environment_rewards_add_up_and_no_other_is_called(user_file):
+    stage = Stage(agent_env=user_file(ENVIRONMENTS) + ":Game")
+    played = stage.play(["move", "win"])
+
+    [sample] = played.samples
+    assert [turn["content"] for turn in sample.turns] == ["Hi.\n\nLevel 3.", "move", "Level 4.", "win"]
+    assert (sample.reward, sample.status, sample.metadata["args"]) == (0.5, Status.COMPLETED, "the args")
+    assert not played.scored
+    assert len(import_module("mine.py").closed) == 1
+    played.assert_trains_what_was_sampled()
+
+
+def test_environment_that_fails_or_hangs_costs_one_sample(user_file):
+    moves = ["hang", "raise", "nonsense", "nan", "win", "move"]
+    stage = Stage(agent_env=user_file(ENVIRONMENTS) + ":Game", n_samples_per_prompt=6, agent_timeout=2, max_turns=3)
+    played = stage.play(lambda who, _: moves[who])
+    stuck = [thread for thread in threading.enumerate() if thread.name == "environment"]
+    import_module("mine.py").release.set()
+
+    assert [sample.reward for sample in played.samples] == [None, None, None, None, 0.25, 0.75]
+    causes = ["--agent-timeout", "mine.py:", "step() returned '?'", "not a finite number"]
+    for sample, cause in zip(played.samples, causes, strict=False):
+        assert cause in sample.error
+    assert played.samples[-1].status is Status.TRUNCATED
+    assert played.metrics["rollout/reward_errors"] == 4
+    assert stuck
+    assert all(thread.daemon for thread in stuck)
+
+
+def test_agent_loop_error_share_counts_trajectories(user_file):
+    env = user_file(ENVIRONMENTS) + ":Game"
+    stage = Stage("strips_thinking", agent_env=env, n_samples_per_prompt=2, max_reward_error_share=0.4)
+    with pytest.raises(RewardError, match="1 of 2 episodes"):
+        stage.play(lambda who, turn: "raise" if who else "<think></think>move")
+
+
+def test_agent_loop_time_limit_leaves_out_waits_for_the_model(user_file):
+    async def slowly(*_):
+        await asyncio.sleep(1.5)
+        return "7"
+
+    [sample] = Stage(agent_env=user_file(ENVIRONMENTS) + ":Slow", agent_timeout=1).play(slowly).samples
+    assert sample.reward == 1
+
+
+def test_agent_loop_raises_a_lost_engine_even_if_the_agent_catches_it(user_file):
+    def lost(*_):
+        raise ServiceLostError("gone")
+
+    with pytest.raises(ServiceLostError):
+        Stage(custom_generate_function_path=user_file(FUNCTIONS) + ":stubborn").play(lost)
+
+
+def test_agent_loop_in_lockstep_sends_waves_whatever_the_timing(user_file):
+    env = user_file(ENVIRONMENTS) + ":Slow"
+    stage = Stage(agent_env=env, n_samples_per_prompt=4, agent_concurrency=3, lockstep=True)
+    played = stage.play(lambda who, turn: "7" if turn == (1, 0, 2, 1)[who] else "no")
+
+    waves = [[name.rpartition("/")[2] for name in wave] for wave in played.engine.waves]
+    assert waves == [["0#0", "1#0", "2#0"], ["0#1", "2#1", "3#0"], ["2#2", "3#1"]]
+    requests = [request for request, _ in played.engine.calls]
+    assert len({request.seed for request in requests}) == 8
+    assert {request.session for request in requests} == {"train/42/0"}
+
+
+def test_agent_loop_in_lockstep_lets_episodes_wait_for_each_other(user_file, monkeypatch):
+    monkeypatch.setattr(waves, "PATIENCE_SECONDS", 0.05)
+    played = Stage(agent_env=user_file(ENVIRONMENTS) + ":Locking", n_samples_per_prompt=3, lockstep=True).play(["a"])
+
+    assert [sample.reward for sample in played.samples] == [2, 2, 2]
+
+
+def test_custom_function_trains_what_it_sampled(user_file):
+    stage = Stage(custom_generate_function_path=user_file(FUNCTIONS) + ":twice")
+    played = stage.play(["hello! Not this.", "7"])
+
+    [sample] = played.samples
+    assert stage.tokenizer.decode(sample.tokens).endswith(f"assistant\nhello! Again: 7{END}")
+    assert (sample.reward, sample.response) == (5, "7")
+    played.assert_trains_what_was_sampled()
+    assert stage.play(["a", "b"], evaluate=True).metrics["eval/heldout"] == 6
+
+
+def test_custom_function_may_mask_tokens_but_not_misalign_them(user_file):
+    stage = Stage(custom_generate_function_path=user_file(FUNCTIONS) + ":twice", n_samples_per_prompt=3)
+    samples = stage.play(lambda who, turn: "7" if turn else ["Skip!", "Edit!", "Cool!"][who]).samples
+    masked, edited, cooled = {sample.trajectory_id: sample for sample in samples}.values()
+
+    assert stage.tokenizer.decode(masked.tokens[masked.loss_mask]) == f"7{END}"
+    assert not masked.rollout_log_probs[~masked.loss_mask].any()
+    assert edited.error.startswith("misaligned")
+    assert "not temperature" in cooled.error
+    assert [sample.trainable for sample in samples] == [True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"custom_generate_function_path": "mine.py:no_model"}, r"\(args, sample, sampling_params, model\)"),
+        ({"agent_env": "mine.py:twice"}, r"no method reset\(\)"),
+        ({"agent_env": "mine.py:Game", "apply_chat_template": False}, "prompts, row 1: an agent needs messages"),
+        ({"agent_command": "no-such-program"}, "no program 'no-such-program'"),
+        ({"agent_command": "sh missing.sh"}, "no file 'missing.sh'"),
+        ({"agent_command": "sh", "agent_cwd": "nowhere"}, "nowhere is not a folder"),
+    ],
+)
+def test_agents_mistakes_in_the_set_up_are_refused(user_file, settings, cause):
+    user_file(ENVIRONMENTS + FUNCTIONS)
+    with pytest.raises(InputError, match=cause):
+        Stage(**settings)
