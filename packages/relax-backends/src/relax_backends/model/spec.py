@@ -141,6 +141,10 @@ def inspect_model(config: ModelConfig, *, reference: bool = False, setting: str 
     assert name is not None
     if Path(name).expanduser().exists():
         name = str(Path(name).expanduser().resolve())
+        if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
+            raise InputError(
+                f"{key}: {name} holds a LoRA adapter, not a whole model. Export the run with --lora-export merged."
+            )
         if not _weight_files(Path(name)):
             raise InputError(f"{key}: {name} is not a folder with a model's weights (*.safetensors).")
     with blaming(f"{key}: '{name}' is neither a model's folder nor a model that the Hugging Face hub serves"):
