@@ -1,0 +1,37 @@
+# Two-digit sums, with a larger model's verdicts as the only training reward. It runs on a laptop's CPU.
+hf_checkpoint: HuggingFaceTB/SmolLM2-135M-Instruct
+
+prompt_data:
+  - {path: "builtin:sums", rm_type: genrm}
+apply_chat_template: true
+rollout_shuffle: true
+
+# Evaluation checks the answers exactly, so fooling the judge does not raise it.
+eval_prompt_data:
+  heldout: builtin:sums/heldout
+rm_type: gsm8k
+
+# Asked for a bare yes or no, this small judge always says no. The examples have it subtract first.
+genrm_model_path: HuggingFaceTB/SmolLM2-360M-Instruct
+genrm_template:
+  - {role: system, content: "You subtract the answer key from the response's final answer."}
+  - {role: user, content: "Key: 64\nResponse: 23 + 41 = 64"}
+  - {role: assistant, content: "64 - 64 = 0. Verdict: yes"}
+  - {role: user, content: "Key: 75\nResponse: 58 + 17 = 65"}
+  - {role: assistant, content: "65 - 75 = -10. Verdict: no"}
+  - {role: user, content: "Key: 122\nResponse: The sum of 77 and 45 is 122."}
+  - {role: assistant, content: "122 - 122 = 0. Verdict: yes"}
+  - {role: user, content: "Key: 51\nResponse: To find 12 + 39, we first add the"}
+  - {role: assistant, content: "39 - 51 = -12. Verdict: no"}
+  - {role: user, content: "Key: 126\nResponse: 127"}
+  - {role: assistant, content: "127 - 126 = 1. Verdict: no"}
+  - {role: user, content: "Key: {{ label }}\nResponse: {{ response }}"}
+genrm_max_response_len: 24
+
+num_rollout: 10
+rollout_batch_size: 4
+n_samples_per_prompt: 8
+rollout_max_response_len: 16
+lr: 1.0e-5
+
+keep_checkpoints: 1
