@@ -11,8 +11,8 @@ from relax_app.sample_rows import shown_rows
 from relax_app.saved_run import eval_rewards
 from runkit import Section, read_config, read_metrics, read_preview, read_samples, table, write_report
 
-_COLUMNS = ("media", "prompt", "branch", "response", "label", "reward", "rewards", "advantage", "status", "error")
-_WHERE_USED = ("media", "branch", "rewards", "error")
+_COLUMNS = ("media", "prompt", "branch", "response", "label", "reward", "rewards", "advantage", "status")
+_WHERE_USED = ("media", "branch", "rewards")
 
 
 def write_run_report(run: Path, summary: Mapping[str, str]) -> None:
@@ -41,7 +41,8 @@ def _samples(run: Path, step: int) -> Section:
         | {
             "media": Markup().join(_preview(run, item) for item in row.get("media", ())),
             "response": Markup().join(map(_turn, row.get("turns", ()))) or row["response"],
-            "rewards": "\n".join(f"{name} {value:.3g}" for name, value in row.get("rewards", {}).items()),
+            "rewards": "\n".join(f"{name}={value:.3g}" for name, value in row.get("rewards", {}).items()),
+            "status": f"{row['status']}\n{row.get('error') or ''}".strip(),
         }
         for row in shown_rows(read_samples(run, step))
     ]
@@ -59,10 +60,5 @@ def _preview(run: Path, item: Mapping[str, Any]) -> Markup:
 
 
 def _turn(turn: Mapping[str, Any]) -> Markup:
-    calls = [call.get("function", call) for call in turn.get("tool_calls") or ()]
-    lines = [turn.get("content"), *(f"{call.get('name')}({call.get('arguments', '')})" for call in calls)]
-    return Markup('<div class="turn{}"><b>{}</b>{}</div>').format(
-        " sampled" if turn["role"] == "assistant" else "",
-        " ".join(str(turn[key]) for key in ("role", "name") if turn.get(key)),
-        "\n".join(str(line) for line in lines if line),
-    )
+    style = "turn sampled" if turn.get("role") == "assistant" else "turn"
+    return Markup('<div class="{}"><b>{}</b>{}</div>').format(style, turn.get("role"), turn.get("content"))

@@ -82,8 +82,8 @@ def test_report_has_a_preview_for_each_row_shown_and_no_more_are_stored(folder, 
 
 def test_report_shows_turns_branches_and_reward_parts_as_text(folder):
     turns = [
-        {"role": "assistant", "content": HOSTILE, "tool_calls": [{"function": {"name": HOSTILE, "arguments": "1"}}]},
-        {"role": "tool", "name": HOSTILE, "content": "42"},
+        {"role": "assistant", "content": HOSTILE},
+        {"role": "tool", "content": "42"},
         {"role": HOSTILE, "content": "last"},
     ]
     branches = [sample(turns=turns, rewards={HOSTILE: 0.5}), sample(response=HOSTILE, error=HOSTILE)]
@@ -91,8 +91,9 @@ def test_report_shows_turns_branches_and_reward_parts_as_text(folder):
     assert read_samples(folder.path, 1)[0]["turns"] == turns
     page = Page(folder.path)
     assert not {"script", "img"} & set(page.tags)
-    shown = [f"{HOSTILE}\n{HOSTILE}(1)", f"tool {HOSTILE}", "42", "last", f"{HOSTILE} 0.5", "1 of 2", "2 of 2"]
+    shown = ["tool", "42", "last", f"{HOSTILE}=0.5", f"completed\n{HOSTILE}", "1 of 2", "2 of 2"]
     assert set(shown) <= set(page.text)
+    assert page.text.count(HOSTILE) == 3
 
 
 def test_report_reads_rows_from_before_media_and_turns(folder):
