@@ -32,7 +32,7 @@ class ItemProcessor:
 
     def __init__(self, processor: Any, settings: Mapping[str, Any]) -> None:
         self._processor = processor
-        parts = {kind: getattr(processor, name, None) for kind, name in _PARTS.items()}
+        parts: dict[MediaKind, Any] = {kind: getattr(processor, name, None) for kind, name in _PARTS.items()}
         self.placeholders: dict[MediaKind, str] = {
             kind: str(token)
             for kind, part in parts.items()
