@@ -1,6 +1,7 @@
 """The agent settings."""
 
 import shlex
+from collections.abc import Mapping
 from typing import Any, Self
 
 from pydantic import Field, model_validator
@@ -68,6 +69,16 @@ class AgentConfig(Settings):
             "agent_tools": [_absolute(tool) for tool in self.agent_tools],
             "agent_cwd": str(local_path(self.agent_cwd or ".")) if self.agent_command else None,
         }
+
+    @staticmethod
+    def superseded(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> set[str]:
+        """The settings that no longer apply once `later` ones choose another way in, or none."""
+        if not later.keys() & set(_WAYS_IN):
+            return set()
+        chosen = {name for name in _WAYS_IN if later.get(name)}
+        chosen = chosen or {name for name in _WAYS_IN if earlier.get(name) and name not in later}
+        users = {name: (name,) for name in _WAYS_IN} | _USED_BY
+        return {name for name in AgentConfig.model_fields if chosen.isdisjoint(users.get(name, _WAYS_IN))}
 
     @model_validator(mode="after")
     def _check_agent(self) -> Self:
