@@ -8,6 +8,7 @@ from relax_backends import LoraConfig, ModelConfig, check_lora, inspect_model
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
 from relax_core.roles.genrm import check_judge
+from relax_rollout.data.tasks import media_keys
 
 _SETTINGS = {
     "reference": "ref_load",
@@ -56,8 +57,9 @@ class Models:
         judge = found.pop("genrm", None)
         if judge:
             check_judge(judge.tokenizer, config.judge_roles)
+        has_media = bool(config.multimodal_keys) or any(media_keys(source.path) for source in config.sources())
         for role, spec in found.items():
-            _check_reads_samples(spec, policy, _SETTINGS[role], has_media=bool(config.multimodal_keys))
+            _check_reads_samples(spec, policy, _SETTINGS[role], has_media=has_media)
         for spec in (policy, found.get("critic")):
             if spec and spec.lora:
                 check_lora(spec)
