@@ -20,5 +20,7 @@ class AdaptedLinear(Linear):
             return output
         down: Any = self.lora_A[ADAPTER].weight
         up: Any = self.lora_B[ADAPTER].weight
-        narrow = x.flatten(0, -2) @ down.T
-        return torch.addmm(output.flatten(0, -2), narrow, up.T, alpha=self.scaling[ADAPTER]).view_as(output)
+        # MKL is faster with the narrow matrix on the left.
+        narrow = (down @ x.flatten(0, -2).T).T
+        add = Tensor.addmm if torch.is_grad_enabled() else Tensor.addmm_
+        return add(output.flatten(0, -2), narrow, up.T, alpha=self.scaling[ADAPTER]).view_as(output)

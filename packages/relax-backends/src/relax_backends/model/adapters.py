@@ -134,7 +134,7 @@ def _targets(spec: ModelSpec, module: Any) -> dict[str, nn.Module]:
     assert spec.lora is not None
     language_model = module if spec.text_config is spec.architecture else module.get_decoder()
     allowed = set(language_model.modules()) - {module.get_output_embeddings()}
-    linear = {
+    linear: dict[str, nn.Module] = {
         name: layer
         for name, layer in module.named_modules()
         if layer in allowed and isinstance(layer, nn.Linear | Conv1D)
