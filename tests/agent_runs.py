@@ -142,7 +142,7 @@ class Played:
 class Stage:
     """One prompt and an agent. `settings` go to whichever config has them. It writes to the working directory."""
 
-    def __init__(self, template="chatml", question="Hi.", lockstep=False, **settings):
+    def __init__(self, template="chatml", question="Hi.", lockstep=False, stop_tokens=(), **settings):
         Path("prompts.jsonl").write_text(json.dumps({"input": question, "label": "7", "metadata": {"level": 3}}))
         settings = {
             "prompt_data": "prompts.jsonl",
@@ -166,7 +166,7 @@ class Stage:
             toolbox=toolbox,
             data=self.data,
             tokenizer=tokenizer,
-            stop_token_ids=tokenizer.convert_tokens_to_ids([END, OTHER_END]),
+            stop_token_ids=tokenizer.convert_tokens_to_ids([END, OTHER_END, *stop_tokens]),
             context_length=4096,
             args="the args",
             lockstep=lockstep,

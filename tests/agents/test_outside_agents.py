@@ -224,7 +224,8 @@ def test_command_that_never_asks_the_model_is_an_error():
     assert sample.error.startswith("no turn")
 
 
-def test_command_does_not_outlive_a_run_that_is_killed(user_file):
+def test_command_does_not_outlive_a_run_that_is_killed(user_file, monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # A killed run leaves its episode's files.
     command = f"{PYTHON} {user_file(PROGRAM)}"
     source = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r}); from agent_runs import Stage; "
     with subprocess.Popen([sys.executable, "-c", source + f"Stage(agent_command={command!r}).play(['hang'])"]) as run:

@@ -64,6 +64,14 @@ def test_tokens_survive_a_template_that_trims_and_another_end_token(env):
     played.assert_trains_what_was_sampled()
 
 
+def test_tokens_keep_the_templates_end_after_a_stop_token_that_is_text(env):
+    stage = Stage(agent_env=env, stop_tokens=["!"])
+    played = stage.play([["a", "!"]] * 3)
+
+    assert len(played.samples) == 1
+    assert stage.tokenizer.decode(played.inputs[2]).count(f"a!{END}\n<|start|>user") == 2
+
+
 def test_tokens_that_spell_an_end_token_are_not_one(env):
     played = Stage(agent_env=env).play([f"a{END}b", "c", "d"])
 

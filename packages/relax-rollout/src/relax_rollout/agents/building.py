@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _DEFAULT_PROCESSES = 16
+_DEFAULT_ENVIRONMENTS = 1024  # Each may have a thread.
 
 
 def build_agent(
@@ -57,6 +58,7 @@ def build_agent(
         return CustomAgent(config.custom_generate_function_path, chat, limits, tokenizer, args)
     _check_prompts(data, only_images=bool(config.agent_command))
     if config.agent_env:
+        limits = replace(limits, concurrency=limits.concurrency or _DEFAULT_ENVIRONMENTS)
         return EnvironmentAgent(config.agent_env, chat, limits, args)
     if chat.tool_problem and (config.agent_tools or config.tool_call_parser != "auto"):
         raise InputError(chat.tool_problem)

@@ -38,7 +38,9 @@ class ChatFormat:
         self, data: Data, tokenizer: "PreTrainedTokenizerBase", stop_token_ids: Collection[int], parser: str | None
     ) -> None:
         self._data, self._tokenizer = data, tokenizer
-        self.end_tokens = {token: str(tokenizer.decode([token])) for token in stop_token_ids}
+        # A stop token that stays in the reply's text, such as Qwen's </tool_call>, does not end the message.
+        silent = [token for token in stop_token_ids if not tokenizer.decode([token], skip_special_tokens=True)]
+        self.end_tokens = {token: str(tokenizer.decode([token])) for token in silent}
         ends = sorted(filter(None, self.end_tokens.values()), key=len, reverse=True)
         self.end_of_turn = re.compile("|".join(map(re.escape, ends)) or "(?!)")
         self._parse = calls.load_parser(parser) if parser and parser != "auto" else calls.no_calls

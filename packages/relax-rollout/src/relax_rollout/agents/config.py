@@ -46,7 +46,7 @@ class AgentConfig(Settings):
     agent_timeout: float = Field(300.0, gt=0)
     """Seconds that an episode may take, not counting its waits for the model. Past them its sample fails."""
     agent_concurrency: int | None = Field(None, gt=0)
-    """The most episodes of a step under way at once. Unset: 16 with --agent-command, and otherwise all."""
+    """The most episodes of a step under way at once. Unset: 16 programs, 1024 environments, otherwise all."""
     tool_timeout: float = Field(30.0, gt=0)
     """Seconds that one tool call may take. Past them the model is told that it failed."""
     tool_workers: int | None = Field(None, gt=0)
