@@ -160,7 +160,10 @@ def whole(shard):
 def gradient(trainer, samples, loss):
     """The gradient of this process's rows, and the loss with its diagnostics. The trainer is left as it was."""
     totals = {name: float(total) for name, total in trainer.backward(samples, loss).items()}
-    rows = {name: master.grad.cpu().clone() for name, master in trainer._policy.masters.items()}
+    rows = {
+        name: (torch.zeros_like(master) if master.grad is None else master.grad).cpu().clone()
+        for name, master in trainer._policy.masters.items()
+    }
     trainer._optimizer.zero_grad()
     return rows, totals
 

@@ -59,10 +59,12 @@ def test_mapping_refuses_a_parameter_that_it_does_not_know(mapper):
 
 def test_mapping_narrows_to_any_run_of_a_padded_parameter():
     wholes = {"matrix": torch.rand(5, 6), "experts": torch.rand(2, 4, 6), "vector": torch.rand(7)}
+    wholes["kernel"] = torch.rand(2, 3, 2, 2)
     pieces = [
         Piece("matrix", ((1, 4), (3, 6)), 0),
         Piece("experts", ((1, 2), (2, 4), (3, 6)), 9),
         Piece("vector", ((2, 5),), 15),
+        Piece("kernel", ((0, 2), (0, 3), (0, 2), (0, 2)), 18),
     ]
     expected = torch.cat([*(wholes[piece.name][piece.index].flatten() for piece in pieces), torch.zeros(3)])
     for start, stop in combinations(range(len(expected) + 1), 2):

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from end_to_end.jobs import column
+from end_to_end.test_multimodal import changed, media_job
 from on_ray.drivers import assert_each_prompt_trained_once, mean_gradient, resource, status
 from runkit import read_samples
 from sglang_servers import stop_shared
@@ -83,6 +84,15 @@ def test_megatron_with_the_embedded_engine_gives_torchs_gradient(job, drivers, t
         assert responses[0] == responses[1]
     expected = mean_gradient(model, "torch")
     assert (mean_gradient(model, "megatron") - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_megatron_with_sglang_trains_on_pictures_video_and_sound(drivers):
+    layout = f"{resource(ranks=2)} --colocate --tensor-model-parallel-size 2 --kl-loss-coef 0.1"
+    flags = f"{media_job('qwen3_omni_moe')} --num-rollout 2 --lr 1e-2 --weight-decay 0"
+    drivers.run(f"{MEGATRON} {SGLANG} {layout} {flags} --save run --save-hf out")
+    assert_engine_follows_trainer("run", 2)
+    trained = changed("qwen3_omni_moe", "out")
+    assert all(any(part in name for name in trained) for part in ("visual", "audio_tower", "lm_head"))
 
 
 def test_torch_with_sglang_in_one_process(job):

@@ -1,8 +1,9 @@
 """A check that travels with the weights: a fixed sequence, and the log-probs that the trainer gives it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor
 
 from relax_backends.model.spec import ModelSpec
 from relax_core import Prompt, RunError, Sample, WeightSync
+from relax_core.sample import Media
 from relax_core.seams.trainer import LogProbModel
 from relax_core.seams.weights import NamedTensors, WeightReceiver
 
-__all__ = ["PROBE_NAME", "Probe", "ProbedSync", "without_probe"]
+__all__ = ["PROBE_NAME", "Probe", "ProbedSync", "opening", "without_probe"]
 
 PROBE_NAME = "relax.probe"
 # Plain prose, since rounding moves the log-probs of nonsense much further.
@@ -26,7 +28,7 @@ _LENGTH = 48
 
 @dataclass(frozen=True)
 class Probe:
-    """`log_probs` are those of the tokens after the first."""
+    """`log_probs` are those of the tokens after the first, when the model's `opening` comes before them."""
 
     tokens: list[int]
     log_probs: list[float]
@@ -34,9 +36,10 @@ class Probe:
     @classmethod
     def measure(cls, model: LogProbModel, spec: ModelSpec) -> Self:
         tokens = spec.tokenizer.encode(_TEXT)[: min(_LENGTH, spec.context_length // 2)]
-        sample = Sample.from_prompt(Prompt(tokens=tokens))
-        sample.loss_mask[1:] = True
-        return cls(tokens, model.log_probs([sample], 1.0)[0][1:].tolist())
+        before, media = opening(spec)
+        sample = Sample.from_prompt(Prompt(tokens=before + tokens, media=media))
+        sample.loss_mask[len(before) + 1 :] = True
+        return cls(tokens, model.log_probs([sample], 1.0)[0][sample.loss_mask].tolist())
 
     @classmethod
     def from_tensor(cls, tensor: Tensor) -> Self:
@@ -77,6 +80,30 @@ class ProbedSync:
             yield PROBE_NAME, Probe.measure(self._model, self._spec).to_tensor()
 
         await self._sync.publish(version, probed)
+
+
+def opening(spec: ModelSpec) -> tuple[list[int], tuple[Media, ...]]:
+    """A made-up picture and sound, for a Qwen model that reads them, so that the probe covers its encoders too."""
+    if not spec.media_family or spec.media_family.positions == "tokens" or spec.media_refusal("image"):
+        return [], ()
+    config, vision = spec.architecture, spec.architecture.vision_config
+    merged, patch = vision.spatial_merge_size, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+    picture = {"pixel_values": _waves(6 * merged**2, patch), "image_grid_thw": np.array([[1, 2 * merged, 3 * merged]])}
+    tokens = [config.image_token_id] * 6
+    media = [Media(kind="image", digest="probe picture", positions=np.arange(6), inputs=picture, file=b"")]
+    if "audio" in spec.media_family.inputs:
+        # The encoder makes a token of 8 frames.
+        sound = {
+            "input_features": _waves(1, config.audio_config.num_mel_bins, 32),
+            "feature_attention_mask": np.ones((1, 32), dtype=np.int64),
+        }
+        tokens += [config.audio_token_id] * 4
+        media.append(Media(kind="audio", digest="probe sound", positions=np.arange(6, 10), inputs=sound, file=b""))
+    return tokens, tuple(media)
+
+
+def _waves(*shape: int) -> Any:
+    return np.sin(np.arange(math.prod(shape)) ** 1.1, dtype=np.float32).reshape(shape)
 
 
 def without_probe(tensors: NamedTensors) -> NamedTensors:

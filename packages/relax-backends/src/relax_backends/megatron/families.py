@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
@@ -35,19 +36,20 @@ class Rule:
 def _in_layer(names: str, sources: str, split: Split = Split.NONE) -> Rule:
     return Rule(
         tuple(f"decoder.layers.{{layer}}.{name}" for name in names.split()),
-        tuple(f"model.layers.{{layer}}.{source}" for source in sources.split()),
+        tuple(f"{{body}}.layers.{{layer}}.{source}" for source in sources.split()),
         split,
     )
 
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING, HEAD = "{body}.embed_tokens.weight", "lm_head.weight"
+"""Here and in the rules, `body` is the name of the language model within the whole."""
 FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 """transformers holds all experts of a layer in [experts, rows, columns], whose rows stack these projections."""
 
 _QKV = "self_attn.q_proj.{0} self_attn.k_proj.{0} self_attn.v_proj.{0}"
 _DECODER = (
     Rule(("embedding.word_embeddings.weight",), (EMBEDDING,), Split.ROWS),
-    Rule(("decoder.final_layernorm.weight",), ("model.norm.weight",)),
+    Rule(("decoder.final_layernorm.weight",), ("{body}.norm.weight",)),
     Rule(("output_layer.weight",), (HEAD,), Split.ROWS),
     _in_layer("input_layernorm.weight self_attention.linear_qkv.layer_norm_weight", "input_layernorm.weight"),
     _in_layer("self_attention.linear_qkv.weight", _QKV.format("weight"), Split.HEADS),
@@ -78,14 +80,31 @@ FAMILIES = {
     "qwen2": _DECODER,
     "qwen3": _DECODER + _QK_NORMS,
     "qwen3_moe": _DECODER + _QK_NORMS + _EXPERTS,
+    "qwen3_vl_text": _DECODER + _QK_NORMS,
+    "qwen3_vl_moe_text": _DECODER + _QK_NORMS + _EXPERTS,
+    "qwen3_omni_moe_text": _DECODER + _QK_NORMS + _EXPERTS,
 }
+"""By the language model's `model_type`."""
 # Those whose frequencies do not change with the sequence's length.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
-def unsupported_reason(spec: ModelSpec) -> str | None:
-    """Why Megatron cannot run this model, or None if it can."""
-    config: Any = spec.architecture
+def deepstack_depth(architecture: Any) -> int:
+    """How many of the first layers have a picture's features added to their output."""
+    depth = len(getattr(getattr(architecture, "vision_config", None), "deepstack_visual_indexes", ()))
+    return min(depth, int(architecture.get_text_config().num_hidden_layers))
+
+
+def thinkers_name(name: str) -> str:
+    """What Qwen3-Omni's files call a parameter of the model class, after their `thinker.`."""
+    if name.startswith("model.language_model."):
+        return name.replace("language_model.", "", 1)
+    return name.removeprefix("model.")
+
+
+def unsupported_reason(spec: ModelSpec, options: Mapping[str, Any] | None = None) -> str | None:
+    """Why Megatron cannot run this model, or None if it can. `options` are those of a trainer."""
+    config: Any = spec.text_config if spec.media_family else spec.architecture
     if config.model_type not in FAMILIES:
         return f"{config.model_type} is not one of {', '.join(FAMILIES)}"
     if getattr(config, "sliding_window", None) is not None:
@@ -96,6 +115,16 @@ def unsupported_reason(spec: ModelSpec) -> str | None:
         return "it has a partial_rotary_factor"
     if config.hidden_act not in ("silu", "swish"):
         return f"its hidden_act is {config.hidden_act}, not silu"
-    if getattr(config, "norm_topk_prob", False) and config.num_experts_per_tok == 1:
+    if getattr(config, "num_experts_per_tok", None) == 1 and normalises_experts(config):
         return "it has norm_topk_prob with one expert a token, which leaves the router no gradient"
+    if spec.media_family and not spec.freeze_encoders and (options or {}).get("overlap_grad_reduce"):
+        return (
+            "overlap_grad_reduce would wait for the gradients of encoders that a micro-batch does not use, "
+            "so it needs --freeze-encoders"
+        )
     return None
+
+
+def normalises_experts(config: Any) -> bool:
+    """Whether the chosen experts' weights sum to 1. Qwen3-VL has no switch for it."""
+    return bool(config.model_type == "qwen3_vl_moe_text" or getattr(config, "norm_topk_prob", False))

@@ -11,7 +11,7 @@ from relax_backends.megatron.micro_batch import MicroBatch
 from relax_backends.megatron.model import ModelShard
 from relax_backends.megatron.pipeline import run_pipeline
 from relax_backends.model.spec import ModelSpec
-from relax_backends.trainer.forward import align_log_probs, scored_samples
+from relax_backends.trainer.forward import align_log_probs, check_media, scored_samples
 from relax_backends.trainer.offload import Offload
 from relax_backends.trainer.packing import deal
 from relax_backends.trainer.shares import join_log_probs
@@ -26,9 +26,10 @@ class MegatronForward:
     Several models may live in the same processes, under the same parallel sizes.
     """
 
+    _trains = False
+
     def __init__(self, spec: ModelSpec, config: TrainerConfig, megatron: MegatronConfig) -> None:
-        self._model = ModelShard(spec, config, megatron)
-        self._model.module.requires_grad_(False)
+        self._model = ModelShard(spec, config, megatron, trains=self._trains)
         self._grid = self._model.grid
         self._token_budget = config.token_budget(spec.device.type) * self._grid.context.size()
         self._max_samples = config.micro_batch_size
@@ -63,6 +64,7 @@ class MegatronForward:
     def _micro_batches(self, samples: Sequence[Sample]) -> list[list[Sample]]:
         """Those of this rank's replica of the model. An empty one stands in where only other replicas have work."""
         self._require_awake()
+        check_media(self._model.spec, samples)
         data, length = self._grid.data, self._model.packer.length
         shares = deal(scored_samples(samples), data.size(), self._token_budget, self._max_samples, flat_length=length)
         return shares[data.rank()]

@@ -10,6 +10,7 @@ from torch import nn
 from relax_backends.config import TrainerConfig
 from relax_backends.megatron.attention import PackedAttention
 from relax_backends.megatron.config import MegatronConfig
+from relax_backends.megatron.families import normalises_experts
 from relax_backends.megatron.grid import parallel_sizes
 from relax_backends.megatron.library import HAVE_TE, TransformerConfig, get_gpt_decoder_block_spec
 from relax_backends.megatron.options import configured
@@ -22,9 +23,9 @@ _ENGINE = "transformer_engine"
 
 
 def transformer_config(spec: ModelSpec, source: Pretrained, config: TrainerConfig, megatron: MegatronConfig) -> Any:
-    architecture = spec.architecture
+    architecture, shapes = spec.text_config, _of_language_model(spec, source)
     layers, key_value_heads, head_size = spec.cache_shape
-    experts = _experts(architecture, source.shapes)
+    experts = _experts(architecture, shapes)
     available = [*([_ENGINE] if HAVE_TE and spec.device.type == "cuda" else []), "local"]
     if (implementation := megatron.megatron_options.get("transformer_impl", available[0])) not in available:
         raise InputError(f"megatron_options: transformer_impl can only be {' or '.join(available)} here.")
@@ -39,9 +40,9 @@ def transformer_config(spec: ModelSpec, source: Pretrained, config: TrainerConfi
         "softmax_scale": source.rotary_scale**2 * head_size**-0.5,
         "normalization": "RMSNorm",
         "layernorm_epsilon": architecture.rms_norm_eps,
-        "qk_layernorm": _has(source.shapes, "q_norm.weight"),
-        "add_qkv_bias": _has(source.shapes, "q_proj.bias"),
-        "add_bias_linear": _has(source.shapes, "down_proj.bias"),
+        "qk_layernorm": _has(shapes, "q_norm.weight"),
+        "add_qkv_bias": _has(shapes, "q_proj.bias"),
+        "add_bias_linear": _has(shapes, "down_proj.bias"),
         "gated_linear_unit": True,
         "activation_func": nn.functional.silu,
         "hidden_dropout": 0.0,
@@ -65,9 +66,9 @@ def transformer_config(spec: ModelSpec, source: Pretrained, config: TrainerConfi
     return configured(TransformerConfig, ours, megatron.megatron_options)
 
 
-def block_spec(config: Any, shapes: Shapes) -> Any:
+def block_spec(config: Any, spec: ModelSpec, source: Pretrained) -> Any:
     """This pipeline stage's layers."""
-    uses_engine = config.transformer_impl == _ENGINE
+    uses_engine, shapes = config.transformer_impl == _ENGINE, _of_language_model(spec, source)
     block = get_gpt_decoder_block_spec(config, use_transformer_engine=uses_engine)
     attention, norms = {}, {}
     # TransformerEngine's kernels for packed sequences take only 16-bit types.
@@ -93,13 +94,19 @@ def block_spec(config: Any, shapes: Shapes) -> Any:
     return block
 
 
+def _of_language_model(spec: ModelSpec, source: Pretrained) -> Shapes:
+    """Under names that start within it. An encoder's layers have parts of the same names."""
+    prefix = f"{spec.language_model}."
+    return {name.removeprefix(prefix): shape for name, shape in source.shapes.items() if name.startswith(prefix)}
+
+
 def _has(shapes: Shapes, suffix: str) -> bool:
     return any(name.endswith(suffix) for name in shapes)
 
 
 def _experts(architecture: Any, shapes: Shapes) -> dict[str, Any]:
     layers = range(architecture.num_hidden_layers)
-    sparse = [int(f"model.layers.{layer}.mlp.gate.weight" in shapes) for layer in layers]
+    sparse = [int(f"layers.{layer}.mlp.gate.weight" in shapes) for layer in layers]
     if not any(sparse):
         return {}
     return {
@@ -108,7 +115,7 @@ def _experts(architecture: Any, shapes: Shapes) -> dict[str, Any]:
         "moe_ffn_hidden_size": architecture.moe_intermediate_size,
         "moe_router_topk": architecture.num_experts_per_tok,
         # A softmax over only the chosen experts is the same as normalising their probabilities.
-        "moe_router_pre_softmax": not architecture.norm_topk_prob,
+        "moe_router_pre_softmax": not normalises_experts(architecture),
         "moe_router_dtype": "fp32",
         "moe_router_load_balancing_type": "none",
         "moe_token_dispatcher_type": "alltoall",

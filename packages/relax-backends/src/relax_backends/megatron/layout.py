@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from relax_backends.megatron.config import MegatronConfig
+from relax_backends.megatron.families import deepstack_depth
 from relax_core import InputError
 
 _FLAGS = {
@@ -15,6 +16,7 @@ _FLAGS = {
     "expert": "--expert-model-parallel-size",
     "expert_tensor": "--expert-tensor-parallel-size",
 }
+TOO_SHALLOW = "leaves the first stage, which has the encoders, fewer than the {depth} layers that take their features"
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,14 @@ class ParallelLayout:
         return " x ".join(f"{name} {size}" for name, size in sizes.items()) + experts
 
     def check(self, model: Any, ranks: int) -> None:
-        """`model` is a Hugging Face config. The error offers the nearest layout that fits."""
+        """`model` is a Hugging Face config, encoders and all. The error offers the nearest layout that fits."""
         if problem := self._problem(model, ranks):
             nearest = asdict(self._nearest(model, ranks))
             changes = " ".join(f"{_FLAGS[k]} {nearest[k]}" for k, size in asdict(self).items() if nearest[k] != size)
             raise InputError(f"{problem}. The nearest layout that fits has {changes}.")
 
-    def _problem(self, model: Any, ranks: int) -> str | None:
+    def _problem(self, whole: Any, ranks: int) -> str | None:
+        model = whole.get_text_config()
         experts = getattr(model, "num_experts", 0)
         if not experts and (self.expert > 1 or self.expert_tensor not in (None, self.tensor)):
             return f"{_FLAGS['expert' if self.expert > 1 else 'expert_tensor']} is for a model with experts"
@@ -68,6 +71,8 @@ class ParallelLayout:
         for name, size, count, what in parts:
             if count % size:
                 return f"{_FLAGS[name]} {size} does not divide the model's {count} {what}"
+        if model.num_hidden_layers // self.pipeline < (depth := deepstack_depth(whole)):
+            return f"{_FLAGS['pipeline']} {self.pipeline} {TOO_SHALLOW.format(depth=depth)}"
         products = {
             "tensor x pipeline x context": (self.tensor, self.pipeline, self.context),
             "expert x expert tensor x pipeline": (self.expert, self.expert_tensor or self.tensor, self.pipeline),

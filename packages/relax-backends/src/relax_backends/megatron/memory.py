@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from relax_backends.config import TrainerConfig
 from relax_backends.megatron.config import MegatronConfig
+from relax_backends.megatron.families import HEAD
 from relax_backends.megatron.layout import ParallelLayout
 from relax_backends.memory import LIBRARIES, MemoryEstimate, Workload, activation_bytes
 from relax_backends.model.spec import ModelSpec
@@ -13,7 +14,8 @@ def megatron_estimate(
     spec: ModelSpec, trainer: TrainerConfig, megatron: MegatronConfig, work: Workload
 ) -> MemoryEstimate:
     layout, width = ParallelLayout.of(megatron), spec.dtype.itemsize
-    dense, experts = _parameters_of_a_rank(spec, layout)
+    dense, experts, encoders = _parameters_of_a_rank(spec, layout)
+    dense += 0 if spec.freeze_encoders else encoders
     optimized = dense + experts
     if megatron.use_distributed_optimizer:
         stage = work.ranks // layout.pipeline
@@ -21,6 +23,7 @@ def megatron_estimate(
     # Adam's two moments, and master weights where the model is narrower, are float32.
     state = (8 if trainer.optimizer == "adam" else 0) + (4 if width < 4 else 0)
     frozen = sum(_parameters_of_a_rank(work.reference, layout)) if work.reference else 0
+    frozen += encoders if spec.freeze_encoders else 0
 
     # A stage holds as many micro-batches as there are stages, so the pipeline saves no activations.
     recomputes = trainer.gradient_checkpointing or (
@@ -39,12 +42,14 @@ def megatron_estimate(
     )
 
 
-def _parameters_of_a_rank(spec: ModelSpec, layout: ParallelLayout) -> tuple[int, int]:
-    """Outside the experts and within them, on a stage that has the embeddings or the head."""
-    config = spec.text_config
+def _parameters_of_a_rank(spec: ModelSpec, layout: ParallelLayout) -> tuple[int, int, int]:
+    """Outside the experts, within them and in the encoders, on a stage that has the embeddings or the head."""
+    config, sizes = spec.text_config, {name: tensor.numel() for name, tensor in spec.skeleton.named_parameters()}
     table = config.vocab_size * config.hidden_size
-    ends = table * (1 if config.tie_word_embeddings else 2)
-    experts = sum(tensor.numel() for name, tensor in spec.skeleton.named_parameters() if ".experts." in name)
-    layers = spec.parameter_count - ends - experts
+    ends = table * (2 if HEAD in sizes else 1)
+    experts = sum(size for name, size in sizes.items() if ".experts." in name)
+    prefixes = spec.media_family.encoders if spec.media_family else ()
+    encoders = sum(size for name, size in sizes.items() if name.startswith(prefixes))
+    layers = spec.parameter_count - ends - experts - encoders
     dense = layers // layout.pipeline + (ends if layout.pipeline == 1 else table)
-    return dense // layout.tensor, experts // (layout.pipeline * layout.expert_shards)
+    return dense // layout.tensor, experts // (layout.pipeline * layout.expert_shards), encoders

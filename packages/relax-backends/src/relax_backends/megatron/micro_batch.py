@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from relax_backends.megatron.library import PackedSeqParams
 from relax_backends.megatron.pieces import Share
+from relax_backends.model.media_tokens import Placement, placements, rotary_positions
+from relax_backends.model.spec import ModelSpec
 from relax_backends.model.tree_attention import to_device
 from relax_backends.trainer.forward import predicting
-from relax_backends.trainer.packing import model_input
+from relax_backends.trainer.packing import input_keys, model_input
 from relax_core import Sample
-from relax_core.sample import Integers
+from relax_core.sample import Floats, Integers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,10 @@ class MicroBatch:
     samples: list[Sample]
     tokens: Tensor
     """This rank's tokens."""
+    media: list[Placement]
+    """The items that stand among `tokens`."""
+    positions: Tensor
+    """Rotary positions, [axes, tokens]: those of the whole pack if it has media, or else of its longest sequence."""
     packing: Any
     """Where the sequences start, for Megatron."""
     rows: Tensor
@@ -40,7 +45,7 @@ class Packer:
     context: Share
     sequence_shards: int
     """Ranks among which sequence parallelism splits this rank's tokens."""
-    device: torch.device
+    spec: ModelSpec
 
     def length(self, sample: Sample) -> int:
         return _round_up(len(model_input(sample)), self._chunks)
@@ -53,7 +58,7 @@ class Packer:
         bounds = np.cumsum([0, *lengths])
         tokens, targets = np.zeros(bounds[-1], dtype=np.int64), np.full(bounds[-1], -1)
         for sample, start in zip(samples, bounds, strict=False):
-            inputs = model_input(sample)
+            inputs = input_keys(sample)
             tokens[start : start + len(inputs)] = inputs
             targets[start + predicting(sample)] = sample.tokens[sample.loss_mask]
         is_trained = targets >= 0
@@ -63,7 +68,9 @@ class Packer:
         rows = np.flatnonzero(is_trained[mine])
         return MicroBatch(
             samples=samples,
-            tokens=self._tensor(tokens[mine]),
+            tokens=self._tensor(tokens[mine].clip(min=0)),
+            media=list(placements(tokens[mine], (item for sample in samples for item in sample.media))),
+            positions=self._tensor(self._rotary_positions(samples, lengths)),
             packing=self._packing(lengths, bounds),
             rows=self._tensor(rows),
             targets=self._tensor(targets[mine[rows]]),
@@ -79,6 +86,17 @@ class Packer:
         """An early and a late chunk of a sequence, so that all ranks attend to equally many keys."""
         chunks = np.arange(length).reshape(self._chunks, -1)
         return chunks[sorted({self.context.rank, self._chunks - 1 - self.context.rank})].ravel()
+
+    def _rotary_positions(self, samples: list[Sample], lengths: list[int]) -> Floats:
+        """Megatron tells the two kinds of table apart by their length."""
+        if not any(sample.media for sample in samples):
+            return rotary_positions(self.spec, range(max(lengths)), ())
+        return np.hstack(
+            [
+                rotary_positions(self.spec, range(max(length, len(sample.tokens))), sample.media)[:, :length]
+                for sample, length in zip(samples, lengths, strict=True)
+            ]
+        )
 
     def _packing(self, lengths: list[int], bounds: Integers) -> Any:
         starts = self._tensor(bounds).int()
@@ -96,8 +114,8 @@ class Packer:
         packing.host_lengths = lengths
         return packing
 
-    def _tensor(self, array: Integers) -> Tensor:
-        return to_device(array, self.device)
+    def _tensor(self, array: Integers | Floats) -> Tensor:
+        return to_device(array, self.spec.device)
 
 
 def _round_up(number: int, multiple: int) -> int:

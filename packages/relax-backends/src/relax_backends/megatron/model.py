@@ -1,39 +1,46 @@
 """One rank's part of a model, built from Megatron's layers and filled from Hugging Face's files."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from relax_backends.config import TrainerConfig
 from relax_backends.megatron.config import MegatronConfig
-from relax_backends.megatron.families import EMBEDDING, FAMILIES, HEAD, unsupported_reason
+from relax_backends.megatron.families import FAMILIES, HEAD, deepstack_depth, unsupported_reason
 from relax_backends.megatron.grid import join_grid
 from relax_backends.megatron.head import score_shared, whole_samples
 from relax_backends.megatron.layers import block_spec, transformer_config
+from relax_backends.megatron.layout import TOO_SHALLOW
 from relax_backends.megatron.library import GPTModel, tensor_parallel
+from relax_backends.megatron.media import MediaStage
 from relax_backends.megatron.micro_batch import MicroBatch, Packer
 from relax_backends.megatron.options import check_options
-from relax_backends.megatron.pieces import Holdings, Mapper, Share, fill
+from relax_backends.megatron.pieces import Holdings, Mapper, Share, fill, whole
 from relax_backends.megatron.pretrained import Pretrained
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
 
 
 class ModelShard:
-    def __init__(self, spec: ModelSpec, config: TrainerConfig, megatron: MegatronConfig) -> None:
-        if reason := unsupported_reason(spec):
+    """`shapes` are those of the whole model's trained parameters. `holdings` has this rank's frozen ones too."""
+
+    def __init__(self, spec: ModelSpec, config: TrainerConfig, megatron: MegatronConfig, *, trains: bool) -> None:
+        if reason := unsupported_reason(spec, megatron.megatron_options if trains else None):
             raise InputError(f"Megatron cannot run {spec.name}: {reason}. Use --train-backend torch.")
         check_options(megatron.megatron_options)
         self.spec = spec
         self.grid = grid = join_grid(megatron, spec.device)
         self._source = source = Pretrained(spec)
-        self.shapes = source.shapes
+        frozen = spec.media_family.encoders if spec.media_family and spec.freeze_encoders else ()
+        self.shapes = {name: shape for name, shape in source.shapes.items() if not name.startswith(frozen)}
         self.config = transformer_config(spec, source, config, megatron)
-        self._vocabulary = self.shapes[EMBEDDING][0]
-        self._frequencies = source.frequencies.to(spec.device)
+        self._vocabulary = self.shapes[source.embedding][0]
+        self._frequencies, self._axes = source.frequencies.to(spec.device), source.axes.to(spec.device)
         self.module = GPTModel(
             self.config,
-            block_spec(self.config, self.shapes),
+            block_spec(self.config, spec, source),
             vocab_size=self._vocabulary + -self._vocabulary % grid.tensor.size(),
             max_sequence_length=spec.context_length,
             pre_process=grid.is_first_stage,
@@ -42,14 +49,18 @@ class ModelShard:
             # `forward` does both itself.
             position_embedding_type="none",
             scatter_embedding_sequence_parallel=False,
-        ).to(spec.device)
+        )
         self.packer = Packer(
             context=_share(grid.context),
             sequence_shards=grid.tensor.size() if self.config.sequence_parallel else 1,
-            device=spec.device,
+            spec=spec,
         )
         with grid.world.failing_together():
+            self._media = self._media_stage() if spec.media_family and grid.is_first_stage else None
+            self.module.to(spec.device).requires_grad_(trains)
             self.holdings = self._holdings()
+        if self._media and frozen:
+            self._media.encoders.requires_grad_(False)
         self.load_pretrained(self.holdings)
 
     def load_pretrained(self, holdings: Holdings) -> None:
@@ -59,11 +70,12 @@ class ModelShard:
 
     def forward(self, batch: MicroBatch) -> Tensor:
         """This stage's output, [tokens, 1, hidden]. Any stage but the first is given its input by the schedule."""
-        positions = torch.arange(batch.packing.max_seqlen_q, dtype=torch.float32, device=self.spec.device)
+        embedded, deep = self._embed(batch) if self.grid.is_first_stage else (None, None)
         hidden: Tensor = self.module.decoder(
-            hidden_states=self._embed(batch.tokens) if self.grid.is_first_stage else None,
+            hidden_states=embedded,
+            context=deep,
             attention_mask=None,
-            rotary_pos_emb=torch.outer(positions, self._frequencies).repeat(1, 2)[:, None, None],
+            rotary_pos_emb=(batch.positions.T.index_select(1, self._axes) * self._frequencies)[:, None, None],
             packed_seq_params=batch.packing,
         )
         return hidden
@@ -90,26 +102,46 @@ class ModelShard:
         )
         return whole_samples(log_probs, batch, self.grid.context), whole_samples(entropy, batch, self.grid.context)
 
-    def _embed(self, tokens: Tensor) -> Tensor:
+    def _embed(self, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
+        """The first layer's input, and any features that are added after it."""
+        tokens, deep = batch.tokens, None
         embedded: Tensor = self.module.embedding(tokens[None], None)
         if (padding := self._source.padding_token) is not None:
             # transformers does not train the padding token's embedding.
             embedded = torch.where(tokens[:, None, None] == padding, embedded.detach(), embedded)
-        if self.config.sequence_parallel:
-            embedded = tensor_parallel.scatter_to_sequence_parallel_region(embedded, group=self.grid.tensor)
-        return embedded
+        if self._media and batch.media:
+            embedded, deep = self._media.insert(embedded, batch.media)
+        if not self.config.sequence_parallel:
+            return embedded, deep
+        scatter = partial(tensor_parallel.scatter_to_sequence_parallel_region, group=self.grid.tensor)
+        return scatter(embedded), None if deep is None else scatter(deep)
+
+    def _media_stage(self) -> MediaStage:
+        layers, depth = self.module.decoder.layers, deepstack_depth(self.spec.architecture)
+        if len(layers) < depth:
+            raise InputError(f"The pipeline's layout {TOO_SHALLOW.format(depth=depth)}.")
+        stage = MediaStage(self.spec, layers, recomputes=self.config.recompute_granularity == "full")
+        # There Megatron's gradient buffers and optimizers find them.
+        self.module.encoders = stage.encoders
+        return stage
 
     def _holdings(self) -> Holdings:
         mapper = Mapper(
-            rules=FAMILIES[self.spec.architecture.model_type],
+            rules=FAMILIES[self.spec.text_config.model_type],
             shapes=self.shapes,
             key_value_heads=self.config.num_query_groups,
             first_layer=min((layer.layer_number - 1 for layer in self.module.decoder.layers), default=0),
             tensor=_share(self.grid.tensor),
             expert=_share(self.grid.expert),
             expert_tensor=_share(self.grid.expert_tensor),
+            body=self.spec.language_model,
         )
-        return {parameter: mapper.pieces(name, parameter.shape) for name, parameter in self.module.named_parameters()}
+        return {
+            parameter: whole(name.removeprefix("encoders."), parameter.shape)
+            if name.startswith("encoders.")
+            else mapper.pieces(name, parameter.shape)
+            for name, parameter in self.module.named_parameters()
+        }
 
 
 def _share(group: ProcessGroup) -> Share:

@@ -63,12 +63,14 @@ class Mapper:
     tensor: Share
     expert: Share
     expert_tensor: Share
+    body: str = "model"
 
     def pieces(self, name: str, shape: Sequence[int]) -> list[Piece]:
         rule, numbers = self._match(name)
-        sources = [source.format(layer=self.first_layer + numbers.get("layer", 0)) for source in rule.sources]
         # Tied to the embedding, of which the last pipeline stage has its own copy.
-        sources = [EMBEDDING if source == HEAD and HEAD not in self.shapes else source for source in sources]
+        sources = [EMBEDDING if source == HEAD and HEAD not in self.shapes else source for source in rule.sources]
+        layer = self.first_layer + numbers.get("layer", 0)
+        sources = [source.format(body=self.body, layer=layer) for source in sources]
         leading: Box = ()
         if "expert" in numbers:
             (source,), share = sources, self.expert_tensor
@@ -99,6 +101,11 @@ class Mapper:
         raise InputError(f"megatron_options: they give the model a parameter that its checkpoint lacks, {name}.")
 
 
+def whole(name: str, shape: Sequence[int]) -> list[Piece]:
+    """What a parameter holds that is not split."""
+    return [Piece(name, tuple((0, size) for size in shape), 0)]
+
+
 def narrowed(pieces: Sequence[Piece], start: int, stop: int) -> list[Piece]:
     """What the run from `start` to `stop` of a flattened tensor holds, as the distributed optimizer cuts them."""
     return [
@@ -127,12 +134,12 @@ def _boxes(box: Box, start: int, stop: int) -> Iterator[tuple[Box, int]]:
     """A run of a box's elements as the end of a row, whole rows and the start of a row, each with its offset."""
     if start >= stop:
         return
-    if len(box) == 1:
-        yield ((box[0][0] + start, box[0][0] + stop),), start
-        return
-    *leading, (top, _), (left, right) = box
-    width = right - left
+    top, row = box[0][0], box[1:]
+    width = math.prod(right - left for left, right in row)
     row_ends = (-(-start // width) * width, stop // width * width)
     for first, last in pairwise(sorted({start, stop, *(end for end in row_ends if start < end < stop)})):
-        rows = (top + first // width, top + (last - 1) // width + 1)
-        yield (*leading, rows, (left + first % width, left + (last - 1) % width + 1)), first
+        rows, skipped = (top + first // width, top + (last - 1) // width + 1), first - first % width
+        if first % width == last % width == 0:
+            yield (rows, *row), first
+        else:
+            yield from (((rows, *part), skipped + at) for part, at in _boxes(row, first - skipped, last - skipped))

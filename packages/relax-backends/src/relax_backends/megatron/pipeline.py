@@ -30,8 +30,8 @@ def run_pipeline(model: ModelShard, batches: Sequence[list[Sample]], finish: Fin
         batch = next(packed)
         return model.forward(batch), partial(conclude, batch)
 
-    # Dropout is off, so this switches only recomputation.
-    model.module.train(trains)
+    # This switches only recomputation. The encoders, which may have dropout, stay in eval mode.
+    model.module.decoder.train(trains)
     with torch.set_grad_enabled(trains):
         get_forward_backward_func()(
             forward_step_func=forward,

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 from transformers.utils.hub import cached_file
 
-from relax_backends.megatron.families import EMBEDDING, FUSED_EXPERTS, HEAD
+from relax_backends.megatron.families import EMBEDDING, FUSED_EXPERTS, HEAD, thinkers_name
 from relax_backends.model.spec import ModelSpec, blaming
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -22,11 +21,13 @@ class Pretrained:
 
     def __init__(self, spec: ModelSpec) -> None:
         self._name = spec.name
-        with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(spec.architecture)
+        skeleton = spec.skeleton
         self.shapes = {name: tuple(parameter.shape) for name, parameter in skeleton.named_parameters()}
-        rotary = type(skeleton.model.rotary_emb)(spec.architecture)
-        self.frequencies: Tensor = rotary.inv_freq
+        self.embedding = EMBEDDING.format(body=spec.language_model)
+        rotary = type(skeleton.get_submodule(spec.language_model).rotary_emb)(spec.text_config)
+        self.frequencies: Tensor = rotary.inv_freq.repeat(2)
+        self.axes = _axes(rotary)
+        """For each frequency, the axis of the positions that it turns with."""
         self.rotary_scale: float = rotary.attention_scaling
         self.padding_token: int | None = skeleton.get_input_embeddings().padding_idx
         self._homes: dict[str, str] = {}
@@ -53,6 +54,10 @@ class Pretrained:
         if (key := self._key(name)) is None:
             raise ValueError(f"it lacks {name}")
         stored = self._open(self._homes[key]).get_slice(key)
+        if len(shape) == 3 and tuple(stored.get_shape()) == (shape[0], shape[2], shape[1]) != shape:
+            # Qwen3-VL's files have each expert transposed.
+            transposed: Tensor = stored[index[0], index[2], index[1]]
+            return transposed.mT
         if tuple(stored.get_shape()) != shape:
             raise ValueError(f"{key} has the shape {stored.get_shape()}, but config.json implies {list(shape)}")
         block: Tensor = stored[tuple(index)]
@@ -62,7 +67,9 @@ class Pretrained:
         if not self._homes:
             self._homes = self._list()
         # A body saved alone has no prefix, and tied weights may be saved under either name.
-        keys = [name, name.removeprefix("model."), *([HEAD] if name == EMBEDDING and HEAD not in self.shapes else [])]
+        names = [name, *([HEAD] if name == self.embedding and HEAD not in self.shapes else [])]
+        spellings = ((each, each.removeprefix("model."), thinkers_name(each)) for each in names)
+        keys = (prefix + key for keys in spellings for key in keys for prefix in ("", "thinker."))
         return next((key for key in keys if key in self._homes), None)
 
     def _list(self) -> dict[str, str]:
@@ -81,3 +88,11 @@ class Pretrained:
 
     def _find(self, file: str) -> str | None:
         return cached_file(self._name, file, _raise_exceptions_for_missing_entries=False)
+
+
+def _axes(rotary: Any) -> Tensor:
+    count = len(rotary.inv_freq)
+    if not hasattr(rotary, "mrope_section"):
+        return torch.zeros(2 * count, dtype=torch.int64)
+    axes: Tensor = rotary.recomposition_frequencies(torch.arange(3)[:, None].repeat(1, count))
+    return axes

@@ -28,6 +28,8 @@ class MegatronTrainer(MegatronForward):
     Checkpoints are the torch trainer's, under Hugging Face names, so they load under any layout and in either.
     """
 
+    _trains = True
+
     def __init__(
         self, spec: ModelSpec, config: TrainerConfig, megatron: MegatronConfig, total_updates: int = 1
     ) -> None:
@@ -35,12 +37,12 @@ class MegatronTrainer(MegatronForward):
             raise InputError("use_distributed_optimizer: Megatron's needs --optimizer adam.")
         super().__init__(spec, config, megatron)
         model = self._model
-        model.module.requires_grad_(True)
         self._optimizer = MegatronOptimizer(model, config, megatron, total_updates)
         if spec.dtype is not torch.float32:
             # Megatron made them from the rounded parameters.
             model.load_pretrained(self._optimizer.masters)
-        self._parameters = Assembly(model.holdings, model.shapes, self._grid.world)
+        self._trained = {local: pieces for local, pieces in model.holdings.items() if local.requires_grad}
+        self._parameters = Assembly(self._trained, model.shapes, self._grid.world)
         self._masters = Assembly(self._optimizer.masters, model.shapes, self._grid.world)
 
     def step(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
@@ -61,7 +63,7 @@ class MegatronTrainer(MegatronForward):
         return tally.totals()
 
     def weights(self) -> NamedTensors:
-        """Whole tensors under the names of the Hugging Face model class, each gathered when its turn comes."""
+        """Whole trained tensors under the Hugging Face model class's names, each gathered when its turn comes."""
         self._require_awake()
         return self._parameters.broadcast(Tensor.detach, self._model.spec.dtype, self._model.spec.device)
 
@@ -88,14 +90,13 @@ class MegatronTrainer(MegatronForward):
         # Every rank checks every name and shape first, so that a bad checkpoint changes nothing.
         with self._grid.world.failing_together():
             checkpoint = Checkpoint(directory)
-            if checkpoint.shapes != model.shapes:
-                raise InputError(f"{directory} holds the weights of another model than {model.spec.name}.")
+            checkpoint.check_fits(model.spec, model.shapes)
             keys = set(checkpoint.moment_keys())
             if keys and keys != {f"{name}/{kind}" for name in model.shapes for kind in (*MOMENTS, "step")}:
                 raise InputError(f"{directory} has Adam's state for only some of its weights.")
             adam_steps = max((int(checkpoint.read(key)) for key in keys if key.endswith("/step")), default=0)
         with self._grid.world.failing_together():
-            fill(model.holdings, checkpoint.read)
+            fill(self._trained, checkpoint.read)
             if model.spec.dtype is not torch.float32:
                 fill(optimizer.masters, checkpoint.read)
             optimizer.restart(checkpoint.updates, adam_steps)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from relax_backends.megatron.families import EMBEDDING, FUSED_EXPERTS, HEAD
+from relax_backends.megatron.families import EMBEDDING, FUSED_EXPERTS, HEAD, thinkers_name
 from relax_backends.model.spec import ModelSpec
 from relax_backends.probe import PROBE_NAME, Probe
 from relax_core.seams.weights import NamedTensors
@@ -50,6 +50,8 @@ class Buckets:
                 yield from self._as_in_checkpoints(name, tensor)
 
     def _as_in_checkpoints(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        if self._spec.architecture.model_type == "qwen3_omni_moe_thinker":
+            name = f"thinker.{thinkers_name(name)}"
         module, _, leaf = name.rpartition(".")
         config = self._spec.text_config
         if module.endswith(".mlp.experts") and leaf in FUSED_EXPERTS:
@@ -59,5 +61,5 @@ class Buckets:
                     yield f"{module}.{index}.{part}.weight", weight
             return
         yield name, tensor
-        if name == EMBEDDING and config.model_type == "qwen3_moe" and config.tie_word_embeddings:
+        if config.model_type == "qwen3_moe" and config.tie_word_embeddings and name == EMBEDDING.format(body="model"):
             yield HEAD, tensor  # In SGLang this family's head is never tied.

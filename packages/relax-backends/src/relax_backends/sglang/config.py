@@ -1,11 +1,14 @@
 """The settings of the SGLang engine."""
 
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
 from relax_backends.sglang.reserved import refusal
 from relax_core.settings import Settings
+
+if TYPE_CHECKING:
+    from relax_backends.model.spec import ModelSpec
 
 Kind = Literal["regular", "prefill", "decode", "placeholder"]
 
@@ -46,3 +49,21 @@ class SglangConfig(Settings):
 
 
 _FOR_RUNNING_SERVERS = ("rollout_backend", "sglang_urls")
+
+
+def unsupported_reason(spec: "ModelSpec", gpus: int = 1) -> str | None:
+    """Why a server of so many GPUs cannot serve this multimodal model, or None if it can."""
+    config = spec.architecture
+    if spec.media_family is None:
+        return None
+    if spec.media_family.positions == "tokens":
+        return "it has no SmolVLM of its own, and its fallback on transformers does not tell pictures' tokens apart"
+    if config.architectures == ["Qwen3OmniMoeThinkerForConditionalGeneration"]:
+        return "it loads Qwen3-Omni only from a whole checkpoint, and this one has the thinker alone"
+    heads = {"vision": config.vision_config.num_heads}
+    if "audio" in spec.media_family.inputs:
+        heads["audio"] = config.audio_config.encoder_attention_heads
+    for encoder, count in heads.items():
+        if count % gpus:
+            return f"--rollout-num-gpus-per-engine {gpus} does not divide the {encoder} encoder's {count} heads"
+    return None

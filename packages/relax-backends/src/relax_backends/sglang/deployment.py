@@ -17,7 +17,8 @@ from relax_backends.config import EngineConfig
 from relax_backends.model.spec import ModelSpec
 from relax_backends.sglang.api import Endpoint, RefusedError, call_blocking
 from relax_backends.sglang.commands import HOST, LAUNCHER, Commands
-from relax_backends.sglang.config import SglangConfig
+from relax_backends.sglang.config import SglangConfig, unsupported_reason
+from relax_backends.sglang.media import NO_MEDIA
 from relax_backends.sglang.process import Process
 from relax_core import InputError, RunError
 from relax_core.errors import ServiceLostError
@@ -59,6 +60,7 @@ def launch(
     threads: int,
     longest: int | None,
 ) -> Deployment:
+    _require_supported(spec, config.rollout_num_gpus_per_engine)
     deadline, folder = time.monotonic() + timeout, Path(tempfile.mkdtemp(prefix="relax-sglang-"))
     processes: list[Process] = []
 
@@ -115,6 +117,7 @@ def launch(
 
 
 def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
+    _require_supported(spec, 1)
     url = url.rstrip("/")
     if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
         raise InputError(f"sglang_urls: {url} is not an address such as http://127.0.0.1:30000.")
@@ -137,6 +140,8 @@ def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
             # SGLang does not tell what it has released, and crashes when asked to resume anything else.
             raise RunError(f"SGLang at {url} is not ready after {timeout:g} s. If a run left it asleep, restart it.")
         time.sleep(_POLL_SECONDS)
+    if spec.media_family:
+        _require_our_media(url, timeout)
     if not _heeds_seeds(url, timeout):
         logger.warning(
             "SGLang at %s ignores seeds, and applies top-p to all tokens, not to what top-k leaves. To sample as "
@@ -151,6 +156,22 @@ def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
         capacity=info["max_req_input_len"],
         releasable=frozenset(releasable),
     )
+
+
+def _require_supported(spec: ModelSpec, gpus: int) -> None:
+    if reason := unsupported_reason(spec, gpus):
+        raise InputError(f"SGLang cannot serve {spec.name}: {reason}.")
+
+
+def _require_our_media(url: str, timeout: float) -> None:
+    body = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1}, **NO_MEDIA}
+    try:
+        call_blocking(url, "/generate", body, timeout=timeout)
+    except RefusedError as error:
+        raise InputError(
+            f"sglang_urls: the server at {url} cannot be sent media as the trainer sees them. "
+            f"Start it as `python {LAUNCHER} server --sampling-backend pytorch FLAGS`."
+        ) from error
 
 
 def _unfit(info: Any, spec: ModelSpec) -> str | None:

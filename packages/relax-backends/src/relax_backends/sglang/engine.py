@@ -16,6 +16,7 @@ from relax_backends.sglang import deployment, messages
 from relax_backends.sglang.api import RefusedError
 from relax_backends.sglang.buckets import Buckets, parameter_shapes
 from relax_backends.sglang.config import SglangConfig
+from relax_backends.sglang.media import media_fields, position_problem
 from relax_backends.sglang.servers import Servers
 from relax_core import Generation, InputError, Request, RunError, SamplingParams, Status
 from relax_core.device import on_device
@@ -179,7 +180,10 @@ class SglangEngine:
 
     def _new_job(self, request: Request) -> Job:
         setting = "--kv-cache-gib, or SGLang's context length"
-        return new_job(request, self._spec, self._servers.deployment.capacity, cache_setting=setting)
+        job = new_job(request, self._spec, self._servers.deployment.capacity, cache_setting=setting)
+        if request.media and (problem := position_problem(self._spec, job.max_length, request.media)):
+            raise InputError(f"Request {request.id} {problem}.")
+        return job
 
     async def _respond(self, entry: _Open) -> Status:
         job = entry.job
@@ -210,6 +214,7 @@ class SglangEngine:
 
     async def _leg(self, entry: _Open) -> list[tuple[int, float]]:
         body, pauses = messages.continuation(entry.job, self._spec), self._pauses
+        body |= media_fields(self._spec, entry.job.tokens, entry.job.request.media, self._servers.weights_id)
         self._legs.add(leg := self._spawn(self._servers.generate(body)))
         leg.add_done_callback(self._legs.discard)
         aborted = asyncio.create_task(entry.aborted.wait())

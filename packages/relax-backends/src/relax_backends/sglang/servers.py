@@ -12,10 +12,11 @@ import aiohttp
 from torch import Tensor
 
 from relax_backends.model.spec import ModelSpec
-from relax_backends.probe import Probe
+from relax_backends.probe import Probe, opening
 from relax_backends.sglang import messages
 from relax_backends.sglang.api import Endpoint, RefusedError, call, call_blocking, in_background, new_session
 from relax_backends.sglang.deployment import Deployment
+from relax_backends.sglang.media import media_fields
 from relax_backends.sglang.update_group import UpdateGroup
 from relax_backends.sglang.watch import Watch
 from relax_core.errors import ServiceLostError
@@ -34,6 +35,8 @@ class Servers:
         self._session: aiohttp.ClientSession | None = None
         self._group: UpdateGroup | None = None
         self.paused = False
+        self.weights_id = secrets.token_hex()
+        """Never the same for two sets of weights, not even in another run on the same servers."""
         self._released: frozenset[str] = frozenset()
 
     def start_asleep(self) -> None:
@@ -89,6 +92,7 @@ class Servers:
             ]
             await self._together([_collective(group.join), *joining])
             self._group = group
+        self.weights_id = secrets.token_hex()
         await self._tell_all("/begin_weight_update", {})
 
     async def send(self, bucket: Sequence[tuple[str, Tensor]]) -> None:
@@ -140,7 +144,9 @@ class Servers:
         return [pair for _, pair in zip(rounds, zip(cycle(readers), cycle(decoders or [None])), strict=False)]
 
     async def _confirm(self, reader: Endpoint, decoder: Endpoint | None, probe: Probe, spec: ModelSpec) -> None:
-        found = messages.scores(await self._ask(reader, decoder, messages.scoring(probe.tokens)))
+        before, media = opening(spec)
+        body = messages.scoring(whole := before + probe.tokens) | media_fields(spec, whole, media, self.weights_id)
+        found = messages.scores(await self._ask(reader, decoder, body))[len(before) :]
         probe.confirm(found, spec, f"SGLang's server at {reader.url}")
         if decoder:
             # A decode server scores no prompts. What it generates is scored by the server that was just confirmed.

@@ -1,4 +1,4 @@
-"""Start SGLang with the seeded sampler: `python serve.py server FLAGS`, or `python serve.py router FLAGS`."""
+"""Start SGLang with our sampler and media: `python serve.py server FLAGS`, or `python serve.py router FLAGS`."""
 
 import os
 import runpy
@@ -6,6 +6,7 @@ import select
 import signal
 import sys
 from importlib import import_module
+from typing import Any
 
 _MODULES = {"server": "sglang.launch_server", "router": "sglang_router.launch_router"}
 
@@ -31,7 +32,24 @@ def _allow_split_without_gpu() -> None:
         import_module("sglang.srt.disaggregation.mooncake.conn").MooncakeKVSender.supports_host_tensor_indices = False
 
 
+def _encode_sounds_apart() -> None:
+    """SGLang stacks the sounds of a batch, which fails unless they are equally long."""
+    embedding: Any = import_module("sglang.srt.managers.mm_utils")
+    together, torch = embedding.get_embedding_and_mask, import_module("torch")
+
+    def apart(*, data_embedding_func: Any, **options: Any) -> Any:
+        def encode(items: list[Any]) -> Any:
+            if items[0].is_audio() and len(items) > 1:
+                return torch.cat([data_embedding_func([item]) for item in items])
+            return data_embedding_func(items)
+
+        return together(data_embedding_func=encode, **options)
+
+    embedding.get_embedding_and_mask = apart
+
+
 if __name__ == "__main__":
+    os.environ["SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE"] = "relax_media"
     if os.environ.pop("RELAX_SGLANG_OWNED", None):
         _end_with_owner()
     # This file stays the main module, which is what SGLang's workers import first when they are spawned.
@@ -42,3 +60,4 @@ elif __name__ == "__mp_main__":
     import_module("sglang.srt.managers.scheduler")
     import_module("seeded_sampler").install()
     _allow_split_without_gpu()
+    _encode_sounds_apart()

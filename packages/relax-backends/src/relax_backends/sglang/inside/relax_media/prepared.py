@@ -1,0 +1,55 @@
+"""Media that arrive as the trainer sees them: the processor's arrays, their tokens' places and the positions.
+
+Given files, SGLang would decode the ids to text and encode them again, choose and resize a video's frames in its own
+way, and take a sampled placeholder token for one more picture.
+"""
+
+import base64
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_batch: Any = import_module("sglang.srt.managers.schedule_batch")
+_Stock: Any = import_module("sglang.srt.multimodal.processors.qwen_vl").QwenVLImageProcessor
+
+_FEATURES = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
+
+
+class PreparedMedia(_Stock):  # type: ignore[misc]
+    """Reads what `relax_backends.sglang.media` writes. Other clients' requests go SGLang's own way."""
+
+    async def process_mm_data_async(self, image_data: Any, input_text: Any, *args: Any, **options: Any) -> Any:
+        if not (image_data and isinstance(image_data[0], dict) and image_data[0].get("format") == "relax"):
+            return await super().process_mm_data_async(image_data, input_text, *args, **options)
+        (prepared,), tokens = image_data, list(input_text)
+        if not prepared["items"]:
+            return None
+        items, positions = [_item(**item) for item in prepared["items"]], _tensor(**prepared["positions"])
+        return _batch.MultimodalProcessorOutput(
+            input_ids=tokens,
+            padded_input_ids=_batch.MultimodalProcessorOutput.build_padded_input_ids(tokens, items),
+            mm_items=items,
+            im_token_id=self.mm_tokens.image_token_id,
+            video_token_id=self.mm_tokens.video_token_id,
+            audio_token_id=self.mm_tokens.audio_token_id,
+            mrope_positions=positions,
+            mrope_position_delta=(positions.max() + 1 - len(tokens)).reshape(1, 1),
+        )
+
+
+def _item(kind: str, identity: str, spans: list[list[int]], inputs: dict[str, Any]) -> Any:
+    tensors = {name: _tensor(**array) for name, array in inputs.items()}
+    item = _batch.MultimodalDataItem(
+        modality=_batch.Modality[kind.upper()],
+        offsets=[tuple(span) for span in spans],
+        feature=tensors.pop(_FEATURES[kind]),
+        model_specific_data=tensors,
+    )
+    item.set_identity(bytes.fromhex(identity))
+    return item
+
+
+def _tensor(dtype: str, shape: list[int], data: str) -> Tensor:
+    return torch.frombuffer(bytearray(base64.b64decode(data)), dtype=getattr(torch, dtype)).view(shape)

@@ -1,0 +1,66 @@
+"""A request's media as `inside/relax_media` reads them: the trainer's own arrays, places and positions."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relax_backends.model.media_tokens import rotary_positions
+from relax_backends.model.spec import ModelSpec
+from relax_core.sample import Media
+
+NO_MEDIA = {"image_data": [{"format": "relax", "items": []}]}
+"""A server that was not started by our launcher refuses this."""
+
+
+def position_problem(spec: ModelSpec, tokens: int, media: Sequence[Media]) -> str | None:
+    """SGLang looks rotations up in a table. What that rules out among `tokens`, worded to follow a subject."""
+    positions = rotary_positions(spec, range(tokens), media)
+    if np.abs(positions - positions.round()).max() > 1e-3:
+        rate = spec.architecture.position_id_per_seconds * spec.architecture.vision_config.temporal_patch_size
+        return f"has a video whose frames fall between SGLang's whole positions. Use an fps that divides {rate}"
+    if positions.max() >= spec.context_length:
+        return f"has a video that may take its positions past the model's context of {spec.context_length}"
+    return None
+
+
+def media_fields(spec: ModelSpec, tokens: Sequence[int], media: Sequence[Media], weights_id: str) -> dict[str, Any]:
+    """What to add to the body of a request for `tokens`.
+
+    SGLang keys cached prefixes and features by an item's identity, and keeps the features when the weights change.
+    So the identity covers both the item and the weights.
+    """
+    if not media:
+        return {}
+    assert spec.media_family is not None
+    items = [
+        {
+            "kind": item.kind,
+            "identity": hashlib.sha256(f"{weights_id} {item.digest}".encode()).hexdigest(),
+            "spans": [[int(run[0]), int(run[-1])] for run in _runs(item)],
+            "inputs": _inputs(item, spec.media_family.inputs[item.kind], spec.dtype),
+        }
+        for item in sorted(media, key=lambda item: item.positions[0])
+    ]
+    positions = torch.from_numpy(rotary_positions(spec, tokens, media)).round().long()
+    return {"image_data": [{"format": "relax", "items": items, "positions": _written(positions)}]}
+
+
+def _runs(item: Media) -> list[Any]:
+    return np.split(item.positions, np.flatnonzero(np.diff(item.positions) > 1) + 1)
+
+
+@lru_cache(maxsize=16)  # The requests of a group come together.
+def _inputs(item: Media, names: tuple[str, ...], dtype: torch.dtype) -> dict[str, Any]:
+    tensors = {name: torch.tensor(item.inputs[name]) for name in names}
+    return {name: _written(each.to(dtype) if each.is_floating_point() else each) for name, each in tensors.items()}
+
+
+def _written(tensor: Tensor) -> dict[str, Any]:
+    data = base64.b64encode(tensor.reshape(-1).view(torch.uint8).numpy().data).decode()
+    return {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape), "data": data}
