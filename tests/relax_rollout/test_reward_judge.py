@@ -3,11 +3,12 @@
 import asyncio
 import sys
 
+import numpy as np
 import pytest
 from pydantic import ValidationError
 
 from relax_core.errors import InputError, ServiceLostError
-from relax_core.sample import Prompt, Sample
+from relax_core.sample import Media, Prompt, Sample
 from relax_rollout.rewards import RewardConfig, Rewards
 
 OWN = """
@@ -220,6 +221,16 @@ def test_scorer_keeps_a_finite_reward_that_a_sample_arrives_with():
     samples = score([answered("7", 0.0), answered("7", float("nan")), "7"], rm_type="gsm8k")
     assert [sample.reward for sample in samples] == [0, None, 1]
     assert samples[1].error.startswith("invalid: ")
+
+
+def test_scorer_shows_a_function_the_media_files_without_their_arrays():
+    picture = Media(kind="image", digest="0", positions=np.array([0]), inputs={"pixels": np.ones(3)}, file=b"PNG")
+
+    async def reward(sample):
+        return (sample.media[0].file, sample.media[0].inputs) == (b"PNG", {})
+
+    (sample,) = score([answered("7", media=(picture,))], options={"function": reward})
+    assert (sample.reward, sample.media) == (1, (picture,))
 
 
 @pytest.mark.parametrize(("options", "reward"), [({"required": False}, 0), ({"agent_may_reward": True}, None)])

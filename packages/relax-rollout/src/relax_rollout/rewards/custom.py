@@ -53,11 +53,11 @@ class CustomReward:
         """Only the function knows what it needs."""
 
     async def __call__(self, samples: Sequence[Sample]) -> list[Outcome] | Failure:
+        # Assigning to a copy's field cannot change what is trained. A processor's arrays are megabytes to send.
+        copies = [replace(s, media=tuple(replace(item, inputs={}) for item in s.media)) for s in samples]
         if self._task is not None:
-            outcomes: list[Outcome] | Failure = await self._pool.run(self._task, list(samples))
+            outcomes: list[Outcome] | Failure = await self._pool.run(self._task, copies)
             return outcomes
-        # A copy, as a worker would get, so that assigning to a field cannot change what is trained.
-        copies = [replace(sample) for sample in samples]
         deadline = asyncio.timeout(self._timeout)
         try:
             async with deadline:
