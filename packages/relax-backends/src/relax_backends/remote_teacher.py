@@ -58,7 +58,8 @@ class RemoteTeacher:
         del body["rid"]  # A second try under one id would be refused while the first still runs.
         async with slots:
             rows = await self._server.ask(session, "/generate", body, "meta_info", "input_token_logprobs")
-        if [row[1] for row in rows[1:]] != tokens[first:]:
+        # Its ids cannot be compared: SGLang reports the vocabulary's last token as 0, with the right log-prob.
+        if len(rows) != end - first + 1:
             raise RunError(f"{self._server.name} did not score all {len(tokens)} tokens. Is its context shorter?")
         log_probs[first:end] = [math.nan if row[0] is None else row[0] for row in rows[1:]]
         log_probs[~sample.loss_mask] = 0
