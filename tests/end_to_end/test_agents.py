@@ -118,6 +118,15 @@ def test_agents_see_pictures_in_observations(job, family):
     assert [turn["content"] for turn in rows("run", 1)[0]["turns"][1::2]] == ["Now this: <image>"] * 2
 
 
+def test_agents_of_a_file_give_way_to_another_or_to_none(job):
+    with Path("job.yaml").open("a") as settings:
+        settings.write(to_yaml({"agent_tools": ["builtin:calculator"], "tool_timeout": 1, "max_turns": 2}))
+
+    job.run("--dry-run --agent-tools")
+    job.run("--dry-run --apply-chat-template --agent-env agent.py:Gallery")
+    assert_refused(job.attempt("--dry-run --agent-tools --max-turns 3"), "max_turns has no effect")
+
+
 def test_agents_mistakes_are_found_in_a_dry_run(job):
     tools = "--dry-run --apply-chat-template --agent-tools builtin:calculator"
     assert_refused(job.attempt(tools), "drops tools", "--chat-template")
