@@ -2,9 +2,10 @@
 
 import base64
 import hashlib
+import json
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +15,15 @@ from relax_backends.model.media_tokens import rotary_positions
 from relax_backends.model.spec import ModelSpec
 from relax_core.sample import Media
 
-NO_MEDIA = {"image_data": [{"format": "relax", "items": []}]}
+_MARK = "relax:"
+NO_MEDIA = {"image_data": [_MARK + json.dumps({"items": []})]}
 """A server that was not started by our launcher refuses this."""
+
+
+class _Written(NamedTuple):
+    dtype: str
+    shape: list[int]
+    data: str
 
 
 def position_problem(spec: ModelSpec, tokens: int, media: Sequence[Media]) -> str | None:
@@ -38,29 +46,37 @@ def media_fields(spec: ModelSpec, tokens: Sequence[int], media: Sequence[Media],
     if not media:
         return {}
     assert spec.media_family is not None
+    # The schemas of SGLang and its router let only strings through. The first describes the arrays that follow it.
+    blobs: list[str] = []
+
+    def listed(array: _Written) -> dict[str, Any]:
+        blobs.append(array.data)
+        return {"dtype": array.dtype, "shape": array.shape, "blob": len(blobs)}
+
     items = [
         {
             "kind": item.kind,
             "identity": hashlib.sha256(f"{weights_id} {item.digest}".encode()).hexdigest(),
             "spans": [[int(run[0]), int(run[-1])] for run in _runs(item)],
-            "inputs": _inputs(item, spec.media_family.inputs[item.kind], spec.dtype),
+            "inputs": {name: listed(_input(item, name, spec.dtype)) for name in spec.media_family.inputs[item.kind]},
         }
         for item in sorted(media, key=lambda item: item.positions[0])
     ]
     positions = torch.from_numpy(rotary_positions(spec, tokens, media)).round().long()
-    return {"image_data": [{"format": "relax", "items": items, "positions": _written(positions)}]}
+    description = json.dumps({"items": items, "positions": listed(_written(positions))})
+    return {"image_data": [_MARK + description, *blobs]}
 
 
 def _runs(item: Media) -> list[Any]:
     return np.split(item.positions, np.flatnonzero(np.diff(item.positions) > 1) + 1)
 
 
-@lru_cache(maxsize=16)  # The requests of a group come together.
-def _inputs(item: Media, names: tuple[str, ...], dtype: torch.dtype) -> dict[str, Any]:
-    tensors = {name: torch.tensor(item.inputs[name]) for name in names}
-    return {name: _written(each.to(dtype) if each.is_floating_point() else each) for name, each in tensors.items()}
+@lru_cache(maxsize=32)  # The requests of a group come together.
+def _input(item: Media, name: str, dtype: torch.dtype) -> _Written:
+    tensor = torch.tensor(item.inputs[name])
+    return _written(tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
-def _written(tensor: Tensor) -> dict[str, Any]:
+def _written(tensor: Tensor) -> _Written:
     data = base64.b64encode(tensor.reshape(-1).view(torch.uint8).numpy().data).decode()
-    return {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape), "data": data}
+    return _Written(str(tensor.dtype).removeprefix("torch."), list(tensor.shape), data)

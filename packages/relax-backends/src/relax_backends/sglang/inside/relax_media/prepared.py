@@ -5,6 +5,7 @@ way, and take a sampled placeholder token for one more picture.
 """
 
 import base64
+import json
 from importlib import import_module
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 _batch: Any = import_module("sglang.srt.managers.schedule_batch")
 _Stock: Any = import_module("sglang.srt.multimodal.processors.qwen_vl").QwenVLImageProcessor
 
+_MARK = "relax:"
 _FEATURES = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
 
 
@@ -21,12 +23,13 @@ class PreparedMedia(_Stock):  # type: ignore[misc]
     """Reads what `relax_backends.sglang.media` writes. Other clients' requests go SGLang's own way."""
 
     async def process_mm_data_async(self, image_data: Any, input_text: Any, *args: Any, **options: Any) -> Any:
-        if not (image_data and isinstance(image_data[0], dict) and image_data[0].get("format") == "relax"):
+        if not (image_data and isinstance(image_data[0], str) and image_data[0].startswith(_MARK)):
             return await super().process_mm_data_async(image_data, input_text, *args, **options)
-        (prepared,), tokens = image_data, list(input_text)
+        prepared, tokens = json.loads(image_data[0].removeprefix(_MARK)), list(input_text)
         if not prepared["items"]:
             return None
-        items, positions = [_item(**item) for item in prepared["items"]], _tensor(**prepared["positions"])
+        items = [_item(image_data, **item) for item in prepared["items"]]
+        positions = _tensor(image_data, **prepared["positions"])
         return _batch.MultimodalProcessorOutput(
             input_ids=tokens,
             padded_input_ids=_batch.MultimodalProcessorOutput.build_padded_input_ids(tokens, items),
@@ -39,8 +42,8 @@ class PreparedMedia(_Stock):  # type: ignore[misc]
         )
 
 
-def _item(kind: str, identity: str, spans: list[list[int]], inputs: dict[str, Any]) -> Any:
-    tensors = {name: _tensor(**array) for name, array in inputs.items()}
+def _item(blobs: list[str], kind: str, identity: str, spans: list[list[int]], inputs: dict[str, Any]) -> Any:
+    tensors = {name: _tensor(blobs, **array) for name, array in inputs.items()}
     item = _batch.MultimodalDataItem(
         modality=_batch.Modality[kind.upper()],
         offsets=[tuple(span) for span in spans],
@@ -51,5 +54,5 @@ def _item(kind: str, identity: str, spans: list[list[int]], inputs: dict[str, An
     return item
 
 
-def _tensor(dtype: str, shape: list[int], data: str) -> Tensor:
-    return torch.frombuffer(bytearray(base64.b64decode(data)), dtype=getattr(torch, dtype)).view(shape)
+def _tensor(blobs: list[str], dtype: str, shape: list[int], blob: int) -> Tensor:
+    return torch.frombuffer(bytearray(base64.b64decode(blobs[blob])), dtype=getattr(torch, dtype)).view(shape)
