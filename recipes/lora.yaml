@@ -16,8 +16,10 @@ n_samples_per_prompt: 8
 rollout_max_response_len: 16
 # Adapters want a higher rate than whole weights do.
 lr: 3.0e-4
-# With the optimizer's state gone, a micro-batch's activations are the largest thing left.
+# With the optimizer's state gone, activations and the engine's cache are the largest things left.
 max_tokens_per_gpu: 256
+gradient_checkpointing: true
+max_running_requests: 64
 
 eval_interval: 10
 keep_checkpoints: 1

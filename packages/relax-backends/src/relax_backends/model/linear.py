@@ -3,6 +3,7 @@
 torch's default, MKL, is up to twice as slow on AMD processors for the few rows that decoding multiplies.
 """
 
+import os
 from typing import Any
 
 import torch
@@ -49,6 +50,16 @@ class FastLinear(nn.Linear):
         apply = _Projection.apply if torch.is_grad_enabled() else project
         result: Tensor = apply(input, self.weight, self.bias)
         return result
+
+
+def keep_few_kernels() -> None:
+    """Save memory at a few milliseconds for each new number of rows. This has no effect after the first product.
+
+    oneDNN, and torch above it, each keep kernels for the last 1,024 shapes, which take half a GiB and fragment the
+    heap by as much again. One pass needs about a dozen.
+    """
+    for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(capacity, "32")
 
 
 def use_fast_linear(model: nn.Module) -> None:

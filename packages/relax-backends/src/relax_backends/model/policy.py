@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from relax_backends.model.adapters import add_adapters
 from relax_backends.model.body import Body, load_module
-from relax_backends.model.linear import use_fast_linear
+from relax_backends.model.linear import keep_few_kernels, use_fast_linear
 from relax_backends.model.spec import ModelSpec
 from relax_core.seams.weights import NamedTensors
 
@@ -28,6 +28,7 @@ class Policy:
         self.body = Body(spec, self.module)
         if spec.lora:
             add_adapters(spec, self.module, trained_dtype)
+            keep_few_kernels()
         self._replace_head()
         use_fast_linear(self.module)
         self.parameters: dict[str, nn.Parameter] = {}
