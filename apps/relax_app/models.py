@@ -60,8 +60,8 @@ class Models:
         has_media = bool(config.multimodal_keys) or any(media_keys(source.path) for source in config.sources())
         for role, spec in found.items():
             _check_reads_samples(spec, policy, _SETTINGS[role], has_media=has_media)
-        for spec in (policy, found.get("critic")):
-            if spec and spec.lora:
+        for spec in (policy, *found.values()):
+            if spec.lora:
                 check_lora(spec)
         reference, teacher, critic = map(found.get, ("reference", "teacher", "critic"))
         return cls(policy=policy, reference=reference, teacher=teacher, critic=critic, judge=judge)
