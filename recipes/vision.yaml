@@ -17,6 +17,7 @@ num_rollout: 36
 rollout_batch_size: 32
 n_samples_per_prompt: 8
 rollout_max_response_len: 3
+# One-word answers soon all agree, which leaves a group nothing to learn from.
 rollout_temperature: 1.3
 lr: 1.0e-5
 
