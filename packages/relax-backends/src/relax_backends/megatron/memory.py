@@ -6,7 +6,7 @@ from relax_backends.config import TrainerConfig
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.families import HEAD
 from relax_backends.megatron.layout import ParallelLayout
-from relax_backends.memory import LIBRARIES, MemoryEstimate, Workload, activation_bytes
+from relax_backends.memory import LIBRARIES, MemoryEstimate, Workload, activation_bytes, trainer_estimate
 from relax_backends.model.spec import ModelSpec
 
 
@@ -22,7 +22,7 @@ def megatron_estimate(
         optimized = dense * layout.tensor // stage + experts * layout.expert_shards // stage
     # Adam's two moments, and master weights where the model is narrower, are float32.
     state = (8 if trainer.optimizer == "adam" else 0) + (4 if width < 4 else 0)
-    frozen = sum(_parameters_of_a_rank(work.reference, layout)) if work.reference else 0
+    frozen = sum(sum(_parameters_of_a_rank(model, layout)) for model in (work.reference, *work.beside) if model)
     frozen += encoders if spec.freeze_encoders else 0
 
     # A stage holds as many micro-batches as there are stages, so the pipeline saves no activations.
@@ -34,11 +34,20 @@ def megatron_estimate(
         trainer.model_copy(update={"gradient_checkpointing": recomputes}),
         replace(work, longest_trained=-(-work.longest_trained // layout.context)),
     )
-    return MemoryEstimate(
+    estimate = MemoryEstimate(
         resident=LIBRARIES + width * (dense + experts + frozen) + state * optimized,
         gradients=4 * (dense + experts),
         activations=activations // (layout.tensor if megatron.sequence_parallel or experts else 1),
         cache=0,
+    )
+    if work.critic is None:
+        return estimate
+    # The first rank trains it whole, with torch, while Megatron's gradient buffers stay in place.
+    critic = trainer_estimate(work.critic, trainer, replace(work, reference=None, beside=(), critic=None, ranks=1))
+    return replace(
+        estimate,
+        resident=estimate.resident + critic.resident - LIBRARIES,
+        activations=max(estimate.activations, critic.gradients + critic.activations),
     )
 
 
