@@ -1,4 +1,6 @@
 # Two-digit sums, with a larger model's verdicts as the only training reward. It runs on a laptop's CPU.
+# A judge this small accepts most wrong answers, so its reward rises and eval/heldout does not. To teach the task, set
+# a stronger genrm_model_path, and measure it first with benchmarks/judge_accuracy.py.
 hf_checkpoint: HuggingFaceTB/SmolLM2-135M-Instruct
 
 prompt_data:
@@ -11,7 +13,7 @@ eval_prompt_data:
   heldout: builtin:sums/heldout
 rm_type: gsm8k
 
-# Asked for a bare yes or no, this small judge always says no. The examples have it subtract first.
+# Asked for a bare yes or no, this small judge said no to everything. The examples have it subtract first.
 genrm_model_path: HuggingFaceTB/SmolLM2-360M-Instruct
 genrm_template:
   - {role: system, content: "You subtract the answer key from the response's final answer."}
