@@ -19,7 +19,8 @@ lr: 3.0e-4
 # With the optimizer's state gone, activations and the engine's cache are the largest things left.
 max_tokens_per_gpu: 256
 gradient_checkpointing: true
-max_running_requests: 64
+max_running_requests: 32
+max_prefill_tokens: 256
 
 eval_interval: 10
 keep_checkpoints: 1
