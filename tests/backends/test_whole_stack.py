@@ -1,6 +1,7 @@
 """`train-llm` with each pairing of trainer and engine, as a user runs it."""
 
 import os
+import shlex
 import signal
 from pathlib import Path
 
@@ -88,7 +89,7 @@ def test_megatron_with_the_embedded_engine_gives_torchs_gradient(job, drivers, t
 
 def test_megatron_with_sglang_trains_on_pictures_video_and_sound(drivers):
     layout = f"{resource(ranks=2)} --colocate --tensor-model-parallel-size 2 --kl-loss-coef 0.1"
-    flags = f"{media_job('qwen3_omni_moe')} --num-rollout 2 --lr 1e-2 --weight-decay 0"
+    flags = shlex.join(media_job("qwen3_omni_moe").split()) + " --num-rollout 2 --lr 1e-2 --weight-decay 0"
     drivers.run(f"{MEGATRON} {SGLANG} {layout} {flags} --save run --save-hf out")
     assert_engine_follows_trainer("run", 2)
     trained = changed("qwen3_omni_moe", "out")
