@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import partial
+from typing import Any
 
 from relax_core.collaborators import Agent
 from relax_core.episode import Episode, EpisodeError, LimitReachedError
@@ -46,13 +47,14 @@ class AgentLoop:
         await admitted.wait()
         seconds, began = self._agent.limits.seconds, episode.clock()
         playing = asyncio.create_task(self._play(episode))
+        either: list[asyncio.Future[Any]] = [playing, fault]
         try:
             while not (playing.done() or fault.done()):
                 left = seconds and seconds - (episode.clock() - began)
                 if left is not None and left <= 0:
                     return episode.samples(f"timeout: the episode took more than {seconds:g} s (--agent-timeout)")
                 timeout = left and max(left, _SHORTEST_WAIT_SECONDS)
-                await asyncio.wait([playing, fault], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(either, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         finally:
             if playing.cancel():
                 await asyncio.wait([playing], timeout=_CLEAN_UP_SECONDS)
