@@ -17,7 +17,7 @@ rollout_max_response_len: 16
 # Adapters want a higher rate than whole weights do.
 lr: 3.0e-4
 # With the optimizer's state gone, activations and the engine's cache are the largest things left.
-max_tokens_per_gpu: 256
+max_tokens_per_gpu: 128
 gradient_checkpointing: true
 max_running_requests: 32
 max_prefill_tokens: 256
