@@ -1,0 +1,111 @@
+"""States and actions to and from frames, at the sizes that a handshake fixed."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from swarm_zmq.errors import ProtocolError
+from swarm_zmq.frame import BYTE, FLOAT, UINT, Array, Bytes, FrameFormat, may_be_non_finite
+from swarm_zmq.handshake import ACTIONS_PER_ROBOT, STATS_PER_ROBOT, Handshake
+from swarm_zmq.state import State
+
+STATUS = FrameFormat("status", BYTE, 3)
+GATE = FrameFormat("gate", FLOAT, 4)
+EXPERIMENT_END = bytes([1, 1, 0])
+
+_STATE_FLAGS = {bytes([0, *flags]): flags for flags in itertools.product((False, True), repeat=2)}
+
+
+def state_formats(handshake: Handshake) -> dict[str, FrameFormat]:
+    """The frames after the status, in order, under the names of `State`'s fields."""
+    robots = handshake.robots
+    formats = [
+        FrameFormat("observations", FLOAT, robots, handshake.observation_size),
+        FrameFormat("failures", UINT, robots),
+        FrameFormat("rewards", FLOAT, robots),
+        FrameFormat("stats", FLOAT, robots, STATS_PER_ROBOT),
+        FrameFormat("poses", FLOAT, robots, 6),
+        FrameFormat("payload", FLOAT, 7 if handshake.prisms is None else 9),
+    ]
+    if handshake.obstacles:
+        formats.append(FrameFormat("obstacles", FLOAT, handshake.obstacles, 2))
+    elif handshake.gate:
+        formats.append(GATE)
+    return {form.name: form for form in formats}
+
+
+def actions_format(handshake: Handshake) -> FrameFormat:
+    return FrameFormat("actions", FLOAT, handshake.robots, ACTIONS_PER_ROBOT)
+
+
+class Codec:
+    """Every method checks what it is given, and raises `ProtocolError`."""
+
+    def __init__(self, handshake: Handshake) -> None:
+        self._arrays = list(state_formats(handshake).values())
+        self._formats = [STATUS, *self._arrays]
+        self._sizes = [form.size for form in self._formats]
+        self._shapes = [form.shape for form in self._arrays]
+        self._dtypes = [form.dtype for form in self._arrays]
+        self._ends_with_gate = self._arrays[-1] is GATE
+        self._no_failures = bytes(handshake.robots * UINT.itemsize)
+        self._actions = actions_format(handshake)
+
+    def blank_state(self) -> State:
+        """Zeros of the right shapes, to fill in."""
+        arrays: dict[str, Any] = {form.name: np.zeros(form.shape, form.dtype) for form in self._arrays}
+        return State(**arrays)
+
+    def encode_state(self, state: State) -> list[bytes]:
+        status = bytes([0, bool(state.episode_done), bool(state.reached_goal)])
+        return [status, *(form.write(getattr(state, form.name)) for form in self._arrays)]
+
+    def decode_state(self, frames: Sequence[Bytes]) -> State:
+        """The state's arrays share the frames' memory."""
+        if list(map(len, frames)) != self._sizes:
+            self._check(frames)
+        # One look at all the bytes clears nearly every state. Checking frame by frame would cost more than the trip.
+        scratch = b"".join(frames)
+        flags = _STATE_FLAGS.get(scratch[:3])
+        if flags is None or may_be_non_finite(scratch[6::4]):
+            self._check(frames)
+        if not scratch.startswith(self._no_failures, 3 + self._sizes[1]):
+            self._arrays[1].read(frames[2])
+        arrays: list[Any] = list(map(np.ndarray, self._shapes, self._dtypes, frames[1:]))
+        if self._ends_with_gate:
+            arrays.insert(-1, None)
+        state = State(*arrays)
+        state.episode_done, state.reached_goal = _STATE_FLAGS[scratch[:3]]
+        return state
+
+    def encode_actions(self, actions: ArrayLike | None) -> bytes:
+        """From [robots, 3]: the left and right wheels' increments, and nonzero to let go and stop."""
+        return self._actions.write(actions)
+
+    def decode_actions(self, frame: Bytes) -> Array:
+        return self._actions.read(frame)
+
+    def _check(self, frames: Sequence[Bytes]) -> None:
+        if len(frames) != len(self._formats):
+            raise self._miscounted([memoryview(frame).nbytes for frame in frames])
+        status, *_ = [form.read(frame) for form, frame in zip(self._formats, frames, strict=True)]
+        if status[0]:
+            raise ProtocolError(
+                f"the status frame ends the experiment, so it must come alone, not in {len(frames)} frames"
+            )
+
+    def _miscounted(self, sizes: list[int]) -> ProtocolError:
+        pairs = enumerate(itertools.zip_longest(sizes, self._sizes))
+        first = next(index for index, (size, expected) in pairs if size != expected)
+        if len(sizes) < len(self._sizes):
+            fault = f"the {self._formats[first].name} frame of {self._formats[first]} is missing"
+        else:
+            fault = f"frame {first}, of {sizes[first]} bytes, is extra"
+        shown = ", ".join(map(str, sizes[:12])) + (", ..." if len(sizes) > 12 else "")
+        return ProtocolError(
+            f"{fault}: the state has {len(sizes)} frames of [{shown}] bytes, "
+            f"expected {len(self._sizes)} of {self._sizes}"
+        )

@@ -1,0 +1,19 @@
+"""What can go wrong between two ends."""
+
+from collections.abc import Sequence
+
+
+class ProtocolError(ValueError):
+    """A message does not fit the protocol, or is past one of its limits."""
+
+
+class EndpointError(OSError):
+    """An address cannot be bound or connected to."""
+
+
+class PeerTimeout(TimeoutError):
+    """The far end of each of `endpoints` was silent for too long."""
+
+    def __init__(self, message: str, endpoints: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.endpoints = tuple(endpoints)

@@ -1,0 +1,74 @@
+"""One frame: a raw little-endian C array, with no header and no padding."""
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+import zmq
+from numpy.typing import ArrayLike, NDArray
+
+from swarm_zmq.errors import ProtocolError
+
+Array: TypeAlias = NDArray[Any]
+Bytes: TypeAlias = bytes | bytearray | memoryview | zmq.Frame
+
+FLOAT, UINT, BYTE = np.dtype("<f4"), np.dtype("<u4"), np.dtype("u1")
+
+
+class FrameFormat:
+    """Floats must be finite. Integers must lie from 0 to `most`, which makes them flags by default."""
+
+    def __init__(self, name: str, dtype: np.dtype[Any], *shape: int, most: int = 1) -> None:
+        self.name, self.dtype, self.shape, self.most = name, dtype, shape, most
+        self.size = math.prod(shape) * dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.size} bytes ({' x '.join(map(str, self.shape))} {self.dtype.name})"
+
+    def read(self, frame: Bytes) -> Array:
+        """A checked view of the frame's own memory."""
+        data = memoryview(frame)
+        if data.nbytes != self.size:
+            raise ProtocolError(f"the {self.name} frame has {data.nbytes} bytes, expected {self}")
+        values: Array = np.ndarray(self.shape, self.dtype, data)
+        self._check(values)
+        return values
+
+    def write(self, values: ArrayLike | None) -> bytes:
+        try:
+            array = np.asarray(values)
+        except ValueError:
+            raise ProtocolError(f"the {self.name} frame was given rows of unequal length, expected {self}") from None
+        if array.shape != self.shape or array.dtype.kind not in "biuf":
+            given = "nothing" if values is None else f"{array.dtype.name} of shape {array.shape}"
+            raise ProtocolError(f"the {self.name} frame was given {given}, expected {self}")
+        if self.dtype.kind != "f":
+            self._check(array)
+            return array.astype(self.dtype).tobytes()
+        if array.dtype != FLOAT:
+            with np.errstate(over="ignore"):  # What float32 cannot hold is refused below.
+                array = array.astype(FLOAT)
+        data = array.tobytes()
+        if may_be_non_finite(data[3::4]):
+            self._check(array)
+        return data
+
+    def _check(self, values: Array) -> None:
+        if self.dtype.kind == "f":
+            valid, expected = np.isfinite(values), "finite numbers"
+        else:
+            valid = (values >= 0) & (values <= self.most) & (values == np.floor(values))
+            expected = "0 or 1" if self.most == 1 else f"whole numbers from 0 to {self.most}"
+        if not valid.all():
+            index = np.argwhere(~valid)[0].tolist()
+            raise ProtocolError(
+                f"the {self.name} frame of {self} holds {values[tuple(index)]} at {index}, expected {expected}"
+            )
+
+
+def may_be_non_finite(top_bytes: bytes) -> bool:
+    """Screens float32s by their last bytes, for a fraction of the cost of one numpy call.
+
+    Only NaN, the infinities and magnitudes from 2**127 have all seven exponent bits of that byte set.
+    """
+    return 0x7F in top_bytes or 0xFF in top_bytes

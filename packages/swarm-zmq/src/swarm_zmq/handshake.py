@@ -1,0 +1,79 @@
+"""A simulator's first message, which fixes the size of every later one."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from swarm_zmq.errors import ProtocolError
+from swarm_zmq.frame import FLOAT, Bytes, FrameFormat
+
+MAX_ROBOTS, MAX_OBSERVATION_SIZE, MAX_OBSTACLES, MAX_PRISMS = 1024, 256, 1024, 256
+ACTIONS_PER_ROBOT, STATS_PER_ROBOT = 3, 4
+ACK = b"ok"
+
+_CLASSIC, _PRISM = FrameFormat("handshake", FLOAT, 8), FrameFormat("handshake", FLOAT, 9)
+_FORMATS = {form.size: form for form in (_CLASSIC, _PRISM)}
+HANDSHAKE_SIZES = frozenset(_FORMATS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Handshake:
+    robots: int
+    observation_size: int = 31
+    """31 for foot-bots and 15 for the Khepera IV."""
+    obstacles: int = 0
+    gate: bool = False
+    prisms: int | None = None
+    """None in the classic and Khepera forms. Any count, 0 too, means the prism form."""
+    distance_scale: float = 15.338
+    """Metres from the goal to the arena's farthest corner."""
+    alphabet_size: int = 1
+    """Carried, and used by neither end."""
+
+    def __post_init__(self) -> None:
+        for name, value, least, most in (
+            ("robots", self.robots, 1, MAX_ROBOTS),
+            ("observation_size", self.observation_size, 1, MAX_OBSERVATION_SIZE),
+            ("obstacles", self.obstacles, 0, MAX_OBSTACLES),
+            ("gate", self.gate, 0, 1),
+            ("prisms", self.prisms or 0, 0, MAX_PRISMS),
+            ("alphabet_size", self.alphabet_size, 0, 2**24),
+        ):
+            if not (least <= value <= most and value == int(value)):
+                raise ProtocolError(
+                    f"the handshake frame gives {name} as {value:g}, expected a whole number from {least} to {most}"
+                )
+            if getattr(self, name) is not None:  # Counts travel as floats.
+                object.__setattr__(self, name, bool(value) if name == "gate" else int(value))
+
+    @classmethod
+    def decode(cls, frame: Bytes) -> Self:
+        size = memoryview(frame).nbytes
+        if size not in _FORMATS:
+            raise ProtocolError(f"the handshake frame has {size} bytes, expected {_CLASSIC} or {_PRISM}")
+        robots, obstacles, observed, actions, stats, alphabet, gate, scale, *prisms = (
+            _FORMATS[size].read(frame).tolist()
+        )
+        for name, value, expected in (("actions", actions, ACTIONS_PER_ROBOT), ("stats", stats, STATS_PER_ROBOT)):
+            if value != expected:
+                raise ProtocolError(f"the handshake frame gives {value:g} {name} a robot, expected {expected}")
+        return cls(
+            robots=robots,
+            observation_size=observed,
+            obstacles=obstacles,
+            gate=gate,
+            prisms=prisms[0] if prisms else None,
+            distance_scale=scale,
+            alphabet_size=alphabet,
+        )
+
+    def encode(self) -> bytes:
+        counts = [self.robots, self.obstacles, self.observation_size, ACTIONS_PER_ROBOT, STATS_PER_ROBOT]
+        values = [*counts, self.alphabet_size, self.gate, self.distance_scale]
+        return _CLASSIC.write(values) if self.prisms is None else _PRISM.write([*values, self.prisms])
+
+    def size_changes(self, earlier: Self) -> list[str]:
+        return [
+            f"{name} {getattr(self, name)}, expected {getattr(earlier, name)}"
+            for name in ("robots", "observation_size", "obstacles", "gate", "prisms")
+            if getattr(self, name) != getattr(earlier, name)
+        ]

@@ -1,0 +1,35 @@
+"""The payload's outline, which the prism form may send after its handshake: vertex counts, then vertices."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from swarm_zmq.errors import ProtocolError
+from swarm_zmq.frame import FLOAT, UINT, Array, Bytes, FrameFormat
+
+MAX_VERTICES = 65_536
+
+
+def counts_format(prisms: int) -> FrameFormat:
+    return FrameFormat("vertex counts", UINT, prisms, most=MAX_VERTICES)
+
+
+def vertices_format(counts: Array) -> FrameFormat:
+    total = int(counts.sum())
+    if total > MAX_VERTICES:
+        raise ProtocolError(f"the vertex counts frame adds up to {total} vertices, expected at most {MAX_VERTICES}")
+    return FrameFormat("vertices", FLOAT, total, 2)
+
+
+def decode_outline(counts: Array, frame: Bytes) -> tuple[Array, ...]:
+    """One [vertices, 2] view a prism."""
+    return tuple(np.split(vertices_format(counts).read(frame), counts.cumsum()[:-1]))
+
+
+def encode_outline(prisms: int, outline: Sequence[ArrayLike]) -> list[bytes]:
+    """The two messages."""
+    polygons = [np.atleast_2d(polygon) for polygon in outline]
+    counts = np.array([len(polygon) for polygon in polygons], int)
+    vertices = [vertex for polygon in polygons for vertex in polygon]
+    return [counts_format(prisms).write(counts), vertices_format(counts).write(vertices)]

@@ -1,0 +1,119 @@
+"""The trainer's side of the conversation with one simulator. It holds no socket and reads no clock."""
+
+import enum
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from numpy.typing import ArrayLike
+
+from swarm_zmq.codec import STATUS, Codec
+from swarm_zmq.errors import ProtocolError
+from swarm_zmq.frame import Array, Bytes, FrameFormat
+from swarm_zmq.handshake import ACK, HANDSHAKE_SIZES, Handshake
+from swarm_zmq.prisms import counts_format, decode_outline, vertices_format
+from swarm_zmq.state import State
+
+logger = logging.getLogger(__name__)
+
+
+class EventKind(enum.Enum):
+    HANDSHAKE = enum.auto()
+    RESTART = enum.auto()
+    """A later handshake. The episode under way is lost, and a reply that was owed no longer is."""
+    OUTLINE = enum.auto()
+    """The payload's vertices have arrived."""
+    STATE = enum.auto()
+    EPISODE_END = enum.auto()
+    EXPERIMENT_END = enum.auto()
+
+
+class Event(NamedTuple):
+    world: int
+    kind: EventKind
+    state: State | None = None
+    """Present for STATE and EPISODE_END, which are the two kinds that await a reply."""
+
+
+class World:
+    """What is known of the simulator at one port. Its attributes are for reading."""
+
+    def __init__(self, index: int, endpoint: str) -> None:
+        self.index, self.endpoint = index, endpoint
+        self.handshake: Handshake | None = None
+        self.outline: tuple[Array, ...] = ()
+        """Each prism's [vertices, 2], if the simulator sent them."""
+        self.awaits_reply = False
+        self.finished = False
+        """Whether the simulator has ended its experiment."""
+        self.peer = b""
+        """The connection that the latest handshake came over."""
+        self._codec: Codec | None = None
+        self._episode_done = False
+        self._outline_frame: FrameFormat | None = None
+        self._vertex_counts: Array | None = None
+
+    def is_stray(self, peer: bytes, frames: Sequence[Bytes]) -> bool:
+        """Whether this is left over from a simulator that was replaced. Only a handshake takes a port over."""
+        stray = peer != self.peer and self.handshake is not None and (len(frames) > 1 or len(frames[0]) == STATUS.size)
+        if stray:
+            logger.warning(
+                "%s: ignored a message from a simulator that did not send the last handshake", self.endpoint
+            )
+        return stray
+
+    def hear(self, peer: bytes, frames: Sequence[Bytes]) -> Event | None:
+        """Take in a message. It is to be acknowledged at once unless `awaits_reply` or `finished` is then true."""
+        if self._codec is None or peer != self.peer:
+            return self._hear_handshake(peer, frames)
+        if len(frames) == 1:
+            size = len(frames[0])
+            # An outline's frame can be as long as a handshake, as one square is. The connection tells them apart.
+            if self._outline_frame and (
+                size == self._outline_frame.size or size not in {STATUS.size, *HANDSHAKE_SIZES}
+            ):
+                return self._hear_outline(self._outline_frame, frames[0])
+            if size != STATUS.size:
+                return self._hear_handshake(peer, frames)
+            if STATUS.read(frames[0])[0]:
+                self.finished, self.awaits_reply, self._outline_frame = True, False, None
+                return Event(self.index, EventKind.EXPERIMENT_END)
+        if self.finished or self.awaits_reply:
+            when = "after the experiment's end" if self.finished else "before the last one was answered"
+            raise ProtocolError(f"a state came {when}")
+        if self._vertex_counts is not None:
+            raise ProtocolError(f"the vertices frame of {self._outline_frame} is missing: a state came in its place")
+        state = self._codec.decode_state(frames)
+        self.awaits_reply, self._episode_done, self._outline_frame = True, state.episode_done, None
+        return Event(self.index, EventKind.EPISODE_END if state.episode_done else EventKind.STATE, state)
+
+    def answer(self, actions: ArrayLike | None) -> bytes:
+        if self._codec is None or not self.awaits_reply:
+            raise RuntimeError(f"the simulator at {self.endpoint} awaits no reply")
+        frame = ACK if self._episode_done else self._codec.encode_actions(actions)
+        self.awaits_reply = False
+        return frame
+
+    def _hear_handshake(self, peer: bytes, frames: Sequence[Bytes]) -> Event:
+        if len(frames) != 1:
+            raise ProtocolError(
+                f"the handshake frame of 32 or 36 bytes is missing: the first message has {len(frames)} frames. "
+                "A simulator left over from an earlier run must be started again"
+            )
+        handshake, earlier = Handshake.decode(frames[0]), self.handshake
+        if earlier and (changes := handshake.size_changes(earlier)):
+            raise ProtocolError(f"the handshake frame of a restart has other sizes: {'; '.join(changes)}")
+        self.handshake, self.peer, self._codec = handshake, peer, Codec(handshake)
+        self.awaits_reply = self.finished = False
+        self.outline, self._vertex_counts = (), None
+        self._outline_frame = counts_format(handshake.prisms) if handshake.prisms else None
+        return Event(self.index, EventKind.RESTART if earlier else EventKind.HANDSHAKE)
+
+    def _hear_outline(self, expected: FrameFormat, frame: Bytes) -> Event | None:
+        if self._vertex_counts is None:
+            counts = expected.read(frame)
+            self._outline_frame, self._vertex_counts = vertices_format(counts), counts
+            return None
+        self.outline = decode_outline(self._vertex_counts, frame)
+        self._outline_frame = self._vertex_counts = None
+        return Event(self.index, EventKind.OUTLINE)
