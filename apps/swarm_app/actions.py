@@ -10,6 +10,9 @@ from runkit import Checkpoints
 from swarm_app.config import SwarmConfig
 from swarm_app.examiner import Examiner
 from swarm_app.layering import storable
+from swarm_app.lending import SharedWorlds
+from swarm_app.outside import SimulatorError
+from swarm_app.outside_training import OutsideSchedule
 from swarm_app.report import write_run_report
 from swarm_app.saved_run import ACTOR, LOOP, Checkpoint, refusals_as_mistakes
 from swarm_app.training import Schedule
@@ -24,6 +27,13 @@ def starting_point(config: SwarmConfig) -> Checkpoint | None:
     if config.trains and not (config.destination.loads_a_run and Checkpoints(config.load).steps()):
         return None
     return Checkpoint.read(config.load, "last" if config.trains else config.checkpoint)
+
+
+def fine_tuned(config: SwarmConfig, start: Checkpoint | None) -> Checkpoint | None:
+    """The checkpoint whose networks a new run begins with."""
+    if config.fine_tune and config.trains and not start:
+        return Checkpoint.read(config.fine_tune, config.fine_tune_checkpoint)
+    return None
 
 
 def run_training(
@@ -44,7 +54,11 @@ def run_training(
         if start and not destination.resumes_in_place:
             folder.begin_from(start.run, start.step)
         folder.rewind(start.step if start else None)
-        schedule = Schedule(config, loop, examiner, folder)
+        schedule = (
+            OutsideSchedule(config, loop, examiner, folder, environment)
+            if isinstance(environment, SharedWorlds)
+            else Schedule(config, loop, examiner, folder)
+        )
         if schedule.finished:
             logger.info("The run is complete. To train on, raise --num-%ss.", config.length[1])
         # With nothing left to do, the folder keeps the settings that its weights were trained with.
@@ -58,6 +72,12 @@ def run_training(
             raise FloatingPointError(
                 f"Learning diverged by step {actor.steps}: {error}. Lower the learning rate or --reward-scale, "
                 "or set --huber or --max-grad-norm."
+            ) from None
+        except SimulatorError as error:
+            write_run_report(folder.path, plan)
+            resume = f"--load {shlex.quote(str(folder.path))}"
+            raise SimulatorError(
+                f"{str(error).rstrip('.')}. Step {actor.steps} is saved: continue with {resume}"
             ) from None
         write_run_report(folder.path, plan, examiner, actor)
     logger.info("Report: %s", folder.path / "report.html")
@@ -89,6 +109,11 @@ def run_evaluation(
 def take_policy(actor: Actor, checkpoint: Checkpoint) -> None:
     with refusals_as_mistakes():
         actor.restore_policy(checkpoint.directory / ACTOR)
+
+
+def take_networks(actor: Actor, checkpoint: Checkpoint) -> None:
+    with refusals_as_mistakes():
+        actor.restore_networks(checkpoint.directory / ACTOR)
 
 
 def export(config: SwarmConfig, actor: Actor) -> None:

@@ -31,6 +31,7 @@ def train(config: SwarmConfig | str | os.PathLike[str] | None = None, **settings
     """Do what `train-swarm` does. `config` is a YAML file or a `SwarmConfig`; `settings` override it as flags do.
 
     A mistake raises `ValueError`, as does a simulator's NaN. Learning that diverges raises `FloatingPointError`.
+    An outside simulator that falls silent or sends a malformed message raises `ConnectionError`, after a save.
     """
     if isinstance(config, SwarmConfig):
         return run(compose(Layer(config.model_dump(exclude_unset=True), "config"), Layer(settings, "train()")))
@@ -42,19 +43,35 @@ def run(config: SwarmConfig, *, owns_process: bool = False) -> RunResult:
     if not config.export_only:
         config.destination.check()
     # Imported here, as they bring in torch: --help and a mistyped flag should not wait for it.
-    from gsp_agents import Actor
+    from gsp_agents import Actor, Environment
     from swarm_app import actions, plan
-    from swarm_app.environments import open_environment
+    from swarm_app.environments import connect, expected_spec, open_environment
     from swarm_app.examiner import Examiner
+    from swarm_app.lending import SharedWorlds
     from swarm_app.saved_run import refusals_as_mistakes
 
     with ExitStack() as stack:
         stack.enter_context(_torch_set_up(config.threads))
-        environment = stack.enter_context(closing(open_environment(config, config.num_worlds if config.trains else 1)))
-        plan.check(config, environment.spec)
-        described, start = plan.describe(config, environment.spec), actions.starting_point(config)
+        stop = StopSignal(owns_process=owns_process)
+        start = actions.starting_point(config)
+        origin = actions.fine_tuned(config, start)
+        plan.check(config, start)
+        environment: Environment | None = None
+        shared: SharedWorlds | None = None
+        if not config.is_outside:
+            environment = open_environment(config, config.num_worlds if config.trains else 1)
+        elif not (config.dry_run or config.export_only):
+            environment = shared = SharedWorlds(connect(config, lambda: stop.requested), lambda: stop.requested)
+        if environment:
+            spec = stack.enter_context(closing(environment)).spec
+        else:
+            spec = expected_spec(config, start or origin)
+        plan.check_memory(config, spec)
+        described = plan.describe(config, spec)
         with refusals_as_mistakes():
-            actor = Actor(config, environment.spec)
+            actor = Actor(config, spec)
+        if origin:
+            actions.take_networks(actor, origin)
         if start and not config.trains:
             actions.take_policy(actor, start)
         if config.dry_run:
@@ -65,9 +82,10 @@ def run(config: SwarmConfig, *, owns_process: bool = False) -> RunResult:
 
         for title, text in described.items():
             logger.info("%s: %s", title, text)
-        stop = StopSignal(owns_process=owns_process)
-        examiner = Examiner(config, lambda: stop.requested)
-        stack.callback(examiner.environment.close)
+        assert environment
+        examiner = Examiner(config, lambda: stop.requested, shared)
+        if not shared:
+            stack.callback(examiner.environment.close)
         if config.eval_only:
             row = actions.run_evaluation(config, actor, examiner, start, described)
             actions.export(config, actor)  # Afterwards, as its folder may lie within --save, which must be unused.

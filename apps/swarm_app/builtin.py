@@ -7,6 +7,21 @@ import numpy as np
 from gsp_agents import Spec, Step
 from gsp_agents.environment import Array
 from swarm_sim import Tick, Transport, TransportConfig
+from swarm_sim.tick import OBSERVATION_SIZE
+
+
+def transport_spec(config: TransportConfig, worlds: int, *, continuous: bool) -> Spec:
+    bounds = (config.min_max_action,) * 2 if continuous else ()
+    return Spec(
+        worlds=worlds,
+        robots=config.num_robots,
+        observation_size=OBSERVATION_SIZE,
+        action_count=None if continuous else config.options_per_action**2,
+        action_low=tuple(-bound for bound in bounds),
+        action_high=bounds,
+        transport=True,
+        masked_degrees=config.prox_filter_angle_deg,
+    )
 
 
 class BuiltinEnvironment:
@@ -14,17 +29,7 @@ class BuiltinEnvironment:
 
     def __init__(self, config: TransportConfig, worlds: int, *, continuous: bool, traced: int = 0) -> None:
         self.simulator = simulator = Transport(config, worlds, continuous=continuous)
-        bounds = (config.min_max_action,) * 2 if continuous else ()
-        self.spec = Spec(
-            worlds=worlds,
-            robots=simulator.robots,
-            observation_size=simulator.observation_size,
-            action_count=None if continuous else simulator.action_count,
-            action_low=tuple(-bound for bound in bounds),
-            action_high=bounds,
-            transport=True,
-            masked_degrees=config.prox_filter_angle_deg,
-        )
+        self.spec = transport_spec(config, worlds, continuous=continuous)
         self.traces: list[list[Tick]] = [[] for _ in range(min(traced, worlds))]
         shape = (worlds, simulator.robots)
         self._actions: Array = np.zeros((*shape, 2), np.float32) if continuous else np.zeros(shape, int)

@@ -1,7 +1,9 @@
 """The one schema behind flags, YAML files and `train`."""
 
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -18,8 +20,11 @@ from gsp_agents import ActorConfig
 from runkit import CheckpointChoice, Destination, home_expanded
 from swarm_sim import TransportConfig
 
-BUILTIN = "builtin"
+BUILTIN, ARGOS, COPPELIASIM = "builtin", "argos", "coppeliasim"
+DEFAULT_PORTS = {ARGOS: 55555, COPPELIASIM: 23000}
+"""The simulators that run in another process."""
 _DEFAULT_EPISODES = 500
+_DEFAULT_EVAL_EPISODES = 100
 _STRICT = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True)
 
 
@@ -29,13 +34,41 @@ class TaskConfig(BaseModel):
     model_config = _STRICT
 
     simulator: str = Field(BUILTIN, min_length=1)
-    """builtin, or a Gymnasium id such as CartPole-v1 or my_module:MyTask-v0."""
+    """builtin, argos, coppeliasim, or a Gymnasium id such as CartPole-v1 or my_module:MyTask-v0."""
     simulator_arguments: dict[str, JsonValue] = {}
     """Keywords for gymnasium.make."""
     hidden_observations: tuple[NonNegativeInt, ...] = ()
     """Entries of a Gymnasium task's observation that the actor does not see."""
     num_worlds: int = Field(1, ge=1, le=65_536)
-    """Copies of the task that train side by side."""
+    """Copies of the task that train side by side. An outside simulator has one for each port."""
+
+
+class OutsideConfig(BaseModel):
+    """Outside simulators"""
+
+    model_config = _STRICT
+
+    port: tuple[Annotated[int, Field(ge=1, le=65_535)], ...] | None = Field(None, min_length=1, max_length=256)
+    """One port for each world. Unset: 55555 for argos, 23000 for coppeliasim."""
+    host: str = Field("127.0.0.1", pattern=r"^[\w.*-]+$")
+    """The address that the trainer binds for argos (0.0.0.0 is every interface), or connects to for coppeliasim."""
+    simulator_timeout: float = Field(60.0, gt=0, le=10**6)
+    """Seconds to wait for a simulator, at the start and at every tick."""
+
+    @field_validator("port", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: object) -> object:
+        ports = [given] if isinstance(given, int | str) else given
+        if isinstance(ports, list | tuple) and any(isinstance(port, bool) for port in ports):
+            raise ValueError("should be a number or a list of numbers")
+        return ports
+
+    @field_validator("port")
+    @classmethod
+    def _each_once(cls, ports: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if ports and len(set(ports)) < len(ports):
+            raise ValueError("should name each port once")
+        return ports
 
 
 class RunConfig(BaseModel):
@@ -51,14 +84,18 @@ class RunConfig(BaseModel):
     """Steps between rows of metrics."""
     eval_interval: PositiveInt = 50_000
     """Steps between evaluations. Each is followed by a checkpoint."""
-    eval_episodes: int = Field(100, ge=1, le=10_000)
-    """Held-out starts in an evaluation."""
+    eval_episodes: int | None = Field(None, ge=1, le=10_000)
+    """Episodes in an evaluation. Unset: 100, but training in an outside simulator is not evaluated."""
     eval_seed: int = Field(0, ge=0, lt=2**32)
     """Chooses the held-out starts. No value of --seed trains on them."""
     save: Path | None = None
     """The run folder. Unset: the one given to --load, or a new one under runs/."""
     load: Path | None = None
     """A run folder to resume from its last checkpoint, with its settings."""
+    fine_tune: Path | None = None
+    """A run folder whose networks and settings start a new run, without the warm-up and with epsilon at its floor."""
+    fine_tune_checkpoint: CheckpointChoice = "last"
+    """The checkpoint that --fine-tune takes: last, best or a step."""
     overwrite: bool = False
     """Replace what --save and --export-onnx already hold."""
     keep_checkpoints: PositiveInt = 2
@@ -91,7 +128,7 @@ class RunConfig(BaseModel):
     def destination(self) -> Destination:
         return Destination("swarm", self.save, self.load, self.overwrite)
 
-    @field_validator("save", "load", "export_onnx")
+    @field_validator("save", "load", "fine_tune", "export_onnx")
     @classmethod
     def _expand_home(cls, path: Path | None) -> Path | None:
         return path and home_expanded(path)
@@ -100,6 +137,8 @@ class RunConfig(BaseModel):
     def _check_actions(self) -> Self:
         if self.num_steps and self.num_episodes:
             raise ValueError("num_steps and num_episodes both give the run's length. Set one of them.")
+        if self.fine_tune and self.save and self.fine_tune.resolve() == self.save.resolve():
+            raise ValueError("fine_tune starts a new run, so --save must name another folder.")
         if self.export_only and (self.eval_only or not (self.load and self.export_onnx)):
             raise ValueError("export_only needs --load RUN and --export-onnx FOLDER, and excludes --eval-only.")
         if self.baseline and (not self.eval_only or self.export_onnx):
@@ -111,18 +150,45 @@ class RunConfig(BaseModel):
         return self
 
 
-class SwarmConfig(TaskConfig, RunConfig, TransportConfig, ActorConfig):
+class SwarmConfig(TaskConfig, OutsideConfig, RunConfig, TransportConfig, ActorConfig):
     """Every setting of a run."""
 
     model_config = _STRICT
 
+    @property
+    def is_outside(self) -> bool:
+        return self.simulator in DEFAULT_PORTS
+
+    @property
+    def ports(self) -> tuple[int, ...]:
+        """An outside simulator's."""
+        return self.port or (DEFAULT_PORTS[self.simulator],)
+
+    @property
+    def episodes_evaluated(self) -> int:
+        return self.eval_episodes or (0 if self.is_outside and self.trains else _DEFAULT_EVAL_EPISODES)
+
+    def changed(self, keys: Iterable[str]) -> list[str]:
+        """Those of `keys` that are not at their defaults."""
+        return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
+
+    def check_scenario(self) -> None:
+        if self.simulator == BUILTIN:
+            super().check_scenario()
+
     @model_validator(mode="after")
     def _check_task(self) -> Self:
-        builtin = self.simulator == BUILTIN
-        foreign = ("simulator_arguments", "hidden_observations") if builtin else TransportConfig.model_fields
-        for key in foreign:
-            if getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"{key} has no meaning for the simulator {self.simulator}.")
-        if self.baseline == "scripted" and not builtin:
+        if keys := self.changed(foreign_keys(self.simulator)):
+            raise ValueError(f"{keys[0]} has no meaning for the simulator {self.simulator}.")
+        if self.baseline == "scripted" and self.simulator != BUILTIN:
             raise ValueError("baseline: only the built-in simulator has a scripted policy.")
         return self
+
+
+def foreign_keys(simulator: str) -> list[str]:
+    """The settings that belong to other simulators."""
+    transport, outside = [*TransportConfig.model_fields], [*OutsideConfig.model_fields]
+    gymnasium = ["simulator_arguments", "hidden_observations"]
+    own = {BUILTIN: transport, ARGOS: transport + outside, COPPELIASIM: transport + outside}
+    every = dict.fromkeys(chain(gymnasium, *own.values()))
+    return [key for key in every if key not in own.get(simulator, gymnasium)]

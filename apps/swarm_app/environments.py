@@ -1,9 +1,28 @@
 """The environment that `--simulator` names."""
 
-from gsp_agents import Environment, GymnasiumEnvironment
+from collections.abc import Callable
+from dataclasses import replace
+
+from gsp_agents import Environment, GymnasiumEnvironment, Spec
 from runkit import UsageError
-from swarm_app.builtin import BuiltinEnvironment
-from swarm_app.config import BUILTIN, SwarmConfig
+from swarm_app.builtin import BuiltinEnvironment, transport_spec
+from swarm_app.config import BUILTIN, DEFAULT_PORTS, SwarmConfig
+from swarm_app.outside import OutsideWorlds
+from swarm_app.saved_run import Checkpoint
+
+
+def connect(config: SwarmConfig, should_stop: Callable[[], bool]) -> OutsideWorlds:
+    """An outside simulator's worlds, once one of them has answered."""
+    raise UsageError(f"simulator: {config.simulator} is not available.")
+
+
+def expected_spec(config: SwarmConfig, checkpoint: Checkpoint | None) -> Spec:
+    """What `connect` should find, as far as the settings and a checkpoint to be loaded tell."""
+    spec = transport_spec(config, len(config.ports), continuous=config.continuous)
+    if checkpoint:
+        saved = checkpoint.spec()
+        return replace(spec, robots=saved.robots, observation_size=saved.observation_size)
+    return spec
 
 
 def open_environment(config: SwarmConfig, worlds: int, *, traced: int = 0) -> Environment:
@@ -20,7 +39,8 @@ def open_environment(config: SwarmConfig, worlds: int, *, traced: int = 0) -> En
         advice = "In the repository, run: uv sync --extra box2d" if "box2d" in str(error).lower() else error
         raise UsageError(f"simulator: {name} needs a library that is not installed. {advice}") from None
     except (Error, ModuleNotFoundError) as error:
-        raise UsageError(f"simulator: {name} is not {BUILTIN} or a Gymnasium task. {error}") from None
+        ours = ", ".join([BUILTIN, *DEFAULT_PORTS])
+        raise UsageError(f"simulator: {name} is not {ours} or a Gymnasium task. {error}") from None
     except (TypeError, AssertionError) as error:
         if not config.simulator_arguments:
             raise

@@ -1,6 +1,7 @@
 """Scores a policy or a baseline on the held-out starts."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -9,20 +10,24 @@ from gsp_agents.environment import Array
 from swarm_app.builtin import BuiltinEnvironment
 from swarm_app.config import SwarmConfig
 from swarm_app.environments import open_environment
+from swarm_app.lending import SharedWorlds
+from swarm_app.outside import ExperimentOver, SimulatorError
 from swarm_sim import drive_to_goal
 
 EPISODES_DRAWN = 6
 
 
 class Examiner:
-    """Scoring raises InterruptedError once `should_stop` is true."""
+    """Borrows the `shared` worlds, or else opens its own. Scoring raises InterruptedError once told to stop."""
 
-    def __init__(self, config: SwarmConfig, should_stop: Callable[[], bool]) -> None:
+    def __init__(
+        self, config: SwarmConfig, should_stop: Callable[[], bool], shared: SharedWorlds | None = None
+    ) -> None:
         self._config, self._should_stop = config, should_stop
-        self.environment = open_environment(config, config.eval_episodes, traced=EPISODES_DRAWN)
+        self.environment = shared or open_environment(config, config.episodes_evaluated, traced=EPISODES_DRAWN)
 
     def score(self, actor: Actor) -> dict[str, float]:
-        return self._score(actor.team(self._config.eval_episodes))
+        return self._score(lambda: actor.team(self.environment.spec.worlds))
 
     def score_baseline(self, name: str) -> dict[str, float]:
         config, spec, rng = self._config, self.environment.spec, np.random.default_rng(self._config.eval_seed)
@@ -35,11 +40,19 @@ class Examiner:
                 return rng.integers(spec.action_count, size=step.alive.shape)
             return rng.uniform(spec.action_low, spec.action_high, (*step.alive.shape, len(spec.action_low)))
 
-        return self._score(scripted if name == "scripted" else at_random)
+        return self._score(lambda: scripted if name == "scripted" else at_random)
 
-    def _score(self, policy: Callable[[Step], Array]) -> dict[str, float]:
+    def _score(self, new_policy: Callable[[], Callable[[Step], Array]]) -> dict[str, float]:
         environment = self.environment
-        result = evaluate(policy, environment, seed=self._config.eval_seed, should_stop=self._should_stop)
+        if isinstance(environment, SharedWorlds):
+            figures: dict[str, float] = {}
+            environment.lend(new_policy(), self._config.episodes_evaluated, figures.update)
+            with suppress(ExperimentOver):
+                environment.finish_loans(new_policy())
+            if not figures:
+                raise SimulatorError("The simulator ended its experiment before one whole episode.")
+            return figures
+        result = evaluate(new_policy(), environment, seed=self._config.eval_seed, should_stop=self._should_stop)
         if isinstance(environment, BuiltinEnvironment) and result.successes is not None:
             blocked = np.array([environment.simulator.layout(world).blocked for world in range(len(result.steps))])
             if blocked.any():

@@ -10,19 +10,31 @@ from gsp_agents.footprint import replay_bytes
 from gsp_agents.onnx_export import FILES
 from runkit import UsageError
 from swarm_app.config import BUILTIN, SwarmConfig
+from swarm_app.saved_run import Checkpoint
 
 logger = logging.getLogger(__name__)
 
 _GIB = 2**30
 
 
-def check(config: SwarmConfig, spec: Spec) -> None:
+def check_memory(config: SwarmConfig, spec: Spec) -> None:
     needed, total = replay_bytes(config, spec), psutil.virtual_memory().total
     if needed > total:
         raise UsageError(
             f"Replay would take {needed / _GIB:,.0f} GiB, and there are {total / _GIB:.0f}. "
             "Lower mem_size or num_worlds."
         )
+
+
+def check(config: SwarmConfig, start: Checkpoint | None) -> None:
+    """All that needs no simulator."""
+    if config.is_outside and config.trains and start and (worlds := start.spec().worlds) != len(config.ports):
+        raise UsageError(
+            f"port: {start.run} was trained on {worlds} port(s), and a resumed run needs as many. "
+            f"For a new run from its networks, use --fine-tune {start.run} in place of --load."
+        )
+    if config.is_outside and config.trains and config.checkpoint == "best" and not config.episodes_evaluated:
+        raise UsageError("checkpoint: none is the best without evaluations. Set --eval-episodes.")
     if folder := config.export_onnx:
         if not find_spec("onnxscript"):
             raise UsageError("export_onnx needs the onnx extra. In the repository, run: uv sync --extra onnx")
@@ -30,7 +42,7 @@ def check(config: SwarmConfig, spec: Spec) -> None:
             raise UsageError(f"export_onnx: {folder} cannot be a folder, as a file is in the way.")
         if not config.overwrite and any((folder / name).exists() for name in FILES):
             raise UsageError(f"export_onnx: {folder} already holds a policy. Replace it with --overwrite.")
-    if config.trains and config.num_steps and config.num_steps <= max(config.warmup, config.num_worlds):
+    if config.trains and config.num_steps and config.num_steps <= max(config.warmup, _worlds(config)):
         logger.warning("Nothing will be learned, as num_steps does not exceed both warmup and num_worlds.")
     idle = [key for key in ("recurrent", "attention", "neighbors", "broadcast") if getattr(config, key)]
     if idle and not config.gsp:
@@ -41,17 +53,32 @@ def describe(config: SwarmConfig, spec: Spec) -> dict[str, str]:
     actions = f"{spec.action_count} discrete" if spec.action_count else f"{spec.action_size} continuous"
     amount, unit = config.length
     plan = {
-        "Task": f"{_task(config)}; {spec.observation_size} observations, {actions} actions",
+        "Task": f"{_task(config, spec)}; {spec.observation_size} observations, {actions} actions",
         "Learner": f"{config.learning_scheme}, layers of {' and '.join(map(str, config.widths))}",
         "Prediction": _prediction(config),
-        "Training": f"{amount:,} {unit}s in {config.num_worlds} world(s), an update every {config.learn_every:g}",
-        "Evaluation": f"{config.eval_episodes} held-out starts",
+        "Training": f"{amount:,} {unit}s in {spec.worlds} world(s), an update every {config.learn_every:g}",
+        "Evaluation": _evaluation(config),
     }
+    if config.fine_tune:
+        plan["Learner"] += f", starting from {config.fine_tune}"
     left_out = ["Learner", "Prediction", "Training"] if config.baseline else [] if config.trains else ["Training"]
     return {title: text for title, text in plan.items() if title not in left_out}
 
 
-def _task(config: SwarmConfig) -> str:
+def _worlds(config: SwarmConfig) -> int:
+    return len(config.ports) if config.is_outside else config.num_worlds
+
+
+def _evaluation(config: SwarmConfig) -> str:
+    if not (episodes := config.episodes_evaluated):
+        return "none, without --eval-episodes"
+    return f"the simulator's next {episodes} episodes" if config.is_outside else f"{episodes} held-out starts"
+
+
+def _task(config: SwarmConfig, spec: Spec) -> str:
+    if config.is_outside:
+        sizes = "expecting " if config.dry_run else ""
+        return f"{config.simulator} on {config.host}:{','.join(map(str, config.ports))}, {sizes}{spec.robots} robots"
     if config.simulator != BUILTIN:
         return config.simulator
     gate = [f"a gate of {config.gate_min:g} m"] if config.use_gate else []

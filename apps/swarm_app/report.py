@@ -9,6 +9,7 @@ from runkit import Section, read_config, read_metrics, table, write_report
 from swarm_app.builtin import BuiltinEnvironment
 from swarm_app.drawing import Episode, animation, trajectories
 from swarm_app.examiner import Examiner
+from swarm_app.lending import SharedWorlds
 
 _HEADLINE = ("eval/success_rate", "eval/return", "gsp/r2")
 _COMPARED = ("eval/success_rate", "eval/success_rate_blocked", "eval/return", "eval/steps")
@@ -38,6 +39,8 @@ def write_run_report(
 
 
 def _held_out_episodes(examiner: Examiner, actor: Actor) -> list[Section]:
+    if isinstance(examiner.environment, SharedWorlds):  # An outside simulator's episodes are too dear for this.
+        return []
     environment, scores, drawings = examiner.environment, {"trained": examiner.score(actor)}, []
     if isinstance(environment, BuiltinEnvironment):
         episodes = [Episode.of(environment.simulator.layout(n), ticks) for n, ticks in enumerate(environment.traces)]

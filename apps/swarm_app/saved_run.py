@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from pydantic import TypeAdapter
+
+from gsp_agents import Spec, storage
 from runkit import Checkpoints, UsageError, read_metrics
 
 ACTOR = "actor.safetensors"
@@ -24,6 +27,12 @@ class Checkpoint:
         checkpoints = Checkpoints(run)
         step = checkpoints.choose(which, best_step)
         return cls(run, step, checkpoints.read(step)[0])
+
+    def spec(self) -> Spec:
+        """The sizes that it was trained with."""
+        with refusals_as_mistakes():
+            header, _ = storage.read(self.directory / ACTOR, "actor", only=())
+            return TypeAdapter(Spec).validate_python(header["spec"])
 
 
 def best_step(run: Path, among: list[int]) -> int | None:

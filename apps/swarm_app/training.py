@@ -19,6 +19,8 @@ class Schedule:
         rows = read_metrics(folder.path)
         # What is due follows from the rows, so that a resumed run makes up for an evaluation that was stopped.
         self._logged: int | None = rows[-1]["step"] if rows else None
+        self._awaiting_scores: set[int] = set()
+        """Checkpoints that may yet turn out to be the best."""
 
     @property
     def finished(self) -> bool:
@@ -27,14 +29,24 @@ class Schedule:
     def run(self, should_stop: Callable[[], bool]) -> None:
         try:
             if self._logged is None:
-                self._log(0, self._examiner.score(self._loop.actor))
+                self._log(0, self._scores())
             with Progress(self._total, start=min(self._done, self._total), unit=self._unit) as progress:
                 while not self.finished:
                     row = self._advance(should_stop)
                     progress.update(min(self._done, self._total), {key: row[key] for key in _SHOWN if key in row})
         except InterruptedError:
-            if self._logged is not None and self._loop.actor.steps not in self._folder.checkpoints.steps():
-                self._save()
+            self._keep_progress()
+
+    def _scores(self) -> dict[str, float]:
+        return self._examiner.score(self._loop.actor)
+
+    def _checkpoint(self) -> None:
+        """Follows each of the rows that `_scores` is for."""
+        self._save()
+
+    def _keep_progress(self) -> None:
+        if self._logged is not None and self._loop.actor.steps not in self._folder.checkpoints.steps():
+            self._save()
 
     def _advance(self, should_stop: Callable[[], bool]) -> dict[str, float]:
         """Train up to the next row, and log it."""
@@ -47,11 +59,11 @@ class Schedule:
             raise InterruptedError
         speed = (actor.steps - steps_before) * actor.spec.robots / (time.perf_counter() - began)
         evaluates = self._trained or actor.steps >= next_evaluation
-        scores = self._examiner.score(actor) if evaluates else {}
+        scores = self._scores() if evaluates else {}
         row = loop.take_metrics() | ({"perf/robot_steps_per_second": speed} if speed else {}) | scores
         self._log(actor.steps, row)
         if evaluates:
-            self._save()
+            self._checkpoint()
         return row
 
     def _log(self, step: int, row: dict[str, float]) -> None:
@@ -72,7 +84,7 @@ class Schedule:
             self._loop.actor.save(directory / ACTOR)
             self._loop.save(directory / LOOP)
         best = best_step(self._folder.path, checkpoints.steps())
-        checkpoints.prune(self._config.keep_checkpoints, protect=[] if best is None else [best])
+        checkpoints.prune(self._config.keep_checkpoints, protect=self._awaiting_scores | ({best} if best else set()))
 
 
 def _next_multiple(steps: int, interval: int) -> int:

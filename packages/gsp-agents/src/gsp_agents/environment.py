@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -71,6 +72,27 @@ class Step:
     """[worlds]: the same over the tick just past, which is a later one if actions are repeated."""
     robot_states: Array | None = None
     """[worlds, robots, 4]: x, y, vx, vy, for the global-knowledge baseline."""
+
+    @classmethod
+    def lost(cls, spec: Spec, world_ids: Array) -> Self:
+        """The rows that interrupt these worlds' episodes."""
+        worlds, robots = len(world_ids), spec.robots
+        return cls(
+            world_ids=world_ids,
+            observation=np.zeros((worlds, robots, spec.observation_size), np.float32),
+            reward=np.zeros((worlds, robots), np.float32),
+            alive=np.zeros((worlds, robots), bool),
+            terminated=np.zeros(worlds, bool),
+            truncated=np.zeros(worlds, bool),
+            interrupted=np.ones(worlds, bool),
+            label=np.zeros(worlds, np.float32),
+            latest_label=np.zeros(worlds, np.float32),
+            robot_states=np.zeros((worlds, robots, 4), np.float32),
+        )
+
+    def rows(self, which: Array) -> Self:
+        """The rows that a mask or indices pick."""
+        return type(self)(**{name: array[which] for name, array in vars(self).items() if array is not None})
 
     @property
     def ended(self) -> Array:

@@ -1,4 +1,4 @@
-"""One held-out episode in each world."""
+"""Scoring a policy on whole episodes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from gsp_agents.team import Team
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Arrays are [worlds]."""
+    """Arrays are [episodes], in the order of their worlds."""
 
     returns: Array
     """The mean over a world's robots."""
@@ -38,32 +38,54 @@ def evaluate(
 
     Raises InterruptedError once `should_stop` is true.
     """
-    worlds = environment.spec.worlds
-    returns, steps, successes = np.zeros(worlds), np.full(worlds, -1), None
-    running = np.ones(worlds, bool)
-    if isinstance(policy, Team) and len(policy.states) < worlds:
-        raise ValueError(
-            f"the team has {len(policy.states)} world(s) and the environment {worlds}: use team({worlds})"
-        )
-    score = _PredictionScore(policy) if isinstance(policy, Team) and policy.policy.config.gsp else None
+    card = Scorecard(policy, environment.spec.worlds)
     environment.reset(seed, held_out=True)
-    while running.any():
+    while len(card) < environment.spec.worlds:
         if should_stop():
             raise InterruptedError("the evaluation was stopped")
         step = environment.receive()
-        ids = step.world_ids
+        actions, running = card.answer(step), ~(step.terminated | step.truncated)
+        environment.send(step.world_ids[running], actions[running])
+    return card.result()
+
+
+class Scorecard:
+    """A policy and the episodes that it has finished. It must see each of them from its first row."""
+
+    def __init__(self, policy: Callable[[Step], Array], worlds: int) -> None:
+        if isinstance(policy, Team) and len(policy.states) < worlds:
+            raise ValueError(
+                f"the team has {len(policy.states)} world(s) and the environment {worlds}: use team({worlds})"
+            )
+        self._policy = policy
+        self._score = _PredictionScore(policy) if isinstance(policy, Team) and policy.policy.config.gsp else None
+        self._returns, self._steps = np.zeros(worlds), np.full(worlds, -1)
+        self._has_goal = False
+        self._finished: list[tuple[int, float, int, bool]] = []
+
+    def __len__(self) -> int:
+        return len(self._finished)
+
+    def answer(self, step: Step) -> Array:
+        """The policy's actions. An episode that is interrupted does not count."""
+        ids, returns, steps = step.world_ids, self._returns, self._steps
         returns[ids] += step.reward.mean(axis=1)
         steps[ids] += 1
-        if score:
-            score.add(step, has_acted=steps[ids] > 0)
-        if step.success is not None:
-            successes = np.zeros(worlds, bool) if successes is None else successes
-            successes[ids] = np.logical_and(step.success, step.terminated | step.truncated)
-        actions = policy(step)
-        returns[ids[step.interrupted]], steps[ids[step.interrupted]] = 0, -1  # That world starts again.
-        running[ids] = ~(step.terminated | step.truncated)
-        environment.send(ids[running[ids]], actions[running[ids]])
-    return Evaluation(returns, steps, successes, score.metrics() if score else {})
+        if self._score:
+            self._score.add(step, has_acted=steps[ids] > 0)
+        self._has_goal |= step.success is not None
+        for row in np.flatnonzero(step.ended):
+            world = ids[row]
+            if not step.interrupted[row]:
+                success = step.success is not None and bool(step.success[row])
+                self._finished.append((world, returns[world], steps[world], success))
+            returns[world], steps[world] = 0, -1
+        return self._policy(step)
+
+    def result(self) -> Evaluation:
+        _, returns, steps, successes = map(np.array, zip(*sorted(self._finished), strict=True))
+        prediction = self._score.metrics() if self._score else {}
+        return Evaluation(returns, steps, successes if self._has_goal else None, prediction)
 
 
 class _PredictionScore:

@@ -13,6 +13,7 @@ _RADIANS = math.pi / 180
 _TOP_WHEEL_SPEED = 10.0
 _ARENA_HALF_WIDTH = 10.0
 _READING_AT_FULL_RANGE = 0.01
+_KHEPERA_SENSORS = 8
 
 
 def scaled(observation: Tensor) -> Tensor:
@@ -30,13 +31,18 @@ def scaled_robot_states(states: Tensor) -> Tensor:
     return torch.cat([states[..., :2] / _ARENA_HALF_WIDTH, states[..., 2:] * (100 / _TOP_WHEEL_SPEED)], dim=-1)
 
 
+def facing_payload(observation: Tensor, masked_degrees: float) -> Tensor:
+    """[robots, sensors]: the proximity sensors that are masked, as they would see only the payload."""
+    sensors = observation.shape[1] - PROXIMITY
+    # A Khepera IV's first sensor looks straight ahead. A foot-bot's looks half a spacing to the left.
+    first = 0.0 if sensors == _KHEPERA_SENSORS else 0.5
+    angles = (torch.arange(sensors, device=observation.device) + first) * (360 / sensors)
+    return ((angles - observation[:, PAYLOAD_BEARING, None] + 540) % 360 - 180).abs() < masked_degrees
+
+
 def proximity_message(observation: Tensor, masked_degrees: float) -> Tensor:
     """The sum of the readings over the number of sensors that face the payload, which read 0."""
-    readings = observation[:, PROXIMITY:]
-    sensors = readings.shape[1]
-    angles = (torch.arange(sensors, device=readings.device) + 0.5) * (360 / sensors)
-    off_payload = ((angles - observation[:, PAYLOAD_BEARING, None] + 540) % 360 - 180).abs()
-    return readings.sum(dim=1) / (off_payload < masked_degrees).sum(dim=1).clamp(min=1)
+    return observation[:, PROXIMITY:].sum(dim=1) / facing_payload(observation, masked_degrees).sum(dim=1).clamp(min=1)
 
 
 def drive_message(observation: Tensor) -> Tensor:

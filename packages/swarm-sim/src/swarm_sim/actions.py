@@ -1,5 +1,7 @@
 """From a policy's actions to changes of wheel speed, in cm/s a tick."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -22,6 +24,10 @@ class WheelActions:
         if given.shape != self._shape:
             axes = "worlds, robots, wheels" if self._continuous else "worlds, robots"
             raise ValueError(f"actions must have shape {self._shape} ({axes}), not {given.shape}")
+        return self.decode(given)
+
+    def decode(self, given: NDArray[Any]) -> NDArray[np.float64]:
+        """The same for any number of worlds and robots."""
         if self._continuous:
             if given.dtype.kind not in "fiu" or not np.isfinite(given).all():
                 raise ValueError("continuous actions must be finite numbers")

@@ -40,6 +40,11 @@ class TransportConfig(BaseModel):
 
     @model_validator(mode="after")
     def _check_scenario(self) -> Self:
+        self.check_scenario()
+        return self
+
+    def check_scenario(self) -> None:
+        """Raises ValueError if the keys contradict each other."""
         if self.max_num_robot_failures >= self.num_robots:
             raise ValueError(
                 f"max_num_robot_failures ({self.max_num_robot_failures}) must be below num_robots "
@@ -53,4 +58,3 @@ class TransportConfig(BaseModel):
             )
         if self.gate_curriculum and not self.use_gate:
             raise ValueError("gate_curriculum needs use_gate")
-        return self
