@@ -7,6 +7,7 @@ from swarm_zmq.simulator_end import Reply, SimulatorEnd
 from swarm_zmq.state import State
 from swarm_zmq.trainer_end import TrainerEnd
 from swarm_zmq.world import Event, EventKind
+from swarm_zmq.zmq_utility import ZMQ_Utility
 
 __all__ = [
     "Codec",
@@ -20,4 +21,5 @@ __all__ = [
     "SimulatorEnd",
     "State",
     "TrainerEnd",
+    "ZMQ_Utility",
 ]
