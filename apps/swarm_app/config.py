@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
@@ -26,6 +28,28 @@ DEFAULT_PORTS = {ARGOS: 55555, COPPELIASIM: 23000}
 _DEFAULT_EPISODES = 500
 _DEFAULT_EVAL_EPISODES = 100
 _STRICT = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True)
+
+
+def _one_or_several(given: object) -> object:
+    ports = [given] if isinstance(given, int | str) else given
+    if isinstance(ports, list | tuple) and any(isinstance(port, bool) for port in ports):
+        raise ValueError("should be a number or a list of numbers")
+    return ports
+
+
+def _each_once(ports: tuple[int, ...]) -> tuple[int, ...]:
+    if len(set(ports)) < len(ports):
+        raise ValueError("should name each port once")
+    return ports
+
+
+Ports = Annotated[
+    tuple[Annotated[int, Field(ge=1, le=65_535)], ...],
+    Field(min_length=1, max_length=256),
+    BeforeValidator(_one_or_several),
+    AfterValidator(_each_once),
+]
+Host = Annotated[str, Field(pattern=r"^[\w.:*-]+$")]
 
 
 class TaskConfig(BaseModel):
@@ -48,27 +72,12 @@ class OutsideConfig(BaseModel):
 
     model_config = _STRICT
 
-    port: tuple[Annotated[int, Field(ge=1, le=65_535)], ...] | None = Field(None, min_length=1, max_length=256)
+    port: Ports | None = None
     """One port for each world. Unset: 55555 for argos, 23000 for coppeliasim."""
-    host: str = Field("127.0.0.1", pattern=r"^[\w.*-]+$")
+    host: Host = "127.0.0.1"
     """The address that the trainer binds for argos (0.0.0.0 is every interface), or connects to for coppeliasim."""
     simulator_timeout: float = Field(60.0, gt=0, le=10**6)
     """Seconds to wait for a simulator, at the start and at every tick."""
-
-    @field_validator("port", mode="before")
-    @classmethod
-    def _one_or_several(cls, given: object) -> object:
-        ports = [given] if isinstance(given, int | str) else given
-        if isinstance(ports, list | tuple) and any(isinstance(port, bool) for port in ports):
-            raise ValueError("should be a number or a list of numbers")
-        return ports
-
-    @field_validator("port")
-    @classmethod
-    def _each_once(cls, ports: tuple[int, ...] | None) -> tuple[int, ...] | None:
-        if ports and len(set(ports)) < len(ports):
-            raise ValueError("should name each port once")
-        return ports
 
 
 class RunConfig(BaseModel):

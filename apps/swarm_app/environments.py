@@ -1,10 +1,10 @@
 """The environment that `--simulator` names."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from gsp_agents import Environment, GymnasiumEnvironment, Spec
 from runkit import UsageError
+from swarm_app.argos import ArgosWorlds, sized
 from swarm_app.builtin import BuiltinEnvironment, transport_spec
 from swarm_app.config import BUILTIN, DEFAULT_PORTS, SwarmConfig
 from swarm_app.outside import OutsideWorlds
@@ -13,7 +13,7 @@ from swarm_app.saved_run import Checkpoint
 
 def connect(config: SwarmConfig, should_stop: Callable[[], bool]) -> OutsideWorlds:
     """An outside simulator's worlds, once one of them has answered."""
-    raise UsageError(f"simulator: {config.simulator} is not available.")
+    return ArgosWorlds(config, should_stop)
 
 
 def expected_spec(config: SwarmConfig, checkpoint: Checkpoint | None) -> Spec:
@@ -21,7 +21,7 @@ def expected_spec(config: SwarmConfig, checkpoint: Checkpoint | None) -> Spec:
     spec = transport_spec(config, len(config.ports), continuous=config.continuous)
     if checkpoint:
         saved = checkpoint.spec()
-        return replace(spec, robots=saved.robots, observation_size=saved.observation_size)
+        return sized(spec, saved.robots, saved.observation_size)
     return spec
 
 

@@ -9,7 +9,8 @@ from gsp_agents import Spec
 from gsp_agents.footprint import replay_bytes
 from gsp_agents.onnx_export import FILES
 from runkit import UsageError
-from swarm_app.config import BUILTIN, SwarmConfig
+from swarm_app.argos import warn_of_far_end_settings
+from swarm_app.config import ARGOS, BUILTIN, SwarmConfig
 from swarm_app.saved_run import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -44,6 +45,8 @@ def check(config: SwarmConfig, start: Checkpoint | None) -> None:
             raise UsageError(f"export_onnx: {folder} already holds a policy. Replace it with --overwrite.")
     if config.trains and config.num_steps and config.num_steps <= max(config.warmup, _worlds(config)):
         logger.warning("Nothing will be learned, as num_steps does not exceed both warmup and num_worlds.")
+    if config.simulator == ARGOS:
+        warn_of_far_end_settings(config)
     idle = [key for key in ("recurrent", "attention", "neighbors", "broadcast") if getattr(config, key)]
     if idle and not config.gsp:
         logger.warning("Without gsp, these have no effect: %s", ", ".join(idle))

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from swarm_sim.arena import swarm_radius
 
 
-class TransportConfig(BaseModel):
+class ScenarioConfig(BaseModel):
     """The built-in simulator"""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
@@ -27,16 +27,8 @@ class TransportConfig(BaseModel):
     """Robots that may fail in an episode."""
     chance_failure: float = Field(default=0.25, ge=0, le=1)
     """The chance that each of those robots does fail."""
-    prox_filter_angle_deg: float = Field(default=60.0, ge=0, le=180)
-    """Proximity sensors within this many degrees of the payload's bearing read 0."""
-    options_per_action: int = Field(default=3, ge=2, le=101)
-    """Discrete choices for each wheel, evenly spaced from -0.1 to 0.1 cm/s a tick."""
-    min_max_action: float = Field(default=1.0, gt=0, le=20)
-    """The most that a continuous action changes a wheel's speed, in cm/s a tick."""
     max_ticks: int = Field(default=4500, ge=1, le=10**9)
     """Ticks of 0.1 s before an episode times out."""
-    action_repeat: int = Field(default=1, ge=1, le=10**9)
-    """Ticks on which each action is applied."""
 
     @model_validator(mode="after")
     def _check_scenario(self) -> Self:
@@ -58,3 +50,16 @@ class TransportConfig(BaseModel):
             )
         if self.gate_curriculum and not self.use_gate:
             raise ValueError("gate_curriculum needs use_gate")
+
+
+class TransportConfig(ScenarioConfig):
+    """Sensors and actions in the transport task"""
+
+    prox_filter_angle_deg: float = Field(default=60.0, ge=0, le=180)
+    """Proximity sensors within this many degrees of the payload's bearing read 0."""
+    options_per_action: int = Field(default=3, ge=2, le=101)
+    """Discrete choices for each wheel, evenly spaced from -0.1 to 0.1 cm/s a tick."""
+    min_max_action: float = Field(default=1.0, gt=0, le=20)
+    """The most that a continuous action changes a wheel's speed, in cm/s a tick."""
+    action_repeat: int = Field(default=1, ge=1, le=10**9)
+    """Ticks on which each action is applied."""

@@ -83,6 +83,14 @@ class Transport:
                 self._curriculum.record(success)
         return tick
 
+    def release(self, robots: NDArray[np.bool_]) -> None:
+        """Makes the robots that are true in `robots` [W, R] fail on their next tick."""
+        if robots.shape != self._robot.shape or robots.dtype != np.bool_:
+            raise ValueError(
+                f"robots must be booleans of shape {self._robot.shape}, not {robots.dtype} {robots.shape}"
+            )
+        self._robot["fail_tick"][robots] = 0
+
     @property
     def gate_gap(self) -> float:
         """The gap, in metres, of the episodes that begin now."""

@@ -1,0 +1,218 @@
+"""Simulators that speak the ARGoS protocol, as the trainer's worlds."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from gsp_agents import Spec, Step
+from gsp_agents.environment import Array
+from runkit import UsageError
+from swarm_app.argos_steps import step_of
+from swarm_app.builtin import transport_spec
+from swarm_app.config import SwarmConfig
+from swarm_app.outside import ExperimentOver, SimulatorError
+from swarm_sim import ScenarioConfig
+from swarm_sim.actions import WheelActions
+from swarm_zmq import EndpointError, Event, EventKind, Handshake, ProtocolError, State, TrainerEnd
+
+logger = logging.getLogger(__name__)
+
+_TRANSPORT_OBSERVATION_SIZES = (31, 15)  # A foot-bot's and a Khepera IV's.
+_IN_THE_HANDSHAKE = {"num_robots": "robots", "num_obstacles": "obstacles", "use_gate": "gate"}
+_LET_GO = np.array([0, 0, 1], np.float32)
+_POLL_SECONDS = 0.1
+_FAREWELL_SECONDS = 0.5
+_NEVER = 1e12
+
+
+def sized(spec: Spec, robots: int, observation_size: int) -> Spec:
+    """With any other number of observations the robots are the user's own, and their readings are left alone."""
+    transport = observation_size in _TRANSPORT_OBSERVATION_SIZES
+    return replace(spec, robots=robots, observation_size=observation_size, transport=transport)
+
+
+def warn_of_far_end_settings(config: SwarmConfig) -> None:
+    keys = [key for key in ("num_worlds", *ScenarioConfig.model_fields) if key not in _IN_THE_HANDSHAKE]
+    if changed := config.changed(keys):
+        logger.warning("The simulator and its ports decide these, so they have no effect: %s", ", ".join(changed))
+
+
+@dataclass(slots=True)
+class _Episode:
+    states: list[State] = field(default_factory=list)
+    """The state that the actor last answered, and each one since."""
+    command: Array | None = None
+    """[robots, 3]: that answer, to be given again on every tick of the step."""
+    is_known: bool = False
+    """Whether the actor has seen any of it."""
+    is_abandoned: bool = False
+    """Whether it was given up for lost, so that whatever still comes of it is of no use."""
+
+
+class ArgosWorlds:
+    """One world for each port. The constructor waits for the first handshake, and the other worlds join later."""
+
+    def __init__(self, config: SwarmConfig, should_stop: Callable[[], bool]) -> None:
+        self._config, self._should_stop = config, should_stop
+        self._wheels = WheelActions(config, 1, config.continuous)
+        self._episodes = [_Episode() for _ in config.ports]
+        self._ready: set[int] = set()
+        self._asking: set[int] = set()
+        self._lost: set[int] = set()
+        self._silent: set[int] = set()
+        self._next_roll_call = 0.0
+        self._first: Handshake | None = None
+        try:
+            # Its own time-out would end every world along with the silent one.
+            self._end = TrainerEnd(config.ports, host=config.host, timeout=_NEVER)
+        except EndpointError as error:
+            raise UsageError(f"{error}. Choose another --port or --host.") from None
+        try:
+            logger.info("Waiting for a simulator at %s", self._endpoints(range(len(config.ports))))
+            while not self._first:
+                self._listen(_POLL_SECONDS)
+        except BaseException:
+            self._end.close()
+            raise
+        spec = transport_spec(config, len(config.ports), continuous=config.continuous)
+        self.spec = sized(spec, self._first.robots, self._first.observation_size)
+        self._stand_still = np.zeros((self.spec.robots, 3), np.float32)
+        self._no_failures = bytes(4 * self.spec.robots)
+
+    def send(self, world_ids: Array, actions: Array) -> None:
+        commands = np.zeros((len(world_ids), self.spec.robots, 3), np.float32)
+        commands[..., :2] = self._wheels.decode(actions)
+        for world, command in zip(world_ids.tolist(), commands, strict=True):
+            if world in self._asking:
+                self._asking.remove(world)
+                state = self._episodes[world].states[-1]
+                self._episodes[world] = _Episode() if state.episode_done else _Episode([state], command, is_known=True)
+                self._reply(world, state, command)
+
+    def receive(self) -> Step:
+        while not (self._ready or self._lost):
+            if len(self._silent) + sum(world.finished for world in self._end.worlds) == len(self._episodes):
+                raise ExperimentOver
+            self._listen(_POLL_SECONDS)
+        # One call of the policy costs many ticks, so worlds that need no waiting for are brought along.
+        while not self._lost and len(self._ready) < len(self._episodes) and self._listen(0):
+            pass
+        if self._lost:
+            lost, self._lost = sorted(self._lost), set()
+            return Step.lost(self.spec, np.array(lost))
+        ready, self._ready = sorted(self._ready), set()
+        self._asking.update(ready)
+        for world in ready:
+            self._episodes[world].is_known = True
+        return step_of(self.spec, ready, [self._episodes[world].states for world in ready])
+
+    def close(self) -> None:
+        """A simulator whose last episode has just ended is let go, so that it can end its experiment and exit."""
+        with suppress(ProtocolError, RuntimeError):  # A bad message has closed the link already.
+            leaving = {world for world in self._asking if self._episodes[world].states[-1].episode_done}
+            self._asking.clear()
+            for world in leaving:
+                self._end.reply(world)
+            deadline = time.monotonic() + _FAREWELL_SECONDS
+            while leaving and (left := deadline - time.monotonic()) > 0:
+                leaving -= {event.world for event in self._end.receive(left)}
+        self._end.close()
+
+    def _listen(self, wait: float) -> bool:
+        """Deal with what comes within `wait` seconds, and say whether anything did."""
+        if self._should_stop():
+            raise InterruptedError("the wait for a simulator was stopped")
+        overdue = self._overdue()  # Before the poll, so that a pause of ours is never blamed on a simulator.
+        try:
+            events = self._end.receive(wait)
+        except ProtocolError as error:
+            raise SimulatorError(str(error)) from None
+        for event in events:
+            if event.world in self._silent:
+                self._silent.remove(event.world)
+                logger.info("The simulator at %s is back.", self._endpoints([event.world]))
+            if event.state:
+                self._hear_state(event.world, event.state)
+            else:
+                self._hear_news(event)
+        if overdue and (silent := overdue - {event.world for event in events}):
+            self._give_up_on(silent)
+        return bool(events)
+
+    def _hear_state(self, world: int, state: State) -> None:
+        episode = self._episodes[world]
+        if episode.is_abandoned:
+            episode.is_abandoned = not state.episode_done
+            self._reply(world, state, self._stand_still)
+            return
+        episode.states.append(state)
+        if episode.command is None or state.episode_done or len(episode.states) > self._config.action_repeat:
+            self._ready.add(world)
+        else:
+            self._reply(world, state, episode.command)
+
+    def _reply(self, world: int, state: State, command: Array) -> None:
+        if state.failures.tobytes() != self._no_failures:
+            command = np.where(state.failures[:, None], _LET_GO, command)
+        self._end.reply(world, command)
+
+    def _hear_news(self, event: Event) -> None:
+        if event.kind is EventKind.HANDSHAKE:
+            self._check_handshake(event.world)
+        elif event.kind is EventKind.RESTART:
+            logger.warning("The simulator at %s has started again.", self._endpoints([event.world]))
+        if event.kind is not EventKind.OUTLINE:
+            self._lose_episode(event.world)
+
+    def _lose_episode(self, world: int, *, may_go_on: bool = False) -> None:
+        episode = self._episodes[world]
+        if episode.is_known:
+            self._lost.add(world)
+        self._ready.discard(world)
+        self._asking.discard(world)
+        self._episodes[world] = _Episode(is_abandoned=may_go_on and (episode.is_known or episode.is_abandoned))
+
+    def _check_handshake(self, world: int) -> None:
+        config, handshake, endpoint = self._config, self._end.worlds[world].handshake, self._endpoints([world])
+        assert handshake
+        first = self._first = self._first or handshake
+        if (handshake.robots, handshake.observation_size) != (first.robots, first.observation_size):
+            raise SimulatorError(
+                f"the simulator at {endpoint} has {handshake.robots} robots of {handshake.observation_size} "
+                f"observations, but the first to connect had {first.robots} of {first.observation_size}"
+            )
+        differences = [
+            f"{key} {getattr(handshake, name)}, not {getattr(config, key)}"
+            for key, name in _IN_THE_HANDSHAKE.items()
+            if key in config.model_fields_set and getattr(handshake, name) != getattr(config, key)
+        ]
+        if differences:
+            logger.warning("The simulator at %s decides, and has %s.", endpoint, "; ".join(differences))
+
+    def _overdue(self) -> set[int]:
+        if (now := time.monotonic()) < self._next_roll_call:
+            return set()
+        self._next_roll_call = now + _POLL_SECONDS
+        worlds = set(range(len(self._episodes))) - self._silent
+        return {world for world in worlds if self._end.silence(world) >= self._config.simulator_timeout}
+
+    def _give_up_on(self, silent: set[int]) -> None:
+        self._silent |= silent
+        worlds, waited = self._end.worlds, f"{self._config.simulator_timeout:g} s (--simulator-timeout)"
+        finished = sum(world.finished for world in worlds)
+        # A port at which nothing ever connected does not spoil an experiment that the others completed.
+        has_failed = not finished or any(worlds[world].handshake for world in silent)
+        if has_failed and len(self._silent) + finished == len(worlds):
+            raise SimulatorError(f"no word from the simulator at {self._endpoints(sorted(self._silent))} for {waited}")
+        logger.warning(
+            "No word from the simulator at %s for %s. Going on without it.", self._endpoints(sorted(silent)), waited
+        )
+        for world in silent:
+            self._lose_episode(world, may_go_on=True)
+
+    def _endpoints(self, worlds: Iterable[int]) -> str:
+        return ", ".join(self._end.worlds[world].endpoint for world in worlds)

@@ -1,0 +1,59 @@
+"""The `serve-swarm` command."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+
+from runkit import Layer, UsageError, home_expanded, parse_flags, read_config, resolve, run_main
+from swarm_app.config import ARGOS, DEFAULT_PORTS, Host, Ports
+from swarm_app.far_end import FarEnd
+from swarm_sim import ScenarioConfig
+from swarm_zmq import EndpointError, ProtocolError, SimulatorEnd
+
+logger = logging.getLogger(__name__)
+
+_DESCRIPTION = "The built-in simulator as the far end of train-swarm --simulator argos."
+
+
+class ServingConfig(ScenarioConfig):
+    """Serving"""
+
+    port: Ports = (DEFAULT_PORTS[ARGOS],)
+    """The trainer's ports. Each gets a world of its own."""
+    host: Host = "127.0.0.1"
+    """The trainer's address."""
+    form: Literal["classic", "prism"] = "classic"
+    """The form of the messages. The payload is a disc in both."""
+    num_episodes: PositiveInt | None = None
+    """Episodes at each port before the experiment ends. Unset: it never does."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Chooses the episodes. Give each process its own."""
+    held_out: bool = False
+    """Play the held-out starts of that seed, on which no run trains."""
+    trainer_timeout: float = Field(60.0, gt=0, le=10**6)
+    """Seconds to wait for the trainer, at the start and at every tick."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if argv is None else argv
+    return run_main(lambda: _run(arguments), failures=(ProtocolError,))
+
+
+def _run(argv: Sequence[str]) -> None:
+    flags = parse_flags(ServingConfig, argv, prog="serve-swarm", description=_DESCRIPTION)
+    file = [read_config(home_expanded(flags.config))] if flags.config else []
+    config = resolve(ServingConfig, *file, Layer(flags.values, "command line"))
+    far_end = FarEnd(
+        config, len(config.port), seed=config.seed, held_out=config.held_out, prism=config.form == "prism"
+    )
+    try:
+        end = SimulatorEnd(config.port, far_end.handshake, host=config.host, timeout=config.trainer_timeout)
+    except EndpointError as error:
+        raise UsageError(str(error)) from None
+    with end:
+        logger.info("Serving %d world(s) to %s:%s", len(config.port), config.host, ",".join(map(str, config.port)))
+        far_end.serve(end, config.num_episodes)
+    logger.info("%d of %d episodes reached the goal.", far_end.successes, sum(far_end.episodes))
