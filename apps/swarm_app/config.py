@@ -20,6 +20,7 @@ from pydantic import (
 
 from gsp_agents import ActorConfig
 from runkit import CheckpointChoice, Destination, home_expanded
+from swarm_app.coppelia_config import CoppeliaConfig
 from swarm_sim import TransportConfig
 
 BUILTIN, ARGOS, COPPELIASIM = "builtin", "argos", "coppeliasim"
@@ -159,7 +160,7 @@ class RunConfig(BaseModel):
         return self
 
 
-class SwarmConfig(TaskConfig, OutsideConfig, RunConfig, TransportConfig, ActorConfig):
+class SwarmConfig(TaskConfig, OutsideConfig, CoppeliaConfig, RunConfig, TransportConfig, ActorConfig):
     """Every setting of a run."""
 
     model_config = _STRICT
@@ -198,6 +199,10 @@ def foreign_keys(simulator: str) -> list[str]:
     """The settings that belong to other simulators."""
     transport, outside = [*TransportConfig.model_fields], [*OutsideConfig.model_fields]
     gymnasium = ["simulator_arguments", "hidden_observations"]
-    own = {BUILTIN: transport, ARGOS: transport + outside, COPPELIASIM: transport + outside}
+    own = {
+        BUILTIN: transport,
+        ARGOS: transport + outside,
+        COPPELIASIM: [*transport, *outside, *CoppeliaConfig.model_fields],
+    }
     every = dict.fromkeys(chain(gymnasium, *own.values()))
     return [key for key in every if key not in own.get(simulator, gymnasium)]

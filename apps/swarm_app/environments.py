@@ -6,20 +6,24 @@ from gsp_agents import Environment, GymnasiumEnvironment, Spec
 from runkit import UsageError
 from swarm_app.argos import ArgosWorlds, sized
 from swarm_app.builtin import BuiltinEnvironment, transport_spec
-from swarm_app.config import BUILTIN, DEFAULT_PORTS, SwarmConfig
+from swarm_app.config import BUILTIN, COPPELIASIM, DEFAULT_PORTS, SwarmConfig
 from swarm_app.outside import OutsideWorlds
 from swarm_app.saved_run import Checkpoint
 
 
 def connect(config: SwarmConfig, should_stop: Callable[[], bool]) -> OutsideWorlds:
     """An outside simulator's worlds, once one of them has answered."""
+    if config.simulator == COPPELIASIM:
+        from swarm_app.coppelia import CoppeliaWorlds
+
+        return CoppeliaWorlds(config, should_stop)
     return ArgosWorlds(config, should_stop)
 
 
 def expected_spec(config: SwarmConfig, checkpoint: Checkpoint | None) -> Spec:
     """What `connect` should find, as far as the settings and a checkpoint to be loaded tell."""
     spec = transport_spec(config, len(config.ports), continuous=config.continuous)
-    if checkpoint:
+    if checkpoint and config.simulator != COPPELIASIM:  # Whose sizes are settings.
         saved = checkpoint.spec()
         return sized(spec, saved.robots, saved.observation_size)
     return spec

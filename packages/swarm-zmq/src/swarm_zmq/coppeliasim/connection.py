@@ -1,0 +1,138 @@
+"""The makers' client, with every wait bounded."""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+_POLL_MS = 100
+# A request to stop spares calls younger than this, so that a simulator which is answering finishes its tick.
+_GRACE_SECONDS = 1.0
+
+
+class CallError(ConnectionError):
+    """CoppeliaSim refused a call, or its answer makes no sense."""
+
+
+class Connection:
+    """One CoppeliaSim. Nothing is sent before the first call.
+
+    A call that takes over `timeout` seconds raises TimeoutError, and a long one raises InterruptedError once
+    `should_stop` is true. The next call then starts as a new client. One thread at a time may use a connection.
+    """
+
+    def __init__(
+        self, host: str, port: int, *, timeout: float, should_stop: Callable[[], bool] = lambda: False
+    ) -> None:
+        self.endpoint = f"tcp://{host}:{port}"
+        self.timeout, self.should_stop = timeout, should_stop
+        self._address = host, port
+        self._constants: dict[str, Any] = {}
+        self._client: Any = self._new_client()
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        """`function` is a full name, such as sim.getObject. Several results come as a tuple."""
+        client = self._client = self._client or self._new_client()
+        client.socket.check = self.watch(f"did not answer {function}")
+        try:
+            return client.call(function, arguments)
+        except BaseException as error:
+            if type(error) is Exception:  # How the client raises the server's errors.
+                reason = str(error).replace("_=NL=_", " ").replace("_=TB=_", " ")
+                raise CallError(f"CoppeliaSim at {self.endpoint} refused {function}: {reason}") from None
+            self.close()  # A request is still open, so this socket can send no other.
+            if isinstance(error, OSError) or not isinstance(error, Exception):
+                raise
+            raise CallError(
+                f"{self.endpoint} answered {function}, but not as CoppeliaSim does ({error!r})."
+            ) from error
+
+    def constant(self, name: str) -> Any:
+        """The value of sim.NAME, as this CoppeliaSim defines it."""
+        if not self._constants:
+            self.call("zmqRemoteApi.require", "sim")
+            members = self.call("zmqRemoteApi.info", "sim")
+            self._constants = {key: member["const"] for key, member in members.items() if "const" in member}
+        if name not in self._constants:
+            raise CallError(f"CoppeliaSim at {self.endpoint} has no sim.{name}. This client is written for 4.10.")
+        return self._constants[name]
+
+    def watch(self, failure: str) -> Callable[[], None]:
+        """Begins a wait. The result raises once that wait must end, saying that CoppeliaSim `failure`."""
+        began = time.monotonic()
+
+        def check() -> None:
+            waited = time.monotonic() - began
+            if waited > self.timeout:
+                raise TimeoutError(f"CoppeliaSim at {self.endpoint} {failure} within {self.timeout:g} s.")
+            if waited > _GRACE_SECONDS and self.should_stop():
+                raise InterruptedError(f"stopped while waiting for CoppeliaSim at {self.endpoint}")
+
+        return check
+
+    def close(self) -> None:
+        if self._client:
+            self._client.socket.close()
+            self._client.context.term()
+            self._client = None
+
+    def _new_client(self) -> Any:
+        try:
+            from coppeliasim_zmqremoteapi_client import RemoteAPIClient
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(
+                "CoppeliaSim needs the coppeliasim extra. In the repository, run: uv sync --extra coppeliasim",
+                name=error.name,
+            ) from None
+
+        # The constructor plants its own `require` in the main program.
+        program = vars(sys.modules["__main__"])
+        before = {"require": program["require"]} if "require" in program else {}
+        try:
+            client = RemoteAPIClient(*self._address, verbose=0)
+        except zmq.ZMQError as error:
+            raise ValueError(f"{self.endpoint} is not an address: {error.strerror}") from None
+        finally:
+            program.pop("require", None)
+            program.update(before)
+        client.socket = _WatchedSocket(client.socket)
+        client.callbackFuncs = _NoCallbacks()
+        client.timeout = max(client.timeout, round(self.timeout))  # How long the server remembers an idle client.
+        return client
+
+
+class _WatchedSocket:
+    """Stands in for the client's socket, whose own waits have no end."""
+
+    def __init__(self, socket: "zmq.Socket[bytes]") -> None:
+        socket.linger = 0  # Or the client's destructor waits until an unsent request is delivered.
+        self._socket = socket
+        self.check: Callable[[], None] = lambda: None
+
+    def send(self, request: bytes) -> None:
+        self.check()  # A server can also answer "wait" for ever.
+        self._await(zmq.POLLOUT)
+        self._socket.send(request)
+
+    def recv(self) -> bytes:
+        self._await(zmq.POLLIN)
+        return self._socket.recv()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _await(self, event: int) -> None:
+        while not self._socket.poll(_POLL_MS, event):
+            self.check()
+
+
+class _NoCallbacks:
+    """Ignores every callback. The client would otherwise run any function of the main program that a server names."""
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+    def __getitem__(self, name: str) -> Callable[..., None]:
+        return lambda *arguments: None
