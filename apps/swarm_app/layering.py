@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from runkit import Layer, UsageError, home_expanded, read_config, resolve, resumed_config
+from swarm_app import gsp_rl
 from swarm_app.config import BUILTIN, RunConfig, SwarmConfig
 
 QUICKSTART = Path(__file__).parent / "quickstart.yaml"
@@ -27,6 +28,8 @@ def compose(file: Path | Layer | None, given: Layer) -> SwarmConfig:
         layers.insert(0, _trained_run(resumed))
     elif not file and stated.get("simulator", BUILTIN) == BUILTIN:
         layers.insert(0, read_config(QUICKSTART))
+    if file:
+        layers[-2] = gsp_rl.translated(layers[-2], layers[:-2], given)
     config = resolve(SwarmConfig, *_with_one_length(layers))
     if resumed and config.trains:
         _check_resumable(config, resolve(SwarmConfig, layers[0]))
