@@ -18,23 +18,29 @@ from swarm_app.outside import SimulatorError
 from swarm_sim import Tick, TransportConfig
 from swarm_sim.actions import WheelActions
 from swarm_sim.episode import Episode, draw_episode
+from swarm_zmq.coppeliasim import client_class
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
-_WITHOUT_EFFECT = ("gate_curriculum", "max_num_robot_failures", "chance_failure")
+_WITHOUT_EFFECT = ("num_worlds", "gate_curriculum", "max_num_robot_failures", "chance_failure")
+
+
+def check_coppelia_settings(config: SwarmConfig) -> None:
+    """All that needs no simulator."""
+    try:
+        TransportConfig.check_scenario(config)
+        client_class()
+    except (ValueError, ModuleNotFoundError) as error:
+        raise UsageError(str(error)) from None
+    if idle := config.changed(_WITHOUT_EFFECT):
+        logger.warning("In CoppeliaSim these have no effect: %s", ", ".join(idle))
 
 
 class CoppeliaWorlds:
     """One world for each port. Each is stepped on a thread, so that a slow one holds up no other, nor learning."""
 
     def __init__(self, config: SwarmConfig, should_stop: Callable[[], bool]) -> None:
-        try:
-            TransportConfig.check_scenario(config)
-        except ValueError as error:
-            raise UsageError(str(error)) from None
-        if idle := config.changed(_WITHOUT_EFFECT):
-            logger.warning("In CoppeliaSim these have no effect: %s", ", ".join(idle))
         self.spec = transport_spec(config, len(config.ports), continuous=config.continuous)
         self._should_stop, self._closing = should_stop, False
         self._actions = WheelActions(config, 1, config.continuous)
@@ -42,6 +48,7 @@ class CoppeliaWorlds:
         self._ended = np.zeros(self.spec.worlds, bool)
         self._threads = ThreadPoolExecutor(self.spec.worlds, "coppeliasim")
         self._busy: dict[Future[Tick], int] = {}
+        logger.info("Waiting for CoppeliaSim at %s:%s", config.host, ",".join(map(str, config.ports)))
         self._worlds = [
             self._threads.submit(CoppeliaWorld, config, port, lambda: self._closing) for port in config.ports
         ]

@@ -12,11 +12,11 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from runkit import Layer, UsageError, home_expanded, parse_flags, read_config, resolve, run_main
-from swarm_app.config import COPPELIASIM, DEFAULT_PORTS
+from swarm_app.config import COPPELIASIM, DEFAULT_PORTS, Host
 from swarm_app.coppelia_config import SENSOR_INSET, WHEEL_RADIUS
 from swarm_app.coppelia_world import GATE_WALL_LENGTH, open_connection
 from swarm_sim import TransportConfig, arena
-from swarm_zmq.coppeliasim import Connection, SceneNames
+from swarm_zmq.coppeliasim import CallError, Connection, SceneNames
 from swarm_zmq.coppeliasim.frames import Frame, set_frame, upright
 from swarm_zmq.coppeliasim.names import find
 
@@ -50,7 +50,7 @@ class BuildConfig(BaseModel):
     num_robots: Annotated[int, _TASK["num_robots"]] = _TASK["num_robots"].default
     num_obstacles: Annotated[int, _TASK["num_obstacles"]] = _TASK["num_obstacles"].default
     use_gate: Annotated[bool, _TASK["use_gate"]] = False
-    host: str = Field(default="127.0.0.1", min_length=1)
+    host: Host = "127.0.0.1"
     """Where CoppeliaSim runs."""
     port: int = Field(default=DEFAULT_PORTS[COPPELIASIM], ge=1, le=65_535)
     """The port of its remote API."""
@@ -153,7 +153,10 @@ def build(config: BuildConfig) -> None:
         builder = _Builder(connection)
         builder.arena(config.num_obstacles, config.use_gate)
         builder.swarm(config.num_robots)
-        connection.call("sim.saveScene", str(file))
+        try:
+            connection.call("sim.saveScene", str(file))
+        except CallError as error:
+            raise UsageError(f"save: {error} The scene is built: save it with File > Save scene as.") from None
     logger.info("Scene: %s", file)
 
 

@@ -10,7 +10,8 @@ from gsp_agents.footprint import replay_bytes
 from gsp_agents.onnx_export import FILES
 from runkit import UsageError
 from swarm_app.argos import warn_of_far_end_settings
-from swarm_app.config import ARGOS, BUILTIN, SwarmConfig
+from swarm_app.config import ARGOS, BUILTIN, COPPELIASIM, SwarmConfig
+from swarm_app.coppelia import check_coppelia_settings
 from swarm_app.saved_run import Checkpoint
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,8 @@ def check(config: SwarmConfig, start: Checkpoint | None) -> None:
         logger.warning("Nothing will be learned, as num_steps does not exceed both warmup and num_worlds.")
     if config.simulator == ARGOS:
         warn_of_far_end_settings(config)
+    if config.simulator == COPPELIASIM and not config.export_only:
+        check_coppelia_settings(config)
     idle = [key for key in ("recurrent", "attention", "neighbors", "broadcast") if getattr(config, key)]
     if idle and not config.gsp:
         logger.warning("Without gsp, these have no effect: %s", ", ".join(idle))

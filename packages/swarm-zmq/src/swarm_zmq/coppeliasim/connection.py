@@ -1,8 +1,10 @@
 """The makers' client, with every wait bounded."""
 
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import zmq
@@ -10,10 +12,23 @@ import zmq
 _POLL_MS = 100
 # A request to stop spares calls younger than this, so that a simulator which is answering finishes its tick.
 _GRACE_SECONDS = 1.0
+_MAIN_PROGRAM = threading.Lock()
 
 
 class CallError(ConnectionError):
     """CoppeliaSim refused a call, or its answer makes no sense."""
+
+
+def client_class() -> Any:
+    """The makers' `RemoteAPIClient`. Without the extra, ModuleNotFoundError says how to install it."""
+    try:
+        from coppeliasim_zmqremoteapi_client import RemoteAPIClient
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "CoppeliaSim needs the coppeliasim extra. In the repository, run: uv sync --extra coppeliasim",
+            name=error.name,
+        ) from None
+    return RemoteAPIClient
 
 
 class Connection:
@@ -80,27 +95,27 @@ class Connection:
 
     def _new_client(self) -> Any:
         try:
-            from coppeliasim_zmqremoteapi_client import RemoteAPIClient
-        except ModuleNotFoundError as error:
-            raise ModuleNotFoundError(
-                "CoppeliaSim needs the coppeliasim extra. In the repository, run: uv sync --extra coppeliasim",
-                name=error.name,
-            ) from None
-
-        # The constructor plants its own `require` in the main program.
-        program = vars(sys.modules["__main__"])
-        before = {"require": program["require"]} if "require" in program else {}
-        try:
-            client = RemoteAPIClient(*self._address, verbose=0)
+            with _keeping_require():
+                client = client_class()(*self._address, verbose=0)
         except zmq.ZMQError as error:
             raise ValueError(f"{self.endpoint} is not an address: {error.strerror}") from None
-        finally:
-            program.pop("require", None)
-            program.update(before)
         client.socket = _WatchedSocket(client.socket)
         client.callbackFuncs = _NoCallbacks()
         client.timeout = max(client.timeout, round(self.timeout))  # How long the server remembers an idle client.
         return client
+
+
+@contextmanager
+def _keeping_require() -> Iterator[None]:
+    """The client's constructor plants its own `require` in the main program."""
+    with _MAIN_PROGRAM:
+        program = vars(sys.modules["__main__"])
+        before = {"require": program["require"]} if "require" in program else {}
+        try:
+            yield
+        finally:
+            program.pop("require", None)
+            program.update(before)
 
 
 class _WatchedSocket:

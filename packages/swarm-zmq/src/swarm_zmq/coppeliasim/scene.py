@@ -141,6 +141,9 @@ class Scene:
     def _observe(self) -> tuple[float, Reading]:
         bodies, endpoint = [self._payload, *self._robots], self._connection.endpoint
         answer = self._connection.call("sim.callScriptFunction", "observe", self._script, bodies, self._sensors)
+        expected = 1 + 3 * len(bodies) + len(self._sensors)
+        if not isinstance(answer, list) or len(answer) != expected:
+            raise CallError(f"The script {_SCRIPT} at {endpoint} gave {answer!r:.60}, not {expected} numbers.")
         numbers = np.array(answer, np.float64)
         if not np.isfinite(numbers).all():
             raise CallError(f"CoppeliaSim at {endpoint} gave numbers that are not finite: its physics has diverged.")
