@@ -4,7 +4,8 @@ from pathlib import Path
 
 from runkit import Layer, UsageError, home_expanded, read_config, resolve, resumed_config
 from swarm_app import gsp_rl
-from swarm_app.config import BUILTIN, RunConfig, SwarmConfig
+from swarm_app.config import BUILTIN, OutsideConfig, RunConfig, SwarmConfig
+from swarm_app.inheritance import from_fine_tuned_run, from_loaded_run
 
 QUICKSTART = Path(__file__).parent / "quickstart.yaml"
 
@@ -15,6 +16,7 @@ _INVOCATION |= {"export_onnx", "export_only"}
 # The rest shape the networks, the stored experience or the episodes under way.
 _FREE_ON_RESUME = {
     *RunConfig.model_fields,
+    *OutsideConfig.model_fields,
     *("lr", "alpha", "beta", "gsp_lr", "lr_decay_steps", "weight_decay", "max_grad_norm", "huber", "device"),
     *("batch_size", "learn_every", "importance_exponent", "replace_target_counter", "tau", "update_actor_iter"),
     *("warmup", "epsilon", "eps_min", "eps_dec", "noise", "burn_in", "gsp_batch_size", "gsp_learning_frequency"),
@@ -25,7 +27,9 @@ def compose(file: Path | Layer | None, given: Layer) -> SwarmConfig:
     layers = [read_config(home_expanded(file)) if isinstance(file, Path) else file, given] if file else [given]
     stated = {key: value for layer in layers for key, value in layer.values.items()}
     if resumed := resumed_config(stated):
-        layers.insert(0, _trained_run(resumed))
+        layers.insert(0, from_loaded_run(resumed, stated))
+    elif stated.get("fine_tune"):
+        layers.insert(0, from_fine_tuned_run(stated))
     elif not file and stated.get("simulator", BUILTIN) == BUILTIN:
         layers.insert(0, read_config(QUICKSTART))
     if file:
@@ -39,15 +43,6 @@ def compose(file: Path | Layer | None, given: Layer) -> SwarmConfig:
 def storable(config: SwarmConfig) -> SwarmConfig:
     """The settings that repeat the run, into any folder."""
     return config.model_copy(update={key: SwarmConfig.model_fields[key].default for key in _INVOCATION})
-
-
-def _trained_run(file: Path) -> Layer:
-    stored = read_config(file)
-    if "learning_scheme" not in stored.values:
-        raise UsageError(f"load: {file.parent} is not a run of train-swarm.")
-    if stored.values.get("eval_only"):
-        raise UsageError(f"load: {file.parent} holds an evaluation, and no weights. Repeat it with --config {file}.")
-    return stored
 
 
 def _with_one_length(layers: list[Layer]) -> list[Layer]:
@@ -65,5 +60,6 @@ def _check_resumable(config: SwarmConfig, before: SwarmConfig) -> None:
         if key not in _FREE_ON_RESUME and getattr(config, key) != getattr(before, key):
             raise UsageError(
                 f"{key}: {config.load} was trained with {getattr(before, key)}, which a resumed run cannot change. "
-                f"For a new run with its settings, use --config {config.load}/config.yaml in place of --load."
+                f"For a new run with its settings, use --config {config.load}/config.yaml in place of --load, "
+                f"or --fine-tune {config.load} to start from its networks too."
             )

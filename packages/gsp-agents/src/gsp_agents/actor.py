@@ -136,6 +136,12 @@ class Actor:
         _require_same_shapes(path, _arrays(self._policy), groups["policy"])
         _load(self._policy, groups["policy"])
 
+    def restore_networks(self, path: storage.PathLike) -> None:
+        """Take all that was learned, to train on from it. Experience and counters stay this actor's own."""
+        _, groups = storage.read(path, "actor", only=["trained"])
+        _require_same_shapes(path, _arrays(self._trained), groups["trained"])
+        _load(self._trained, groups["trained"])
+
     def _explore(self, action: Array) -> Array:
         rng, warming_up = self._rng, self.steps < self.config.warmup
         if count := self.spec.action_count:
