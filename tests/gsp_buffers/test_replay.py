@@ -105,3 +105,12 @@ def test_replay_seed_decides_the_draws(numbered):
         return buffer.sample(20).index.tolist()
 
     assert draws(1) == draws(1) != draws(2)
+
+
+def test_replay_take_gives_the_named_slots(numbered):
+    buffer = ReplayBuffer(4, 1)
+    for number in range(6):
+        buffer.add(**numbered(1, number))
+    assert buffer.take([3, 0, 1, 0]).observation[:, 0].tolist() == [3, 4, 5, 4]
+    with pytest.raises(ValueError, match="below 4"):
+        buffer.take([4])

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
-
-from gsp_agents.networks import Mlp
+from torch import Tensor, nn
 
 _through_relu = torch.ops.aten.threshold_backward.default
 
 
 class Backprop:
-    """It shares the network's weights, which must be on their device already. The output is before any tanh."""
+    """For linear layers with ReLUs between them. The output is before any tanh.
 
-    def __init__(self, network: Mlp) -> None:
+    It shares the network's weights, which must be on their device already.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
         parameters = [parameter.detach() for parameter in network.parameters()]
         self._weights = parameters[::2]
         *self._hidden, self._last = zip(parameters[1::2], (weight.T for weight in self._weights), strict=True)

@@ -96,7 +96,13 @@ class ReplayBuffer(Buffer):
 
     def sample(self, batch_size: int, *, importance_exponent: float = 1.0) -> Batch:
         """Draw with replacement. The arrays are the caller's own, and may be strided views of one new block."""
-        index, weight = self._sampler.draw(len(self), batch_size, importance_exponent)
+        return self._batch(*self._sampler.draw(len(self), batch_size, importance_exponent))
+
+    def take(self, index: ArrayLike) -> Batch:
+        """The rows in these slots, with no weights. Rows fill the slots from 0, and then replace the oldest."""
+        return self._batch(arguments.indices("index", index, len(self)), None)
+
+    def _batch(self, index: NDArray[np.int64], weight: NDArray[np.float32] | None) -> Batch:
         rows, layout = self._ring.take(index), self._layout
         return Batch(
             observation=rows[:, layout.observation],

@@ -1,7 +1,8 @@
 """DDPG (Lillicrap et al., 2016), and TD3 (Fujimoto et al., 2018): twin critics, target noise and a delayed actor."""
 
+from collections.abc import Sequence
 from functools import reduce
-from typing import cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +28,17 @@ class Deterministic(Head):
         return self.actor(inputs), memory
 
 
+class ActorCritics(NamedTuple):
+    """A caller's own networks. The critics are MLPs."""
+
+    actor: nn.Module
+    target_actor: nn.Module
+    critics: Sequence[nn.Module]
+    target_critics: Sequence[nn.Module]
+    bound: float
+    """Of the actions that these networks give and take."""
+
+
 class Ddpg(Learner):
     head: Deterministic
 
@@ -38,21 +50,26 @@ class Ddpg(Learner):
         device: torch.device,
         rng: np.random.Generator,
         actor: nn.Module | None = None,
+        *,
+        networks: ActorCritics | None = None,
     ) -> None:
-        """`actor` replaces the usual MLP."""
+        """`actor` replaces the usual MLP, and `networks` all that would be built."""
         super().__init__(device)
         self._config, self._rng = config, rng
         self._td3 = td3 = config.learning_scheme == "TD3"
-        actor = actor or BoundedMlp(inputs, config.widths, actions, small_output=not td3)
-        critics = [Critic(inputs, actions, config.widths, small_output=not td3) for _ in range(2 if td3 else 1)]
+        if networks is None:
+            actor = actor or BoundedMlp(inputs, config.widths, actions, small_output=not td3)
+            new = [Critic(inputs, actions, config.widths, small_output=not td3) for _ in range(2 if td3 else 1)]
+            networks = ActorCritics(actor, frozen_copy(actor), new, [frozen_copy(critic) for critic in new], 1.0)
+        actor, target_actor, critics, target_critics, self._bound = networks
         self.head = Deterministic(actor.to(device))
         self.critics = nn.ModuleList(critics).to(device)
-        self.target_actor = frozen_copy(actor).to(device)  # Makes cuDNN pack the copy of a predictor's LSTM.
-        self.target_critics = frozen_copy(self.critics)
+        self.target_actor = target_actor.to(device)  # Makes cuDNN pack the copy of a predictor's LSTM.
+        self.target_critics = nn.ModuleList(target_critics).to(device)
         self.actor_descent = Descent(actor.parameters(), config.alpha if td3 else config.lr, config)
         self.critic_descent = Descent(self.critics.parameters(), config.beta if td3 else config.lr, config)
         self._critics = [Backprop(critic) for critic in critics]
-        self._target_critics = [Backprop(cast(Critic, critic)) for critic in self.target_critics]
+        self._target_critics = [Backprop(critic) for critic in target_critics]
         # Autograd takes an actor of any other kind.
         self._actor, self._target_actor = (
             Backprop(each) if isinstance(each, BoundedMlp) else None for each in (actor, self.target_actor)
@@ -105,7 +122,8 @@ class Ddpg(Learner):
         if not self._td3:
             return action
         noise = self._rng.standard_normal(tuple(action.shape), np.float32) * TARGET_NOISE
-        return action.add_(*self._tensors(noise.clip(-TARGET_NOISE_CLIP, TARGET_NOISE_CLIP))).clamp_(-1, 1)
+        (shares,) = self._tensors(noise.clip(-TARGET_NOISE_CLIP, TARGET_NOISE_CLIP))
+        return action.add_(shares, alpha=self._bound).clamp_(-self._bound, self._bound)
 
     def _next_value(self, following: Tensor) -> Tensor:
         inputs = torch.cat([following, self.target_action(following)], dim=1)

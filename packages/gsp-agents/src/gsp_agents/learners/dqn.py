@@ -1,7 +1,7 @@
 """DQN (Mnih et al., 2015) and Double DQN (van Hasselt et al., 2016)."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gsp_agents.backprop import Backprop
 from gsp_agents.config import LearnerConfig
@@ -12,7 +12,7 @@ from gsp_buffers import Batch
 
 
 class Greedy(Head):
-    def __init__(self, q: Mlp) -> None:
+    def __init__(self, q: nn.Module) -> None:
         super().__init__()
         self.q = q
 
@@ -23,11 +23,19 @@ class Greedy(Head):
 class Dqn(Learner):
     head: Greedy
 
-    def __init__(self, config: LearnerConfig, inputs: int, actions: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        config: LearnerConfig,
+        inputs: int,
+        actions: int,
+        device: torch.device,
+        networks: tuple[nn.Module, nn.Module] | None = None,
+    ) -> None:
+        """`networks` are the caller's own MLP and its target, in place of new ones."""
         super().__init__(device)
         self._config = config
-        self.head = Greedy(Mlp(inputs, config.widths, actions).to(device))
-        self.target = frozen_copy(self.head.q)
+        self.head = Greedy(networks[0] if networks else Mlp(inputs, config.widths, actions).to(device))
+        self.target = networks[1] if networks else frozen_copy(self.head.q)
         self.descent = Descent(self.head.parameters(), config.lr, config)
         self._q, self._target = Backprop(self.head.q), Backprop(self.target)
         self._following = Following((self.target, self.head.q))

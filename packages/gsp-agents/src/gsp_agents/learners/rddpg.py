@@ -1,9 +1,10 @@
 """DDPG with an LSTM's memory (Heess et al., 2015), trained on sequences after a burn-in (Kapturowski et al., 2019)."""
 
 from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gsp_agents.config import ActorConfig
 from gsp_agents.descent import Descent, Following
@@ -12,8 +13,21 @@ from gsp_agents.networks import BoundedMlp, Critic, RecurrentEncoder, frozen_cop
 from gsp_buffers import Sequences
 
 
-class Remembering(Head):
-    """The actor and the critic see the inputs beside the encoder's summary of the episode so far."""
+class Encoding(Head):
+    """An actor that sees features, which the critic sees too."""
+
+    encoder: nn.Module
+    actor: nn.Module
+
+    def features(self, sequences: Tensor) -> Tensor:
+        """[batch, steps, inputs] to [batch, steps, features]."""
+        raise NotImplementedError
+
+
+class Remembering(Encoding):
+    """The features are the inputs beside the encoder's summary of the episode so far."""
+
+    encoder: RecurrentEncoder
 
     def __init__(self, config: ActorConfig, inputs: int, actions: int) -> None:
         super().__init__()
@@ -29,19 +43,37 @@ class Remembering(Head):
         return torch.cat([sequences, self.encoder(sequences)], dim=-1)
 
 
+class RecurrentNetworks(NamedTuple):
+    """A caller's own networks. A critic has the `value` method of a `Critic`."""
+
+    head: Encoding
+    target_head: Encoding
+    critic: Any
+    target_critic: Any
+
+
 class Rddpg(Learner):
     """Only the critic's loss trains the shared encoder: the actor's would bend it to flatter the critic."""
 
-    head: Remembering
+    head: Encoding
 
-    def __init__(self, config: ActorConfig, inputs: int, actions: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        config: ActorConfig,
+        inputs: int,
+        actions: int,
+        device: torch.device,
+        networks: RecurrentNetworks | None = None,
+    ) -> None:
         super().__init__(device)
         self._config = config
-        head = Remembering(config, inputs, actions)
-        self.target_head = frozen_copy(head).to(device)  # Moved after copying, so that cuDNN packs both LSTMs.
-        self.head = head.to(device)
-        self.critic = Critic(inputs + config.meta_param_size, actions, config.widths, small_output=True).to(device)
-        self.target_critic = frozen_copy(self.critic)
+        if networks is None:
+            new = Remembering(config, inputs, actions)
+            critic = Critic(inputs + config.meta_param_size, actions, config.widths, small_output=True)
+            networks = RecurrentNetworks(new, frozen_copy(new), critic, frozen_copy(critic))
+        self.target_head = networks.target_head.to(device)  # Moved after copying, so that cuDNN packs both LSTMs.
+        self.head = head = networks.head.to(device)
+        self.critic, self.target_critic = networks.critic.to(device), networks.target_critic.to(device)
         self.actor_descent = Descent(head.actor.parameters(), config.lr, config)
         self.critic_descent = Descent(chain(self.critic.parameters(), head.encoder.parameters()), config.lr, config)
         self._following = Following((self.target_head, head), (self.target_critic, self.critic))
