@@ -1,7 +1,7 @@
 """States and actions to and from frames, at the sizes that a handshake fixed."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ STATUS = FrameFormat("status", BYTE, 3)
 GATE = FrameFormat("gate", FLOAT, 4)
 EXPERIMENT_END = bytes([1, 1, 0])
 
+_view: Callable[..., Any] = np.ndarray
 _STATE_FLAGS = {bytes([0, *flags]): flags for flags in itertools.product((False, True), repeat=2)}
 
 
@@ -74,7 +75,7 @@ class Codec:
             self._check(frames)
         if not scratch.startswith(self._no_failures, 3 + self._sizes[1]):
             self._arrays[1].read(frames[2])
-        arrays: list[Any] = list(map(np.ndarray, self._shapes, self._dtypes, frames[1:]))
+        arrays = list(map(_view, self._shapes, self._dtypes, frames[1:]))
         if self._ends_with_gate:
             arrays.insert(-1, None)
         state = State(*arrays)

@@ -4,13 +4,13 @@ import math
 from typing import Any, TypeAlias
 
 import numpy as np
-import zmq
 from numpy.typing import ArrayLike, NDArray
 
 from swarm_zmq.errors import ProtocolError
 
 Array: TypeAlias = NDArray[Any]
-Bytes: TypeAlias = bytes | bytearray | memoryview | zmq.Frame
+Bytes: TypeAlias = bytes | bytearray | memoryview
+"""A `zmq.Frame` serves too, though its type stubs do not say that it is a buffer."""
 
 FLOAT, UINT, BYTE = np.dtype("<f4"), np.dtype("<u4"), np.dtype("u1")
 

@@ -1,14 +1,16 @@
 """The payload's outline, which the prism form may send after its handshake: vertex counts, then vertices."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from swarm_zmq.errors import ProtocolError
 from swarm_zmq.frame import FLOAT, UINT, Array, Bytes, FrameFormat
 
 MAX_VERTICES = 65_536
+
+Outline: TypeAlias = Sequence[Array | Sequence[Sequence[float]]]
 
 
 def counts_format(prisms: int) -> FrameFormat:
@@ -27,9 +29,8 @@ def decode_outline(counts: Array, frame: Bytes) -> tuple[Array, ...]:
     return tuple(np.split(vertices_format(counts).read(frame), counts.cumsum()[:-1]))
 
 
-def encode_outline(prisms: int, outline: Sequence[ArrayLike]) -> list[bytes]:
+def encode_outline(prisms: int, outline: Outline) -> list[bytes]:
     """The two messages."""
-    polygons = [np.atleast_2d(polygon) for polygon in outline]
-    counts = np.array([len(polygon) for polygon in polygons], int)
-    vertices = [vertex for polygon in polygons for vertex in polygon]
+    counts = np.array([len(polygon) for polygon in outline])
+    vertices = [vertex for polygon in outline for vertex in polygon]
     return [counts_format(prisms).write(counts), vertices_format(counts).write(vertices)]

@@ -2,16 +2,16 @@
 
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple, Self
 
 import zmq
-from numpy.typing import ArrayLike
 
 from swarm_zmq.codec import EXPERIMENT_END, Codec
 from swarm_zmq.errors import ProtocolError
-from swarm_zmq.frame import Array
+from swarm_zmq.frame import Array, Bytes
 from swarm_zmq.handshake import Handshake
-from swarm_zmq.prisms import encode_outline
+from swarm_zmq.prisms import Outline, encode_outline
 from swarm_zmq.sockets import LOOPBACK, MORE, Sockets
 from swarm_zmq.state import State
 
@@ -39,7 +39,7 @@ class SimulatorEnd:
         ports: Sequence[int],
         handshake: Handshake,
         *,
-        outline: Sequence[ArrayLike] = (),
+        outline: Outline = (),
         host: str = LOOPBACK,
         timeout: float = 600.0,
     ) -> None:
@@ -66,7 +66,7 @@ class SimulatorEnd:
         Raises `PeerTimeout` once any reply is later than the timeout, and `ProtocolError` for a bad one. Either closes
         this end.
         """
-        return self._sockets.gather(self._hear, wait)
+        return self._sockets.gather(self._hear, self._sockets.time_out, wait)
 
     def finish(self, world: int) -> None:
         """End this world's experiment, which gets no reply. Before any state, it goes out during a later `receive`."""
@@ -101,13 +101,14 @@ class SimulatorEnd:
     def _send_next(self, world: int) -> None:
         *frames, last = self._unanswered[world][0].frames
         send = self._sockets.each[world].send
-        for frame in frames:
-            send(frame, MORE)
-        send(last)
+        with suppress(zmq.Again):  # ZeroMQ has given up on this trainer, which the timeout will report.
+            for frame in frames:
+                send(frame, MORE)
+            send(last)
         if last is not EXPERIMENT_END:
             self._sockets.expect(world)
 
-    def _hear(self, world: int, frames: list[zmq.Frame]) -> Reply | None:
+    def _hear(self, world: int, frames: list[Bytes]) -> Reply | None:
         self._sockets.due_since.pop(world, None)
         request = self._unanswered[world].popleft()
         if len(frames) != 1:

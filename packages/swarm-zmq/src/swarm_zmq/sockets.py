@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import zmq
 
@@ -36,7 +36,7 @@ class Sockets:
         except BaseException:
             self.close()
             raise
-        self._indices = {socket: index for index, socket in enumerate(self.each)}
+        self._indices: dict[object, int] = {socket: index for index, socket in enumerate(self.each)}
         self._polled = [(socket, int(zmq.POLLIN)) for socket in self.each]
         self.due_since = dict.fromkeys(range(len(ports)), time.monotonic())
         """For the sockets whose peer's turn it is, when that began. The longest wait comes first."""
@@ -45,18 +45,29 @@ class Sockets:
         self.due_since.pop(index, None)
         self.due_since[index] = time.monotonic()
 
-    def gather(self, hear: Callable[[int, list[zmq.Frame]], Heard | None], wait: float | None) -> list[Heard]:
-        """Pass messages to `hear` until it returns something or `wait` is over. A peer's fault closes every socket."""
+    def gather(
+        self,
+        hear: Callable[[int, list[Any]], Heard | None],
+        miss: Callable[[list[int]], list[Heard]],
+        wait: float | None,
+    ) -> list[Heard]:
+        """Pass messages to `hear`, and overdue sockets to `miss`, until either returns something or `wait` is over.
+
+        A bad message closes every socket.
+        """
         self.require_open()
         now = time.monotonic()
-        until = now + (self._timeout if wait is None else wait)
+        until = now + (self._timeout if wait is None else min(self._timeout, wait))
         while True:
             deadline = next(iter(self.due_since.values()), math.inf) + self._timeout
             seconds = max(0.0, min(until - now, deadline - now, _LONGEST_POLL_SECONDS))
             heard = []
             for socket, _ in zmq.zmq_poll(self._polled, math.ceil(seconds * 1000)):
                 index = self._indices[socket]
-                frames = [frame := socket.recv(0, False)]
+                try:
+                    frames = [frame := socket.recv(0, False)]
+                except zmq.Again:  # A REQ socket drops what is not a reply, but only once asked for it.
+                    continue
                 while frame.more:
                     frames.append(frame := socket.recv(0, False))
                 try:
@@ -66,11 +77,19 @@ class Sockets:
                     self.close()
                     raise ProtocolError(f"the {self._peer_name} at {self.endpoints[index]}: {error}") from None
             # Judged as of before the poll, so that a pause of our own is never blamed on a peer.
-            if now >= deadline:
-                self._refuse_overdue(now)
-            if heard or (now >= until):
+            if now >= deadline and (overdue := self._take_overdue(now)):
+                heard += miss(overdue)
+            if heard or now >= until:
                 return heard
             now = time.monotonic()
+
+    def time_out(self, silent: list[int]) -> NoReturn:
+        for index in silent:
+            self.each[index].close(linger=0)
+        self.close()
+        endpoints = [self.endpoints[index] for index in silent]
+        message = f"no word from the {self._peer_name} at {', '.join(endpoints)} for {self._timeout:g} s"
+        raise PeerTimeout(message, endpoints)
 
     def require_open(self) -> None:
         if self._context.closed:
@@ -84,6 +103,7 @@ class Sockets:
         socket = self._context.socket(zmq.ROUTER if listen else zmq.REQ)
         self.each.append(socket)
         socket.maxmsgsize = MAX_FRAME_BYTES
+        socket.rcvtimeo = socket.sndtimeo = 0  # Only the poll may wait.
         if ":" in host:
             socket.ipv6, host = True, f"[{host.strip('[]')}]"
         endpoint = f"tcp://{LOOPBACK if host == 'localhost' else host}:{port}"
@@ -95,19 +115,15 @@ class Sockets:
             else:
                 socket.connect(endpoint)
         except zmq.ZMQError as error:
-            reason = "the port is in use" if error.errno == zmq.EADDRINUSE else zmq.strerror(error.errno)
+            reason = "the port is in use" if error.errno == zmq.EADDRINUSE else zmq.strerror(error.errno or 0)
             raise EndpointError(f"cannot {'listen on' if listen else 'connect to'} {endpoint}: {reason}") from None
         self.endpoints.append(endpoint)
 
-    def _refuse_overdue(self, now: float) -> None:
+    def _take_overdue(self, now: float) -> list[int]:
         overdue = sorted(index for index, since in self.due_since.items() if now >= since + self._timeout)
-        if overdue:
-            for index in overdue:
-                self.each[index].close(linger=0)
-            self.close()
-            endpoints = [self.endpoints[index] for index in overdue]
-            message = f"no word from the {self._peer_name} at {', '.join(endpoints)} for {self._timeout:g} s"
-            raise PeerTimeout(message, endpoints)
+        for index in overdue:
+            del self.due_since[index]
+        return overdue
 
 
 def _check_ports(ports: Sequence[int], least: int) -> None:

@@ -2,15 +2,14 @@
 
 import time
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
-import zmq
 from numpy.typing import ArrayLike
 
 from swarm_zmq.errors import ProtocolError
 from swarm_zmq.handshake import ACK
 from swarm_zmq.sockets import LOOPBACK, MORE, Sockets
-from swarm_zmq.world import Event, World
+from swarm_zmq.world import Event, EventKind, World
 
 
 class TrainerEnd:
@@ -20,14 +19,18 @@ class TrainerEnd:
         self._sockets = Sockets(ports, host, timeout, listen=True)
         self.worlds = tuple(World(index, endpoint) for index, endpoint in enumerate(self._sockets.endpoints))
         self.ports = tuple(int(world.endpoint.rpartition(":")[2]) for world in self.worlds)
+        self._has_missed = False
 
     def receive(self, wait: float | None = None) -> list[Event]:
         """At most one event from each world that has news, or none after `wait` seconds (by default, the timeout).
 
-        Raises `PeerTimeout` once any world has been silent for the timeout, and `ProtocolError` for a bad message.
+        Raises `PeerTimeout` once some world is silent and no other is running, and `ProtocolError` for a bad message.
         Either closes this end.
         """
-        return self._sockets.gather(self._hear, wait)
+        if self._has_missed:  # The last world that was running may have finished since.
+            self._sockets.require_open()
+            self._require_a_running_world()
+        return self._sockets.gather(self._hear, self._miss, wait)
 
     def reply(self, world: int, actions: ArrayLike | None = None) -> None:
         """Answer a state with [robots, 3] actions. An episode's end is answered `ok`, whatever is given.
@@ -39,7 +42,7 @@ class TrainerEnd:
         self._send(asker, asker.answer(actions))
 
     def silence(self, world: int) -> float:
-        """Seconds for which this world's next message has been due. 0 if it awaits a reply or has finished."""
+        """Seconds for which this world's next message has been due, if one is."""
         now = time.monotonic()
         return now - self._sockets.due_since.get(self.worlds[world].index, now)
 
@@ -53,7 +56,7 @@ class TrainerEnd:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _hear(self, index: int, message: list[zmq.Frame]) -> Event | None:
+    def _hear(self, index: int, message: list[Any]) -> Event | None:
         world, peer, frames = self.worlds[index], message[0].bytes, message[2:]
         if not frames or len(message[1]):
             raise ProtocolError("a message lacks the empty frame that a REQ socket puts first")
@@ -65,6 +68,19 @@ class TrainerEnd:
         else:
             self._send(world, ACK)
         return event
+
+    def _miss(self, overdue: list[int]) -> list[Event]:
+        self._has_missed = True
+        for index in overdue:
+            self.worlds[index].silent = True
+        self._require_a_running_world()
+        return [Event(index, EventKind.SILENCE) for index in overdue]
+
+    def _require_a_running_world(self) -> None:
+        if all(world.silent or world.finished for world in self.worlds) and (
+            silent := [world.index for world in self.worlds if world.silent]
+        ):
+            self._sockets.time_out(silent)
 
     def _send(self, world: World, frame: bytes) -> None:
         send = self._sockets.each[world.index].send

@@ -26,6 +26,8 @@ class EventKind(enum.Enum):
     STATE = enum.auto()
     EPISODE_END = enum.auto()
     EXPERIMENT_END = enum.auto()
+    SILENCE = enum.auto()
+    """No word for the whole timeout, while other worlds go on. The port stays open, should the simulator come back."""
 
 
 class Event(NamedTuple):
@@ -46,9 +48,12 @@ class World:
         self.awaits_reply = False
         self.finished = False
         """Whether the simulator has ended its experiment."""
+        self.silent = False
+        """Whether it has run past the timeout, and said nothing since."""
         self.peer = b""
         """The connection that the latest handshake came over."""
         self._codec: Codec | None = None
+        self._handshake_size = 0
         self._episode_done = False
         self._outline_frame: FrameFormat | None = None
         self._vertex_counts: Array | None = None
@@ -64,16 +69,15 @@ class World:
 
     def hear(self, peer: bytes, frames: Sequence[Bytes]) -> Event | None:
         """Take in a message. It is to be acknowledged at once unless `awaits_reply` or `finished` is then true."""
+        self.silent = False
         if self._codec is None or peer != self.peer:
             return self._hear_handshake(peer, frames)
         if len(frames) == 1:
-            size = len(frames[0])
+            size, outline = len(frames[0]), self._outline_frame
             # An outline's frame can be as long as a handshake, as one square is. The connection tells them apart.
-            if self._outline_frame and (
-                size == self._outline_frame.size or size not in {STATUS.size, *HANDSHAKE_SIZES}
-            ):
-                return self._hear_outline(self._outline_frame, frames[0])
-            if size != STATUS.size:
+            if outline and (size == outline.size or size not in (STATUS.size, self._handshake_size)):
+                return self._hear_outline(outline, frames[0])
+            if size in HANDSHAKE_SIZES:
                 return self._hear_handshake(peer, frames)
             if STATUS.read(frames[0])[0]:
                 self.finished, self.awaits_reply, self._outline_frame = True, False, None
@@ -104,6 +108,7 @@ class World:
         if earlier and (changes := handshake.size_changes(earlier)):
             raise ProtocolError(f"the handshake frame of a restart has other sizes: {'; '.join(changes)}")
         self.handshake, self.peer, self._codec = handshake, peer, Codec(handshake)
+        self._handshake_size = len(frames[0])
         self.awaits_reply = self.finished = False
         self.outline, self._vertex_counts = (), None
         self._outline_frame = counts_format(handshake.prisms) if handshake.prisms else None

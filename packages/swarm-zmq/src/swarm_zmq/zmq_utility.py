@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from swarm_zmq.codec import GATE, STATUS, actions_format, state_formats
 from swarm_zmq.errors import ProtocolError
@@ -87,8 +86,10 @@ class ZMQ_Utility:
     def parse_gate_stats(self, msg: Bytes) -> Array:
         return GATE.read(msg).copy()
 
-    def serialize_actions(self, actions: ArrayLike) -> bytearray:
-        return bytearray(actions_format(self._sizes()).write(actions))
+    def serialize_actions(self, actions: Any) -> bytearray:
+        """`actions[robot]` is any three numbers, such as a tensor that requires a gradient."""
+        rows = [[float(value) for value in actions[robot]] for robot in range(len(actions))]
+        return bytearray(actions_format(self._sizes()).write(rows))
 
     def _describe(self, handshake: Handshake) -> None:
         self._formats = state_formats(handshake)

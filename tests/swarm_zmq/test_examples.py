@@ -1,0 +1,77 @@
+import re
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from c_example import compile_c_example
+from swarm_zmq import EventKind, Handshake, TrainerEnd
+
+from .peers import PATIENCE
+
+README = Path(__file__).parents[2] / "packages" / "swarm-zmq" / "README.md"
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory) -> Path:
+    return compile_c_example(tmp_path_factory.mktemp("c"))
+
+
+def play(program: Path, policy: Callable[[np.ndarray], np.ndarray], episodes: int) -> list[tuple[int, bool]]:
+    """Each episode's ticks and outcome. Checks that the program applies the actions and scores them."""
+    outcomes, ticks, expected = [], 0, None
+    with TrainerEnd([0], timeout=PATIENCE) as end:
+        process = subprocess.Popen([program, str(end.ports[0]), str(episodes)], stdout=subprocess.PIPE, text=True)
+        try:
+            assert end.receive()[0].kind is EventKind.HANDSHAKE
+            assert end.worlds[0].handshake == Handshake(robots=2, observation_size=2, distance_scale=1)
+            while state := end.receive()[0].state:
+                errors = state.observations
+                assert expected is None or np.allclose(errors, expected, atol=1e-5)
+                assert np.allclose(state.rewards, -abs(errors).sum(1))
+                end.reply(0, np.c_[policy(errors), np.zeros(2)])
+                if state.episode_done:
+                    outcomes.append((ticks, state.reached_goal))
+                ticks, expected = (0, None) if state.episode_done else (ticks + 1, errors - policy(errors))
+            assert end.worlds[0].finished
+            output, _ = process.communicate(timeout=PATIENCE)
+        finally:
+            process.kill()
+            process.wait()
+    assert process.returncode == 0
+    assert output == f"{sum(reached for _, reached in outcomes)} of {episodes} episodes reached the goal\n"
+    return outcomes
+
+
+def test_c_example_is_solved_by_steering_to_the_targets(program):
+    outcomes = play(program, lambda errors: 0.1 * np.sign(errors), 20)
+    assert len(outcomes) == 20
+    assert all(reached and ticks <= 9 for ticks, reached in outcomes)
+
+
+def test_c_example_times_out_when_steered_away(program):
+    assert play(program, lambda errors: -0.2 * np.sign(errors), 3) == [(40, False)] * 3
+
+
+@pytest.mark.parametrize("arguments", ["", "{port}", "0 1", "65536 1", "{port} 0", "{port} 1x"])
+def test_c_example_refuses_bad_arguments(program, vacant_port, arguments):
+    command = [program, *arguments.format(port=vacant_port).split()]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert (run.returncode, run.stderr) == (2, f"usage: {program} PORT EPISODES\n")
+
+
+@pytest.mark.parametrize(("ci", "outcome"), [("", pytest.skip.Exception), ("true", pytest.fail.Exception)])
+def test_c_example_without_a_compiler_skips_except_in_ci(tmp_path, monkeypatch, ci, outcome):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CI", ci)
+    with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match="needs a C compiler") as raised:
+        compile_c_example(tmp_path)
+    assert raised.type is outcome
+
+
+def test_readme_example_prints_what_it_says(capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", README.read_text(), re.DOTALL)
+    exec(example, {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", example) != []
