@@ -23,7 +23,12 @@ CONFIG = {
     "GSP_LEARNING_FREQUENCY": 50,
     "GSP_BATCH_SIZE": 16,
     # Required, though only the continuous learners read them.
-    **{"TAU": 0.005, "ALPHA": 1e-3, "BETA": 2e-3, "NOISE": 0.1, "UPDATE_ACTOR_ITER": 2, "WARMUP": 0},
+    "TAU": 0.005,
+    "ALPHA": 1e-3,
+    "BETA": 2e-3,
+    "NOISE": 0.1,
+    "UPDATE_ACTOR_ITER": 2,
+    "WARMUP": 0,
 }
 POLE_ANGLE = 2
 LABEL_SCALE = 10

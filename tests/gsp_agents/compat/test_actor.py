@@ -42,7 +42,9 @@ def assert_same(networks, copies):
         torch.testing.assert_close(networks[key].state_dict(), copy.state_dict(), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("scheme", "loss_of"), [("DQN", nn.MSELoss()), ("DDQN", nn.MSELoss()), ("DQN", nn.HuberLoss())])
+@pytest.mark.parametrize(
+    ("scheme", "loss_of"), [("DQN", nn.MSELoss()), ("DDQN", nn.MSELoss()), ("DQN", nn.HuberLoss())]
+)
 def test_actor_q_update_is_the_textbooks(make, fill, scheme, loss_of):
     actor = fill(make(scheme))
     actor.networks["q_eval"].loss = loss_of
@@ -170,7 +172,9 @@ def test_actor_td3_warms_up_without_its_actor_unless_tested(make):
     actor, state = make("TD3", WARMUP=2, NOISE=0), np.ones(4)
     plain = actor.choose_action(state, actor.networks, test=True)
     assert plain.all()
-    np.testing.assert_array_equal([actor.choose_action(state, actor.networks) for _ in range(3)], [[0, 0]] * 2 + [plain])
+    np.testing.assert_array_equal(
+        [actor.choose_action(state, actor.networks) for _ in range(3)], [[0, 0]] * 2 + [plain]
+    )
 
 
 def test_actor_new_predictor_has_its_own_bound(make):

@@ -62,7 +62,9 @@ def lstm_from_rest(arrays, x):
     """With no state before it, the forget gate and the recurrent weights drop out."""
     x = linear(arrays, "embedding", x)
     for layer in range(2):
-        gates = x @ arrays[f"ee.weight_ih_l{layer}"].T + arrays[f"ee.bias_ih_l{layer}"] + arrays[f"ee.bias_hh_l{layer}"]
+        gates = (
+            x @ arrays[f"ee.weight_ih_l{layer}"].T + arrays[f"ee.bias_ih_l{layer}"] + arrays[f"ee.bias_hh_l{layer}"]
+        )
         into, _, cell, out = np.split(gates, 4, axis=-1)
         x = np.tanh(np.tanh(cell) / (1 + np.exp(-into))) / (1 + np.exp(-out))
     return linear(arrays, "meta_layer", x)
@@ -132,6 +134,15 @@ def test_checkpoints_mlp_predictor_keeps_the_policys_bound_through_a_save(make, 
         actor.load_model(files.path)
         assert_allclose([actor.choose_action(row, actor.gsp_networks, True) for row in heard], expected, atol=1e-5)
         actor.save_model(files.path)
+
+
+def test_checkpoints_one_networks_file_decides_its_bound(make, tmp_path):
+    Files(tmp_path).mlp("actor_7_DDPG_intention", "mu", 3, 1)
+    network = make("DQN", "mlp").gsp_networks["actor"]
+    network.save_checkpoint(tmp_path / "ours", True)
+    for name, bound in {"Episode_10": 2.0, "ours": 0.5}.items():
+        network.load_checkpoint(tmp_path / name, True)
+        assert network.min_max_action == bound
 
 
 def test_checkpoints_recurrent_layout_gives_the_reference(make, files):

@@ -137,11 +137,15 @@ class Actor(NetworkAids):
 
     def build_DDPG_gsp(self) -> Networks:
         sizes = self.gsp_network_input, self.gsp_network_output
-        return self.make_DDPG_networks(*self.__ddpg_arguments(*sizes, self.gsp_min_max_action))
+        networks = self.make_DDPG_networks(*self.__ddpg_arguments(*sizes, self.gsp_min_max_action))
+        networks["actor"].implied_bound = networks["target_actor"].implied_bound = self.min_max_action
+        return networks
 
     def build_RDDPG_gsp(self) -> Networks:
         sizes = self.gsp_network_input, self.gsp_network_output
-        return self.make_RDDPG_networks(*self.__rddpg_arguments(*sizes, self.gsp_min_max_action))
+        networks = self.make_RDDPG_networks(*self.__rddpg_arguments(*sizes, self.gsp_min_max_action))
+        networks["actor"].actor.implied_bound = networks["target_actor"].actor.implied_bound = self.min_max_action
+        return networks
 
     @torch.no_grad()
     def choose_action(
@@ -243,24 +247,19 @@ class Actor(NetworkAids):
             time_step=self.time_step,
             updates=self.networks["learn_step_counter"],
             predictor_updates=predictor.get("learn_step_counter", 0),
-            predictor_bound=predictor["actor"].min_max_action if "actor" in predictor else None,
         )
         checkpoints.save(self.__parts(path), str(self.id), progress)
 
     def load_model(self, path: PathLike) -> None:
-        """From `save_model`'s files or GSP-RL's. A file that is missing, unsafe or unfit raises, and changes nothing."""
+        """From our files or GSP-RL's. A file that is missing, unsafe or unfit raises, and changes nothing."""
         progress = checkpoints.load(self.__parts(path), str(self.id))
         if self.networks["learning_scheme"] in _DISCRETE:
             move_targets("DQN", self.networks, 1.0)
-        predictor = self.gsp_networks or {}
         if progress:
             self.epsilon, self.time_step = progress.epsilon, progress.time_step
             self.networks["learn_step_counter"] = progress.updates
-            predictor["learn_step_counter"] = progress.predictor_updates
-        if "actor" in predictor:
-            # GSP-RL trained these under the policy's bound.
-            bound = (progress and progress.predictor_bound) or self.min_max_action
-            predictor["actor"].min_max_action = predictor["target_actor"].min_max_action = bound
+            if self.gsp_networks:
+                self.gsp_networks["learn_step_counter"] = progress.predictor_updates
 
     def __dicts(self) -> list[Networks]:
         return [self.networks, self.gsp_networks] if self.gsp_networks else [self.networks]

@@ -14,24 +14,37 @@ def _two_layers(inputs: int, width: int, outputs: int) -> nn.Module:
     return nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, outputs))
 
 
-class _Block(nn.Module):
-    """A post-norm transformer layer whose queries, keys and values are all its input, unprojected."""
+class _SelfAttention(nn.Module):
+    """Its queries, keys and values are all its input, unprojected."""
 
-    def __init__(self, width: int, heads: int, hidden: int, dropout: float) -> None:
+    def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self._heads = heads
         # Files hold these three, but never trained them: applying them would spoil every saved predictor.
-        unused = {name: nn.Linear(width // heads, width // heads, bias=False) for name in ("values", "keys", "query")}
-        self.attention = nn.ModuleDict(unused | {"fc_out": nn.Linear(width, width)})
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.feed_forward = _two_layers(width, hidden, width)
-        self.dropout = nn.Dropout(dropout)
+        for name in ("values", "keys", "query"):
+            self.add_module(name, nn.Linear(width // heads, width // heads, bias=False))
+        self.fc_out = nn.Linear(width, width)
 
     def forward(self, steps: Tensor, mask: Tensor | None) -> Tensor:
         by_head = steps.unflatten(2, (self._heads, -1)).transpose(1, 2)
         bias = None if mask is None else torch.where(mask == 0, _MASKED, 0.0)
         mixed = scaled_dot_product_attention(by_head, by_head, by_head, bias, scale=steps.shape[2] ** -0.5)
-        steps = self.dropout(self.norm1(steps + self.attention["fc_out"](mixed.transpose(1, 2).flatten(2))))
+        output: Tensor = self.fc_out(mixed.transpose(1, 2).flatten(2))
+        return output
+
+
+class _Block(nn.Module):
+    """A post-norm transformer layer."""
+
+    def __init__(self, width: int, heads: int, hidden: int, dropout: float) -> None:
+        super().__init__()
+        self.attention = _SelfAttention(width, heads)
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.feed_forward = _two_layers(width, hidden, width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, steps: Tensor, mask: Tensor | None) -> Tensor:
+        steps = self.dropout(self.norm1(steps + self.attention(steps, mask)))
         output: Tensor = self.dropout(self.norm2(steps + self.feed_forward(steps)))
         return output
 

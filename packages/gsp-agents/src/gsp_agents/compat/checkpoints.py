@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, ValidationError
-from torch import Tensor, nn
+from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
@@ -28,33 +28,36 @@ class Progress(BaseModel):
     time_step: NonNegativeInt
     updates: NonNegativeInt
     predictor_updates: NonNegativeInt
-    predictor_bound: PositiveFloat | None
 
 
 class _Notes(BaseModel):
-    model_config = ConfigDict(arbitrary_types_allowed=True)
+    model_config = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 
     format_version: int = FORMAT_VERSION
     owner: str | None = None
     progress: Progress | None = None
+    bound: PositiveFloat | None = None
     moments: dict[int, dict[str, Tensor]] = {}
 
 
 class Part(NamedTuple):
     file: Path
-    module: nn.Module
+    module: Any
     optimizer: torch.optim.Optimizer | None = None
     shared_name: bool = False
     """Whether the file's name lacks the actor's id."""
+    implied_bound: float | None = None
+    """If set, the module's `min_max_action` comes from the file, and is this where the file states none."""
 
 
 def save(parts: Iterable[Part], owner: str | None = None, progress: Progress | None = None) -> None:
     """A file that two parts name gets the first one's weights. No old file is replaced until all are written."""
     contents: dict[Path, dict[str, Any]] = {}
     for part in parts:
-        weights: Any = part.module.state_dict()
+        weights = part.module.state_dict()
         moments = part.optimizer.state_dict()["state"] if type(part.optimizer) is torch.optim.Adam else {}
-        weights._metadata[_NOTES] = _Notes(owner=owner, progress=progress, moments=moments).model_dump()
+        bound = part.module.min_max_action if part.implied_bound else None
+        weights._metadata[_NOTES] = _Notes(owner=owner, progress=progress, bound=bound, moments=moments).model_dump()
         contents.setdefault(_file_to_write(part, owner), weights)
     partial = {file: file.with_name(f".{file.name}.partial") for file in contents}
     try:
@@ -82,6 +85,8 @@ def load(parts: Sequence[Part], owner: str | None = None) -> Progress | None:
     for part, file in zip(parts, files, strict=True):
         weights, notes = contents[file]
         part.module.load_state_dict(weights)
+        if part.implied_bound:
+            part.module.min_max_action = notes.bound or part.implied_bound
         if type(part.optimizer) is torch.optim.Adam:
             part.optimizer.load_state_dict(part.optimizer.state_dict() | {"state": notes.moments})
     return contents[files[-1]][1].progress if files else None

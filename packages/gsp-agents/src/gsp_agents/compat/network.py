@@ -16,6 +16,8 @@ _WEIGHT_DECAY = 1e-4
 class Network(nn.Module):
     name: str
     optimizer: torch.optim.Optimizer
+    implied_bound: float | None = None
+    """Set on a predictor's actor: the policy's bound, under which GSP-RL trained it. Our files state the bound."""
     _shared_name = False
 
     def save_checkpoint(self, path: PathLike, intention: bool = False) -> None:
@@ -28,7 +30,7 @@ class Network(nn.Module):
     def parts(self, path: PathLike, intention: bool) -> list[Part]:
         """The files that hold this network."""
         file = Path(f"{os.fspath(path)}_{self.name}{'_intention' if intention else ''}")
-        return [Part(file, self, getattr(self, "optimizer", None), self._shared_name)]
+        return [Part(file, self, getattr(self, "optimizer", None), self._shared_name, self.implied_bound)]
 
     def _settle(self, lr: float | None) -> None:
         """Call once the layers exist. Without a rate there is no optimizer."""
