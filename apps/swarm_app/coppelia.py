@@ -83,7 +83,8 @@ class CoppeliaWorlds:
         if self._closing:
             return
         self._closing = True
-        wait([*self._worlds, *self._busy])
+        wait(self._worlds)
+        wait(self._busy)
         with self._threads:
             closed = [self._threads.submit(world.result().close) for world in self._worlds if not world.exception()]
         for future in closed:

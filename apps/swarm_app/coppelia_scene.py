@@ -46,7 +46,7 @@ class BuildConfig(BaseModel):
     save: Path
     """The .ttt file to write, on CoppeliaSim's machine."""
     overwrite: bool = False
-    """Replace that file."""
+    """Replace that file. One on another machine is always replaced."""
     num_robots: Annotated[int, _TASK["num_robots"]] = _TASK["num_robots"].default
     num_obstacles: Annotated[int, _TASK["num_obstacles"]] = _TASK["num_obstacles"].default
     use_gate: Annotated[bool, _TASK["use_gate"]] = False
@@ -96,6 +96,7 @@ class _Builder:
         for path, side in ((_NAMES.left_motor, 1), (_NAMES.right_motor, -1)):
             hub = footprint @ upright(0, side * arena.AXLE / 2, WHEEL_RADIUS) @ _Z_TO_LEFT
             motor = self._joint(path, hub, body, "jointdynctrl_velocity")
+            self._call("sim.setJointTargetVelocity", motor, 0.0)  # Velocity control begins with a speed of its own.
             self._call("sim.setJointTargetForce", motor, arena.TRACTION * WHEEL_RADIUS)
             self._part("/Wheel", (2 * WHEEL_RADIUS, 2 * WHEEL_RADIUS, _WHEEL_WIDTH), hub, _WHEEL_MASS, motor)
         volume = [0.0] * 15
@@ -109,7 +110,8 @@ class _Builder:
 
     def _barrier(self, path: str, kind: str, size: tuple[float, float], x: float, y: float) -> None:
         handle = self._shape(path, kind, (*size, _WALL_HEIGHT), upright(x, y, _GROUND + _WALL_HEIGHT / 2))
-        self._call("sim.setFloatProperty", handle, "bullet.friction", _WALL_FRICTION)
+        for name in ("bullet.frictionOld", "bullet.friction"):  # Bullet 2.78, the default engine, reads the first.
+            self._call("sim.setFloatProperty", handle, name, _WALL_FRICTION)
 
     def _part(self, path: str, size: Sequence[float], frame: Frame, mass: float, parent: int | None = None) -> int:
         handle = self._shape(path, "cylinder", size, frame, parent)

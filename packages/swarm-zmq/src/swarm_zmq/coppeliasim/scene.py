@@ -177,13 +177,14 @@ class Scene:
         to_robot = np.linalg.inv(self._home[self._robots[number]])
         signs = []
         for wheel, (key, side) in enumerate({"left_motor": 1, "right_motor": -1}.items()):
-            frame = to_robot @ get_frame(connection, self._motors[2 * number + wheel])
-            axis, offset = frame[1, 2:]  # A joint turns about its z axis.
+            motor, where = self._motors[2 * number + wheel], f"{path}{names.path(key)} at {connection.endpoint}"
+            control = connection.call("sim.getIntProperty", motor, "dynCtrlMode")
+            if control != connection.constant("jointdynctrl_velocity"):
+                raise SceneError(key, f"{where} would ignore its speeds: set its control mode to Velocity.")
+            axis, offset = (to_robot @ get_frame(connection, motor))[1, 2:]  # A joint turns about its z axis.
             if abs(axis) < 0.99 or offset * side <= 0:
                 raise SceneError(
-                    key,
-                    f"{path}{names.path(key)} at {connection.endpoint} is no axle on that side of {path}, "
-                    "whose x axis must point ahead and z axis up.",
+                    key, f"{where} is no axle on that side of {path}, whose x axis must point ahead and z axis up."
                 )
             signs.append(math.copysign(1, axis))
         for ray in range(sensors):
