@@ -17,7 +17,7 @@ from swarm_app.config import SwarmConfig
 from swarm_app.outside import ExperimentOver, SimulatorError
 from swarm_sim import ScenarioConfig
 from swarm_sim.actions import WheelActions
-from swarm_zmq import EndpointError, Event, EventKind, Handshake, ProtocolError, State, TrainerEnd
+from swarm_zmq import EndpointError, Event, EventKind, Handshake, PeerTimeout, ProtocolError, State, TrainerEnd
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,6 @@ _IN_THE_HANDSHAKE = {"num_robots": "robots", "num_obstacles": "obstacles", "use_
 _LET_GO = np.array([0, 0, 1], np.float32)
 _POLL_SECONDS = 0.1
 _FAREWELL_SECONDS = 0.5
-_NEVER = 1e12
 
 
 def sized(spec: Spec, robots: int, observation_size: int) -> Spec:
@@ -64,24 +63,23 @@ class ArgosWorlds:
         self._asking: set[int] = set()
         self._lost: set[int] = set()
         self._silent: set[int] = set()
-        self._next_roll_call = 0.0
+        self._warned: set[str] = set()
         self._first: Handshake | None = None
         try:
-            # Its own time-out would end every world along with the silent one.
-            self._end = TrainerEnd(config.ports, host=config.host, timeout=_NEVER)
+            self._end = TrainerEnd(config.ports, host=config.host, timeout=config.simulator_timeout)
         except EndpointError as error:
             raise UsageError(f"{error}. Choose another --port or --host.") from None
         try:
-            logger.info("Waiting for a simulator at %s", self._endpoints(range(len(config.ports))))
+            logger.info("Waiting for a simulator at %s", config.address)
             while not self._first:
                 self._listen(_POLL_SECONDS)
         except BaseException:
             self._end.close()
             raise
         spec = transport_spec(config, len(config.ports), continuous=config.continuous)
-        self.spec = sized(spec, self._first.robots, self._first.observation_size)
-        self._stand_still = np.zeros((self.spec.robots, 3), np.float32)
-        self._no_failures = bytes(4 * self.spec.robots)
+        self.spec: Spec = sized(spec, self._first.robots, self._first.observation_size)
+        self._no_change: Array = np.zeros((self.spec.robots, 3), np.float32)
+        self._no_failures: bytes = bytes(4 * self.spec.robots)
 
     def send(self, world_ids: Array, actions: Array) -> None:
         commands = np.zeros((len(world_ids), self.spec.robots, 3), np.float32)
@@ -95,7 +93,7 @@ class ArgosWorlds:
 
     def receive(self) -> Step:
         while not (self._ready or self._lost):
-            if len(self._silent) + sum(world.finished for world in self._end.worlds) == len(self._episodes):
+            if all(world.finished for world in self._end.worlds):
                 raise ExperimentOver
             self._listen(_POLL_SECONDS)
         # One call of the policy costs many ticks, so worlds that need no waiting for are brought along.
@@ -112,7 +110,7 @@ class ArgosWorlds:
 
     def close(self) -> None:
         """A simulator whose last episode has just ended is let go, so that it can end its experiment and exit."""
-        with suppress(ProtocolError, RuntimeError):  # A bad message has closed the link already.
+        with suppress(PeerTimeout, ProtocolError, RuntimeError):  # The last: an error has closed the link already.
             leaving = {world for world in self._asking if self._episodes[world].states[-1].episode_done}
             self._asking.clear()
             for world in leaving:
@@ -126,11 +124,12 @@ class ArgosWorlds:
         """Deal with what comes within `wait` seconds, and say whether anything did."""
         if self._should_stop():
             raise InterruptedError("the wait for a simulator was stopped")
-        overdue = self._overdue()  # Before the poll, so that a pause of ours is never blamed on a simulator.
         try:
             events = self._end.receive(wait)
         except ProtocolError as error:
             raise SimulatorError(str(error)) from None
+        except PeerTimeout as timeout:
+            raise self._end_of(timeout) from None
         for event in events:
             if event.world in self._silent:
                 self._silent.remove(event.world)
@@ -139,15 +138,20 @@ class ArgosWorlds:
                 self._hear_state(event.world, event.state)
             else:
                 self._hear_news(event)
-        if overdue and (silent := overdue - {event.world for event in events}):
-            self._give_up_on(silent)
+        if silent := [event.world for event in events if event.kind is EventKind.SILENCE]:
+            self._silent.update(silent)
+            logger.warning(
+                "No word from the simulator at %s for %g s (--simulator-timeout). Going on without it.",
+                self._endpoints(silent),
+                self._config.simulator_timeout,
+            )
         return bool(events)
 
     def _hear_state(self, world: int, state: State) -> None:
         episode = self._episodes[world]
         if episode.is_abandoned:
             episode.is_abandoned = not state.episode_done
-            self._reply(world, state, self._stand_still)
+            self._reply(world, state, self._no_change)
             return
         episode.states.append(state)
         if episode.command is None or state.episode_done or len(episode.states) > self._config.action_repeat:
@@ -166,9 +170,9 @@ class ArgosWorlds:
         elif event.kind is EventKind.RESTART:
             logger.warning("The simulator at %s has started again.", self._endpoints([event.world]))
         if event.kind is not EventKind.OUTLINE:
-            self._lose_episode(event.world)
+            self._lose_episode(event.world, may_go_on=event.kind is EventKind.SILENCE)
 
-    def _lose_episode(self, world: int, *, may_go_on: bool = False) -> None:
+    def _lose_episode(self, world: int, *, may_go_on: bool) -> None:
         episode = self._episodes[world]
         if episode.is_known:
             self._lost.add(world)
@@ -185,34 +189,23 @@ class ArgosWorlds:
                 f"the simulator at {endpoint} has {handshake.robots} robots of {handshake.observation_size} "
                 f"observations, but the first to connect had {first.robots} of {first.observation_size}"
             )
-        differences = [
+        # A stored config states every key, asked for or not.
+        stated = config.changed(_IN_THE_HANDSHAKE) if config.load or config.fine_tune else config.model_fields_set
+        differences = "; ".join(
             f"{key} {getattr(handshake, name)}, not {getattr(config, key)}"
             for key, name in _IN_THE_HANDSHAKE.items()
-            if key in config.model_fields_set and getattr(handshake, name) != getattr(config, key)
-        ]
-        if differences:
-            logger.warning("The simulator at %s decides, and has %s.", endpoint, "; ".join(differences))
-
-    def _overdue(self) -> set[int]:
-        if (now := time.monotonic()) < self._next_roll_call:
-            return set()
-        self._next_roll_call = now + _POLL_SECONDS
-        worlds = set(range(len(self._episodes))) - self._silent
-        return {world for world in worlds if self._end.silence(world) >= self._config.simulator_timeout}
-
-    def _give_up_on(self, silent: set[int]) -> None:
-        self._silent |= silent
-        worlds, waited = self._end.worlds, f"{self._config.simulator_timeout:g} s (--simulator-timeout)"
-        finished = sum(world.finished for world in worlds)
-        # A port at which nothing ever connected does not spoil an experiment that the others completed.
-        has_failed = not finished or any(worlds[world].handshake for world in silent)
-        if has_failed and len(self._silent) + finished == len(worlds):
-            raise SimulatorError(f"no word from the simulator at {self._endpoints(sorted(self._silent))} for {waited}")
-        logger.warning(
-            "No word from the simulator at %s for %s. Going on without it.", self._endpoints(sorted(silent)), waited
+            if key in stated and getattr(handshake, name) != getattr(config, key)
         )
-        for world in silent:
-            self._lose_episode(world, may_go_on=True)
+        if differences and differences not in self._warned:
+            self._warned.add(differences)
+            logger.warning("The simulator at %s decides, and has %s.", endpoint, differences)
+
+    def _end_of(self, timeout: PeerTimeout) -> Exception:
+        worlds = self._end.worlds
+        # A port at which nothing ever connected does not spoil an experiment that the others completed.
+        if self._first and all(world.finished or not world.handshake for world in worlds):
+            return ExperimentOver()
+        return SimulatorError(f"{timeout} (--simulator-timeout)")
 
     def _endpoints(self, worlds: Iterable[int]) -> str:
         return ", ".join(self._end.worlds[world].endpoint for world in worlds)

@@ -53,6 +53,11 @@ Ports = Annotated[
 Host = Annotated[str, Field(pattern=r"^[\w.:*-]+$")]
 
 
+def address_of(host: str, ports: tuple[int, ...]) -> str:
+    is_range = len(ports) > 2 and ports == tuple(range(ports[0], ports[-1] + 1))
+    return f"{host}:{ports[0]}-{ports[-1]}" if is_range else f"{host}:{','.join(map(str, ports))}"
+
+
 class TaskConfig(BaseModel):
     """The task"""
 
@@ -173,6 +178,10 @@ class SwarmConfig(TaskConfig, OutsideConfig, CoppeliaConfig, RunConfig, Transpor
     def ports(self) -> tuple[int, ...]:
         """An outside simulator's."""
         return self.port or (DEFAULT_PORTS[self.simulator],)
+
+    @property
+    def address(self) -> str:
+        return address_of(self.host, self.ports)
 
     @property
     def episodes_evaluated(self) -> int:

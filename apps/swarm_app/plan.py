@@ -84,7 +84,7 @@ def _evaluation(config: SwarmConfig) -> str:
 def _task(config: SwarmConfig, spec: Spec) -> str:
     if config.is_outside:
         sizes = "expecting " if config.dry_run else ""
-        return f"{config.simulator} on {config.host}:{','.join(map(str, config.ports))}, {sizes}{spec.robots} robots"
+        return f"{config.simulator} on {config.address}, {sizes}{spec.robots} robots"
     if config.simulator != BUILTIN:
         return config.simulator
     gate = [f"a gate of {config.gate_min:g} m"] if config.use_gate else []

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import Field, PositiveInt
 
 from runkit import Layer, UsageError, home_expanded, parse_flags, read_config, resolve, run_main
-from swarm_app.config import ARGOS, DEFAULT_PORTS, Host, Ports
+from swarm_app.config import ARGOS, DEFAULT_PORTS, Host, Ports, address_of
 from swarm_app.far_end import FarEnd
 from swarm_sim import ScenarioConfig
 from swarm_zmq import EndpointError, ProtocolError, SimulatorEnd
@@ -54,6 +54,6 @@ def _run(argv: Sequence[str]) -> None:
     except EndpointError as error:
         raise UsageError(str(error)) from None
     with end:
-        logger.info("Serving %d world(s) to %s:%s", len(config.port), config.host, ",".join(map(str, config.port)))
+        logger.info("Serving %d world(s) to %s", len(config.port), address_of(config.host, config.port))
         far_end.serve(end, config.num_episodes)
     logger.info("%d of %d episodes reached the goal.", far_end.successes, sum(far_end.episodes))

@@ -1,3 +1,7 @@
+import socket
+import subprocess
+from contextlib import ExitStack
+
 import pytest
 
 from swarm_app.cli import main
@@ -36,3 +40,30 @@ def cli(capsys):
         return code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def ports():
+    """Three that the trainer can bind, held so that no other process is given them."""
+    with ExitStack() as stack:
+        holders = [stack.enter_context(socket.socket()) for _ in range(3)]
+        for holder in holders:
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(("127.0.0.1", 0))
+        yield [holder.getsockname()[1] for holder in holders]
+
+
+@pytest.fixture
+def spawn():
+    """`spawn(*words)` starts a process that ends with the test."""
+    with ExitStack() as stack:
+
+        def start(*words):
+            process = subprocess.Popen(
+                list(map(str, words)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield start
