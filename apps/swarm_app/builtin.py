@@ -24,6 +24,22 @@ def transport_spec(config: TransportConfig, worlds: int, *, continuous: bool) ->
     )
 
 
+def step_of(world_ids: Array, tick: Tick) -> Step:
+    return Step(
+        world_ids=world_ids,
+        observation=tick.observation,
+        reward=tick.reward,
+        alive=tick.alive,
+        terminated=tick.terminated,
+        truncated=tick.truncated,
+        interrupted=np.zeros(len(world_ids), bool),
+        success=tick.terminated,
+        label=tick.first_turn,
+        latest_label=tick.last_turn,
+        robot_states=tick.robot_states,
+    )
+
+
 class BuiltinEnvironment:
     """`traces` holds the ticks that the first `traced` worlds have returned since the reset."""
 
@@ -50,20 +66,7 @@ class BuiltinEnvironment:
         self._first, self._answered[:] = None, False
         for world in ids[ids < len(self.traces)]:
             self.traces[world].append(Tick._make(array[world].copy() for array in whole))
-        tick = Tick._make(array[ids] for array in whole)
-        return Step(
-            world_ids=ids,
-            observation=tick.observation,
-            reward=tick.reward,
-            alive=tick.alive,
-            terminated=tick.terminated,
-            truncated=tick.truncated,
-            interrupted=np.zeros(len(ids), bool),
-            success=tick.terminated,
-            label=tick.first_turn,
-            latest_label=tick.last_turn,
-            robot_states=tick.robot_states,
-        )
+        return step_of(ids, Tick._make(array[ids] for array in whole))
 
     def state(self) -> dict[str, Array]:
         return self.simulator.state()
