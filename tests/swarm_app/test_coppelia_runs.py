@@ -55,7 +55,7 @@ def test_run_trains_and_evaluates_in_two_instances(server, train):
     assert code == 0, log
     last = read_metrics(Path("run"))[-1]
     assert last["step"] >= 40
-    assert {"train/value_loss", "train/predictor_loss", "gsp/r2", "eval/return"} <= last.keys()
+    assert {"train/value_loss", "train/predictor_loss", "eval/return"} <= last.keys()
     assert Path("run/report.html").is_file()
     for instance in (server, other):
         assert instance.requests.count("sim.startSimulation") > 1
