@@ -11,7 +11,7 @@ import numpy as np
 from gsp_agents import Step
 from gsp_agents.environment import Array
 from runkit import UsageError
-from swarm_app.builtin import transport_spec
+from swarm_app.builtin import step_of, transport_spec
 from swarm_app.config import SwarmConfig
 from swarm_app.coppelia_world import CoppeliaWorld
 from swarm_app.outside import SimulatorError
@@ -109,19 +109,3 @@ def _episodes(config: SwarmConfig) -> Iterator[Episode]:
     for number in itertools.count():
         stream = np.random.SeedSequence(seed, spawn_key=(config.eval_only, number, 0))
         yield draw_episode(config, np.random.default_rng(stream), config.gate_min)
-
-
-def step_of(world_ids: Array, tick: Tick) -> Step:
-    return Step(
-        world_ids=world_ids,
-        observation=tick.observation,
-        reward=tick.reward,
-        alive=tick.alive,
-        terminated=tick.terminated,
-        truncated=tick.truncated,
-        interrupted=np.zeros(len(world_ids), bool),
-        success=tick.terminated,
-        label=tick.first_turn,
-        latest_label=tick.last_turn,
-        robot_states=tick.robot_states,
-    )
