@@ -20,7 +20,7 @@ import zmq
 from swarm_zmq import Codec, Handshake, TrainerEnd
 
 HANDSHAKE = Handshake(robots=4, obstacles=2)
-ROUNDS, TICKS = 25, 1000
+ROUNDS, TICKS = 250, 100
 TIMEOUT_SECONDS = 60
 
 ACTIONS = np.random.default_rng(0).uniform(-0.1, 0.1, (HANDSHAKE.robots, 3)).astype(np.float32) * np.float32([1, 1, 0])

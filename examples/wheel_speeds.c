@@ -1,7 +1,7 @@
 /* A simulator in C that train-swarm can train against: each robot must bring its wheels to the speeds asked of it.
  *
  *   cc -Wall -Wextra -Werror -O2 examples/wheel_speeds.c -o wheel_speeds -lzmq -lm
- *   ./wheel_speeds PORT EPISODES
+ *   ./wheel_speeds PORT EPISODES [HOST]
  *
  * For your own robots, change the sizes and the three functions under "The task". The messages are described in
  * docs/wire-protocol.md. They are little-endian, as x86 and ARM are.
@@ -63,7 +63,7 @@ static bool observe(State *state) {
 
 /* ---- The protocol ---- */
 
-static char endpoint[32];
+static char endpoint[300];
 
 static int checked(int result) {
     if (result >= 0) return result;
@@ -115,13 +115,14 @@ static long count(const char *text, long most) {
 }
 
 int main(int argc, char **argv) {
-    long port = argc == 3 ? count(argv[1], 65535) : 0, episodes = argc == 3 ? count(argv[2], INT32_MAX) : 0;
+    const bool complete = argc == 3 || argc == 4;
+    long port = complete ? count(argv[1], 65535) : 0, episodes = complete ? count(argv[2], INT32_MAX) : 0;
     if (!port || !episodes) {
-        fprintf(stderr, "usage: %s PORT EPISODES\n", argv[0]);
+        fprintf(stderr, "usage: %s PORT EPISODES [HOST]\n", argv[0]);
         return 2;
     }
     srand(port); /* Each world gets its own episodes. */
-    snprintf(endpoint, sizeof endpoint, "tcp://127.0.0.1:%ld", port);
+    snprintf(endpoint, sizeof endpoint, "tcp://%s:%ld", argc == 4 ? argv[3] : "127.0.0.1", port);
 
     void *context = zmq_ctx_new(), *socket = zmq_socket(context, ZMQ_REQ);
     const int timeout = TIMEOUT_MS, linger = 1000;

@@ -19,11 +19,15 @@ def program(tmp_path_factory) -> Path:
     return compile_c_example(tmp_path_factory.mktemp("c"))
 
 
-def play(program: Path, policy: Callable[[np.ndarray], np.ndarray], episodes: int) -> list[tuple[int, bool]]:
+def play(
+    program: Path, policy: Callable[[np.ndarray], np.ndarray], episodes: int, *host: str
+) -> list[tuple[int, bool]]:
     """Each episode's ticks and outcome. Checks that the program applies the actions and scores them."""
     outcomes, ticks, expected = [], 0, None
-    with TrainerEnd([0], timeout=PATIENCE) as end:
-        process = subprocess.Popen([program, str(end.ports[0]), str(episodes)], stdout=subprocess.PIPE, text=True)
+    with TrainerEnd([0], host=host[0] if host else "127.0.0.1", timeout=PATIENCE) as end:
+        process = subprocess.Popen(
+            [program, str(end.ports[0]), str(episodes), *host], stdout=subprocess.PIPE, text=True
+        )
         try:
             assert end.receive()[0].kind is EventKind.HANDSHAKE
             assert end.worlds[0].handshake == Handshake(robots=2, observation_size=2, distance_scale=1)
@@ -55,16 +59,38 @@ def test_c_example_times_out_when_steered_away(program):
     assert play(program, lambda errors: -0.2 * np.sign(errors), 3) == [(40, False)] * 3
 
 
+def test_c_example_connects_to_the_host_it_is_given(program):
+    assert len(play(program, np.zeros_like, 1, "127.0.0.2")) == 1
+
+
+def test_c_example_names_a_reply_of_the_wrong_size(program, peers):
+    trainer, port = peers.trainer()
+    with subprocess.Popen([program, str(port), "1"], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            for _ in range(2):
+                trainer.recv_multipart()
+                trainer.send(b"ok")
+            _, errors = process.communicate(timeout=PATIENCE)
+        finally:
+            process.kill()
+    assert (process.returncode, errors) == (1, f"tcp://127.0.0.1:{port}: the reply has 2 bytes, expected 24\n")
+
+
 @pytest.mark.parametrize("arguments", ["", "{port}", "0 1", "65536 1", "{port} 0", "{port} 1x"])
 def test_c_example_refuses_bad_arguments(program, vacant_port, arguments):
     command = [program, *arguments.format(port=vacant_port).split()]
     run = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
-    assert (run.returncode, run.stderr) == (2, f"usage: {program} PORT EPISODES\n")
+    assert (run.returncode, run.stderr) == (2, f"usage: {program} PORT EPISODES [HOST]\n")
 
 
 @pytest.mark.parametrize(("ci", "outcome"), [("", pytest.skip.Exception), ("true", pytest.fail.Exception)])
-def test_c_example_without_a_compiler_skips_except_in_ci(tmp_path, monkeypatch, ci, outcome):
-    monkeypatch.setenv("PATH", str(tmp_path))
+@pytest.mark.parametrize("missing", ["compiler", "libzmq"])
+def test_c_example_without_its_tools_skips_except_in_ci(tmp_path, monkeypatch, missing, ci, outcome):
+    if missing == "compiler":
+        monkeypatch.setenv("PATH", str(tmp_path))
+    else:
+        (tmp_path / "zmq.h").write_text("#error not installed\n")
+        monkeypatch.setenv("CPATH", str(tmp_path))
     monkeypatch.setenv("CI", ci)
     with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match="needs a C compiler") as raised:
         compile_c_example(tmp_path)

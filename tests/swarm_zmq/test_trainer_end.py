@@ -1,5 +1,6 @@
 import math
 import os
+import resource
 import signal
 import threading
 import time
@@ -125,7 +126,7 @@ def test_trainer_end_experiment_may_end_at_any_point(end, peers, monkeypatch, ti
         tick(end, simulator, form)
     assert tell(end, simulator, END).kind is EventKind.EXPERIMENT_END
     let_time_pass(monkeypatch, 2 * PATIENCE)
-    assert (end.receive(0), end.silence(0)) == ([], 0)
+    assert end.receive(0) == []
     assert not is_free(end.ports[0])
     end.close()
     assert is_free(end.ports[0])
@@ -151,6 +152,38 @@ def test_trainer_end_with_nobody_there_names_every_endpoint():
         end.receive()
 
 
+@pytest.mark.parametrize("ports", [[0], [0, 0]])
+@pytest.mark.parametrize("wait", [-1, 0, 0.002, 0.05])
+def test_trainer_end_waits_as_long_as_it_is_asked_to(ports, wait):
+    with TrainerEnd(ports, timeout=2 * PATIENCE) as end:
+        start = time.monotonic()
+        assert end.receive(wait) == []
+        assert wait <= time.monotonic() - start < PATIENCE
+
+
+@pytest.mark.parametrize("ports", [[0], [0, 0]])
+def test_trainer_end_wakes_for_a_late_message(peers, ports):
+    with TrainerEnd(ports, timeout=2 * PATIENCE) as end:
+        timer = threading.Timer(0.05, peers.simulator(end.ports[0]).send, [CLASSIC.handshake()])
+        timer.start()
+        start = time.monotonic()
+        assert end.receive() == [Event(0, EventKind.HANDSHAKE)]
+        assert time.monotonic() - start < PATIENCE
+        timer.join()
+
+
+def test_trainer_end_timeout_runs_from_the_last_reply(end, peers, monkeypatch):
+    simulator = peers.simulator(end.ports[0])
+    greet(end, simulator)
+    for _ in range(3):
+        tick(end, simulator)
+        let_time_pass(monkeypatch, 0.6 * PATIENCE)
+        assert end.receive(0) == []
+    let_time_pass(monkeypatch, 0.4 * PATIENCE)
+    with pytest.raises(PeerTimeout):
+        end.receive(0)
+
+
 def test_trainer_end_times_out_when_the_simulator_dies_mid_step(end, peers, monkeypatch):
     simulator = peers.simulator(end.ports[0])
     greet(end, simulator)
@@ -159,7 +192,6 @@ def test_trainer_end_times_out_when_the_simulator_dies_mid_step(end, peers, monk
     end.reply(0, CLASSIC.actions())
     assert end.receive(0.01) == []
     let_time_pass(monkeypatch, PATIENCE)
-    assert end.silence(0) >= PATIENCE
     with pytest.raises(PeerTimeout, match=end.worlds[0].endpoint):
         end.receive(0)
     assert is_free(end.ports[0])
@@ -170,13 +202,13 @@ def test_trainer_end_does_not_blame_its_own_pauses_on_a_simulator(end, peers, mo
     greet(end, simulator)
     tell(end, simulator, *CLASSIC.state())
     let_time_pass(monkeypatch, 2 * PATIENCE)
-    assert (end.receive(0), end.silence(0)) == ([], 0)
+    assert end.receive(0) == []
     end.reply(0, CLASSIC.actions())
     assert end.receive(0) == []
 
     simulator.recv()
     simulator.send_multipart(CLASSIC.state())
-    assert end._sockets.each[0].poll(PATIENCE * 1000)
+    assert end._sockets._each[0].poll(PATIENCE * 1000)
     let_time_pass(monkeypatch, 2 * PATIENCE)
     assert [event.kind for event in end.receive(0)] == [EventKind.STATE]
 
@@ -191,7 +223,6 @@ def test_trainer_end_worlds_do_not_stall_each_other(peers, monkeypatch):
         let_time_pass(monkeypatch, PATIENCE / 2)
         for number in range(100):
             tick(end, busy, khepera, number)
-        assert end.silence(0) > end.silence(1) > end.silence(3) > end.silence(2) == 0
 
         # A world that is never silent does not hide those that are.
         let_time_pass(monkeypatch, PATIENCE / 2)
@@ -331,6 +362,7 @@ PRISM = Form(prisms=2)
         ([[CLASSIC.handshake()], CLASSIC.state()[:1]], "observations frame of 496 bytes .* is missing"),
         ([[CLASSIC.handshake()], Form(observed=15).state()], "observations frame has 240 bytes, expected 496"),
         ([[CLASSIC.handshake()], PRISM.state()], "payload frame has 36 bytes, expected 28"),
+        ([[CLASSIC.handshake()], [END, bytes(2**21), *CLASSIC.state()[2:]]], "observations frame has 2097152 bytes"),
         ([[CLASSIC.handshake()], [b"\x01\x01"]], "2 bytes, expected .*3 bytes"),
         ([[PRISM.handshake()], [bytes(12)]], "vertex counts frame has 12 bytes, expected 8"),
         ([[PRISM.handshake()], [pack([4, -1], "i")]], "vertex counts frame .* holds 4294967295"),
@@ -369,7 +401,7 @@ def test_trainer_end_hangs_up_on_a_frame_past_the_limit(end, peers):
     simulator = peers.simulator(end.ports[0])
     greet(end, simulator)
     with simulator.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
-        simulator.send(bytes(2**20 + 1))
+        simulator.send(bytes(2**24 + 1))
         assert monitor.poll(PATIENCE * 1000)
         simulator.disable_monitor()
     assert end.receive(0.01) == []
@@ -413,6 +445,16 @@ def test_trainer_end_listens_where_it_is_told(peers, host, bound):
 def test_trainer_end_refuses_a_bad_address(ports, host, message):
     with pytest.raises(EndpointError, match=message):
         TrainerEnd(ports, host=host)
+
+
+def test_trainer_end_refuses_more_ports_than_it_may_open_files_for():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1000, limits[1]))
+    try:
+        with pytest.raises(EndpointError, match="400 ports need 1216 more open files"):
+            TrainerEnd([0] * 400)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_trainer_end_refuses_a_port_given_twice(vacant_port):

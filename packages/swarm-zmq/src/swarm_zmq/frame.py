@@ -21,6 +21,7 @@ class FrameFormat:
     def __init__(self, name: str, dtype: np.dtype[Any], *shape: int, most: int = 1) -> None:
         self.name, self.dtype, self.shape, self.most = name, dtype, shape, most
         self.size = math.prod(shape) * dtype.itemsize
+        self._float = dtype if dtype.kind == "f" else None
 
     def __str__(self) -> str:
         return f"{self.size} bytes ({' x '.join(map(str, self.shape))} {self.dtype.name})"
@@ -35,6 +36,14 @@ class FrameFormat:
         return values
 
     def write(self, values: ArrayLike | None) -> bytes:
+        if type(values) is not np.ndarray or values.dtype is not self._float or values.shape != self.shape:
+            values = self._convert(values)
+        data = values.tobytes()
+        if may_be_non_finite(data[3::4]):
+            self._check(values)
+        return data
+
+    def _convert(self, values: ArrayLike | None) -> Array:
         try:
             array = np.asarray(values)
         except ValueError:
@@ -42,16 +51,11 @@ class FrameFormat:
         if array.shape != self.shape or array.dtype.kind not in "biuf":
             given = "nothing" if values is None else f"{array.dtype.name} of shape {array.shape}"
             raise ProtocolError(f"the {self.name} frame was given {given}, expected {self}")
-        if self.dtype.kind != "f":
+        if self._float is None:
             self._check(array)
-            return array.astype(self.dtype).tobytes()
-        if array.dtype != FLOAT:
-            with np.errstate(over="ignore"):  # What float32 cannot hold is refused below.
-                array = array.astype(FLOAT)
-        data = array.tobytes()
-        if may_be_non_finite(data[3::4]):
-            self._check(array)
-        return data
+            return array.astype(self.dtype)
+        with np.errstate(over="ignore"):  # What float32 cannot hold becomes infinite, and is refused for that.
+            return array.astype(self.dtype)
 
     def _check(self, values: Array) -> None:
         if self.dtype.kind == "f":

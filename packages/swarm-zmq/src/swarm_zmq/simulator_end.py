@@ -1,5 +1,6 @@
 """The end that connects, and trades states for actions."""
 
+import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +13,7 @@ from swarm_zmq.errors import ProtocolError
 from swarm_zmq.frame import Array, Bytes
 from swarm_zmq.handshake import Handshake
 from swarm_zmq.prisms import Outline, encode_outline
-from swarm_zmq.sockets import LOOPBACK, MORE, Sockets
+from swarm_zmq.sockets import LOOPBACK, MORE, NOT_DUE, Sockets
 from swarm_zmq.state import State
 
 
@@ -85,7 +86,8 @@ class SimulatorEnd:
         self.close()
 
     def _require_turn(self, world: int) -> None:
-        self._sockets.require_open()
+        if self._sockets.closed:
+            raise self._sockets.closed_error()
         if not 0 <= world < len(self._finished):
             raise IndexError(f"there is no world {world} among {len(self._finished)}")
         if self._finished[world]:
@@ -100,16 +102,16 @@ class SimulatorEnd:
 
     def _send_next(self, world: int) -> None:
         *frames, last = self._unanswered[world][0].frames
-        send = self._sockets.each[world].send
+        send = self._sockets.senders[world]
         with suppress(zmq.Again):  # ZeroMQ has given up on this trainer, which the timeout will report.
             for frame in frames:
                 send(frame, MORE)
             send(last)
         if last is not EXPERIMENT_END:
-            self._sockets.expect(world)
+            self._sockets.due_since[world] = time.monotonic()
 
     def _hear(self, world: int, frames: list[Bytes]) -> Reply | None:
-        self._sockets.due_since.pop(world, None)
+        self._sockets.due_since[world] = NOT_DUE
         request = self._unanswered[world].popleft()
         if len(frames) != 1:
             raise ProtocolError(f"a reply has {len(frames)} frames, expected 1")

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from swarm_zmq.errors import ProtocolError
 from swarm_zmq.handshake import ACK
-from swarm_zmq.sockets import LOOPBACK, MORE, Sockets
+from swarm_zmq.sockets import LOOPBACK, MORE, NOT_DUE, Sockets
 from swarm_zmq.world import Event, EventKind, World
 
 
@@ -27,8 +27,7 @@ class TrainerEnd:
         Raises `PeerTimeout` once some world is silent and no other is running, and `ProtocolError` for a bad message.
         Either closes this end.
         """
-        if self._has_missed:  # The last world that was running may have finished since.
-            self._sockets.require_open()
+        if self._has_missed and not self._sockets.closed:  # The last running world may have finished since.
             self._require_a_running_world()
         return self._sockets.gather(self._hear, self._miss, wait)
 
@@ -37,14 +36,10 @@ class TrainerEnd:
 
         Never waits. If the actions are refused, the world still awaits its reply.
         """
-        self._sockets.require_open()
+        if self._sockets.closed:
+            raise self._sockets.closed_error()
         asker = self.worlds[world]
         self._send(asker, asker.answer(actions))
-
-    def silence(self, world: int) -> float:
-        """Seconds for which this world's next message has been due, if one is."""
-        now = time.monotonic()
-        return now - self._sockets.due_since.get(self.worlds[world].index, now)
 
     def close(self) -> None:
         """The ports are free when this returns."""
@@ -64,7 +59,7 @@ class TrainerEnd:
             return None
         event = world.hear(peer, frames)
         if world.awaits_reply or world.finished:
-            self._sockets.due_since.pop(index, None)
+            self._sockets.due_since[index] = NOT_DUE
         else:
             self._send(world, ACK)
         return event
@@ -83,8 +78,8 @@ class TrainerEnd:
             self._sockets.time_out(silent)
 
     def _send(self, world: World, frame: bytes) -> None:
-        send = self._sockets.each[world.index].send
+        send = self._sockets.senders[world.index]
         send(world.peer, MORE)
         send(b"", MORE)
         send(frame)
-        self._sockets.expect(world.index)
+        self._sockets.due_since[world.index] = time.monotonic()

@@ -3,6 +3,7 @@
 import enum
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from numpy.typing import ArrayLike
@@ -35,6 +36,11 @@ class Event(NamedTuple):
     kind: EventKind
     state: State | None = None
     """Present for STATE and EPISODE_END, which are the two kinds that await a reply."""
+
+
+# Made every tick, for which Event's constructor and a look-up in the enumeration are slow.
+_new_event = partial(tuple.__new__, Event)
+_STATE_KINDS = (EventKind.STATE, EventKind.EPISODE_END)
 
 
 class World:
@@ -89,7 +95,7 @@ class World:
             raise ProtocolError(f"the vertices frame of {self._outline_frame} is missing: a state came in its place")
         state = self._codec.decode_state(frames)
         self.awaits_reply, self._episode_done, self._outline_frame = True, state.episode_done, None
-        return Event(self.index, EventKind.EPISODE_END if state.episode_done else EventKind.STATE, state)
+        return _new_event((self.index, _STATE_KINDS[state.episode_done], state))
 
     def answer(self, actions: ArrayLike | None) -> bytes:
         if self._codec is None or not self.awaits_reply:
