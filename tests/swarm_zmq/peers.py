@@ -1,7 +1,9 @@
 """Plain ZeroMQ sockets that stand at the far end."""
 
 import socket
+import time
 
+import pytest
 import zmq
 
 PATIENCE = 30
@@ -28,6 +30,11 @@ class Peers:
         self._open.append(peer := self._context.socket(kind))
         peer.rcvtimeo, peer.linger = PATIENCE * 1000, 0
         return peer
+
+
+def let_time_pass(monkeypatch: pytest.MonkeyPatch, seconds: float) -> None:
+    clock = time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + seconds)
 
 
 def is_free(port: int) -> bool:

@@ -7,7 +7,7 @@ import zmq
 from swarm_zmq import Handshake, PeerTimeout, ProtocolError, Reply, SimulatorEnd, State, TrainerEnd
 
 from .forms import END, FORMS, Form, pack
-from .peers import PATIENCE
+from .peers import PATIENCE, let_time_pass
 
 CLASSIC = Form()
 
@@ -103,6 +103,25 @@ def test_simulator_end_with_nobody_there_names_the_endpoint(vacant_port):
     end.send(0, end.blank_state())
     with pytest.raises(PeerTimeout, match=rf"no word from the trainer at tcp://127.0.0.1:{vacant_port} for 0\.05 s"):
         end.receive()
+
+
+def test_simulator_end_times_out_only_while_a_reply_is_due(peers, monkeypatch):
+    trainer, port = peers.trainer()
+    with connect([port]) as end:
+        end.send(0, state := end.blank_state())
+        acknowledge(end, trainer)
+        next_message(end, trainer)
+        trainer.send(pack(CLASSIC.actions()))
+        assert len(end.receive()) == 1
+        let_time_pass(monkeypatch, 2 * PATIENCE)
+        assert end.receive(0) == []
+
+        end.send(0, state)
+        trainer.close()
+        assert end.receive(0) == []
+        let_time_pass(monkeypatch, PATIENCE)
+        with pytest.raises(PeerTimeout, match=f"no word from the trainer at tcp://127.0.0.1:{port}"):
+            end.receive(0)
 
 
 def test_simulator_end_does_not_hang_on_what_is_no_reply(peers):

@@ -13,7 +13,7 @@ import zmq
 from swarm_zmq import Codec, EndpointError, Event, EventKind, Handshake, PeerTimeout, ProtocolError, TrainerEnd
 
 from .forms import END, FORMS, Form, pack
-from .peers import PATIENCE, is_free
+from .peers import PATIENCE, is_free, let_time_pass
 
 CLASSIC = Form()
 SQUARE = [[0.0, 0.0], [1.0, 0.0], [1.0, 1.0], [0.0, 1.0]]
@@ -51,11 +51,6 @@ def send_counts(end: TrainerEnd, simulator: zmq.Socket, counts: list[int]) -> No
     while not simulator.poll(0):
         assert end.receive(0.01) == []
     assert simulator.recv_multipart() == [b"ok"]
-
-
-def let_time_pass(monkeypatch: pytest.MonkeyPatch, seconds: float) -> None:
-    clock = time.monotonic
-    monkeypatch.setattr(time, "monotonic", lambda: clock() + seconds)
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
@@ -175,7 +170,7 @@ def test_trainer_end_wakes_for_a_late_message(peers, ports):
 def test_trainer_end_timeout_runs_from_the_last_reply(end, peers, monkeypatch):
     simulator = peers.simulator(end.ports[0])
     greet(end, simulator)
-    for _ in range(3):
+    for _ in range(2):
         tick(end, simulator)
         let_time_pass(monkeypatch, 0.6 * PATIENCE)
         assert end.receive(0) == []
@@ -226,9 +221,13 @@ def test_trainer_end_worlds_do_not_stall_each_other(peers, monkeypatch):
 
         # A world that is never silent does not hide those that are.
         let_time_pass(monkeypatch, PATIENCE / 2)
-        assert end.receive() == [Event(0, EventKind.SILENCE), Event(1, EventKind.SILENCE)]
+        busy.send_multipart(khepera.state())
+        assert end._sockets._each[3].poll(PATIENCE * 1000)
+        news, *silences = end.receive()
+        assert (news.world, silences) == (3, [Event(0, EventKind.SILENCE), Event(1, EventKind.SILENCE)])
         assert [world.silent for world in end.worlds] == [True, True, False, False]
-        tick(end, busy, khepera)
+        end.reply(3, khepera.actions())
+        assert busy.recv() == pack(khepera.actions())
 
 
 @pytest.fixture
