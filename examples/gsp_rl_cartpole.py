@@ -1,6 +1,6 @@
 """CartPole as a program for GSP-RL is written: a subclass of `Actor`, a config dict, and a loop of your own.
 
-An attention predictor learns how far the pole will turn in the next step, and Double DQN sees that prediction.
+Double DQN balances the pole. With --gsp it also sees an attention predictor's guess at the pole's next turn.
 """
 
 import argparse
@@ -19,7 +19,7 @@ CONFIG = {
     "EPS_DEC": 2e-4,
     "BATCH_SIZE": 128,
     "MEM_SIZE": 100_000,
-    "REPLACE_TARGET_COUNTER": 100,
+    "REPLACE_TARGET_COUNTER": 25,
     "GSP_LEARNING_FREQUENCY": 50,
     "GSP_BATCH_SIZE": 16,
     # Required, though only the continuous learners read them.
@@ -32,14 +32,14 @@ CONFIG = {
 }
 POLE_ANGLE = 2
 LABEL_SCALE = 10
-REWARD_SCALE = 0.1
+FALL_COST = 10
 FULL_SCORE = 500
-TRIAL_SEEDS = range(1000, 1010)
+TRIAL_SEEDS = range(1000, 1030)
 FIRST_HELD_OUT_SEED = 2000
 
 
 class Balancer(Actor):
-    def __init__(self) -> None:
+    def __init__(self, gsp: bool) -> None:
         super().__init__(
             id=0,
             config=CONFIG,
@@ -48,12 +48,14 @@ class Balancer(Actor):
             output_size=2,
             min_max_action=1,
             meta_param_size=1,
-            gsp=True,
-            attention=True,
+            gsp=gsp,
+            attention=gsp,
             gsp_input_size=4,
         )
 
     def with_prediction(self, observation: np.ndarray) -> np.ndarray:
+        if not self.gsp:
+            return observation
         return np.append(observation, self.choose_action(observation, self.gsp_networks))
 
     def play(self, env: gymnasium.Env, seed: int, *, test: bool) -> int:
@@ -63,13 +65,15 @@ class Balancer(Actor):
         state, steps, over = self.with_prediction(observation), 0, False
         while not over:
             action = self.choose_action(state, self.networks, test)
-            following, reward, fell, timed_out, _ = env.step(action)
+            following, _, fell, timed_out, _ = env.step(action)
             next_state, steps, over = self.with_prediction(following), steps + 1, fell or timed_out
-            if not test:
+            if self.gsp and not test:
                 turn = following[POLE_ANGLE] - observation[POLE_ANGLE]
                 self.store_gsp_transition(observation, turn * LABEL_SCALE, 0, following, over)
+            if not test:
+                # A cost for falling ranks policies as a point for each step does, and keeps Q values near 0.
                 # A time-out is not stored as done, as the pole would have stayed up.
-                self.store_agent_transition(state, action, reward * REWARD_SCALE, next_state, fell)
+                self.store_agent_transition(state, action, -FALL_COST * fell, next_state, fell)
                 self.learn()
             observation, state = following, next_state
         return steps
@@ -78,6 +82,7 @@ class Balancer(Actor):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--gsp", action="store_true", help="add the predictor")
     parser.add_argument("--games", type=int, default=1000, help="the most episodes to train")
     parser.add_argument("--test-games", type=int, default=100, help="held-out episodes at the end")
     parser.add_argument("--save", help="a path for save_model")
@@ -87,7 +92,7 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # Weight decay drives idle weights into denormal numbers, which are slow.
 
-    env, agent = gymnasium.make("CartPole-v1"), Balancer()
+    env, agent = gymnasium.make("CartPole-v1"), Balancer(options.gsp)
     for game in range(1, options.games + 1):
         score = agent.play(env, np.random.randint(2**20, 2**31), test=False)
         if game % 20 == 0:

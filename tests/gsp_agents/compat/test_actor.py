@@ -1,7 +1,4 @@
-import subprocess
-import sys
 from copy import deepcopy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +8,6 @@ from torch.nn.functional import mse_loss
 
 from gsp_agents.compat import DQN, Hyperparameters
 
-EXAMPLE = Path(__file__).parents[3] / "examples" / "gsp_rl_cartpole.py"
 GAMMA, TAU, RATE = 0.9, 0.25, 0.05
 
 
@@ -149,6 +145,14 @@ def test_actor_targets_start_as_copies(make, scheme):
     assert_same(networks, {key: networks[f"target_{key}"] for key in networks if f"target_{key}" in networks})
 
 
+def test_actor_init_weights_draws_every_layer_afresh(make):
+    network = make("DDPG").networks["critic"]
+    before = deepcopy(network)
+    network.init_weights(0.5)
+    assert not any(map(torch.equal, network.parameters(), before.parameters()))
+    assert 0.45 < network.q.weight.abs().max() <= 0.5
+
+
 def test_actor_explores_by_epsilon(make):
     actor, state = make("DQN"), np.ones(4)
     greedy = actor.choose_action(state, actor.networks, test=True)
@@ -243,10 +247,3 @@ def test_actor_config_takes_numbers_as_text_and_the_callers_keys(config):
     del config["TAU"], config["LR"]
     with pytest.raises(KeyError, match="lacks TAU, LR"):
         Hyperparameters(config)
-
-
-def test_actor_example_learns_cartpole(tmp_path):
-    command = [sys.executable, EXAMPLE, "--games", "100", "--test-games", "5", "--save", tmp_path / "model"]
-    out = subprocess.run(command, capture_output=True, text=True, check=True, timeout=600).stdout
-    assert float(out.split()[-1]) > 100  # Random actions score about 22.
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["model_Attention_Encoder", "model_DDQN"]

@@ -184,8 +184,8 @@ def _shaped(name: str, value: ArrayLike, shape: tuple[int, ...]) -> Array:
     if array.size not in (1, result.size):
         raise ValueError(f"the {name} should be {result.size} number(s), but has the shape {array.shape}")
     if not np.isfinite(array).all():
-        raise ValueError(f"the {name} must be finite, not {value}")
-    result.flat = array
+        raise ValueError(f"the {name} must be finite, not {array}")
+    result.reshape(-1)[:] = array.ravel()
     return result
 
 

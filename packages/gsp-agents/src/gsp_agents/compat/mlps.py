@@ -11,15 +11,26 @@ from gsp_agents.networks import Mlp
 
 
 class Layers(Network):
+    fc1: nn.Linear
+    fc2: nn.Linear
+
     def __init__(
         self, name: str, lr: float, sizes: tuple[int, int, int, int], last: str, *, small_output: bool = False
     ) -> None:
         super().__init__()
         self.name, self._last = name, last
         self.input_dims, self.fc1_dims, self.fc2_dims, self.output_dims = sizes
-        self.fc1, self.fc2, output = Mlp(sizes[0], sizes[1:3], sizes[3], small_output=small_output).layers
-        self.add_module(last, output)
+        layers = Mlp(sizes[0], sizes[1:3], sizes[3], small_output=small_output).layers
+        for key, layer in zip(("fc1", "fc2", last), layers, strict=True):
+            self.add_module(key, layer)
         self._settle(lr)
+
+    def init_weights(self, init_w: float) -> None:
+        """Draw the weights afresh, the last layer's within `init_w`."""
+        self.fc1.reset_parameters()
+        self.fc2.reset_parameters()
+        for parameter in getattr(self, self._last).parameters():
+            nn.init.uniform_(parameter, -init_w, init_w)
 
     def _through(self, inputs: Tensor) -> Tensor:
         output: Tensor = getattr(self, self._last)(self.fc2(self.fc1(inputs).relu()).relu())

@@ -1,0 +1,27 @@
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium
+
+EXAMPLE = Path(__file__).parents[3] / "examples" / "gsp_rl_cartpole.py"
+SOLVED = gymnasium.spec("CartPole-v1").reward_threshold
+
+
+def test_example_solves_cartpole_and_its_saved_model_does_too(tmp_path):
+    command = [sys.executable, EXAMPLE, "--test-games", "20", "--save", tmp_path / "model"]
+    out = subprocess.run(command, capture_output=True, text=True, check=True, timeout=1200).stdout
+    assert float(out.split()[-1]) >= SOLVED
+
+    agent, env = runpy.run_path(str(EXAMPLE))["Balancer"](gsp=False), gymnasium.make("CartPole-v1")
+    assert agent.play(env, 1000, test=True) < 100
+    agent.load_model(tmp_path / "model")
+    assert agent.play(env, 1000, test=True) == 500
+
+
+def test_example_with_gsp_trains_its_predictor():
+    agent, env = runpy.run_path(str(EXAMPLE))["Balancer"](gsp=True), gymnasium.make("CartPole-v1")
+    for seed in range(15):
+        agent.play(env, seed, test=False)
+    assert agent.gsp_networks["learn_step_counter"] > 0
