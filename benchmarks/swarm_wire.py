@@ -8,7 +8,6 @@ the fastest counts.
 
 import json
 import multiprocessing
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -94,8 +93,8 @@ def rate(work: Callable[[], None]) -> float:
     return TICKS / (time.perf_counter() - start)
 
 
-def measure() -> dict[str, float]:
-    """Ticks a second: the median of rounds that take turns."""
+def measure() -> dict[str, np.ndarray]:
+    """Each side's ticks a second in each round. Within a round the sides take turns."""
     with ExitStack() as stack:
         end = stack.enter_context(TrainerEnd([0], timeout=TIMEOUT_SECONDS))
         stack.enter_context(simulator(end.ports[0]))
@@ -109,15 +108,17 @@ def measure() -> dict[str, float]:
         socket.send(b"ok")
         sides = {"ours": partial(serve, end)} | {name: partial(echo, socket) for name, echo in ECHOES.items()}
         _warm_up, *rounds = [{name: rate(work) for name, work in sides.items()} for _ in range(ROUNDS + 1)]
-    return {name: statistics.median(rates[name] for rates in rounds) for name in sides}
+    return {name: np.array([rates[name] for rates in rounds]) for name in sides}
 
 
 def main() -> None:
     rates = measure()
     print(f"{'side':<25}{'ticks a second':>15}{'µs a tick':>11}")
-    for name, ticks in rates.items():
-        print(f"{name:<25}{ticks:>15,.0f}{1e6 / ticks:>11.1f}")
-    print(json.dumps({"ratios": {"round_trip": round(rates["ours"] / max(rates[name] for name in ECHOES), 2)}}))
+    for name, rounds in rates.items():
+        print(f"{name:<25}{np.median(rounds):>15,.0f}{1e6 / np.median(rounds):>11.1f}")
+    # Paired by round, so that a change in the machine's load falls on both sides.
+    ratio = min(np.median(rates["ours"] / rates[name]) for name in ECHOES)
+    print(json.dumps({"ratios": {"round_trip": round(float(ratio), 2)}}))
 
 
 if __name__ == "__main__":

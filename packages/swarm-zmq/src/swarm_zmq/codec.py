@@ -52,6 +52,7 @@ class Codec:
         self._shapes = [form.shape for form in self._arrays]
         self._dtypes = [form.dtype for form in self._arrays]
         self._ends_with_gate = self._arrays[-1] is GATE
+        self._failures = slice(sum(self._sizes[:2]), sum(self._sizes[:3]))
         self._no_failures = bytes(handshake.robots * UINT.itemsize)
         self._actions = actions_format(handshake)
 
@@ -66,20 +67,19 @@ class Codec:
 
     def decode_state(self, frames: Sequence[Bytes]) -> State:
         """The state's arrays share the frames' memory."""
-        if list(map(len, frames)) != self._sizes:
+        if [*map(len, frames)] != self._sizes:
             self._check(frames)
         # One look at all the bytes clears nearly every state. Checking frame by frame would cost more than the trip.
         scratch = b"".join(frames)
-        flags = _STATE_FLAGS.get(scratch[:3])
-        if flags is None or may_be_non_finite(scratch[6::4]):
+        status = scratch[:3]
+        if status not in _STATE_FLAGS or may_be_non_finite(scratch[6::4]):
             self._check(frames)
-        if not scratch.startswith(self._no_failures, 3 + self._sizes[1]):
+        if scratch[self._failures] != self._no_failures:
             self._arrays[1].read(frames[2])
-        arrays = list(map(_view, self._shapes, self._dtypes, frames[1:]))
+        state = State(*map(_view, self._shapes, self._dtypes, frames[1:]))
         if self._ends_with_gate:
-            arrays.insert(-1, None)
-        state = State(*arrays)
-        state.episode_done, state.reached_goal = _STATE_FLAGS[scratch[:3]]
+            state.obstacles, state.gate = None, state.obstacles
+        state.episode_done, state.reached_goal = _STATE_FLAGS[status]
         return state
 
     def encode_actions(self, actions: ArrayLike | None) -> bytes:

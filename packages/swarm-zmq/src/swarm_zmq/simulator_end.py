@@ -110,7 +110,7 @@ class SimulatorEnd:
         if last is not EXPERIMENT_END:
             self._sockets.due_since[world] = time.monotonic()
 
-    def _hear(self, world: int, frames: list[Bytes]) -> Reply | None:
+    def _hear(self, world: int, _peer: bytes, frames: list[Bytes]) -> Reply | None:
         self._sockets.due_since[world] = NOT_DUE
         request = self._unanswered[world].popleft()
         if len(frames) != 1:

@@ -34,12 +34,12 @@ class Sockets:
         self._timeout, self._peer_name = timeout, "simulator" if listen else "trainer"
         # A context of our own, because only ending one waits until its ports are free.
         self._context = zmq.Context()
-        self.closed, self._is_lone = False, len(ports) == 1
+        self.closed, self._listens, self._is_lone = False, listen, len(ports) == 1
         self._each: list[zmq.Socket[bytes]] = []
         self.endpoints: list[str] = []
         try:
             for port in ports:
-                self._open(host, port, listen)
+                self._open(host, port)
         except BaseException:
             self.close()
             raise
@@ -54,13 +54,13 @@ class Sockets:
 
     def gather(
         self,
-        hear: Callable[[int, list[Any]], Heard | None],
+        hear: Callable[[int, bytes, list[Any]], Heard | None],
         miss: Callable[[list[int]], list[Heard]],
         wait: float | None,
     ) -> list[Heard]:
         """Pass messages to `hear`, and overdue sockets to `miss`, until either returns something or `wait` is over.
 
-        A bad message closes every socket.
+        `hear` gets the socket, the connection (if listening) and the frames. A bad message closes every socket.
         """
         if self.closed:
             raise self.closed_error()
@@ -73,13 +73,14 @@ class Sockets:
             for index in (0,) if skip_poll and seconds > _DIRECT_SECONDS else self._poll(seconds):
                 receive = self._receivers[index]
                 try:
+                    peer = receive() if self._listens else b""
                     frames = [frame := receive(0, False)]
                 except zmq.Again:  # Also after a poll: a REQ socket drops what is not a reply only once asked for it.
                     continue
                 while frame.more:
                     frames.append(frame := receive(0, False))
                 try:
-                    if (news := hear(index, frames)) is not None:
+                    if (news := hear(index, peer, frames)) is not None:
                         heard.append(news)
                 except ProtocolError as error:
                     self.close()
@@ -106,7 +107,8 @@ class Sockets:
         self.closed = True
         self._context.destroy(linger=_FLUSH_MILLISECONDS)
 
-    def _open(self, host: str, port: int, listen: bool) -> None:
+    def _open(self, host: str, port: int) -> None:
+        listen = self._listens
         # A REP socket could not hear a restarted simulator while it owed the dead one a reply. A ROUTER can.
         socket = self._context.socket(zmq.ROUTER if listen else zmq.REQ)
         self._each.append(socket)

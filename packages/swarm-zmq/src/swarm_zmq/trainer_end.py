@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 from numpy.typing import ArrayLike
 
 from swarm_zmq.errors import ProtocolError
+from swarm_zmq.frame import Bytes
 from swarm_zmq.handshake import ACK
 from swarm_zmq.sockets import LOOPBACK, MORE, NOT_DUE, Sockets
 from swarm_zmq.world import Event, EventKind, World
@@ -51,9 +52,9 @@ class TrainerEnd:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _hear(self, index: int, message: list[Any]) -> Event | None:
-        world, peer, frames = self.worlds[index], message[0].bytes, message[2:]
-        if not frames or len(message[1]):
+    def _hear(self, index: int, peer: bytes, frames: list[Bytes]) -> Event | None:
+        world = self.worlds[index]
+        if len(frames.pop(0)) or not frames:
             raise ProtocolError("a message lacks the empty frame that a REQ socket puts first")
         if peer != world.peer and world.is_stray(peer, frames):
             return None
