@@ -14,7 +14,7 @@ from swarm_app.lending import SharedWorlds
 from swarm_app.outside import SimulatorError
 from swarm_app.outside_training import OutsideSchedule
 from swarm_app.report import write_run_report
-from swarm_app.saved_run import ACTOR, LOOP, Checkpoint, refusals_as_mistakes
+from swarm_app.saved_run import ACTOR, LOOP, Checkpoint
 from swarm_app.training import Schedule
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def run_training(
     destination, loop = config.destination, TrainingLoop(actor, environment)
     # Before the folder is opened, so that a checkpoint which cannot be read costs it nothing.
     if start := starting_point(config):
-        with refusals_as_mistakes():
+        with start.loading_into(actor.spec):
             loop.restore(start.directory / LOOP)
             actor.restore(start.directory / ACTOR)
     with destination.open() as folder:
@@ -107,12 +107,12 @@ def run_evaluation(
 
 
 def take_policy(actor: Actor, checkpoint: Checkpoint) -> None:
-    with refusals_as_mistakes():
+    with checkpoint.loading_into(actor.spec):
         actor.restore_policy(checkpoint.directory / ACTOR)
 
 
 def take_networks(actor: Actor, checkpoint: Checkpoint) -> None:
-    with refusals_as_mistakes():
+    with checkpoint.loading_into(actor.spec):
         actor.restore_networks(checkpoint.directory / ACTOR)
 
 

@@ -205,7 +205,8 @@ class ArgosWorlds:
         # A port at which nothing ever connected does not spoil an experiment that the others completed.
         if self._first and all(world.finished or not world.handshake for world in worlds):
             return ExperimentOver()
-        return SimulatorError(f"{timeout} (--simulator-timeout)")
+        advice = "" if self._first else ". One that has met an earlier trainer must be started again."
+        return SimulatorError(f"{timeout} (--simulator-timeout){advice}")
 
     def _endpoints(self, worlds: Iterable[int]) -> str:
         return ", ".join(self._end.worlds[world].endpoint for world in worlds)

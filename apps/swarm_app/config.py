@@ -31,6 +31,11 @@ _DEFAULT_EVAL_EPISODES = 100
 _STRICT = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True)
 
 
+def simulator_named(name: str) -> str:
+    """Their makers write ARGoS and CoppeliaSim. A Gymnasium id keeps its case."""
+    return name.lower() if name.lower() in DEFAULT_PORTS else name
+
+
 def _one_or_several(given: object) -> object:
     ports = [given] if isinstance(given, int | str) else given
     if isinstance(ports, list | tuple) and any(isinstance(port, bool) for port in ports):
@@ -63,7 +68,7 @@ class TaskConfig(BaseModel):
 
     model_config = _STRICT
 
-    simulator: str = Field(BUILTIN, min_length=1)
+    simulator: Annotated[str, AfterValidator(simulator_named)] = Field(BUILTIN, min_length=1)
     """builtin, argos, coppeliasim, or a Gymnasium id such as CartPole-v1 or my_module:MyTask-v0."""
     simulator_arguments: dict[str, JsonValue] = {}
     """Keywords for gymnasium.make."""
@@ -198,7 +203,9 @@ class SwarmConfig(TaskConfig, OutsideConfig, CoppeliaConfig, RunConfig, Transpor
     @model_validator(mode="after")
     def _check_task(self) -> Self:
         if keys := self.changed(foreign_keys(self.simulator)):
-            raise ValueError(f"{keys[0]} has no meaning for the simulator {self.simulator}.")
+            ours = [BUILTIN, *DEFAULT_PORTS]
+            hint = "" if self.simulator in ours else f" Any name but {', '.join(ours)} is taken for a Gymnasium id."
+            raise ValueError(f"{keys[0]} has no meaning for the simulator {self.simulator}.{hint}")
         if self.baseline == "scripted" and self.simulator != BUILTIN:
             raise ValueError("baseline: only the built-in simulator has a scripted policy.")
         return self

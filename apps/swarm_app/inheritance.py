@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from runkit import Layer, UsageError, home_expanded, read_config, resolve
-from swarm_app.config import DEFAULT_PORTS, OutsideConfig, SwarmConfig, foreign_keys
+from swarm_app.config import DEFAULT_PORTS, OutsideConfig, SwarmConfig, foreign_keys, simulator_named
 
 
 def from_loaded_run(file: Path, stated: Mapping[str, Any]) -> Layer:
@@ -34,7 +34,7 @@ def _trained_run(file: Path, key: str) -> Layer:
 
 def _in_simulator(stored: Layer, stated: Mapping[str, Any]) -> Layer:
     """Less the settings that suit only the run's own simulator, if another is stated."""
-    simulator = str(stated.get("simulator", stored.values.get("simulator")))
+    simulator = simulator_named(str(stated.get("simulator", stored.values.get("simulator"))))
     if simulator == stored.values.get("simulator"):
         return stored
     dropped = {*foreign_keys(simulator), *OutsideConfig.model_fields, "eval_episodes"}

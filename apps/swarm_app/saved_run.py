@@ -34,6 +34,18 @@ class Checkpoint:
             header, _ = storage.read(self.directory / ACTOR, "actor", only=())
             return TypeAdapter(Spec).validate_python(header["spec"])
 
+    @contextmanager
+    def loading_into(self, spec: Spec) -> Iterator[None]:
+        """A refusal is a mistake. It names any sizes that differ, which a simulator may have chosen."""
+        try:
+            with refusals_as_mistakes():
+                yield
+        except UsageError as error:
+            saved, here = (f"{s.robots} robot(s) of {s.observation_size} observations" for s in (self.spec(), spec))
+            if saved == here:
+                raise
+            raise UsageError(f"{error} It was trained with {saved}, and this task has {here}.") from None
+
 
 def best_step(run: Path, among: list[int]) -> int | None:
     """The one of these steps with the highest success rate and, among those, the highest return."""

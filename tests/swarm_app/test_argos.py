@@ -89,7 +89,19 @@ def test_sizes_come_from_the_handshake_and_the_scenario_only_warns(cli, ports, m
     assert "decides, and has num_robots 3, not 6." in errors
     assert "no effect: gate_curriculum, max_num_robot_failures\n" in errors
     assert (saved_actor().spec.robots, saved_actor().spec.observation_size) == (3, 5)
-    assert cli("--load", "run", "--dry-run")[1].count("expecting 3 robots; 5 observations") == 1
+    plan = cli("--load", "run", "--simulator", "ARGoS", "--dry-run")[1]
+    assert f"argos on 127.0.0.1:{ports[0]}, expecting 3 robots; 5 observations" in plan
+
+
+@pytest.mark.parametrize(("given", "shown"), [([7, 8, 9], "7-9"), ([7, 9, 8], "7,9,8"), ([], "55555")])
+def test_plan_names_the_ports(cli, given, shown):
+    plan = cli(*ARGOS, *(["--port", *given] if given else []), "--dry-run")[1]
+    assert f"argos on 127.0.0.1:{shown}, " in plan
+
+
+def test_misspelt_simulator_is_shown_the_names(cli):
+    code, _, errors = cli("--simulator", "argoss", "--port", 7)
+    assert (code, "builtin, argos, coppeliasim" in errors) == (2, True)
 
 
 def test_dry_run_neither_binds_nor_waits(cli):
@@ -118,6 +130,7 @@ def test_trainer_listens_on_loopback_unless_told_otherwise(cli, ports, flags, ad
     assert [ip for ip, port in listening if port == ports[0]] == [address]
     assert code == 1
     assert f"no word from the simulator at tcp://{address}:{ports[0]} for 0.2 s (--simulator-timeout)" in errors
+    assert "must be started again" in errors
     assert not list(Path().iterdir())
 
 
@@ -262,6 +275,17 @@ def test_simulators_of_different_sizes_are_refused_from_python_too(ports, meanwh
     with pytest.raises(ConnectionError, match="has 3 robots of 3 observations, but the first to connect had 2 of 3"):
         train(simulator="argos", port=ports[:2], save="run", device="cpu")
     assert saved_actor().steps >= 5
+
+
+@pytest.mark.parametrize("use", [["--load"], ["--eval-only", "--load"], ["--fine-tune"]], ids=" ".join)
+def test_checkpoint_of_other_sizes_is_refused_with_both(cli, ports, meanwhile, use):
+    meanwhile(lambda counter: (counter(ports[0]).play_episodes(1).finish(), counter(ports[1], observation_size=5)))
+    cli(*ARGOS, "--port", ports[0])
+    steps = Checkpoints("run").steps()
+    code, _, errors = cli(*use, "run", "--port", ports[1])
+    assert code == 2
+    assert "trained with 2 robot(s) of 3 observations, and this task has 2 robot(s) of 5 observations." in errors
+    assert (Checkpoints("run").steps(), list(Path().iterdir())) == (steps, [Path("run")])
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])

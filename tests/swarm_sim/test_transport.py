@@ -141,3 +141,12 @@ def test_transport_needs_a_running_episode():
     coast(sim)
     with pytest.raises(ValueError, match="has ended"):
         sim.place(0, payload=(0, 0, 0))
+
+
+def test_transport_release_fails_only_the_chosen_robots():
+    sim, chosen = Transport(TransportConfig(), 2), np.array([[False, True, False, False], [False] * 4])
+    sim.reset(0)
+    sim.release(chosen)
+    np.testing.assert_equal(sim.step(np.zeros((2, 4), int)).alive, ~chosen)
+    with pytest.raises(ValueError, match=r"booleans of shape \(2, 4\)"):
+        sim.release(chosen[0])
