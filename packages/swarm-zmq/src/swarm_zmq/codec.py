@@ -16,7 +16,7 @@ STATUS = FrameFormat("status", BYTE, 3)
 GATE = FrameFormat("gate", FLOAT, 4)
 EXPERIMENT_END = bytes([1, 1, 0])
 
-_view: Callable[..., Any] = np.ndarray
+_view: Callable[..., Any] = np.frombuffer
 _STATE_FLAGS = {bytes([0, *flags]): flags for flags in itertools.product((False, True), repeat=2)}
 
 
@@ -49,8 +49,7 @@ class Codec:
         self._arrays = list(state_formats(handshake).values())
         self._formats = [STATUS, *self._arrays]
         self._sizes = [form.size for form in self._formats]
-        self._shapes = [form.shape for form in self._arrays]
-        self._dtypes = [form.dtype for form in self._arrays]
+        self._row_dtypes = [np.dtype((form.dtype, form.shape[1:])) for form in self._arrays]
         self._ends_with_gate = self._arrays[-1] is GATE
         self._failures = slice(sum(self._sizes[:2]), sum(self._sizes[:3]))
         self._no_failures = bytes(handshake.robots * UINT.itemsize)
@@ -76,7 +75,7 @@ class Codec:
             self._check(frames)
         if scratch[self._failures] != self._no_failures:
             self._arrays[1].read(frames[2])
-        state = State(*map(_view, self._shapes, self._dtypes, frames[1:]))
+        state = State(*map(_view, frames[1:], self._row_dtypes))
         if self._ends_with_gate:
             state.obstacles, state.gate = None, state.obstacles
         state.episode_done, state.reached_goal = _STATE_FLAGS[status]
