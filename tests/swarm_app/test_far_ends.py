@@ -135,7 +135,7 @@ def test_fine_tuning_starts_from_the_chosen_networks_and_settings(cli, quick):
 
 
 def test_training_against_the_c_example_improves_on_held_out_episodes(tmp_path, ports, spawn):
-    """The example seeds its episodes by the port. Typical success: 0.02 at random, and 1 after training."""
+    """The example seeds its episodes by the port. Typical success: near 0 at random, and 1 after training."""
     program, (held_out, *trained_on) = compile_c_example(tmp_path), ports
 
     def success_rate(**subject):
