@@ -48,6 +48,7 @@ def run(config: SwarmConfig, *, owns_process: bool = False) -> RunResult:
     from swarm_app.environments import connect, expected_spec, open_environment
     from swarm_app.examiner import Examiner
     from swarm_app.lending import SharedWorlds
+    from swarm_app.outside import OutsideWorlds, SimulatorError
     from swarm_app.saved_run import refusals_as_mistakes
 
     with ExitStack() as stack:
@@ -57,11 +58,13 @@ def run(config: SwarmConfig, *, owns_process: bool = False) -> RunResult:
         origin = actions.fine_tuned(config, start)
         plan.check(config, start)
         environment: Environment | None = None
+        outside: OutsideWorlds | None = None
         shared: SharedWorlds | None = None
         if not config.is_outside:
             environment = open_environment(config, config.num_worlds if config.trains else 1)
         elif not (config.dry_run or config.export_only):
-            environment = shared = SharedWorlds(connect(config, lambda: stop.requested), lambda: stop.requested)
+            outside = connect(config, lambda: stop.requested)
+            environment = shared = SharedWorlds(outside, lambda: stop.requested)
         if environment:
             spec = stack.enter_context(closing(environment)).spec
         else:
@@ -92,6 +95,8 @@ def run(config: SwarmConfig, *, owns_process: bool = False) -> RunResult:
             return RunResult(folder=config.save, metrics=[row], plan=described)
         with stop:
             folder = actions.run_training(config, actor, environment, examiner, described, lambda: stop.requested)
+        if outside and outside.given_up and not stop.requested:
+            raise SimulatorError(f"the run is complete and saved, but it lost the simulator at {outside.given_up}")
         return RunResult(folder=folder, metrics=read_metrics(folder), plan=described, exit_code=stop.exit_code)
 
 

@@ -81,6 +81,10 @@ class ArgosWorlds:
         self._no_change: Array = np.zeros((self.spec.robots, 3), np.float32)
         self._no_failures: bytes = bytes(4 * self.spec.robots)
 
+    @property
+    def given_up(self) -> str:
+        return self._endpoints(world for world in sorted(self._silent) if self._end.worlds[world].handshake)
+
     def send(self, world_ids: Array, actions: Array) -> None:
         commands = np.zeros((len(world_ids), self.spec.robots, 3), np.float32)
         commands[..., :2] = self._wheels.decode(actions)

@@ -40,6 +40,8 @@ def check_coppelia_settings(config: SwarmConfig) -> None:
 class CoppeliaWorlds:
     """One world for each port. Each is stepped on a thread, so that a slow one holds up no other, nor learning."""
 
+    given_up = ""  # The loss of any instance ends the run.
+
     def __init__(self, config: SwarmConfig, should_stop: Callable[[], bool]) -> None:
         self.spec = transport_spec(config, len(config.ports), continuous=config.continuous)
         self._should_stop, self._closing = should_stop, False

@@ -23,6 +23,10 @@ class OutsideWorlds(Protocol):
     @property
     def spec(self) -> Spec: ...
 
+    @property
+    def given_up(self) -> str:
+        """The endpoints of the simulators that fell silent and that the others went on without, if any did."""
+
     def send(self, world_ids: Array, actions: Array) -> None:
         """Answer rows of `receive`. Each is answered once, even if it ends its episode."""
 

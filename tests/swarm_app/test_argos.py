@@ -6,6 +6,7 @@ import math
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -228,6 +229,24 @@ def test_silent_simulator_is_left_out_until_it_speaks_and_the_run_fails_with_the
     ticks = {(episode, tick) for name, episode, tick in seen.tolist() if name == 1}
     assert {tick for episode, tick in ticks if episode == 0} == {0, 1, 2}
     assert {tick for episode, tick in ticks if episode == 2} == set(range(EPISODE_TICKS))
+
+
+@pytest.mark.parametrize("other_connects", [False, True])
+def test_run_that_went_on_without_a_dead_simulator_completes_and_fails(cli, ports, meanwhile, caplog, other_connects):
+    def script(counter):
+        if other_connects:
+            counter(ports[1]).play(3)
+        steady = counter(ports[0])
+        while "Going on without it" not in caplog.text:
+            steady.play(1)
+            time.sleep(0.02)  # So that the steps outlast the time-out.
+        steady.play()
+
+    meanwhile(script)
+    code, _, errors = cli(*ARGOS, "--port", *ports[:2], *IMPATIENT, "--num-steps", 300)
+    assert saved_actor().steps >= 300
+    assert code == other_connects
+    assert (f"saved, but it lost the simulator at tcp://127.0.0.1:{ports[1]}" in errors) == other_connects
 
 
 @pytest.mark.parametrize(("other_connects", "code"), [(False, 0), (True, 1)])
