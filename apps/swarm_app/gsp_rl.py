@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 from gsp_agents.config import GspConfig
 from runkit import Layer, UsageError, resolve
-from swarm_app.config import ARGOS, BUILTIN, DEFAULT_PORTS, SwarmConfig, foreign_keys
+from swarm_app.config import ARGOS, BUILTIN, DEFAULT_PORTS, SwarmConfig, foreign_keys, simulator_named
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def translated(file: Layer, beneath: list[Layer], given: Layer) -> Layer:
     if not file.values.keys() & _ITS_OWN:
         return file
     settings = resolve(_Settings, *beneath, file, given)
-    simulator = settings.simulator or _task(settings, file.origin)
+    simulator = simulator_named(settings.simulator or _task(settings, file.origin))
     idle = _idle_keys(settings, simulator)
     _refuse_what_we_lack(settings, simulator, "gsp" not in idle and settings.gsp, file.origin)
 

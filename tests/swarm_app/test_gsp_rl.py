@@ -112,8 +112,9 @@ def test_gsp_rl_attention_wins_over_recurrent():
     assert (config.recurrent, config.attention) == (False, True)
 
 
-def test_gsp_rl_argos_takes_the_port_and_any_payload(cli):
-    code, out, err = cli("--config", written(HOST, USE_PRISMS=1), "--simulator", "argos", "--dry-run")
+@pytest.mark.parametrize("name", ["argos", "ARGoS"])
+def test_gsp_rl_argos_takes_the_port_and_any_payload(cli, name):
+    code, out, err = cli("--config", written(HOST, USE_PRISMS=1), "--simulator", name, "--dry-run")
     assert code == 0
     assert ":50123" in out
     assert {"USE_PRISMS", "CHANCE_FAILURE"} <= named_as_idle(err)
