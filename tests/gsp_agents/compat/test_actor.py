@@ -153,6 +153,16 @@ def test_actor_init_weights_draws_every_layer_afresh(make):
     assert 0.45 < network.q.weight.abs().max() <= 0.5
 
 
+@pytest.mark.parametrize("key", ["actor", "critic"])
+@pytest.mark.parametrize("again", [False, True])
+def test_actor_ddpg_hidden_weights_are_bounded_by_the_layers_outputs(make, key, again):
+    network = make("DDPG").networks[key]
+    if again:
+        network.init_weights(3e-3)
+    for layer, outputs in ((network.fc1, 400), (network.fc2, 300)):
+        assert layer.weight.abs().max().item() == pytest.approx(1 / np.sqrt(outputs), rel=0.01)
+
+
 def test_actor_explores_by_epsilon(make):
     actor, state = make("DQN"), np.ones(4)
     greedy = actor.choose_action(state, actor.networks, test=True)

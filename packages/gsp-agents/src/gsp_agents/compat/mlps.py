@@ -23,14 +23,23 @@ class Layers(Network):
         layers = Mlp(sizes[0], sizes[1:3], sizes[3], small_output=small_output).layers
         for key, layer in zip(("fc1", "fc2", last), layers, strict=True):
             self.add_module(key, layer)
+        if small_output:
+            self._draw_hidden_weights()
         self._settle(lr)
 
     def init_weights(self, init_w: float) -> None:
         """Draw the weights afresh, the last layer's within `init_w`."""
         self.fc1.reset_parameters()
         self.fc2.reset_parameters()
+        self._draw_hidden_weights()
         for parameter in getattr(self, self._last).parameters():
             nn.init.uniform_(parameter, -init_w, init_w)
+
+    def _draw_hidden_weights(self) -> None:
+        # GSP-RL's DDPG scales by a layer's outputs, not its inputs, and its users' learning rates are tuned to that.
+        for layer in (self.fc1, self.fc2):
+            bound = layer.out_features**-0.5
+            nn.init.uniform_(layer.weight, -bound, bound)
 
     def _through(self, inputs: Tensor) -> Tensor:
         output: Tensor = getattr(self, self._last)(self.fc2(self.fc1(inputs).relu()).relu())
