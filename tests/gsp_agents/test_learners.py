@@ -1,12 +1,14 @@
 """Each update beside a plain one written from its paper, in float64 with torch.optim.Adam."""
 
 from copy import deepcopy
+from itertools import count
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from gsp_agents import ActorConfig, Spec
+from gsp_agents import ActorConfig, Spec, graphs
 from gsp_agents.learners import build_learner
 from gsp_agents.learners.rddpg import n_step_targets
 from gsp_agents.team import in_task_units
@@ -16,19 +18,21 @@ CPU = torch.device("cpu")
 INPUTS, ROWS = 5, 12
 
 
-def learner_for(small, scheme, seed=3, **settings):
+def learner_for(small, scheme, seed=3, device=CPU, **settings):
     config = ActorConfig(**small | {"learning_scheme": scheme, "weight_decay": 0.01, "tau": 0.25} | settings)
     actions = {"action_low": (-1, -1), "action_high": (1, 1)} if config.continuous else {"action_count": 3}
     torch.manual_seed(0)
-    learner = build_learner(config, INPUTS, Spec(observation_size=INPUTS, **actions), CPU, np.random.default_rng(seed))
+    learner = build_learner(
+        config, INPUTS, Spec(observation_size=INPUTS, **actions), device, np.random.default_rng(seed)
+    )
     with torch.no_grad():  # Targets unlike their sources, or taking one for the other would pass.
         for name, weight in learner.named_parameters():
             weight.add_(0.3 * torch.randn_like(weight) if "target" in name else 0.1 * torch.randn_like(weight))
     return config, learner
 
 
-def batch_for(config, weighted=False):
-    rng = np.random.default_rng(1)
+def batch_for(config, weighted=False, seed=1):
+    rng = np.random.default_rng(seed)
     normal = lambda *shape: rng.standard_normal(shape, np.float32)  # noqa: E731
     return Batch(
         observation=normal(ROWS, INPUTS),
@@ -91,17 +95,19 @@ def test_dqn_target_worked_by_hand(small, scheme, target):
 
 @pytest.mark.parametrize("scheme", ["DQN", "DDQN"])
 @pytest.mark.parametrize("robust", [False, True])
-def test_dqn_updates_match_the_paper(small, scheme, robust):
+@pytest.mark.parametrize("weighted", [False, True])
+def test_dqn_updates_match_the_paper(small, scheme, robust, weighted):
     clip = 0.1 if robust else None
     config, learner = learner_for(small, scheme, replace_target_counter=2, huber=robust, max_grad_norm=clip)
-    batch, reference = batch_for(config, weighted=robust), deepcopy(learner).double()
+    batch, reference = batch_for(config, weighted), deepcopy(learner).double()
     state, action, reward, following, discount = columns(batch)
     q, rows, optimizer = reference.head.q, torch.arange(ROWS), adam(config.lr / 2, reference.head)
     for number in (1, 2, 3):
         chosen = mlp(q if scheme == "DDQN" else reference.target, following).argmax(dim=1)
         error = reward + discount * mlp(reference.target, following)[rows, chosen] - mlp(q, state)[rows, action.long()]
         huber = torch.where(error.abs() < 1, error**2 / 2, error.abs() - 0.5)
-        descend(optimizer, loss := (huber * torch.tensor(batch.weight) if robust else error**2).mean(), clip)
+        loss = ((huber if robust else error**2) * (torch.tensor(batch.weight) if weighted else 1)).mean()
+        descend(optimizer, loss, clip)
         blend(reference.target, q, 1 if number == 2 else 0)
         figures, errors = learner.update(batch, number, 0.5)
         np.testing.assert_allclose(errors, error.detach(), atol=1e-4)
@@ -140,6 +146,52 @@ def test_ddpg_updates_match_the_paper(small, scheme, passes):
             blend(reference.target_critics, critics, 0.25)
         np.testing.assert_allclose(learner.update(batch, number).errors, errors[0].detach(), atol=1e-4)
         assert_same_weights(learner, reference)
+
+
+class Tape(TorchDispatchMode):
+    """What a CUDA graph does: the same operations on the same memory, with Python's numbers fixed as they were."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert "item" not in str(function)
+        assert "local_scalar" not in str(function)
+        self.calls.append((function, args, kwargs or {}, result := function(*args, **kwargs or {})))
+        return result
+
+    @classmethod
+    def capture(cls, run):
+        with cls() as tape:
+            result = run()
+        replays = count()
+
+        def replay():
+            # Here capturing has run the step, which stands for its first replay.
+            for function, args, kwargs, written in tape.calls if next(replays) else []:
+                if torch.is_tensor(fresh := function(*args, **kwargs)) and fresh.data_ptr() != written.data_ptr():
+                    written.copy_(fresh)
+            return result
+
+        return replay
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("scheme", ["DQN", "DDQN", "DDPG", "TD3"])
+def test_captured_updates_equal_plain_ones(small, scheme, device, monkeypatch):
+    settings = {"device": torch.device(device), "replace_target_counter": 3, "max_grad_norm": 2, "huber": True}
+    (config, plain), (_, captured) = (learner_for(small, scheme, cuda_graphs=on, **settings) for on in (False, True))
+    if device == "cpu":
+        monkeypatch.setattr(graphs, "capture", Tape.capture)
+        captured._graphs = graphs.Graphs(CPU)
+    expected, actual = (
+        [learner.update(batch_for(config, True, seed=number), number, 1 / number) for number in range(1, 16)]
+        for learner in (plain, captured)
+    )
+    assert len(captured._graphs._captured) == (1 if scheme == "DDPG" else 2)
+    torch.testing.assert_close(actual, expected)
+    assert_same_weights(captured, plain)
 
 
 def remembered(head, sequence):
@@ -217,7 +269,8 @@ def test_td3_target_noise_differs_by_row_and_follows_the_bound(small, bound):
     spec = Spec(observation_size=INPUTS, action_low=(-bound,), action_high=(bound,))
     learner = build_learner(ActorConfig(**small, learning_scheme="TD3"), INPUTS, spec, CPU, np.random.default_rng(0))
     rows = torch.zeros(4000, INPUTS)
-    noisy, plain = (in_task_units(a.numpy(), spec) for a in (learner.target_action(rows), learner.target_actor(rows)))
+    noisy = learner.target_action(rows.T, torch.from_numpy(learner.target_noise((1, 4000)))).T
+    noisy, plain = (in_task_units(a.numpy(), spec) for a in (noisy, learner.target_actor(rows)))
     assert (noisy - plain).std() == pytest.approx(0.2 * bound, rel=0.05)
     assert np.abs(noisy - plain).max() == pytest.approx(0.5 * bound, rel=1e-3)
 

@@ -65,6 +65,8 @@ class LearnerConfig(_Settings):
     """Steps in a sequence that RDDPG trains on."""
     burn_in: int = Field(4, ge=0)
     """Steps that only warm RDDPG's memory up, in a sequence that starts mid-episode."""
+    cuda_graphs: bool = False
+    """On a GPU, replay the updates of DQN, DDQN, DDPG and TD3 from CUDA graphs. It has never run on one."""
 
     @property
     def continuous(self) -> bool:

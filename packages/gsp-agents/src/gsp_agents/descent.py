@@ -7,6 +7,9 @@ from torch import Tensor, nn
 
 from gsp_agents.config import LearnerConfig
 
+Share = float | Tensor
+"""Of the learning rate. A tensor within a captured update."""
+
 
 class Descent(nn.Module):
     """torch's fused Adam without `torch.optim.Optimizer`, whose bookkeeping outweighs a small network's update.
@@ -22,27 +25,30 @@ class Descent(nn.Module):
         sizes = [weight.numel() for weight in self._weights]
         self.moments = nn.Buffer(self._weights[0].new_zeros(2, sum(sizes)))
         self.steps = nn.Buffer(self._weights[0].new_zeros(len(sizes)))
-        self._means, self._squares = (
+        self._flat_gradient = self._weights[0].new_zeros(sum(sizes))
+        self._means, self._squares, self.gradients = (
             [part.view_as(weight) for part, weight in zip(row.split(sizes), self._weights, strict=True)]
-            for row in self.moments
+            for row in (*self.moments, self._flat_gradient)
         )
         self._steps = list(self.steps)
+        self._counts = self.steps  # A module's own attributes are slow to look up.
 
-    def minimise(self, loss: Tensor, lr_share: float) -> None:
+    def minimise(self, loss: Tensor, lr_share: Share) -> None:
         """One step on these parameters. No other gradient is computed."""
-        self.apply_gradients(torch.autograd.grad(loss, self._trained), lr_share)
+        torch._foreach_copy_(self.gradients, torch.autograd.grad(loss, self._trained))
+        self.step(lr_share)
 
-    def apply_gradients(self, gradients: Iterable[Tensor], lr_share: float) -> None:
-        """One for each parameter, in order. They may be changed."""
-        dense = [gradient.contiguous() for gradient in gradients]
+    def step(self, lr_share: Share) -> None:
+        """Along what `gradients` hold, one for each parameter. They may be changed."""
         if limit := self._config.max_grad_norm:
-            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
-            if norm.is_cuda or float(norm) > limit:  # On a GPU, asking would cost more than scaling by 1.
-                torch._foreach_mul_(dense, (limit / (norm + 1e-6)).clamp_(max=1))
-        self.steps.add_(1)
+            squared = self._flat_gradient.dot(self._flat_gradient)
+            # A captured update cannot ask, and on any GPU asking would cost more than scaling by 1.
+            if isinstance(lr_share, Tensor) or squared.is_cuda or float(squared) > limit**2:
+                self._flat_gradient.mul_((limit / (squared.sqrt_() + 1e-6)).clamp_(max=1))
+        self._counts.add_(1)
         torch._fused_adam_(
             self._weights,
-            dense,
+            self.gradients,
             self._means,
             self._squares,
             [],

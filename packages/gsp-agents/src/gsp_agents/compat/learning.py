@@ -16,7 +16,7 @@ from gsp_agents.compat.mlps import DQN, CriticLayers
 from gsp_agents.compat.randomness import global_generator
 from gsp_agents.compat.recurrent import RDDPGActorNetwork
 from gsp_agents.config import ActorConfig
-from gsp_agents.descent import Descent
+from gsp_agents.descent import Descent, Share
 from gsp_agents.learners.ddpg import ActorCritics, Ddpg
 from gsp_agents.learners.dqn import Dqn
 from gsp_agents.learners.learner import Learner
@@ -52,8 +52,9 @@ class OwnOptimizers(Descent):
     def __init__(self, parameters: Iterable[nn.Parameter], *holders: Any) -> None:
         nn.Module.__init__(self)
         self._trained, self._holders = list(parameters), holders
+        self.gradients = [torch.zeros_like(parameter) for parameter in self._trained]
 
-    def minimise(self, loss: Tensor, lr_share: float = 1.0) -> None:
+    def minimise(self, loss: Tensor, lr_share: Share = 1.0) -> None:
         self._clear()
         if wanted := [parameter for parameter in self._trained if parameter.requires_grad]:
             loss.backward(inputs=wanted)
@@ -61,9 +62,9 @@ class OwnOptimizers(Descent):
 
     # Moments made in inference mode could not be changed outside it.
     @torch.inference_mode(False)
-    def apply_gradients(self, gradients: Iterable[Tensor], lr_share: float) -> None:
+    def step(self, lr_share: Share) -> None:
         self._clear()
-        for parameter, gradient in zip(self._trained, gradients, strict=True):
+        for parameter, gradient in zip(self._trained, self.gradients, strict=True):
             parameter.grad = gradient.clone() if parameter.requires_grad else None
         self._step()
 

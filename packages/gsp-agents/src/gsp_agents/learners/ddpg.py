@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from gsp_agents.backprop import Backprop
 from gsp_agents.config import LearnerConfig
-from gsp_agents.descent import Descent, Following
+from gsp_agents.descent import Descent, Following, Share
+from gsp_agents.environment import Array
 from gsp_agents.learners.learner import Head, Learner, Update, value_loss_and_slope
 from gsp_agents.networks import BoundedMlp, Critic, frozen_copy
 from gsp_buffers import Batch
@@ -54,7 +55,7 @@ class Ddpg(Learner):
         networks: ActorCritics | None = None,
     ) -> None:
         """`actor` replaces the usual MLP, and `networks` all that would be built."""
-        super().__init__(device)
+        super().__init__(device, captured=config.cuda_graphs and actor is None)
         self._config, self._rng = config, rng
         self._td3 = td3 = config.learning_scheme == "TD3"
         if networks is None:
@@ -77,54 +78,71 @@ class Ddpg(Learner):
         self._following = Following((self.target_actor, actor), (self.target_critics, self.critics))
 
     def update(self, batch: Batch, number: int, lr_share: float = 1.0) -> Update:
-        config = self._config
-        inputs, action, reward, following, discount = self._tensors(
-            batch.observation, batch.action, batch.reward, batch.next_observation, batch.discount
+        return self._run(
+            self._step,
+            not self._td3 or number % self._config.update_actor_iter == 0,
+            lr_share,
+            *(batch.observation.T, batch.action.T, batch.reward, batch.next_observation.T, batch.discount),
+            self.target_noise(batch.action.shape).T,
+            batch.weight,
         )
-        target = torch.addcmul(reward, discount, self._next_value(following))
-        taken = torch.cat([inputs, action], dim=1)
-        errors, losses, gradients = [], [], []
-        for critic in self._critics:
+
+    def target_noise(self, shape: tuple[int, ...]) -> Array:
+        """For TD3's target actions, as shares of their bound."""
+        if not self._td3:
+            return np.empty(0, np.float32)
+        noise = self._rng.standard_normal(shape, np.float32) * TARGET_NOISE
+        return noise.clip(-TARGET_NOISE_CLIP, TARGET_NOISE_CLIP)
+
+    @torch.no_grad()
+    def target_action(self, following: Tensor, noise: Tensor) -> Tensor:
+        """All are [features, batch]."""
+        fast = self._target_actor
+        action: Tensor = fast.forward(following)[-1].tanh_() if fast else self.target_actor(following.T).T
+        return action.add_(noise, alpha=self._bound).clamp_(-self._bound, self._bound) if self._td3 else action
+
+    def _step(
+        self,
+        moves_targets: bool,
+        lr_share: Share,
+        inputs: Tensor,
+        action: Tensor,
+        reward: Tensor,
+        following: Tensor,
+        discount: Tensor,
+        noise: Tensor,
+        weight: Tensor | None = None,
+    ) -> Update:
+        ahead = torch.cat([following, self.target_action(following, noise)])
+        next_value = reduce(torch.minimum, (critic.forward(ahead)[-1] for critic in self._target_critics))
+        target, taken = torch.addcmul(reward, discount, next_value), torch.cat([inputs, action])
+        values, losses, gradients = [], [], self.critic_descent.gradients
+        for index, critic in enumerate(self._critics):
             trace = critic.forward(taken)
-            errors.append(trace[-1].squeeze(1) - target)
-            loss, slope = value_loss_and_slope(errors[-1], batch.weight, huber=config.huber)
+            loss, slope = value_loss_and_slope(trace[-1], target, weight, huber=self._config.huber)
+            critic.write_gradients(trace, slope, gradients[index * len(gradients) // len(self._critics) :])
+            values.append(trace[-1])
             losses.append(loss)
-            gradients += critic.weight_gradients(trace, slope.unsqueeze(1))
-        self.critic_descent.apply_gradients(gradients, lr_share)
+        self.critic_descent.step(lr_share)
         figures = {"value_loss": reduce(torch.add, losses), "value": target.mean()}
-
-        if not self._td3 or number % config.update_actor_iter == 0:
+        if moves_targets:
             figures["actor_loss"] = self._improve_actor(inputs, lr_share)
-            self._following.move(config.tau)
-        return Update(figures, errors[0].neg_())
+            self._following.move(self._config.tau)
+        return Update(figures, target.sub_(values[0])[0])
 
-    def _improve_actor(self, inputs: Tensor, lr_share: float) -> Tensor:
+    def _improve_actor(self, inputs: Tensor, lr_share: Share) -> Tensor:
         """Climb the first critic's value of the actor's own actions."""
         if self._actor is None:
-            action = self.head.actor(inputs)
+            action = self.head.actor(inputs.T).T
         else:
             own_trace = self._actor.forward(inputs)
             action = own_trace[-1].tanh()
-        trace = self._critics[0].forward(torch.cat([inputs, action.detach()], dim=1))
-        by_value = torch.full_like(trace[-1], -1 / len(inputs))
-        by_action = self._critics[0].input_gradient(trace, by_value)[:, inputs.shape[1] :]
+        trace = self._critics[0].forward(torch.cat([inputs, action.detach()]))
+        by_value = torch.full_like(trace[-1], -1 / inputs.shape[1])
+        by_action = self._critics[0].input_gradient(trace, by_value, first=len(inputs))
         if self._actor is None:
             self.actor_descent.minimise((action * by_action).sum(), lr_share)
         else:
-            gradients = self._actor.weight_gradients(own_trace, by_action * (1 - action * action))
-            self.actor_descent.apply_gradients(gradients, lr_share)
+            self._actor.write_gradients(own_trace, by_action * (1 - action * action), self.actor_descent.gradients)
+            self.actor_descent.step(lr_share)
         return -trace[-1].mean()
-
-    @torch.no_grad()
-    def target_action(self, following: Tensor) -> Tensor:
-        fast = self._target_actor
-        action: Tensor = fast.forward(following)[-1].tanh_() if fast else self.target_actor(following)
-        if not self._td3:
-            return action
-        noise = self._rng.standard_normal(tuple(action.shape), np.float32) * TARGET_NOISE
-        (shares,) = self._tensors(noise.clip(-TARGET_NOISE_CLIP, TARGET_NOISE_CLIP))
-        return action.add_(shares, alpha=self._bound).clamp_(-self._bound, self._bound)
-
-    def _next_value(self, following: Tensor) -> Tensor:
-        inputs = torch.cat([following, self.target_action(following)], dim=1)
-        return reduce(torch.minimum, (critic.forward(inputs)[-1] for critic in self._target_critics)).squeeze(1)

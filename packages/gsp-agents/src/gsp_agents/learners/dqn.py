@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from gsp_agents.backprop import Backprop
 from gsp_agents.config import LearnerConfig
-from gsp_agents.descent import Descent, Following
+from gsp_agents.descent import Descent, Following, Share
 from gsp_agents.learners.learner import Head, Learner, Update, value_loss_and_slope
 from gsp_agents.networks import Mlp, frozen_copy
 from gsp_buffers import Batch
@@ -32,7 +32,7 @@ class Dqn(Learner):
         networks: tuple[nn.Module, nn.Module] | None = None,
     ) -> None:
         """`networks` are the caller's own MLP and its target, in place of new ones."""
-        super().__init__(device)
+        super().__init__(device, captured=config.cuda_graphs)
         self._config = config
         self.head = Greedy(networks[0] if networks else Mlp(inputs, config.widths, actions).to(device))
         self.target = networks[1] if networks else frozen_copy(self.head.q)
@@ -42,21 +42,37 @@ class Dqn(Learner):
 
     @torch.inference_mode()
     def update(self, batch: Batch, number: int, lr_share: float = 1.0) -> Update:
-        config = self._config
-        inputs, action, reward, following, discount = self._tensors(
-            batch.observation, batch.action[:, None], batch.reward, batch.next_observation, batch.discount
+        return self._run(
+            self._step,
+            number % self._config.replace_target_counter == 0,
+            lr_share,
+            *(batch.observation.T, batch.action[None], batch.reward, batch.next_observation.T, batch.discount),
+            batch.weight,
         )
+
+    def _step(
+        self,
+        moves_targets: bool,
+        lr_share: Share,
+        inputs: Tensor,
+        action: Tensor,
+        reward: Tensor,
+        following: Tensor,
+        discount: Tensor,
+        weight: Tensor | None = None,
+    ) -> Update:
+        config, descent = self._config, self.descent
         next_values = self._target.forward(following)[-1]
         if config.learning_scheme == "DDQN":
-            best = next_values.gather(1, self._q.forward(following)[-1].argmax(dim=1, keepdim=True)).squeeze(1)
+            best = next_values.gather(0, self._q.forward(following)[-1].argmax(dim=0, keepdim=True))
         else:
-            best = next_values.amax(dim=1)
+            best = next_values.amax(dim=0, keepdim=True)
         target = torch.addcmul(reward, discount, best)
         trace = self._q.forward(inputs)
-        error = trace[-1].gather(1, action).squeeze(1).sub_(target)
-        loss, slope = value_loss_and_slope(error, batch.weight, huber=config.huber)
-        by_output = torch.zeros_like(trace[-1]).scatter_(1, action, slope.unsqueeze(1))
-        self.descent.apply_gradients(self._q.weight_gradients(trace, by_output), lr_share)
-        if number % config.replace_target_counter == 0:
+        value = trace[-1].gather(0, action)
+        loss, slope = value_loss_and_slope(value, target, weight, huber=config.huber)
+        self._q.write_gradients(trace, trace[-1].zero_().scatter_(0, action, slope), descent.gradients)
+        descent.step(lr_share)
+        if moves_targets:
             self._following.move(1.0)
-        return Update({"value_loss": loss, "value": target.mean()}, error.neg_())
+        return Update({"value_loss": loss, "value": target.mean()}, target.sub_(value)[0])

@@ -1,12 +1,19 @@
 """What every learner offers, and the loss they share."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import huber_loss, mse_loss
 
 from gsp_agents.environment import Array
+from gsp_agents.graphs import Graphs
+
+_huber_slope, _squared_slope = torch.ops.aten.huber_loss_backward.default, torch.ops.aten.mse_loss_backward.default
+_MEAN = 1
 
 
 class Update(NamedTuple):
@@ -26,13 +33,23 @@ class Learner(nn.Module):
 
     head: Head
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, captured: bool = False) -> None:
         super().__init__()
         self._device = device
+        self._graphs: Graphs[Update] | None = Graphs(device) if captured and device.type == "cuda" else None
 
     def update(self, batch: Any, number: int, lr_share: float = 1.0) -> Update:
         """Learn from a buffer's batch. `number` counts updates from 1."""
         raise NotImplementedError
+
+    def _run(self, step: Callable[..., Update], moves_targets: bool, lr_share: float, *arrays: Array | None) -> Update:
+        """`step` of the same arguments, with the arrays as tensors. The last may be None, and is left out."""
+        present = [array for array in arrays if array is not None]
+        if self._graphs is None:
+            return step(moves_targets, lr_share, *self._tensors(*present))
+        inputs = [np.array(lr_share, np.float32), *present]
+        figures, errors = self._graphs.run(moves_targets, partial(step, moves_targets), inputs)
+        return Update({name: figure.clone() for name, figure in figures.items()}, errors.clone())
 
     def _tensors(self, *arrays: Array) -> list[Tensor]:
         tensors = [torch.from_numpy(array) for array in arrays]
@@ -46,11 +63,12 @@ def value_loss(value: Tensor, target: Tensor, weight: Array | Tensor | None, *, 
     return (loss(value, target, reduction="none") * torch.as_tensor(weight, device=value.device)).mean()
 
 
-def value_loss_and_slope(error: Tensor, weight: Array | None, *, huber: bool) -> tuple[Tensor, Tensor]:
-    """`value_loss`, and its gradient by the value, from value minus target. Both of those are [batch]."""
-    slope = error.clamp(-1, 1) if huber else error + error
-    share = slope / len(error)
-    if weight is not None:
-        share *= torch.as_tensor(weight, device=error.device)
-    # The slope times this is the loss: e squared, or Huber's half of that and then |e| - 1/2.
-    return share.dot(torch.sub(error, slope, alpha=0.5 if huber else 0.25)), share
+def value_loss_and_slope(
+    value: Tensor, target: Tensor, weight: Tensor | None, *, huber: bool
+) -> tuple[Tensor, Tensor]:
+    """`value_loss`, and its gradient by the value."""
+    loss = value_loss(value, target, weight, huber=huber)
+    by_loss = torch.ones_like(loss) if weight is None else weight
+    if huber:
+        return loss, _huber_slope(by_loss, value, target, _MEAN, 1.0)
+    return loss, _squared_slope(by_loss, value, target, _MEAN)
