@@ -21,6 +21,26 @@ def test_training_learns_a_reward_on_held_out_prompts(job, algorithm):
 
 
 @pytest.mark.parametrize(
+    "where",
+    [
+        "--device cpu",
+        pytest.param("--device cuda", marks=pytest.mark.gpu),
+        pytest.param("--device cuda --cuda-graphs --sparse-attention", marks=pytest.mark.gpu),
+    ],
+)
+def test_training_learns_in_bfloat16(job, where):
+    job.run(
+        f"{where} --dtype bfloat16 --custom-rm-path my_rewards.py:digits --lr 1e-2 --num-rollout 16 "
+        "--rollout-batch-size 4 --n-samples-per-prompt 8 --global-batch-size 16 "
+        "--eval-prompt-data heldout heldout.jsonl --n-samples-per-eval-prompt 8 --save run"
+    )
+    heldout = column("run", "eval/heldout")
+    assert heldout[0] < 0.3
+    assert heldout[16] > 0.7
+    assert max(column("run", "train/logprob_gap").values()) < 0.05
+
+
+@pytest.mark.parametrize(
     ("family", "path"), [("llama", "fast path"), ("qwen3_moe", "fast path"), ("gpt2", "plain path")]
 )
 def test_training_names_its_path_and_agrees_with_the_engine(job, tiny_model, family, path):

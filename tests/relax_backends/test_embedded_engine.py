@@ -296,3 +296,14 @@ def test_requests_stop_string_is_found_after_a_character_of_several_bytes(spec_o
     assert ending(job, spec) is None
     job.tokens += b"\n"
     assert ending(job, spec) == Status.COMPLETED
+
+
+@pytest.mark.parametrize("questions", [(3, 9, 1), (0, 4)])
+def test_engine_prompts_with_a_long_shared_opening(spec_of, device, generate, questions):
+    spec, rng = spec_of(device=device), random.Random(0)
+    opening = rng.choices(range(VOCAB_SIZE), k=80)
+    prompts = [opening + rng.choices(range(VOCAB_SIZE), k=size) for size in questions]
+    requests = [ask(seed, prompts[seed % len(prompts)], new=4 + seed) for seed in range(7)]
+    for request, result in zip(requests, generate(engine_of(Policy(spec)), requests), strict=True):
+        expected, _ = reference_log_probs(shared_reference(Path(spec.name)), request.tokens + result.tokens)
+        assert result.log_probs == pytest.approx(expected[len(request.tokens) - 1 :].tolist(), abs=1e-4)

@@ -5,9 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import flex_attention
 
 from relax_backends import Policy, TorchTrainer, TrainerConfig
-from relax_backends.trainer import head
+from relax_backends.model.prefix_tree import PrefixTree
+from relax_backends.model.sparse_attention import visible_blocks
+from relax_backends.trainer import forward, head
 from relax_core import AlgorithmConfig
 from relax_core.algorithms.objective import StepLoss
 from tiny_models import FAMILIES, VOCAB_SIZE, reference_log_probs, shared_reference
@@ -138,3 +141,64 @@ def test_forward_refuses_to_train_a_first_token(spec_of, sample_of):
     trainer = TorchTrainer(Policy(spec_of(), trainable=True), TrainerConfig())
     with pytest.raises(ValueError, match="first token"):
         trainer.log_probs([sample_of([], [4, 5])], 1.0)
+
+
+@pytest.fixture
+def instructed(sample_of):
+    """Three questions after one long instruction, each with four responses, and a sample that shares nothing."""
+    random = np.random.default_rng(1)
+    draw = lambda size: random.integers(VOCAB_SIZE, size=size).tolist()  # noqa: E731
+    instruction = draw(70)
+    prompts = [[*instruction, question, *draw(size)] for question, size in enumerate((15, 2, 20))]
+    return [sample_of(prompt, draw(size)) for prompt in prompts for size in (12, 1, 14, 9)] + [sample_of([3], [4, 5])]
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_forward_gradient_through_trunks_equals_the_unpacked_one(spec_of, device, instructed, family, checkpointing):
+    spec, loss = spec_of(family, device=device), Weighted(instructed)
+    settings = {"max_tokens_per_gpu": 48, "gradient_checkpointing": checkpointing}
+    actual = packed_gradient(Policy(spec, trainable=True), instructed, loss, **settings)
+    assert_same_gradient(actual, reference_gradient(spec, instructed, loss))
+
+
+def test_forward_computes_a_prompt_longer_than_the_budget_once(spec_of, instructed, watch_tokens):
+    policy = Policy(spec_of(), trainable=True)
+    passes = watch_tokens(policy)
+    packed_gradient(policy, instructed, Weighted(instructed), max_tokens_per_gpu=48)
+    nodes = len({tuple(s.tokens[:end]) for s in instructed for end in range(1, len(s.tokens))})
+    assert nodes <= sum(passes) < nodes + len(instructed)
+    assert sorted(passes)[-2] <= 48
+
+
+def test_forward_leaves_the_padding_row_without_a_lookup_gradient(spec_of, sample_of):
+    spec, samples = spec_of(pad_token_id=7), [sample_of([5, 7, 5], [7, 9])]
+    loss = Weighted(samples)
+    actual = packed_gradient(Policy(spec, trainable=True), samples, loss)
+    assert_same_gradient(actual, reference_gradient(spec, samples, loss))
+    assert not actual["model.embed_tokens.weight"][7].any()
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("budget", [48, 768])
+def test_forward_sparse_attention_gives_the_unpacked_gradient(spec_of, device, instructed, budget, monkeypatch):
+    monkeypatch.setattr(forward, "has_kernels", lambda _: True)
+    # On a CPU torch runs its reference form, whose backward pass works although this check refuses it.
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    spec, loss = spec_of("qwen3", device=device), Weighted(instructed)
+    policy = Policy(spec, trainable=True)
+    actual = packed_gradient(policy, instructed, loss, sparse_attention=True, max_tokens_per_gpu=budget)
+    assert_same_gradient(actual, reference_gradient(spec, instructed, loss))
+
+
+@pytest.mark.parametrize("first", [0, 21])
+def test_sparse_blocks_hide_no_ancestor_and_show_no_stranger(instructed, first):
+    tree = PrefixTree([sample.tokens for sample in instructed[:-1]])
+    sees = np.zeros((len(tree), len(tree)), dtype=bool)
+    for path in tree.paths:
+        sees[np.ix_(path, path)] |= np.tri(len(path), dtype=bool)
+    touched, whole = visible_blocks(tree, first, 8)
+    for (row, column), is_touched in np.ndenumerate(touched):
+        block = sees[first + 8 * row :, 8 * column :][:8, :8]
+        assert is_touched == block.any()
+        assert whole[row, column] == (block.all() and block.shape == (8, 8))

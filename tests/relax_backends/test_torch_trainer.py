@@ -27,9 +27,9 @@ def step(sample_of):
     return lambda trainer: trainer.step([sample_of([5, 6], [7, 8, 9])], Likelihood())
 
 
-def trainer_of(spec, lr=1e-2):
+def trainer_of(spec, lr=1e-2, **settings):
     policy = Policy(spec, trainable=True)
-    return TorchTrainer(policy, TrainerConfig(lr=lr)), policy
+    return TorchTrainer(policy, TrainerConfig(lr=lr, **settings)), policy
 
 
 @pytest.mark.parametrize(
@@ -164,11 +164,14 @@ def test_offload_leaves_a_cpu_trainer_working(spec_of, step):
 
 
 @pytest.mark.gpu
-def test_offload_returns_the_gpus_memory(spec_of, step):
-    trainer, policy = trainer_of(spec_of(device="cuda", dtype="bfloat16"))
+@pytest.mark.parametrize("pinned", [False, True])
+def test_offload_returns_the_gpus_memory(spec_of, step, pinned):
+    trainer, policy = trainer_of(spec_of(device="cuda", dtype="bfloat16"), pinned_offload=pinned)
     step(trainer)
+    before = {name: weight.cpu() for name, weight in policy.masters.items()}
     awake = torch.cuda.memory_allocated()
     trainer.sleep()
     freed = awake - torch.cuda.memory_allocated()
     trainer.wake()
     assert freed >= 14 * policy.spec.parameter_count
+    torch.testing.assert_close(dict(policy.masters), before, atol=0, rtol=0, check_device=False)

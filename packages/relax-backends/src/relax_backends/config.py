@@ -55,6 +55,10 @@ class TrainerConfig(Settings):
     """The most samples in a micro-batch. Unset: as many as the token budget holds."""
     gradient_checkpointing: bool = False
     """Recompute each layer in the backward pass: far less memory for a third more time."""
+    sparse_attention: bool = False
+    """On a GPU, attend over the prefix tree with one block-sparse kernel. It has never run on one."""
+    pinned_offload: bool = False
+    """On a GPU, offload through page-locked host memory, with copies queued together. It has never run on one."""
 
     def token_budget(self, device_type: str) -> int:
         return self.max_tokens_per_gpu or (768 if device_type == "cpu" else 8192)
@@ -75,3 +79,5 @@ class EngineConfig(Settings):
     """New prompt tokens in one forward pass. A longer prompt goes alone."""
     kv_cache_gib: float | None = Field(None, gt=0)
     """The cache's memory budget, past which requests wait or are pre-empted. Unset: 15% of the device's memory."""
+    cuda_graphs: bool = False
+    """On a GPU, decode with a paged-attention kernel, replayed from CUDA graphs. It has never run on one."""

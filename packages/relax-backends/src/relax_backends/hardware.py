@@ -30,3 +30,8 @@ def total_memory(device: torch.device) -> int:
         return int(torch.cuda.get_device_properties(device).total_memory)
     limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def has_kernels(device: torch.device) -> bool:
+    """Whether the optional GPU kernels apply. Elsewhere their settings are ignored, so one config runs anywhere."""
+    return device.type == "cuda"

@@ -197,6 +197,7 @@ def activation_bytes(spec: ModelSpec, trainer: TrainerConfig, work: Workload) ->
     if experts := getattr(config, "num_experts_per_tok", None):
         inner = experts * (getattr(config, "moe_intermediate_size", inner) + hidden)
     # The backward pass keeps four tensors of the feed-forward width, and about ten of the hidden one.
+    # Lean layers keep a third less, which leaves room for the half budget of tokens that a trunk may add.
     layer = 4 * inner + 10 * hidden
     kept = layers * hidden + layer if trainer.gradient_checkpointing else layers * layer
     logit_rows = tokens if spec.plain_path_reason else min(tokens, chunk_rows(config.vocab_size, spec.device.type))

@@ -13,9 +13,15 @@ from relax_backends.model.spec import ModelSpec
 from relax_backends.model.tree_attention import additive_mask, to_device
 from relax_core.sample import Integers
 
+# A shorter opening is cheaper to read with each prompt than to multiply apart.
+_SHORTEST_OPENING = 64
+
 
 class DecodeAttention:
-    """Built once for a forward pass. Jobs are laid out as a grid with a row for each distinct prompt."""
+    """Built once for a forward pass. Jobs are laid out as a grid with a row for each distinct prompt.
+
+    A job's keys are in three parts: the opening that all the prompts share, the rest of its prompt, and its own.
+    """
 
     def __init__(self, jobs: Sequence[Job], pool: KvPool, spec: ModelSpec) -> None:
         self._pool = pool
@@ -27,11 +33,15 @@ class DecodeAttention:
         self._job_of_cell = to_device(grid.ravel(), spec.device)
         self._cell_of_job = to_device(np.flatnonzero(occupied)[np.argsort(grid[occupied])], spec.device)
 
-        prompt_slots, _ = _padded([jobs[first].slots[: jobs[first].prompt_length] for first in grid[:, 0]])
+        prompt_slots, in_prompt = _padded([jobs[first].slots[: jobs[first].prompt_length] for first in grid[:, 0]])
+        # A slot stands for a whole prefix, so prompts that have parted never agree again.
+        opening = int(((prompt_slots == prompt_slots[0]) & in_prompt).all(axis=0).sum())
+        opening = opening if _SHORTEST_OPENING <= opening < prompt_slots.shape[1] else 0
+        self._opening_rows = pool.locate(prompt_slots[0, :opening]) if opening else None
         own_slots, in_own = _padded([job.slots[job.prompt_length :] for job in jobs])
-        self._prompt_rows, self._own_rows = pool.locate(prompt_slots), pool.locate(own_slots)
-        self._widths = [prompt_slots.shape[1], own_slots.shape[1]]
-        in_prompt = np.arange(self._widths[0]) < np.array([job.prompt_length for job in jobs])[:, None]
+        self._prompt_rows, self._own_rows = pool.locate(prompt_slots[:, opening:]), pool.locate(own_slots)
+        self._widths = [opening, prompt_slots.shape[1] - opening, own_slots.shape[1]]
+        in_prompt = np.arange(prompt_slots.shape[1]) < np.array([job.prompt_length for job in jobs])[:, None]
         self._mask = additive_mask(np.concatenate([in_prompt, in_own], axis=1), spec.device, torch.float32)[:, None]
 
     def __call__(self, layer: int, query: Tensor) -> Tensor:
@@ -45,9 +55,15 @@ class DecodeAttention:
         own_key, own_value = (
             tensor.view(heads, self._jobs, -1, size) for tensor in self._pool.read(layer, self._own_rows)
         )
-        scores = torch.cat([self._by_prompt(query, prompt_key.mT), query @ own_key.mT], dim=-1)
-        on_prompt, on_own = (scores + self._mask).softmax(-1).to(query.dtype).split(self._widths, dim=-1)
+        scores = [self._by_prompt(query, prompt_key.mT), query @ own_key.mT]
+        if self._opening_rows is not None:
+            opening_key, opening_value = self._pool.read(layer, self._opening_rows)
+            scores.insert(0, (query.flatten(1, 2) @ opening_key.mT).unflatten(1, query.shape[1:3]))
+        weights = torch.cat(scores, dim=-1).float().add_(self._mask).softmax(-1).to(query.dtype)
+        on_opening, on_prompt, on_own = weights.split(self._widths, dim=-1)
         output: Tensor = self._by_prompt(on_prompt, prompt_value) + on_own @ own_value
+        if self._opening_rows is not None:
+            output += (on_opening.flatten(1, 2) @ opening_value).view_as(output)
         return output.transpose(0, 1).flatten(1, 2)
 
     def _by_prompt(self, per_job: Tensor, per_prompt: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from relax_backends.engine.requests import ending, generation_of, new_job
 from relax_backends.engine.sampler import sample
 from relax_backends.engine.scheduler import Batch, Job, Scheduler
 from relax_backends.engine.tree_runner import TreeRunner
+from relax_backends.hardware import has_kernels
 from relax_backends.memory import cache_tokens
 from relax_backends.model.policy import Policy
 from relax_core import Generation, InputError, Request, RunError, Status
@@ -29,6 +30,9 @@ class EmbeddedEngine:
         # On the plain path each job has a cache of its own, so its tokens must count as unshared.
         self._roots = itertools.repeat(-1) if policy.is_fast else itertools.count(-1, -1)
         self._runner: TreeRunner | PlainRunner | None = None
+        self._graphed_jobs = (
+            config.max_running_requests if config.cuda_graphs and has_kernels(self._spec.device) else 0
+        )
         self._version = 0
         self._torn: set[str] = set()
         """The parameters that a failed stream overwrote. Nothing is served until a whole stream replaces them."""
@@ -133,8 +137,8 @@ class EmbeddedEngine:
     @torch.inference_mode()
     def _forward(self, batch: Batch) -> list[tuple[int, float]]:
         if self._runner is None:
-            capacity = self._scheduler.cache.capacity
-            self._runner = TreeRunner(self._policy, capacity) if self._policy.is_fast else PlainRunner(self._policy)
+            policy, capacity = self._policy, self._scheduler.cache.capacity
+            self._runner = TreeRunner(policy, capacity, self._graphed_jobs) if policy.is_fast else PlainRunner(policy)
         return sample(self._runner.next_logits(batch), batch.jobs)
 
     def _is_open(self, job: Job) -> bool:

@@ -25,6 +25,10 @@ class KvPool:
         """The rows of `slots`, for `read` and `write` in every layer."""
         return to_device((np.arange(2 * self.heads)[:, None] * self._slots + slots.ravel()).ravel(), self._device)
 
+    def layer(self, layer: int) -> Tensor:
+        """A view of keys and values, as [2, heads, slots, head size]."""
+        return self._layers[layer].view(2, self.heads, self._slots, self._head_size)
+
     def write(self, layer: int, rows: Tensor, key: Tensor, value: Tensor) -> None:
         """`key` and `value` are [heads, slots, head size]."""
         self._layers[layer].index_copy_(0, rows, torch.cat([key, value]).flatten(0, 1))

@@ -30,13 +30,22 @@ class _Part:
 
 
 class TreeRunner:
-    def __init__(self, policy: Policy, cache_tokens: int) -> None:
+    def __init__(self, policy: Policy, cache_tokens: int, graphed_jobs: int = 0) -> None:
+        """With `graphed_jobs`, the most that will run at once, steps that only decode go to a `GraphDecoder`."""
         self._policy = policy
         self._spec = policy.spec
         self._pool = KvPool(policy.spec, cache_tokens)
+        self._graphs = None
+        if graphed_jobs:
+            from relax_backends.engine.graph_decoder import GraphDecoder  # It needs Triton.
+
+            self._graphs = GraphDecoder(policy, self._pool, graphed_jobs)
 
     def next_logits(self, batch: Batch) -> Tensor:
         """[jobs, vocabulary]."""
+        head: Callable[[Tensor], Tensor] = self._policy.module.lm_head
+        if self._graphs and not batch.prefill:
+            return head(self._graphs.hidden_states(batch.decode))
         plans = ((self._decode_part, batch.decode), (self._prefill_part, batch.prefill))
         parts = [plan(jobs) for plan, jobs in plans if jobs]
         sizes = [len(part.keys) for part in parts]
@@ -54,8 +63,9 @@ class TreeRunner:
         hidden = self._policy.body.hidden_states(keys, positions, attend, media)
         rows = np.concatenate([part.row_of_job + sum(sizes[:index]) for index, part in enumerate(parts)])
         distinct, of_job = np.unique(rows, return_inverse=True)
-        logits: Tensor = self._policy.module.lm_head(hidden[self._tensor(distinct)])
-        return logits.index_select(0, self._tensor(of_job))
+        if len(distinct) == len(rows):
+            return head(hidden[self._tensor(rows)])
+        return head(hidden[self._tensor(distinct)]).index_select(0, self._tensor(of_job))
 
     def _decode_part(self, jobs: list[Job]) -> _Part:
         # Jobs whose tokens are all the same stand on one slot, and are decoded as one until they part.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from relax_backends.config import TrainerConfig
+from relax_backends.hardware import has_kernels
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.library import parallel_state
 from relax_backends.megatron.micro_batch import MicroBatch
@@ -33,7 +34,7 @@ class MegatronForward:
         self._grid = self._model.grid
         self._token_budget = config.token_budget(spec.device.type) * self._grid.context.size()
         self._max_samples = config.micro_batch_size
-        self._offload = Offload()
+        self._offload = Offload(pinned=config.pinned_offload and has_kernels(spec.device))
 
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
         distinct = list(dict.fromkeys(samples))

@@ -12,8 +12,7 @@ from relax_backends.megatron.pieces import Share
 from relax_backends.model.media_tokens import Placement, placements, rotary_positions
 from relax_backends.model.spec import ModelSpec
 from relax_backends.model.tree_attention import to_device
-from relax_backends.trainer.forward import predicting
-from relax_backends.trainer.packing import input_keys, model_input
+from relax_backends.trainer.packing import input_keys, model_input, predicting
 from relax_core import Sample
 from relax_core.sample import Floats, Integers
 

@@ -49,14 +49,19 @@ class Body:
 
         `positions` are [tokens], or [axes, tokens].
         """
-        body = self._module.get_submodule(self._language_model)
-        device = body.norm.weight.device
+        device = self._module.get_submodule(self._language_model).norm.weight.device
         levels = self._media_levels(keys, media, device)
-        hidden = body.embed_tokens(to_device(keys.clip(min=0), device))[None]
+        return self.run(to_device(keys.clip(min=0), device), to_device(positions, device), attend, levels)
+
+    def run(
+        self, tokens: Tensor, place: Tensor, attend: Attend, levels: list[tuple[Tensor, Tensor]] | None = None
+    ) -> Tensor:
+        """`hidden_states` of what is already on the device."""
+        body = self._module.get_submodule(self._language_model)
+        hidden = body.embed_tokens(tokens)[None]
         if levels:
             hidden = hidden.index_copy(1, *levels.pop(0))
-        place = to_device(positions, device)
-        rotation = body.rotary_emb(hidden, place.view(1, -1) if place.numel() == len(keys) else place[:, None])
+        rotation = body.rotary_emb(hidden, place.view(1, -1) if place.numel() == len(tokens) else place[:, None])
         for layer in body.layers:
             hidden = layer(hidden, position_embeddings=rotation, attend=attend)
             if levels:

@@ -11,6 +11,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from relax_backends.model.adapters import add_adapters
 from relax_backends.model.body import Body, load_module
+from relax_backends.model.gradients import sum_in_place
+from relax_backends.model.lean_layers import use_lean_layers
 from relax_backends.model.linear import keep_few_kernels, use_fast_linear
 from relax_backends.model.spec import ModelSpec
 from relax_core.seams.weights import NamedTensors
@@ -31,6 +33,8 @@ class Policy:
             keep_few_kernels()
         self._replace_head()
         use_fast_linear(self.module)
+        if self.is_fast:
+            use_lean_layers(self.module.get_submodule(spec.language_model), spec.text_config.hidden_act)
         self.parameters: dict[str, nn.Parameter] = {}
         """Those that training changes, whether or not this copy is the one trained. The rest stay as loaded."""
         self.masters: dict[str, Tensor] = {}
@@ -51,6 +55,7 @@ class Policy:
             self.module.requires_grad_(False)
         elif self.spec.dtype is torch.float32:
             self.masters.update(self.parameters)
+            sum_in_place(self.parameters.values())
         else:
             for name, parameter in self.parameters.items():
                 self.masters[name] = master = parameter.data

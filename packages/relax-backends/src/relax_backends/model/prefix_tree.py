@@ -47,7 +47,7 @@ class PrefixTree:
             tokens[new], positions[new], owner[new] = sequence[shared:], np.arange(shared, len(sequence)), index
             end[path] = size
             previous = sequence
-        self.tokens, self.positions, self._end, self._owner = tokens[:size], positions[:size], end[:size], owner[:size]
+        self.tokens, self.positions, self.end, self._owner = tokens[:size], positions[:size], end[:size], owner[:size]
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -71,4 +71,4 @@ class PrefixTree:
             first, last = run[0], run[-1]
             ancestors = self.paths[self._owner[first]][: self.positions[first]]
             keys = np.concatenate([ancestors, np.arange(first, last + 1)])
-            yield Tile(keys, (keys <= run[:, None]) & (run[:, None] < self._end[keys]))
+            yield Tile(keys, (keys <= run[:, None]) & (run[:, None] < self.end[keys]))

@@ -9,8 +9,7 @@ from torch.nn import functional
 from relax_backends.config import TrainerConfig
 from relax_backends.model.policy import Policy
 from relax_backends.model.spec import ModelSpec
-from relax_backends.trainer.forward import predicting
-from relax_backends.trainer.packing import model_input
+from relax_backends.trainer.packing import model_input, predicting
 from relax_backends.trainer.trainer import TorchTrainer
 from relax_core import Sample
 from relax_core.sample import Floats

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from relax_backends.config import TrainerConfig
-from relax_backends.model.media_tokens import media_problem, rotary_positions
+from relax_backends.hardware import has_kernels
+from relax_backends.model.media_tokens import media_problem
 from relax_backends.model.policy import Policy
 from relax_backends.model.prefix_tree import PrefixTree
 from relax_backends.model.spec import ModelSpec
-from relax_backends.model.tree_attention import TreeAttention, to_device
+from relax_backends.model.tree_attention import to_device
 from relax_backends.trainer.head import score_hidden, score_logits
-from relax_backends.trainer.packing import input_keys, model_input, pack
+from relax_backends.trainer.packing import Part, Trunk, input_keys, model_input, pack, pack_on_trunks, predicting
+from relax_backends.trainer.tree_pass import ROOT, Prefix, TreePass
 from relax_core import InputError, Sample
 from relax_core.sample import Floats, Integers
 
@@ -26,6 +28,7 @@ class TorchForward:
         self._device = policy.spec.device
         self._token_budget = config.token_budget(self._device.type)
         self._max_samples = config.micro_batch_size if policy.is_fast else 1
+        self._tree_pass = TreePass(policy, sparse=config.sparse_attention and has_kernels(self._device))
 
     @torch.no_grad()
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
@@ -35,39 +38,45 @@ class TorchForward:
     def micro_batches(
         self, samples: Sequence[Sample], temperature: float
     ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
-        """Each micro-batch's samples, with the log-probs and entropies of their masked tokens in turn."""
-        for batch in pack(self._readable(samples), self._token_budget, self._max_samples):
-            yield batch, *self._score(batch, temperature)
+        """Each micro-batch's samples, with the log-probs and entropies of their masked tokens in turn.
+
+        To train, run each one's backward pass before taking the next, and take them all: a prefix that several
+        share gets its own backward pass after the last of them.
+        """
+        cut = pack_on_trunks if self._policy.is_fast else pack
+        return self._run(cut(self._readable(samples), self._token_budget, self._max_samples), temperature, ROOT)
+
+    def _run(
+        self, parts: Sequence[Part], temperature: float, prefix: Prefix
+    ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
+        for part in parts:
+            if isinstance(part, Trunk):
+                longer = self._tree_pass.extend(prefix, part.sample, part.length)
+                yield from self._run(part.parts, temperature, longer)
+                longer.backward()
+            else:
+                yield part, *self._score(part, temperature, prefix)
 
     def _readable(self, samples: Sequence[Sample]) -> list[Sample]:
         """`scored_samples`, once it is known that the model can read their media."""
         check_media(self._policy.spec, samples)
         return scored_samples(samples)
 
-    def _score(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
-        score = self._score_tree if self._policy.is_fast else self._score_alone
+    def _score(self, samples: list[Sample], temperature: float, prefix: Prefix = ROOT) -> tuple[Tensor, Tensor]:
         # Greedy log-probs are unscaled, as in the engine.
-        return score(samples, temperature or 1.0)
+        if self._policy.is_fast:
+            return self._score_tree(samples, temperature or 1.0, prefix)
+        return self._score_alone(samples, temperature or 1.0)
 
-    def _score_tree(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
+    def _score_tree(self, samples: list[Sample], temperature: float, prefix: Prefix) -> tuple[Tensor, Tensor]:
         tree = PrefixTree([input_keys(sample) for sample in samples])
-        attention = TreeAttention(tree.tiles(np.arange(len(tree))), self._device, self._policy.spec.dtype)
-        key_nodes = self._tensor(attention.key_nodes)
-
-        def attend(_layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            key, value = (tensor.transpose(0, 1).index_select(0, key_nodes).transpose(0, 1) for tensor in (key, value))
-            return attention(query, key, value)
-
-        positions: Integers | Floats = tree.positions
-        if media := [item for sample in samples for item in sample.media]:
-            positions = tree.merge([rotary_positions(self._policy.spec, s.tokens, s.media) for s in samples])
-        hidden = self._policy.body.hidden_states(tree.tokens, positions, attend, media)
+        hidden = self._tree_pass.states(prefix, tree, samples)
         nodes = np.concatenate([path[predicting(sample)] for sample, path in zip(samples, tree.paths, strict=True)])
         targets = np.concatenate([sample.tokens[sample.loss_mask] for sample in samples])
         # Samples that begin alike ask for the same token after the same node, which is scored once.
         pairs, pair_of_token = np.unique(np.stack([nodes, targets]), axis=1, return_inverse=True)
         log_probs, entropy = self._head(
-            hidden.index_select(0, self._tensor(pairs[0])), self._tensor(pairs[1]), temperature
+            hidden.index_select(0, self._tensor(pairs[0] - prefix.length)), self._tensor(pairs[1]), temperature
         )
         spread = self._tensor(pair_of_token.ravel())
         return log_probs.index_select(0, spread), entropy.index_select(0, spread)
@@ -109,8 +118,3 @@ def align_log_probs(samples: Sequence[Sample], batches: Sequence[tuple[list[Samp
         for sample, piece in zip(batch, pieces, strict=True):
             aligned[sample][sample.loss_mask] = piece.numpy()
     return [aligned[sample] for sample in samples]
-
-
-def predicting(sample: Sample) -> Integers:
-    """The position before each trained token."""
-    return np.flatnonzero(sample.loss_mask[1:])

@@ -16,7 +16,8 @@ class Offload:
     A parked tensor has no memory, and must be read through `readable` alone.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, pinned: bool = False) -> None:
+        self._pinned = pinned
         self._parked: dict[UntypedStorage, UntypedStorage] = {}
         self._discarded: dict[UntypedStorage, int] = {}
 
@@ -25,13 +26,18 @@ class Offload:
         return bool(self._parked)
 
     def park(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in filter(on_accelerator, tensors):
-            storage = tensor.untyped_storage()
-            if storage not in self._parked:
-                host = torch.empty(storage.nbytes(), dtype=torch.uint8).untyped_storage()
-                host.copy_(storage)
-                storage.resize_(0)
-                self._parked[storage] = host
+        try:
+            for tensor in filter(on_accelerator, tensors):
+                storage = tensor.untyped_storage()
+                if storage not in self._parked:
+                    host = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=self._pinned).untyped_storage()
+                    host.copy_(storage, non_blocking=self._pinned)
+                    # Memory is reused in the order of the stream, so not before the copy has read it.
+                    storage.resize_(0)
+                    self._parked[storage] = host
+        finally:
+            if self._pinned:
+                torch.cuda.synchronize()
         # Until then torch keeps the freed memory for this process.
         torch.cuda.empty_cache()
 
@@ -49,7 +55,7 @@ class Offload:
             del self._discarded[storage]
         for storage in list(self._parked):
             storage.resize_(self._parked[storage].nbytes())
-            storage.copy_(self._parked[storage])
+            storage.copy_(self._parked[storage], non_blocking=self._pinned)
             del self._parked[storage]
 
     def readable(self, tensor: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -21,6 +22,19 @@ class _Branch:
     new: int
 
 
+@dataclass(frozen=True)
+class Trunk:
+    """The first `length` tokens of `sample`, which are computed once for all the `parts` that begin with them."""
+
+    sample: Sample
+    length: int
+    parts: list["Part"]
+
+
+Part = Trunk | list[Sample]
+"""A trunk, or a micro-batch."""
+
+
 @dataclass
 class _Batch:
     samples: list[Sample]
@@ -32,6 +46,11 @@ def model_input(sample: Sample) -> Integers:
     return sample.tokens[: np.flatnonzero(sample.loss_mask)[-1]]
 
 
+def predicting(sample: Sample) -> Integers:
+    """The position before each trained token."""
+    return np.flatnonzero(sample.loss_mask[1:])
+
+
 def input_keys(sample: Sample) -> Integers:
     """`model_input`, in which different media differ."""
     return token_keys(sample.tokens, sample.media)[: len(model_input(sample))]
@@ -40,6 +59,36 @@ def input_keys(sample: Sample) -> Integers:
 def pack(samples: Sequence[Sample], token_budget: int, max_samples: int | None = None) -> list[list[Sample]]:
     """Micro-batches whose prefix trees have at most `token_budget` nodes. A longer sample goes alone."""
     return [batch.samples for batch in _cut(_branches(samples), token_budget, max_samples)]
+
+
+def pack_on_trunks(samples: Sequence[Sample], token_budget: int, max_samples: int | None = None) -> list[Part]:
+    """As `pack`, but a long untrained prefix that several micro-batches would repeat becomes a trunk.
+
+    Trunks count against the budget, except that the micro-batches on them always have half of it.
+    """
+    # A shorter prefix is cheaper to repeat than to give a pass of its own.
+    shortest_trunk = max(1, token_budget // 8)
+
+    def parts_after(start: int, branches: Sequence[_Branch]) -> list[Part]:
+        room = max(token_budget - start, token_budget // 2)
+        parts: list[Part] = []
+        nodes = 0
+        for family, shared in _families(branches, start + shortest_trunk):
+            alone = family[0].length - start + sum(branch.new for branch in family[1:])
+            added = sum(branch.new for branch in family)
+            own = [branch.sample for branch in family]
+            most = max_samples or len(branches)
+            if parts and isinstance(parts[-1], list) and nodes + added <= room and len(parts[-1]) + len(own) <= most:
+                parts[-1] += own
+                nodes += added
+            elif len(own) == 1 or (alone <= room and len(own) <= most):
+                parts.append(own)
+                nodes = alone
+            else:
+                parts.append(Trunk(own[0], shared, parts_after(shared, family)))
+        return parts
+
+    return parts_after(0, _branches(samples))
 
 
 def deal(
@@ -72,6 +121,16 @@ def _branches(samples: Sequence[Sample]) -> list[_Branch]:
         branches.append(_Branch(samples[index], len(tokens), len(tokens) - shared_length(previous, tokens)))
         previous = tokens
     return branches
+
+
+def _families(branches: Sequence[_Branch], least: int) -> list[tuple[Sequence[_Branch], int]]:
+    """Runs of branches that share `least` tokens or more before any predicts a trained one, and how many they do."""
+    untrained = [int(predicting(branch.sample)[0]) for branch in branches]
+    joints = [
+        min(branch.length - branch.new, *pair) for branch, pair in zip(branches[1:], pairwise(untrained), strict=True)
+    ]
+    cuts = [0, *(index + 1 for index, joint in enumerate(joints) if joint < least), len(branches)]
+    return [(branches[low:high], min(joints[low : high - 1], default=0)) for low, high in pairwise(cuts) if high > low]
 
 
 def _unshared(samples: Sequence[Sample], length: Callable[[Sample], int]) -> list[_Branch]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from relax_backends.config import TrainerConfig
+from relax_backends.hardware import has_kernels
 from relax_backends.model.adapters import adapters_off, merged_matrices
 from relax_backends.model.policy import Policy
 from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, all_rows, saved_weights, write_shard
@@ -27,7 +28,7 @@ class TorchTrainer(TorchForward):
     def __init__(self, policy: Policy, config: TrainerConfig, total_updates: int = 1) -> None:
         super().__init__(policy, config)
         self._optimizer = Optimizer(policy, config, total_updates, self._whole_norm)
-        self._offload = Offload()
+        self._offload = Offload(pinned=config.pinned_offload and has_kernels(self._device))
         if config.gradient_checkpointing:
             policy.recompute_layers()
 
