@@ -1,57 +1,52 @@
 """Whole training steps beside TRL's GRPOTrainer: uv run benchmarks/llm_step.py --gsm8k train.jsonl
 
-Both sides start from the same weights and take the same prompts, in float32, at temperature 1, with one AdamW update
-a step. The reward differs within every group, so neither can skip a sample. Each trial is a process of its own.
-Loading is not timed and nothing is evaluated.
+Both sides start from the same weights and take the same prompts, at temperature 1, with one AdamW update a step.
+They compute in float32, or on a GPU in bfloat16. The reward differs within every group, so neither can skip a sample.
+Each trial is a process of its own. Loading is not timed and nothing is evaluated.
+Where TRL is not installed, a plain transformers loop stands in for it.
 """
 
-import argparse
 import asyncio
 import json
-import multiprocessing
 import resource
 import sys
-import time
-from concurrent.futures import ProcessPoolExecutor
+from collections import Counter
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass
-from itertools import islice, pairwise
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from relax_rollout.data.tasks import generate_rows
+import torch
 
-GROUP = 8
+from llm_limit import PHASES, Machine, least_seconds, measure_machine, now, time_phases
+from llm_peers import best_peer
+from llm_workloads import GROUP, Setup, Workload, alone, gsm8k_questions, instructed, parser_with_model, setup_of, sums
+
 LEARNING_RATE = 1e-6
-
-
-@dataclass(frozen=True)
-class Workload:
-    model: str
-    questions: list[str]
-    prompts_a_step: int
-    new_tokens: int
-
-    @property
-    def steps(self) -> int:
-        return len(self.questions) // self.prompts_a_step
+PEER, train_peer = best_peer()
 
 
 @dataclass(frozen=True)
 class Trial:
+    """Means over the steps, but for the peak."""
+
     seconds: float
     prompt_tokens: float
     response_tokens: float
     peak_gib: float
+    spent: dict[str, float] = field(default_factory=dict)
+    least: dict[str, float] = field(default_factory=dict)
+    log_prob_gap: float = 0
 
 
-def measured(work: Workload, seconds: float, prompt_tokens: float, response_tokens: float) -> Trial:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-    return Trial(seconds / work.steps, prompt_tokens / work.steps, response_tokens / work.steps, peak)
+def peak_gib(device: str) -> float:
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
-def run_ours(work: Workload) -> Trial:
+def run_ours(setup: Setup, work: Workload, machine: Machine) -> Trial:
     from relax_app import TrainConfig
     from relax_app.plan import make_plan
     from relax_app.wiring import build_controller
@@ -61,129 +56,121 @@ def run_ours(work: Workload) -> Trial:
         return sample.trajectory_id % 2
 
     async def steps(plan) -> Trial:
-        controller, state, samples = build_controller(plan), RunState(), []
+        controller, state, batches, spent = build_controller(plan), RunState(), [], time_phases()
         async with controller.running():
-            began = time.perf_counter()
+            began = now()
             for _ in range(work.steps):
                 state, metrics, groups = await controller.step(state)
                 assert metrics["train/samples_forwarded"] == work.prompts_a_step * GROUP
-                samples += [sample for group in groups for sample in group.samples]
-            seconds = time.perf_counter() - began
-        responses = sum(sample.response_length for sample in samples)
-        return measured(work, seconds, sum(len(sample.tokens) for sample in samples) - responses, responses)
+                batches.append([sample for group in groups for sample in group.samples])
+            seconds = now() - began
+        responses = sum(sample.response_length for batch in batches for sample in batch)
+        prompts = sum(len(sample.tokens) for batch in batches for sample in batch) - responses
+        least = sum((least_seconds(plan.model, batch, machine) for batch in batches), Counter())
+        return Trial(
+            *(total / work.steps for total in (seconds, prompts, responses)),
+            peak_gib(setup.device),
+            *({phase: totals[phase] / work.steps for phase in PHASES} for totals in (spent, least)),
+            metrics["train/logprob_gap"],
+        )
 
     with TemporaryDirectory() as folder:
         data = Path(folder, "prompts.json")
         data.write_text(json.dumps([{"input": question} for question in work.questions]))
         config = TrainConfig(
-            hf_checkpoint=work.model,
+            hf_checkpoint=setup.model,
             prompt_data=str(data),
             apply_chat_template=True,
             rollout_batch_size=work.prompts_a_step,
             n_samples_per_prompt=GROUP,
             rollout_max_response_len=work.new_tokens,
             lr=LEARNING_RATE,
-            device="cpu",
+            device=setup.device,
+            **setup.settings,
         )
         return asyncio.run(steps(make_plan(config, reward)))
 
 
-def run_trl(work: Workload, micro_batch: int) -> Trial:
-    from datasets import Dataset
-    from transformers import PrinterCallback, TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
-
-    marks, lengths = [], []
-
-    class Clock(TrainerCallback):
-        def on_step_begin(self, *_, **__):
-            marks.append(time.perf_counter())
-
-        on_step_end = on_step_begin
-
-    def reward(completion_ids, **_):
-        lengths.extend(map(len, completion_ids))
-        return [float(index % 2) for index in range(len(completion_ids))]
-
-    with TemporaryDirectory() as folder:
-        settings = GRPOConfig(
-            output_dir=folder,
-            model_init_kwargs={"dtype": "float32"},
-            use_cpu=True,
-            bf16=False,
-            gradient_checkpointing=False,
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=work.prompts_a_step * GROUP // micro_batch,
-            num_generations=GROUP,
-            max_completion_length=work.new_tokens,
-            max_steps=work.steps,
-            learning_rate=LEARNING_RATE,
-            lr_scheduler_type="constant",
-            optim="adamw_torch_fused",
-            loss_type="grpo",
-            shuffle_dataset=False,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        rows = Dataset.from_list([{"prompt": [{"role": "user", "content": text}]} for text in work.questions])
-        trainer = GRPOTrainer(work.model, reward, settings, train_dataset=rows, callbacks=[Clock()])
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
-    seconds = sum(end - start for start, end in islice(pairwise(marks), 0, None, 2))
-    return measured(work, seconds, trainer.state.num_input_tokens_seen - sum(lengths), sum(lengths))
+def run_peer(setup: Setup, work: Workload, micro_batch: int) -> Trial:
+    steps = []
+    train_peer(
+        setup,
+        work,
+        lambda questions, _: [float(index % 2) for index in range(len(questions))],
+        lambda _, *figures: steps.append(figures),
+        micro_batch=micro_batch,
+        lr=LEARNING_RATE,
+    )
+    return Trial(*(sum(column) / work.steps for column in zip(*steps, strict=True)), peak_gib(setup.device))
 
 
-def alone(name: str, side: str, function, *args) -> Trial:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        trial = process.submit(function, *args).result()
+def shown(name: str, side: str, trial: Trial) -> Trial:
     print(
-        f"{name:<9}{side:<21}{trial.seconds:>9.1f}{trial.prompt_tokens:>15.0f}"
+        f"{name:<13}{side:<28}{trial.seconds:>9.2f}{trial.prompt_tokens:>15.0f}"
         f"{trial.response_tokens:>17.0f}{trial.peak_gib:>10.2f}",
         flush=True,
     )
     return trial
 
 
-def compare(name: str, work: Workload) -> tuple[list[Trial], Trial]:
-    """Our trials and TRL's fastest, taking turns. Its micro-batch is doubled and halved until both are slower."""
+def compare(name: str, setup: Setup, work: Workload, machine: Machine, first: int) -> tuple[list[Trial], Trial]:
+    """Our trials and the peer's fastest, taking turns. Its micro-batch is doubled and halved until both are slower."""
     ours: list[Trial] = []
     theirs: dict[int, Trial | None] = {}
-    best = 8
+    best = first
     while untried := [
         size for size in (best, best * 2, best // 2) if size not in theirs and 1 <= size <= work.prompts_a_step * GROUP
     ]:
-        ours.append(alone(name, "ours", run_ours, work))
+        size, side = untried[0], f"{PEER}, micro-batch {untried[0]}"
+        ours.append(shown(name, "ours", alone(run_ours, setup, work, machine)))
         try:
-            theirs[untried[0]] = alone(name, f"TRL, micro-batch {untried[0]}", run_trl, work, untried[0])
-        except BrokenProcessPool:
-            print(f"{name:<9}TRL at micro-batch {untried[0]} was killed, which is taken as not fitting in memory")
-            theirs[untried[0]] = None
+            theirs[size] = shown(name, side, alone(run_peer, setup, work, size))
+        except (BrokenProcessPool, torch.OutOfMemoryError):
+            print(f"{name:<13}{side} was ended, which is taken as not fitting in memory")
+            theirs[size] = None
         fitting = {size: trial for size, trial in theirs.items() if trial}
         best = min(fitting, key=lambda size: fitting[size].seconds, default=best // 2)
     return ours, fitting[best]
 
 
+def show_limits(typical: dict[str, Trial], machine: Machine) -> None:
+    print(f"\nSeconds spent / the least at {machine.flops / 1e9:,.0f} GFLOP/s and {machine.bandwidth / 1e9:,.0f} GB/s")
+    print(f"{'workload':<13}" + "".join(f"{title:>16}" for title in (*PHASES, "whole step", "log-prob gap")))
+    for name, trial in typical.items():
+        pairs = [(trial.spent[phase], trial.least[phase]) for phase in PHASES]
+        cells = [f"{spent:.2f} / {least:.2f}" for spent, least in [*pairs, (trial.seconds, sum(trial.least.values()))]]
+        print(f"{name:<13}" + "".join(f"{cell:>16}" for cell in [*cells, f"{trial.log_prob_gap:.1e}"]))
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_with_model(__doc__)
     parser.add_argument("--gsm8k", type=Path, help="GSM8K as JSON lines. Without it that workload is left out.")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--only", nargs="+", choices=["short", "gsm8k", "long_prompt"])
     args = parser.parse_args()
 
-    # Two steps, because only the second holds Adam's moments and activations at once.
-    workloads = {"short": Workload(args.model, [row["input"] for row in generate_rows("sums")[:16]], 8, 16)}
-    if args.gsm8k:
-        with args.gsm8k.open(encoding="utf-8") as lines:
-            questions = [json.loads(line)["question"] for line in islice(lines, 4)]
-        workloads["gsm8k"] = Workload(args.model, questions, 4, 128)
+    with setup_of(args) as setup:
+        machine = alone(measure_machine, setup.device, setup.dtype)
+        # Two steps, because only the second holds Adam's moments and activations at once.
+        workloads = {"short": Workload(sums(16), 8, 16)}
+        if args.gsm8k:
+            workloads["gsm8k"] = Workload(gsm8k_questions(args.gsm8k, 4), 4, 128)
+        workloads["long_prompt"] = Workload(instructed(setup.model, 1000, 4), 4, 32)
 
-    print(f"{'workload':<9}{'side':<21}{'s a step':>9}{'prompt tokens':>15}{'response tokens':>17}{'peak GiB':>10}")
-    ratios = {}
-    for name, work in workloads.items():
-        ours, theirs = compare(name, work)
-        ratios[name] = theirs.seconds / median(trial.seconds for trial in ours)
-        if name == "short":
-            ratios["memory"] = theirs.peak_gib / max(trial.peak_gib for trial in ours)
+        print(
+            f"{'workload':<13}{'side':<28}{'s a step':>9}{'prompt tokens':>15}{'response tokens':>17}{'peak GiB':>10}"
+        )
+        ratios, typical = {}, {}
+        for name, work in workloads.items():
+            if args.only and name not in args.only:
+                continue
+            ours, theirs = compare(name, setup, work, machine, first=2 if name == "long_prompt" else 8)
+            typical[name] = sorted(ours, key=lambda trial: trial.seconds)[len(ours) // 2]
+            ratios[name] = theirs.seconds / median(trial.seconds for trial in ours)
+            if name == "short":
+                ratios["memory"] = theirs.peak_gib / max(trial.peak_gib for trial in ours)
+            if name == "gsm8k":
+                ratios["limit"] = sum(typical[name].least.values()) / typical[name].seconds
+    show_limits(typical, machine)
     print(json.dumps({"ratios": {name: round(ratio, 2) for name, ratio in ratios.items()}}))
 
 

@@ -8,6 +8,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -44,7 +45,7 @@ gymnasium.register("Noise-v0", Noise, max_episode_steps=100)
 
 def our_updates(continuous: bool, **settings) -> Callable[[int], None]:
     environment = GymnasiumEnvironment("Noise-v0", 50, arguments={"continuous": continuous})
-    actor = Actor({"batch_size": BATCH, "warmup": ROWS, "gamma": 0.99, "device": "cpu", **settings}, environment.spec)
+    actor = Actor({"batch_size": BATCH, "warmup": ROWS, "gamma": 0.99, **settings}, environment.spec)
     TrainingLoop(actor, environment).run(ROWS)
 
     def update(times: int) -> None:
@@ -54,7 +55,7 @@ def our_updates(continuous: bool, **settings) -> Callable[[int], None]:
     return update
 
 
-def their_updates(algorithm, continuous: bool, widths: list[int]) -> Callable[[int], None]:
+def their_updates(algorithm, continuous: bool, widths: list[int], device: str) -> Callable[[int], None]:
     model = algorithm(
         "MlpPolicy",
         gymnasium.make("Noise-v0", continuous=continuous),
@@ -62,17 +63,21 @@ def their_updates(algorithm, continuous: bool, widths: list[int]) -> Callable[[i
         learning_starts=ROWS,
         batch_size=BATCH,
         policy_kwargs={"net_arch": widths, **FUSED},
-        device="cpu",
+        device=device,
     )
     model.set_logger(Logger(None, []))
     model.learn(ROWS)
     return lambda times: model.train(times, BATCH)
 
 
-def measure() -> dict[str, tuple[float, float]]:
+def measure(device: str = "cpu", cuda_graphs: bool = False) -> dict[str, tuple[float, float]]:
     """Updates a second, ours and theirs."""
-    dqn = our_updates(False, learning_scheme="DQN", huber=True, max_grad_norm=10), their_updates(DQN, False, [64, 128])
-    td3 = our_updates(True, learning_scheme="TD3", weight_decay=0), their_updates(TD3, True, [400, 300])
+    ours = partial(our_updates, device=device, cuda_graphs=cuda_graphs)
+    dqn = (
+        ours(False, learning_scheme="DQN", huber=True, max_grad_norm=10),
+        their_updates(DQN, False, [64, 128], device),
+    )
+    td3 = ours(True, learning_scheme="TD3", weight_decay=0), their_updates(TD3, True, [400, 300], device)
     usual = torch.get_num_threads()
     try:
         return {"dqn": alternate(*dqn, times=1000), "td3": alternate(*td3, times=200)}
@@ -91,4 +96,6 @@ def rate(update: Callable[[int], None], times: int, threads: int) -> float:
     torch.set_num_threads(threads)
     start = time.perf_counter()
     update(times)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return times / (time.perf_counter() - start)
