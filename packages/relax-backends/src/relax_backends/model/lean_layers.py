@@ -80,7 +80,8 @@ class _Norm(torch.autograd.Function):
         unit = hidden * scale
         products = gradients[0] * unit
         by_weight = products.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        along = (products @ weight.float())[..., None] / -len(weight)
+        # Not `products @ weight`, whose rounding in MKL depends on the weight's address.
+        along = products.mul_(weight).mean(-1, keepdim=True).neg_()
         return unit.mul_(along).addcmul_(gradients[0], weight).mul_(scale), by_weight, None
 
 
