@@ -1,6 +1,7 @@
 """GRPO as others run it: TRL's trainer, and a plain transformers loop for machines without TRL."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from tempfile import TemporaryDirectory
 
 import torch
@@ -108,7 +109,5 @@ def sampling(new_tokens: int) -> dict[str, object]:
     return {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "max_new_tokens": new_tokens}
 
 
-def best_peer() -> tuple[str, Callable[..., None]]:
-    from importlib.util import find_spec
-
-    return ("TRL", train_with_trl) if find_spec("trl") else ("plain loop", train_plainly)
+PEERS = {"TRL": train_with_trl, "plain": train_plainly}
+USUAL_PEER = "TRL" if find_spec("trl") else "plain"

@@ -3,7 +3,7 @@
 Both sides start from the same weights and take the same prompts, at temperature 1, with one AdamW update a step.
 They compute in float32, or on a GPU in bfloat16. The reward differs within every group, so neither can skip a sample.
 Each trial is a process of its own. Loading is not timed and nothing is evaluated.
-Where TRL is not installed, a plain transformers loop stands in for it.
+With --peer plain, or where TRL is not installed, a plain transformers loop stands in for it.
 """
 
 import asyncio
@@ -20,11 +20,10 @@ from tempfile import TemporaryDirectory
 import torch
 
 from llm_limit import PHASES, Machine, least_seconds, measure_machine, now, time_phases
-from llm_peers import best_peer
+from llm_peers import PEERS, USUAL_PEER
 from llm_workloads import GROUP, Setup, Workload, alone, gsm8k_questions, instructed, parser_with_model, setup_of, sums
 
 LEARNING_RATE = 1e-6
-PEER, train_peer = best_peer()
 
 
 @dataclass(frozen=True)
@@ -91,9 +90,9 @@ def run_ours(setup: Setup, work: Workload, machine: Machine) -> Trial:
         return asyncio.run(steps(make_plan(config, reward)))
 
 
-def run_peer(setup: Setup, work: Workload, micro_batch: int) -> Trial:
+def run_peer(peer: str, setup: Setup, work: Workload, micro_batch: int) -> Trial:
     steps = []
-    train_peer(
+    PEERS[peer](
         setup,
         work,
         lambda questions, _: [float(index % 2) for index in range(len(questions))],
@@ -113,18 +112,18 @@ def shown(name: str, side: str, trial: Trial) -> Trial:
     return trial
 
 
-def compare(name: str, setup: Setup, work: Workload, machine: Machine, first: int) -> tuple[list[Trial], Trial]:
+def compare(name: str, peer: str, setup: Setup, work: Workload, machine: Machine) -> tuple[list[Trial], Trial]:
     """Our trials and the peer's fastest, taking turns. Its micro-batch is doubled and halved until both are slower."""
     ours: list[Trial] = []
     theirs: dict[int, Trial | None] = {}
-    best = first
+    best = 2 if name == "long_prompt" else 8
     while untried := [
         size for size in (best, best * 2, best // 2) if size not in theirs and 1 <= size <= work.prompts_a_step * GROUP
     ]:
-        size, side = untried[0], f"{PEER}, micro-batch {untried[0]}"
+        size, side = untried[0], f"{peer}, micro-batch {untried[0]}"
         ours.append(shown(name, "ours", alone(run_ours, setup, work, machine)))
         try:
-            theirs[size] = shown(name, side, alone(run_peer, setup, work, size))
+            theirs[size] = shown(name, side, alone(run_peer, peer, setup, work, size))
         except (BrokenProcessPool, torch.OutOfMemoryError):
             print(f"{name:<13}{side} was ended, which is taken as not fitting in memory")
             theirs[size] = None
@@ -146,6 +145,7 @@ def main() -> None:
     parser = parser_with_model(__doc__)
     parser.add_argument("--gsm8k", type=Path, help="GSM8K as JSON lines. Without it that workload is left out.")
     parser.add_argument("--only", nargs="+", choices=["short", "gsm8k", "long_prompt"])
+    parser.add_argument("--peer", choices=PEERS, default=USUAL_PEER)
     args = parser.parse_args()
 
     with setup_of(args) as setup:
@@ -163,7 +163,7 @@ def main() -> None:
         for name, work in workloads.items():
             if args.only and name not in args.only:
                 continue
-            ours, theirs = compare(name, setup, work, machine, first=2 if name == "long_prompt" else 8)
+            ours, theirs = compare(name, args.peer, setup, work, machine)
             typical[name] = sorted(ours, key=lambda trial: trial.seconds)[len(ours) // 2]
             ratios[name] = theirs.seconds / median(trial.seconds for trial in ours)
             if name == "short":

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 from transformers import AutoTokenizer
 
-from llm_peers import best_peer, padded_prompts
+from llm_peers import PEERS, USUAL_PEER, padded_prompts
 from llm_workloads import Setup, Workload, alone
 from relax_app import TrainConfig
 from relax_app.layering import compose
@@ -23,7 +23,6 @@ from relax_rollout.rewards.answers import last_number
 from runkit import Layer
 
 GOAL, MOST_STEPS = 0.6, 40
-PEER, train_peer = best_peer()
 Progress = list[tuple[float, float]]
 """Each step's seconds, and the held-out score after it."""
 
@@ -66,7 +65,7 @@ def run_peer(config: TrainConfig, rows: list[dict], micro_batch: int) -> Progres
 
     setup = Setup(config.hf_checkpoint, config.device, {})
     work = Workload([row["input"] for row in rows], config.rollout_batch_size, config.rollout_max_response_len)
-    train_peer(setup, work, reward, evaluate, micro_batch=micro_batch, lr=config.lr, seed=config.seed)
+    PEERS[USUAL_PEER](setup, work, reward, evaluate, micro_batch=micro_batch, lr=config.lr, seed=config.seed)
     return progress
 
 
@@ -77,17 +76,17 @@ def main() -> None:
     parser.add_argument("--micro-batch", type=int, default=8, help="The peer's: its fastest on llm_step.py's `short`.")
     args = parser.parse_args()
 
-    totals = {"ours": 0.0, PEER: 0.0}
+    totals = {"ours": 0.0, USUAL_PEER: 0.0}
     print(f"{'seed':<6}{'side':<12}{'steps':>6}{'seconds':>9}{'held out':>10}")
     for seed in args.seeds:
         config = compose(None, Layer({"seed": seed, "device": args.device, "rollout_shuffle": False}, "the benchmark"))
         rows = random.Random(seed).sample(generate_rows("sums"), MOST_STEPS * config.rollout_batch_size)
-        for side, run in (("ours", run_ours), (PEER, run_peer)):
+        for side, run in (("ours", run_ours), (USUAL_PEER, run_peer)):
             seconds, scores = zip(*alone(run, config, rows, args.micro_batch), strict=True)
             totals[side] += sum(seconds)
             note = "" if scores[-1] >= GOAL else "  never reached it, so its time is a lower bound"
             print(f"{seed:<6}{side:<12}{len(scores):>6}{sum(seconds):>9.0f}{scores[-1]:>10.3f}{note}", flush=True)
-    print(json.dumps({"ratios": {"time_to_reward": round(totals[PEER] / totals["ours"], 2)}}))
+    print(json.dumps({"ratios": {"time_to_reward": round(totals[USUAL_PEER] / totals["ours"], 2)}}))
 
 
 if __name__ == "__main__":
