@@ -123,6 +123,15 @@ def test_engine_offload_keeps_every_parameter_and_buffer(spec_of, device, sample
     asyncio.run(scenario())
 
 
+@pytest.mark.parametrize("piece_bytes", [1, 1000])
+def test_engine_reads_long_responses_in_pieces(spec_of, generate, sample_of, monkeypatch, piece_bytes):
+    monkeypatch.setattr("relax_backends.engine.kv_pool._PIECE_BYTES", piece_bytes)
+    policy = Policy(spec_of("qwen3"), trainable=True)
+    requests = [ask(seed, PROMPT[: 5 + seed % 2]) for seed in range(5)]
+    results = generate(engine_of(policy), requests)
+    assert largest_gap(TorchTrainer(policy, TrainerConfig()), sample_of, requests, results) < 1e-4
+
+
 def test_engine_sleep_frees_the_cache(spec_of, generate):
     engine = engine_of(Policy(spec_of()))
     generate(engine, [ask(new=2)])

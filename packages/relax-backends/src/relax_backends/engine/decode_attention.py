@@ -29,7 +29,7 @@ class DecodeAttention:
         for index, job in enumerate(jobs):
             families.setdefault(job.slots[job.prompt_length - 1], []).append(index)
         grid, occupied = _padded(list(families.values()))
-        self._prompts, self._jobs = len(grid), len(jobs)
+        self._prompts = len(grid)
         self._job_of_cell = to_device(grid.ravel(), spec.device)
         self._cell_of_job = to_device(np.flatnonzero(occupied)[np.argsort(grid[occupied])], spec.device)
 
@@ -39,7 +39,9 @@ class DecodeAttention:
         opening = opening if _SHORTEST_OPENING <= opening < prompt_slots.shape[1] else 0
         self._opening_rows = pool.locate(prompt_slots[0, :opening]) if opening else None
         own_slots, in_own = _padded([job.slots[job.prompt_length :] for job in jobs])
-        self._prompt_rows, self._own_rows = pool.locate(prompt_slots[:, opening:]), pool.locate(own_slots)
+        self._prompt_rows = pool.locate(prompt_slots[:, opening:])
+        self._own_keys, own_values = pool.locate(own_slots).view(2, pool.heads * len(jobs), own_slots.shape[1])
+        self._own_values = own_values.repeat_interleave(spec.text_config.num_attention_heads // pool.heads, dim=0)
         self._widths = [opening, prompt_slots.shape[1] - opening, own_slots.shape[1]]
         in_prompt = np.arange(prompt_slots.shape[1]) < np.array([job.prompt_length for job in jobs])[:, None]
         self._mask = additive_mask(np.concatenate([in_prompt, in_own], axis=1), spec.device, torch.float32)[:, None]
@@ -52,16 +54,16 @@ class DecodeAttention:
         prompt_key, prompt_value = (
             tensor.view(heads, self._prompts, -1, size) for tensor in self._pool.read(layer, self._prompt_rows)
         )
-        own_key, own_value = (
-            tensor.view(heads, self._jobs, -1, size) for tensor in self._pool.read(layer, self._own_rows)
-        )
-        scores = [self._by_prompt(query, prompt_key.mT), query @ own_key.mT]
+        own_scores = self._pool.scores(layer, self._own_keys, query.flatten(0, 1))
+        scores = [self._by_prompt(query, prompt_key.mT), own_scores.unflatten(0, query.shape[:2])]
         if self._opening_rows is not None:
             opening_key, opening_value = self._pool.read(layer, self._opening_rows)
             scores.insert(0, (query.flatten(1, 2) @ opening_key.mT).unflatten(1, query.shape[1:3]))
         weights = torch.cat(scores, dim=-1).float().add_(self._mask).softmax(-1).to(query.dtype)
         on_opening, on_prompt, on_own = weights.split(self._widths, dim=-1)
-        output: Tensor = self._by_prompt(on_prompt, prompt_value) + on_own @ own_value
+        output = self._by_prompt(on_prompt, prompt_value)
+        if on_own.numel():
+            output += self._pool.weighted_sum(layer, self._own_values, on_own.flatten(0, 2)).view_as(output)
         if self._opening_rows is not None:
             output += (on_opening.flatten(1, 2) @ opening_value).view_as(output)
         return output.transpose(0, 1).flatten(1, 2)

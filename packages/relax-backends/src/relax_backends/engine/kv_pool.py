@@ -3,10 +3,14 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from relax_backends.model.spec import ModelSpec
 from relax_backends.model.tree_attention import to_device
 from relax_core.sample import Integers
+
+# A CPU's allocator maps larger copies afresh each time, and touching their pages costs more than filling them.
+_PIECE_BYTES = 4 << 20
 
 
 class KvPool:
@@ -37,3 +41,17 @@ class KvPool:
         """Keys and values, each [heads, slots, head size]."""
         key, value = self._layers[layer].index_select(0, rows).view(2, self.heads, -1, self._head_size)
         return key, value
+
+    def scores(self, layer: int, key_rows: Tensor, query: Tensor) -> Tensor:
+        """Of queries [sets, queries, head size] with the keys at [sets, keys], as [sets, queries, keys]."""
+        stored = self._layers[layer]
+        set_bytes = max(key_rows.shape[1], 1) * self._head_size * stored.itemsize
+        sets = max(_PIECE_BYTES // set_bytes, 1) if stored.is_cpu else len(query)
+        pieces = zip(query.split(sets), key_rows.split(sets), strict=True)
+        return torch.cat(
+            [own @ stored.index_select(0, rows.flatten()).unflatten(0, rows.shape).mT for own, rows in pieces]
+        )
+
+    def weighted_sum(self, layer: int, value_rows: Tensor, weights: Tensor) -> Tensor:
+        """Of the values at each row of `value_rows`, without a copy of them. Both are [sums, values]."""
+        return embedding_bag(value_rows, self._layers[layer], mode="sum", per_sample_weights=weights)
