@@ -10,6 +10,8 @@ import json
 import resource
 import sys
 import time
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -47,7 +49,7 @@ def peak_mib() -> float:
 
 
 def cost(train, tiny: dict, settings: dict) -> tuple[float, float]:
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, redirect_stdout(StringIO()), redirect_stderr(StringIO()):
         train(**settings | tiny, save=Path(folder, "tiny"))
         began, before = time.perf_counter(), peak_mib()
         train(**settings, save=Path(folder, "run"))

@@ -64,6 +64,11 @@ def test_saved_keeps_continuous_actions(numbered, tmp_path):
     assert ReplayBuffer.load(tmp_path / "new" / "buffer.npz").sample(1).action.tolist() == [[0.5, -0.25]]
 
 
+def test_saved_state_without_a_copy_is_the_same_and_shares_the_rows(used, assert_same_state):
+    assert_same_state(used.state(copy=False), used.state())
+    assert np.shares_memory(used.state(copy=False)["rows"], used.state(copy=False)["rows"])
+
+
 def test_saved_state_is_a_detached_copy_fit_for_safetensors(used, make_buffer, make_traffic, assert_same_state):
     safetensors = pytest.importorskip("safetensors.numpy")
     state = used.state()

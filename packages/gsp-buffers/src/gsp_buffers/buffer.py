@@ -34,9 +34,12 @@ class Buffer(ABC):
         settings = ", ".join(f"{name}={value}" for name, value in self._settings.items())
         return f"<{type(self).__name__} of {len(self)} rows: {settings}>"
 
-    def state(self) -> dict[str, NDArray[Any]]:
-        """A copy of all that later adds and samples depend on, as contiguous numeric arrays."""
-        return {name: array.copy() for name, array in self._live_state().items()}
+    def state(self, *, copy: bool = True) -> dict[str, NDArray[Any]]:
+        """All that later adds and samples depend on, as contiguous numeric arrays.
+
+        Without `copy` they may be the buffer's own, to be written out before it is next used.
+        """
+        return {name: np.array(array, order="C", copy=copy or None) for name, array in self._live_state().items()}
 
     def restore(self, state: Mapping[str, NDArray[Any]]) -> None:
         """Become the buffer that gave `state`. Raises ValueError, and changes nothing, if it does not fit."""
