@@ -2,20 +2,20 @@
 simulator: CartPole-v1
 
 learning_scheme: DDQN
-hidden_sizes: [128, 128]
-gamma: 0.995
-n_step: 10
-reward_scale: 0.1
-lr: 1.0e-3
+hidden_sizes: [64, 64]
+gamma: 0.99
+n_step: 20
+reward_scale: 0.03
+lr: 5.0e-3
 weight_decay: 0
 batch_size: 128
-learn_every: 4
-replace_target_counter: 200
-eps_dec: 2.0e-4
-eps_min: 0.1
+learn_every: 8
+replace_target_counter: 25
+eps_dec: 2.0e-3
+eps_min: 0.3
 
-num_worlds: 8
-num_steps: 100000
-lr_decay_steps: 100000
-eval_interval: 20000
+num_worlds: 32
+num_steps: 50000
+lr_decay_steps: 50000
+eval_interval: 10000
 eval_episodes: 20

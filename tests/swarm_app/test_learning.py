@@ -26,8 +26,8 @@ def best(rows, name="eval/return"):
 
 @pytest.mark.parametrize("scheme", ["DQN", "DDQN"])
 def test_learning_balances_the_pole(scheme):
-    """Untrained: 10 to 20. Typical: 150 to 450."""
-    assert best(evaluations("cartpole", 12_000, learning_scheme=scheme, eps_dec=1e-3)) > 70
+    """Untrained: 10 to 20. Typical: 200 to 500."""
+    assert best(evaluations("cartpole", 12_000, learning_scheme=scheme)) > 70
 
 
 @pytest.mark.parametrize("scheme", ["DDPG", "TD3"])
