@@ -26,6 +26,7 @@ def test_transport_tick_has_the_documented_shapes_and_fresh_arrays():
         "ticks": ((3,), "int64"),
         "robot_states": ((3, 4, 4), "float32"),
         "payload": ((3, 3), "float32"),
+        "payload_velocity": ((3, 2), "float32"),
     }
     assert not any(map(np.shares_memory, first, second))
 

@@ -32,6 +32,8 @@ RAY_RANGE = 1.0
 SMALLEST_RING = 0.6
 GRIP_REACH = 0.1
 ROBOT_CLEARANCE = 0.005
+# The arena leaves a swarm of this radius room to start, among twelve obstacles and before a gate.
+LARGEST_SWARM = 2.5
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,15 @@ class Arena:
 ARENA = Arena(HALF_WIDTH, HALF_HEIGHT, (GOAL_X, GOAL_Y), GOAL_RADIUS, OBSTACLE_RADIUS, ROBOT_RADIUS)
 
 
+def tightest_ring(robots: int) -> float:
+    """The radius at which they would touch each other."""
+    return (ROBOT_RADIUS + ROBOT_CLEARANCE / 2) / math.sin(math.pi / robots)
+
+
 def ring_radius(robots: int) -> float:
-    """From the payload's centre to a robot's. It grows once the robots would touch each other."""
-    return max(SMALLEST_RING, (ROBOT_RADIUS + ROBOT_CLEARANCE / 2) / math.sin(math.pi / robots))
+    """From a disc's centre to a robot's."""
+    return max(SMALLEST_RING, tightest_ring(robots))
 
 
 def payload_radius(robots: int) -> float:
     return ring_radius(robots) - GRIP_REACH
-
-
-def swarm_radius(robots: int) -> float:
-    return ring_radius(robots) + ROBOT_RADIUS

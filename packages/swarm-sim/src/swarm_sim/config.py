@@ -1,16 +1,39 @@
 """The scenario's settings."""
 
-from typing import Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from swarm_sim.arena import swarm_radius
+from swarm_sim import arena, outline
+
+_STRICT = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+def _in_order(span: tuple[float, ...]) -> tuple[float, ...]:
+    if span[0] > span[-1]:
+        raise ValueError("should give the lower end first")
+    return span
+
+
+def _listed(given: object) -> object:
+    if isinstance(given, bool):
+        raise ValueError("should be a number, or the two ends of a range")
+    return [given] if isinstance(given, int | float | str) else given
+
+
+_Span = Annotated[
+    tuple[Annotated[float, Field(ge=0.01, le=10_000)], ...],
+    Field(min_length=1, max_length=2),
+    BeforeValidator(_listed),
+    AfterValidator(_in_order),
+]
+_Corners = Annotated[tuple[tuple[float, float], ...], Field(min_length=3, max_length=32)]
 
 
 class ScenarioConfig(BaseModel):
     """The built-in simulator"""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = _STRICT
 
     num_robots: int = Field(default=4, ge=2, le=64)
     """Robots that grip the payload."""
@@ -30,6 +53,11 @@ class ScenarioConfig(BaseModel):
     max_ticks: int = Field(default=4500, ge=1, le=10**9)
     """Ticks of 0.1 s before an episode times out."""
 
+    @property
+    def ring_radius(self) -> float:
+        """No robot's centre, and no part of the payload, is farther from the payload's centre."""
+        return arena.ring_radius(self.num_robots)
+
     @model_validator(mode="after")
     def _check_scenario(self) -> Self:
         self.check_scenario()
@@ -42,7 +70,12 @@ class ScenarioConfig(BaseModel):
                 f"max_num_robot_failures ({self.max_num_robot_failures}) must be below num_robots "
                 f"({self.num_robots}), so that a robot is left to carry the payload"
             )
-        width = 2 * swarm_radius(self.num_robots)
+        width = 2 * (self.ring_radius + arena.ROBOT_RADIUS)
+        if width > 2 * arena.LARGEST_SWARM:
+            raise ValueError(
+                f"payload_shape: with room for {self.num_robots} robots around it, the swarm would be {width:.1f} m "
+                f"wide, and the most is {2 * arena.LARGEST_SWARM:g}"
+            )
         if self.use_gate and self.gate_min <= width:
             raise ValueError(
                 f"gate_min ({self.gate_min}) must be above {width:.2f}, "
@@ -52,7 +85,37 @@ class ScenarioConfig(BaseModel):
             raise ValueError("gate_curriculum needs use_gate")
 
 
-class TransportConfig(ScenarioConfig):
+class ConditionsConfig(BaseModel):
+    """Real conditions in the built-in simulator"""
+
+    model_config = _STRICT
+
+    distance_noise: float = Field(default=0.0, ge=0, le=100)
+    """The standard deviation of each sensed distance, in metres."""
+    bearing_noise: float = Field(default=0.0, ge=0, le=360)
+    """The same for each bearing, in degrees."""
+    proximity_noise: float = Field(default=0.0, ge=0, le=10)
+    """The same for the logarithm of each proximity reading: 0.1 is about 10%."""
+    payload_mass: _Span = (arena.PAYLOAD_MASS,)
+    """In kilograms: one number, or a range from which each episode draws."""
+    ground_friction: _Span = (arena.GROUND_FORCE,)
+    """The most that the ground holds the payload back, in newtons: one number or a range."""
+    wheel_traction: _Span = (arena.TRACTION,)
+    """The most that a robot pulls, in newtons: one number or a range."""
+    payload_shape: Literal["disc", "prism", "wedge", "random"] | _Corners = "disc"
+    """A name, or a polygon's corners as [x, y] pairs in metres. random is a new hexagon in each episode."""
+    mass_offset: float = Field(default=0.0, ge=0, le=0.5)
+    """Metres by which each episode moves the centre of mass from the shape's own, in a random direction."""
+
+    @field_validator("payload_shape")
+    @classmethod
+    def _check_corners(cls, shape: object) -> object:
+        if not isinstance(shape, str):
+            outline.corners_of(shape)
+        return shape
+
+
+class TransportConfig(ScenarioConfig, ConditionsConfig):
     """Sensors and actions in the transport task"""
 
     prox_filter_angle_deg: float = Field(default=60.0, ge=0, le=180)
@@ -63,3 +126,22 @@ class TransportConfig(ScenarioConfig):
     """The most that a continuous action changes a wheel's speed, in cm/s a tick."""
     action_repeat: int = Field(default=1, ge=1, le=10**9)
     """Ticks on which each action is applied."""
+
+    @property
+    def corners(self) -> outline.Corners:
+        """Of a payload with one fixed outline, before any growth."""
+        shape = self.payload_shape
+        return outline.corners_of(outline.NAMED[shape] if isinstance(shape, str) else shape)
+
+    @property
+    def payload_growth(self) -> float:
+        """The factor by which a polygon grows, so that the robots fit around it."""
+        nearest = outline.RANDOM_INRADIUS if self.payload_shape == "random" else outline.inradius(self.corners)
+        return max(1.0, (arena.tightest_ring(self.num_robots) - arena.GRIP_REACH) / nearest)
+
+    @property
+    def ring_radius(self) -> float:
+        if self.payload_shape == "disc":
+            return super().ring_radius
+        farthest = outline.RANDOM_RADII[1] if self.payload_shape == "random" else float(abs(self.corners).max())
+        return farthest * self.payload_growth + arena.GRIP_REACH

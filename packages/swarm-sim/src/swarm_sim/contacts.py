@@ -8,6 +8,8 @@ from swarm_sim.records import Floats, Record, Records
 
 # More than a tick's acceleration can add to the distance any part covers.
 SPARE_REACH = 0.02
+# A polygon touches this far outside its outline, so that a corner under load still has a side to be pushed out to.
+SKIN = 0.005
 
 
 @kernel
@@ -30,31 +32,65 @@ def from_rectangle(x: float, y: float, rectangles: Floats, i: int) -> tuple[floa
 
 @kernel
 def find_contacts(
-    rules: Record, world: Record, robots: Records, obstacles: Floats, gate_walls: Floats, contacts: Records
+    rules: Record,
+    world: Record,
+    robots: Records,
+    corners: Floats,
+    obstacles: Floats,
+    gate_walls: Floats,
+    contacts: Records,
 ) -> int:
     """Fills `contacts` and returns how many there are. A contact acts only if its gap would close."""
     margin = SPARE_REACH + TICK * (abs(world.vx) + abs(world.vy) + abs(world.spin) * rules.ring_radius)
     if is_clear(world.x, world.y, rules.ring_radius + ROBOT_RADIUS + margin, obstacles, gate_walls):
         return 0
     count = 0
-    for part in range(len(robots) + 1):
-        if part == len(robots):
-            arm_x, arm_y, radius = 0.0, 0.0, rules.payload_radius
-        elif robots[part].alive:
+    for part in range(len(robots) + max(len(corners), 1)):
+        if part < len(robots):
+            if not robots[part].alive:
+                continue
             arm_x, arm_y, radius = robots[part].arm_x, robots[part].arm_y, ROBOT_RADIUS
+        elif len(corners):
+            arm_x, arm_y, radius = corners[part - len(robots), 0], corners[part - len(robots), 1], SKIN
         else:
-            continue
+            arm_x, arm_y, radius = 0.0, 0.0, rules.payload_radius
         for surface in range(2 + len(obstacles) + len(gate_walls)):
             nx, ny, distance = _surface(surface, world.x + arm_x, world.y + arm_y, obstacles, gate_walls)
             if distance - radius < margin:
-                contact = contacts[count]
-                contact.nx, contact.ny = nx, ny
-                contact.normal_lever = arm_x * ny - arm_y * nx
-                contact.tangent_lever = arm_x * nx + arm_y * ny - radius
-                contact.closing = (distance - radius) / TICK
-                contact.friction = 0.0
+                _fill(contacts[count], arm_x, arm_y, radius, nx, ny, distance)
+                count += 1
+    for edge in range(len(corners)):
+        x, y = corners[edge - 1, 0], corners[edge - 1, 1]
+        dx, dy = corners[edge, 0] - x, corners[edge, 1] - y
+        length = math.sqrt(dx * dx + dy * dy)
+        nx, ny = -dy / length, dx / length
+        for post in range(len(obstacles) + 4 * len(gate_walls)):
+            post_x, post_y, post_radius = _post(post, obstacles, gate_walls)
+            to_x, to_y = post_x - world.x - x, post_y - world.y - y
+            along, outside = (to_x * dx + to_y * dy) / (length * length), -to_x * nx - to_y * ny
+            if 0 < along < 1 and 0 < outside < post_radius + SKIN + margin:
+                _fill(contacts[count], x + along * dx, y + along * dy, SKIN, nx, ny, outside - post_radius)
                 count += 1
     return count
+
+
+@kernel
+def _fill(contact: Record, arm_x: float, arm_y: float, radius: float, nx: float, ny: float, distance: float) -> None:
+    """For a round part whose centre is `distance` from a surface."""
+    contact.nx, contact.ny = nx, ny
+    contact.normal_lever = arm_x * ny - arm_y * nx
+    contact.tangent_lever = arm_x * nx + arm_y * ny - radius
+    contact.closing = (distance - radius) / TICK
+    contact.friction = 0.0
+
+
+@kernel
+def _post(index: int, obstacles: Floats, gate_walls: Floats) -> tuple[float, float, float]:
+    """The centre and radius of what an edge can meet between its corners: obstacles, then the gate's corners."""
+    if index < len(obstacles):
+        return obstacles[index, 0], obstacles[index, 1], OBSTACLE_RADIUS
+    wall, corner = divmod(index - len(obstacles), 4)
+    return gate_walls[wall, 2 * (corner // 2)], gate_walls[wall, 1 + 2 * (corner % 2)], 0.0
 
 
 @kernel

@@ -7,16 +7,7 @@ regularised Coulomb friction), plus a stiff one-sided term for each contact. Eac
 
 import math
 
-from swarm_sim.arena import (
-    CONTACT_FRICTION,
-    FULL_SLIP,
-    GROUND_FORCE,
-    GROUND_TORQUE,
-    PAYLOAD_MASS,
-    ROBOT_MASS,
-    TICK,
-    TRACTION,
-)
+from swarm_sim.arena import CONTACT_FRICTION, FULL_SLIP, GROUND_FORCE, GROUND_TORQUE, ROBOT_MASS, TICK
 from swarm_sim.compiling import kernel
 from swarm_sim.records import Record, Records
 
@@ -70,11 +61,14 @@ def _model(rules: Record, world: Record, robots: Records, contacts: Records, cou
     dvx, dvy, dspin = vx - world.vx, vy - world.vy, spin - world.spin
     radius = rules.payload_radius
     model = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
-    model = _add_planar_spring(model, 0.0, 0.0, dvx, dvy, PAYLOAD_MASS / TICK)
-    model = _add_spring(model, (0.0, 0.0, 1.0), dspin, PAYLOAD_MASS * radius * radius / 2 / TICK)
-    model = _add_planar_friction(model, 0.0, 0.0, vx, vy, GROUND_FORCE)
-    model = _add_friction(model, (0.0, 0.0, radius), spin * radius, GROUND_TORQUE / radius)
     centripetal = world.spin * world.spin * TICK
+    x, y = world.arm_x, world.arm_y
+    gain_x, gain_y = dvx - dspin * y - centripetal * x, dvy + dspin * x - centripetal * y
+    model = _add_planar_spring(model, x, y, gain_x, gain_y, world.mass / TICK)
+    model = _add_spring(model, (0.0, 0.0, 1.0), dspin, world.inertia / TICK)
+    model = _add_planar_friction(model, x, y, vx - spin * y, vy + spin * x, world.friction)
+    ground_torque = world.friction * (GROUND_TORQUE / GROUND_FORCE)
+    model = _add_friction(model, (0.0, 0.0, radius), spin * radius, ground_torque / radius)
     for i in range(len(robots)):
         robot = robots[i]
         if robot.alive:
@@ -83,7 +77,7 @@ def _model(rules: Record, world: Record, robots: Records, contacts: Records, cou
             model = _add_planar_spring(model, x, y, gain_x, gain_y, ROBOT_MASS / TICK)
             wanted = (robot.left + robot.right) * 0.005
             slip_x, slip_y = vx - spin * y - wanted * robot.cos, vy + spin * x - wanted * robot.sin
-            model = _add_planar_friction(model, x, y, slip_x, slip_y, TRACTION)
+            model = _add_planar_friction(model, x, y, slip_x, slip_y, world.traction)
     for i in range(count):
         contact = contacts[i]
         clearance = _clearance(contact, velocity)

@@ -1,12 +1,13 @@
-"""The random part of an episode: its start, obstacles, gate and failures."""
+"""The random part of an episode: its start, obstacles, gate, failures and payload."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from swarm_sim.arena import GATE_THICKNESS, HALF_HEIGHT, OBSTACLE_RADIUS, SMALLEST_RING, ring_radius, swarm_radius
+from swarm_sim.arena import GATE_THICKNESS, HALF_HEIGHT, OBSTACLE_RADIUS, ROBOT_RADIUS, SMALLEST_RING
 from swarm_sim.config import TransportConfig
+from swarm_sim.payload import Payload, draw_payload
 
 START_X, START_Y = (-9.1, -5.9), 4.1
 HAZARD_X, OBSTACLE_Y = (-5.0, 0.0), 4.5
@@ -24,12 +25,14 @@ class Episode:
     obstacles: list[Point]
     gate_walls: list[Rectangle]
     fail_ticks: list[int]
+    noise_key: int
+    payload: Payload
 
 
 def draw_episode(config: TransportConfig, random: np.random.Generator, gap: float) -> Episode:
     """The gap takes no part in the draws, so a curriculum changes nothing but the gate's walls."""
-    growth = ring_radius(config.num_robots) - SMALLEST_RING
-    reach = swarm_radius(config.num_robots)
+    ring = config.ring_radius
+    growth, reach = max(ring - SMALLEST_RING, 0.0), ring + ROBOT_RADIUS
     start = (random.uniform(START_X[0] + growth, START_X[1]), random.uniform(growth - START_Y, START_Y - growth))
     return Episode(
         start=start,
@@ -37,6 +40,8 @@ def draw_episode(config: TransportConfig, random: np.random.Generator, gap: floa
         obstacles=_draw_obstacles(random, config.num_obstacles, start, reach),
         gate_walls=_draw_gate(random, gap, start[0] + reach) if config.use_gate else [],
         fail_ticks=_draw_failures(random, config),
+        noise_key=int(random.random() * 2**53),
+        payload=draw_payload(config, random),
     )
 
 

@@ -1,7 +1,7 @@
 """Where things stand in one episode."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,11 @@ class Layout:
     """[0 or 2, 4] rectangles as x0, y0, x1, y1."""
     payload_radius: float
     ring_radius: float
+    """With a polygon, both radii are upper bounds."""
+    outline: NDArray[np.float64] = field(default_factory=lambda: np.empty((0, 2)))
+    """[corners, 2] from the payload's centre at zero yaw. A disc has none."""
+    centre_of_mass: tuple[float, float] = (0.0, 0.0)
+    """In the same frame."""
 
     @property
     def blocked(self) -> bool:

@@ -18,7 +18,13 @@ READING_SCALE, READING_OFFSET = 0.0100527, 0.000163
 
 @kernel
 def sense(
-    rules: Record, robots: Records, index: int, obstacles: Floats, gate_walls: Floats, readings: Floats
+    rules: Record,
+    robots: Records,
+    index: int,
+    corners: Floats,
+    obstacles: Floats,
+    gate_walls: Floats,
+    readings: Floats,
 ) -> float:
     """Writes one robot's masked readings and returns their sum."""
     robot = robots[index]
@@ -34,7 +40,9 @@ def sense(
         _cast_at_disc(robot, obstacles[i, 0] - robot.x, obstacles[i, 1] - robot.y, OBSTACLE_RADIUS, ranges)
     for i in range(len(gate_walls)):
         _cast_at_rectangle(robot, gate_walls, i, ranges)
-    if rules.sees_payload:
+    for i in range(len(corners)):
+        _cast_at_edge(robot, corners, i, ranges)
+    if rules.sees_payload and not len(corners):
         _cast_at_disc(robot, -robot.arm_x, -robot.arm_y, rules.payload_radius, ranges)
     for hops in range(-rules.seen_neighbours, rules.seen_neighbours + 1):
         if hops:
@@ -42,7 +50,7 @@ def sense(
             if other.alive:
                 _cast_at_disc(robot, other.x - robot.x, other.y - robot.y, ROBOT_RADIUS, ranges)
 
-    inward_x, inward_y = in_frame(robot, -robot.arm_x / rules.ring_radius, -robot.arm_y / rules.ring_radius)
+    inward_x, inward_y = in_frame(robot, -robot.arm_x / robot.grip, -robot.arm_y / robot.grip)
     total = 0.0
     for k in range(RAYS):
         reading = 0.0
@@ -78,6 +86,20 @@ def _cast_at_disc(robot: Record, dx: float, dy: float, radius: float, ranges: Fl
         along = RAY_COS[k] * x + RAY_SIN[k] * y
         if along > tangent:
             ranges[k] = min(ranges[k], along - math.sqrt(along * along - tangent * tangent))
+
+
+@kernel
+def _cast_at_edge(robot: Record, corners: Floats, i: int, ranges: Floats) -> None:
+    """The payload's edge that ends at corner i. Seen from outside it runs clockwise."""
+    x0, y0 = in_frame(robot, corners[i, 0] - robot.arm_x, corners[i, 1] - robot.arm_y)
+    x1, y1 = in_frame(robot, corners[i - 1, 0] - robot.arm_x, corners[i - 1, 1] - robot.arm_y)
+    area = x0 * y1 - y0 * x1
+    if area <= 0:
+        return
+    for k in range(RAYS):
+        past, short = x0 * RAY_SIN[k] - y0 * RAY_COS[k], y1 * RAY_COS[k] - x1 * RAY_SIN[k]
+        if past >= 0 and short >= 0:
+            ranges[k] = min(ranges[k], area / (past + short))
 
 
 @kernel

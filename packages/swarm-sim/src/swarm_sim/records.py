@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from swarm_sim.arena import RAY_RANGE, ROBOT_RADIUS, payload_radius, ring_radius
+from swarm_sim.arena import GRIP_REACH, RAY_RANGE, ROBOT_RADIUS
 from swarm_sim.config import TransportConfig
 
 # Numba gives records attributes, which numpy's types cannot describe.
@@ -22,18 +22,26 @@ def _record(floats: str, integers: str = "") -> np.dtype[np.void]:
     return np.dtype([(name, "f8") for name in floats.split()] + [(name, "i8") for name in integers.split()])
 
 
-# The payload's pose and velocity, and the episode's progress.
-WORLD = _record("x y yaw vx vy spin start_x start_y", "tick episode ended")
+# The payload's pose, velocity and physics, and the episode's progress. The centre of mass has a slot and an arm too.
+WORLD = _record(
+    "x y yaw vx vy spin start_x start_y mass inertia friction traction slot_x slot_y arm_x arm_y",
+    "tick episode ended noise_key",
+)
 # A slot is the robot's place on the ring at zero yaw; an arm is that place turned with the payload.
-ROBOT = _record("heading left right x y cos sin slot_x slot_y arm_x arm_y proximity", "alive fail_tick")
+ROBOT = _record("heading left right x y cos sin grip slot_x slot_y arm_x arm_y proximity", "alive fail_tick")
 # The levers turn a spin into speed along the normal and the tangent. `closing` is the speed that just closes the gap.
 CONTACT = _record("nx ny normal_lever tangent_lever closing friction")
-RULES = _record("payload_radius ring_radius mask_cos", "sees_payload seen_neighbours max_ticks action_repeat")
+_NOISES = ("distance_noise", "bearing_noise", "proximity_noise")
+RULES = _record(
+    f"payload_radius ring_radius mask_cos {' '.join(_NOISES)}",
+    "sees_payload seen_neighbours max_ticks action_repeat noisy",
+)
 
 
 def rules_of(config: TransportConfig) -> Records:
     robots, mask = config.num_robots, math.radians(config.prox_filter_angle_deg)
-    ring, payload = ring_radius(robots), payload_radius(robots)
+    ring, polygon = config.ring_radius, config.payload_shape != "disc"
+    payload = ring - GRIP_REACH
 
     # The ring is rigid, so whatever lies wholly inside the mask or out of range does so for ever.
     def can_see(hops: int) -> bool:
@@ -45,7 +53,10 @@ def rules_of(config: TransportConfig) -> Records:
     rules = np.zeros(1, RULES)
     rules["payload_radius"], rules["ring_radius"] = payload, ring
     rules["mask_cos"] = math.cos(mask) if mask else math.inf
-    rules["sees_payload"] = math.asin(payload / ring) >= mask
-    rules["seen_neighbours"] = sum(can_see(hops) for hops in range(1, robots // 2 + 1))
+    rules["sees_payload"] = polygon or math.asin(payload / ring) >= mask
+    rules["seen_neighbours"] = sum(polygon or can_see(hops) for hops in range(1, robots // 2 + 1))
     rules["max_ticks"], rules["action_repeat"] = config.max_ticks, config.action_repeat
+    for name in _NOISES:
+        rules[name] = getattr(config, name)
+    rules["noisy"] = any(getattr(config, name) for name in _NOISES)
     return rules

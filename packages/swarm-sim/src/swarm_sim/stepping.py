@@ -11,6 +11,7 @@ from swarm_sim.arena import AXLE, GOAL_RADIUS, GOAL_X, GOAL_Y, MAX_WHEEL_CM, RAY
 from swarm_sim.compiling import kernel, source_digest
 from swarm_sim.contacts import find_contacts, is_clear
 from swarm_sim.dynamics import next_velocity
+from swarm_sim.noise import add_noise
 from swarm_sim.proximity import SIGHT, in_frame, sense
 from swarm_sim.records import SKIP, STEP, Floats, Record, Records
 from swarm_sim.tick import (
@@ -66,9 +67,13 @@ def _face(robot: Record, heading: float) -> None:
 
 
 @kernel
-def _carry(world: Record, robots: Records) -> None:
-    """Puts the gripping robots where the payload's pose says they are."""
+def _carry(world: Record, robots: Records, outline: Floats, corners: Floats) -> None:
+    """Puts the gripping robots, the centre of mass and the `corners` where the payload's pose says they are."""
     cos, sin = math.cos(world.yaw), math.sin(world.yaw)
+    world.arm_x, world.arm_y = world.slot_x * cos - world.slot_y * sin, world.slot_x * sin + world.slot_y * cos
+    for i in range(len(outline)):
+        x, y = outline[i, 0], outline[i, 1]
+        corners[i, 0], corners[i, 1] = x * cos - y * sin, x * sin + y * cos
     for i in range(len(robots)):
         robot = robots[i]
         if robot.alive:
@@ -89,6 +94,7 @@ def _move(world: Record) -> float:
 @kernel
 def _report(world: Record, robots: Records, readings: Floats, out: Tick, w: int) -> None:
     out.payload[w, 0], out.payload[w, 1], out.payload[w, 2] = world.x, world.y, world.yaw
+    out.payload_velocity[w, 0], out.payload_velocity[w, 1] = world.vx, world.vy
     payload_to_goal = _length(GOAL_X - world.x, GOAL_Y - world.y)
     observation, states = out.observation, out.robot_states
     for i in range(len(robots)):
@@ -110,7 +116,13 @@ def _report(world: Record, robots: Records, readings: Floats, out: Tick, w: int)
 
 @kernel
 def _sense_all(
-    rules: Record, world: Record, robots: Records, obstacles: Floats, gate_walls: Floats, readings: Floats
+    rules: Record,
+    world: Record,
+    robots: Records,
+    corners: Floats,
+    obstacles: Floats,
+    gate_walls: Floats,
+    readings: Floats,
 ) -> None:
     """Sets each gripping robot's `proximity`. Its row of `readings` holds only where that is above 0."""
     sees_swarm = rules.sees_payload or rules.seen_neighbours
@@ -119,7 +131,7 @@ def _sense_all(
         robot = robots[i]
         robot.proximity = 0.0
         if robot.alive and not blind:
-            robot.proximity = sense(rules, robots, i, obstacles, gate_walls, readings[i])
+            robot.proximity = sense(rules, robots, i, corners, obstacles, gate_walls, readings[i])
 
 
 @kernel
@@ -144,6 +156,8 @@ def _compile(digest: str) -> Callable[..., None]:
         all_rules: Records,
         worlds: Records,
         all_robots: Records,
+        outlines: Floats,
+        all_corners: Floats,
         all_obstacles: Floats,
         all_gate_walls: Floats,
         modes: NDArray[np.int8],
@@ -159,21 +173,24 @@ def _compile(digest: str) -> Callable[..., None]:
             if modes[w] == SKIP:
                 continue
             world, robots, obstacles, gate_walls = worlds[w], all_robots[w], all_obstacles[w], all_gate_walls[w]
+            outline, corners = outlines[w], all_corners[w]
             if modes[w] == STEP:
                 while out.ticks[w] < rules.action_repeat and not world.ended:
                     _drive(world, robots, increments[w])
-                    touching = find_contacts(rules, world, robots, obstacles, gate_walls, contacts)
+                    touching = find_contacts(rules, world, robots, corners, obstacles, gate_walls, contacts)
                     world.vx, world.vy, world.spin = next_velocity(rules, world, robots, contacts, touching)
                     shared_reward = _move(world)
-                    _carry(world, robots)
-                    _sense_all(rules, world, robots, obstacles, gate_walls, readings)
+                    _carry(world, robots, outline, corners)
+                    _sense_all(rules, world, robots, corners, obstacles, gate_walls, readings)
                     _judge(rules, world, robots, shared_reward, out, w)
             else:
                 for i in range(len(robots)):
                     _face(robots[i], robots[i].heading)
-                _carry(world, robots)
-                _sense_all(rules, world, robots, obstacles, gate_walls, readings)
+                _carry(world, robots, outline, corners)
+                _sense_all(rules, world, robots, corners, obstacles, gate_walls, readings)
             _report(world, robots, readings, out, w)
+            if rules.noisy:
+                add_noise(rules, world, out, w)
 
     return advance
 

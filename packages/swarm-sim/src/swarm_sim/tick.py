@@ -35,6 +35,8 @@ class Tick(NamedTuple):
     """[W, R, 4]: x, y, vx, vy."""
     payload: NDArray[np.float32]
     """[W, 3]: x, y, yaw."""
+    payload_velocity: NDArray[np.float32]
+    """[W, 2]: its centre's, over the step's last tick."""
 
     @classmethod
     def zeros(cls, worlds: int, robots: int) -> Self:
@@ -49,4 +51,5 @@ class Tick(NamedTuple):
             ticks=np.zeros(worlds, np.int64),
             robot_states=np.zeros((worlds, robots, 4), np.float32),
             payload=np.zeros((worlds, 3), np.float32),
+            payload_velocity=np.zeros((worlds, 2), np.float32),
         )

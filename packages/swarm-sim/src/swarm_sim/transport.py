@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from swarm_sim.actions import WheelActions
-from swarm_sim.arena import MAX_WHEEL_CM, RAYS, payload_radius, ring_radius
+from swarm_sim.arena import MAX_WHEEL_CM, RAYS
 from swarm_sim.config import TransportConfig
 from swarm_sim.curriculum import GateCurriculum
 from swarm_sim.episode import NEVER, draw_episode
 from swarm_sim.layout import Layout
+from swarm_sim.payload import Payload, draw_payload
 from swarm_sim.records import CONTACT, OBSERVE, ROBOT, SKIP, STEP, WORLD, Floats, rules_of
 from swarm_sim.tick import OBSERVATION_SIZE, Tick
 
@@ -41,14 +42,15 @@ class Transport:
         self._robot = np.zeros((worlds, self.robots), ROBOT)
         self._obstacles = np.zeros((worlds, config.num_obstacles, 2))
         self._gate_walls = np.zeros((worlds, 2 * config.use_gate, 4))
-        # Working space for one world at a time: every part may touch two walls, each obstacle and both gate walls.
+        corners = len(draw_payload(config, np.random.default_rng(0)).corners)
+        self._outlines, self._turned_outlines = np.zeros((2, worlds, corners, 2))
+        # Working space for one world at a time: a part may touch each obstacle, and walls or the gate's corners.
         self._scratch = (
-            np.zeros((self.robots + 1) * (config.num_obstacles + 4), CONTACT),
+            np.zeros((self.robots + 1 + 2 * corners) * (config.num_obstacles + 8), CONTACT),
             np.zeros((self.robots, RAYS)),
         )
         self._slots = np.arange(self.robots) * math.tau / self.robots
-        self._robot["slot_x"] = ring_radius(self.robots) * np.cos(self._slots)
-        self._robot["slot_y"] = ring_radius(self.robots) * np.sin(self._slots)
+        self._slot_directions = np.cos(self._slots), np.sin(self._slots)
 
     def reset(self, seed: int, *, held_out: bool = False) -> Tick:
         """Starts every world, and the curriculum, afresh. Held-out episodes come from a stream of their own."""
@@ -108,8 +110,10 @@ class Transport:
             start=(float(self._world["start_x"][world]), float(self._world["start_y"][world])),
             obstacles=self._obstacles[world].copy(),
             gate_walls=self._gate_walls[world].copy(),
-            payload_radius=payload_radius(self.robots),
-            ring_radius=ring_radius(self.robots),
+            payload_radius=float(self._rules["payload_radius"][0]),
+            ring_radius=float(self._rules["ring_radius"][0]),
+            outline=self._outlines[world].copy(),
+            centre_of_mass=(float(self._world["slot_x"][world]), float(self._world["slot_y"][world])),
         )
 
     def place(
@@ -164,7 +168,7 @@ class Transport:
             if (state[name].shape, state[name].dtype) != (own.shape, own.dtype):
                 raise ValueError(
                     f"the simulator's state has {name!r} as {state[name].dtype} of shape {state[name].shape}, not "
-                    f"{own.dtype} of shape {own.shape}: it needs the same worlds, robots, obstacles and gate"
+                    f"{own.dtype} of shape {own.shape}: it needs the same worlds, robots, payload and scenery"
                 )
         self._seed, self._held_out = int(state["seed"][0]), bool(state["held_out"][0])
         self._curriculum.restore(state["curriculum"])
@@ -175,6 +179,8 @@ class Transport:
         return {
             **{f"world.{name}": self._world[name] for name in WORLD.names or ()},
             **{f"robot.{name}": self._robot[name] for name in ROBOT.names or ()},
+            "outlines": self._outlines,
+            "turned_outlines": self._turned_outlines,
             "obstacles": self._obstacles,
             "gate_walls": self._gate_walls,
         }
@@ -193,10 +199,20 @@ class Transport:
         drawn = draw_episode(self.config, np.random.default_rng(stream), self.gate_gap)
         self._rest(world, *drawn.start, drawn.yaw)
         row, robots = self._world[world], self._robot[world]
-        row["tick"], row["episode"], row["ended"] = 0, episode, False
+        row["tick"], row["episode"], row["ended"], row["noise_key"] = 0, episode, False, drawn.noise_key
+        self._load(world, drawn.payload)
         robots["heading"] = self._slots + (drawn.yaw + math.pi)
         robots["left"], robots["right"], robots["alive"], robots["fail_tick"] = 0, 0, True, drawn.fail_ticks
         self._obstacles[world].flat, self._gate_walls[world].flat = drawn.obstacles, drawn.gate_walls
+
+    def _load(self, world: int, payload: Payload) -> None:
+        row, robots = self._world[world], self._robot[world]
+        row["mass"], row["inertia"] = payload.mass, payload.inertia
+        row["friction"], row["traction"] = payload.friction, payload.traction
+        row["slot_x"], row["slot_y"] = payload.centre_of_mass.real, payload.centre_of_mass.imag
+        robots["grip"] = payload.grips
+        robots["slot_x"], robots["slot_y"] = (payload.grips * axis for axis in self._slot_directions)
+        self._outlines[world].flat = payload.corners.view(np.float64)
 
     def _rest(self, world: int, x: float, y: float, yaw: float) -> None:
         row = self._world[world]
@@ -210,7 +226,7 @@ class Transport:
         from swarm_sim.stepping import advance  # Numba is slow to import.
 
         tick = Tick.zeros(self.worlds, self.robots)
-        scene = self._world, self._robot, self._obstacles, self._gate_walls
+        scene = self._world, self._robot, self._outlines, self._turned_outlines, self._obstacles, self._gate_walls
         advance(self._rules, *scene, modes, increments, *self._scratch, tick)
         return tick
 

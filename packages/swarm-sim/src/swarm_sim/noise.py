@@ -1,0 +1,45 @@
+"""Sensor noise. Each draw is a hash of its episode, tick, robot and entry, so it keeps no state."""
+
+import math
+
+import numpy as np
+
+from swarm_sim.compiling import kernel
+from swarm_sim.records import Record
+from swarm_sim.tick import (
+    FIRST_RAY,
+    GOAL_BEARING,
+    GOAL_DISTANCE,
+    OBSERVATION_SIZE,
+    PAYLOAD_BEARING,
+    PAYLOAD_DISTANCE,
+    PAYLOAD_TO_GOAL,
+    Tick,
+)
+
+
+@kernel
+def add_noise(rules: Record, world: Record, out: Tick, w: int) -> None:
+    seen = out.observation[w]
+    for i in range(len(seen)):
+        first = (world.tick * len(seen) + i) * OBSERVATION_SIZE
+        for entry in (GOAL_DISTANCE, PAYLOAD_DISTANCE, PAYLOAD_TO_GOAL):
+            seen[i, entry] = max(seen[i, entry] + rules.distance_noise * _normal(world.noise_key, first + entry), 0.0)
+        for entry in (GOAL_BEARING, PAYLOAD_BEARING):
+            bearing = seen[i, entry] + rules.bearing_noise * _normal(world.noise_key, first + entry)
+            seen[i, entry] = 180 - (180 - bearing) % 360
+        for entry in range(FIRST_RAY, OBSERVATION_SIZE):
+            if seen[i, entry] > 0:
+                factor = math.exp(rules.proximity_noise * _normal(world.noise_key, first + entry))
+                seen[i, entry] = min(seen[i, entry] * factor, 1.0)
+
+
+@kernel
+def _normal(key: int, count: int) -> float:
+    """That draw of SplitMix64 (Steele et al., 2014), its two halves through the Box-Muller transform."""
+    bits = np.uint64(key) + np.uint64(count + 1) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    bits ^= bits >> np.uint64(31)
+    size, angle = (float(bits >> np.uint64(32)) + 1) / 2.0**32, float(bits & np.uint64(0xFFFFFFFF)) / 2.0**32
+    return math.sqrt(-2 * math.log(size)) * math.cos(math.tau * angle)
