@@ -84,6 +84,19 @@ def test_experience_pairs_what_was_heard_with_the_next_turn(small, training):
         np.testing.assert_allclose(batch.next_observation[:, -2], now + 1)
 
 
+def test_experience_horizon_is_the_mean_of_labels_within_one_episode(small):
+    actor = filled(small, gsp=True, gsp_horizon=3)
+    batch = actor._gsp.buffer.sample(2000)
+    now = batch.inputs[:, -1, 0]
+    assert set(now.round()) == {0, 1, 2}
+    np.testing.assert_allclose(batch.labels[:, 0], (now + 2) / 10, rtol=1e-5)
+    team = actor.team()
+    team.policy.predictor.forward = lambda window: (window[:, :1] + 2) / 10
+    figures = evaluate(team, Numbered()).metrics
+    assert figures["gsp/r2"] == pytest.approx(1)
+    assert figures["gsp/label_std"] == pytest.approx(np.std(3 * [2, 3, 4] + [2, 3]) / 10, rel=1e-5)
+
+
 def test_evaluation_scores_one_whole_episode_a_world(small):
     team = Actor(small | {"gsp": True}, Numbered.spec).team()
     team.policy.predictor.forward = lambda window: window[:, :1] / 10 + 0.05  # Always 0.05 below the label.

@@ -79,7 +79,7 @@ def test_team_news_travels_one_hop_a_step(actor_with, steps):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_team_never_sees_the_global_state(actor_with, steps, kind):
-    hidden = ("label", "latest_label", "robot_states", "reward")
+    hidden = ("label", "latest_label", "robot_states", "reward", "payload", "payload_velocity")
     others = [replace(step, **{name: getattr(step, name) + 1 for name in hidden}) for step in steps]
     assert affected(actor_with(gsp=True, **kind), steps, others) == set()
 
@@ -89,6 +89,40 @@ def test_team_with_global_knowledge_sees_every_other_robot(actor_with, steps):
     states[0, 3] += 1
     others = [*steps[:2], replace(steps[2], robot_states=states)]
     assert affected(actor_with(global_knowledge=True), steps, others) == set(range(ROBOTS)) - {3}
+
+
+@pytest.mark.parametrize("settings", [{"gsp": True, "broadcast": True}, {"global_knowledge": True}])
+@pytest.mark.parametrize(("radio", "ages"), [({"message_delay": 2}, [2]), ({"message_loss": 1}, [])])
+def test_team_hears_others_only_through_the_radio(actor_with, steps, settings, radio, ages):
+    actor, reaching = actor_with(**settings, **radio), []
+    for age in range(3):
+        others, step = list(steps), changed(steps[2 - age], 3, [sensing.LEFT])
+        others[2 - age] = replace(step, robot_states=step.robot_states + (np.arange(16) == 3).reshape(2, ROBOTS, 1))
+        reaching += [age] if affected(actor, steps, others) != {3} else []
+    assert reaching == ages
+
+
+@pytest.mark.parametrize("ablation", ["zeroed", "truth"])
+def test_team_ablation_replaces_only_what_the_learner_sees(actor_with, steps, ablation):
+    actor = actor_with(gsp=True, neighbors=True, gsp_prediction_scale=2)
+    plain, ablated = actor.team(), actor.team(ablation=ablation)
+    for step in steps:
+        expected, found = plain.choose(step), ablated.choose(step)
+        np.testing.assert_array_equal(found.prediction, expected.prediction)
+        np.testing.assert_array_equal(found.inputs[..., :-1], expected.inputs[..., :-1])
+        truth = np.tile(2 * (100 * step.latest_label).clip(-1, 1)[:, None], ROBOTS)
+        assert truth.all()
+        np.testing.assert_allclose(found.inputs[..., -1], truth * (ablation == "truth"), rtol=1e-6)
+
+
+def test_target_velocity_is_in_each_robots_frame(actor_with, steps):
+    states = np.zeros((2, ROBOTS, 4), np.float32)
+    states[..., :2] = [[2, 3.6], [1.4, 3]] * (ROBOTS // 2)  # North of the payload, and west.
+    moving = {"payload": np.float32([[2, 3, 1]] * 2), "payload_velocity": np.float32([[0.05, 0.02]] * 2)}
+    team = actor_with(gsp=True, broadcast=True, gsp_target="velocity").team()
+    label = team.target.label(replace(steps[0], robot_states=states, **moving))
+    np.testing.assert_allclose(label[0, :2], [[0.2, -0.5], [-0.5, -0.2]], atol=1e-6)
+    assert team.choose(steps[0]).prediction.shape == label.shape
 
 
 def test_team_failed_robot_is_silent(actor_with, steps):
@@ -123,7 +157,8 @@ def test_team_predictors_with_a_window_use_it(actor_with, steps, kind, remembers
 )
 def test_hearing_order_for_the_last_of_five_robots(settings, heard):
     messages = np.arange(5)[None]
-    assert Hearing.of(ActorConfig(**settings), 5).deliver(messages, messages + 10)[0, 4].tolist() == heard
+    hearing = Hearing.of(ActorConfig(**settings), 5)
+    assert hearing.spoken(messages, messages[..., None] + 10)[0, hearing.speakers[4]].ravel().tolist() == heard
 
 
 def test_sensing_messages_worked_by_hand():

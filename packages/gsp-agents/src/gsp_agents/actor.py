@@ -15,10 +15,13 @@ from gsp_agents.environment import Array, Spec, Step
 from gsp_agents.experience import Experience
 from gsp_agents.fit import check_fit
 from gsp_agents.learners import build_learner
-from gsp_agents.policy import Policy, Sizes
+from gsp_agents.learners.learner import Learner
+from gsp_agents.parts import NO_PARTS, Parts
+from gsp_agents.policy import Policy
 from gsp_agents.predictor_training import Regression, Reinforcement
 from gsp_agents.predictors import build_predictor
-from gsp_agents.team import Team, in_task_units
+from gsp_agents.sizes import FLOAT_BYTES, Sizes
+from gsp_agents.team import Ablation, Team, in_task_units
 
 _FINAL_LR_SHARE = 0.02
 
@@ -26,36 +29,44 @@ _FINAL_LR_SHARE = 0.02
 class Actor:
     """One policy shared by all robots. `config` is an `ActorConfig`, a mapping or the path of a YAML file."""
 
-    def __init__(self, config: ConfigSource, spec: Spec) -> None:
+    def __init__(self, config: ConfigSource, spec: Spec, parts: Parts = NO_PARTS) -> None:
         self.config = config = actor_config(config)
         self.spec = spec
-        check_fit(config, spec)
+        check_fit(config, spec, parts)
         self.device = device = _choose_device(config.device)
         self.steps = 0
         """Decisions so far, summed over worlds."""
         self.updates = 0
         self._rng = rng = np.random.default_rng(config.seed)
         weight_seed, replay_seed, gsp_seed = rng.integers(2**63, size=3).tolist()
-        sizes = Sizes.of(config, spec)
+        sizes = Sizes.of(config, spec, parts)
 
         self._gsp: Regression | Reinforcement | None = None
         # Weights are drawn on the CPU, the same for every device, and the caller's generator is left as it was.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(weight_seed)
-            self._learner = build_learner(config, sizes.inputs, spec, device, rng)
-            predictor = build_predictor(config, sizes.heard) if config.gsp else None
+            if parts.learner:
+                self._learner = _checked(parts.learner(config, sizes.inputs, spec, device))
+            else:
+                self._learner = build_learner(config, sizes.inputs, spec, device, rng)
+            predictor = build_predictor(config, sizes, parts) if config.gsp else None
             if predictor is not None:
-                shared = (config, predictor, sizes.heard, spec.streams, device, gsp_seed)
+                shared = (config, predictor, sizes, spec.streams, device, gsp_seed)
                 self._gsp = Reinforcement(*shared, rng) if config.gsp_training == "ddpg" else Regression(*shared)
         self._trained = nn.ModuleDict({"learner": self._learner} | ({"gsp": self._gsp} if self._gsp else {}))
-        self._policy = Policy(config, spec, self._learner.head, predictor)
-        self._team = self.team()
-        self._experience = Experience(config, spec, self._gsp, replay_seed)
+        self._policy = Policy(config, spec, parts, self._learner.head, predictor)
+        self._team = Team(self._policy, spec.worlds, rng)
+        self._experience = Experience(self._team, self._gsp, replay_seed)
 
     @property
     def epsilon(self) -> float:
         config = self.config
         return max(config.epsilon - config.eps_dec * self.updates, min(config.eps_min, config.epsilon))
+
+    @property
+    def bytes_heard(self) -> int:
+        """By each robot in a step, from the others, as float32."""
+        return self._policy.sizes.received * FLOAT_BYTES
 
     def act(self, step: Step) -> Array:
         """Remember what `step` says of the last actions, and return the next ones, exploration included."""
@@ -82,9 +93,13 @@ class Actor:
             figures["predictor_loss"] = self._gsp.update(lr_share)
         return figures
 
-    def team(self, worlds: int | None = None) -> Team:
-        """A function from steps to the current policy's actions, with memories of its own. It stores nothing."""
-        return Team(self._policy, worlds or self.spec.worlds)
+    def team(self, worlds: int | None = None, *, ablation: Ablation | None = None, seed: int = 0) -> Team:
+        """A function from steps to the current policy's actions, with memories of its own. It stores nothing.
+
+        An `ablation` gives the learner zero, or the target's newest true value, in place of the prediction.
+        `seed` chooses which messages are lost.
+        """
+        return Team(self._policy, worlds or self.spec.worlds, np.random.default_rng(seed), ablation)
 
     def export_onnx(self, folder: storage.PathLike) -> None:
         """Write what one robot needs to run the policy under onnxruntime."""
@@ -97,18 +112,22 @@ class Actor:
         header = {
             "config": self.config.model_dump(mode="json"),
             "spec": asdict(self.spec),
+            "parts": self._policy.parts.given,
             "steps": self.steps,
             "updates": self.updates,
             "rng": self._rng.bit_generator.state,
         }
         groups = {"policy": _arrays(self._policy), "trained": _arrays(self._trained), "episodes": self._episodes()}
-        storage.write(path, "actor", header, groups | {name: each.state() for name, each in self._buffers().items()})
+        groups |= {name: buffer.state(copy=False) for name, buffer in self._buffers().items()}
+        storage.write(path, "actor", header, groups)
 
     @classmethod
-    def load(cls, path: storage.PathLike, *, device: str = "auto") -> Self:
-        """The actor that `save` wrote, on any device."""
+    def load(cls, path: storage.PathLike, *, device: str = "auto", parts: Parts = NO_PARTS) -> Self:
+        """The actor that `save` wrote, on any device. The file holds no code, so its `parts` must be given again."""
         header, _ = storage.read(path, "actor", only=())
-        actor = cls(header["config"] | {"device": device}, TypeAdapter(Spec).validate_python(header["spec"]))
+        if missing := [name for name in header["parts"] if name not in parts.given]:
+            raise ValueError(f"{path} was trained with parts of your own. Pass them again: {', '.join(missing)}.")
+        actor = cls(header["config"] | {"device": device}, TypeAdapter(Spec).validate_python(header["spec"]), parts)
         actor.restore(path)
         return actor
 
@@ -157,7 +176,13 @@ class Actor:
 
     def _episodes(self) -> dict[str, Array]:
         """The live arrays that describe episodes under way."""
-        return {"states": self._team.states, "predictions": self._team.predictions, **self._experience.last}
+        return self._team.arrays() | self._experience.last | self._experience.horizon.arrays
+
+
+def _checked(learner: object) -> Learner:
+    if not isinstance(learner, Learner) or not hasattr(learner, "head"):
+        raise ValueError(f"Your learner should be a gsp_agents.Learner with a head, not {type(learner).__name__}.")
+    return learner
 
 
 def _choose_device(name: str) -> torch.device:

@@ -122,7 +122,7 @@ class GspConfig(_Settings):
     """Global State Prediction"""
 
     gsp: bool = False
-    """Predict the payload's turn from the robots' messages, and add the prediction to each observation."""
+    """Predict the payload's motion from the robots' messages, and add the prediction to each observation."""
     recurrent: bool = False
     """Predict with an LSTM in place of an MLP."""
     attention: bool = False
@@ -135,10 +135,14 @@ class GspConfig(_Settings):
     """Neighbours heard on each side."""
     gsp_message: Literal["proximity", "drive"] = "proximity"
     """The number a robot sends: its mean proximity reading, as published, or its driving speed around the payload."""
+    gsp_target: Literal["turn", "velocity"] = "turn"
+    """What to predict: the payload's turn over the next tick, or its velocity when the next step begins."""
+    gsp_horizon: int = Field(1, ge=1, le=1000)
+    """Predict the mean of the target over this many steps."""
     gsp_training: Literal["regression", "ddpg"] = "regression"
     """Fit the predictor to its label, or reward it as a DDPG agent, as published."""
     gsp_sequence_length: int = Field(5, ge=1, le=1000)
-    """Steps that the recurrent and attention predictors look at."""
+    """Steps that the recurrent, attention and custom predictors look at."""
     gsp_hidden_sizes: tuple[_Width, ...] = Field((400, 300), min_length=1)
     """Widths of the hidden layers of the MLP and recurrent predictors."""
     attention_embedding_size: int = Field(256, gt=0, le=4096, multiple_of=ATTENTION_HEADS)
@@ -156,10 +160,6 @@ class GspConfig(_Settings):
     gsp_learning_frequency: PositiveInt = 4
     """Updates of the learner for each one of the predictor."""
 
-    @property
-    def window_length(self) -> int:
-        return self.gsp_sequence_length if self.recurrent or self.attention else 1
-
     @model_validator(mode="after")
     def _check_gsp(self) -> Self:
         if self.recurrent and self.attention:
@@ -169,7 +169,16 @@ class GspConfig(_Settings):
         return self
 
 
-class ActorConfig(LearnerConfig, ExplorationConfig, GspConfig, EncoderConfig):
+class RadioConfig(_Settings):
+    """Messages between robots, under GSP or global knowledge"""
+
+    message_loss: float = Field(0.0, ge=0, le=1)
+    """The chance that a message misses a listener, who then keeps the last one from that speaker."""
+    message_delay: int = Field(0, ge=0, le=100)
+    """Steps that a message takes to arrive."""
+
+
+class ActorConfig(LearnerConfig, ExplorationConfig, GspConfig, RadioConfig, EncoderConfig):
     """The actor"""
 
     observation_scaling: Literal["none", "transport"] = "none"

@@ -64,6 +64,8 @@ class Step:
     """[worlds]: the episode ran out of time."""
     interrupted: Array
     """[worlds]: the simulator lost the episode. The rest of the row means nothing."""
+    retired: Array | None = None
+    """[worlds, robots]: this row terminates the robot's own episode, though the others' may go on."""
     success: Array | None = None
     """[worlds]: read where the episode ended, in tasks that have a goal."""
     label: Array | None = None
@@ -72,6 +74,10 @@ class Step:
     """[worlds]: the same over the tick just past, which is a later one if actions are repeated."""
     robot_states: Array | None = None
     """[worlds, robots, 4]: x, y, vx, vy, for the global-knowledge baseline."""
+    payload: Array | None = None
+    """[worlds, 3]: x, y, yaw. Like the next, it is for labels and rewards."""
+    payload_velocity: Array | None = None
+    """[worlds, 2]"""
 
     @classmethod
     def lost(cls, spec: Spec, world_ids: Array) -> Self:
@@ -88,6 +94,8 @@ class Step:
             label=np.zeros(worlds, np.float32),
             latest_label=np.zeros(worlds, np.float32),
             robot_states=np.zeros((worlds, robots, 4), np.float32),
+            payload=np.zeros((worlds, 3), np.float32),
+            payload_velocity=np.zeros((worlds, 2), np.float32),
         )
 
     def rows(self, which: Array) -> Self:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gsp_agents.environment import Array, Environment, Step
-from gsp_agents.predictor_training import unit_label
+from gsp_agents.targets import Horizon, Target
 from gsp_agents.team import Team
 
 
@@ -58,7 +58,7 @@ class Scorecard:
                 f"the team has {len(policy.states)} world(s) and the environment {worlds}: use team({worlds})"
             )
         self._policy = policy
-        self._score = _PredictionScore(policy) if isinstance(policy, Team) and policy.policy.config.gsp else None
+        self._score = _PredictionScore(policy, policy.target) if isinstance(policy, Team) and policy.target else None
         self._returns, self._steps = np.zeros(worlds), np.full(worlds, -1)
         self._has_goal = False
         self._finished: list[tuple[int, float, int, bool]] = []
@@ -72,7 +72,7 @@ class Scorecard:
         returns[ids] += step.reward.mean(axis=1)
         steps[ids] += 1
         if self._score:
-            self._score.add(step, has_acted=steps[ids] > 0)
+            self._score.add(step)
         self._has_goal |= step.success is not None
         for row in np.flatnonzero(step.ended):
             world = ids[row]
@@ -91,26 +91,32 @@ class Scorecard:
 class _PredictionScore:
     """R² over every working robot's predictions, beside that of repeating the previous tick's true value."""
 
-    def __init__(self, team: Team) -> None:
-        self._team = team
-        self._previous = np.zeros(len(team.predictions), np.float32)
+    def __init__(self, team: Team, target: Target) -> None:
+        self._team, self._target = team, target
+        worlds, robots, size = team.predictions.shape
+        self._streams = np.arange(worlds * robots).reshape(worlds, robots)
+        self._horizon = Horizon(team.policy.config.gsp_horizon, worlds * robots, 2 * size, size)
+        self._previous = np.zeros_like(team.predictions)
+        self._was_working = np.zeros((worlds, robots), bool)
         self._rows: list[Array] = []
 
-    def add(self, step: Step, has_acted: Array) -> None:
+    def add(self, step: Step) -> None:
         """Before the team sees `step`, while it still holds the predictions that `step` settles."""
-        assert step.label is not None
-        assert step.latest_label is not None
-        config, ids = self._team.policy.config, step.world_ids
-        worlds, robots = (step.working & has_acted[:, None]).nonzero()
-        label = unit_label(config, step.label[worlds])
-        self._rows.append(np.stack([label, self._team.predictions[ids[worlds], robots], self._previous[ids[worlds]]]))
-        self._previous[ids] = unit_label(config, step.latest_label)
+        ids, streams = step.world_ids, self._streams[step.world_ids]
+        settled = step.working & self._was_working[ids]
+        self._horizon.cut(streams[~settled])
+        guesses = np.dstack([self._team.predictions[ids], self._previous[ids]])[settled]
+        ended = step.ended[settled.nonzero()[0]]
+        _, guesses, label = self._horizon.settle(streams[settled], guesses, self._target.label(step)[settled], ended)
+        self._rows.append(np.hstack([label, guesses]))
+        self._previous[ids], self._was_working[ids] = self._target.latest(step), step.working & ~step.ended[:, None]
 
     def metrics(self) -> dict[str, float]:
-        label, predicted, previous = np.concatenate(self._rows, axis=1, dtype=np.float64)
-        if not label.size or not label.var():  # A payload that never turns leaves nothing to explain.
+        label, predicted, previous = np.hsplit(np.concatenate(self._rows, dtype=np.float64), 3)
+        if not label.size or not (variance := label.var(axis=0).mean()):  # A constant leaves nothing to explain.
             return {}
         guesses = {"gsp/r2": predicted, "gsp/r2_previous_tick": previous}
-        scores = {name: float(1 - np.mean((label - guess) ** 2) / label.var()) for name, guess in guesses.items()}
+        scores = {name: float(1 - np.mean((label - guess) ** 2) / variance) for name, guess in guesses.items()}
+        spreads = {"gsp/label_std": variance, "gsp/prediction_std": predicted.var(axis=0).mean()}
         bound = self._team.policy.config.gsp_min_max_action
-        return scores | {"gsp/label_std": bound * label.std(), "gsp/prediction_std": bound * predicted.std()}
+        return scores | {name: float(bound * np.sqrt(spread)) for name, spread in spreads.items()}

@@ -2,19 +2,21 @@
 
 import numpy as np
 
-from gsp_agents.config import ActorConfig
-from gsp_agents.environment import Array, Spec, Step
-from gsp_agents.policy import Sizes
-from gsp_agents.predictor_training import Outcomes, Regression, Reinforcement, unit_label
-from gsp_agents.team import Choices
+from gsp_agents.environment import Array, Step, StepError
+from gsp_agents.predictor_training import Outcomes, Regression, Reinforcement
+from gsp_agents.targets import Horizon
+from gsp_agents.team import Choices, Team, in_task_units
 from gsp_buffers import ReplayBuffer, SequenceBuffer
 
 
 class Experience:
     """A stream is one robot of one world."""
 
-    def __init__(self, config: ActorConfig, spec: Spec, gsp: Regression | Reinforcement | None, seed: int) -> None:
-        self._config, self._gsp, self._sizes = config, gsp, Sizes.of(config, spec)
+    def __init__(self, team: Team, gsp: Regression | Reinforcement | None, seed: int) -> None:
+        config, spec, sizes = team.policy.config, team.policy.spec, team.policy.sizes
+        self._config, self._spec, self._sizes, self._gsp = config, spec, sizes, gsp
+        self._target, self._own_reward = team.target, team.policy.parts.reward
+        self.horizon = Horizon(config.gsp_horizon, spec.streams, 2 * sizes.window + sizes.predicted, sizes.predicted)
         self._streams = np.arange(spec.streams).reshape(spec.worlds, spec.robots)
         shape = (config.mem_size, self._sizes.inputs, spec.action_size)
         self.buffer: ReplayBuffer | SequenceBuffer
@@ -41,7 +43,8 @@ class Experience:
             "inputs": np.zeros((count, self._sizes.inputs), np.float32),
             "action": np.zeros((count, spec.action_size), np.float32) if spec.action_size else np.zeros(count, int),
             "window": np.zeros((count, self._sizes.window), np.float32),
-            "prediction": np.zeros((count, 1), np.float32),
+            "prediction": np.zeros((count, sizes.predicted), np.float32),
+            "observation": np.zeros((count, spec.observation_size if self._own_reward else 0), np.float32),
         }
         """Each stream's last choice, and whether its outcome is still to come."""
 
@@ -56,17 +59,45 @@ class Experience:
             self.buffer.cut(lost)
             if self._gsp is not None:
                 self._gsp.buffer.cut(lost)
+                self.horizon.cut(lost)
+        terminated = np.broadcast_to(step.terminated[:, None], streams.shape)
+        if step.retired is not None:
+            terminated = terminated | step.retired
         if len(rows := streams[arrived]):
-            worlds = arrived.nonzero()[0]
-            ends = step.terminated[worlds], step.truncated[worlds]
-            reward = step.reward[arrived] * self._config.reward_scale
+            ends = terminated[arrived], (step.truncated[:, None] & ~terminated)[arrived]
+            reward = self._reward(step, arrived) * self._config.reward_scale
             self.buffer.add(last["inputs"][rows], last["action"][rows], reward, choices.inputs[arrived], *ends, rows)
-            if self._gsp is not None:
-                assert step.label is not None
-                label = unit_label(self._config, step.label[worlds, None])
-                self._gsp.record(
+            if self._target:
+                label = self._target.label(step)[arrived]
+                self._settle(
                     Outcomes(rows, last["window"][rows], last["prediction"][rows], label, window[arrived], *ends)
                 )
-        last["awaited"][streams] = step.alive & ~step.ended[:, None]
+        last["awaited"][streams] = step.alive & ~(terminated | step.ended[:, None])
         last["inputs"][streams], last["action"][streams] = choices.inputs, choices.action
         last["window"][streams], last["prediction"][streams] = window, choices.prediction
+        if self._own_reward:
+            last["observation"][streams] = step.observation
+
+    def _reward(self, step: Step, arrived: Array) -> Array:
+        reward = step.reward
+        if self._own_reward:
+            streams = self._streams[step.world_ids]
+            action = in_task_units(self.last["action"][streams], self._spec)
+            reward = np.asarray(self._own_reward(self.last["observation"][streams], action, step), np.float32)
+            if reward.shape != arrived.shape:
+                raise StepError(
+                    f"Your reward gave the shape {reward.shape}, not {arrived.shape}: worlds, then robots."
+                )
+            if not np.isfinite(reward[arrived]).all():
+                raise StepError("Your reward gave NaN or an infinity.")
+        earned: Array = reward[arrived]
+        return earned
+
+    def _settle(self, rows: Outcomes) -> None:
+        assert self._gsp is not None
+        carried = np.hstack([rows.window, rows.prediction, rows.next_window])
+        ripe, carried, label = self.horizon.settle(rows.streams, carried, rows.label, rows.terminated | rows.truncated)
+        if ripe.any():
+            window, prediction, next_window = np.hsplit(carried, [self._sizes.window, -self._sizes.window])
+            ends = rows.terminated[ripe], rows.truncated[ripe]
+            self._gsp.record(Outcomes(rows.streams[ripe], window, prediction, label, next_window, *ends))

@@ -4,21 +4,27 @@ import numpy as np
 
 from gsp_agents.config import ActorConfig
 from gsp_agents.environment import Spec, Step, StepError
+from gsp_agents.parts import Parts
 
 
-def check_fit(config: ActorConfig, spec: Spec) -> None:
+def check_fit(config: ActorConfig, spec: Spec, parts: Parts) -> None:
     if config.continuous and spec.action_count:
         raise ValueError(f"learning_scheme: {config.learning_scheme} needs continuous actions. Use DQN or DDQN here.")
     if not config.continuous and not spec.action_count:
         raise ValueError(f"learning_scheme: {config.learning_scheme} needs discrete actions. Use DDPG, TD3 or RDDPG.")
     for_transport = {
-        "gsp": config.gsp,
+        "gsp": config.gsp and not (parts.message and parts.target),
         "global_knowledge": config.global_knowledge,
         "observation_scaling": config.observation_scaling == "transport",
     }
     for key, is_set in for_transport.items():
         if is_set and not spec.transport:
-            raise ValueError(f"{key}: this needs the transport task's sensors and payload, which this task lacks.")
+            way = " Give it a message and a target of your own." if key == "gsp" else ""
+            raise ValueError(
+                f"{key}: this needs the transport task's sensors and payload, which this task lacks.{way}"
+            )
+    if config.gsp and config.gsp_target == "velocity" and not (parts.target or config.neighbors or config.broadcast):
+        raise ValueError("gsp_target: each robot predicts the velocity in its own frame. Set broadcast or neighbors.")
 
 
 def check_step(step: Step, spec: Spec, worlds: int) -> None:

@@ -24,14 +24,13 @@ class Hearing:
             return cls(around_the_ring(robots, np.arange(robots)), with_predictions=True)
         return cls(np.tile(np.arange(robots), (robots, 1)), with_predictions=False)
 
-    @property
-    def size(self) -> int:
-        return int(self.speakers.shape[1]) * (2 if self.with_predictions else 1)
+    def width(self, predicted: int) -> int:
+        """Numbers that each speaker says."""
+        return 1 + self.with_predictions * predicted
 
-    def deliver(self, messages: Array, predictions: Array) -> Array:
-        """From two [worlds, robots] arrays to what each robot hears, [worlds, robots, size]."""
-        spoken = np.stack([messages, predictions], axis=-1) if self.with_predictions else messages
-        return spoken[:, self.speakers].reshape(*messages.shape, self.size)
+    def spoken(self, messages: Array, predictions: Array) -> Array:
+        """From [worlds, robots] and [worlds, robots, predicted] to [worlds, robots, width]."""
+        return np.dstack([messages, predictions]) if self.with_predictions else messages[..., None]
 
 
 def around_the_ring(robots: int, offsets: Array) -> Array:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from gsp_agents.extras import require
 from gsp_agents.hearing import Hearing
-from gsp_agents.policy import ROBOT_STATE_SIZE, Policy
+from gsp_agents.policy import Policy
+from gsp_agents.sizes import ROBOT_STATE_SIZE
 from gsp_agents.storage import PathLike
 
 FORMAT_VERSION = 1
@@ -49,7 +50,7 @@ def export_policy(policy: Policy, folder: PathLike) -> None:
         decision = policy(*(named.get(name, given[0][:, :0]) for name in shapes))
         results = {
             "action": decision.action if spec.action_count else (high + low) / 2 + decision.action * (high - low) / 2,
-            "prediction": decision.prediction[:, 0] * config.gsp_min_max_action,
+            "prediction": decision.prediction.squeeze(1) * config.gsp_min_max_action,
             "next_state": decision.state,
         }
         return tuple(results[name] for name in outputs)

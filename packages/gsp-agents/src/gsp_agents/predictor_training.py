@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
-from gsp_agents.config import ActorConfig, GspConfig
+from gsp_agents.config import ActorConfig
 from gsp_agents.descent import Descent
 from gsp_agents.environment import Array
 from gsp_agents.learners.ddpg import Ddpg
+from gsp_agents.sizes import Sizes
 from gsp_buffers import LabelledSequenceBuffer, ReplayBuffer
 
 
@@ -26,22 +27,16 @@ class Outcomes(NamedTuple):
     truncated: Array
 
 
-def unit_label(config: GspConfig, turn: Array) -> Array:
-    """A turn in radians as the value to predict."""
-    label: Array = np.clip(turn * (config.gsp_label_scale / config.gsp_min_max_action), -1, 1)
-    return label
-
-
 class Regression(nn.Module):
     def __init__(
-        self, config: ActorConfig, predictor: nn.Module, heard: int, streams: int, device: torch.device, seed: int
+        self, config: ActorConfig, predictor: nn.Module, sizes: Sizes, streams: int, device: torch.device, seed: int
     ) -> None:
         super().__init__()
-        self._config, self._heard, self._device = config, heard, device
+        self._config, self._heard, self._device = config, sizes.heard, device
         self.predictor = predictor.to(device)
         self.descent = Descent(predictor.parameters(), config.gsp_lr or config.lr, config)
         self.buffer = LabelledSequenceBuffer(
-            config.mem_size, heard, length=config.window_length, streams=streams, seed=seed
+            config.mem_size, sizes.heard, sizes.predicted, length=sizes.steps, streams=streams, seed=seed
         )
 
     def record(self, rows: Outcomes) -> None:
@@ -64,7 +59,7 @@ class Reinforcement(nn.Module):
         self,
         config: ActorConfig,
         predictor: nn.Module,
-        heard: int,
+        sizes: Sizes,
         streams: int,
         device: torch.device,
         seed: int,
@@ -72,17 +67,17 @@ class Reinforcement(nn.Module):
     ) -> None:
         super().__init__()
         self._config, self._rng = config, rng
-        window = heard * config.window_length
+        shape = sizes.window, sizes.predicted
         own = {"learning_scheme": "DDPG", "hidden_sizes": config.gsp_hidden_sizes, "lr": config.gsp_lr or config.lr}
-        self.agent = Ddpg(config.model_copy(update=own), window, 1, device, rng, predictor)
-        self.buffer = ReplayBuffer(config.mem_size, window, 1, gamma=config.gamma, streams=streams, seed=seed)
+        self.agent = Ddpg(config.model_copy(update=own), *shape, device, rng, predictor)
+        self.buffer = ReplayBuffer(config.mem_size, *shape, gamma=config.gamma, streams=streams, seed=seed)
 
     def record(self, rows: Outcomes) -> None:
         # The reward of any guess is known, so this agent explores without misleading the policy.
         noise = self._config.noise * self._rng.standard_normal(rows.prediction.shape, np.float32)
         guess = np.clip(rows.prediction + noise, -1, 1)
-        error = (guess - rows.label)[:, 0] * self._config.gsp_min_max_action
-        reward = np.maximum(-(error**2), self._WORST_REWARD)
+        error = (guess - rows.label) * self._config.gsp_min_max_action
+        reward = np.maximum(-(error**2).mean(axis=1), self._WORST_REWARD)
         self.buffer.add(rows.window, guess, reward, rows.next_window, rows.terminated, rows.truncated, rows.streams)
 
     def update(self, lr_share: float) -> Tensor:

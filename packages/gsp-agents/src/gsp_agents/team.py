@@ -1,14 +1,19 @@
 """One policy run by every robot of every world: their memories, and the messages between them."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 
-from gsp_agents.environment import Array, Spec, Step
+from gsp_agents.environment import Array, Spec, Step, StepError
 from gsp_agents.fit import check_step
 from gsp_agents.hearing import Hearing, around_the_ring
-from gsp_agents.policy import ROBOT_STATE_SIZE, Policy
+from gsp_agents.policy import Policy
+from gsp_agents.radio import Radio
+from gsp_agents.sizes import ROBOT_STATE_SIZE
+from gsp_agents.targets import Target
+
+Ablation = Literal["zeroed", "truth"]
 
 
 class Choices(NamedTuple):
@@ -23,15 +28,29 @@ class Choices(NamedTuple):
 class Team:
     """Call it with a step to get the policy's actions, without exploration."""
 
-    def __init__(self, policy: Policy, worlds: int) -> None:
-        self.policy = policy
-        robots = policy.spec.robots
+    def __init__(
+        self, policy: Policy, worlds: int, rng: np.random.Generator, ablation: Ablation | None = None
+    ) -> None:
+        config, sizes, robots = policy.config, policy.sizes, policy.spec.robots
+        if ablation and not (config.gsp and ablation in ("zeroed", "truth")):
+            raise ValueError(f"ablation is zeroed or truth, and needs gsp; got {ablation!r}")
+        self.policy, self._rng, self._ablation = policy, rng, ablation
+        self.target = Target(config, policy.spec, policy.parts) if config.gsp else None
         self._device = next(policy.parameters()).device
-        self._hearing = Hearing.of(policy.config, robots)
-        self._others = around_the_ring(robots, np.arange(1, robots))
+        self._hearing = hearing = Hearing.of(config, robots)
+        others = around_the_ring(robots, np.arange(1, sizes.others + 1))
+        self._messages = Radio(config, hearing.speakers, worlds, config.gsp * hearing.width(sizes.predicted))
+        self._knowledge = Radio(config, others, worlds, config.global_knowledge * ROBOT_STATE_SIZE)
         self.states = np.zeros((worlds, robots, policy.state_size), np.float32)
-        self.predictions = np.zeros((worlds, robots), np.float32)
+        self.predictions = np.zeros((worlds, robots, sizes.predicted), np.float32)
         """Each robot's latest prediction, as a share of its bound."""
+
+    def arrays(self) -> dict[str, Array]:
+        """The live ones that describe episodes under way."""
+        arrays: dict[str, Array] = {"states": self.states, "predictions": self.predictions}
+        for name, radio in (("messages", self._messages), ("knowledge", self._knowledge)):
+            arrays |= {f"{name}_on_air": radio.on_air, f"{name}_last_heard": radio.last_heard}
+        return arrays
 
     def __call__(self, step: Step) -> Array:
         return in_task_units(self.choose(step).action, self.policy.spec)
@@ -45,20 +64,28 @@ class Team:
         if policy.sizes.heard:
             messages = policy.message(observation).cpu().numpy().reshape(shape)
             predictions = self.predictions[ids] * policy.config.gsp_min_max_action
-            heard = self._hearing.deliver(np.where(step.alive, messages, 0), np.where(step.alive, predictions, 0))
+            spoken = np.where(step.alive[..., None], self._hearing.spoken(messages, predictions), 0)
+            heard = self._messages.carry(ids, spoken, self._rng).reshape(*shape, policy.sizes.heard)
         others = np.zeros((*shape, 0, ROBOT_STATE_SIZE), np.float32)
         if policy.sizes.others:
             assert step.robot_states is not None
-            others = step.robot_states[:, self._others]
+            others = self._knowledge.carry(ids, step.robot_states, self._rng)
 
-        decision = policy(observation, self._rows(heard), self._rows(others), self._rows(self.states[ids]))
+        inputs = [heard, others, self.states[ids]]
+        if self._ablation and self.target:
+            inputs.append(self.target.latest(step) * (self._ablation == "truth"))
+        decision = policy(observation, *map(self._rows, inputs))
+        if policy.parts.observation and not decision.inputs[step.working.ravel()].isfinite().all():
+            raise StepError("Your observation gave NaN or an infinity.")
         choices = Choices(*(part.unflatten(0, shape).cpu().numpy() for part in decision))
         for name in ("prediction", "action"):
             if not np.isfinite(getattr(choices, name)[step.working]).all():
                 raise FloatingPointError(f"the {name}s are no longer finite")
-        self.states[ids], self.predictions[ids] = choices.state, choices.prediction[..., 0]
-        over = ids[step.ended]
-        self.states[over], self.predictions[over] = 0, 0
+        self.states[ids], self.predictions[ids] = choices.state, choices.prediction
+        if len(over := ids[step.ended]):
+            self.states[over], self.predictions[over] = 0, 0
+            self._messages.forget(over)
+            self._knowledge.forget(over)
         return choices
 
     def _rows(self, array: Array) -> torch.Tensor:

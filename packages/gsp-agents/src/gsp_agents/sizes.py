@@ -1,0 +1,56 @@
+"""How wide each thing is that a robot handles."""
+
+from dataclasses import dataclass
+
+import torch
+
+from gsp_agents import sensing
+from gsp_agents.config import ActorConfig
+from gsp_agents.environment import Spec
+from gsp_agents.hearing import Hearing
+from gsp_agents.parts import Parts, require_shape
+from gsp_agents.targets import Target
+
+ROBOT_STATE_SIZE = 4
+FLOAT_BYTES = 4
+TRIAL_ROBOTS = 3
+
+
+@dataclass(frozen=True)
+class Sizes:
+    heard: int
+    steps: int
+    """That the predictor looks at."""
+    predicted: int
+    others: int
+    """Other robots whose states are known."""
+    inputs: int
+    """What the learner sees: the observation, then the others' states, then the prediction."""
+    received: int
+    """Numbers that reach a robot from the others in a step."""
+
+    @property
+    def window(self) -> int:
+        return self.heard * self.steps
+
+    @classmethod
+    def of(cls, config: ActorConfig, spec: Spec, parts: Parts) -> "Sizes":
+        """Tries the caller's parts on zeros, and raises ValueError if one gives the wrong shape."""
+        readings = torch.zeros(TRIAL_ROBOTS, spec.observation_size)
+        if parts.observation:
+            seen = parts.observation(readings)
+            observed = require_shape("observation", seen, TRIAL_ROBOTS, None, meaning="[robots, m]").shape[1]
+        else:
+            observed = spec.observation_size + (config.observation_scaling != "none") * sensing.ADDED_BY_SCALING
+        heard = predicted = received = 0
+        if config.gsp:
+            if parts.message:
+                require_shape("message", parts.message(readings), TRIAL_ROBOTS, meaning="[robots]")
+            predicted = Target(config, spec, parts).size
+            hearing = Hearing.of(config, spec.robots)
+            width = hearing.width(predicted)
+            heard, received = hearing.speakers.shape[1] * width, len(set(hearing.speakers[0]) - {0}) * width
+        steps = config.gsp_sequence_length if config.recurrent or config.attention or parts.predictor else 1
+        others = spec.robots - 1 if config.global_knowledge else 0
+        known = others * ROBOT_STATE_SIZE
+        return cls(heard, steps, predicted, others, observed + known + predicted, received + known)

@@ -1,0 +1,88 @@
+"""What a predictor should predict. Labels are shares of their bound."""
+
+import numpy as np
+
+from gsp_agents.config import GspConfig
+from gsp_agents.environment import Array, Spec, Step, StepError
+from gsp_agents.parts import Parts
+
+_TOP_SPEED = 0.1
+
+
+class Target:
+    def __init__(self, config: GspConfig, spec: Spec, parts: Parts) -> None:
+        self._config, self._own = config, parts.target
+        with np.errstate(all="ignore"):
+            self.size = self.label(Step.lost(spec, np.arange(spec.worlds))).shape[2]
+
+    def label(self, step: Step) -> Array:
+        """[worlds, robots, size]: the value that settles the predictions made before `step`."""
+        return self._value(step, step.label)
+
+    def latest(self, step: Step) -> Array:
+        """The newest true value, which for the turn is over a later tick if actions are repeated."""
+        return self._value(step, step.latest_label)
+
+    def _value(self, step: Step, turn: Array | None) -> Array:
+        config = self._config
+        if self._own:
+            value = _by_robot(np.asarray(self._own(step), np.float32), step) / config.gsp_min_max_action
+        elif config.gsp_target == "velocity":
+            value = _velocity(step) / _TOP_SPEED
+        else:
+            assert turn is not None
+            value = turn[:, None, None] * (config.gsp_label_scale / config.gsp_min_max_action)
+        return np.broadcast_to(value.clip(-1, 1), (*step.alive.shape, value.shape[2]))
+
+
+def _velocity(step: Step) -> Array:
+    """The payload's, toward each robot and anticlockwise past it: directions that the robot can sense."""
+    assert step.robot_states is not None
+    assert step.payload is not None
+    assert step.payload_velocity is not None
+    as_complex = np.array([1, 1j], np.complex64)
+    arms = (step.robot_states[..., :2] - step.payload[:, None, :2]) @ as_complex
+    velocity = (step.payload_velocity @ as_complex)[:, None] * np.exp(-1j * np.angle(arms))
+    return np.stack([velocity.real, velocity.imag], axis=-1)
+
+
+def _by_robot(value: Array, step: Step) -> Array:
+    worlds, robots = step.alive.shape
+    if value.ndim > 3 or value.shape[:2] not in ((worlds,), (worlds, 1), (worlds, robots)) or not value.size:
+        raise StepError(
+            f"Your target gave the shape {value.shape} for {worlds} world(s) of {robots} robot(s). "
+            "It should give [worlds], [worlds, robots], [worlds, robots, k] or [worlds, 1, k]."
+        )
+    value = value.reshape(value.shape + (1,) * (3 - value.ndim))
+    if (~np.isfinite(value) & step.working[..., None]).any():
+        raise StepError("Your target gave NaN or an infinity.")
+    return value
+
+
+class Horizon:
+    """Holds predictions back until `steps` labels have come, and gives their mean. An episode's end drops the rest."""
+
+    def __init__(self, steps: int, streams: int, carried: int, size: int) -> None:
+        self._steps, held = steps, streams if steps > 1 else 0
+        self._counts = np.zeros(streams, int)
+        self._carried = np.zeros((held, steps, carried), np.float32)
+        self._labels = np.zeros((held, steps, size), np.float32)
+        self.arrays = {
+            "horizon_counts": self._counts,
+            "horizon_carried": self._carried,
+            "horizon_labels": self._labels,
+        }
+
+    def settle(self, streams: Array, carried: Array, label: Array, ended: Array) -> tuple[Array, Array, Array]:
+        """Which of these streams complete a prediction now, what was carried with it, and its label."""
+        if self._steps == 1:
+            return np.ones(len(streams), bool), carried, label
+        counts = self._counts[streams]
+        self._carried[streams, counts % self._steps], self._labels[streams, counts % self._steps] = carried, label
+        self._counts[streams] = np.where(ended, 0, counts + 1)
+        ripe = counts + 1 >= self._steps
+        oldest = self._carried[streams[ripe], (counts[ripe] + 1) % self._steps]
+        return ripe, oldest, self._labels[streams[ripe]].mean(axis=1)
+
+    def cut(self, streams: Array) -> None:
+        self._counts[streams] = 0
