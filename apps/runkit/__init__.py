@@ -1,12 +1,15 @@
 """What every training app needs around its loop: settings, a run folder, progress and a report."""
 
 from runkit.atomic import write_atomically
+from runkit.bootstrap import Estimate, bootstrap
 from runkit.checkpoints import CheckpointChoice, Checkpoints
-from runkit.config_file import read_config
+from runkit.comparison import comparison_plot
+from runkit.config_file import read_config, setting_name
 from runkit.destination import Destination, home_expanded, resumed_config
 from runkit.entry import run_main
 from runkit.errors import UsageError
 from runkit.flags import Flags, parse_flags
+from runkit.json_lines import read_lines, to_lines
 from runkit.layers import Layer, resolve
 from runkit.metrics_log import read_metrics
 from runkit.progress import Progress
@@ -14,13 +17,16 @@ from runkit.reference import config_reference
 from runkit.report import Section, table, write_report
 from runkit.run_folder import RunFolder
 from runkit.samples import read_preview, read_samples
+from runkit.schema import spell
 from runkit.stop_signal import StopSignal
+from runkit.user_code import named_callable
 from runkit.wandb_log import WandbConfig, wandb_log
 
 __all__ = [
     "CheckpointChoice",
     "Checkpoints",
     "Destination",
+    "Estimate",
     "Flags",
     "Layer",
     "Progress",
@@ -29,17 +35,24 @@ __all__ = [
     "StopSignal",
     "UsageError",
     "WandbConfig",
+    "bootstrap",
+    "comparison_plot",
     "config_reference",
     "home_expanded",
+    "named_callable",
     "parse_flags",
     "read_config",
+    "read_lines",
     "read_metrics",
     "read_preview",
     "read_samples",
     "resolve",
     "resumed_config",
     "run_main",
+    "setting_name",
+    "spell",
     "table",
+    "to_lines",
     "wandb_log",
     "write_atomically",
     "write_report",

@@ -57,9 +57,9 @@ def plottable(value: object) -> bool:
 def lay_out(name: str, points: Sequence[Point], steps: Point, *, width: int, height: int) -> Chart:
     """Place `points`, which are (step, value) in order of step, on an axis that covers `steps`."""
     values = [value for _, value in points]
-    y = Axis(_value_ticks(min(values), max(values)), height - 26, 10)
+    y = Axis(value_ticks(min(values), max(values)), height - 26, 10)
     left = 14 + 7 * max(4, *(len(text) for _, text in y.labels))
-    x = Axis(_ticks(steps[0], max(steps[1], steps[0] + 1), least_spacing=1), left, width - 20)
+    x = Axis(step_ticks(*steps), left, width - 20)
 
     size = math.ceil(len(points) / MAX_POINTS)
     line, lows, highs = [], [], []
@@ -74,7 +74,11 @@ def lay_out(name: str, points: Sequence[Point], steps: Point, *, width: int, hei
     return Chart(name, format_number(values[-1]), width, height, x, y, line, band, dots)
 
 
-def _value_ticks(low: float, high: float) -> list[float]:
+def step_ticks(first: float, last: float) -> list[float]:
+    return _ticks(first, max(last, first + 1), least_spacing=1)
+
+
+def value_ticks(low: float, high: float) -> list[float]:
     largest = max(abs(low), abs(high))
     if high - low <= max(largest * 1e-9, 1 / _LARGEST):  # Constant, but for rounding.
         margin = largest / 10 if largest > 1 / _LARGEST else 1.0

@@ -71,7 +71,7 @@ def read_config(path: str | Path) -> Layer:
             return Layer({}, str(path))
         _check_keys(root)
         values = yaml.constructor.construct_document(root)
-        return Layer({_normalise(key): value for key, value in values.items()}, str(path))
+        return Layer({setting_name(key): value for key, value in values.items()}, str(path))
     except MarkedYAMLError as error:
         problem = ", ".join(part for part in (error.context, error.problem) if part)
         line = (error.problem_mark or error.context_mark).line + 1
@@ -105,7 +105,7 @@ def _read_text(path: Path) -> str:
         raise UsageError(f"{path}, line {line}: not UTF-8 text") from None
 
 
-def _normalise(key: object) -> str:
+def setting_name(key: object) -> str:
     return str(key).lower().replace("-", "_")
 
 
@@ -114,7 +114,7 @@ def _check_keys(root: Node) -> None:
         raise MarkedYAMLError(problem="expected `key: value` lines", problem_mark=root.start_mark)
     first_lines: dict[str, int] = {}
     for key, _ in root.value:
-        name = _normalise(key.value)
+        name = setting_name(key.value)
         if name in first_lines:
             problem = f"duplicate key {key.value}, already set on line {first_lines[name]}"
             raise MarkedYAMLError(problem=problem, problem_mark=key.start_mark)

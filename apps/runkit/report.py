@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
 from pydantic_core import to_jsonable_python
@@ -13,6 +13,9 @@ from runkit.atomic import write_atomically
 from runkit.chart import Chart, Point, lay_out, plottable
 from runkit.number_text import format_number
 from runkit.schema import spell
+
+if TYPE_CHECKING:
+    import jinja2
 
 
 @dataclass(frozen=True)
@@ -42,16 +45,14 @@ def write_report(
     *,
     title: str,
     summary: Mapping[str, str],
-    metrics: Sequence[Mapping[str, Any]],
-    headline: Sequence[str],
+    metrics: Sequence[Mapping[str, Any]] | None = None,
+    headline: Sequence[str] = (),
     sections: Sequence[Section] = (),
     config: Mapping[str, Any] | None = None,
 ) -> None:
     """Write the summary, a curve for each metric with the `headline` ones first, the sections and the config."""
-    import jinja2
-
-    series = _series(metrics)
-    all_steps = [row["step"] for row in metrics]
+    series = _series(metrics or [])
+    all_steps = [row["step"] for row in metrics or []]
     steps = (min(all_steps, default=0), max(all_steps, default=0))
     large = [lay_out(name, series.pop(name), steps, width=540, height=280) for name in headline if name in series]
     groups: dict[str, list[Chart]] = defaultdict(list)
@@ -61,6 +62,12 @@ def write_report(
     if config:
         settings = [(key, spell(to_jsonable_python(value, fallback=str))) for key, value in config.items()]
         sections = [*sections, Section("Config", table(("Setting", "Value"), settings))]
+    parts = {"headline": large, "groups": groups, "sections": sections, "expects_curves": metrics is not None}
+    write_atomically(path, template("report.html.jinja").render(title=title, summary=summary, **parts))
+
+
+def template(name: str) -> "jinja2.Template":
+    import jinja2
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("runkit"),
@@ -69,8 +76,7 @@ def write_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = environment.get_template("report.html.jinja")
-    write_atomically(path, page.render(title=title, summary=summary, headline=large, groups=groups, sections=sections))
+    return environment.get_template(name)
 
 
 def _series(metrics: Sequence[Mapping[str, Any]]) -> dict[str, list[Point]]:

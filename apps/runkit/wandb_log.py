@@ -20,6 +20,8 @@ class WandbConfig(BaseModel):
     """Send the settings and metrics to Weights & Biases too."""
     wandb_project: str | None = None
     """The project there."""
+    wandb_group: str | None = None
+    """The group there. Unset: the name of the run's folder, or of its sweep's."""
     wandb_mode: Literal["online", "offline"] | None = None
     """offline only writes files, for `wandb sync`. Unset: as wandb itself is set up."""
 
@@ -33,7 +35,7 @@ class WandbConfig(BaseModel):
 
 @contextmanager
 def wandb_log(config: WandbConfig, folder: Path) -> Iterator[Callable[[int, Mapping[str, float]], None]]:
-    """A function that logs a step's metrics. Each invocation is a W&B run, grouped under the folder's name."""
+    """A function that logs a step's metrics. Each invocation is a W&B run."""
     if not config.use_wandb:
         yield lambda step, metrics: None
         return
@@ -42,7 +44,8 @@ def wandb_log(config: WandbConfig, folder: Path) -> Iterator[Callable[[int, Mapp
     try:
         run = wandb.init(
             project=config.wandb_project,
-            group=folder.resolve().name,
+            group=config.wandb_group or folder.resolve().name,
+            name=folder.resolve().name,
             dir=folder,
             mode=config.wandb_mode,
             config=config.model_dump(mode="json"),

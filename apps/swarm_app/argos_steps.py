@@ -35,6 +35,8 @@ def step_of(spec: Spec, world_ids: Sequence[int], stretches: Sequence[Sequence[S
     reached = done & np.array([stretch[-1].reached_goal for stretch in stretches])
     first_ticks, last_ticks = [stretch[:2] for stretch in stretches], [stretch[-2:] for stretch in stretches]
     before, after = (np.array([tick[side].poses[:, :2] for tick in last_ticks]) for side in (0, -1))
+    was, payload = (np.array([tick[side].payload[[0, 1, _YAW]] for tick in last_ticks]) for side in (0, -1))
+    payload[:, 2] = np.radians(payload[:, 2])
     return Step(
         world_ids=np.array(world_ids),
         observation=observations[ends - 1],
@@ -47,6 +49,8 @@ def step_of(spec: Spec, world_ids: Sequence[int], stretches: Sequence[Sequence[S
         label=_turns(first_ticks),
         latest_label=_turns(last_ticks),
         robot_states=np.concatenate([after, (after - before) / TICK * alive[ends - 1, :, None]], axis=2),
+        payload=payload,
+        payload_velocity=(payload - was)[:, :2] / TICK,
     )
 
 

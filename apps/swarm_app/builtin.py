@@ -37,6 +37,8 @@ def step_of(world_ids: Array, tick: Tick) -> Step:
         label=tick.first_turn,
         latest_label=tick.last_turn,
         robot_states=tick.robot_states,
+        payload=tick.payload,
+        payload_velocity=tick.payload_velocity,
     )
 
 

@@ -19,13 +19,17 @@ from pydantic import (
 )
 
 from gsp_agents import ActorConfig
-from runkit import CheckpointChoice, Destination, home_expanded
+from runkit import CheckpointChoice, Destination, WandbConfig, home_expanded
 from swarm_app.coppelia_config import CoppeliaConfig
+from swarm_app.custom import CustomConfig
+from swarm_app.sweep.config import SweepConfig
 from swarm_sim import TransportConfig
+from swarm_sim.config import ConditionsConfig
 
 BUILTIN, ARGOS, COPPELIASIM = "builtin", "argos", "coppeliasim"
 DEFAULT_PORTS = {ARGOS: 55555, COPPELIASIM: 23000}
 """The simulators that run in another process."""
+PETTINGZOO = "pettingzoo:"
 _DEFAULT_EPISODES = 500
 _DEFAULT_EVAL_EPISODES = 100
 _STRICT = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True)
@@ -69,11 +73,11 @@ class TaskConfig(BaseModel):
     model_config = _STRICT
 
     simulator: Annotated[str, AfterValidator(simulator_named)] = Field(BUILTIN, min_length=1)
-    """builtin, argos, coppeliasim, or a Gymnasium id such as CartPole-v1 or my_module:MyTask-v0."""
+    """builtin, argos, coppeliasim, a Gymnasium id such as CartPole-v1, pettingzoo:ID or pettingzoo:file.py:name."""
     simulator_arguments: dict[str, JsonValue] = {}
-    """Keywords for gymnasium.make."""
+    """Keywords for a Gymnasium or PettingZoo task."""
     hidden_observations: tuple[NonNegativeInt, ...] = ()
-    """Entries of a Gymnasium task's observation that the actor does not see."""
+    """Entries of such a task's observation that the actor does not see."""
     num_worlds: int = Field(1, ge=1, le=65_536)
     """Copies of the task that train side by side. An outside simulator has one for each port."""
 
@@ -108,6 +112,8 @@ class RunConfig(BaseModel):
     """Episodes in an evaluation. Unset: 100, but training in an outside simulator is not evaluated."""
     eval_seed: int = Field(0, ge=0, lt=2**32)
     """Chooses the held-out starts. No value of --seed trains on them."""
+    eval_ablations: bool = False
+    """With --gsp, evaluate twice more: with the prediction zeroed, and with the true value in its place."""
     save: Path | None = None
     """The run folder. Unset: the one given to --load, or a new one under runs/."""
     load: Path | None = None
@@ -170,7 +176,17 @@ class RunConfig(BaseModel):
         return self
 
 
-class SwarmConfig(TaskConfig, OutsideConfig, CoppeliaConfig, RunConfig, TransportConfig, ActorConfig):
+class SwarmConfig(
+    TaskConfig,
+    OutsideConfig,
+    CoppeliaConfig,
+    RunConfig,
+    SweepConfig,
+    TransportConfig,
+    ActorConfig,
+    CustomConfig,
+    WandbConfig,
+):
     """Every setting of a run."""
 
     model_config = _STRICT
@@ -204,19 +220,31 @@ class SwarmConfig(TaskConfig, OutsideConfig, CoppeliaConfig, RunConfig, Transpor
     def _check_task(self) -> Self:
         if keys := self.changed(foreign_keys(self.simulator)):
             ours = [BUILTIN, *DEFAULT_PORTS]
-            hint = "" if self.simulator in ours else f" Any name but {', '.join(ours)} is taken for a Gymnasium id."
+            is_known = self.simulator in ours or self.simulator.startswith(PETTINGZOO)
+            hint = "" if is_known else f" Any name but {', '.join(ours)} is taken for a Gymnasium id."
             raise ValueError(f"{keys[0]} has no meaning for the simulator {self.simulator}.{hint}")
         if self.baseline == "scripted" and self.simulator != BUILTIN:
             raise ValueError("baseline: only the built-in simulator has a scripted policy.")
+        if self.eval_ablations and self.is_outside:
+            raise ValueError("eval_ablations: an outside simulator cannot play the same starts again.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_sweep(self) -> Self:
+        if self.is_sweep and (keys := self.changed(["eval_only", "export_onnx"])):
+            raise ValueError(f"{keys[0]} is for one run. Give --load one of the folders in the sweep's runs/.")
+        if not self.is_sweep and (keys := self.changed(["jobs", "ray_address"])):
+            raise ValueError(f"{keys[0]} is for a sweep: set seeds or grid.")
         return self
 
 
 def foreign_keys(simulator: str) -> list[str]:
     """The settings that belong to other simulators."""
-    transport, outside = [*TransportConfig.model_fields], [*OutsideConfig.model_fields]
+    transport = [key for key in TransportConfig.model_fields if key not in ConditionsConfig.model_fields]
+    outside = [*OutsideConfig.model_fields]
     gymnasium = ["simulator_arguments", "hidden_observations"]
     own = {
-        BUILTIN: transport,
+        BUILTIN: [*TransportConfig.model_fields],
         ARGOS: transport + outside,
         COPPELIASIM: [*transport, *outside, *CoppeliaConfig.model_fields],
     }

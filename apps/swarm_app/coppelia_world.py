@@ -82,6 +82,7 @@ class CoppeliaWorld:
         seen[:, tick.FIRST_RAY :] = counts * READING_SCALE / np.maximum(from_rim + READING_OFFSET, READING_SCALE)
 
         row.alive[0], row.payload[0] = True, payload
+        row.payload_velocity[0] = (payload - before.payload)[:2] / arena.TICK
         row.robot_states[0] = np.hstack([robots[:, :2], (robots - before.robots)[:, :2] / arena.TICK])
 
     def _judge(self, row: Tick, before: Reading) -> None:

@@ -1,12 +1,14 @@
 """The environment that `--simulator` names."""
 
 from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
 
-from gsp_agents import Environment, GymnasiumEnvironment, Spec
-from runkit import UsageError
+from gsp_agents import Environment, GymnasiumEnvironment, PettingZooEnvironment, Spec
+from runkit import UsageError, named_callable
 from swarm_app.argos import ArgosWorlds, sized
 from swarm_app.builtin import BuiltinEnvironment, transport_spec
-from swarm_app.config import BUILTIN, COPPELIASIM, DEFAULT_PORTS, SwarmConfig
+from swarm_app.config import BUILTIN, COPPELIASIM, DEFAULT_PORTS, PETTINGZOO, SwarmConfig
 from swarm_app.outside import OutsideWorlds
 from swarm_app.saved_run import Checkpoint
 
@@ -32,6 +34,31 @@ def expected_spec(config: SwarmConfig, checkpoint: Checkpoint | None) -> Spec:
 def open_environment(config: SwarmConfig, worlds: int, *, traced: int = 0) -> Environment:
     if config.simulator == BUILTIN:
         return BuiltinEnvironment(config, worlds, continuous=config.continuous, traced=traced)
+    return (_pettingzoo if config.simulator.startswith(PETTINGZOO) else _gymnasium)(config, worlds)
+
+
+def _pettingzoo(config: SwarmConfig, worlds: int) -> Environment:
+    if not find_spec("pettingzoo"):
+        raise UsageError("simulator: PettingZoo is not installed. In the repository, run: uv sync --extra pettingzoo")
+    from pettingzoo import make
+    from pettingzoo.env_registry.exceptions import PettingZooRegistryError
+
+    name = config.simulator.removeprefix(PETTINGZOO)
+    maker = (
+        named_callable("simulator", name) if ":" in name or name.endswith(".py") else partial(make, "parallel", name)
+    )
+    try:
+        one = partial(maker, **config.simulator_arguments)
+        return PettingZooEnvironment(one, worlds, hidden_observations=config.hidden_observations)
+    except (PettingZooRegistryError, ImportError, ValueError) as error:
+        raise UsageError(f"simulator {name}: {error}") from None
+    except (TypeError, AssertionError) as error:
+        if not config.simulator_arguments:
+            raise
+        raise UsageError(f"simulator_arguments: {error}") from None
+
+
+def _gymnasium(config: SwarmConfig, worlds: int) -> Environment:
     from gymnasium.error import DependencyNotInstalled, Error
 
     name = config.simulator

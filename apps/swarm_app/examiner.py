@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import get_args
 
 import numpy as np
 
 from gsp_agents import Actor, Step, evaluate
 from gsp_agents.environment import Array
+from gsp_agents.team import Ablation
 from swarm_app.builtin import BuiltinEnvironment
 from swarm_app.config import SwarmConfig
 from swarm_app.environments import open_environment
@@ -15,6 +18,7 @@ from swarm_app.outside import ExperimentOver, SimulatorError
 from swarm_sim import drive_to_goal
 
 EPISODES_DRAWN = 6
+_ABLATED = ("eval/success_rate", "eval/return")
 
 
 class Examiner:
@@ -27,7 +31,16 @@ class Examiner:
         self.environment = shared or open_environment(config, config.episodes_evaluated, traced=EPISODES_DRAWN)
 
     def score(self, actor: Actor) -> dict[str, float]:
-        return self._score(lambda: actor.team(self.environment.spec.worlds))
+        config, spec = self._config, self.environment.spec
+        team = partial(actor.team, spec.worlds, seed=config.eval_seed)
+        extra: dict[str, float] = {}
+        # These come first, so that the traces which stay are those of the policy as it is.
+        for ablation in get_args(Ablation) if config.eval_ablations and config.gsp else ():
+            scores = self._score(partial(team, ablation=ablation))
+            extra |= {f"{name}_{ablation}": scores[name] for name in _ABLATED if name in scores}
+        if spec.transport or config.gsp:
+            extra["eval/bytes_heard"] = actor.bytes_heard / config.action_repeat
+        return self._score(team) | extra
 
     def score_baseline(self, name: str) -> dict[str, float]:
         config, spec, rng = self._config, self.environment.spec, np.random.default_rng(self._config.eval_seed)

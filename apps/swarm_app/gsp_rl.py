@@ -64,6 +64,10 @@ def translated(file: Layer, beneath: list[Layer], given: Layer) -> Layer:
         if key not in _ITS_OWN
     } | {"simulator": simulator}
     used = {"test"} if settings.simulator else {"test", "input_size", "output_size"}
+    if simulator == BUILTIN and (settings.use_prisms or settings.random_objects):
+        shape = "random" if settings.random_objects else "wedge" if settings.test_prism else "prism"
+        values.setdefault("payload_shape", shape)
+        used.update(_PAYLOAD_SHAPES)
     if settings.n_games and not values.keys() & {"num_episodes", "num_steps"}:
         values["num_episodes"] = settings.n_games
         used.add("n_games")
@@ -104,10 +108,12 @@ def _idle_keys(settings: _Settings, simulator: str) -> set[str]:
 
 
 def _refuse_what_we_lack(settings: _Settings, simulator: str, predicts: bool, origin: str) -> None:
-    if simulator != ARGOS and (shapes := [key.upper() for key in _PAYLOAD_SHAPES if getattr(settings, key)]):
+    if simulator not in (BUILTIN, ARGOS) and (
+        shapes := [key.upper() for key in _PAYLOAD_SHAPES if getattr(settings, key)]
+    ):
         raise UsageError(
             f"{origin}: {', '.join(shapes)}: the simulator {simulator} has no prisms or random payloads. "
-            "Set 0, or train against ARGoS with --simulator argos."
+            "Set 0, or use the simulator builtin or argos."
         )
     if predicts and settings.gsp_output_size != 1:
         raise UsageError(f"{origin}: GSP_OUTPUT_SIZE: the predictor gives one number, the payload's turn. Set 1.")

@@ -19,6 +19,8 @@ def from_fine_tuned_run(stated: Mapping[str, Any]) -> Layer:
         raise UsageError(f"fine_tune: {file.parent} is not a run folder: it has no config.yaml.")
     stored = _trained_run(file, "fine_tune")
     before = resolve(SwarmConfig, stored)
+    if before.is_sweep:
+        raise UsageError(f"fine_tune: {file.parent} holds a sweep. Name one of the folders in its runs/.")
     changes = {"warmup": 0, "epsilon": min(before.epsilon, before.eps_min), "fine_tune_checkpoint": "last"}
     return _in_simulator(Layer(stored.values | changes, stored.origin), stated)
 
@@ -39,5 +41,5 @@ def _in_simulator(stored: Layer, stated: Mapping[str, Any]) -> Layer:
         return stored
     dropped = {*foreign_keys(simulator), *OutsideConfig.model_fields, "eval_episodes"}
     if simulator in DEFAULT_PORTS:
-        dropped.add("num_worlds")
+        dropped |= {"num_worlds", "eval_ablations"}
     return Layer({key: value for key, value in stored.values.items() if key not in dropped}, stored.origin)

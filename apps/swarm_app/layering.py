@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from runkit import Layer, UsageError, home_expanded, read_config, resolve, resumed_config
+from runkit import Layer, UsageError, WandbConfig, home_expanded, read_config, resolve, resumed_config
 from swarm_app import gsp_rl
 from swarm_app.config import BUILTIN, OutsideConfig, RunConfig, SwarmConfig
 from swarm_app.inheritance import from_fine_tuned_run, from_loaded_run
@@ -11,12 +11,14 @@ QUICKSTART = Path(__file__).parent / "quickstart.yaml"
 
 _LENGTHS = {"num_steps", "num_episodes"}
 # What to do this time, as opposed to what the run is.
-_INVOCATION = {"save", "load", "overwrite", "checkpoint", "dry_run", "eval_only", "baseline"}
-_INVOCATION |= {"export_onnx", "export_only"}
+INVOCATION = {"save", "load", "overwrite", "checkpoint", "dry_run", "eval_only", "baseline"}
+INVOCATION |= {"export_onnx", "export_only"}
 # The rest shape the networks, the stored experience or the episodes under way.
 _FREE_ON_RESUME = {
     *RunConfig.model_fields,
     *OutsideConfig.model_fields,
+    *WandbConfig.model_fields,
+    "callbacks",
     *("lr", "alpha", "beta", "gsp_lr", "lr_decay_steps", "weight_decay", "max_grad_norm", "huber", "device"),
     *("batch_size", "learn_every", "importance_exponent", "replace_target_counter", "tau", "update_actor_iter"),
     *("warmup", "epsilon", "eps_min", "eps_dec", "noise", "burn_in", "gsp_batch_size", "gsp_learning_frequency"),
@@ -42,7 +44,7 @@ def compose(file: Path | Layer | None, given: Layer) -> SwarmConfig:
 
 def storable(config: SwarmConfig) -> SwarmConfig:
     """The settings that repeat the run, into any folder."""
-    return config.model_copy(update={key: SwarmConfig.model_fields[key].default for key in _INVOCATION})
+    return config.model_copy(update={key: SwarmConfig.model_fields[key].default for key in INVOCATION})
 
 
 def _with_one_length(layers: list[Layer]) -> list[Layer]:
@@ -56,6 +58,13 @@ def _with_one_length(layers: list[Layer]) -> list[Layer]:
 
 
 def _check_resumable(config: SwarmConfig, before: SwarmConfig) -> None:
+    if config.is_sweep != before.is_sweep:
+        raise UsageError(
+            f"load: {config.load} holds {'a sweep' if before.is_sweep else 'one run'}, and cannot go on as the other "
+            f"kind. To start anew with its settings, use --config {config.load}/config.yaml in place of --load."
+        )
+    if config.is_sweep:  # Its runs are checked one by one.
+        return
     for key in SwarmConfig.model_fields:
         if key not in _FREE_ON_RESUME and getattr(config, key) != getattr(before, key):
             raise UsageError(

@@ -30,9 +30,9 @@ class OutsideSchedule(Schedule):
     def finished(self) -> bool:
         return self._experiment_over or super().finished
 
-    def run(self, should_stop: Callable[[], bool]) -> None:
+    def _run(self, should_stop: Callable[[], bool]) -> None:
         try:
-            super().run(should_stop)
+            super()._run(should_stop)
             if self.finished:
                 self._evaluate_the_end()
         except InterruptedError:
@@ -69,6 +69,7 @@ class OutsideSchedule(Schedule):
     def _record(self, step: int, figures: dict[str, float]) -> None:
         self._awaiting_scores.remove(step)
         self._folder.amend(step, figures)
+        self._mirror(step, figures)
         logger.info("step %d  %s", step, "  ".join(f"{name} {value:.5g}" for name, value in figures.items()))
 
     def _close_the_record(self) -> None:

@@ -5,22 +5,24 @@ from importlib.util import find_spec
 
 import psutil
 
-from gsp_agents import Spec
+from gsp_agents import Parts, Spec
 from gsp_agents.footprint import replay_bytes
 from gsp_agents.onnx_export import FILES
-from runkit import UsageError
+from runkit import UsageError, spell
 from swarm_app.argos import warn_of_far_end_settings
 from swarm_app.config import ARGOS, BUILTIN, COPPELIASIM, SwarmConfig
 from swarm_app.coppelia import check_coppelia_settings
 from swarm_app.saved_run import Checkpoint
+from swarm_sim.config import ConditionsConfig
 
 logger = logging.getLogger(__name__)
 
 _GIB = 2**30
+_FOR_GSP = ["recurrent", "attention", "neighbors", "broadcast", "custom_message", "custom_target", "custom_predictor"]
 
 
-def check_memory(config: SwarmConfig, spec: Spec) -> None:
-    needed, total = replay_bytes(config, spec), psutil.virtual_memory().total
+def check_memory(config: SwarmConfig, spec: Spec, parts: Parts) -> None:
+    needed, total = replay_bytes(config, spec, parts), psutil.virtual_memory().total
     if needed > total:
         raise UsageError(
             f"Replay would take {needed / _GIB:,.0f} GiB, and there are {total / _GIB:.0f}. "
@@ -50,7 +52,9 @@ def check(config: SwarmConfig, start: Checkpoint | None) -> None:
         warn_of_far_end_settings(config)
     if config.simulator == COPPELIASIM and not config.export_only:
         check_coppelia_settings(config)
-    idle = [key for key in ("recurrent", "attention", "neighbors", "broadcast") if getattr(config, key)]
+    if config.custom_predictor and (config.recurrent or config.attention):
+        raise UsageError("custom_predictor replaces the predictor that recurrent or attention chooses. Set one.")
+    idle = config.changed(_FOR_GSP + ([] if config.global_knowledge else ["message_loss", "message_delay"]))
     if idle and not config.gsp:
         logger.warning("Without gsp, these have no effect: %s", ", ".join(idle))
 
@@ -60,11 +64,14 @@ def describe(config: SwarmConfig, spec: Spec) -> dict[str, str]:
     amount, unit = config.length
     plan = {
         "Task": f"{_task(config, spec)}; {spec.observation_size} observations, {actions} actions",
-        "Learner": f"{config.learning_scheme}, layers of {' and '.join(map(str, config.widths))}",
+        "Learner": config.custom_learner
+        or f"{config.learning_scheme}, layers of {' and '.join(map(str, config.widths))}",
         "Prediction": _prediction(config),
         "Training": f"{amount:,} {unit}s in {spec.worlds} world(s), an update every {config.learn_every:g}",
         "Evaluation": _evaluation(config),
     }
+    if own := config.changed(["custom_reward", "custom_observation"]):
+        plan["Task"] += "".join(f"; {key.removeprefix('custom_')} from {getattr(config, key)}" for key in own)
     if config.fine_tune:
         plan["Learner"] += f", starting from {config.fine_tune}"
     left_out = ["Learner", "Prediction", "Training"] if config.baseline else [] if config.trains else ["Training"]
@@ -89,14 +96,23 @@ def _task(config: SwarmConfig, spec: Spec) -> str:
         return config.simulator
     gate = [f"a gate of {config.gate_min:g} m"] if config.use_gate else []
     failures = [f"up to {config.max_num_robot_failures} failures"] if config.max_num_robot_failures else []
+    conditions = [f"{key} {spell(getattr(config, key))}" for key in config.changed(ConditionsConfig.model_fields)]
     return ", ".join(
-        [f"transport by {config.num_robots} robots", f"{config.num_obstacles} obstacles", *gate, *failures]
+        [
+            f"transport by {config.num_robots} robots",
+            f"{config.num_obstacles} obstacles",
+            *gate,
+            *failures,
+            *conditions,
+        ]
     )
 
 
 def _prediction(config: SwarmConfig) -> str:
     if not config.gsp:
         return "none, with global knowledge" if config.global_knowledge else "none"
-    kind = "LSTM" if config.recurrent else "attention" if config.attention else "MLP"
+    kind = config.custom_predictor or ("LSTM" if config.recurrent else "attention" if config.attention else "MLP")
+    target, message = config.custom_target or f"the {config.gsp_target}", config.custom_message or config.gsp_message
+    horizon = f" over {config.gsp_horizon} steps" if config.gsp_horizon > 1 else ""
     speakers = "ring neighbours" if config.neighbors else "all robots"
-    return f"{kind} by {config.gsp_training}, from the {config.gsp_message} messages of {speakers}"
+    return f"{kind} for {target}{horizon}, by {config.gsp_training}, from the {message} messages of {speakers}"

@@ -15,6 +15,10 @@ ACTOR = "actor.safetensors"
 LOOP = "loop.safetensors"
 
 
+class OtherSizes(UsageError):
+    """The policy's inputs do not suit this number of robots or observations."""
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     run: Path
@@ -44,7 +48,7 @@ class Checkpoint:
             saved, here = (f"{s.robots} robot(s) of {s.observation_size} observations" for s in (self.spec(), spec))
             if saved == here:
                 raise
-            raise UsageError(f"{error} It was trained with {saved}, and this task has {here}.") from None
+            raise OtherSizes(f"{error} It was trained with {saved}, and this task has {here}.") from None
 
 
 def best_step(run: Path, among: list[int]) -> int | None:

@@ -1,11 +1,12 @@
 """Training into a run folder: metrics, evaluations and checkpoints at their intervals."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from gsp_agents import TrainingLoop
-from runkit import Progress, RunFolder, read_metrics
+from runkit import Progress, RunFolder, read_metrics, wandb_log
 from swarm_app.config import SwarmConfig
+from swarm_app.custom import load_callbacks
 from swarm_app.examiner import Examiner
 from swarm_app.saved_run import ACTOR, LOOP, best_step
 
@@ -21,12 +22,18 @@ class Schedule:
         self._logged: int | None = rows[-1]["step"] if rows else None
         self._awaiting_scores: set[int] = set()
         """Checkpoints that may yet turn out to be the best."""
+        self._callbacks, self._called_off = load_callbacks(config), False
+        self._mirror: Callable[[int, Mapping[str, float]], None] = lambda step, row: None
 
     @property
     def finished(self) -> bool:
         return self._trained and self._logged == self._loop.actor.steps
 
     def run(self, should_stop: Callable[[], bool]) -> None:
+        with wandb_log(self._config, self._folder.path) as self._mirror:
+            self._run(should_stop)
+
+    def _run(self, should_stop: Callable[[], bool]) -> None:
         try:
             if self._logged is None:
                 self._log(0, self._scores())
@@ -61,18 +68,23 @@ class Schedule:
         evaluates = self._trained or actor.steps >= next_evaluation
         scores = self._scores() if evaluates else {}
         row = loop.take_metrics() | ({"perf/robot_steps_per_second": speed} if speed else {}) | scores
+        answers = [callback(actor, row, self._folder.path) for callback in self._callbacks]
+        self._called_off = any(answers)
+        if self._called_off and not evaluates:
+            row |= self._scores()
         self._log(actor.steps, row)
-        if evaluates:
+        if evaluates or self._called_off:
             self._checkpoint()
         return row
 
     def _log(self, step: int, row: dict[str, float]) -> None:
         self._folder.log(step, row)
+        self._mirror(step, row)
         self._logged = step
 
     @property
     def _trained(self) -> bool:
-        return self._done >= self._total
+        return self._done >= self._total or self._called_off
 
     @property
     def _done(self) -> int:

@@ -107,6 +107,11 @@ def test_gsp_rl_flags_decide_which_keys_count():
     assert composed(GYM, num_steps=50).length == (50, "step")
 
 
+def test_gsp_rl_prism_keys_choose_the_payload():
+    keys = [{"TEST_PRISM": 1}, {"USE_PRISMS": 1}, {"USE_PRISMS": 1, "TEST_PRISM": 1}, {"RANDOM_OBJECTS": 1}]
+    assert [composed(HOST | each).payload_shape for each in keys] == ["disc", "prism", "wedge", "random"]
+
+
 def test_gsp_rl_attention_wins_over_recurrent():
     config = composed(HOST | {"RECURRENT": True, "ATTENTION": True})
     assert (config.recurrent, config.attention) == (False, True)
@@ -124,8 +129,8 @@ def test_gsp_rl_argos_takes_the_port_and_any_payload(cli, name):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        (HOST | {"USE_PRISMS": 1}, "config.yml: USE_PRISMS: the simulator builtin has no prisms"),
-        (HOST | {"TEST_PRISM": True, "RANDOM_OBJECTS": 2}, "config.yml: TEST_PRISM, RANDOM_OBJECTS:"),
+        (HOST | {"USE_PRISMS": 1, "SIMULATOR": "coppeliasim"}, "USE_PRISMS: the simulator coppeliasim has no prisms"),
+        (GYM | {"TEST_PRISM": True, "RANDOM_OBJECTS": 2}, "config.yml: TEST_PRISM, RANDOM_OBJECTS:"),
         (HOST | {"GSP_OUTPUT_SIZE": 3}, "config.yml: GSP_OUTPUT_SIZE:"),
         (HOST | {"TEST": True}, "config.yml: TEST evaluates a trained policy: name a run folder with --load"),
         (HOST | {"TEST": "perhaps"}, "config.yml: test: should be a valid boolean"),

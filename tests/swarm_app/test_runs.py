@@ -19,6 +19,8 @@ from swarm_app.settings_page import REWRITE_COMMAND, settings_page
 ROOT = Path(__file__).parents[2]
 APP = [sys.executable, str(ROOT / "apps" / "train_swarm.py")]
 HARD = "--num-obstacles 2 --use-gate --gate-curriculum 1 --max-num-robot-failures 2 --chance-failure 1".split()  # noqa: SIM905
+REAL = ["--payload-shape", "random", "--payload-mass", 50, 150, "--bearing-noise", 2, "--message-loss", 0.3]
+REAL += ["--message-delay", 2, "--gsp-horizon", 3]
 
 
 def outcome(run):
@@ -70,8 +72,9 @@ def test_run_is_repeated_by_its_config(cli, quick):
         ["--learning-scheme", "RDDPG", "--recurrent", "--gsp-training", "ddpg"],
         ["--learning-scheme", "TD3", "--no-gsp", "--global-knowledge"],
         ["--simulator", "CartPole-v1", "--max-ticks", 4500],
+        [*REAL, "--broadcast", "--global-knowledge", "--gsp-target", "velocity", "--gsp-training", "ddpg"],
     ],
-    ids=["hard", "recurrent", "td3", "gymnasium"],
+    ids=["hard", "recurrent", "td3", "gymnasium", "real conditions"],
 )
 @pytest.mark.parametrize("elsewhere", [[], ["--save", "copy"]], ids=["in place", "elsewhere"])
 def test_resume_equals_an_unbroken_run(cli, quick, flags, elsewhere):

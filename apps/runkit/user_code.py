@@ -1,0 +1,35 @@
+"""A user's function or class, named in a config."""
+
+import runpy
+import sys
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from runkit.destination import home_expanded
+from runkit.errors import UsageError, did_you_mean
+
+
+def named_callable(key: str, reference: str) -> Callable[..., Any]:
+    """What `file.py:name` or `package.module:name` names. `key` is the setting, for the message of a mistake."""
+    source, _, name = reference.rpartition(":")
+    if not source or not name.isidentifier():
+        raise UsageError(f"{key}: {reference!r} should be file.py:name or package.module:name.")
+    file = home_expanded(source).resolve() if source.endswith(".py") else None
+    if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
+        sys.path.append(folder)  # Last, so that none of the user's files hides a library.
+    try:
+        members = _members_of(file) if file else vars(import_module(source))
+    except Exception as error:
+        raise UsageError(f"{key}: cannot import {source}: {type(error).__name__}: {error}") from error
+    callables: dict[str, Callable[..., Any]] = {word: each for word, each in members.items() if callable(each)}
+    if name not in callables:
+        raise UsageError(f"{key}: {source} has no function or class {name}{did_you_mean(name, callables)}")
+    return callables[name]
+
+
+@cache
+def _members_of(file: Path) -> dict[str, Any]:
+    return runpy.run_path(str(file))

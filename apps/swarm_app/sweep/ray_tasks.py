@@ -1,0 +1,49 @@
+"""A sweep's runs as tasks on a Ray cluster that is already running."""
+
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from runkit import UsageError
+from swarm_app.sweep.process import POLL_SECONDS, Job, run_in_process
+from swarm_app.sweep.results import Outcome
+
+
+@contextmanager
+def joined(address: str) -> Iterator[int]:
+    """Yields the cluster's number of CPUs."""
+    try:
+        if address != "auto":  # Ray itself would keep trying for many minutes.
+            host, _, port = address.removeprefix("ray://").rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        ray.init(address, log_to_driver=False)
+    except (OSError, OverflowError, RuntimeError, ValueError, RayError) as error:
+        raise UsageError(
+            f"ray_address: no Ray cluster can be joined at {address}: {str(error).strip().rstrip('.')}. "
+            "Give its head node's HOST:PORT or auto, or start one with `ray start --head`."
+        ) from None
+    try:
+        yield int(ray.cluster_resources().get("CPU", 0))
+    finally:
+        ray.shutdown()
+
+
+def run_as_task(job: Job, should_stop: Callable[[], bool]) -> Outcome | None:
+    """As `run_in_process`, on any node. Ray starts it again if that node is lost."""
+    needs = {"num_cpus": job.settings["threads"], "num_gpus": int(job.settings["device"].startswith("cuda"))}
+    remote: Any = ray.remote(run_in_process)
+    task = remote.options(name=job.folder.name, **needs).remote(job)
+    while not ray.wait([task], timeout=POLL_SECONDS)[0]:
+        if should_stop():
+            ray.cancel(task)
+            break
+    try:
+        outcome: Outcome | None = ray.get(task)
+    except RayError as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        return None if should_stop() else Outcome(error=f"{type(error).__name__}: {cause}")
+    return outcome

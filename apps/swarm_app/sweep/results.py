@@ -1,0 +1,69 @@
+"""`results.jsonl`: what came of each run. It alone decides which runs of a sweep are finished."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from runkit import UsageError, read_lines, to_lines, write_atomically
+from swarm_app.sweep.runs import Run, Settings
+
+FORMAT_VERSION = 1
+RESULTS = "results.jsonl"
+
+Figures = dict[str, int | float | None]
+
+
+class Outcome(BaseModel):
+    error: str | None = None
+    figures: Figures = {}
+    """The last row of its metrics."""
+    curves: dict[str, dict[int, float]] = {}
+    """Held-out scores by step."""
+    test_figures: dict[str, Figures] = {}
+    """A test that the policy's inputs do not fit has none."""
+
+
+class Result(Outcome):
+    format_version: int = FORMAT_VERSION
+    run: str
+    settings: Settings
+    tests: dict[str, Settings]
+
+
+class Results:
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / RESULTS
+        rows = read_lines(self._file) if self._file.is_file() else []
+        self._by_run = {result.run: result for result in map(self._parsed, rows)}
+
+    def of(self, run: Run) -> Result | None:
+        """None until the run has ended, and again once its tests have changed."""
+        result = self._by_run.get(run.name)
+        return result if result and result.tests == run.tests else None
+
+    def is_done(self, run: Run) -> bool:
+        return (result := self.of(run)) is not None and not result.error
+
+    def check_unchanged(self, run: Run) -> None:
+        if (result := self._by_run.get(run.name)) is None or result.error:
+            return
+        then, now = result.settings, run.settings
+        for key in then | now:
+            if then.get(key) != now.get(key):
+                raise UsageError(
+                    f"{key}: {run.name} was trained with {then.get(key, 'the default')}, and a finished run cannot "
+                    "change. Add seeds, values of the grid or tests, or start another sweep with --save."
+                )
+
+    def add(self, run: Run, outcome: Outcome) -> None:
+        self._by_run[run.name] = Result(run=run.name, settings=run.settings, tests=run.tests, **dict(outcome))
+        write_atomically(self._file, to_lines(result.model_dump() for result in self._by_run.values()))
+
+    def _parsed(self, row: dict[str, Any]) -> Result:
+        if isinstance(version := row.get("format_version"), int) and version > FORMAT_VERSION:
+            raise UsageError(f"{self._file} has format {version}, newer than this release's {FORMAT_VERSION}; upgrade")
+        try:
+            return Result.model_validate(row)
+        except ValidationError:
+            raise UsageError(f"{self._file}: the line of {row.get('run', 'a run')} is damaged; delete it") from None
