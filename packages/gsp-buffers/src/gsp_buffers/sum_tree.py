@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 # A level costs several numpy calls, so a wide, shallow tree beats a binary one.
 FANOUT = 8
 WIDEST_TOP = 2048
+# Over rows this short, a product with it is three times as fast as `cumsum`, and `einsum` twice as fast as `sum`.
+_RUNNING_SUMS = np.triu(np.ones((FANOUT, FANOUT)))
 
 
 class SumTree:
@@ -30,7 +32,7 @@ class SumTree:
         self.leaves[run] = weights
         for children, parents in zip(self._levels, self._levels[1:], strict=False):
             run = slice(run.start // FANOUT, -(-run.stop // FANOUT))
-            parents[run] = children.reshape(-1, FANOUT)[run].sum(axis=1)
+            parents[run] = np.einsum("ij->i", children.reshape(-1, FANOUT)[run])
 
     def update(self, index: NDArray[np.int64], weights: NDArray[np.float64]) -> None:
         """A leaf named more than once gets the largest of its new weights."""
@@ -38,7 +40,7 @@ class SumTree:
         np.maximum.at(self.leaves, index, weights)
         for children, parents in zip(self._levels, self._levels[1:], strict=False):
             index = index // FANOUT
-            parents[index] = children.reshape(-1, FANOUT).take(index, axis=0).sum(axis=1)
+            parents[index] = np.einsum("ij->i", children.reshape(-1, FANOUT).take(index, axis=0))
 
     def draw(self, count: int, rng: np.random.Generator) -> NDArray[np.int64]:
         # Each level gets its own random number, scaled by the very sums it is compared with. A remainder
@@ -47,7 +49,7 @@ class SumTree:
         running = self._levels[-1].cumsum()
         index: NDArray[np.int64] = running.searchsorted(chance[-1] * running[-1], side="right")
         for depth in reversed(range(len(self._levels) - 1)):
-            running = self._levels[depth].reshape(-1, FANOUT).take(index, axis=0).cumsum(axis=1)
+            running = self._levels[depth].reshape(-1, FANOUT).take(index, axis=0) @ _RUNNING_SUMS
             target = chance[depth] * running[:, -1]
             index = index * FANOUT + (running > target[:, None]).argmax(axis=1)
         return index
