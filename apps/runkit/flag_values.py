@@ -28,6 +28,10 @@ def syntax_of(kind: FieldType) -> Syntax:
         return Syntax(_metavar(kind.items), "*", partial(_several, kind, kind.items))
     if kind.is_nested and kind.allows(str):
         return Syntax("TEXT|JSON", None, _text_or_json)
+    if kind.is_nested and kind.choices:
+        return Syntax(
+            "CHOICE|JSON", None, lambda word: _json(word) if word.startswith(("[", "{")) else _scalar(kind, word)
+        )
     if kind.is_nested:
         return Syntax("JSON", None, lambda word: None if _is_none(kind, word) else _json(word))
     if kind.allows(bool):

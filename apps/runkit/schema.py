@@ -100,7 +100,7 @@ def _models(classes: Sequence[type]) -> list[type[BaseModel]]:
 def meaning(field: FieldInfo) -> str:
     """The description on one line, followed by the choices."""
     kind = FieldType.of(field.annotation)
-    choices = ", ".join(map(spell, (kind.items or kind).choices))
+    choices = ", ".join(map(spell, kind.choices or (kind.items or kind).choices))
     return " ".join(f"{field.description or ''} {f'Choices: {choices}.' if choices else ''}".split())
 
 

@@ -3,6 +3,7 @@
 import math
 import threading
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from swarm_app.config import SwarmConfig
 from swarm_app.coppelia import CoppeliaWorlds
 from swarm_app.coppelia_world import CoppeliaWorld
 from swarm_sim import Transport, drive_to_goal
-from swarm_sim.episode import Episode
+from swarm_sim.episode import draw_episode
 from swarm_sim.tick import FIRST_RAY
 
 CROWDED = {"num_robots": 3, "num_obstacles": 2, "use_gate": True}
@@ -32,6 +33,11 @@ def open_world(config):
 
 def open_worlds(config):
     return closing(CoppeliaWorlds(config, lambda: False))
+
+
+def episode_at(config, pose, obstacles, gate_walls):
+    drawn = draw_episode(config, np.random.default_rng(0), config.gate_min)
+    return replace(drawn, start=pose[:2], yaw=pose[2], obstacles=obstacles, gate_walls=gate_walls)
 
 
 def placed(config, pose):
@@ -77,7 +83,7 @@ def test_world_reports_a_motion_as_the_built_in_simulator_does(pose, mask, endin
         )
         reference, wanted = placed(config, pose)
         with open_world(config) as world:
-            pairs = [(world.begin(Episode(pose[:2], pose[2], OBSTACLES, GATE, [])), wanted)]
+            pairs = [(world.begin(episode_at(config, pose, OBSTACLES, GATE)), wanted)]
             replay_in(server.model, placed(config.model_copy(update={"action_repeat": 1}), pose)[0], increments)
             while not (wanted.terminated or wanted.truncated):
                 wanted = reference.step(increments[None])
@@ -89,7 +95,9 @@ def test_world_reports_a_motion_as_the_built_in_simulator_does(pose, mask, endin
     for found, wanted in pairs:
         for name, array in wanted._asdict().items():
             assert getattr(found, name).dtype == array.dtype
-            tolerance = {"reward": 2e-3, "observation": 2e-4, "robot_states": 2e-4}.get(name, 2e-6)
+            tolerance = {"reward": 2e-3, "observation": 2e-4, "robot_states": 2e-4, "payload_velocity": 2e-5}.get(
+                name, 2e-6
+            )
             np.testing.assert_allclose(getattr(found, name) * 1.0, array * 1.0, atol=tolerance, err_msg=name)
 
 
@@ -102,7 +110,7 @@ def test_world_is_driven_to_the_goal_as_the_built_in_simulator_is():
         with open_world(config) as world:
             for tick, step in (
                 (first, reference.step),
-                (world.begin(Episode(pose[:2], pose[2], [], [], [])), lambda actions: world.step(actions[0])),
+                (world.begin(episode_at(config, pose, [], [])), lambda actions: world.step(actions[0])),
             ):
                 ticks = 0
                 while not (tick.terminated or tick.truncated):

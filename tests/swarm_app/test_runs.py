@@ -57,6 +57,11 @@ def test_run_writes_its_folder(cli, quick):
     assert len(set(motions[0])) > 1
 
 
+def test_run_draws_a_polygon_given_as_a_flag(cli, quick):
+    assert cli(*quick, "--payload-shape", "[[0.6, 0], [-0.4, 0.5], [-0.4, -0.5]]", "--save", "run")[0] == 0
+    assert '<polygon points="0.60,0.00 -0.40,0.50 -0.40,-0.50"' in Path("run/report.html").read_text()
+
+
 def test_run_is_repeated_by_its_config(cli, quick):
     cli(*quick, "--save", "first")
     assert cli("--config", "first/config.yaml", "--save", "second")[0] == 0
