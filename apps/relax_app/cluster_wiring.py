@@ -12,7 +12,7 @@ import torch
 
 from relax_app.cluster_roles import ClusterRoles
 from relax_app.config import TrainConfig
-from relax_app.endpoints import check_reachable, service_token
+from relax_app.endpoints import TOKEN_VARIABLE, check_reachable, service_token
 from relax_app.engine_seats import EngineSeats, Seat
 from relax_app.layering import storable
 from relax_app.metrics_service import MetricsService
@@ -26,7 +26,7 @@ from relax_core.health import HealthMonitor
 from relax_core.pipeline import Pacing
 from relax_core.plugins import import_function
 from relax_core.service import RankedService, Service, together
-from relax_dcs import Coordinator
+from relax_dcs import Coordinator, DcsError
 from relax_rollout.engines.api import scaling_api
 from relax_rollout.engines.manager import RolloutManager
 
@@ -150,5 +150,7 @@ def _pacing(plan: Plan) -> Pacing:
 def _coordinator(config: TrainConfig, token: str | None) -> Coordinator:
     try:
         return Coordinator(config.service_host, token=token, heartbeat_timeout=config.heartbeat_timeout)
-    except OSError as error:
-        raise InputError(f"service_host: cannot listen on {config.service_host}: {error.strerror}.") from None
+    except DcsError as error:
+        raise InputError(f"service_host: {error}") from None
+    except ValueError as error:
+        raise InputError(f"{TOKEN_VARIABLE}: {error}") from None

@@ -66,7 +66,7 @@ class Cluster:
         return process
 
     def names(self):
-        return sorted(peer["name"] for peer in self.coordinator.topology()["peers"])
+        return sorted(peer.name for peer in self.coordinator.peers())
 
 
 @pytest.fixture

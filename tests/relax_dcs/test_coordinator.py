@@ -1,9 +1,12 @@
 import pickle
+import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
-from relax_dcs import Address, Coordinator, DcsError, SyncError, join_process_group
+from relax_dcs import Address, Coordinator, DcsError, Receiver, SyncError, join_process_group
+from relax_dcs import client as client_module
 from relax_dcs.client import Client
 from relax_dcs.coordinator import MAX_BODY_BYTES
 from relax_dcs.rendezvous import Rendezvous
@@ -35,6 +38,27 @@ def test_coordinator_refuses_bad_requests_and_goes_on(cluster):
     assert cluster.names() == []
 
 
+def test_client_refuses_a_reply_past_its_limit(cluster, monkeypatch):
+    client = Client(cluster.address, 30)
+    client.call("put", key="long", value="x" * 200)
+    monkeypatch.setattr(client_module, "MAX_ANSWER_BYTES", 100)
+    with pytest.raises(DcsError, match="at most 100 bytes"):
+        client.call("get", keys=["long"], wait=False)
+
+
+def test_client_waits_for_a_coordinator_that_starts_later(new_cluster, monkeypatch):
+    with Coordinator() as gone:
+        url, started = gone.address.url, []
+
+    def start_meanwhile(_):
+        monkeypatch.undo()
+        started.append(new_cluster(port=int(url.rpartition(":")[2])))
+
+    monkeypatch.setattr(client_module, "time", SimpleNamespace(monotonic=time.monotonic, sleep=start_meanwhile))
+    with Receiver(url, "early", print):
+        assert started[0].names() == ["early"]
+
+
 def test_coordinator_is_reached_without_the_environments_proxy(new_cluster, monkeypatch):
     cluster, proxy = new_cluster(), new_cluster(token="not this one")
     monkeypatch.setenv("http_proxy", proxy.address.url)
@@ -45,10 +69,10 @@ def test_coordinator_is_reached_without_the_environments_proxy(new_cluster, monk
 def test_coordinator_shows_roles_and_versions(cluster):
     cluster.model("engine")
     cluster.sender().publish(4, [])
-    engine, sender = cluster.coordinator.topology()["peers"]
-    assert (engine["name"], engine["role"], engine["version"], engine["lost"]) == ("engine", "receiver", 4, None)
-    assert sender["role"] == "sender"
-    assert 0 <= engine["seconds_since_heartbeat"] < 30
+    engine, sender = cluster.coordinator.peers()
+    assert (engine.name, engine.role, engine.version, engine.lost) == ("engine", "receiver", 4, None)
+    assert sender.role == "sender"
+    assert 0 <= engine.seconds_since_heartbeat < 30
 
 
 def test_join_process_group_names_the_missing_ranks(cluster):

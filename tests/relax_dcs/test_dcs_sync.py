@@ -36,4 +36,4 @@ def test_dcs_sync_names_a_lost_receiver_at_both_ends(cluster):
 def test_dcs_sync_reports_a_missing_coordinator_as_a_run_error(cluster):
     cluster.coordinator.close()
     with pytest.raises(RunError, match="coordinator"):
-        asyncio.run(DcsSync(cluster.address).publish(1, list))
+        asyncio.run(DcsSync(cluster.address, timeout=0.2).publish(1, list))

@@ -1,11 +1,13 @@
 import signal
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from relax_dcs import DcsError, SyncError, frames
+from relax_dcs.snapshot import Blocks
 
 
 def weights(value):
@@ -98,6 +100,34 @@ def test_faults_lasting_corruption_is_reported(cluster):
     model = cluster.model("engine")
     with pytest.raises(SyncError, match="'engine' failed 3 transfers: the weights did not match their checksum"):
         sender.finish()
+    assert model.versions == []
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [
+        ([0, 2**50, 0, 1, 2**50, 0, 2**50], "do not fit in the receiver's host memory"),
+        ([0, 64, 0, 1, 2**50, 0, 64], "do not fit in the receiver's host memory"),
+        ([1, 2**50, 1, 1, 64, 0, 64], "malformed"),
+        ([0, 128, 0, 1, 64, 0, 128], "malformed"),
+        ([7, 64, 0, 1, 64, 0, 64], "malformed"),
+        ([2, frames.MAX_MANIFEST_BYTES + 1, 0, 0, 0, 0, 0], "67108864 are allowed"),
+    ],
+)
+def test_faults_a_frame_past_its_limit_is_refused_by_its_header(header, cause):
+    def broadcast(host):
+        assert len(host) == 8 * len(header), "it made room for the payload"
+        return SimpleNamespace(host=torch.tensor(header).view(torch.uint8))
+
+    with pytest.raises(DcsError, match=cause):
+        frames.receive_snapshot(SimpleNamespace(broadcast=broadcast, wait=lambda *_: None), Blocks(), lambda: None)
+
+
+def test_faults_a_version_too_large_for_a_receiver_is_reported(cluster, monkeypatch):
+    monkeypatch.setattr(frames, "MAX_VERSION_BYTES", 10_000)
+    model = cluster.model("engine")
+    with pytest.raises(SyncError, match=r"'engine' .* host memory of 10000 bytes"):
+        cluster.sender(timeout=5).publish(1, {name: torch.ones(1024) for name in "abc"})
     assert model.versions == []
 
 

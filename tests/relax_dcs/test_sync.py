@@ -53,6 +53,22 @@ def test_sync_serves_a_late_joiner_from_the_snapshot_and_then_deltas(cluster):
     assert report.bytes_sent < report.full_bytes / 20
 
 
+def test_sync_ends_wait_for_each_other(cluster):
+    sender, model = cluster.sender(), cluster.model("a")
+    with pytest.raises(DcsError, match="of 2 receivers"):
+        sender.wait_for_receivers(2, timeout=0.01)
+    sender.wait_for_receivers(1)
+    sender.start(2, weights())
+    model.receiver.wait_for(1)
+    assert model.versions == [2]
+    model.assert_serves(2, weights())
+    with pytest.raises(DcsError, match="did not get weight version 3"):
+        model.receiver.wait_for(3, timeout=0.01)
+    cluster.model("a")
+    with pytest.raises(DcsError, match="took its place"):
+        model.receiver.wait_for(3)
+
+
 def test_sync_forgets_a_receiver_that_closed(cluster):
     stays, leaves, sender = cluster.model("stays"), cluster.model("leaves"), cluster.sender()
     sender.publish(1, weights().items())

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from relax_dcs.client import Address
-from relax_dcs.coordinator import Coordinator
+from relax_dcs.coordinator import Coordinator, Peer
 from relax_dcs.errors import DcsError, SyncError
 
 if TYPE_CHECKING:
@@ -13,7 +13,17 @@ if TYPE_CHECKING:
     from relax_dcs.receiver import Receiver
     from relax_dcs.sender import Sender
 
-__all__ = ["Address", "Coordinator", "DcsError", "Receiver", "Report", "Sender", "SyncError", "join_process_group"]
+__all__ = [
+    "Address",
+    "Coordinator",
+    "DcsError",
+    "Peer",
+    "Receiver",
+    "Report",
+    "Sender",
+    "SyncError",
+    "join_process_group",
+]
 
 _HOMES = {"Receiver": "receiver", "Report": "courier", "Sender": "sender", "join_process_group": "default_group"}
 

@@ -16,8 +16,6 @@ from relax_dcs.client import Client
 from relax_dcs.errors import TransferError
 from relax_dcs.store import CoordinatorStore
 
-__all__ = ["Channel", "Transfer"]
-
 _SLICE = timedelta(seconds=0.1)
 
 

@@ -1,7 +1,9 @@
 """Calls to the coordinator."""
 
 import json
+import logging
 import socket
+import time
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
@@ -10,11 +12,15 @@ from urllib.parse import urlsplit
 
 from relax_dcs.errors import DcsError, RemovedError
 
-__all__ = ["Address", "Client"]
+logger = logging.getLogger(__name__)
+
+MAX_ANSWER_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
 class Address:
+    """Where a coordinator is. One that has no token can be given by its URL alone."""
+
     url: str
     token: str | None = field(default=None, repr=False)
 
@@ -22,7 +28,9 @@ class Address:
 class Client:
     """Built on `http.client`, which never goes through a proxy named in the environment."""
 
-    def __init__(self, address: Address, timeout: float) -> None:
+    def __init__(self, address: Address | str, timeout: float) -> None:
+        if isinstance(address, str):
+            address = Address(address)
         if not timeout > 0:
             raise ValueError(f"timeout must be above 0 seconds, not {timeout}.")
         url = urlsplit(address.url)
@@ -36,6 +44,21 @@ class Client:
         # The extra second is the longest that the coordinator holds a long poll.
         return HTTPConnection(self._host, self._port, timeout=self.timeout + 1)
 
+    def await_coordinator(self) -> None:
+        """Wait until it listens or the time-out passes, so that processes may start in any order."""
+        began, has_warned = time.monotonic(), False
+        while (waited := time.monotonic() - began) < self.timeout:
+            try:
+                self.call("topology")
+                return
+            except DcsError as error:
+                if not isinstance(error.__cause__, ConnectionRefusedError):
+                    raise
+            if waited > 5 and not has_warned:
+                logger.warning("Waiting for the weight-sync coordinator at %s to start.", self.address.url)
+                has_warned = True
+            time.sleep(0.1)
+
     def call(self, operation: str, connection: HTTPConnection | None = None, /, **arguments: Any) -> Any:
         """Without a `connection`, makes one for this call alone, so that any thread may call."""
         headers = {"Content-Type": "application/json"}
@@ -45,8 +68,10 @@ class Client:
         try:
             line.request("POST", f"/{operation}", json.dumps(arguments).encode(), headers)
             response = line.getresponse()
+            if response.length is None or response.length > MAX_ANSWER_BYTES:
+                raise ValueError(f"a reply must give its length, of at most {MAX_ANSWER_BYTES} bytes")
             answer = json.loads(response.read())
-        except (OSError, HTTPException, ValueError) as error:
+        except (OSError, HTTPException, ValueError, RecursionError) as error:
             line.close()
             raise DcsError(
                 f"The weight-sync coordinator at {self.address.url} did not answer ({error}; time-out "

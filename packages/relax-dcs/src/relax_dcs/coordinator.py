@@ -8,21 +8,30 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, fields
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from relax_dcs.client import Address
 from relax_dcs.errors import DcsError, RemovedError
 from relax_dcs.registry import Registry
 from relax_dcs.rendezvous import Rendezvous
 
-__all__ = ["Coordinator"]
-
 logger = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Peer:
+    name: str
+    role: Literal["sender", "receiver"]
+    version: int | None
+    seconds_since_heartbeat: float
+    lost: str | None
+    """Why it is out of reach, if it is."""
 
 
 class Coordinator:
@@ -46,9 +55,10 @@ class Coordinator:
         self.address = Address(f"http://{reachable}:{self._server.server_address[1]}", token)
         threading.Thread(target=self._server.serve_forever, args=(0.1,), name="dcs-coordinator", daemon=True).start()
 
-    def topology(self) -> dict[str, Any]:
-        """`peers` lists each one's `name`, `role`, `version`, `seconds_since_heartbeat` and why it is `lost`."""
-        return self._server.registry.topology()
+    def peers(self) -> list[Peer]:
+        """In the order in which they joined."""
+        entries = self._server.registry.topology()["peers"]
+        return [Peer(**{field.name: entry[field.name] for field in fields(Peer)}) for entry in entries]
 
     def close(self) -> None:
         self._server.shutdown()

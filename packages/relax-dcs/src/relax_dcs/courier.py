@@ -17,8 +17,6 @@ from relax_dcs.member import Member
 from relax_dcs.round import Outcome, Round
 from relax_dcs.snapshot import Blocks, Snapshot
 
-__all__ = ["Courier", "Report"]
-
 logger = logging.getLogger(__name__)
 
 _ATTEMPTS = 3
@@ -53,6 +51,13 @@ class Courier:
         self._began, self._bytes_sent = 0.0, 0
         self._thread = threading.Thread(target=self._run, name="dcs-courier", daemon=True)
         self._thread.start()
+
+    def wait_for_receivers(self, count: int, timeout: float | None) -> None:
+        def present() -> int:
+            return sum(peer["role"] == "receiver" and not peer["lost"] for peer in self._member.peers.values())
+
+        if not self._member.wait_until(lambda: present() >= count, timeout):
+            raise DcsError(f"Only {present()} of {count} receivers joined within {timeout:g} s.")
 
     def start(self, version: int, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
         changed = self._member.changed

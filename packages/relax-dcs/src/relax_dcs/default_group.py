@@ -16,14 +16,12 @@ from relax_dcs.client import Address, Client
 from relax_dcs.errors import DcsError, SyncError
 from relax_dcs.store import CoordinatorStore
 
-__all__ = ["join_process_group"]
-
 _SIOCGIFADDR = 0x8915
 _STORES: list[CoordinatorStore] = []  # Kept alive for torch, which goes back to its store for each new subgroup.
 
 
 def join_process_group(
-    address: Address, name: str, rank: int, world_size: int, *, backend: str = "gloo", timeout: float = 120.0
+    address: Address | str, name: str, rank: int, world_size: int, *, backend: str = "gloo", timeout: float = 120.0
 ) -> None:
     """Initialise the default group with the other ranks that give `name`. A restarted group may use it again.
 
@@ -32,6 +30,7 @@ def join_process_group(
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be from 0 to {world_size - 1}, not {rank}.")
     client = Client(address, timeout)
+    client.await_coordinator()
     store = CoordinatorStore(client, _meet(client, name, rank, world_size))
     _STORES.append(store)
     # Torch takes the interface for this group and its subgroups only from the environment.

@@ -8,8 +8,6 @@ The byte 255 skips 255 words and has no word of its own.
 import numpy as np
 from numpy.typing import NDArray
 
-__all__ = ["apply_delta", "encode_delta"]
-
 _SKIP = 255
 
 Bytes = NDArray[np.uint8]

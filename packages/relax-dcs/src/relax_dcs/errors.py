@@ -1,7 +1,5 @@
 """How a sync fails."""
 
-__all__ = ["DcsError", "RemovedError", "SyncError", "TransferError"]
-
 
 class DcsError(RuntimeError):
     """Weight sync cannot go on. The message names the cause."""

@@ -1,5 +1,6 @@
 """How a snapshot crosses a channel: a header and a payload for each bucket, then for the manifest."""
 
+import os
 from collections.abc import Callable
 
 import numpy as np
@@ -12,13 +13,15 @@ from relax_dcs.delta import apply_delta, encode_delta
 from relax_dcs.errors import TransferError
 from relax_dcs.snapshot import Blocks, Bucket, Snapshot
 
-__all__ = ["receive_snapshot", "send_snapshot"]
-
 # A header is seven words: the kind, the payload's size, a detail, and the bucket.
 # The detail of a delta is its number of changes, and that of the manifest is the version's checksum.
 _FULL, _DELTA, _MANIFEST = range(3)
 _HEADER_WORDS = 7
 _OPEN_TRANSFERS = 8
+
+MAX_MANIFEST_BYTES = 64 << 20
+MAX_VERSION_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+"""A receiver stages a whole version in host memory."""
 
 
 def send_snapshot(channel: Channel, snapshot: Snapshot, base: Snapshot | None, check: Callable[[], None]) -> int:
@@ -62,19 +65,23 @@ def receive_snapshot(channel: Channel, blocks: Blocks, check: Callable[[], None]
         digest.update(data.data)
 
     header = expect(8 * _HEADER_WORDS)
-    previous = None
+    previous, staged = None, 0
     while True:
         channel.wait(header, check)
         kind, size, detail, *where = header.host.numpy().view(np.uint64).tolist()
         if kind == _MANIFEST:
             break
         bucket = Bucket(*where)
+        _check_bucket(kind, size, bucket, staged)
+        staged += bucket.stop - bucket.start
         payload = channel.broadcast(blocks.span(bucket)) if kind == _FULL else expect(size) if size else None
         header = expect(8 * _HEADER_WORDS)
         # One bucket behind, so that hashing overlaps the next transfer.
         if previous:
             absorb(*previous)
         previous = (bucket, detail if kind == _DELTA else None, payload)
+    if size > MAX_MANIFEST_BYTES:
+        raise TransferError(f"the tensors' names and shapes take {size} bytes, and {MAX_MANIFEST_BYTES} are allowed")
     last = expect(size)
     if previous:
         absorb(*previous)
@@ -84,3 +91,13 @@ def receive_snapshot(channel: Channel, blocks: Blocks, check: Callable[[], None]
     if digest.intdigest() != detail:
         raise TransferError("the weights did not match their checksum")
     return manifest
+
+
+def _check_bucket(kind: int, size: int, bucket: Bucket, staged: int) -> None:
+    """Before anything is allocated for it. `staged` counts the bytes of the version's earlier buckets."""
+    length = bucket.stop - bucket.start
+    size_fits = size == length if kind == _FULL else kind == _DELTA and size < length
+    if not (size_fits and bucket.start < bucket.stop <= bucket.capacity):
+        raise TransferError("a frame's header is malformed")
+    if max(staged + length, bucket.capacity) > MAX_VERSION_BYTES:
+        raise TransferError(f"the weights do not fit in the receiver's host memory of {MAX_VERSION_BYTES} bytes")

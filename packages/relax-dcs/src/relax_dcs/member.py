@@ -2,13 +2,12 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
 
 from relax_dcs.client import Client
 from relax_dcs.errors import DcsError, RemovedError
-
-__all__ = ["Member"]
 
 
 class Member:
@@ -25,6 +24,7 @@ class Member:
         self.peers: dict[str, dict[str, Any]] = {}
         self.mail: list[dict[str, Any]] = []
         self._revision = -1
+        client.await_coordinator()
         self.id: str = client.call("register", name=name, role=role)
         threading.Thread(target=self._beat, name=f"dcs-heartbeat-{name}", daemon=True).start()
 
@@ -37,6 +37,15 @@ class Member:
             raise DcsError(str(self.error)) from self.error
         if self.closed:
             raise DcsError(f"'{self.name}' has closed its weight sync.")
+
+    def wait_until(self, condition: Callable[[], bool], timeout: float | None) -> bool:
+        """False if `timeout` seconds pass first. Raises if this peer's part ends first."""
+        with self.changed:
+            self.changed.wait_for(lambda: condition() or not self.active, timeout)
+            if condition():
+                return True
+        self.check()
+        return False
 
     def absence(self, peer: str) -> str | None:
         """Why a peer cannot take part, or None if it can."""

@@ -15,8 +15,6 @@ from relax_dcs.frames import receive_snapshot
 from relax_dcs.member import Member
 from relax_dcs.snapshot import Blocks, unpack
 
-__all__ = ["Receiver"]
-
 logger = logging.getLogger(__name__)
 
 
@@ -29,7 +27,7 @@ class Receiver:
 
     def __init__(
         self,
-        address: Address,
+        address: Address | str,
         name: str,
         apply: Callable[[int, Iterable[tuple[str, Tensor]]], object],
         *,
@@ -56,6 +54,11 @@ class Receiver:
     def error(self) -> DcsError | None:
         """Why this receiver will get no more versions: it was evicted or replaced, or lost the coordinator."""
         return self._member.error
+
+    def wait_for(self, version: int, *, timeout: float | None = None) -> None:
+        """Return once `version` or a higher one is applied. Raises `error` if that is set first."""
+        if not self._member.wait_until(lambda: self.version is not None and self.version >= version, timeout):
+            raise DcsError(f"'{self._member.name}' did not get weight version {version} within {timeout:g} s.")
 
     def close(self, *, wait: bool = True) -> None:
         """Leave. With `wait`, also lets an `apply` that is under way return, for at most the time-out."""
@@ -91,7 +94,7 @@ class Receiver:
         """Take part in a round, and return the outcome and its cause."""
         try:
             version, tensors = unpack(self._receive(invite), self._staged)
-        except (RuntimeError, ValueError, LookupError) as error:
+        except (RuntimeError, ValueError, LookupError, MemoryError) as error:
             logger.info("'%s' got no weights from the sender and keeps its own: %s", self._member.name, error)
             self._reset()
             return "retry", str(error)[:500]
@@ -110,7 +113,9 @@ class Receiver:
                 exc_info=not isinstance(error, TimeoutError),
             )
             return "failed", f"could not apply version {version} ({type(error).__name__}: {str(error)[:500]})"
-        self._member.version = version
+        with self._member.changed:
+            self._member.version = version
+            self._member.changed.notify_all()
         return "applied", ""
 
     def _receive(self, invite: dict[str, Any]) -> bytes:

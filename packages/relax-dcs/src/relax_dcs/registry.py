@@ -8,8 +8,6 @@ from typing import Any
 
 from relax_dcs.errors import RemovedError
 
-__all__ = ["Registry"]
-
 _REMEMBERED_REMOVALS = 1024
 
 

@@ -5,8 +5,6 @@ import threading
 import time
 from typing import Any
 
-__all__ = ["Rendezvous"]
-
 _LONG_POLL = 0.25
 _GIVEN_UP_AFTER = 2.0
 

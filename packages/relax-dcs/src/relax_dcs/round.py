@@ -10,8 +10,6 @@ from relax_dcs.frames import send_snapshot
 from relax_dcs.member import Member
 from relax_dcs.snapshot import Snapshot
 
-__all__ = ["Outcome", "Round"]
-
 _ROLL_CALL_SECONDS = 10.0
 
 

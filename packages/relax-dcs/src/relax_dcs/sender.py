@@ -1,6 +1,6 @@
 """The trainer's end."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Self
 
 import torch
@@ -12,9 +12,9 @@ from relax_dcs.courier import Courier, Report
 from relax_dcs.member import Member
 from relax_dcs.snapshot import ALIGNMENT
 
-__all__ = ["BUCKET_BYTES", "Sender"]
-
 BUCKET_BYTES = 32 << 20
+
+Weights = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
 
 class Sender:
@@ -26,7 +26,7 @@ class Sender:
 
     def __init__(
         self,
-        address: Address,
+        address: Address | str,
         *,
         backend: str = "gloo",
         bucket_bytes: int = BUCKET_BYTES,
@@ -46,12 +46,17 @@ class Sender:
             member = Member(Client(address, timeout), "sender", "sender")
             self._courier = Courier(member, backend, device, bucket_bytes - bucket_bytes % ALIGNMENT, delta)
 
-    def publish(self, version: int, named_tensors: Iterable[tuple[str, Tensor]]) -> Report:
+    def wait_for_receivers(self, count: int, *, timeout: float | None = None) -> None:
+        """Return once that many have joined. `publish` waits for none that has not."""
+        if self._courier:
+            self._courier.wait_for_receivers(count, timeout)
+
+    def publish(self, version: int, named_tensors: Weights) -> Report:
         """Return once every receiver has applied `version`. If some cannot, serve the rest and raise `SyncError`."""
         self.start(version, named_tensors)
         return self.finish()
 
-    def start(self, version: int, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
+    def start(self, version: int, named_tensors: Weights) -> None:
         """The first half of `publish`: gather and copy the tensors, which may then change. Waits for no receiver."""
         if self._courier:
             self._courier.start(version, _gathered(named_tensors))
@@ -74,9 +79,9 @@ class Sender:
         self.close()
 
 
-def _gathered(named_tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+def _gathered(named_tensors: Weights) -> Iterator[tuple[str, Tensor]]:
     """Whole tensors, one at a time, so that a sharded model is never whole on a device."""
-    for name, tensor in named_tensors:
+    for name, tensor in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
         tensor = tensor.detach()
         # Told by its method, because importing `DTensor` takes a second.
         yield name, tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

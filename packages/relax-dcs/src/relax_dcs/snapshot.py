@@ -12,8 +12,6 @@ from xxhash import xxh3_64
 
 from relax_dcs.errors import TransferError
 
-__all__ = ["ALIGNMENT", "Blocks", "Bucket", "Snapshot", "unpack"]
-
 ALIGNMENT = 64
 
 

@@ -10,8 +10,6 @@ from torch._C._distributed_c10d import Store
 from relax_dcs.client import Client
 from relax_dcs.errors import DcsError
 
-__all__ = ["CoordinatorStore"]
-
 
 class CoordinatorStore(Store):
     """Torch holds only the C++ half, so keep a reference for as long as its group lives.
