@@ -3,7 +3,7 @@
 import logging
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
 from pathlib import Path
 
 from relax_app.config import RunConfig, TrainConfig
@@ -13,7 +13,8 @@ from relax_app.models import model_for
 from relax_app.plan import Plan
 from relax_app.recorder import FolderRecorder
 from relax_app.report import write_run_report
-from relax_app.saved_run import Checkpoint, eval_rewards
+from relax_app.saved_run import Checkpoint
+from relax_app.scores import eval_rewards
 from relax_app.wiring import build_controller
 from relax_core import InputError
 from relax_core.controller import Controller, RunState, Schedule
@@ -61,6 +62,7 @@ async def run_training(plan: Plan, start: Checkpoint | None, should_stop: Callab
         # With no step left, the folder keeps the settings that its weights were trained with.
         if state.step < plan.steps or not config.destination.resumes_in_place:
             config.destination.store_config(folder, storable(config))
+            folder.write_plan(plan.describe())
         folder.rewind(state.step if start else None)
         logger.info("Run folder: %s%s", folder.path, f", resumed after step {state.step}" if start else "")
         lacks_evaluation = _lacks_evaluation(plan, schedule, folder.path, state.step)
@@ -79,8 +81,11 @@ async def run_training(plan: Plan, start: Checkpoint | None, should_stop: Callab
                 del controller  # The export below needs the memory.
             else:
                 logger.info("The run is complete. To train on, raise --num-rollout.")
-        finally:
-            write_run_report(folder.path, plan.describe())
+        except BaseException:
+            with suppress(OSError):  # On a full disk, the first failure is the one to show.
+                write_run_report(folder.path)
+            raise
+        write_run_report(folder.path)
         if should_stop():
             logger.info("Stopped after step %d. Continue with %s", state.step, _resume_flags(config, folder.path))
         elif config.save_hf:
@@ -112,7 +117,8 @@ async def run_evaluation(plan: Plan, start: Checkpoint | None, should_stop: Call
                 weights = {"load": start.run.resolve(), "checkpoint": str(start.state.step)} if start else {}
                 folder.write_config(storable(config).model_copy(update={"eval_only": True, **weights}))
                 folder.log(start.state.step if start else 0, metrics)
-                write_run_report(folder.path, plan.describe())
+                folder.write_plan(plan.describe())
+                write_run_report(folder.path)
         return metrics
     return await _evaluate(plan, start, should_stop)
 

@@ -5,29 +5,20 @@ import logging
 import os
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from relax_app.config import TrainConfig
 from relax_app.layering import compose
-from runkit import Layer, StopSignal, read_metrics
+from runkit import Layer, RunResult, StopSignal, explaining_out_of_memory, read_metrics
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-
-@dataclass(frozen=True, kw_only=True)
-class RunResult:
-    folder: Path | None = None
-    """The run folder, if there is one."""
-    metrics: list[dict[str, Any]] = field(default_factory=list)
-    """The rows of `metrics.jsonl`, or the one row of an evaluation alone."""
-    plan: dict[str, str] = field(default_factory=dict)
-    """The model, data and schedule in words."""
-    exit_code: int = 0
-    """128 plus the signal's number if one stopped the run early."""
+_TO_SAVE_MEMORY = (
+    "Lower --max-tokens-per-gpu or set --gradient-checkpointing (for training), or --kv-cache-gib (for generation)."
+)
 
 
 def train(
@@ -54,20 +45,19 @@ def train(
 def run(config: TrainConfig, reward: Callable[..., Any] | None = None, *, owns_process: bool = False) -> RunResult:
     """With `owns_process`, a second Ctrl-C ends the process."""
     if not config.export_only:
-        config.destination.check()
+        config.destination.check(trains=config.trains)
     # Imported here, as they bring in torch: --help and a mistyped flag should not wait for it.
     from transformers.utils.logging import disable_progress_bar
 
     from relax_app.actions import run_evaluation, run_export, run_training, starting_point
     from relax_app.backends import check_backends
     from relax_app.export import check_export_target
-    from relax_app.out_of_memory import explaining_out_of_memory
     from relax_app.plan import make_plan
 
     disable_progress_bar()
     check_export_target(config)
     if config.export_only:
-        with explaining_out_of_memory():
+        with explaining_out_of_memory(_TO_SAVE_MEMORY):
             return RunResult(folder=config.load, plan={"Export": run_export(config)})
     plan = make_plan(config, reward)
     check_backends(config, plan.model, plan.rank_work, None if config.fully_async else plan.models.teacher)
@@ -76,7 +66,7 @@ def run(config: TrainConfig, reward: Callable[..., Any] | None = None, *, owns_p
         return RunResult(plan=described)
     for title, text in described.items():
         logger.info("%s: %s", title, text)
-    with StopSignal(owns_process=owns_process) as stop, explaining_out_of_memory():
+    with StopSignal(owns_process=owns_process) as stop, explaining_out_of_memory(_TO_SAVE_MEMORY):
         if config.eval_only:
             figures = _wait_for(run_evaluation(plan, start, lambda: stop.requested))
             folder, metrics = config.save, [{"step": start.state.step if start else 0, **figures}] if figures else []

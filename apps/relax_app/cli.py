@@ -1,20 +1,20 @@
 """The `train-llm` command."""
 
-import json
 import sys
 from collections.abc import Sequence
 
 from relax_app.api import run
 from relax_app.config import TrainConfig
-from relax_app.layering import PASSED_THROUGH, compose
+from relax_app.layering import compose, is_beyond_the_schema
 from relax_app.relaunch import relaunch_for_megatron
+from relax_app.report import headline, write_run_report
 from relax_app.status import describe_run
 from relax_core import InputError, RunError
-from runkit import Layer, home_expanded, parse_flags, run_main
+from runkit import Layer, home_expanded, parse_flags, printed, report_command, run_main
 
 _DESCRIPTION = (
     "RL post-training for language models. Without --config or --prompt-data it runs the quickstart. "
-    "`train-llm status RUN` shows what a run is doing."
+    "`train-llm status RUN` shows what a run is doing, and `train-llm report RUN...` redraws and compares reports."
 )
 
 
@@ -29,12 +29,20 @@ def _run(argv: Sequence[str]) -> int:
             raise InputError("status takes one run folder: train-llm status RUN")
         sys.stdout.write(describe_run(home_expanded(argv[1])))
         return 0
-    flags = parse_flags(TrainConfig, argv, prog="train-llm", description=_DESCRIPTION, open_prefixes=PASSED_THROUGH)
+    if argv and argv[0] == "report":
+        report_command(
+            argv[1:],
+            prog="train-llm",
+            own_setting="hf_checkpoint",
+            redraw=lambda run: write_run_report(run.path),
+            headline=headline,
+        )
+        return 0
+    flags = parse_flags(
+        TrainConfig, argv, prog="train-llm", description=_DESCRIPTION, also_accepts=is_beyond_the_schema
+    )
     config = compose(flags.config, Layer(flags.values, "command line"))
     relaunch_for_megatron(config, argv)
     result = run(config, owns_process=True)
-    if config.dry_run:
-        sys.stdout.writelines(f"{title}: {text}\n" for title, text in result.plan.items())
-    elif config.eval_only:
-        sys.stdout.writelines(json.dumps(row) + "\n" for row in result.metrics)
+    sys.stdout.write(printed(result, dry_run=config.dry_run, eval_only=config.eval_only))
     return result.exit_code

@@ -12,7 +12,7 @@ from relax_app.saved_run import Checkpoint
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.export import export_model
 from relax_core import InputError
-from runkit import home_expanded
+from runkit import check_writable, home_expanded
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +35,7 @@ def check_export_target(config: TrainConfig) -> None:
     target = config.save_hf
     if target is None:
         return
-    if not next(path for path in (target, *target.absolute().parents) if path.exists()).is_dir():
-        raise InputError(f"save_hf: {target} cannot be a folder, as a file is in the way.")
+    check_writable(target, "save_hf")
     if target.resolve() in (folder.resolve() for folder in (config.save, config.load) if folder):
         raise InputError(f"save_hf: {target} is the run folder. Choose another, such as {target / 'model'}.")
     if target.resolve() in (home_expanded(name).resolve() for name in (config.hf_checkpoint, config.ref_load) if name):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from relax_app.config import TrainConfig
+from relax_app.foreign_flags import is_foreign, translated
 from relax_backends import MegatronConfig, SglangConfig
 from relax_core import get_algorithm
 from relax_rollout import AgentConfig, DataConfig, RewardConfig
@@ -23,8 +24,8 @@ _ALTERNATIVES = (
     ("opd_teacher_load", "opd_teacher_url"),
 )
 _FUNCTIONS = ("custom_rm_path", "dynamic_sampling_filter_path", "on_unhealthy")
-PASSED_THROUGH = ("megatron_", "sglang_")
-"""Other keys that begin so go to that library, by way of `PREFIXoptions`."""
+# Other keys that begin so go to that library, by way of `PREFIXoptions`.
+_PASSED_THROUGH = ("megatron_", "sglang_")
 # Choosing the built-in backend withdraws an earlier layer's settings for the other.
 _BACKENDS = {
     "train_backend": ("torch", MegatronConfig.model_fields),
@@ -34,8 +35,14 @@ _BACKENDS = {
 _INVOCATION = ("save", "load", "overwrite", "save_hf", "checkpoint", "eval_only", "export_only", "dry_run")
 
 
+def is_beyond_the_schema(name: str) -> bool:
+    """Whether `compose` knows what to do with a setting of this name."""
+    return name.startswith(_PASSED_THROUGH) or is_foreign(name)
+
+
 def compose(file: Path | None, given: Layer) -> TrainConfig:
     layers = [read_config(home_expanded(file)), given] if file else [given]
+    layers = [translated(layer, _merged(layers)) for layer in layers]
     stated = _merged(layers)
     if resumed := resumed_config(stated):
         layers.insert(0, read_config(resumed))
@@ -77,7 +84,7 @@ def _merged(layers: list[Layer]) -> dict[str, Any]:
 
 def _with_options_gathered(layer: Layer) -> Layer:
     values = dict(layer.values)
-    for prefix in PASSED_THROUGH:
+    for prefix in _PASSED_THROUGH:
         options = values.get(f"{prefix}options", {})
         loose = [key for key in values if key.startswith(prefix) and key not in TrainConfig.model_fields]
         if isinstance(options, dict) and (options or loose):
@@ -88,7 +95,7 @@ def _with_options_gathered(layer: Layer) -> Layer:
 
 def _merged_options(layers: list[Layer]) -> Iterator[Layer]:
     """Options override each other one by one, as settings do, and null withdraws one."""
-    for key in (f"{prefix}options" for prefix in PASSED_THROUGH):
+    for key in (f"{prefix}options" for prefix in _PASSED_THROUGH):
         giving = [layer for layer in layers if key in layer.values]
         if giving and all(isinstance(layer.values[key], dict) for layer in giving):
             options = {name: value for layer in giving for name, value in layer.values[key].items()}

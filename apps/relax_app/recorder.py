@@ -6,7 +6,8 @@ from pathlib import Path
 
 from relax_app.config import RunConfig
 from relax_app.sample_rows import write_samples
-from relax_app.saved_run import Checkpoint, Identity, best_step, eval_rewards, stored_state
+from relax_app.saved_run import Checkpoint, Identity, stored_state
+from relax_app.scores import best_step, eval_rewards
 from relax_core import Group
 from relax_core.controller import RunState
 from relax_core.metrics import Metrics

@@ -1,5 +1,6 @@
 """The LLM run's `report.html`."""
 
+import logging
 from base64 import b64encode
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,42 +8,57 @@ from typing import Any
 
 from markupsafe import Markup
 
+from relax_app.diagnosis import diagnose
 from relax_app.sample_rows import shown_rows
-from relax_app.saved_run import eval_rewards
-from runkit import Section, read_config, read_metrics, read_preview, read_samples, table, write_report
+from relax_app.scores import eval_rewards
+from runkit import SavedRun, Section, read_preview, read_samples, table, write_report
+
+logger = logging.getLogger(__name__)
 
 _COLUMNS = ("media", "prompt", "branch", "response", "label", "reward", "rewards", "advantage", "status")
 _WHERE_USED = ("media", "branch", "rewards")
 
 
-def write_run_report(run: Path, summary: Mapping[str, str]) -> None:
-    metrics = read_metrics(run)
-    evaluated = [rewards for row in metrics if (rewards := eval_rewards(row))]
+def write_run_report(path: Path) -> list[str]:
+    """Returns its warnings, which are logged too."""
+    run = SavedRun.read(path)
     results = {
-        name: f"{evaluated[0].get(name, last):.3f} at first, {last:.3f} at last"
-        for name, last in (evaluated[-1] if evaluated else {}).items()
+        name: f"{values[0]:.3f} at first, {values[-1]:.3f} at last"
+        for name in _evaluated(run)
+        if (values := run.column(name))
     }
-    steps = [row["step"] for row in metrics if (run / "samples" / f"{row['step']}.jsonl").exists()]
+    steps = [row["step"] for row in run.metrics if (path / "samples" / f"{row['step']}.jsonl").exists()]
+    for warning in (warnings := diagnose(run)):
+        logger.warning("%s", warning)
     write_report(
-        run / "report.html",
-        title=run.resolve().name,
-        summary=results | dict(summary),
-        metrics=metrics,
-        headline=[*results, "rollout/reward"],
-        sections=[_samples(run, step) for step in sorted({*steps[:1], *steps[-1:]})],
-        config=read_config(run / "config.yaml").values,
+        path / "report.html",
+        title=path.resolve().name,
+        summary=results | run.plan,
+        warnings=warnings,
+        metrics=run.metrics,
+        headline=headline(run),
+        sections=[_samples(path, step) for step in sorted({*steps[:1], *steps[-1:]})],
+        config=run.settings,
     )
+    return warnings
+
+
+def headline(run: SavedRun) -> list[str]:
+    return [*_evaluated(run), "rollout/reward"]
+
+
+def _evaluated(run: SavedRun) -> list[str]:
+    return list(dict.fromkeys(name for row in run.metrics for name in eval_rewards(row)))
 
 
 def _samples(run: Path, step: int) -> Section:
-    """Earlier releases' rows lack media, turns and rewards."""
     rows = [
         row
         | {
-            "media": Markup().join(_preview(run, item) for item in row.get("media", ())),
-            "response": Markup().join(map(_turn, row.get("turns", ()))) or row["response"],
-            "rewards": "\n".join(f"{name}={value:.3g}" for name, value in row.get("rewards", {}).items()),
-            "status": f"{row['status']}\n{row.get('error') or ''}".strip(),
+            "media": Markup().join(_preview(run, item) for item in row["media"]),
+            "response": Markup().join(map(_turn, row["turns"])) or row["response"],
+            "rewards": "\n".join(f"{name}={value:.3g}" for name, value in row["rewards"].items()),
+            "status": f"{row['status']}\n{row['error'] or ''}".strip(),
         }
         for row in shown_rows(read_samples(run, step))
     ]

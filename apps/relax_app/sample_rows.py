@@ -44,7 +44,7 @@ def _trajectories(rows: Sequence[Row]) -> list[list[int]]:
     """The row numbers of a few trajectories, evenly spread."""
     found = defaultdict(list)
     for index, row in enumerate(rows):
-        found[row.get("group"), row.get("trajectory", index)].append(index)
+        found[row["group"], row["trajectory"]].append(index)
     return list(found.values())[:: max(1, len(found) // _TRAJECTORIES_SHOWN)][:_TRAJECTORIES_SHOWN]
 
 

@@ -2,15 +2,15 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any, Self
 
+from relax_app.scores import best_step
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.checkpoint import Checkpoint as TrainerFiles
 from relax_core import InputError
 from relax_core.controller import RunState
 from relax_core.ledger import Ledger
-from runkit import Checkpoints, read_metrics
+from runkit import Checkpoints
 
 Identity = dict[str, str | None]
 
@@ -47,14 +47,3 @@ class Checkpoint:
 
 def stored_state(state: RunState, identity: Identity) -> dict[str, Any]:
     return {"ledger": asdict(state.ledger), "identity": identity}
-
-
-def eval_rewards(row: dict[str, Any]) -> dict[str, float]:
-    """A metrics row's `eval/NAME` figures. Each has a length beside it, which its other figures do not."""
-    return {key: value for key, value in row.items() if f"{key}/response_length" in row}
-
-
-def best_step(run: Path, among: list[int]) -> int | None:
-    """The earliest of these steps with the highest mean evaluation reward."""
-    rows = [row for row in read_metrics(run) if row["step"] in among and eval_rewards(row)]
-    return max(rows, key=lambda row: fmean(eval_rewards(row).values()))["step"] if rows else None

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from runkit import Checkpoints, UsageError, read_metrics
+from runkit import Checkpoints, check_is_run, read_metrics
 
 STATUS = "status.json"
 FORMAT_VERSION = 1
@@ -13,8 +13,7 @@ _SILENCE_SECONDS = 30
 
 
 def describe_run(run: Path) -> str:
-    if not (run / "config.yaml").is_file():
-        raise UsageError(f"{run} is not a run folder: it has no config.yaml.")
+    check_is_run(run)
     rows, saved = read_metrics(run), Checkpoints(run).steps()
     lines = [
         f"Last step logged: {rows[-1]['step'] if rows else 'none'}. Last checkpoint: {max(saved, default='none')}."

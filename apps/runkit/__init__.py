@@ -1,9 +1,9 @@
-"""What every training app needs around its loop: settings, a run folder, progress and a report."""
+"""What every training app needs around its loop: settings, a run folder, progress and a report. It is internal."""
 
 from runkit.atomic import write_atomically
 from runkit.bootstrap import Estimate, bootstrap
 from runkit.checkpoints import CheckpointChoice, Checkpoints
-from runkit.comparison import comparison_plot
+from runkit.comparison_plot import comparison_plot
 from runkit.config_file import read_config, setting_name
 from runkit.destination import Destination, home_expanded, resumed_config
 from runkit.entry import run_main
@@ -12,12 +12,16 @@ from runkit.flags import Flags, parse_flags
 from runkit.json_lines import read_lines, to_lines
 from runkit.layers import Layer, resolve
 from runkit.metrics_log import read_metrics
+from runkit.out_of_memory import explaining_out_of_memory
 from runkit.progress import Progress
 from runkit.reference import config_reference
 from runkit.report import Section, table, write_report
-from runkit.run_folder import RunFolder
+from runkit.report_command import report_command
+from runkit.result import RunResult, printed
+from runkit.run_folder import RunFolder, check_is_run, check_writable
 from runkit.samples import read_preview, read_samples
-from runkit.schema import spell
+from runkit.saved_run import SavedRun
+from runkit.schema import flag_name, spell
 from runkit.stop_signal import StopSignal
 from runkit.user_code import named_callable
 from runkit.wandb_log import WandbConfig, wandb_log
@@ -31,21 +35,29 @@ __all__ = [
     "Layer",
     "Progress",
     "RunFolder",
+    "RunResult",
+    "SavedRun",
     "Section",
     "StopSignal",
     "UsageError",
     "WandbConfig",
     "bootstrap",
+    "check_is_run",
+    "check_writable",
     "comparison_plot",
     "config_reference",
+    "explaining_out_of_memory",
+    "flag_name",
     "home_expanded",
     "named_callable",
     "parse_flags",
+    "printed",
     "read_config",
     "read_lines",
     "read_metrics",
     "read_preview",
     "read_samples",
+    "report_command",
     "resolve",
     "resumed_config",
     "run_main",

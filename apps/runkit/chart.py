@@ -61,17 +61,18 @@ def lay_out(name: str, points: Sequence[Point], steps: Point, *, width: int, hei
     left = 14 + 7 * max(4, *(len(text) for _, text in y.labels))
     x = Axis(step_ticks(*steps), left, width - 20)
 
-    size = math.ceil(len(points) / MAX_POINTS)
-    line, lows, highs = [], [], []
-    for first in range(0, len(points), size):
-        at, bucket = zip(*points[first : first + size], strict=True)
-        across = x.pixel(sum(at) / len(at))
-        line.append((across, y.pixel(sum(bucket) / len(bucket))))
-        lows.append((across, y.pixel(min(bucket))))
-        highs.append((across, y.pixel(max(bucket))))
-    band = highs + lows[::-1] if size > 1 else []
+    buckets = thinned(points)
+    line, lows, highs = ([(x.pixel(bucket[0]), y.pixel(bucket[part])) for bucket in buckets] for part in (1, 2, 3))
+    band = highs + lows[::-1] if len(buckets) < len(points) else []
     dots = line if len(points) <= _MAX_DOTS else []
     return Chart(name, format_number(values[-1]), width, height, x, y, line, band, dots)
+
+
+def thinned(points: Sequence[Point]) -> list[tuple[float, float, float, float]]:
+    """At most MAX_POINTS runs of consecutive points, each as its mean step and its mean, least and greatest value."""
+    size = math.ceil(len(points) / MAX_POINTS)
+    runs = (zip(*points[first : first + size], strict=True) for first in range(0, len(points), size))
+    return [(sum(steps) / len(steps), sum(values) / len(values), min(values), max(values)) for steps, values in runs]
 
 
 def step_ticks(first: float, last: float) -> list[float]:

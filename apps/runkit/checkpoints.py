@@ -84,15 +84,16 @@ class Checkpoints:
             if version <= FORMAT_VERSION:
                 state, sizes = record["state"], dict(record["files"])
         except (FileNotFoundError, ValueError, KeyError, TypeError):
-            raise UsageError(f"{directory / _STATE} is missing, truncated or damaged") from None
+            raise UsageError(f"{directory / _STATE} is missing, truncated or damaged{self._way_out(step)}") from None
         if version > FORMAT_VERSION:
             raise UsageError(f"{directory} has format {version}, newer than this release's {FORMAT_VERSION}; upgrade")
         for name, size in sizes.items():
             file = directory / name
             if not file.is_file():
-                raise UsageError(f"{file} is missing from the checkpoint")
-            if file.stat().st_size != size:
-                raise UsageError(f"{file} is truncated or changed: {file.stat().st_size} bytes, but {size} were saved")
+                raise UsageError(f"{file} is missing from the checkpoint{self._way_out(step)}")
+            if (found := file.stat().st_size) != size:
+                problem = f"{file} is truncated or changed: {found} bytes, but {size} were saved"
+                raise UsageError(problem + self._way_out(step))
         return directory, state
 
     def prune(self, keep: int, protect: Collection[int] = ()) -> None:
@@ -114,6 +115,10 @@ class Checkpoints:
                 replaced.rename(final)
         for partial in list(self._root.glob(".partial-step-*")):
             shutil.rmtree(partial)
+
+    def _way_out(self, damaged: int) -> str:
+        earlier = [step for step in self.steps() if step < damaged]
+        return f". To go on from step {earlier[-1]}, move {self._directory(damaged)} away" if earlier else ""
 
     def _directory(self, step: int, prefix: str = "") -> Path:
         return self._root / f"{prefix}step-{step:06d}"

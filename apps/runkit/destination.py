@@ -12,8 +12,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from runkit.config_file import read_config
-from runkit.errors import UsageError
-from runkit.run_folder import RunFolder
+from runkit.run_folder import RunFolder, check_is_run, check_writable
 
 logger = logging.getLogger(__name__)
 
@@ -38,10 +37,12 @@ class Destination:
             return False
         return self.save is None or self.save.resolve() == self.load.resolve()
 
-    def check(self) -> None:
+    def check(self, *, trains: bool) -> None:
         """So that --dry-run finds a folder that is taken, and a real run does before any slow work."""
         if self.save and not self.resumes_in_place:
             RunFolder.check_available(self.save, overwrite=self.overwrite)
+        elif trains:
+            check_writable(self.load or Path("runs"), "save")
 
     def open(self) -> RunFolder:
         if self.load and self.resumes_in_place:
@@ -68,13 +69,12 @@ def resumed_config(stated: Mapping[str, Any]) -> Path | None:
     if not stated.get("load"):
         return None
     folder = home_expanded(str(stated["load"]))
-    if (folder / "config.yaml").is_file():
-        return folder / "config.yaml"
     # One command with --load DIR --save DIR both starts a run and resumes it, as job schedulers need.
-    if stated.get("save") and home_expanded(str(stated["save"])).resolve() == folder.resolve():
+    saves_there = stated.get("save") and home_expanded(str(stated["save"])).resolve() == folder.resolve()
+    if saves_there and not (folder / "config.yaml").is_file():
         return None
-    reason = "it has no config.yaml" if folder.is_dir() else "there is no such folder"
-    raise UsageError(f"load: {folder} is not a run folder: {reason}.")
+    check_is_run(folder)
+    return folder / "config.yaml"
 
 
 def home_expanded(path: str | Path) -> Path:

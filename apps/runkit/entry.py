@@ -1,5 +1,6 @@
 """The outermost frame of an app: logging on the way in, an exit code on the way out."""
 
+import errno
 import logging
 import sys
 from collections.abc import Callable, Iterator
@@ -8,6 +9,13 @@ from contextlib import contextmanager
 from runkit.errors import UsageError
 
 _OUR_LOGGERS = ("relax_", "gsp_", "swarm_", "runkit")
+_MAKE_ROOM = "A run keeps its last checkpoint: make room, continue it with --load, and consider --keep-checkpoints."
+_DISK_ADVICE = {
+    errno.ENOSPC: _MAKE_ROOM,
+    errno.EDQUOT: _MAKE_ROOM,
+    errno.EFBIG: _MAKE_ROOM,
+    errno.EROFS: "Write to another folder.",
+}
 
 
 def run_main(
@@ -21,7 +29,7 @@ def run_main(
     Any other exception is a bug and keeps its traceback.
     """
     all_mistakes: tuple[type[Exception], ...] = (UsageError, *mistakes)
-    all_failures: tuple[type[Exception], ...] = (OSError, *failures)
+    all_failures: tuple[type[Exception], ...] = (OSError, MemoryError, *failures)
     with _logging_to_stderr():
         try:
             return body() or 0
@@ -37,7 +45,10 @@ def run_main(
 
 
 def _print_error(error: Exception) -> None:
-    sys.stderr.write(f"error: {str(error) or type(error).__name__}\n")
+    text = str(error) or type(error).__name__
+    if isinstance(error, OSError) and error.errno in _DISK_ADVICE:
+        text = f"{error.filename or 'cannot write'}: {error.strerror}. {_DISK_ADVICE[error.errno]}"
+    sys.stderr.write(f"error: {text}\n")
 
 
 class _StderrHandler(logging.Handler):

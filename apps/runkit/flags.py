@@ -21,15 +21,9 @@ class Flags:
     """Only the flags that were given, by field name."""
 
 
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, prog: str, description: str) -> None:
-        super().__init__(
-            prog=prog,
-            usage="%(prog)s [--config FILE] [--FLAG VALUE ...]",
-            description=description,
-            allow_abbrev=False,
-            argument_default=argparse.SUPPRESS,
-        )
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
         # argparse's own pattern takes -1e-3 for a flag.
         self._negative_number_matcher = re.compile(r"-(\.?\d|inf)")
 
@@ -38,13 +32,19 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_flags(
-    schema: type[BaseModel], argv: Sequence[str], *, prog: str, description: str, open_prefixes: Sequence[str] = ()
+    schema: type[BaseModel],
+    argv: Sequence[str],
+    *,
+    prog: str,
+    description: str,
+    also_accepts: Callable[[str], bool] = lambda name: False,
 ) -> Flags:
     """Read `argv`, which leaves out the program's name. `--help` prints and raises SystemExit.
 
-    A name that the schema lacks is accepted if it begins with one of `open_prefixes`.
+    A name that the schema lacks is accepted if `also_accepts` says so.
     """
-    parser = _Parser(prog, description)
+    usage = "%(prog)s [--config FILE] [--FLAG VALUE ...]"
+    parser = Parser(prog=prog, usage=usage, description=description, argument_default=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", action="append", help="A YAML file of settings. Flags win.")
     known = ["--config", "--help"]
     readers: dict[str, Callable[[Any], Any]] = {}
@@ -70,7 +70,7 @@ def parse_flags(
                 known.append(negation)
     for word in argv:
         name = word.partition("=")[0].removeprefix("--").replace("-", "_")
-        if word.startswith("--") and name.startswith(tuple(open_prefixes)) and name not in readers:
+        if word.startswith("--") and flag_name(name) not in known and also_accepts(name):
             parser.add_argument(flag_name(name), dest=name, nargs="*", help=argparse.SUPPRESS)
             known.append(flag_name(name))
             readers[name] = untyped
@@ -78,7 +78,9 @@ def parse_flags(
 
     namespace, unknown = parser.parse_known_args([_with_dashes(word, known) for word in argv])
     if unknown:
-        raise _not_understood(unknown[0], known)
+        # All at once, as a command written for another trainer may have dozens.
+        words = dict.fromkeys([unknown[0], *(word for word in unknown if word.startswith("--"))])
+        raise UsageError("\n".join(_not_understood(word, known) for word in words))
     given = vars(namespace)
     files = given.pop("config", [])
     if len(files) > 1:
@@ -98,9 +100,9 @@ def _with_dashes(word: str, known: list[str]) -> str:
     return dashed + equals + value if flag.startswith("--") and dashed in known else word
 
 
-def _not_understood(word: str, known: list[str]) -> UsageError:
+def _not_understood(word: str, known: list[str]) -> str:
     if not word.startswith("-"):
         hint = f"; did you mean --config {word}?" if word.endswith((".yaml", ".yml")) else "; see --help"
-        return UsageError(f"unexpected argument {word!r}{hint}")
+        return f"unexpected argument {word!r}{hint}"
     flag = word.partition("=")[0]
-    return UsageError(f"unknown flag {flag}{did_you_mean(flag_name(flag.lstrip('-')), known) or '; see --help'}")
+    return f"unknown flag {flag}{did_you_mean(flag_name(flag.lstrip('-')), known) or '; see --help'}"

@@ -17,6 +17,8 @@ from runkit.schema import spell
 if TYPE_CHECKING:
     import jinja2
 
+REPORT = "report.html"
+
 
 @dataclass(frozen=True)
 class Section:
@@ -45,13 +47,14 @@ def write_report(
     *,
     title: str,
     summary: Mapping[str, str],
+    warnings: Sequence[str] = (),
     metrics: Sequence[Mapping[str, Any]] | None = None,
     headline: Sequence[str] = (),
     sections: Sequence[Section] = (),
     config: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write the summary, a curve for each metric with the `headline` ones first, the sections and the config."""
-    series = _series(metrics or [])
+    """Write the warnings, the summary, a curve for each metric (`headline` first), the sections and the config."""
+    series = series_of(metrics or [])
     all_steps = [row["step"] for row in metrics or []]
     steps = (min(all_steps, default=0), max(all_steps, default=0))
     large = [lay_out(name, series.pop(name), steps, width=540, height=280) for name in headline if name in series]
@@ -63,7 +66,9 @@ def write_report(
         settings = [(key, spell(to_jsonable_python(value, fallback=str))) for key, value in config.items()]
         sections = [*sections, Section("Config", table(("Setting", "Value"), settings))]
     parts = {"headline": large, "groups": groups, "sections": sections, "expects_curves": metrics is not None}
-    write_atomically(path, template("report.html.jinja").render(title=title, summary=summary, **parts))
+    write_atomically(
+        path, template("report.html.jinja").render(title=title, summary=summary, warnings=warnings, **parts)
+    )
 
 
 def template(name: str) -> "jinja2.Template":
@@ -79,7 +84,7 @@ def template(name: str) -> "jinja2.Template":
     return environment.get_template(name)
 
 
-def _series(metrics: Sequence[Mapping[str, Any]]) -> dict[str, list[Point]]:
+def series_of(metrics: Sequence[Mapping[str, Any]]) -> dict[str, list[Point]]:
     series: dict[str, list[Point]] = defaultdict(list)
     for row in sorted(metrics, key=lambda row: row["step"]):
         for name, value in row.items():

@@ -1,5 +1,7 @@
 """The folder that holds one run, and the lock that keeps a second run out of it."""
 
+import json
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,13 +18,15 @@ from runkit.errors import UsageError
 from runkit.json_lines import to_lines
 from runkit.metrics_log import MetricsLog, read_metrics
 from runkit.samples import PREVIEW_NAME, PREVIEWS, SAMPLES, sample_file, sample_steps
+from runkit.schema import flag_name
 from runkit.tensorboard_log import TENSORBOARD
 
 FORMAT_VERSION = 1
 # A comment, so that config.yaml stays a valid --config file.
 _FORMAT_PREFIX = "# Run folder format "
-_CONFIG = "config.yaml"
-_VIEWS = ("report.html", "status.json", "trace.json")
+CONFIG = "config.yaml"
+PLAN = "plan.json"
+_VIEWS = (PLAN, "report.html", "status.json", "trace.json")
 _LOCK = ".runkit-lock"
 # There from `create` until `write_config`. It tells a start that was killed from a folder of the user's files.
 _STARTING = ".runkit-starting"
@@ -47,8 +51,7 @@ class RunFolder:
     def check_available(path: str | Path, *, overwrite: bool = False) -> None:
         """Refuse what `create` would, without writing anything."""
         path = Path(path)
-        if not next(place for place in (path, *path.absolute().parents) if place.exists()).is_dir():
-            raise UsageError(f"{path} cannot be a folder, as a file is in the way; choose another --save")
+        check_writable(path, "save")
         if path.exists() and not overwrite:
             _require_unused(path)
 
@@ -71,13 +74,7 @@ class RunFolder:
     def open(cls, path: str | Path) -> Self:
         """Continue an existing run."""
         path = Path(path)
-        if not (path / _CONFIG).is_file():
-            reason = f"it has no {_CONFIG}" if path.is_dir() else "there is no such folder"
-            raise UsageError(f"{path} is not a run folder: {reason}")
-        # Bytes, which leaves a complaint about the encoding to read_config.
-        header = re.search(f"{_FORMAT_PREFIX}([0-9]+)".encode(), (path / _CONFIG).read_bytes().partition(b"\n")[0])
-        if header and (version := int(header[1])) > FORMAT_VERSION:
-            raise UsageError(f"{path} has format {version}, newer than this release's {FORMAT_VERSION}; upgrade")
+        check_is_run(path)
         with cls._locked(path) as folder:
             (path / _STARTING).unlink(missing_ok=True)
             folder._clean_up()
@@ -86,8 +83,12 @@ class RunFolder:
 
     def write_config(self, config: BaseModel) -> None:
         text = to_yaml(config.model_dump(mode="json", round_trip=True))
-        write_atomically(self.path / _CONFIG, f"{_FORMAT_PREFIX}{FORMAT_VERSION}\n{text}")
+        write_atomically(self.path / CONFIG, f"{_FORMAT_PREFIX}{FORMAT_VERSION}\n{text}")
         (self.path / _STARTING).unlink(missing_ok=True)
+
+    def write_plan(self, plan: Mapping[str, str]) -> None:
+        """What the run does, in words, for its report."""
+        write_atomically(self.path / PLAN, json.dumps({"format_version": FORMAT_VERSION, "plan": dict(plan)}))
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         """Append a row to `metrics.jsonl` and to TensorBoard."""
@@ -153,7 +154,7 @@ class RunFolder:
 
     def _erase(self) -> None:
         # The config goes first: without it, a half-erased run cannot be mistaken for one to resume.
-        for name in (_CONFIG, *_VIEWS):
+        for name in (CONFIG, *_VIEWS):
             (self.path / name).unlink(missing_ok=True)
         self._clean_up()
         self.rewind(None)
@@ -166,9 +167,28 @@ class RunFolder:
                 (self.path / name).rmdir()
 
 
+def check_is_run(path: Path) -> None:
+    if not (path / CONFIG).is_file():
+        reason = f"it has no {CONFIG}" if path.is_dir() else "there is no such folder"
+        raise UsageError(f"{path} is not a run folder: {reason}")
+    # Bytes, which leaves a complaint about the encoding to read_config.
+    header = re.search(f"{_FORMAT_PREFIX}([0-9]+)".encode(), (path / CONFIG).read_bytes().partition(b"\n")[0])
+    if header and (version := int(header[1])) > FORMAT_VERSION:
+        raise UsageError(f"{path} has format {version}, newer than this release's {FORMAT_VERSION}; upgrade")
+
+
+def check_writable(folder: Path, key: str) -> None:
+    """Refuse a folder that could not be made or written to. `key` is the setting that names another."""
+    nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.exists(place))  # noqa: PTH110
+    if not nearest.is_dir():
+        raise UsageError(f"{key}: {folder} cannot be a folder, as a file is in the way; choose another")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise UsageError(f"{key}: {nearest} is read-only; name another folder with {flag_name(key)}")
+
+
 def _require_unused(path: Path) -> None:
     names = {entry.name for entry in path.iterdir()} - {_LOCK}
-    if _CONFIG in names:
+    if CONFIG in names:
         raise UsageError(
             f"{path} already holds a run; resume it with --load {path}, replace it with --overwrite, "
             "or choose another --save"

@@ -1,7 +1,7 @@
 """Deep RL with Global State Prediction for robot swarms."""
 
+from runkit import RunResult
 from swarm_app.api import train
 from swarm_app.config import SwarmConfig
-from swarm_app.result import RunResult
 
 __all__ = ["RunResult", "SwarmConfig", "train"]

@@ -64,22 +64,23 @@ def run_training(
         # With nothing left to do, the folder keeps the settings that its weights were trained with.
         if not (schedule.finished and destination.resumes_in_place):
             destination.store_config(folder, storable(config))
+            folder.write_plan(plan)
         logger.info("Run folder: %s%s", folder.path, f", resumed after step {start.step}" if start else "")
         try:
             schedule.run(should_stop)
         except FloatingPointError as error:
-            write_run_report(folder.path, plan)
+            write_run_report(folder.path)
             raise FloatingPointError(
                 f"Learning diverged by step {actor.steps}: {error}. Lower the learning rate or --reward-scale, "
                 "or set --huber or --max-grad-norm."
             ) from None
         except SimulatorError as error:
-            write_run_report(folder.path, plan)
+            write_run_report(folder.path)
             resume = f"--load {shlex.quote(str(folder.path))}"
             raise SimulatorError(
                 f"{str(error).rstrip('.')}. Step {actor.steps} is saved: continue with {resume}"
             ) from None
-        write_run_report(folder.path, plan, examiner, actor)
+        write_run_report(folder.path, examiner, actor)
     logger.info("Report: %s", folder.path / "report.html")
     if not schedule.finished:
         logger.info("Stopped after step %d. Continue with --load %s", actor.steps, shlex.quote(str(folder.path)))
@@ -101,8 +102,9 @@ def run_evaluation(
                 {"load": start.run.resolve(), "checkpoint": str(step)} if start else {"baseline": config.baseline}
             )
             folder.write_config(storable(config).model_copy(update={"eval_only": True, **subject}))
+            folder.write_plan(plan)
             folder.log(step, figures)
-            write_run_report(folder.path, plan, examiner, actor if start else None)
+            write_run_report(folder.path, examiner, actor if start else None)
     return {"step": step, **figures}
 
 

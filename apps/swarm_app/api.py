@@ -4,10 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from runkit import Layer
+from runkit import Layer, RunResult
 from swarm_app.config import SwarmConfig
 from swarm_app.layering import compose
-from swarm_app.result import RunResult
 from swarm_app.single_run import run_one
 
 
@@ -25,6 +24,8 @@ def train(config: SwarmConfig | str | os.PathLike[str] | None = None, **settings
 
 def run(config: SwarmConfig, *, owns_process: bool = False) -> RunResult:
     """With `owns_process`, a second Ctrl-C ends the process."""
+    if not config.export_only:
+        config.destination.check(trains=config.trains)
     if config.is_sweep:
         from swarm_app.sweep.driver import run_sweep
 

@@ -1,16 +1,20 @@
 """The `train-swarm` command."""
 
-import json
 import sys
 from collections.abc import Sequence
 
 from gsp_agents import StepError
-from runkit import Layer, parse_flags, run_main
+from runkit import Layer, parse_flags, printed, report_command, run_main
 from swarm_app.api import run
 from swarm_app.config import SwarmConfig
+from swarm_app.diagnosis import HEADLINE
 from swarm_app.layering import compose
+from swarm_app.redraw import redraw
 
-_DESCRIPTION = "Deep RL with Global State Prediction for robot swarms. With no arguments it runs the quickstart."
+_DESCRIPTION = (
+    "Deep RL with Global State Prediction for robot swarms. With no arguments it runs the quickstart. "
+    "`train-swarm report RUN...` redraws and compares reports."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,11 +23,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str]) -> int:
+    if argv and argv[0] == "report":
+        report_command(
+            argv[1:], prog="train-swarm", own_setting="simulator", redraw=redraw, headline=lambda _: HEADLINE
+        )
+        return 0
     flags = parse_flags(SwarmConfig, argv, prog="train-swarm", description=_DESCRIPTION)
     config = compose(flags.config, Layer(flags.values, "command line"))
     result = run(config, owns_process=True)
-    if config.dry_run:
-        sys.stdout.writelines(f"{title}: {text}\n" for title, text in result.plan.items())
-    elif config.eval_only:
-        sys.stdout.writelines(json.dumps(row) + "\n" for row in result.metrics)
+    sys.stdout.write(printed(result, dry_run=config.dry_run, eval_only=config.eval_only))
     return result.exit_code

@@ -1,41 +1,42 @@
 """The swarm run's `report.html`."""
 
-from collections.abc import Mapping
+import logging
 from contextlib import suppress
 from pathlib import Path
 
 from gsp_agents import Actor
-from runkit import Section, read_config, read_metrics, table, write_report
+from runkit import SavedRun, Section, table, write_report
 from swarm_app.builtin import BuiltinEnvironment
+from swarm_app.diagnosis import HEADLINE, diagnose
 from swarm_app.drawing import Episode, animation, trajectories
 from swarm_app.examiner import Examiner
 from swarm_app.lending import SharedWorlds
 
-_HEADLINE = ("eval/success_rate", "eval/return", "gsp/r2")
+logger = logging.getLogger(__name__)
+
 _COMPARED = ("eval/success_rate", "eval/success_rate_blocked", "eval/return", "eval/steps")
 
 
-def write_run_report(
-    run: Path, plan: Mapping[str, str], examiner: Examiner | None = None, actor: Actor | None = None
-) -> None:
-    """With an examiner and an actor, the report also shows the policy at work, beside the baselines."""
-    metrics = read_metrics(run)
-    evaluated = [row for row in metrics if row.get("eval/return") is not None]
-    results = {
-        name: f"{evaluated[-1][name]:,.5g}" for name in _HEADLINE if evaluated and evaluated[-1].get(name) is not None
-    }
+def write_run_report(path: Path, examiner: Examiner | None = None, actor: Actor | None = None) -> list[str]:
+    """Returns its warnings, which are logged too. An examiner and an actor add episodes and the baselines."""
+    run = SavedRun.read(path)
+    results = {name: f"{values[-1]:,.5g}" for name in HEADLINE if (values := run.column(name))}
     sections = []
     with suppress(InterruptedError):  # A run that is told to stop does not wait for more episodes.
         sections = _held_out_episodes(examiner, actor) if examiner and actor else []
+    for warning in (warnings := diagnose(run)):
+        logger.warning("%s", warning)
     write_report(
-        run / "report.html",
-        title=run.resolve().name,
-        summary=results | dict(plan),
-        metrics=metrics,
-        headline=_HEADLINE,
+        path / "report.html",
+        title=path.resolve().name,
+        summary=results | run.plan,
+        warnings=warnings,
+        metrics=run.metrics,
+        headline=HEADLINE,
         sections=sections,
-        config=read_config(run / "config.yaml").values,
+        config=run.settings,
     )
+    return warnings
 
 
 def _held_out_episodes(examiner: Examiner, actor: Actor) -> list[Section]:

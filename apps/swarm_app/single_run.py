@@ -4,18 +4,15 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from runkit import StopSignal, read_metrics
+from runkit import RunResult, StopSignal, explaining_out_of_memory, read_metrics
 from swarm_app.config import SwarmConfig
 from swarm_app.custom import load_callbacks, load_parts
-from swarm_app.result import RunResult
 
 logger = logging.getLogger(__name__)
 
 
 def run_one(config: SwarmConfig, *, owns_process: bool = False) -> RunResult:
     """With `owns_process`, a second Ctrl-C ends the process."""
-    if not config.export_only:
-        config.destination.check()
     # Imported here, as they bring in torch: --help and a mistyped flag should not wait for it.
     from gsp_agents import Actor, Environment
     from swarm_app import actions, plan
@@ -26,7 +23,8 @@ def run_one(config: SwarmConfig, *, owns_process: bool = False) -> RunResult:
     from swarm_app.saved_run import refusals_as_mistakes
 
     with ExitStack() as stack:
-        stack.enter_context(_torch_set_up(config.threads))
+        stack.enter_context(torch_set_up(config.threads))
+        stack.enter_context(explaining_out_of_memory("Lower --mem-size, --num-worlds or --batch-size."))
         stop = StopSignal(owns_process=owns_process)
         start = actions.starting_point(config)
         origin = actions.fine_tuned(config, start)
@@ -78,7 +76,7 @@ def run_one(config: SwarmConfig, *, owns_process: bool = False) -> RunResult:
 
 
 @contextmanager
-def _torch_set_up(threads: int) -> Iterator[None]:
+def torch_set_up(threads: int) -> Iterator[None]:
     import torch
 
     before = torch.get_num_threads()

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 from end_to_end.jobs import assert_refused, succeeded, write_rows
 from relax_app.config import TrainConfig
-from relax_app.layering import PASSED_THROUGH, compose, storable
+from relax_app.layering import compose, is_beyond_the_schema, storable
 from runkit import Layer, UsageError, parse_flags
 
 pytestmark = pytest.mark.usefixtures("job")
@@ -54,7 +54,7 @@ def dry_run(job, tiny_model):
 
 
 def composed(flags, file=None):
-    given = parse_flags(TrainConfig, shlex.split(flags), prog="", description="", open_prefixes=PASSED_THROUGH)
+    given = parse_flags(TrainConfig, shlex.split(flags), prog="", description="", also_accepts=is_beyond_the_schema)
     return compose(file and Path(file), Layer(given.values, "command line"))
 
 

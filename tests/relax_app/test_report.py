@@ -22,7 +22,7 @@ class Page(HTMLParser):
     def __init__(self, run):
         super().__init__()
         self.tags, self.files, self.text = [], [], []
-        write_run_report(run, {})
+        write_run_report(run)
         self.feed((run / "report.html").read_text())
 
     def handle_starttag(self, tag, attributes):
@@ -94,11 +94,3 @@ def test_report_shows_turns_branches_and_reward_parts_as_text(folder):
     shown = ["tool", "42", "last", f"{HOSTILE}=0.5", f"completed\n{HOSTILE}", "1 of 2", "2 of 2"]
     assert set(shown) <= set(page.text)
     assert page.text.count(HOSTILE) == 3
-
-
-def test_report_reads_rows_from_before_media_and_turns(folder):
-    row = {"prompt": "p", "response": "r", "label": 1, "reward": 1.0, "advantage": 0.0, "status": "completed"}
-    folder.write_samples(1, [row | {"group": 0}] * 3)
-    page = Page(folder.path)
-    assert page.text.count("completed") == 3
-    assert not {"media", "branch", "rewards"} & set(page.text)

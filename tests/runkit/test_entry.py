@@ -18,7 +18,8 @@ def raising(error):
         (UsageError("bad key"), 2, "error: bad key"),
         (FileNotFoundError("no data"), 2, "error: no data"),
         (RuntimeError("diverged"), 1, "error: diverged"),
-        (OSError(28, "No space"), 1, "error: [Errno 28] No space"),
+        (OSError(5, "Input/output error"), 1, "error: [Errno 5] Input/output error"),
+        (OSError(30, "Read-only", "run/x"), 1, "error: run/x: Read-only. Write to another folder."),
         (KeyboardInterrupt(), 130, "interrupted"),
     ],
 )

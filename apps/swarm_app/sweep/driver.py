@@ -10,10 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from threading import Event
 
-from runkit import Progress, RunFolder, StopSignal, UsageError
+from runkit import Progress, RunFolder, RunResult, StopSignal, UsageError
 from swarm_app.config import SwarmConfig
 from swarm_app.layering import storable
-from swarm_app.result import RunResult
 from swarm_app.single_run import run_one
 from swarm_app.sweep.process import Job, run_in_process
 from swarm_app.sweep.report import PLOT, write_sweep_report
@@ -43,13 +42,14 @@ def run_sweep(config: SwarmConfig, *, owns_process: bool = False) -> RunResult:
         if not destination.resumes_in_place:
             _erase(path)
         destination.store_config(folder, storable(config))
+        folder.write_plan(plan)
         results = Results(path)
         waiting = [run for run in runs if not results.is_done(run)]
         logger.info("Sweep folder: %s. %d of %d runs to do, %d at a time.", path, len(waiting), len(runs), jobs)
 
         def publish() -> None:
             write_summary(path, summary_rows(runs, results))
-            write_sweep_report(path, plan, runs, results)
+            write_sweep_report(path, runs, results)
 
         publish()
         done = len(runs) - len(waiting)
@@ -75,7 +75,6 @@ def run_sweep(config: SwarmConfig, *, owns_process: bool = False) -> RunResult:
 def _check(config: SwarmConfig, runs: list[Run]) -> None:
     """Whatever would fail at a run's start is found now, not hours in."""
     destination = config.destination
-    destination.check()
     if config.load and destination.loads_a_run:
         if not destination.resumes_in_place:
             raise UsageError("save: a sweep resumes in its own folder. To move one, copy the folder.")

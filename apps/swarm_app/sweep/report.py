@@ -7,7 +7,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from runkit import Estimate, Section, comparison_plot, read_config, table, write_atomically, write_report
+from runkit import Estimate, SavedRun, Section, comparison_plot, table, write_atomically, write_report
 from swarm_app.sweep.arms import Arm, arms_of
 from swarm_app.sweep.results import Results
 from swarm_app.sweep.runs import Run
@@ -29,7 +29,7 @@ _METHOD = Markup(
 )
 
 
-def write_sweep_report(folder: Path, plan: Mapping[str, str], runs: Sequence[Run], results: Results) -> None:
+def write_sweep_report(folder: Path, runs: Sequence[Run], results: Results) -> None:
     arms, scenarios = arms_of(runs, results), [None, *runs[0].tests]
     failed = [(run.name, result.error) for run in runs if (result := results.of(run)) and result.error]
     sections = [Section("Failed runs", table(("run", "error"), failed))] if failed else []
@@ -42,12 +42,13 @@ def write_sweep_report(folder: Path, plan: Mapping[str, str], runs: Sequence[Run
             title = _TRAINED.capitalize() if test is None else f"Test: {test}"
             sections.append(Section(title, _means(scored, test) + _differences(scored, test)))
     progress = f"{sum(map(results.is_done, runs))} of {len(runs)} done" + (f", {len(failed)} failed" if failed else "")
+    saved = SavedRun.read(folder)
     write_report(
         folder / "report.html",
         title=folder.resolve().name,
-        summary={"Runs": progress, **plan},
+        summary={"Runs": progress, **saved.plan},
         sections=sections,
-        config=read_config(folder / "config.yaml").values,
+        config=saved.settings,
     )
 
 
@@ -58,7 +59,7 @@ def _plot(arms: list[Arm], scenarios: list[str | None]) -> Markup:
             curves[f"Held-out {words} while training"] = series
         if final := {arm.label: means for arm in arms if (means := _by_scenario(arm, scenarios, metric))}:
             by_scenario[f"Final {words}"] = final
-    return comparison_plot(curves, by_scenario)
+    return comparison_plot(curves, by_scenario, names=[arm.label for arm in arms])
 
 
 def _by_scenario(arm: Arm, scenarios: list[str | None], metric: str) -> dict[str, Estimate]:

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from runkit import Layer, run_main
+from runkit import Layer, RunResult, run_main
 from swarm_app.layering import compose
-from swarm_app.result import RunResult
 from swarm_app.saved_run import OtherSizes
 from swarm_app.single_run import run_one
 from swarm_app.sweep.process import Job

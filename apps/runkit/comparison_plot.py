@@ -1,7 +1,7 @@
 """Several series with their intervals, as one SVG picture that stands alone or within a report."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ Series = Mapping[str, Mapping[Any, Estimate]]
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 _COLOURS = ("#333333", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c6d31")
+_DASHES = ("none", "7 4", "2 3")
 _WIDTH, _PANEL_HEIGHT, _LEGEND_LINE, _LETTER = 1080, 290, 22, 7
 
 
@@ -32,9 +33,11 @@ class _Panel:
     joined: bool
 
 
-def comparison_plot(curves: Mapping[str, Series], categories: Mapping[str, Series]) -> Markup:
-    """A panel for each title: `curves` two abreast over steps, then `categories` at full width."""
-    names = list(dict.fromkeys(name for series in (*curves.values(), *categories.values()) for name in series))
+def comparison_plot(curves: Mapping[str, Series], categories: Mapping[str, Series], *, names: Sequence[str]) -> Markup:
+    """A panel for each title: `curves` two abreast over steps, then `categories` at full width.
+
+    A series has the colour of its place in `names`.
+    """
     column = min(_WIDTH, 44 + _LETTER * max(map(len, names), default=0))
     columns = _WIDTH // column
     legend = {name: (16 + n % columns * column, 22 + n // columns * _LEGEND_LINE) for n, name in enumerate(names)}
@@ -47,8 +50,11 @@ def comparison_plot(curves: Mapping[str, Series], categories: Mapping[str, Serie
         panels.append(_category_panel(title, series, top, names))
         top += _PANEL_HEIGHT
     colours = {name: _COLOURS[n % len(_COLOURS)] for n, name in enumerate(names)}
+    dashes = {name: _DASHES[n // len(_COLOURS) % len(_DASHES)] for n, name in enumerate(names)}
     picture = template("comparison.svg.jinja")
-    return Markup(picture.render(width=_WIDTH, height=top, legend=legend, colours=colours, panels=panels))
+    return Markup(
+        picture.render(width=_WIDTH, height=top, legend=legend, colours=colours, dashes=dashes, panels=panels)
+    )
 
 
 def _curve_panel(title: str, series: Series, top: int, edge: int) -> _Panel:
@@ -61,7 +67,7 @@ def _curve_panel(title: str, series: Series, top: int, edge: int) -> _Panel:
     return _Panel(title, top, left, right, y, x.labels, marks, joined=True)
 
 
-def _category_panel(title: str, series: Series, top: int, names: list[str]) -> _Panel:
+def _category_panel(title: str, series: Series, top: int, names: Sequence[str]) -> _Panel:
     labels = list(dict.fromkeys(label for points in series.values() for label in points))
     left, right, y = 64, _WIDTH - 24, _value_axis(series, top)
     slot = (right - left) / len(labels)

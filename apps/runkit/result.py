@@ -1,5 +1,6 @@
-"""What `train` returns."""
+"""What an app's `train` returns."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,13 @@ class RunResult:
     metrics: list[dict[str, Any]] = field(default_factory=list)
     """The rows of `metrics.jsonl`, the one row of an evaluation alone, or the rows of a sweep's `summary.csv`."""
     plan: dict[str, str] = field(default_factory=dict)
-    """The task, learner and schedule in words."""
+    """What was to be done, in words."""
     exit_code: int = 0
     """128 plus the signal's number if one stopped it early, or 1 if a run of a sweep failed."""
+
+
+def printed(result: RunResult, *, dry_run: bool, eval_only: bool) -> str:
+    """What a command writes to stdout. Training writes nothing there."""
+    if dry_run:
+        return "".join(f"{title}: {text}\n" for title, text in result.plan.items())
+    return "".join(json.dumps(row) + "\n" for row in result.metrics) if eval_only else ""

@@ -1,0 +1,73 @@
+"""What a run's metrics say has gone wrong, in plain words."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from runkit import SavedRun
+
+_STEPS_AVERAGED = 5
+_MOSTLY_EQUAL = 0.9
+_MOSTLY_TRUNCATED = 0.5
+_COLLAPSED_ENTROPY_SHARE = 0.1
+_GAP_GROWTH = 3
+# In nats a token. bfloat16 alone stays near the first, and a ratio that is off by the second is half-way to its clip.
+_NOTICEABLE_GAP, _LARGE_GAP = 0.02, 0.1
+
+
+def diagnose(run: SavedRun) -> list[str]:
+    checks = (_equal_rewards, _truncation, _entropy_collapse, _logprob_gap, _reward_errors)
+    return [warning for check in checks for warning in check(run)]
+
+
+def _ends(run: SavedRun, metric: str) -> tuple[float, float]:
+    """The means of the first and the last few steps, which do not overlap. Zeros if it was never logged."""
+    values = run.column(metric) or [0.0]
+    count = max(1, min(_STEPS_AVERAGED, len(values) // 2))
+    return fmean(values[:count]), fmean(values[-count:])
+
+
+def _equal_rewards(run: SavedRun) -> Iterator[str]:
+    settings = run.settings
+    learns_otherwise = settings.get("opd_only_reward") or settings.get("advantage_estimator") == "ppo"
+    _, share = _ends(run, "rollout/groups_without_variance")
+    if share >= _MOSTLY_EQUAL and not learns_otherwise:
+        yield (
+            f"Rewards are all equal in {share:.0%} of the latest groups, and such groups teach nothing. The mean "
+            f"reward is {_ends(run, 'rollout/reward')[1]:.3g}. If that is the best there is, use harder prompts. "
+            "Otherwise check the reward against the samples, or raise --n-samples-per-prompt."
+        )
+
+
+def _truncation(run: SavedRun) -> Iterator[str]:
+    _, share = _ends(run, "rollout/truncated")
+    if share > _MOSTLY_TRUNCATED:
+        yield (
+            f"Responses are mostly truncated: {share:.0%} of the latest ones hit the length limit, so the reward sees "
+            "unfinished answers. Raise --rollout-max-response-len, or check that the model has its chat template."
+        )
+
+
+def _entropy_collapse(run: SavedRun) -> Iterator[str]:
+    first, last = _ends(run, "train/entropy")
+    if last < _COLLAPSED_ENTROPY_SHARE * first:
+        yield (
+            f"Entropy has collapsed from {first:.3g} to {last:.3g}: the model now gives nearly the same response "
+            "every time, and has stopped exploring. Unless the task is solved, lower --lr, or raise --eps-clip-high "
+            "or --entropy-coef."
+        )
+
+
+def _logprob_gap(run: SavedRun) -> Iterator[str]:
+    first, last = _ends(run, "train/logprob_gap")
+    has_grown = last > max(_NOTICEABLE_GAP, _GAP_GROWTH * first)
+    if has_grown or last > _LARGE_GAP:
+        yield (
+            f"The log-prob gap {f'has grown from {first:.2g} to' if has_grown else 'is large, at'} {last:.2g}: the "
+            "engine samples from another policy than the one being trained. Lower --max-staleness or --lr, or "
+            "correct for it with --use-tis."
+        )
+
+
+def _reward_errors(run: SavedRun) -> Iterator[str]:
+    if errors := sum(run.column("rollout/reward_errors")):
+        yield f"{errors:,.0f} reward(s) failed. The files under samples/ give each one's error."
