@@ -15,8 +15,9 @@ from relax_backends.probe import ProbedSync
 from relax_backends.remote_teacher import RemoteTeacher
 from relax_backends.sglang.config import unsupported_reason as unservable_reason
 from relax_backends.trainer.forward import TorchForward
-from relax_core import InputError, Trainer, WeightSync
+from relax_core import InputError, Trainer
 from relax_core.seams.trainer import LogProbModel
+from relax_core.seams.weights import WeightSync
 from runkit import home_expanded
 
 if TYPE_CHECKING:

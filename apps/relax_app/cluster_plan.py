@@ -12,8 +12,8 @@ from relax_backends.hardware import GIB
 from relax_backends.megatron.layout import ParallelLayout
 from relax_backends.memory import Workload
 from relax_backends.model.spec import ModelSpec
-from relax_core import Placement
 from relax_core.layout import Layout
+from relax_core.seams.runtime import Placement
 
 _NOUNS = {"actor": "trainer rank", "rollout": "engine"}
 

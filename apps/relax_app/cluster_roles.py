@@ -13,7 +13,7 @@ from relax_app.config import TrainConfig
 from relax_app.hosts import FollowerBus, Host, OldPolicyHost, RolloutHost, Sleeper, TrainerHost
 from relax_app.models import model_for
 from relax_app.plan import make_plan
-from relax_app.wiring import (
+from relax_app.role_builders import (
     build_actor,
     build_actor_fwd,
     build_advantages,
@@ -28,11 +28,13 @@ from relax_backends.memory import Workload, check_engine_memory, check_trainer_m
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.forward import TorchForward
 from relax_backends.weight_sync import DcsSync
-from relax_core import Engine, Runtime, SampleBus, Trainer
+from relax_core import Engine, Trainer
 from relax_core.cluster.loop import role_loop
 from relax_core.layout import Layout
 from relax_core.plugins import import_module
 from relax_core.roles.log_probs import Teacher
+from relax_core.seams.bus import SampleBus
+from relax_core.seams.runtime import Runtime
 from relax_core.service import Rank
 from relax_dcs import Address, join_process_group
 from relax_rollout.engines.router import Router

@@ -17,7 +17,7 @@ from relax_app.engine_seats import EngineSeats, Seat
 from relax_app.layering import storable
 from relax_app.metrics_service import MetricsService
 from relax_app.plan import Plan
-from relax_core import InputError, Placement
+from relax_core import InputError
 from relax_core.cluster.bus import transfer_queue_bus
 from relax_core.cluster.runtime import RayRuntime
 from relax_core.cluster.session import Cluster, ray_session
@@ -25,6 +25,7 @@ from relax_core.controller import Controller
 from relax_core.health import HealthMonitor
 from relax_core.pipeline import Pacing
 from relax_core.plugins import import_function
+from relax_core.seams.runtime import Placement
 from relax_core.service import RankedService, Service, together
 from relax_dcs import Coordinator, DcsError
 from relax_rollout.engines.api import scaling_api

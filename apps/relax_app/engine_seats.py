@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from relax_core import InputError, Placement, Runtime
+from relax_core import InputError
+from relax_core.seams.runtime import Placement, Runtime
 from relax_core.service import Service, Watcher
 
 

@@ -8,14 +8,14 @@ from typing import Any, Protocol, runtime_checkable
 from relax_backends import Policy
 from relax_backends.probe import without_probe
 from relax_backends.weight_sync import DcsSync
-from relax_core import Group, SampleBus
+from relax_core import Group
 from relax_core.device import on_device
 from relax_core.metrics import Metrics
 from relax_core.roles.actor import Actor
 from relax_core.roles.critic import Critic
 from relax_core.roles.log_probs import ActorFwd
 from relax_core.sample import Floats
-from relax_core.seams.bus import SampleField
+from relax_core.seams.bus import SampleBus, SampleField
 from relax_core.seams.weights import NamedTensors
 
 

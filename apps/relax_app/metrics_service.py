@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from relax_app.status import FORMAT_VERSION, STATUS
-from relax_core import SampleBus
 from relax_core.activity import Activity
 from relax_core.cluster.runtime import RayRuntime
 from relax_core.controller import Controller
 from relax_core.health import HealthMonitor
+from relax_core.seams.bus import SampleBus
 from relax_core.service import Service
 from runkit import write_atomically
 
@@ -42,7 +42,8 @@ class MetricsService:
         finally:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
-            self._write(controller, health, {"state": "ended"})
+            with suppress(OSError):  # It would hide why the run ended.
+                self._write(controller, health, {"state": "ended"})
 
     def _write(self, controller: Controller, health: HealthMonitor, details: dict[str, Any]) -> None:
         status = {"format_version": FORMAT_VERSION, "time": time.time(), "version": controller.version}

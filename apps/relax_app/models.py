@@ -1,10 +1,11 @@
 """Which model each role holds, and whether they fit together."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 from relax_app.config import TrainConfig
-from relax_backends import LoraConfig, ModelConfig, check_lora, inspect_model
+from relax_backends import LoraConfig, ModelConfig, inspect_model
+from relax_backends.model.adapters import check_lora
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
 from relax_core.roles.genrm import check_judge
@@ -25,12 +26,10 @@ def model_for(role: str, config: TrainConfig, device: str | None = None) -> Mode
     if role in _SETTINGS and (name := getattr(config, _SETTINGS[role])):
         setting = _SETTINGS[role]
         changes |= {"hf_checkpoint": name, "chat_template": None}
-    spec = inspect_model(ModelConfig.part_of(config).model_copy(update=changes), setting=setting)
     # Those that follow the trainer's weights get adapters or merged matrices, whichever the engines take.
     follows = role in ("rollout", "actor_fwd") and config.rollout_backend == "embedded"
-    if config.lora_rank and (follows or role in ("actor", "critic")):
-        return replace(spec, lora=LoraConfig.part_of(config))
-    return spec
+    lora = LoraConfig.part_of(config) if follows or role in ("actor", "critic") else None
+    return inspect_model(ModelConfig.part_of(config).model_copy(update=changes), lora=lora, setting=setting)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,11 +13,12 @@ from functools import partial
 import psutil
 import pytest
 
-from relax_core import InputError, Placement
+from relax_core import InputError
 from relax_core.device import on_device
 from relax_core.embedded.runtime import EmbeddedRuntime
 from relax_core.errors import RewardError, ServiceLostError
 from relax_core.ledger import Ledger
+from relax_core.seams.runtime import Placement
 
 RAY = pytest.param("ray", marks=pytest.mark.ray)
 in_other_processes = pytest.mark.parametrize("runtime", [RAY], indirect=True)

@@ -21,15 +21,14 @@ from relax_backends import (
     TorchCritic,
     TorchTrainer,
     TrainerConfig,
-    check_lora,
     inspect_model,
-    merged_weights,
 )
 from relax_backends.memory import LIBRARIES, Workload, trainer_estimate
 from relax_backends.model import adapters
+from relax_backends.model.adapters import check_lora
 from relax_backends.model.linear import FastLinear
 from relax_backends.trainer.checkpoint import saved_weights
-from relax_backends.trainer.export import export_model
+from relax_backends.trainer.export import export_model, merged_weights
 from relax_core import InputError, Prompt, Request, RunError, Sample, SamplingParams
 from relax_core.sample import Media
 from tiny_models import load_reference, reference_log_probs

@@ -12,6 +12,7 @@ import pytest
 
 from relax_backends import remote_teacher
 from relax_backends.remote_teacher import RemoteTeacher, check_teacher
+from relax_backends.sglang import api
 from relax_core import InputError, Prompt, RunError, Sample
 from relax_core.sample import Media
 from sglang_servers import spec_of
@@ -31,8 +32,8 @@ def sample():
 
 
 @contextmanager
-def answering(*replies):
-    """A server that gives each (status, body) once."""
+def answering(*replies, length=None):
+    """A server that gives each (status, body) once, and may claim a `length` for it."""
     left = list(replies)
 
     class Handler(BaseHTTPRequestHandler):
@@ -40,6 +41,8 @@ def answering(*replies):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
             status, body = left.pop(0)
             self.send_response(status)
+            if length:
+                self.send_header("Content-Length", str(length))
             self.end_headers()
             self.wfile.write(json.dumps(body).encode())
 
@@ -78,6 +81,13 @@ def test_remote_teacher_tries_again_when_the_server_is_busy(spec, sample):
 )
 def test_remote_teacher_names_its_url_in_a_failure(spec, sample, replies, cause):
     with answering(*replies) as url, pytest.raises(RunError, match=f"{url} .*{cause}"):
+        RemoteTeacher(url, spec, timeout=30).log_probs([sample], 1.0)
+
+
+@pytest.mark.parametrize(("body", "length"), [("short", 2**40), ("long" * 300, None)], ids=["claimed", "streamed"])
+def test_remote_teacher_refuses_a_reply_past_the_limit(spec, sample, monkeypatch, body, length):
+    monkeypatch.setattr(api, "MAX_REPLY_BYTES", 1000)
+    with answering((200, body), length=length) as url, pytest.raises(RunError, match="more than 1000 bytes"):
         RemoteTeacher(url, spec, timeout=30).log_probs([sample], 1.0)
 
 

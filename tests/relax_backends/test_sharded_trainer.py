@@ -139,6 +139,10 @@ def test_sharded_refuses_an_incomplete_checkpoint_untouched(spec_of, samples, tm
     folders = [tmp_path / "new", tmp_path / "elsewhere"]
     with pytest.raises(InputError, match="elsewhere"):
         sharded.call(lambda trainer: trainer.load(folders[torch.distributed.get_rank()]))
+    # Only the second rank verifies this one.
+    shutil.copy(tmp_path / "old" / "model-00002-of-00002.safetensors", tmp_path / "new")
+    with pytest.raises(InputError, match=r"model-00002-of-00002.*damaged"):
+        sharded.load(tmp_path / "new")
     shutil.copy(tmp_path / "old" / "trainer-00002-of-00002.json", tmp_path / "new")
     with pytest.raises(InputError, match="another save"):
         sharded.load(tmp_path / "new")

@@ -68,9 +68,9 @@ def test_spec_names_what_a_folder_lacks(folder, pattern, message):
 
 
 def test_spec_blames_the_setting_that_names_a_missing_folder(folder):
-    config = ModelConfig(hf_checkpoint=str(folder), ref_load=str(folder / "absent"))
+    config = ModelConfig(hf_checkpoint=str(folder / "absent"))
     with pytest.raises(InputError, match=r"^ref_load: .*absent"):
-        inspect_model(config, reference=True)
+        inspect_model(config, setting="ref_load")
 
 
 @pytest.mark.parametrize("config", [BertConfig(architectures=["BertModel"]), T5Config(), ViTConfig()])

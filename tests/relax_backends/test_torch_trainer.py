@@ -1,12 +1,16 @@
 """What the torch trainer promises beyond the `Trainer` contract."""
 
+import errno
 import json
+import resource
+from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from relax_backends import ModelConfig, Policy, TorchTrainer, TrainerConfig, inspect_model
+from relax_backends import LoraConfig, ModelConfig, Policy, TorchCritic, TorchTrainer, TrainerConfig, inspect_model
 from relax_backends.trainer.checkpoint import saved_weights
 from relax_backends.trainer.export import export_model
 from relax_backends.trainer.optimizer import learning_rate
@@ -91,6 +95,71 @@ def test_trainer_refuses_a_bad_checkpoint_untouched(spec_of, step, tmp_path, nam
     torch.testing.assert_close(dict(trainer.weights()), before, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "trainer.json"])
+def test_trainer_refuses_a_checkpoint_with_one_bit_changed(spec_of, step, tmp_path, name):
+    trainer, _ = trainer_of(spec_of())
+    step(trainer)
+    trainer.save(tmp_path)
+    whole = (tmp_path / name).read_bytes()
+    for place in range(len(whole)) if name == "trainer.json" else (0, 20, 100, len(whole) // 2, len(whole) - 1):
+        (tmp_path / name).write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with pytest.raises(InputError, match=name):
+            trainer.load(tmp_path)
+    if name == "model.safetensors":
+        with pytest.raises(InputError, match="damaged"):
+            export_model(spec_of(), tmp_path, tmp_path / "out")
+
+
+@contextmanager
+def files_of_at_most(size):
+    """Writes past it fail as those to a full disk do, but for the error's number."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.usefixtures("capsys")  # Otherwise output is captured in a file, which has the limit too.
+@pytest.mark.parametrize(("rank", "size"), [(0, 10), (0, 20_000), (2, 10), (2, 4000)])
+def test_trainer_and_export_name_what_they_cannot_write(spec_of, tmp_path, rank, size):
+    spec = replace(spec_of(), lora=LoraConfig(lora_rank=rank) if rank else None)
+    trainer, _ = trainer_of(spec)
+    trainer.save(tmp_path)
+    with pytest.raises(OSError, match=r"next/model\.safetensors") as saving, files_of_at_most(size):
+        trainer.save(tmp_path / "next")
+    with pytest.raises(OSError, match="exported") as exporting, files_of_at_most(size):
+        export_model(spec, tmp_path, tmp_path / "exported")
+    assert saving.value.errno == exporting.value.errno == errno.EFBIG
+
+
+@pytest.mark.parametrize(
+    ("spoil", "what"), [(lambda x: x.sum() + torch.nan, "loss"), (lambda x: (x - x.detach()).sqrt().sum(), "gradient")]
+)
+@pytest.mark.parametrize("is_critic", [False, True])
+def test_trainer_applies_nothing_that_is_not_finite(spec_of, sample_of, spoil, what, is_critic):
+    class Spoiled(Likelihood):
+        def __call__(self, samples, log_probs, entropy):
+            return spoil(log_probs), {}
+
+    trainer = TorchCritic(spec_of(), TrainerConfig(lr=0.1)) if is_critic else trainer_of(spec_of())[0]
+    before = {key: tensor.clone() for key, tensor in trainer.weights()}
+    message = f"The critic's {what} in update 1 .* --critic-lr" if is_critic else f"The {what} in update 1 .* --lr"
+    with pytest.raises(RunError, match=message):
+        trainer.step([sample_of([5, 6], [7, 8])], Spoiled())
+    torch.testing.assert_close(dict(trainer.weights()), before, atol=0, rtol=0)
+    assert not trainer._optimizer.state()
+
+
+def test_trainer_does_not_save_weights_that_an_update_overflowed(spec_of, step, tmp_path):
+    trainer, _ = trainer_of(spec_of(), lr=3e38, optimizer="sgd", clip_grad=0)
+    step(trainer)
+    with pytest.raises(RunError, match="not finite after update 1"):
+        trainer.save(tmp_path)
+    assert not any(tmp_path.iterdir())
+
+
 def test_trainer_refuses_the_checkpoint_of_another_model(spec_of, tmp_path):
     trainer_of(spec_of("qwen2"))[0].save(tmp_path)
     with pytest.raises(InputError, match="another model"):
@@ -120,7 +189,7 @@ def test_export_keeps_a_generation_config_that_transformers_would_not_save(tmp_p
     assert (exported.temperature, exported.eos_token_id) == (0.6, [0, 7])
 
 
-def test_trainer_loads_a_checkpoint_that_does_not_count_its_ranks(spec_of, step, tmp_path):
+def test_trainer_loads_a_checkpoint_with_only_the_required_fields(spec_of, step, tmp_path):
     saved, resumed = (trainer_of(spec_of())[0] for _ in range(2))
     step(saved)
     saved.save(tmp_path)

@@ -11,10 +11,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from relax_core import Group, InputError, Placement, Prompt, RunError, Sample
+from relax_core import Group, InputError, Prompt, RunError, Sample
 from relax_core.cluster.loop import role_loop
 from relax_core.cluster.session import ray_session
 from relax_core.errors import ServiceLostError
+from relax_core.seams.runtime import Placement
 
 pytestmark = pytest.mark.ray
 

@@ -17,7 +17,8 @@ from relax_core.cluster.session import ray_session
 
 DRIVER = """
 import asyncio, os, signal, sys
-from relax_core import Group, Placement
+from relax_core import Group
+from relax_core.seams.runtime import Placement
 from relax_core.cluster.session import ray_session
 
 class Role:

@@ -1,7 +1,8 @@
 import pytest
 
-from relax_core import ClusterConfig, InputError, Placement
+from relax_core import ClusterConfig, InputError
 from relax_core.layout import Layout
+from relax_core.seams.runtime import Placement
 
 NEEDED = ["rollout", "reference", "advantages", "actor"]
 EIGHT_EACH = {"actor": [1, 8], "rollout": [2, 4]}

@@ -166,8 +166,19 @@ def test_objective_stays_finite_at_extreme_log_ratios(case):
     assert np.isfinite([loss, *gradient, *batch.figures.values()]).all()
 
 
-@pytest.mark.parametrize("reduce", [torch.mean, lambda loss: loss[:, None]])
-def test_objective_refuses_a_loss_that_is_not_per_token(reduce):
-    register_algorithm("reduced", replace(get_algorithm("grpo"), loss=lambda x, _: TokenLoss(reduce(x.log_probs))))
-    with pytest.raises(RunError, match=r"'reduced'.*one value a token"):
-        Batch().ours(configured(advantage_estimator="reduced"))
+@pytest.mark.parametrize(
+    ("terms", "message"),
+    [
+        (lambda x: TokenLoss(x.mean()), "loss of 'careless' has shape .*one value a token"),
+        (lambda x: TokenLoss(x[:, None]), "loss of 'careless' has shape .*one value a token"),
+        (lambda x: TokenLoss(x, {"mean": x.mean()}), "diagnostic 'mean' of 'careless' has shape"),
+        (lambda x: TokenLoss(x, {"cap": 2.0}), "diagnostic 'cap' of 'careless' is a float"),
+        (lambda x: TokenLoss(x, {"loss": x}), "logs 'loss' itself"),
+        (lambda x: TokenLoss(x.detach()), "has no gradient"),
+        (lambda x: x, r"Return TokenLoss\(loss\)"),
+    ],
+)
+def test_objective_names_the_mistake_in_a_users_loss(terms, message):
+    register_algorithm("careless", replace(get_algorithm("grpo"), loss=lambda inputs, _: terms(inputs.log_probs)))
+    with pytest.raises(RunError, match=message):
+        Batch().ours(configured(advantage_estimator="careless"))

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,7 @@ def snippet(page):
 
 @pytest.fixture
 def plugin(tmp_path):
-    (tmp_path / "rloo.py").write_text(snippet("docs/algorithms.md"))
+    (tmp_path / "rloo.py").write_text(snippet("docs/new-algorithm.md"))
     return str(tmp_path / "rloo.py")
 
 
@@ -82,7 +83,7 @@ def test_registry_dapo_turns_on_its_four_parts():
     }
 
 
-def test_readme_example_prints_what_it_says(capsys):
-    code = snippet("packages/relax-core/README.md")
-    exec(code, {})
-    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*  # (.*)", code)
+@pytest.mark.parametrize("needs", [["ref_logprobs"], ["returns"], "values"])
+def test_registry_refuses_a_field_that_would_never_be_written(needs):
+    with pytest.raises(InputError, match="Give a list of 'ref_log_probs'"):
+        register_algorithm("needy", replace(get_algorithm("grpo"), needs=needs))

@@ -11,12 +11,11 @@ from relax_backends.sglang.config import SglangConfig
 if TYPE_CHECKING:
     from relax_backends.engine.engine import EmbeddedEngine
     from relax_backends.megatron.trainer import MegatronTrainer
-    from relax_backends.model.adapters import check_lora
     from relax_backends.model.policy import Policy
-    from relax_backends.model.spec import inspect_model
+    from relax_backends.model.spec import ModelSpec, inspect_model
     from relax_backends.sglang.engine import SglangEngine
     from relax_backends.trainer.critic import TorchCritic
-    from relax_backends.trainer.export import merged_weights
+    from relax_backends.trainer.export import export_model
     from relax_backends.trainer.sharded import ShardedTrainer
     from relax_backends.trainer.trainer import TorchTrainer
 
@@ -27,6 +26,7 @@ __all__ = [
     "MegatronConfig",
     "MegatronTrainer",
     "ModelConfig",
+    "ModelSpec",
     "Policy",
     "SglangConfig",
     "SglangEngine",
@@ -34,22 +34,21 @@ __all__ = [
     "TorchCritic",
     "TorchTrainer",
     "TrainerConfig",
-    "check_lora",
+    "export_model",
     "inspect_model",
-    "merged_weights",
 ]
 
 _HOMES = {
     "EmbeddedEngine": "engine.engine",
     "MegatronTrainer": "megatron.trainer",
+    "ModelSpec": "model.spec",
     "Policy": "model.policy",
     "SglangEngine": "sglang.engine",
     "ShardedTrainer": "trainer.sharded",
     "TorchCritic": "trainer.critic",
     "TorchTrainer": "trainer.trainer",
-    "check_lora": "model.adapters",
+    "export_model": "trainer.export",
     "inspect_model": "model.spec",
-    "merged_weights": "trainer.export",
 }
 
 

@@ -11,8 +11,6 @@ from relax_core.seams.weights import NamedTensors, WeightReceiver
 from relax_dcs import Address, DcsError, Receiver, Sender, SyncError
 from relax_dcs.sender import BUCKET_BYTES
 
-__all__ = ["DcsSync"]
-
 
 class DcsSync:
     """Either end of a sync. Every rank of a sharded trainer publishes, and exactly one is the `leader`."""

@@ -1,5 +1,7 @@
 """Samples, algorithms and seams for RL post-training. Importing this does not import torch."""
 
+from typing import TYPE_CHECKING, Any
+
 from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.grpo import clipped_surrogate, group_advantage
 from relax_core.algorithms.interface import Algorithm, LossInputs, TokenLoss
@@ -8,11 +10,12 @@ from relax_core.cluster_config import ClusterConfig
 from relax_core.config import EvalConfig, RolloutConfig
 from relax_core.errors import InputError, RunError
 from relax_core.sample import Group, Media, Prompt, Sample, Status
-from relax_core.seams.bus import SampleBus
 from relax_core.seams.engine import Engine, Generation, Request, SamplingParams
-from relax_core.seams.runtime import Placement, Runtime
+from relax_core.seams.runtime import Placement as Placement
 from relax_core.seams.trainer import Loss, Trainer
-from relax_core.seams.weights import WeightSync
+
+if TYPE_CHECKING:
+    from relax_core.algorithms.objective import StepLoss
 
 __all__ = [
     "Algorithm",
@@ -26,21 +29,26 @@ __all__ = [
     "Loss",
     "LossInputs",
     "Media",
-    "Placement",
     "Prompt",
     "Request",
     "RolloutConfig",
     "RunError",
-    "Runtime",
     "Sample",
-    "SampleBus",
     "SamplingParams",
     "Status",
+    "StepLoss",
     "TokenLoss",
     "Trainer",
-    "WeightSync",
     "clipped_surrogate",
     "get_algorithm",
     "group_advantage",
     "register_algorithm",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "StepLoss":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from relax_core.algorithms.objective import StepLoss
+
+    return StepLoss

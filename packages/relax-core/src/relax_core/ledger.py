@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+_MOST_REASONS = 100
+
 
 @dataclass
 class Settlement:
@@ -43,6 +45,14 @@ class Ledger:
             issued=max(self.issued, step.issued),
             waiting=sorted(unsettled.difference(step.settled)),
             trained=self.trained + step.trained,
-            filtered=dict(step.filtered + Counter(self.filtered)),
-            failed=dict(step.failed + Counter(self.failed)),
+            filtered=_added(self.filtered, step.filtered),
+            failed=_added(self.failed, step.failed),
         )
+
+
+def _added(counts: dict[str, int], more: Counter[str]) -> dict[str, int]:
+    """A user's filter may word each prompt's reason differently, so those past a limit count as `other`."""
+    total = Counter(counts)
+    for reason, count in more.items():
+        total[reason if reason in total or len(total) < _MOST_REASONS else "other"] += count
+    return dict(total)

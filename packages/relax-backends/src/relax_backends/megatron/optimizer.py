@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from relax_backends.config import TrainerConfig
+from relax_backends.library_errors import blaming
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.library import (
     DistributedDataParallel,
@@ -18,7 +19,6 @@ from relax_backends.megatron.library import (
 from relax_backends.megatron.model import ModelShard
 from relax_backends.megatron.options import configured
 from relax_backends.megatron.pieces import Piece, narrowed
-from relax_backends.model.spec import blaming
 from relax_backends.trainer.optimizer import clip_gradients, learning_rate
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

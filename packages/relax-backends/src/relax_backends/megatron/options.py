@@ -9,9 +9,9 @@ from typing import Any, get_type_hints
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from relax_backends.config import TrainerConfig
+from relax_backends.library_errors import blaming
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.library import DistributedDataParallelConfig, OptimizerConfig, TransformerConfig
-from relax_backends.model.spec import blaming
 from relax_core import InputError
 from relax_core.errors import suggest
 

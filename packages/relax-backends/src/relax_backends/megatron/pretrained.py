@@ -10,8 +10,9 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.utils.hub import cached_file
 
+from relax_backends.library_errors import blaming
 from relax_backends.megatron.families import EMBEDDING, FUSED_EXPERTS, HEAD, thinkers_name
-from relax_backends.model.spec import ModelSpec, blaming
+from relax_backends.model.spec import ModelSpec
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 

@@ -17,6 +17,7 @@ from relax_backends.megatron.pieces import fill
 from relax_backends.megatron.pipeline import run_pipeline
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, write_shard
+from relax_backends.trainer.optimizer import require_finite
 from relax_backends.trainer.shares import Tally
 from relax_core import InputError, Loss, Sample
 from relax_core.seams.weights import NamedTensors
@@ -47,6 +48,7 @@ class MegatronTrainer(MegatronForward):
 
     def step(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
         totals = {name: float(total) for name, total in self.backward(samples, loss).items()}
+        require_finite("loss", totals["loss"], self._optimizer.updates)
         return totals | self._optimizer.step(has_gradient=any(sample.response_length for sample in samples))
 
     def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, Tensor]:
@@ -90,6 +92,7 @@ class MegatronTrainer(MegatronForward):
         # Every rank checks every name and shape first, so that a bad checkpoint changes nothing.
         with self._grid.world.failing_together():
             checkpoint = Checkpoint(directory)
+            checkpoint.verify(self._grid.world.rank, self._grid.world.count)
             checkpoint.check_fits(model.spec, model.shapes)
             keys = set(checkpoint.moment_keys())
             if keys and keys != {f"{name}/{kind}" for name in model.shapes for kind in (*MOMENTS, "step")}:

@@ -13,7 +13,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from relax_backends.model.spec import ModelSpec, blaming
+from relax_backends.library_errors import blaming, writing
+from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
 
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
@@ -82,7 +83,8 @@ def save_adapter(spec: ModelSpec, adapters: Mapping[str, Tensor], directory: Pat
     config.base_model_name_or_path, config.inference_mode = spec.name, True
     config.save_pretrained(str(directory))
     tensors = {f"base_model.model.{name.removesuffix('.default.weight')}.weight": adapters[name] for name in adapters}
-    save_file(tensors, directory / "adapter_model.safetensors", {"format": "pt"})
+    with writing(file := directory / "adapter_model.safetensors"):
+        save_file(tensors, file, {"format": "pt"})
 
 
 def is_adapter(name: str) -> bool:

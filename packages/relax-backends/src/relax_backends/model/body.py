@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from relax_backends.library_errors import blaming
 from relax_backends.model.encoders import Encoders
 from relax_backends.model.feature_cache import FeatureCache
 from relax_backends.model.media_tokens import placements
-from relax_backends.model.spec import ModelSpec, blaming
+from relax_backends.model.spec import ModelSpec
 from relax_backends.model.tree_attention import to_device
 from relax_core import InputError
 from relax_core.sample import Floats, Integers, Media

@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
@@ -23,6 +22,7 @@ from transformers import (
 
 from relax_backends.config import ModelConfig
 from relax_backends.hardware import choose_device, choose_dtype
+from relax_backends.library_errors import blaming
 from relax_backends.lora_config import LoraConfig
 from relax_backends.model.media_families import MEDIA_FAMILIES, MediaFamily
 from relax_core import InputError
@@ -134,23 +134,23 @@ class ModelSpec:
         return digest.hexdigest()
 
 
-def inspect_model(config: ModelConfig, *, reference: bool = False, setting: str = "hf_checkpoint") -> ModelSpec:
-    """Read the policy's, or the reference model's, config and tokenizer. Errors name `setting`."""
-    own_reference = reference and config.ref_load
-    key, name = ("ref_load", config.ref_load) if own_reference else (setting, config.hf_checkpoint)
-    assert name is not None
+def inspect_model(config: ModelConfig, *, lora: LoraConfig | None = None, setting: str = "hf_checkpoint") -> ModelSpec:
+    """Read the model's config and tokenizer. Errors call its name `setting`. With `lora`, it trains adapters."""
+    name = config.hf_checkpoint
     if Path(name).expanduser().exists():
         name = str(Path(name).expanduser().resolve())
         if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
             raise InputError(
-                f"{key}: {name} holds a LoRA adapter, not a whole model. Export the run with --lora-export merged."
+                f"{setting}: {name} holds a LoRA adapter, not a whole model. Export the run with --lora-export merged."
             )
         if not _weight_files(Path(name)):
-            raise InputError(f"{key}: {name} is not a folder with a model's weights (*.safetensors).")
-    with blaming(f"{key}: '{name}' is neither a model's folder nor a model that the Hugging Face hub serves"):
+            raise InputError(f"{setting}: {name} is not a folder with a model's weights (*.safetensors).")
+    with blaming(f"{setting}: '{name}' is neither a model's folder nor a model that the Hugging Face hub serves"):
         architecture = AutoConfig.from_pretrained(name, trust_remote_code=False)
     if getattr(architecture, "quantization_config", None):
-        raise InputError(f"{key}: {name} is quantised, and its weights cannot be trained. Use the unquantised model.")
+        raise InputError(
+            f"{setting}: {name} is quantised, and its weights cannot be trained. Use the unquantised model."
+        )
     if architecture.model_type == "qwen3_omni_moe":
         # The talker only turns the thinker's text into speech.
         architecture = architecture.thinker_config
@@ -158,14 +158,14 @@ def inspect_model(config: ModelConfig, *, reference: bool = False, setting: str 
     if not multimodal and (type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING or not _is_decoder(architecture)):
         sees = hasattr(architecture, "vision_config")
         hint = " Of models that read media, Qwen3-VL, Qwen3-Omni and SmolVLM can be trained." if sees else ""
-        raise InputError(f"{key}: {name} is a {architecture.model_type} model, not a causal language model.{hint}")
-    if config.freeze_encoders and not multimodal and key == "hf_checkpoint":
+        raise InputError(f"{setting}: {name} is a {architecture.model_type} model, not a causal language model.{hint}")
+    if config.freeze_encoders and not multimodal and setting == "hf_checkpoint":
         raise InputError(f"freeze_encoders: {name} is trained on text only, so it has no encoders to freeze.")
-    with blaming(f"{key}: cannot read the tokenizer of {name}"):
+    with blaming(f"{setting}: cannot read the tokenizer of {name}"):
         tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if not tokenizer.encode("a", add_special_tokens=False):
-        raise InputError(f"{key}: {name} has no tokenizer files.")
-    processor = _processor(name, key) if multimodal else None
+        raise InputError(f"{setting}: {name} has no tokenizer files.")
+    processor = _processor(name, setting) if multimodal else None
     if processor is not None:
         tokenizer = processor.tokenizer
         tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
@@ -184,32 +184,23 @@ def inspect_model(config: ModelConfig, *, reference: bool = False, setting: str 
         choose_dtype(config, device),
         processor,
         freeze_encoders=config.freeze_encoders and multimodal,
+        lora=lora if lora and lora.lora_rank else None,
         feature_cache_bytes=int(config.feature_cache_gib * 2**30),
     )
 
 
-@contextmanager
-def blaming(cause: str) -> Iterator[None]:
-    """Turn whatever the model libraries raise over a user's files into one line."""
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        detail = str(error).strip().partition("\n")[0]
-        raise InputError(f"{cause} ({detail})") from error
-
-
-def _processor(name: str, key: str) -> Any:
+def _processor(name: str, setting: str) -> Any:
     if missing := [module for module in ("PIL", "torchvision") if find_spec(module) is None]:
-        raise InputError(f"{key}: {name} needs {', '.join(missing)}. Install the extra with `uv sync --extra vision`.")
+        raise InputError(
+            f"{setting}: {name} needs {', '.join(missing)}. Install the extra with `uv sync --extra vision`."
+        )
     from transformers import AutoProcessor
 
-    with blaming(f"{key}: cannot read the processor of {name}"):
+    with blaming(f"{setting}: cannot read the processor of {name}"):
         loader: Any = AutoProcessor
         processor = loader.from_pretrained(name, trust_remote_code=False)
     if not hasattr(processor, "image_processor"):
-        raise InputError(f"{key}: {name} has no processor files.")
+        raise InputError(f"{setting}: {name} has no processor files.")
     return processor
 
 

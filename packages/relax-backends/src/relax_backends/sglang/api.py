@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any, TypeVar
 
 import aiohttp
@@ -18,6 +19,9 @@ Result = TypeVar("Result")
 
 # Under the 5 s after which SGLang closes an idle connection, so that none is closed just as it is used.
 _KEEP_ALIVE_SECONDS = 2
+
+MAX_REPLY_BYTES = 256 << 20
+"""The log-probs of a million tokens take about 40 MiB."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ async def call(session: aiohttp.ClientSession, url: str, path: str, body: dict[s
     """POST `body`, or GET without one. Returns the reply's JSON, if it is that."""
     try:
         async with session.request("GET" if body is None else "POST", url + path, json=body) as reply:
-            content = await reply.read()
+            content = await _read(reply, f"SGLang at {url} answered {path}")
     except (aiohttp.ClientError, OSError) as error:
         raise ServiceLostError(f"SGLang at {url} does not answer ({error}).") from error
     if reply.status != 200:
@@ -56,6 +60,15 @@ async def call(session: aiohttp.ClientSession, url: str, path: str, body: dict[s
         return json.loads(content)
     except ValueError:
         return None
+
+
+async def _read(reply: aiohttp.ClientResponse, subject: str) -> bytearray:
+    content = bytearray()
+    while max(len(content), reply.content_length or 0) <= MAX_REPLY_BYTES:
+        if not (piece := await reply.content.readany()):
+            return content
+        content += piece
+    raise RefusedError(f"{subject} with more than {MAX_REPLY_BYTES} bytes.", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
 
 def call_blocking(url: str, path: str, body: dict[str, Any] | None = None, *, timeout: float) -> Any:

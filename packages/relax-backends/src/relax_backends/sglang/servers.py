@@ -20,6 +20,7 @@ from relax_backends.sglang.media import media_fields
 from relax_backends.sglang.update_group import UpdateGroup
 from relax_backends.sglang.watch import Watch
 from relax_core.errors import ServiceLostError
+from relax_core.service import together
 
 _IDLE_POLL_SECONDS = 0.02
 _DECODED_TOKENS = 16
@@ -162,7 +163,7 @@ class Servers:
             return await self._call(reader.url, "/generate", body)
         meeting = {"bootstrap_host": urlsplit(reader.url).hostname, "bootstrap_port": reader.bootstrap_port}
         body = body | meeting | {"bootstrap_room": secrets.randbits(62)}
-        return (await _all(self._call(server.url, "/generate", body) for server in (reader, decoder)))[which]
+        return (await together(self._call(server.url, "/generate", body) for server in (reader, decoder)))[which]
 
     async def _flush(self, url: str) -> None:
         # This succeeds only once the scheduler is idle. A release of memory any sooner would crash it.
@@ -181,7 +182,7 @@ class Servers:
     async def _together(self, calls: Iterable[Awaitable[Any]], *, fatal: bool = True) -> None:
         """A server that refuses a command is in an unknown state, and as good as lost."""
         try:
-            await self.watch.guard(_all(calls))
+            await self.watch.guard(together(calls))
         except RefusedError as error:
             if not fatal:
                 raise
@@ -191,16 +192,6 @@ class Servers:
     async def _call(self, url: str, path: str, body: dict[str, Any]) -> Any:
         self._session = self._session or new_session()
         return await call(self._session, url, path, body)
-
-
-async def _all(calls: Iterable[Awaitable[Any]]) -> list[Any]:
-    """Their results, or the first error, which cancels the others."""
-    tasks = [asyncio.ensure_future(work) for work in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 async def _collective(work: Callable[[], None]) -> None:

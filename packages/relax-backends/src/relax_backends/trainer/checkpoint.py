@@ -1,5 +1,6 @@
 """A trainer's files: one shard a rank, each with the next rows of every tensor."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -9,17 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from xxhash import xxh3_64
 
+from relax_backends.library_errors import blaming, writing
 from relax_backends.model.adapters import adapter_shapes, is_adapter
-from relax_backends.model.spec import ModelSpec, blaming
+from relax_backends.model.spec import ModelSpec
 from relax_core import InputError, RunError
 
 FORMAT_VERSION = 2
 _UNSHARDED_VERSION = 1
 _HEADER = "trainer.json"
+_FACTS = {"format_version", "updates", "ranks", "lora_alpha"}
+_KINDS = ("model", "optimizer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,23 +38,29 @@ class TrainerState:
 
 
 def write_shard(directory: Path, state: TrainerState, rank: int = 0, ranks: int = 1) -> None:
+    for name, weight in state.weights.items():
+        if weight.numel() and not torch.stack(weight.detach().aminmax()).isfinite().all():
+            raise RunError(
+                f"{name} is not finite after update {state.updates}, so it was not saved. Resume with a lower --lr."
+            )
     suffix = _suffix(rank, ranks)
     version = FORMAT_VERSION if ranks > 1 else _UNSHARDED_VERSION
     lora = {"lora_alpha": state.lora_alpha} if state.lora_alpha else {}
-    header = json.dumps({"format_version": version, "updates": state.updates, "ranks": ranks, **lora})
+    facts = {"format_version": version, "updates": state.updates, "ranks": ranks, **lora}
     directory.mkdir(parents=True, exist_ok=True)
     # A shard's JSON vouches for its tensors, so it is absent while they are being written.
     receipt = directory / f"trainer{suffix}.json"
     receipt.unlink(missing_ok=True)
-    try:
-        for kind, tensors in (("model", state.weights), ("optimizer", state.moments)):
-            packed = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
-            save_file(packed, directory / f"{kind}{suffix}.safetensors")
-    except SafetensorError as error:
-        raise RunError(f"Cannot write the checkpoint in {directory.parent}: {error}") from error
-    receipt.write_text(header)
+    checksums = {}
+    for kind, tensors in zip(_KINDS, (state.weights, state.moments), strict=True):
+        with writing(file := directory / f"{kind}{suffix}.safetensors"):
+            save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, file)
+        checksums[kind] = _checksum(file, facts)
+    with writing(receipt):
+        receipt.write_text(json.dumps(facts | {"checksums": checksums}))
     if rank == 0 and ranks > 1:
-        (directory / _HEADER).write_text(header)
+        with writing(directory / _HEADER):
+            (directory / _HEADER).write_text(json.dumps(facts))
 
 
 class Checkpoint:
@@ -57,23 +68,29 @@ class Checkpoint:
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
+        self._facts, checksums = self._read_json(_HEADER)
+        with self._reading(_HEADER):
+            self.updates, ranks = int(self._facts["updates"]), int(self._facts.get("ranks", 1))
+            self._lora_alpha = float(self._facts.get("lora_alpha", 0))
+        self._suffixes = [_suffix(rank, ranks) for rank in range(max(ranks, 1))]
+        self._checksums = {suffix: self._shard_checksums(suffix) if suffix else checksums for suffix in self._suffixes}
+        self._weights = self._open("model")
         with self._reading():
-            header = json.loads((directory / _HEADER).read_text())
-            is_newer = header["format_version"] > FORMAT_VERSION
-        if is_newer:
-            raise InputError(
-                f"{directory} was written by a newer release (format {header['format_version']}). Upgrade."
-            )
-        with self._reading():
-            self.updates, ranks = int(header["updates"]), int(header.get("ranks", 1))
-            self._lora_alpha = float(header.get("lora_alpha", 0))
-            self._suffixes = [_suffix(rank, ranks) for rank in range(ranks)]
-        if ranks > 1:
-            for suffix in self._suffixes:
-                self._check_shard(suffix, header)
-        with self._reading():
-            self._weights = self._open("model")
             self.shapes = {name: _whole_shape(pieces) for name, pieces in self._weights.items()}
+
+    def verify(self, rank: int = 0, ranks: int = 1, kinds: Sequence[str] = _KINDS) -> None:
+        """Refuse it if a file has changed since it was saved. Of several `ranks`, each reads its share of them."""
+        for suffix in self._suffixes[rank::ranks]:
+            if (checksums := self._checksums[suffix]) is None:
+                continue
+            for kind in kinds:
+                file = self._directory / f"{kind}{suffix}.safetensors"
+                with self._reading(file.name):
+                    if _checksum(file, self._facts) != checksums.get(kind):
+                        raise ValueError(
+                            f"it or trainer{suffix}.json is damaged, as the checksum does not match; "
+                            "restore them, or move this step's folder away to go on from an earlier one"
+                        )
 
     def check_settings(self, spec: ModelSpec) -> None:
         """Refuse it if `spec` trains other parts of the model than it did. This loads no weights."""
@@ -94,7 +111,8 @@ class Checkpoint:
             raise InputError(f"{self._directory} holds the weights of another model than {spec.name}.")
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors, each read when its turn comes."""
+        """Whole tensors, each read when its turn comes. Their files are verified at once."""
+        self.verify(kinds=["model"])
         return ((name, self.read(name)) for name in self._weights)
 
     def moment_keys(self) -> list[str]:
@@ -119,8 +137,8 @@ class Checkpoint:
 
     @cached_property
     def _moments(self) -> dict[str, list[Any]]:
+        moments = self._open("optimizer")
         with self._reading():
-            moments = self._open("optimizer")
             for key, pieces in moments.items():
                 if _whole_shape(pieces) not in ((), self.shapes[key.rpartition("/")[0]]):
                     raise ValueError(f"{key} has another shape than its parameter")
@@ -133,7 +151,22 @@ class Checkpoint:
         rank = self.shapes[adapters[0]][0]
         return f"with --lora-rank {rank} --lora-alpha {self._lora_alpha:g} --lora-target-modules {targets}"
 
-    def _check_shard(self, suffix: str, header: object) -> None:
+    def _read_json(self, name: str) -> tuple[dict[str, Any], dict[str, str] | None]:
+        """Its facts, and its checksums if it has any."""
+        with self._reading(name):
+            facts = json.loads((self._directory / name).read_bytes())
+            is_newer = facts["format_version"] > FORMAT_VERSION
+        if is_newer:
+            raise InputError(
+                f"{self._directory} was written by a newer release (format {facts['format_version']}). Upgrade."
+            )
+        with self._reading(name):
+            checksums = dict(facts.pop("checksums")) if "checksums" in facts else None
+            if unknown := facts.keys() - _FACTS:
+                raise ValueError(f"it is damaged at '{unknown.pop()}'")
+        return facts, checksums
+
+    def _shard_checksums(self, suffix: str) -> dict[str, str] | None:
         receipt = f"trainer{suffix}.json"
         for name in (f"model{suffix}.safetensors", f"optimizer{suffix}.safetensors", receipt):
             if not (self._directory / name).is_file():
@@ -141,20 +174,24 @@ class Checkpoint:
                     f"The checkpoint in {self._directory} lacks the shard {name}. "
                     "Every trainer rank must save to, and load from, a folder that they all share."
                 )
-        with self._reading():
-            if json.loads((self._directory / receipt).read_text()) != header:
-                raise ValueError(f"{receipt} belongs to another save than {_HEADER}")
+        facts, checksums = self._read_json(receipt)
+        with self._reading(receipt):
+            if facts != self._facts:
+                raise ValueError(f"it belongs to another save than {_HEADER}, or one of them is damaged")
+        return checksums
 
     def _open(self, kind: str) -> dict[str, list[Any]]:
         """Each tensor's piece in each shard, still on disk."""
-        files: list[Any] = [
-            safe_open(self._directory / f"{kind}{suffix}.safetensors", "pt") for suffix in self._suffixes
-        ]
+        files: list[Any] = []
+        for name in (f"{kind}{suffix}.safetensors" for suffix in self._suffixes):
+            with self._reading(name):
+                files.append(safe_open(self._directory / name, "pt"))
         names = sorted({name for file in files for name in file.keys()})  # noqa: SIM118
-        return {name: [file.get_slice(name) for file in files] for name in names}
+        with self._reading():
+            return {name: [file.get_slice(name) for file in files] for name in names}
 
-    def _reading(self) -> AbstractContextManager[None]:
-        return blaming(f"Cannot read the checkpoint in {self._directory}")
+    def _reading(self, name: str = "") -> AbstractContextManager[None]:
+        return blaming(f"Cannot read {name}{' of ' if name else ''}the checkpoint in {self._directory}")
 
 
 def saved_weights(directory: Path) -> dict[str, Tensor]:
@@ -164,6 +201,13 @@ def saved_weights(directory: Path) -> dict[str, Tensor]:
 
 def all_rows(shape: Sequence[int]) -> range:
     return range(shape[0] if shape else 0)
+
+
+def _checksum(file: Path, facts: Mapping[str, Any]) -> str:
+    """XXH3-64 of the shard's facts and then the file, so that it covers the JSON too."""
+    digest: Any = xxh3_64(json.dumps(facts, sort_keys=True).encode())
+    with file.open("rb") as stream:
+        return str(hashlib.file_digest(stream, lambda: digest).hexdigest())
 
 
 def _suffix(rank: int, ranks: int) -> str:

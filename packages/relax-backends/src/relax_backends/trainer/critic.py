@@ -27,6 +27,8 @@ class _ValueModel(Policy):
 class TorchCritic(TorchTrainer):
     """A trainer for one device, whose loss gets values in place of log-probs, and zeros for entropy."""
 
+    _is_critic = True
+
     def __init__(self, spec: ModelSpec, config: TrainerConfig, total_updates: int = 1) -> None:
         super().__init__(_ValueModel(spec, trainable=True), config, total_updates)
         self._value_head = self._policy.module.get_output_embeddings()

@@ -20,13 +20,22 @@ def learning_rate(config: TrainerConfig, done: int, total: int) -> float:
     return config.min_lr + (config.lr - config.min_lr) * left[config.lr_decay_style]
 
 
-def clip_gradients(masters: Iterable[Tensor], norm: Tensor, config: TrainerConfig, done: int) -> float:
-    """Clip by the whole gradient's `norm`, and return it. Refuse the update after `done` if it is not finite."""
-    if not math.isfinite(grad_norm := float(norm)):
-        raise RunError(
-            f"The gradient of update {done + 1} is not finite, so it was not applied. "
-            "Resume with a lower --lr, or with --dtype float32."
-        )
+def require_finite(what: str, value: float, done: int, *, is_critic: bool = False) -> None:
+    """Refuse the update that follows `done` others unless `value` is finite."""
+    if math.isfinite(value):
+        return
+    whose, rate = ("The critic's", "--critic-lr") if is_critic else ("The", "--lr")
+    raise RunError(
+        f"{whose} {what} in update {done + 1} is not finite ({value}), so the update was not applied. Resume with a "
+        f"lower {rate} or with --dtype float32, and check any reward or loss of your own for extreme values."
+    )
+
+
+def clip_gradients(
+    masters: Iterable[Tensor], norm: Tensor, config: TrainerConfig, done: int, *, is_critic: bool = False
+) -> float:
+    """Clip by the whole gradient's `norm`, which must be finite, and return it."""
+    require_finite("gradient", grad_norm := float(norm), done, is_critic=is_critic)
     if 0 < config.clip_grad < grad_norm:
         torch.nn.utils.clip_grads_with_norm_(masters, config.clip_grad, norm)
     return grad_norm
@@ -36,13 +45,20 @@ class Optimizer:
     """Where the masters are one rank's rows, `whole_norm` turns their gradient's norm into that of all ranks."""
 
     def __init__(
-        self, policy: Policy, config: TrainerConfig, total_updates: int, whole_norm: Callable[[Tensor], Tensor]
+        self,
+        policy: Policy,
+        config: TrainerConfig,
+        total_updates: int,
+        whole_norm: Callable[[Tensor], Tensor],
+        *,
+        is_critic: bool,
     ) -> None:
         self.updates = 0
         self._policy = policy
         self._config = config
         self._total_updates = total_updates
         self._whole_norm = whole_norm
+        self._is_critic = is_critic
         masters = list(policy.masters.values())
         groups = [
             {"params": [master for master in masters if master.ndim > 1], "weight_decay": config.weight_decay},
@@ -65,7 +81,7 @@ class Optimizer:
             if gradients and master.grad is None:
                 master.grad = torch.zeros_like(master)
         norm = self._whole_norm(torch.nn.utils.get_total_norm(gradients))
-        grad_norm = clip_gradients(masters.values(), norm, self._config, self.updates)
+        grad_norm = clip_gradients(masters.values(), norm, self._config, self.updates, is_critic=self._is_critic)
         rate = learning_rate(self._config, self.updates, self._total_updates)
         for group in self._rule.param_groups:
             group["lr"] = rate

@@ -9,7 +9,7 @@ from torch import Tensor, distributed
 from relax_backends.config import TrainerConfig
 from relax_backends.model.sharded_policy import ShardedPolicy
 from relax_backends.model.spec import ModelSpec
-from relax_backends.trainer.checkpoint import TrainerState, write_shard
+from relax_backends.trainer.checkpoint import TrainerState
 from relax_backends.trainer.packing import deal
 from relax_backends.trainer.ranks import Ranks
 from relax_backends.trainer.shares import Tally, join_log_probs
@@ -64,8 +64,8 @@ class ShardedTrainer(TorchTrainer):
             self._policy.finish()
         return tally.totals()
 
-    def save(self, directory: Path) -> None:
-        write_shard(directory, self._state(), self._ranks.rank, self._ranks.count)
+    def _place(self) -> tuple[int, int]:
+        return self._ranks.rank, self._ranks.count
 
     def _whole_norm(self, local: Tensor) -> Tensor:
         return self._ranks.norm(local)

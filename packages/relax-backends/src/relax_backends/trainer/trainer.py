@@ -10,32 +10,33 @@ from relax_backends.config import TrainerConfig
 from relax_backends.hardware import has_kernels
 from relax_backends.model.adapters import adapters_off, merged_matrices
 from relax_backends.model.policy import Policy
-from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, all_rows, saved_weights, write_shard
+from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, all_rows, write_shard
 from relax_backends.trainer.forward import TorchForward
 from relax_backends.trainer.offload import Offload
-from relax_backends.trainer.optimizer import Optimizer
+from relax_backends.trainer.optimizer import Optimizer, require_finite
 from relax_core import Loss, RunError, Sample
 from relax_core.sample import Floats
 from relax_core.seams.trainer import LogProbModel
 from relax_core.seams.weights import NamedTensors
 
-__all__ = ["TorchTrainer", "WithoutAdapters", "add_shares", "saved_weights"]
-
 
 class TorchTrainer(TorchForward):
     """Implements `Trainer`. `total_updates` is the length of the learning-rate schedule."""
 
+    _is_critic = False
+
     def __init__(self, policy: Policy, config: TrainerConfig, total_updates: int = 1) -> None:
         super().__init__(policy, config)
-        self._optimizer = Optimizer(policy, config, total_updates, self._whole_norm)
+        self._optimizer = Optimizer(policy, config, total_updates, self._whole_norm, is_critic=self._is_critic)
         self._offload = Offload(pinned=config.pinned_offload and has_kernels(self._device))
         if config.gradient_checkpointing:
             policy.recompute_layers()
 
     def step(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
         try:
-            totals = self.backward(samples, loss)
-            return {name: float(total) for name, total in totals.items()} | self._optimizer.step()
+            totals = {name: float(total) for name, total in self.backward(samples, loss).items()}
+            require_finite("loss", totals["loss"], self._optimizer.updates, is_critic=self._is_critic)
+            return totals | self._optimizer.step()
         finally:
             self._optimizer.zero_grad()
 
@@ -76,7 +77,7 @@ class TorchTrainer(TorchForward):
         self._offload.restore()
 
     def save(self, directory: Path) -> None:
-        write_shard(directory, self._state())
+        write_shard(directory, self._state(), *self._place())
 
     def load(self, directory: Path) -> None:
         self._require_awake()
@@ -98,8 +99,13 @@ class TorchTrainer(TorchForward):
 
     def _read(self, directory: Path) -> TrainerState:
         checkpoint = Checkpoint(directory)
+        checkpoint.verify(*self._place())
         checkpoint.check_fits(self._policy.spec, self._policy.shapes)
         return checkpoint.state(self._rows())
+
+    def _place(self) -> tuple[int, int]:
+        """This process's rank, and how many there are."""
+        return 0, 1
 
     def _rows(self) -> dict[str, range]:
         """Which rows of each parameter this process trains."""

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from relax_core.algorithms.config import AlgorithmConfig
-from relax_core.seams.bus import SampleField
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,6 +20,7 @@ class LossInputs:
     """The trained tokens of some whole samples, laid end to end. Every tensor is [tokens]."""
 
     log_probs: Tensor
+    """With `entropy`, the only one that has a gradient."""
     old_log_probs: Tensor
     rollout_log_probs: Tensor
     ref_log_probs: Tensor | None
@@ -53,7 +53,7 @@ class Algorithm:
     advantage: Callable[[Tensor, AlgorithmConfig], Tensor]
     """From one group's rewards to its advantages, both [trajectories]."""
     loss: Callable[[LossInputs, AlgorithmConfig], TokenLoss]
-    needs: frozenset[SampleField] = frozenset()
+    needs: Collection[Literal["ref_log_probs", "values"]] = ()
     """Fields that the loss reads whatever the settings, such as `ref_log_probs`. Their roles are started.
 
     With `values`, what `advantage` returns is the reward of a trajectory's last token, from which GAE works back.

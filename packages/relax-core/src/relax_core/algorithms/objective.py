@@ -65,7 +65,10 @@ class ValueLoss:
 
 
 class StepLoss:
-    """Implements `Loss` for one step's trainable samples, of which only `forwarded` need to reach the trainer."""
+    """Implements `Loss` for one step's trainable samples, of which only `forwarded` need to reach the trainer.
+
+    Each sample has sampled tokens, a `reward` and `advantages`. `temperature` is the one that they were sampled at.
+    """
 
     def __init__(self, samples: Sequence[Sample], config: AlgorithmConfig, temperature: float) -> None:
         self.temperature = temperature
@@ -85,13 +88,8 @@ class StepLoss:
     def _token_loss(self, inputs: LossInputs) -> TokenLoss:
         config = self._config
         policy = self._algorithm.loss(inputs, config)
+        _check_terms(policy, inputs.log_probs, config.advantage_estimator)
         loss = policy.loss
-        # Any other shape would broadcast, and make the gradient depend on the micro-batches.
-        if loss.shape != inputs.log_probs.shape:
-            raise RunError(
-                f"The loss of '{config.advantage_estimator}' has shape {list(loss.shape)}. "
-                f"Return one value a token, {list(inputs.log_probs.shape)}, without reducing it."
-            )
         diagnostics = {
             **policy.diagnostics,
             "entropy": inputs.entropy,
@@ -110,6 +108,11 @@ class StepLoss:
             loss = loss + config.kl_loss_coef * kl
         if config.entropy_coef:
             loss = loss - config.entropy_coef * inputs.entropy
+        if inputs.log_probs.requires_grad and not loss.requires_grad:
+            raise RunError(
+                f"The loss of '{config.advantage_estimator}' has no gradient. "
+                "Compute it from inputs.log_probs or inputs.log_ratio, without detaching them."
+            )
         return TokenLoss(loss, diagnostics)
 
     def _gather(self, samples: Sequence[Sample], log_probs: Tensor, entropy: Tensor) -> LossInputs:
@@ -132,6 +135,23 @@ class StepLoss:
             advantages=column("advantages"),
             sample_index=torch.from_numpy(sample_index).to(log_probs.device, non_blocking=True),
         )
+
+
+def _check_terms(terms: object, log_probs: Tensor, algorithm: str) -> None:
+    if not isinstance(terms, TokenLoss):
+        raise RunError(f"The loss of '{algorithm}' returned a {type(terms).__name__}. Return TokenLoss(loss).")
+    if taken := terms.diagnostics.keys() & {"loss", "grad_norm", "lr"}:
+        raise RunError(f"The trainer logs '{taken.pop()}' itself. Give that diagnostic of '{algorithm}' another name.")
+    for name, values in {"loss": terms.loss, **terms.diagnostics}.items():
+        # Any other shape would broadcast, and make the result depend on the micro-batches.
+        if not isinstance(values, Tensor) or values.shape != log_probs.shape:
+            found = (
+                f"has shape {list(values.shape)}" if isinstance(values, Tensor) else f"is a {type(values).__name__}"
+            )
+            raise RunError(
+                f"The {name if name == 'loss' else f'diagnostic {name!r}'} of '{algorithm}' {found}. "
+                f"Return a tensor with one value a token, {list(log_probs.shape)}, without reducing it."
+            )
 
 
 def _column(samples: Sequence[Sample], field: str, like: Tensor) -> Tensor:

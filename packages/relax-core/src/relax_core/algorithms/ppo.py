@@ -38,7 +38,7 @@ def _as_they_are(rewards: Tensor, config: AlgorithmConfig) -> Tensor:
 PPO = Algorithm(
     advantage=_as_they_are,
     loss=token_ratio_loss,
-    needs=frozenset({"values"}),
+    needs=["values"],
     skip_zero_advantage=True,
     defaults={"normalize_advantages": True},
 )

@@ -19,6 +19,11 @@ def register_algorithm(name: str, algorithm: Algorithm) -> None:
     """Offer `algorithm` as `--advantage-estimator NAME`. Registering your own name again replaces it."""
     if name in _BUILT_IN:
         raise InputError(f"'{name}' is a built-in algorithm. Register yours under another name.")
+    if not isinstance(algorithm, Algorithm):
+        raise InputError(f"Register '{name}' as Algorithm(advantage=..., loss=...), not a {type(algorithm).__name__}.")
+    # Training would wait for ever for a field that no role writes.
+    if not {"ref_log_probs", "values"}.issuperset(algorithm.needs):
+        raise InputError(f"'{name}' needs {algorithm.needs!r}. Give a list of 'ref_log_probs', 'values' or both.")
     _algorithms[name] = algorithm
 
 

@@ -15,6 +15,8 @@ from relax_core.cluster.outcome import Outcome
 from relax_core.device import on_device
 from relax_core.errors import ServiceLostError
 
+_OVERTAKING_SECONDS = 300
+
 
 class Replica:
     """Starts empty: Serve would retry a constructor that fails, and would rebuild a dead role with its state lost."""
@@ -46,7 +48,6 @@ class Replica:
     async def call(self, ticket: str, method: str, args: bytes) -> Outcome:
         async def call_role() -> object:
             if ticket in self._cancelled_early:
-                self._cancelled_early.remove(ticket)
                 raise asyncio.CancelledError
             if self._role is None:
                 raise ServiceLostError(f"{self._name} is not running", (self._name,))
@@ -61,8 +62,9 @@ class Replica:
     async def cancel(self, ticket: str) -> None:
         if ticket in self._calls:
             self._calls[ticket].cancel()
-        else:  # It may have overtaken its call.
+        else:  # It may have overtaken its call, or have come just after its end.
             self._cancelled_early.add(ticket)
+            asyncio.get_running_loop().call_later(_OVERTAKING_SECONDS, self._cancelled_early.discard, ticket)
 
     async def close(self) -> Outcome:
         role, self._role = self._role, None

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.dapo import overlong_penalty
@@ -82,10 +83,12 @@ class Advantages:
 
     def _estimate(self, rewards: list[float]) -> list[float]:
         advantages = self._algorithm.advantage(torch.tensor(rewards, dtype=torch.float64), self._config)
-        if advantages.shape != (len(rewards),) or not advantages.isfinite().all():
+        if not (
+            isinstance(advantages, Tensor) and advantages.shape == (len(rewards),) and advantages.isfinite().all()
+        ):
             raise RunError(
-                f"'{self._config.advantage_estimator}' turned the rewards {rewards} into {advantages.tolist()}. "
-                "Its advantage function must return one finite number for each."
+                f"'{self._config.advantage_estimator}' turned the rewards {rewards} into {advantages}. "
+                "Its advantage function must return a tensor with one finite number for each."
             )
         return advantages.tolist()
 

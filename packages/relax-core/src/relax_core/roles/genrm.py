@@ -1,12 +1,12 @@
 """The GenRM role: a frozen chat model that answers the questions of a reward."""
 
-import hashlib
 import itertools
 import re
 import uuid
 from collections.abc import Sequence
 from typing import Any
 
+from relax_core.episode import seed_of
 from relax_core.errors import InputError, RunError
 from relax_core.sample import Message, Status
 from relax_core.seams.engine import Engine, Request, SamplingParams
@@ -28,7 +28,7 @@ class GenRM:
             id=f"genrm/{next(self._numbers)}",
             tokens=tokens,
             sampling=self._sampling,
-            seed=int.from_bytes(hashlib.blake2b(str(tokens).encode(), digest_size=7).digest()),
+            seed=seed_of(str(tokens)),
         )
         try:
             reply = await self._engine.generate(request)
