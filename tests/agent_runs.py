@@ -158,9 +158,7 @@ class Stage:
         assert not settings
         self.tokenizer = tokenizer = make_tokenizer(TEMPLATES.get(template, template))
         toolbox = load_tools(config)
-        self.data = load_data(
-            data, tokenizer, seed=0, max_prompt_tokens=4095, tools=toolbox.schemas, keep_messages=True
-        )
+        self.data = load_data(data, tokenizer, seed=0, max_prompt_tokens=4095, tools=toolbox.schemas)
         self.agent = build_agent(
             config,
             toolbox=toolbox,

@@ -17,6 +17,7 @@ import pytest
 from agent_runs import END, OTHER_END, TEMPLATES, Stage, hermes_call
 from relax_core import Status
 from relax_core.episode import Limits
+from relax_rollout import limits
 from relax_rollout.agents.chat_format import ChatFormat
 from relax_rollout.agents.conversation import Conversation
 from relax_rollout.agents.endpoint import Endpoint
@@ -191,6 +192,27 @@ def test_endpoint_refuses_what_it_cannot_do():
         await ask(client, [ASKED])
 
     assert len(converse(talk, ["7"], TEMPLATES["chatml"].replace("if tools", "if false")).replies) == 1
+
+
+def test_endpoint_refuses_a_request_or_a_conversation_past_its_limit(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_AGENT_REQUEST_BYTES", limits.MIB)
+    monkeypatch.setattr(limits, "MAX_PROMPT_CHARACTERS", 1000)
+
+    async def talk(client):
+        await ask(client, [ASKED])
+        with pytest.raises(openai.APIStatusError, match=r"413.*limit of 1 MiB"):
+            await ask(client, [{"role": "user", "content": "a" * limits.MIB}])
+        with pytest.raises(openai.BadRequestError, match=r"limit of 1,000 characters"):
+            await ask(client, [{"role": "user", "content": "a" * 1000}])
+
+    assert converse(talk, ["7"]).samples[-1].status is Status.TRUNCATED
+
+
+def test_command_output_past_its_limit_is_not_read(user_file):
+    program = user_file("import os; open(os.environ['RELAX_OUTPUT_JSON'], 'w').truncate(2**24 + 1)")
+    [sample] = Stage(agent_command=f"{PYTHON} {program}").play([]).samples
+
+    assert "RELAX_OUTPUT_JSON is larger than the limit of 16 MiB" in sample.error
 
 
 def test_command_outcomes_cost_one_sample_each_and_leave_no_process(user_file):

@@ -27,9 +27,7 @@ def test_pictures_sit_where_the_processor_puts_them_and_a_swapped_one_branches(f
         write_image(file, seed=seed)
     write_rows("rows.jsonl", [{"input": "<image>Hi.", "pictures": ["0.png"]}])
     config = DataConfig(prompt_data="rows.jsonl", apply_chat_template=True, multimodal_keys={"image": "pictures"})
-    data = load_data(
-        config, processor.tokenizer, seed=0, max_prompt_tokens=999, processor=processor, keep_messages=True
-    )
+    data = load_data(config, processor.tokenizer, seed=0, max_prompt_tokens=999, processor=processor)
     engine = ScriptedEngine(processor.tokenizer, lambda *_: "Yes")
     request = Request(id="0/0", tokens=(), sampling=SamplingParams(max_new_tokens=99))
     episode = Episode(data.train.draw(0), request, Limits(turns=9, context_length=999), engine.generate)

@@ -12,6 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from relax_core import InputError
+from relax_rollout import limits
 from relax_rollout.data import DataConfig, load_data
 from relax_rollout.media import encoder, processing
 from tiny_models import _tokenizer
@@ -34,7 +35,7 @@ def folder(tmp_path, monkeypatch):
         write_image(Path(f"data/{name}.png"), seed=seed)
 
 
-def load(rows, family="qwen3_vl", *, file="data/rows.jsonl", tools=(), keep_messages=False, **settings):
+def load(rows, family="qwen3_vl", *, file="data/rows.jsonl", tools=(), **settings):
     if file.endswith(".parquet"):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
     elif rows:
@@ -48,7 +49,6 @@ def load(rows, family="qwen3_vl", *, file="data/rows.jsonl", tools=(), keep_mess
         max_prompt_tokens=1000,
         processor=processor,
         tools=tools,
-        keep_messages=keep_messages,
     )
 
 
@@ -82,10 +82,29 @@ def test_media_fill_the_markers_in_order_across_messages_and_kinds():
     assert files(data) == [sound.read_bytes(), content("b"), clip.read_bytes(), content("a")]
 
 
+def test_media_file_past_the_limit_is_not_read():
+    with Path("data/a.png").open("r+b") as file:
+        file.truncate(limits.MAX_MEDIA_BYTES + 1)
+    with pytest.raises(InputError, match=r"line 1: .*a\.png is larger than the limit of 256 MiB"):
+        load([{"input": "<image>?", "images": "a.png"}])
+
+
+@pytest.mark.parametrize("form", ["bytes", "uri"])
+def test_media_of_a_verl_file_need_no_keys(form):
+    image = {"bytes": content("a")} if form == "bytes" else {"image": Path("data/a.png").absolute().as_uri()}
+    row = {"prompt": [{"role": "user", "content": "<image>?"}], "images": [image]}
+    rows = [row | {"reward_model": {"ground_truth": "3"}}]
+    data = load(rows, file="data/rows.parquet", multimodal_keys={})
+    assert files(data) == [content("a")]
+    assert "images" not in data.train.draw(0).metadata["row_columns"]
+    with pytest.raises(InputError, match="row 1: the row has image files, but the model takes no image"):
+        load(rows, None, file="data/rows.parquet")
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_media_rows_share_a_file_with_text_rows(family):
     rows = [{"input": "hi"}, {"input": "hi", "images": None}, {"input": "<image>hi", "images": "a.png"}]
-    data = load(rows, family, system_prompt="Look.", keep_messages=True)
+    data = load(rows, family, system_prompt="Look.")
     for prompt in map(data.train.draw, (0, 1)):
         assert prompt.text == "<|start|>system\nLook.<|end|>\n<|start|>user\nhi<|end|>\n<|start|>assistant\n"
         assert not prompt.media
@@ -170,13 +189,11 @@ def test_media_content_is_in_the_fingerprint_and_its_place_is_not():
 def test_tools_of_the_run_and_of_the_row_reach_the_template(file):
     rows = [{"input": "a", "tools": [LOOK, ADD]}, {"input": "b", "tools": None}]
     template = {"apply_chat_template_kwargs": {"chat_template": TOOL_TEMPLATE}}
-    first, second = load(
-        rows, None, file=file, tools=[ADD], tool_key="tools", keep_messages=True, **template
-    ).prompts()
+    first, second = load(rows, None, file=file, tools=[ADD], tool_key="tools", **template).prompts()
     assert (first.text, second.text) == ("[add][look]a", "[add]b")
     assert (first.tools, first.messages) == ((ADD, LOOK), ({"role": "user", "content": "a"},))
     [prompt] = load([{"input": "a", "tools": json.dumps([LOOK])}], None, tool_key="tools", **template).prompts()
-    assert (prompt.text, prompt.tools, prompt.messages) == ("[look]a", (), ())
+    assert (prompt.text, prompt.tools) == ("[look]a", (LOOK,))
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from relax_core.errors import InputError
+from relax_rollout import limits
 from relax_rollout.data import DataConfig, Source, load_data
 
 ROWS = [{"input": "Café, 3+4?", "label": "007"}, {"input": 'Say "hi"\nnow\u2028please', "label": "1,000"}]
@@ -82,15 +83,20 @@ def test_reading_gives_the_same_rows_however_a_file_was_saved(write, suffix, sav
         ' input , label \n"a, b", "1, 2"\n',
         ',input,label\n0,"a, b","1, 2"\n',
         'input,label,,\n"a, b","1, 2",,\n,,,\n',
+        'INPUT,Label\n"a, b","1, 2"\n',
+        "input;label\na, b;1, 2\n",
+        "input\tlabel\na, b\t1, 2\n",
+        'input;label;"x, y, z, w"\na, b;1, 2;\n',
+        "sep=:\ninput:label\na, b:1, 2\n",
     ],
-    ids=["padded", "index-column", "empty-columns-and-rows"],
+    ids=["padded", "index", "empty-columns-and-rows", "case", "semicolons", "tabs", "quoted-commas", "sep-line"],
 )
 def test_reading_accepts_untidy_csv(write, text):
     assert as_rows(load(write("rows.csv", text))) == [{"input": "a, b", "label": "1, 2"}]
 
 
 def test_reading_uses_the_csv_delimiter(write):
-    assert as_rows(load(write("rows.csv", "input;label\na;1,5\n"), csv_delimiter=";")) == [
+    assert as_rows(load(write("rows.csv", "input;label;b,c,d,e\na;1,5;\n"), csv_delimiter=";")) == [
         {"input": "a", "label": "1,5"}
     ]
 
@@ -147,6 +153,9 @@ def test_reading_a_dataset_folder_picks_the_config_and_split(tmp_path, write, mo
         assert (prompt.text, prompt.label, prompt.source) == (text, "007", "set")
     with pytest.raises(InputError, match=r"set:hard@tset: cannot load the dataset.*test"):
         load(f"hf:{tmp_path}/set:hard@tset")
+    (tmp_path / "sheet").mkdir()
+    write("sheet/train.csv", "input,label\nNA,007\nb,1e3\n")
+    assert as_rows(load(f"hf:{tmp_path}/sheet")) == [{"input": "NA", "label": "007"}, {"input": "b", "label": "1e3"}]
 
 
 def test_reading_a_builtin_task_ignores_the_configured_keys(monkeypatch):
@@ -167,15 +176,26 @@ MISTAKES = [
     ("a.csv", "input,label\n", "no rows"),
     ("a.parquet", b"not parquet", "not a readable Parquet file"),
     ("a.jsonl", JSONL + '{"input": "a\n', "line 3: broken JSON"),
-    ("a.jsonl", "[" * 100_000, "line 1: broken JSON"),
+    ("a.jsonl", "[" * 100_000, "line 1: broken JSON.*nested deeper"),
     ("a.jsonl", '{"input": "a", "input": "b"}', "line 1: .*'input' appears twice"),
     ("a.jsonl", JSONL + "[1]", "line 3: a row must be an object"),
     ("a.json", JSONL, r"line 2: .*must be named \.jsonl"),
     ("a.json", '{"input": ["a"]}', "must hold an array"),
     ("a.json", '[{"input": "a"}, "b"]', "row 2: a row must be an object"),
     ("a.jsonl", JSONL + '{"inptu": "a"}', "line 3: no column 'input'.*Did you mean 'inptu'"),
-    ("a.csv", "INPUT\na\n", "Did you mean 'INPUT'"),
-    ("a.csv", "input,Label\na,b\n", "Did you mean 'Label'"),
+    ("a.xlsx", b"PK", "Save it as CSV"),
+    ("a.csv", "Quiz\n\n" + CSV, "line 3: .*Remove any title"),
+    ("a.csv", "# Quiz\n# Monday\n" + CSV, "line 2: .*Line 1 is read as the header"),
+    ("a.csv", f"```csv\n{CSV}```", "line 1: this is a code fence"),
+    ("a.jsonl", f"```json\n{JSONL}```", "line 1: .*Remove the code fence"),
+    ("a.json", "// Quiz\n[]", "line 1: .*no comments"),
+    ("a.json", '[{"input": "a"},\n]', "Remove the comma"),
+    ("a.jsonl", '{"input": "a",}', "line 1: .*Remove the comma"),
+    ("a.jsonl", '{"input": "a", "label": 007}', "line 1: .*007 or 1,000 in quotes"),
+    ("a.json", '[{"input": "a", "label": 1,000}]', "007 or 1,000 in quotes"),
+    ("a.jsonl", "{'input': 'a'}", "straight double quotes"),
+    ("a.jsonl", '{"input": "a", "label": %s}' % ("[" * 64 + "]" * 64), "line 1: the row is nested deeper .* 64"),
+    ("a.csv", 'input,metadata\na,"{""a"": %s}"' % ("[" * 400 + "]" * 400), "line 2: the row is nested deeper"),
     ("a.jsonl", [{"input": None}], "line 1: the prompt 'input' .* is null"),
     ("a.jsonl", [{"input": 7}], "is a number"),
     ("a.csv", "input,label\n ,1\n", "line 2: the prompt 'input' is empty"),
@@ -199,7 +219,7 @@ MISTAKES = [
     ("a.csv", 'input,label\na,"1\nb,"2"\n', "line 2: a quote is not closed"),
     ("a.csv", "input,label,label \na,1,2\n", "line 1: the column 'label' appears twice"),
     ("a.csv", CSV + CSV, "line 5: the header appears again"),
-    ("a.csv", "input;label\na;1\n", "set csv_delimiter to ';'"),
+    ("a.tsv", "input;label\na;1\n", "separated by ';'.*Name the file .csv"),
     ("a.csv", "input\ntea\ncafé\n".encode("cp1252"), "line 3: this is not UTF-8"),
     ("a.jsonl", JSONL.encode("utf-16"), "line 1: this is not UTF-8"),
     ("a.csv", "input\na\n".encode("utf-16-le"), "line 1: this is not UTF-8"),
@@ -224,13 +244,41 @@ def test_reading_suggests_the_file_that_was_meant(write):
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".parquet"])
-def test_reading_refuses_a_row_past_the_size_limit(write, suffix):
+def test_reading_refuses_a_row_past_the_size_limit(write, suffix, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ROW_BYTES", MIB)
     # Fewer characters than the limit, but more bytes, and in the CSV file spread over two lines.
-    notes = "é" * (4 * MIB) + "\n" + "é" * (4 * MIB)
+    notes = "é" * (MIB // 4) + "\n" + "é" * (MIB // 4)
     rows = [{"input": "a", "notes": ""}, {"input": "b", "notes": notes}]
     content = {".json": json.dumps(rows, ensure_ascii=False), ".csv": f'input,notes\na,\nb,"{notes}"\n'}
-    with pytest.raises(InputError, match=r"(line|row) [23]: the row is larger than the limit of 16 MiB"):
+    with pytest.raises(InputError, match=r"(line|row) [23]: the row is larger than the limit of 1 MiB"):
         load(write(f"a{suffix}", content.get(suffix, rows)))
+
+
+def test_reading_refuses_large_parquet_rows_by_the_footer(write, monkeypatch):
+    path = write("a.parquet", [{"input": "a" * 2 * MIB}])
+    monkeypatch.setattr(limits, "MAX_ROW_BYTES", MIB)
+    monkeypatch.setattr(pyarrow.parquet.ParquetFile, "iter_batches", None)
+    with pytest.raises(InputError, match="starts at row 1: the row is larger than the limit"):
+        load(path)
+
+
+def test_reading_refuses_a_json_file_or_a_prompt_past_its_limit(write):
+    with write("a.json", "[").open("r+") as file:
+        file.truncate(limits.MAX_JSON_FILE_BYTES + 1)
+    with pytest.raises(InputError, match=r"limit of 1024 MiB for \.json\. Save it as \.jsonl"):
+        load(file.name)
+    with pytest.raises(InputError, match=r"line 1: the prompt is longer than the limit of 8,000,000 characters"):
+        load(write("a.jsonl", [{"input": "a" * 8_000_001}]))
+
+
+def test_columns_reach_the_metadata_without_bytes_and_with_gaps_filled(write):
+    rows = [{"prompt": "a", "topic": "x"}, {"prompt": "b", "level": 1}]
+    assert [prompt.metadata["row_columns"] for prompt in load(write("a.jsonl", rows))] == [
+        {"prompt": "a", "topic": "x", "level": None},
+        {"prompt": "b", "topic": None, "level": 1},
+    ]
+    [prompt] = load(write("a.parquet", [{"input": "a", "prompt": "b", "photos": [{"bytes": b"x"}]}]))
+    assert (prompt.text, prompt.metadata["row_columns"]) == ("a", {"input": "a", "prompt": "b"})
 
 
 def test_columns_reach_into_objects_unless_a_column_has_the_dotted_name(write):
@@ -257,7 +305,9 @@ def test_columns_let_a_rows_reward_win_over_its_sources(write):
     # Parquet gives the second row an rm_type of null.
     rows = [{"q": "a", "metadata": {"rm_type": "f1", "level": 1}}, {"q": "b", "metadata": {"level": 2}}]
     source = Source(path=str(write("a.parquet", rows)), input_key="q", custom_rm_path="mine.score")
-    assert [prompt.metadata for prompt in load([source])] == [
+    metadata = [prompt.metadata for prompt in load([source])]
+    assert [entry.pop("row_columns")["q"] for entry in metadata] == ["a", "b"]
+    assert metadata == [
         {"rm_type": "f1", "level": 1, "row": 1},
         {"custom_rm_path": "mine.score", "level": 2, "row": 2},
     ]

@@ -73,7 +73,7 @@ def test_stream_is_unchanged_by_edits_to_a_drawn_prompt(write):
     first = stream.draw(0)
     first.label.clear()
     first.metadata["tests"].clear()
-    assert (stream.draw(0).label, stream.draw(0).metadata) == ([1], {"tests": [2], "row": 1})
+    assert (stream.draw(0).label, stream.draw(0).metadata["tests"]) == ([1], [2])
 
 
 def test_stream_fingerprint_follows_the_data_and_not_its_path(write):

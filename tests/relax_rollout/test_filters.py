@@ -17,7 +17,7 @@ def custom(tmp_path):
     def build(source, args=None, **settings):
         file = tmp_path / "mine.py"
         file.write_text(f"import numpy, types\n{source}\n")
-        return build_filter(FilterConfig(dynamic_sampling_filter_path=f"{file}:keep", **settings), args)
+        return build_filter(FilterConfig(dynamic_sampling_filter_path=f"{file}:keep", **settings), args=args)
 
     return build
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from relax_rollout.media import decoding
+from relax_rollout import limits
 from relax_rollout.media.decoding import decode_audio, decode_image, decode_video
-from tiny_multimodal import write_audio, write_image, write_video
+from tiny_multimodal import write_audio, write_video
 
 
 def saved(image, format="PNG", **options):
@@ -91,16 +91,33 @@ def test_decoding_does_not_open_the_files_that_a_playlist_names(tmp_path, monkey
 
 
 def test_decoding_refuses_what_is_past_a_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "MAX_IMAGE_PIXELS", 1000)
-    monkeypatch.setattr(decoding, "MAX_VIDEO_PIXELS", 96 * 64 * 2)
+    monkeypatch.setattr(limits, "MAX_VIDEO_PIXELS", 96 * 64 * 2)
     video = write_video(tmp_path / "a.mp4").read_bytes()
-    with pytest.raises(ValueError, match="96 x 64 is more than the limit"):
-        decode_image(write_image(tmp_path / "a.png").read_bytes())
     assert len(decode_video(video, lambda _: [0, 7])[0]) == 2
     with pytest.raises(ValueError, match="8 frames of 96 x 64"):
         decode_video(video, every_frame)
-    monkeypatch.setattr(decoding, "MAX_SECONDS", 1)
+    monkeypatch.setattr(limits, "MAX_MEDIA_SECONDS", 1)
     with pytest.raises(ValueError, match="longer than the limit"):
         decode_audio(write_audio(tmp_path / "a.wav").read_bytes(), 16_000)
     with pytest.raises(ValueError, match="longer than the limit"):
         decode_video(video, every_frame)
+    monkeypatch.setattr(limits, "MAX_VIDEO_FRAMES", 7)
+    with pytest.raises(ValueError, match="limit of 7 frames"):
+        decode_video(video, every_frame)
+    monkeypatch.setattr(limits, "MAX_IMAGE_PIXELS", 1000)
+    with pytest.raises(ValueError, match="96 x 64 is more than the limit"):
+        decode_video(video, every_frame)
+
+
+@pytest.mark.parametrize("edge", [8001, 50_000])
+def test_decoding_refuses_an_image_by_its_header(edge):
+    with pytest.raises(ValueError, match="limit of 64,000,000 pixels"):
+        decode_image(b"P6 %d %d 255\n" % (edge, edge))
+
+
+def test_decoding_refuses_a_slow_sound_before_resampling_it():
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 1, 0, "NONE", ""))
+        sound.writeframes(bytes(4000))
+    with pytest.raises(ValueError, match="limit of 30 minutes"):
+        decode_audio(file.getvalue(), 100)

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -10,6 +11,7 @@ from relax_rollout.rewards import RewardConfig, Rewards, remote
 
 HANG_UP = (None, "")
 HANG = (None, "hang")
+ENDLESS = (200, "endless")
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -22,6 +24,9 @@ class Handler(BaseHTTPRequestHandler):
             self.send_response(status)
             self.end_headers()
             self.wfile.write(text.encode())
+        with suppress(ConnectionError):
+            while reply == ENDLESS:
+                self.wfile.write(bytes(2**16))
 
     def log_message(self, *args):
         pass
@@ -74,6 +79,8 @@ def test_remote_boxed_sends_the_box_and_picks_the_key(ask):
         ([(404, "")], "remote", "HTTP 404"),
         ([(200, "<html>")], "invalid", "not JSON"),
         ([(200, "null")], "invalid", "None"),
+        ([(200, "[" * 100_000)], "invalid", "not JSON"),
+        ([ENDLESS], "remote", "larger than the limit of 16 MiB"),
     ],
 )
 def test_remote_reports_a_failure(ask, replies, kind, detail):

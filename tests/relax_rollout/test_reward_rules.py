@@ -53,6 +53,8 @@ INLINE_CASES = {
         ("9007199254740993", 9007199254740992, 0),
         ("9" * 5000, 1, 0),
         ("no idea", 0, 0),
+        ("about 2.5e-3.", "0.0025", 1),
+        ("flat 2e4b", 4, 1),
     ],
     "math": [
         (r"\boxed{1} or rather \boxed{\frac{a}{b}}", r"\frac{a}{b}", 1),
@@ -82,7 +84,12 @@ INLINE_CASES = {
         ("no tags", "B", 0),
         ("B", "B", 0),
     ],
-    "f1": [("The Eiffel Tower!", "eiffel tower", 1), ("red red fox", "red hen", 0.4), ("the", "fox", 0)],
+    "f1": [
+        ("The Eiffel Tower!", "eiffel tower", 1),
+        ("red red fox", "red hen", 0.4),
+        ("the", "fox", 0),
+        ("Bond\u2019s cafe\u0301", "bond's café", 1),
+    ],
     "boxed_f1": [(r"I think \boxed{Paris} is it", "Paris", 1), ("Paris", "Paris", 0)],
     "boxed_gsm8k": [(r"\boxed{\$18} in 3 days", 18, 1), ("18", 18, 0)],
     "boxed_math": [(r"\boxed{7}", 7, 1)],

@@ -26,7 +26,7 @@ class FilterConfig(Settings):
     and returns whether to keep the group."""
 
 
-def build_filter(config: FilterConfig, args: object = None) -> GroupFilter | None:
+def build_filter(config: FilterConfig, *, args: object = None) -> GroupFilter | None:
     """The filter that the config asks for. With both set, the user's sees only groups whose rewards vary."""
     if not config.dynamic_sampling_filter_path:
         return _no_reward_variance if config.dynamic_sampling else None

@@ -23,6 +23,8 @@ from relax_rollout.agents.content import text_of
 from relax_rollout.agents.conversation import Conversation
 from relax_rollout.agents.openai_format import to_openai
 from relax_rollout.data.locations import local_path
+from relax_rollout.data.row import COLUMNS_KEY
+from relax_rollout.limits import MAX_AGENT_OUTPUT_BYTES, MIB
 from relax_rollout.rewards.process import WATCHDOG
 
 _POLL_SECONDS = 0.02
@@ -59,7 +61,9 @@ class CommandAgent:
         conversation = Conversation(self._chat, episode)
         with TemporaryDirectory(prefix="relax-agent-", ignore_cleanup_errors=True) as name:
             files = Path(name)
-            given = {"messages": to_openai(conversation.opening), "metadata": episode.metadata}
+            # The row's columns hold the label.
+            metadata = {key: value for key, value in episode.metadata.items() if key != COLUMNS_KEY}
+            given = {"messages": to_openai(conversation.opening), "metadata": metadata}
             given |= {"tools": list(episode.prompt.tools)} if episode.prompt.tools else {}
             (files / "input.json").write_text(json.dumps(given, default=str))
             (files / "stdin").write_bytes(text_of(conversation.opening[-1]["content"]).encode())
@@ -70,12 +74,7 @@ class CommandAgent:
                 cause = f"signal {-status}" if status < 0 else f"exit code {status}"
                 raise EpisodeError(f"agent: it ended with {cause}. {_last_words(files / 'output.log')}")
             if (files / "output.json").exists():
-                try:
-                    output = _Output.model_validate_json((files / "output.json").read_bytes())
-                except ValidationError as error:
-                    first = error.errors()[0]
-                    place = " ".join(["RELAX_OUTPUT_JSON", *map(str, first["loc"])])
-                    raise EpisodeError(f"invalid: {place}: {first['msg']}") from None
+                output = _read_output(files / "output.json")
                 episode.reward = output.reward
                 episode.metadata |= output.metadata or {}
 
@@ -121,6 +120,18 @@ def _variables(url: str, key: str, files: Path) -> dict[str, str]:
         "NO_PROXY": direct,
         "no_proxy": direct,
     }
+
+
+def _read_output(file: Path) -> _Output:
+    if file.stat().st_size > MAX_AGENT_OUTPUT_BYTES:
+        most = MAX_AGENT_OUTPUT_BYTES // MIB
+        raise EpisodeError(f"invalid: RELAX_OUTPUT_JSON is larger than the limit of {most} MiB")
+    try:
+        return _Output.model_validate_json(file.read_bytes())
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = " ".join(["RELAX_OUTPUT_JSON", *map(str, first["loc"])])
+        raise EpisodeError(f"invalid: {place}: {first['msg']}") from None
 
 
 def _last_words(log: Path) -> str:

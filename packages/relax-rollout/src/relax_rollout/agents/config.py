@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from relax_core.settings import Settings
-from relax_rollout.data.locations import local_path
+from relax_rollout.data.locations import absolute_function, local_path
 
 _WAYS_IN = ("agent_tools", "agent_env", "custom_generate_function_path", "agent_command")
 # The ways in that use a setting, where not all do.
@@ -65,8 +65,8 @@ class AgentConfig(Settings):
         """The settings that name files, as plain values that hold from any working directory."""
         functions = ("agent_env", "custom_generate_function_path", "tool_call_parser")
         return {
-            **{name: getattr(self, name) and _absolute(getattr(self, name)) for name in functions},
-            "agent_tools": [_absolute(tool) for tool in self.agent_tools],
+            **{name: absolute_function(getattr(self, name)) for name in functions},
+            "agent_tools": [absolute_function(tool) for tool in self.agent_tools],
             "agent_cwd": str(local_path(self.agent_cwd or ".")) if self.agent_command else None,
         }
 
@@ -95,8 +95,3 @@ class AgentConfig(Settings):
         except ValueError as error:
             raise ValueError(f"agent_command cannot be split into words: {str(error).lower()}.") from None
         return self
-
-
-def _absolute(function: str) -> str:
-    file, _, name = function.rpartition(":")
-    return f"{local_path(file)}:{name}" if file.endswith(".py") else function

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from relax_core.episode import Episode, seed_of
+from relax_core.episode import Episode, LimitReachedError, seed_of
 from relax_core.sample import Media, Message, Status
+from relax_rollout import limits
 from relax_rollout.agents.calls import Call
 from relax_rollout.agents.chat_format import ChatFormat, Tools
 from relax_rollout.agents.content import File, files_of, opening_messages, text_of
@@ -53,6 +54,11 @@ class Conversation:
         self, messages: Sequence[Message], tools: Tools, *, max_new_tokens: int = 0, stop: Sequence[str] = ()
     ) -> Reply:
         episode, rendered, files = self._episode, self._chat.render(messages, tools), files_of(messages)
+        if len(rendered) > limits.MAX_PROMPT_CHARACTERS:  # Tokenising it would stall every other episode.
+            episode.truncated = True
+            raise LimitReachedError(
+                f"The conversation is longer than the limit of {limits.MAX_PROMPT_CHARACTERS:,} characters."
+            )
         tokens, media = await self._input(rendered, files)
         generation, branch = await episode.generate(tokens, media, max_new_tokens=max_new_tokens, stop=stop)
         text = generation.text

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _ADJUSTABLE = ("max_new_tokens", "stop")
 
 
-class Model:
+class AgentModel:
     """The policy, as a custom generate function sees it."""
 
     def __init__(self, episode: Episode, chat: ChatFormat, tokenizer: "PreTrainedTokenizerBase") -> None:
@@ -78,7 +78,7 @@ class CustomAgent:
 
     async def play(self, episode: Episode) -> None:
         named: dict[str, Any] = {"evaluation": episode.evaluation} if self._takes_evaluation else {}
-        model = Model(episode, self._chat, self._tokenizer)
+        model = AgentModel(episode, self._chat, self._tokenizer)
         with blamed_on_user():
             result = await self._function(
                 self._args, episode.blank_sample(), asdict(episode.sampling), model=model, **named

@@ -12,12 +12,12 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from relax_core.episode import EpisodeError, LimitReachedError
+from relax_rollout import limits
 from relax_rollout.agents.conversation import Conversation, Reply
 from relax_rollout.agents.openai_format import ChatRequest, completion, events
 
 logger = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 64 * 2**20
 _SHUTDOWN_SECONDS = 1
 
 
@@ -62,7 +62,7 @@ class Endpoint:
             await (await starting).cleanup()
 
     async def _start(self) -> web.AppRunner:
-        application = web.Application(client_max_size=MAX_BODY_BYTES)
+        application = web.Application(client_max_size=limits.MAX_AGENT_REQUEST_BYTES)
         # Clients differ in whether their base URL includes /v1.
         application.router.add_route("*", "/{version:(v1/)?}{path:.*}", self._handle)
         runner = web.AppRunner(
@@ -85,7 +85,8 @@ class Endpoint:
         except _RefusalError as error:
             return _error(error.status, error.code, error)
         except web.HTTPRequestEntityTooLarge:
-            return _error(413, "request_too_large", f"A request may have {MAX_BODY_BYTES // 2**20} MiB.")
+            most = limits.MAX_AGENT_REQUEST_BYTES // limits.MIB
+            return _error(413, "request_too_large", f"The request is larger than the limit of {most} MiB.")
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, each['loc'])) or 'body'}: {each['msg']}" for each in error.errors()[:3])
             return _error(400, "invalid_request", "; ".join(problems))

@@ -10,6 +10,9 @@ from relax_rollout.media.files import located
 
 File = bytes | Path
 
+# `datasets` stores a file under the first two, and verl also under its kind.
+_FILE_KEYS = ("bytes", "path", "image", "video")
+
 
 def files_in(cell: Any, folder: Path, place: Place, key: str) -> list[File]:
     """Relative paths count from `folder`. An empty cell has no files."""
@@ -30,10 +33,18 @@ def tools_in(cell: Any, place: Place, key: str) -> list[dict[str, Any]]:
         cell = _without_nulls(cell)
     if not isinstance(cell, list | None):
         raise place.error(f"the tools '{key}' must be a list of JSON schemas, but are {describe(cell)}.")
+    place.check_nesting(cell or [])
     for number, tool in enumerate(cell or (), start=1):
         if not tool_name(tool):
             raise place.error(f"tool {number} of '{key}' must be an object with 'function.name' or 'name'.")
     return cell or []
+
+
+def holds_bytes(cell: Any) -> bool:
+    """Whether a cell has the content of files, in any of the forms that `files_in` reads."""
+    if isinstance(cell, list) and cell:
+        cell = cell[0]
+    return isinstance(cell.get("bytes") if isinstance(cell, dict) else cell, bytes)
 
 
 def tool_name(tool: Any) -> str | None:
@@ -43,9 +54,8 @@ def tool_name(tool: Any) -> str | None:
 
 
 def _file(value: Any, folder: Path) -> File:
-    # The form in which `datasets` stores its Image, Video and Audio columns.
-    if isinstance(value, dict) and (value.get("bytes") or value.get("path")):
-        value = value.get("bytes") or value["path"]
+    if isinstance(value, dict):
+        value = next(filter(None, map(value.get, _FILE_KEYS)), value)
     if isinstance(value, bytes):
         return value
     if isinstance(value, str):

@@ -3,17 +3,19 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from relax_core.errors import InputError, suggest
 from relax_core.sample import MediaKind
-from relax_rollout.data.attachments import File, files_in, tools_in
+from relax_rollout.data.attachments import File, files_in, holds_bytes, tools_in
 from relax_rollout.data.messages import Message, checked_messages
 from relax_rollout.data.row import Place, Row, describe
 
 _ABSENT = object()
+_VERL_LABEL = "reward_model.ground_truth"
+_VERL_MEDIA: dict[MediaKind, str] = {"image": "images", "video": "videos"}
 
 
 class Example(NamedTuple):
@@ -25,30 +27,50 @@ class Example(NamedTuple):
     metadata: dict[str, Any] | None
     files: dict[MediaKind, list[File]]
     tools: list[dict[str, Any]]
+    columns: dict[str, Any]
+    """The whole row, less its media."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Columns:
-    """The keys to read. `setting_prefix` lets a message name the setting that would fix it."""
+    """The keys to read, with None for the usual one. `setting_prefix` lets a message name the setting to fix."""
 
-    input_key: str
-    label_key: str | None
-    metadata_key: str
+    input_key: str | None = None
+    label_key: str | None = None
+    metadata_key: str | None = None
     setting_prefix: str = ""
     media_keys: Mapping[MediaKind, str] = field(default_factory=dict)
     tool_key: str | None = None
     folder: Path = Path()
     """Where the relative paths of media start."""
 
+    def fitted_to(self, first: Row) -> Self:
+        """With verl's or TRL's names for the keys that are unset, if the first row is laid out as theirs are."""
+        if not _has(first, "prompt"):
+            return self
+        if not _has(first, _VERL_LABEL):
+            return self if self.input_key or _has(first, "input") else replace(self, input_key="prompt")
+        # These win over 'input' and 'label', which such a file may have kept from the dataset it was made of.
+        return replace(
+            self,
+            input_key=self.input_key or "prompt",
+            label_key=self.label_key or _VERL_LABEL,
+            metadata_key=self.metadata_key or ("extra_info" if _has(first, "extra_info") else None),
+            media_keys=self.media_keys or {kind: key for kind, key in _VERL_MEDIA.items() if _has(first, key)},
+        )
+
     def pick(self, row: Row) -> Example:
+        row.place.check_nesting(row.columns)
         place, prompt = row.place, self._prompt(row)
         files = {kind: self._files(row, kind, prompt) for kind in self.media_keys}
         tools = tools_in(_optional(row, self.tool_key), place, self.tool_key) if self.tool_key else []
-        return Example(place, prompt, self._label(row), self._metadata(row), files, tools)
+        media = self.media_keys.values()
+        rest = {name: cell for name, cell in row.columns.items() if name not in media and not holds_bytes(cell)}
+        return Example(place, prompt, self._label(row), self._metadata(row), files, tools, rest)
 
     def _files(self, row: Row, kind: MediaKind, prompt: str | list[Message]) -> list[File]:
         key = self.media_keys[kind]
-        if _look_up(row.columns, key) is _ABSENT and f"<{kind}>" in str(prompt):
+        if not _has(row, key) and f"<{kind}>" in str(prompt):
             raise _no_column(row, key, f"multimodal_keys, for the prompt's <{kind}>")
         return files_in(_optional(row, key), self.folder, row.place, key)
 
@@ -59,7 +81,7 @@ class Columns:
         return value
 
     def _prompt(self, row: Row) -> str | list[Message]:
-        key = self.input_key
+        key = self.input_key or "input"
         prompt = self._required(row, key, "input_key")
         if isinstance(prompt, list):
             return checked_messages(prompt, row.place, key)
@@ -70,17 +92,14 @@ class Columns:
         return prompt
 
     def _label(self, row: Row) -> Any:
-        # A column 'Label' is surely meant as the label, so it is reported rather than passed over.
-        if self.label_key is None and not any(name.strip().lower() == "label" for name in row.columns):
-            return None
         key = self.label_key or "label"
-        label = self._required(row, key, "label_key")
+        label = self._required(row, key, "label_key") if self.label_key else _optional(row, key)
         if isinstance(label, float) and not math.isfinite(label):
             raise row.place.error(f"the label '{key}' is {label}, which no answer can match.")
         return label
 
     def _metadata(self, row: Row) -> dict[str, Any] | None:
-        key = self.metadata_key
+        key = self.metadata_key or "metadata"
         metadata = _optional(row, key)
         if isinstance(metadata, str):
             # A CSV cell can hold an object only as JSON text.
@@ -92,6 +111,7 @@ class Columns:
             return None
         if not isinstance(metadata, dict):
             raise row.place.error(f"the metadata '{key}' must be an object, but is {describe(metadata)}.")
+        row.place.check_nesting(metadata)
         if metadata.get("custom_rm_path") is not None:
             raise row.place.error(
                 f"'{key}' sets custom_rm_path. That imports code, so only the config may set it. Remove it."
@@ -104,12 +124,14 @@ class Columns:
 
 def _no_column(row: Row, key: str, setting: str) -> InputError:
     names = list(_dotted_names(row.columns))
-    same_but_for_case = [name for name in names if name.strip().lower() == key.lower()]
-    if same_but_for_case:
-        hint = f"Did you mean '{same_but_for_case[0]}'?"
-    else:
-        hint = suggest(key, names) if names else "The row is empty."
+    hint = suggest(key, names) if names else "The row is empty."
+    if row.header:
+        hint += f" Line {row.header.number} is read as the header, so remove any title above the column names."
     return row.place.error(f"no column '{key}' ({setting}). {hint}")
+
+
+def _has(row: Row, key: str) -> bool:
+    return _look_up(row.columns, key) is not _ABSENT
 
 
 def _optional(row: Row, key: str) -> Any:
@@ -118,7 +140,7 @@ def _optional(row: Row, key: str) -> Any:
 
 
 def _look_up(columns: dict[str, Any], key: str) -> Any:
-    """A column with dots in its name wins over a path into nested objects."""
+    """The column of exactly that name, or else a path into nested objects, or else the name in another case."""
     if key in columns:
         return columns[key]
     for name, value in columns.items():
@@ -126,7 +148,8 @@ def _look_up(columns: dict[str, Any], key: str) -> Any:
             found = _look_up(value, key.removeprefix(f"{name}."))
             if found is not _ABSENT:
                 return found
-    return _ABSENT
+    wanted = key.lower()
+    return next((value for name, value in columns.items() if str(name).strip().lower() == wanted), _ABSENT)
 
 
 def _dotted_names(columns: dict[str, Any], prefix: str = "") -> Iterator[str]:

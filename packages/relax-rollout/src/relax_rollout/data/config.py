@@ -6,9 +6,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 
 from relax_core.sample import MediaKind
 from relax_core.settings import Settings
-from relax_rollout.data.locations import absolute_location, default_name, local_path
-
-DEFAULT_METADATA_KEY = "metadata"
+from relax_rollout.data.locations import absolute_function, absolute_location, default_name
 
 _NonEmpty = Annotated[str, Field(min_length=1)]
 _RESERVED_TEMPLATE_ARGUMENTS = {"conversation", "tokenize", "truncation", "max_length", "padding", "return_tensors"}
@@ -54,12 +52,15 @@ class DataConfig(Settings):
     prompt_data: str | list[Source] | None = None
     """Training prompts: a .jsonl, .json, .csv, .tsv or .parquet file, hf:OWNER/NAME[:CONFIG][@SPLIT],
     builtin:NAME, or a list of sources to mix."""
-    input_key: _NonEmpty = "input"
-    """The column of prompts, each a text or a list of messages. Dots reach into nested objects."""
+    input_key: _NonEmpty | None = None
+    """The column of prompts, each a text or a list of messages. Dots reach into nested objects. Unset: 'input', or
+    else 'prompt'."""
     label_key: _NonEmpty | None = None
-    """The column of labels that the reward receives. When unset, the column 'label' if there is one."""
-    metadata_key: _NonEmpty = DEFAULT_METADATA_KEY
-    """An optional column of objects that the reward receives as metadata."""
+    """The column of labels that the reward receives. Unset: 'label' if there is one, or verl's
+    'reward_model.ground_truth'."""
+    metadata_key: _NonEmpty | None = None
+    """A column of objects that the reward receives as metadata. Unset: 'metadata' if there is one, or verl's
+    'extra_info'."""
     multimodal_keys: dict[MediaKind, _NonEmpty] = Field(default={})
     """The columns of images, videos and sounds, as in {"image": "pictures"}. Their paths or bytes fill the prompt's
     <image>, <video> and <audio> markers in order."""
@@ -86,8 +87,9 @@ class DataConfig(Settings):
     """The column of labels in evaluation sets. The default is label_key."""
     eval_max_prompts: PositiveInt | None = None
     """Read only this many rows from the start of each evaluation set."""
-    csv_delimiter: Annotated[str, Field(pattern=r'^[^"\r\n ]$')] = ","
-    """The character between cells in .csv files. A .tsv file always has tabs."""
+    csv_delimiter: Annotated[str, Field(pattern=r'^[^"\r\n ]$')] | None = None
+    """The character between cells in .csv files. Unset: the comma, tab, semicolon or bar that the header uses. A
+    .tsv file always has tabs."""
 
     @field_validator("apply_chat_template_kwargs")
     @classmethod
@@ -115,7 +117,6 @@ class DataConfig(Settings):
 
 def _with_absolute_paths(source: Source) -> dict[str, Any]:
     values = source.model_dump(exclude_none=True) | {"path": absolute_location(source.path)}
-    file, _, function = (source.custom_rm_path or "").rpartition(":")
-    if file.endswith(".py"):
-        values["custom_rm_path"] = f"{local_path(file)}:{function}"
+    if source.custom_rm_path:
+        values["custom_rm_path"] = absolute_function(source.custom_rm_path)
     return values

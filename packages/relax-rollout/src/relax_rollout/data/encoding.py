@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from relax_core.errors import InputError
 from relax_core.sample import Media, MediaKind, Message, Prompt
+from relax_rollout import limits
 from relax_rollout.data.attachments import File, tool_name
 from relax_rollout.data.columns import Example
 from relax_rollout.data.config import DataConfig
@@ -56,14 +57,12 @@ class PromptEncoder:
         *,
         media: MediaEncoder | None,
         tools: Sequence[Mapping[str, Any]],
-        keep_messages: bool,
     ) -> None:
         self.render = ChatRenderer(tokenizer, config.apply_chat_template_kwargs, multimodal=media is not None)
         self._config = config
         self._tokenizer = tokenizer
         self._media = media
         self._tools = tools
-        self._keep_messages = keep_messages
         self._bos = tokenizer.bos_token_id
         self._opening = self._opening_tokens()
 
@@ -96,6 +95,9 @@ class PromptEncoder:
 
     def _rendered(self, example: Example) -> Encoded:
         """Its tokens are still to come."""
+        for kind, files in example.files.items():
+            if files and not (self._media and kind in self._media.kinds):
+                raise InputError(f"the row has {kind} files, but the model takes no {kind}.")
         tools = self._tools_for(example)
         if self._is_plain(example):
             if needing := "system_prompt" if self._config.system_prompt else "a tool" if tools else None:
@@ -106,11 +108,13 @@ class PromptEncoder:
         else:
             messages = self._messages(example)
             text = self.render(messages, tools)
+        if len(text) > limits.MAX_PROMPT_CHARACTERS:
+            raise InputError(f"the prompt is longer than the limit of {limits.MAX_PROMPT_CHARACTERS:,} characters.")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt holds {text[error.start]!a}, which is half of a character.") from None
-        return Encoded(example, text, [], None, *((tuple(messages), tools) if self._keep_messages else ()))
+        return Encoded(example, text, [], None, tuple(messages), tools)
 
     def _tools_for(self, example: Example) -> tuple[Mapping[str, Any], ...]:
         """A row may name one of the run's tools again. The run's schema describes what will be called."""

@@ -3,18 +3,18 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from relax_core.errors import InputError
 from relax_core.sample import Prompt
 from relax_rollout.data.columns import Columns
-from relax_rollout.data.config import DEFAULT_METADATA_KEY, DataConfig, Source
+from relax_rollout.data.config import DataConfig, Source
 from relax_rollout.data.encoding import PromptEncoder
 from relax_rollout.data.locations import BUILTIN, media_folder
 from relax_rollout.data.reading import read_rows
 from relax_rollout.data.rendering import ChatRenderer
-from relax_rollout.data.row import Place
+from relax_rollout.data.row import Place, first_repeated
 from relax_rollout.data.stream import PromptStream
 from relax_rollout.data.table import PromptTable
 from relax_rollout.data.tasks import media_keys
@@ -62,19 +62,19 @@ def load_data(
     """Read and check every row, raising `InputError` at the first mistake.
 
     `max_prompt_tokens` is the room that the model's context leaves for a prompt. `processor` is that of a model that
-    sees or hears. The chat template shows `tools` before each row's own. With `keep_messages`, the prompts that it
-    rendered carry their `messages` and `tools`.
+    sees or hears. The chat template shows `tools` before each row's own. The prompts that it rendered carry their
+    `messages` and `tools`, whatever `keep_messages` is.
     """
     sources = config.sources()
     names = [source.name for source in sources]
     if config.prompt_data is not None and not sources:
         raise InputError("prompt_data is empty. Give a path or at least one source.")
-    if repeated := next((name for name in names if names.count(name) > 1), None):
+    if repeated := first_repeated(names):
         raise InputError(f"prompt_data has several sources called '{repeated}'. Give each its own name.")
 
     media = MediaEncoder(processor, config) if processor is not None else None
     _check_model_takes_media(config, media)
-    encoder = PromptEncoder(config, tokenizer, media=media, tools=tools, keep_messages=keep_messages)
+    encoder = PromptEncoder(config, tokenizer, media=media, tools=tools)
     loader = _Loader(config, encoder, max_prompt_tokens)
     too_long: dict[str, int] = {}
     evals: dict[str, PromptTable] = {}
@@ -121,13 +121,14 @@ class _Loader:
 
     def load(self, source: Source, max_rows: int | None = None, setting_prefix: str = "") -> tuple[PromptTable, int]:
         """The prompts that fit, and how many did not."""
-        columns = self._columns(source, setting_prefix)
         rows = islice(read_rows(source.path, csv_delimiter=self._config.csv_delimiter), max_rows)
+        first_row, asked = next(rows), self._columns(source, setting_prefix)
+        columns = asked.fitted_to(first_row)
         table = PromptTable(source)
         dropped: list[tuple[Place, int]] = []
         unlabelled: list[int] = []
         has_metadata = has_tools = False
-        for encoded in self._encoder.encode(map(columns.pick, rows)):
+        for encoded in self._encoder.encode(map(columns.pick, chain([first_row], rows))):
             example = encoded.example
             has_metadata |= example.metadata is not None
             if table.has_media and example.place.number % _MEDIA_ROWS_A_LOG_LINE == 0:
@@ -139,12 +140,12 @@ class _Loader:
                 table.append(encoded)
             else:
                 dropped.append((example.place, len(encoded.tokens)))
-        if columns.metadata_key != DEFAULT_METADATA_KEY and not has_metadata:
+        if asked.metadata_key not in (None, "metadata") and not has_metadata:
             # Not an error, as one key serves every source and evaluation set.
             logger.warning("%s: no row has the column '%s' (metadata_key).", source.path, columns.metadata_key)
         if columns.tool_key and not has_tools:
             logger.warning("%s: no row has tools in the column '%s' (tool_key).", source.path, columns.tool_key)
-        if columns.media_keys and not table.has_media and not dropped:
+        if asked.media_keys and not table.has_media and not dropped:
             keys = "' or '".join(columns.media_keys.values())
             logger.warning("%s: no row has files in the column '%s' (multimodal_keys).", source.path, keys)
         if unlabelled and (columns.label_key or len(unlabelled) < len(table) + len(dropped)):
@@ -159,12 +160,7 @@ class _Loader:
 
     def _columns(self, source: Source, setting_prefix: str) -> Columns:
         if source.path.startswith(BUILTIN):
-            return Columns(
-                input_key="input",
-                label_key="label",
-                metadata_key=DEFAULT_METADATA_KEY,
-                media_keys=media_keys(source.path),
-            )
+            return Columns(media_keys=media_keys(source.path))
         return Columns(
             input_key=source.input_key or self._config.input_key,
             label_key=source.label_key or self._config.label_key,

@@ -41,6 +41,12 @@ def absolute_location(location: str) -> str:
     return f"{HUB}{folder}{location.removeprefix(HUB + repo)}" if folder.is_dir() else location
 
 
+def absolute_function(name: str | None) -> str | None:
+    """The same for `file.py:function`. Any other name stays as it is."""
+    file, _, function = (name or "").rpartition(":")
+    return f"{local_path(file)}:{function}" if file.endswith(".py") else name
+
+
 def media_folder(location: str) -> Path:
     """Where the relative paths in a source's rows start: beside a file, or in a dataset's folder."""
     if not location.startswith(HUB):

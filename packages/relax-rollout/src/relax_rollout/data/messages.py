@@ -30,6 +30,6 @@ def _checked(value: Any, place: Place, name: str) -> Message:
             raise place.error(f"{name} has no '{key}'. Its keys are: {', '.join(value) or 'none'}.")
         if not isinstance(message.get(key), str):
             raise place.error(f"'{key}' in {name} must be text, but is {describe(message.get(key))}.")
-    if (role := message["role"]) not in ROLES:
-        raise place.error(f"{name} has the unknown role '{role}'. {suggest(role.lower(), ROLES)}")
-    return message
+    if (role := message["role"].strip().lower()) not in ROLES:
+        raise place.error(f"{name} has the unknown role '{message['role']}'. {suggest(role, ROLES)}")
+    return message | {"role": role}

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from relax_core.errors import InputError, suggest
 from relax_rollout.data.arrow_formats import read_hub, read_parquet
+from relax_rollout.data.csv_format import read_csv
+from relax_rollout.data.json_formats import read_json, read_jsonl
 from relax_rollout.data.locations import BUILTIN, HUB, local_path
 from relax_rollout.data.row import Place, Row
-from relax_rollout.data.text_formats import read_csv, read_json, read_jsonl
 
 
-def read_rows(location: str, *, csv_delimiter: str) -> Iterator[Row]:
+def read_rows(location: str, *, csv_delimiter: str | None) -> Iterator[Row]:
     """Every row, lazily and in order. There is at least one."""
     if location.startswith(BUILTIN):
         rows = _read_builtin(location)
@@ -32,7 +33,7 @@ def _read_builtin(location: str) -> Iterator[Row]:
         yield Row(Place(location, "row", number), columns)
 
 
-def _read_file(location: str, csv_delimiter: str) -> Iterator[Row]:
+def _read_file(location: str, csv_delimiter: str | None) -> Iterator[Row]:
     readers: dict[str, Callable[[Path, str], Iterator[Row]]] = {
         ".jsonl": read_jsonl,
         ".json": read_json,
@@ -48,6 +49,8 @@ def _read_file(location: str, csv_delimiter: str) -> Iterator[Row]:
         if not path.exists():
             nearby = [other.name for other in path.parent.glob("*") if other.suffix.lower() in readers]
             raise InputError(f"{location}: no such file. {_hint_for_missing(path, nearby)}")
+        if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
+            raise InputError(f"{location}: a spreadsheet cannot be read. Save it as CSV, in UTF-8.")
         if suffix not in readers:
             raise InputError(f"{location}: unknown file suffix '{path.suffix}'. {suggest(suffix, readers)}")
         yield from readers[suffix](path, location)

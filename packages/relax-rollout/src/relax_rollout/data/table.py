@@ -2,15 +2,17 @@
 
 import hashlib
 import json
+import pickle
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, overload
 
-from relax_core.sample import Message, Prompt
+from relax_core.sample import Prompt
 from relax_rollout.data.config import Source
 from relax_rollout.data.encoding import Attached, Encoded
+from relax_rollout.data.row import COLUMNS_KEY
 
 
 class PromptTable(Sequence[Prompt]):
@@ -23,23 +25,25 @@ class PromptTable(Sequence[Prompt]):
         self._offsets = array("Q", [0])
         self._row_numbers = array("Q")
         self._texts: list[str] = []
-        self._labels: list[Any] = []
-        self._metadata: list[dict[str, Any] | None] = []
+        # Pickled, which is compact and gives each draw a copy: a reward's edits do not reach the next epoch.
+        self._values: list[bytes] = []
+        self._empty_columns: dict[str, None] = {}
         self._attached: dict[int, Attached] = {}
-        self._conversations: dict[int, tuple[tuple[Message, ...], tuple[Message, ...]]] = {}
+        self._tools: dict[int, tuple[Mapping[str, Any], ...]] = {}
         self._reward = source.model_dump(include={"rm_type", "custom_rm_path"}, exclude_none=True)
 
     def append(self, encoded: Encoded) -> None:
         if encoded.attached:
             self._attached[len(self)] = encoded.attached
-        if encoded.messages:
-            self._conversations[len(self)] = encoded.messages, encoded.tools
+        if encoded.tools:
+            self._tools[len(self)] = encoded.tools
+        example = encoded.example
         self._tokens.extend(encoded.tokens)
         self._offsets.append(len(self._tokens))
-        self._row_numbers.append(encoded.example.place.number)
+        self._row_numbers.append(example.place.number)
         self._texts.append(encoded.text)
-        self._labels.append(encoded.example.label)
-        self._metadata.append(encoded.example.metadata)
+        self._values.append(pickle.dumps((example.label, example.metadata, example.columns, encoded.messages)))
+        self._empty_columns |= dict.fromkeys(example.columns)
         self.longest = max(self.longest, len(encoded.tokens))
 
     def __len__(self) -> int:
@@ -65,27 +69,27 @@ class PromptTable(Sequence[Prompt]):
         return replace(prompt, media=attached.decode(prompt)) if attached else prompt
 
     def _bare(self, index: int) -> Prompt:
-        # Copies, so that a reward which edits its label or metadata does not change the next epoch.
-        metadata = deepcopy(self._metadata[index]) or {}
+        label, metadata, columns, messages = pickle.loads(self._values[index])
+        metadata = metadata or {}
         if "rm_type" not in metadata:
             metadata |= self._reward
-        metadata["row"] = self._row_numbers[index]
-        messages, tools = deepcopy(self._conversations[index]) if index in self._conversations else ((), ())
+        metadata |= {"row": self._row_numbers[index], COLUMNS_KEY: self._empty_columns | columns}
         return Prompt(
             tokens=self._tokens[self._offsets[index] : self._offsets[index + 1]].tolist(),
             text=self._texts[index],
-            label=deepcopy(self._labels[index]),
+            label=label,
             metadata=metadata,
             source=self.source.name,
             messages=messages,
-            tools=tools,
+            tools=deepcopy(self._tools[index]) if index in self._tools else (),
         )
 
     def digest(self) -> str:
         """A hash of the tokens, labels and media, in order."""
         digest = hashlib.sha256(self._offsets)
         digest.update(self._tokens)
-        digest.update(json.dumps(self._labels, sort_keys=True, default=str).encode())
+        labels = [pickle.loads(values)[0] for values in self._values]
+        digest.update(json.dumps(labels, sort_keys=True, default=str).encode())
         for attached in self._attached.values():
             digest.update("".join(attached.digests).encode())
         return digest.hexdigest()

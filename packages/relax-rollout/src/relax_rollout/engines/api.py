@@ -12,13 +12,13 @@ from relax_core import InputError
 from relax_core.cluster_config import is_loopback
 from relax_rollout.engines.manager import RolloutManager
 from relax_rollout.engines.scaling import ScaleRequest, ScalingConflictError
+from relax_rollout.limits import MAX_SCALING_REQUEST_BYTES
 
 if TYPE_CHECKING:
     from aiohttp import web
     from aiohttp.typedefs import Handler
 
 MAX_REPLICAS = 1024
-_MAX_BODY_BYTES = 1024
 _SHUTDOWN_SECONDS = 1
 
 
@@ -91,7 +91,7 @@ def _application(manager: RolloutManager, token: str | None) -> web.Application:
     async def engines(_: web.Request) -> web.Response:
         return web.json_response({"engines": manager.engines()})
 
-    application = web.Application(middlewares=[guard], client_max_size=_MAX_BODY_BYTES)
+    application = web.Application(middlewares=[guard], client_max_size=MAX_SCALING_REQUEST_BYTES)
     application.add_routes(
         [
             web.post("/rollout/{direction:scale_out|scale_in}", scale),

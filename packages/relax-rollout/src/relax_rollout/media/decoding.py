@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterable
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import av
@@ -10,9 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-MAX_IMAGE_PIXELS = 64_000_000
-MAX_VIDEO_PIXELS = 512_000_000
-MAX_SECONDS = 1800
+from relax_rollout import limits
 
 # Some of Pillow's other formats start outside programs.
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
@@ -24,8 +22,9 @@ def decode_image(file: bytes) -> Image.Image:
         image = Image.open(io.BytesIO(file), formats=_IMAGE_FORMATS)
     except UnidentifiedImageError:
         raise ValueError(f"it is none of {', '.join(_IMAGE_FORMATS)}") from None
-    if image.width * image.height > MAX_IMAGE_PIXELS:
-        raise ValueError(f"{image.width} x {image.height} is more than the limit of {MAX_IMAGE_PIXELS:,} pixels")
+    except Image.DecompressionBombError:  # Its message names Pillow's own, higher limit.
+        raise ValueError(f"it has more than the limit of {limits.MAX_IMAGE_PIXELS:,} pixels") from None
+    _check_pixels(image.width, image.height)
     return upright_rgb(image)
 
 
@@ -51,8 +50,12 @@ def decode_video(
             raise ValueError("it has no video stream")
         stream = container.streams.video[0]
         fps, width, height = float(stream.average_rate or stream.guessed_rate or 0), stream.width, stream.height
+        _check_pixels(width, height)
         # WebM headers give no count, and an MP4 that was cut without encoding again counts frames that it hides.
-        count = sum(packet.size > 0 and not packet.is_discard for packet in container.demux(stream))
+        shown = (1 for packet in container.demux(stream) if packet.size > 0 and not packet.is_discard)
+        count = sum(islice(shown, limits.MAX_VIDEO_FRAMES + 1))
+    if count > limits.MAX_VIDEO_FRAMES:
+        raise ValueError(f"it has more than the limit of {limits.MAX_VIDEO_FRAMES:,} frames")
     if not count or not fps:
         raise ValueError("it has no frames, or no frame rate")
     _check_duration(count / fps)
@@ -60,10 +63,10 @@ def decode_video(
     indices = [int(index) for index in choose(metadata)]
     if not indices:
         raise ValueError(f"it is too short, with {count} frame(s)")
-    if len(indices) * width * height > MAX_VIDEO_PIXELS:
+    if len(indices) * width * height > limits.MAX_VIDEO_PIXELS:
         raise ValueError(
-            f"{len(indices)} frames of {width} x {height} are more than the limit of {MAX_VIDEO_PIXELS:,} pixels. "
-            "Lower fps in processor_kwargs, or scale the video down"
+            f"{len(indices)} frames of {width} x {height} are more than the limit of {limits.MAX_VIDEO_PIXELS:,} "
+            "pixels. Lower fps in processor_kwargs, or scale the video down"
         )
     wanted, frames = set(indices), {}
     with _open(file) as container:
@@ -78,17 +81,17 @@ def decode_video(
 
 def decode_audio(file: bytes, rate: int) -> NDArray[np.float32]:
     """The mean of its channels, at `rate` samples a second."""
-    pieces, length = [], 0
+    pieces: list[NDArray[Any]] = []
+    seconds = 0.0
     with _open(file) as container:
         if not container.streams.audio:
             raise ValueError("it has no audio stream")
         # FFmpeg's own mix to one channel is louder than the mean.
         resampler = av.AudioResampler(format="fltp", rate=rate)
         for frame in chain(container.decode(audio=0), [None]):
-            for resampled in resampler.resample(frame):
-                pieces.append(resampled.to_ndarray().mean(0))
-                length += resampled.samples
-            _check_duration(length / rate)
+            if frame is not None:  # Before resampling, which multiplies the samples of a file with a low rate.
+                _check_duration(seconds := seconds + frame.samples / frame.sample_rate)
+            pieces += (resampled.to_ndarray().mean(0) for resampled in resampler.resample(frame))
     if not pieces:
         raise ValueError("it has no sound")
     sound: NDArray[np.float32] = np.concatenate(pieces)
@@ -102,6 +105,11 @@ def _open(file: bytes) -> "av.container.InputContainer":
     return av.open(io.BytesIO(file), "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore")
 
 
+def _check_pixels(width: int, height: int) -> None:
+    if width * height > limits.MAX_IMAGE_PIXELS:
+        raise ValueError(f"{width} x {height} is more than the limit of {limits.MAX_IMAGE_PIXELS:,} pixels")
+
+
 def _check_duration(seconds: float) -> None:
-    if seconds > MAX_SECONDS:
-        raise ValueError(f"it is longer than the limit of {MAX_SECONDS // 60} minutes")
+    if seconds > limits.MAX_MEDIA_SECONDS:
+        raise ValueError(f"it is longer than the limit of {limits.MAX_MEDIA_SECONDS // 60} minutes")

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from relax_core.errors import InputError
+from relax_rollout import limits
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 MediaFile: TypeAlias = "bytes | str | Path | Image"
 """A text is a path or a data: URI."""
-
-MAX_FILE_BYTES = 256 * 2**20
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _LONGEST_PATH = 4096
@@ -37,6 +36,7 @@ def located(text: str, folder: Path = Path()) -> bytes | Path:
         except ValueError:
             pass
         raise InputError("the data: URI is not valid. Write it as data:TYPE;base64,CONTENT.")
+    text = text.removeprefix("file://")
     if _URL.match(text):
         raise InputError(f"{text[:200]} is a URL, and media are never downloaded. Save the file and give its path.")
     if len(text) > _LONGEST_PATH:
@@ -70,8 +70,8 @@ def _read_path(path: Path) -> bytes:
 def _check_size(size: int, name: str) -> None:
     if not size:
         raise InputError(f"{name} is empty.")
-    if size > MAX_FILE_BYTES:
-        raise InputError(f"{name} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB.")
+    if size > limits.MAX_MEDIA_BYTES:
+        raise InputError(f"{name} is larger than the limit of {limits.MAX_MEDIA_BYTES // limits.MIB} MiB.")
 
 
 def _as_png(image: object) -> bytes:

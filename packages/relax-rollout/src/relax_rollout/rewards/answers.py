@@ -2,17 +2,19 @@
 
 import re
 import string
+import unicodedata
 from decimal import Decimal
 
 _BRACE_OR_ESCAPE = re.compile(r"\\.|[{}]", re.DOTALL)
 _BOX_OPENING = re.compile(r"\\(?:boxed|fbox)(?:\s*\{|\s+(?P<bare>[^\s$]+))")
 _ANSWER_LINE = re.compile(r"answer[ *]{0,4}:[\s*]*(.*)", re.IGNORECASE)
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+_EXPONENT = r"(?:[eE][+-]?\d{1,3}(?!\w))?"
 # A dash that follows an operand subtracts or joins, as in 12-5 and COVID-19.
-_NUMBER = re.compile(rf"(?P<minus>(?<![\w)\]}}%-])(?<!\d )-)?(?P<digits>{_DIGITS})", re.ASCII)
+_NUMBER = re.compile(rf"(?P<minus>(?<![\w)\]}}%-])(?<!\d )-)?(?P<digits>(?:{_DIGITS}){_EXPONENT})", re.ASCII)
 _NUMBER_NOTATION = {"\N{MINUS SIGN}": "-", "{,}": ",", ",\\!": ",", "\\$": "", "$": ""}
 _UNIT = re.compile(r"%?(?: [A-Za-z]+)*\.?")
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation + "\u2018\u2019\u201c\u201d\u2013\u2014\u2026")
 
 
 def last_boxed(text: str) -> str | None:
@@ -61,8 +63,12 @@ def only_number(text: str, *, allow_unit: bool = False) -> Decimal | None:
 
 
 def content_words(text: str) -> list[str]:
-    """Lower-case words without punctuation or articles, as SQuAD's metric counts them."""
-    return [word for word in text.lower().translate(_NO_PUNCTUATION).split() if word not in ("a", "an", "the")]
+    """Lower-case words without punctuation or articles, as SQuAD's metric counts them.
+
+    A word processor's quotes and dashes are punctuation too, and the two ways to store an accent are one.
+    """
+    words = unicodedata.normalize("NFC", text).lower().translate(_NO_PUNCTUATION).split()
+    return [word for word in words if word not in ("a", "an", "the")]
 
 
 def _plain_notation(text: str) -> str:

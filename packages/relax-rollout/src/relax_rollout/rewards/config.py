@@ -1,11 +1,12 @@
 """The reward settings."""
 
-from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from relax_core.settings import Settings
+from relax_rollout.data.locations import absolute_function, local_path
+from relax_rollout.data.row import first_repeated
 from relax_rollout.rewards.judge_config import JudgeConfig
 
 
@@ -33,7 +34,8 @@ class RewardConfig(JudgeConfig):
     boxed_, only the response's last box is graded."""
 
     custom_rm_path: str | None = None
-    """Your own reward, as package.module.function or file.py:function. It takes (args, sample) or (sample)."""
+    """Your own reward, as package.module.function or file.py:function. It takes (args, sample) or (sample), or is
+    written for verl or TRL."""
 
     reward_parts: list[RewardPart] = Field(default=[])
     """Several rewards to add up by weight, each with a name, a weight, and an rm_type or a custom_rm_path."""
@@ -62,26 +64,18 @@ class RewardConfig(JudgeConfig):
     @field_validator("reward_parts")
     @classmethod
     def _distinct_names(cls, parts: list[RewardPart]) -> list[RewardPart]:
-        names = [part.name for part in parts]
-        if repeated := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"two parts are named '{repeated[0]}'.")
+        if repeated := first_repeated(part.name for part in parts):
+            raise ValueError(f"two parts are named '{repeated}'.")
         return parts
 
     def absolute_paths(self) -> dict[str, Any]:
         """The judge's and the parts' files, as plain values that hold from any working directory."""
+        judge = self.genrm_model_path
         return {
-            "genrm_model_path": _absolute(self.genrm_model_path),
-            "genrm_parser_path": _absolute(self.genrm_parser_path),
+            "genrm_model_path": str(local_path(judge).resolve()) if judge and local_path(judge).exists() else judge,
+            "genrm_parser_path": absolute_function(self.genrm_parser_path),
             "reward_parts": [
-                part.model_dump() | {"custom_rm_path": _absolute(part.custom_rm_path)} for part in self.reward_parts
+                part.model_dump() | {"custom_rm_path": absolute_function(part.custom_rm_path)}
+                for part in self.reward_parts
             ],
         }
-
-
-def _absolute(name: str | None) -> str | None:
-    """Hub names and dotted names stay as they are."""
-    if not name:
-        return name
-    file, function = name.rsplit(":", 1) if ".py:" in name else (name, "")
-    path = Path(file).expanduser()
-    return str(path.resolve()) + (function and f":{function}") if path.exists() else name

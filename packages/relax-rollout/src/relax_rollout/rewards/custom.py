@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import sys
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,27 +14,10 @@ from relax_core.errors import InputError
 from relax_core.plugins import import_function
 from relax_core.sample import Prompt, Sample
 from relax_rollout.rewards.config import RewardConfig
-from relax_rollout.rewards.outcome import Failure, Outcome, read_result, read_results
+from relax_rollout.rewards.conventions import Convention, convention_of
+from relax_rollout.rewards.outcome import Failure, Outcome
 from relax_rollout.rewards.pool import Task, WorkerPool
-from relax_rollout.rewards.signature import describe, is_async, takes_args
-
-
-@dataclass(frozen=True)
-class _Convention:
-    """How to call a function and read its result. Workers do both, so only plain numbers come back."""
-
-    name: str
-    leading: tuple[object, ...]
-    grouped: bool
-    key: str | None
-
-    def call(self, function: Callable[..., Any], samples: Sequence[Sample]) -> Any:
-        return function(*self.leading, list(samples) if self.grouped else samples[0])
-
-    def read(self, result: Any, count: int) -> list[Outcome]:
-        if self.grouped:
-            return read_results(result, count, self.name, self.key)
-        return [read_result(result, self.name, self.key)]
+from relax_rollout.rewards.signature import is_async
 
 
 class CustomReward:
@@ -42,15 +25,14 @@ class CustomReward:
 
     def __init__(self, source: str | Callable[..., Any], config: RewardConfig, args: object, pool: WorkerPool) -> None:
         self._function = function = import_function(source) if isinstance(source, str) else source
-        self.grouped = config.group_rm
-        leading = (args,) if takes_args(function, "samples" if self.grouped else "sample") else ()
-        self._convention = _Convention(describe(function), leading, self.grouped, config.reward_key)
+        self._convention = convention_of(function, config, args)
+        self.grouped = self._convention.grouped
         self._timeout = config.reward_timeout
         self._pool = pool
         self._task = None if is_async(function) else _pack(source, self._convention)
 
     def check(self, prompt: Prompt) -> None:
-        """Only the function knows what it needs."""
+        self._convention.check(prompt)
 
     async def __call__(self, samples: Sequence[Sample]) -> list[Outcome] | Failure:
         # Assigning to a copy's field cannot change what is trained. A processor's arrays are megabytes to send.
@@ -70,7 +52,7 @@ class CustomReward:
         return self._convention.read(result, len(samples))
 
 
-def _pack(source: str | Callable[..., Any], convention: _Convention) -> Task:
+def _pack(source: str | Callable[..., Any], convention: Convention) -> Task:
     # cloudpickle sends a module's functions by name, which fails for a module that was loaded from a path.
     module = None if isinstance(source, str) else inspect.getmodule(getattr(source, "func", source))
     by_value = module is not None and module.__name__ != "__main__" and not _importable(module.__name__)
@@ -93,7 +75,7 @@ def _importable(module_name: str) -> bool:
     return any(finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
 
 
-def _load(source: str | Callable[..., Any], convention: _Convention) -> Callable[[list[Sample]], list[Outcome]]:
+def _load(source: str | Callable[..., Any], convention: Convention) -> Callable[[list[Sample]], list[Outcome]]:
     """Runs once in each worker."""
     function = import_function(source) if isinstance(source, str) else source
 

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+SKIPPED = "skipped"
+"""The kind of failure that only leaves a part out of a sum."""
+
 _LONGEST_DETAIL = 300
 _DEFAULT_KEYS = ("score", "reward")
 _OWN_FOLDER = str(Path(__file__).parent)

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from relax_core.errors import InputError
 from relax_core.sample import Prompt, Sample
+from relax_rollout import limits
 from relax_rollout.rewards.answers import last_boxed
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.outcome import Failure, Outcome, read_result
@@ -19,6 +20,8 @@ _TRIES = 10
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 3.0
 _BUSY_STATUSES = (408, 429)
+# The size of a compressed reply would be known only once it had filled the memory.
+_HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
 
 
 class RemoteReward:
@@ -41,7 +44,8 @@ class RemoteReward:
     async def __call__(self, samples: Sequence[Sample]) -> list[Outcome] | Failure:
         (sample,) = samples
         response = (last_boxed(sample.response) or "") if self._boxed else sample.response
-        body = {"prompt": sample.prompt, "response": response, "label": sample.label}
+        # Parquet labels can be decimals and dates.
+        body = json.dumps({"prompt": sample.prompt, "response": response, "label": sample.label}, default=str)
         client = await self._connect()
         setbacks: list[str] = []
         try:
@@ -56,20 +60,24 @@ class RemoteReward:
         if client is not None and client.get_loop() is asyncio.get_running_loop():
             await (await client).aclose()
 
-    async def _post(self, client: "httpx.AsyncClient", body: dict[str, object], setbacks: list[str]) -> Outcome:
+    async def _post(self, client: "httpx.AsyncClient", body: str, setbacks: list[str]) -> Outcome:
         import httpx
 
         for attempt in range(_TRIES):
             if attempt:
                 await asyncio.sleep(min(_FIRST_PAUSE * 2 ** (attempt - 1), _LONGEST_PAUSE))
             try:
-                reply = await client.post(self._url, json=body)
+                async with client.stream("POST", self._url, content=body, headers=_HEADERS) as reply:
+                    text = await _text_within_limit(reply)
             except httpx.TransportError as error:
                 setbacks.append(f"{type(error).__name__} {error}".strip())
                 continue
+            if text is None:
+                most = limits.MAX_REWARD_REPLY_BYTES // limits.MIB
+                return Failure("remote", f"the reply of {self._name} is larger than the limit of {most} MiB")
             if reply.is_success:
-                return self._read(reply.text)
-            setbacks.append(f"HTTP {reply.status_code} {' '.join(reply.text[:200].split())}".strip())
+                return self._read(text)
+            setbacks.append(f"HTTP {reply.status_code} {' '.join(text[:200].split())}".strip())
             if not reply.is_server_error and reply.status_code not in _BUSY_STATUSES:
                 return Failure("remote", f"{self._name} answered {setbacks[-1]}")
         return Failure("remote", f"{self._name} failed {_TRIES} times, last with {setbacks[-1]}")
@@ -77,7 +85,7 @@ class RemoteReward:
     def _read(self, text: str) -> Outcome:
         try:
             return read_result(json.loads(text), self._name, self._config.reward_key)
-        except json.JSONDecodeError:
+        except (ValueError, RecursionError):
             return Failure("invalid", f"{self._name} returned {text[:80]!r}, not JSON")
 
     async def _connect(self) -> "httpx.AsyncClient":
@@ -88,11 +96,20 @@ class RemoteReward:
         return await asyncio.shield(self._client)
 
 
+async def _text_within_limit(reply: "httpx.Response") -> str | None:
+    content = bytearray()
+    async for chunk in reply.aiter_raw():
+        content += chunk
+        if len(content) > limits.MAX_REWARD_REPLY_BYTES:
+            return None
+    return content.decode(errors="replace")
+
+
 def _new_client(connections: int) -> "httpx.AsyncClient":
     import httpx
 
-    limits = httpx.Limits(max_connections=connections, max_keepalive_connections=connections)
-    return httpx.AsyncClient(timeout=None, limits=limits)
+    pool = httpx.Limits(max_connections=connections, max_keepalive_connections=connections)
+    return httpx.AsyncClient(timeout=None, limits=pool)
 
 
 def _host(url: str) -> str:

@@ -9,6 +9,7 @@ from decimal import Decimal
 from numbers import Real
 
 from relax_core.errors import InputError
+from relax_rollout.data.row import WrittenNumber
 from relax_rollout.rewards import answers
 
 _DAPO_TAIL = 300
@@ -26,6 +27,8 @@ class Rule:
     find: Callable[[str], str | None] = str
     compare: Callable[[str, str], float | None]
     """Credit from 0 to 1 for (answer, expected), or None when it takes algebra to tell."""
+    by_value: bool = False
+    """Otherwise a number's spelling counts: 1.50 is not 1.5."""
     signed: bool = False
     """Wrong answers score -1, as in DAPO, unless the reward key is `acc`."""
 
@@ -33,19 +36,20 @@ class Rule:
         """The answer that a label asks for. A label that nothing can match is an error, not a run of zeros."""
         if label is None:
             raise InputError("there is no label. Name its column with --label-key")
-        text = _label_text(label)
+        text = _label_text(label, self.by_value)
         expected = self.read_label(text) if text else None
         if not expected:
             raise InputError(f"the label {reprlib.repr(label)} can never match. It must be {self.needs}")
         return expected
 
 
-def _label_text(label: object) -> str | None:
-    if isinstance(label, str | int):
+def _label_text(label: object, by_value: bool) -> str | None:
+    if isinstance(label, str | int) or (isinstance(label, WrittenNumber | Decimal) and not by_value):
         return str(label).strip()
     if isinstance(label, Real | Decimal) and math.isfinite(label):
         # Positional notation, since "1e-05" reads as a product with Euler's number; and 2.0 is the label 2.
-        return format(Decimal(str(float(label))).normalize(), "f")
+        exact = label if isinstance(label, WrittenNumber | Decimal) else float(label)
+        return format(Decimal(str(exact)).normalize(), "f")
     return None
 
 
@@ -78,6 +82,9 @@ def _compare_math(answer: str, expected: str) -> float | None:
         return 1.0
     if all(text.isascii() and text.removeprefix("-").isdigit() for text in (answer, expected)):
         return float(Decimal(answer) == Decimal(expected))
+    # To math-verify, the e of 1e3 is Euler's number.
+    if (number := answers.only_number(answer)) is not None and number == answers.only_number(expected):
+        return 1.0
     return None
 
 
@@ -87,8 +94,15 @@ def _word_f1(answer: str, expected: str) -> float:
 
 
 def _math_rule(scope: Callable[[str], str], find: Callable[[str], str | None], *, signed: bool = False) -> Rule:
-    needs = "a number or a LaTeX expression"
-    return Rule(needs=needs, read_label=_math_label, scope=scope, find=find, compare=_compare_math, signed=signed)
+    return Rule(
+        needs="a number or a LaTeX expression",
+        read_label=_math_label,
+        scope=scope,
+        find=find,
+        compare=_compare_math,
+        by_value=True,
+        signed=signed,
+    )
 
 
 RULES = {
@@ -101,6 +115,7 @@ RULES = {
         needs="a number, alone or after ####",
         read_label=_number_label,
         compare=lambda answer, expected: float(answers.last_number(answer) == Decimal(expected)),
+        by_value=True,
     ),
     "multiple_choice": Rule(
         needs="a choice, such as B or <answer>B</answer>",

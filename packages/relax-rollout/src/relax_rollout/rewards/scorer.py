@@ -11,7 +11,7 @@ from relax_core.service import together
 from relax_rollout.rewards.catalog import Catalog, Reward, Term
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.judge import Ask, JudgeReward
-from relax_rollout.rewards.outcome import Failure, Outcome, read_result
+from relax_rollout.rewards.outcome import SKIPPED, Failure, Outcome, read_result
 
 
 @dataclass
@@ -146,7 +146,8 @@ class Rewards:
         if sheet.terms is None:
             return
         sample, total, parts = sheet.sample, 0.0, {}
-        for reward, name, weight in sheet.terms:
+        applying = [term for term in sheet.terms if getattr(sheet.outcomes[term.reward], "kind", None) != SKIPPED]
+        for reward, name, weight in applying or sheet.terms:
             outcome = sheet.outcomes[reward]
             if isinstance(outcome, Failure):
                 self._fail(

@@ -19,15 +19,17 @@ def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def takes_args(function: Callable[..., Any], subject: str) -> bool:
-    """True for `fn(args, subject)` and False for `fn(subject)`."""
+def takes_args(function: Callable[..., Any], subject: str, otherwise: str = "") -> bool:
+    """True for `fn(args, subject)` and False for `fn(subject)`. A refusal ends with `otherwise`."""
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError) as error:
         raise InputError(f"{describe(function)} is not a function of ({subject}) or (args, {subject}).") from error
     one, two = _accepts(signature, 1), _accepts(signature, 2)
     if not one and not two:
-        raise InputError(f"{describe(function)} takes {signature}. It must take ({subject}) or (args, {subject}).")
+        raise InputError(
+            f"{describe(function)} takes {signature}. It must take ({subject}) or (args, {subject}){otherwise}."
+        )
     # When both fit, the name tells fn(sample, scale=2) from fn(args, sample=None).
     return two and (not one or next(iter(signature.parameters)) == "args")
 
