@@ -1,13 +1,18 @@
-"""Drive the simulator with an exported policy, without torch: python examples/onnx_robots.py FOLDER"""
+"""Drive the simulator with an exported policy, without torch.
 
+python examples/onnx_robots.py FOLDER ['{"num_obstacles": 2}'] [--episodes 100]
+"""
+
+import argparse
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
 from onnxruntime import InferenceSession
 
 from swarm_sim import Transport, TransportConfig
+
+QUICKSTART = {"action_repeat": 20}
 
 
 class Robot:
@@ -16,31 +21,33 @@ class Robot:
     def __init__(self, policy: InferenceSession, message: InferenceSession | None, described: dict) -> None:
         self.policy, self.message, self.described = policy, message, described
         self.state = np.zeros((1, *described["inputs"].get("state", [0])), np.float32)
-        self.prediction = 0.0
+        self.prediction = np.zeros(described.get("predicted", 0), np.float32)
 
     def speak(self, observation: np.ndarray) -> list[float]:
         if self.message is None:
             return []
         message = self.message.run(None, {"observation": observation[None]})[0][0]
-        return [message, self.prediction] if self.described["with_predictions"] else [message]
+        return [message, *self.prediction] if self.described["with_predictions"] else [message]
 
-    def act(self, observation: np.ndarray, heard: list[float]) -> np.ndarray:
-        given = {"observation": observation[None], "heard": np.float32([heard]), "state": self.state}
+    def act(self, observation: np.ndarray, heard: list[float], others: np.ndarray) -> np.ndarray:
+        given = {"observation": observation[None], "heard": np.float32([heard]), "others": others[None]}
+        given["state"] = self.state
         outputs = self.policy.run(None, {name: given[name] for name in self.described["inputs"]})
         results = dict(zip(self.described["outputs"], outputs, strict=True))
-        self.state, self.prediction = results.get("next_state"), results.get("prediction", [0.0])[0]
+        self.state, self.prediction = results.get("next_state"), np.ravel(results.get("prediction", []))
         return results["action"][0]
 
 
-def drive(folder: Path, config: TransportConfig, episodes: int = 100) -> tuple[np.ndarray, np.ndarray]:
-    """The success and the return of each held-out start."""
+def drive(folder: Path, changes: dict, episodes: int) -> tuple[np.ndarray, np.ndarray]:
+    """The success and the return of each held-out start. No message is lost or late."""
     described = json.loads((folder / "policy.json").read_text())
     policy = InferenceSession(folder / "policy.onnx")
     message = InferenceSession(folder / "message.onnx") if "speakers" in described else None
+    config = TransportConfig(**{"num_robots": described["robots"]} | (described["task"] or QUICKSTART) | changes)
     speakers = described.get("speakers", [[]] * config.num_robots)
     teams = [[Robot(policy, message, described) for _ in speakers] for _ in range(episodes)]
 
-    continuous = policy.get_outputs()[0].type == "tensor(float)"
+    continuous = "count" not in described["actions"]
     simulator = Transport(config, episodes, continuous=continuous)
     actions = np.zeros((episodes, len(speakers), 2)) if continuous else np.zeros((episodes, len(speakers)), int)
     running, successes, returns = np.ones(episodes, bool), np.zeros(episodes, bool), np.zeros(episodes)
@@ -50,7 +57,8 @@ def drive(folder: Path, config: TransportConfig, episodes: int = 100) -> tuple[n
             seen = tick.observation[world]
             said = [np.multiply(robot.speak(seen[i]), tick.alive[world, i]) for i, robot in enumerate(teams[world])]
             for i, robot in enumerate(teams[world]):
-                actions[world, i] = robot.act(seen[i], [number for j in speakers[i] for number in said[j]])
+                heard = [number for j in speakers[i] for number in said[j]]
+                actions[world, i] = robot.act(seen[i], heard, np.roll(tick.robot_states[world], -i, axis=0)[1:])
         tick = simulator.step(actions, active=running)
         successes |= running & tick.terminated
         returns += running * tick.reward.mean(axis=1)
@@ -59,7 +67,9 @@ def drive(folder: Path, config: TransportConfig, episodes: int = 100) -> tuple[n
 
 
 if __name__ == "__main__":
-    # The quickstart's scenario, unless a second argument gives another as JSON.
-    scenario = TransportConfig(**{"action_repeat": 20} | json.loads("".join(sys.argv[2:]) or "{}"))
-    successes, returns = drive(Path(sys.argv[1]), scenario)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="what --export-onnx wrote")
+    parser.add_argument("changes", type=json.loads, nargs="?", default={}, help="to the scenario, as JSON")
+    parser.add_argument("--episodes", type=int, default=100)
+    successes, returns = drive(**vars(parser.parse_args()))
     print(json.dumps({"success_rate": successes.mean(), "return": returns.mean()}))

@@ -5,7 +5,7 @@ import torch
 
 def weights(actor, metrics, folder):
     """Adds a curve."""
-    flat = torch.nn.utils.parameters_to_vector(actor.team().policy.parameters())
+    flat = torch.nn.utils.parameters_to_vector(actor.policy.parameters())
     metrics["policy/weight_norm"] = flat.norm().item()
 
 

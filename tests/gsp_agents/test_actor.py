@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from gsp_agents import Actor, ActorConfig, Spec, StepError, evaluate
+from gsp_agents import Actor, ActorConfig, Spec, StepError, evaluate, storage
 
 SCHEMES = ["DQN", "DDQN", "DDPG", "TD3", "RDDPG"]
 PREDICTORS = {"none": {}} | {
@@ -74,9 +74,10 @@ def test_actor_moves_between_devices(swarm, tmp_path, scheme, source, target):
 
 
 def test_actor_saved_on_a_gpu_loads_on_a_cpu(small, tmp_path):
-    header, arrays = saved(Actor(small, DISCRETE), tmp_path / "actor")
+    Actor(small, DISCRETE).save(tmp_path / "actor")
+    header, groups = storage.read(tmp_path / "actor", "actor")
     header["config"]["device"] = "cuda:7"
-    save_file(arrays, tmp_path / "actor", {"gsp_agents": json.dumps(header)})
+    storage.write(tmp_path / "actor", "actor", header, groups)
     assert Actor.load(tmp_path / "actor", device="cpu").device.type == "cpu"
 
 
@@ -113,7 +114,9 @@ def test_actor_is_unchanged_by_a_restore_that_fails(swarm, tmp_path):
     other.run(30)
     other.actor.save(tmp_path / "other")
     before = saved(actor, tmp_path / "before")
-    with pytest.raises(ValueError, match="gamma"):  # Only the second of the two buffers depends on it.
+    with pytest.raises(
+        ValueError, match=r"other does not fit .* gamma"
+    ):  # Only the second of the two buffers depends on it.
         actor.restore(tmp_path / "other")
     np.testing.assert_equal(saved(actor, tmp_path / "after"), before)
 

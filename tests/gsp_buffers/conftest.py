@@ -75,10 +75,11 @@ class Traffic:
         observation, reward = column("observation", 3), column("reward")
         terminated, truncated = column("terminated"), column("truncated")
         if isinstance(buffer, LabelledSequenceBuffer):
-            buffer.add(observation, reward, terminated + truncated, streams)
+            buffer.add(observation, reward, terminated + truncated, streams=streams)
         else:
             action = column("action") if self._action_size is None else column("action", self._action_size)
-            buffer.add(observation, action, reward, column("next_observation", 3), terminated, truncated, streams)
+            following = column("next_observation", 3)
+            buffer.add(observation, action, reward, following, terminated, truncated, streams=streams)
 
 
 @pytest.fixture

@@ -67,11 +67,11 @@ def test_sum_tree_does_not_drift():
     tree.fill(slice(0, half), 1.0)
     for _ in range(400):
         tree.update(rng.integers(half, size=250), 10 ** rng.uniform(-6, 12, 250))
-    assert tree.total == pytest.approx(tree.leaves.sum(), rel=1e-14)
+    assert tree._levels[-1].sum() == pytest.approx(tree.leaves.sum(), rel=1e-14)
 
     # Any rounding left behind by the large weights would swamp these.
     tree.update(np.arange(half), np.full(half, 1e-6))
-    assert tree.total == pytest.approx(half * 1e-6, rel=1e-14)
+    assert tree._levels[-1].sum() == pytest.approx(half * 1e-6, rel=1e-14)
     assert tree.draw(200_000, rng).max() == half - 1
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import errno
 import os
 from functools import partial
 
@@ -164,13 +165,13 @@ def test_saved_damaged_file_is_refused_by_name(numbered, tmp_path, damage):
 
 def test_saved_file_survives_a_failed_save(numbered, tmp_path, monkeypatch):
     def full_disk(descriptor):
-        raise OSError("no space left")
+        raise OSError(errno.ENOSPC, "no space left")
 
     buffer, path = ReplayBuffer(10, 1), tmp_path / "buffer.npz"
     buffer.save(path)
     buffer.add(**numbered(3))
     monkeypatch.setattr(os, "fsync", full_disk)
-    with pytest.raises(OSError, match="no space left"):
+    with pytest.raises(OSError, match=r"no space left: .*buffer\.npz"):
         buffer.save(path)
     assert len(ReplayBuffer.load(path)) == 0
     assert list(tmp_path.iterdir()) == [path]

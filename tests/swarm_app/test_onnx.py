@@ -1,4 +1,5 @@
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -8,56 +9,71 @@ import pytest
 import torch
 from onnxruntime import InferenceSession
 
-from gsp_agents import Actor, Spec
+from gsp_agents import Actor, Spec, evaluate
 from runkit import read_metrics
+from swarm_app.builtin import BuiltinEnvironment
+from swarm_sim import TransportConfig
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "onnx_robots.py"
 WITHOUT_TORCH = (
     f"import runpy, sys; sys.modules['torch'] = None; runpy.run_path({str(EXAMPLE)!r}, run_name='__main__')"
 )
+EPISODES = 10
+SCENARIO = {"min_max_action": 0.5, "max_ticks": 300}
+FLAGS = ["--min-max-action", 0.5, "--gsp-min-max-action", 2, "--max-ticks", 300, "--eval-episodes", EPISODES]
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        ["--learning-scheme", "RDDPG", "--recurrent", "--neighbors", "--recurrent-num-layers", 2],
-        ["--learning-scheme", "TD3", "--attention", "--broadcast", "--gsp-message", "proximity"],
-        ["--learning-scheme", "DQN"],
-    ],
-    ids=["recurrent", "attention", "discrete"],
-)
-def test_onnx_drives_the_simulator_as_the_actor_does(cli, quick, flags):
-    scenario = ["--min-max-action", 0.5, "--gsp-min-max-action", 2, "--max-ticks", 300, "--eval-episodes", 100]
-    assert cli(*quick, *flags, *scenario, "--save", "run", "--export-onnx", "policy")[0] == 0
-    command = [sys.executable, "-c", WITHOUT_TORCH, "policy", '{"min_max_action": 0.5, "max_ticks": 300}']
-    figures = json.loads(subprocess.check_output(command))
-    assert figures["return"] == pytest.approx(read_metrics("run")[-1]["eval/return"], rel=1e-4)
+def mean_return(folder, changes):
+    return runpy.run_path(str(EXAMPLE))["drive"](Path(folder), changes, EPISODES)[1].mean()
+
+
+def as_evaluated(run):
+    return pytest.approx(read_metrics(run)[-1]["eval/return"], rel=1e-4)
+
+
+def test_onnx_drives_the_simulator_without_torch_as_the_actor_does(cli, quick):
+    assert cli(*quick, *FLAGS, "--save", "run", "--export-onnx", "policy")[0] == 0
+    command = [sys.executable, "-c", WITHOUT_TORCH, "policy", json.dumps(SCENARIO), "--episodes", str(EPISODES)]
+    assert json.loads(subprocess.check_output(command))["return"] == as_evaluated("run")
     assert str(EXAMPLE.parents[1]).encode() not in Path("policy/policy.onnx").read_bytes()
 
     code, _, errors = cli("--load", "run", "--export-only", "--export-onnx", "policy")
     assert (code, "--overwrite" in errors) == (2, True)
 
 
-def test_onnx_may_go_within_an_evaluations_folder(cli, quick):
-    cli(*quick, "--no-gsp", "--save", "run")
+def test_onnx_with_attention_drives_the_same_from_within_an_evaluations_folder(cli, quick):
+    flags = ["--learning-scheme", "TD3", "--attention", "--broadcast", "--gsp-message", "proximity"]
+    cli(*quick, *FLAGS, *flags, "--save", "run")
     assert cli("--load", "run", "--eval-only", "--save", "scores", "--export-onnx", "scores/policy")[0] == 0
-    assert Path("scores/policy/policy.onnx").is_file()
+    assert mean_return("scores/policy", SCENARIO) == as_evaluated("run")
+
+
+def test_onnx_without_gsp_drives_the_same_and_has_no_message(cli, quick):
+    assert cli(*quick, *FLAGS, "--no-gsp", "--save", "run", "--export-onnx", "policy")[0] == 0
+    assert mean_return("policy", SCENARIO) == as_evaluated("run")
+    assert not Path("policy/message.onnx").exists()
 
 
 def test_onnx_takes_any_number_of_robots_and_carries_their_state():
+    task = {"num_robots": 3, "min_max_action": 4, "action_repeat": 7, "max_ticks": 100}
     spec = Spec(robots=3, observation_size=31, action_low=(0, -4), action_high=(1, 2), transport=True)
-    settings = {"learning_scheme": "RDDPG", "gsp": True, "recurrent": True, "global_knowledge": True, "device": "cpu"}
-    actor = Actor(settings | {"recurrent_hidden_size": 8, "recurrent_num_layers": 2, "hidden_sizes": [8]}, spec)
-    policy, generator = actor.team().policy.requires_grad_(False), torch.Generator().manual_seed(0)
-    for weight in policy.parameters():
-        weight.normal_(0, 0.1, generator=generator)
-    actor.export_onnx("policy")
+    settings = {"learning_scheme": "RDDPG", "global_knowledge": True, "observation_scaling": "transport"}
+    settings |= {"gsp": True, "recurrent": True, "neighbors": True, "gsp_message": "drive", "gsp_target": "velocity"}
+    settings |= {"recurrent_hidden_size": 8, "recurrent_embedding_size": 8, "recurrent_num_layers": 2}
+    settings |= {"hidden_sizes": [8], "gsp_hidden_sizes": [8], "gsp_min_max_action": 2, "device": "cpu"}
+    actor, generator = Actor(settings, spec), torch.Generator().manual_seed(0)
+    for weight in actor.policy.requires_grad_(False).parameters():
+        weight.normal_(0, 0.3, generator=generator)
+    actor.export_onnx("policy", task=task)
     session = InferenceSession("policy/policy.onnx")
     shapes = json.loads(Path("policy/policy.json").read_text())["inputs"]
     for robots in (1, 7):
         inputs = {name: torch.randn(robots, *shape, generator=generator) for name, shape in shapes.items()}
         action, prediction, state = session.run(None, {name: value.numpy() for name, value in inputs.items()})
-        expected = policy(**inputs)
+        expected = actor.policy(**inputs)
         np.testing.assert_allclose(action, expected.action.numpy() * [0.5, 3] + [0.5, -1], atol=1e-5)
-        np.testing.assert_allclose(prediction, expected.prediction[:, 0], atol=1e-5)
+        np.testing.assert_allclose(prediction, 2 * expected.prediction, atol=1e-5)
         np.testing.assert_allclose(state, expected.state, atol=1e-5)
+
+    played = evaluate(actor.team(EPISODES), BuiltinEnvironment(TransportConfig(**task), EPISODES, continuous=True))
+    assert mean_return("policy", {}) == pytest.approx(played.returns.mean(), rel=1e-4)

@@ -75,7 +75,7 @@ def test_own_parts_together_resume_exactly_and_export(cli, quick):
 
     with pytest.raises(ValueError, match="Pass them again: reward, observation, message, target, predictor, learner"):
         Actor.load(actor_file("broken"))
-    policy = Actor.load(actor_file("broken"), parts=own(*PARTS)).team().policy
+    policy = Actor.load(actor_file("broken"), parts=own(*PARTS)).policy
     assert policy.head.layers[0].in_features == 4 + 1
     given = {"observation": 10 * torch.randn(50, 31), "heard": torch.randn(50, 6), "state": torch.randn(50, 30)}
     expected = policy(given["observation"], given["heard"], None, given["state"])
@@ -94,7 +94,7 @@ def test_own_predictor_and_learner_learn_in_a_task_of_ones_own(cli):
     )
     gsp = ["--gsp", "--custom-message", "spread:offset", "--custom-target", "spread.py:farthest_right"]
     gsp += ["--gsp-learning-frequency", 1, "--gsp-prediction-scale", 1, "--gsp-batch-size", 64]
-    code, _, _ = cli(*TASK, *LEARNING, *gsp, *ALL[-4:], "--num-worlds", 4, "--num-steps", 3000, "--save", "run")
+    code, _, _ = cli(*TASK, *LEARNING, *gsp, *ALL[-4:], "--num-worlds", 4, "--num-steps", 1600, "--save", "run")
     assert code == 0
     at_random = json.loads(cli(*TASK, "--eval-only", "--baseline", "random")[1])
     last = read_metrics("run")[-1]
@@ -121,9 +121,10 @@ def test_callback_that_ends_a_run_between_evaluations_gets_one(cli, quick):
 
 
 def test_public_pettingzoo_task_is_learned():
-    recipe = {"config": ROOT / "recipes/pursuit.yaml", "eval_episodes": 40, "eval_seed": 7, "device": "cpu"}
-    trained = train(**recipe, num_steps=6000, lr_decay_steps=6000, eval_interval=6000).metrics[-1]
-    (at_random,) = train(**recipe, eval_only=True, baseline="random").metrics
+    recipe, scoring = ROOT / "recipes/pursuit.yaml", {"eval_only": True, "eval_episodes": 40, "eval_seed": 7}
+    quicker = {"num_steps": 3000, "lr_decay_steps": 3000, "warmup": 400, "eps_dec": 1e-3, "lr": 2e-3}
+    run = train(recipe, **quicker, eval_episodes=1, device="cpu").folder
+    (trained,), (at_random,) = train(load=run, **scoring).metrics, train(recipe, baseline="random", **scoring).metrics
     assert trained["eval/return"] > at_random["eval/return"] + 1.5
 
 

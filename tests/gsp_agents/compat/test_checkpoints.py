@@ -1,5 +1,6 @@
 """Files in GSP-RL's layouts are written here from random arrays, and run by numpy alone."""
 
+import errno
 import os
 from collections import OrderedDict
 
@@ -280,14 +281,18 @@ def test_checkpoints_of_actors_that_share_a_path_stay_apart(make, tmp_path):
 def test_checkpoints_failed_save_leaves_the_old_files(make, tmp_path, monkeypatch):
     make("DDPG").save_model(tmp_path / "m")
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    saves = [torch.save, torch.save]
+    syncs = [os.fsync, os.fsync]
 
-    def until_full(state, stream):
-        if not saves:
-            raise OSError("No space left on device")
-        saves.pop()(state, stream)
+    def until_full(descriptor):
+        if not syncs:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        syncs.pop()(descriptor)
 
-    monkeypatch.setattr(torch, "save", until_full)
-    with pytest.raises(OSError, match="No space"):
+    monkeypatch.setattr(os, "fsync", until_full)
+    with pytest.raises(OSError, match=r"No space .*m_critic_1_7_DDPG"):
         make("DDPG").save_model(tmp_path / "m")
+    diverged = make("DDPG")
+    diverged.networks["critic"].q.bias.detach()[0] = np.nan
+    with pytest.raises(FloatingPointError, match=r"q\.bias"):
+        diverged.save_model(tmp_path / "m")
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before

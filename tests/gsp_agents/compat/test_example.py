@@ -1,18 +1,19 @@
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
 import gymnasium
+import torch
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "gsp_rl_cartpole.py"
 SOLVED = gymnasium.spec("CartPole-v1").reward_threshold
 
 
-def test_example_solves_cartpole_and_its_saved_model_does_too(tmp_path):
-    command = [sys.executable, EXAMPLE, "--test-games", "20", "--save", tmp_path / "model"]
-    out = subprocess.run(command, capture_output=True, text=True, check=True, timeout=1200).stdout
-    assert float(out.split()[-1]) >= SOLVED
+def test_example_solves_cartpole_and_its_saved_model_does_too(tmp_path, monkeypatch, capsys, request):
+    request.addfinalizer(lambda: torch.set_flush_denormal(False))
+    monkeypatch.setattr(sys, "argv", ["example", "--test-games", "20", "--save", str(tmp_path / "model")])
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) >= SOLVED
 
     agent, env = runpy.run_path(str(EXAMPLE))["Balancer"](gsp=False), gymnasium.make("CartPole-v1")
     assert agent.play(env, 1000, test=True) < 100

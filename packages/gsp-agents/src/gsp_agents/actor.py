@@ -1,5 +1,6 @@
 """The public face: a learner, perhaps a predictor, and the experience they learn from."""
 
+from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import asdict
 from typing import Any, Self
@@ -16,6 +17,7 @@ from gsp_agents.experience import Experience
 from gsp_agents.fit import check_fit
 from gsp_agents.learners import build_learner
 from gsp_agents.learners.learner import Learner
+from gsp_agents.networks import require_finite
 from gsp_agents.parts import NO_PARTS, Parts
 from gsp_agents.policy import Policy
 from gsp_agents.predictor_training import Regression, Reinforcement
@@ -53,6 +55,7 @@ class Actor:
             if predictor is not None:
                 shared = (config, predictor, sizes, spec.streams, device, gsp_seed)
                 self._gsp = Reinforcement(*shared, rng) if config.gsp_training == "ddpg" else Regression(*shared)
+        self._has_own_learner = parts.learner is not None
         self._trained = nn.ModuleDict({"learner": self._learner} | ({"gsp": self._gsp} if self._gsp else {}))
         self._policy = Policy(config, spec, parts, self._learner.head, predictor)
         self._team = Team(self._policy, spec.worlds, rng)
@@ -62,6 +65,11 @@ class Actor:
     def epsilon(self) -> float:
         config = self.config
         return max(config.epsilon - config.eps_dec * self.updates, min(config.eps_min, config.epsilon))
+
+    @property
+    def policy(self) -> nn.Module:
+        """The live networks that act, for their `parameters()`. `team` runs them."""
+        return self._policy
 
     @property
     def bytes_heard(self) -> int:
@@ -85,15 +93,19 @@ class Actor:
         lr_share = max(1 - self.steps / config.lr_decay_steps, _FINAL_LR_SHARE) if config.lr_decay_steps else 1.0
         batch = buffer.sample(config.batch_size, importance_exponent=config.importance_exponent)
         figures, errors = self._learner.update(batch, self.updates, lr_share)
+        if self._has_own_learner:  # Summed as they come, losses would keep every update's graph alive.
+            figures = {name: torch.as_tensor(figure).detach() for name, figure in figures.items()}
         if config.priority_exponent:
             if not errors.isfinite().all():
                 raise FloatingPointError("the values are no longer finite")
-            buffer.update_priorities(batch.index, errors.abs().cpu().numpy())
+            buffer.update_priorities(batch.index, errors.detach().abs().cpu().numpy())
         if self._gsp is not None and self.updates % config.gsp_learning_frequency == 0:
             figures["predictor_loss"] = self._gsp.update(lr_share)
         return figures
 
-    def team(self, worlds: int | None = None, *, ablation: Ablation | None = None, seed: int = 0) -> Team:
+    def team(
+        self, worlds: int | None = None, *, ablation: Ablation | None = None, seed: int = 0
+    ) -> Callable[[Step], Array]:
         """A function from steps to the current policy's actions, with memories of its own. It stores nothing.
 
         An `ablation` gives the learner zero, or the target's newest true value, in place of the prediction.
@@ -101,14 +113,21 @@ class Actor:
         """
         return Team(self._policy, worlds or self.spec.worlds, np.random.default_rng(seed), ablation)
 
-    def export_onnx(self, folder: storage.PathLike) -> None:
-        """Write what one robot needs to run the policy under onnxruntime."""
+    def export_onnx(self, folder: storage.PathLike, *, task: Mapping[str, Any] | None = None) -> None:
+        """Write what one robot needs to run the policy under onnxruntime.
+
+        `task` goes into policy.json as it is: settings of the simulator that a robot must match.
+        """
         from gsp_agents.onnx_export import export_policy
 
-        export_policy(self._policy, folder)
+        export_policy(self._policy, folder, task)
 
     def save(self, path: storage.PathLike) -> None:
-        """Write one safetensors file with all that is needed to go on exactly, replay buffers included."""
+        """Write one safetensors file with all that is needed to go on exactly, replay buffers included.
+
+        Weights that are not finite raise FloatingPointError. No failure harms a file that is already there.
+        """
+        require_finite(self._trained)
         header = {
             "config": self.config.model_dump(mode="json"),
             "spec": asdict(self.spec),
@@ -134,13 +153,16 @@ class Actor:
     def restore(self, path: storage.PathLike) -> None:
         """Go on from a saved actor with these settings, which may differ from its own in rates and the like.
 
-        A file that does not fit raises ValueError, and changes nothing.
+        A file that is damaged or does not fit raises ValueError, and changes nothing.
         """
         header, groups = storage.read(path, "actor")
         _require_same_shapes(path, _arrays(self._trained) | self._episodes(), groups["trained"] | groups["episodes"])
         buffers = {name: copy(buffer) for name, buffer in self._buffers().items()}
         for name, buffer in buffers.items():
-            buffer.restore(groups[name])
+            try:
+                buffer.restore(groups.get(name, {}))
+            except ValueError as error:
+                raise ValueError(f"{path} does not fit these settings: {error}.") from None
         self._experience.buffer = buffers["replay"]
         if self._gsp is not None:
             self._gsp.buffer = buffers["gsp_replay"]

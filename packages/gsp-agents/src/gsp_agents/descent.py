@@ -33,7 +33,7 @@ class Descent(nn.Module):
         self._steps = list(self.steps)
         self._counts = self.steps  # A module's own attributes are slow to look up.
 
-    def minimise(self, loss: Tensor, lr_share: Share) -> None:
+    def minimise(self, loss: Tensor, lr_share: Share = 1.0) -> None:
         """One step on these parameters. No other gradient is computed."""
         torch._foreach_copy_(self.gradients, torch.autograd.grad(loss, self._trained))
         self.step(lr_share)

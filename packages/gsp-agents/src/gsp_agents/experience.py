@@ -3,8 +3,8 @@
 import numpy as np
 
 from gsp_agents.environment import Array, Step, StepError
+from gsp_agents.horizon import Horizon
 from gsp_agents.predictor_training import Outcomes, Regression, Reinforcement
-from gsp_agents.targets import Horizon
 from gsp_agents.team import Choices, Team, in_task_units
 from gsp_buffers import ReplayBuffer, SequenceBuffer
 
@@ -66,7 +66,8 @@ class Experience:
         if len(rows := streams[arrived]):
             ends = terminated[arrived], (step.truncated[:, None] & ~terminated)[arrived]
             reward = self._reward(step, arrived) * self._config.reward_scale
-            self.buffer.add(last["inputs"][rows], last["action"][rows], reward, choices.inputs[arrived], *ends, rows)
+            inputs, action = last["inputs"][rows], last["action"][rows]
+            self.buffer.add(inputs, action, reward, choices.inputs[arrived], *ends, streams=rows)
             if self._target:
                 label = self._target.label(step)[arrived]
                 self._settle(

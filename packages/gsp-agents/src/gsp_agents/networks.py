@@ -73,5 +73,12 @@ class RecurrentEncoder(nn.Module):
         return self.read_out(output[:, 0]), torch.stack(state).permute(2, 0, 1, 3).flatten(1)
 
 
+def require_finite(network: nn.Module) -> None:
+    """Before it is written out, perhaps over a good file."""
+    for name, weights in network.named_parameters():
+        if not weights.isfinite().all():
+            raise FloatingPointError(f"the weights {name} are no longer finite, so nothing was saved")
+
+
 def frozen_copy(network: Network) -> Network:
     return deepcopy(network).requires_grad_(False)

@@ -3,16 +3,19 @@
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gsp_agents.atomic import write_together
 from gsp_agents.extras import require
 from gsp_agents.hearing import Hearing
+from gsp_agents.networks import require_finite
 from gsp_agents.policy import Policy
 from gsp_agents.sizes import ROBOT_STATE_SIZE
 from gsp_agents.storage import PathLike
@@ -31,8 +34,9 @@ class _Graph(nn.Module):
         return self._compute(self.policy, *inputs)
 
 
-def export_policy(policy: Policy, folder: PathLike) -> None:
+def export_policy(policy: Policy, folder: PathLike, task: Mapping[str, Any] | None = None) -> None:
     require("onnxscript", extra="onnx")
+    require_finite(policy)
     policy, folder = deepcopy(policy).cpu(), Path(folder)
     config, spec, sizes = policy.config, policy.spec, policy.sizes
     shapes = {
@@ -48,27 +52,30 @@ def export_policy(policy: Policy, folder: PathLike) -> None:
     def act(policy: Policy, *given: Tensor) -> tuple[Tensor, ...]:
         named = dict(zip(needed, given, strict=True))
         decision = policy(*(named.get(name, given[0][:, :0]) for name in shapes))
+        # ONNX, unlike torch, refuses to squeeze an axis that is longer than 1.
+        prediction = decision.prediction.squeeze(1) if sizes.predicted == 1 else decision.prediction
         results = {
             "action": decision.action if spec.action_count else (high + low) / 2 + decision.action * (high - low) / 2,
-            "prediction": decision.prediction.squeeze(1) * config.gsp_min_max_action,
+            "prediction": prediction * config.gsp_min_max_action,
             "next_state": decision.state,
         }
         return tuple(results[name] for name in outputs)
 
-    graphs = {"policy.onnx": _convert(_Graph(policy, act), needed, outputs)}
+    files = {"policy.onnx": _convert(_Graph(policy, act), needed, outputs)}
     described = {"format_version": FORMAT_VERSION, "inputs": needed, "outputs": outputs, "robots": spec.robots}
+    actions = {"count": spec.action_count} if spec.action_count else {"low": spec.action_low, "high": spec.action_high}
+    described |= {"actions": actions, "task": dict(task or {})}
     if config.gsp:
         speak = _Graph(policy, lambda policy, observation: (policy.message(observation),))
-        graphs["message.onnx"] = _convert(speak, {"observation": shapes["observation"]}, ["message"])
+        files["message.onnx"] = _convert(speak, {"observation": shapes["observation"]}, ["message"])
         hearing = Hearing.of(config, spec.robots)
         described |= {"speakers": hearing.speakers.tolist(), "with_predictions": hearing.with_predictions}
+        described["predicted"] = sizes.predicted
 
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in FILES:
-        (folder / name).unlink(missing_ok=True)
-    for name, graph in graphs.items():
-        (folder / name).write_bytes(graph)
-    (folder / "policy.json").write_text(json.dumps(described) + "\n", encoding="utf-8")
+    files["policy.json"] = (json.dumps(described) + "\n").encode()
+    write_together({folder / name: content for name, content in files.items()})
+    if not config.gsp:  # An earlier policy's.
+        (folder / "message.onnx").unlink(missing_ok=True)
 
 
 def _convert(graph: _Graph, inputs: dict[str, tuple[int, ...]], outputs: list[str]) -> bytes:

@@ -40,7 +40,8 @@ class Regression(nn.Module):
         )
 
     def record(self, rows: Outcomes) -> None:
-        self.buffer.add(rows.window[:, -self._heard :], rows.label, rows.terminated | rows.truncated, rows.streams)
+        ended = rows.terminated | rows.truncated
+        self.buffer.add(rows.window[:, -self._heard :], rows.label, ended, streams=rows.streams)
 
     def update(self, lr_share: float) -> Tensor:
         batch = self.buffer.sample(self._config.gsp_batch_size)
@@ -78,7 +79,8 @@ class Reinforcement(nn.Module):
         guess = np.clip(rows.prediction + noise, -1, 1)
         error = (guess - rows.label) * self._config.gsp_min_max_action
         reward = np.maximum(-(error**2).mean(axis=1), self._WORST_REWARD)
-        self.buffer.add(rows.window, guess, reward, rows.next_window, rows.terminated, rows.truncated, rows.streams)
+        ends = rows.terminated, rows.truncated
+        self.buffer.add(rows.window, guess, reward, rows.next_window, *ends, streams=rows.streams)
 
     def update(self, lr_share: float) -> Tensor:
         batch = self.buffer.sample(self._config.gsp_batch_size)

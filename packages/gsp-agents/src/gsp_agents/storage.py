@@ -1,7 +1,8 @@
-"""One safetensors file: named groups of arrays, and a JSON header with a format version."""
+"""One safetensors file: named groups of arrays, and a JSON header with a format version and checksums."""
 
 import json
 import os
+import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from gsp_agents.atomic import write_together
 from gsp_agents.environment import Array
 
 FORMAT_VERSION = 1
@@ -21,37 +23,56 @@ PathLike = str | os.PathLike[str]
 
 def write(path: PathLike, kind: str, header: Mapping[str, Any], groups: Groups) -> None:
     """The file appears whole or not at all."""
-    path = Path(path)
-    arrays = {
-        f"{group}/{name}": np.asarray(array, order="C")
+    groups = {
+        group: {name: np.asarray(array, order="C") for name, array in members.items()}
         for group, members in groups.items()
-        for name, array in members.items()
     }
-    text = json.dumps({"format_version": FORMAT_VERSION, "kind": kind, **header})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        save_file(arrays, partial, {_HEADER: text})
-        partial.replace(path)
-    except SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from None
-    finally:
-        partial.unlink(missing_ok=True)
+    header = {"format_version": FORMAT_VERSION, "kind": kind, **header}
+    checksums = {"header": _header_checksum(header)} | {group: _checksum(groups[group]) for group in groups}
+    arrays = {f"{group}/{name}": array for group, members in groups.items() for name, array in members.items()}
+
+    def save(partial: Path) -> None:
+        try:
+            save_file(arrays, partial, {_HEADER: json.dumps({**header, "checksums": checksums})})
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+
+    write_together({Path(path): save})
 
 
 def read(path: PathLike, kind: str, only: Collection[str] | None = None) -> tuple[dict[str, Any], Groups]:
+    """The header, and all the groups or `only` those. A file without checksums is taken on trust."""
+    Path(path).open("rb").close()  # Python's errors name the file and the true cause, as safetensors' do not.
     groups: Groups = {}
     try:
         with safe_open(os.fspath(path), "numpy") as file:
             header = json.loads((file.metadata() or {}).get(_HEADER, "{}"))
-            if header.get("kind") != kind:
+            if header.get("kind") != kind or not isinstance(version := header.get("format_version"), int):
                 raise ValueError(f"{path} is not a saved {kind}")
-            if (version := header["format_version"]) > FORMAT_VERSION:
+            if version > FORMAT_VERSION:
                 raise ValueError(f"{path} has format {version}, newer than this release's {FORMAT_VERSION}; upgrade")
             for key in file.keys():  # noqa: SIM118
                 group, _, name = key.partition("/")
                 if only is None or group in only:
                     groups.setdefault(group, {})[name] = file.get_tensor(key)
-    except SafetensorError as error:
+    except (SafetensorError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is damaged, or not a saved {kind}: {error}") from None
+    for part, expected in header.pop("checksums", {}).items():
+        if part == "header" or only is None or part in only:
+            found = _header_checksum(header) if part == "header" else _checksum(groups.get(part, {}))
+            if found != expected:
+                raise ValueError(f"{path} is damaged: its {part!r} part does not match its checksum")
     return header, groups
+
+
+def _header_checksum(header: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(header).encode())
+
+
+def _checksum(arrays: Mapping[str, Array]) -> int:
+    """safetensors has none of its own, so a flipped bit would load as another weight."""
+    checksum = 0
+    for name, array in sorted(arrays.items()):
+        checksum = zlib.crc32(f"{name} {array.dtype.str} {array.shape}".encode(), checksum)
+        checksum = zlib.crc32(array.data, checksum)
+    return checksum

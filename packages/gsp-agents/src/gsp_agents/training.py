@@ -38,14 +38,17 @@ class TrainingLoop:
         if "success_rate" in self._sums:  # Of all episodes, as some tasks report only their successes.
             means["train/success_rate"] = self._sums["success_rate"][0] / self._sums["return"][1]
         self._sums = {}
-        if broken := [name for name, mean in means.items() if not math.isfinite(mean)]:
-            raise FloatingPointError(f"{broken[0]} is no longer finite")
+        _require_finite(means)
         exploration = {} if self.actor.config.continuous else {"train/epsilon": self.actor.epsilon}
         return {**means, **exploration, "train/updates": self.actor.updates, "train/episodes": self.episodes}
 
     def save(self, path: storage.PathLike) -> None:
-        """The loop's and the environment's state. The actor is saved apart."""
+        """The loop's and the environment's state. The actor is saved apart.
+
+        Raises FloatingPointError, and writes nothing, if a loss since the last `take_metrics` was not finite.
+        """
         sums = {name: (float(total), count) for name, (total, count) in self._sums.items()}
+        _require_finite({f"train/{name}": total for name, (total, _) in sums.items()})
         header = {"episodes": self.episodes, "updates_owed": self._updates_owed, "sums": sums}
         own = {"world_ids": self._world_ids, "actions": self._actions, "returns": self._returns}
         storage.write(path, "training loop", header, {"loop": own, "environment": self._environment.state()})
@@ -80,3 +83,8 @@ class TrainingLoop:
         """Losses are summed as tensors, so that no update waits for the device."""
         total, count = self._sums.get(name, (0.0, 0))
         self._sums[name] = (value + total, count + 1)
+
+
+def _require_finite(figures: dict[str, float]) -> None:
+    if broken := [name for name, figure in figures.items() if not math.isfinite(figure)]:
+        raise FloatingPointError(f"{broken[0]} is no longer finite")

@@ -50,7 +50,7 @@ class LabelledSequenceBuffer(Buffer):
         super().__init__(settings, self._window_size + self._label_size, seed)
         self._history = np.zeros((streams, self._window_size - self._input_size), np.float32)
 
-    def add(self, inputs: ArrayLike, labels: ArrayLike, ended: ArrayLike, streams: ArrayLike | None = None) -> None:
+    def add(self, inputs: ArrayLike, labels: ArrayLike, ended: ArrayLike, *, streams: ArrayLike | None = None) -> None:
         """Add one step for each of `streams` (default: 0, 1, ...). `ended` marks an episode's last step.
 
         `inputs` is [rows, input_size]; `labels` is [rows, label_size], or [rows] for a single label.

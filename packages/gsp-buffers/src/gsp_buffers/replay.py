@@ -72,6 +72,7 @@ class ReplayBuffer(Buffer):
         next_observation: ArrayLike,
         terminated: ArrayLike,
         truncated: ArrayLike,
+        *,
         streams: ArrayLike | None = None,
     ) -> None:
         """Add one step for each of `streams` (default: 0, 1, ...). Every argument is [rows, ...].

@@ -73,6 +73,7 @@ class SequenceBuffer(Buffer):
         next_observation: ArrayLike,
         terminated: ArrayLike,
         truncated: ArrayLike,
+        *,
         streams: ArrayLike | None = None,
     ) -> None:
         """Add one step for each of `streams` (default: 0, 1, ...). Every argument is [rows, ...].

@@ -24,10 +24,6 @@ class SumTree:
     def leaves(self) -> NDArray[np.float64]:
         return self._levels[0]
 
-    @property
-    def total(self) -> float:
-        return float(self._levels[-1].sum())
-
     def fill(self, run: slice, weights: float | NDArray[np.float64]) -> None:
         self.leaves[run] = weights
         for children, parents in zip(self._levels, self._levels[1:], strict=False):

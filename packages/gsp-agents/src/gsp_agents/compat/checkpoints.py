@@ -3,6 +3,7 @@
 What we add to a file goes in the state dict's metadata, which `load_state_dict` passes over, so GSP-RL reads it too.
 """
 
+import io
 import logging
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, ValidationError
 from torch import Tensor
+
+from gsp_agents.atomic import write_together
+from gsp_agents.networks import require_finite
 
 logger = logging.getLogger(__name__)
 
@@ -52,25 +56,18 @@ class Part(NamedTuple):
 
 def save(parts: Iterable[Part], owner: str | None = None, progress: Progress | None = None) -> None:
     """A file that two parts name gets the first one's weights. No old file is replaced until all are written."""
-    contents: dict[Path, dict[str, Any]] = {}
+    contents: dict[Path, bytes] = {}
     for part in parts:
+        require_finite(part.module)
         weights = part.module.state_dict()
         moments = part.optimizer.state_dict()["state"] if type(part.optimizer) is torch.optim.Adam else {}
         bound = part.module.min_max_action if part.implied_bound else None
         weights._metadata[_NOTES] = _Notes(owner=owner, progress=progress, bound=bound, moments=moments).model_dump()
-        contents.setdefault(_file_to_write(part, owner), weights)
-    partial = {file: file.with_name(f".{file.name}.partial") for file in contents}
-    try:
-        for file, weights in contents.items():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with partial[file].open("wb") as stream:
-                torch.save(weights, stream)
-        for file in contents:
-            partial[file].replace(file)
-            logger.info("Saved %s", file)
-    finally:
-        for file in filter(Path.exists, partial.values()):
-            file.unlink()
+        torch.save(weights, stream := io.BytesIO())  # Into a file, it would report a full disk as a RuntimeError.
+        contents.setdefault(_file_to_write(part, owner), stream.getvalue())
+    write_together(contents)
+    for file in contents:
+        logger.info("Saved %s", file)
 
 
 def load(parts: Sequence[Part], owner: str | None = None) -> Progress | None:

@@ -55,7 +55,9 @@ class Ddpg(Learner):
         networks: ActorCritics | None = None,
     ) -> None:
         """`actor` replaces the usual MLP, and `networks` all that would be built."""
-        super().__init__(device, captured=config.cuda_graphs and actor is None)
+        super().__init__(device)
+        if config.cuda_graphs and actor is None:
+            self._capture_updates()
         self._config, self._rng = config, rng
         self._td3 = td3 = config.learning_scheme == "TD3"
         if networks is None:

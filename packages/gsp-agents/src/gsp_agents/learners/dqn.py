@@ -32,7 +32,9 @@ class Dqn(Learner):
         networks: tuple[nn.Module, nn.Module] | None = None,
     ) -> None:
         """`networks` are the caller's own MLP and its target, in place of new ones."""
-        super().__init__(device, captured=config.cuda_graphs)
+        super().__init__(device)
+        if config.cuda_graphs:
+            self._capture_updates()
         self._config = config
         self.head = Greedy(networks[0] if networks else Mlp(inputs, config.widths, actions).to(device))
         self.target = networks[1] if networks else frozen_copy(self.head.q)

@@ -33,14 +33,18 @@ class Learner(nn.Module):
 
     head: Head
 
-    def __init__(self, device: torch.device, *, captured: bool = False) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
-        self._graphs: Graphs[Update] | None = Graphs(device) if captured and device.type == "cuda" else None
+        self._graphs: Graphs[Update] | None = None
 
     def update(self, batch: Any, number: int, lr_share: float = 1.0) -> Update:
         """Learn from a buffer's batch. `number` counts updates from 1."""
         raise NotImplementedError
+
+    def _capture_updates(self) -> None:
+        if self._device.type == "cuda":
+            self._graphs = Graphs(self._device)
 
     def _run(self, step: Callable[..., Update], moves_targets: bool, lr_share: float, *arrays: Array | None) -> Update:
         """`step` of the same arguments, with the arrays as tensors. The last may be None, and is left out."""
