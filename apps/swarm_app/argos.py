@@ -15,9 +15,10 @@ from swarm_app.argos_steps import step_of
 from swarm_app.builtin import transport_spec
 from swarm_app.config import SwarmConfig
 from swarm_app.outside import ExperimentOver, SimulatorError
-from swarm_sim import ScenarioConfig
 from swarm_sim.actions import WheelActions
+from swarm_sim.config import ScenarioConfig
 from swarm_zmq import EndpointError, Event, EventKind, Handshake, PeerTimeout, ProtocolError, State, TrainerEnd
+from swarm_zmq.sockets import MAX_FRAME_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -209,8 +210,11 @@ class ArgosWorlds:
         # A port at which nothing ever connected does not spoil an experiment that the others completed.
         if self._first and all(world.finished or not world.handshake for world in worlds):
             return ExperimentOver()
-        advice = "" if self._first else ". One that has met an earlier trainer must be started again."
-        return SimulatorError(f"{timeout} (--simulator-timeout){advice}")
+        if self._first:
+            advice = f"It has stopped, or was cut off for a frame of over {MAX_FRAME_BYTES >> 20} MiB."
+        else:
+            advice = "One that has met an earlier trainer must be started again."
+        return SimulatorError(f"{timeout} (--simulator-timeout). {advice}")
 
     def _endpoints(self, worlds: Iterable[int]) -> str:
         return ", ".join(self._end.worlds[world].endpoint for world in worlds)

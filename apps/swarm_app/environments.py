@@ -9,17 +9,14 @@ from runkit import UsageError, named_callable
 from swarm_app.argos import ArgosWorlds, sized
 from swarm_app.builtin import BuiltinEnvironment, transport_spec
 from swarm_app.config import BUILTIN, COPPELIASIM, DEFAULT_PORTS, PETTINGZOO, SwarmConfig
+from swarm_app.coppelia import CoppeliaWorlds
 from swarm_app.outside import OutsideWorlds
 from swarm_app.saved_run import Checkpoint
 
 
 def connect(config: SwarmConfig, should_stop: Callable[[], bool]) -> OutsideWorlds:
     """An outside simulator's worlds, once one of them has answered."""
-    if config.simulator == COPPELIASIM:
-        from swarm_app.coppelia import CoppeliaWorlds
-
-        return CoppeliaWorlds(config, should_stop)
-    return ArgosWorlds(config, should_stop)
+    return (CoppeliaWorlds if config.simulator == COPPELIASIM else ArgosWorlds)(config, should_stop)
 
 
 def expected_spec(config: SwarmConfig, checkpoint: Checkpoint | None) -> Spec:

@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -19,6 +20,7 @@ from gsp_agents import Actor
 from runkit import Checkpoints, read_metrics
 from swarm_app import train
 from swarm_app.saved_run import ACTOR, Checkpoint
+from swarm_zmq import sockets, trainer_end
 
 from .far_ends import EPISODE_TICKS, PATIENCE, Counter, TestIsOver
 
@@ -56,6 +58,20 @@ def meanwhile():
     for script in scripts:
         if not isinstance(script.exception(), TestIsOver):
             script.result()
+
+
+@pytest.fixture
+def skip(monkeypatch):
+    """`skip(seconds)` puts the trainer's clock forward, so that a silence need not be sat through."""
+    skipped = []
+    for module in (sockets, trainer_end):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped)))
+
+    def forward(seconds):
+        time.sleep(0.02)  # The trainer starts a turn's clock just after its reply. Too early, it only waits longer.
+        skipped.append(seconds)
+
+    return forward
 
 
 def saved_actor():
@@ -162,12 +178,13 @@ def test_an_action_is_repeated_and_a_failed_robot_is_told_to_let_go(cli, ports, 
 
 
 @pytest.mark.parametrize("learner", LEARNERS)
-def test_death_saves_and_fails_and_a_resume_leaves_a_gap(cli, ports, meanwhile, learner):
-    meanwhile(lambda counter: counter(ports[0], name=1).play(3 * ROWS + 6))
+def test_death_saves_and_fails_and_a_resume_leaves_a_gap(cli, ports, meanwhile, skip, learner):
+    meanwhile(lambda counter: (counter(ports[0], name=1).play(3 * ROWS + 6), skip(2)))
     code, _, errors = cli(*ARGOS, *LEARNERS[learner], "--port", ports[0], *IMPATIENT, "--num-steps", 100)
     [step] = Checkpoints("run").steps()
     assert code == 1
     assert f"no word from the simulator at tcp://127.0.0.1:{ports[0]} for 2 s" in errors
+    assert "or was cut off for a frame of over 16 MiB" in errors
     assert f"Step {step} is saved: continue with --load run" in errors
     assert step >= 3 * ROWS + 6
     assert Path("run/report.html").is_file()
@@ -206,15 +223,19 @@ def test_slow_and_absent_simulators_stall_no_other(cli, ports, meanwhile):
     assert names_in_unbroken_experience() == {1, 2}
 
 
-def test_silent_simulator_is_left_out_until_it_speaks_and_the_run_fails_with_the_last(cli, ports, meanwhile, caplog):
+def test_silent_simulator_is_left_out_until_it_speaks_and_the_run_fails_with_the_last(
+    cli, ports, meanwhile, skip, caplog
+):
     def script(counter):
         sleeper = counter(ports[0], name=1).play(4)
         steady = counter(ports[1], name=2)
         while "Going on without it" not in caplog.text:
             steady.play(1)
+            skip(0.2)
         for _ in range(3 * ROWS - 4):
             sleeper.play(1)
             steady.play(1)
+        skip(2)
 
     meanwhile(script)
     code, _, errors = cli(*ARGOS, *LEARNERS["n-step"], "--port", *ports[:2], *IMPATIENT, *ENDLESS)
@@ -232,14 +253,16 @@ def test_silent_simulator_is_left_out_until_it_speaks_and_the_run_fails_with_the
 
 
 @pytest.mark.parametrize("other_connects", [False, True])
-def test_run_that_went_on_without_a_dead_simulator_completes_and_fails(cli, ports, meanwhile, caplog, other_connects):
+def test_run_that_went_on_without_a_dead_simulator_completes_and_fails(
+    cli, ports, meanwhile, skip, caplog, other_connects
+):
     def script(counter):
         if other_connects:
             counter(ports[1]).play(3)
         steady = counter(ports[0])
         while "Going on without it" not in caplog.text:
             steady.play(1)
-            time.sleep(0.02)  # So that the steps outlast the time-out.
+            skip(0.2)
         steady.play()
 
     meanwhile(script)
@@ -251,12 +274,16 @@ def test_run_that_went_on_without_a_dead_simulator_completes_and_fails(cli, port
 
 @pytest.mark.parametrize(("other_connects", "code"), [(False, 0), (True, 1)])
 def test_experiment_fails_if_a_simulator_died_but_not_if_a_port_stayed_empty(
-    cli, ports, meanwhile, other_connects, code
+    cli, ports, meanwhile, skip, other_connects, code
 ):
     def script(counter):
         if other_connects:
             counter(ports[1]).play(3)
-        counter(ports[0]).play_episodes(2).finish()
+        steady = counter(ports[0])
+        for _ in range(2 * ROWS):
+            steady.play(1)
+            skip(0.06)
+        steady.finish()
 
     meanwhile(script)
     assert cli(*ARGOS, "--port", *ports[:2], *IMPATIENT, *ENDLESS)[0] == code
@@ -340,8 +367,8 @@ def test_evaluation_replaces_a_lost_episode_and_reports_what_an_experiment_allow
     assert json.loads(out).items() >= scores.items()
 
 
-def test_last_evaluation_that_a_death_cut_short_is_made_up_for(cli, ports, meanwhile):
-    meanwhile(lambda counter: counter(ports[0]).play(3 * ROWS + 5))
+def test_last_evaluation_that_a_death_cut_short_is_made_up_for(cli, ports, meanwhile, skip):
+    meanwhile(lambda counter: (counter(ports[0]).play(3 * ROWS + 5), skip(2)))
     assert cli(*ARGOS, "--port", ports[0], "--num-steps", 25, "--eval-episodes", 2, *IMPATIENT)[0] == 1
     assert "eval/return" not in read_metrics("run")[-1]
     meanwhile(lambda counter: counter(ports[1]).play())

@@ -6,6 +6,7 @@ import math
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
@@ -62,6 +63,33 @@ def test_connection_names_a_peer_that_is_not_coppeliasim(server, connection, rep
     server.meddle = lambda request: reply
     with pytest.raises(CallError, match=f"{server.endpoint} answered sim.step, but not as CoppeliaSim does"):
         connection.call("sim.step")
+
+
+def test_connection_takes_an_answer_within_the_limit_and_refuses_a_larger(server, connection):
+    server.meddle = lambda request: {"ret": [bytes(2**22 - 100)]}
+    assert len(connection.call("sim.step")) == 2**22 - 100
+    server.meddle = lambda request: bytes(2**22 + 1)
+    with pytest.raises(CallError, match=f"{server.endpoint} answered with 4194305 bytes, and the limit is"):
+        connection.call("sim.step")
+
+
+def test_connection_hangs_up_on_an_answer_too_large_to_read(peers):
+    server, port = peers.trainer()
+    with closing(Connection("127.0.0.1", port, timeout=60)) as connection, ThreadPoolExecutor() as thread:
+        call = thread.submit(connection.call, "sim.step")
+        server.recv()
+        server.send(bytes(2**24 + 1))
+        connection.should_stop = lambda: True
+        assert isinstance(call.exception(), InterruptedError)  # Had it been read, a CallError would give its size.
+
+
+def test_connection_refuses_an_answer_of_several_frames(peers):
+    server, port = peers.trainer()
+    with closing(Connection("127.0.0.1", port, timeout=60)) as connection, ThreadPoolExecutor() as thread:
+        call = thread.submit(connection.call, "sim.step")
+        server.send_multipart([*server.recv_multipart(), b""])
+        with pytest.raises(CallError, match="several frames"):
+            call.result()
 
 
 def test_connection_leaves_the_main_program_alone(server, monkeypatch):

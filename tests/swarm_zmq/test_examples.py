@@ -1,4 +1,4 @@
-import re
+import runpy
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +11,7 @@ from swarm_zmq import EventKind, Handshake, TrainerEnd
 
 from .peers import PATIENCE
 
-README = Path(__file__).parents[2] / "packages" / "swarm-zmq" / "README.md"
+EXAMPLE = Path(__file__).parents[2] / "packages" / "swarm-zmq" / "example.py"
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,6 @@ def test_c_example_without_its_tools_skips_except_in_ci(tmp_path, monkeypatch, m
     assert raised.type is outcome
 
 
-def test_readme_example_prints_what_it_says(capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", README.read_text(), re.DOTALL)
-    exec(example, {})
-    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", example) != []
+def test_python_example_reaches_every_goal(capsys):
+    runpy.run_path(str(EXAMPLE))
+    assert capsys.readouterr().out == "5 of 5 episodes reached the goal\n"

@@ -407,6 +407,24 @@ def test_trainer_end_hangs_up_on_a_frame_past_the_limit(end, peers):
     assert greet(end, peers.simulator(end.ports[0])).kind is EventKind.RESTART
 
 
+@pytest.mark.parametrize(
+    ("frames", "said"),
+    [
+        ([b""] * 63, "the state has 63 frames"),
+        ([b""] * 64, "more than 64 frames"),
+        ([b""] * 10_000, "more than 64 frames"),
+        ([bytes(2**24)], "has 16777216 bytes"),
+    ],
+    ids=["most frames", "one more", "far more", "largest frame"],
+)
+def test_trainer_end_refuses_a_message_at_and_past_the_limits(end, peers, frames, said):
+    """The count includes the empty frame that a REQ socket puts first."""
+    simulator = peers.simulator(end.ports[0])
+    greet(end, simulator)
+    with pytest.raises(ProtocolError, match=said):
+        tell(end, simulator, *frames)
+
+
 def test_trainer_end_keeps_a_world_waiting_when_its_actions_are_refused(end, peers):
     simulator = peers.simulator(end.ports[0])
     greet(end, simulator)

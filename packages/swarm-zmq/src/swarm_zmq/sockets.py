@@ -13,10 +13,12 @@ from swarm_zmq.errors import EndpointError, PeerTimeout, ProtocolError
 
 LOOPBACK = "127.0.0.1"
 MAX_FRAME_BYTES = 16 << 20  # Well above the largest valid frame, since ZeroMQ refuses a larger one without a word.
+MAX_FRAMES = 64  # In a message. A state has 7 or 8.
 MAX_PORTS = 512
 NOT_DUE = math.inf
 MORE = int(zmq.SNDMORE)  # pyzmq takes a plain integer faster than its own enumeration.
 
+_LATER_FRAMES = range(MAX_FRAMES)
 _FLUSH_MILLISECONDS = 1000
 _LONGEST_POLL_SECONDS = 3600.0
 _DIRECT_SECONDS = 0.005
@@ -77,9 +79,13 @@ class Sockets:
                     frames = [frame := receive(0, False)]
                 except zmq.Again:  # Also after a poll: a REQ socket drops what is not a reply only once asked for it.
                     continue
-                while frame.more:
-                    frames.append(frame := receive(0, False))
                 try:
+                    for _ in _LATER_FRAMES:
+                        if not frame.more:
+                            break
+                        frames.append(frame := receive(0, False))
+                    else:
+                        raise ProtocolError(f"a message has more than {MAX_FRAMES} frames")
                     if (news := hear(index, peer, frames)) is not None:
                         heard.append(news)
                 except ProtocolError as error:

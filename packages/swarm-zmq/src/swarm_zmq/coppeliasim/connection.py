@@ -9,6 +9,10 @@ from typing import Any
 
 import zmq
 
+from swarm_zmq.sockets import MAX_FRAME_BYTES
+
+MAX_ANSWER_BYTES = 4 << 20  # A reading of 64 robots takes 16 KB.
+
 _POLL_MS = 100
 # A request to stop spares calls younger than this, so that a simulator which is answering finishes its tick.
 _GRACE_SECONDS = 1.0
@@ -99,7 +103,7 @@ class Connection:
                 client = client_class()(*self._address, verbose=0)
         except zmq.ZMQError as error:
             raise ValueError(f"{self.endpoint} is not an address: {error.strerror}") from None
-        client.socket = _WatchedSocket(client.socket)
+        client.socket = _WatchedSocket(client.socket, self.endpoint)
         client.callbackFuncs = _NoCallbacks()
         client.timeout = max(client.timeout, round(self.timeout))  # How long the server remembers an idle client.
         return client
@@ -119,11 +123,16 @@ def _keeping_require() -> Iterator[None]:
 
 
 class _WatchedSocket:
-    """Stands in for the client's socket, whose own waits have no end."""
+    """Stands in for the client's socket, whose waits have no end and whose answers have no limit."""
 
-    def __init__(self, socket: "zmq.Socket[bytes]") -> None:
+    def __init__(self, socket: "zmq.Socket[bytes]", endpoint: str) -> None:
         socket.linger = 0  # Or the client's destructor waits until an unsent request is delivered.
-        self._socket = socket
+        # The client has connected already, and a limit holds only for the connections that follow it.
+        self._socket: zmq.Socket[bytes] = socket.context.socket(zmq.REQ)
+        self._socket.linger, self._socket.maxmsgsize = 0, MAX_FRAME_BYTES
+        self._socket.connect(endpoint)
+        socket.close()
+        self._endpoint = endpoint
         self.check: Callable[[], None] = lambda: None
 
     def send(self, request: bytes) -> None:
@@ -133,7 +142,13 @@ class _WatchedSocket:
 
     def recv(self) -> bytes:
         self._await(zmq.POLLIN)
-        return self._socket.recv()
+        answer = self._socket.recv()
+        if len(answer) > MAX_ANSWER_BYTES or self._socket.rcvmore:
+            size = "several frames" if self._socket.rcvmore else f"{len(answer)} bytes"
+            raise CallError(
+                f"{self._endpoint} answered with {size}, and the limit is one frame of {MAX_ANSWER_BYTES} bytes."
+            )
+        return answer
 
     def close(self) -> None:
         self._socket.close()
