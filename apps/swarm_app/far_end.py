@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gsp_agents.environment import Array
-from swarm_sim import ARENA, ScenarioConfig, Tick, Transport, TransportConfig
+from swarm_sim import ARENA, Tick, Transport, TransportConfig
 from swarm_sim.arena import MAX_WHEEL_CM
+from swarm_sim.config import ScenarioConfig
 from swarm_sim.tick import FIRST_RAY, LEFT_WHEEL, RIGHT_WHEEL
 from swarm_zmq import Handshake, SimulatorEnd, State
 

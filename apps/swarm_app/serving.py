@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 from runkit import Layer, UsageError, home_expanded, parse_flags, read_config, resolve, run_main
 from swarm_app.config import ARGOS, DEFAULT_PORTS, Host, Ports, address_of
 from swarm_app.far_end import FarEnd
-from swarm_sim import ScenarioConfig
+from swarm_sim.config import ScenarioConfig
 from swarm_zmq import EndpointError, ProtocolError, SimulatorEnd
 
 logger = logging.getLogger(__name__)

@@ -31,6 +31,17 @@ def pairs(points):
     return np.stack([points.real, points.imag], axis=-1)
 
 
+def test_prism_has_the_length_and_the_centre_of_mass_that_the_manual_gives():
+    simulator = Transport(TransportConfig(payload_shape="prism"), 1)
+    simulator.reset(0)
+    layout = simulator.layout(0)
+    assert np.ptp(layout.outline[:, 0]) == pytest.approx(1.1)
+    # Two rectangles: 1.1 x 0.7 m around (0.2, -0.05), and 0.65 x 0.25 m around (-0.025, 0.425).
+    centre = np.average([(0.2, -0.05), (-0.025, 0.425)], axis=0, weights=[1.1 * 0.7, 0.65 * 0.25])
+    assert layout.centre_of_mass == pytest.approx(centre)
+    assert round(math.hypot(*layout.centre_of_mass), 2) == 0.16
+
+
 def test_noise_has_the_asked_spread_and_leaves_the_world_alone():
     noisy, clean = (scene((-5, 4, 0), wheels=0.1, **settings)[0] for settings in (ROUGH, {}))
     ours, true = ([coast(sim) for _ in range(1000)] for sim in (noisy, clean))

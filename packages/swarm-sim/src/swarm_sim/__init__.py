@@ -1,21 +1,11 @@
 """A batched simulator of robots that carry a payload together."""
 
-from swarm_sim.arena import ARENA, Arena
-from swarm_sim.config import ScenarioConfig, TransportConfig
+from swarm_sim.arena import ARENA
+from swarm_sim.config import TransportConfig
 from swarm_sim.layout import Layout
 from swarm_sim.parallel import parallel_env
 from swarm_sim.scripted import drive_to_goal
 from swarm_sim.tick import Tick
 from swarm_sim.transport import Transport
 
-__all__ = [
-    "ARENA",
-    "Arena",
-    "Layout",
-    "ScenarioConfig",
-    "Tick",
-    "Transport",
-    "TransportConfig",
-    "drive_to_goal",
-    "parallel_env",
-]
+__all__ = ["ARENA", "Layout", "Tick", "Transport", "TransportConfig", "drive_to_goal", "parallel_env"]

@@ -1,12 +1,22 @@
 """How the simulator's inner loops are compiled."""
 
 import hashlib
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from numba import njit
 
 # A part of the step, compiled into its caller. Numpy's error model drops the check before each division.
 kernel = njit(error_model="numpy", forceinline=True)
+
+
+def cached(function: Callable[..., None]) -> Callable[..., None]:
+    """Compiled, and kept on disk if numba finds a folder that it may write."""
+    compiled = njit(error_model="numpy")(function)
+    with suppress(RuntimeError):
+        compiled.enable_caching()
+    return compiled
 
 
 def source_digest() -> str:

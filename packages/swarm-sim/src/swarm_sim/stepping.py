@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
 from swarm_sim.arena import AXLE, GOAL_RADIUS, GOAL_X, GOAL_Y, MAX_WHEEL_CM, RAYS, TICK
-from swarm_sim.compiling import kernel, source_digest
+from swarm_sim.compiling import cached, kernel, source_digest
 from swarm_sim.contacts import find_contacts, is_clear
 from swarm_sim.dynamics import next_velocity
 from swarm_sim.noise import add_noise
@@ -151,7 +150,7 @@ def _judge(rules: Record, world: Record, robots: Records, shared_reward: float, 
 
 
 def _compile(digest: str) -> Callable[..., None]:
-    @njit(cache=True, error_model="numpy")
+    @cached
     def advance(
         all_rules: Records,
         worlds: Records,
