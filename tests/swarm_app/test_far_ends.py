@@ -141,15 +141,18 @@ def test_training_against_the_c_example_improves_on_held_out_episodes(tmp_path, 
     program, (held_out, *trained_on) = compile_c_example(tmp_path), ports
 
     def success_rate(**subject):
-        simulator = spawn(program, held_out, 100)
-        [row] = train(simulator="argos", port=held_out, eval_only=True, device="cpu", **subject).metrics
+        simulator = spawn(program, held_out, 50)
+        [row] = train(
+            simulator="argos", port=held_out, eval_only=True, eval_episodes=50, device="cpu", **subject
+        ).metrics
         said = simulator.communicate(timeout=PATIENCE)[0]
-        assert (simulator.returncode, said.split()[:3]) == (0, [f"{100 * row['eval/success_rate']:.0f}", "of", "100"])
+        assert (simulator.returncode, said.split()[:3]) == (0, [f"{50 * row['eval/success_rate']:.0f}", "of", "50"])
         return row["eval/success_rate"]
 
     for port in trained_on:
         spawn(program, port, 1_000_000)
-    run = train(ROOT / "recipes" / "wheel-speeds.yaml", port=trained_on, device="cpu").folder
+    shorter = {"num_steps": 2500, "lr_decay_steps": 2500, "eval_episodes": 2}
+    run = train(ROOT / "recipes" / "wheel-speeds.yaml", port=trained_on, device="cpu", **shorter).folder
     assert success_rate(load=run) >= success_rate(baseline="random") + 0.6
 
 

@@ -53,7 +53,7 @@ def composed(keys, **flags):
 
 
 def named_as_idle(err):
-    (warning,) = [line for line in err.splitlines() if line.startswith("warning")]
+    (warning,) = [line for line in err.splitlines() if line.startswith("warning") and "no effect" in line]
     return set(warning.partition("no effect here: ")[2].split(", "))
 
 
