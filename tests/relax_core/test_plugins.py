@@ -87,3 +87,9 @@ def test_registry_dapo_turns_on_its_four_parts():
 def test_registry_refuses_a_field_that_would_never_be_written(needs):
     with pytest.raises(InputError, match="Give a list of 'ref_log_probs'"):
         register_algorithm("needy", replace(get_algorithm("grpo"), needs=needs))
+
+
+def test_readme_example_prints_what_it_says(capsys):
+    code = snippet("packages/relax-core/README.md")
+    exec(code, {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*  # (.*)", code)
