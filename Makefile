@@ -10,7 +10,7 @@ DEVICE ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null),cuda,cpu)
 # Runs a command in a network namespace that has only loopback.
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' -
 
-.PHONY: setup backends quickstart quickstart-swarm test test-ray test-backends lint format lock
+.PHONY: setup backends quickstart quickstart-swarm dist test test-ray test-backends test-learning test-dist test-oldest lint format lock
 
 setup: $(UV)
 	$(UV) sync --compile-bytecode
@@ -27,8 +27,26 @@ quickstart: setup
 quickstart-swarm: setup
 	$(UV) run apps/train_swarm.py
 
+dist: $(UV)
+	$(UV) build --all-packages --clear
+
 test: setup
-	$(UV) run pytest
+	$(UV) run pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+
+test-learning: setup
+	$(UV) run pytest --numprocesses auto -m learning
+
+test-dist: setup dist
+	UV=$(UV) scripts/try_wheels.sh
+
+# In an environment of its own, with the test tools at their newest.
+test-oldest: setup
+	mkdir -p .tools
+	$(UV) run scripts/oldest_pins.py > .tools/oldest.txt
+	$(UV) venv --clear .tools/oldest
+	$(UV) pip install --no-config --python .tools/oldest --constraints .tools/oldest.txt --group dev \
+		$(addprefix --editable ,. $(wildcard packages/*))
+	.tools/oldest/bin/pytest --numprocesses auto --dist loadfile
 
 test-ray: setup
 	$(OFFLINE) $(UV) run --no-sync pytest -m 'ray and not backends'
@@ -41,6 +59,8 @@ lint: setup
 	$(UV) run ruff format --check
 	$(UV) run mypy
 	$(UV) run lint-imports
+	$(UV) run deptry apps
+	for package in packages/*; do $(UV) run --no-sync --directory $$package deptry src || exit 1; done
 
 format: setup
 	$(UV) run ruff check --fix-only

@@ -18,13 +18,14 @@ import numpy as np
 
 from relax_app.sample_rows import write_samples
 from relax_backends.trainer.packing import deal
-from relax_core import AlgorithmConfig, Generation, Group, Placement, Prompt, Request, Sample, SamplingParams, Status
+from relax_core import AlgorithmConfig, Generation, Group, Prompt, Request, Sample, SamplingParams, Status
 from relax_core.algorithms.objective import StepLoss
 from relax_core.cluster.bus import transfer_queue_bus
 from relax_core.cluster.runtime import RayRuntime
 from relax_core.cluster.session import ray_session
 from relax_core.roles.advantages import Advantages
 from relax_core.seams.bus import read_step
+from relax_core.seams.runtime import Placement
 from relax_rollout.engines.membership import Membership
 from relax_rollout.engines.router import Router
 from runkit import RunFolder

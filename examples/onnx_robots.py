@@ -12,8 +12,6 @@ from onnxruntime import InferenceSession
 
 from swarm_sim import Transport, TransportConfig
 
-QUICKSTART = {"action_repeat": 20}
-
 
 class Robot:
     """What runs on one robot. Each step it speaks, and then acts on what it has heard."""
@@ -43,7 +41,7 @@ def drive(folder: Path, changes: dict, episodes: int) -> tuple[np.ndarray, np.nd
     described = json.loads((folder / "policy.json").read_text())
     policy = InferenceSession(folder / "policy.onnx")
     message = InferenceSession(folder / "message.onnx") if "speakers" in described else None
-    config = TransportConfig(**{"num_robots": described["robots"]} | (described["task"] or QUICKSTART) | changes)
+    config = TransportConfig(**{"num_robots": described["robots"]} | described["task"] | changes)
     speakers = described.get("speakers", [[]] * config.num_robots)
     teams = [[Robot(policy, message, described) for _ in speakers] for _ in range(episodes)]
 

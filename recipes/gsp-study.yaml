@@ -39,7 +39,6 @@ eps_min: 0.05
 
 gsp: true
 gsp_message: drive
-gsp_prediction_scale: 1
 gsp_hidden_sizes: [64, 64]
 gsp_batch_size: 128
 # Used with --recurrent or --attention.
@@ -50,7 +49,7 @@ meta_param_size: 16
 attention_embedding_size: 32
 
 num_worlds: 64
-num_steps: 2000000
-lr_decay_steps: 2000000
+num_steps: 4000000
+lr_decay_steps: 4000000
 log_interval: 50000
 eval_interval: 200000

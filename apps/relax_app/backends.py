@@ -63,7 +63,7 @@ def open_trainer(config: TrainConfig, spec: ModelSpec, ranks: int, updates: int)
 
     training = TrainerConfig.part_of(config)
     if config.train_backend == "megatron":
-        from relax_backends import MegatronTrainer
+        from relax_backends.megatron.trainer import MegatronTrainer
 
         return MegatronTrainer(spec, training, MegatronConfig.part_of(config), updates)
     if ranks > 1:

@@ -12,7 +12,7 @@ from relax_app.saved_run import Checkpoint
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.export import export_model
 from relax_core import InputError
-from runkit import check_writable, home_expanded
+from runkit import check_writable, home_expanded, share_like
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +54,7 @@ def export(model: ModelSpec, checkpoint: Checkpoint, target: Path) -> None:
         origin = {"format_version": 1, "run": _run_id(checkpoint.run), "step": checkpoint.state.step}
         (Path(aside) / _ORIGIN).write_text(json.dumps(origin))
         files = sorted(Path(aside).iterdir(), key=lambda file: file.name != _ORIGIN)
+        share_like(target, files)
         for file in files:
             file.replace(target / file.name)
     # Earlier weights under other names, or an earlier adapter, could be loaded in place of these.

@@ -187,7 +187,6 @@ def _read_prompts(config: TrainConfig, model: ModelSpec, *, in_one_process: bool
         max_prompt_tokens=_context(config, model) - 1,
         processor=model.processor,
         tools=toolbox.schemas if toolbox else (),
-        keep_messages=config.uses_agent or bool(config.genrm_model_path),
     )
     if toolbox is None:
         return data, None

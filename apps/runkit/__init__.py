@@ -1,6 +1,6 @@
 """What every training app needs around its loop: settings, a run folder, progress and a report. It is internal."""
 
-from runkit.atomic import write_atomically
+from runkit.atomic import share_like, write_atomically
 from runkit.bootstrap import Estimate, bootstrap
 from runkit.checkpoints import CheckpointChoice, Checkpoints
 from runkit.comparison_plot import comparison_plot
@@ -62,6 +62,7 @@ __all__ = [
     "resumed_config",
     "run_main",
     "setting_name",
+    "share_like",
     "spell",
     "table",
     "to_lines",

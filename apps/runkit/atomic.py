@@ -2,6 +2,8 @@
 
 import os
 import uuid
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".runkit-partial"
@@ -21,6 +23,14 @@ def write_atomically(path: str | Path, content: str | bytes) -> None:
     finally:
         partial.unlink(missing_ok=True)
     sync(path.parent)
+
+
+def share_like(folder: Path, files: Iterable[Path]) -> None:
+    """Open files to those who may use `folder`. safetensors lets only their owner read them."""
+    mode = folder.stat().st_mode & 0o666
+    for file in files:
+        with suppress(OSError):  # Some file systems have no modes.
+            file.chmod(mode)
 
 
 def sync(path: Path) -> None:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
-from runkit.atomic import sync
+from runkit.atomic import share_like, sync
 from runkit.errors import UsageError
 
 CHECKPOINTS = "checkpoints"
@@ -44,6 +44,7 @@ class Checkpoints:
         try:
             yield partial
             files = sorted(path for path in partial.rglob("*") if path.is_file())
+            share_like(partial, files)
             sizes = {file.relative_to(partial).as_posix(): file.stat().st_size for file in files}
             record = {"format_version": FORMAT_VERSION, "step": step, "state": dict(state), "files": sizes}
             with (partial / _STATE).open("x", encoding="utf-8") as file:

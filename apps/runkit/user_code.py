@@ -21,7 +21,7 @@ def named_callable(key: str, reference: str) -> Callable[..., Any]:
     if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
         sys.path.append(folder)  # Last, so that none of the user's files hides a library.
     try:
-        members = _members_of(file) if file else vars(import_module(source))
+        members = _members_of(file, file.stat().st_mtime_ns) if file else vars(import_module(source))
     except Exception as error:
         raise UsageError(f"{key}: cannot import {source}: {type(error).__name__}: {error}") from error
     callables: dict[str, Callable[..., Any]] = {word: each for word, each in members.items() if callable(each)}
@@ -31,5 +31,6 @@ def named_callable(key: str, reference: str) -> Callable[..., Any]:
 
 
 @cache
-def _members_of(file: Path) -> dict[str, Any]:
+def _members_of(file: Path, modified: int) -> dict[str, Any]:
+    """Run once, and again if it was edited, as between two calls from a notebook."""
     return runpy.run_path(str(file))

@@ -16,6 +16,7 @@ from swarm_app.outside_training import OutsideSchedule
 from swarm_app.report import write_run_report
 from swarm_app.saved_run import ACTOR, LOOP, Checkpoint
 from swarm_app.training import Schedule
+from swarm_sim import TransportConfig
 
 logger = logging.getLogger(__name__)
 
@@ -120,5 +121,6 @@ def take_networks(actor: Actor, checkpoint: Checkpoint) -> None:
 
 def export(config: SwarmConfig, actor: Actor) -> None:
     if folder := config.export_onnx:
-        actor.export_onnx(folder)
+        scenario = set(TransportConfig.model_fields) if actor.spec.transport else set()
+        actor.export_onnx(folder, task=config.model_dump(mode="json", include=scenario))
         logger.info("ONNX policy: %s", folder)

@@ -8,7 +8,7 @@ import psutil
 from gsp_agents import Parts, Spec
 from gsp_agents.footprint import replay_bytes
 from gsp_agents.onnx_export import FILES
-from runkit import UsageError, spell
+from runkit import UsageError, check_writable, spell
 from swarm_app.argos import warn_of_far_end_settings
 from swarm_app.config import ARGOS, BUILTIN, COPPELIASIM, SwarmConfig
 from swarm_app.coppelia import check_coppelia_settings
@@ -42,8 +42,7 @@ def check(config: SwarmConfig, start: Checkpoint | None) -> None:
     if folder := config.export_onnx:
         if not find_spec("onnxscript"):
             raise UsageError("export_onnx needs the onnx extra. In the repository, run: uv sync --extra onnx")
-        if not next(place for place in (folder, *folder.absolute().parents) if place.exists()).is_dir():
-            raise UsageError(f"export_onnx: {folder} cannot be a folder, as a file is in the way.")
+        check_writable(folder, "export_onnx")
         if not config.overwrite and any((folder / name).exists() for name in FILES):
             raise UsageError(f"export_onnx: {folder} already holds a policy. Replace it with --overwrite.")
     if config.trains and config.num_steps and config.num_steps <= max(config.warmup, _worlds(config)):

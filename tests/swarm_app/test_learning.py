@@ -36,6 +36,7 @@ def test_learning_swings_the_pendulum_up(scheme):
     assert best(evaluations("pendulum", 6400, learning_scheme=scheme)) > -600
 
 
+@pytest.mark.learning
 def test_learning_needs_memory_when_the_velocity_is_hidden():
     """Typical: -200 with memory, and -1,100 without."""
     remembering, plain = (
@@ -45,12 +46,17 @@ def test_learning_needs_memory_when_the_velocity_is_hidden():
     assert remembering > plain + 300
 
 
+@pytest.mark.learning
 def test_learning_stops_the_lander_crashing():
     """Untrained, with these weights: -500 or less. Random: -200. Typical: -30."""
     assert best(evaluations("lunar-lander", 24_000, eps_dec=5e-4, eval_episodes=10)) > -140
 
 
-@pytest.mark.parametrize("predictor", [{}, {"recurrent": True}, {"attention": True}], ids=["mlp", "lstm", "attention"])
+@pytest.mark.parametrize(
+    "predictor",
+    [{}, *(pytest.param({kind: True}, marks=pytest.mark.learning) for kind in ("recurrent", "attention"))],
+    ids=["mlp", "lstm", "attention"],
+)
 def test_learning_carries_the_payload_and_predicts_its_turn(predictor):
     """Untrained: no success, and an R² of 0 or less. Typical: 0.9 and 0.7.
 

@@ -3,12 +3,14 @@ import sys
 from pathlib import Path
 
 import gymnasium
+import pytest
 import torch
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "gsp_rl_cartpole.py"
 SOLVED = gymnasium.spec("CartPole-v1").reward_threshold
 
 
+@pytest.mark.learning
 def test_example_solves_cartpole_and_its_saved_model_does_too(tmp_path, monkeypatch, capsys, request):
     request.addfinalizer(lambda: torch.set_flush_denormal(False))
     monkeypatch.setattr(sys, "argv", ["example", "--test-games", "20", "--save", str(tmp_path / "model")])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -35,6 +36,8 @@ def write(path: PathLike, kind: str, header: Mapping[str, Any], groups: Groups) 
         try:
             save_file(arrays, partial, {_HEADER: json.dumps({**header, "checksums": checksums})})
         except SafetensorError as error:
+            if code := re.search(r"\(os error (\d+)\)", str(error)):
+                raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
             raise OSError(str(error)) from None
 
     write_together({Path(path): save})

@@ -10,7 +10,6 @@ from relax_backends.sglang.config import SglangConfig
 
 if TYPE_CHECKING:
     from relax_backends.engine.engine import EmbeddedEngine
-    from relax_backends.megatron.trainer import MegatronTrainer
     from relax_backends.model.policy import Policy
     from relax_backends.model.spec import ModelSpec, inspect_model
     from relax_backends.sglang.engine import SglangEngine
@@ -24,7 +23,6 @@ __all__ = [
     "EngineConfig",
     "LoraConfig",
     "MegatronConfig",
-    "MegatronTrainer",
     "ModelConfig",
     "ModelSpec",
     "Policy",
@@ -40,7 +38,6 @@ __all__ = [
 
 _HOMES = {
     "EmbeddedEngine": "engine.engine",
-    "MegatronTrainer": "megatron.trainer",
     "ModelSpec": "model.spec",
     "Policy": "model.policy",
     "SglangEngine": "sglang.engine",

@@ -11,7 +11,6 @@ from relax_core.config import EvalConfig, RolloutConfig
 from relax_core.errors import InputError, RunError
 from relax_core.sample import Group, Media, Prompt, Sample, Status
 from relax_core.seams.engine import Engine, Generation, Request, SamplingParams
-from relax_core.seams.runtime import Placement as Placement
 from relax_core.seams.trainer import Loss, Trainer
 
 if TYPE_CHECKING:

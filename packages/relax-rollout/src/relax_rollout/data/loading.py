@@ -57,13 +57,12 @@ def load_data(
     max_prompt_tokens: int,
     processor: Any = None,
     tools: Sequence[Mapping[str, Any]] = (),
-    keep_messages: bool = False,
 ) -> Data:
     """Read and check every row, raising `InputError` at the first mistake.
 
     `max_prompt_tokens` is the room that the model's context leaves for a prompt. `processor` is that of a model that
     sees or hears. The chat template shows `tools` before each row's own. The prompts that it rendered carry their
-    `messages` and `tools`, whatever `keep_messages` is.
+    `messages` and `tools`.
     """
     sources = config.sources()
     names = [source.name for source in sources]

@@ -1,0 +1,39 @@
+"""What the pages point to is there."""
+
+import re
+
+import pytest
+
+from docs.pages import PAGES, ROOT, blocks, name_of, prose
+from relax_app import TrainConfig
+from runkit import read_config
+from swarm_app import SwarmConfig
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_text_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page)):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        assert not anchor or anchor in anchors(file), f"{target}#{anchor}"
+    for path in re.findall(r"\b(?:recipes|examples|benchmarks|tests|scripts)/[\w/.-]+\.\w+", page.read_text()):
+        assert (ROOT / path).exists(), path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_text_gives_only_settings_that_exist(page, tmp_path):
+    for language, text in blocks(page):
+        if language == "yaml" and not text.startswith("apiVersion"):
+            (tmp_path / "block.yaml").write_text(text)
+            keys = read_config(tmp_path / "block.yaml").values.keys()
+            assert any(keys <= schema.model_fields.keys() for schema in (TrainConfig, SwarmConfig)), keys
+
+
+def test_text_of_the_readme_links_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name}" not in readme] == []
