@@ -92,7 +92,7 @@ def _write_comparison(path: Path, runs: Mapping[str, SavedRun], headline: list[s
 
 def _latest(runs: Mapping[str, SavedRun], metrics: list[str]) -> Markup:
     columns = ["step", "seconds", *metrics]
-    rows = ([name, *((run.column(column) or [None])[-1] for column in columns)] for name, run in runs.items())
+    rows = ([name, *(next(reversed(run.column(column)), None) for column in columns)] for name, run in runs.items())
     return table(["run", *columns], rows)
 
 
