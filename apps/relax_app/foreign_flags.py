@@ -33,9 +33,11 @@ _IGNORED = {
         "|moe_(grouped_gemm|permute_fusion|token_dispatcher_type|enable_deepep|router_dtype|router_load_balancing_type)"
         "|moe_token_drop_policy|optimizer_cpu_offload|overlap_.*|use_precision_aware_optimizer|transformer_impl"
         "|decoder_(first|last)_pipeline_num_layers|enable_experimental|allgather_cp"
+        "|no_(masked_softmax|gradient_accumulation)_fusion|deterministic_mode"
     ),
     "that is always done, or never needed": (
-        "balance_data|balance_by_flops|use_health_check|use_fault_tolerance|rollout_health_check_.*|offload_rollout"
+        "balance_data|balance_by_flops|use_health_check|use_fault_tolerance|rollout_health_check_.*"
+        "|(no_)?offload_rollout"
         "|use_metrics_service|use_tensorboard|log_passrate|log_multi_turn|log_probs_(chunk_size|max_tokens_per_gpu)"
         "|num_gpus_per_node|num_data_storage_units|num_iters_per_train_update|data_pad_size_multiplier|opd_type|bf16"
         "|warm_hf_checkpoint_page_cache|no_check_for_nan_in_loss_and_grad|async_save|distributed_(backend|timeout.*)"
@@ -69,6 +71,7 @@ _REFUSED = {
         "ref_update_interval|mask_offpolicy_in_partial_rollout|partial_rollout_max_aborted_count|use_opsm|opsm_delta"
         "|enable_mtp_training|mtp_loss_scaling_factor|use_(rollout_)?routing_replay|disable_rewards_normalization"
         "|disable_compute_advantages_and_returns|custom_reward_post_process_path|(only_train|freeze)_params_name_list"
+        "|prefill_num_servers|loss_mask_type"
     ),
 }
 
