@@ -14,7 +14,8 @@ STEP_KEYS = {"step", "seconds", "rollout/reward", "rollout/reward_errors", "perf
 def test_run_folder_holds_the_documented_files_and_keys(job):
     job.run("--eval-prompt-data heldout heldout.jsonl --save run")
     names = {path.name for path in Path("run").glob("[!.]*")}
-    assert names == {"config.yaml", "metrics.jsonl", "samples", "checkpoints", "tensorboard", "report.html"}
+    files = {"config.yaml", "metrics.jsonl", "plan.json", "report.html"}
+    assert names == {*files, "samples", "checkpoints", "tensorboard"}
     assert read_metrics("run")[-1].keys() >= STEP_KEYS
     assert {path.suffix for path in contents("run/checkpoints")} == {".safetensors", ".json"}
     samples = read_samples("run", 2)

@@ -43,8 +43,9 @@ def test_full_disk_names_the_file_and_leaves_the_earlier_one(swarm, tmp_path):
         saver.save(tmp_path / name)
         before = contents(tmp_path)
         loop.run(loop.actor.steps + 15)
-        with pytest.raises(OSError, match=re.escape(f"{tmp_path / name}: ") + ".*too large"), room_for(1500):
+        with pytest.raises(OSError, match="too large") as failure, room_for(1500):
             saver.save(tmp_path / name)
+        assert (failure.value.errno, failure.value.filename) == (errno.EFBIG, str(tmp_path / name))
         assert contents(tmp_path) == before
 
 
