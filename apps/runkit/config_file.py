@@ -8,7 +8,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError, StreamMark, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.representer import SafeRepresenter
@@ -68,7 +68,8 @@ def read_config(path: str | Path) -> Layer:
         yaml = _yaml()
         root = yaml.compose(text)
         if root is None or root.tag == "tag:yaml.org,2002:null":
-            return Layer({}, str(path))
+            # A failed copy must not train with the defaults.
+            raise MarkedYAMLError(problem="the file holds no settings", problem_mark=StreamMark(str(path), 0, 0, 0))
         _check_keys(root)
         values = yaml.constructor.construct_document(root)
         return Layer({setting_name(key): value for key, value in values.items()}, str(path))

@@ -8,8 +8,7 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n
 @pytest.mark.parametrize(
     ("content", "values"),
     [
-        (b"", {}),
-        (b"---\n# nothing\n", {}),
+        (b"{}", {}),
         (b"\xef\xbb\xbfLR: 3e-05\r\nEval-Data: {Held-Out: no}\r\n", {"lr": 3e-5, "eval_data": {"Held-Out": "no"}}),
         (b"note: 2025-01-31", {"note": "2025-01-31"}),
         (b"a: &x [1]\nb: *x", {"a": [1], "b": [1]}),
@@ -27,6 +26,8 @@ REFUSED = {
     "line 3: .*duplicate key": b"a:\n  b: 1\n  b: 2",
     "line 2: mapping values": b"a: 1\nb: c: d",
     "line 1: expected `key: value`": b"- a",
+    "holds no settings": b"",
+    "the file holds no": b"---\n# nothing\n",
     "line 2: not UTF-8": b"a: 1\nb: \xff",
     "line 2: special characters": b"a: 1\nb: \x00",
     "line 1: could not determine a constructor": b"a: !!python/name:os.getcwd",
