@@ -1,4 +1,4 @@
-# Does GSP help? Six ways to learn the obstacle task with equal budgets, then tests in scenarios none was trained in.
+# Does GSP help? Seven ways to learn the obstacle task with equal budgets, then tests in scenarios none was trained in.
 seeds: [1, 2, 3, 4, 5]
 grid:
   arm:
@@ -8,6 +8,8 @@ grid:
     attention: {attention: true}
     ring: {neighbors: true}
     global-knowledge: {gsp: false, global_knowledge: true}
+    # Chosen by gsp-variants.yaml.
+    velocity: {gsp_target: velocity, gsp_horizon: 5, broadcast: true, gsp_prediction_scale: 2}
 tests:
   2 obstacles: &test {eval_seed: 1, eval_episodes: 500, eval_ablations: true}
   4 obstacles: {<<: *test, num_obstacles: 4}

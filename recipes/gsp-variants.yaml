@@ -1,5 +1,5 @@
-# What might make GSP help? Short runs on other seeds and starts than those of gsp-study.yaml, which takes the variant
-# with the best mean success over the three tests. Each scale brings its prediction's spread to about 1.
+# What might make GSP help? Short runs that choose a variant for gsp-study.yaml, on other seeds and starts than its own.
+# But for turn-unscaled, the scales bring the prediction's spread to about 1.
 seeds: [101, 102, 103]
 grid:
   arm:
