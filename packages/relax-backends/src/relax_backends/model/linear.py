@@ -77,14 +77,14 @@ class FastLinear(nn.Linear):
         return result
 
 
-def keep_few_kernels() -> None:
+def keep_few_kernels(count: int) -> None:
     """Save memory at a few milliseconds for each new number of rows. This has no effect after the first product.
 
-    oneDNN, and torch above it, each keep kernels for the last 1,024 shapes, which take half a GiB and fragment the
-    heap by as much again. One pass needs about a dozen.
+    oneDNN, and torch above it, would each keep kernels for the last 1,024 shapes, which take half a GiB and fragment
+    the heap by as much again, over hundreds of steps. One pass needs about a dozen.
     """
     for capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(capacity, "32")
+        os.environ.setdefault(capacity, str(count))
 
 
 def use_fast_linear(model: nn.Module) -> None:

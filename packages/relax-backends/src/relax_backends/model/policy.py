@@ -30,7 +30,7 @@ class Policy:
         self.body = Body(spec, self.module)
         if spec.lora:
             add_adapters(spec, self.module, trained_dtype)
-            keep_few_kernels()
+        keep_few_kernels(32 if spec.lora else 128)
         self._replace_head()
         use_fast_linear(self.module)
         if self.is_fast:
