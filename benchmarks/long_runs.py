@@ -1,8 +1,8 @@
 """Whether memory stays flat over a long run: uv run benchmarks/long_runs.py
 
-Each trainer runs as a command, with evaluations and checkpoints on the way. Memory is the proportional set size of all
-its processes, and each figure is the median over one fifth of the steps. The first fifth includes the warm-up, so the
-ratio is the last fifth's over the second's: 1 is flat. The case `ray` starts a private Ray cluster.
+Each trainer runs as a command, with evaluations and checkpoints on the way. Memory is what all its processes hold
+resident, less mapped files, and each figure is the median over one fifth of the steps. The first fifth includes the
+warm-up, so the ratio is the last fifth's over the second's: 1 is flat. It needs Linux, and `ray` starts a cluster.
 """
 
 import argparse
@@ -49,7 +49,8 @@ def mib(process: psutil.Process) -> float:
     with suppress(psutil.NoSuchProcess):
         for member in (process, *process.children(recursive=True)):
             with suppress(psutil.NoSuchProcess):
-                total += member.memory_full_info().pss
+                memory = member.memory_info()
+                total += memory.rss - memory.shared
     return total / 2**20
 
 
