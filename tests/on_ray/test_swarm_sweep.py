@@ -63,6 +63,8 @@ def test_sweep_runs_stops_and_resumes_as_tasks(drivers, tmp_path_factory):
     drivers.until(lambda: Path("held").exists() and results.exists() and len(read_lines(results)) == 2)
     drivers.process.send_signal(signal.SIGTERM)
     drivers.until(lambda: "saving the run" in log.read_text())
+    with pytest.raises(subprocess.TimeoutExpired):  # The sweep waits for the save, however long that takes.
+        drivers.process.wait(10)
     Path("hold").unlink()
     drivers.finish(143)
     assert Checkpoints("sweep/runs/reward_scale=2_seed-1").steps() == [100]

@@ -46,11 +46,16 @@ def run_in_process(job: Job, should_stop: Callable[[], bool] = lambda: False) ->
         lifeline.write(job.model_dump_json().encode() + b"\n")
         lifeline.flush()
         reply = None
-        while reply is None:
-            if should_stop():
-                lifeline.close()
-            with suppress(subprocess.TimeoutExpired):
-                reply, _ = process.communicate(timeout=POLL_SECONDS)
+        try:
+            while reply is None:
+                if should_stop():
+                    lifeline.close()
+                with suppress(subprocess.TimeoutExpired):
+                    reply, _ = process.communicate(timeout=POLL_SECONDS)
+        except KeyboardInterrupt:  # How Ray cancels a task. Popen would wait only a moment for the save.
+            lifeline.close()
+            process.communicate()
+            raise
     try:
         return Outcome.model_validate_json(reply)
     except ValidationError:
