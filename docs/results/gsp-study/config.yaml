@@ -115,6 +115,11 @@ grid:
     global-knowledge:
       gsp: false
       global_knowledge: true
+    velocity:
+      gsp_target: velocity
+      gsp_horizon: 5
+      broadcast: true
+      gsp_prediction_scale: 2
 tests:
   2 obstacles:
     eval_seed: 1
