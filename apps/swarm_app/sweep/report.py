@@ -91,4 +91,4 @@ def _text(cell: Estimate | int | None) -> str | int | None:
         return cell
     decimals = min(max(3 - math.floor(math.log10(max(map(abs, cell)) or 1)), 0), 3)
     mean, low, high = (f"{value:z,.{decimals}f}" for value in cell)
-    return mean if low == high else f"{mean} [{low}, {high}]"
+    return mean if low == high else f"{mean} [{low},\N{NO-BREAK SPACE}{high}]"
