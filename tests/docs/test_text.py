@@ -1,6 +1,7 @@
 """What the pages point to is there."""
 
 import re
+import runpy
 
 import pytest
 
@@ -32,6 +33,12 @@ def test_text_gives_only_settings_that_exist(page, tmp_path):
             (tmp_path / "block.yaml").write_text(text)
             keys = read_config(tmp_path / "block.yaml").values.keys()
             assert any(keys <= schema.model_fields.keys() for schema in (TrainConfig, SwarmConfig)), keys
+
+
+def test_text_of_the_study_has_the_tables_of_its_records():
+    script = runpy.run_path(str(ROOT / "scripts" / "study_tables.py"))
+    is_current = script["current_page"]() == script["PAGE"].read_text(encoding="utf-8")
+    assert is_current, "docs/gsp-study.md is stale. Run: uv run scripts/study_tables.py"
 
 
 def test_text_of_the_readme_links_every_page():
