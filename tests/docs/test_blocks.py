@@ -38,7 +38,8 @@ def small_swarm(config):
     run = {"num_steps": 48, "num_episodes": None, "warmup": 16, "batch_size": 4, "mem_size": 500, "eval_episodes": 2}
     if config.is_outside:
         return {}
-    sweep = {"seeds": config.seeds[-1:], "grid": {}} if config.is_sweep else {}
+    tests = {name: changes | {"eval_episodes": 2} for name, changes in config.tests.items()}
+    sweep = {"seeds": config.seeds[-1:], "grid": {}, "tests": tests} if config.is_sweep else {}
     return run | sweep | {"num_worlds": 2} | ({"max_ticks": 60} if config.simulator == "builtin" else {})
 
 
