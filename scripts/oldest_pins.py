@@ -16,4 +16,6 @@ if __name__ == "__main__":
                 for text in group
                 if (bound := re.match(r"([\w.-]+)(\[.*\])?>=([\d.]+)", text))
             }
+    # `==` would also take a CPU build of torch, which the index's torchvision does not load with.
+    pins |= {pin.replace("==", "===") + ".0" for pin in pins if pin.startswith("torch==")}
     print(*sorted(pins), sep="\n")

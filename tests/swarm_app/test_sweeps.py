@@ -124,7 +124,8 @@ def test_sweep_killed_half_way_finishes_and_repeats_nothing(cli, quick, number, 
     cli(*quick, "--seed", 2, "--save", "unbroken")
     np.testing.assert_equal(outcome("sweep/runs/seed-2"), outcome("unbroken"))
     low, high = sorted(float(row["eval/return"]) for row in summary())
-    assert f"{(low + high) / 2:.1f} [{low:.1f}, {high:.1f}]" in Path("sweep/report.html").read_text()
+    interval = f"{(low + high) / 2:.1f} [{low:.1f},\N{NO-BREAK SPACE}{high:.1f}]"
+    assert interval in Path("sweep/report.html").read_text()
 
 
 def test_sweep_is_mirrored_to_wandb_and_overwritten_whole(cli, quick, monkeypatch):
