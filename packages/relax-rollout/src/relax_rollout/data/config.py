@@ -69,14 +69,15 @@ class DataConfig(Settings):
     {"fps": 1}."""
     tool_key: _NonEmpty | None = None
     """A column of tool schemas, which the chat template shows to the model."""
-    apply_chat_template: bool = False
-    """Send each text prompt through the model's chat template as a user message. Lists of messages always go."""
+    apply_chat_template: bool | None = None
+    """Send each text prompt through the model's chat template as a user message. Lists of messages always go. Unset:
+    yes for a chat-tuned model, unless the prompt already has the template's markers."""
     apply_chat_template_kwargs: dict[str, Any] = Field(default={})
     """Extra arguments for the chat template, such as {"enable_thinking": false}."""
     system_prompt: str | None = None
     """A system message for every prompt that has none. Needs the chat template."""
-    rollout_shuffle: bool = False
-    """Draw each source's rows in a new random order every epoch, instead of in file order."""
+    rollout_shuffle: bool = True
+    """Draw each source's rows in a new random order every epoch. False draws them in file order."""
     rollout_max_prompt_len: PositiveInt | None = None
     """Drop prompts of more tokens than this, chat template included. They are counted and never truncated."""
     eval_prompt_data: dict[str, str] = Field(default={})
