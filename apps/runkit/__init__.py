@@ -6,6 +6,7 @@ from runkit.checkpoints import CheckpointChoice, Checkpoints
 from runkit.comparison_plot import comparison_plot
 from runkit.config_file import read_config, setting_name
 from runkit.destination import Destination, home_expanded, resumed_config
+from runkit.disk import check_disk, checkpoints_at_once
 from runkit.entry import run_main
 from runkit.errors import UsageError
 from runkit.flags import Flags, parse_flags
@@ -42,8 +43,10 @@ __all__ = [
     "UsageError",
     "WandbConfig",
     "bootstrap",
+    "check_disk",
     "check_is_run",
     "check_writable",
+    "checkpoints_at_once",
     "comparison_plot",
     "config_reference",
     "explaining_out_of_memory",

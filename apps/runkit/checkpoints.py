@@ -63,6 +63,14 @@ class Checkpoints:
         matches = (re.fullmatch("step-([0-9]+)", path.name) for path in self._root.glob("step-*"))
         return sorted({int(match[1]) for match in matches if match and self._directory(int(match[1])).is_dir()})
 
+    @property
+    def root(self) -> Path:
+        return self._root
+
+    def bytes_held(self) -> int:
+        files = (file for step in self.steps() for file in self._directory(step).rglob("*"))
+        return sum(file.stat().st_size for file in files if file.is_file())
+
     def choose(self, which: str, best: Callable[[Path, list[int]], int | None]) -> int:
         """The step that a `CheckpointChoice` names. `best` picks among the run's steps, if any was evaluated."""
         run = self._root.parent

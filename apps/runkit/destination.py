@@ -37,6 +37,11 @@ class Destination:
             return False
         return self.save is None or self.save.resolve() == self.load.resolve()
 
+    @property
+    def path(self) -> Path:
+        """The run folder, or the folder in which a new one will be made."""
+        return self.save or self.load or Path("runs")
+
     def check(self, *, trains: bool) -> None:
         """So that --dry-run finds a folder that is taken, and a real run does before any slow work."""
         if self.save and not self.resumes_in_place:
