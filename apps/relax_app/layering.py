@@ -14,6 +14,8 @@ from runkit import Layer, home_expanded, read_config, resolve, resumed_config
 
 QUICKSTART = Path(__file__).parent / "quickstart.yaml"
 
+DERIVED = frozenset({"use_tis", "lr"})
+
 # What suits a generated task and would quietly spoil training on other data.
 _LENGTH_CAPS = ("rollout_max_prompt_len", "rollout_max_response_len", "eval_max_response_len")
 _TASK_SETTINGS = ("eval_prompt_data", "rm_type", *_LENGTH_CAPS)

@@ -1,8 +1,9 @@
 """Settings as a YAML 1.2 file."""
 
 import io
+import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,10 @@ from runkit.layers import Layer
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
+# A comment, so that a run's config.yaml stays a valid --config file.
+FORMAT_PREFIX = "# Run folder format "
+# It repeats the value, so that a line which was edited afterwards can be told from one that was not.
+_NOT_CHOSEN = re.compile(r"^(\w+):.*?  # (default|derived): (.*?)\s*$", re.MULTILINE)
 
 # What pasting brings along. It is hard to see, and the parser may stumble over it only lines later.
 _PASTED = {
@@ -60,6 +65,19 @@ def to_yaml(values: Mapping[str, Any]) -> str:
     return stream.getvalue()
 
 
+def settings_text(values: Mapping[str, Any], *, chosen: Collection[str], derived: Collection[str] = ()) -> str:
+    """Every setting, with the chosen ones first and the others marked. Those in `derived` follow from others."""
+    kinds = {key: "derived" if key in derived else "default" for key in values if key not in chosen}
+    picked = {key: value for key, value in values.items() if key in chosen}
+    parts = [to_yaml(picked)] if picked else []
+    for kind in ("derived", "default"):
+        parts.append("\n")
+        for key in (key for key in kinds if kinds[key] == kind):
+            first, _, rest = to_yaml({key: values[key]}).partition("\n")
+            parts.append(f"{first}  # {kind}: {json.dumps(values[key])}\n{rest}")
+    return "".join(parts)
+
+
 def read_config(path: str | Path) -> Layer:
     """The settings in a file, with top-level keys in lower case and `-` as `_`."""
     text = _read_text(Path(path))
@@ -72,7 +90,7 @@ def read_config(path: str | Path) -> Layer:
             raise MarkedYAMLError(problem="the file holds no settings", problem_mark=StreamMark(str(path), 0, 0, 0))
         _check_keys(root)
         values = yaml.constructor.construct_document(root)
-        return Layer({setting_name(key): value for key, value in values.items()}, str(path))
+        return _layer({setting_name(key): value for key, value in values.items()}, str(path), text)
     except MarkedYAMLError as error:
         problem = ", ".join(part for part in (error.context, error.problem) if part)
         line = (error.problem_mark or error.context_mark).line + 1
@@ -82,6 +100,16 @@ def read_config(path: str | Path) -> Layer:
         raise UsageError(f"{path}, line {line}: {error.reason}") from None
     except (YAMLError, ValueError, TypeError, KeyError) as error:  # A value that does not fit its tag: `!!int x`.
         raise UsageError(f"{path}: cannot read a value: {error}") from None
+
+
+def _layer(values: dict[str, Any], origin: str, text: str) -> Layer:
+    header = re.match(f"{FORMAT_PREFIX}([0-9]+)", text)
+    if not header:
+        return Layer(values, origin)
+    marks = _NOT_CHOSEN.findall(text)
+    kinds = {key: kind for key, kind, stored in marks if json.dumps(values.get(key), default=str) == stored}
+    derived = frozenset(key for key, kind in kinds.items() if kind == "derived")
+    return Layer(values, origin, defaults=frozenset(kinds), derived=derived, run_format=int(header[1]))
 
 
 def _likely_cause(text: str, last_line: int) -> str:

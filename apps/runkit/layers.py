@@ -2,9 +2,9 @@
 
 import reprlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -25,10 +25,30 @@ class Layer:
     values: dict[str, Any]
     origin: str
     """Where a user would go to change these values: a file's name, or "command line"."""
+    defaults: frozenset[str] = frozenset()
+    """The keys that nobody chose."""
+    derived: frozenset[str] = frozenset()
+    """Those of `defaults` that a run worked out from its other settings."""
+    run_format: int | None = None
+    """The folder's format, if this is a run's config.yaml. Format 1 does not say what was chosen."""
+
+    @classmethod
+    def of_defaults(cls, values: Mapping[str, Any], origin: str) -> Self:
+        return cls(dict(values), origin, defaults=frozenset(values))
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        return {key: value for key, value in self.values.items() if key not in self.defaults}
+
+    def without(self, keys: Collection[str]) -> Self:
+        return replace(self, values={key: value for key, value in self.values.items() if key not in keys})
 
 
 def resolve(schema: type[Config], *layers: Layer) -> Config:
-    """Build the config. A later layer replaces a key's whole value. Each problem is a line of one UsageError."""
+    """Build the config. A later layer replaces a key's whole value. Each problem is a line of one UsageError.
+
+    The config's `model_fields_set` holds only the keys whose values were chosen.
+    """
     values = {key: value for layer in layers for key, value in layer.values.items()}
     origins = {key: layer.origin for layer in layers for key in layer.values}
     root = FieldType.of(schema)
@@ -39,7 +59,13 @@ def resolve(schema: type[Config], *layers: Layer) -> Config:
         problems = {path: _explain(root, path, errors) for path, errors in _by_path(error, values).items()} | problems
     if problems:
         raise UsageError("\n".join(_line(path, problem, origins) for path, problem in problems.items()))
-    return config
+    from_defaults = {key: key in layer.defaults for layer in layers for key in layer.values}
+    return with_chosen(config, {key for key, is_default in from_defaults.items() if not is_default})
+
+
+def with_chosen(config: Config, chosen: Collection[str]) -> Config:
+    """The same settings, with `chosen` as their `model_fields_set`."""
+    return type(config).model_construct(set(chosen), **dict(config))
 
 
 def _line(path: KeyPath, problem: str, origins: Mapping[str, str]) -> str:
