@@ -1,5 +1,6 @@
 """Weights & Biases: another view of `metrics.jsonl`."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -9,6 +10,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from runkit.errors import UsageError
+from runkit.secrets import redacted
 
 
 class WandbConfig(BaseModel):
@@ -41,6 +43,8 @@ def wandb_log(config: WandbConfig, folder: Path) -> Iterator[Callable[[int, Mapp
         return
     import wandb
 
+    # W&B records the command line, which may hold secrets. The config says all that it does.
+    arguments, sys.argv = sys.argv, sys.argv[:1]
     try:
         run = wandb.init(
             project=config.wandb_project,
@@ -48,11 +52,13 @@ def wandb_log(config: WandbConfig, folder: Path) -> Iterator[Callable[[int, Mapp
             name=folder.resolve().name,
             dir=folder,
             mode=config.wandb_mode,
-            config=config.model_dump(mode="json"),
+            config=redacted(config.model_dump(mode="json")),
             settings=wandb.Settings(console="off", quiet=True),
         )
     except wandb.errors.Error as error:
         raise UsageError(f"use_wandb: {error}. Run `wandb login`, or set --wandb-mode offline.") from None
+    finally:
+        sys.argv = arguments
     with run:
         # An axis of our own, as W&B's own step can never go back, and ours does after a restore.
         run.define_metric("*", step_metric="step")

@@ -1,0 +1,84 @@
+"""Where the secrets are in a URL, a command or a message."""
+
+import os.path
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+REFERENCE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
+URL = re.compile(r"\b[A-Za-z][A-Za-z0-9+.-]{0,20}://\S+")
+
+_SECRET_NAME = re.compile(
+    r"(password|passwd|passphrase|secret|credentials?|authorization|cookie|token|(^|_)(pass|auth)"
+    r"|(api|access|secret|private|auth|admin|license|subscription|wandb|openai)_?key)$"
+)
+_VOCABULARY_NAME = re.compile(r"(^|_)(bos|eos|eot|pad|unk|sep|cls|mask|image|video|audio|stop|start|end|per)_?token$")
+_SECRET_PARAMETER = re.compile(r"key|token|secret|pass|pwd|auth|sig|cred|code|session|jwt", re.IGNORECASE)
+_PLAIN_PARAMETER = re.compile(r".{0,7}|[a-z_-]{8,15}")
+_RANDOM = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])[\w+/=-]{20,}")
+_LONGEST_USER_NAME = 15
+
+# The second form is a password with an unescaped / ? or #. That URL is refused, and must not be shown either.
+_USER_INFO = re.compile(r"(?:[^/]*//)?+([^/?#]*|[^/?#:\[]*:(?![0-9]+[/?#]).*?)@")
+_PARAMETER = re.compile(r"[?&#](?:([^=&#?]*)=)?([^&#]*)")
+_VALUE = r"""(?:"(?P<double>[^"\n]*)"|'(?P<single>[^'\n]*)'|(?P<bare>[^\s"'&]+))"""
+_NAMED_VALUES = [
+    re.compile(rf"(?<![\w-])(?P<name>[\w-]+)=(?={_VALUE})"),
+    re.compile(rf"""(?<![\w-])(?P<name>[\w-]+)["']: *(?=["'])(?={_VALUE})"""),
+    # Not before an English word or a placeholder, as messages name flags too.
+    re.compile(rf"(?<![\w-])--(?P<name>[\w-]+) +(?!-|(?:[a-z]{{1,5}}|[A-Z]{{1,5}})\b[ .,])(?={_VALUE})"),
+    re.compile(rf"(?P<name>Authorization): *(?:Bearer|Basic) +(?={_VALUE})", re.IGNORECASE),
+    re.compile(rf"(?P<name>X-[\w-]+): *(?={_VALUE})", re.IGNORECASE),
+]
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    name: str
+    """What the secret is called there, such as "password"."""
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether a value under this name is one. `label_key` names a column, and `eos_token` is in a vocabulary."""
+    name = name.lower().replace("-", "_")
+    if not _is_literal(value) or re.fullmatch(r"<.*>|\[.*\]", value) or _VOCABULARY_NAME.search(name):
+        return False
+    is_named = _SECRET_NAME.search(name) or (name.endswith("key") and _RANDOM.fullmatch(value) and not value.islower())
+    is_hexadecimal = name.endswith("key") and re.fullmatch(r"[0-9a-f-]{20,}", value)
+    is_file = "/" in value and os.path.exists(value)  # noqa: PTH110  Path.exists raises on a long name.
+    return bool(is_named or is_hexadecimal) and not is_file
+
+
+def spans_in_url(url: str, offset: int = 0) -> Iterator[Span]:
+    """Its password, a token in the user's place, and each query value that is not plainly an option."""
+    found, position = [], 0
+    if login := _USER_INFO.match(url):
+        user, _, password = login[1].partition(":")
+        start, position = login.start(1), login.end()
+        if not password or len(user) > _LONGEST_USER_NAME:
+            found.append(Span(start, start + len(user), "user"))
+        found.append(Span(login.end(1) - len(password), login.end(1), "password"))
+    query = re.compile("[?#]").search(url, position)
+    for parameter in _PARAMETER.finditer(url, query.start() if query else len(url)):
+        name = parameter[1] or "query"
+        if _SECRET_PARAMETER.search(name) or not _PLAIN_PARAMETER.fullmatch(parameter[2]):
+            found.append(Span(*parameter.span(2), name))
+    for start, end, name in found:
+        if _is_literal(url[start:end]):
+            yield Span(offset + start, offset + end, name)
+
+
+def spans_in_text(text: str) -> Iterator[Span]:
+    """Those of its URLs, and of `NAME=VALUE`, `--name VALUE`, `"name": "VALUE"` and HTTP headers. They may overlap."""
+    for url in URL.finditer(text):
+        yield from spans_in_url(url[0].rstrip("\"'.,:;)]>"), url.start())
+    for pattern in _NAMED_VALUES:
+        for found in pattern.finditer(text):
+            group = next(group for group in ("double", "single", "bare") if found[group] is not None)
+            if is_secret(found["name"], found[group]) and not found[group].startswith("$"):
+                yield Span(*found.span(group), found["name"])
+
+
+def _is_literal(value: str) -> bool:
+    return bool(value.strip("*")) and not REFERENCE.search(value)
