@@ -15,7 +15,9 @@ from swarm_app.argos_steps import step_of
 from swarm_app.builtin import transport_spec
 from swarm_app.config import SwarmConfig
 from swarm_app.outside import ExperimentOver, SimulatorError
+from swarm_sim import SensorMask
 from swarm_sim.actions import WheelActions
+from swarm_sim.arena import GRIP_REACH
 from swarm_sim.config import ScenarioConfig
 from swarm_zmq import EndpointError, Event, EventKind, Handshake, PeerTimeout, ProtocolError, State, TrainerEnd
 from swarm_zmq.sockets import MAX_FRAME_BYTES
@@ -60,6 +62,7 @@ class ArgosWorlds:
         self._config, self._should_stop = config, should_stop
         self._wheels = WheelActions(config, 1, config.continuous)
         self._episodes = [_Episode() for _ in config.ports]
+        self._masks = [SensorMask.of(config) for _ in config.ports]
         self._ready: set[int] = set()
         self._asking: set[int] = set()
         self._lost: set[int] = set()
@@ -111,7 +114,8 @@ class ArgosWorlds:
         self._asking.update(ready)
         for world in ready:
             self._episodes[world].is_known = True
-        return step_of(self.spec, ready, [self._episodes[world].states for world in ready])
+        stretches = [self._episodes[world].states for world in ready]
+        return step_of(self.spec, ready, stretches, [self._masks[world] for world in ready])
 
     def close(self) -> None:
         """A simulator whose last episode has just ended is let go, so that it can end its experiment and exit."""
@@ -172,10 +176,20 @@ class ArgosWorlds:
     def _hear_news(self, event: Event) -> None:
         if event.kind is EventKind.HANDSHAKE:
             self._check_handshake(event.world)
+            self._masks[event.world] = SensorMask.of(self._config)
         elif event.kind is EventKind.RESTART:
             logger.warning("The simulator at %s has started again.", self._endpoints([event.world]))
-        if event.kind is not EventKind.OUTLINE:
+        if event.kind is EventKind.OUTLINE:
+            self._mask_outline(event.world)
+        else:
             self._lose_episode(event.world, may_go_on=event.kind is EventKind.SILENCE)
+
+    def _mask_outline(self, world: int) -> None:
+        """Around a polygon the robots stand at unlike distances, so its farthest vertex says how wide the team is."""
+        assert self._first
+        farthest = float(np.hypot(*np.concatenate(self._end.worlds[world].outline).T).max(initial=0))
+        if self._config.prox_filter_angle_deg is None and 0 < farthest < np.inf:
+            self._masks[world] = SensorMask.for_any_polygon(self._first.robots, farthest + GRIP_REACH)
 
     def _lose_episode(self, world: int, *, may_go_on: bool) -> None:
         episode = self._episodes[world]

@@ -3,18 +3,20 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from gsp_agents import Spec, Step
 from gsp_agents.environment import Array
-from gsp_agents.sensing import PROXIMITY, facing_payload
+from swarm_sim import SensorMask
 from swarm_sim.arena import TICK
+from swarm_sim.tick import FIRST_RAY
 from swarm_zmq import State
 
 _YAW = 5
 
 
-def step_of(spec: Spec, world_ids: Sequence[int], stretches: Sequence[Sequence[State]]) -> Step:
+def step_of(
+    spec: Spec, world_ids: Sequence[int], stretches: Sequence[Sequence[State]], masks: Sequence[SensorMask]
+) -> Step:
     """A stretch is the state that the last actions answered and each one since, or an episode's first alone."""
     ticks = [stretch[1:] or stretch for stretch in stretches]
     counts = np.array([len(each) for each in ticks])
@@ -24,9 +26,10 @@ def step_of(spec: Spec, world_ids: Sequence[int], stretches: Sequence[Sequence[S
     rewards = np.array([state.rewards for state in states])
     alive = np.array([state.failures for state in states]) == 0
     if spec.transport:
-        facing = facing_payload(torch.from_numpy(observations).flatten(0, 1), spec.masked_degrees).numpy()
-        readings = observations[..., PROXIMITY:]
-        readings *= alive[..., None] & ~facing.reshape(readings.shape)
+        by_world = np.split(observations, ends[:-1])
+        hidden = np.concatenate([mask.hides(seen) for mask, seen in zip(masks, by_world, strict=True)])
+        readings = observations[..., FIRST_RAY:]
+        readings *= alive[..., None] & ~hidden
         rewards -= readings.sum(axis=2)
     reward = np.add.reduceat(rewards * alive, ends - counts)
     reward[[len(stretch) == 1 for stretch in stretches]] = 0

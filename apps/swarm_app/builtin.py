@@ -6,7 +6,7 @@ import numpy as np
 
 from gsp_agents import Spec, Step
 from gsp_agents.environment import Array
-from swarm_sim import Tick, Transport, TransportConfig
+from swarm_sim import SensorMask, Tick, Transport, TransportConfig
 from swarm_sim.tick import OBSERVATION_SIZE
 
 
@@ -20,7 +20,7 @@ def transport_spec(config: TransportConfig, worlds: int, *, continuous: bool) ->
         action_low=tuple(-bound for bound in bounds),
         action_high=bounds,
         transport=True,
-        masked_degrees=config.prox_filter_angle_deg,
+        masked_degrees=SensorMask.of(config).degrees,
     )
 
 

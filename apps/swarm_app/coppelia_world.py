@@ -8,15 +8,14 @@ import numpy as np
 from gsp_agents.environment import Array
 from runkit import UsageError
 from swarm_app.config import SwarmConfig
-from swarm_sim import Tick, arena, tick
+from swarm_sim import SensorMask, Tick, arena, tick
+from swarm_sim.arena import READING_OFFSET, READING_SCALE
 from swarm_sim.episode import Episode
-from swarm_sim.proximity import READING_OFFSET, READING_SCALE
 from swarm_sim.stepping import STANDSTILL, TICK_COST
 from swarm_zmq.coppeliasim import Connection, Reading, Scene, SceneError
 
 GATE_WALL_LENGTH = 2 * arena.HALF_HEIGHT
 """A wall slides across the arena to leave the gap, and its far end sticks out."""
-_RAY_DEGREES = (np.arange(arena.RAYS) + 0.5) * 360 / arena.RAYS
 
 
 def open_connection(
@@ -36,6 +35,7 @@ class CoppeliaWorld:
     def __init__(self, config: SwarmConfig, port: int, should_stop: Callable[[], bool]) -> None:
         self._config, self._should_stop = config, should_stop
         self._scene = _open_scene(config, open_connection(config.host, port, config.simulator_timeout, should_stop))
+        self._mask = SensorMask.of(config)
         self._goal = np.array(self._scene.goal)
         self._wheels = np.zeros((config.num_robots, 2))
         self._ticks = 0
@@ -77,9 +77,9 @@ class CoppeliaWorld:
         seen[:, tick.PAYLOAD_TO_GOAL] = math.dist(payload[:2], self._goal)
 
         from_rim = distances - self._config.coppelia_sensor_inset
-        off_payload = np.abs((_RAY_DEGREES - seen[:, tick.PAYLOAD_BEARING, None] + 180) % 360 - 180)
-        counts = (from_rim <= arena.RAY_RANGE) & (off_payload >= self._config.prox_filter_angle_deg)
-        seen[:, tick.FIRST_RAY :] = counts * READING_SCALE / np.maximum(from_rim + READING_OFFSET, READING_SCALE)
+        in_range = from_rim <= arena.RAY_RANGE
+        seen[:, tick.FIRST_RAY :] = in_range * READING_SCALE / np.maximum(from_rim + READING_OFFSET, READING_SCALE)
+        seen[:, tick.FIRST_RAY :] *= ~self._mask.hides(seen)
 
         row.alive[0], row.payload[0] = True, payload
         row.payload_velocity[0] = (payload - before.payload)[:2] / arena.TICK

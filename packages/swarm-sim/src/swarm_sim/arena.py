@@ -28,6 +28,8 @@ FULL_SLIP = 0.01
 
 RAYS = 24
 RAY_RANGE = 1.0
+# A reading is the scale over the sum of the offset and the distance from the robot's rim, and at most 1.
+READING_SCALE, READING_OFFSET = 0.0100527, 0.000163
 
 SMALLEST_RING = 0.6
 GRIP_REACH = 0.1

@@ -118,8 +118,8 @@ class ConditionsConfig(BaseModel):
 class TransportConfig(ScenarioConfig, ConditionsConfig):
     """Sensors and actions in the transport task"""
 
-    prox_filter_angle_deg: float = Field(default=60.0, ge=0, le=180)
-    """Proximity sensors within this many degrees of the payload's bearing read 0."""
+    prox_filter_angle_deg: float | None = Field(default=None, ge=0, le=180)
+    """Mask only the proximity sensors this close to the payload's bearing. Unset: mask the payload and teammates."""
     options_per_action: int = Field(default=3, ge=2, le=101)
     """Discrete choices for each wheel, evenly spaced from -0.1 to 0.1 cm/s a tick."""
     min_max_action: float = Field(default=1.0, gt=0, le=20)

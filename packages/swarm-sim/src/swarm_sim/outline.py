@@ -35,6 +35,13 @@ def random_corners(random: np.random.Generator) -> Corners:
     return corners
 
 
+def steepest_random_corners() -> Corners:
+    """The extreme of `random_corners`: a nearest and a farthest corner with the least angle between them."""
+    turns = (np.arange(RANDOM_CORNERS) + np.resize([0.25, -0.25], RANDOM_CORNERS)) / RANDOM_CORNERS
+    corners: Corners = np.resize(RANDOM_RADII, RANDOM_CORNERS) * np.exp(1j * math.tau * turns)
+    return corners
+
+
 def inradius(corners: Corners) -> float:
     """From the centre to the nearest point of the outline."""
     edges = np.roll(corners, -1) - corners

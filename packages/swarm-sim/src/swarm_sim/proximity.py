@@ -4,16 +4,25 @@ import math
 
 import numpy as np
 
-from swarm_sim.arena import HALF_HEIGHT, HALF_WIDTH, OBSTACLE_RADIUS, RAY_RANGE, RAYS, ROBOT_RADIUS
+from swarm_sim.arena import (
+    HALF_HEIGHT,
+    HALF_WIDTH,
+    OBSTACLE_RADIUS,
+    RAY_RANGE,
+    RAYS,
+    READING_OFFSET,
+    READING_SCALE,
+    ROBOT_RADIUS,
+)
 from swarm_sim.compiling import kernel
 from swarm_sim.contacts import from_rectangle
+from swarm_sim.mask import TEAM_MARGIN
 from swarm_sim.records import Floats, Record, Records
 
 # Rays are cast from the robot's centre, and its radius is taken off afterwards.
 SIGHT = ROBOT_RADIUS + RAY_RANGE
 RAY_COS = np.cos((np.arange(RAYS) + 0.5) * math.tau / RAYS)
 RAY_SIN = np.sin((np.arange(RAYS) + 0.5) * math.tau / RAYS)
-READING_SCALE, READING_OFFSET = 0.0100527, 0.000163
 
 
 @kernel
@@ -26,7 +35,7 @@ def sense(
     gate_walls: Floats,
     readings: Floats,
 ) -> float:
-    """Writes one robot's masked readings and returns their sum."""
+    """Writes one robot's readings, masked as by `SensorMask.hides`, and returns their sum."""
     robot = robots[index]
     ranges = readings
     for k in range(RAYS):
@@ -51,12 +60,15 @@ def sense(
                 _cast_at_disc(robot, other.x - robot.x, other.y - robot.y, ROBOT_RADIUS, ranges)
 
     inward_x, inward_y = in_frame(robot, -robot.arm_x / robot.grip, -robot.arm_y / robot.grip)
+    own, team = robot.grip, max(robot.grip, rules.team_radius) + TEAM_MARGIN
     total = 0.0
     for k in range(RAYS):
-        reading = 0.0
-        if ranges[k] <= SIGHT and RAY_COS[k] * inward_x + RAY_SIN[k] * inward_y <= rules.mask_cos:
-            reading = READING_SCALE / max(ranges[k] - ROBOT_RADIUS + READING_OFFSET, READING_SCALE)
-            total += reading
+        reading, cos = 0.0, RAY_COS[k] * inward_x + RAY_SIN[k] * inward_y
+        if ranges[k] <= SIGHT and cos <= rules.mask_cos:
+            length = max(ranges[k], ROBOT_RADIUS + READING_SCALE - READING_OFFSET)
+            if cos <= rules.team_cos or own * own + length * length - 2 * own * length * cos >= team * team:
+                reading = READING_SCALE / max(ranges[k] - ROBOT_RADIUS + READING_OFFSET, READING_SCALE)
+                total += reading
         readings[k] = reading
     return total
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from swarm_sim.arena import GRIP_REACH, RAY_RANGE, ROBOT_RADIUS
 from swarm_sim.config import TransportConfig
+from swarm_sim.mask import SensorMask
 
 # Numba gives records attributes, which numpy's types cannot describe.
 Record: TypeAlias = Any
@@ -33,13 +34,14 @@ ROBOT = _record("heading left right x y cos sin grip slot_x slot_y arm_x arm_y p
 CONTACT = _record("nx ny normal_lever tangent_lever closing friction")
 _NOISES = ("distance_noise", "bearing_noise", "proximity_noise")
 RULES = _record(
-    f"payload_radius ring_radius mask_cos {' '.join(_NOISES)}",
-    "sees_payload seen_neighbours max_ticks action_repeat noisy",
+    f"payload_radius ring_radius mask_cos team_cos team_radius {' '.join(_NOISES)}",
+    "sees_payload seen_neighbours senses_team max_ticks action_repeat noisy",
 )
 
 
 def rules_of(config: TransportConfig) -> Records:
-    robots, mask = config.num_robots, math.radians(config.prox_filter_angle_deg)
+    sensor_mask = SensorMask.of(config)
+    robots, mask = config.num_robots, math.radians(sensor_mask.degrees)
     ring, polygon = config.ring_radius, config.payload_shape != "disc"
     payload = ring - GRIP_REACH
 
@@ -55,6 +57,10 @@ def rules_of(config: TransportConfig) -> Records:
     rules["mask_cos"] = math.cos(mask) if mask else math.inf
     rules["sees_payload"] = polygon or math.asin(payload / ring) >= mask
     rules["seen_neighbours"] = sum(polygon or can_see(hops) for hops in range(1, robots // 2 + 1))
+    rules["team_cos"] = math.cos(math.radians(min(team, 180))) if (team := sensor_mask.team_degrees) else math.inf
+    rules["team_radius"] = sensor_mask.team_radius
+    # A masked teammate still blocks a ray, but with nothing else in range there is no need to cast one.
+    rules["senses_team"] = not team and (rules["sees_payload"][0] or rules["seen_neighbours"][0])
     rules["max_ticks"], rules["action_repeat"] = config.max_ticks, config.action_repeat
     for name in _NOISES:
         rules[name] = getattr(config, name)

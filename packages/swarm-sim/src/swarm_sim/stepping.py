@@ -124,8 +124,7 @@ def _sense_all(
     readings: Floats,
 ) -> None:
     """Sets each gripping robot's `proximity`. Its row of `readings` holds only where that is above 0."""
-    sees_swarm = rules.sees_payload or rules.seen_neighbours
-    blind = not sees_swarm and is_clear(world.x, world.y, rules.ring_radius + SIGHT, obstacles, gate_walls)
+    blind = not rules.senses_team and is_clear(world.x, world.y, rules.ring_radius + SIGHT, obstacles, gate_walls)
     for i in range(len(robots)):
         robot = robots[i]
         robot.proximity = 0.0
