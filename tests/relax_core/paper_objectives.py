@@ -90,6 +90,8 @@ def token_losses(trajectory, recipe):
         if recipe.tis:
             loss = loss * clip(math.exp(token.old - token.rollout), *recipe.tis)
         kl = kl_estimate(token.now - token.reference, recipe.kl) * (ratio if recipe.unbiased else 1)
+        if recipe.kl == "k1" and not recipe.unbiased:  # The score-function form.
+            kl = ratio * (token.now.item() - token.reference)
         yield loss + recipe.kl_coef * kl - recipe.entropy_coef * token.entropy
 
 

@@ -85,10 +85,10 @@ def test_advantages_apply_dapos_overlong_penalty(buffer, factor):
     assert found == pytest.approx(group_advantages(shaped, normalise=False))
 
 
-@pytest.mark.parametrize(("estimator", "per_token"), [("k1", 0.5), ("k2", 0.125)])
-def test_advantages_subtract_the_summed_kl_from_the_reward(estimator, per_token):
+@pytest.mark.parametrize("estimator", ["k1", "k2", "k3", "low_var_kl"])
+def test_advantages_subtract_the_summed_log_ratio_from_the_reward_whichever_estimator_is_named(estimator):
     (found,) = advantages(group([1, 1, 0], lengths=[2, 6, 1]), kl_coef=0.1, kl_loss_type=estimator)
-    assert found == pytest.approx(group_advantages([1 - 0.2 * per_token, 1 - 0.6 * per_token, -0.1 * per_token]))
+    assert found == pytest.approx(group_advantages([1 - 0.2 * 0.5, 1 - 0.6 * 0.5, -0.1 * 0.5]))
 
 
 @pytest.mark.parametrize("function", [lambda r, _: (r - r.mean()) / r.std(), lambda r, _: r.mean()])

@@ -182,3 +182,19 @@ def test_objective_names_the_mistake_in_a_users_loss(terms, message):
     register_algorithm("careless", replace(get_algorithm("grpo"), loss=lambda inputs, _: terms(inputs.log_probs)))
     with pytest.raises(RunError, match=message):
         Batch().ours(configured(advantage_estimator="careless"))
+
+
+@pytest.mark.parametrize("unbiased", [False, True])
+@pytest.mark.parametrize("estimator", KL_TYPES)
+def test_objective_pulls_toward_the_reference_with_every_kl_estimator(estimator, unbiased):
+    # One token of three, with samples in exactly the policy's proportions, so the batch mean is the expectation.
+    counts, reference = [5, 3, 2], torch.tensor([0.4, 0.35, 0.25]).log()
+    logits = torch.tensor(counts, dtype=torch.float64).log().requires_grad_()
+    tokens = torch.arange(3).repeat_interleave(torch.tensor(counts))
+    batch = Batch([(1, 0.0, 0.0)] * len(tokens))
+    for sample, token in zip(batch.samples, tokens, strict=True):
+        sample.log_probs, sample.ref_log_probs[:] = None, reference[token].item()
+    loss = StepLoss(batch.samples, configured(kl_loss_coef=1, kl_loss_type=estimator, use_unbiased_kl=unbiased), 1.0)
+    (ours,) = torch.autograd.grad(loss(batch.samples, logits.log_softmax(0)[tokens], torch.zeros(10))[0], logits)
+    (exact,) = torch.autograd.grad((logits.softmax(0) * (logits.log_softmax(0) - reference)).sum(), logits)
+    assert (ours - exact).norm() < (1e-6 if estimator == "k1" else 0.1) * exact.norm()

@@ -44,9 +44,9 @@ class AlgorithmConfig(Settings):
     kl_loss_coef: float = Field(0.0, ge=0)
     """Weight of the KL to the reference model in the loss."""
     kl_coef: float = Field(0.0, ge=0)
-    """Weight of a response's summed KL, subtracted from its reward."""
+    """Weight of a response's summed KL, by the k1 estimator, subtracted from its reward."""
     kl_loss_type: KlEstimator = "k1"
-    """The KL estimator."""
+    """The estimator of the KL in the loss and in train/kl."""
     use_unbiased_kl: bool = False
     """Multiply the KL term by the probability ratio."""
     entropy_coef: float = 0.0
@@ -88,7 +88,7 @@ class AlgorithmConfig(Settings):
 
     @property
     def has_kl_term(self) -> bool:
-        return self.use_kl_loss or self.kl_loss_coef > 0
+        return self.use_kl_loss or self.kl_loss_coef > 0 or self.kl_coef > 0
 
     @model_validator(mode="after")
     def _check_objective(self) -> Self:

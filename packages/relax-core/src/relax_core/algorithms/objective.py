@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from relax_core.algorithms.config import AlgorithmConfig
-from relax_core.algorithms.interface import MAX_LOG_RATIO, Algorithm, LossInputs, TokenLoss
-from relax_core.algorithms.kl import estimate_kl
+from relax_core.algorithms.interface import Algorithm, LossInputs, TokenLoss
+from relax_core.algorithms.kl import kl_loss
 from relax_core.algorithms.ppo import clipped_value_loss
 from relax_core.algorithms.registry import get_algorithm
 from relax_core.errors import RunError
@@ -100,12 +100,8 @@ class StepLoss:
             diagnostics["tis_weight"] = importance.clamp(config.tis_clip_low, config.tis_clip)
             loss = loss * diagnostics["tis_weight"]
         if config.has_kl_term:
-            assert inputs.ref_log_probs is not None
-            kl = estimate_kl(inputs.log_probs, inputs.ref_log_probs, config.kl_loss_type)
-            if config.use_unbiased_kl:
-                kl = kl * inputs.log_ratio.clamp(max=MAX_LOG_RATIO).exp()
-            diagnostics["kl"] = kl
-            loss = loss + config.kl_loss_coef * kl
+            diagnostics["kl"] = kl_loss(inputs, config)
+            loss = loss + config.kl_loss_coef * diagnostics["kl"]
         if config.entropy_coef:
             loss = loss - config.entropy_coef * inputs.entropy
         if inputs.log_probs.requires_grad and not loss.requires_grad:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.dapo import overlong_penalty
-from relax_core.algorithms.kl import estimate_kl
 from relax_core.algorithms.ppo import generalised_advantages
 from relax_core.algorithms.registry import get_algorithm
 from relax_core.errors import RunError
@@ -102,9 +101,8 @@ class Advantages:
         policy = sampled_values(branches, "rollout_log_probs")
         if not self._config.kl_coef:
             return np.zeros_like(policy)
-        reference = sampled_values(branches, "ref_log_probs")
-        kl = estimate_kl(torch.from_numpy(policy), torch.from_numpy(reference), self._config.kl_loss_type)
-        return (self._config.kl_coef * kl).numpy()
+        # Always k1. The others are even near the reference, so as a reward they would not say which way it lies.
+        return np.float32(self._config.kl_coef) * (policy - sampled_values(branches, "ref_log_probs"))
 
 
 def _whiten(trajectories: list[_Trajectory]) -> None:

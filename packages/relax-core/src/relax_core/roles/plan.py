@@ -17,7 +17,7 @@ _WRITERS: dict[SampleField, str] = {
 
 def needed_fields(config: AlgorithmConfig, rollout: RolloutConfig) -> frozenset[SampleField]:
     fields: set[SampleField] = {"advantages", *get_algorithm(config.advantage_estimator, config.plugins).needs}
-    if config.has_kl_term or config.kl_coef:
+    if config.has_kl_term:
         fields.add("ref_log_probs")
     if config.distills:
         fields.add("teacher_log_probs")
