@@ -29,8 +29,8 @@ class RunConfig(Settings):
     """Replace what --save and --save-hf already hold."""
     save_interval: int = Field(10, gt=0)
     """Steps between checkpoints. The last step and each best evaluation are saved too."""
-    keep_checkpoints: int | None = Field(None, gt=0)
-    """Keep only this many of the newest checkpoints, and the best. Unset: all."""
+    keep_checkpoints: int | None = Field(3, gt=0)
+    """Keep only this many of the newest checkpoints, and the best. none: keep all."""
     save_hf: Path | None = None
     """A folder for the trained model, in the Hugging Face format."""
     checkpoint: CheckpointChoice = "last"

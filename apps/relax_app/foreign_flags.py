@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +90,7 @@ def translated(layer: Layer, stated: dict[str, Any]) -> Layer:
     if _VARIANCE_FILTER.fullmatch(str(values.get("dynamic_sampling_filter_path"))):
         values |= {"dynamic_sampling_filter_path": None, "dynamic_sampling": True}
     if not foreign:
-        return Layer(values, layer.origin)
+        return replace(layer, values=values)
     if problems := _refusals(foreign, values):
         raise UsageError("\n".join(f"{layer.origin}: {problem}" for problem in problems))
     for reason, pattern in _IGNORED.items():
@@ -111,7 +112,7 @@ def translated(layer: Layer, stated: dict[str, Any]) -> Layer:
     for name in implied.keys() & values.keys():
         if implied[name] != values[name]:
             raise UsageError(f"{layer.origin}: {name} is {values[name]}, but other flags make it {implied[name]}")
-    return Layer(implied | values, layer.origin)
+    return replace(layer, values=implied | values)
 
 
 def _reason(table: dict[str, str], name: str) -> str | None:

@@ -1,21 +1,29 @@
-"""Which settings a run gets: an algorithm's defaults, under a resumed run's, a file's and the caller's."""
+"""Which settings a run gets: derived defaults, under a resumed run's, a file's and the caller's."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import permutations
 from pathlib import Path
 from typing import Any
 
 from relax_app.config import TrainConfig
+from relax_app.derived import DERIVED, with_derived
 from relax_app.foreign_flags import is_foreign, translated
+from relax_app.unused_settings import refuse_unused
 from relax_backends import MegatronConfig, SglangConfig
-from relax_core import get_algorithm
+from relax_core.plugins import absolute_function, absolute_module
 from relax_rollout import AgentConfig, DataConfig, RewardConfig
 from runkit import Layer, home_expanded, read_config, resolve, resumed_config
+from runkit.layers import with_chosen
+from runkit.secrets import require_variables
+
+__all__ = ["DERIVED", "QUICKSTART", "compose", "is_beyond_the_schema", "storable"]
 
 QUICKSTART = Path(__file__).parent / "quickstart.yaml"
 
-DERIVED = frozenset({"use_tis", "lr"})
-
+_QUICKSTART_LORA_LR = 3e-4
+# With any of these the job is the user's own, and inherits nothing from the quickstart.
+_OWN_TASK = ("prompt_data", "agent_tools", "agent_env", "custom_generate_function_path", "agent_command")
 # What suits a generated task and would quietly spoil training on other data.
 _LENGTH_CAPS = ("rollout_max_prompt_len", "rollout_max_response_len", "eval_max_response_len")
 _TASK_SETTINGS = ("eval_prompt_data", "rm_type", *_LENGTH_CAPS)
@@ -33,6 +41,7 @@ _BACKENDS = {
     "train_backend": ("torch", MegatronConfig.model_fields),
     "rollout_backend": ("embedded", SglangConfig.model_fields),
 }
+_TRAINING_ADDRESSES = {"opd_teacher_url", "ray_address", "bus_options"}
 # What to do this time, as opposed to what the run is.
 _INVOCATION = ("save", "load", "overwrite", "save_hf", "checkpoint", "eval_only", "export_only", "dry_run")
 
@@ -42,25 +51,24 @@ def is_beyond_the_schema(name: str) -> bool:
     return name.startswith(_PASSED_THROUGH) or is_foreign(name)
 
 
-def compose(file: Path | None, given: Layer) -> TrainConfig:
-    layers = [read_config(home_expanded(file)), given] if file else [given]
+def compose(file: Path | Layer | None, given: Layer) -> TrainConfig:
+    layers = [read_config(home_expanded(file)) if isinstance(file, Path) else file, given] if file else [given]
+    # Another trainer's script may hold settings that do nothing, there or here.
+    inherited = {str(QUICKSTART), *(layer.origin for layer in layers if any(map(is_foreign, layer.values)))}
     layers = [translated(layer, _merged(layers)) for layer in layers]
     stated = _merged(layers)
     if resumed := resumed_config(stated):
         layers.insert(0, read_config(resumed))
-    elif (
-        not file and not stated.get("prompt_data") and not (stated.get("eval_only") and stated.get("eval_prompt_data"))
-    ):
-        layers.insert(0, read_config(QUICKSTART))
+    elif not file and not _is_own_job(stated):
+        layers.insert(0, _quickstart(stated))
     layers = [_with_options_gathered(layer) for layer in layers]
     layers = [_without_superseded(layer, _merged(layers[index + 1 :])) for index, layer in enumerate(layers)]
-    layers += _merged_options(layers)
-    config = resolve(TrainConfig, *layers)
-    defaults = get_algorithm(config.advantage_estimator, config.plugins).defaults
-    if config.max_staleness and not config.use_rollout_logprobs:
-        defaults = {"use_tis": True, **defaults}  # Without a correction, stale samples would bias the gradient.
-    layers = [_without_filled_in(layer, config) for layer in layers]
-    return resolve(TrainConfig, Layer(dict(defaults), f"the defaults of {config.advantage_estimator}"), *layers)
+    layers = with_derived(layers)
+    config = resolve(TrainConfig, *layers, *_merged_options(layers))
+    refuse_unused(config, layers, inherited=inherited)
+    if not config.export_only:
+        require_variables(config.model_dump(mode="json", exclude=None if config.trains else _TRAINING_ADDRESSES))
+    return config
 
 
 def storable(config: TrainConfig) -> TrainConfig:
@@ -68,16 +76,27 @@ def storable(config: TrainConfig) -> TrainConfig:
     changes: dict[str, Any] = {name: TrainConfig.model_fields[name].default for name in _INVOCATION}
     for part in (DataConfig, RewardConfig, AgentConfig):
         changes |= part.part_of(config).absolute_paths()
-    for name in ("hf_checkpoint", "ref_load", "critic_load", "opd_teacher_load", "chat_template", *_FUNCTIONS):
-        changes[name] = _absolute(getattr(config, name))
+    for name in ("hf_checkpoint", "ref_load", "critic_load", "opd_teacher_load", "chat_template"):
+        if (value := getattr(config, name)) and home_expanded(value).exists():  # Or else it is a name on the hub.
+            changes[name] = str(home_expanded(value).resolve())
+    for name in _FUNCTIONS:
+        changes[name] = (value := getattr(config, name)) and absolute_function(value)
     for name in ("megatron_python", "sglang_python"):
         if (python := getattr(config, name)) and "/" in python:
             changes[name] = str(home_expanded(python).absolute())  # Resolving its link would leave its environment.
-    changes["plugins"] = [_absolute(plugin) if plugin.endswith(".py") else plugin for plugin in config.plugins]
-    if isinstance(changes["prompt_data"], list):
-        for source in changes["prompt_data"]:
-            source["custom_rm_path"] = _absolute(source.get("custom_rm_path"))
-    return TrainConfig.model_validate(config.model_dump() | changes)
+    changes["plugins"] = [absolute_module(plugin) for plugin in config.plugins]
+    stored = TrainConfig.model_validate(config.model_dump() | changes)
+    return with_chosen(stored, config.model_fields_set - set(_INVOCATION))
+
+
+def _is_own_job(stated: dict[str, Any]) -> bool:
+    evaluates_own_sets = stated.get("eval_only") and stated.get("eval_prompt_data")
+    return bool(evaluates_own_sets or any(map(stated.get, _OWN_TASK)))
+
+
+def _quickstart(stated: dict[str, Any]) -> Layer:
+    layer = read_config(QUICKSTART)
+    return replace(layer, values=layer.values | {"lr": _QUICKSTART_LORA_LR}) if stated.get("lora_rank") else layer
 
 
 def _merged(layers: list[Layer]) -> dict[str, Any]:
@@ -92,7 +111,7 @@ def _with_options_gathered(layer: Layer) -> Layer:
         if isinstance(options, dict) and (options or loose):
             options = options | {key.removeprefix(prefix): values.pop(key) for key in loose}
             values[f"{prefix}options"] = {str(k).lstrip("-").replace("-", "_"): v for k, v in options.items()}
-    return Layer(values, layer.origin)
+    return replace(layer, values=values)
 
 
 def _merged_options(layers: list[Layer]) -> Iterator[Layer]:
@@ -101,7 +120,7 @@ def _merged_options(layers: list[Layer]) -> Iterator[Layer]:
         giving = [layer for layer in layers if key in layer.values]
         if giving and all(isinstance(layer.values[key], dict) for layer in giving):
             options = {name: value for layer in giving for name, value in layer.values[key].items()}
-            yield Layer({key: {k: v for k, v in options.items() if v is not None}}, giving[-1].origin)
+            yield replace(giving[-1], values={key: {k: v for k, v in options.items() if v is not None}})
 
 
 def _without_superseded(layer: Layer, later: dict[str, Any]) -> Layer:
@@ -118,32 +137,8 @@ def _without_superseded(layer: Layer, later: dict[str, Any]) -> Layer:
             dropped.add("eval_prompt_data")
         if later.get("eval_only") and isinstance(eval_sets, dict) and not all(map(_is_generated, eval_sets.values())):
             dropped.update(_LENGTH_CAPS)
-    return _without(layer, dropped)
-
-
-def _without_filled_in(layer: Layer, config: TrainConfig) -> Layer:
-    """A run's config.yaml spells out every default, which would hide those of another algorithm chosen later."""
-    earlier = layer.values.get("advantage_estimator")
-    if earlier == config.advantage_estimator or not layer.values.keys() >= {"advantage_estimator", *_INVOCATION}:
-        return layer
-    plugins = [*layer.values.get("plugins", ()), *config.plugins]
-    old, new = (get_algorithm(str(name), plugins).defaults for name in (earlier, config.advantage_estimator))
-    usual = {key: field.default for key, field in TrainConfig.model_fields.items() if key in new} | dict(old)
-    return _without(layer, {key for key, value in usual.items() if layer.values.get(key) == value})
-
-
-def _without(layer: Layer, keys: set[str]) -> Layer:
-    return Layer({key: value for key, value in layer.values.items() if key not in keys}, layer.origin)
+    return layer.without(dropped)
 
 
 def _is_generated(prompt_data: object) -> bool:
     return isinstance(prompt_data, str) and prompt_data.startswith("builtin:")
-
-
-def _absolute(name: str | None) -> str | None:
-    """A local path, or `file.py:function`, made absolute. Hub names and dotted names stay as they are."""
-    if name is None:
-        return None
-    file, separator, function = name.partition(".py:")
-    path = home_expanded(file + ".py" if separator else name)
-    return f"{path.resolve()}{':' if separator else ''}{function}" if path.exists() else name

@@ -8,6 +8,7 @@ from typing import Any
 
 from relax_app.cluster_plan import describe_cluster
 from relax_app.config import TrainConfig
+from relax_app.derived import response_limit, with_values
 from relax_app.endpoints import service_token
 from relax_app.models import Models
 from relax_backends import EngineConfig, TrainerConfig
@@ -15,8 +16,6 @@ from relax_backends.hardware import GIB
 from relax_backends.memory import MemoryEstimate, Workload, check_memory
 from relax_backends.model.spec import ModelSpec
 from relax_backends.remote_teacher import check_teacher
-from relax_core import AlgorithmConfig, InputError
-from relax_core.algorithms.config import CRITIC_SETTINGS
 from relax_core.cluster.session import require_ray
 from relax_core.collaborators import Agent, GroupFilter
 from relax_core.layout import Layout
@@ -33,6 +32,7 @@ from relax_rollout import (
     build_filter,
     load_data,
 )
+from runkit.secrets import scrubbed
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ class Plan:
             lines["Roles"] = ", ".join(self.roles)
         if too_long := [f"{count} in {name}" for name, count in data.too_long.items() if count]:
             lines["Prompts too long"] = ", ".join(too_long) + ", left out"
-        return lines
+        return scrubbed(lines)
 
     def _other_models(self) -> dict[str, str]:
         config, models = self.config, self.models
@@ -116,6 +116,14 @@ class Plan:
 
 
 def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> Plan:
+    """The plan's own `config` also has the defaults that follow from the model."""
+    roles = _roles(config)
+    layout = _lay_out(config, roles) if config.resource and config.trains else None
+    # The driver of a run on Ray may have no GPU of its own.
+    models = Models.of(config, roles, "cpu" if layout else None)
+    config = with_values(
+        config, rollout_max_response_len=response_limit(config, models.policy.tokenizer.chat_template)
+    )
     rewards = Rewards(
         RewardConfig.part_of(config),
         args=config,
@@ -124,10 +132,6 @@ def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> 
         agent_may_reward=config.agent_may_reward,
     )
     group_filter = build_filter(FilterConfig.part_of(config), args=config)
-    roles = _roles(config)
-    layout = _lay_out(config, roles) if config.resource and config.trains else None
-    # The driver of a run on Ray may have no GPU of its own.
-    models = Models.of(config, roles, "cpu" if layout else None)
     data, agent = _read_prompts(config, models.policy, in_one_process=layout is None)
     rewards.check(data.prompts(), complete=config.trains)
     work = _workload(config, models, data, layout)
@@ -167,8 +171,6 @@ def _check_algorithm(config: TrainConfig, roles: list[str], steps: int) -> None:
         if config.num_critic_only_steps >= steps:
             logger.warning("All %d steps are within --num-critic-only-steps, so the policy will not change.", steps)
         return
-    if unused := [name for name in AlgorithmConfig.changed_in(config) if name in CRITIC_SETTINGS]:
-        raise InputError(f"{unused[0]} needs a critic, and {config.advantage_estimator} has none. Try ppo.")
     if config.n_samples_per_prompt == 1 and not config.distills:
         logger.warning("A group of one has advantage 0 without a critic. Raise --n-samples-per-prompt.")
 

@@ -16,6 +16,7 @@ from ruamel.yaml.representer import SafeRepresenter
 
 from runkit.errors import UsageError
 from runkit.layers import Layer
+from runkit.secrets import redacted
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -67,6 +68,7 @@ def to_yaml(values: Mapping[str, Any]) -> str:
 
 def settings_text(values: Mapping[str, Any], *, chosen: Collection[str], derived: Collection[str] = ()) -> str:
     """Every setting, with the chosen ones first and the others marked. Those in `derived` follow from others."""
+    values = redacted(values)
     kinds = {key: "derived" if key in derived else "default" for key in values if key not in chosen}
     picked = {key: value for key, value in values.items() if key in chosen}
     parts = [to_yaml(picked)] if picked else []

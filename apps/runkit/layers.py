@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from runkit.errors import UsageError, did_you_mean
 from runkit.schema import FieldType, flag_name
+from runkit.secrets import masked, restored, scrubbed
 
 Config = TypeVar("Config", bound=BaseModel)
 KeyPath = tuple[str | int, ...]
@@ -49,7 +50,7 @@ def resolve(schema: type[Config], *layers: Layer) -> Config:
 
     The config's `model_fields_set` holds only the keys whose values were chosen.
     """
-    values = {key: value for layer in layers for key, value in layer.values.items()}
+    values = restored({key: value for layer in layers for key, value in layer.values.items()})
     origins = {key: layer.origin for layer in layers for key in layer.values}
     root = FieldType.of(schema)
     problems = dict(_booleans_for_numbers(root, values, ()))
@@ -58,7 +59,7 @@ def resolve(schema: type[Config], *layers: Layer) -> Config:
     except ValidationError as error:
         problems = {path: _explain(root, path, errors) for path, errors in _by_path(error, values).items()} | problems
     if problems:
-        raise UsageError("\n".join(_line(path, problem, origins) for path, problem in problems.items()))
+        raise UsageError(scrubbed("\n".join(_line(path, problem, origins) for path, problem in problems.items())))
     from_defaults = {key: key in layer.defaults for layer in layers for key in layer.values}
     return with_chosen(config, {key for key, is_default in from_defaults.items() if not is_default})
 
@@ -125,7 +126,8 @@ def _explain(root: FieldType, path: KeyPath, errors: list[ErrorDetails]) -> str:
         hint = "; put it in quotes"
     else:
         hint = did_you_mean(value, map(str, root.at(*path).choices)) if isinstance(value, str) else ""
-    return f"{message}, got {_brief.repr(value)}{hint}"
+    (shown,) = masked({str(path[-1]): scrubbed(value)}).values()  # First, as shortening could cut a secret in two.
+    return f"{message}, got {_brief.repr(shown)}{hint}"
 
 
 def _message(details: ErrorDetails) -> str:

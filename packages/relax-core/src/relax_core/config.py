@@ -21,11 +21,12 @@ class RolloutConfig(Settings):
     global_batch_size: int | None = Field(None, gt=0)
     """Samples an optimizer step. Unset: all of a step's, so that training is on-policy."""
     over_sampling_batch_size: int | None = Field(None, gt=0)
-    """Prompts generated at a time while a filter drops groups. Unset: --rollout-batch-size."""
+    """Prompts generated at a time, for a filter or --partial-rollout to choose from. Unset: --rollout-batch-size."""
     max_sampling_rounds: int = Field(10, gt=0)
     """Rounds of generation that may fill a filtered batch. After them the step trains on what there is."""
     rollout_max_response_len: int = Field(512, gt=0)
-    """The most tokens in a response. The model's context may end it sooner."""
+    """The most tokens in a response. The model's context may end it sooner. If the chat template has the model
+    think first, the default is 8192."""
     rollout_temperature: float = Field(1.0, gt=0)
     """Sampling temperature."""
     rollout_top_p: float = Field(1.0, gt=0, le=1)
@@ -35,7 +36,7 @@ class RolloutConfig(Settings):
     rollout_stop: tuple[str, ...] = ()
     """Strings that end a response. They stay in it."""
     rollout_stop_token_ids: tuple[int, ...] = ()
-    """Token ids that end a response, besides the model's own."""
+    """Token ids that end a response, besides the model's own and the chat template's end of turn."""
     max_staleness: int = Field(0, ge=0, le=64)
     """The most steps by which the weights that sampled a token may lag the ones that train on it."""
     partial_rollout: bool = False

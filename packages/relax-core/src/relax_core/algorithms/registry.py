@@ -11,13 +11,13 @@ from relax_core.algorithms.sapo import SAPO
 from relax_core.errors import InputError, suggest
 from relax_core.plugins import import_module
 
-_BUILT_IN = {"grpo": GRPO, "dapo": DAPO, "gspo": GSPO, "sapo": SAPO, "ppo": PPO}
-_algorithms = dict(_BUILT_IN)
+BUILT_IN = {"grpo": GRPO, "dapo": DAPO, "gspo": GSPO, "sapo": SAPO, "ppo": PPO}
+_algorithms = dict(BUILT_IN)
 
 
 def register_algorithm(name: str, algorithm: Algorithm) -> None:
     """Offer `algorithm` as `--advantage-estimator NAME`. Registering your own name again replaces it."""
-    if name in _BUILT_IN:
+    if name in BUILT_IN:
         raise InputError(f"'{name}' is a built-in algorithm. Register yours under another name.")
     if not isinstance(algorithm, Algorithm):
         raise InputError(f"Register '{name}' as Algorithm(advantage=..., loss=...), not a {type(algorithm).__name__}.")
