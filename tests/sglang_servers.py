@@ -46,7 +46,9 @@ def shared_deployment(folder, kinds=("regular",)):
         atexit.register(shutil.rmtree, copy)
         (copy / "config.json").write_text(json.dumps(shape))
         ranks = 2 if shape["model_type"] == "qwen3" else 1
-        config = sglang_config(sglang_engine_kinds=kinds, rollout_num_gpus_per_engine=ranks)
+        config = sglang_config(
+            sglang_engine_kinds=kinds, rollout_num_gpus_per_engine=ranks, sglang_open_ports=kinds == SPLIT
+        )
         engine = EngineConfig(max_running_requests=64, kv_cache_gib=0.01)
         _RUNNING[key] = deployment.launch(
             spec_of(copy), config, engine, timeout=TIMEOUT, sleeps=True, threads=1, longest=None

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from relax_app.cluster_checks import check_authenticated, check_shared_disk
 from relax_app.cluster_roles import ClusterRoles
 from relax_app.config import TrainConfig
-from relax_app.endpoints import TOKEN_VARIABLE, check_reachable, service_token
+from relax_app.endpoints import TOKEN_VARIABLE, check_can_listen, check_reachable, service_token
 from relax_app.engine_seats import EngineSeats, Seat
 from relax_app.layering import storable
 from relax_app.metrics_service import MetricsService
@@ -36,12 +37,16 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def joined_cluster(plan: Plan) -> Iterator[Cluster]:
-    """A cluster that is known to be large enough, before a run folder is made."""
+    """A cluster that is known to suit the run, before a run folder is made or changed."""
     config = plan.config
     assert plan.layout is not None
+    check_can_listen(config)
     with ray_session(config.ray_address, start_timeout=config.service_start_timeout) as cluster:
         plan.layout.require(cluster.resources)
         check_reachable(config, len(cluster.nodes))
+        if config.ray_address:
+            check_authenticated(config, plan.layout)
+            check_shared_disk(config, plan.layout)
         yield cluster
 
 
@@ -149,8 +154,10 @@ def _pacing(plan: Plan) -> Pacing:
 
 
 def _coordinator(config: TrainConfig, token: str | None) -> Coordinator:
+    # Gloo listens on the address that reaches the coordinator, and a private cluster has no other node.
+    host = config.service_host if config.ray_address else "127.0.0.1"
     try:
-        return Coordinator(config.service_host, token=token, heartbeat_timeout=config.heartbeat_timeout)
+        return Coordinator(host, token=token, heartbeat_timeout=config.heartbeat_timeout)
     except DcsError as error:
         raise InputError(f"service_host: {error}") from None
     except ValueError as error:

@@ -1,6 +1,8 @@
-"""Who may reach the driver's two servers: the DCS coordinator and the scaling API."""
+"""Who may reach a run's listeners: the DCS coordinator, the scaling API and the sample bus."""
 
 import os
+import socket
+from importlib.util import find_spec
 
 from relax_core import ClusterConfig, InputError
 from relax_core.cluster_config import is_loopback
@@ -17,6 +19,35 @@ def service_token(config: ClusterConfig) -> str | None:
             f"Set one: export {TOKEN_VARIABLE}=$(openssl rand -hex 16)"
         )
     return token
+
+
+def check_bus(config: ClusterConfig) -> None:
+    """A dry run may be made where TransferQueue is not installed."""
+    is_open = config.bus_storage in ("MooncakeStore", "Yuanrong")
+    if config.bus_options and find_spec("transfer_queue"):
+        from relax_core.cluster.bus_options import check_bus_options, has_actors_of_its_own, queue_config
+
+        if "bus_options" in config.model_fields_set:
+            check_bus_options(config.bus_storage, config.bus_options)
+        if config.bus_storage == "SimpleStorage" and config.ray_address:
+            is_open = has_actors_of_its_own(queue_config("SimpleStorage", config.bus_options).backend.SimpleStorage)
+    if is_open and not config.ray_open_ports:
+        raise InputError(
+            f"bus_storage: with these settings {config.bus_storage} listens beyond loopback, with no authentication. "
+            "On a network that you trust, allow it with --ray-open-ports."
+        )
+
+
+def check_can_listen(config: ClusterConfig) -> None:
+    """The scaling API starts last, when every model has been loaded."""
+    host, port = config.service_host, config.service_port
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise InputError(
+            f"service_host: cannot listen on {host}:{port} ({error.strerror}). "
+            "Give an address of this machine, and a free --service-port."
+        ) from None
 
 
 def check_reachable(config: ClusterConfig, nodes: int) -> None:

@@ -16,6 +16,7 @@ from relax_core.health import HealthMonitor
 from relax_core.seams.bus import SampleBus
 from relax_core.service import Service
 from runkit import write_atomically
+from runkit.secrets import scrubbed
 
 _PERIOD_SECONDS = 1.0
 
@@ -47,7 +48,7 @@ class MetricsService:
 
     def _write(self, controller: Controller, health: HealthMonitor, details: dict[str, Any]) -> None:
         status = {"format_version": FORMAT_VERSION, "time": time.time(), "version": controller.version}
-        write_atomically(self._folder / STATUS, json.dumps(status | {"restarts": health.causes} | details))
+        write_atomically(self._folder / STATUS, json.dumps(status | {"restarts": scrubbed(health.causes)} | details))
         self.activity.flush()
 
     async def _details(self, controller: Controller, health: HealthMonitor) -> dict[str, Any]:

@@ -2,10 +2,12 @@
 
 import asyncio
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
+from listeners import beyond_loopback
 from relax_backends import Policy, TorchTrainer, TrainerConfig
 from relax_backends.probe import ProbedSync
 from relax_backends.sglang import buckets
@@ -187,6 +189,14 @@ def test_sglang_attach_takes_over_from_an_engine_that_died_during_an_update(tiny
     call_blocking(url, "/pause_generation", {"mode": "abort"}, timeout=20)
     call_blocking(url, "/begin_weight_update", {}, timeout=20)
     assert serve(tiny_model(), lambda engine: engine.generate(ask())).tokens
+
+
+@pytest.mark.parametrize(("kinds", "mooncake_ports"), [(("regular",), 0), (SPLIT, 4)])
+def test_sglang_listens_on_loopback_but_for_mooncake(tiny_model, kinds, mooncake_ports):
+    serve(tiny_model(), lambda engine: engine.generate(ask()), kinds)
+    leaders = [psutil.Process(process.pid) for process in shared_deployment(tiny_model(), kinds).processes]
+    opened = beyond_loopback([psutil.Process(), *(p for top in leaders for p in (top, *top.children(recursive=True)))])
+    assert [name[:13] for name, _, _ in opened] == ["sglang::sched"] * mooncake_ports
 
 
 def test_sglang_attach_refuses_a_router_and_half_of_a_split(tiny_model):

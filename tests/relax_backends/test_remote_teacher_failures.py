@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+import traceback
 from contextlib import contextmanager
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -98,11 +99,13 @@ def test_remote_teacher_that_is_gone_is_not_ours_to_restart(spec, sample, listen
         if listens:
             port.listen()
         address = f"127.0.0.1:{port.getsockname()[1]}"
-        teacher = RemoteTeacher(f"http://me:secret@{address}", spec, timeout=0.05 if listens else 30)
+        teacher = RemoteTeacher(
+            f"http://me:secret@{address}/generate?key=secret", spec, timeout=0.05 if listens else 30
+        )
         with pytest.raises(RunError, match=f"http://{address} {cause}") as caught:
             teacher.log_probs([sample], 1.0)
     assert type(caught.value) is RunError
-    assert "secret" not in str(caught.value)
+    assert "secret" not in "".join(traceback.format_exception(caught.value.with_traceback(None)))
 
 
 def test_remote_teacher_check_refuses_what_is_not_a_teacher(spec):

@@ -99,7 +99,7 @@ def actors(processes):
 def test_session_keeps_signals_and_jobs_apart_and_leaves_nothing_when_killed(tmp_path):
     with driver(HOME=str(tmp_path)) as host:
         os.killpg(host.process.pid, signal.SIGINT)  # As a terminal does.
-        host.process.terminate()
+        os.killpg(host.process.pid, signal.SIGTERM)  # As a job scheduler does.
         assert host.ask() == "groups 1 signals 2 15"
 
         hosts_own = actors(host.family())

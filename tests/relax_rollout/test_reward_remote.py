@@ -1,6 +1,8 @@
 import asyncio
 import json
+import logging
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -22,6 +24,8 @@ class Handler(BaseHTTPRequestHandler):
             self.server.finished.wait()
         if status is not None:
             self.send_response(status)
+            if text == "wait":
+                self.send_header("Retry-After", "1")
             self.end_headers()
             self.wfile.write(text.encode())
         with suppress(ConnectionError):
@@ -67,6 +71,16 @@ def test_remote_retries_until_it_gets_a_reward(ask):
     assert bodies == [{"prompt": "3 + 4?", "response": r"It is \boxed{7}", "label": 7}] * 4
 
 
+def test_remote_waits_as_long_as_the_server_asks_and_logs_no_secret(ask, caplog):
+    ask([(200, "1")])  # The first request also imports httpx.
+    began = time.monotonic()
+    with caplog.at_level(logging.INFO):
+        sample, _ = ask([(429, "wait"), (200, "1")])
+    assert (sample.reward, time.monotonic() - began >= 1) == (1, True)
+    assert "/score" in caplog.text
+    assert "secret" not in caplog.text
+
+
 def test_remote_boxed_sends_the_box_and_picks_the_key(ask):
     sample, (body,) = ask([(200, '{"score": 0, "acc": 1}')], "boxed_remote_rm", reward_key="acc")
     assert (sample.reward, body["response"]) == (1, "7")
@@ -77,6 +91,9 @@ def test_remote_boxed_sends_the_box_and_picks_the_key(ask):
     [
         ([(500, "out of memory")] * 10, "remote", "HTTP 500 out of memory"),
         ([(404, "")], "remote", "HTTP 404"),
+        ([(404, "Cannot POST /score?token=secret")], "remote", "HTTP 404 Cannot POST /score?token=***"),
+        ([(200, "secret is wrong")], "invalid", "*** is wrong"),
+        ([(200, '"secret is wrong"')], "invalid", "*** is wrong"),
         ([(200, "<html>")], "invalid", "not JSON"),
         ([(200, "null")], "invalid", "None"),
         ([(200, "[" * 100_000)], "invalid", "not JSON"),

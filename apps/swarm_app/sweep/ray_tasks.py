@@ -4,6 +4,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import ray
 from ray.exceptions import RayError
@@ -16,11 +17,15 @@ from swarm_app.sweep.results import Outcome
 @contextmanager
 def joined(address: str) -> Iterator[int]:
     """Yields the cluster's number of CPUs."""
+    if set(address) & set("@?"):
+        raise UsageError("ray_address takes the head node's HOST:PORT or auto. A token goes in RAY_AUTH_TOKEN.")
     try:
         if address != "auto":  # Ray itself would keep trying for many minutes.
             host, _, port = address.removeprefix("ray://").rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        ray.init(address, log_to_driver=False)
+        # Ray logs the command line and shows it on the dashboard, and it may hold a secret.
+        with patch("ray._private.utils.get_entrypoint_name", lambda: "train-swarm"):
+            ray.init(address, log_to_driver=False)
     except (OSError, OverflowError, RuntimeError, ValueError, RayError) as error:
         raise UsageError(
             f"ray_address: no Ray cluster can be joined at {address}: {str(error).strip().rstrip('.')}. "

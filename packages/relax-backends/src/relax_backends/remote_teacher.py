@@ -11,11 +11,12 @@ import numpy as np
 
 from relax_backends.model.spec import ModelSpec
 from relax_backends.sglang import messages
-from relax_backends.sglang.api import RefusedError, call, in_background, new_session
+from relax_backends.sglang.api import RefusedError, call, in_background, new_session, server_name
 from relax_core import InputError, RunError, Sample
 from relax_core.errors import ServiceLostError
 from relax_core.sample import Floats
 from relax_core.service import together
+from relax_core.urls import is_http_url, shown_url
 
 Result = TypeVar("Result")
 
@@ -102,9 +103,11 @@ class _Server:
     """Its failures are never a ServiceLostError, since no restart of ours would mend them."""
 
     def __init__(self, url: str, timeout: float, pauses: Sequence[float]) -> None:
-        self._url = url.rstrip("/").removesuffix("/generate")
-        self._shown = _without_password(self._url)
-        self.name = f"The teacher at {self._shown}"
+        if not is_http_url(url):
+            raise InputError("The teacher's address is not a URL. Write http://HOST:PORT.")
+        parts = urlsplit(url)
+        self._url = parts._replace(path=parts.path.rstrip("/").removesuffix("/generate")).geturl()
+        self.name = f"The teacher at {shown_url(self._url)}"
         self._timeout = timeout
         self._pauses = pauses
 
@@ -135,17 +138,7 @@ class _Server:
             except TimeoutError:
                 problem = f"has not answered for {self._timeout:g} s."
             except (ServiceLostError, RefusedError) as error:
-                problem = str(error).removeprefix(f"SGLang at {self._url} ").replace(self._url, self._shown)
+                problem = str(error).removeprefix(f"{server_name(self._url)} ")
                 if isinstance(error, RefusedError) and error.status < 500 and error.status not in _BUSY_STATUSES:
                     break
         raise RunError(f"{self.name} {problem}")
-
-
-def _without_password(url: str) -> str:
-    try:
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-    except ValueError:
-        pass
-    raise InputError("The teacher's address is not a URL. Write http://HOST:PORT.")

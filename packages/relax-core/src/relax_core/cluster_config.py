@@ -30,6 +30,8 @@ class ClusterConfig(Settings):
     """For a role, a custom Ray resource that its nodes must have."""
     ray_address: str | None = None
     """The Ray cluster to join, as HOST:PORT or auto. Unset: a private one on this machine."""
+    ray_open_ports: bool = False
+    """Let what has no authentication listen beyond loopback: some of the bus's stores, and a Ray with no token."""
     colocate: bool = False
     """Trainer and engines share their GPUs and take turns. It is what --resource alone does."""
     fully_async: bool = False
@@ -47,7 +49,7 @@ class ClusterConfig(Settings):
     bus_sampler: Literal["group", "rank-aware", "sequential"] = "group"
     """TransferQueue's sampler."""
     bus_options: dict[str, JsonValue] = Field(default_factory=dict)
-    """Merged into TransferQueue's config."""
+    """The settings of that storage, as in TransferQueue's config."""
     update_weight_buffer_size: int = Field(32 * 2**20, ge=2**10)
     """Bytes of weights in one broadcast."""
     delta_sync: bool = False

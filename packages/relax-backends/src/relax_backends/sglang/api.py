@@ -8,12 +8,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import aiohttp
 
 from relax_backends.sglang.config import Kind
 from relax_core import RunError
 from relax_core.errors import ServiceLostError
+from relax_core.urls import shown_url, without_secrets_of
 
 Result = TypeVar("Result")
 
@@ -48,18 +50,31 @@ def new_session() -> aiohttp.ClientSession:
 
 async def call(session: aiohttp.ClientSession, url: str, path: str, body: dict[str, Any] | None = None) -> Any:
     """POST `body`, or GET without one. Returns the reply's JSON, if it is that."""
+    name = server_name(url)
     try:
-        async with session.request("GET" if body is None else "POST", url + path, json=body) as reply:
-            content = await _read(reply, f"SGLang at {url} answered {path}")
+        async with session.request("GET" if body is None else "POST", _route(url, path), json=body) as reply:
+            content = await _read(reply, f"{name} answered {path}")
     except (aiohttp.ClientError, OSError) as error:
-        raise ServiceLostError(f"SGLang at {url} does not answer ({error}).") from error
+        # Not chained, as aiohttp's errors quote the URL.
+        raise ServiceLostError(f"{name} does not answer ({without_secrets_of(url, str(error))}).") from None
     if reply.status != 200:
-        detail = content[:500].decode(errors="replace")
-        raise RefusedError(f"SGLang at {url} answered {path} with {reply.status}: {detail}", reply.status)
+        detail = without_secrets_of(url, content[:10_000].decode(errors="replace"))[:500]
+        raise RefusedError(f"{name} answered {path} with {reply.status}: {detail}", reply.status)
     try:
         return json.loads(content)
     except ValueError:
         return None
+
+
+def server_name(url: str) -> str:
+    return f"SGLang at {shown_url(url)}"
+
+
+def _route(url: str, path: str) -> str:
+    """A key in the server's URL goes with every request."""
+    server, route = urlsplit(url), urlsplit(path)
+    query = "&".join(filter(None, [server.query, route.query]))
+    return server._replace(path=server.path.rstrip("/") + route.path, query=query).geturl()
 
 
 async def _read(reply: aiohttp.ClientResponse, subject: str) -> bytearray:
@@ -79,7 +94,7 @@ def call_blocking(url: str, path: str, body: dict[str, Any] | None = None, *, ti
             async with new_session() as session, asyncio.timeout(timeout):
                 return await call(session, url, path, body)
         except TimeoutError:
-            raise ServiceLostError(f"SGLang at {url} has not answered for {timeout:g} s.") from None
+            raise ServiceLostError(f"{server_name(url)} has not answered for {timeout:g} s.") from None
 
     return in_background(lambda: asyncio.run(once())).result()
 

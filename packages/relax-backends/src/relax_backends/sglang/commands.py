@@ -92,6 +92,7 @@ class Commands:
         bootstrap_port = self.new_port() if kind == "prefill" else None
         options: dict[str, JsonValue] = {
             "model_path": self.spec.name,
+            "revision": self.spec.files.commit or False,
             "host": HOST,
             "port": port,
             "device": self.spec.device.type,

@@ -4,8 +4,10 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from relax_backends.sglang.reserved import refusal
+from relax_backends.sglang.reserved import publishes, refusal
+from relax_core.errors import InputError
 from relax_core.settings import Settings
+from relax_core.urls import is_http_url
 
 if TYPE_CHECKING:
     from relax_backends.model.spec import ModelSpec
@@ -26,12 +28,27 @@ class SglangConfig(Settings):
     """The GPUs of one server, which are its tensor-parallel ranks."""
     sglang_engine_kinds: tuple[Kind, ...] = Field(("regular",), min_length=1)
     """An engine's servers, on one node. Several stand behind SGLang's router. A placeholder only reserves GPUs."""
+    sglang_open_ports: bool = False
+    """Let the servers listen on every interface with no authentication, as prefill and decode ones must."""
     sglang_options: dict[str, JsonValue] = Field(default_factory=dict)
     """Further flags of SGLang's server, by name. Also as --sglang-NAME VALUE."""
 
     @property
     def gpus_per_engine(self) -> int:
         return self.rollout_num_gpus_per_engine * len(self.sglang_engine_kinds)
+
+    def check_listeners(self) -> None:
+        """Not a validator, as settings that would be refused here may still be exported from."""
+        if not all(map(is_http_url, self.sglang_urls)):
+            raise InputError("sglang_urls: one of them is not an address such as http://127.0.0.1:30000.")
+        causes = [f"sglang_options: {name}" for name in self.sglang_options if publishes(name)]
+        if "prefill" in self.sglang_engine_kinds:
+            causes.append("sglang_engine_kinds: Mooncake, which carries the cache from prefill to decode servers,")
+        if causes and not self.sglang_open_ports:
+            raise InputError(
+                f"{causes[0]} listens on every interface, with no authentication. "
+                "On a network that you trust, allow it with --sglang-open-ports."
+            )
 
     @model_validator(mode="after")
     def _check_sglang(self) -> Self:

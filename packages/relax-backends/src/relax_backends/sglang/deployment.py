@@ -11,7 +11,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from relax_backends.config import EngineConfig
 from relax_backends.model.spec import ModelSpec
@@ -22,6 +21,7 @@ from relax_backends.sglang.media import NO_MEDIA
 from relax_backends.sglang.process import Process
 from relax_core import InputError, RunError
 from relax_core.errors import ServiceLostError
+from relax_core.urls import is_http_url, shown_url
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +60,7 @@ def launch(
     threads: int,
     longest: int | None,
 ) -> Deployment:
+    config.check_listeners()
     _require_supported(spec, config.rollout_num_gpus_per_engine)
     deadline, folder = time.monotonic() + timeout, Path(tempfile.mkdtemp(prefix="relax-sglang-"))
     processes: list[Process] = []
@@ -119,14 +120,14 @@ def launch(
 def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
     _require_supported(spec, 1)
     url = url.rstrip("/")
-    if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
-        raise InputError(f"sglang_urls: {url} is not an address such as http://127.0.0.1:30000.")
+    if not is_http_url(url):
+        raise InputError("sglang_urls: one of them is not an address such as http://127.0.0.1:30000.")
     try:
         info = call_blocking(url, "/server_info", timeout=timeout)
     except RefusedError as error:
         raise InputError(f"sglang_urls: {error}") from error
     if problem := _unfit(info, spec):
-        raise InputError(f"sglang_urls: the server at {url} {problem}.")
+        raise InputError(f"sglang_urls: the server at {shown_url(url)} {problem}.")
     releasable = {CACHE, WEIGHTS} if info["enable_weights_cpu_backup"] else {CACHE}
     deadline = time.monotonic() + timeout
     if not info["enable_memory_saver"]:
@@ -138,7 +139,9 @@ def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
     while not _answers(url, "/ready"):
         if time.monotonic() > deadline:
             # SGLang does not tell what it has released, and crashes when asked to resume anything else.
-            raise RunError(f"SGLang at {url} is not ready after {timeout:g} s. If a run left it asleep, restart it.")
+            raise RunError(
+                f"SGLang at {shown_url(url)} is not ready after {timeout:g} s. If a run left it asleep, restart it."
+            )
         time.sleep(_POLL_SECONDS)
     if spec.media_family:
         _require_our_media(url, timeout)
@@ -146,7 +149,7 @@ def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
         logger.warning(
             "SGLang at %s ignores seeds, and applies top-p to all tokens, not to what top-k leaves. To sample as "
             "launched servers do, start it as `python %s server --sampling-backend pytorch FLAGS`.",
-            url,
+            shown_url(url),
             LAUNCHER,
         )
     return Deployment(
@@ -169,7 +172,7 @@ def _require_our_media(url: str, timeout: float) -> None:
         call_blocking(url, "/generate", body, timeout=timeout)
     except RefusedError as error:
         raise InputError(
-            f"sglang_urls: the server at {url} cannot be sent media as the trainer sees them. "
+            f"sglang_urls: the server at {shown_url(url)} cannot be sent media as the trainer sees them. "
             f"Start it as `python {LAUNCHER} server --sampling-backend pytorch FLAGS`."
         ) from error
 

@@ -22,6 +22,7 @@ from relax_core import Generation, InputError, Request, RunError, SamplingParams
 from relax_core.device import on_device
 from relax_core.errors import ServiceLostError
 from relax_core.seams.weights import NamedTensors
+from relax_core.urls import shown_url
 
 logger = logging.getLogger(__name__)
 
@@ -170,7 +171,7 @@ class SglangEngine:
             if attached:
                 await asyncio.wait_for(self._servers.leave(), _LEAVE_SECONDS)
         except (RunError, TimeoutError) as error:
-            logger.warning("SGLang at %s may need a restart: %r", self.urls[0], error)
+            logger.warning("SGLang at %s may need a restart: %r", shown_url(self.urls[0]), error)
         finally:
             await self._servers.close()
 

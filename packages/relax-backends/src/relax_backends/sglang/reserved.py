@@ -30,6 +30,11 @@ _REASONS = {
 }
 
 
+def publishes(name: str) -> bool:
+    """Whether an option opens a ZeroMQ port of its own, which --host does not govern."""
+    return any(flag.startswith(name) for flag in ("kv_events_config", "load_publish_endpoint"))
+
+
 def refusal(name: str) -> str | None:
     """Why an option is refused, if it is."""
     if not re.fullmatch(r"[a-z][a-z0-9_]*", name):

@@ -21,6 +21,7 @@ from relax_backends.sglang.update_group import UpdateGroup
 from relax_backends.sglang.watch import Watch
 from relax_core.errors import ServiceLostError
 from relax_core.service import together
+from relax_core.urls import shown_url
 
 _IDLE_POLL_SECONDS = 0.02
 _DECODED_TOKENS = 16
@@ -148,14 +149,14 @@ class Servers:
         before, media = opening(spec)
         body = messages.scoring(whole := before + probe.tokens) | media_fields(spec, whole, media, self.weights_id)
         found = messages.scores(await self._ask(reader, decoder, body))[len(before) :]
-        probe.confirm(found, spec, f"SGLang's server at {reader.url}")
+        probe.confirm(found, spec, f"SGLang's server at {shown_url(reader.url)}")
         if decoder:
             # A decode server scores no prompts. What it generates is scored by the server that was just confirmed.
             count = min(_DECODED_TOKENS, spec.context_length - len(probe.tokens) - 1)
             body = messages.scoring(probe.tokens, count)
             tokens, found = map(list, zip(*messages.sampled(await self._ask(reader, decoder, body, 1)), strict=True))
             expected = messages.scores(await self._ask(reader, decoder, messages.scoring(probe.tokens + tokens)))
-            Probe(tokens, expected[-count:]).confirm(found, spec, f"SGLang's server at {decoder.url}")
+            Probe(tokens, expected[-count:]).confirm(found, spec, f"SGLang's server at {shown_url(decoder.url)}")
 
     async def _ask(self, reader: Endpoint, decoder: Endpoint | None, body: dict[str, Any], which: int = 0) -> Any:
         """Past the router, which cannot be told which server to use. Returns the reader's reply or the decoder's."""
@@ -174,7 +175,9 @@ class Servers:
                         await self._call(url, "/flush_cache", {})
                         return
                     await asyncio.sleep(_IDLE_POLL_SECONDS)
-        raise ServiceLostError(f"SGLang at {url} is still busy {self._patience:g} s after its requests were aborted.")
+        raise ServiceLostError(
+            f"SGLang at {shown_url(url)} is still busy {self._patience:g} s after its requests were aborted."
+        )
 
     async def _tell_all(self, path: str, body: dict[str, Any]) -> None:
         await self._together(self._call(server.url, path, body) for server in self.deployment.servers)

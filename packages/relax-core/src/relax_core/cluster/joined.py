@@ -105,8 +105,8 @@ def _connect(address: str, **options: Any) -> None:
 def _knock(address: str) -> None:
     """Ray itself would keep trying for many minutes."""
     host, _, port = address.rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
-        raise InputError(f"--ray-address is '{address}', but must be the head node's HOST:PORT, or 'auto'.")
+    if not host or set(host) & set("/@?") or not port.isdecimal() or int(port) > 65535:
+        raise InputError("--ray-address must be the head node's HOST:PORT, or 'auto'. A token goes in RAY_AUTH_TOKEN.")
     try:
         with socket.create_connection((host.strip("[]"), int(port)), timeout=5) as connection:
             if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -31,5 +31,6 @@ def _relay(session: str, batch: dict[str, Any]) -> None:
     actor = batch.get("actor_name") or ""
     if actor.startswith(f"ServeReplica:{session}"):
         stream, role = sys.stderr if batch["is_err"] else sys.stdout, actor.rpartition(":")[2]
-        stream.write("".join(f"[{role}] {line}\n" for line in batch["lines"]))
-        stream.flush()
+        with suppress(OSError, ValueError, AttributeError):  # The terminal or the pipe is gone, or was never there.
+            stream.write("".join(f"[{role}] {line}\n" for line in batch["lines"]))
+            stream.flush()

@@ -7,13 +7,14 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from relax_core.cluster import sweeper
@@ -24,6 +25,8 @@ _LOGICAL_CPUS = 64
 
 _LONGEST_TEMP_DIR = 25
 """Ray's socket paths add up to 82 bytes to it, and may have 107."""
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 _DAEMON_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every platform, this gives the node a loopback address.
@@ -42,7 +45,9 @@ def private_cluster(namespace: str, worker_variables: dict[str, str], **options:
     folder = tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent) <= _LONGEST_TEMP_DIR else "/tmp")
     # Ray asks cloud metadata services where it runs unless this file is in its home. Workers get the real home back.
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-    runtime_env = {"env_vars": {**worker_variables, "HOME": str(Path.home())}}
+    # Left to themselves, gloo and NCCL listen on the interface that other machines reach.
+    interfaces = {name: os.environ.get(name, _LOOPBACK) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+    runtime_env = {"env_vars": {**interfaces, **worker_variables, "HOME": str(Path.home())}}
     command = [sys.executable, "-P", sweeper.__file__, folder]
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as sweeping,
@@ -50,7 +55,7 @@ def private_cluster(namespace: str, worker_variables: dict[str, str], **options:
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         try:
-            with _variables({**_DAEMON_SETTINGS, "HOME": folder}):
+            with _variables({**_DAEMON_SETTINGS, "HOME": folder}), _daemons_in_their_own_sessions():
                 _start(namespace=namespace, runtime_env=runtime_env, _temp_dir=folder, **options)
             _report_processes(sweeping)
             yield
@@ -67,6 +72,13 @@ def _start(**options: Any) -> None:
             f"A local Ray cluster did not start: {error}\n"
             "Check the free memory and disk space, or join a running cluster with --ray-address."
         ) from error
+
+
+@contextmanager
+def _daemons_in_their_own_sessions() -> Iterator[None]:
+    """A hang-up or a SIGTERM often goes to the driver's whole process group, and saving needs the cluster alive."""
+    with patch.object(services, "ConsolePopen", partial(services.ConsolePopen, start_new_session=True)):
+        yield
 
 
 def _report_processes(sweeping: subprocess.Popen[bytes]) -> None:

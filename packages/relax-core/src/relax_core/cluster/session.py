@@ -64,6 +64,8 @@ def ray_session(address: str | None, *, start_timeout: float) -> Iterator[Cluste
         connected.enter_context(role_output_only(name))
         # Under `uv run`, Ray would upload the project and build an environment for each worker.
         connected.enter_context(patch.object(ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
+        # Ray logs the command line and shows it on the dashboard, and it may hold a secret.
+        connected.enter_context(patch("ray._private.utils.get_entrypoint_name", lambda: Path(sys.argv[0]).name))
         try:
             with _same_signal_handlers():
                 connected.enter_context(connection)

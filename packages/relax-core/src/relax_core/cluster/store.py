@@ -6,30 +6,25 @@ here. The controller, and by default the one storage unit, run as threads: each 
 
 import itertools
 import uuid
-from collections.abc import Collection, Mapping
-from contextlib import suppress
-from importlib import resources
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
+from unittest.mock import patch
 
 import transfer_queue as tq
-from omegaconf import OmegaConf
 from tensordict import NonTensorStack, TensorDict
-from transfer_queue.controller import TransferQueueController
+from transfer_queue import controller
+from transfer_queue.storage import simple_storage
 from transfer_queue.storage.bootstrap import StorageBootstrapProvider
 from transfer_queue.storage.clients import StorageClientFactory, ray_storage_client
-from transfer_queue.storage.simple_storage import SimpleStorageUnit
 from transfer_queue.utils.yuanrong_utils import cleanup_yuanrong_resources
+
+from relax_core.cluster.bus_options import has_actors_of_its_own, queue_config
 
 _SAMPLERS = {
     "group": tq.GRPOGroupNSampler,  # Its default is one row a group.
     "rank-aware": tq.RankAwareSampler,
     "sequential": tq.SequentialSampler,
-}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "SimpleStorage": {"num_data_storage_units": 1},
-    # TransferQueue's own default kills every mooncake_master on the machine, other jobs' included.
-    "MooncakeStore": {"auto_init": False},
-    "RayStore": {},
 }
 
 
@@ -39,8 +34,10 @@ class Store:
         """The Ray actors that hold its data, by name."""
         self._storage, self._started = storage, None
         self._batches = itertools.count()
-        self._controller = TransferQueueController.__ray_actor_class__(_SAMPLERS[sampler](), polling_mode=True)
-        config = _config(storage, options)
+        with _on_loopback():
+            controller_class = controller.TransferQueueController.__ray_actor_class__
+            self._controller = controller_class(_SAMPLERS[sampler](), polling_mode=True)
+        config = queue_config(storage, options)
         config.controller.zmq_info = self._controller.get_zmq_server_info()
         self._start_storage(config)
         self._client = tq.TransferQueueClient(f"bus-{uuid.uuid4().hex[:8]}", config.controller.zmq_info)
@@ -82,19 +79,23 @@ class Store:
             self.actors = {"RayObjectRefStorage": _private_ray_store()}
         elif self._storage != "SimpleStorage":
             self._started = StorageBootstrapProvider.get_provider(self._storage)(config)
-        elif section.num_data_storage_units > 1 or section.required_node_resource:
+        elif has_actors_of_its_own(section):
             self.actors = StorageBootstrapProvider.get_provider(self._storage)(config)
         else:
-            self._unit = SimpleStorageUnit.__ray_actor_class__(config={**section, "_run_id": uuid.uuid4().hex})
+            with _on_loopback():
+                unit_class = simple_storage.SimpleStorageUnit.__ray_actor_class__
+                self._unit = unit_class(config={**section, "_run_id": uuid.uuid4().hex})
             section.zmq_info = {"TransferQueueStorageUnit#0": self._unit.get_zmq_server_info()}
 
 
-def _config(storage: str, options: Mapping[str, Any]) -> Any:
-    defaults = OmegaConf.create(resources.files(tq).joinpath("config.yaml").read_text())
-    general = {key: value for key, value in options.items() if key in defaults}
-    section = {**_DEFAULTS.get(storage, {}), **{key: value for key, value in options.items() if key not in general}}
-    ours = {"backend": {"storage_backend": storage, storage: section}}
-    return OmegaConf.merge(OmegaConf.create({}, flags={"allow_objects": True}), defaults, ours, general)
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    """These parts unpickle what they receive and would listen on the node's address. Only this process calls them."""
+    with (
+        patch.object(controller, "get_node_ip_address", lambda: "127.0.0.1"),
+        patch.object(simple_storage, "get_node_ip_address", lambda: "127.0.0.1"),
+    ):
+        yield
 
 
 def _private_ray_store() -> Any:

@@ -2,12 +2,16 @@
 
 import asyncio
 import json
+import logging
+import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from relax_core.errors import InputError
 from relax_core.sample import Prompt, Sample
+from relax_core.urls import is_http_url, shown_url, without_secrets_of
 from relax_rollout import limits
 from relax_rollout.rewards.answers import last_boxed
 from relax_rollout.rewards.config import RewardConfig
@@ -22,6 +26,7 @@ _LONGEST_PAUSE = 3.0
 _BUSY_STATUSES = (408, 429)
 # The size of a compressed reply would be known only once it had filled the memory.
 _HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+_jitter = random.Random()
 
 
 class RemoteReward:
@@ -63,30 +68,43 @@ class RemoteReward:
     async def _post(self, client: "httpx.AsyncClient", body: str, setbacks: list[str]) -> Outcome:
         import httpx
 
+        asked_to_wait = 0.0
         for attempt in range(_TRIES):
             if attempt:
-                await asyncio.sleep(min(_FIRST_PAUSE * 2 ** (attempt - 1), _LONGEST_PAUSE))
+                # Of random length, so that requests that were turned away together do not come back together.
+                pause = min(_FIRST_PAUSE * 2 ** (attempt - 1), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
+                await asyncio.sleep(asked_to_wait + pause)
+                asked_to_wait = 0
             try:
                 async with client.stream("POST", self._url, content=body, headers=_HEADERS) as reply:
                     text = await _text_within_limit(reply)
             except httpx.TransportError as error:
-                setbacks.append(f"{type(error).__name__} {error}".strip())
+                setbacks.append(f"{type(error).__name__} {self._quoted(str(error))}".strip())
                 continue
             if text is None:
                 most = limits.MAX_REWARD_REPLY_BYTES // limits.MIB
                 return Failure("remote", f"the reply of {self._name} is larger than the limit of {most} MiB")
             if reply.is_success:
                 return self._read(text)
-            setbacks.append(f"HTTP {reply.status_code} {' '.join(text[:200].split())}".strip())
+            setbacks.append(f"HTTP {reply.status_code} {self._quoted(text)}".strip())
+            if (seconds := reply.headers.get("Retry-After", "")).isdecimal():
+                asked_to_wait = min(float(seconds), self._config.reward_timeout)
             if not reply.is_server_error and reply.status_code not in _BUSY_STATUSES:
                 return Failure("remote", f"{self._name} answered {setbacks[-1]}")
         return Failure("remote", f"{self._name} failed {_TRIES} times, last with {setbacks[-1]}")
 
     def _read(self, text: str) -> Outcome:
         try:
-            return read_result(json.loads(text), self._name, self._config.reward_key)
+            outcome = read_result(json.loads(text), self._name, self._config.reward_key)
         except (ValueError, RecursionError):
-            return Failure("invalid", f"{self._name} returned {text[:80]!r}, not JSON")
+            return Failure("invalid", f"{self._name} returned {self._quoted(text)[:80]!r}, not JSON")
+        if isinstance(outcome, Failure):
+            return replace(outcome, detail=without_secrets_of(self._url, outcome.detail))
+        return outcome
+
+    def _quoted(self, text: str) -> str:
+        """The start of what the server or httpx said. Either may repeat the request, and errors are saved."""
+        return " ".join(without_secrets_of(self._url, text[:10_000])[:200].split())
 
     async def _connect(self) -> "httpx.AsyncClient":
         # Connections belong to one event loop. Importing httpx and loading certificates would stall that loop.
@@ -108,16 +126,22 @@ async def _text_within_limit(reply: "httpx.Response") -> str | None:
 def _new_client(connections: int) -> "httpx.AsyncClient":
     import httpx
 
+    logging.getLogger("httpx").addFilter(_hide_secrets)
     pool = httpx.Limits(max_connections=connections, max_keepalive_connections=connections)
     return httpx.AsyncClient(timeout=None, limits=pool)
 
 
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    """httpx logs the whole URL of each request, which a program that logs at INFO would keep."""
+    import httpx
+
+    if isinstance(record.args, tuple):
+        record.args = tuple(shown_url(str(each)) if isinstance(each, httpx.URL) else each for each in record.args)
+    return True
+
+
 def _host(url: str) -> str:
     """The host and port alone, since errors are saved and the rest of a URL may hold a secret."""
-    try:
-        parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname:
-            return f"{parts.hostname}:{parts.port}" if parts.port else parts.hostname
-    except ValueError:
-        pass
-    raise InputError("--rm-url is not a URL. Write http://HOST:PORT/PATH or https://HOST/PATH.")
+    if not is_http_url(url):
+        raise InputError("--rm-url is not a URL. Write http://HOST:PORT/PATH or https://HOST/PATH.")
+    return urlsplit(url).netloc.rpartition("@")[2]
