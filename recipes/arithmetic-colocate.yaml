@@ -5,7 +5,6 @@ prompt_data: builtin:sums
 eval_prompt_data:
   heldout: builtin:sums/heldout
 apply_chat_template: true
-rollout_shuffle: true
 rm_type: gsm8k
 
 num_rollout: 20

@@ -7,7 +7,6 @@ prompt_data: builtin:long-sums
 eval_prompt_data:
   heldout: builtin:long-sums/heldout
 apply_chat_template: true
-rollout_shuffle: true
 rm_type: gsm8k
 
 agent_tools: [builtin:calculator]

@@ -8,7 +8,6 @@ prompt_data: builtin:sums
 eval_prompt_data:
   heldout: builtin:sums/heldout
 apply_chat_template: true
-rollout_shuffle: true
 rm_type: gsm8k  # It only measures: training sees no reward.
 
 num_rollout: 12

@@ -6,7 +6,6 @@ hf_checkpoint: HuggingFaceTB/SmolLM2-135M-Instruct
 prompt_data:
   - {path: "builtin:sums", rm_type: genrm}
 apply_chat_template: true
-rollout_shuffle: true
 
 # Evaluation checks the answers exactly, so fooling the judge does not raise it.
 eval_prompt_data:

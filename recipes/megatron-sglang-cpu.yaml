@@ -4,7 +4,6 @@ hf_checkpoint: HuggingFaceTB/SmolLM2-135M-Instruct
 
 prompt_data: builtin:sums
 apply_chat_template: true
-rollout_shuffle: true
 # The share of digits in a response, which differs within nearly every group.
 custom_rm_path: recipes/digit_share.py:reward
 

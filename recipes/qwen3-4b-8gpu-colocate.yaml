@@ -6,7 +6,6 @@ prompt_data: hf:openai/gsm8k:main
 input_key: question
 label_key: answer
 apply_chat_template: true
-rollout_shuffle: true
 rm_type: gsm8k
 
 num_rollout: 200

@@ -6,6 +6,7 @@ processor_kwargs:
 freeze_encoders: true
 
 # In file order, a picture's eight questions share a step, and so the computation of its tokens.
+rollout_shuffle: false
 prompt_data: builtin:pictures
 eval_prompt_data:
   heldout: builtin:pictures/heldout
