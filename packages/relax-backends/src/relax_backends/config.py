@@ -11,7 +11,9 @@ class ModelConfig(Settings):
     """Model"""
 
     hf_checkpoint: str = Field(min_length=1)
-    """A causal language model: its name on the Hugging Face hub, or its folder."""
+    """A causal language model or a peft adapter: its folder, or its name on the hub, with an optional @revision."""
+    adapter_base: str | None = None
+    """The model under an adapter that --hf-checkpoint names. Unset: the one in its adapter_config.json."""
     ref_load: str | None = None
     """The reference model for KL terms. Unset: --hf-checkpoint."""
     chat_template: str | None = None
@@ -19,7 +21,8 @@ class ModelConfig(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The type that the model computes in. auto is bfloat16 on GPUs that have it. Master weights are float32."""
+    """The type that the model computes in and is exported in. auto is bfloat16 on GPUs that have it. Master weights
+    are float32."""
     freeze_encoders: bool = False
     """Train a multimodal model's language model alone. The encoders' features are then kept across steps."""
     feature_cache_gib: float = Field(2.0, ge=0, allow_inf_nan=False)
