@@ -1,14 +1,12 @@
 # Balance a pole. --learning-scheme DQN works too.
 simulator: CartPole-v1
 
-learning_scheme: DDQN
 hidden_sizes: [64, 64]
-gamma: 0.99
 n_step: 20
 reward_scale: 0.03
 lr: 5.0e-3
-weight_decay: 0
-batch_size: 128
+huber: false
+mem_size: 100000
 learn_every: 8
 replace_target_counter: 25
 eps_dec: 2.0e-3
@@ -16,6 +14,4 @@ eps_min: 0.3
 
 num_worlds: 32
 num_steps: 50000
-lr_decay_steps: 50000
-eval_interval: 10000
 eval_episodes: 20

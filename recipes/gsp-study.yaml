@@ -23,6 +23,8 @@ keep_checkpoints: 1
 num_robots: 4
 num_obstacles: 2
 action_repeat: 20
+# The published mask, which does not hide the teammates of a larger swarm or a polygon's sides.
+prox_filter_angle_deg: 60
 observation_scaling: transport
 
 learning_scheme: DDQN
@@ -36,11 +38,13 @@ batch_size: 256
 mem_size: 1000000
 learn_every: 8
 replace_target_counter: 250
+warmup: 1000
 eps_dec: 5.0e-5
 eps_min: 0.05
 
 gsp: true
 gsp_message: drive
+gsp_prediction_scale: 5.729578
 gsp_hidden_sizes: [64, 64]
 gsp_batch_size: 128
 # Used with --recurrent or --attention.

@@ -11,20 +11,13 @@ simulator_arguments:
   shared_reward: false
   max_cycles: 25
 
-learning_scheme: DDQN
 hidden_sizes: [64, 64]
 gamma: 0.9
-n_step: 3
 reward_scale: 0.2
-lr: 1.0e-3
-weight_decay: 0
-batch_size: 128
-learn_every: 2
+huber: false
 replace_target_counter: 100
 eps_dec: 5.0e-4
 eps_min: 0.1
 
-num_worlds: 8
 num_steps: 20000
-lr_decay_steps: 20000
 eval_interval: 5000

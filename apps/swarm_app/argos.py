@@ -14,11 +14,11 @@ from runkit import UsageError
 from swarm_app.argos_steps import step_of
 from swarm_app.builtin import transport_spec
 from swarm_app.config import SwarmConfig
+from swarm_app.layering import fitted
 from swarm_app.outside import ExperimentOver, SimulatorError
 from swarm_sim import SensorMask
 from swarm_sim.actions import WheelActions
 from swarm_sim.arena import GRIP_REACH
-from swarm_sim.config import ScenarioConfig
 from swarm_zmq import EndpointError, Event, EventKind, Handshake, PeerTimeout, ProtocolError, State, TrainerEnd
 from swarm_zmq.sockets import MAX_FRAME_BYTES
 
@@ -35,12 +35,6 @@ def sized(spec: Spec, robots: int, observation_size: int) -> Spec:
     """With any other number of observations the robots are the user's own, and their readings are left alone."""
     transport = observation_size in _TRANSPORT_OBSERVATION_SIZES
     return replace(spec, robots=robots, observation_size=observation_size, transport=transport)
-
-
-def warn_of_far_end_settings(config: SwarmConfig) -> None:
-    keys = [key for key in ("num_worlds", *ScenarioConfig.model_fields) if key not in _IN_THE_HANDSHAKE]
-    if changed := config.changed(keys):
-        logger.warning("The simulator and its ports decide these, so they have no effect: %s", ", ".join(changed))
 
 
 @dataclass(slots=True)
@@ -60,7 +54,6 @@ class ArgosWorlds:
 
     def __init__(self, config: SwarmConfig, should_stop: Callable[[], bool]) -> None:
         self._config, self._should_stop = config, should_stop
-        self._wheels = WheelActions(config, 1, config.continuous)
         self._episodes = [_Episode() for _ in config.ports]
         self._masks = [SensorMask.of(config) for _ in config.ports]
         self._ready: set[int] = set()
@@ -80,10 +73,16 @@ class ArgosWorlds:
         except BaseException:
             self._end.close()
             raise
-        spec = transport_spec(config, len(config.ports), continuous=config.continuous)
-        self.spec: Spec = sized(spec, self._first.robots, self._first.observation_size)
+        self._config = config = fitted(config, self._spec_for(config, self._first))
+        self._wheels = WheelActions(config, 1, config.continuous)
+        self.spec: Spec = self._spec_for(config, self._first)
         self._no_change: Array = np.zeros((self.spec.robots, 3), np.float32)
         self._no_failures: bytes = bytes(4 * self.spec.robots)
+
+    @staticmethod
+    def _spec_for(config: SwarmConfig, handshake: Handshake) -> Spec:
+        spec = transport_spec(config, len(config.ports), continuous=config.continuous)
+        return sized(spec, handshake.robots, handshake.observation_size)
 
     @property
     def given_up(self) -> str:
@@ -208,13 +207,15 @@ class ArgosWorlds:
                 f"the simulator at {endpoint} has {handshake.robots} robots of {handshake.observation_size} "
                 f"observations, but the first to connect had {first.robots} of {first.observation_size}"
             )
-        # A stored config states every key, asked for or not.
-        stated = config.changed(_IN_THE_HANDSHAKE) if config.load or config.fine_tune else config.model_fields_set
-        differences = "; ".join(
-            f"{key} {getattr(handshake, name)}, not {getattr(config, key)}"
+        contradicted = {
+            key: f"{key} {getattr(handshake, name)}, not {getattr(config, key)}"
             for key, name in _IN_THE_HANDSHAKE.items()
-            if key in stated and getattr(handshake, name) != getattr(config, key)
-        )
+            if (key in config.asked or config.changed([key])) and getattr(handshake, name) != getattr(config, key)
+        }
+        differences = "; ".join(contradicted.values())
+        # Once training has begun, another port's scenery is no reason to end it.
+        if first is handshake and config.asked & contradicted.keys():
+            raise UsageError(f"The simulator at {endpoint} decides, and has {differences}. Change it there.")
         if differences and differences not in self._warned:
             self._warned.add(differences)
             logger.warning("The simulator at %s decides, and has %s.", endpoint, differences)

@@ -14,6 +14,7 @@ from pydantic import (
     JsonValue,
     NonNegativeInt,
     PositiveInt,
+    PrivateAttr,
     field_validator,
     model_validator,
 )
@@ -25,6 +26,7 @@ from swarm_app.custom import CustomConfig
 from swarm_app.sweep.config import SweepConfig
 from swarm_sim import TransportConfig
 from swarm_sim.config import ConditionsConfig
+from swarm_sim.mask import PUBLISHED_DEGREES
 
 BUILTIN, ARGOS, COPPELIASIM = "builtin", "argos", "coppeliasim"
 DEFAULT_PORTS = {ARGOS: 55555, COPPELIASIM: 23000}
@@ -103,11 +105,11 @@ class RunConfig(BaseModel):
     num_steps: PositiveInt | None = None
     """Steps to train, summed over worlds. A step is one decision by every robot of one world."""
     num_episodes: PositiveInt | None = None
-    """Episodes to train, summed over worlds, in place of --num-steps. With neither: 500."""
+    """Episodes to train, summed over worlds, in place of --num-steps."""
     log_interval: PositiveInt = 5000
-    """Steps between rows of metrics."""
+    """Steps between rows of metrics. Unless set, a twentieth of a new run."""
     eval_interval: PositiveInt = 50_000
-    """Steps between evaluations. Each is followed by a checkpoint."""
+    """Steps between evaluations. Each is followed by a checkpoint. Unless set, a tenth of a new run."""
     eval_episodes: int | None = Field(None, ge=1, le=10_000)
     """Episodes in an evaluation. Unset: 100, but training in an outside simulator is not evaluated."""
     eval_seed: int = Field(0, ge=0, lt=2**32)
@@ -190,6 +192,21 @@ class SwarmConfig(
     """Every setting of a run."""
 
     model_config = _STRICT
+    _asked: frozenset[str] = PrivateAttr(frozenset())
+
+    @property
+    def asked(self) -> frozenset[str]:
+        """The keys that were chosen for this invocation, as opposed to inherited."""
+        return self._asked
+
+    def asked_for(self, keys: Iterable[str]) -> Self:
+        config = self.model_copy()
+        config._asked = frozenset(keys)
+        return config
+
+    @property
+    def has_transport_settings(self) -> bool:
+        return self.simulator == BUILTIN or self.is_outside
 
     @property
     def is_outside(self) -> bool:
@@ -218,7 +235,9 @@ class SwarmConfig(
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:
-        if keys := self.changed(foreign_keys(self.simulator)):
+        keys = self.changed(foreign_keys(self.simulator))
+        # GSP-RL's files and stored runs spell the published angle out, whatever their task.
+        if keys := [key for key in keys if (key, getattr(self, key)) != ("prox_filter_angle_deg", PUBLISHED_DEGREES)]:
             ours = [BUILTIN, *DEFAULT_PORTS]
             is_known = self.simulator in ours or self.simulator.startswith(PETTINGZOO)
             hint = "" if is_known else f" Any name but {', '.join(ours)} is taken for a Gymnasium id."

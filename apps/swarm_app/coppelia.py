@@ -23,7 +23,6 @@ from swarm_zmq.coppeliasim import client_class
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
-_WITHOUT_EFFECT = ("num_worlds", "gate_curriculum", "max_num_robot_failures", "chance_failure")
 
 
 def check_coppelia_settings(config: SwarmConfig) -> None:
@@ -33,8 +32,6 @@ def check_coppelia_settings(config: SwarmConfig) -> None:
         client_class()
     except (ValueError, ModuleNotFoundError) as error:
         raise UsageError(str(error)) from None
-    if idle := config.changed(_WITHOUT_EFFECT):
-        logger.warning("In CoppeliaSim these have no effect: %s", ", ".join(idle))
 
 
 class CoppeliaWorlds:

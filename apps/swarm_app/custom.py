@@ -11,6 +11,7 @@ from runkit import UsageError, named_callable
 
 if TYPE_CHECKING:
     from gsp_agents import Parts
+    from swarm_app.config import SwarmConfig
 
 Part = Literal["reward", "observation", "message", "target", "predictor", "learner"]
 _ARGUMENTS = {
@@ -52,11 +53,13 @@ class CustomConfig(BaseModel):
         return [given] if isinstance(given, str) else given
 
 
-def load_parts(config: CustomConfig) -> "Parts":
+def load_parts(config: "SwarmConfig") -> "Parts":
     from gsp_agents import Parts
 
     parts: dict[str, Any] = {}
     for part in get_args(Part):
+        if part == "reward" and not config.trains:
+            continue
         keywords = config.custom_arguments.get(part, {})
         if reference := getattr(config, f"custom_{part}"):
             parts[part] = _load(f"custom_{part}", reference, _ARGUMENTS[part], keywords)

@@ -8,6 +8,7 @@ from typing import get_args
 import numpy as np
 
 from gsp_agents import Actor, Step, evaluate
+from gsp_agents.actions import random_policy
 from gsp_agents.environment import Array
 from gsp_agents.team import Ablation
 from swarm_app.builtin import BuiltinEnvironment
@@ -43,15 +44,11 @@ class Examiner:
         return self._score(team) | extra
 
     def score_baseline(self, name: str) -> dict[str, float]:
-        config, spec, rng = self._config, self.environment.spec, np.random.default_rng(self._config.eval_seed)
+        config = self._config
+        at_random = random_policy(self.environment.spec, config.eval_seed)
 
         def scripted(step: Step) -> Array:
             return drive_to_goal(step.observation, config, continuous=config.continuous)
-
-        def at_random(step: Step) -> Array:
-            if spec.action_count:
-                return rng.integers(spec.action_count, size=step.alive.shape)
-            return rng.uniform(spec.action_low, spec.action_high, (*step.alive.shape, len(spec.action_low)))
 
         return self._score(lambda: scripted if name == "scripted" else at_random)
 

@@ -1,7 +1,7 @@
 """The YAML files of GSP-RL's examples and of its host program, RL-CollectiveTransport, as our settings."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 from gsp_agents.config import GspConfig
 from runkit import Layer, UsageError, resolve
 from swarm_app.config import ARGOS, BUILTIN, DEFAULT_PORTS, SwarmConfig, foreign_keys, simulator_named
+from swarm_sim.mask import PUBLISHED_DEGREES
 
 logger = logging.getLogger(__name__)
 
@@ -48,10 +49,18 @@ class _Settings(BaseModel):
 _ITS_OWN = [key for key in _Settings.model_fields if key not in SwarmConfig.model_fields]
 
 
+def is_its_file(file: Layer) -> bool:
+    """One with none of GSP-RL's own keys is ours."""
+    return bool(file.values.keys() & _ITS_OWN)
+
+
+def defaults(keys: Iterable[str]) -> Layer:
+    """GSP-RL's values for these keys. They count as chosen, so that a repeat of the run keeps them."""
+    values = {key: SwarmConfig.model_fields[key].default for key in (*keys, "num_episodes")}
+    return Layer(values | {"prox_filter_angle_deg": PUBLISHED_DEGREES}, "GSP-RL's defaults")
+
+
 def translated(file: Layer, beneath: list[Layer], given: Layer) -> Layer:
-    """A file with none of GSP-RL's own keys is ours, and stays as it is."""
-    if not file.values.keys() & _ITS_OWN:
-        return file
     settings = resolve(_Settings, *beneath, file, given)
     simulator = simulator_named(settings.simulator or _task(settings, file.origin))
     idle = _idle_keys(settings, simulator)

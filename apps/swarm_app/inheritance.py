@@ -1,15 +1,24 @@
 """What an invocation takes from the stored settings of an earlier run. `stated` is its own, still unchecked."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from runkit import Layer, UsageError, home_expanded, read_config, resolve
+from swarm_app.code_paths import CODE_KEYS, absolute_paths, found_near, function_names
 from swarm_app.config import DEFAULT_PORTS, OutsideConfig, SwarmConfig, foreign_keys, simulator_named
+from swarm_app.schedules import SCHEDULE_KEYS
+
+TD3_RATES = frozenset({"alpha", "beta"})
+# Format 1 does not say what was chosen. A run that left its schedules alone had these, or the schema's.
+_FORMAT_1_SCHEDULES = {"lr_decay_steps": 400_000, "log_interval": 20_000, "eval_interval": 40_000}
 
 
 def from_loaded_run(file: Path, stated: Mapping[str, Any]) -> Layer:
-    return _in_simulator(_trained_run(file, "load"), stated)
+    """All is kept, schedules included. Only TD3's rates go on following lr."""
+    stored = _trained_run(file, "load", stated)
+    return _in_simulator(stored.without(stored.derived & TD3_RATES if "lr" in stated else ()), stated)
 
 
 def from_fine_tuned_run(stated: Mapping[str, Any]) -> Layer:
@@ -17,29 +26,59 @@ def from_fine_tuned_run(stated: Mapping[str, Any]) -> Layer:
     file = home_expanded(str(stated["fine_tune"])) / "config.yaml"
     if not file.is_file():
         raise UsageError(f"fine_tune: {file.parent} is not a run folder: it has no config.yaml.")
-    stored = _trained_run(file, "fine_tune")
+    stored = _trained_run(file, "fine_tune", stated)
     before = resolve(SwarmConfig, stored)
     if before.is_sweep:
         raise UsageError(f"fine_tune: {file.parent} holds a sweep. Name one of the folders in its runs/.")
+    # The task's other defaults stay as they were, since the networks were shaped and trained by them.
+    stored = stored.without(_derived(stored, stated) & {*SCHEDULE_KEYS, *TD3_RATES, "num_worlds"})
     changes = {"warmup": 0, "epsilon": min(before.epsilon, before.eps_min), "fine_tune_checkpoint": "last"}
-    return _in_simulator(Layer(stored.values | changes, stored.origin), stated)
+    return _in_simulator(
+        replace(stored, values=stored.values | changes, defaults=stored.defaults.union(changes)), stated
+    )
 
 
-def _trained_run(file: Path, key: str) -> Layer:
+def from_repeated_run(stored: Layer, stated: Mapping[str, Any], *, resumes: bool) -> Layer:
+    """A run's config.yaml as --config, less what is to be worked out again."""
+    if stored.run_format == 1:
+        stored = _with_code_found(stored, Path(stored.origin).parent, stated)
+    return stored.without(stored.derived if resumes else _derived(stored, stated))
+
+
+def _derived(stored: Layer, stated: Mapping[str, Any]) -> frozenset[str]:
+    if stored.run_format != 1 or not stated.keys() & {"num_steps", "num_episodes"}:
+        return stored.derived
+    schema = {key: SwarmConfig.model_fields[key].default for key in SCHEDULE_KEYS}
+    usual = [*schema.items(), *_FORMAT_1_SCHEDULES.items(), ("lr_decay_steps", stored.values.get("num_steps"))]
+    return frozenset(key for key, value in usual if stored.values.get(key) == value)
+
+
+def _trained_run(file: Path, key: str, stated: Mapping[str, Any]) -> Layer:
     stored = read_config(file)
     if "learning_scheme" not in stored.values:
         raise UsageError(f"{key}: {file.parent} is not a run of train-swarm.")
     if stored.values.get("eval_only"):
         raise UsageError(f"{key}: {file.parent} holds an evaluation, and no weights. Repeat it with --config {file}.")
-    return stored
+    return _with_code_found(stored, file.parent, stated) if stored.run_format == 1 else stored
+
+
+def _with_code_found(stored: Layer, run: Path, stated: Mapping[str, Any]) -> Layer:
+    """Format 1 did not store where its code was. A function of the same name that is given again is taken for it."""
+    values = dict(stored.values)
+    for key in CODE_KEYS & values.keys():
+        if key not in stated:
+            values[key] = found_near(run, key, values[key])
+        elif values[key] and function_names(key, stated[key]) == function_names(key, values[key]):
+            values[key] = stated[key]
+    return replace(stored, values=values)
 
 
 def _in_simulator(stored: Layer, stated: Mapping[str, Any]) -> Layer:
     """Less the settings that suit only the run's own simulator, if another is stated."""
     simulator = simulator_named(str(stated.get("simulator", stored.values.get("simulator"))))
-    if simulator == stored.values.get("simulator"):
+    if stored.values.get("simulator") in (simulator, *absolute_paths({"simulator": simulator}).values()):
         return stored
     dropped = {*foreign_keys(simulator), *OutsideConfig.model_fields, "eval_episodes"}
     if simulator in DEFAULT_PORTS:
         dropped |= {"num_worlds", "eval_ablations"}
-    return Layer({key: value for key, value in stored.values.items() if key not in dropped}, stored.origin)
+    return stored.without(dropped)

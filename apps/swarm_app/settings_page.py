@@ -3,15 +3,15 @@
 import sys
 
 from runkit import config_reference
-from swarm_app.config import SwarmConfig
+from swarm_app.defaults import shown_schema
 
 REWRITE_COMMAND = "uv run python -m swarm_app.settings_page > docs/swarm-settings.md"
 
 _INTRODUCTION = f"""# Swarm settings
 
 Every flag of `train-swarm`. In a YAML file, `--learning-scheme` is `learning_scheme` in any letter case. Every \
-true|false flag `--x` also has `--no-x`. The quickstart overrides many of these defaults: see \
-[Training a swarm](swarm.md#settings).
+true|false flag `--x` also has `--no-x`. The defaults are those of the built-in simulator. Some follow the \
+task, the learner or the run's length: see [Training a swarm](swarm.md#defaults).
 
 This page is generated from the schema, by `{REWRITE_COMMAND}`.
 
@@ -19,7 +19,7 @@ This page is generated from the schema, by `{REWRITE_COMMAND}`.
 
 
 def settings_page() -> str:
-    return _INTRODUCTION + config_reference(SwarmConfig)
+    return _INTRODUCTION + config_reference(shown_schema())
 
 
 if __name__ == "__main__":

@@ -32,13 +32,15 @@ class LearnerConfig(_Settings):
     reward_scale: float = Field(1.0, gt=0)
     """Rewards are multiplied by this for learning. Reported returns are not."""
     lr: float = Field(1e-4, gt=0)
-    """Adam's learning rate, for every learner but TD3."""
+    """Adam's learning rate. TD3's are --alpha and --beta, which train-swarm sets to this unless they are given."""
     alpha: float = Field(1e-3, gt=0)
     """TD3's learning rate for the actor."""
     beta: float = Field(2e-3, gt=0)
     """TD3's learning rate for the critics."""
     lr_decay_steps: PositiveInt | None = None
-    """Steps over which every learning rate falls linearly to a fiftieth. Unset: the rates are constant."""
+    """Steps over which every learning rate falls linearly to a fiftieth. With none, the rates are constant."""
+    lr_decay_episodes: PositiveInt | None = None
+    """The same in episodes, if there is no --lr-decay-steps."""
     weight_decay: float = Field(1e-4, ge=0)
     """Adam's L2 penalty."""
     max_grad_norm: float | None = Field(None, gt=0)
@@ -101,6 +103,8 @@ class ExplorationConfig(_Settings):
     """Where epsilon stops falling."""
     eps_dec: float = Field(5e-5, ge=0)
     """Subtracted from epsilon at each update."""
+    eps_decay_episodes: PositiveInt | None = None
+    """Episodes over which epsilon falls linearly to --eps-min, in place of --eps-dec."""
     noise: float = Field(0.1, ge=0)
     """The standard deviation of the noise on continuous actions, as a share of their bound."""
 
@@ -152,7 +156,7 @@ class GspConfig(_Settings):
     gsp_min_max_action: float = Field(1.0, gt=0)
     """The bound of labels and predictions."""
     gsp_prediction_scale: float = Field(5.729578, ge=0)
-    """The policy sees the prediction times this. The default is GSP-RL's degrees(prediction / 10)."""
+    """The policy sees the prediction times this. GSP-RL's degrees(prediction / 10) is 5.729578."""
     gsp_lr: float | None = Field(None, gt=0)
     """The predictor's learning rate. Unset: --lr."""
     gsp_batch_size: _BatchSize = 16

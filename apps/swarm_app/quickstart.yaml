@@ -1,1 +1,0 @@
-../../recipes/transport.yaml
