@@ -73,9 +73,10 @@ class ScriptedEngine:
     No two tokens get the same log-prob, so each can be followed into the samples.
     """
 
-    def __init__(self, tokenizer, script):
-        self.calls, self.waves = [], []
+    def __init__(self, tokenizer, script, end=END, hidden=()):
+        self.calls, self.waves, self._end = [], [], end
         self._tokenizer, self._script, self._serials, self._gathering = tokenizer, script, count(1), False
+        self._hidden = {tokenizer.get_vocab().get(token) for token in (BOS, END, OTHER_END, *hidden)}
 
     async def generate(self, request):
         if not self._gathering:
@@ -86,12 +87,12 @@ class ScriptedEngine:
         self._gathering = False
         reply = self._script(*map(int, request.id.rpartition("/")[2].split("#")))
         reply = await reply if asyncio.iscoroutine(reply) else reply
-        pieces = [*reply, END] if isinstance(reply, str) else reply
+        pieces = [*reply, self._end] if isinstance(reply, str) else reply
         whole = [token for piece in pieces for token in self._tokenizer.encode(piece, add_special_tokens=False)]
         tokens, text, stopped = [], "", False
         for token in whole[: request.sampling.max_new_tokens]:
             tokens.append(token)
-            text = self._tokenizer.decode(tokens, skip_special_tokens=True)
+            text = self._tokenizer.decode([token for token in tokens if token not in self._hidden])
             if stopped := any(stop in text for stop in request.sampling.stop):
                 break
         generation = Generation(
@@ -140,13 +141,15 @@ class Played:
 
 
 class Stage:
-    """One prompt and an agent. `settings` go to whichever config has them. It writes to the working directory."""
+    """One prompt and an agent. `settings` go to whichever config has them. It writes to the working directory.
+
+    `template` is a template's text, the name of one in `TEMPLATES`, or a tokenizer.
+    """
 
     def __init__(self, template="chatml", question="Hi.", lockstep=False, stop_tokens=(), **settings):
         Path("prompts.jsonl").write_text(json.dumps({"input": question, "label": "7", "metadata": {"level": 3}}))
         settings = {
             "prompt_data": "prompts.jsonl",
-            "apply_chat_template": True,
             "rollout_batch_size": 1,
             "n_samples_per_prompt": 1,
             "max_reward_error_share": 1,
@@ -156,15 +159,18 @@ class Stage:
             for kind in (AgentConfig, DataConfig, RolloutConfig)
         )
         assert not settings
-        self.tokenizer = tokenizer = make_tokenizer(TEMPLATES.get(template, template))
+        self.tokenizer = tokenizer = (
+            make_tokenizer(TEMPLATES.get(template, template)) if isinstance(template, str) else template
+        )
+        ends = [END, OTHER_END] if isinstance(template, str) else [tokenizer.eos_token]
         toolbox = load_tools(config)
-        self.data = load_data(data, tokenizer, seed=0, max_prompt_tokens=4095, tools=toolbox.schemas)
+        self.data = load_data(data, tokenizer, seed=0, max_prompt_tokens=4095, tools=toolbox.schemas, takes_turns=True)
         self.agent = build_agent(
             config,
             toolbox=toolbox,
             data=self.data,
             tokenizer=tokenizer,
-            stop_token_ids=tokenizer.convert_tokens_to_ids([END, OTHER_END, *stop_tokens]),
+            stop_token_ids=tokenizer.convert_tokens_to_ids([*ends, *stop_tokens]),
             context_length=4096,
             args="the args",
             lockstep=lockstep,
@@ -172,7 +178,10 @@ class Stage:
 
     def play(self, script, *, evaluate=False):
         """`script` is as for `ScriptedEngine`, or a list of every trajectory's replies."""
-        engine = ScriptedEngine(self.tokenizer, script if callable(script) else lambda _, turn: script[turn])
+        ids, text = self.data.end_of_turn
+        end = text or self.tokenizer.decode([min(ids)]) if ids or text else END
+        replies = script if callable(script) else lambda _, turn: script[turn]
+        engine = ScriptedEngine(self.tokenizer, replies, end, hidden=[end])
         bus, scored = MemoryBus(), []
 
         async def reward(sample):

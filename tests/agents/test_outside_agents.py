@@ -181,7 +181,7 @@ def test_endpoint_refuses_what_it_cannot_do():
             ({"messages": []}, "messages"),
             ({"messages": picture(f"{client.base_url}a.png")}, "nothing is fetched"),
             ({"messages": picture("data:image/png;base64,AAAA")}, "reads only text"),
-            ({"tools": TOOLS}, "--chat-template"),
+            ({"tools": TOOLS}, "Set --tool-call-parser"),
         ]:
             with pytest.raises(openai.BadRequestError, match=cause):
                 await ask(client, **{"messages": [ASKED]} | options)
@@ -191,7 +191,7 @@ def test_endpoint_refuses_what_it_cannot_do():
             await ask(client.with_options(api_key="another"), [ASKED])
         await ask(client, [ASKED])
 
-    assert len(converse(talk, ["7"], TEMPLATES["chatml"].replace("if tools", "if false")).replies) == 1
+    assert len(converse(talk, ["7"], TEMPLATES["chatml"].replace("tool_call>", "invoke>")).replies) == 1
 
 
 def test_endpoint_refuses_a_request_or_a_conversation_past_its_limit(monkeypatch):

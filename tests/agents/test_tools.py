@@ -145,8 +145,9 @@ def test_tools_are_used_in_evaluation():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"template": TEMPLATES["chatml"].replace("if tools", "if false")}, "drops tools.*--chat-template"),
-        ({"template": TEMPLATES["chatml"].replace("' + m.content + '\\n</", "</")}, "drops the results"),
+        ({"template": "{{ messages[-1].content }}"}, "Tools cannot be used: the chat template drops message 1"),
+        ({"tool_call_parser": "llama3"}, "llama3 cannot read.*Set --tool-call-parser to hermes"),
+        ({"prompt_data": "builtin:empty"}, "agent_tools needs questions"),
         ({"template": TEMPLATES["chatml"].replace("tool_call>", "invoke>")}, "Set --tool-call-parser"),
         ({"tool_call_parser": "hermez"}, "Did you mean 'hermes'"),
         ({"tool_call_parser": "mine.py:bare"}, "returned None, not"),

@@ -76,7 +76,14 @@ def test_encoding_continues_an_assistant_message_only_when_asked(encode):
     [
         ([USER], {"template": None}, "tokenizer has none"),
         ("hi", {"template": None, "apply_chat_template": True}, "tokenizer has none"),
-        ("hi", {"system_prompt": "brief"}, "Set apply_chat_template"),
+        ("hi", {"system_prompt": "brief", "apply_chat_template": False}, "Set apply_chat_template"),
+        ("<s> user hi assistant", {"system_prompt": "brief"}, "line 1: system_prompt cannot be applied"),
+        ("<s> user hi assistant", {"apply_chat_template_kwargs": {"thinking": True}}, "kwargs cannot be applied"),
+        (
+            [USER, {"role": "assistant", "content": "own"}, USER],
+            {"template": "{{ messages[-1].content }}"},
+            "line 1: .*drops message 1",
+        ),
         ([USER], {"template": "{{ raise_exception('roles must alternate') }}"}, "line 1: .*roles must alternate"),
         ("\u200b", {}, "line 1: the prompt has no tokens"),
         ("hi", {"apply_chat_template": True, "rollout_max_prompt_len": 3}, "The shortest has 4"),

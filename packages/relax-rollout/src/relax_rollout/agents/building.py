@@ -56,11 +56,14 @@ def build_agent(
     chat = ChatFormat(data, tokenizer, stop_token_ids, parser)
     if config.custom_generate_function_path:
         return CustomAgent(config.custom_generate_function_path, chat, limits, tokenizer, args)
-    _check_prompts(data, only_images=bool(config.agent_command))
+    _check_prompts(data, config)
     if config.agent_env:
         limits = replace(limits, concurrency=limits.concurrency or _DEFAULT_ENVIRONMENTS)
         return EnvironmentAgent(config.agent_env, chat, limits, args)
-    if chat.tool_problem and (config.agent_tools or config.tool_call_parser != "auto"):
+    # An outside agent may use no tools at all. Unless something says that it will, only its request is refused.
+    if chat.tool_problem and (
+        config.agent_tools or config.tool_call_parser != "auto" or any(prompt.tools for prompt in data.prompts())
+    ):
         raise InputError(chat.tool_problem)
     if config.agent_command:
         from relax_rollout.agents.command import CommandAgent
@@ -71,15 +74,23 @@ def build_agent(
     return ToolAgent(toolbox, chat, replace(limits, seconds=None))
 
 
-def _check_prompts(data: Data, only_images: bool) -> None:
+def _check_prompts(data: Data, config: AgentConfig) -> None:
+    if not data.render.has_template:
+        raise InputError(
+            "An agent's turns need a chat template, but the model's tokenizer has none. Use an instruct model, or "
+            "give one with --chat-template FILE."
+        )
     if data.render.continues:
         raise InputError("An agent's turn is a whole message. Remove continue_final_message.")
     for prompt in data.prompts():
         place = f"{prompt.source}, row {prompt.metadata.get('row')}"
-        if not prompt.messages:
+        if not prompt.tokens and config.agent_tools:
+            raise InputError("agent_tools needs questions for the model to answer. Set --prompt-data.")
+        if prompt.tokens and not prompt.messages:
             raise InputError(
-                f"{place}: an agent needs messages, and this prompt is plain text. Set apply_chat_template."
+                f"{place}: an agent needs messages, and this prompt is text that takes no chat template. Leave "
+                "apply_chat_template unset, and the template's markers out of the text."
             )
         kinds = {part["type"] for message in prompt.messages for part in parts_of(message["content"])}
-        if only_images and kinds - {"text", "image"}:
+        if config.agent_command and kinds - {"text", "image"}:
             raise InputError(f"{place}: agent_command takes prompts with images, but not with video or audio.")

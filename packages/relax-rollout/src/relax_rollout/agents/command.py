@@ -66,7 +66,8 @@ class CommandAgent:
             given = {"messages": to_openai(conversation.opening), "metadata": metadata}
             given |= {"tools": list(episode.prompt.tools)} if episode.prompt.tools else {}
             (files / "input.json").write_text(json.dumps(given, default=str))
-            (files / "stdin").write_bytes(text_of(conversation.opening[-1]["content"]).encode())
+            asked = text_of(conversation.opening[-1]["content"]) if episode.prompt.tokens else ""
+            (files / "stdin").write_bytes(asked.encode())
             async with self._endpoint.session(conversation) as (url, key):
                 status = await self._run(_variables(url, key, files), files)
             # An agent that is told of a limit may well crash on that, and its episode is only truncated.

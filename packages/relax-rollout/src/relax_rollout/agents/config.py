@@ -57,6 +57,11 @@ class AgentConfig(Settings):
         return any(getattr(self, name) for name in _WAYS_IN)
 
     @property
+    def agent_takes_turns(self) -> bool:
+        """Such an agent speaks in messages, which the chat template renders."""
+        return self.uses_agent and not self.custom_generate_function_path
+
+    @property
     def agent_may_reward(self) -> bool:
         """Such an agent can score its own episodes, so the run needs no other reward."""
         return self.uses_agent and not self.agent_tools

@@ -1,12 +1,15 @@
 """What a message holds: a text, or a list of parts in which a medium is `{"type": kind, "file": bytes}`."""
 
+import base64
 import io
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from relax_core.sample import MediaKind, Message, Prompt
+from relax_rollout.chat.fallbacks import function_of
 
 Content = str | list[dict[str, Any]]
 File = tuple[MediaKind, bytes]
@@ -21,6 +24,29 @@ def as_content(value: object) -> Content:
         {"type": "image", "file": _as_file(item)} if _is_picture(item) else {"type": "text", "text": _as_text(item)}
         for item in items
     ]
+
+
+def as_message(given: Mapping[str, Any]) -> Message:
+    """A message that an environment wrote, perhaps as OpenAI's API has them."""
+    message = {key: value for key, value in given.items() if value is not None}
+    content = message.get("content", "")
+    if isinstance(content, list) and content and all(map(_is_part, content)):
+        message["content"] = [_part(part) for part in content]
+    else:
+        message["content"] = as_content(content)
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = list(map(as_call, calls))
+    return message
+
+
+def as_call(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments that are an object's JSON text become that object, which is what templates are given."""
+    function = function_of(given)
+    if isinstance(arguments := function.get("arguments") or {}, str):
+        with suppress(ValueError, RecursionError):
+            arguments = decoded if isinstance(decoded := json.loads(arguments), dict) else arguments
+    call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return {"id": given["id"], **call} if given.get("id") else call
 
 
 def parts_of(content: Content) -> list[dict[str, Any]]:
@@ -46,6 +72,30 @@ def _with_files(content: Content, files: Iterator[bytes]) -> Content:
     if isinstance(content, str):
         return content
     return [part if part["type"] == "text" else {"type": part["type"], "file": next(files)} for part in content]
+
+
+def _is_part(value: object) -> bool:
+    match value:
+        case {"type": "text", "text": str()}:
+            return True
+        case {"type": "image", "image": picture}:
+            return _is_picture(picture)
+        case {"type": "image_url", "image_url": {"url": str()}}:
+            return True
+    return False
+
+
+def _part(part: Mapping[str, Any]) -> dict[str, Any]:
+    if part["type"] == "text":
+        return {"type": "text", "text": _as_text(part["text"])}
+    file = _as_file(part["image"]) if part["type"] == "image" else inline_file(part["image_url"]["url"])
+    return {"type": "image", "file": file}
+
+
+def inline_file(url: str) -> bytes:
+    if not url.startswith("data:") or ";base64," not in url:
+        raise ValueError("send the image as a base64 data: URL, as nothing is fetched")
+    return base64.b64decode(url.partition(",")[2])
 
 
 def _is_picture(value: object) -> bool:

@@ -8,8 +8,9 @@ from relax_core.episode import Episode, LimitReachedError, seed_of
 from relax_core.sample import Media, Message, Status
 from relax_rollout import limits
 from relax_rollout.agents.calls import Call
-from relax_rollout.agents.chat_format import ChatFormat, Tools
+from relax_rollout.agents.chat_format import ChatFormat
 from relax_rollout.agents.content import File, files_of, opening_messages, text_of
+from relax_rollout.chat.template import Tools
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class _Turn:
     """The input, as the template spelled it."""
     files: list[File]
     text: str
+    """The reply, less its end token."""
     said: str
     """`text` up to a stop string that the agent asked for."""
     tokens: list[int]
@@ -61,10 +63,11 @@ class Conversation:
             )
         tokens, media = await self._input(rendered, files)
         generation, branch = await episode.generate(tokens, media, max_new_tokens=max_new_tokens, stop=stop)
-        text = generation.text
+        text = self._chat.without_end(generation.text)
         said = text[: min((text.index(string) for string in stop if string in text), default=None)]
         whole = tokens + generation.tokens
-        self._turns.append(_Turn(rendered=rendered, files=files, text=text, said=said, tokens=whole, media=media))
+        written = text if whole[-1] in self._chat.end_tokens else generation.text
+        self._turns.append(_Turn(rendered=rendered, files=files, text=written, said=said, tokens=whole, media=media))
         branch.turns = [*self._shown(messages), {"role": "assistant", "content": text}]
         try:
             (content, calls), unreadable = self._chat.read(said) if tools else (said, ()), None
@@ -120,6 +123,6 @@ class Conversation:
         shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(messages, self.opening, strict=False)))
         shown: list[Message] = []
         for message in messages[shared:]:
-            sampled = next((self._sampled_with.get(call.get("id")) for call in message.get("tool_calls", ())), None)
+            sampled = next((self._sampled_with.get(call.get("id")) for call in message.get("tool_calls") or ()), None)
             shown.append({"role": message["role"], "content": sampled or text_of(message["content"])})
         return shown

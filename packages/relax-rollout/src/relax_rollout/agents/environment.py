@@ -11,7 +11,7 @@ from relax_core.errors import InputError
 from relax_core.plugins import import_function
 from relax_core.sample import Message
 from relax_rollout.agents.chat_format import ChatFormat
-from relax_rollout.agents.content import as_content, parts_of
+from relax_rollout.agents.content import as_message, parts_of
 from relax_rollout.agents.conversation import Conversation
 from relax_rollout.agents.user_code import OwnThread, blamed_on_user, checked_reward
 from relax_rollout.rewards.signature import is_async, takes_args
@@ -26,6 +26,7 @@ class EnvironmentAgent:
                 f"agent_env: {path} has no method {missing[0]}(). It must be a class with reset and step."
             )
         self._takes_sample = bool(inspect.signature(kind).parameters)
+        self._takes_seed = "seed" in inspect.signature(kind.reset).parameters
         self._leading = (args,) if self._takes_sample and takes_args(kind, "sample") else ()
 
     async def play(self, episode: Episode) -> None:
@@ -42,10 +43,15 @@ class EnvironmentAgent:
 
     async def _converse(self, environment: "_Instance", episode: Episode) -> None:
         conversation = Conversation(self._chat, episode)
-        first = await environment.call("reset")
+        # With no prompt, only the seed can give the episodes of a group the same task.
+        seeded = self._takes_seed and not episode.prompt.tokens
+        first = await environment.call("reset", **({"seed": episode.metadata["seed"]} if seeded else {}))
         if isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping):
             first = first[0]
-        messages = _joined(conversation.opening, await environment.messages(first))
+        observed = await environment.messages(first)
+        if not (observed or episode.prompt.tokens):
+            raise EpisodeError("invalid: reset() gave no observation, and there is no prompt. Set --prompt-data")
+        messages = _joined(conversation.opening, observed)
         while True:
             reply = await conversation.reply(messages, episode.prompt.tools)
             messages.append(reply.message)
@@ -67,8 +73,8 @@ class _Instance:
     async def make(self, factory: Callable[[], Any]) -> None:
         await self._run(lambda: setattr(self, "_environment", factory()))
 
-    async def call(self, method: str, *args: object) -> Any:
-        return await self._run(partial(getattr(self._environment, method), *args))
+    async def call(self, method: str, *args: object, **named: object) -> Any:
+        return await self._run(partial(getattr(self._environment, method), *args, **named))
 
     async def messages(self, observation: Any) -> list[Message]:
         if observation is None:
@@ -76,9 +82,9 @@ class _Instance:
         if hasattr(self._environment, "format_observation"):
             observation = await self.call("format_observation", observation)
         items = observation if isinstance(observation, list) and observation else [observation]
-        if not all(isinstance(item, Mapping) and item.keys() >= {"role", "content"} for item in items):
+        if not all(map(_is_message, items)):
             items = [{"role": "user", "content": observation}]
-        return [{**item, "content": as_content(item["content"])} for item in items]
+        return list(map(as_message, items))
 
     async def close(self) -> None:
         def close() -> Any:
@@ -106,9 +112,13 @@ class _Instance:
         return result
 
 
+def _is_message(item: object) -> bool:
+    return isinstance(item, Mapping) and "role" in item and ("content" in item or "tool_calls" in item)
+
+
 def _joined(opening: list[Message], observed: list[Message]) -> list[Message]:
     """Many templates refuse two user messages in a row."""
-    if not (observed and opening[-1]["role"] == observed[0]["role"] == "user"):
+    if not (observed and opening and opening[-1]["role"] == observed[0]["role"] == "user"):
         return opening + observed
     asked, seen = opening[-1]["content"], observed[0]["content"]
     both_text = isinstance(asked, str) and isinstance(seen, str)

@@ -5,13 +5,12 @@ import io
 import json
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, field_validator
 
 from relax_core.sample import Message, Status
-from relax_rollout.agents.content import Content
+from relax_rollout.agents.content import Content, as_call, inline_file
 from relax_rollout.agents.conversation import Reply
 
 _Text = Annotated[str, Field(min_length=1)]
@@ -29,8 +28,7 @@ class _Url(BaseModel):
     @field_validator("url")
     @classmethod
     def _inline(cls, url: str) -> str:
-        if not url.startswith("data:") or ";base64," not in url:
-            raise ValueError("send the image as a base64 data: URL, as nothing is fetched")
+        inline_file(url)
         return url
 
 
@@ -48,13 +46,6 @@ class _ToolCall(BaseModel):
     id: str = ""
     function: _Function
 
-    def for_template(self) -> _Json:
-        arguments = self.function.arguments
-        if isinstance(arguments, str):
-            with suppress(ValueError, RecursionError):
-                arguments = json.loads(arguments)
-        return {"id": self.id, "type": "function", "function": {"name": self.function.name, "arguments": arguments}}
-
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -62,13 +53,14 @@ class _Message(BaseModel):
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    function_call: None = None
 
     def for_template(self) -> Message:
         message = self.model_dump(include={"tool_call_id", "name", "reasoning_content"}, exclude_none=True)
         if self.tool_calls:
-            message["tool_calls"] = [call.for_template() for call in self.tool_calls]
-        return {"role": "system" if self.role == "developer" else self.role, "content": self._content(), **message}
+            message["tool_calls"] = [as_call(call.model_dump()) for call in self.tool_calls]
+        return {"role": self.role, "content": self._content(), **message}
 
     def _content(self) -> Content:
         if not isinstance(self.content, list):
@@ -76,7 +68,7 @@ class _Message(BaseModel):
         parts: list[_Json] = [
             part.model_dump()
             if isinstance(part, _TextPart)
-            else {"type": "image", "file": base64.b64decode(part.image_url.url.partition(",")[2])}
+            else {"type": "image", "file": inline_file(part.image_url.url)}
             for part in self.content
         ]
         return parts if any("file" in part for part in parts) else "".join(part["text"] for part in parts)
@@ -107,6 +99,8 @@ class ChatRequest(BaseModel):
     n: Literal[1] | None = None
     logprobs: Literal[False] | None = None
     response_format: _PlainText | None = None
+    functions: None = None
+    """The older form of `tools`. Among the other fields, it would be dropped."""
 
     @property
     def offered_tools(self) -> list[_Json]:

@@ -3,13 +3,16 @@
 import asyncio
 import inspect
 import logging
+import traceback
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ConfigDict, ValidationError, validate_call
 
+from relax_core.episode import EpisodeError
 from relax_core.errors import InputError, suggest
 from relax_core.plugins import import_function
 from relax_rollout.agents.calculator import calculator
@@ -24,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _BUILT_IN = {"builtin:calculator": calculator}
 _LONGEST_ERROR = 300
+_CALLS_TO_TELL = 8
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,16 @@ class Result:
     """What the model reads after a call."""
 
     content: Content
-    failed: bool = False
+    blame: Literal["call", "tool", "either"] | None = None
+    """Whose fault a failure is."""
 
     @classmethod
-    def error(cls, reason: object) -> "Result":
-        return cls(as_content(f"Error: {reason}"[:_LONGEST_ERROR]), failed=True)
+    def error(cls, reason: object, blame: Literal["call", "tool", "either"] = "call") -> "Result":
+        return cls(as_content(f"Error: {reason}"[:_LONGEST_ERROR]), blame)
+
+    @property
+    def failed(self) -> bool:
+        return self.blame is not None
 
 
 class Toolbox:
@@ -47,6 +56,9 @@ class Toolbox:
         self._timeout = config.tool_timeout
         self._pool = WorkerPool(config.tool_workers, config.tool_timeout)
         self._reported: set[str] = set()
+        self._working: set[str] = set()
+        self._failing: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+        """For a tool that has never worked and one of its errors, the calls that gave it."""
         for path in config.agent_tools:
             function = _import_tool(path)
             self.schemas.append(schema := _schema(function))
@@ -55,7 +67,7 @@ class Toolbox:
             self._tools[name] = _checking(function) if is_async(function) else Task.of(name, partial(_load, path))
 
     async def call(self, call: Call) -> Result:
-        """A call that fails, for whatever reason, gives an error for the model to read."""
+        """A call that fails gives an error for the model to read. A broken tool raises `EpisodeError`."""
         name, arguments = call["name"], call["arguments"]
         if (tool := self._tools.get(name)) is None:
             return Result.error(f"there is no tool '{name}'. {suggest(name, self._tools)}")
@@ -67,7 +79,8 @@ class Toolbox:
                 outcome = await asyncio.wait_for(_call_async(tool, arguments), self._timeout)
             except TimeoutError:
                 outcome = Failure.timeout(name, self._timeout)
-        result = Result.error(outcome.detail) if isinstance(outcome, Failure) else outcome
+        result = Result.error(outcome.detail, "either") if isinstance(outcome, Failure) else outcome
+        self._check_not_broken(name, arguments, result)
         if result.failed and name not in self._reported:
             self._reported.add(name)
             logger.warning("The tool %s failed. Later failures are only counted. %s", name, result.content)
@@ -75,6 +88,22 @@ class Toolbox:
 
     async def close(self) -> None:
         await self._pool.close()
+
+    def _check_not_broken(self, name: str, arguments: Mapping[str, Any], result: Result) -> None:
+        """Scoring such episodes would teach the model to leave the tool alone, in a run that seems to work."""
+        error = str(result.content).removeprefix("Error: ")
+        if result.blame == "tool":
+            raise EpisodeError(f"tool: {name} has a bug. {error}")
+        if not result.failed:
+            self._working.add(name)
+        elif result.blame == "either" and name not in self._working:
+            tried = self._failing[name, error]
+            tried.add(repr(arguments) if arguments else str(len(tried)))
+            if len(tried) >= _CALLS_TO_TELL:
+                raise EpisodeError(
+                    f"tool: {name} has never worked, and fails alike whatever it is given. {error}. If those calls "
+                    "are at fault, have it raise ValueError"
+                )
 
 
 def load_tools(config: AgentConfig) -> Toolbox:
@@ -109,7 +138,15 @@ def _checking(function: Callable[..., Any]) -> Callable[..., Any]:
 def _failed(error: BaseException) -> Result:
     if isinstance(error, ValidationError):
         return Result.error("; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()))
-    return Result.error(f"{type(error).__name__}: {error}")
+    # No argument causes these within a function's source. Code that a tool runs for the model has a module's frame.
+    frames = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, NameError | ImportError) and not any(map(_may_be_given_code, frames)):
+        return Result.error(Failure.from_exception(error), "tool")
+    return Result.error(f"{type(error).__name__}: {error}", "call" if isinstance(error, ValueError) else "either")
+
+
+def _may_be_given_code(frame: traceback.FrameSummary) -> bool:
+    return frame.name == "<module>" or frame.filename.startswith("<")
 
 
 async def _call_async(tool: Callable[..., Any], arguments: Mapping[str, Any]) -> Result:

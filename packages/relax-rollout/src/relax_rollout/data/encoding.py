@@ -1,13 +1,14 @@
 """Renders prompts through the chat template and tokenises them."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from relax_core.errors import InputError
 from relax_core.sample import Media, MediaKind, Message, Prompt
 from relax_rollout import limits
+from relax_rollout.chat.turns import EndOfTurn, TemplatedText
 from relax_rollout.data.attachments import File, tool_name
 from relax_rollout.data.columns import Example
 from relax_rollout.data.config import DataConfig
@@ -44,11 +45,18 @@ class Encoded(NamedTuple):
     tokens: list[int]
     attached: Attached | None = None
     messages: tuple[Message, ...] = ()
+    """Empty unless the template rendered them."""
     tools: tuple[Mapping[str, Any], ...] = ()
+    templated_before: bool = False
+    """The row's text had been through the template already."""
 
 
 class PromptEncoder:
-    """Special tokens come from the template alone, or for plain text from the tokenizer's opening ones."""
+    """Special tokens come from the template alone, or for plain text from the tokenizer's opening ones.
+
+    With `apply_chat_template` unset, text takes the template if the model's `eos_token_ids` end its turns, if it is
+    the user's `own_template`, if an agent `takes_turns`, or if anything else of the prompt needs it.
+    """
 
     def __init__(
         self,
@@ -57,14 +65,26 @@ class PromptEncoder:
         *,
         media: MediaEncoder | None,
         tools: Sequence[Mapping[str, Any]],
+        eos_token_ids: Collection[int] = (),
+        own_template: bool = False,
+        takes_turns: bool = False,
     ) -> None:
-        self.render = ChatRenderer(tokenizer, config.apply_chat_template_kwargs, multimodal=media is not None)
+        self.render = ChatRenderer(tokenizer, config.apply_chat_template_kwargs, config.chat_template_date)
+        self._templated = TemplatedText(self.render.template)
+        self._uses_template = takes_turns
+        asked = own_template or takes_turns or config.system_prompt or config.apply_chat_template_kwargs
+        self._wraps_text = bool(asked) or (bool(eos_token_ids) and self.render.end_of_turn.is_among(eos_token_ids))
         self._config = config
         self._tokenizer = tokenizer
         self._media = media
         self._tools = tools
         self._bos = tokenizer.bos_token_id
         self._opening = self._opening_tokens()
+
+    @property
+    def end_of_turn(self) -> EndOfTurn:
+        """What must stop a reply to the prompts so far. Empty if none of them has the template."""
+        return self.render.end_of_turn if self._uses_template else EndOfTurn()
 
     def encode(self, examples: Iterable[Example]) -> Iterator[Encoded]:
         batch: list[Encoded] = []
@@ -90,8 +110,29 @@ class PromptEncoder:
         [bare], [wrapped] = self._tokenise(["a"]), self._tokenise(["a"], special=True)
         return wrapped[: wrapped.index(bare[0])] if bare and bare[0] in wrapped else []
 
-    def _is_plain(self, example: Example) -> bool:
-        return isinstance(example.prompt, str) and not self._config.apply_chat_template
+    def _takes_template(self, text: str, example: Example, has_tools: bool) -> bool:
+        if self._config.apply_chat_template is not None:
+            return self._config.apply_chat_template
+        if kinds := [kind for kind, files in example.files.items() if files]:
+            # A text with the model's own placeholders in place of markers is written for the model as it stands.
+            return any(f"<{kind}>" in text for kind in kinds)
+        return self._wraps_text or has_tools
+
+    def _check_text_suffices(self, text: str, has_tools: bool, templated_before: bool) -> None:
+        config = self._config
+        needing = "system_prompt" if config.system_prompt else "a tool" if has_tools else None
+        if templated_before and config.apply_chat_template is not False:
+            if config.apply_chat_template_kwargs and self._templated.reply_opening.strip() not in text:
+                needing = needing or "apply_chat_template_kwargs"
+            if needing:
+                raise InputError(
+                    f"{needing} cannot be applied, as this text has been through the chat template already. "
+                    "Give the prompt without the template's markers, or as a list of messages."
+                )
+        elif needing:
+            raise InputError(
+                f"{needing} needs a chat template, but this prompt is plain text. Set apply_chat_template."
+            )
 
     def _rendered(self, example: Example) -> Encoded:
         """Its tokens are still to come."""
@@ -99,22 +140,24 @@ class PromptEncoder:
             if files and not (self._media and kind in self._media.kinds):
                 raise InputError(f"the row has {kind} files, but the model takes no {kind}.")
         tools = self._tools_for(example)
-        if self._is_plain(example):
-            if needing := "system_prompt" if self._config.system_prompt else "a tool" if tools else None:
-                raise InputError(
-                    f"{needing} needs a chat template, but this prompt is plain text. Set apply_chat_template."
-                )
-            text, messages = str(example.prompt), []
+        prompt = example.prompt
+        templated_before = isinstance(prompt, str) and self._templated.matches(prompt)
+        if isinstance(prompt, str) and (templated_before or not self._takes_template(prompt, example, bool(tools))):
+            self._check_text_suffices(prompt, bool(tools), templated_before)
+            text, messages = prompt, []
+            if templated_before and self._config.apply_chat_template:
+                self.render.note("a text that has it already is not wrapped again")
         else:
             messages = self._messages(example)
             text = self.render(messages, tools)
+        self._uses_template |= templated_before or bool(messages)
         if len(text) > limits.MAX_PROMPT_CHARACTERS:
             raise InputError(f"the prompt is longer than the limit of {limits.MAX_PROMPT_CHARACTERS:,} characters.")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt holds {text[error.start]!a}, which is half of a character.") from None
-        return Encoded(example, text, [], None, tuple(messages), tools)
+        return Encoded(example, text, [], None, tuple(messages), tools, templated_before)
 
     def _tools_for(self, example: Example) -> tuple[Mapping[str, Any], ...]:
         """A row may name one of the run's tools again. The run's schema describes what will be called."""
@@ -127,7 +170,12 @@ class PromptEncoder:
                 "this prompt needs a chat template, but the model's tokenizer has none. Use an instruct model, "
                 "or text prompts without apply_chat_template and system_prompt."
             )
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if isinstance(prompt, str):
+            if self._templated.starts_with_bos and prompt.startswith(self._templated.bos):
+                self.render.note("the BOS token that opens a text is left out")
+                prompt = prompt.removeprefix(self._templated.bos)
+            prompt = [{"role": "user", "content": prompt}]
+        messages = prompt
         if messages[-1]["role"] == "assistant" and not self.render.continues:
             raise InputError(
                 "the prompt ends with an assistant message, so the model would see the answer. Remove it, or set "
@@ -163,7 +211,9 @@ class PromptEncoder:
         example, kinds = encoded.example, self._media.kinds_in(encoded.text)
         for kind in self._media.kinds:
             if (found := kinds.count(kind)) != (files := len(example.files.get(kind, ()))):
-                if self._is_plain(example):
+                if encoded.templated_before:
+                    fix = "It has the chat template already, so it needs the model's own placeholder for each."
+                elif not encoded.messages:
                     fix = f"Set apply_chat_template, which turns each <{kind}> marker into one."
                 elif found < files:
                     fix = "The chat template drops them. Give another with --chat-template FILE."
@@ -181,6 +231,12 @@ class PromptEncoder:
         attached = Attached(self._media, example.place, items, [item.digest for item in media])
         return encoded._replace(tokens=tokens, attached=attached)
 
+    def _takes_opening(self, encoded: Encoded) -> bool:
+        """A text that has the template already gets the tokens that its messages would."""
+        if encoded.templated_before and self._config.apply_chat_template is not False:
+            return self._templated.starts_with_bos
+        return not encoded.messages
+
     def _encode_batch(self, batch: list[Encoded]) -> Iterator[Encoded]:
         if self._media:
             with ThreadPoolExecutor(_DECODING_THREADS) as pool:
@@ -188,7 +244,7 @@ class PromptEncoder:
         for encoded, of_text in zip(batch, self._tokenise([encoded.text for encoded in batch]), strict=True):
             if not (tokens := encoded.tokens or of_text):
                 raise encoded.example.place.error("the prompt has no tokens under this model's tokenizer.")
-            if self._is_plain(encoded.example):
+            if self._takes_opening(encoded):
                 tokens = self._opening + tokens
             while tokens[:2] == [self._bos, self._bos]:
                 del tokens[0]

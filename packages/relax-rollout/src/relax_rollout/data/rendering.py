@@ -1,68 +1,192 @@
-"""From messages and tools to text, through the model's chat template."""
+"""From messages and tools to text, through the model's chat template, with nothing dropped on the way."""
 
+import copy
+import datetime
+import json
+import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from relax_core.errors import InputError
 from relax_core.sample import Message
+from relax_rollout.chat.fallbacks import FALLBACKS, Chat, Fallback, calls_of, fill_in_fields, function_of
+from relax_rollout.chat.probes import Probe, Shape
+from relax_rollout.chat.template import ChatTemplate, Tools
+from relax_rollout.chat.turns import EndOfTurn, end_of_turn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+logger = logging.getLogger(__name__)
+
+_SHAPES_KEPT = 10_000
+_CALL = {"id": "probe0000", "type": "function", "function": {"name": "probe", "arguments": {}}}
+
 
 class ChatRenderer:
-    """Content is text, or a list of parts as `as_parts` makes them. A marker in a text is only text."""
+    """Content is text, or a list of parts as `as_parts` makes them. A marker in a text is only text.
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", arguments: Mapping[str, Any], multimodal: bool) -> None:
-        self._tokenizer = tokenizer
-        self._multimodal = multimodal
-        self.continues = bool(arguments.get("continue_final_message"))
-        self.has_template = bool(arguments.get("chat_template") or tokenizer.chat_template)
-        self._arguments = {"add_generation_prompt": not self.continues, **arguments}
+    A conversation that the template shows whole goes to it as it is. Any other gets the fewest fallbacks that make
+    it whole. `arguments` go to the template, and `date` is the day that it is told.
+    """
+
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        arguments: Mapping[str, Any] | None = None,
+        date: datetime.date | None = None,
+    ) -> None:
+        self.template = ChatTemplate(tokenizer, arguments, date)
+        self.continues = bool(self.template.arguments.get("continue_final_message"))
+        self.has_template = bool(self.template.source)
+        self.adaptations: set[str] = set()
+        """How the conversations so far had to be changed for this template."""
+        self._fallbacks: dict[Shape, list[Fallback]] = {}
+        self._logs = True
 
     def __call__(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[Mapping[str, Any]] = (),
-        *,
-        add_generation_prompt: bool | None = None,
-        **template_kwargs: Any,
+        self, messages: Sequence[Message], tools: Tools = (), *, add_generation_prompt: bool | None = None
     ) -> str:
-        """What is not given here follows `apply_chat_template_kwargs`. Raises `InputError`."""
-        arguments = self._arguments | template_kwargs
-        if add_generation_prompt is not None:
-            arguments |= {"add_generation_prompt": add_generation_prompt, "continue_final_message": False}
-        if self._multimodal and self._reads_only_parts:
-            messages = [_with_parts(message) for message in messages]
-        text = self._apply(messages, arguments)
-        if not tools:
-            return text
-        with_tools = self._apply(messages, arguments | {"tools": [*(arguments.get("tools") or ()), *tools]})
-        if with_tools == text:
-            raise InputError(
-                "the model's chat template drops tools, so the model would never see them. "
-                "Give one that shows them, with --chat-template FILE."
-            )
-        return with_tools
-
-    def _apply(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
-        conversation = [dict(message) for message in messages]
+        """`add_generation_prompt` follows the arguments unless it is given. Raises `InputError`."""
+        chat = Chat(list(map(self._plain, messages)), [*(self.template.arguments.get("tools") or ()), *tools])
+        if (fallbacks := self._fallbacks.get(shape := Shape.of(chat))) is None:
+            if len(self._fallbacks) >= _SHAPES_KEPT:
+                self._fallbacks.clear()
+            fallbacks = self._fallbacks[shape] = self._fit(shape)
+            for fallback in fallbacks:
+                self.note(FALLBACKS[fallback])
         try:
-            return str(self._tokenizer.apply_chat_template(conversation, tokenize=False, **arguments))
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise InputError(f"the model's chat template refused this prompt: {error}") from error
+            return self._render(chat, fallbacks, add_generation_prompt)
+        except InputError:
+            if not chat.tools or fill_in_fields in fallbacks:
+                raise
+        # A shape does not say which fields a tool's schema leaves out.
+        return self._render(chat, [fill_in_fields, *fallbacks], add_generation_prompt)
+
+    def for_probes(self) -> Self:
+        """A copy for conversations that no model will read, whose adaptations are neither recorded nor logged."""
+        other = copy.copy(self)
+        other.adaptations, other._fallbacks, other._logs = set(), {}, False
+        return other
 
     @cached_property
-    def _reads_only_parts(self) -> bool:
-        """Such a template takes a text for a list of unknown parts, and renders nothing for it."""
-        probe = "Is this text shown?"
+    def end_of_turn(self) -> EndOfTurn:
+        return end_of_turn(self.template)
+
+    @property
+    def spells_calls(self) -> bool:
+        """Whether the template has a syntax of its own for tool calls."""
+        return self._argument_type is not None
+
+    def _plain(self, message: Message) -> Message:
+        content = message.get("content") or ""
+        if not isinstance(content, str) and all(part["type"] == "text" for part in content):
+            content = "".join(part["text"] for part in content)
+        if message["role"] == "developer" and not self._knows_developer:
+            self.note("developer messages are shown as system messages")
+            return {**message, "role": "system", "content": content}
+        return {**message, "content": content}
+
+    def _fit(self, shape: Shape) -> list[Fallback]:
+        """Add fallbacks until the probe is shown whole, then take back those that it can do without."""
+        probe = Probe(shape)
+        chosen: list[Fallback] = []
+        if (cause := self._problem(probe, chosen)) is None:
+            return chosen
+        chat = Chat(probe.messages, probe.tools)
+        for fallback in FALLBACKS:
+            if chat != (chat := fallback(chat)):
+                chosen.append(fallback)
+                if self._problem(probe, chosen) is None:
+                    return self._fewest(probe, chosen)
+        raise InputError(
+            f"{cause.rstrip('.')}. It shows this conversation in no other form either. Give another template with "
+            "--chat-template FILE."
+        )
+
+    def _fewest(self, probe: Probe, chosen: list[Fallback]) -> list[Fallback]:
+        for needless in reversed(chosen[:-1]):
+            fewer = [fallback for fallback in chosen if fallback is not needless]
+            if self._problem(probe, fewer) is None:
+                return self._fewest(probe, fewer)
+        chat, changing = Chat(probe.messages, probe.tools), []
+        for fallback in chosen:
+            if chat != (chat := fallback(chat)):
+                changing.append(fallback)
+        return changing
+
+    def _problem(self, probe: Probe, fallbacks: list[Fallback]) -> str | None:
+        chat = Chat(probe.messages, probe.tools)
         try:
-            return probe not in self._apply([{"role": "user", "content": probe}], self._arguments)
-        except InputError:
-            return True
+            text = self._render(chat, fallbacks)
+        except InputError as error:
+            return str(error)
+        lost = probe.lost_in(text) or self._lost_media(chat, fallbacks, text)
+        return lost and f"the chat template drops {lost}"
+
+    def _lost_media(self, chat: Chat, fallbacks: list[Fallback], text: str) -> str | None:
+        """A placeholder is not a word that can be looked for, so see whether the text changes without it."""
+        for index, message in enumerate(chat.messages):
+            if isinstance(parts := message["content"], str):
+                continue
+            for kind in sorted({part["type"] for part in parts} - {"text"}):
+                without = {**message, "content": [part for part in parts if part["type"] != kind]}
+                messages = [*chat.messages[:index], without, *chat.messages[index + 1 :]]
+                with suppress(InputError):
+                    if self._render(chat._replace(messages=messages), fallbacks) == text:
+                        return f"the {kind} of message {index + 1} ({message['role']})"
+        return None
+
+    def _render(self, chat: Chat, fallbacks: list[Fallback], reply: bool | None = None) -> str:
+        if chat.tools:
+            chat = chat._replace(calls_are_text=not self.spells_calls)
+        for fallback in fallbacks:
+            chat = fallback(chat)
+        messages = chat.messages
+        if any(map(calls_of, messages)) and self._argument_type is str:
+            messages = list(map(_with_encoded_arguments, messages))
+        return self.template.render(messages, chat.tools, reply=reply)
+
+    @cached_property
+    def _argument_type(self) -> type | None:
+        """Whether the template takes a call's arguments as an object or as JSON text. None if it shows no calls."""
+        called = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+        result = {"role": "tool", "content": "", "name": "probe", "tool_call_id": _CALL["id"]}
+        probe = Probe(Shape.of(Chat([{"role": "user", "content": "Call it."}, called, result], [])))
+        for kind, messages in ((dict, probe.messages), (str, list(map(_with_encoded_arguments, probe.messages)))):
+            with suppress(InputError):
+                if "tool call" not in (probe.lost_in(self.template.render(messages, reply=True)) or ""):
+                    return kind
+        return None
+
+    @cached_property
+    def _knows_developer(self) -> bool:
+        """A template that prints any role by its name has no such role, and its model has never seen one."""
+
+        def rendered(role: str) -> str:
+            messages = [{"role": role, "content": "Probe0Rule"}, {"role": "user", "content": "Hello."}]
+            try:
+                return self.template.render(messages, reply=True).lower()
+            except InputError:
+                return ""
+
+        known = rendered("developer")
+        return "probe0rule" in known and known != rendered("stranger").replace("stranger", "developer")
+
+    def note(self, adaptation: str) -> None:
+        """Record a change made for the template's sake, and log it once."""
+        if self._logs and adaptation not in self.adaptations:
+            self.adaptations.add(adaptation)
+            logger.info("To fit the chat template, %s.", adaptation)
 
 
-def _with_parts(message: Message) -> Message:
-    content = message.get("content") or ""
-    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+def _with_encoded_arguments(message: Message) -> Message:
+    calls = []
+    for call in calls_of(message):
+        function = function_of(call)
+        if not isinstance(arguments := function.get("arguments", {}), str):
+            function = {**function, "arguments": json.dumps(arguments, ensure_ascii=False, default=str)}
+        calls.append({**call, "function": function} if "function" in call else function)
+    return {**message, "tool_calls": calls} if calls else message

@@ -1,0 +1,1 @@
+"""Chat templates: what one writes around a turn, and how to fit a conversation to it."""

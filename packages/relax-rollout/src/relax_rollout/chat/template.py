@@ -1,0 +1,103 @@
+"""A tokenizer's chat template, with the run's arguments and a clock that stands still."""
+
+import datetime
+import inspect
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from relax_core.errors import InputError
+from relax_core.sample import Message
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Tools = Sequence[Mapping[str, Any]]
+
+# transformers passes a template no functions but its own, so a macro of the same name hides its clock.
+_CLOCK = (
+    "{% macro strftime_now(format) %}{% set clock = namespace(text=format) %}"
+    "{% for code, value in CODES.items() %}{% set clock.text = clock.text.replace(code, value) %}{% endfor %}"
+    "{{ clock.text }}{% endmacro %}\n"
+)
+_TIME_CODE = re.compile(r"%-?[aAbBcCdDeFGgHIjmMpRSTuUVwWxXyYzZ]")
+_DATE_LINE = re.compile(r"\bdate(?::| is) (\d{4}-\d\d-\d\d|\d\d? \w+ \d{4}|\w+ \d\d?, \d{4})", re.IGNORECASE)
+_DATE_FORMATS = ("%Y-%m-%d", "%d %b %Y", "%d %B %Y", "%B %d, %Y")
+
+
+class ChatTemplate:
+    """Renders messages as they are. Content is text, or a list of parts as `as_parts` makes them.
+
+    A template that asks for the time is told midnight of `date`, which by default is the day that this was made.
+    """
+
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        arguments: Mapping[str, Any] | None = None,
+        date: datetime.date | None = None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.arguments = dict(arguments or {})
+        self.source = str(self.arguments.get("chat_template") or tokenizer.chat_template or "")
+        self._date = date or datetime.date.today()
+        self._dated: dict[str, str] = {}
+
+    def render(self, messages: Sequence[Message], tools: Tools = (), *, reply: bool | None = None) -> str:
+        """`reply` says whether to open the assistant's turn, and None leaves it to the arguments."""
+        arguments = {"add_generation_prompt": not self.arguments.get("continue_final_message"), **self.arguments}
+        if reply is not None:
+            arguments |= {"add_generation_prompt": reply, "continue_final_message": False}
+        arguments.pop("tools", None)
+        if tools:
+            arguments["tools"] = list(tools)
+        conversation = [_with_parts(message) if self.reads_only_parts else dict(message) for message in messages]
+        return self._apply(conversation, arguments)
+
+    @cached_property
+    def reads_only_parts(self) -> bool:
+        """Such a template takes a text for a list of unknown parts, and renders nothing for it."""
+        question = {"role": "user", "content": "Is this text shown?"}
+        arguments = self.arguments | {"add_generation_prompt": True, "continue_final_message": False}
+        for as_parts, message in enumerate([question, _with_parts(question)]):
+            with suppress(InputError):
+                if question["content"] in self._apply([message], arguments):
+                    return bool(as_parts)
+        return False
+
+    def unread_arguments(self) -> list[str]:
+        """The arguments that neither transformers nor the template reads, such as a misspelt one."""
+        known = {*inspect.signature(self.tokenizer.apply_chat_template).parameters, *re.findall(r"\w+", self.source)}
+        return [name for name in self.arguments if name not in known]
+
+    def _apply(self, conversation: list[dict[str, Any]], arguments: dict[str, Any]) -> str:
+        try:
+            if "strftime_now" in self.source:
+                source = self.tokenizer.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
+                arguments = arguments | {"chat_template": self._with_clock(source)}
+            return str(self.tokenizer.apply_chat_template(conversation, tokenize=False, **arguments))
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise InputError(f"the chat template refused this prompt: {error}") from error
+
+    def _with_clock(self, source: str) -> str:
+        if source not in self._dated:
+            codes = {code: self._date.strftime(code) for code in sorted(set(_TIME_CODE.findall(source)))}
+            self._dated[source] = _CLOCK.replace("CODES", json.dumps(codes)) + source
+        return self._dated[source]
+
+
+def date_in(prompt: str) -> datetime.date | None:
+    """The date that a published template wrote into a rendered prompt, as in "Today Date: 02 Jan 2026"."""
+    for written in _DATE_LINE.findall(prompt):
+        for spelling in _DATE_FORMATS:
+            with suppress(ValueError):
+                return datetime.datetime.strptime(written, spelling).date()
+    return None
+
+
+def _with_parts(message: Message) -> dict[str, Any]:
+    content = message.get("content") or ""
+    return {**message, "content": [{"type": "text", "text": content}] if isinstance(content, str) else content}
