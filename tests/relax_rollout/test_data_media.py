@@ -22,6 +22,7 @@ KEYS = {"image": "images"}
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "number"}}}}}
 LOOK = {"type": "function", "function": {"name": "look", "parameters": {"properties": {"b": {"type": "string"}}}}}
 TOOL_TEMPLATE = "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}{{ messages[-1].content }}"
+TEXT_TEMPLATE = "{% for m in messages if m.content is string %}{{ m.content }}{% endfor %}"
 
 processor_of = cache(lambda family: load_processor(tiny_multimodal(family)))
 
@@ -41,7 +42,8 @@ def load(rows, family="qwen3_vl", *, file="data/rows.jsonl", tools=(), **setting
     elif rows:
         Path(file).write_text("".join(json.dumps(row) + "\n" for row in rows))
     processor = processor_of(family) if family else None
-    usual = {"prompt_data": file, "apply_chat_template": True, "multimodal_keys": KEYS if family else {}}
+    usual = {"prompt_data": file, "apply_chat_template": True, "rollout_shuffle": False}
+    usual |= {"multimodal_keys": KEYS if family else {}}
     return load_data(
         DataConfig(**usual | settings),
         processor.tokenizer if processor else _tokenizer(),
@@ -60,8 +62,65 @@ def content(name):
     return Path(f"data/{name}.png").read_bytes()
 
 
+def asking(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+def data_uri(name):
+    return "data:image/png;base64," + base64.b64encode(content(name)).decode()
+
+
+WHICH = {"type": "text", "text": "Which?"}
+LAYOUTS = {
+    "text": lambda: {"prompt": "Which?", "images": ["b.png", "a.png"]},
+    "messages": lambda: {"prompt": [{"role": "user", "content": "Which?"}], "images": ["b.png", "a.png"]},
+    "text-part": lambda: {"prompt": asking(WHICH), "images": ["b.png", "a.png"]},
+    "bare-parts": lambda: {"prompt": asking(*[{"type": "image"}] * 2, WHICH), "images": ["b.png", "a.png"]},
+    "indices": lambda: {
+        "prompt": asking({"type": "image", "index": 1}, {"type": "image", "index": 0}, WHICH),
+        "images": ["a.png", "b.png"],
+    },
+    "own-and-column": lambda: {
+        "prompt": asking({"type": "image", "image": "b.png"}, {"type": "image"}, WHICH),
+        "image": "a.png",
+    },
+    "openai": lambda: {
+        "messages": asking(*({"type": "image_url", "image_url": {"url": data_uri(name)}} for name in "ba"), WHICH)
+    },
+    "llava": lambda: {
+        "conversations": [{"from": "human", "value": "<image><image>Which?"}, {"from": "gpt", "value": "b"}],
+        "image": ["b.png", "a.png"],
+    },
+}
+
+
+@pytest.mark.parametrize("file", ["data/rows.jsonl", "data/rows.parquet"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_media_of_every_layout_reach_the_model_with_no_settings(layout, file):
+    marked = load([{"input": "<image><image>Which?", "images": ["b.png", "a.png"]}]).train.draw(0)
+    data = load([LAYOUTS[layout]()], file=file, multimodal_keys={}, apply_chat_template=None)
+    assert files(data) == [content("b"), content("a")]
+    assert (data.train.draw(0).tokens, data.trained_media) == (marked.tokens, {"image"})
+    with pytest.raises(InputError, match="1: the row has image files, but the model takes no image"):
+        load(None if file.endswith("jsonl") else [LAYOUTS[layout]()], None, file=file)
+
+
+def test_media_with_no_marker_open_the_first_user_message_of_any_row():
+    turns = [("system", "Look."), ("user", "One."), ("assistant", "Ok."), ("user", "Two.")]
+    rows = [{"prompt": "No picture."}, {"prompt": [{"role": r, "content": c} for r, c in turns], "image": "a.png"}]
+    contents = [message["content"] for message in load(rows, multimodal_keys={}).train.draw(1).messages]
+    assert contents == ["Look.", [{"type": "image"}, {"type": "text", "text": "One."}], "Ok.", "Two."]
+
+
+@pytest.mark.parametrize("family", [None, "qwen3_vl"])
+def test_media_column_that_holds_no_files_or_is_turned_off_stays_a_column(family):
+    for cell, keys in (("python:3.12-slim", {}), ("a.png", {"image": ""})):
+        prompt = load([{"prompt": "Fix it.", "image": cell}], family, multimodal_keys=keys).train.draw(0)
+        assert (prompt.media, prompt.metadata["row_columns"]["image"]) == ((), cell)
+
+
 def test_media_cells_hold_paths_uris_bytes_and_lists():
-    uri = "data:image/png;base64," + base64.b64encode(content("a")).decode()
+    uri = data_uri("a")
     for cell in ("a.png", str(Path("data/a.png").absolute()), ["a.png"], uri, {"bytes": None, "path": "a.png"}):
         assert files(load([{"input": "<image>", "images": cell}])) == [content("a")]
     for cell in (content("a"), [content("a")], {"bytes": content("a"), "path": "gone.png"}):
@@ -135,9 +194,17 @@ def test_media_positions_follow_a_dropped_second_bos():
         ({"images": ["a.png", "b.png"]}, {}, r"1 <image> marker\(s\), but the row has 2"),
         ({"images": []}, {}, r"1 <image> marker\(s\), but the row has 0"),
         ({"image": "a.png"}, {}, "no column 'images'.*Did you mean 'image'"),
-        ({"images": "a.png"}, {"multimodal_keys": {}}, "--multimodal-keys"),
+        ({}, {"multimodal_keys": {}}, "--multimodal-keys"),
+        ({"input": "a", "photo": "a.png"}, {"multimodal_keys": {}}, "the column 'photo' has pictures"),
+        ({"input": "a", "image": "a.png"}, {}, "no column 'images'"),
+        ({"image": "a.png", "images": ["b.png"]}, {"multimodal_keys": {}}, "both 'images' and 'image'"),
+        ({"input": "a", "image": "gone.png"}, {"multimodal_keys": {}}, "there is no file"),
+        ({"input": asking({"type": "image"}, {"type": "image"}), "images": "a.png"}, {}, "2 image part.* has 1"),
+        ({"input": asking({"type": "image", "index": 1}), "images": "a.png"}, {}, "name each file once"),
+        ({"input": asking({"image": "a.png"}), "images": "b.png"}, {}, "0 image part.* has 1"),
+        ({"images": "https://me:pw@example.invalid/a.png?key=k"}, {}, "https://example.invalid/a.png is a URL"),
         ({"images": "a.png"}, {"apply_chat_template": False}, "Set apply_chat_template"),
-        ({"images": "a.png"}, {"apply_chat_template_kwargs": {"chat_template": "x"}}, "--chat-template"),
+        ({"images": "a.png"}, {"apply_chat_template_kwargs": {"chat_template": TEXT_TEMPLATE}}, "--chat-template"),
         ({"input": "<|image_pad|>"}, {}, "leave the model's own token out"),
         ({"input": "<video>", "v": "a.wav"}, {"multimodal_keys": {"video": "v"}}, "it has no video stream"),
     ],
@@ -199,7 +266,6 @@ def test_tools_of_the_run_and_of_the_row_reach_the_template(file):
 @pytest.mark.parametrize(
     ("tools", "settings", "message"),
     [
-        ([ADD], {}, "drops tools.*--chat-template"),
         ([ADD], {"apply_chat_template": False}, "Set apply_chat_template"),
         (ADD, {}, "must be a list"),
         ([{"description": "adds"}], {}, "tool 1 of 'tools'"),

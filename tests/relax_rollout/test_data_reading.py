@@ -4,6 +4,7 @@ import csv
 import json
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import pyarrow
@@ -15,7 +16,7 @@ from pydantic import ValidationError
 
 from relax_core.errors import InputError
 from relax_rollout import limits
-from relax_rollout.data import DataConfig, Source, load_data
+from relax_rollout.data import DataConfig, Source, load_data, text_lines
 
 ROWS = [{"input": "Café, 3+4?", "label": "007"}, {"input": 'Say "hi"\nnow\u2028please', "label": "1,000"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -204,7 +205,7 @@ MISTAKES = [
     ("a.jsonl", conversation(), "is empty"),
     ("a.jsonl", conversation({"role": "system", "content": "a"}), "is empty"),
     ("a.jsonl", conversation("hi"), "message 1 of 'input' must be an object"),
-    ("a.jsonl", conversation({"from": "human", "value": "a"}), "has no 'role'. Its keys are: from, value"),
+    ("a.jsonl", conversation({"who": "me", "says": "a"}), "has no 'role'. Its keys are: who, says"),
     ("a.jsonl", conversation({"role": "user", "content": None}), "'content' in message 1 .* is null"),
     ("a.jsonl", conversation({"role": "usr", "content": "a"}), "Did you mean 'user'"),
     ("a.jsonl", [{"input": "a", "metadata": [1]}], "'metadata' must be an object"),
@@ -252,6 +253,35 @@ def test_reading_refuses_a_row_past_the_size_limit(write, suffix, monkeypatch):
     content = {".json": json.dumps(rows, ensure_ascii=False), ".csv": f'input,notes\na,\nb,"{notes}"\n'}
     with pytest.raises(InputError, match=r"(line|row) [23]: the row is larger than the limit of 1 MiB"):
         load(write(f"a{suffix}", content.get(suffix, rows)))
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "line", "message"),
+    [
+        ("a.csv", 'input,label\n"a,1\n', "b,2\n", "line 2: the row is larger than the limit of 16 MiB. .*quote"),
+        ("a.tsv", 'input\tlabel\na\t1\n"a\t1\n', 'b\t""\n', "line 3: the row is larger than the limit"),
+        ("a.csv", "input,label\n", ",\n", "no rows"),
+        ("a.jsonl", "", "\n", "no rows"),
+        ("a.json", '[{"input": "a},\n', "{},\n", "line 1: broken JSON"),
+    ],
+)
+def test_reading_is_quick_to_refuse_millions_of_short_lines(write, monkeypatch, name, opening, line, message):
+    monkeypatch.setattr(limits, "MAX_ROW_BYTES", 16 * MIB)
+    path = write(name, opening + line * (20 * MIB // len(line)))
+    start = time.process_time()
+    with pytest.raises(InputError, match=message):
+        load(path)
+    assert time.process_time() - start < 3  # A line at a time takes more than three times as long.
+
+
+def test_reading_counts_lines_across_blocks(write, monkeypatch):
+    monkeypatch.setattr(text_lines, "_BLOCK_CHARACTERS", 5)
+    cell = 'a\n\nb, "c"\n' * 4 + "d"
+    text = 'input,label\n\n"{0}",1\n,\n\n\n"{0}","x\ny"\n'.format(cell.replace('"', '""'))
+    prompts = load(write("a.csv", text))
+    assert [(p.text, p.label, p.metadata["row"]) for p in prompts] == [(cell, "1", 3), (cell, "x\ny", 19)]
+    with pytest.raises(InputError, match="line 36: this is not UTF-8"):
+        load(write("a.csv", text.encode() + b'"a\nb\nc\n\xff\n",1\n'))
 
 
 def test_reading_refuses_large_parquet_rows_by_the_footer(write, monkeypatch):

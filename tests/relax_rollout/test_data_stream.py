@@ -36,7 +36,7 @@ def write(tmp_path):
 
 
 def test_stream_repeats_the_file_in_order(write):
-    stream = load(prompt_data=write("a", ["a", "bcd", "ef"])).train
+    stream = load(prompt_data=write("a", ["a", "bcd", "ef"]), rollout_shuffle=False).train
     assert [bytes(stream.draw(index).tokens) for index in range(4)] == [b"a", b"bcd", b"ef", b"a"]
     assert texts(stream, [3 * 10**20 + 1]) == ["bcd"]
     assert (len(stream), stream.longest) == (3, 3)
@@ -90,7 +90,7 @@ def test_stream_fingerprint_follows_the_data_and_not_its_path(write):
         {"label": "1"},
         {"weight": 2},
         {"seed": 1},
-        {"rollout_shuffle": True},
+        {"rollout_shuffle": False},
     ]
     assert len({fingerprint(**change) for change in changes}) == len(changes)
 
@@ -116,9 +116,38 @@ def test_loading_keeps_order_across_tokenizer_batches(write):
     assert [bytes(prompt.tokens).decode() for prompt in load(prompt_data=write("a", prompts)).prompts()] == prompts
 
 
-def test_loading_takes_the_first_rows_of_each_evaluation_set(write):
+def test_stream_mixes_a_file_sorted_by_task_by_default(write):
+    stream = load(prompt_data=write("a", [f"{task}{number}" for task in "abcd" for number in range(64)])).train
+    for step in range(16):
+        assert len({text[0] for text in texts(stream, range(16 * step, 16 * step + 16))}) > 1
+
+
+def test_loading_takes_some_of_every_task_for_a_smaller_evaluation_set(write):
+    def taken(tasks, count, seed=0):
+        path = write("a", [f"{task}{number}" for number, task in enumerate(tasks)])
+        data = load(eval_prompt_data={"heldout": path}, eval_max_prompts=count, seed=seed)
+        return [prompt.text for prompt in data.evals["heldout"]]
+
+    by_task = "a" * 50 + "b" * 100 + "c" * 50
+    assert "".join(text[0] for text in taken(by_task, 8)) == "aabbbbcc"
+    assert taken(by_task, 8, seed=1) == taken(by_task, 8)
+    assert {text[0] for text in taken("ab" * 100, 20)} == {"a", "b"}
+    assert taken("abc", 5) == ["a0", "b1", "c2"]
+
+
+def test_loading_gives_an_agent_empty_prompts_with_seeds_that_never_repeat():
+    config = DataConfig(prompt_data="builtin:empty", eval_prompt_data={"heldout": "builtin:empty/heldout"})
+    data = load_data(config, ByteTokenizer(), seed=0, max_prompt_tokens=100, takes_turns=True)
+    prompts = [*map(data.train.draw, range(2 * len(data.train) + 5)), *data.evals["heldout"]]
+    assert len({prompt.metadata["seed"] for prompt in prompts}) == len(prompts)
+    assert not any(prompt.tokens or prompt.messages for prompt in prompts)
+    with pytest.raises(InputError, match="builtin:empty has no prompts"):
+        load(prompt_data="builtin:empty")
+
+
+def test_loading_can_take_the_first_rows_of_each_evaluation_set(write):
     path = write("a", "abcd", key="q", answer=1, other=2)
-    options = {"eval_prompt_data": {"heldout": path}, "eval_max_prompts": 2, "rollout_shuffle": True}
+    options = {"eval_prompt_data": {"heldout": path}, "eval_max_prompts": 2, "eval_subset": "first"}
     data = load(input_key="q", label_key="answer", **options)
     assert data.train is None
     assert [(p.text, p.label, p.source) for p in data.evals["heldout"]] == [("a", 1, "heldout"), ("b", 1, "heldout")]

@@ -1,17 +1,20 @@
-"""Rows of Parquet files and hub datasets. Their libraries are slow to import, so that waits until needed."""
+"""Rows of Parquet files and Arrow tables. pyarrow is slow to import, so that waits until needed."""
 
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from relax_core.errors import InputError
 from relax_rollout import limits
-from relax_rollout.data.locations import HubLocation, local_path
+from relax_rollout.data.json_formats import JSON
 from relax_rollout.data.row import Place, Row
 
-_BATCH_ROWS = 1024
+BATCH_ROWS = 1024
 _BATCH_BYTES = 64 * limits.MIB
+
+_Convert = Callable[[Any], Any]
 
 
 def read_parquet(path: Path, location: str) -> Iterator[Row]:
@@ -20,28 +23,9 @@ def read_parquet(path: Path, location: str) -> Iterator[Row]:
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            yield from _rows(file.iter_batches(_rows_a_batch(file.metadata, location)), location)
+            yield from read_batches(file.iter_batches(_rows_a_batch(file.metadata, location)), location)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise InputError(f"{location}: not a readable Parquet file ({_one_line(error)})") from None
-
-
-def read_hub(location: str) -> Iterator[Row]:
-    import datasets
-
-    repo, config, split = HubLocation.parse(location)
-    if not repo:
-        raise InputError(f"{location}: name a dataset, as in hf:OWNER/NAME[:CONFIG][@SPLIT].")
-    folder = local_path(repo)
-    load = partial(datasets.load_dataset, str(folder) if folder.is_dir() else repo, config, split=split)
-    try:
-        dataset = load()
-        if dataset.info.builder_name == "csv":  # Left to itself, it reads the label 007 as 7, and NA as missing.
-            as_text = datasets.Features(dict.fromkeys(dataset.column_names, datasets.Value("string")))
-            dataset = load(features=as_text, na_filter=False)
-    except Exception as error:  # The library, the hub client and the HTTP client share no base class.
-        raise InputError(f"{location}: cannot load the dataset ({_one_line(error.__cause__ or error)})") from error
-    # As Arrow, columns that nobody asked for (images, audio) are not decoded.
-    yield from _rows(dataset.with_format("arrow").iter(_BATCH_ROWS), location)
+        raise InputError(f"{location}: not a readable Parquet file ({one_line(error)})") from None
 
 
 def _rows_a_batch(footer: Any, location: str) -> int:
@@ -51,18 +35,63 @@ def _rows_a_batch(footer: Any, location: str) -> int:
         mean = group.total_byte_size // max(1, group.num_rows)
         Place(location, "the group that starts at row", first).check_size(mean)
         first, largest_mean = first + group.num_rows, max(largest_mean, mean)
-    return min(_BATCH_ROWS, max(1, _BATCH_BYTES // largest_mean))
+    return min(BATCH_ROWS, max(1, _BATCH_BYTES // largest_mean))
 
 
-def _rows(batches: Iterable[Any], location: str) -> Iterator[Row]:
+def read_batches(batches: Iterable[Any], location: str) -> Iterator[Row]:
     first = 1
     for batch in batches:
         places = [Place(location, "row", first + index) for index in range(batch.num_rows)]
         if batch.nbytes > limits.MAX_ROW_BYTES:
             for index, place in enumerate(places):
                 place.check_size(batch.slice(index, 1).nbytes)
-        yield from map(Row, places, _widened(batch).to_pylist(maps_as_pydicts="lossy"))
+        batch = _widened(batch)
+        written, padded = (_row_converter(batch.schema, as_stored=as_stored) for as_stored in (False, True))
+        for place, cells in zip(places, batch.to_pylist(maps_as_pydicts="lossy"), strict=True):
+            yield Row(place, written(cells), padded=padded(cells))
         first += batch.num_rows
+
+
+def _row_converter(schema: Any, *, as_stored: bool) -> _Convert:
+    columns = {column.name: _converter(column.type, as_stored) for column in schema}
+    return lambda cells: {name: cell and columns[name](cell) for name, cell in cells.items()}
+
+
+def _converter(kind: Any, as_stored: bool) -> _Convert:
+    """A function from a value of this type to the value that was written.
+
+    A struct has the keys of every row's object, so its nulls are left out unless `as_stored`. `datasets` stores
+    objects of unlike shapes as JSON text, in which a null is the row's own.
+    """
+    import pyarrow
+
+    if isinstance(kind, pyarrow.JsonType):
+        return _decoded
+    if isinstance(kind, pyarrow.StructType):
+        fields = {field.name: _converter(field.type, as_stored) for field in kind}
+        return lambda value: {
+            name: item and fields[name](item) for name, item in value.items() if as_stored or item is not None
+        }
+    if isinstance(kind, pyarrow.MapType):
+        convert = _converter(kind.item_type, as_stored)
+        return lambda value: {key: item and convert(item) for key, item in value.items()}
+    if isinstance(kind, pyarrow.ListType | pyarrow.LargeListType | pyarrow.FixedSizeListType):
+        convert = _converter(kind.value_type, as_stored)
+        return list if convert is _unchanged else lambda value: [item and convert(item) for item in value]
+    if kind == "float32" and not as_stored:
+        return lambda value: float(str(np.float32(value)))
+    return _unchanged
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _decoded(text: str) -> Any:
+    try:
+        return JSON.decode(text)
+    except (ValueError, RecursionError):  # `datasets` leaves some text, such as 007, without its quotes.
+        return text
 
 
 def _widened(batch: Any) -> Any:
@@ -73,5 +102,5 @@ def _widened(batch: Any) -> Any:
     return batch
 
 
-def _one_line(error: BaseException) -> str:
+def one_line(error: BaseException) -> str:
     return " ".join(str(error).split()) or type(error).__name__

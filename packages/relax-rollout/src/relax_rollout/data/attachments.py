@@ -1,23 +1,29 @@
 """A row's media files and tool schemas, as its cells give them."""
 
-import json
+import re
 from pathlib import Path
 from typing import Any
 
 from relax_core.errors import InputError
+from relax_rollout.data.cells import from_text, spelled_in
 from relax_rollout.data.row import Place, describe
 from relax_rollout.media.files import located
 
 File = bytes | Path
 
-# `datasets` stores a file under the first two, and verl also under its kind.
-_FILE_KEYS = ("bytes", "path", "image", "video")
+_STRUCTURE_OPENINGS = ('["', "['", "[]", "[ ", "[{", "[\n", '{"', "{'")
+_OBJECT_OPENING = re.compile(r"""\s*(\[\s*["']?)?\{\s*\\?["']""")
+_NESTED = ("function", "parameters", "properties", "items")
+_LITERAL = ("default", "const", "enum", "examples")
+
+# `datasets` stores a file under the first two, verl under its kind, and chat APIs as a URL.
+FILE_KEYS = ("bytes", "path", "image", "video", "audio", "url", "image_url", "video_url", "audio_url")
 
 
 def files_in(cell: Any, folder: Path, place: Place, key: str) -> list[File]:
     """Relative paths count from `folder`. An empty cell has no files."""
-    if isinstance(cell, str) and cell.lstrip().startswith(('["', "['", "[]", "[ ")):
-        cell = _from_json(cell, place, key)
+    if isinstance(cell, str) and cell.lstrip().startswith(_STRUCTURE_OPENINGS):
+        cell = from_text(cell, place, f"'{key}'")
     if cell is None or (isinstance(cell, str) and not cell.strip()):
         return []
     try:
@@ -28,16 +34,22 @@ def files_in(cell: Any, folder: Path, place: Place, key: str) -> list[File]:
 
 def tools_in(cell: Any, place: Place, key: str) -> list[dict[str, Any]]:
     if isinstance(cell, str):
-        cell = _from_json(cell, place, key) if cell.strip() else None
-    elif place.unit == "row":
-        cell = _without_nulls(cell)
+        cell = from_text(cell, place, f"'{key}'") if cell.strip() else None
     if not isinstance(cell, list | None):
         raise place.error(f"the tools '{key}' must be a list of JSON schemas, but are {describe(cell)}.")
-    place.check_nesting(cell or [])
-    for number, tool in enumerate(cell or (), start=1):
+    tools = [spelled_in(tool, place) for tool in cell or ()]
+    for number, tool in enumerate(tools, start=1):
         if not tool_name(tool):
             raise place.error(f"tool {number} of '{key}' must be an object with 'function.name' or 'name'.")
-    return cell or []
+    return [_schema(tool, place) for tool in tools]
+
+
+def holds_tools(cell: Any) -> bool:
+    """Whether a cell that no setting named is meant as tool schemas, and is not, say, a list of names."""
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    if isinstance(first, str):
+        return bool(_OBJECT_OPENING.match(first))
+    return isinstance(first, dict)
 
 
 def holds_bytes(cell: Any) -> bool:
@@ -55,7 +67,9 @@ def tool_name(tool: Any) -> str | None:
 
 def _file(value: Any, folder: Path) -> File:
     if isinstance(value, dict):
-        value = next(filter(None, map(value.get, _FILE_KEYS)), value)
+        value = next(filter(None, map(value.get, FILE_KEYS)), value)
+    if isinstance(value, dict):
+        value = value.get("url", value)
     if isinstance(value, bytes):
         return value
     if isinstance(value, str):
@@ -63,16 +77,16 @@ def _file(value: Any, folder: Path) -> File:
     raise InputError(f"each file must be a path, bytes, a data: URI or {{bytes, path}}, but one is {describe(value)}.")
 
 
-def _from_json(text: str, place: Place, key: str) -> Any:
-    """A CSV cell can hold a list only as JSON text."""
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise place.error(f"'{key}' is text that should be a JSON list, but is broken ({error}).") from None
+def _schema(value: Any, place: Place) -> Any:
+    """Undoes what a table did to a schema, which a file saved from that table still shows.
 
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every schema the parameters of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+    Nested objects may be JSON text, and the parameters of all the other tools may be listed, as nulls.
+    """
+    if isinstance(value, list):
+        return [_schema(item, place) for item in value]
+    if not isinstance(value, dict):
+        return value
+    schema = {key: spelled_in(item, place) if key in _NESTED else item for key, item in value.items()}
+    if isinstance(properties := schema.get("properties"), dict):
+        schema["properties"] = {name: spelled_in(item, place) for name, item in properties.items() if item is not None}
+    return {key: item if key in _LITERAL else _schema(item, place) for key, item in schema.items()}

@@ -1,21 +1,21 @@
 """Picks a row's prompt, label and metadata out of its columns."""
 
-import json
 import math
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from relax_core.errors import InputError, suggest
 from relax_core.sample import MediaKind
-from relax_rollout.data.attachments import File, files_in, holds_bytes, tools_in
-from relax_rollout.data.messages import Message, checked_messages
+from relax_rollout.data.attachments import File, holds_bytes, holds_tools, tools_in
+from relax_rollout.data.cells import spelled_in
+from relax_rollout.data.content_parts import MediaPart
+from relax_rollout.data.media_columns import MediaColumns
+from relax_rollout.data.messages import Message, Turn, is_sharegpt, messages_in_text, read_turns
 from relax_rollout.data.row import Place, Row, describe
 
-_ABSENT = object()
 _VERL_LABEL = "reward_model.ground_truth"
-_VERL_MEDIA: dict[MediaKind, str] = {"image": "images", "video": "videos"}
+# These hold a whole conversation, answer included.
+_CONVERSATION_KEYS = ("messages", "conversations", "conversation")
+_TOOL_KEYS = ("tools", "functions")
 
 
 class Example(NamedTuple):
@@ -23,12 +23,17 @@ class Example(NamedTuple):
 
     place: Place
     prompt: str | list[Message]
+    """Messages are in the form that `messages.py` describes."""
     label: Any
     metadata: dict[str, Any] | None
     files: dict[MediaKind, list[File]]
     tools: list[dict[str, Any]]
     columns: dict[str, Any]
     """The whole row, less its media."""
+    stored_label: Any = None
+    """The label as its container holds it, which is what the fingerprint covers."""
+    converted: bool = False
+    """Whether the prompt had to be brought to the usual form."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,121 +44,157 @@ class Columns:
     label_key: str | None = None
     metadata_key: str | None = None
     setting_prefix: str = ""
-    media_keys: Mapping[MediaKind, str] = field(default_factory=dict)
+    media: MediaColumns = field(default_factory=MediaColumns)
     tool_key: str | None = None
-    folder: Path = Path()
-    """Where the relative paths of media start."""
+    """An empty name stands for no column."""
+    continues: bool = False
+    """Whether the model goes on from a closing assistant message, which is then no answer."""
+    alpaca: bool = False
+    """Whether the prompt is 'instruction' followed by 'input'."""
+    system_key: str | None = None
+    """A column with the system message, for a conversation that has none."""
 
     def fitted_to(self, first: Row) -> Self:
-        """With verl's or TRL's names for the keys that are unset, if the first row is laid out as theirs are."""
-        if not _has(first, "prompt"):
+        """With the names of the first row's layout (verl's, TRL's, Alpaca's, ShareGPT's) for keys that are unset."""
+        if first.has("prompt") and first.has(_VERL_LABEL):
+            # These win over 'input' and 'label', which such a file may have kept from the dataset it was made of.
+            return replace(
+                self,
+                input_key=self.input_key or "prompt",
+                label_key=self.label_key or _VERL_LABEL,
+                metadata_key=self.metadata_key or ("extra_info" if first.has("extra_info") else None),
+            )
+        if self.input_key:
             return self
-        if not _has(first, _VERL_LABEL):
-            return self if self.input_key or _has(first, "input") else replace(self, input_key="prompt")
-        # These win over 'input' and 'label', which such a file may have kept from the dataset it was made of.
-        return replace(
-            self,
-            input_key=self.input_key or "prompt",
-            label_key=self.label_key or _VERL_LABEL,
-            metadata_key=self.metadata_key or ("extra_info" if _has(first, "extra_info") else None),
-            media_keys=self.media_keys or {kind: key for kind, key in _VERL_MEDIA.items() if _has(first, key)},
-        )
+        key = next(filter(first.has, ("input", "prompt", *_CONVERSATION_KEYS)), None)
+        given = first.get("input")
+        is_chat = isinstance(given, list) or (isinstance(given, str) and messages_in_text(given, first.place, "input"))
+        if key in ("input", None) and isinstance(first.get("instruction"), str) and not is_chat:
+            return replace(self, input_key="instruction", alpaca=True, system_key="system")
+        return replace(self, input_key=key, system_key="system" if key in _CONVERSATION_KEYS else None)
 
     def pick(self, row: Row) -> Example:
         row.place.check_nesting(row.columns)
-        place, prompt = row.place, self._prompt(row)
-        files = {kind: self._files(row, kind, prompt) for kind in self.media_keys}
-        tools = tools_in(_optional(row, self.tool_key), place, self.tool_key) if self.tool_key else []
-        media = self.media_keys.values()
-        rest = {name: cell for name, cell in row.columns.items() if name not in media and not holds_bytes(cell)}
-        return Example(place, prompt, self._label(row), self._metadata(row), files, tools, rest)
-
-    def _files(self, row: Row, kind: MediaKind, prompt: str | list[Message]) -> list[File]:
-        key = self.media_keys[kind]
-        if not _has(row, key) and f"<{kind}>" in str(prompt):
-            raise _no_column(row, key, f"multimodal_keys, for the prompt's <{kind}>")
-        return files_in(_optional(row, key), self.folder, row.place, key)
+        key = self.input_key or "input"
+        given = self._prompt(row, key)
+        label, stored_label = self._label(row)
+        prompt: str | list[Message]
+        if isinstance(given, str):
+            media = self.media.read(row, [given])
+            prompt, has_own_files = media.lacking_markers + given, False
+        else:
+            turns, answer = self._conversation(row, key, given)
+            if label is None:
+                label = stored_label = answer
+            pieces = [piece for turn in turns for piece in turn.pieces]
+            media = self.media.read(row, pieces)
+            prompt = _opened_with(media.lacking_markers, [turn.message for turn in turns])
+            has_own_files = any(isinstance(piece, MediaPart) and piece.file for piece in pieces)
+        rest = {
+            name: prompt if has_own_files and name == key else cell
+            for name, cell in row.as_stored.items()
+            if name not in media.columns and not holds_bytes(cell)
+        }
+        tools = self._tools(row)
+        converted = _is_converted(row, key, prompt, has_tools=bool(tools))
+        return Example(
+            row.place, prompt, label, self._metadata(row), media.files, tools, rest, stored_label, converted
+        )
 
     def _required(self, row: Row, key: str, setting: str) -> Any:
-        value = _look_up(row.columns, key)
-        if value is _ABSENT:
-            raise _no_column(row, key, self.setting_prefix + setting)
-        return value
+        if not row.has(key):
+            raise row.lacks(key, self.setting_prefix + setting)
+        return row.get(key)
 
-    def _prompt(self, row: Row) -> str | list[Message]:
-        key = self.input_key or "input"
+    def _prompt(self, row: Row, key: str) -> str | list[Any]:
         prompt = self._required(row, key, "input_key")
         if isinstance(prompt, list):
-            return checked_messages(prompt, row.place, key)
+            return prompt
         if not isinstance(prompt, str):
             raise row.place.error(f"the prompt '{key}' must be text or a list of messages, but is {describe(prompt)}.")
+        if self.alpaca:
+            if not isinstance(more := row.get("input"), str | None):
+                raise row.place.error(
+                    f"'input' goes after 'instruction', so it must be text, but is {describe(more)}."
+                )
+            prompt = "\n\n".join(text for text in (prompt, more) if text and text.strip())
         if not prompt.strip():
             raise row.place.error(f"the prompt '{key}' is empty.")
-        return prompt
+        if messages := messages_in_text(prompt, row.place, key):
+            return messages
+        return [{"role": "user", "content": prompt}] if _system_message(row, self.system_key) else prompt
 
-    def _label(self, row: Row) -> Any:
+    def _conversation(self, row: Row, key: str, values: list[Any]) -> tuple[list[Turn], Any]:
+        """The turns that make the prompt, and the answer that followed them, if any."""
+        turns, answer = read_turns(values, self.media.folder, row.place, key), None
+        sharegpt = is_sharegpt([spelled_in(value, row.place) for value in values[:1]])
+        is_whole = sharegpt or key.lower() in _CONVERSATION_KEYS
+        if is_whole and not self.continues and turns and turns[-1].message["role"] == "assistant":
+            closing = turns.pop().message
+            answer = closing if "tool_calls" in closing else closing["content"] or None
+        if not any(turn.message["content"].strip() for turn in turns if turn.message["role"] != "system"):
+            raise row.place.error(
+                f"the prompt '{key}' is empty: it needs a message with content besides a system message."
+            )
+        system = _system_message(row, "system" if sharegpt else self.system_key)
+        if system and not any(turn.message["role"] == "system" for turn in turns):
+            turns.insert(0, Turn({"role": "system", "content": system}, [system]))
+        return turns, answer
+
+    def _label(self, row: Row) -> tuple[Any, Any]:
         key = self.label_key or "label"
-        label = self._required(row, key, "label_key") if self.label_key else _optional(row, key)
+        label = self._required(row, key, "label_key") if self.label_key else row.get(key)
         if isinstance(label, float) and not math.isfinite(label):
             raise row.place.error(f"the label '{key}' is {label}, which no answer can match.")
-        return label
+        return label, row.get(key, as_stored=True)
+
+    def _tools(self, row: Row) -> list[dict[str, Any]]:
+        key = self.tool_key
+        if key is None:
+            key = next((name for name in _TOOL_KEYS if holds_tools(row.get(name))), None)
+        return tools_in(row.get(key), row.place, key) if key else []
 
     def _metadata(self, row: Row) -> dict[str, Any] | None:
         key = self.metadata_key or "metadata"
-        metadata = _optional(row, key)
+        metadata = spelled_in(row.get(key), row.place)
         if isinstance(metadata, str):
-            # A CSV cell can hold an object only as JSON text.
-            try:
-                metadata = json.loads(metadata) if metadata.strip() else None
-            except (ValueError, RecursionError):
-                raise row.place.error(f"the metadata '{key}' must be an object, but is text and not JSON.") from None
+            if metadata.strip() not in ("", "null"):
+                raise row.place.error(f"the metadata '{key}' must be an object, but is text and not JSON.")
+            return None
         if metadata is None:
             return None
         if not isinstance(metadata, dict):
             raise row.place.error(f"the metadata '{key}' must be an object, but is {describe(metadata)}.")
-        row.place.check_nesting(metadata)
         if metadata.get("custom_rm_path") is not None:
             raise row.place.error(
                 f"'{key}' sets custom_rm_path. That imports code, so only the config may set it. Remove it."
             )
         if not isinstance(rm_type := metadata.get("rm_type"), str | None):
             raise row.place.error(f"'{key}.rm_type' must be text, but is {describe(rm_type)}.")
-        # Parquet writes null for a key that only other rows have, which must not hide the source's reward.
+        # An empty one must not hide the source's reward.
         return {name: value for name, value in metadata.items() if value or name not in ("rm_type", "custom_rm_path")}
 
 
-def _no_column(row: Row, key: str, setting: str) -> InputError:
-    names = list(_dotted_names(row.columns))
-    hint = suggest(key, names) if names else "The row is empty."
-    if row.header:
-        hint += f" Line {row.header.number} is read as the header, so remove any title above the column names."
-    return row.place.error(f"no column '{key}' ({setting}). {hint}")
+def _is_converted(row: Row, key: str, prompt: str | list[Message], *, has_tools: bool) -> bool:
+    stored = row.get(key, as_stored=True)
+    if isinstance(prompt, str) or not isinstance(stored, list):
+        return bool(prompt != stored)
+    if row.place.unit == "row" and (has_tools or any("tool_calls" in message for message in prompt)):
+        return True  # Objects of unlike shapes are what a table changes.
+    return len(prompt) != len(stored) or any(
+        not isinstance(given, dict) or message != {name: item for name, item in given.items() if item is not None}
+        for message, given in zip(prompt, stored, strict=True)
+    )
 
 
-def _has(row: Row, key: str) -> bool:
-    return _look_up(row.columns, key) is not _ABSENT
+def _system_message(row: Row, key: str | None) -> str | None:
+    text = row.get(key) if key else None
+    return text if isinstance(text, str) and text.strip() else None
 
 
-def _optional(row: Row, key: str) -> Any:
-    value = _look_up(row.columns, key)
-    return None if value is _ABSENT else value
-
-
-def _look_up(columns: dict[str, Any], key: str) -> Any:
-    """The column of exactly that name, or else a path into nested objects, or else the name in another case."""
-    if key in columns:
-        return columns[key]
-    for name, value in columns.items():
-        if isinstance(value, dict) and key.startswith(f"{name}."):
-            found = _look_up(value, key.removeprefix(f"{name}."))
-            if found is not _ABSENT:
-                return found
-    wanted = key.lower()
-    return next((value for name, value in columns.items() if str(name).strip().lower() == wanted), _ABSENT)
-
-
-def _dotted_names(columns: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for name, value in columns.items():
-        yield f"{prefix}{name}"
-        if isinstance(value, dict):
-            yield from _dotted_names(value, f"{prefix}{name}.")
+def _opened_with(markers: str, messages: list[Message]) -> list[Message]:
+    """As in TRL, files with no place of their own come first in the first user message."""
+    if not markers:
+        return messages
+    at = next((at for at, message in enumerate(messages) if message["role"] == "user"), len(messages) - 1)
+    return [*messages[:at], messages[at] | {"content": markers + messages[at]["content"]}, *messages[at + 1 :]]

@@ -1,12 +1,14 @@
 """Where prompts come from and how their rows are read."""
 
-from typing import Annotated, Any, Self
+import datetime
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from relax_core.sample import MediaKind
 from relax_core.settings import Settings
-from relax_rollout.data.locations import absolute_function, absolute_location, default_name
+from relax_rollout.data.locations import HUB, HubLocation, absolute_function, absolute_location, default_name
 
 _NonEmpty = Annotated[str, Field(min_length=1)]
 _RESERVED_TEMPLATE_ARGUMENTS = {"conversation", "tokenize", "truncation", "max_length", "padding", "return_tensors"}
@@ -53,27 +55,32 @@ class DataConfig(Settings):
     """Training prompts: a .jsonl, .json, .csv, .tsv or .parquet file, hf:OWNER/NAME[:CONFIG][@SPLIT],
     builtin:NAME, or a list of sources to mix."""
     input_key: _NonEmpty | None = None
-    """The column of prompts, each a text or a list of messages. Dots reach into nested objects. Unset: 'input', or
-    else 'prompt'."""
+    """The column of prompts, each a text or a list of messages. Dots reach into nested objects. Unset: the first
+    there is of 'input', 'prompt', 'messages' and 'conversations', or Alpaca's 'instruction' and 'input' together."""
     label_key: _NonEmpty | None = None
     """The column of labels that the reward receives. Unset: 'label' if there is one, or verl's
     'reward_model.ground_truth'."""
     metadata_key: _NonEmpty | None = None
     """A column of objects that the reward receives as metadata. Unset: 'metadata' if there is one, or verl's
     'extra_info'."""
-    multimodal_keys: dict[MediaKind, _NonEmpty] = Field(default={})
+    multimodal_keys: dict[MediaKind, str] = Field(default={})
     """The columns of images, videos and sounds, as in {"image": "pictures"}. Their paths or bytes fill the prompt's
-    <image>, <video> and <audio> markers in order."""
+    <image>, <video> and <audio> markers in order. Unset: 'image' or 'images', and likewise for the other kinds.
+    {"image": ""} reads none."""
     processor_kwargs: dict[str, Any] = Field(default={})
     """Settings for the processor of a model that sees or hears, such as {"do_image_splitting": false} or
     {"fps": 1}."""
-    tool_key: _NonEmpty | None = None
-    """A column of tool schemas, which the chat template shows to the model."""
+    tool_key: str | None = None
+    """A column of tool schemas, which the chat template shows to the model. Unset: 'tools' if there is one. An empty
+    name reads none."""
     apply_chat_template: bool | None = None
     """Send each text prompt through the model's chat template as a user message. Lists of messages always go. Unset:
     yes for a chat-tuned model, unless the prompt already has the template's markers."""
     apply_chat_template_kwargs: dict[str, Any] = Field(default={})
     """Extra arguments for the chat template, such as {"enable_thinking": false}."""
+    chat_template_date: datetime.date | None = None
+    """The day that the chat template is told it is, as YYYY-MM-DD. Unset: the day that the run starts, which a
+    resume keeps."""
     system_prompt: str | None = None
     """A system message for every prompt that has none. Needs the chat template."""
     rollout_shuffle: bool = True
@@ -87,7 +94,9 @@ class DataConfig(Settings):
     eval_label_key: _NonEmpty | None = None
     """The column of labels in evaluation sets. The default is label_key."""
     eval_max_prompts: PositiveInt | None = None
-    """Read only this many rows from the start of each evaluation set."""
+    """Use only this many rows of each evaluation set."""
+    eval_subset: Literal["spread", "first"] = "spread"
+    """Which rows --eval-max-prompts takes: some from all over the set, the same in every run, or its first ones."""
     csv_delimiter: Annotated[str, Field(pattern=r'^[^"\r\n ]$')] | None = None
     """The character between cells in .csv files. Unset: the comma, tab, semicolon or bar that the header uses. A
     .tsv file always has tabs."""
@@ -98,6 +107,15 @@ class DataConfig(Settings):
         if reserved := sorted(_RESERVED_TEMPLATE_ARGUMENTS & arguments.keys()):
             raise ValueError(f"'{reserved[0]}' cannot be set here: the template only renders text. Remove it.")
         return arguments
+
+    @staticmethod
+    def upgrade_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
+        """The changes under which the settings of a run folder in format 1 keep the meaning that they had."""
+        evals = {
+            name: f"{path}@train" if path.startswith(HUB) and not HubLocation.parse(path).split else path
+            for name, path in (stored.get("eval_prompt_data") or {}).items()
+        }
+        return {"tool_key": stored.get("tool_key") or "", "eval_subset": "first", "eval_prompt_data": evals}
 
     def sources(self) -> list[Source]:
         """The training sources, however `prompt_data` was written."""

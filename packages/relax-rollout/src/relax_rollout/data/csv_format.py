@@ -3,21 +3,26 @@
 import csv
 import re
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 
 from relax_rollout import limits
 from relax_rollout.data.row import Place, Row, first_repeated
-from relax_rollout.data.text_lines import read_lines
+from relax_rollout.data.text_lines import BLANK, Lines, open_lines
 
 _DELIMITERS = ",\t;|"
 _QUOTED = re.compile(r'"[^"]*"')
+_INSIDE_QUOTES = re.compile(r'(?:[^"]++|"")*+')
+_UNCLOSED = "Look for a quote that is opened there and never closed."
 _EXCEL_DELIMITER_LINE = re.compile(r'"?sep=([^"\n ])"?\n')
 
 
 def read_csv(path: Path, location: str, delimiter: str | None) -> Iterator[Row]:
     """Cells stay text: guessing types would turn the label 007 into 7."""
-    lines = read_lines(path, location, limits.MAX_ROW_BYTES)
+    with open_lines(path, location, limits.MAX_ROW_BYTES) as lines:
+        yield from _rows(lines, delimiter)
+
+
+def _rows(lines: Lines, delimiter: str | None) -> Iterator[Row]:
     first = _next_filled(lines)
     if first and (declared := _EXCEL_DELIMITER_LINE.fullmatch(first[1])):
         delimiter, first = delimiter or declared[1], _next_filled(lines)
@@ -25,7 +30,7 @@ def read_csv(path: Path, location: str, delimiter: str | None) -> Iterator[Row]:
         return
     delimiter = delimiter or _delimiter_in(first[1])
     # Under a header such as 'input, label' the space belongs to the separator. Elsewhere it is data, like an indent.
-    records = _records(chain([first], lines), delimiter, padded=f"{delimiter} " in first[1])
+    records = _records(first, lines, delimiter, padded=f"{delimiter} " in first[1])
     if (top := next(records, None)) is None:
         return
     header_place, header = top[0], [name.strip() for name in top[1]]
@@ -45,8 +50,9 @@ def read_csv(path: Path, location: str, delimiter: str | None) -> Iterator[Row]:
         yield Row(place, {name: cell for name, cell in zip(header, cells, strict=True) if name}, header_place)
 
 
-def _next_filled(lines: Iterator[tuple[Place, str]]) -> tuple[Place, str] | None:
-    return next(((place, line) for place, line in lines if line.strip()), None)
+def _next_filled(lines: Lines) -> tuple[Place, str] | None:
+    lines.skip(BLANK)
+    return next(lines, None)
 
 
 def _delimiter_in(header: str) -> str:
@@ -54,16 +60,31 @@ def _delimiter_in(header: str) -> str:
     return max(_DELIMITERS, key=_QUOTED.sub("", header).count)
 
 
-def _records(lines: Iterator[tuple[Place, str]], delimiter: str, *, padded: bool) -> Iterator[tuple[Place, list[str]]]:
+def _records(
+    first: tuple[Place, str], lines: Lines, delimiter: str, *, padded: bool
+) -> Iterator[tuple[Place, list[str]]]:
     """The records that are not blank, each with the line on which it starts."""
-    start, size = Place("", "line", 0), 0
+    start, size = first[0], 0
+    empty_rows = re.compile(rf"[\s{re.escape(delimiter)}]*")
 
     def measured_lines() -> Iterator[str]:
         nonlocal start, size
-        for place, line in lines:
+        upcoming: tuple[Place, str] | None = first
+        while upcoming:
+            place, line = upcoming
             start, size = start if size else place, size + len(line.encode())
             start.check_size(size)
             yield line
+            if size:  # The record goes on, so a quoted cell is open. It is measured before the parser holds it.
+                quoted = []
+                for text in lines.take_while(_INSIDE_QUOTES):
+                    size += len(text.encode())
+                    start.check_size(size, _UNCLOSED)
+                    quoted.append(text)
+                yield from quoted
+            else:
+                lines.skip(empty_rows)
+            upcoming = next(lines, None)
 
     # The csv module has only a process-wide limit, of 128 KiB a cell by default.
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW_BYTES))

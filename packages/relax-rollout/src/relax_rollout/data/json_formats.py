@@ -9,9 +9,10 @@ from typing import Any
 from relax_core.errors import InputError
 from relax_rollout import limits
 from relax_rollout.data.row import Place, Row, WrittenNumber, describe, first_repeated
-from relax_rollout.data.text_lines import read_lines
+from relax_rollout.data.text_lines import BLANK, open_lines
 
 _CONTEXT = 200
+_EVERYTHING = re.compile(".*", re.DOTALL)
 # Patterns for the text around an error, in which NUL marks where the parser stopped.
 _CAUSES = {
     r"\0```": "Remove the code fence.",
@@ -23,18 +24,20 @@ _CAUSES = {
 
 
 def read_jsonl(path: Path, location: str) -> Iterator[Row]:
-    for place, line in read_lines(path, location, limits.MAX_ROW_BYTES):
-        place.check_size(len(line.encode()))
-        if line.isspace():
-            continue
-        try:
-            value = _JSON.decode(line.rstrip("\n"))
-        except json.JSONDecodeError as error:
-            rule = "Each line must be one whole object; an array of objects goes in a .json file."
-            raise _broken(place, error, rule) from None
-        except (ValueError, RecursionError) as error:
-            raise place.error(f"broken JSON ({_reason(error)}).") from None
-        yield _row(place, value)
+    with open_lines(path, location, limits.MAX_ROW_BYTES) as lines:
+        for place, line in lines:
+            place.check_size(len(line.encode()))
+            if line.isspace():
+                lines.skip(BLANK)
+                continue
+            try:
+                value = JSON.decode(line.rstrip("\n"))
+            except json.JSONDecodeError as error:
+                rule = "Each line must be one whole object; an array of objects goes in a .json file."
+                raise _broken(place, error, rule) from None
+            except (ValueError, RecursionError) as error:
+                raise place.error(f"broken JSON ({_reason(error)}).") from None
+            yield _row(place, value)
 
 
 def read_json(path: Path, location: str) -> Iterator[Row]:
@@ -43,12 +46,13 @@ def read_json(path: Path, location: str) -> Iterator[Row]:
             f"{location}: the file is larger than the limit of {limits.MAX_JSON_FILE_BYTES // limits.MIB} MiB for "
             ".json. Save it as .jsonl or .parquet, which have none."
         )
-    text = "".join(line for _, line in read_lines(path, location, limits.MAX_JSON_FILE_BYTES))
+    with open_lines(path, location, limits.MAX_JSON_FILE_BYTES) as lines:
+        text = "".join(lines.take_while(_EVERYTHING))
     if not text or text.isspace():
         return
     start = Place(location, "line", 1)
     try:
-        values = _JSON.decode(text)
+        values = JSON.decode(text)
     except json.JSONDecodeError as error:
         rule = "A file with one object a line must be named .jsonl." if error.msg == "Extra data" else ""
         raise _broken(Place(location, "line", error.lineno), error, rule) from None
@@ -87,7 +91,7 @@ def _float_as_written(text: str) -> float:
     return number if repr(number) == text else WrittenNumber(text)
 
 
-_JSON = json.JSONDecoder(object_pairs_hook=_object_of_unique_keys, parse_float=_float_as_written)
+JSON = json.JSONDecoder(object_pairs_hook=_object_of_unique_keys, parse_float=_float_as_written)
 
 
 def _row(place: Place, value: Any) -> Row:

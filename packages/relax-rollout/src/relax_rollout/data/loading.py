@@ -1,23 +1,27 @@
 """From a config to training and evaluation prompts: read, pick columns, tokenise, drop what is too long."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from relax_core.errors import InputError
-from relax_core.sample import Prompt
-from relax_rollout.data.columns import Columns
+from relax_core.sample import MediaKind, Prompt
+from relax_rollout.chat.turns import EndOfTurn
+from relax_rollout.data.columns import Columns, Example
 from relax_rollout.data.config import DataConfig, Source
-from relax_rollout.data.encoding import PromptEncoder
-from relax_rollout.data.locations import BUILTIN, media_folder
-from relax_rollout.data.reading import read_rows
+from relax_rollout.data.encoding import Encoded, PromptEncoder
+from relax_rollout.data.locations import BUILTIN, is_empty_task, media_folder
+from relax_rollout.data.media_columns import MediaColumns
+from relax_rollout.data.reading import read_rows, spread_rows
 from relax_rollout.data.rendering import ChatRenderer
-from relax_rollout.data.row import Place, first_repeated
+from relax_rollout.data.row import Place, Row, first_repeated
 from relax_rollout.data.stream import PromptStream
 from relax_rollout.data.table import PromptTable
 from relax_rollout.data.tasks import media_keys
+from relax_rollout.data.usage import Usage
 from relax_rollout.media import MediaEncoder
 
 if TYPE_CHECKING:
@@ -38,8 +42,16 @@ class Data:
     too_long: dict[str, int]
     render: ChatRenderer
     """What rendered the prompts."""
+    end_of_turn: EndOfTurn
+    """What must stop a reply. Empty if no prompt has the chat template."""
     media: MediaEncoder | None
     """None for a text model."""
+    trained_media: frozenset[MediaKind] = frozenset()
+    """The kinds of media in the training prompts."""
+    empty: tuple[str, ...] = ()
+    """The sources and evaluation sets whose prompts are empty, for an agent to fill."""
+    converted: bool = False
+    """Whether a training row had to be brought to the usual form, which a run in folder format 1 did not do."""
 
     def prompts(self) -> Iterator[Prompt]:
         """Every kept prompt once, without its media: training first, then evaluation."""
@@ -57,12 +69,20 @@ def load_data(
     max_prompt_tokens: int,
     processor: Any = None,
     tools: Sequence[Mapping[str, Any]] = (),
+    eos_token_ids: Collection[int] = (),
+    own_template: bool = False,
+    takes_turns: bool = False,
+    chosen: Collection[str] = (),
 ) -> Data:
     """Read and check every row, raising `InputError` at the first mistake.
 
     `max_prompt_tokens` is the room that the model's context leaves for a prompt. `processor` is that of a model that
     sees or hears. The chat template shows `tools` before each row's own. The prompts that it rendered carry their
     `messages` and `tools`.
+
+    `eos_token_ids` are the model's, `own_template` says that the user gave the chat template, and `takes_turns` that
+    an agent will render messages. They decide whether text takes the template. A setting named in `chosen` is refused
+    if it makes no difference to any row.
     """
     sources = config.sources()
     names = [source.name for source in sources]
@@ -70,85 +90,119 @@ def load_data(
         raise InputError("prompt_data is empty. Give a path or at least one source.")
     if repeated := first_repeated(names):
         raise InputError(f"prompt_data has several sources called '{repeated}'. Give each its own name.")
+    eval_sets = _eval_sets(config)
+    empty = [source for source in (*sources, *eval_sets) if is_empty_task(source.path)]
+    if empty and not takes_turns:
+        raise InputError(f"{empty[0].path} has no prompts. It is for an agent that makes its own, such as agent_env.")
 
     media = MediaEncoder(processor, config) if processor is not None else None
     _check_model_takes_media(config, media)
-    encoder = PromptEncoder(config, tokenizer, media=media, tools=tools)
-    loader = _Loader(config, encoder, max_prompt_tokens)
+    encoder = PromptEncoder(
+        config,
+        tokenizer,
+        media=media,
+        tools=tools,
+        eos_token_ids=eos_token_ids,
+        own_template=own_template,
+        takes_turns=takes_turns,
+    )
+    loader = _Loader(config, encoder, media, tools, max_prompt_tokens)
     too_long: dict[str, int] = {}
     evals: dict[str, PromptTable] = {}
     tables: list[PromptTable] = []
     for source in sources:
-        table, too_long[source.name] = loader.load(source)
+        table, too_long[source.name] = loader.load(source, held_out=False)
         tables.append(table)
-    for name, path in config.eval_prompt_data.items():
-        if not name or not path:
-            raise InputError(f"eval_prompt_data needs a name and a path for each set, but has '{name}': '{path}'.")
-        source = Source(path=path, name=name, input_key=config.eval_input_key, label_key=config.eval_label_key)
-        table, dropped = loader.load(source, max_rows=config.eval_max_prompts, setting_prefix="eval_")
-        too_long[f"eval/{name}" if name in names else name] = dropped
-        evals[name] = table
+    for source in eval_sets:
+        name = source.name
+        evals[name], too_long[f"eval/{name}" if name in names else name] = loader.load(source, held_out=True)
+    if chosen:
+        has_arguments = config.apply_chat_template_kwargs and encoder.render.has_template
+        loader.usage.refuse_unused(chosen, encoder.render.template.unread_arguments() if has_arguments else ())
     return Data(
         train=PromptStream(tables, seed=seed, shuffle=config.rollout_shuffle) if tables else None,
         evals=evals,
         too_long={name: count for name, count in too_long.items() if count},
         render=encoder.render,
+        end_of_turn=encoder.end_of_turn,
         media=media,
+        trained_media=frozenset(kind for table in tables for kind in table.media_kinds),
+        empty=tuple(source.name for source in empty),
+        converted=loader.converted,
     )
+
+
+def _eval_sets(config: DataConfig) -> list[Source]:
+    for name, path in config.eval_prompt_data.items():
+        if not name or not path:
+            raise InputError(f"eval_prompt_data needs a name and a path for each set, but has '{name}': '{path}'.")
+    return [
+        Source(path=path, name=name, input_key=config.eval_input_key, label_key=config.eval_label_key)
+        for name, path in config.eval_prompt_data.items()
+    ]
 
 
 def _check_model_takes_media(config: DataConfig, media: MediaEncoder | None) -> None:
     takes = f"text and {', '.join(media.kinds)}" if media else "text"
     paths = [*(source.path for source in config.sources()), *config.eval_prompt_data.values()]
     needs = {"multimodal_keys": config.multimodal_keys} | {path: media_keys(path) for path in paths}
-    for origin, kinds in needs.items():
-        if lacking := kinds.keys() - (media.kinds if media else ()):
+    for origin, keys in needs.items():
+        if lacking := {kind for kind, key in keys.items() if key}.difference(media.kinds if media else ()):
             raise InputError(f"{origin} has {min(lacking)} files, but the model takes only {takes}.")
     if config.processor_kwargs and not media:
         raise InputError("processor_kwargs is for models that see or hear, but the model takes only text.")
 
 
 class _Loader:
-    def __init__(self, config: DataConfig, encoder: PromptEncoder, max_prompt_tokens: int) -> None:
-        self._config = config
-        self._encoder = encoder
+    def __init__(
+        self,
+        config: DataConfig,
+        encoder: PromptEncoder,
+        media: MediaEncoder | None,
+        tools: Sequence[Mapping[str, Any]],
+        max_prompt_tokens: int,
+    ) -> None:
+        self._config, self._encoder, self._media, self._tools = config, encoder, media, tuple(tools)
+        self.usage = Usage(config)
+        self.converted = False
         asked = config.rollout_max_prompt_len
         if asked is not None and asked <= max_prompt_tokens:
             self._limit, self._limit_origin = asked, "rollout_max_prompt_len"
         else:
             self._limit, self._limit_origin = max_prompt_tokens, "what the model's context leaves for a prompt"
 
-    def load(self, source: Source, max_rows: int | None = None, setting_prefix: str = "") -> tuple[PromptTable, int]:
+    def load(self, source: Source, *, held_out: bool) -> tuple[PromptTable, int]:
         """The prompts that fit, and how many did not."""
-        rows = islice(read_rows(source.path, csv_delimiter=self._config.csv_delimiter), max_rows)
-        first_row, asked = next(rows), self._columns(source, setting_prefix)
-        columns = asked.fitted_to(first_row)
         table = PromptTable(source)
+        rows = self._rows(source, held_out)
+        first_row = next(rows)
+        columns = self._columns(source, held_out).fitted_to(first_row)
+        rows = chain([first_row], rows)
+        if is_empty_task(source.path):
+            prompts: Iterator[Encoded] = map(self._empty_prompt, rows)
+        else:
+            prompts = self._encoder.encode(map(columns.pick, rows))
         dropped: list[tuple[Place, int]] = []
         unlabelled: list[int] = []
-        has_metadata = has_tools = False
-        for encoded in self._encoder.encode(map(columns.pick, chain([first_row], rows))):
+        usage = Usage(self._config)
+        usage.add_source(source, held_out)
+        for encoded in prompts:
             example = encoded.example
-            has_metadata |= example.metadata is not None
-            if table.has_media and example.place.number % _MEDIA_ROWS_A_LOG_LINE == 0:
+            usage.add_prompt(encoded)
+            self.converted |= example.converted and not held_out
+            if usage.media_kinds and example.place.number % _MEDIA_ROWS_A_LOG_LINE == 0:
                 logger.info("%s: media checked up to %s %d.", source.path, example.place.unit, example.place.number)
-            has_tools |= bool(example.tools)
             if example.label in (None, ""):
                 unlabelled.append(example.place.number)
             if len(encoded.tokens) <= self._limit:
                 table.append(encoded)
             else:
                 dropped.append((example.place, len(encoded.tokens)))
-        if asked.metadata_key not in (None, "metadata") and not has_metadata:
-            # Not an error, as one key serves every source and evaluation set.
-            logger.warning("%s: no row has the column '%s' (metadata_key).", source.path, columns.metadata_key)
-        if columns.tool_key and not has_tools:
-            logger.warning("%s: no row has tools in the column '%s' (tool_key).", source.path, columns.tool_key)
-        if asked.media_keys and not table.has_media and not dropped:
-            keys = "' or '".join(columns.media_keys.values())
-            logger.warning("%s: no row has files in the column '%s' (multimodal_keys).", source.path, keys)
+        if not source.path.startswith(BUILTIN):
+            usage.warn_of_absent_columns(source.path)
+        self.usage.include(usage)
         if unlabelled and (columns.label_key or len(unlabelled) < len(table) + len(dropped)):
-            # Not an error either: in a file that mixes rewards, some rows need no label.
+            # Not an error: in a file that mixes rewards, some rows need no label.
             first = ", ".join(f"{example.place.unit} {number}" for number in unlabelled[:_ROWS_SHOWN])
             logger.warning(
                 "%s: rows with a missing or empty label: %d. First: %s.", source.path, len(unlabelled), first
@@ -157,18 +211,35 @@ class _Loader:
             self._report_dropped(source, dropped, kept=len(table))
         return table, len(dropped)
 
-    def _columns(self, source: Source, setting_prefix: str) -> Columns:
+    def _rows(self, source: Source, held_out: bool) -> Iterator[Row]:
+        config = self._config
+        read = partial(read_rows, source.path, csv_delimiter=config.csv_delimiter, held_out=held_out)
+        if not (held_out and config.eval_max_prompts):
+            return read()
+        if config.eval_subset == "first":
+            return islice(read(), config.eval_max_prompts)
+        return spread_rows(read, config.eval_max_prompts)
+
+    def _columns(self, source: Source, held_out: bool) -> Columns:
+        config = self._config
         if source.path.startswith(BUILTIN):
-            return Columns(media_keys=media_keys(source.path))
+            return Columns(media=MediaColumns(keys=media_keys(source.path), encoder=self._media))
         return Columns(
-            input_key=source.input_key or self._config.input_key,
-            label_key=source.label_key or self._config.label_key,
-            metadata_key=self._config.metadata_key,
-            setting_prefix=setting_prefix,
-            media_keys=self._config.multimodal_keys,
-            tool_key=self._config.tool_key,
-            folder=media_folder(source.path),
+            input_key=source.input_key or config.input_key,
+            label_key=source.label_key or config.label_key,
+            metadata_key=config.metadata_key,
+            setting_prefix="eval_" if held_out else "",
+            media=MediaColumns(keys=config.multimodal_keys, folder=media_folder(source.path), encoder=self._media),
+            tool_key=config.tool_key,
+            continues=self._encoder.render.continues,
         )
+
+    def _empty_prompt(self, row: Row) -> Encoded:
+        """No template can render it, so the agent does that once it has a first message."""
+        system = self._config.system_prompt
+        example = Example(row.place, [], None, row.columns, {}, [], {})
+        messages = ({"role": "system", "content": system},) if system else ()
+        return Encoded(example, "", [], messages=messages, tools=self._tools)
 
     def _report_dropped(self, source: Source, dropped: list[tuple[Place, int]], kept: int) -> None:
         limit = f"longer than {self._limit} tokens ({self._limit_origin})"

@@ -4,8 +4,12 @@ import os.path
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from relax_core import plugins
+
 BUILTIN = "builtin:"
 HUB = "hf:"
+EMPTY = f"{BUILTIN}empty"
+"""Rows with no prompt, for an agent that makes up its own tasks."""
 
 
 class HubLocation(NamedTuple):
@@ -13,7 +17,7 @@ class HubLocation(NamedTuple):
 
     repo: str
     config: str | None
-    split: str
+    split: str | None
 
     @classmethod
     def parse(cls, location: str) -> Self:
@@ -21,7 +25,11 @@ class HubLocation(NamedTuple):
         parents, slash, last = location.removeprefix(HUB).rpartition("/")
         last, _, split = last.partition("@")
         name, _, config = last.partition(":")
-        return cls(parents + slash + name, config or None, split or "train")
+        return cls(parents + slash + name, config or None, split or None)
+
+
+def is_empty_task(location: str) -> bool:
+    return location in (EMPTY, f"{EMPTY}/heldout")
 
 
 def local_path(path: str) -> Path:
@@ -32,7 +40,7 @@ def local_path(path: str) -> Path:
 
 def absolute_location(location: str) -> str:
     """The same location, written so that it holds from any working directory."""
-    if location.startswith(BUILTIN):
+    if location.startswith(BUILTIN) or "://" in location:
         return location
     if not location.startswith(HUB):
         return str(local_path(location))
@@ -42,9 +50,8 @@ def absolute_location(location: str) -> str:
 
 
 def absolute_function(name: str | None) -> str | None:
-    """The same for `file.py:function`. Any other name stays as it is."""
-    file, _, function = (name or "").rpartition(":")
-    return f"{local_path(file)}:{function}" if file.endswith(".py") else name
+    """The same for the name of a user's function."""
+    return name if not name or name.startswith(BUILTIN) else plugins.absolute_function(name)
 
 
 def media_folder(location: str) -> Path:

@@ -1,35 +1,107 @@
-"""Checks on a prompt that is a conversation."""
+"""A conversation in any of the common layouts, as messages of one form.
 
-from typing import Any
+That form has a `role` of `ROLES`, text for `content` with a marker for each medium, and `tool_calls` as
+`tool_calls.py` gives them. Other keys stay as they are.
+"""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from relax_core.errors import suggest
+from relax_rollout.data.cells import from_text, spelled_in
+from relax_rollout.data.content_parts import Piece, as_text, is_part, pieces_of
 from relax_rollout.data.row import Place, describe
+from relax_rollout.data.tool_calls import calls_in
 
 Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+# ShareGPT's speakers, Gemini's 'model', and OpenAI's older name for a tool.
+_OTHER_NAMES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response"), "tool"),
+}
+_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*["']?\{""")
+_SPEAKER = re.compile(rf"""["'](role|from)\\?["']\s*:\s*\\?["']({"|".join([*ROLES, *_OTHER_NAMES])})\\?["']""", re.I)
 
 
-def checked_messages(values: list[Any], place: Place, key: str) -> list[Message]:
+class Turn(NamedTuple):
+    message: Message
+    pieces: list[Piece]
+    """What its content was made of."""
+
+
+def messages_in_text(text: str, place: Place, key: str) -> list[Any] | None:
+    """The list of messages that a text spells, as a CSV cell must. None for any other text."""
+    if not (_LIST_OF_OBJECTS.match(text) and _SPEAKER.search(text)):
+        return None
+    # Text that goes on after a whole list, or that never mentions content, is a question about such a list.
+    if not re.search("content|value|tool_calls", text) or _goes_on(text):
+        return None
+    values: list[Any] = from_text(text, place, f"the list of messages in '{key}'")
+    return values
+
+
+def is_sharegpt(values: list[Any]) -> bool:
+    return any(isinstance(value, dict) and value.get("role") is None and "from" in value for value in values)
+
+
+def read_turns(values: list[Any], folder: Path, place: Place, key: str) -> list[Turn]:
     """Many templates skip a message they do not understand, so mistakes are caught before them."""
-    messages = [_checked(value, place, f"message {number} of '{key}'") for number, value in enumerate(values, 1)]
-    if not any(message["content"].strip() for message in messages if message["role"] != "system"):
-        raise place.error(f"the prompt '{key}' is empty: it needs a message with content besides a system message.")
-    return messages
+    return [_turn(value, folder, place, f"message {n} of '{key}'") for n, value in enumerate(values, 1)]
 
 
-def _checked(value: Any, place: Place, name: str) -> Message:
-    if not isinstance(value, dict):
+def _goes_on(text: str) -> bool:
+    try:
+        _, end = json.JSONDecoder().raw_decode(text.lstrip())
+    except (ValueError, RecursionError):
+        return False
+    return end < len(text.strip())
+
+
+def _turn(value: Any, folder: Path, place: Place, name: str) -> Turn:
+    if not isinstance(value := spelled_in(value, place), dict):
         raise place.error(f"{name} must be an object with 'role' and 'content', but is {describe(value)}.")
-    # Parquet gives every message the keys of all the others, as nulls.
+    if is_sharegpt([value]):
+        renamed = {new: value[old] for old, new in (("from", "role"), ("value", "content")) if old in value}
+        value = {key: item for key, item in value.items() if key not in ("from", "value")} | renamed
+    # A file saved from a table gives every message the keys of all the others, as nulls.
     message = {key: item for key, item in value.items() if item is not None}
-    if "tool_calls" in message:
-        message.setdefault("content", "")
-    for key in ("role", "content"):
-        if key not in value and key not in message:
-            raise place.error(f"{name} has no '{key}'. Its keys are: {', '.join(value) or 'none'}.")
-        if not isinstance(message.get(key), str):
-            raise place.error(f"'{key}' in {name} must be text, but is {describe(message.get(key))}.")
-    if (role := message["role"].strip().lower()) not in ROLES:
+    speaker = _text(value, "role", place, name).strip().lower()
+    if (role := _OTHER_NAMES.get(speaker, speaker)) not in ROLES:
         raise place.error(f"{name} has the unknown role '{message['role']}'. {suggest(role, ROLES)}")
-    return message | {"role": role}
+
+    keys = ["content"] if speaker == "function_call" else ["tool_calls", "function_call"]
+    calls = [call for key in keys if key in message for call in calls_in(message.pop(key), place, name)]
+    if calls and role != "assistant":
+        raise place.error(f"{name} has tool calls, which only an assistant makes, but its role is '{role}'.")
+    content = message.get("content")
+    if content is None and (calls or value.get("tool_calls") is not None):
+        pieces: list[Piece] = []
+    elif role == "tool" and _is_structured_result(content):
+        pieces = [json.dumps(content, ensure_ascii=False, default=str)]
+    elif isinstance(content, list) or is_part(content):
+        pieces = pieces_of(content if isinstance(content, list) else [content], folder, place, name)
+    else:
+        pieces = [_text(value, "content", place, name)]
+    return Turn(
+        message | {"role": role, "content": as_text(pieces)} | ({"tool_calls": calls} if calls else {}), pieces
+    )
+
+
+def _is_structured_result(content: Any) -> bool:
+    """A tool may return any JSON value."""
+    if isinstance(content, list) and content and all(is_part(item) and "type" in item for item in content):
+        return False
+    return not isinstance(content, str | None)
+
+
+def _text(message: dict[str, Any], key: str, place: Place, name: str) -> str:
+    if key not in message:
+        raise place.error(f"{name} has no '{key}'. Its keys are: {', '.join(message) or 'none'}.")
+    if not isinstance(text := message[key], str):
+        raise place.error(f"'{key}' in {name} must be text, but is {describe(text)}.")
+    return text

@@ -1,29 +1,45 @@
 """The one place where a location becomes rows."""
 
+import random
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from relax_core.errors import InputError, suggest
-from relax_rollout.data.arrow_formats import read_hub, read_parquet
+from relax_rollout.data.arrow_formats import read_parquet
 from relax_rollout.data.csv_format import read_csv
+from relax_rollout.data.hub import read_hub
 from relax_rollout.data.json_formats import read_json, read_jsonl
 from relax_rollout.data.locations import BUILTIN, HUB, local_path
 from relax_rollout.data.row import Place, Row
 
 
-def read_rows(location: str, *, csv_delimiter: str | None) -> Iterator[Row]:
-    """Every row, lazily and in order. There is at least one."""
+def read_rows(location: str, *, csv_delimiter: str | None, held_out: bool = False) -> Iterator[Row]:
+    """Every row, lazily and in order. There is at least one. `held_out` prefers a dataset's split for evaluation."""
     if location.startswith(BUILTIN):
         rows = _read_builtin(location)
     elif location.startswith(HUB):
-        rows = read_hub(location)
+        rows = read_hub(location, csv_delimiter=csv_delimiter, held_out=held_out)
     else:
         rows = _read_file(location, csv_delimiter)
     if (first := next(rows, None)) is None:
         raise InputError(f"{location}: there are no rows in it.")
     yield first
     yield from rows
+
+
+def spread_rows(read: Callable[[], Iterator[Row]], count: int) -> Iterator[Row]:
+    """A row from each of `count` equal stretches, so that a sorted file gives some of everything.
+
+    The row is a random one, as even steps could keep to one of several tasks that alternate. It does not depend on
+    the run's seed, so that runs can be compared.
+    """
+    total = sum(1 for _ in read())
+    count, rng = min(count, total), random.Random(0)
+    edges = [total * stretch // count for stretch in range(count + 1)]
+    chosen = {start + int(rng.random() * (end - start)) for start, end in pairwise(edges)}
+    return (row for index, row in enumerate(read()) if index in chosen)
 
 
 def _read_builtin(location: str) -> Iterator[Row]:
@@ -41,6 +57,8 @@ def _read_file(location: str, csv_delimiter: str | None) -> Iterator[Row]:
         ".tsv": partial(read_csv, delimiter="\t"),
         ".parquet": read_parquet,
     }
+    if "://" in location:
+        raise InputError("Prompts are not read from a URL. Download the file, or write hf:OWNER/NAME for a dataset.")
     path = local_path(location)
     suffix = path.suffix.lower()
     try:

@@ -1,15 +1,16 @@
 """A row as a reader found it, with the place to name when something is wrong with it."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from relax_core.errors import InputError
+from relax_core.errors import InputError, suggest
 from relax_rollout import limits
 
 COLUMNS_KEY = "row_columns"
 """Where a prompt's metadata has the whole row."""
 
+_ABSENT = object()
 _KINDS = {dict: "an object", list: "a list", str: "text", bool: "a boolean", int: "a number", float: "a number"}
 
 
@@ -24,9 +25,10 @@ class Place(NamedTuple):
         # Column names and other libraries' messages can hold line breaks.
         return InputError(" ".join(f"{self.location}, {self.unit} {self.number}: {problem}".splitlines()))
 
-    def check_size(self, size: int) -> None:
+    def check_size(self, size: int, hint: str = "") -> None:
         if size > limits.MAX_ROW_BYTES:
-            raise self.error(f"the row is larger than the limit of {limits.MAX_ROW_BYTES // limits.MIB} MiB.")
+            limit = limits.MAX_ROW_BYTES // limits.MIB
+            raise self.error(f"the row is larger than the limit of {limit} MiB. {hint}".rstrip())
 
     def check_nesting(self, value: dict[str, Any] | list[Any]) -> None:
         level = [value]
@@ -42,6 +44,28 @@ class Row(NamedTuple):
     columns: dict[str, Any]
     header: Place | None = None
     """The line that named the columns, in CSV."""
+    padded: dict[str, Any] | None = None
+    """The columns as an Arrow table has them, where each object has the keys of all the others, as nulls."""
+
+    @property
+    def as_stored(self) -> dict[str, Any]:
+        return self.columns if self.padded is None else self.padded
+
+    def has(self, key: str) -> bool:
+        return _look_up(self.as_stored, key) is not _ABSENT
+
+    def get(self, key: str, *, as_stored: bool = False) -> Any:
+        """The cell, or None if there is none."""
+        value = _look_up(self.as_stored if as_stored else self.columns, key)
+        return None if value is _ABSENT else value
+
+    def lacks(self, key: str, setting: str) -> InputError:
+        """The error for a column that `setting` names and the row does not have."""
+        names = list(_dotted_names(self.as_stored))
+        hint = suggest(key, names) if names else "The row is empty."
+        if self.header:
+            hint += f" Line {self.header.number} is read as the header, so remove any title above the column names."
+        return self.place.error(f"no column '{key}' ({setting}). {hint}")
 
 
 class WrittenNumber(float):
@@ -67,3 +91,23 @@ def describe(value: Any) -> str:
 
 def first_repeated(names: Iterable[str]) -> str | None:
     return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
+def _look_up(columns: dict[str, Any], key: str) -> Any:
+    """The column of exactly that name, or else a path into nested objects, or else the name in another case."""
+    if key in columns:
+        return columns[key]
+    for name, value in columns.items():
+        if isinstance(value, dict) and key.startswith(f"{name}."):
+            found = _look_up(value, key.removeprefix(f"{name}."))
+            if found is not _ABSENT:
+                return found
+    wanted = key.lower()
+    return next((value for name, value in columns.items() if str(name).strip().lower() == wanted), _ABSENT)
+
+
+def _dotted_names(columns: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in columns.items():
+        yield f"{prefix}{name}"
+        if isinstance(value, dict):
+            yield from _dotted_names(value, f"{prefix}{name}.")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relax_core.sample import Prompt
+from relax_rollout.data.locations import is_empty_task
 from relax_rollout.data.table import PromptTable
 
 # A resume reissues prompts from before an epoch's end while it also draws new ones after it.
@@ -56,7 +58,10 @@ class PromptStream:
         position, earlier_draws = self._turn(int(index))
         table = self._tables[position]
         epoch, row = divmod(earlier_draws, len(table))
-        return table.prompt(int(self._order(position, epoch)[row]) if self._shuffle else row)
+        prompt = table.prompt(int(self._order(position, epoch)[row]) if self._shuffle else row)
+        if is_empty_task(table.source.path):  # An environment can make up a new task for every draw.
+            return replace(prompt, metadata={**prompt.metadata, "seed": prompt.metadata["seed"] + epoch * len(table)})
+        return prompt
 
     def _turn(self, index: int) -> tuple[int, int]:
         """Which source gives draw `index`, and how many it gave before.

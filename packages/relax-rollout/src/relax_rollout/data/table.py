@@ -3,15 +3,17 @@
 import hashlib
 import json
 import pickle
+import sys
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, overload
 
-from relax_core.sample import Prompt
+from relax_core.sample import MediaKind, Prompt
 from relax_rollout.data.config import Source
 from relax_rollout.data.encoding import Attached, Encoded
+from relax_rollout.data.locations import HUB
 from relax_rollout.data.row import COLUMNS_KEY
 
 
@@ -27,6 +29,7 @@ class PromptTable(Sequence[Prompt]):
         self._texts: list[str] = []
         # Pickled, which is compact and gives each draw a copy: a reward's edits do not reach the next epoch.
         self._values: list[bytes] = []
+        self._stored_labels: list[bytes] = []
         self._empty_columns: dict[str, None] = {}
         self._attached: dict[int, Attached] = {}
         self._tools: dict[int, tuple[Mapping[str, Any], ...]] = {}
@@ -43,6 +46,7 @@ class PromptTable(Sequence[Prompt]):
         self._row_numbers.append(example.place.number)
         self._texts.append(encoded.text)
         self._values.append(pickle.dumps((example.label, example.metadata, example.columns, encoded.messages)))
+        self._stored_labels.append(pickle.dumps(example.stored_label))
         self._empty_columns |= dict.fromkeys(example.columns)
         self.longest = max(self.longest, len(encoded.tokens))
 
@@ -58,8 +62,8 @@ class PromptTable(Sequence[Prompt]):
         return self.prompt(rows) if isinstance(rows, int) else list(map(self.prompt, rows))
 
     @property
-    def has_media(self) -> bool:
-        return bool(self._attached)
+    def media_kinds(self) -> frozenset[MediaKind]:
+        return frozenset(kind for attached in self._attached.values() for kind, _ in attached.items)
 
     def without_media(self) -> Iterator[Prompt]:
         return map(self._bare, range(len(self)))
@@ -88,8 +92,25 @@ class PromptTable(Sequence[Prompt]):
         """A hash of the tokens, labels and media, in order."""
         digest = hashlib.sha256(self._offsets)
         digest.update(self._tokens)
-        labels = [pickle.loads(values)[0] for values in self._values]
+        labels = list(map(pickle.loads, self._stored_labels))
+        if self.source.path.startswith(HUB):
+            labels = _as_one_type(labels)
         digest.update(json.dumps(labels, sort_keys=True, default=str).encode())
         for attached in self._attached.values():
             digest.update("".join(attached.digests).encode())
         return digest.hexdigest()
+
+
+def _as_one_type(labels: list[Any]) -> list[Any]:
+    """Stored fingerprints have a dataset's labels as `datasets` types them: 2 is 2.0 in a column that has 2.5."""
+
+    def items(label: Any) -> list[Any]:
+        return label if isinstance(label, list) else [label]
+
+    def widened(label: Any) -> Any:
+        if isinstance(label, list):
+            return list(map(widened, label))
+        return float(label) if type(label) is int and abs(label) <= sys.float_info.max else label
+
+    has_floats = any(isinstance(item, float) for label in labels for item in items(label))
+    return widened(labels) if has_floats else labels

@@ -10,6 +10,7 @@ from relax_core.sample import MediaKind
 from relax_rollout.data.locations import BUILTIN
 
 _HELD_OUT = 200
+_EMPTY_ROWS = 1000
 _PICTURES = ("pictures", "pictures/heldout", "pictures/shuffled")
 
 # Problems with the same content, such as 12 + 34 and 34 + 12, form a family and land on the same side of the split.
@@ -45,8 +46,8 @@ def media_keys(location: str) -> dict[MediaKind, str]:
 
 
 def generate_rows(name: str) -> list[dict[str, Any]]:
-    """Rows with `input` and `label`. They are the same in every run, whatever its seed."""
-    names = [task + split for task in _TASKS for split in ("", "/heldout")] + list(_PICTURES)
+    """Rows with `input` and `label`, or for `empty` a `seed`. They are the same in every run, whatever its seed."""
+    names = [task + split for task in (*_TASKS, "empty") for split in ("", "/heldout")] + list(_PICTURES)
     if name not in names:
         raise InputError(f"There is no built-in task '{name}'. {suggest(name, names)}")
     task, _, split = name.partition("/")
@@ -54,6 +55,9 @@ def generate_rows(name: str) -> list[dict[str, Any]]:
         from relax_rollout.data.pictures import picture_rows
 
         return picture_rows(split)
+    if task == "empty":
+        seeds = range(_HELD_OUT) if split else range(_HELD_OUT, _HELD_OUT + _EMPTY_ROWS)
+        return [{"seed": seed} for seed in seeds]
     rng = random.Random(0)
     families = list(_TASKS[task]())
     rng.shuffle(families)

@@ -1,0 +1,78 @@
+"""Lists and objects that a cell holds as text, as CSV must and other formats sometimes do."""
+
+import ast
+import io
+import tokenize
+import warnings
+from itertools import pairwise
+from typing import Any
+
+from relax_rollout import limits
+from relax_rollout.data.json_formats import JSON
+from relax_rollout.data.row import Place
+
+
+def from_text(text: str, place: Place, name: str) -> Any:
+    """The value that `text` spells in JSON, or in Python as pandas writes it."""
+    try:
+        value = _parsed(text)
+    except ValueError as error:
+        raise place.error(f"{name} is text that should be JSON, but is broken ({error}).") from None
+    place.check_nesting([value])
+    return value
+
+
+def spelled_in(value: Any, place: Place) -> Any:
+    """The list or object that a text spells. Any other text, and any other value, stays as it is."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    try:
+        parsed = _parsed(value)
+    except ValueError:
+        return value
+    place.check_nesting(parsed)
+    return parsed
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return JSON.decode(text)
+    except (ValueError, RecursionError) as error:
+        problem = str(error)
+    if len(text) <= limits.MAX_PROMPT_CHARACTERS:
+        try:
+            with warnings.catch_warnings(action="error"):  # Python only warns of an escape that it does not know.
+                value = ast.literal_eval(_ArraysAsLists().visit(ast.parse(_with_commas(text.strip()), mode="eval")))
+            if isinstance(value, list | dict) and _is_data(value):
+                return value
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, tokenize.TokenError):
+            pass
+    raise ValueError(problem)
+
+
+class _ArraysAsLists(ast.NodeTransformer):
+    """A list that pandas read from Parquet is printed as `array([...], dtype=object)`."""
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        is_array = isinstance(node.func, ast.Name) and node.func.id == "array" and node.args
+        return self.visit(node.args[0]) if is_array else node
+
+
+def _with_commas(text: str) -> str:
+    """NumPy prints a list without commas, and Python would join its strings into one."""
+    tokens = [token for token in tokenize.generate_tokens(io.StringIO(text).readline) if token.string.strip()]
+    pieces = []
+    for token, following in pairwise(tokens):
+        ends = token.type == tokenize.STRING or token.string == "}"
+        starts = following.type == tokenize.STRING or following.string == "{"
+        pieces.append(f"{token.string}," if ends and starts else token.string)
+    return " ".join([*pieces, *(token.string for token in tokens[-1:])])
+
+
+def _is_data(value: Any) -> bool:
+    """Python also spells sets, and the '...' with which NumPy cuts a long list short."""
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_data(item) for key, item in value.items())
+    if isinstance(value, list):
+        return all(map(_is_data, value))
+    return isinstance(value, str | bytes | int | float | None)

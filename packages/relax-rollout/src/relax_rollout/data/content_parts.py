@@ -1,0 +1,70 @@
+"""A message's content given as parts, as in transformers' and OpenAI's chat formats."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from relax_core.errors import suggest
+from relax_core.sample import MediaKind
+from relax_rollout.data.attachments import FILE_KEYS, File, files_in
+from relax_rollout.data.row import Place, describe
+from relax_rollout.media.markers import KINDS
+
+_TEXT_TYPES = ("text", "input_text", "output_text")
+_MEDIA_TYPES: dict[str, MediaKind] = {name: kind for kind in KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
+_TYPES = (*_TEXT_TYPES, *_MEDIA_TYPES)
+
+
+class MediaPart(NamedTuple):
+    kind: MediaKind
+    file: File | None
+    """None for a part that stands for a file in the row's media column."""
+    position: int | None = None
+    """Which of that column's files, if the part says."""
+
+
+Piece = str | MediaPart
+
+
+def is_part(value: Any) -> bool:
+    return isinstance(value, dict) and _type_of(value) in _TYPES
+
+
+def pieces_of(parts: list[Any], folder: Path, place: Place, message: str) -> list[Piece]:
+    return [_piece(part, folder, place, f"part {n} of {message}") for n, part in enumerate(parts, start=1)]
+
+
+def as_text(pieces: list[Piece]) -> str:
+    """With a marker for each media part. Nothing goes between parts, as in the templates that read them."""
+    return "".join(piece if isinstance(piece, str) else f"<{piece.kind}>" for piece in pieces)
+
+
+def _type_of(part: dict[str, Any]) -> Any:
+    """Qwen's files leave the type out."""
+    return part.get("type") or next((name for name in _TYPES if part.get(name) is not None), None)
+
+
+def _piece(part: Any, folder: Path, place: Place, name: str) -> Piece:
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, dict):
+        raise place.error(f"{name} must be an object with 'type', but is {describe(part)}.")
+    if (kind := _type_of(part)) not in _TYPES:
+        raise place.error(f"{name} has the unknown type '{kind}'. {suggest(str(kind), _TYPES)}")
+    if kind in _TEXT_TYPES:
+        if not isinstance(text := part.get("text"), str):
+            raise place.error(f"'text' in {name} must be text, but is {describe(text)}.")
+        return text
+    files = files_in(_payload(part), folder, place, name)
+    if len(files) > 1:
+        raise place.error(f"{name} has {len(files)} files. Give each a part of its own.")
+    position = part.get("index")
+    return MediaPart(_MEDIA_TYPES[kind], files[0] if files else None, position if type(position) is int else None)
+
+
+def _payload(part: dict[str, Any]) -> Any:
+    if encoded := part.get("base64"):
+        return encoded if str(encoded).startswith("data:") else f"data:;base64,{encoded}"
+    value = next(filter(None, map(part.get, (*FILE_KEYS, "input_audio", "source"))), None)
+    if isinstance(value, dict) and value.get("data"):
+        return f"data:;base64,{value['data']}"
+    return value
