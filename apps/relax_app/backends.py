@@ -29,6 +29,10 @@ def check_backends(config: TrainConfig, model: ModelSpec, work: Workload, teache
     python = None if config.sglang_urls or config.dry_run else config.sglang_python
     if config.rollout_backend == "sglang" and python and not shutil.which(home_expanded(python)):
         raise InputError(f"sglang_python: there is no program {python}. In the repository, run: make backends")
+    if model.adapter and config.rollout_backend == "sglang" and not (config.trains or config.load):
+        raise InputError(
+            "SGLang gets an adapter's weights only from a run. Evaluate it with --rollout-backend embedded."
+        )
     _check_engine_split(config.rollout_num_gpus_per_engine, model)
     if config.rollout_backend == "sglang" and (reason := unservable_reason(model, config.rollout_num_gpus_per_engine)):
         raise InputError(f"SGLang cannot serve {model.name}: {reason}.")

@@ -1,14 +1,20 @@
 """`--save-hf`: a checkpoint as a Hugging Face model folder."""
 
-import hashlib
-import json
 import logging
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import torch
+
 from relax_app.config import TrainConfig
+from relax_app.export_origin import ORIGIN, is_export_of, write_origin
+from relax_app.models import MODEL_SETTINGS, Models
 from relax_app.saved_run import Checkpoint
+from relax_backends import TrainerConfig
+from relax_backends.disk import checkpoint_bytes, export_bytes
+from relax_backends.model import files as model_files
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.export import export_model
 from relax_core import InputError
@@ -16,17 +22,20 @@ from runkit import check_writable, home_expanded, share_like
 
 logger = logging.getLogger(__name__)
 
-_ORIGIN = "training_run.json"
 _PARTIAL = ".partial-export-"
+_SHARD = "-[0-9]*-of-[0-9]*"
+# Whatever transformers, peft or a server would read as part of the model.
 _MODEL_FILES = (
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "config.json",
-    "generation_config.json",
-    "model*.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model*.bin",
-    "pytorch_model.bin.index.json",
+    *(model_files.CONFIG, model_files.GENERATION_CONFIG, model_files.ADAPTER_CONFIG),
+    *model_files.WEIGHT_ENTRIES,
+    *model_files.ADAPTER_WEIGHTS,
+    *model_files.TOKENIZER_FILES,
+    *model_files.VOCABULARY_FILES,
+    *model_files.TEMPLATE_FILES,
+    *model_files.PROCESSOR_FILES,
+    *(f"model{_SHARD}.safetensors", f"model.safetensors{_SHARD}.safetensors", f"pytorch_model{_SHARD}.bin"),
+    *("consolidated.safetensors*", f"consolidated{_SHARD}.safetensors", "audio_tokenizer_config.json"),
+    *("hf_quant_config.json", "quantize_config.json", "quant_config.json"),
 )
 
 
@@ -38,41 +47,58 @@ def check_export_target(config: TrainConfig) -> None:
     check_writable(target, "save_hf")
     if target.resolve() in (folder.resolve() for folder in (config.save, config.load) if folder):
         raise InputError(f"save_hf: {target} is the run folder. Choose another, such as {target / 'model'}.")
-    if target.resolve() in (home_expanded(name).resolve() for name in (config.hf_checkpoint, config.ref_load) if name):
+    models = (getattr(config, setting, None) for setting in MODEL_SETTINGS)
+    if target.resolve() in (home_expanded(name).resolve() for name in models if name):
         raise InputError(f"save_hf: {target} holds a model that the run and its checkpoints need. Choose another.")
     if any(target.glob("[!.]*")) and not (config.overwrite or _continues_export(config, target)):
         raise InputError(f"save_hf: {target} is not empty. Choose another folder, or add --overwrite.")
 
 
-def export(model: ModelSpec, checkpoint: Checkpoint, target: Path) -> None:
+def disk_needs(config: TrainConfig, models: Models) -> tuple[int, int]:
+    """The bytes of one checkpoint, and of the export."""
+    checkpoint = checkpoint_bytes(models.policy, TrainerConfig.part_of(config), models.critic)
+    return checkpoint, export_bytes(models.policy, _chosen_dtype(config)) if config.save_hf else 0
+
+
+def export(model: ModelSpec, checkpoint: Checkpoint, config: TrainConfig) -> None:
+    if isinstance(config, Path):  # TRANSITION
+        config = TrainConfig.model_construct(save_hf=config)
+    target = config.save_hf
+    assert target is not None
     target.mkdir(parents=True, exist_ok=True)
     for left_by_a_kill in target.glob(f"{_PARTIAL}*"):
         shutil.rmtree(left_by_a_kill)
     # Written aside and then moved, so that a failure leaves an earlier export whole.
-    with TemporaryDirectory(prefix=_PARTIAL, dir=target) as aside:
-        export_model(model, checkpoint.directory, Path(aside))
-        origin = {"format_version": 1, "run": _run_id(checkpoint.run), "step": checkpoint.state.step}
-        (Path(aside) / _ORIGIN).write_text(json.dumps(origin))
-        files = sorted(Path(aside).iterdir(), key=lambda file: file.name != _ORIGIN)
+    with TemporaryDirectory(prefix=_PARTIAL, dir=target) as name:
+        aside, stops = Path(name), config.rollout_stop_token_ids
+        export_model(model, checkpoint.directory, aside, dtype=_chosen_dtype(config), stop_token_ids=stops)
+        write_origin(aside, checkpoint.run, checkpoint.state.step)
+        # The origin first, so that after a kill the same command may finish the job.
+        files = sorted(filter(Path.is_file, aside.rglob("*")), key=lambda file: file.name != ORIGIN)
         share_like(target, files)
+        # All of the earlier model goes before any of this one comes, so a kill leaves no mix of them that loads.
+        for file in _model_files_in(target):
+            file.unlink()
         for file in files:
-            file.replace(target / file.name)
-    # Earlier weights under other names, or an earlier adapter, could be loaded in place of these.
-    earlier = {file for pattern in _MODEL_FILES for file in target.glob(pattern)}
-    for file in earlier - {target / file.name for file in files}:
-        file.unlink()
+            (home := target / file.relative_to(aside)).parent.mkdir(exist_ok=True)
+            file.replace(home)
     logger.info("Exported step %d to %s", checkpoint.state.step, target)
 
 
+def _chosen_dtype(config: TrainConfig) -> torch.dtype | None:
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}.get(config.dtype)
+
+
+def _model_files_in(folder: Path) -> set[Path]:
+    found = {file for pattern in _MODEL_FILES for file in folder.glob(pattern)}
+    if any(file.name.startswith("consolidated") for file in found):
+        found.add(folder / "params.json")  # Mistral's own format has its config under this common name.
+    with suppress(InputError):  # An index may give its shards any names.
+        shards = model_files.ModelFiles(str(folder), folder).weight_names()
+        found |= {file for file in folder.glob("*.safetensors") if file.name in shards}
+    return {file for file in found if file.is_file() or file.is_symlink()}
+
+
 def _continues_export(config: TrainConfig, target: Path) -> bool:
-    if config.load is None or not (config.trains and config.destination.resumes_in_place):
-        return False
-    try:
-        return bool(json.loads((target / _ORIGIN).read_bytes())["run"] == _run_id(config.load))
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
-
-
-def _run_id(run: Path) -> str:
-    """Tells apart folders of the same name, without putting a local path in a model that may be published."""
-    return hashlib.sha256(bytes(run.resolve())).hexdigest()[:16]
+    resumes = config.trains and config.destination.resumes_in_place
+    return bool(config.load and resumes and is_export_of(target, config.load))

@@ -88,6 +88,6 @@ def test_families_say_what_they_do_not_support(tiny_model, family, architecture,
 
 
 def test_pretrained_refuses_files_that_disagree_with_their_config(tiny_model):
-    spec = replace(spec_in(tiny_model(intermediate_size=32)), name=str(tiny_model()))
+    spec = replace(spec_in(tiny_model(intermediate_size=32)), files=spec_in(tiny_model()).files)
     with pytest.raises(InputError, match=r"config\.json implies \[32, 32\]"):
         Pretrained(spec).read("model.layers.0.mlp.up_proj.weight", (slice(0, 1), slice(0, 1)))

@@ -55,7 +55,6 @@ def test_lora_exports_agree_and_each_replaces_the_other(job, tiny_model):
     job.run(f"{LORA} --save run --save-hf out")
     adapted = log_probs(AutoPeftModelForCausalLM.from_pretrained("out"))
     assert not torch.allclose(adapted, log_probs(load_reference(tiny_model())), atol=0.01)
-    assert_refused(job.attempt("--hf-checkpoint out"), "--lora-export merged")
     job.load("run --export-only --lora-export merged --save-hf out --overwrite")
     assert not list(Path("out").glob("adapter*"))
     torch.testing.assert_close(log_probs(load_reference("out")), adapted, atol=1e-4, rtol=0)

@@ -116,9 +116,3 @@ def test_config_imports_without_torch():
 def test_config_refuses_a_decay_that_rises():
     with pytest.raises(ValueError, match="min_lr"):
         TrainerConfig(lr=1e-6, min_lr=1e-5, lr_decay_style="cosine")
-
-
-def test_spec_refuses_an_adapter_alone(folder):
-    (folder / "config.json").rename(folder / "adapter_config.json")
-    with pytest.raises(InputError, match="--lora-export merged"):
-        inspect(folder)

@@ -107,7 +107,7 @@ def _training_estimate(
 ) -> MemoryEstimate:
     width, trained = spec.dtype.itemsize, trained_count(spec)
     frozen = spec.parameter_count - (0 if spec.lora else trained)
-    dropped = 0 if has_head else _untied_head_count(spec)
+    dropped = 0 if has_head else untied_head_count(spec)
     frozen, trained = (frozen - dropped, trained) if spec.lora else (frozen, trained - dropped)
     # Master weights and Adam's two moments are float32, beside a narrower working copy if there is one.
     weights, gradients = (12 * trained + width * frozen) // work.ranks, 4 * trained // work.ranks
@@ -123,11 +123,11 @@ def _training_estimate(
 def _gathered_parameters(spec: ModelSpec) -> int:
     """How many a rank holds whole at once: embeddings, head and encoders, one layer, and the next on its way."""
     config = spec.text_config
-    ends = config.vocab_size * config.hidden_size + _untied_head_count(spec) + _encoder_count(spec)
+    ends = config.vocab_size * config.hidden_size + untied_head_count(spec) + _encoder_count(spec)
     return int(ends + 2 * (spec.parameter_count - ends) // config.num_hidden_layers)
 
 
-def _untied_head_count(spec: ModelSpec) -> int:
+def untied_head_count(spec: ModelSpec) -> int:
     config = spec.text_config
     is_tied = getattr(spec.architecture, "tie_word_embeddings", False)
     return 0 if is_tied else int(config.vocab_size * config.hidden_size)

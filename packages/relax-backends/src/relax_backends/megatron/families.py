@@ -105,6 +105,8 @@ def thinkers_name(name: str) -> str:
 def unsupported_reason(spec: ModelSpec, options: Mapping[str, Any] | None = None) -> str | None:
     """Why Megatron cannot run this model, or None if it can. `options` are those of a trainer."""
     config: Any = spec.text_config if spec.media_family else spec.architecture
+    if spec.adapter:
+        return f"{spec.adapter.files.name} is an adapter on it"
     if config.model_type not in FAMILIES:
         return f"{config.model_type} is not one of {', '.join(FAMILIES)}"
     if getattr(config, "sliding_window", None) is not None:

@@ -1,14 +1,11 @@
 """A Hugging Face model that stays on disk: its shapes, its rotary frequencies, and any block of its weights."""
 
-import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers.utils.hub import cached_file
 
 from relax_backends.library_errors import blaming
 from relax_backends.megatron.families import EMBEDDING, FUSED_EXPERTS, HEAD, thinkers_name
@@ -21,7 +18,7 @@ class Pretrained:
     """Names and shapes are the model class's. From the hub, a rank downloads only the files that it reads."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        self._name = spec.name
+        self._name, self._source = spec.name, spec.files
         skeleton = spec.skeleton
         self.shapes = {name: tuple(parameter.shape) for name, parameter in skeleton.named_parameters()}
         self.embedding = EMBEDDING.format(body=spec.language_model)
@@ -74,21 +71,16 @@ class Pretrained:
         return next((key for key in keys if key in self._homes), None)
 
     def _list(self) -> dict[str, str]:
-        if self._find(_SINGLE):
+        if self._source.has(_SINGLE):
             return dict.fromkeys(self._open(_SINGLE).keys(), _SINGLE)
-        if index := self._find(_INDEX):
-            return dict(json.loads(Path(index).read_text(encoding="utf-8"))["weight_map"])
+        if index := self._source.read_json(_INDEX):
+            return dict(index["weight_map"])
         raise ValueError(f"Megatron needs {_SINGLE} or {_INDEX}")
 
     def _open(self, file: str) -> Any:
         if file not in self._files:
-            if (path := self._find(file)) is None:
-                raise ValueError(f"it lacks {file}")
-            self._files[file] = safe_open(path, "pt")
+            self._files[file] = safe_open(self._source.fetch_weights([file])[0], "pt")
         return self._files[file]
-
-    def _find(self, file: str) -> str | None:
-        return cached_file(self._name, file, _raise_exceptions_for_missing_entries=False)
 
 
 def _axes(rotary: Any) -> Tensor:

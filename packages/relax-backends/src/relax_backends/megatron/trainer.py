@@ -74,7 +74,7 @@ class MegatronTrainer(MegatronForward):
         super().sleep()
 
     def save(self, directory: Path) -> None:
-        optimizer, world = self._optimizer, self._grid.world
+        optimizer, world, dtype = self._optimizer, self._grid.world, self._model.spec.dtype
         weights = self._masters.deal(self._offload.readable, self._hosts)
         moments = {}
         if optimizer.adam_steps:
@@ -83,7 +83,7 @@ class MegatronTrainer(MegatronForward):
                 dealt = self._masters.deal(partial(self._readable_moment, kind), self._hosts)
                 moments |= {f"{name}/{kind}": tensor for name, tensor in dealt.items()}
         with world.failing_together():
-            state = TrainerState(weights=weights, moments=moments, updates=optimizer.updates)
+            state = TrainerState(weights=weights, moments=moments, updates=optimizer.updates, computed_dtype=dtype)
             write_shard(directory, state, world.rank, world.count)
 
     def load(self, directory: Path) -> None:

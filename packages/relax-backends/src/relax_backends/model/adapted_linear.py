@@ -12,14 +12,24 @@ ADAPTER = "default"
 class AdaptedLinear(Linear):
     """For one adapter with no dropout. It leaves out the checks and casts, which add up over decoding's many calls."""
 
-    is_on = True
+    is_current = True
+    """While False, the layer is as it was before training."""
+
+    def keep_start(self, down: Tensor, up: Tensor) -> None:
+        """For an adapter that does not start at zero."""
+        self.register_buffer("first_down", down, persistent=False)
+        self.register_buffer("first_up", up, persistent=False)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         output: Tensor = self.base_layer(x)
-        if not self.is_on:
+        down: Any
+        up: Any
+        if self.is_current:
+            down, up = self.lora_A[ADAPTER].weight, self.lora_B[ADAPTER].weight
+        elif hasattr(self, "first_down"):
+            down, up = self.first_down, self.first_up
+        else:
             return output
-        down: Any = self.lora_A[ADAPTER].weight
-        up: Any = self.lora_B[ADAPTER].weight
         # MKL is faster with the narrow matrix on the left.
         narrow = (down @ x.flatten(0, -2).T).T
         add = Tensor.addmm if torch.is_grad_enabled() else Tensor.addmm_

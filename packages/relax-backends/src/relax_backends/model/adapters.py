@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from relax_backends.library_errors import blaming, writing
+from relax_backends.model.adapter_files import PREFIX, given_adapter, names_within, published_skeleton
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
 
@@ -21,7 +23,9 @@ _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
 def check_lora(spec: ModelSpec) -> None:
-    """Raise now whatever adding `spec.lora` to the loaded model would."""
+    """Raise now whatever adding `spec.lora`, or the adapter that was given, to the loaded model would."""
+    if spec.adapter and not spec.continues_adapter:
+        given_adapter(spec, _adaptable(spec, spec.skeleton))
     if spec.lora:
         adapter_shapes(spec)
 
@@ -34,7 +38,8 @@ def adapter_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
 
 
 def add_adapters(spec: ModelSpec, module: nn.Module, dtype: torch.dtype) -> None:
-    """Freeze the model and give it adapters, which change nothing yet and are the same in every process."""
+    """Freeze the model and give it adapters, the same in every process: the one given, or ones that change nothing."""
+    given = given_adapter(spec, _adaptable(spec, module)) if spec.continues_adapter else {}
     _inject(spec, module)
     for name, weight in module.named_parameters():
         if name.endswith(_DOWN):
@@ -43,21 +48,37 @@ def add_adapters(spec: ModelSpec, module: nn.Module, dtype: torch.dtype) -> None
             weight.data = torch.empty(weight.shape).uniform_(-bound, bound, generator=generator).to(dtype)
         elif name.endswith(_UP):
             weight.data = torch.zeros(weight.shape, dtype=dtype)
+    for name, (down, up) in given.items():
+        module.get_parameter(name + _DOWN).data = down.to(dtype, copy=True)
+        module.get_parameter(name + _UP).data = up.to(dtype, copy=True)
+        layer: Any = module.get_submodule(name)
+        layer.keep_start(down.to(spec.dtype, copy=True), up.to(spec.dtype, copy=True))
+
+
+@torch.no_grad()
+def merge_given_adapter(spec: ModelSpec, module: nn.Module) -> None:
+    assert spec.adapter is not None
+    layers: dict[str, Any] = _adaptable(spec, module)
+    for name, (down, up) in given_adapter(spec, layers).items():
+        layers[name].weight.copy_(_merged(layers[name], down, up, spec.adapter.scale))
 
 
 @contextmanager
-def adapters_off(module: nn.Module) -> Iterator[None]:
-    """Unlike peft's switch, this leaves `requires_grad` alone, which FSDP2 and the optimizer rely on."""
+def adapters_at_start(module: nn.Module) -> Iterator[None]:
+    """The model as it was before training.
+
+    Unlike peft's switch, this leaves `requires_grad` alone, which FSDP2 and the optimizer rely on.
+    """
     from relax_backends.model.adapted_linear import AdaptedLinear
 
     layers = [layer for layer in module.modules() if isinstance(layer, AdaptedLinear)]
     for layer in layers:
-        layer.is_on = False
+        layer.is_current = False
     try:
         yield
     finally:
         for layer in layers:
-            layer.is_on = True
+            layer.is_current = True
 
 
 def merged_matrices(
@@ -72,23 +93,51 @@ def merged_matrices(
     for name in (key.removesuffix(_DOWN) for key in adapters if key.endswith(_DOWN)):
         layer: Any = module.get_submodule(name)
         layer = getattr(layer, "base_layer", layer)
-        weight, down, up = map(_whole, (layer.weight, adapters[name + _DOWN], adapters[name + _UP]))
-        factors = (down.T, up.T) if isinstance(layer, Conv1D) else (up, down)
-        yield f"{name}.weight", torch.addmm(weight, *factors, alpha=scale).to(spec.dtype)
+        yield f"{name}.weight", _merged(layer, adapters[name + _DOWN], adapters[name + _UP], scale).to(spec.dtype)
 
 
 def save_adapter(spec: ModelSpec, adapters: Mapping[str, Tensor], directory: Path) -> None:
-    """Write a folder that `PeftModel.from_pretrained` loads."""
-    config = _peft_config(spec, spec.skeleton)
-    config.base_model_name_or_path, config.inference_mode = spec.name, True
+    """Write a folder that `PeftModel.from_pretrained` loads onto the class that the model's config names."""
+    model = spec.skeleton
+    targets = _targets(spec, model)
+    names = [{name: name for name in targets}]
+    if whole := published_skeleton(spec):
+        # Qwen3-Omni's thinker is also used alone, so its adapter holds both names of each layer.
+        has_thinker = hasattr(whole, "thinker")
+        names = [*(names if has_thinker else ()), names_within(whole, targets)]
+        if not has_thinker:
+            model, targets = whole, {names[0][name]: layer for name, layer in targets.items()}
+    config = _peft_config(spec, model, targets, short=len(names) == 1)
+    config.base_model_name_or_path, config.revision, config.inference_mode = spec.name, spec.files.commit, True
+    if whole or spec.model_class is not AutoModelForCausalLM:
+        # peft's class for a causal model would load another class than this one, in which these names are not.
+        loaded = type(whole or model)
+        config.task_type = None
+        config.auto_mapping = {"base_model_class": loaded.__name__, "parent_library": loaded.__module__}
+    if spec.adapter and spec.adapter.use_rslora:
+        config.use_rslora, config.lora_alpha = True, _plain(spec.adapter.alpha)
     config.save_pretrained(str(directory))
-    tensors = {f"base_model.model.{name.removesuffix('.default.weight')}.weight": adapters[name] for name in adapters}
+    tensors = {
+        f"{PREFIX}{theirs}{end.replace('.default', '')}": adapters[ours + end].clone()
+        for naming in names
+        for ours, theirs in naming.items()
+        for end in (_DOWN, _UP)
+    }
     with writing(file := directory / "adapter_model.safetensors"):
         save_file(tensors, file, {"format": "pt"})
 
 
 def is_adapter(name: str) -> bool:
     return name.endswith((_DOWN, _UP))
+
+
+def _merged(layer: Any, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    weight, down, up = map(_whole, (layer.weight, down, up))
+    return torch.addmm(weight, *((down.T, up.T) if isinstance(layer, Conv1D) else (up, down)), alpha=scale)
+
+
+def _plain(number: float) -> Any:
+    return int(number) if number.is_integer() else number
 
 
 def _whole(tensor: Tensor) -> Tensor:
@@ -104,7 +153,7 @@ def _inject(spec: ModelSpec, module: nn.Module) -> None:
 
     from relax_backends.model.adapted_linear import AdaptedLinear
 
-    config = _peft_config(spec, module)
+    config = _peft_config(spec, module, _targets(spec, module))
     with blaming(f"lora_target_modules: peft cannot adapt these layers of {spec.name}. Name others"):
         inject_adapter_in_model(config, module)
     for layer in module.modules():
@@ -113,34 +162,36 @@ def _inject(spec: ModelSpec, module: nn.Module) -> None:
     module.eval()
 
 
-def _peft_config(spec: ModelSpec, module: nn.Module) -> Any:
+def _peft_config(spec: ModelSpec, module: nn.Module, targets: Mapping[str, nn.Module], *, short: bool = True) -> Any:
     import peft
 
     assert spec.lora is not None
-    targets = _targets(spec, module)
     ends = {name.rpartition(".")[2] for name in targets}
     # Short names, unless they would also match in an encoder, or peft would take them to mean fused experts.
     reached = {name for name, _ in module.named_modules() if name.rpartition(".")[2] in ends}
-    is_short = reached == targets.keys() and not _has_fused_experts(module)
-    alpha: Any = spec.lora.adapter_alpha
+    is_short = short and reached == targets.keys() and not _has_fused_experts(module)
     return peft.LoraConfig(
         r=spec.lora.lora_rank,
-        lora_alpha=int(alpha) if alpha.is_integer() else alpha,
+        lora_alpha=_plain(spec.lora.adapter_alpha),
         target_modules=sorted(ends if is_short else targets),
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in targets.values()),
         task_type=None if spec.media_family else "CAUSAL_LM",
     )
 
 
-def _targets(spec: ModelSpec, module: Any) -> dict[str, nn.Module]:
-    assert spec.lora is not None
+def _adaptable(spec: ModelSpec, module: Any) -> dict[str, nn.Module]:
     language_model = module if spec.text_config is spec.architecture else module.get_decoder()
     allowed = set(language_model.modules()) - {module.get_output_embeddings()}
-    linear: dict[str, nn.Module] = {
+    return {
         name: layer
         for name, layer in module.named_modules()
         if layer in allowed and isinstance(layer, nn.Linear | Conv1D)
     }
+
+
+def _targets(spec: ModelSpec, module: Any) -> dict[str, nn.Module]:
+    assert spec.lora is not None
+    linear = _adaptable(spec, module)
     chosen = {} if spec.lora.lora_target_modules else linear
     for target in spec.lora.lora_target_modules:
         if not (matches := {name: layer for name, layer in linear.items() if f".{name}".endswith(f".{target}")}):
@@ -152,7 +203,16 @@ def _targets(spec: ModelSpec, module: Any) -> dict[str, nn.Module]:
                 + f"It has {', '.join(ends)}. Embeddings, the head, encoders and fused experts take no adapters."
             )
         chosen |= matches
-    return chosen
+    if not spec.continues_adapter:
+        return chosen
+    given = given_adapter(spec, linear).keys()
+    if spec.lora.lora_target_modules and (differing := given ^ chosen.keys()):
+        name = min(differing)
+        raise InputError(
+            f"lora_target_modules: the given adapter {'adapts' if name in given else 'does not adapt'} {name}. "
+            "Leave it unset to train the adapter's own layers."
+        )
+    return {name: layer for name, layer in linear.items() if name in given}
 
 
 def _has_fused_experts(module: nn.Module) -> bool:

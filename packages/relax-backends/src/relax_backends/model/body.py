@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from relax_backends.library_errors import blaming
+from relax_backends.model.adapters import merge_given_adapter
 from relax_backends.model.encoders import Encoders
 from relax_backends.model.feature_cache import FeatureCache
 from relax_backends.model.media_tokens import placements
@@ -94,14 +95,22 @@ class Body:
 
 
 def load_module(spec: ModelSpec, dtype: torch.dtype) -> Any:
+    """With no adapter layers. An adapter that was given and is not trained on is added to the weights."""
     attention: str | dict[str, str] | None = None
     if spec.plain_path_reason is None:
         attention = {"text_config": "relax_packed"} if spec.media_family else "relax_packed"
+    spec.files.fetch_weights()
     with blaming(f"Cannot load the weights of {spec.name}"):
         loaded: Any = spec.model_class.from_pretrained(
-            spec.name, config=spec.architecture, dtype=dtype, attn_implementation=attention, output_loading_info=True
+            spec.files.folder,
+            config=spec.architecture,
+            dtype=dtype,
+            attn_implementation=attention,
+            output_loading_info=True,
         )
     module, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{spec.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+    if spec.adapter and not spec.continues_adapter:
+        merge_given_adapter(spec, module)
     return module

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
@@ -17,25 +16,38 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
-    GenerationConfig,
 )
 
 from relax_backends.config import ModelConfig
 from relax_backends.hardware import choose_device, choose_dtype
 from relax_backends.library_errors import blaming
 from relax_backends.lora_config import LoraConfig
+from relax_backends.model.files import (
+    GENERATION_CONFIG,
+    PROCESSOR_FILES,
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+    ModelFiles,
+    source_of,
+    tokenizer_source,
+)
+from relax_backends.model.fingerprint import fingerprint
 from relax_backends.model.media_families import MEDIA_FAMILIES, MediaFamily
+from relax_backends.model.peft_adapter import PeftAdapter, locate_model
 from relax_core import InputError
 from relax_core.sample import MediaKind
 
 _FAST_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 _FAST_WITHIN_MULTIMODAL = ("qwen3_vl_text", "qwen3_vl_moe_text", "qwen3_omni_moe_text")
+# transformers gives these no causal class, though their own class runs on text alone.
+_TEXT_ONLY_WRAPPERS = ("mistral3",)
 _UNSTATED_CONTEXT = 2**20
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    name: str
+    files: ModelFiles
     architecture: Any
     tokenizer: Any
     stop_token_ids: frozenset[int]
@@ -46,6 +58,27 @@ class ModelSpec:
     freeze_encoders: bool = False
     lora: LoraConfig | None = None
     feature_cache_bytes: int = 0
+    adapter: PeftAdapter | None = None
+    """One that was given in place of a model, whose base is `files`. It is trained on, or else merged on loading."""
+
+    @property
+    def name(self) -> str:
+        return self.files.name
+
+    @property
+    def description(self) -> str:
+        over = f"the adapter {self.adapter.files.pinned_name} on " if self.adapter else ""
+        return over + self.files.pinned_name
+
+    @property
+    def continues_adapter(self) -> bool:
+        """Whether the adapters that are trained start as the one that was given."""
+        return bool(self.lora and self.adapter and not self.adapter.conflict(self.lora))
+
+    @property
+    def sources(self) -> list[ModelFiles]:
+        """Where the tokenizer, processor and generation config may be, the first that has them being the one."""
+        return [self.adapter.files, self.files] if self.adapter else [self.files]
 
     @property
     def media_family(self) -> MediaFamily | None:
@@ -53,7 +86,8 @@ class ModelSpec:
 
     @property
     def model_class(self) -> Any:
-        return AutoModelForImageTextToText if self.media_family else AutoModelForCausalLM
+        is_wrapper = self.media_family or self.architecture.model_type in _TEXT_ONLY_WRAPPERS
+        return AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
 
     @property
     def language_model(self) -> str:
@@ -122,53 +156,43 @@ class ModelSpec:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hub model's name, or a hash of the ends of a folder's weight files, which survives a move."""
-        if not Path(self.name).is_dir():
-            return self.name
-        digest = hashlib.sha256()
-        for path in _weight_files(Path(self.name)):
-            with path.open("rb") as file:
-                digest.update(file.read(2**20))
-                file.seek(max(0, path.stat().st_size - 2**20))
-                digest.update(file.read())
-        return digest.hexdigest()
+        """Equal for the same model in any folder. The first use reads all of a local model's weights."""
+        return "+".join(map(fingerprint, reversed(self.sources)))
 
 
 def inspect_model(config: ModelConfig, *, lora: LoraConfig | None = None, setting: str = "hf_checkpoint") -> ModelSpec:
     """Read the model's config and tokenizer. Errors call its name `setting`. With `lora`, it trains adapters."""
-    name = config.hf_checkpoint
-    if Path(name).expanduser().exists():
-        name = str(Path(name).expanduser().resolve())
-        if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
-            raise InputError(
-                f"{setting}: {name} holds a LoRA adapter, not a whole model. Export the run with --lora-export merged."
-            )
-        if not _weight_files(Path(name)):
-            raise InputError(f"{setting}: {name} is not a folder with a model's weights (*.safetensors).")
+    files, adapter = locate_model(config.hf_checkpoint, getattr(config, "adapter_base", None), setting)
+    name, sources = files.name, [adapter.files, files] if adapter else [files]
+    lora = lora if lora and lora.lora_rank else None
+    if adapter and lora:
+        lora = _continuing(adapter, lora, setting)
+    if not (files.commit or files.weight_names()):
+        raise InputError(f"{setting}: {name} is not a folder with a model's weights (*.safetensors).")
     with blaming(f"{setting}: '{name}' is neither a model's folder nor a model that the Hugging Face hub serves"):
-        architecture = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        architecture = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
     if getattr(architecture, "quantization_config", None):
-        raise InputError(
-            f"{setting}: {name} is quantised, and its weights cannot be trained. Use the unquantised model."
-        )
+        remedy = "Name the unquantised model with --adapter-base" if adapter else "Use the unquantised model"
+        raise InputError(f"{setting}: {name} is quantised, and its weights cannot be trained. {remedy}.")
     if architecture.model_type == "qwen3_omni_moe":
         # The talker only turns the thinker's text into speech.
         architecture = architecture.thinker_config
     multimodal = architecture.model_type in MEDIA_FAMILIES
-    if not multimodal and (type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING or not _is_decoder(architecture)):
+    if not (multimodal or architecture.model_type in _TEXT_ONLY_WRAPPERS or _is_causal(architecture)):
         sees = hasattr(architecture, "vision_config")
         hint = " Of models that read media, Qwen3-VL, Qwen3-Omni and SmolVLM can be trained." if sees else ""
         raise InputError(f"{setting}: {name} is a {architecture.model_type} model, not a causal language model.{hint}")
     if config.freeze_encoders and not multimodal and setting == "hf_checkpoint":
         raise InputError(f"freeze_encoders: {name} is trained on text only, so it has no encoders to freeze.")
-    with blaming(f"{setting}: cannot read the tokenizer of {name}"):
-        tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if not tokenizer.encode("a", add_special_tokens=False):
-        raise InputError(f"{setting}: {name} has no tokenizer files.")
-    processor = _processor(name, setting) if multimodal else None
+    tokenizer = _tokenizer(tokenizer_source(sources), architecture, setting)
+    processor = _processor(source_of(sources, PROCESSOR_FILES), setting) if multimodal else None
     if processor is not None:
-        tokenizer = processor.tokenizer
-        tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+        if source_of(sources, PROCESSOR_FILES) == tokenizer_source(sources):
+            tokenizer = processor.tokenizer
+            tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+        else:
+            tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
+            processor.tokenizer = tokenizer
     if config.chat_template:
         with blaming(f"chat_template: cannot read {config.chat_template}"):
             tokenizer.chat_template = Path(config.chat_template).expanduser().read_text(encoding="utf-8-sig")
@@ -176,20 +200,45 @@ def inspect_model(config: ModelConfig, *, lora: LoraConfig | None = None, settin
         processor.chat_template = tokenizer.chat_template
     device = choose_device(config)
     return ModelSpec(
-        name,
+        files,
         architecture,
         tokenizer,
-        _stop_token_ids(name, architecture, tokenizer),
+        _stop_token_ids(sources, architecture, tokenizer),
         device,
         choose_dtype(config, device),
         processor,
         freeze_encoders=config.freeze_encoders and multimodal,
-        lora=lora if lora and lora.lora_rank else None,
+        lora=lora,
         feature_cache_bytes=int(config.feature_cache_gib * 2**30),
+        adapter=adapter,
     )
 
 
-def _processor(name: str, setting: str) -> Any:
+def _continuing(adapter: PeftAdapter, lora: LoraConfig, setting: str) -> LoraConfig:
+    if not (key := adapter.conflict(lora)):
+        return lora.model_copy(update=adapter.settings)
+    if setting != "hf_checkpoint":  # The settings are the policy's, so a critic's own adapter is merged.
+        return lora.model_copy(update={"lora_alpha": lora.adapter_alpha})
+    raise InputError(
+        f"{key}: the adapter {adapter.files.name} has {adapter.settings[key]:g}, not {getattr(lora, key):g}. "
+        "Leave it unset, or set --lora-rank 0 to merge the adapter and train all weights."
+    )
+
+
+def _tokenizer(files: ModelFiles, architecture: Any, setting: str) -> Any:
+    # From the folder, since over the network transformers takes a file that fails to arrive for an absent one.
+    if "tokenizer.json" not in files.find([*TOKENIZER_FILES, *TEMPLATE_FILES]):
+        files.find(VOCABULARY_FILES)
+    with blaming(f"{setting}: cannot read the tokenizer of {files.name}"):
+        tokenizer: Any = AutoTokenizer.from_pretrained(files.folder, config=architecture, trust_remote_code=False)
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise InputError(f"{setting}: {files.name} has no tokenizer files.")
+    return tokenizer
+
+
+def _processor(files: ModelFiles, setting: str) -> Any:
+    name = files.name
+    files.find([*PROCESSOR_FILES, *TOKENIZER_FILES, *TEMPLATE_FILES])
     if missing := [module for module in ("PIL", "torchvision") if find_spec(module) is None]:
         raise InputError(
             f"{setting}: {name} needs {', '.join(missing)}. Install the extra with `uv sync --extra vision`."
@@ -198,24 +247,19 @@ def _processor(name: str, setting: str) -> Any:
 
     with blaming(f"{setting}: cannot read the processor of {name}"):
         loader: Any = AutoProcessor
-        processor = loader.from_pretrained(name, trust_remote_code=False)
+        processor = loader.from_pretrained(files.folder, trust_remote_code=False)
     if not hasattr(processor, "image_processor"):
         raise InputError(f"{setting}: {name} has no processor files.")
     return processor
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    return sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
-
-
-def _is_decoder(architecture: Any) -> bool:
+def _is_causal(architecture: Any) -> bool:
     # BERT-like families have a causal class too, which attends both ways unless the config says otherwise.
     masked = type(architecture) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(architecture, "is_decoder", False)
-    return not masked and not architecture.is_encoder_decoder
+    return type(architecture) in MODEL_FOR_CAUSAL_LM_MAPPING and not masked and not architecture.is_encoder_decoder
 
 
-def _stop_token_ids(name: str, architecture: Any, tokenizer: Any) -> frozenset[int]:
+def _stop_token_ids(sources: list[ModelFiles], architecture: Any, tokenizer: Any) -> frozenset[int]:
     listed = [tokenizer.eos_token_id, getattr(architecture.get_text_config(), "eos_token_id", None)]
-    with suppress(OSError):  # The generation config is optional.
-        listed.append(GenerationConfig.from_pretrained(name).eos_token_id)
+    listed += [files.read_json(GENERATION_CONFIG).get("eos_token_id") for files in sources]
     return frozenset(i for ids in listed for i in (ids if isinstance(ids, list) else [ids]) if i is not None)

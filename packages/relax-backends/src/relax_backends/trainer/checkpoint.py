@@ -24,6 +24,8 @@ FORMAT_VERSION = 2
 _UNSHARDED_VERSION = 1
 _HEADER = "trainer.json"
 _FACTS = {"format_version", "updates", "ranks", "lora_alpha"}
+_CRITIC = "critic"
+_SHARE = "Every trainer rank must save to, and load from, a folder that they all share."
 _KINDS = ("model", "optimizer")
 
 
@@ -35,6 +37,7 @@ class TrainerState:
     moments: dict[str, Tensor]
     updates: int
     lora_alpha: float | None = None
+    computed_dtype: torch.dtype = torch.float32
 
 
 def write_shard(directory: Path, state: TrainerState, rank: int = 0, ranks: int = 1) -> None:
@@ -51,10 +54,10 @@ def write_shard(directory: Path, state: TrainerState, rank: int = 0, ranks: int 
     # A shard's JSON vouches for its tensors, so it is absent while they are being written.
     receipt = directory / f"trainer{suffix}.json"
     receipt.unlink(missing_ok=True)
-    checksums = {}
+    checksums, notes = {}, {"computed_dtype": str(state.computed_dtype)}
     for kind, tensors in zip(_KINDS, (state.weights, state.moments), strict=True):
         with writing(file := directory / f"{kind}{suffix}.safetensors"):
-            save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, file)
+            save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, file, notes)
         checksums[kind] = _checksum(file, facts)
     with writing(receipt):
         receipt.write_text(json.dumps(facts | {"checksums": checksums}))
@@ -77,6 +80,13 @@ class Checkpoint:
         self._weights = self._open("model")
         with self._reading():
             self.shapes = {name: _whole_shape(pieces) for name, pieces in self._weights.items()}
+
+    @property
+    def computed_dtype(self) -> torch.dtype:
+        """The type that the trainer computed in. float32 if the checkpoint does not say."""
+        with self._reading(name := f"model{self._suffixes[0]}.safetensors"):
+            notes = safe_open(self._directory / name, "pt").metadata() or {}
+        return torch.bfloat16 if notes.get("computed_dtype") == str(torch.bfloat16) else torch.float32
 
     def verify(self, rank: int = 0, ranks: int = 1, kinds: Sequence[str] = _KINDS) -> None:
         """Refuse it if a file has changed since it was saved. Of several `ranks`, each reads its share of them."""
@@ -170,10 +180,7 @@ class Checkpoint:
         receipt = f"trainer{suffix}.json"
         for name in (f"model{suffix}.safetensors", f"optimizer{suffix}.safetensors", receipt):
             if not (self._directory / name).is_file():
-                raise InputError(
-                    f"The checkpoint in {self._directory} lacks the shard {name}. "
-                    "Every trainer rank must save to, and load from, a folder that they all share."
-                )
+                raise InputError(f"The checkpoint in {self._directory} lacks the shard {name}. {_SHARE}")
         facts, checksums = self._read_json(receipt)
         with self._reading(receipt):
             if facts != self._facts:
@@ -192,6 +199,23 @@ class Checkpoint:
 
     def _reading(self, name: str = "") -> AbstractContextManager[None]:
         return blaming(f"Cannot read {name}{' of ' if name else ''}the checkpoint in {self._directory}")
+
+
+def check_whole(directory: Path, *, critic: bool = False) -> None:
+    """Raise unless every rank's shard of a save that has just ended is in `directory`. This reads no tensor."""
+    for folder in (directory, *([directory / _CRITIC] if critic else ())):
+        try:
+            if not (folder / _HEADER).is_file():
+                raise InputError(f"The checkpoint in {folder} lacks {_HEADER}. {_SHARE}")
+            Checkpoint(folder).moment_keys()
+        except InputError as error:
+            raise RunError(f"{error} This checkpoint is dropped, and the earlier ones are kept.") from error
+
+
+def verify_checksums(directory: Path) -> None:
+    """Refuse a checkpoint if any of the trainer's or the critic's files has changed. This reads them all."""
+    for folder in (directory, *filter(Path.exists, [directory / _CRITIC])):
+        Checkpoint(folder).verify()
 
 
 def saved_weights(directory: Path) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 """From a trainer's checkpoint to weights that others load."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,34 +10,45 @@ from torch import Tensor
 from relax_backends.library_errors import writing
 from relax_backends.model.adapters import merged_matrices, save_adapter
 from relax_backends.model.body import load_module
+from relax_backends.model.companions import save_companions
 from relax_backends.model.policy import Policy
 from relax_backends.model.saving import save_model
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.checkpoint import Checkpoint
 
 
-def export_model(spec: ModelSpec, checkpoint: Path, directory: Path) -> None:
-    """Write what a trainer saved in `checkpoint` as a Hugging Face model, or as a peft adapter.
+def export_model(
+    spec: ModelSpec,
+    checkpoint: Path,
+    directory: Path,
+    *,
+    dtype: torch.dtype | None = None,
+    stop_token_ids: Collection[int] = (),
+) -> None:
+    """Write the model that was given with the weights that a trainer saved in `checkpoint`, or a peft adapter.
 
-    The weights stay float32, as bfloat16 would round most of RL's small changes away.
+    Without `dtype`, a model keeps its own type if training computed in it, and is float32 otherwise.
+    `stop_token_ids` join the model's own in its generation config.
     """
     if spec.lora and spec.lora.lora_export == "adapter":
-        adapters = _saved_adapters(spec, checkpoint)
+        adapters = {name: weight.to(dtype) for name, weight in _saved_adapters(spec, checkpoint).items()}
         with writing(directory):
             save_adapter(spec, adapters, directory)
-            (spec.processor or spec.tokenizer).save_pretrained(directory)
+            save_companions(spec, directory, stop_token_ids)
         return
-    spec = replace(spec, device=torch.device("cpu"), dtype=torch.float32)
-    policy = Policy(replace(spec, lora=None))
+    spec, saved = replace(spec, device=torch.device("cpu"), dtype=torch.float32), Checkpoint(checkpoint)
+    # A checkpoint holds all that a given adapter changed.
+    policy = Policy(replace(spec, lora=None, adapter=None))
     if spec.lora:
         policy.load_weights(merged_matrices(spec, policy.module, _saved_adapters(spec, checkpoint)))
     else:
-        saved = Checkpoint(checkpoint)
         weights = saved.weights()
         saved.check_fits(spec, policy.shapes)
         policy.load_weights(weights)
+    # No step computed with merged weights, and a narrow sum would lose most of an adapter.
+    computed = None if spec.lora else saved.computed_dtype
     with writing(directory):
-        save_model(spec, policy.module, directory)
+        save_model(spec, policy.module, directory, dtype=dtype, computed=computed, stop_token_ids=stop_token_ids)
 
 
 def merged_weights(spec: ModelSpec, checkpoint: Path) -> Iterator[tuple[str, Tensor]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from relax_backends.config import TrainerConfig
 from relax_backends.hardware import has_kernels
-from relax_backends.model.adapters import adapters_off, merged_matrices
+from relax_backends.model.adapters import adapters_at_start, merged_matrices
 from relax_backends.model.policy import Policy
 from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, all_rows, write_shard
 from relax_backends.trainer.forward import TorchForward
@@ -67,7 +67,7 @@ class TorchTrainer(TorchForward):
 
     def base(self) -> LogProbModel:
         """The model before training with LoRA began, on this trainer's own weights."""
-        return WithoutAdapters(self._policy, self)
+        return BeforeTraining(self._policy, self)
 
     def sleep(self) -> None:
         """This takes the policy's weights away, so an engine that shares the policy must not run until `wake`."""
@@ -95,7 +95,8 @@ class TorchTrainer(TorchForward):
             for tensors in (self._policy.masters, self._optimizer.state())
         )
         alpha = lora.adapter_alpha if (lora := self._policy.spec.lora) else None
-        return TrainerState(weights=weights, moments=moments, updates=self._optimizer.updates, lora_alpha=alpha)
+        updates, dtype = self._optimizer.updates, self._policy.spec.dtype
+        return TrainerState(weights=weights, moments=moments, updates=updates, lora_alpha=alpha, computed_dtype=dtype)
 
     def _read(self, directory: Path) -> TrainerState:
         checkpoint = Checkpoint(directory)
@@ -120,10 +121,10 @@ class TorchTrainer(TorchForward):
             raise RunError("The trainer is asleep, and can only save. Call wake() first.")
 
 
-class WithoutAdapters:
+class BeforeTraining:
     """Implements `LogProbModel`, given a `model` that computes with `policy`.
 
-    The adapters are off only within a call, so others may share the policy if they share the device's thread.
+    The adapters are set back only within a call, so others may share the policy if they share the device's thread.
     """
 
     def __init__(self, policy: Policy, model: LogProbModel) -> None:
@@ -133,7 +134,7 @@ class WithoutAdapters:
         self._model = model
 
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
-        with adapters_off(self._policy.module):
+        with adapters_at_start(self._policy.module):
             return self._model.log_probs(samples, temperature)
 
 

@@ -1,0 +1,23 @@
+"""`training_run.json`: which run and step an export came from."""
+
+import hashlib
+import json
+from pathlib import Path
+
+ORIGIN = "training_run.json"
+
+
+def write_origin(folder: Path, run: Path, step: int) -> None:
+    (folder / ORIGIN).write_text(json.dumps({"format_version": 1, "run": _run_id(run), "step": step}))
+
+
+def is_export_of(folder: Path, run: Path) -> bool:
+    try:
+        return bool(json.loads((folder / ORIGIN).read_bytes())["run"] == _run_id(run))
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _run_id(run: Path) -> str:
+    """Tells apart folders of the same name, without putting a local path in a model that may be published."""
+    return hashlib.sha256(bytes(run.resolve())).hexdigest()[:16]

@@ -1,0 +1,180 @@
+"""Where a model's files are: in a folder, or at one commit of a hub repository. Imports without torch."""
+
+import json
+import logging
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from relax_backends.library_errors import blaming
+from relax_core import InputError
+
+logger = logging.getLogger(__name__)
+
+CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+WEIGHT_ENTRIES = ("model.safetensors", WEIGHTS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+"""In the order that transformers tries them."""
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+VOCABULARY_FILES = (
+    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.tiktoken"),
+    *("tokenizer.model", "tokenizer.model.v[0-9]*", "spiece.model", "sentencepiece.bpe.model", "sentencepiece.model"),
+)
+"""What tokenizer.json is made from, and what other tools read in its place."""
+CODE_FILES = tuple(f"{kind}_*.py" for kind in ("configuration", "modeling", "tokenization", "processing"))
+"""What a config's `auto_map` names. They are copied to an export, and never run."""
+
+_DOWNLOADS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    """A folder's absolute path, or a repository's id."""
+    folder: Path
+    """For a repository, its snapshot in the hub's cache, which holds only what was fetched."""
+    commit: str | None = None
+
+    @classmethod
+    def locate(cls, name: str, setting: str) -> Self:
+        """`name` is a folder, `owner/model` or `owner/model@revision`. Errors call it `setting`."""
+        if (path := Path(name).expanduser()).exists():
+            return cls(str(path.resolve()), path.resolve())
+        repository, _, revision = name.partition("@")
+        with blaming(f"{setting}: '{name}' is neither a model's folder nor a model that the Hugging Face hub serves"):
+            snapshot = _snapshot(repository, revision or None)
+        return cls(repository, snapshot, snapshot.name)
+
+    @property
+    def pinned_name(self) -> str:
+        """A name that gives these files whatever is pushed to the repository later."""
+        return f"{self.name}@{self.commit}" if self.commit else self.name
+
+    def find(self, patterns: Iterable[str], *, needed: bool = True) -> list[str]:
+        """The names of the model's files that match, each in `folder` afterwards.
+
+        A failed download is an error, never an absent file. Only one that is not `needed` is left out while offline.
+        """
+        patterns = list(patterns)
+        if self.commit:
+            known = [name for name in patterns if "*" not in name] if self._listing is None else self._listing
+            wanted = [name for name in known if any(fnmatchcase(name, pattern) for pattern in patterns)]
+            with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+                list(pool.map(lambda name: self._fetch(name, needed), wanted))
+        found = (file for pattern in patterns for file in sorted(self.folder.glob(pattern)) if file.is_file())
+        return list(dict.fromkeys(file.relative_to(self.folder).as_posix() for file in found))
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """Empty if the model has no such file."""
+        if not self.find([name]):
+            return {}
+        with blaming(f"Cannot read {name} of {self.name}"):
+            return dict(json.loads((self.folder / name).read_bytes()))
+
+    def has(self, name: str) -> bool:
+        """This downloads nothing, so it suits weights."""
+        if (self.folder / name).is_file() or not self.commit:
+            return (self.folder / name).is_file()
+        if self._listing is not None:
+            return name in self._listing
+        if self._is_known_absent(name) or self._is_cache_whole:
+            return False
+        with blaming(f"Cannot ask the hub whether {self.name} has {name}"):
+            return bool(hub.file_exists(self.name, name, revision=self.commit))
+
+    def weight_names(self) -> list[str]:
+        """The files that transformers loads the weights from. None of them is downloaded."""
+        stated = self.read_json(CONFIG).get("transformers_weights")
+        entry = next(filter(self.has, [stated] if stated else WEIGHT_ENTRIES), None)
+        if entry is None or not entry.endswith(".json"):
+            return [entry] if entry else []
+        with blaming(f"Cannot read {entry} of {self.name}"):
+            return sorted(set(self.read_json(entry)["weight_map"].values()))
+
+    def fetch_weights(self, names: Iterable[str] | None = None) -> list[Path]:
+        names = self.weight_names() if names is None else list(names)
+        if missing := set(names) - set(self.find(names)):
+            raise InputError(f"{self.name} lacks {min(missing)}, which holds some of its weights.")
+        return [self.folder / name for name in names]
+
+    def weight_bytes(self) -> int:
+        """0 for files that are neither here nor listed by the hub."""
+        here = {name: self.folder / name for name in self.weight_names()}
+        listed = (self._listing or {}) if self.commit else {}
+        return sum(file.stat().st_size if file.is_file() else listed.get(name, 0) for name, file in here.items())
+
+    @cached_property
+    def _listing(self) -> dict[str, int] | None:
+        """Each file's size. None if the hub gives no list and none is cached: files are then asked for by name."""
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            return self._cached_listing()
+        with suppress(OSError, errors.CachedRepoTreeNotFoundError):
+            # This caches the list, so a download that fails now is still known to be missing when offline.
+            hub.snapshot_download(self.name, revision=self.commit, allow_patterns=[CONFIG, ADAPTER_CONFIG])
+            return self._cached_listing()
+        return None
+
+    def _cached_listing(self) -> dict[str, int]:
+        return {file.path: file.size for file in hub.get_cached_repo_tree(self.name, revision=self.commit)}
+
+    @cached_property
+    def _is_cache_whole(self) -> bool:
+        """Whether an unlisted snapshot must be taken as it is: it has weights, and there is no hub to ask."""
+        has_weights = any((self.folder / name).is_file() for name in (*WEIGHT_ENTRIES, *ADAPTER_WEIGHTS))
+        return has_weights and self._is_offline
+
+    @cached_property
+    def _is_offline(self) -> bool:
+        try:
+            hub.get_hf_file_metadata(hub.hf_hub_url(self.name, CONFIG, revision=self.commit))
+        except Exception as error:  # The kinds of a failed connection are those of the hub's HTTP library.
+            return not isinstance(error, errors.RemoteEntryNotFoundError)
+        return False
+
+    def _is_known_absent(self, name: str) -> bool:
+        return hub.try_to_load_from_cache(self.name, name, revision=self.commit) is hub._CACHED_NO_EXIST
+
+    def _fetch(self, name: str, needed: bool) -> None:
+        is_listed = self._listing is not None
+        if (self.folder / name).is_file() or (not is_listed and (self._is_known_absent(name) or self._is_cache_whole)):
+            return
+        if not needed and self._is_offline:
+            if is_listed:
+                logger.warning(
+                    "%s of %s is not cached and the hub is out of reach, so it is left out.", name, self.name
+                )
+            return
+        unlisted = () if is_listed else (errors.RemoteEntryNotFoundError,)
+        with blaming(f"Cannot download {name} of {self.name}. Try again once the hub answers"), suppress(*unlisted):
+            hub.hf_hub_download(self.name, name, revision=self.commit)
+
+
+def source_of(sources: Sequence[ModelFiles], names: Sequence[str]) -> ModelFiles:
+    """The first that has any of these files, or else the last."""
+    return next((files for files in sources[:-1] if any(map(files.has, names))), sources[-1])
+
+
+def tokenizer_source(sources: Sequence[ModelFiles]) -> ModelFiles:
+    return source_of(sources, ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def _snapshot(repository: str, revision: str | None) -> Path:
+    """The cache's folder for the commit that `revision` names. With no hub to ask, for the one that it last named."""
+    try:
+        return Path(hub.hf_hub_download(repository, CONFIG, revision=revision)).parent
+    except errors.EntryNotFoundError as error:
+        is_cached_adapter = isinstance(hub.try_to_load_from_cache(repository, ADAPTER_CONFIG, revision=revision), str)
+        if not (is_cached_adapter or isinstance(error, errors.RemoteEntryNotFoundError)):
+            raise
+    return Path(hub.hf_hub_download(repository, ADAPTER_CONFIG, revision=revision)).parent
