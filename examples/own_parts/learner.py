@@ -13,12 +13,15 @@ class DuelingHead(Head):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, 1 + actions))
 
-    def values(self, inputs):
+    def values(self, inputs, action_mask=None):
         state, advantages = self.layers(inputs).tensor_split([1], dim=1)
-        return state + advantages - advantages.mean(dim=1, keepdim=True)
+        values = state + advantages - advantages.mean(dim=1, keepdim=True)
+        if action_mask is None:
+            return values
+        return values.where(torch.as_tensor(action_mask, device=values.device), -torch.inf)
 
-    def forward(self, inputs, memory):
-        return self.values(inputs).argmax(dim=1), memory
+    def forward(self, inputs, memory, action_mask=None):
+        return self.values(inputs, action_mask).argmax(dim=1), memory
 
 
 class Dueling(Learner):
@@ -33,7 +36,7 @@ class Dueling(Learner):
         arrays = batch.observation, batch.action, batch.reward, batch.next_observation, batch.discount
         inputs, action, reward, following, discount = (torch.as_tensor(each, device=self.device) for each in arrays)
         with torch.no_grad():
-            target = reward + discount * self.target.values(following).amax(dim=1)
+            target = reward + discount * self.target.values(following, batch.next_action_mask).amax(dim=1)
         errors = target - self.head.values(inputs).gather(1, action[:, None])[:, 0]
         loss = errors.square().mean()
         self.descent.minimise(loss, lr_share)

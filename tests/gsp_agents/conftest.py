@@ -1,6 +1,7 @@
+import gymnasium
 import pytest
 
-from gsp_agents import Actor, TrainingLoop
+from gsp_agents import Actor, GymnasiumEnvironment, TrainingLoop
 from swarm_app.builtin import BuiltinEnvironment
 from swarm_sim import TransportConfig
 
@@ -29,6 +30,18 @@ SMALL = {
 @pytest.fixture
 def small():
     return dict(SMALL)
+
+
+@pytest.fixture
+def gym(monkeypatch):
+    """`gym(task, worlds, **arguments)` gives the worlds of a Gymnasium class."""
+
+    def build(task, worlds=1, **arguments):
+        registered = gymnasium.envs.registration.EnvSpec("Tiny-v0", task, disable_env_checker=True)
+        monkeypatch.setitem(gymnasium.registry, "Tiny-v0", registered)
+        return GymnasiumEnvironment("Tiny-v0", worlds, arguments=arguments)
+
+    return build
 
 
 @pytest.fixture

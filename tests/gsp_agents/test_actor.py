@@ -97,8 +97,8 @@ def test_actor_refuses_files_that_do_not_fit(small, tmp_path):
     header, arrays = saved(actor, path)
     with pytest.raises(ValueError, match="does not fit these settings"):
         Actor(small | {"hidden_sizes": [4]}, DISCRETE).restore(path)
-    save_file(arrays, path, {"gsp_agents": json.dumps(header | {"format_version": 2})})
-    with pytest.raises(ValueError, match="format 2, newer"):
+    save_file(arrays, path, {"gsp_agents": json.dumps(header | {"format_version": 3})})
+    with pytest.raises(ValueError, match="format 3, newer"):
         Actor.load(path)
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match="damaged"):

@@ -83,3 +83,27 @@ def test_gymnasium_episode_that_ends_without_a_word_of_success_has_failed(small,
     loop = TrainingLoop(Actor(small, first.spec), first)
     loop.run(12)
     assert loop.take_metrics().items() >= {"train/episodes": 4, "train/success_rate": 0.25}.items()
+
+
+def test_gymnasium_loaded_actor_links_no_step_to_a_new_loops_first_observation(small, tmp_path):
+    environment = GymnasiumEnvironment("CartPole-v1", 2)
+    actor = Actor(small, environment.spec)
+    TrainingLoop(actor, environment).run(6)
+    actor.save(tmp_path / "actor")
+    actor = Actor.load(tmp_path / "actor")
+    TrainingLoop(actor, environment).run(12)
+    buffer = actor._experience.buffer
+    assert buffer.take(np.arange(len(buffer))).reward.tolist() == [1] * 8
+
+
+def test_gymnasium_schedules_follow_episodes_through_a_save(small, gym, tmp_path):
+    environment, shares = gym(Boasting, on=[]), []
+    settings = {"eps_min": 0.2, "eps_decay_episodes": 8, "lr_decay_episodes": 10, "warmup": 0, "batch_size": 2}
+    del small["eps_dec"]
+    actor = Actor(small | settings, environment.spec)
+    TrainingLoop(actor, environment).run(12)
+    actor.save(tmp_path / "actor")
+    actor = Actor.load(tmp_path / "actor")
+    actor._learner.descent.step = shares.append
+    actor.learn()
+    assert (actor.episodes, actor.epsilon, *shares) == pytest.approx((4, 0.6, 0.6))

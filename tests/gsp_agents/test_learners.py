@@ -9,9 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gsp_agents import ActorConfig, Spec, graphs
+from gsp_agents.actions import in_task_units
 from gsp_agents.learners import build_learner
 from gsp_agents.learners.rddpg import n_step_targets
-from gsp_agents.team import in_task_units
 from gsp_buffers import Batch, Sequences
 
 CPU = torch.device("cpu")

@@ -82,3 +82,56 @@ def test_pettingzoo_refuses_agents_that_differ_and_turn_based_tasks():
         PettingZooEnvironment(Unequal)
     with pytest.raises(ValueError, match="parallel environment is needed"):
         PettingZooEnvironment(lambda: make("aec", "sisl/pursuit-v6"))
+
+
+class Shifts(ParallelEnv):
+    """The worker is away at time 2, and gets no observation as it leaves. An observation is one more than the time."""
+
+    possible_agents = ("worker", "keeper")
+
+    def __init__(self, actions=None):
+        self.action_space = lambda agent: actions or Discrete(2)
+
+    def observation_space(self, agent):
+        return Box(0, 9, (1,))
+
+    def reset(self, seed=None, options=None):
+        self.time = 0
+        return self.seen(), {}
+
+    def step(self, actions):
+        self.time += 1
+        return self.seen(), dict.fromkeys(actions, 1), {}, {"worker": self.time == 2}, {}
+
+    def seen(self):
+        self.agents = ["keeper"] if self.time == 2 else list(self.possible_agents)
+        return {agent: np.float32([self.time + 1]) for agent in self.agents}
+
+
+def test_pettingzoo_agent_that_comes_back_learns_only_from_its_own_actions(small):
+    environment = PettingZooEnvironment(Shifts)
+    actor = Actor(small | {"gamma": 0.5}, environment.spec)
+    TrainingLoop(actor, environment).run(5)
+    buffer = actor._experience.buffer
+    batch = buffer.take(np.arange(len(buffer)))
+    found = np.column_stack([batch.observation, batch.next_observation, batch.reward, batch.discount]).tolist()
+    keeper, worker = [(1, 2), (2, 3), (3, 4), (4, 5)], [(1, 2), (2, 2), (4, 5)]
+    assert sorted(found) == sorted([*seen, 1, 0.5] for seen in keeper + worker)
+
+
+def test_pettingzoo_agent_joins_with_an_empty_memory(small):
+    environment = PettingZooEnvironment(lambda: Shifts(Box(-1, 1, (1,))))
+    actor = Actor(small | {"learning_scheme": "RDDPG"}, environment.spec)
+    team = actor.team()
+    for _ in range(4):
+        step = environment.receive()
+        environment.send(step.world_ids, actions := team(step))
+    afresh = actor.team()(step)
+    assert (actions == afresh).ravel().tolist() == [True, False]
+
+
+def test_pettingzoo_names_an_agent_that_it_cannot_place(monkeypatch):
+    monkeypatch.setattr(Comings, "possible_agents", ("quits", "tires"))
+    monkeypatch.setattr(Comings, "seen_by", lambda self, agents: {agent: np.zeros(2) for agent in agents})
+    with pytest.raises(ValueError, match="stays is in the task's agents, but not in its possible_agents"):
+        PettingZooEnvironment(Comings)

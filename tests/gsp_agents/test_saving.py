@@ -3,6 +3,7 @@
 import errno
 import json
 import math
+import os
 import re
 import resource
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from gsp_agents import Actor, Head, Learner, Parts, Spec, TrainingLoop, Update, onnx_export, storage
+from gsp_buffers import ReplayBuffer
 
 
 @contextmanager
@@ -146,16 +148,47 @@ def test_damaged_actor_is_named_and_changes_nothing(swarm, tmp_path, damage):
     assert (tmp_path / "after").read_bytes() == (tmp_path / "before").read_bytes()
 
 
-def test_actor_without_checksums_loads(small, tmp_path):
+def test_actor_without_checksums_loads_only_in_format_1(small, tmp_path):
     actor, path = Actor(small, Spec(observation_size=4, action_count=2)), tmp_path / "actor"
     actor.save(path)
     with safe_open(path, "numpy") as file:
         header = json.loads(file.metadata()["gsp_agents"])
     del header["checksums"]
     save_file(load_file(path), path, {"gsp_agents": json.dumps(header)})
+    with pytest.raises(ValueError, match="is damaged: it has no checksums"):
+        Actor.load(path, device="cpu")
+    save_file(load_file(path), path, {"gsp_agents": json.dumps(header | {"format_version": 1})})
     assert Actor.load(path, device="cpu").config == actor.config
 
 
 def test_folder_in_place_of_a_file_is_named(tmp_path):
     with pytest.raises(IsADirectoryError, match=tmp_path.name):
         Actor.load(tmp_path)
+
+
+@pytest.mark.usefixtures("quick_graphs")
+@pytest.mark.parametrize("name", onnx_export.FILES)
+def test_export_replaces_no_file_that_it_did_not_write(swarm, tmp_path, name):
+    (tmp_path / name).write_text('{"Version": "mine"}')
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match=f"{name} is not part of an exported policy"):
+        swarm(gsp=True).actor.export_onnx(tmp_path)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.usefixtures("quick_graphs")
+def test_export_deletes_no_file_that_it_did_not_write(swarm, tmp_path):
+    (tmp_path / "message.onnx").write_text("mine")
+    for _ in range(2):
+        swarm().actor.export_onnx(tmp_path)
+    assert (tmp_path / "message.onnx").read_text() == "mine"
+
+
+def test_save_keeps_a_private_file_private_and_replaces_no_pipe(swarm, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "private").touch(0o600)
+    for saver in (swarm().actor, ReplayBuffer(10, 1)):
+        saver.save(tmp_path / "private")
+        with pytest.raises(FileExistsError, match=r"Not a regular file.*pipe"):
+            saver.save(tmp_path / "pipe")
+        assert ((tmp_path / "private").stat().st_mode & 0o777, (tmp_path / "pipe").is_fifo()) == (0o600, True)

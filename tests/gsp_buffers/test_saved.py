@@ -98,7 +98,7 @@ def test_saved_state_with_any_entry_missing_or_misshapen_changes_nothing(used, m
 @pytest.mark.parametrize(
     ("kind", "name", "value", "message"),
     [
-        ("plain", "version", 2, "version is 2, newer"),
+        ("plain", "version", 3, "version is 3, newer"),
         ("plain", "written", -1, "out of range"),
         ("n-step", "priorities", np.nan, "out of range"),
         ("n-step", "priorities", 0, "out of range"),

@@ -205,6 +205,12 @@ def changed(changes):
     return lambda file: torch.save(torch.load(file) | changes, file)
 
 
+def flip_a_weights_bit(file):
+    whole = bytearray(file.read_bytes())
+    whole[whole.index(torch.load(file)["fc2.weight"].numpy().tobytes())] ^= 1
+    file.write_bytes(whole)
+
+
 def noted(**notes):
     def rewrite(file):
         state = torch.load(file)
@@ -221,6 +227,7 @@ def noted(**notes):
         (lambda file: file.unlink(), "is missing"),
         (lambda file: file.write_bytes(b""), "cut short"),
         (lambda file: file.write_bytes(file.read_bytes()[:5000]), "cut short"),
+        (flip_a_weights_bit, "damaged"),
         (lambda file: torch.save([1, 2], file), "not a state dict"),
         (changed({"q.bias": torch.zeros(3)}), r"q.bias is \(3,\) in it, and \(1,\) here"),
         (changed({"q.bias": torch.tensor([np.nan])}), "NaN or infinite values in q.bias"),

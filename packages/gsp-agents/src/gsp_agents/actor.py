@@ -1,8 +1,9 @@
 """The public face: a learner, perhaps a predictor, and the experience they learn from."""
 
+import logging
 from collections.abc import Callable, Mapping
 from copy import copy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,8 +12,9 @@ from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from gsp_agents import storage
+from gsp_agents.actions import in_task_units, random_indices
 from gsp_agents.config import ConfigSource, actor_config
-from gsp_agents.environment import Array, Spec, Step
+from gsp_agents.environment import Array, Spec, Step, StepError
 from gsp_agents.experience import Experience
 from gsp_agents.fit import check_fit
 from gsp_agents.learners import build_learner
@@ -23,9 +25,12 @@ from gsp_agents.policy import Policy
 from gsp_agents.predictor_training import Regression, Reinforcement
 from gsp_agents.predictors import build_predictor
 from gsp_agents.sizes import FLOAT_BYTES, Sizes
-from gsp_agents.team import Ablation, Team, in_task_units
+from gsp_agents.team import Ablation, Team
+
+logger = logging.getLogger(__name__)
 
 _FINAL_LR_SHARE = 0.02
+_OTHER_RULES = "The saved replay was gathered under other action masks or integer actions, so replay starts empty."
 
 
 class Actor:
@@ -39,6 +44,8 @@ class Actor:
         self.steps = 0
         """Decisions so far, summed over worlds."""
         self.updates = 0
+        self.episodes = 0
+        """Those that were played to their end, summed over worlds."""
         self._rng = rng = np.random.default_rng(config.seed)
         weight_seed, replay_seed, gsp_seed = rng.integers(2**63, size=3).tolist()
         sizes = Sizes.of(config, spec, parts)
@@ -60,11 +67,20 @@ class Actor:
         self._policy = Policy(config, spec, parts, self._learner.head, predictor)
         self._team = Team(self._policy, spec.worlds, rng)
         self._experience = Experience(self._team, self._gsp, replay_seed)
+        if spec.action_mask and not self._policy.head_takes_mask:
+            logger.warning(
+                "Your learner's head takes no action_mask, so each masked choice becomes the first allowed action. "
+                "To learn well, apply action_mask in the head and batch.next_action_mask in the update."
+            )
 
     @property
     def epsilon(self) -> float:
         config = self.config
-        return max(config.epsilon - config.eps_dec * self.updates, min(config.eps_min, config.epsilon))
+        if config.eps_decay_episodes:
+            fallen = max(config.epsilon - config.eps_min, 0) * self.episodes / config.eps_decay_episodes
+        else:
+            fallen = config.eps_dec * self.updates
+        return max(config.epsilon - fallen, min(config.eps_min, config.epsilon))
 
     @property
     def policy(self) -> nn.Module:
@@ -76,12 +92,33 @@ class Actor:
         """By each robot in a step, from the others, as float32."""
         return self._policy.sizes.received * FLOAT_BYTES
 
+    def begin_in(self, spec: Spec) -> None:
+        """Break off the episodes under way, as the next step comes from a task that was reset.
+
+        Its spec may state rules for actions that this actor's lacks, as after loading a format 1 file. Any other
+        difference raises ValueError.
+        """
+        before = self.spec
+        without_rules = replace(spec, action_mask=False, integer_actions=False, action_start=before.action_start)
+        if before not in (spec, without_rules):
+            raise ValueError(f"the actor was built for {before}, but the environment is {spec}")
+        if self.steps:
+            lost = Step.lost(before, np.arange(before.worlds))
+            self._experience.add(lost, self._team.choose(lost))
+        self.spec = self._policy.spec = spec
+        if before.action_rules != spec.action_rules:
+            logger.warning(_OTHER_RULES)
+            self._experience = Experience(self._team, self._gsp, int(self._rng.integers(2**63)))
+
     def act(self, step: Step) -> Array:
         """Remember what `step` says of the last actions, and return the next ones, exploration included."""
+        if step.action_mask is not None and not self.spec.action_mask:
+            raise StepError("the step has an action_mask, so this actor's Spec needs action_mask=True")
         choices = self._team.choose(step)
-        choices = choices._replace(action=self._explore(choices.action))
+        choices = choices._replace(action=self._explore(choices.action, choices.allowed))
         self._experience.add(step, choices)
         self.steps += len(step.world_ids)
+        self.episodes += int(np.count_nonzero((step.terminated | step.truncated) & ~step.interrupted))
         return in_task_units(choices.action, self.spec)
 
     def learn(self) -> dict[str, Tensor]:
@@ -90,7 +127,7 @@ class Actor:
         if self.steps < config.warmup or len(buffer) < config.batch_size:
             return {}
         self.updates += 1
-        lr_share = max(1 - self.steps / config.lr_decay_steps, _FINAL_LR_SHARE) if config.lr_decay_steps else 1.0
+        lr_share = self._lr_share()
         batch = buffer.sample(config.batch_size, importance_exponent=config.importance_exponent)
         figures, errors = self._learner.update(batch, self.updates, lr_share)
         if self._has_own_learner:  # Summed as they come, losses would keep every update's graph alive.
@@ -134,6 +171,7 @@ class Actor:
             "parts": self._policy.parts.given,
             "steps": self.steps,
             "updates": self.updates,
+            "episodes": self.episodes,
             "rng": self._rng.bit_generator.state,
         }
         groups = {"policy": _arrays(self._policy), "trained": _arrays(self._trained), "episodes": self._episodes()}
@@ -157,19 +195,13 @@ class Actor:
         """
         header, groups = storage.read(path, "actor")
         _require_same_shapes(path, _arrays(self._trained) | self._episodes(), groups["trained"] | groups["episodes"])
-        buffers = {name: copy(buffer) for name, buffer in self._buffers().items()}
-        for name, buffer in buffers.items():
-            try:
-                buffer.restore(groups.get(name, {}))
-            except ValueError as error:
-                raise ValueError(f"{path} does not fit these settings: {error}.") from None
-        self._experience.buffer = buffers["replay"]
-        if self._gsp is not None:
-            self._gsp.buffer = buffers["gsp_replay"]
+        if TypeAdapter(Spec).validate_python(header["spec"]).action_rules == self.spec.action_rules:
+            self._restore_experience(path, groups)
+        else:
+            logger.warning(_OTHER_RULES)
         _load(self._trained, groups["trained"])
-        for name, array in self._episodes().items():
-            array[...] = groups["episodes"][name]
         self.steps, self.updates, self._rng.bit_generator.state = header["steps"], header["updates"], header["rng"]
+        self.episodes = header.get("episodes", 0)  # Format 1 did not count them.
 
     def restore_policy(self, path: storage.PathLike) -> None:
         """Take only the weights that act, to evaluate or export them. The scenario and number of worlds may differ."""
@@ -183,11 +215,32 @@ class Actor:
         _require_same_shapes(path, _arrays(self._trained), groups["trained"])
         _load(self._trained, groups["trained"])
 
-    def _explore(self, action: Array) -> Array:
+    def _restore_experience(self, path: storage.PathLike, groups: storage.Groups) -> None:
+        buffers = {name: copy(buffer) for name, buffer in self._buffers().items()}
+        for name, buffer in buffers.items():
+            try:
+                buffer.restore(groups.get(name, {}))
+            except ValueError as error:
+                raise ValueError(f"{path} does not fit these settings: {error}.") from None
+        self._experience.buffer = buffers["replay"]
+        if self._gsp is not None:
+            self._gsp.buffer = buffers["gsp_replay"]
+        for name, array in self._episodes().items():
+            array[...] = groups["episodes"][name]
+
+    def _lr_share(self) -> float:
+        config = self.config
+        if config.lr_decay_steps:
+            return max(1 - self.steps / config.lr_decay_steps, _FINAL_LR_SHARE)
+        if config.lr_decay_episodes:
+            return max(1 - self.episodes / config.lr_decay_episodes, _FINAL_LR_SHARE)
+        return 1.0
+
+    def _explore(self, action: Array, allowed: Array | None) -> Array:
         rng, warming_up = self._rng, self.steps < self.config.warmup
         if count := self.spec.action_count:
             at_random = rng.random(action.shape) < (1.0 if warming_up else self.epsilon)
-            return np.where(at_random, rng.integers(count, size=action.shape), action)
+            return np.where(at_random, random_indices(rng, action.shape, count, allowed), action)
         if warming_up:
             return rng.uniform(-1, 1, action.shape).astype(np.float32)
         noisy: Array = action + self.config.noise * rng.standard_normal(action.shape, np.float32)

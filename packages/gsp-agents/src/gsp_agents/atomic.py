@@ -1,5 +1,6 @@
 """Writing files so that a failure leaves the earlier ones whole."""
 
+import errno
 import os
 import uuid
 from collections.abc import Callable, Mapping
@@ -15,7 +16,7 @@ def write_together(contents: Mapping[Path, Content]) -> None:
     partials = {path: path.with_name(f".{uuid.uuid4().hex}.partial") for path in contents}
     try:
         for path, partial in partials.items():
-            _write(partial, contents[path])
+            _write(partial, contents[path], _mode_to_keep(path))
         for path, partial in partials.items():
             partial.replace(path)
     except OSError as error:
@@ -28,15 +29,25 @@ def write_together(contents: Mapping[Path, Content]) -> None:
                 partial.unlink()
 
 
-def _write(path: Path, content: Content) -> None:
+def _mode_to_keep(path: Path) -> int | None:
+    """A private file stays private. A rename would also replace a device or a pipe, so those are refused."""
+    if not path.exists():
+        return None
+    if not path.is_file():
+        code = errno.EISDIR if path.is_dir() else errno.EEXIST
+        raise OSError(code, "Not a regular file")
+    return path.stat().st_mode
+
+
+def _write(path: Path, content: Content, mode: int | None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
-    mode = path.stat().st_mode
+    mode = mode or path.stat().st_mode
     if isinstance(content, bytes):
         path.write_bytes(content)
     else:
         content(path)
-    if path.stat().st_mode != mode:  # safetensors puts a file of its own in place, which only its owner may read.
-        path.chmod(mode)
     with path.open("r+b") as file:
         os.fsync(file.fileno())
+    if path.stat().st_mode != mode:  # safetensors puts a file of its own in place, which only its owner may read.
+        path.chmod(mode)

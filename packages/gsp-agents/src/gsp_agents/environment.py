@@ -24,6 +24,12 @@ class Spec:
     action_count: int | None = None
     action_low: tuple[float, ...] = ()
     action_high: tuple[float, ...] = ()
+    action_mask: bool = False
+    """Whether steps say which of the discrete actions are allowed."""
+    action_start: int = 0
+    """The task's number for the first discrete action. An export adds it; `send` takes indices from 0."""
+    integer_actions: bool = False
+    """Whether actions between the bounds are whole numbers."""
     transport: bool = False
     """Whether observations have the transport task's layout, and steps carry labels and robot states."""
     masked_degrees: float = 60.0
@@ -32,11 +38,18 @@ class Spec:
     def __post_init__(self) -> None:
         if bool(self.action_count) == bool(self.action_low) or len(self.action_low) != len(self.action_high):
             raise ValueError("a Spec needs action_count, or else action_low and action_high of one length")
+        if self.integer_actions if self.action_count else self.action_mask or self.action_start:
+            raise ValueError("action_mask and action_start go with action_count, and integer_actions with bounds")
 
     @property
     def action_size(self) -> int | None:
         """None for discrete actions."""
         return len(self.action_low) or None
+
+    @property
+    def action_rules(self) -> list[str]:
+        """Experience gathered under other rules does not hold under these."""
+        return [rule for rule in ("action_mask", "integer_actions") if getattr(self, rule)]
 
     @property
     def streams(self) -> int:
@@ -66,6 +79,10 @@ class Step:
     """[worlds]: the simulator lost the episode. The rest of the row means nothing."""
     retired: Array | None = None
     """[worlds, robots]: this row terminates the robot's own episode, though the others' may go on."""
+    timed_out: Array | None = None
+    """[worlds, robots]: this row truncates the robot's own episode."""
+    action_mask: Array | None = None
+    """[worlds, robots, action_count]: true for the actions that may answer this row."""
     success: Array | None = None
     """[worlds]: read where the episode ended, in tasks that have a goal."""
     label: Array | None = None
@@ -112,6 +129,15 @@ class Step:
         """[worlds, robots]: the robots whose observation and reward mean something."""
         working: Array = self.alive & ~self.interrupted[:, None]
         return working
+
+    @property
+    def acting(self) -> Array:
+        """[worlds, robots]: the robots whose answer to this row will be carried out."""
+        acting: Array = self.alive & ~self.ended[:, None]
+        for leaving in (self.retired, self.timed_out):
+            if leaving is not None:
+                acting &= ~leaving
+        return acting
 
 
 class Environment(Protocol):

@@ -110,7 +110,7 @@ class _PredictionScore:
         ended = step.ended[settled.nonzero()[0]]
         _, guesses, label = self._horizon.settle(streams[settled], guesses, self._target.label(step)[settled], ended)
         self._rows.append(np.hstack([label, guesses]))
-        self._previous[ids], self._was_working[ids] = self._target.latest(step), step.working & ~step.ended[:, None]
+        self._previous[ids], self._was_working[ids] = self._target.latest(step), step.acting
 
     def metrics(self) -> dict[str, float]:
         label, predicted, previous = np.hsplit(np.concatenate(self._rows, dtype=np.float64), 3)

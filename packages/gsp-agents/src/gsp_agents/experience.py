@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from gsp_agents.actions import in_task_units
 from gsp_agents.environment import Array, Step, StepError
 from gsp_agents.horizon import Horizon
 from gsp_agents.predictor_training import Outcomes, Regression, Reinforcement
-from gsp_agents.team import Choices, Team, in_task_units
+from gsp_agents.team import Choices, Team
 from gsp_buffers import ReplayBuffer, SequenceBuffer
 
 
@@ -36,6 +37,7 @@ class Experience:
                 streams=spec.streams,
                 priority_exponent=config.priority_exponent,
                 seed=seed,
+                mask_size=spec.action_count if spec.action_mask else None,
             )
         count = spec.streams
         self.last: dict[str, Array] = {
@@ -60,20 +62,22 @@ class Experience:
             if self._gsp is not None:
                 self._gsp.buffer.cut(lost)
                 self.horizon.cut(lost)
-        terminated = np.broadcast_to(step.terminated[:, None], streams.shape)
+        terminated = step.terminated[:, None].repeat(self._spec.robots, axis=1)
         if step.retired is not None:
             terminated = terminated | step.retired
+        truncated = step.truncated[:, None] if step.timed_out is None else step.truncated[:, None] | step.timed_out
         if len(rows := streams[arrived]):
-            ends = terminated[arrived], (step.truncated[:, None] & ~terminated)[arrived]
+            ends = terminated[arrived], (truncated & ~terminated)[arrived]
             reward = self._reward(step, arrived) * self._config.reward_scale
             inputs, action = last["inputs"][rows], last["action"][rows]
-            self.buffer.add(inputs, action, reward, choices.inputs[arrived], *ends, streams=rows)
+            masks = {} if choices.allowed is None else {"next_action_mask": choices.allowed[arrived]}
+            self.buffer.add(inputs, action, reward, choices.inputs[arrived], *ends, streams=rows, **masks)
             if self._target:
                 label = self._target.label(step)[arrived]
                 self._settle(
                     Outcomes(rows, last["window"][rows], last["prediction"][rows], label, window[arrived], *ends)
                 )
-        last["awaited"][streams] = step.alive & ~(terminated | step.ended[:, None])
+        last["awaited"][streams] = step.acting
         last["inputs"][streams], last["action"][streams] = choices.inputs, choices.action
         last["window"][streams], last["prediction"][streams] = window, choices.prediction
         if self._own_reward:

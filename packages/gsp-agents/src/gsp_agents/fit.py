@@ -36,5 +36,5 @@ def check_step(step: Step, spec: Spec, worlds: int) -> None:
         values = getattr(step, name)
         if values.shape != shape:
             raise StepError(f"the step's {name} has the shape {values.shape}, not {shape}: worlds, then robots")
-        if not np.isfinite(values[step.working]).all():
+        if not (np.isfinite(values).all() or np.isfinite(values[step.working]).all()):
             raise StepError(f"the simulator's {name} is NaN or infinite")

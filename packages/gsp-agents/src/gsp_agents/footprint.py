@@ -8,7 +8,7 @@ from gsp_agents.sizes import FLOAT_BYTES, Sizes
 
 def replay_bytes(config: ActorConfig, spec: Spec, parts: Parts) -> int:
     sizes = Sizes.of(config, spec, parts)
-    transition = 2 * sizes.inputs + (spec.action_size or 2) + 2
+    transition = 2 * sizes.inputs + (spec.action_size or 2) + 2 + spec.action_mask * (spec.action_count or 0)
     prediction = sizes.window * (2 if config.gsp_training == "ddpg" else 1) + sizes.predicted
     waiting = config.sequence_length if config.learning_scheme == "RDDPG" else config.n_step
     return (

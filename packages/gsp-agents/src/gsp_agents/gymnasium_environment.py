@@ -3,16 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from gsp_agents.environment import Array, Spec, Step
+from gsp_agents.environment import Array, Spec
 from gsp_agents.extras import require
-from gsp_agents.replayed_worlds import FALLBACK_TIME_LIMIT, ReplayedWorlds, Spaces, successes
+from gsp_agents.replayed_worlds import FALLBACK_TIME_LIMIT, ReplayedWorlds, Row
+from gsp_agents.spaces import MASK, Spaces, flag_of, reward_of
 
-_Row = tuple[Any, float, bool, bool, dict[str, Any]]
+_MASK_METHOD = "action_masks"  # How tasks written for Stable-Baselines3's MaskablePPO give their mask.
 
 
-class GymnasiumEnvironment(ReplayedWorlds[_Row]):
+class GymnasiumEnvironment(ReplayedWorlds):
     """Observations are flattened, less the entries in `hidden_observations`. `arguments` go to `gymnasium.make`."""
 
     def __init__(
@@ -27,27 +26,31 @@ class GymnasiumEnvironment(ReplayedWorlds[_Row]):
         tasks = [gymnasium.make(name, **arguments or {}) for _ in range(worlds)]
         if tasks[0].spec.max_episode_steps is None:
             tasks = [gymnasium.wrappers.TimeLimit(task, FALLBACK_TIME_LIMIT) for task in tasks]
+        self._name = name
+        self._has_mask_method = tasks[0].has_wrapper_attr(_MASK_METHOD) and callable(
+            tasks[0].get_wrapper_attr(_MASK_METHOD)
+        )
         self._spaces = Spaces(name, tasks[0].observation_space, tasks[0].action_space, hidden_observations)
         super().__init__(tasks, Spec(worlds=worlds, **self._spaces.sizes))
 
-    def receive(self) -> Step:
-        ids, rows = self._answers()
-        observations, rewards, terminated, truncated, infos = zip(*rows, strict=True)
-        return Step(
-            world_ids=ids,
-            observation=self._spaces.flat(observations)[:, None],
-            reward=np.array(rewards, np.float32).reshape(-1, 1),
-            alive=np.ones((len(ids), 1), bool),
-            terminated=np.array(terminated, bool),
-            truncated=np.array(truncated, bool) & ~np.array(terminated, bool),
-            interrupted=np.zeros(len(ids), bool),
-            success=successes(infos),
-        )
-
-    def _begin(self, world: int, seed: int) -> _Row:
+    def _begin(self, world: int, seed: int) -> Row:
         observation, info = self._worlds[world].reset(seed=seed)
-        return observation, 0.0, False, False, info
+        return self._row(world, observation, 0.0, False, False, info)
 
-    def _step(self, world: int, actions: Array) -> tuple[_Row, bool]:
-        row = self._worlds[world].step(self._spaces.action(actions[0]))
-        return row, bool(row[2] or row[3])
+    def _step(self, world: int, actions: Array) -> Row:
+        return self._row(world, *self._worlds[world].step(self._spaces.action(actions[0])))
+
+    def _row(
+        self, world: int, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Mapping[str, Any]
+    ) -> Row:
+        name, flat = self._name, self._spaces.flat(observation)
+        if self._has_mask_method and MASK not in info:
+            info = {**info, MASK: self._worlds[world].get_wrapper_attr(_MASK_METHOD)()}
+        mask = self._spaces.mask(observation, info)
+        terminated = flag_of(name, "terminated flag", terminated)
+        truncated = flag_of(name, "truncated flag", truncated) and not terminated
+        success = flag_of(name, "is_success", info["is_success"]) if "is_success" in info else None
+        masks = None if mask is None else mask[None]
+        return Row(
+            flat[None], (reward_of(name, reward),), (True,), (False,), (False,), masks, terminated, truncated, success
+        )

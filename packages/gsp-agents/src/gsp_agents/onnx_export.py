@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from gsp_agents.atomic import write_together
+from gsp_agents.environment import Spec
 from gsp_agents.extras import require
 from gsp_agents.hearing import Hearing
 from gsp_agents.networks import require_finite
@@ -20,7 +22,7 @@ from gsp_agents.policy import Policy
 from gsp_agents.sizes import ROBOT_STATE_SIZE
 from gsp_agents.storage import PathLike
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILES = ("policy.onnx", "message.onnx", "policy.json")
 _EXAMPLE_ROBOTS = 3  # The exporter would take a batch of 0 or 1 as fixed.
 
@@ -39,6 +41,8 @@ def export_policy(policy: Policy, folder: PathLike, task: Mapping[str, Any] | No
     require_finite(policy)
     policy, folder = deepcopy(policy).cpu(), Path(folder)
     config, spec, sizes = policy.config, policy.spec, policy.sizes
+    check_folder(folder, with_message=config.gsp)
+    earlier = exported_files(folder)
     shapes = {
         "observation": (spec.observation_size,),
         "heard": (sizes.heard,),
@@ -46,16 +50,19 @@ def export_policy(policy: Policy, folder: PathLike, task: Mapping[str, Any] | No
         "state": (policy.state_size,),
     }
     needed = {name: shape for name, shape in shapes.items() if shape[0]}
+    if spec.action_mask and spec.action_count:
+        needed["action_mask"] = (spec.action_count,)
     outputs = ["action", *(["prediction"] if config.gsp else []), *(["next_state"] if policy.state_size else [])]
-    low, high = torch.tensor(spec.action_low), torch.tensor(spec.action_high)
+    in_task_units = _task_units(spec)
 
     def act(policy: Policy, *given: Tensor) -> tuple[Tensor, ...]:
         named = dict(zip(needed, given, strict=True))
-        decision = policy(*(named.get(name, given[0][:, :0]) for name in shapes))
+        mask = named["action_mask"] != 0 if spec.action_mask else None
+        decision = policy(*(named.get(name, given[0][:, :0]) for name in shapes), action_mask=mask)
         # ONNX, unlike torch, refuses to squeeze an axis that is longer than 1.
         prediction = decision.prediction.squeeze(1) if sizes.predicted == 1 else decision.prediction
         results = {
-            "action": decision.action if spec.action_count else (high + low) / 2 + decision.action * (high - low) / 2,
+            "action": in_task_units(decision.action),
             "prediction": prediction * config.gsp_min_max_action,
             "next_state": decision.state,
         }
@@ -63,8 +70,9 @@ def export_policy(policy: Policy, folder: PathLike, task: Mapping[str, Any] | No
 
     files = {"policy.onnx": _convert(_Graph(policy, act), needed, outputs)}
     described = {"format_version": FORMAT_VERSION, "inputs": needed, "outputs": outputs, "robots": spec.robots}
-    actions = {"count": spec.action_count} if spec.action_count else {"low": spec.action_low, "high": spec.action_high}
-    described |= {"actions": actions, "task": dict(task or {})}
+    discrete = {"count": spec.action_count, "start": spec.action_start}
+    bounded = {"low": spec.action_low, "high": spec.action_high, "integers": spec.integer_actions}
+    described |= {"actions": discrete if spec.action_count else bounded, "task": dict(task or {})}
     if config.gsp:
         speak = _Graph(policy, lambda policy, observation: (policy.message(observation),))
         files["message.onnx"] = _convert(speak, {"observation": shapes["observation"]}, ["message"])
@@ -74,8 +82,44 @@ def export_policy(policy: Policy, folder: PathLike, task: Mapping[str, Any] | No
 
     files["policy.json"] = (json.dumps(described) + "\n").encode()
     write_together({folder / name: content for name, content in files.items()})
-    if not config.gsp:  # An earlier policy's.
-        (folder / "message.onnx").unlink(missing_ok=True)
+    for name in earlier - files.keys():
+        (folder / name).unlink(missing_ok=True)
+
+
+def exported_files(folder: Path) -> set[str]:
+    """Those that an earlier export wrote there, going by its policy.json."""
+    try:
+        described = json.loads((folder / "policy.json").read_bytes())
+    except (OSError, ValueError):
+        return set()
+    if not isinstance(described, dict) or not {"format_version", "inputs", "outputs", "robots"} <= described.keys():
+        return set()
+    return _files(with_message="speakers" in described)
+
+
+def check_folder(folder: Path, *, with_message: bool) -> None:
+    """Raises FileExistsError if an export would replace a file that no export wrote."""
+    for name in sorted(_files(with_message=with_message) - exported_files(folder)):
+        if os.path.lexists(folder / name):
+            raise FileExistsError(f"{folder / name} is not part of an exported policy. Move it, or export elsewhere.")
+
+
+def _files(*, with_message: bool) -> set[str]:
+    return set(FILES) if with_message else set(FILES) - {"message.onnx"}
+
+
+def _task_units(spec: Spec) -> Callable[[Tensor], Tensor]:
+    """`actions.in_task_units` in torch, with a discrete task's own numbering."""
+    if spec.action_count:
+        return lambda action: action + spec.action_start
+    low, high = (torch.tensor(bound, dtype=torch.float64) for bound in (spec.action_low, spec.action_high))
+    if spec.integer_actions:
+        return lambda action: (low + ((action.double() + 1) / 2 * (high - low + 1)).floor()).clamp(low, high).long()
+    middle, reach, lowest, highest = (each.float() for each in ((high + low) / 2, (high - low) / 2, low, high))
+    # The float32 nearest to a bound may lie beyond it.
+    lowest = torch.where(lowest < low, lowest.nextafter(middle), lowest)
+    highest = torch.where(highest > high, highest.nextafter(middle), highest)
+    return lambda action: (middle + action * reach).clamp(lowest, highest)
 
 
 def _convert(graph: _Graph, inputs: dict[str, tuple[int, ...]], outputs: list[str]) -> bytes:

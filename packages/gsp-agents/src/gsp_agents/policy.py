@@ -1,5 +1,6 @@
 """All that one robot computes. It has no input but its own sensors, what it hears and its own memory."""
 
+import inspect
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ class Policy(nn.Module):
         self.config, self.spec, self.parts, self.sizes = config, spec, parts, Sizes.of(config, spec, parts)
         self.head, self.predictor = head, predictor
         self.state_size = self.sizes.window + head.memory_size
+        self.head_takes_mask = "action_mask" in inspect.signature(head.forward).parameters
 
     def message(self, observation: Tensor) -> Tensor:
         if self.parts.message:
@@ -39,7 +41,13 @@ class Policy(nn.Module):
         return sensing.proximity_message(observation, self.spec.masked_degrees)
 
     def forward(
-        self, observation: Tensor, heard: Tensor, others: Tensor, state: Tensor, stand_in: Tensor | None = None
+        self,
+        observation: Tensor,
+        heard: Tensor,
+        others: Tensor,
+        state: Tensor,
+        stand_in: Tensor | None = None,
+        action_mask: Tensor | None = None,
     ) -> Decision:
         """The learner gets `stand_in`, if there is one, in place of the prediction."""
         config, sizes = self.config, self.sizes
@@ -59,5 +67,14 @@ class Policy(nn.Module):
             used = prediction if stand_in is None else stand_in
             seen.append(used * (config.gsp_min_max_action * config.gsp_prediction_scale))
         inputs = torch.cat(seen, dim=1)
-        action, memory = self.head(inputs, memory)
+        if action_mask is None:
+            action, memory = self.head(inputs, memory)
+        else:
+            action, memory = self._act_within(action_mask, inputs, memory)
         return Decision(action, prediction, torch.cat([window, memory], dim=1), inputs)
+
+    def _act_within(self, mask: Tensor, inputs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """A caller's head may know nothing of masks. A masked choice becomes the first action that is allowed."""
+        action, memory = self.head(inputs, memory, **({"action_mask": mask} if self.head_takes_mask else {}))
+        chosen = torch.arange(mask.shape[1], device=mask.device) == action[:, None]
+        return (mask.float() + (chosen & mask).float()).argmax(dim=1), memory

@@ -1,56 +1,46 @@
 """What Gymnasium and PettingZoo tasks share: one Python object a world, seeded afresh for each episode."""
 
+import logging
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gsp_agents.environment import Array, Spec
-from gsp_agents.extras import require
+from gsp_agents.environment import Array, Spec, Step, StepError
+
+logger = logging.getLogger(__name__)
 
 FALLBACK_TIME_LIMIT = 10_000  # Without a limit, a policy that walks in circles would be evaluated for ever.
 _SEED_BITS = 31  # With the bit for held-out episodes, a seed still suits numpy's legacy generator.
-
-Row = TypeVar("Row")
-
-
-class Spaces:
-    """A task's spaces as one robot's flat observation and its actions."""
-
-    def __init__(self, task: str, observations: Any, actions: Any, hidden: Sequence[int]) -> None:
-        spaces = require("gymnasium", extra="gymnasium").spaces
-        self._flatten, self._observations, self._actions = spaces.flatten, observations, actions
-        size = spaces.flatdim(observations)
-        self._visible = np.setdiff1d(np.arange(size), hidden)
-        if not set(hidden) < set(range(size)):
-            raise ValueError(f"hidden_observations: {task} has entries 0 to {size - 1}, and one at least must remain")
-        self.sizes: dict[str, Any] = {"observation_size": len(self._visible)}
-        """Keywords for a `Spec`."""
-        if isinstance(actions, spaces.Discrete):
-            self.sizes["action_count"] = int(actions.n)
-        elif isinstance(actions, spaces.Box) and actions.is_bounded():
-            low, high = (tuple(bound.ravel().tolist()) for bound in (actions.low, actions.high))
-            self.sizes |= {"action_low": low, "action_high": high}
-        else:
-            raise ValueError(f"{task} has the actions {actions}; only Discrete and a bounded Box are supported")
-
-    def flat(self, observations: Sequence[Any]) -> Array:
-        return np.array([self._flatten(self._observations, each) for each in observations], np.float32)[
-            :, self._visible
-        ]
-
-    def action(self, ours: Array) -> Any:
-        if "action_count" in self.sizes:
-            return int(ours + self._actions.start)
-        return ours.astype(self._actions.dtype).reshape(self._actions.shape)
+_NO_CHECKSUM = -1
 
 
-class ReplayedWorlds(ABC, Generic[Row]):
+class Row(NamedTuple):
+    """One world's part of a `Step`. Arrays and sequences have an entry for each robot."""
+
+    observation: Array
+    reward: Sequence[float]
+    alive: Sequence[bool]
+    retired: Sequence[bool]
+    timed_out: Sequence[bool]
+    action_mask: Array | None
+    terminated: bool = False
+    truncated: bool = False
+    success: bool | None = None
+    interrupted: bool = False
+
+
+class ReplayedWorlds(ABC):
     """Such a task cannot be stored without pickle, so `state` holds each episode's seed and actions to play again."""
 
     def __init__(self, worlds: Sequence[Any], spec: Spec) -> None:
         self._worlds, self.spec = worlds, spec
+        # No space declares a mask that comes in the info, so only a reset can tell.
+        if self._begin(0, 0).action_mask is not None:
+            self.spec = replace(spec, action_mask=True)
         self.reset(0)
 
     def reset(self, seed: int, *, held_out: bool = False) -> None:
@@ -59,24 +49,51 @@ class ReplayedWorlds(ABC, Generic[Row]):
         self._episodes = np.full(worlds, -1)
         self._ended = [True] * worlds
         self._played: list[list[Array]] = [[] for _ in range(worlds)]
+        self._latest: dict[int, Row] = {}
+        self._lost: set[int] = set()
         self._sent: dict[int, Any] = dict.fromkeys(range(worlds))
 
     def send(self, world_ids: Array, actions: Array) -> None:
         self._sent.update(zip(world_ids.tolist(), actions.copy(), strict=True))
 
+    def receive(self) -> Step:
+        sent, self._sent = self._sent, {}
+        observation, reward, alive, retired, timed_out, masks, terminated, truncated, success, interrupted = zip(
+            *map(self._advance, sent, sent.values()), strict=True
+        )
+        several = self.spec.robots > 1  # A lone robot's episode is its world's.
+        return Step(
+            world_ids=np.array(list(sent)),
+            observation=np.array(observation, np.float32),
+            reward=np.array(reward, np.float32),
+            alive=np.array(alive),
+            retired=np.array(retired) if several else None,
+            timed_out=np.array(timed_out) if several else None,
+            action_mask=self._stacked(masks),
+            terminated=np.array(terminated),
+            truncated=np.array(truncated),
+            interrupted=np.array(interrupted),
+            success=None if success.count(None) == len(success) else np.array(success, bool),
+        )
+
     def state(self) -> dict[str, Array]:
         played = {f"played.{world}": np.array(actions) for world, actions in enumerate(self._played)}
-        return {"key": np.array(self._key), "episodes": self._episodes.copy(), **played}
+        checksums = np.array([self._checksum(world) for world in range(self.spec.worlds)])
+        return {"key": np.array(self._key), "episodes": self._episodes.copy(), "checksums": checksums, **played}
 
     def restore(self, state: Mapping[str, Array]) -> None:
+        """An episode that goes another way when played again is interrupted, as its next actions would not suit it."""
         if len(state["episodes"]) != self.spec.worlds:
             raise ValueError(f"the saved state has {len(state['episodes'])} worlds, not {self.spec.worlds}")
         seed, held_out = state["key"].tolist()
         self.reset(seed, held_out=held_out)
         self._episodes, self._sent = state["episodes"] - 1, {}
         for world in range(self.spec.worlds):
-            for actions in (None, *state[f"played.{world}"]):
-                self._advance(world, actions)
+            whole = self._replay(world, state[f"played.{world}"])
+            if not whole or ("checksums" in state and state["checksums"][world] != self._checksum(world)):
+                self._lost.add(world)
+        if self._lost:
+            logger.info("The task does not repeat itself from a seed, so %d episode(s) begin anew.", len(self._lost))
 
     def close(self) -> None:
         for world in self._worlds:
@@ -86,22 +103,48 @@ class ReplayedWorlds(ABC, Generic[Row]):
     def _begin(self, world: int, seed: int) -> Row: ...
 
     @abstractmethod
-    def _step(self, world: int, actions: Array) -> tuple[Row, bool]:
-        """The row, and whether it ends the episode."""
-
-    def _answers(self) -> tuple[Array, list[Row]]:
-        """The worlds that were sent actions, and what came of them."""
-        sent, self._sent = self._sent, {}
-        return np.array(list(sent)), list(map(self._advance, sent, sent.values()))
+    def _step(self, world: int, actions: Array) -> Row: ...
 
     def _advance(self, world: int, actions: Any) -> Row:
-        if self._ended[world]:
+        if world in self._lost:
+            self._lost.remove(world)
+            robots = self.spec.robots
+            nobody = [False] * robots
+            row = Row(self._latest[world].observation, [0.0] * robots, nobody, nobody, nobody, None, interrupted=True)
+        elif self._ended[world]:
             self._episodes[world] += 1
-            self._ended[world], self._played[world] = False, []
-            return self._begin(world, self._episode_seed(world))
-        self._played[world].append(actions)
-        row, self._ended[world] = self._step(world, actions)
+            self._played[world] = []
+            row = self._begin(world, self._episode_seed(world))
+        else:
+            self._played[world].append(actions)
+            row = self._step(world, actions)
+        self._latest[world], self._ended[world] = row, row.terminated or row.truncated or row.interrupted
         return row
+
+    def _replay(self, world: int, played: Array) -> bool:
+        """Whether the episode lasted for all these actions, and allowed them."""
+        row = self._advance(world, None)
+        for actions in played:
+            if self._ended[world] or not _allows(row, actions):
+                return False
+            row = self._advance(world, actions)
+        return True
+
+    def _checksum(self, world: int) -> int:
+        """Of what the actor saw last."""
+        if world in self._lost or (row := self._latest.get(world)) is None or row.interrupted:
+            return _NO_CHECKSUM
+        seen = [row.observation, row.alive, [self._ended[world]], [] if row.action_mask is None else row.action_mask]
+        return zlib.crc32(b"".join(np.asarray(part, np.float32).tobytes() for part in seen))
+
+    def _stacked(self, masks: Sequence[Array | None]) -> Array | None:
+        """A row without a mask allows every action."""
+        if self.spec.action_mask:
+            everything = np.ones((self.spec.robots, self.spec.action_count or 0), bool)
+            return np.array([everything if mask is None else mask for mask in masks])
+        if any(mask is not None for mask in masks):
+            raise StepError("the task gave an action_mask, but none at its first reset. Give one at every reset")
+        return None
 
     def _episode_seed(self, world: int) -> int:
         """Odd for held-out episodes and even for the rest."""
@@ -109,8 +152,8 @@ class ReplayedWorlds(ABC, Generic[Row]):
         return 2 * int(drawn) + self._key[1]
 
 
-def successes(infos: Sequence[Mapping[str, Any]]) -> Array | None:
-    """`is_success` is how Gymnasium's goal tasks report it."""
-    if not any("is_success" in info for info in infos):
-        return None
-    return np.array([bool(info.get("is_success")) for info in infos])
+def _allows(row: Row, actions: Array) -> bool:
+    if row.action_mask is None:
+        return True
+    allowed = row.action_mask[np.arange(len(actions)), actions]
+    return bool((allowed | ~np.array(row.alive) | row.retired | row.timed_out).all())

@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 from gsp_agents.atomic import write_together
 from gsp_agents.environment import Array
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER = "gsp_agents"
 
 Groups = dict[str, dict[str, Array]]
@@ -44,7 +44,7 @@ def write(path: PathLike, kind: str, header: Mapping[str, Any], groups: Groups) 
 
 
 def read(path: PathLike, kind: str, only: Collection[str] | None = None) -> tuple[dict[str, Any], Groups]:
-    """The header, and all the groups or `only` those. A file without checksums is taken on trust."""
+    """The header, and all the groups or `only` those. Only a format 1 file may lack checksums."""
     Path(path).open("rb").close()  # Python's errors name the file and the true cause, as safetensors' do not.
     groups: Groups = {}
     try:
@@ -60,6 +60,8 @@ def read(path: PathLike, kind: str, only: Collection[str] | None = None) -> tupl
                     groups.setdefault(group, {})[name] = file.get_tensor(key)
     except (SafetensorError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is damaged, or not a saved {kind}: {error}") from None
+    if version > 1 and "checksums" not in header:
+        raise ValueError(f"{path} is damaged: it has no checksums")
     for part, expected in header.pop("checksums", {}).items():
         if part == "header" or only is None or part in only:
             found = _header_checksum(header) if part == "header" else _checksum(groups.get(part, {}))

@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
-from gsp_agents.environment import Array, Spec, Step, StepError
+from gsp_agents.actions import allowed_actions, in_task_units
+from gsp_agents.environment import Array, Step, StepError
 from gsp_agents.fit import check_step
 from gsp_agents.hearing import Hearing, around_the_ring
 from gsp_agents.policy import Policy
@@ -23,6 +24,8 @@ class Choices(NamedTuple):
     prediction: Array
     state: Array
     inputs: Array
+    allowed: Array | None = None
+    """[worlds, robots, actions], in a task with action masks."""
 
 
 class Team:
@@ -74,14 +77,21 @@ class Team:
         inputs = [heard, others, self.states[ids]]
         if self._ablation and self.target:
             inputs.append(self.target.latest(step) * (self._ablation == "truth"))
-        decision = policy(observation, *map(self._rows, inputs))
+        allowed = allowed_actions(step, policy.spec)
+        mask = None if allowed is None else self._rows(allowed) != 0
+        decision = policy(observation, *map(self._rows, inputs), action_mask=mask)
         if policy.parts.observation and not decision.inputs[step.working.ravel()].isfinite().all():
             raise StepError("Your observation gave NaN or an infinity.")
-        choices = Choices(*(part.unflatten(0, shape).cpu().numpy() for part in decision))
-        for name in ("prediction", "action"):
-            if not np.isfinite(getattr(choices, name)[step.working]).all():
+        action, prediction, state, seen = (part.cpu().numpy().reshape(shape + part.shape[1:]) for part in decision)
+        choices = Choices(action, prediction, state, seen, allowed)
+        for name, values in (("prediction", prediction), ("action", action)):
+            if not (np.isfinite(values).all() or np.isfinite(values[step.working]).all()):
                 raise FloatingPointError(f"the {name}s are no longer finite")
         self.states[ids], self.predictions[ids] = choices.state, choices.prediction
+        if step.retired is not None and policy.state_size:
+            # A robot that joins later begins with an empty memory, as its sequences in replay do.
+            rows, absent = np.nonzero(~step.acting)
+            self.states[ids[rows], absent], self.predictions[ids[rows], absent] = 0, 0
         if len(over := ids[step.ended]):
             self.states[over], self.predictions[over] = 0, 0
             self._messages.forget(over)
@@ -90,12 +100,5 @@ class Team:
 
     def _rows(self, array: Array) -> torch.Tensor:
         # A copy, as a simulator's arrays may be read-only views of its frames.
-        return torch.from_numpy(np.array(array, np.float32)).flatten(0, 1).to(self._device)
-
-
-def in_task_units(action: Array, spec: Spec) -> Array:
-    if spec.action_count:
-        return action
-    low, high = np.array(spec.action_low, np.float32), np.array(spec.action_high, np.float32)
-    scaled: Array = (high + low) / 2 + action * ((high - low) / 2)
-    return scaled.clip(low, high)
+        worlds, robots, *rest = array.shape
+        return torch.from_numpy(np.array(array, np.float32).reshape(worlds * robots, *rest)).to(self._device)

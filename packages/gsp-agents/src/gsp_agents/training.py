@@ -15,8 +15,7 @@ class TrainingLoop:
     """Resets `environment` with the actor's seed, then acts and learns in turn."""
 
     def __init__(self, actor: Actor, environment: Environment) -> None:
-        if environment.spec != actor.spec:
-            raise ValueError(f"the actor was built for {actor.spec}, but the environment is {environment.spec}")
+        actor.begin_in(environment.spec)
         self.actor, self._environment = actor, environment
         self.episodes = 0
         self._updates_owed = 0.0
@@ -50,16 +49,19 @@ class TrainingLoop:
         sums = {name: (float(total), count) for name, (total, count) in self._sums.items()}
         _require_finite({f"train/{name}": total for name, (total, _) in sums.items()})
         header = {"episodes": self.episodes, "updates_owed": self._updates_owed, "sums": sums}
+        header["action_rules"] = self.actor.spec.action_rules
         own = {"world_ids": self._world_ids, "actions": self._actions, "returns": self._returns}
         storage.write(path, "training loop", header, {"loop": own, "environment": self._environment.state()})
 
     def restore(self, path: storage.PathLike) -> None:
         """Follow this with the actor's own `restore`."""
         header, groups = storage.read(path, "training loop")
-        self._environment.restore(groups.get("environment", {}))
+        # Actions that were chosen under other rules may not be played again, so the new episodes go on instead.
+        if header.get("action_rules", []) == self.actor.spec.action_rules:
+            self._environment.restore(groups.get("environment", {}))
+            own = groups["loop"]
+            self._world_ids, self._actions, self._returns = own["world_ids"], own["actions"], own["returns"]
         self.episodes, self._updates_owed, self._sums = header["episodes"], header["updates_owed"], header["sums"]
-        own = groups["loop"]
-        self._world_ids, self._actions, self._returns = own["world_ids"], own["actions"], own["returns"]
 
     def _answer(self) -> None:
         step = self._environment.receive()

@@ -13,7 +13,8 @@ from gsp_buffers.ring import Ring
 from gsp_buffers.sampler import Sampler
 from gsp_buffers.saved import Saved, State, read_state, write_state
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_COUNTS_SINCE = {"mask_size": 2}
 
 
 class Buffer(ABC):
@@ -86,7 +87,8 @@ class Buffer(ABC):
             raise ValueError(f"the saved format version is {version}, newer than {FORMAT_VERSION}; update gsp-buffers")
         if saved.text("kind") != cls._KIND:
             raise ValueError(f"the saved buffer is a {saved.text('kind')}, not a {cls._KIND}")
-        counts = {name: saved.count(name) or None for name in cls._COUNTS}
+        stored = [name for name in cls._COUNTS if version >= _COUNTS_SINCE.get(name, 0)]
+        counts = dict.fromkeys(cls._COUNTS) | {name: saved.count(name) or None for name in stored}
         return counts | {name: saved.real(name) for name in cls._FRACTIONS}
 
     @classmethod

@@ -52,6 +52,8 @@ class PendingSteps:
         last = self._steps.take(stream * n + newest, axis=0)
         rows[:, layout.reward] = (self._steps[span, layout.reward] * self._reward_weights[age]).sum(axis=1)
         rows[:, layout.next_observation] = last[:, layout.next_observation]
+        if layout.mask_size:
+            rows[:, layout.next_action_mask] = last[:, layout.next_action_mask]
         rows[:, layout.discount] = np.where(last[:, layout.discount], self._discounts[age], 0.0)
         return rows
 

@@ -24,16 +24,18 @@ class Batch:
     discount: NDArray[np.float32]  # [B], gamma ** k, or 0 after termination
     weight: NDArray[np.float32] | None  # [B], importance weights with a maximum of 1; None without priorities
     index: NDArray[np.int64]  # [B], for update_priorities
+    next_action_mask: NDArray[np.bool_] | None = None  # [B, mask_size], the actions to bootstrap from; never empty
 
 
 class ReplayBuffer(Buffer):
     """The last `capacity` transitions, with n-step returns and, if `priority_exponent` is above 0, priorities.
 
-    A stream is one agent in one world. `action_size=None` means discrete actions.
+    A stream is one agent in one world. `action_size=None` means discrete actions. With `mask_size`, their number,
+    each transition holds which of them its next observation allows.
     """
 
     _KIND = "ReplayBuffer"
-    _COUNTS = ("capacity", "observation_size", "action_size", "n_step", "streams")
+    _COUNTS = ("capacity", "observation_size", "action_size", "n_step", "streams", "mask_size")
     _FRACTIONS = ("gamma", "priority_exponent")
 
     def __init__(
@@ -47,8 +49,9 @@ class ReplayBuffer(Buffer):
         streams: int = 1,
         priority_exponent: float = 0.0,
         seed: int | None = None,
+        mask_size: int | None = None,
     ) -> None:
-        self._layout = StepLayout(observation_size, action_size)
+        self._layout = StepLayout(observation_size, action_size, mask_size)
         self._gamma = arguments.fraction("gamma", gamma)
         self._streams = arguments.positive("streams", streams)
         n_step = arguments.positive("n_step", n_step)
@@ -60,6 +63,7 @@ class ReplayBuffer(Buffer):
             "n_step": n_step,
             "streams": self._streams,
             "priority_exponent": arguments.fraction("priority_exponent", priority_exponent),
+            "mask_size": self._layout.mask_size,
         }
         super().__init__(settings, self._layout.width, seed)
         self._pending = PendingSteps(self._layout, self._streams, n_step, self._gamma) if n_step > 1 else None
@@ -74,14 +78,16 @@ class ReplayBuffer(Buffer):
         truncated: ArrayLike,
         *,
         streams: ArrayLike | None = None,
+        next_action_mask: ArrayLike | None = None,
     ) -> None:
         """Add one step for each of `streams` (default: 0, 1, ...). Every argument is [rows, ...].
 
         At an episode's end `next_observation` is its final observation, not the next episode's first.
         With `n_step=1` steps are independent, so any number may be added without stream ids.
+        A row of `next_action_mask` that allows no action gets a discount of 0.
         """
         rows, ended = self._layout.pack(
-            observation, action, reward, next_observation, terminated, truncated, self._gamma
+            observation, action, reward, next_observation, terminated, truncated, self._gamma, next_action_mask
         )
         if self._pending is not None:
             rows = self._pending.push(arguments.streams_of_rows(streams, len(rows), self._streams), rows, ended)
@@ -113,6 +119,7 @@ class ReplayBuffer(Buffer):
             discount=rows[:, layout.discount],
             weight=weight,
             index=index,
+            next_action_mask=rows[:, layout.next_action_mask] != 0 if layout.mask_size else None,
         )
 
     def update_priorities(self, index: ArrayLike, errors: ArrayLike) -> None:

@@ -1,6 +1,8 @@
 """A buffer's saved state: named numeric arrays, and the file that holds them."""
 
+import errno
 import os
+import shutil
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
@@ -52,8 +54,12 @@ def write_state(path: Path, state: State) -> None:
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     arrays: dict[str, Any] = state  # numpy's stubs would match the values against savez's own keywords
     try:
+        if path.exists() and not path.is_file():  # A rename would replace even a device or a pipe.
+            raise OSError(errno.EISDIR if path.is_dir() else errno.EEXIST, "Not a regular file")
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("xb") as file:
+            with suppress(OSError):  # A private file stays private.
+                shutil.copymode(path, partial)
             np.savez(file, **arrays)
             file.flush()
             os.fsync(file.fileno())

@@ -11,7 +11,7 @@ from gsp_buffers import arguments
 class StepLayout:
     """The columns of a row. `discount` is the factor on the next observation's value: 0 after termination."""
 
-    def __init__(self, observation_size: int, action_size: int | None) -> None:
+    def __init__(self, observation_size: int, action_size: int | None, mask_size: int | None = None) -> None:
         size = self.observation_size = arguments.positive("observation_size", observation_size)
         self.action_size = None if action_size is None else arguments.positive("action_size", action_size)
         self.observation = slice(0, size)
@@ -20,6 +20,11 @@ class StepLayout:
         self.discount = 2 * size + 1
         self.width = 2 * size + 2 + (self.action_size or 1)
         self.action: int | slice = 2 * size + 2 if action_size is None else slice(2 * size + 2, self.width)
+        self.mask_size = None if mask_size is None else arguments.positive("mask_size", mask_size)
+        if self.mask_size and self.action_size:
+            raise ValueError("mask_size is for discrete actions, and action_size for real ones; give one of them")
+        self.next_action_mask = slice(self.width, self.width + (self.mask_size or 0))
+        self.width = self.next_action_mask.stop
 
     def pack(
         self,
@@ -30,6 +35,7 @@ class StepLayout:
         terminated: ArrayLike,
         truncated: ArrayLike,
         gamma: float,
+        next_action_mask: ArrayLike | None = None,
     ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """Checked rows, and which of them end an episode."""
         observation = arguments.table("observation", observation, self.observation_size)
@@ -45,12 +51,23 @@ class StepLayout:
         rows[:, self.reward] = arguments.shaped("reward", reward, count)
         rows[:, self.discount] = np.where(terminated, 0.0, gamma)
         rows[:, self.action] = action
+        if self.mask_size or next_action_mask is not None:
+            self._pack_mask(rows, next_action_mask)
         if not np.isfinite(rows).all():
             for name in ("observation", "action", "reward", "next_observation"):
                 arguments.finite(name, rows[:, getattr(self, name)])
         if self.action_size is None and (np.rint(rows[:, self.action]) != action).any():
             raise ValueError("a discrete action must be a whole number within 2**24; set action_size for real ones")
         return rows, ended
+
+    def _pack_mask(self, rows: NDArray[np.float32], mask: ArrayLike | None) -> None:
+        if mask is None or self.mask_size is None:
+            raise ValueError("next_action_mask must be given if, and only if, the buffer has a mask_size")
+        allowed = arguments.shaped("next_action_mask", mask, len(rows), self.mask_size) != 0
+        # A maximum over no actions would be -inf, and 0 times that is NaN. Such a row bootstraps nothing instead.
+        stuck = ~allowed.any(axis=1)
+        rows[:, self.next_action_mask] = allowed | stuck[:, None]
+        rows[stuck, self.discount] = 0
 
     def actions(self, rows: NDArray[np.float32]) -> NDArray[Any]:
         action = rows[..., self.action]

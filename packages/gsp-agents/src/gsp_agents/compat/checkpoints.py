@@ -6,9 +6,10 @@ What we add to a file goes in the state dict's metadata, which `load_state_dict`
 import io
 import logging
 import pickle
+import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, ValidationError
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _NOTES = "gsp_agents"
+_ZIP_START = b"PK\x03\x04"
 
 
 class Progress(BaseModel):
@@ -116,6 +118,7 @@ def _read(file: Path) -> tuple[dict[str, Tensor], _Notes]:
         raise FileNotFoundError(f"{file} is missing. A file's name is the path, the network's name and often the id.")
     with file.open("rb") as stream:
         try:
+            _check_crcs(stream)
             weights = torch.load(stream, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
             # torch's own message advises loading the file unsafely.
@@ -133,6 +136,16 @@ def _read(file: Path) -> tuple[dict[str, Tensor], _Notes]:
         return dict(weights), _Notes.model_validate(notes)
     except ValidationError as error:
         raise ValueError(f"{file} has a damaged training state.") from error
+
+
+def _check_crcs(stream: BinaryIO) -> None:
+    """torch writes a CRC for each entry but never checks it, so a flipped bit would load as another weight."""
+    if stream.read(len(_ZIP_START)) == _ZIP_START:  # The format from before torch 1.6 has no CRCs.
+        with zipfile.ZipFile(stream) as archive:
+            for entry in archive.infolist():
+                if entry.CRC:  # 0 after torch.serialization.set_crc32_options(False).
+                    archive.read(entry)
+    stream.seek(0)
 
 
 def _is_plain(value: object) -> bool:

@@ -1,5 +1,7 @@
 """DQN (Mnih et al., 2015) and Double DQN (van Hasselt et al., 2016)."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -16,8 +18,8 @@ class Greedy(Head):
         super().__init__()
         self.q = q
 
-    def forward(self, inputs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        return self.q(inputs).argmax(dim=1), memory
+    def forward(self, inputs: Tensor, memory: Tensor, action_mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return _masked(self.q(inputs), action_mask).argmax(dim=1), memory
 
 
 class Dqn(Learner):
@@ -44,13 +46,18 @@ class Dqn(Learner):
 
     @torch.inference_mode()
     def update(self, batch: Batch, number: int, lr_share: float = 1.0) -> Update:
+        masks = () if batch.next_action_mask is None else (batch.next_action_mask.T,)
         return self._run(
-            self._step,
+            self._masked_step if masks else self._step,
             number % self._config.replace_target_counter == 0,
             lr_share,
+            *masks,
             *(batch.observation.T, batch.action[None], batch.reward, batch.next_observation.T, batch.discount),
             batch.weight,
         )
+
+    def _masked_step(self, moves_targets: bool, lr_share: Share, next_mask: Tensor, *batch: Tensor) -> Update:
+        return self._step(moves_targets, lr_share, *batch, next_mask=next_mask)
 
     def _step(
         self,
@@ -62,13 +69,16 @@ class Dqn(Learner):
         following: Tensor,
         discount: Tensor,
         weight: Tensor | None = None,
+        *,
+        next_mask: Tensor | None = None,
     ) -> Update:
         config, descent = self._config, self.descent
         next_values = self._target.forward(following)[-1]
         if config.learning_scheme == "DDQN":
-            best = next_values.gather(0, self._q.forward(following)[-1].argmax(dim=0, keepdim=True))
+            online_values = _masked(self._q.forward(following)[-1], next_mask)
+            best = next_values.gather(0, online_values.argmax(dim=0, keepdim=True))
         else:
-            best = next_values.amax(dim=0, keepdim=True)
+            best = _masked(next_values, next_mask).amax(dim=0, keepdim=True)
         target = torch.addcmul(reward, discount, best)
         trace = self._q.forward(inputs)
         value = trace[-1].gather(0, action)
@@ -78,3 +88,7 @@ class Dqn(Learner):
         if moves_targets:
             self._following.move(1.0)
         return Update({"value_loss": loss, "value": target.mean()}, target.sub_(value)[0])
+
+
+def _masked(values: Tensor, mask: Tensor | None) -> Tensor:
+    return values if mask is None else torch.where(mask, values, -math.inf)

@@ -23,7 +23,10 @@ class Update(NamedTuple):
 
 
 class Head(nn.Module):
-    """The part of a learner that acts: (inputs, memory) to (action, memory), all [robots, ...]."""
+    """The part of a learner that acts: (inputs, memory) to (action, memory), all [robots, ...].
+
+    In a task with action masks, a `forward` with an `action_mask` parameter gets booleans [robots, actions].
+    """
 
     memory_size = 0
 
