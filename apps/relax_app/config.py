@@ -1,9 +1,10 @@
 """The one schema behind flags, YAML files and `train`."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
 from relax_backends import EngineConfig, LoraConfig, MegatronConfig, ModelConfig, SglangConfig, TrainerConfig
 from relax_core import AlgorithmConfig, ClusterConfig, EvalConfig, RolloutConfig
@@ -68,6 +69,13 @@ class RunConfig(Settings):
         return self
 
 
+@dataclass(frozen=True)
+class _Inherited:
+    """Configs with the same values are equal, wherever those came from."""
+
+    names: frozenset[str] = field(default=frozenset(), compare=False)
+
+
 class TrainConfig(
     ModelConfig,
     DataConfig,
@@ -87,6 +95,18 @@ class TrainConfig(
     WandbConfig,
 ):
     """Every setting of a run. Each component is handed only its own part."""
+
+    _inherited: _Inherited = PrivateAttr(default_factory=_Inherited)
+
+    @property
+    def chosen_for_this_run(self) -> set[str]:
+        """The settings that must take effect. Those from a stored run or another trainer's script need not."""
+        return self.model_fields_set - self._inherited.names
+
+    def inheriting(self, names: set[str]) -> Self:
+        copy = self.model_copy()
+        copy._inherited = _Inherited(frozenset(names))
+        return copy
 
     @property
     def refers_to_base_weights(self) -> bool:
@@ -113,8 +133,6 @@ class TrainConfig(
             raise ValueError(f"device ({self.device}) contradicts the GPUs in resource, which decides. Unset it.")
         if self.partial_rollout and self.uses_agent:
             raise ValueError("partial_rollout cannot interrupt an agent's episode. Use --max-staleness alone.")
-        if self.opd_teacher_url and self.multimodal_keys:
-            raise ValueError("opd_teacher_url scores text only. For media, use --opd-teacher-load.")
         if self.min_lr > self.lr:
             raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr}).")
         return self

@@ -6,6 +6,8 @@ from itertools import permutations
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from relax_app.config import TrainConfig
 from relax_app.derived import DERIVED, with_derived
 from relax_app.foreign_flags import is_foreign, translated
@@ -13,6 +15,7 @@ from relax_app.unused_settings import refuse_unused
 from relax_backends import MegatronConfig, SglangConfig
 from relax_core.plugins import absolute_function, absolute_module
 from relax_rollout import AgentConfig, DataConfig, RewardConfig
+from relax_rollout.data.locations import EMPTY
 from runkit import Layer, home_expanded, read_config, resolve, resumed_config
 from runkit.layers import with_chosen
 from runkit.secrets import require_variables
@@ -42,6 +45,8 @@ _BACKENDS = {
     "rollout_backend": ("embedded", SglangConfig.model_fields),
 }
 _TRAINING_ADDRESSES = {"opd_teacher_url", "ray_address", "bus_options"}
+# A flag that changes one of these may leave a file's other settings with nothing to act on.
+_WHAT_A_FILE_ASSUMES = {"hf_checkpoint", "prompt_data", "eval_prompt_data", "device", "eval_only", "lora_rank"}
 # What to do this time, as opposed to what the run is.
 _INVOCATION = ("save", "load", "overwrite", "save_hf", "checkpoint", "eval_only", "export_only", "dry_run")
 
@@ -54,7 +59,7 @@ def is_beyond_the_schema(name: str) -> bool:
 def compose(file: Path | Layer | None, given: Layer) -> TrainConfig:
     layers = [read_config(home_expanded(file)) if isinstance(file, Path) else file, given] if file else [given]
     # Another trainer's script may hold settings that do nothing, there or here.
-    inherited = {str(QUICKSTART), *(layer.origin for layer in layers if any(map(is_foreign, layer.values)))}
+    written_elsewhere = {str(QUICKSTART), *(layer.origin for layer in layers if any(map(is_foreign, layer.values)))}
     layers = [translated(layer, _merged(layers)) for layer in layers]
     stated = _merged(layers)
     if resumed := resumed_config(stated):
@@ -63,12 +68,15 @@ def compose(file: Path | Layer | None, given: Layer) -> TrainConfig:
         layers.insert(0, _quickstart(stated))
     layers = [_with_options_gathered(layer) for layer in layers]
     layers = [_without_superseded(layer, _merged(layers[index + 1 :])) for index, layer in enumerate(layers)]
-    layers = with_derived(layers)
+    layers = with_derived(layers, resumes=resumed is not None)
     config = resolve(TrainConfig, *layers, *_merged_options(layers))
-    refuse_unused(config, layers, inherited=inherited)
+    inherited = _inherited(config, layers, written_elsewhere)
+    refuse_unused(config.inheriting(inherited), layers)
+    if file and given.values.keys() & _WHAT_A_FILE_ASSUMES:
+        inherited |= layers[-2].values.keys() - given.values.keys()
     if not config.export_only:
         require_variables(config.model_dump(mode="json", exclude=None if config.trains else _TRAINING_ADDRESSES))
-    return config
+    return config.inheriting(inherited)
 
 
 def storable(config: TrainConfig) -> TrainConfig:
@@ -76,7 +84,7 @@ def storable(config: TrainConfig) -> TrainConfig:
     changes: dict[str, Any] = {name: TrainConfig.model_fields[name].default for name in _INVOCATION}
     for part in (DataConfig, RewardConfig, AgentConfig):
         changes |= part.part_of(config).absolute_paths()
-    for name in ("hf_checkpoint", "ref_load", "critic_load", "opd_teacher_load", "chat_template"):
+    for name in ("hf_checkpoint", "adapter_base", "ref_load", "critic_load", "opd_teacher_load", "chat_template"):
         if (value := getattr(config, name)) and home_expanded(value).exists():  # Or else it is a name on the hub.
             changes[name] = str(home_expanded(value).resolve())
     for name in _FUNCTIONS:
@@ -87,6 +95,18 @@ def storable(config: TrainConfig) -> TrainConfig:
     changes["plugins"] = [absolute_module(plugin) for plugin in config.plugins]
     stored = TrainConfig.model_validate(config.model_dump() | changes)
     return with_chosen(stored, config.model_fields_set - set(_INVOCATION))
+
+
+def _inherited(config: TrainConfig, layers: list[Layer], written_elsewhere: set[str]) -> set[str]:
+    """The settings that this invocation did not ask for, or gave only the value that they would have had anyway."""
+    names, stored = set(), _merged([layer for layer in layers if layer.run_format])
+    for name, layer in {key: each for each in layers for key in each.values}.items():
+        unasked = [TrainConfig.model_fields[name].get_default(call_default_factory=True)]
+        unasked += [stored[name]] if name in stored else []
+        changes_nothing = to_jsonable_python(getattr(config, name)) in to_jsonable_python(unasked, fallback=str)
+        if changes_nothing or layer.run_format or layer.origin in written_elsewhere:
+            names.add(name)
+    return names
 
 
 def _is_own_job(stated: dict[str, Any]) -> bool:
@@ -141,4 +161,4 @@ def _without_superseded(layer: Layer, later: dict[str, Any]) -> Layer:
 
 
 def _is_generated(prompt_data: object) -> bool:
-    return isinstance(prompt_data, str) and prompt_data.startswith("builtin:")
+    return isinstance(prompt_data, str) and prompt_data.startswith("builtin:") and prompt_data != EMPTY

@@ -1,13 +1,11 @@
 """A setting that would have no effect is refused if it was chosen for this run, and gets a warning if inherited."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from pydantic_core import to_jsonable_python
-
 from relax_app.config import TrainConfig
-from relax_backends import MegatronConfig, TrainerConfig
+from relax_backends import LoraConfig, MegatronConfig, TrainerConfig
 from relax_core import AlgorithmConfig, ClusterConfig, EvalConfig
 from relax_core.algorithms.config import CRITIC_SETTINGS
 from relax_core.algorithms.registry import BUILT_IN
@@ -20,7 +18,7 @@ logger = logging.getLogger(__name__)
 _MODES = ("eval_only", "export_only")
 _FOR_EXPORT = {
     *("load", "save_hf", "overwrite", "checkpoint", "dry_run", *_MODES),
-    *("hf_checkpoint", "chat_template", "device", "dtype", "lora_export", "rollout_stop_token_ids"),
+    *("hf_checkpoint", "adapter_base", "chat_template", "device", "dtype", "lora_export", "rollout_stop_token_ids"),
 }
 _FOR_TRAINING = {
     *TrainerConfig.model_fields,
@@ -34,7 +32,13 @@ _FOR_TRAINING = {
     *("max_sampling_rounds", "rollout_top_p", "rollout_top_k", "max_staleness", "partial_rollout"),
     *("eval_interval", "skip_eval_before_train"),
 } - {"plugins", "service_start_timeout"}
-_FOR_EVALUATION_SETS = {*EvalConfig.model_fields, "eval_input_key", "eval_label_key", "eval_max_prompts"}
+_FOR_EVALUATION_SETS = {
+    *EvalConfig.model_fields,
+    "eval_input_key",
+    "eval_label_key",
+    "eval_max_prompts",
+    "eval_subset",
+}
 
 
 @dataclass(frozen=True)
@@ -45,31 +49,39 @@ class _Unused:
     """The settings that decide it. If a later layer gives one of them, an earlier layer's `names` are inherited."""
 
 
-def refuse_unused(config: TrainConfig, layers: list[Layer], *, inherited: Collection[str]) -> None:
-    """`inherited` has the origins of layers that were not written for this run, as a stored run's is not."""
-    problems, warnings = {}, {}
+def refuse_unused(config: TrainConfig, layers: list[Layer]) -> None:
+    """Check what the settings alone decide."""
+    refused, inherited = {}, {}
     for unused in _unused(config):
-        for name in unused.names:
-            index = max((index for index, layer in enumerate(layers) if name in layer.values), default=None)
-            if index is None or name not in layers[index].chosen or _changes_nothing(config, name, layers[:index]):
-                continue
-            layer, later = layers[index], layers[index + 1 :]
-            overruled = any(cause in each.values for each in later for cause in unused.causes)
-            if not (overruled or layer.run_format or layer.origin in inherited):
-                problems.setdefault(name, f"{layer.origin}: {name} {unused.reason}")
+        for name in _changed(config, unused.names):
+            index = max(index for index, layer in enumerate(layers) if name in layer.values)
+            overruled = any(cause in later.values for later in layers[index + 1 :] for cause in unused.causes)
+            message = f"{layers[index].origin}: {name} {unused.reason}"
+            if name in config.chosen_for_this_run and not overruled:
+                refused[name] = message
             elif unused.causes != _MODES:  # Evaluating a job leaves its training settings unused, as anyone expects.
-                warnings.setdefault(name, f"{layer.origin}: {name} {unused.reason}")
-    if problems:
-        raise UsageError("\n".join(problems[name] for name in sorted(problems)))
-    for name in sorted(warnings):
-        logger.warning("%s", warnings[name])
+                inherited[name] = message
+    _report(refused, inherited)
 
 
-def _changes_nothing(config: TrainConfig, name: str, earlier: list[Layer]) -> bool:
-    """Giving a setting its default, or the value that it has in the loaded run, asks for nothing."""
-    default = TrainConfig.model_fields[name].get_default(call_default_factory=True)
-    known = [default, *(layer.values[name] for layer in earlier if layer.run_format and name in layer.values)]
-    return to_jsonable_python(getattr(config, name)) in to_jsonable_python(known, fallback=str)
+def refuse_unused_with_model(config: TrainConfig, reasons: Mapping[str, str]) -> None:
+    """Check what only the plan can tell. `reasons` says why each of some settings has no effect."""
+    if not config.lora_rank:  # An adapter given as the model sets the rank, so the settings alone cannot tell.
+        reasons = {**reasons, **dict.fromkeys(LoraConfig.model_fields, "it needs --lora-rank, such as 16")}
+    messages = {name: f"{name} has no effect: {reasons[name].rstrip('.')}." for name in _changed(config, reasons)}
+    refused = {name: message for name, message in messages.items() if name in config.chosen_for_this_run}
+    _report(refused, messages if config.trains else {})
+
+
+def _changed(config: TrainConfig, names: Collection[str]) -> set[str]:
+    return config.model_fields_set.intersection(names, TrainConfig.changed_in(config))
+
+
+def _report(refused: Mapping[str, str], inherited: Mapping[str, str]) -> None:
+    if refused:
+        raise UsageError("\n".join(refused[name] for name in sorted(refused)))
+    for name in sorted(inherited):
+        logger.warning("%s", inherited[name])
 
 
 def _unused(config: TrainConfig) -> Iterator[_Unused]:
@@ -78,6 +90,7 @@ def _unused(config: TrainConfig) -> Iterator[_Unused]:
         yield _Unused(names, "has no effect on an export. Leave it out.", _MODES)
         return
     yield from _in_evaluation(config)
+    yield from _in_the_engine(config)
     if config.eval_only:
         yield _Unused(_FOR_TRAINING, "has no effect on an evaluation, which runs in one process.", _MODES)
         return
@@ -89,6 +102,8 @@ def _in_evaluation(config: TrainConfig) -> Iterator[_Unused]:
     if not config.eval_prompt_data:
         reason = "needs an evaluation set: --eval-prompt-data NAME PATH."
         yield _Unused(_FOR_EVALUATION_SETS, reason, ["eval_prompt_data", "prompt_data"])
+    if not config.eval_max_prompts:
+        yield _Unused(["eval_subset"], "needs --eval-max-prompts.", ["eval_max_prompts"])
     if not config.eval_sampling(config.sampling).temperature:
         reason = "has no effect, as evaluation is greedy. Set --eval-temperature."
         yield _Unused(["eval_top_p", "eval_top_k"], reason, ["eval_temperature", "n_samples_per_eval_prompt"])
@@ -99,6 +114,14 @@ def _in_evaluation(config: TrainConfig) -> Iterator[_Unused]:
         yield _Unused(["rollout_temperature"], "has no effect on this evaluation. Set --eval-temperature.", _MODES)
     if config.eval_only and config.eval_max_response_len:
         yield _Unused(["rollout_max_response_len"], "is overridden by eval_max_response_len.", _MODES)
+
+
+def _in_the_engine(config: TrainConfig) -> Iterator[_Unused]:
+    engine = ["rollout_backend", "sglang_urls", "sglang_engine_kinds"]
+    if config.rollout_backend != "sglang" or config.sglang_urls:
+        yield _Unused(["sglang_python"], "has no effect, as the run launches no SGLang server.", engine)
+    if "prefill" not in config.sglang_engine_kinds and not config.sglang_options:
+        yield _Unused(["sglang_open_ports"], "has no effect, as every server listens on loopback.", engine)
 
 
 def _in_the_objective(config: TrainConfig) -> Iterator[_Unused]:
@@ -141,3 +164,11 @@ def _in_the_loop(config: TrainConfig) -> Iterator[_Unused]:
         used_here |= {"service_start_timeout"} if config.rollout_backend == "sglang" else set()
         reason = """is for a run on Ray. Add --resource, such as '{"actor": [1, 0], "rollout": [1, 0]}'."""
         yield _Unused(ClusterConfig.model_fields.keys() - used_here, reason, ["resource"])
+    if not config.ray_address and config.bus_storage in ("SimpleStorage", "RayStore"):
+        reason = "has no effect, as every port is on loopback or has a token."
+        yield _Unused(["ray_open_ports"], reason, ["ray_address", "bus_storage"])
+    roles = {*needed_roles(config, config), *(["genrm"] if config.genrm_model_path else [])}
+    for name in ("resource", "node_resources"):
+        if absent := sorted((getattr(config, name) or {}).keys() - roles):
+            causes = [*AlgorithmConfig.model_fields, "global_batch_size", "genrm_model_path"]
+            yield _Unused([name], f"names {absent[0]}, a role that this run does not have.", causes)

@@ -66,7 +66,10 @@ def resolve(schema: type[Config], *layers: Layer) -> Config:
 
 def with_chosen(config: Config, chosen: Collection[str]) -> Config:
     """The same settings, with `chosen` as their `model_fields_set`."""
-    return type(config).model_construct(set(chosen), **dict(config))
+    copy = config.model_copy()
+    copy.model_fields_set.clear()
+    copy.model_fields_set.update(chosen)
+    return copy
 
 
 def _line(path: KeyPath, problem: str, origins: Mapping[str, str]) -> str:

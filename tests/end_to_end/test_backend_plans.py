@@ -176,4 +176,5 @@ def test_built_in_backends_withdraw_a_recipes_settings_for_the_others():
 
 def test_stored_interpreter_stays_the_link_into_its_environment():
     Path("python").symlink_to("/bin/sh")
-    assert storable(composed("--sglang-python ./python")).sglang_python == str(Path("python").absolute())
+    config = composed("--rollout-backend sglang --sglang-python ./python")
+    assert storable(config).sglang_python == str(Path("python").absolute())

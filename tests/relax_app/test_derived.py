@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from relax_app.derived import response_limit
 from relax_app.layering import DERIVED, compose, storable
+from relax_app.model_defaults import with_template_defaults
 from runkit import Layer, RunFolder, UsageError, read_config
 
 JOB = {"hf_checkpoint": "model", "prompt_data": "own.jsonl"}
@@ -81,7 +81,7 @@ def test_adapters_get_a_higher_rate_in_the_quickstart_too():
     ],
 )
 def test_a_model_that_thinks_gets_room_to_answer(template, given, limit):
-    assert response_limit(composed(**JOB, **given), template) == limit
+    assert with_template_defaults(composed(**JOB, **given), template).rollout_max_response_len == limit
 
 
 @pytest.mark.parametrize("way_in", [{"agent_env": "env.py:Env"}, {"agent_command": "agent"}, {"agent_tools": ["a.b"]}])

@@ -1,8 +1,8 @@
 """The settings of low-rank adapters."""
 
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from relax_core.settings import Settings
 
@@ -22,9 +22,3 @@ class LoraConfig(Settings):
     @property
     def adapter_alpha(self) -> float:
         return self.lora_alpha or 2.0 * self.lora_rank
-
-    @model_validator(mode="after")
-    def _check_lora_has_rank(self) -> Self:
-        if not self.lora_rank and (given := LoraConfig.changed_in(self)):
-            raise ValueError(f"{given[0]} has no effect without lora_rank. Set --lora-rank, such as 16.")
-        return self
