@@ -1,26 +1,28 @@
 """One invocation: train, evaluate or export."""
 
+import asyncio
 import logging
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
 from pathlib import Path
 
 from relax_app.config import RunConfig, TrainConfig
 from relax_app.export import export
-from relax_app.layering import storable
-from relax_app.models import model_for
+from relax_app.layering import DERIVED, storable
+from relax_app.models import Models, model_for
 from relax_app.plan import Plan
 from relax_app.recorder import FolderRecorder
 from relax_app.report import write_run_report
 from relax_app.saved_run import Checkpoint
-from relax_app.scores import eval_rewards
+from relax_app.scores import best_step, eval_rewards
 from relax_app.wiring import build_controller
 from relax_core import InputError
 from relax_core.controller import Controller, RunState, Schedule
 from relax_core.device import on_device
 from relax_core.metrics import Metrics
-from runkit import Checkpoints, Progress, RunFolder, read_metrics, wandb_log
+from runkit import Progress, RunFolder, UsageError, read_metrics, wandb_log
+from runkit.ownership import VIEWS
 
 logger = logging.getLogger(__name__)
 
@@ -30,12 +32,10 @@ def starting_point(plan: Plan) -> Checkpoint | None:
     config = plan.config
     if config.trains and config.checkpoint.isdigit() and not 0 < int(config.checkpoint) <= plan.steps:
         raise InputError(f"checkpoint: the run has steps 1 to {plan.steps}, not {config.checkpoint}.")
-    if not config.load or (
-        config.trains and not (config.destination.loads_a_run and Checkpoints(config.load).steps())
-    ):
+    if not config.load or (config.trains and not config.destination.has_checkpoint()):
         return None
     checkpoint = Checkpoint.read(config.load, "last" if config.trains else config.checkpoint)
-    checkpoint.require(plan.identity, plan.model)
+    checkpoint.require(plan.models, plan.data)
     if config.trains:
         _check_schedule(plan, checkpoint)
     return checkpoint
@@ -51,28 +51,37 @@ def _check_schedule(plan: Plan, start: Checkpoint) -> None:
         Checkpoint.read(start.run, config.checkpoint)  # Found missing now, not after the training.
 
 
-async def run_training(plan: Plan, start: Checkpoint | None, should_stop: Callable[[], bool]) -> Path:
+def check_folder(plan: Plan, start: Checkpoint | None) -> list[Path]:
+    """Refuse what training would run into in its folder. Returns the checkpoints that a new folder begins with."""
+    destination, step = plan.config.destination, start.state.step if start else None
+    destination.check_room(step, plan.steps, samples=True, names=VIEWS if plan.layout else ())
+    best = destination.earlier_best(step, best_step, exported=plan.config.checkpoint == "best")
+    return [*best, start.directory] if start else []
+
+
+async def run_training(
+    plan: Plan, start: Checkpoint | None, carried: Sequence[Path], should_stop: Callable[[], bool]
+) -> Path:
     config, state = plan.config, start.state if start else RunState()
     schedule = Schedule(
         steps=plan.steps, eval_first=not config.skip_eval_before_train, eval_interval=config.eval_interval
     )
-    with _launcher(plan, should_stop) as launch, config.destination.open() as folder:
-        if start and not config.destination.resumes_in_place:
-            folder.begin_from(start.run, state.step)
-        # With no step left, the folder keeps the settings that its weights were trained with.
-        if state.step < plan.steps or not config.destination.resumes_in_place:
-            config.destination.store_config(folder, storable(config))
-            folder.write_plan(plan.describe())
-        folder.rewind(state.step if start else None)
-        logger.info("Run folder: %s%s", folder.path, f", resumed after step {state.step}" if start else "")
-        lacks_evaluation = _lacks_evaluation(plan, schedule, folder.path, state.step)
+    lacks_evaluation = start is not None and _lacks_evaluation(plan, schedule, start.run, state.step)
+    with _launcher(plan, should_stop) as launch, config.destination.hold(state.step if start else None) as folder:
         try:
+            # On Ray, `status` must find a new run while its services start.
+            if (state.step == plan.steps and not lacks_evaluation) or (plan.layout and not folder.holds_a_run):
+                _begin(plan, folder, start, carried)
             if state.step < plan.steps or lacks_evaluation:
                 async with AsyncExitStack() as stack:
-                    mirror = stack.enter_context(wandb_log(config, folder.path))
                     controller = await stack.enter_async_context(launch(folder.path))
-                    if start or config.sglang_urls:  # A running server may hold any weights.
+                    # A running server may hold any weights, and SGLang loads only the base of a given adapter.
+                    if start or config.sglang_urls or (plan.model.adapter and config.rollout_backend == "sglang"):
                         await controller.restore(state, start.directory if start else None)
+                    # In threads, as both may take a while, and heartbeats must go on.
+                    mirror = await asyncio.to_thread(stack.enter_context, wandb_log(config, folder.path))
+                    if not folder.has_begun:
+                        await asyncio.to_thread(_begin, plan, folder, start, carried)
                     if lacks_evaluation:
                         await _complete_evaluation(controller, folder, state.step)
                     with Progress(plan.steps, start=state.step) as progress:
@@ -82,16 +91,28 @@ async def run_training(plan: Plan, start: Checkpoint | None, should_stop: Callab
             else:
                 logger.info("The run is complete. To train on, raise --num-rollout.")
         except BaseException:
-            with suppress(OSError):  # On a full disk, the first failure is the one to show.
-                write_run_report(folder.path)
+            if folder.has_begun:
+                with suppress(OSError, UsageError):  # The first failure is the one to show, as on a full disk.
+                    write_run_report(folder.path)
             raise
         write_run_report(folder.path)
         if should_stop():
             logger.info("Stopped after step %d. Continue with %s", state.step, _resume_flags(config, folder.path))
         elif config.save_hf:
-            await on_device(export, plan.model, Checkpoint.read(folder.path, config.checkpoint), config.save_hf)
+            await on_device(export, plan.model, Checkpoint.read(folder.path, config.checkpoint), config)
         logger.info("Report: %s", folder.path / "report.html")
         return folder.path
+
+
+def _begin(plan: Plan, folder: RunFolder, start: Checkpoint | None, carried: Sequence[Path]) -> None:
+    """The first change to the folder. It waits until the models have loaded, so that a refusal costs nothing."""
+    destination, step = plan.config.destination, start.state.step if start else None
+    destination.begin(folder, step, carried)
+    # With no step left, the folder keeps the settings that its weights were trained with.
+    if step != plan.steps or not destination.resumes_in_place:
+        destination.store_config(folder, storable(plan.config), DERIVED)
+        folder.write_plan(plan.describe())
+    logger.info("Run folder: %s%s", folder.path, f", resumed after step {step}" if start else "")
 
 
 @contextmanager
@@ -112,10 +133,11 @@ async def run_evaluation(plan: Plan, start: Checkpoint | None, should_stop: Call
     """The figures go to a run folder only if --save names a new one."""
     config = plan.config
     if config.save and not config.destination.resumes_in_place:
-        with config.destination.open() as folder:
+        with config.destination.hold() as folder:
             if metrics := await _evaluate(plan, start, should_stop):
                 weights = {"load": start.run.resolve(), "checkpoint": str(start.state.step)} if start else {}
-                folder.write_config(storable(config).model_copy(update={"eval_only": True, **weights}))
+                folder.start()
+                folder.write_config(storable(config).model_copy(update={"eval_only": True, **weights}), DERIVED)
                 folder.log(start.state.step if start else 0, metrics)
                 folder.write_plan(plan.describe())
                 write_run_report(folder.path)
@@ -128,9 +150,9 @@ def run_export(config: TrainConfig) -> str:
     assert config.load is not None
     assert config.save_hf is not None
     model, checkpoint = model_for("actor", config), Checkpoint.read(config.load, config.checkpoint)
-    checkpoint.require({"model": model.fingerprint}, model)
+    checkpoint.require(Models(policy=model))
     if not config.dry_run:
-        export(model, checkpoint, config.save_hf)
+        export(model, checkpoint, config)
     return f"step {checkpoint.state.step} of {config.load} to {config.save_hf}"
 
 
@@ -140,7 +162,7 @@ async def _evaluate(plan: Plan, start: Checkpoint | None, should_stop: Callable[
             await controller.restore(start.state, start.directory)
         metrics = await controller.evaluate()
     if start and plan.config.save_hf and not should_stop():
-        await on_device(export, plan.model, start, plan.config.save_hf)
+        await on_device(export, plan.model, start, plan.config)
     return metrics
 
 

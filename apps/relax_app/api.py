@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from relax_app.config import TrainConfig
 from relax_app.layering import compose
-from runkit import Layer, RunResult, StopSignal, explaining_out_of_memory, read_metrics
+from runkit import Layer, RunResult, StopSignal, check_wandb, explaining_out_of_memory, read_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +31,9 @@ def train(
 
     `reward` is `[async] fn(sample)` or `fn(args, sample)`. A mistake raises `ValueError` before any weights load.
     """
-    file = None
+    file: Path | Layer | None = None
     if isinstance(config, TrainConfig):
-        settings = config.model_dump(exclude_unset=True) | settings
+        file = Layer(_paths_as_text(config.model_dump(exclude_unset=True)), "config")
     elif config is not None:
         file = Path(config)
     if reward is not None:
@@ -46,22 +46,28 @@ def run(config: TrainConfig, reward: Callable[..., Any] | None = None, *, owns_p
     """With `owns_process`, a second Ctrl-C ends the process."""
     if not config.export_only:
         config.destination.check(trains=config.trains)
+    if config.trains:
+        check_wandb(config)
     # Imported here, as they bring in torch: --help and a mistyped flag should not wait for it.
     from transformers.utils.logging import disable_progress_bar
 
-    from relax_app.actions import run_evaluation, run_export, run_training, starting_point
+    from relax_app.actions import check_folder, run_evaluation, run_export, run_training, starting_point
     from relax_app.backends import check_backends
     from relax_app.export import check_export_target
+    from relax_app.models import pinned
     from relax_app.plan import make_plan
 
     disable_progress_bar()
+    config = pinned(config)
     check_export_target(config)
     if config.export_only:
         with explaining_out_of_memory(_TO_SAVE_MEMORY):
             return RunResult(folder=config.load, plan={"Export": run_export(config)})
     plan = make_plan(config, reward)
+    config = plan.config
     check_backends(config, plan.model, plan.rank_work, None if config.fully_async else plan.models.teacher)
     start, described = starting_point(plan), plan.describe()
+    carried = check_folder(plan, start) if config.trains else []
     if config.dry_run:
         return RunResult(plan=described)
     for title, text in described.items():
@@ -71,7 +77,7 @@ def run(config: TrainConfig, reward: Callable[..., Any] | None = None, *, owns_p
             figures = _wait_for(run_evaluation(plan, start, lambda: stop.requested))
             folder, metrics = config.save, [{"step": start.state.step if start else 0, **figures}] if figures else []
         else:
-            folder = _wait_for(run_training(plan, start, lambda: stop.requested))
+            folder = _wait_for(run_training(plan, start, carried, lambda: stop.requested))
             metrics = read_metrics(folder)
     return RunResult(folder=folder, metrics=metrics, plan=described, exit_code=stop.exit_code)
 

@@ -8,6 +8,7 @@ from relax_app.config import RunConfig
 from relax_app.sample_rows import write_samples
 from relax_app.saved_run import Checkpoint, Identity, stored_state
 from relax_app.scores import best_step, eval_rewards
+from relax_backends.trainer.checkpoint import check_whole
 from relax_core import Group
 from relax_core.controller import RunState
 from relax_core.metrics import Metrics
@@ -54,6 +55,7 @@ class FolderRecorder:
         checkpoints = self._folder.checkpoints
         with checkpoints.writing(state.step, stored_state(state, self._identity)) as directory:
             yield directory
+            check_whole(directory, critic="critic" in self._identity)
         if self._config.keep_checkpoints:
             steps = checkpoints.steps()
             best = best_step(self._folder.path, steps)
@@ -61,6 +63,7 @@ class FolderRecorder:
             checkpoints.prune(self._config.keep_checkpoints, protect=wanted)
 
     def rewind(self) -> tuple[RunState, Path | None]:
+        self._folder.checkpoints.check_none_lost()
         last = Checkpoint.read(self._folder.path) if self._folder.checkpoints.steps() else None
         self._folder.rewind(last.state.step if last else 0)
         return (last.state, last.directory) if last else (RunState(), None)

@@ -10,22 +10,24 @@ from runkit.disk import check_disk, checkpoints_at_once
 from runkit.entry import run_main
 from runkit.errors import UsageError
 from runkit.flags import Flags, parse_flags
+from runkit.folder_checks import check_writable
 from runkit.json_lines import read_lines, to_lines
 from runkit.layers import Layer, resolve
 from runkit.metrics_log import read_metrics
 from runkit.out_of_memory import explaining_out_of_memory
+from runkit.ownership import check_is_run
 from runkit.progress import Progress
 from runkit.reference import config_reference
 from runkit.report import Section, table, write_report
 from runkit.report_command import report_command
 from runkit.result import RunResult, printed
-from runkit.run_folder import RunFolder, check_is_run, check_writable
+from runkit.run_folder import RunFolder
 from runkit.samples import read_preview, read_samples
 from runkit.saved_run import SavedRun
 from runkit.schema import flag_name, spell
 from runkit.stop_signal import StopSignal
 from runkit.user_code import named_callable
-from runkit.wandb_log import WandbConfig, wandb_log
+from runkit.wandb_log import WandbConfig, check_wandb, wandb_log
 
 __all__ = [
     "CheckpointChoice",
@@ -45,6 +47,7 @@ __all__ = [
     "bootstrap",
     "check_disk",
     "check_is_run",
+    "check_wandb",
     "check_writable",
     "checkpoints_at_once",
     "comparison_plot",

@@ -2,7 +2,7 @@
 
 import logging
 import os.path
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -11,8 +11,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from runkit import folder_checks
+from runkit.checkpoints import Checkpoints
 from runkit.config_file import read_config
-from runkit.run_folder import RunFolder, check_is_run, check_writable
+from runkit.errors import UsageError
+from runkit.metrics_log import read_metrics
+from runkit.ownership import CONFIG, check_is_run, is_run
+from runkit.run_folder import RunFolder
+from runkit.secrets import masked, redacted, variables_in
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +35,7 @@ class Destination:
     @property
     def loads_a_run(self) -> bool:
         """False too for `--load DIR --save DIR` before DIR holds a run."""
-        return self.load is not None and (self.load / "config.yaml").is_file()
+        return self.load is not None and is_run(self.load)
 
     @property
     def resumes_in_place(self) -> bool:
@@ -42,26 +48,91 @@ class Destination:
         """The run folder, or the folder in which a new one will be made."""
         return self.save or self.load or Path("runs")
 
+    def has_checkpoint(self) -> bool:
+        """Whether there is one to go on from. A run that never saved starts again; one that lost them is refused."""
+        if self.load is None or not self.loads_a_run:
+            return False
+        checkpoints = Checkpoints(self.load)
+        checkpoints.check_none_lost()
+        return bool(checkpoints.steps())
+
     def check(self, *, trains: bool) -> None:
         """So that --dry-run finds a folder that is taken, and a real run does before any slow work."""
         if self.save and not self.resumes_in_place:
-            RunFolder.check_available(self.save, overwrite=self.overwrite)
-        elif trains:
-            check_writable(self.load or Path("runs"), "save")
+            folder_checks.check_available(self.save, overwrite=self.overwrite)
+            if self.load and self.loads_a_run:
+                read_metrics(self.load)
+                if self.overwrite and self.load.resolve().is_relative_to(self.save.resolve()):
+                    raise UsageError(f"save: --overwrite would clear {self.save}, which holds the run to --load")
+        elif not trains:
+            return
+        elif self.load:
+            folder_checks.check_resumable(self.load)
+        else:
+            folder_checks.check_writable(self.path, "save")
+        if self.save or self.load:
+            folder_checks.check_unlocked(self.path)
 
-    def open(self) -> RunFolder:
-        if self.load and self.resumes_in_place:
-            return RunFolder.open(self.load)
-        return RunFolder.create(self.save or self._unused_folder(), overwrite=self.overwrite)
+    def check_room(
+        self, start: int | None, last: int | None = None, *, samples: bool = False, names: Collection[str] = ()
+    ) -> None:
+        """Refuse a user's file where the run will write: in `names`, or for the steps from checkpoint `start` on."""
+        if self.save or self.load:
+            after = start if self.resumes_in_place else None
+            folder_checks.check_room(self.path, after=after, last=last, samples=samples, names=names)
 
-    def store_config(self, folder: RunFolder, config: BaseModel) -> None:
-        """Write it, and say which settings a resumed run changes."""
+    def earlier_best(
+        self, start: int | None, best: Callable[[Path, list[int]], int | None], *, exported: bool
+    ) -> list[Path]:
+        """The loaded run's best checkpoint, found whole, if it is to be `exported` or to move to a new folder."""
+        if self.load is None or start is None or (self.resumes_in_place and not exported):
+            return []
+        checkpoints = Checkpoints(self.load)
+        if best(self.load, checkpoints.steps()) is None:
+            return []
+        step = checkpoints.choose("best", best)
+        return [] if step == start else [checkpoints.read(step)[0]]
+
+    def hold(self, start: int | None = None) -> RunFolder:
+        """Lock the folder, and change nothing in it yet. `start` is the checkpoint that was chosen to go on from."""
+        folder = RunFolder(self.path if self.save or self.load else self._unused_folder())
+        try:
+            # Another process may have used the folder since it was checked.
+            if not self.resumes_in_place:
+                folder_checks.check_available(folder.path, overwrite=self.overwrite)
+            elif max(folder.checkpoints.steps(), default=None) != start:
+                raise UsageError(f"{folder.path} was changed by another run just now. Try again")
+        except BaseException:
+            folder.close()
+            raise
+        return folder
+
+    def begin(self, folder: RunFolder, start: int | None = None, carried: Collection[Path] = ()) -> None:
+        """The first change to a held folder, once every check has passed.
+
+        A run that goes on in another folder takes along its metrics and the `carried` checkpoints.
+        """
         if self.resumes_in_place:
-            before = read_config(folder.path / "config.yaml").values
-            for key, value in config.model_dump(mode="json").items():
+            if (last := max((row["step"] for row in read_metrics(folder.path)), default=0)) > (start or 0):
+                logger.info("Steps %d to %d have no checkpoint, and are trained again.", (start or 0) + 1, last)
+            folder.resume()
+            folder.rewind(start)
+            return
+        folder.start()
+        if self.load and start is not None:
+            folder.begin_from(self.load, start, sorted(carried))
+
+    def store_config(self, folder: RunFolder, config: BaseModel, derived: Collection[str] = ()) -> None:
+        """Write it, and say which settings a resumed run changes."""
+        values = config.model_dump(mode="json")
+        if self.resumes_in_place:
+            before = masked(read_config(folder.path / CONFIG).values)
+            for key, value in masked(values).items():
                 if before.get(key, value) != value:
                     logger.info("From here on %s is %s, not %s.", key, value, before[key])
-        folder.write_config(config)
+        if names := variables_in(redacted(values)):
+            logger.info("Secrets are not stored. A resume reads them from %s.", ", ".join(names))
+        folder.write_config(config, derived)
 
     def _unused_folder(self) -> Path:
         name = strftime(f"{self.prefix}-%Y%m%d-%H%M%S")
@@ -76,10 +147,10 @@ def resumed_config(stated: Mapping[str, Any]) -> Path | None:
     folder = home_expanded(str(stated["load"]))
     # One command with --load DIR --save DIR both starts a run and resumes it, as job schedulers need.
     saves_there = stated.get("save") and home_expanded(str(stated["save"])).resolve() == folder.resolve()
-    if saves_there and not (folder / "config.yaml").is_file():
+    if saves_there and not is_run(folder):
         return None
     check_is_run(folder)
-    return folder / "config.yaml"
+    return folder / CONFIG
 
 
 def home_expanded(path: str | Path) -> Path:

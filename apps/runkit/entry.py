@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from runkit.errors import UsageError
+from runkit.secrets import print_scrubbed_traceback, scrubbed
+from runkit.streams import guarded_streams
 
 _OUR_LOGGERS = ("relax_", "gsp_", "swarm_", "runkit")
 _MAKE_ROOM = "A run keeps its last checkpoint: make room, continue it with --load, and consider --keep-checkpoints."
@@ -30,9 +32,12 @@ def run_main(
     """
     all_mistakes: tuple[type[Exception], ...] = (UsageError, *mistakes)
     all_failures: tuple[type[Exception], ...] = (OSError, MemoryError, *failures)
-    with _logging_to_stderr():
+    sys.excepthook = print_scrubbed_traceback
+    with guarded_streams(), _logging_to_stderr():
         try:
-            return body() or 0
+            code = body() or 0
+            sys.stdout.flush()
+            return code
         except all_mistakes as error:
             _print_error(error)
             return 2
@@ -48,7 +53,7 @@ def _print_error(error: Exception) -> None:
     text = str(error) or type(error).__name__
     if isinstance(error, OSError) and error.errno in _DISK_ADVICE:
         text = f"{error.filename or 'cannot write'}: {error.strerror}. {_DISK_ADVICE[error.errno]}"
-    sys.stderr.write(f"error: {text}\n")
+    sys.stderr.write(f"error: {scrubbed(text)}\n")
 
 
 class _StderrHandler(logging.Handler):
@@ -57,7 +62,7 @@ class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-            sys.stderr.write(f"{level}{self.format(record)}\n")
+            sys.stderr.write(f"{level}{scrubbed(self.format(record))}\n")
             sys.stderr.flush()
         except Exception:
             self.handleError(record)

@@ -1,5 +1,6 @@
 """How far the run has come, on stderr."""
 
+import signal
 import sys
 import time
 from collections.abc import Mapping
@@ -7,6 +8,8 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
 from runkit.number_text import format_number
+from runkit.stop_signal import StopSignal
+from runkit.streams import reader_left
 
 if TYPE_CHECKING:
     import rich.progress
@@ -44,6 +47,9 @@ class Progress:
         else:
             sys.stderr.write(f"{self._count(done)}  {details}\n")
             sys.stderr.flush()
+        # A closed pipe ends a command, as under `| head`, but only once there is progress to save.
+        if reader_left.is_set() and self._start < done < self._total:
+            StopSignal.request(signal.SIGPIPE)
 
     def _count(self, done: int) -> str:
         return f"{self._unit} {done}/{self._total}"

@@ -11,13 +11,14 @@ from pydantic_core import to_jsonable_python
 
 from runkit.atomic import write_atomically
 from runkit.chart import Chart, Point, lay_out, plottable
+from runkit.errors import UsageError
 from runkit.number_text import format_number
+from runkit.ownership import REPORT, may_replace
 from runkit.schema import spell
+from runkit.secrets import redacted, scrubbed
 
 if TYPE_CHECKING:
     import jinja2
-
-REPORT = "report.html"
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ def write_report(
     config: Mapping[str, Any] | None = None,
 ) -> None:
     """Write the warnings, the summary, a curve for each metric (`headline` first), the sections and the config."""
+    check_replaceable(Path(path))
+    summary, warnings = scrubbed(dict(summary)), scrubbed(list(warnings))
     series = series_of(metrics or [])
     all_steps = [row["step"] for row in metrics or []]
     steps = (min(all_steps, default=0), max(all_steps, default=0))
@@ -63,12 +66,17 @@ def write_report(
         prefix = name.partition("/")[0] if "/" in name else "other"
         groups[prefix].append(lay_out(name, points, steps, width=340, height=180))
     if config:
-        settings = [(key, spell(to_jsonable_python(value, fallback=str))) for key, value in config.items()]
+        settings = [(key, spell(to_jsonable_python(value, fallback=str))) for key, value in redacted(config).items()]
         sections = [*sections, Section("Config", table(("Setting", "Value"), settings))]
     parts = {"headline": large, "groups": groups, "sections": sections, "expects_curves": metrics is not None}
     write_atomically(
         path, template("report.html.jinja").render(title=title, summary=summary, warnings=warnings, **parts)
     )
+
+
+def check_replaceable(path: Path) -> None:
+    if not may_replace(path, REPORT):
+        raise UsageError(f"{path} is not a report that this program wrote, and would be replaced. Move it away")
 
 
 def template(name: str) -> "jinja2.Template":

@@ -14,7 +14,8 @@ from runkit.comparison_plot import comparison_plot
 from runkit.destination import home_expanded
 from runkit.errors import UsageError
 from runkit.flags import Parser
-from runkit.report import REPORT, Section, series_of, table, write_report
+from runkit.ownership import REPORT
+from runkit.report import Section, check_replaceable, series_of, table, write_report
 from runkit.saved_run import SavedRun
 from runkit.schema import spell
 
@@ -39,12 +40,14 @@ def report_command(
             raise UsageError(f"{run.path} is not a run of {prog}")
     if arguments.output and len(runs) == 1:
         raise UsageError(f"--output is for a comparison of several runs; one run's report is its {REPORT}")
+    output = arguments.output or Path("comparison.html")
+    for page in [run.path / REPORT for run in runs.values()] + ([output] if len(runs) > 1 else []):
+        check_replaceable(page)
     warnings = []
     for name, run in runs.items():
         warnings += [f"{name}: {warning}" for warning in redraw(run)]
         logger.info("Report: %s", run.path / REPORT)
     if len(runs) > 1:
-        output = arguments.output or Path("comparison.html")
         _write_comparison(output, runs, [name for run in runs.values() for name in headline(run)], warnings)
         logger.info("Comparison: %s", output)
 

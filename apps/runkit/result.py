@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from runkit.secrets import scrubbed
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunResult:
@@ -21,5 +23,5 @@ class RunResult:
 def printed(result: RunResult, *, dry_run: bool, eval_only: bool) -> str:
     """What a command writes to stdout. Training writes nothing there."""
     if dry_run:
-        return "".join(f"{title}: {text}\n" for title, text in result.plan.items())
+        return "".join(f"{title}: {text}\n" for title, text in scrubbed(result.plan).items())
     return "".join(json.dumps(row) + "\n" for row in result.metrics) if eval_only else ""

@@ -12,8 +12,8 @@ PREVIEWS = "previews"
 PREVIEW_NAME = re.compile(r"[0-9a-f]{64}\.(jpg|wav)")
 
 
-def sample_file(folder: Path, step: int) -> Path:
-    return folder / SAMPLES / f"{step}.jsonl"
+def sample_name(step: int) -> str:
+    return f"{SAMPLES}/{step}.jsonl"
 
 
 def sample_steps(folder: Path) -> list[int]:
@@ -30,6 +30,6 @@ def read_preview(path: str | Path, name: str) -> bytes | None:
 def read_samples(path: str | Path, step: int) -> list[dict[str, Any]]:
     """A step's samples from the run folder at `path`. Needs no lock."""
     try:
-        return read_lines(sample_file(Path(path), step))
+        return read_lines(Path(path) / sample_name(step))
     except FileNotFoundError:
         raise UsageError(f"{path} has no samples for step {step}") from None

@@ -10,7 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 from runkit.config_file import read_config
 from runkit.errors import UsageError
 from runkit.metrics_log import read_metrics
-from runkit.run_folder import CONFIG, PLAN, check_is_run
+from runkit.ownership import CONFIG, PLAN, check_is_run
+from runkit.secrets import redacted, scrubbed
 
 _PLAN_FILE = TypeAdapter(dict[str, str])
 
@@ -25,7 +26,8 @@ class SavedRun:
     @classmethod
     def read(cls, path: Path) -> Self:
         check_is_run(path)
-        return cls(path, read_config(path / CONFIG).values, _plan(path / PLAN), read_metrics(path))
+        # A folder of format 1 may hold secrets.
+        return cls(path, redacted(read_config(path / CONFIG).values), scrubbed(_plan(path / PLAN)), read_metrics(path))
 
     def column(self, name: str) -> list[float]:
         """A metric's values, in the order of their steps."""

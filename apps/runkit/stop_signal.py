@@ -1,56 +1,84 @@
-"""Ctrl-C and SIGTERM as a request that the training loop answers when it is safe to."""
+"""Signals as a request to stop, which the training loop answers when it is safe to."""
 
 import logging
 import os
 import signal
 import threading
+import time
 from types import FrameType
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 logger = logging.getLogger(__name__)
 
+SAME_SIGNAL_SECONDS = 1.0
+"""A wrapper such as `uv run` passes on a signal that the whole process group has had already."""
+
+_ALWAYS = (signal.SIGINT, signal.SIGTERM)
+# Taken only where they would end the process: not under nohup, nor from a program with a use of its own for them.
+_IF_FATAL = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM)
+# Terminals, schedulers and the kernel repeat the others, or follow them with SIGTERM, and still mean one stop.
+_INSISTENT = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
+
 
 class StopSignal:
-    """The first signal sets `requested`; the second raises KeyboardInterrupt. Inert off the main thread.
+    """The first signal sets `requested`; a second raises KeyboardInterrupt. Inert off the main thread.
 
     With `owns_process` the second ends the process instead. An exception would wait for threads that are deep in
     tensor code, and a run folder survives an end at any moment.
     """
 
+    _entered: ClassVar[list["StopSignal"]] = []
+
     def __init__(self, *, owns_process: bool = False) -> None:
         self._owns_process = owns_process
-        self._received: int | None = None
+        self._received: dict[int, float] = {}
+        """When each signal first came."""
         self._previous: dict[signal.Signals, Any] = {}
 
     @property
     def requested(self) -> bool:
-        return self._received is not None
+        return bool(self._received)
 
     @property
     def exit_code(self) -> int:
         """What a shell reports for a process that the signal ended, or 0 if none came."""
-        return 0 if self._received is None else 128 + self._received
+        return 128 + next(iter(self._received)) if self._received else 0
+
+    @classmethod
+    def request(cls, number: int) -> None:
+        """Ask the run under way to stop, as this signal would."""
+        for stop in cls._entered:
+            stop._received.setdefault(number, time.monotonic())
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (*_ALWAYS, *(each for each in _IF_FATAL if signal.getsignal(each) == signal.SIG_DFL)):
                 self._previous[number] = signal.signal(number, self._handle)
+        self._entered.append(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._entered.remove(self)
         while self._previous:
             number, handler = self._previous.popitem()
             # None stands for a handler set outside Python, which cannot be put back.
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self.requested and self._owns_process:
-            try:
-                show_cursor = b"\x1b[?25h\n" if os.isatty(2) else b""  # The progress bar hides it.
-                os.write(2, show_cursor + b"interrupted: the run keeps its last checkpoint, if it has one\n")
-            finally:
-                os._exit(128 + number)
-        if self.requested:
+        is_first, now = not self._received, time.monotonic()
+        first_came = self._received.setdefault(number, now)
+        if is_first:
+            name = signal.Signals(number).name
+            advice = " A second one quits at once." if number in _INSISTENT else ""
+            logger.warning("%s: saving the run, then stopping.%s", name, advice)
+        elif number in _INSISTENT and now - first_came >= SAME_SIGNAL_SECONDS:
+            self._quit(number)
+
+    def _quit(self, number: int) -> None:
+        if not self._owns_process:
             raise KeyboardInterrupt
-        self._received = number
-        logger.warning("%s: saving the run, then stopping. A second one quits at once.", signal.Signals(number).name)
+        try:
+            show_cursor = b"\x1b[?25h\n" if os.isatty(2) else b""  # The progress bar hides it.
+            os.write(2, show_cursor + b"interrupted: the run keeps its last checkpoint, if it has one\n")
+        finally:
+            os._exit(128 + number)

@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
+
+from runkit.manifest import Manifest
 
 TENSORBOARD = "tensorboard"
 
@@ -12,8 +13,8 @@ TENSORBOARD = "tensorboard"
 class TensorBoardLog:
     """Writes records directly. SummaryWriter's background thread would hide a full disk and lose points to a kill."""
 
-    def __init__(self, folder: Path) -> None:
-        self._directory = folder / TENSORBOARD
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
         self._writer: Any = None
 
     def add(self, row: Mapping[str, Any], wall_time: float) -> None:
@@ -21,9 +22,10 @@ class TensorBoardLog:
         from tensorboardX.proto.event_pb2 import Event
 
         if self._writer is None:
-            self._directory.mkdir(exist_ok=True)
+            self._manifest.claim(name := f"{TENSORBOARD}/events.out.tfevents.{time.time_ns()}.runkit")
             # An absolute path, as tensorboardX takes a relative one that begins "s3:" for a bucket.
-            file = self._directory.absolute() / f"events.out.tfevents.{time.time_ns()}.runkit"
+            file = self._manifest.folder.absolute() / name
+            file.parent.mkdir(exist_ok=True)
             self._writer = RecordWriter(str(file))
             self._writer.write(Event(wall_time=wall_time, file_version="brain.Event:2").SerializeToString())
         event = Event(wall_time=wall_time, step=row["step"])
@@ -38,8 +40,7 @@ class TensorBoardLog:
 
     def clear(self) -> None:
         self.close()
-        for file in self._directory.glob("events.out.tfevents.*.runkit"):
-            file.unlink()
+        self._manifest.remove(self._manifest.within(TENSORBOARD))
 
     def close(self) -> None:
         writer, self._writer = self._writer, None

@@ -18,12 +18,16 @@ def named_callable(key: str, reference: str) -> Callable[..., Any]:
     if not source or not name.isidentifier():
         raise UsageError(f"{key}: {reference!r} should be file.py:name or package.module:name.")
     file = home_expanded(source).resolve() if source.endswith(".py") else None
-    if (folder := str(file.parent if file else Path.cwd())) not in sys.path:
+    # A run stores a package of its working directory as `/folder/package.module:name`.
+    place, _, module = source.rpartition("/")
+    if (folder := str(file.parent if file else Path(place or Path.cwd()))) not in sys.path:
         sys.path.append(folder)  # Last, so that none of the user's files hides a library.
     try:
-        members = _members_of(file, file.stat().st_mtime_ns) if file else vars(import_module(source))
+        members = _members_of(file, file.stat().st_mtime_ns) if file else vars(import_module(module))
     except Exception as error:
         raise UsageError(f"{key}: cannot import {source}: {type(error).__name__}: {error}") from error
+    if not file and place and not Path(members.get("__file__") or place).resolve().is_relative_to(place):
+        raise UsageError(f"{key}: another {module} hides the one in {place}. Run from another folder.")
     callables: dict[str, Callable[..., Any]] = {word: each for word, each in members.items() if callable(each)}
     if name not in callables:
         raise UsageError(f"{key}: {source} has no function or class {name}{did_you_mean(name, callables)}")

@@ -2,19 +2,19 @@
 
 import logging
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gsp_agents import Actor, Environment, TrainingLoop
-from runkit import Checkpoints
+from runkit import wandb_log
 from swarm_app.config import SwarmConfig
 from swarm_app.examiner import Examiner
-from swarm_app.layering import storable
+from swarm_app.layering import DERIVED, storable
 from swarm_app.lending import SharedWorlds
 from swarm_app.outside import SimulatorError
 from swarm_app.outside_training import OutsideSchedule
 from swarm_app.report import write_run_report
-from swarm_app.saved_run import ACTOR, LOOP, Checkpoint
+from swarm_app.saved_run import ACTOR, LOOP, Checkpoint, best_step
 from swarm_app.training import Schedule
 from swarm_sim import TransportConfig
 
@@ -25,7 +25,7 @@ def starting_point(config: SwarmConfig) -> Checkpoint | None:
     """The checkpoint that this invocation continues, evaluates or exports."""
     if not config.load or config.baseline:
         return None
-    if config.trains and not (config.destination.loads_a_run and Checkpoints(config.load).steps()):
+    if config.trains and not config.destination.has_checkpoint():
         return None
     return Checkpoint.read(config.load, "last" if config.trains else config.checkpoint)
 
@@ -37,34 +37,50 @@ def fine_tuned(config: SwarmConfig, start: Checkpoint | None) -> Checkpoint | No
     return None
 
 
+def check_folders(config: SwarmConfig, start: Checkpoint | None) -> list[Path]:
+    """Refuse what is in the way of the run's files. Returns the checkpoints that a new folder begins with."""
+    if not config.trains:
+        return []
+    destination, step = config.destination, start.step if start else None
+    destination.check_room(step)
+    best = destination.earlier_best(step, best_step, exported=config.checkpoint == "best")
+    return [*best, start.directory] if start else []
+
+
+def restored_loop(actor: Actor, environment: Environment | None, start: Checkpoint | None) -> TrainingLoop | None:
+    """A dry run has no outside simulator, and so no loop, but it still loads the actor."""
+    loop = TrainingLoop(actor, environment) if environment else None
+    if start:
+        with start.loading_into(actor.spec):
+            if loop:
+                loop.restore(start.directory / LOOP)
+            actor.restore(start.directory / ACTOR)
+    return loop
+
+
 def run_training(
     config: SwarmConfig,
-    actor: Actor,
+    loop: TrainingLoop,
     environment: Environment,
     examiner: Examiner,
     plan: dict[str, str],
+    start: Checkpoint | None,
+    carried: Sequence[Path],
     should_stop: Callable[[], bool],
 ) -> Path:
-    destination, loop = config.destination, TrainingLoop(actor, environment)
-    # Before the folder is opened, so that a checkpoint which cannot be read costs it nothing.
-    if start := starting_point(config):
-        with start.loading_into(actor.spec):
-            loop.restore(start.directory / LOOP)
-            actor.restore(start.directory / ACTOR)
-    with destination.open() as folder:
-        if start and not destination.resumes_in_place:
-            folder.begin_from(start.run, start.step)
-        folder.rewind(start.step if start else None)
+    destination, actor, step = config.destination, loop.actor, start.step if start else None
+    with destination.hold(step) as folder, wandb_log(config, folder.path) as mirror:
+        destination.begin(folder, step, carried)
         schedule = (
-            OutsideSchedule(config, loop, examiner, folder, environment)
+            OutsideSchedule(config, loop, examiner, folder, mirror, environment)
             if isinstance(environment, SharedWorlds)
-            else Schedule(config, loop, examiner, folder)
+            else Schedule(config, loop, examiner, folder, mirror)
         )
         if schedule.finished:
             logger.info("The run is complete. To train on, raise --num-%ss.", config.length[1])
         # With nothing left to do, the folder keeps the settings that its weights were trained with.
         if not (schedule.finished and destination.resumes_in_place):
-            destination.store_config(folder, storable(config))
+            destination.store_config(folder, storable(config), DERIVED)
             folder.write_plan(plan)
         logger.info("Run folder: %s%s", folder.path, f", resumed after step {start.step}" if start else "")
         try:
@@ -98,11 +114,12 @@ def run_evaluation(
     step = start.step if start else 0
     figures = examiner.score_baseline(config.baseline) if config.baseline else examiner.score(actor)
     if config.save and not config.destination.resumes_in_place:
-        with config.destination.open() as folder:
+        with config.destination.hold() as folder:
+            folder.start()
             subject = (
                 {"load": start.run.resolve(), "checkpoint": str(step)} if start else {"baseline": config.baseline}
             )
-            folder.write_config(storable(config).model_copy(update={"eval_only": True, **subject}))
+            folder.write_config(storable(config).model_copy(update={"eval_only": True, **subject}), DERIVED)
             folder.write_plan(plan)
             folder.log(step, figures)
             write_run_report(folder.path, examiner, actor if start else None)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gsp_agents import StepError
 from runkit import Layer, parse_flags, printed, report_command, run_main
 from swarm_app.api import run
-from swarm_app.config import SwarmConfig
+from swarm_app.defaults import shown_schema
 from swarm_app.diagnosis import HEADLINE
 from swarm_app.layering import compose
 from swarm_app.redraw import redraw
@@ -28,7 +28,7 @@ def _run(argv: Sequence[str]) -> int:
             argv[1:], prog="train-swarm", own_setting="simulator", redraw=redraw, headline=lambda _: HEADLINE
         )
         return 0
-    flags = parse_flags(SwarmConfig, argv, prog="train-swarm", description=_DESCRIPTION)
+    flags = parse_flags(shown_schema(), argv, prog="train-swarm", description=_DESCRIPTION)
     config = compose(flags.config, Layer(flags.values, "command line"))
     result = run(config, owns_process=True)
     sys.stdout.write(printed(result, dry_run=config.dry_run, eval_only=config.eval_only))

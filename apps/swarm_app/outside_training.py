@@ -11,7 +11,7 @@ from swarm_app.config import SwarmConfig
 from swarm_app.examiner import Examiner
 from swarm_app.lending import SharedWorlds
 from swarm_app.outside import ExperimentOver, SimulatorError
-from swarm_app.training import Schedule
+from swarm_app.training import Mirror, Schedule
 
 logger = logging.getLogger(__name__)
 
@@ -20,9 +20,15 @@ class OutsideSchedule(Schedule):
     """A copy of each checkpoint's policy is evaluated beside training, and its figures join that row later."""
 
     def __init__(
-        self, config: SwarmConfig, loop: TrainingLoop, examiner: Examiner, folder: RunFolder, worlds: SharedWorlds
+        self,
+        config: SwarmConfig,
+        loop: TrainingLoop,
+        examiner: Examiner,
+        folder: RunFolder,
+        mirror: Mirror,
+        worlds: SharedWorlds,
     ) -> None:
-        super().__init__(config, loop, examiner, folder)
+        super().__init__(config, loop, examiner, folder, mirror)
         self._worlds = worlds
         self._experiment_over = False
 
@@ -30,9 +36,9 @@ class OutsideSchedule(Schedule):
     def finished(self) -> bool:
         return self._experiment_over or super().finished
 
-    def _run(self, should_stop: Callable[[], bool]) -> None:
+    def run(self, should_stop: Callable[[], bool]) -> None:
         try:
-            super()._run(should_stop)
+            super().run(should_stop)
             if self.finished:
                 self._evaluate_the_end()
         except InterruptedError:

@@ -1,20 +1,25 @@
 """Training into a run folder: metrics, evaluations and checkpoints at their intervals."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 from gsp_agents import TrainingLoop
-from runkit import Progress, RunFolder, read_metrics, wandb_log
+from runkit import Progress, RunFolder, read_metrics
 from swarm_app.config import SwarmConfig
 from swarm_app.custom import load_callbacks
 from swarm_app.examiner import Examiner
 from swarm_app.saved_run import ACTOR, LOOP, best_step
 
+Mirror = Callable[[int, Mapping[str, float]], None]
+
 _SHOWN = ("train/return", "train/success_rate", "eval/return", "eval/success_rate", "gsp/r2")
 
 
 class Schedule:
-    def __init__(self, config: SwarmConfig, loop: TrainingLoop, examiner: Examiner, folder: RunFolder) -> None:
+    def __init__(
+        self, config: SwarmConfig, loop: TrainingLoop, examiner: Examiner, folder: RunFolder, mirror: Mirror
+    ) -> None:
         self._config, self._loop, self._examiner, self._folder = config, loop, examiner, folder
         self._total, self._unit = config.length
         rows = read_metrics(folder.path)
@@ -23,17 +28,13 @@ class Schedule:
         self._awaiting_scores: set[int] = set()
         """Checkpoints that may yet turn out to be the best."""
         self._callbacks, self._called_off = load_callbacks(config), False
-        self._mirror: Callable[[int, Mapping[str, float]], None] = lambda step, row: None
+        self._mirror = mirror
 
     @property
     def finished(self) -> bool:
         return self._trained and self._logged == self._loop.actor.steps
 
     def run(self, should_stop: Callable[[], bool]) -> None:
-        with wandb_log(self._config, self._folder.path) as self._mirror:
-            self._run(should_stop)
-
-    def _run(self, should_stop: Callable[[], bool]) -> None:
         try:
             if self._logged is None:
                 self._log(0, self._scores())
@@ -55,6 +56,16 @@ class Schedule:
         if self._logged is not None and self._loop.actor.steps not in self._folder.checkpoints.steps():
             self._save()
 
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """For what runs between steps, and so leaves the training whole if it fails or calls `sys.exit`."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if not isinstance(error, FloatingPointError):  # A policy that has diverged is not worth going on from.
+                self._keep_progress()
+            raise
+
     def _advance(self, should_stop: Callable[[], bool]) -> dict[str, float]:
         """Train up to the next row, and log it."""
         config, loop, actor = self._config, self._loop, self._loop.actor
@@ -66,9 +77,11 @@ class Schedule:
             raise InterruptedError
         speed = (actor.steps - steps_before) * actor.spec.robots / (time.perf_counter() - began)
         evaluates = self._trained or actor.steps >= next_evaluation
-        scores = self._scores() if evaluates else {}
+        with self._saving_on_failure():
+            scores = self._scores() if evaluates else {}
         row = loop.take_metrics() | ({"perf/robot_steps_per_second": speed} if speed else {}) | scores
-        answers = [callback(actor, row, self._folder.path) for callback in self._callbacks]
+        with self._saving_on_failure():
+            answers = [callback(actor, row, self._folder.path) for callback in self._callbacks]
         self._called_off = any(answers)
         if self._called_off and not evaluates:
             row |= self._scores()
@@ -96,7 +109,9 @@ class Schedule:
             self._loop.actor.save(directory / ACTOR)
             self._loop.save(directory / LOOP)
         best = best_step(self._folder.path, checkpoints.steps())
-        checkpoints.prune(self._config.keep_checkpoints, protect=self._awaiting_scores | ({best} if best else set()))
+        checkpoints.prune(
+            self._config.keep_checkpoints, protect=self._awaiting_scores | (set() if best is None else {best})
+        )
 
 
 def _next_multiple(steps: int, interval: int) -> int:

@@ -4,11 +4,13 @@ import multiprocessing
 import os
 import sys
 import threading
+import time
 from pathlib import Path
 from pkgutil import resolve_name
 
 from end_to_end.jobs import Outcome
 from relax_app.cli import main
+from runkit.stop_signal import SAME_SIGNAL_SECONDS
 
 # Children are forked from one server, so torch and transformers are imported once for them all.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -41,6 +43,7 @@ def _child(folder, flags, signals, after, call):
                 # Two of a kind merge into one unless the first has been handled.
                 while "A second one" not in Path("child.log").read_text():
                     os.sched_yield()
+                time.sleep(SAME_SIGNAL_SECONDS)
                 os.kill(os.getpid(), number)
                 threading.Event().wait()
         return result

@@ -135,6 +135,27 @@ def test_controller_stops_services_and_saves_nothing_when_training_fails(tmp_pat
     assert (run.engine.closed, run.scorer.closed, run.saved) == (True, True, [])
 
 
+def test_controller_saves_the_whole_steps_when_sampling_fails(tmp_path):
+    def reward(sample):
+        if sample.group_id >= 4:
+            raise MemoryError("while sampling")
+        return 1
+
+    run = Run(tmp_path, reward=reward)
+    with pytest.raises(MemoryError):
+        run.train(5)
+    assert [state.step for state in run.saved] == [2]
+
+
+def test_controller_trains_on_no_rewards_that_came_in_beside_a_stop(tmp_path):
+    def reward(sample):
+        run.stop = run.stop or sample.group_id >= 2
+        return 1
+
+    run = Run(tmp_path, reward=reward)
+    assert run.train(5).step == len(run.trainer.updates) == 1
+
+
 class Logged:
     def __init__(self, name, log):
         self.name, self.log = name, log

@@ -98,8 +98,8 @@ def test_run_folder_is_usable_after_a_kill_before_the_config(run):
 
 def test_run_folder_refuses_a_newer_format(run):
     config = run / "config.yaml"
-    config.write_text(config.read_text().replace("format 1", "format 2"))
-    with pytest.raises(UsageError, match="format 2, newer"):
+    config.write_text(config.read_text().replace("format 2", "format 3"))
+    with pytest.raises(UsageError, match="format 3, newer"):
         RunFolder.open(run)
 
 

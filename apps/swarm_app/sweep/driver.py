@@ -10,9 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from threading import Event
 
-from runkit import Progress, RunFolder, RunResult, StopSignal, UsageError
+from runkit import Checkpoints, Destination, Progress, RunResult, StopSignal, UsageError, check_disk
+from runkit.ownership import is_run
 from swarm_app.config import SwarmConfig
-from swarm_app.layering import storable
+from swarm_app.layering import DERIVED, storable
 from swarm_app.single_run import run_one
 from swarm_app.sweep.process import Job, run_in_process
 from swarm_app.sweep.report import PLOT, write_sweep_report
@@ -28,23 +29,24 @@ Launch = Callable[[Job, Callable[[], bool]], Outcome | None]
 def run_sweep(config: SwarmConfig, *, owns_process: bool = False) -> RunResult:
     destination, runs = config.destination, runs_of(config)
     _check(config, runs)
-    plan = _describe(config, runs)
+    plan = _describe(config, runs) | {"Disk": _check_arms(config, runs)}
     if config.dry_run:
         return RunResult(plan=plan)
     for title, text in plan.items():
         logger.info("%s: %s", title, text)
     with (
         _launcher(config) as (launch, jobs),
-        destination.open() as folder,
+        destination.hold() as folder,
         StopSignal(owns_process=owns_process) as stop,
     ):
         path = folder.path
-        if not destination.resumes_in_place:
-            _erase(path)
-        destination.store_config(folder, storable(config))
+        destination.begin(folder)
+        folder.claim(RESULTS, SUMMARY, PLOT)
+        destination.store_config(folder, storable(config), DERIVED)
         folder.write_plan(plan)
         results = Results(path)
         waiting = [run for run in runs if not results.is_done(run)]
+        folder.claim(*(name for run in waiting for name in _names_of(run, destination)))
         logger.info("Sweep folder: %s. %d of %d runs to do, %d at a time.", path, len(waiting), len(runs), jobs)
 
         def publish() -> None:
@@ -81,15 +83,37 @@ def _check(config: SwarmConfig, runs: list[Run]) -> None:
         results = Results(config.load)
         for run in runs:
             results.check_unchanged(run)
+    names = [name for run in runs for name in _names_of(run, destination)]
+    destination.check_room(None, names=[RESULTS, SUMMARY, PLOT, *names])
     if config.ray_address and not find_spec("ray"):
         raise UsageError("ray_address needs the ray extra. In the repository, run: uv sync --extra ray")
+
+
+def _check_arms(config: SwarmConfig, runs: list[Run]) -> str:
+    """Try each arm in a dry run. Returns the disk that the runs still to do need, in words."""
     # The cluster's nodes may have devices that this one lacks.
     trial = {"dry_run": True} | ({"device": "cpu"} if config.ray_address else {})
-    for label, run in {run.label: run for run in runs}.items():
+    sizes: list[tuple[int, int]] = []
+    arms = {run.label: run for run in runs}
+    for label, run in arms.items():
         try:
-            run_one(run.config.model_copy(update=trial))
+            run_one(run.config.model_copy(update=trial), on_sized=lambda size, count: sizes.append((size, count)))
         except UsageError as error:
             raise UsageError(f"grid ({label}): {error}" if run.arm else str(error)) from None
+    destination, by_arm = config.destination, dict(zip(arms, sizes, strict=True))
+    results = Results(destination.path) if destination.resumes_in_place else None
+    total = count = 0
+    for index, run in enumerate(run for run in runs if not (results and results.is_done(run))):
+        size, most = by_arm[run.label]
+        held = len(Checkpoints(destination.path / "runs" / run.name).steps()) if config.save or config.load else 0
+        # The most includes the checkpoint being written, and only the runs under way have one of those.
+        more = max(most - held - (index >= (config.jobs or _cores())), 1)
+        total, count = total + size * more, count + more
+    return check_disk(destination, total // max(count, 1), count)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _describe(config: SwarmConfig, runs: list[Run]) -> dict[str, str]:
@@ -109,8 +133,7 @@ def _launcher(config: SwarmConfig) -> Iterator[tuple[Launch, int]]:
         with joined(config.ray_address) as cores:
             yield run_as_task, config.jobs or max(cores // config.threads, 1)
     else:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        yield run_in_process, config.jobs or max(cores // config.threads, 1)
+        yield run_in_process, config.jobs or max(_cores() // config.threads, 1)
 
 
 @contextmanager
@@ -138,6 +161,7 @@ def _job(sweep: Path, run: Run) -> Job:
     sweep = sweep.resolve()
     return Job(
         settings=run.config.model_dump(mode="json") | {"wandb_group": run.config.wandb_group or sweep.name},
+        chosen=sorted(run.config.model_fields_set),
         tests=run.tests,
         folder=sweep / "runs" / run.name,
         log=_log_of(sweep, run),
@@ -149,10 +173,8 @@ def _log_of(sweep: Path, run: Run) -> Path:
     return sweep / "logs" / f"{run.name}.log"
 
 
-def _erase(sweep: Path) -> None:
-    """What an earlier sweep left in a folder that --overwrite gave to this one."""
-    if (sweep / SUMMARY).exists():
-        for config in sweep.glob("runs/*seed-*/config.yaml"):
-            RunFolder.create(config.parent, overwrite=True).close()
-    for name in (RESULTS, PLOT, SUMMARY):
-        (sweep / name).unlink(missing_ok=True)
+def _names_of(run: Run, destination: Destination) -> tuple[str, ...]:
+    """What it will write in the sweep's folder. A run that is there already needs no claim."""
+    if destination.resumes_in_place and is_run(destination.path / "runs" / run.name):
+        return ()
+    return f"runs/{run.name}/", f"logs/{run.name}.log", f"logs/.{run.name}.lock"

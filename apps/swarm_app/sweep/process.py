@@ -18,6 +18,8 @@ POLL_SECONDS = 0.2
 
 class Job(BaseModel):
     settings: Settings
+    chosen: list[str]
+    """Those of the settings that are not defaults."""
     tests: dict[str, Settings]
     folder: Path
     log: Path

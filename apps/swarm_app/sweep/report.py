@@ -8,6 +8,7 @@ from typing import Any
 from markupsafe import Markup
 
 from runkit import Estimate, SavedRun, Section, comparison_plot, table, write_atomically, write_report
+from runkit.ownership import may_replace
 from swarm_app.sweep.arms import Arm, arms_of
 from swarm_app.sweep.results import Results
 from swarm_app.sweep.runs import Run
@@ -35,7 +36,8 @@ def write_sweep_report(folder: Path, runs: Sequence[Run], results: Results) -> N
     sections = [Section("Failed runs", table(("run", "error"), failed))] if failed else []
     if arms:
         plot = _plot(arms, scenarios)
-        write_atomically(folder / PLOT, plot)
+        if may_replace(folder / PLOT, PLOT):
+            write_atomically(folder / PLOT, plot)
         sections.append(Section("Held-out scores", plot + _METHOD))
     for test in scenarios:
         if scored := [arm for arm in arms if arm.values(test, "eval/return")]:

@@ -6,10 +6,15 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from runkit import UsageError, read_lines, to_lines, write_atomically
+from runkit.secrets import masked
+from swarm_app.code_paths import absolute_paths
+from swarm_app.config import SwarmConfig
 from swarm_app.sweep.runs import Run, Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESULTS = "results.jsonl"
+# Format 1 left out the settings that were at their defaults. These defaults have changed since.
+_DEFAULTS_OF_FORMAT_1 = {"prox_filter_angle_deg": 60.0}
 
 Figures = dict[str, int | float | None]
 
@@ -40,7 +45,7 @@ class Results:
     def of(self, run: Run) -> Result | None:
         """None until the run has ended, and again once its tests have changed."""
         result = self._by_run.get(run.name)
-        return result if result and result.tests == run.tests else None
+        return result if result and result.tests == masked(run.tests) else None
 
     def is_done(self, run: Run) -> bool:
         return (result := self.of(run)) is not None and not result.error
@@ -48,22 +53,25 @@ class Results:
     def check_unchanged(self, run: Run) -> None:
         if (result := self._by_run.get(run.name)) is None or result.error:
             return
-        then, now = result.settings, run.settings
-        for key in then | now:
-            if then.get(key) != now.get(key):
+        defaults = SwarmConfig.model_construct().model_dump(mode="json")
+        if result.format_version == 1:
+            defaults |= _DEFAULTS_OF_FORMAT_1
+        then = defaults | absolute_paths(result.settings)
+        for key, now in run.settings.items():
+            if then[key] != now:
                 raise UsageError(
-                    f"{key}: {run.name} was trained with {then.get(key, 'the default')}, and a finished run cannot "
+                    f"{key}: {run.name} was trained with {then[key]}, and a finished run cannot "
                     "change. Add seeds, values of the grid or tests, or start another sweep with --save."
                 )
 
     def add(self, run: Run, outcome: Outcome) -> None:
-        self._by_run[run.name] = Result(run=run.name, settings=run.settings, tests=run.tests, **dict(outcome))
+        self._by_run[run.name] = Result(run=run.name, settings=run.settings, tests=masked(run.tests), **dict(outcome))
         write_atomically(self._file, to_lines(result.model_dump() for result in self._by_run.values()))
 
     def _parsed(self, row: dict[str, Any]) -> Result:
         if isinstance(version := row.get("format_version"), int) and version > FORMAT_VERSION:
             raise UsageError(f"{self._file} has format {version}, newer than this release's {FORMAT_VERSION}; upgrade")
         try:
-            return Result.model_validate(row)
+            return Result.model_validate(masked(row))
         except ValidationError:
             raise UsageError(f"{self._file}: the line of {row.get('run', 'a run')} is damaged; delete it") from None

@@ -9,8 +9,9 @@ from itertools import product
 from typing import Any
 
 from runkit import Layer, UsageError, setting_name, spell
+from runkit.secrets import masked
 from swarm_app.config import SwarmConfig
-from swarm_app.layering import INVOCATION, compose, storable
+from swarm_app.layering import INVOCATION, as_layer, compose, storable
 from swarm_app.sweep.config import SweepConfig
 
 MAX_RUNS = 10_000
@@ -34,8 +35,8 @@ class Run:
 
     @property
     def settings(self) -> Settings:
-        """All that decides its training, and is not a default."""
-        return self.config.model_dump(mode="json", exclude_defaults=True, exclude=_INCIDENTAL)
+        """All that decides its training, without any secret."""
+        return masked(self.config.model_dump(mode="json", exclude={*_INCIDENTAL, *_SWEEP_KEYS, *INVOCATION}))
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def runs_of(config: SwarmConfig) -> list[Run]:
     seeds = config.seeds or (config.seed,)
     if (count := len(seeds) * math.prod(map(len, config.grid.values()))) > MAX_RUNS:
         raise UsageError(f"grid and seeds make {count:,} runs, and a sweep holds at most {MAX_RUNS:,}.")
-    base = Layer(storable(config).model_dump(mode="json", exclude=_SWEEP_KEYS), "the sweep")
+    base = as_layer(storable(config), "the sweep", exclude=_SWEEP_KEYS)
     tests = {name: _checked(settings, f"tests: {name}") for name, settings in config.tests.items()}
     axes = [_choices(axis, values) for axis, values in config.grid.items()]
     arms = [(choices, _arm_config(base, choices, tests)) for choices in product(*axes)]
@@ -70,7 +71,11 @@ def _choices(axis: str, values: list[Any] | Mapping[str, Settings | None]) -> li
     if isinstance(values, Mapping):
         return [_Choice(axis, name, name, _checked(each, f"grid: {axis}: {name}")) for name, each in values.items()]
     key = setting_name(axis)
-    return [_Choice(key, spell(each), f"{key}={spell(each)}", _checked({key: each}, "grid")) for each in values]
+    words = [spell(masked({key: each})[key]) for each in values]  # They become the names of folders.
+    return [
+        _Choice(key, word, f"{key}={word}", _checked({key: each}, "grid"))
+        for word, each in zip(words, values, strict=True)
+    ]
 
 
 def _checked(given: Settings | None, origin: str) -> Settings:
@@ -94,13 +99,13 @@ def _arm_config(base: Layer, choices: tuple[_Choice, ...], tests: dict[str, Sett
     origin = f"grid ({', '.join(choice.words for choice in choices)})" if choices else base.origin
     arm = _composed(base, Layer(settings, origin))
     for name, test in tests.items():
-        _composed(Layer(arm.model_dump(mode="json"), origin), Layer(test, f"tests: {name}"))
+        _composed(as_layer(arm, origin), Layer(test, f"tests: {name}"))
     return arm
 
 
 def _composed(base: Layer, changes: Layer) -> SwarmConfig:
     try:
-        config = compose(base, changes)
+        config = compose(base, changes, strict=False)
     except UsageError as error:
         raise UsageError(f"{changes.origin}: {str(error).removeprefix(f'{changes.origin}: ')}") from None
     if config.is_outside:

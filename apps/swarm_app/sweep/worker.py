@@ -4,12 +4,12 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from pathlib import Path
 
 from filelock import FileLock
 
 from runkit import Layer, RunResult, run_main
+from runkit.secrets import masked, print_scrubbed_traceback, scrubbed
 from swarm_app.layering import compose
 from swarm_app.saved_run import OtherSizes
 from swarm_app.single_run import run_one
@@ -31,8 +31,8 @@ def main() -> int:
         try:
             outcome = _train_and_test(job)
         except Exception as error:
-            traceback.print_exc()
-            outcome = Outcome(error=f"{type(error).__name__}: {error}")
+            print_scrubbed_traceback(type(error), error, error.__traceback__)
+            outcome = Outcome(error=scrubbed(f"{type(error).__name__}: {error}"))
         reply.write(outcome.model_dump_json())
     return 0
 
@@ -40,28 +40,32 @@ def main() -> int:
 def _stop_with_the_sweep() -> None:
     """The sweep holds the other end of stdin, which closes however it ends."""
     os.read(sys.stdin.fileno(), 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+    # A scheduler may have sent SIGTERM already, and a second one would quit without saving.
+    os.kill(os.getpid(), signal.SIGTERM if signal.getsignal(signal.SIGUSR1) == signal.SIG_IGN else signal.SIGUSR1)
 
 
 def _train_and_test(job: Job) -> Outcome:
     place = Layer({"load": job.folder, "save": job.folder}, "the sweep")
-    trained: RunResult = run_one(compose(Layer(job.settings, "the sweep"), place), owns_process=True)
+    settings = Layer(job.settings, "the sweep", defaults=frozenset(job.settings) - set(job.chosen))
+    trained: RunResult = run_one(compose(settings, place, strict=False), owns_process=True)
     if trained.exit_code:
         sys.exit(trained.exit_code)
     curves = {
         name: {row["step"]: row[name] for row in trained.metrics if row.get(name) is not None} for name in _CURVES
     }
+    # The run's config.yaml does not hold them.
+    secret = {key: value for key, value in job.settings.items() if masked({key: value})[key] != value}
     return Outcome(
         figures=trained.metrics[-1],
         curves={name: curve for name, curve in curves.items() if curve},
-        test_figures={name: _tested(job.folder, name, settings) for name, settings in job.tests.items()},
+        test_figures={name: _tested(job.folder, name, secret | test) for name, test in job.tests.items()},
     )
 
 
 def _tested(folder: Path, name: str, settings: Settings) -> Figures:
     try:
         (row,) = run_one(
-            compose(None, Layer(settings | {"load": folder, "eval_only": True}, f"tests: {name}"))
+            compose(None, Layer(settings | {"load": folder, "eval_only": True}, f"tests: {name}"), strict=False)
         ).metrics
     except OtherSizes:
         return {}

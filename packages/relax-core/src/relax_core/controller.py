@@ -3,13 +3,13 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Protocol, Self, TypeVar
 
-from relax_core.errors import RewardError, ServiceLostError
+from relax_core.errors import ServiceLostError
 from relax_core.health import HealthMonitor
 from relax_core.ledger import Ledger
 from relax_core.metrics import Metrics
@@ -81,6 +81,8 @@ class Controller:
     ) -> None:
         self.version = 0
         """The weights that were last published."""
+        self._is_updating = False
+        """Whether the learners' weights may be ahead of the last step that was counted."""
         self._services, self._bus, self._should_stop, self._health = services, bus, should_stop, health
         self._pacing = pacing = pacing or Pacing()
         self._rollout, self._actor = services[0], services[-1]
@@ -112,11 +114,12 @@ class Controller:
         if checkpoint:
             await together(learner.call("load", checkpoint.absolute()) for learner in self._learners)
         await self._publish(state.step)
+        self._is_updating = False
 
     async def train(self, state: RunState, schedule: Schedule, recorder: Recorder) -> RunState:
         """Run the remaining steps, or until asked to stop. The state that comes back has been saved.
 
-        Failing rewards leave the weights whole, so the steps so far are saved before their error is raised.
+        A failure that leaves the weights whole, such as one of sampling or of rewards, is raised after a save.
         """
         saved = state.step
         if state.step == 0 and schedule.eval_first and (metrics := await self.evaluate()):
@@ -131,17 +134,23 @@ class Controller:
                     # Before saving: a resume drops the rows that no checkpoint covers, but cannot make up any.
                     recorder.record(state.step, metrics, groups)
                 if state.step == schedule.steps or recorder.wants_checkpoint(state.step):
-                    saved = await self._save(state, recorder)
-            except (_StoppedError, RewardError) as reason:
+                    saved = state.step  # A save that fails is not tried again.
+                    await self._save(state, recorder)
+            except _StoppedError:
                 await self._pipeline.drop()
                 if saved != state.step:
                     await self._save(state, recorder)
-                if isinstance(reason, RewardError):
-                    raise
                 break
             except Exception as error:
-                if self._actor in await self._restart_lost(error, self._services):
-                    state, checkpoint = recorder.rewind()
+                try:
+                    restarted = await self._restart_lost(error, self._services)
+                except Exception:
+                    if saved != state.step:
+                        await self._save_if_whole(state, recorder)
+                    raise
+                if self._actor in restarted:
+                    state, checkpoint = await asyncio.to_thread(recorder.rewind)
+                    saved = state.step
                     logger.warning("The trainer goes back to step %d.", state.step)
                     await self.restore(state, checkpoint)
         return state
@@ -161,6 +170,7 @@ class Controller:
             metrics |= await service.call("process", step)
             metrics[f"perf/{service.name}_seconds"] = perf_counter() - role_began
         role_began = perf_counter()
+        self._is_updating = True
         learning = [self._actor.call("process", step), *(critic.call("learn", step) for critic in self._critics)]
         for figures in await together(learning):
             metrics |= figures
@@ -171,7 +181,8 @@ class Controller:
         groups = await read_step(self._bus, step, "controller", ["advantages"])
         await self._bus.clear(step)
         metrics["perf/step_seconds"] = perf_counter() - began
-        return RunState(step, state.ledger.after(settlement)), metrics, groups
+        state, self._is_updating = RunState(step, state.ledger.after(settlement)), False
+        return state, metrics, groups
 
     async def evaluate(self) -> Metrics:
         """The evaluation sets' figures, or none if the run was asked to stop meanwhile."""
@@ -208,6 +219,7 @@ class Controller:
             await self._health.count_restart(service.name, service.failure or error)
         if any(learner in lost for learner in self._learners):
             # Actor and critic are committed together, so they go back together.
+            self._is_updating = True
             lost += [learner for learner in self._learners if learner not in lost]
         for service in lost:
             if service is self._actor:
@@ -215,17 +227,28 @@ class Controller:
             await service.restart()
         return lost
 
-    async def _save(self, state: RunState, recorder: Recorder) -> int:
-        with recorder.checkpoint(state) as directory:
+    async def _save(self, state: RunState, recorder: Recorder) -> None:
+        with ExitStack() as stack:
+            directory = stack.enter_context(recorder.checkpoint(state))
             await together(learner.call("save", directory.absolute()) for learner in self._learners)
-        return state.step
+            # The commit reads every file for its checksum, and heartbeats must go on meanwhile.
+            await asyncio.to_thread(stack.pop_all().close)
+
+    async def _save_if_whole(self, state: RunState, recorder: Recorder) -> None:
+        if self._is_updating or any(learner.failure for learner in self._learners):
+            return
+        try:
+            await self._save(state, recorder)
+        except Exception as error:  # The failure that ends the run is the one to raise.
+            logger.warning("Step %d could not be saved: %s", state.step, error)
 
     async def _unless_stopped(self, generation: Coroutine[Any, Any, Result]) -> Result:
         """Generation changes nothing that is saved, so a request to stop need not wait for it."""
         call = asyncio.create_task(generation)
         try:
             while not self._should_stop():
-                if (await asyncio.wait([call], timeout=0.2))[0]:
+                # A signal may have reached the reward's processes too, so what came in beside it is not trusted.
+                if (await asyncio.wait([call], timeout=0.2))[0] and not self._should_stop():
                     return call.result()
                 for judge in self._judges:
                     if judge.failure:  # A frozen one would leave the rewards waiting.
