@@ -308,3 +308,21 @@ def test_a_setting_that_changes_one_source_is_accepted():
     settings = {"input_key": "q", "metadata_key": "extra", "tool_key": "kit", "csv_delimiter": ","}
     settings |= {"system_prompt": "Be kind.", "eval_prompt_data": {"sums": "builtin:sums/heldout"}}
     assert "Be kind." in texts("rows.csv", chosen=settings, **settings)[0]
+
+
+@pytest.mark.parametrize(
+    ("container", "labels", "stored"),
+    [
+        ("hf-jsonl", [2, 2.5], "bb51b5ebfc509569"),
+        ("parquet-pyarrow", [{"x": 1}, {"y": 1}], "6315ead1ab22cf82"),
+        ("jsonl", [4.5e33, ["a"]], "9faa6e84aa60aeb3"),
+    ],
+)
+def test_a_fingerprint_stored_in_folder_format_1_still_holds(container, labels, stored):
+    location = CONTAINERS[container]([{"prompt": "a", "image": "python:3.12", "label": label} for label in labels])
+    assert load(location, rollout_shuffle=False).train.fingerprint.startswith(stored)
+
+
+@pytest.mark.parametrize(("arguments", "converted"), [({"room": 7}, False), ('{"room": 7}', True)])
+def test_data_says_whether_a_row_had_to_be_converted(arguments, converted):
+    assert load(jsonl([{"prompt": history(call("book", arguments))}])).converted is converted

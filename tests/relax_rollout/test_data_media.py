@@ -105,6 +105,20 @@ def test_media_of_every_layout_reach_the_model_with_no_settings(layout, file):
         load(None if file.endswith("jsonl") else [LAYOUTS[layout]()], None, file=file)
 
 
+def test_media_of_a_kind_that_no_key_names_are_still_read():
+    clip = write_media(Path("data"), "video")
+    data = load([{"prompt": "Alike?", "images": "a.png", "video": clip.name}], multimodal_keys=KEYS)
+    assert files(data) == [content("a"), clip.read_bytes()]
+
+
+def test_media_of_a_saved_dataset_reach_the_model():
+    import datasets
+
+    rows = datasets.Dataset.from_list([{"prompt": asking({"type": "image"}, WHICH), "image": "data/a.png"}])
+    rows.cast_column("image", datasets.Image()).save_to_disk("set")
+    assert files(load(None, prompt_data="hf:set", multimodal_keys={})) == [content("a")]
+
+
 def test_media_with_no_marker_open_the_first_user_message_of_any_row():
     turns = [("system", "Look."), ("user", "One."), ("assistant", "Ok."), ("user", "Two.")]
     rows = [{"prompt": "No picture."}, {"prompt": [{"role": r, "content": c} for r, c in turns], "image": "a.png"}]

@@ -8,6 +8,7 @@ from relax_core.sample import MediaKind
 from relax_rollout.data.attachments import File, holds_bytes, holds_tools, tools_in
 from relax_rollout.data.cells import spelled_in
 from relax_rollout.data.content_parts import MediaPart
+from relax_rollout.data.locations import HUB
 from relax_rollout.data.media_columns import MediaColumns
 from relax_rollout.data.messages import Message, Turn, is_sharegpt, messages_in_text, read_turns
 from relax_rollout.data.row import Place, Row, describe
@@ -96,7 +97,7 @@ class Columns:
             if name not in media.columns and not holds_bytes(cell)
         }
         tools = self._tools(row)
-        converted = _is_converted(row, key, prompt, has_tools=bool(tools))
+        converted = _is_converted(row, key, prompt, has_objects=bool(tools) or isinstance(label, dict))
         return Example(
             row.place, prompt, label, self._metadata(row), media.files, tools, rest, stored_label, converted
         )
@@ -175,12 +176,13 @@ class Columns:
         return {name: value for name, value in metadata.items() if value or name not in ("rm_type", "custom_rm_path")}
 
 
-def _is_converted(row: Row, key: str, prompt: str | list[Message], *, has_tools: bool) -> bool:
+def _is_converted(row: Row, key: str, prompt: str | list[Message], *, has_objects: bool) -> bool:
+    has_calls = isinstance(prompt, list) and any("tool_calls" in message for message in prompt)
+    if (has_objects or has_calls) and (row.padded is not None or row.place.location.startswith(HUB)):
+        return True  # Objects of unlike shapes are what a table changes.
     stored = row.get(key, as_stored=True)
     if isinstance(prompt, str) or not isinstance(stored, list):
         return bool(prompt != stored)
-    if row.place.unit == "row" and (has_tools or any("tool_calls" in message for message in prompt)):
-        return True  # Objects of unlike shapes are what a table changes.
     return len(prompt) != len(stored) or any(
         not isinstance(given, dict) or message != {name: item for name, item in given.items() if item is not None}
         for message, given in zip(prompt, stored, strict=True)

@@ -34,7 +34,7 @@ class RowMedia(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class MediaColumns:
     keys: Mapping[MediaKind, str] = field(default_factory=dict)
-    """With none, the usual names are looked for in each row. An empty name stands for no column."""
+    """For a kind that has none, the usual names are looked for in each row. An empty name stands for no column."""
     folder: Path = Path()
     """Where relative paths start."""
     encoder: MediaEncoder | None = None
@@ -47,7 +47,7 @@ class MediaColumns:
         columns, lacking = [], ""
         for kind in KINDS:
             marked = f"<{kind}>" in text
-            key = self._named(row, kind, marked) if self.keys else self._usual(row, kind, marked)
+            key = self._key(row, kind, marked)
             if key:
                 columns.append(key)
                 files[kind] = files_in(row.get(key), self.folder, row.place, key)
@@ -60,7 +60,7 @@ class MediaColumns:
                 raise row.place.error(f"the row has {kind} files, but the model takes no {kind}.{fix}")
             if self.encoder and not marked and kind not in self.encoder.kinds_in(text):
                 lacking += f"<{kind}>" * len(files[kind])
-        if not self.keys and "image" in self._takes and not any(files.values()):
+        if "image" not in self.keys and "image" in self._takes and not any(files.values()):
             self._refuse_unread_pictures(row)
         return RowMedia(files, columns, lacking)
 
@@ -68,8 +68,10 @@ class MediaColumns:
     def _takes(self) -> Collection[MediaKind]:
         return self.encoder.kinds if self.encoder else ()
 
-    def _named(self, row: Row, kind: MediaKind, marked: bool) -> str | None:
-        key = self.keys.get(kind)
+    def _key(self, row: Row, kind: MediaKind, marked: bool) -> str | None:
+        if (key := self.keys.get(kind)) is None:
+            # Whoever named the columns to read has left out those that the model cannot read.
+            return self._usual(row, kind, marked) if kind in self._takes or not self.keys else None
         if key and not row.has(key) and self._usual(row, kind, marked):
             raise row.lacks(key, "multimodal_keys")
         return key
