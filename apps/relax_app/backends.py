@@ -30,9 +30,7 @@ def check_backends(config: TrainConfig, model: ModelSpec, work: Workload, teache
     if config.rollout_backend == "sglang" and python and not shutil.which(home_expanded(python)):
         raise InputError(f"sglang_python: there is no program {python}. In the repository, run: make backends")
     if model.adapter and config.rollout_backend == "sglang" and not (config.trains or config.load):
-        raise InputError(
-            "SGLang gets an adapter's weights only from a run. Evaluate it with --rollout-backend embedded."
-        )
+        raise InputError("SGLang gets an adapter only from a run. Evaluate it with --rollout-backend embedded.")
     _check_engine_split(config.rollout_num_gpus_per_engine, model)
     if config.rollout_backend == "sglang" and (reason := unservable_reason(model, config.rollout_num_gpus_per_engine)):
         raise InputError(f"SGLang cannot serve {model.name}: {reason}.")
@@ -52,6 +50,37 @@ def check_backends(config: TrainConfig, model: ModelSpec, work: Workload, teache
         from relax_backends.megatron.options import check_options
 
         check_options(config.megatron_options)
+
+
+def unused_settings(config: TrainConfig, model: ModelSpec) -> dict[str, str]:
+    """Why each of the backends' settings that has no effect in this run has none, whatever its value."""
+    on_cpu = model.device.type == "cpu"
+    if config.resource and config.trains:  # The driver's own device says nothing of a cluster's.
+        on_cpu = not any(gpus for _, gpus in config.resource.values())
+    megatron, sglang = config.train_backend == "megatron", config.rollout_backend == "sglang"
+    whole_layers = config.gradient_checkpointing or config.recompute_granularity == "full"
+    # A judge always has an embedded engine. Under --fully-async, Megatron's frozen models are torch's.
+    judged, all_megatron = bool(config.genrm_model_path), megatron and not config.fully_async
+    plain = f"{model.name} takes the plain path, as {model.plain_path_reason}"
+    engine = list(EngineConfig.model_fields)
+    rules: list[tuple[object, list[str], str]] = [
+        (not model.media_family, ["feature_cache_gib"], f"{model.name} is trained on text only"),
+        (model.plain_path_reason, ["sparse_attention", "micro_batch_size"], plain),
+        (model.plain_path_reason and not judged, ["cuda_graphs"], plain),
+        (sglang and not judged, ["cuda_graphs"], "it is for the embedded engine, and SGLang has its own"),
+        (config.sglang_urls and not judged, engine, "the servers of --sglang-urls keep their own settings"),
+        (all_megatron, ["sparse_attention"], "it is for --train-backend torch"),
+        (on_cpu, ["cuda_graphs", "sparse_attention", "pinned_offload"], "it needs a GPU"),
+        (not megatron, ["megatron_python"], "it needs --train-backend megatron"),
+        (config.tensor_model_parallel_size == 1, ["sequence_parallel"], "it needs --tensor-model-parallel-size"),
+        (not whole_layers, ["recompute_method", "recompute_num_layers"], "it needs --recompute-granularity full"),
+        (
+            config.gradient_checkpointing and config.recompute_granularity == "selective",
+            ["recompute_granularity"],
+            "--gradient-checkpointing recomputes whole layers",
+        ),
+    ]
+    return {name: reason for applies, names, reason in rules if applies for name in names}
 
 
 def rank_memory(config: TrainConfig, spec: ModelSpec, work: Workload) -> MemoryEstimate:

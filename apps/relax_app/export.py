@@ -47,7 +47,7 @@ def check_export_target(config: TrainConfig) -> None:
     check_writable(target, "save_hf")
     if target.resolve() in (folder.resolve() for folder in (config.save, config.load) if folder):
         raise InputError(f"save_hf: {target} is the run folder. Choose another, such as {target / 'model'}.")
-    models = (getattr(config, setting, None) for setting in MODEL_SETTINGS)
+    models = (getattr(config, setting) for setting in MODEL_SETTINGS)
     if target.resolve() in (home_expanded(name).resolve() for name in models if name):
         raise InputError(f"save_hf: {target} holds a model that the run and its checkpoints need. Choose another.")
     if any(target.glob("[!.]*")) and not (config.overwrite or _continues_export(config, target)):
@@ -61,8 +61,6 @@ def disk_needs(config: TrainConfig, models: Models) -> tuple[int, int]:
 
 
 def export(model: ModelSpec, checkpoint: Checkpoint, config: TrainConfig) -> None:
-    if isinstance(config, Path):  # TRANSITION
-        config = TrainConfig.model_construct(save_hf=config)
     target = config.save_hf
     assert target is not None
     target.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,6 @@
 """Which model each role holds, and whether they fit together."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -15,7 +15,7 @@ from relax_backends.model.peft_adapter import locate_model
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
 from relax_core.roles.genrm import check_judge
-from relax_rollout.data.tasks import media_keys
+from relax_core.sample import MediaKind
 from runkit import read_config
 from runkit.layers import with_chosen
 
@@ -41,7 +41,7 @@ def pinned(config: TrainConfig) -> TrainConfig:
         return files.pinned_name if files.commit else name
 
     used = ("hf_checkpoint", "adapter_base") if config.export_only else MODEL_SETTINGS
-    names = {setting: pin(setting, name) for setting in used if (name := getattr(config, setting, None))}
+    names = {setting: pin(setting, name) for setting in used if (name := getattr(config, setting))}
     base, adapter = locate_model(names["hf_checkpoint"], names.get("adapter_base"), "hf_checkpoint")
     if adapter and "adapter_base" not in names:
         names["adapter_base"] = base.pinned_name if "@" in adapter.base else pin("adapter_base", base.name)
@@ -79,8 +79,8 @@ class Models:
                 f"hf_checkpoint: {policy.adapter.files.name} is an adapter. To train it on, set --lora-rank "
                 f"{policy.adapter.rank}. To merge it and train all weights, set --lora-rank 0."
             )
-        for kind in config.multimodal_keys:
-            if refusal := policy.media_refusal(kind):
+        for kind, key in config.multimodal_keys.items():
+            if key and (refusal := policy.media_refusal(kind)):
                 raise InputError(f"multimodal_keys: {refusal}.")
         loading = set(roles) - {
             "reference" if config.refers_to_base_weights else None,
@@ -90,9 +90,8 @@ class Models:
         judge = found.pop("genrm", None)
         if judge:
             check_judge(judge.tokenizer, config.judge_roles)
-        has_media = bool(config.multimodal_keys) or any(media_keys(source.path) for source in config.sources())
         for role, spec in found.items():
-            _check_reads_samples(spec, policy, _SETTINGS[role], has_media=has_media)
+            _check_reads_samples(spec, policy, _SETTINGS[role])
         for spec in filter(None, (policy, judge, *found.values())):
             check_lora(spec)
         reference, teacher, critic = map(found.get, ("reference", "teacher", "critic"))
@@ -135,6 +134,16 @@ class Models:
                 found[f"{role}:{spec.sources[0].pinned_name}"] = (_SETTINGS[role], spec)
         return found
 
+    def require_media(self, kinds: Collection[MediaKind]) -> None:
+        """For the kinds of media in the training data, which the other models get as the policy processed them."""
+        for refusal in filter(None, map(self.policy.media_refusal, sorted(kinds))):
+            raise InputError(f"prompt_data: {refusal}.")
+        for role in ("reference", "teacher", "critic") if kinds else ():
+            if (spec := getattr(self, role)) and type(spec.processor) is not type(self.policy.processor):
+                raise InputError(
+                    f"{_SETTINGS[role]}: {spec.name} does not read media as {self.policy.name} does. Use its family."
+                )
+
     def require_context(self, tokens: int) -> None:
         for role in ("reference", "teacher", "critic"):
             if (spec := getattr(self, role)) and spec.context_length < tokens:
@@ -144,13 +153,11 @@ class Models:
                 )
 
 
-def _check_reads_samples(spec: ModelSpec, policy: ModelSpec, setting: str, *, has_media: bool) -> None:
-    """It is given the policy's token ids and processed media as they are."""
+def _check_reads_samples(spec: ModelSpec, policy: ModelSpec, setting: str) -> None:
+    """It is given the policy's token ids as they are."""
     if spec.sources == policy.sources:
         return
     if spec.vocabulary_hash != policy.vocabulary_hash:
         raise InputError(f"{setting}: {spec.name} has another vocabulary than {policy.name}. They need one tokenizer.")
     if (rows := spec.text_config.vocab_size) < policy.text_config.vocab_size:
         raise InputError(f"{setting}: {spec.name} has only {rows} token ids, and {policy.name} can sample others.")
-    if has_media and type(spec.processor) is not type(policy.processor):
-        raise InputError(f"{setting}: {spec.name} does not read media as {policy.name} does. Use its family.")

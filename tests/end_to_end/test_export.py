@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from end_to_end.jobs import assert_refused, checkpoint_file, contents
 from runkit import Checkpoints
+from tiny_models import EOS_ID
 
 
 def holds_step(folder, run, step):
@@ -53,8 +54,8 @@ def test_export_replaces_only_that_of_the_run_being_continued(job):
     job.run("--save run --save-hf out")
     shutil.copytree("run", "other/run")
     before = contents("out")
-    for flags in ("other/run", "run --save fork", "run --export-only"):
-        assert_refused(job.command(f"--load {flags} --num-rollout 3 --save-hf out"), "--overwrite")
+    for flags in ("other/run --num-rollout 3", "run --save fork --num-rollout 3", "run --export-only"):
+        assert_refused(job.command(f"--load {flags} --save-hf out"), "--overwrite")
     assert contents("out") == before
     job.load("run --num-rollout 3 --save-hf out")
     assert holds_step("out", "run", 3)
@@ -72,3 +73,32 @@ def test_export_with_overwrite_leaves_no_earlier_weights(job):
 def test_export_never_replaces_the_base_model(job, tiny_model):
     shutil.copytree(tiny_model(), "base")
     assert_refused(job.attempt("--hf-checkpoint base --save-hf base --overwrite"), "save_hf", "Choose another")
+
+
+def test_export_with_overwrite_leaves_nothing_of_the_old_model_and_all_else(job):
+    old = {
+        "special_tokens_map.json": '{"eos_token": "<|start|>"}',
+        "added_tokens.json": '{"<old>": 98}',
+        "chat_template.json": '{"chat_template": "old"}',
+        "additional_chat_templates/tool_use.jinja": "old",
+        "model.safetensors.index.json": '{"weight_map": {"a": "odd-name.safetensors"}}',
+        **dict.fromkeys(["odd-name.safetensors", "adapter_model.bin", "tokenizer.model", "merges.txt"], ""),
+        **dict.fromkeys(["preprocessor_config.json", "processor_config.json", "adapter_config.json"], "{}"),
+    }
+    mine = ["README.md", "params.json", "tokenizer_notes.txt", "model_probe.safetensors", "evals/config.json"]
+    for name, text in (old | dict.fromkeys(mine, "mine")).items():
+        Path("out", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("out", name).write_text(text)
+    job.run("--save run --save-hf out --overwrite")
+    assert [name for name in old if Path("out", name).exists()] == []
+    assert {Path("out", name).read_text() for name in mine} == {"mine"}
+    assert AutoTokenizer.from_pretrained("out").eos_token_id == EOS_ID
+
+
+def test_export_only_takes_a_dtype_and_has_the_runs_stop_tokens(job):
+    job.run("--rollout-stop-token-ids 9 --save run")
+    job.load("run --export-only --dtype bfloat16 --save-hf out")
+    model = AutoModelForCausalLM.from_pretrained("out")
+    assert (model.dtype, model.generation_config.eos_token_id) == (torch.bfloat16, [EOS_ID, 9])
+    saved = {name: weight.bfloat16() for name, weight in load_file(checkpoint_file("run")).items()}
+    torch.testing.assert_close(load_file("out/model.safetensors"), saved, atol=0, rtol=0)

@@ -8,7 +8,6 @@ import numpy as np
 import peft
 import pytest
 import torch
-from pydantic import ValidationError
 from transformers import AutoTokenizer
 
 import tiny_multimodal
@@ -288,12 +287,6 @@ def test_lora_check_gives_the_command_that_installs_peft(spec_of, monkeypatch):
     check_lora(spec_of())
     with pytest.raises(InputError, match="--extra lora"):
         check_lora(adapted(spec_of()))
-
-
-@pytest.mark.parametrize("setting", [{"lora_alpha": 8}, {"lora_target_modules": ["a"]}, {"lora_export": "merged"}])
-def test_lora_settings_need_a_rank(setting):
-    with pytest.raises(ValidationError, match=f"{next(iter(setting))} has no effect without lora_rank"):
-        LoraConfig(**setting)
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -162,7 +162,7 @@ class ModelSpec:
 
 def inspect_model(config: ModelConfig, *, lora: LoraConfig | None = None, setting: str = "hf_checkpoint") -> ModelSpec:
     """Read the model's config and tokenizer. Errors call its name `setting`. With `lora`, it trains adapters."""
-    files, adapter = locate_model(config.hf_checkpoint, getattr(config, "adapter_base", None), setting)
+    files, adapter = locate_model(config.hf_checkpoint, config.adapter_base, setting)
     name, sources = files.name, [adapter.files, files] if adapter else [files]
     lora = lora if lora and lora.lora_rank else None
     if adapter and lora:

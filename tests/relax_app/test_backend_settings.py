@@ -1,0 +1,30 @@
+import pytest
+
+from relax_app.backends import unused_settings
+from relax_app.config import TrainConfig
+from relax_app.models import model_for
+
+GPUS = {"resource": {"actor": (1, 2), "rollout": (1, 2)}}
+MEGATRON = {**GPUS, "train_backend": "megatron"}
+
+
+@pytest.mark.parametrize(
+    ("name", "used", "unused"),
+    [
+        ("cuda_graphs", GPUS, {}),
+        ("cuda_graphs", GPUS, {**GPUS, "rollout_backend": "sglang"}),
+        ("pinned_offload", GPUS, {"resource": {"actor": (1, 0), "rollout": (1, 0)}}),
+        ("sparse_attention", GPUS, MEGATRON),
+        ("micro_batch_size", {}, {"family": "gpt2"}),
+        ("kv_cache_gib", {"rollout_backend": "sglang"}, {"rollout_backend": "sglang", "sglang_urls": ["http://a"]}),
+        ("sequence_parallel", {**MEGATRON, "tensor_model_parallel_size": 2}, MEGATRON),
+        ("recompute_num_layers", {**MEGATRON, "recompute_granularity": "full"}, MEGATRON),
+    ],
+)
+def test_backends_tell_a_setting_that_has_no_effect(tiny_model, name, used, unused):
+    def is_unused(family="llama", **settings):
+        config = TrainConfig.model_construct(hf_checkpoint=str(tiny_model(family)), device="cpu", **settings)
+        return name in unused_settings(config, model_for("actor", config))
+
+    assert not is_unused(**used)
+    assert is_unused(**unused)
