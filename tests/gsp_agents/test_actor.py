@@ -204,3 +204,12 @@ def test_actor_updates_a_predictor_whose_buffer_is_below_its_batch(swarm):
     loop = swarm(gsp=True, gsp_batch_size=400)
     loop.run(24)
     assert np.isfinite(loop.take_metrics()["train/predictor_loss"])
+
+
+def test_actor_learns_while_its_predictor_waits_for_a_first_label(swarm):
+    loop = swarm(gsp=True, gsp_horizon=10, warmup=0)
+    loop.run(15)
+    early = loop.take_metrics()
+    loop.run(45)
+    assert ("train/value_loss" in early, "train/predictor_loss" in early) == (True, False)
+    assert "train/predictor_loss" in loop.take_metrics()

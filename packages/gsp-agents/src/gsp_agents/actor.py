@@ -11,7 +11,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
-from gsp_agents import storage
+from gsp_agents import own_modules, storage
 from gsp_agents.actions import in_task_units, random_indices
 from gsp_agents.config import ConfigSource, actor_config
 from gsp_agents.environment import Array, Spec, Step, StepError
@@ -63,6 +63,7 @@ class Actor:
                 shared = (config, predictor, sizes, spec.streams, device, gsp_seed)
                 self._gsp = Reinforcement(*shared, rng) if config.gsp_training == "ddpg" else Regression(*shared)
         self._has_own_learner = parts.learner is not None
+        self._own_predictor = predictor if parts.predictor else None
         self._trained = nn.ModuleDict({"learner": self._learner} | ({"gsp": self._gsp} if self._gsp else {}))
         self._policy = Policy(config, spec, parts, self._learner.head, predictor)
         self._team = Team(self._policy, spec.worlds, rng)
@@ -127,18 +128,10 @@ class Actor:
         if self.steps < config.warmup or len(buffer) < config.batch_size:
             return {}
         self.updates += 1
-        lr_share = self._lr_share()
-        batch = buffer.sample(config.batch_size, importance_exponent=config.importance_exponent)
-        figures, errors = self._learner.update(batch, self.updates, lr_share)
-        if self._has_own_learner:  # Summed as they come, losses would keep every update's graph alive.
-            figures = {name: torch.as_tensor(figure).detach() for name, figure in figures.items()}
-        if config.priority_exponent:
-            if not errors.isfinite().all():
-                raise FloatingPointError("the values are no longer finite")
-            buffer.update_priorities(batch.index, errors.detach().abs().cpu().numpy())
-        if self._gsp is not None and self.updates % config.gsp_learning_frequency == 0:
-            figures["predictor_loss"] = self._gsp.update(lr_share)
-        return figures
+        if not self._has_own_learner and self._own_predictor is None:
+            return self._update()
+        with own_modules.updating(self._own_predictor, self.device, config.seed, self.updates):
+            return self._update()
 
     def team(
         self, worlds: int | None = None, *, ablation: Ablation | None = None, seed: int = 0
@@ -176,6 +169,7 @@ class Actor:
         }
         groups = {"policy": _arrays(self._policy), "trained": _arrays(self._trained), "episodes": self._episodes()}
         groups |= {name: buffer.state(copy=False) for name, buffer in self._buffers().items()}
+        groups["optimizers"] = own_modules.optimizer_arrays(self._learner)
         storage.write(path, "actor", header, groups)
 
     @classmethod
@@ -199,7 +193,7 @@ class Actor:
             self._restore_experience(path, groups)
         else:
             logger.warning(_OTHER_RULES)
-        _load(self._trained, groups["trained"])
+        self._restore_trained(groups)
         self.steps, self.updates, self._rng.bit_generator.state = header["steps"], header["updates"], header["rng"]
         self.episodes = header.get("episodes", 0)  # Format 1 did not count them.
 
@@ -211,9 +205,13 @@ class Actor:
 
     def restore_networks(self, path: storage.PathLike) -> None:
         """Take all that was learned, to train on from it. Experience and counters stay this actor's own."""
-        _, groups = storage.read(path, "actor", only=["trained"])
+        _, groups = storage.read(path, "actor", only=["trained", "optimizers"])
         _require_same_shapes(path, _arrays(self._trained), groups["trained"])
+        self._restore_trained(groups)
+
+    def _restore_trained(self, groups: storage.Groups) -> None:
         _load(self._trained, groups["trained"])
+        own_modules.restore_optimizers(self._learner, groups.get("optimizers", {}))
 
     def _restore_experience(self, path: storage.PathLike, groups: storage.Groups) -> None:
         buffers = {name: copy(buffer) for name, buffer in self._buffers().items()}
@@ -227,6 +225,22 @@ class Actor:
             self._gsp.buffer = buffers["gsp_replay"]
         for name, array in self._episodes().items():
             array[...] = groups["episodes"][name]
+
+    def _update(self) -> dict[str, Tensor]:
+        config, buffer = self.config, self._experience.buffer
+        lr_share = self._lr_share()
+        batch = buffer.sample(config.batch_size, importance_exponent=config.importance_exponent)
+        figures, errors = self._learner.update(batch, self.updates, lr_share)
+        if self._has_own_learner:  # Summed as they come, losses would keep every update's graph alive.
+            figures = {name: torch.as_tensor(figure).detach() for name, figure in figures.items()}
+        if config.priority_exponent:
+            if not errors.isfinite().all():
+                raise FloatingPointError("the values are no longer finite")
+            buffer.update_priorities(batch.index, errors.detach().abs().cpu().numpy())
+        # With a long horizon, the first label may come after the learner's first updates.
+        if self._gsp is not None and len(self._gsp.buffer) and self.updates % config.gsp_learning_frequency == 0:
+            figures["predictor_loss"] = self._gsp.update(lr_share)
+        return figures
 
     def _lr_share(self) -> float:
         config = self.config

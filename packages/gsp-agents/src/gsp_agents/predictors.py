@@ -46,6 +46,7 @@ class CustomPredictor(nn.Module):
         super().__init__()
         if not isinstance(module, nn.Module) or not list(module.parameters()):
             raise ValueError(f"Your predictor should give a torch module with weights, not {type(module).__name__}.")
+        module.eval()  # A robot acts without dropout, and without statistics over the other robots.
         guess = module(torch.zeros(TRIAL_ROBOTS, sizes.steps, sizes.heard))
         require_shape("predictor", guess, TRIAL_ROBOTS, sizes.predicted, meaning=f"[robots, {sizes.predicted}]")
         self.module, self._heard = module, sizes.heard
