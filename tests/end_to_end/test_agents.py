@@ -129,6 +129,6 @@ def test_agents_of_a_file_give_way_to_another_or_to_none(job):
 
 def test_agents_mistakes_are_found_in_a_dry_run(job):
     tools = "--dry-run --apply-chat-template --agent-tools builtin:calculator"
-    assert_refused(job.attempt(tools), "drops tools", "--chat-template")
+    assert_refused(job.attempt(f"{tools} --tool-call-parser llama3"), "llama3 cannot read", "to hermes")
     partial = "--partial-rollout --max-staleness 1 --over-sampling-batch-size 4"
     assert_refused(job.attempt(f"{tools} {partial}"), "partial_rollout")

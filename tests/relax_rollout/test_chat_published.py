@@ -47,6 +47,7 @@ CONVERSATIONS = {
     "bare schemas": ([ASK], [SCHEMA, {"name": "ring_the_bell"}]),
     "call": ([ASK, calling("Oban"), RESULT], TOOLS),
     "call without schemas": ([SYSTEM, ASK, calling("Oban", content="Let me look"), RESULT, ANSWER, AGAIN], []),
+    "reasoned call": ([ASK, {**calling("Oban", content="Let me look"), "reasoning_content": "Hm"}, RESULT], TOOLS),
     "two calls": (
         [
             ASK,

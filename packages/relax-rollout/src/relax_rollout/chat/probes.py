@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from relax_core.sample import Message
 from relax_rollout.chat.fallbacks import Chat, calls_of, function_of
 
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+
 
 class _CallShape(NamedTuple):
     wrapped: bool
@@ -23,6 +25,7 @@ class _MessageShape(NamedTuple):
     """Whether a text has anything in it, or the types of a list's parts."""
     calls: tuple[_CallShape, ...]
     named: bool
+    reasoned: bool
     answers: int | None
     """Which of the latest calls has the id that this message gives. -1 if none has, and None if it gives no id."""
 
@@ -45,6 +48,7 @@ class Shape(NamedTuple):
                     bool(content.strip()) if isinstance(content, str) else tuple(part["type"] for part in content),
                     tuple(map(_call_shape, calls)),
                     "name" in message,
+                    any(map(message.get, _REASONING_FIELDS)),
                     None if answers is None else ids.index(answers) if answers in ids else -1,
                 )
             )
@@ -86,6 +90,8 @@ class Probe:
             message["content"] = self._word(name)
         if shape.calls:
             message["tool_calls"] = self._calls = [self._call(f"a tool call of {name}", call) for call in shape.calls]
+        if shape.reasoned:  # It is not looked for, as models are trained without the reasoning of earlier turns.
+            message["reasoning_content"] = "A thought."
         if shape.named:
             message["name"] = "probe_name"
         if shape.answers is not None:
