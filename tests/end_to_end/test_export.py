@@ -4,11 +4,12 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Mistral3ForConditionalGeneration
 
-from end_to_end.jobs import assert_refused, checkpoint_file, contents
+from end_to_end.jobs import assert_refused, checkpoint_file, column, contents
 from runkit import Checkpoints
 from tiny_models import EOS_ID
+from tiny_wrappers import save_tiny_wrapper
 
 
 def holds_step(folder, run, step):
@@ -22,6 +23,14 @@ def test_export_of_the_last_step_loads_in_transformers(job, tiny_model, family):
     assert holds_step("out", "run", 2)
     assert not holds_step(tiny_model(family), "run", 2)
     assert AutoTokenizer.from_pretrained("out").chat_template
+
+
+def test_export_of_a_run_on_a_wrapper_loads_as_that_class(job):
+    save_tiny_wrapper(Path("model"), "mistral3")
+    job.run("--hf-checkpoint model --num-rollout 1 --save run --save-hf out")
+    assert column("run", "train/logprob_gap")[1] < 1e-4
+    exported = dict(Mistral3ForConditionalGeneration.from_pretrained("out").named_parameters())
+    torch.testing.assert_close(exported, load_file(checkpoint_file("run")), atol=0, rtol=0)
 
 
 def test_export_of_the_best_step_survives_pruning(job):

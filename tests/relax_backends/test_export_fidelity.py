@@ -118,6 +118,26 @@ def test_export_of_qwen3_omni_keeps_the_talker_and_adapts_the_whole_class(tmp_pa
     assert_scores_as(peft.PeftModel.from_pretrained(published(folder), out).thinker, trainer, sample)
 
 
+def test_export_of_an_adapter_is_refused_by_a_class_that_it_would_leave_unchanged(tmp_path, train_and_export):
+    folder = save_tiny_wrapper(tmp_path / "model", "qwen3_5")
+    _, out = train_and_export(inspect(folder, LoraConfig(lora_rank=2)))
+    with pytest.raises(ValueError, match="not found"):
+        peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(folder), out)
+
+
+def test_export_keeps_experts_transposed_as_qwen3_vl_publishes_them(tmp_path, train_and_export):
+    folder = shutil.copytree(tiny_multimodal.tiny_multimodal("qwen3_vl"), tmp_path / "model")
+    config = stated(folder)
+    for part in (config, config["text_config"], config["vision_config"]):
+        del part["model_type"]
+    config["text_config"] |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    transformers.Qwen3VLMoeForConditionalGeneration(transformers.Qwen3VLMoeConfig(**config)).save_pretrained(folder)
+    rewrite_weights(folder, lambda ws: {k: w.mT.contiguous() if ".experts." in k else w for k, w in ws.items()})
+    trainer, out = train_and_export(inspect(folder))
+    assert {k: w.shape for k, w in tensors_in(out).items()} == {k: w.shape for k, w in tensors_in(folder).items()}
+    torch.testing.assert_close(dict(published(out).named_parameters()), dict(trainer.weights()), atol=0, rtol=0)
+
+
 def tied_under_both_names(folder):
     rewrite_weights(folder, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
 

@@ -209,7 +209,7 @@ def test_lora_on_two_ranks_trains_as_on_one(spec_of, samples, tmp_path, family, 
 
 
 @pytest.mark.parametrize("family", tiny_multimodal.FAMILIES)
-@pytest.mark.filterwarnings("error:.*missing adapter keys")
+@pytest.mark.filterwarnings("error:.*missing adapter keys", "ignore:.*unexpected adapter keys")
 def test_lora_adapts_only_the_language_model_of_one_that_sees(tmp_path, family):
     folder, picture = tiny_multimodal.tiny_multimodal(family), tiny_multimodal.write_image(tmp_path / "picture.png")
     spec = adapted(inspect(folder))

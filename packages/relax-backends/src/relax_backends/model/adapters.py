@@ -100,14 +100,13 @@ def save_adapter(spec: ModelSpec, adapters: Mapping[str, Tensor], directory: Pat
     """Write a folder that `PeftModel.from_pretrained` loads onto the class that the model's config names."""
     model = spec.skeleton
     targets = _targets(spec, model)
-    names = [{name: name for name in targets}]
+    namings = [{name: name for name in targets}]
+    config = _peft_config(spec, model, targets)
     if whole := published_skeleton(spec):
         # Qwen3-Omni's thinker is also used alone, so its adapter holds both names of each layer.
-        has_thinker = hasattr(whole, "thinker")
-        names = [*(names if has_thinker else ()), names_within(whole, targets)]
-        if not has_thinker:
-            model, targets = whole, {names[0][name]: layer for name, layer in targets.items()}
-    config = _peft_config(spec, model, targets, short=len(names) == 1)
+        namings = [*(namings if hasattr(whole, "thinker") else ()), names_within(whole, targets)]
+        # Whole names, so that peft refuses a class that lacks them, where short ones would load as no adapter.
+        config.target_modules = set(namings[0].values())
     config.base_model_name_or_path, config.revision, config.inference_mode = spec.name, spec.files.commit, True
     if whole or spec.model_class is not AutoModelForCausalLM:
         # peft's class for a causal model would load another class than this one, in which these names are not.
@@ -119,7 +118,7 @@ def save_adapter(spec: ModelSpec, adapters: Mapping[str, Tensor], directory: Pat
     config.save_pretrained(str(directory))
     tensors = {
         f"{PREFIX}{theirs}{end.replace('.default', '')}": adapters[ours + end].clone()
-        for naming in names
+        for naming in namings
         for ours, theirs in naming.items()
         for end in (_DOWN, _UP)
     }
@@ -162,14 +161,14 @@ def _inject(spec: ModelSpec, module: nn.Module) -> None:
     module.eval()
 
 
-def _peft_config(spec: ModelSpec, module: nn.Module, targets: Mapping[str, nn.Module], *, short: bool = True) -> Any:
+def _peft_config(spec: ModelSpec, module: nn.Module, targets: Mapping[str, nn.Module]) -> Any:
     import peft
 
     assert spec.lora is not None
     ends = {name.rpartition(".")[2] for name in targets}
     # Short names, unless they would also match in an encoder, or peft would take them to mean fused experts.
     reached = {name for name, _ in module.named_modules() if name.rpartition(".")[2] in ends}
-    is_short = short and reached == targets.keys() and not _has_fused_experts(module)
+    is_short = reached == targets.keys() and not _has_fused_experts(module)
     return peft.LoraConfig(
         r=spec.lora.lora_rank,
         lora_alpha=_plain(spec.lora.adapter_alpha),

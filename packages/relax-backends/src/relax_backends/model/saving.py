@@ -42,14 +42,15 @@ def save_model(
     stored = _stored_dtype(sources)
     dtype = dtype or export_dtype(stored, computed)
     current = revert_weight_conversion(module, dict(module.named_parameters(remove_duplicate=False)))
-    unplaced = {(weight.data_ptr(), weight.shape): name for name, weight in current.items()}
+    # By memory and not by name, as the files may hold tied weights under any one of their names.
+    unplaced = {(weight.data_ptr(), weight.numel()): name for name, weight in current.items()}
     directory.mkdir(parents=True, exist_ok=True)
     homes, total = {}, 0
     for number, source in enumerate(sources, 1):
         tensors = _read(source)
         for key, old in tensors.items():
             new = _counterpart(key, old, current, module.base_model_prefix)
-            unplaced.pop((new.data_ptr(), new.shape), None)
+            unplaced.pop((new.data_ptr(), new.numel()), None)
             # A model in its own type may keep a few tensors, such as a router's bias, in a wider one.
             kind = dtype if old.is_floating_point() and dtype is not stored else old.dtype
             # A copy, as safetensors refuses tied weights that share memory.

@@ -227,12 +227,13 @@ def _continuing(adapter: PeftAdapter, lora: LoraConfig, setting: str) -> LoraCon
 
 def _tokenizer(files: ModelFiles, architecture: Any, setting: str) -> Any:
     # From the folder, since over the network transformers takes a file that fails to arrive for an absent one.
-    if "tokenizer.json" not in files.find([*TOKENIZER_FILES, *TEMPLATE_FILES]):
-        files.find(VOCABULARY_FILES)
+    found = files.find([*TOKENIZER_FILES, *TEMPLATE_FILES])
+    files.find(VOCABULARY_FILES, needed="tokenizer.json" not in found)
     with blaming(f"{setting}: cannot read the tokenizer of {files.name}"):
         tokenizer: Any = AutoTokenizer.from_pretrained(files.folder, config=architecture, trust_remote_code=False)
     if not tokenizer.encode("a", add_special_tokens=False):
         raise InputError(f"{setting}: {files.name} has no tokenizer files.")
+    tokenizer.name_or_path = files.name
     return tokenizer
 
 
