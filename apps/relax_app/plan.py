@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from relax_app.backends import unused_settings
 from relax_app.cluster_plan import describe_cluster
 from relax_app.config import TrainConfig
 from relax_app.endpoints import check_bus, service_token
@@ -147,7 +148,7 @@ def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> 
     # The driver of a run on Ray may have no GPU of its own.
     models = Models.of(config, roles, "cpu" if layout else None)
     config = with_template_defaults(config, models.policy.tokenizer.chat_template)
-    refuse_unused_with_model(config, {})
+    refuse_unused_with_model(config, unused_settings(config, models.policy))
     rewards = Rewards(
         RewardConfig.part_of(config),
         args=config,
@@ -159,6 +160,7 @@ def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> 
     data, agent = _read_prompts(config, models.policy, in_one_process=layout is None)
     _check_stop_ids(config, models.policy)
     config = with_end_of_turn(config, data.end_of_turn, models.policy.stop_token_ids)
+    models.require_media(data.trained_media)
     rewards.check(data.prompts(), complete=config.trains)
     work = _workload(config, models, data, layout)
     models.require_context(work.longest_trained)
