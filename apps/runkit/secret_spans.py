@@ -15,7 +15,7 @@ _SECRET_NAME = re.compile(
 _VOCABULARY_NAME = re.compile(r"(^|_)(bos|eos|eot|pad|unk|sep|cls|mask|image|video|audio|stop|start|end|per)_?token$")
 _SECRET_PARAMETER = re.compile(r"key|token|secret|pass|pwd|auth|sig|cred|code|session|jwt", re.IGNORECASE)
 _PLAIN_PARAMETER = re.compile(r".{0,7}|[a-z_-]{8,15}")
-_RANDOM = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])[\w+/=-]{20,}")
+_RANDOM = re.compile(r"(?=(?:[^0-9]*[0-9]){3})(?=.*[A-Za-z0-9]{16})[\w+/=-]{20,200}|[0-9a-f-]{32,}")
 _LONGEST_USER_NAME = 15
 
 # The second form is a password with an unescaped / ? or #. That URL is refused, and must not be shown either.
@@ -44,10 +44,9 @@ def is_secret(name: str, value: str) -> bool:
     name = name.lower().replace("-", "_")
     if not _is_literal(value) or re.fullmatch(r"<.*>|\[.*\]", value) or _VOCABULARY_NAME.search(name):
         return False
-    is_named = _SECRET_NAME.search(name) or (name.endswith("key") and _RANDOM.fullmatch(value) and not value.islower())
-    is_hexadecimal = name.endswith("key") and re.fullmatch(r"[0-9a-f-]{20,}", value)
+    is_named = _SECRET_NAME.search(name) or (name.endswith("key") and _RANDOM.fullmatch(value))
     is_file = "/" in value and os.path.exists(value)  # noqa: PTH110  Path.exists raises on a long name.
-    return bool(is_named or is_hexadecimal) and not is_file
+    return bool(is_named) and not is_file
 
 
 def spans_in_url(url: str, offset: int = 0) -> Iterator[Span]:
@@ -81,4 +80,4 @@ def spans_in_text(text: str) -> Iterator[Span]:
 
 
 def _is_literal(value: str) -> bool:
-    return bool(value.strip("*")) and not REFERENCE.search(value)
+    return bool(value.strip("*.,)")) and not REFERENCE.search(value)

@@ -35,6 +35,17 @@ class WandbConfig(BaseModel):
         return wanted
 
 
+def check_wandb(config: WandbConfig) -> None:
+    """Refuse to go online with no login. On a terminal W&B asks for one instead. Nothing is sent."""
+    if not config.use_wandb or config.wandb_mode == "offline":
+        return
+    import wandb
+
+    with _calling_wandb():
+        if wandb.setup().settings.mode not in ("offline", "dryrun", "disabled"):
+            wandb.login(verify=False)
+
+
 @contextmanager
 def wandb_log(config: WandbConfig, folder: Path) -> Iterator[Callable[[int, Mapping[str, float]], None]]:
     """A function that logs a step's metrics. Each invocation is a W&B run."""
@@ -43,9 +54,7 @@ def wandb_log(config: WandbConfig, folder: Path) -> Iterator[Callable[[int, Mapp
         return
     import wandb
 
-    # W&B records the command line, which may hold secrets. The config says all that it does.
-    arguments, sys.argv = sys.argv, sys.argv[:1]
-    try:
+    with _calling_wandb():
         run = wandb.init(
             project=config.wandb_project,
             group=config.wandb_group or folder.resolve().name,
@@ -55,11 +64,22 @@ def wandb_log(config: WandbConfig, folder: Path) -> Iterator[Callable[[int, Mapp
             config=redacted(config.model_dump(mode="json")),
             settings=wandb.Settings(console="off", quiet=True),
         )
-    except wandb.errors.Error as error:
-        raise UsageError(f"use_wandb: {error}. Run `wandb login`, or set --wandb-mode offline.") from None
-    finally:
-        sys.argv = arguments
     with run:
         # An axis of our own, as W&B's own step can never go back, and ours does after a restore.
         run.define_metric("*", step_metric="step")
         yield lambda step, metrics: run.log({"step": step, **metrics})
+
+
+@contextmanager
+def _calling_wandb() -> Iterator[None]:
+    import wandb
+
+    # W&B records the command line, which may hold secrets. The config says all that it does.
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        yield
+    except wandb.errors.Error as error:
+        cause = str(error).rstrip(".")
+        raise UsageError(f"use_wandb: {cause}. Run `wandb login`, or set --wandb-mode offline.") from None
+    finally:
+        sys.argv = arguments

@@ -47,7 +47,7 @@ class Drivers:
     def start(self, flags, prefix=()):
         command = [*prefix, self.python, APP, *shlex.split(flags)]
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self.environment)
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self.environment, process_group=0)
 
     def finish(self, code=0):
         assert self.process.wait(PATIENCE) == code, self.log.read_text()

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from end_to_end.jobs import assert_refused
+from listeners import beyond_loopback
 from on_ray.drivers import assert_each_prompt_trained_once, resource, status
 from runkit import Checkpoints, read_samples
 
@@ -25,6 +26,19 @@ def engines():
 
 def unhealthy():
     return Path("unhealthy").read_text().split() if Path("unhealthy").exists() else []
+
+
+def assert_only_guarded_ports_are_open(processes):
+    """Each Serve replica has one, which turns away a call without Ray's token."""
+    import grpc
+
+    opened = beyond_loopback(processes)
+    assert {name[:14] for name, _, _ in opened} == {"ray::ServeRepl"}
+    for _, _, port in opened:
+        channel = grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
+        with channel, pytest.raises(grpc.RpcError) as refusal:
+            channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=60)
+        assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
 def error_of(log):
@@ -67,6 +81,7 @@ def test_run_survives_the_loss_of_everything_in_turn(job, drivers):
     trains_on()
     shown = job.command("status run").out
     assert all(word in shown for word in ("actor_fwd", "engine-0", "Groups on the bus", "Scaling API"))
+    assert_only_guarded_ports_are_open(drivers.descendants())
 
     for role in ("advantages", "reference", "actor_fwd", "rollout"):
         suffers(role, lambda pid: os.kill(pid, signal.SIGKILL))
@@ -88,13 +103,15 @@ def test_run_survives_the_loss_of_everything_in_turn(job, drivers):
 
 
 @pytest.mark.ray
-def test_prompt_that_crashes_two_engines_is_set_aside_and_sigterm_saves(drivers):
+def test_prompt_that_crashes_two_engines_is_set_aside_and_a_hang_up_saves(drivers):
     Path("poisoned-group").write_text("3")
     drivers.start(f"--config job.yaml {SABOTAGE} {resource()} --num-rollout 100000 --save-interval 100000")
     drivers.until(lambda: status("run").get("version", 0) > 3)
-    drivers.process.terminate()
-    drivers.finish(143)
+    assert_only_guarded_ports_are_open(drivers.descendants())
+    os.killpg(drivers.process.pid, signal.SIGHUP)  # As a terminal that is closed does.
+    drivers.finish(129)
     drivers.expect_none_left()
+    assert Checkpoints("run").steps()[-1] > 3
     assert unhealthy() == ["engine-0", "engine-1"]
     assert {row["group"] for row in read_samples("run", 2) if row["status"] == "failed"} == {3}
 

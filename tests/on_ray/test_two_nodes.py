@@ -37,9 +37,12 @@ def test_run_spans_two_nodes(drivers, tmp_path_factory):
             subprocess.check_call([*inside, "ip", *command.split()])
 
     start = [str(Path(sys.executable).with_name("ray")), "start", "--num-cpus=4", "--object-store-memory=200000000"]
+    # The second node has a disk of its own at this path.
+    Path("local").mkdir()
+    own_disk = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none local && exec "$@"', "sh"]
     for inside, flags in (
         (head, f'--head --port=6399 --include-dashboard=false --node-ip-address={HEAD} --resources={{"left":1}}'),
-        (worker, f'--address={HEAD}:6399 --node-ip-address={WORKER} --resources={{"right":1}}'),
+        ([*worker, *own_disk], f'--address={HEAD}:6399 --node-ip-address={WORKER} --resources={{"right":1}}'),
     ):
         subprocess.check_call([*inside, *start, *flags.split()], env=drivers.environment, stdout=subprocess.DEVNULL)
 
@@ -49,11 +52,18 @@ def test_run_spans_two_nodes(drivers, tmp_path_factory):
     )
     drivers.start(flags, prefix=head)
     assert "service_host: the cluster has 2 nodes" in drivers.finish(2)
+    drivers.start(f"{flags} --service-host {HEAD} --node-resources actor right --save local/run", prefix=head)
+    assert f"local/run is not on a disk that is shared with {WORKER}" in drivers.finish(2)
+    assert not list(Path("local").iterdir())
     drivers.start(f"{flags} --service-host {HEAD}", prefix=head)
     drivers.until(lambda: {"actor", "engine-0"} <= status("run").get("services", {}).keys())
     services = status("run")["services"]
     places = [network_of(services[name]["pids"][0]) for name in ("actor", "engine-0")]
     assert places == [network_of(holder.pid) for holder in holders]
+    # The bus unpickles what it receives. Its one open port is that of every Ray worker, behind the token.
+    (broker,) = (process for process in drivers.descendants() if process.name().startswith("ray::Broker"))
+    count = f"import listeners, psutil; print(len(listeners.beyond_loopback([psutil.Process({broker.pid})])))"
+    assert int(subprocess.check_output([*head, sys.executable, "-c", count], env=drivers.environment)) == 1
     drivers.finish()
     assert_each_prompt_trained_once("run", prompts_a_step=2, staleness=1)
     assert column("run", "train/logprob_gap")[1] < 1e-4

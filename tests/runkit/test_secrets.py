@@ -84,6 +84,7 @@ def test_secrets_leave_other_settings_alone(monkeypatch):
     monkeypatch.setenv("X", "filled")
     settings = {
         "label_key": "reward_model.ground_truth",
+        "input_key": "Question_2024_rewritten_V2",
         "system_prompt": "Solve ${X}$. See http://me:you@example.org, where password=swordfish.",
         "agent_command": "sh -c 'agent --api-key ${X} --token $X'",
         "kwargs": {"eos_token": "END", "think_token": "<think>", "key": "answer", "max_tokens": 3},

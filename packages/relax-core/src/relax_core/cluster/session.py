@@ -15,6 +15,11 @@ from unittest.mock import patch
 
 from relax_core.errors import InputError
 
+_STOP_SIGNALS = (
+    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM),
+)
+
 
 @dataclass(frozen=True)
 class Cluster:
@@ -94,7 +99,7 @@ def _worker_variables() -> dict[str, str]:
 @contextmanager
 def _same_signal_handlers() -> Iterator[None]:
     """Ray replaces them when it connects and when it disconnects, in C as well as in Python."""
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
     try:
         yield
     finally:
