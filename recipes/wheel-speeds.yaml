@@ -4,7 +4,6 @@ simulator: argos
 hidden_sizes: [64, 64]
 gamma: 0.9
 n_step: 1
-reward_scale: 1
 lr: 2.0e-3
 huber: false
 batch_size: 64

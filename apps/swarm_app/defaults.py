@@ -49,16 +49,16 @@ _TRANSPORT_BUDGETS: dict[str, Settings] = {
 _OTHER_TASKS: Settings = {
     "num_steps": 100_000,
     "n_step": 3,
-    "reward_scale": 0.1,
     "lr": 1e-3,
     "batch_size": 128,
     "learn_every": 2.0,
     "mem_size": 200_000,
 }
+_IN_PROCESS: Settings = {"num_worlds": 8, "reward_scale": 0.1}
+_OVER_THE_WIRE: Settings = {"reward_scale": 1.0}
 # The size of their rewards is not known, and a Q-network's squared error is the most easily upset by large ones.
 _OTHER_DISCRETE_TASKS: Settings = {"huber": True}
 _RDDPG: Settings = {"batch_size": 32}  # Its batches are of sequences.
-_WORLDS_IN_PROCESS = 8
 
 TASK_KEYS = frozenset(
     {*_EVERY_TASK, *_TRANSPORT, *_TRANSPORT_BUDGETS[BUILTIN], *_OTHER_TASKS, *_OTHER_DISCRETE_TASKS, "learning_scheme"}
@@ -70,8 +70,8 @@ def task_defaults(config: SwarmConfig, *, transport: bool) -> Settings:
     if transport:
         task = _TRANSPORT | _TRANSPORT_BUDGETS[config.simulator]
     else:
-        worlds = {} if config.is_outside else {"num_worlds": _WORLDS_IN_PROCESS}
-        task = _OTHER_TASKS | worlds | ({} if config.continuous else _OTHER_DISCRETE_TASKS)
+        place = _OVER_THE_WIRE if config.is_outside else _IN_PROCESS
+        task = _OTHER_TASKS | place | ({} if config.continuous else _OTHER_DISCRETE_TASKS)
     return _EVERY_TASK | task | (_RDDPG if config.learning_scheme == "RDDPG" else {})
 
 

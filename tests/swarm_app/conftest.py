@@ -6,7 +6,7 @@ import pytest
 
 from swarm_app.cli import main
 
-# The quickstart, cut down to a second.
+# The quickstart, cut down to a second. Its schedules are set, so that a longer run begins as a shorter one does.
 QUICK = {
     "--num-steps": 400,
     "--num-worlds": 4,
@@ -14,6 +14,8 @@ QUICK = {
     "--warmup": 40,
     "--batch-size": 16,
     "--mem-size": 1000,
+    "--lr-decay-steps": 400_000,
+    "--eps-dec": 5e-5,
     "--log-interval": 100,
     "--eval-interval": 200,
     "--eval-episodes": 3,

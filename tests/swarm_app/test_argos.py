@@ -98,13 +98,21 @@ def names_in_unbroken_experience():
     return set(before[:, 0])
 
 
-def test_sizes_come_from_the_handshake_and_the_scenario_only_warns(cli, ports, meanwhile):
+def test_scenario_that_the_simulator_contradicts_is_refused(cli, ports, meanwhile):
+    meanwhile(lambda counter: counter(ports[0], robots=3).play())
+    code, _, errors = cli(*ARGOS, "--port", ports[0], "--num-robots", 4)
+    assert (code, "decides, and has num_robots 3, not 4." in errors, Path("run").exists()) == (2, True, False)
+
+
+def test_sizes_come_from_the_handshake_and_an_inherited_scenario_only_warns(cli, ports, meanwhile):
     meanwhile(lambda counter: counter(ports[0], robots=3, observation_size=5, obstacles=1).play())
-    scenario = ["--num-robots", 6, "--num-obstacles", 1, "--gate-curriculum", 1, "--max-num-robot-failures", 9]
-    code, _, errors = cli(*ARGOS, "--port", ports[0], "--num-steps", 50, *scenario)
+    scenario = "num_robots: 6\nnum_obstacles: 1\ngate_curriculum: 1\nmax_num_robot_failures: 9\n"
+    Path("earlier.yaml").write_text(f"# Run folder format 2\n{scenario}")
+    code, _, errors = cli("--config", "earlier.yaml", *ARGOS, "--port", ports[0], "--num-steps", 50)
     assert code == 0
     assert "decides, and has num_robots 3, not 6." in errors
-    assert "no effect: gate_curriculum, max_num_robot_failures\n" in errors
+    assert "the simulator decides it: gate_curriculum, max_num_robot_failures\n" in errors
+    assert (saved_actor().config.gsp, saved_actor().config.observation_scaling) == (False, "none")
     assert (saved_actor().spec.robots, saved_actor().spec.observation_size) == (3, 5)
     plan = cli("--load", "run", "--simulator", "ARGoS", "--dry-run")[1]
     assert f"argos on 127.0.0.1:{ports[0]}, expecting 3 robots; 5 observations" in plan

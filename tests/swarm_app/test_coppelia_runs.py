@@ -127,6 +127,7 @@ def test_run_takes_the_names_of_another_scene(server, train):
         ("--coppelia-robot /Robot", ["coppelia_robot", "should have #"]),
         ("--coppelia-goal Goal", ["coppelia_goal", "should start with /"]),
         ("--use-gate --gate-min 1 --dry-run", ["gate_min"]),
+        ("--max-num-robot-failures 1 --num-worlds 8", ["failures has no effect", "num_worlds has no effect"]),
         ("--host *", ["host:", "is not an address"]),
     ],
 )
@@ -138,11 +139,10 @@ def test_mistake_is_named_and_touches_nothing(server, train, words, parts):
     assert not Path("run").exists()
 
 
-def test_dry_run_asks_nothing_and_names_idle_settings(server, train):
-    code, plan, log = train(server.port, "--dry-run", "--max-num-robot-failures", 1, "--num-worlds", 8)
+def test_dry_run_asks_nothing(server, train):
+    code, plan, _ = train(server.port, "--dry-run")
     assert (code, server.requests) == (0, [])
     assert f"coppeliasim on 127.0.0.1:{server.port}" in plan
-    assert "no effect: num_worlds, max_num_robot_failures" in log
 
 
 def test_missing_extra_gives_the_install_command(server, train, build, monkeypatch):

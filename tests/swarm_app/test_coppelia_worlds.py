@@ -69,6 +69,7 @@ def replay_in(model, simulator, increments):
     ("pose", "mask", "ending"),
     [
         ((-2.2, 3.9, 0.4), 60, "truncated"),  # Between an obstacle, the gate and a wall.
+        ((-2.2, 3.9, 0.4), None, "truncated"),
         ((-9.0, -4.0, math.pi - 0.01), 0, "truncated"),  # In a corner, seeing the payload, as its yaw wraps.
         ((2.495, 0.0, 0.0), 60, "terminated"),
     ],

@@ -16,7 +16,7 @@ SEED = 0
 
 def evaluations(recipe, steps, count=2, **settings):
     """`count` of them, evenly spaced, the last at the end of the run."""
-    schedule = {"num_steps": steps, "lr_decay_steps": steps, "eval_interval": steps // count, "log_interval": steps}
+    schedule = {"num_steps": steps, "eval_interval": steps // count, "log_interval": steps}
     return train(RECIPES / f"{recipe}.yaml", **schedule, **settings, seed=SEED, device="cpu").metrics[1:]
 
 

@@ -29,7 +29,7 @@ from runkit import read_metrics
         ("hidden_observations: [1]", "hidden_observations"),
         ("simulator: CartPol-v1", "CartPole"),
         ("simulator: no_such_module:Task-v0", "simulator"),
-        ("simulator: Pendulum-v1", "learning_scheme: DDQN needs discrete actions"),
+        ("simulator: Pendulum-v1\nlearning_scheme: DDQN", "learning_scheme: DDQN needs discrete actions"),
         ("simulator: CartPole-v1\ngsp: true", "gsp"),
         ("simulator: CartPole-v1\nnum_robots: 8", "num_robots"),
         ("simulator: CartPole-v1\nhidden_observations: [4]", "hidden_observations"),
@@ -73,8 +73,8 @@ def test_mistake_leaves_a_saved_run_whole(cli, quick, flags, said):
     assert (read_metrics("run"), Path("run/config.yaml").read_text()) == before
 
 
-def test_mistake_of_loading_another_kind_of_folder(cli, quick):
-    cli(*quick, "--eval-only", "--baseline", "random", "--save", "scores")
+def test_mistake_of_loading_another_kind_of_folder(cli):
+    cli("--eval-episodes", 1, "--eval-only", "--baseline", "random", "--save", "scores")
     Path("llm").mkdir()
     Path("llm/config.yaml").write_text("num_rollout: 3\n")
     for folder, said in (("scores", "--config scores/config.yaml"), ("llm", "not a run of train-swarm")):

@@ -182,7 +182,7 @@ def test_config_takes_gsp_rl_keys_and_exponents():
     Path("c.yaml").write_text("LEARNING_SCHEME: DQN\nLR: 3e-05\nNUM_EPISODES: 1\nMax_Ticks: 5\nGSP: True\n")
     stored = read_config(train("c.yaml", eval_episodes=1).folder / "config.yaml").values
     assert (stored["lr"], stored["learning_scheme"], stored["gsp"]) == (0.00003, "DQN", True)
-    assert stored["action_repeat"] == 1, "the quickstart's settings leaked in"
+    assert stored["action_repeat"] == 20, "letter case alone does not make it one of GSP-RL's files"
 
 
 @pytest.mark.parametrize("recipe", ["cartpole", "lunar-lander", "pendulum", "transport", "transport-obstacles"])

@@ -42,7 +42,7 @@ def test_proximity_mask_hides_the_payload():
 
 def test_proximity_does_not_see_a_failed_robot():
     def sees_neighbour(fail_ticks):
-        sim, _ = scene(num_robots=20, fail_ticks=fail_ticks)
+        sim, _ = scene(num_robots=20, prox_filter_angle_deg=60, fail_ticks=fail_ticks)
         return coast(sim).observation[0, 0, 7:19].any()
 
     assert sees_neighbour([-1] * 20)

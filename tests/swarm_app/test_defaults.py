@@ -1,0 +1,245 @@
+"""What a run gets for the settings that it does not give, and what becomes of those that it does."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from runkit import Checkpoints, Layer, UsageError, read_config, read_metrics
+from swarm_app import train
+from swarm_app.layering import compose
+from swarm_app.sweep.runs import runs_of
+
+ROOT = Path(__file__).parents[2]
+TINY = {"num_worlds": 2, "max_ticks": 40, "batch_size": 8, "eval_episodes": 1, "device": "cpu"}
+
+
+def composed(file=None, **flags):
+    if isinstance(file, str):
+        Path("c.yaml").write_text(file)
+        file = Path("c.yaml")
+    return compose(file, Layer(flags, "command line"))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return train(**TINY, num_steps=200, save=tmp_path_factory.mktemp("defaults") / "run").folder
+
+
+@pytest.fixture
+def released():
+    return Path(shutil.copytree(ROOT / "tests/released/formats/1/swarm", "old/run"))
+
+
+def test_defaults_are_the_same_under_a_file_and_under_flags():
+    config = composed("num_obstacles: 2")
+    assert config.model_dump() == composed(num_obstacles=2).model_dump()
+    assert (config.num_worlds, config.observation_scaling, config.gamma) == (64, "transport", 0.99)
+
+
+@pytest.mark.parametrize("simulator", ["argos", "coppeliasim"])
+def test_defaults_in_an_outside_simulator_predict_from_the_drive(simulator):
+    config = composed(simulator=simulator, gsp=True)
+    assert (config.gsp_message, config.observation_scaling, config.action_repeat) == ("drive", "transport", 20)
+
+
+@pytest.mark.parametrize(("task", "learner"), [("CartPole-v1", "DDQN"), ("Pendulum-v1", "TD3")])
+def test_defaults_choose_the_learner_by_the_actions(task, learner):
+    config = composed(simulator=task)
+    assert (config.learning_scheme, config.gamma, config.gsp) == (learner, 0.99, False)
+
+
+def test_defaults_of_gsp_rl_stay_with_its_files():
+    config = composed("EXP_NAME: trial\nNUM_OBSTACLES: 2\nTAU: 0.1")
+    assert (config.gamma, config.num_worlds, config.action_repeat, config.prox_filter_angle_deg) == (0.99997, 1, 1, 60)
+    assert (config.lr_decay_steps, config.lr_decay_episodes, config.eps_decay_episodes) == (None, None, None)
+    assert config.length == (500, "episode")
+
+
+@pytest.mark.parametrize("steps", [50_000, 2_000_000])
+def test_schedules_follow_the_length(steps):
+    config = composed(num_steps=steps)
+    exploring = (config.epsilon - config.eps_min) / config.eps_dec * config.learn_every
+    assert 0.3 < exploring / steps < 0.5
+    assert (config.lr_decay_steps, steps / config.eval_interval) == (steps, 10)
+
+
+def test_schedules_that_are_set_stay():
+    config = composed("lr_decay_steps: null\neps_dec: 0.001", num_episodes=50, eval_interval=7)
+    assert (config.lr_decay_steps, config.lr_decay_episodes, config.eps_decay_episodes) == (None, None, None)
+    assert (config.eps_dec, config.eval_interval) == (0.001, 7)
+
+
+def test_schedules_end_at_their_floor_in_either_unit(run):
+    by_episodes = train(**TINY, num_episodes=20).metrics
+    assert read_metrics(run)[-1]["train/epsilon"] == by_episodes[-1]["train/epsilon"] == 0.05
+
+
+def test_schedules_stay_on_a_resume_and_are_worked_out_again_for_a_new_run(run):
+    stored = read_config(run / "config.yaml")
+    assert stored.chosen.keys() == {*TINY, "num_steps"}
+    for file in (None, run / "config.yaml"):
+        resumed = composed(file, load=run, num_steps=8000)
+        assert (resumed.lr_decay_steps, resumed.eps_dec) == (200, stored.values["eps_dec"])
+    assert composed(run / "config.yaml", num_steps=8000).lr_decay_steps == 8000
+    tuned = composed(fine_tune=run, num_steps=8000, simulator="argos")
+    assert (tuned.lr_decay_steps, tuned.warmup, tuned.batch_size) == (8000, 0, 8)
+
+
+def test_schedules_and_learners_defaults_follow_each_arm_of_a_sweep():
+    runs = runs_of(composed(grid={"num_steps": [2000, 4000], "learning_scheme": ["DQN", "RDDPG"]}, tau=0.5))
+    found = [(each.config.lr_decay_steps, each.config.batch_size) for each in runs]
+    assert found == [(2000, 256), (2000, 32), (4000, 256), (4000, 32)]
+
+
+def test_released_run_keeps_every_setting(released):
+    stored = read_config(released / "config.yaml").values
+    resumed = composed(load=released, num_steps=9000).model_dump(mode="json")
+    assert {key for key in stored if resumed[key] != stored[key]} == {"load", "num_steps"}
+    assert (resumed["prox_filter_angle_deg"], resumed["lr_decay_episodes"]) == (60, None)
+
+
+def test_study_runs_with_the_settings_of_its_records():
+    for name in ("gsp-study", "gsp-variants"):
+        files = ROOT / f"recipes/{name}.yaml", ROOT / f"docs/results/{name}/config.yaml"
+        unread = {"tau", "noise", "min_max_action", "jobs"}
+        if name == "gsp-variants":
+            unread |= {"meta_param_size", "attention_embedding_size"}
+            unread |= {f"recurrent_{part}" for part in ("embedding_size", "hidden_size", "num_layers")}
+        ours, recorded = ([each.config.model_dump(exclude=unread) for each in runs_of(composed(f))] for f in files)
+        assert ours == recorded
+
+
+def test_rate_reaches_td3():
+    config = composed(learning_scheme="TD3", lr=1e-9, beta=0.01)
+    assert (config.alpha, config.beta) == (1e-9, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("settings", "key"),
+    [
+        ({"learning_scheme": "TD3", "gsp": False, "alpha": 0.1, "beta": 0.1, "lr": 1e-9}, "lr"),
+        ({"learning_scheme": "DDPG", "eps_min": 0.2}, "eps_min"),
+        ({"learning_scheme": "DDPG", "alpha": 0.2}, "alpha"),
+        ({"learning_scheme": "TD3", "replace_target_counter": 5}, "replace_target_counter"),
+        ({"tau": 0.5}, "tau"),
+        ({"noise": 0.5}, "noise"),
+        ({"min_max_action": 0.5}, "min_max_action"),
+        ({"burn_in": 2}, "burn_in"),
+        ({"importance_exponent": 1}, "importance_exponent"),
+        ({"recurrent_hidden_size": 8}, "recurrent_hidden_size"),
+        ({"gsp": False, "attention": True}, "attention"),
+        ({"gsp": False, "message_loss": 0.1}, "message_loss"),
+        ({"neighbor_hops": 2}, "neighbor_hops"),
+        ({"gsp_sequence_length": 9}, "gsp_sequence_length"),
+        ({"gate_min": 3}, "gate_min"),
+        ({"chance_failure": 1}, "chance_failure"),
+        ({"wandb_project": "mine"}, "wandb_project"),
+        ({"cuda_graphs": True, "device": "cpu"}, "cuda_graphs"),
+        ({"fine_tune_checkpoint": "best"}, "fine_tune_checkpoint"),
+        ({"seeds": [1, 2], "seed": 3}, "seed"),
+        ({"simulator": "argos", "max_ticks": 900}, "max_ticks"),
+        ({"eval_only": True, "baseline": "random", "neighbors": True}, "neighbors"),
+    ],
+)
+def test_unused_setting_is_refused_as_a_flag_and_in_a_file(settings, key):
+    with pytest.raises(UsageError, match=f"command line: {key} has no effect"):
+        composed(**settings)
+    with pytest.raises(UsageError, match=f"c.yaml: {key} has no effect"):
+        composed("".join(f"{name}: {value}\n" for name, value in settings.items()))
+
+
+@pytest.mark.parametrize(
+    ("settings", "key"),
+    [
+        ({"eval_only": True}, "lr"),
+        ({"eval_only": True}, "seed"),
+        ({"export_only": True, "export_onnx": "out"}, "eval_episodes"),
+        ({"export_only": True, "export_onnx": "out"}, "num_steps"),
+    ],
+)
+def test_unused_setting_is_refused_when_nothing_trains(run, settings, key):
+    composed(load=run, **settings)
+    with pytest.raises(UsageError, match=f"{key} has no effect"):
+        composed(load=run, **settings, **{key: 7})
+
+
+def test_unused_setting_that_a_flag_put_out_of_use_only_warns(cli):
+    Path("c.yaml").write_text("neighbors: true")
+    code, _, errors = cli("--config", "c.yaml", "--no-gsp", "--dry-run")
+    assert (code, "no effect without gsp: neighbors" in errors) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"ground_friction": 100}, "cannot move.*100 N.*60 N"),
+        ({"ground_friction": [1, 60]}, "cannot move"),
+        ({"wheel_traction": [0.3, 15]}, "cannot move"),
+        ({"ground_friction": 40, "max_num_robot_failures": 2}, "2 robot.* left after 2 failure"),
+        ({"ground_friction": 59.5, "payload_mass": 10_000}, "cannot be reached"),
+        ({"learning_scheme": "TD3", "min_max_action": 1e-5}, "cannot be reached"),
+    ],
+)
+def test_payload_that_cannot_arrive_is_refused(settings, said):
+    with pytest.raises(UsageError, match=said):
+        composed(**settings)
+
+
+def test_payload_that_barely_moves_is_accepted_and_arrives():
+    (row,) = train(eval_only=True, baseline="scripted", eval_episodes=2, ground_friction=55).metrics
+    assert row["eval/success_rate"] == 1
+
+
+def test_plan_gives_the_disk_that_a_checkpoint_takes(run):
+    plan = train(**TINY, num_steps=200, dry_run=True).plan
+    planned = float(plan["Disk"].split(" of ")[1].split(" kB")[0].replace(",", "")) * 1000
+    taken = sum(file.stat().st_size for file in Checkpoints(run).read(200)[0].iterdir())
+    assert 0.8 < planned / taken < 1.3
+
+
+def reward_in(folder, name="reward.py", value=1):
+    file = Path(folder, name)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(f"def f(observation, action, step):\n    return step.reward * {value}\n")
+    return file.resolve()
+
+
+@pytest.mark.parametrize(
+    ("reference", "file"),
+    [("reward.py:f", "reward.py"), ("my_reward:f", "my_reward.py"), ("my_parts.reward:f", "my_parts/reward.py")],
+)
+def test_own_code_is_the_same_file_from_another_folder(monkeypatch, reference, file):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    reward_in("first", file)
+    reward_in("second", file, value="float('nan')")
+    monkeypatch.chdir("first")
+    folder = train(**TINY, num_steps=20, custom_reward=reference).folder.resolve()
+    assert read_config(folder / "config.yaml").values["custom_reward"].startswith(f"{Path.cwd()}/")
+    monkeypatch.chdir("../second")
+    assert train(load=folder, num_steps=40).metrics[-1]["step"] == 40
+
+
+def test_own_code_may_be_named_again_only_once_it_has_moved():
+    first, second = reward_in("first"), reward_in("second")
+    folder = train(**TINY, num_steps=20, custom_reward="first/reward.py:f").folder
+    composed(load=folder, custom_reward="first/reward.py:f")
+    with pytest.raises(UsageError, match=r"custom_reward: .* cannot change"):
+        composed(load=folder, custom_reward=f"{second}:f")
+    first.unlink()
+    assert composed(load=folder, custom_reward=f"{second}:f").custom_reward == f"{second}:f"
+
+
+def test_own_code_of_a_released_run_is_found_near_it_or_asked_for(released):
+    config = released / "config.yaml"
+    config.write_text(config.read_text().replace("custom_reward: null", "custom_reward: reward.py:f"))
+    near = reward_in("old")
+    Path("elsewhere").mkdir()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir("elsewhere")
+        assert composed(load=near.parent / "run").custom_reward == f"{near}:f"
+        reward_in(".")
+        with pytest.raises(UsageError, match="may be"):
+            composed(load=near.parent / "run")
+        assert composed(load=near.parent / "run", custom_reward=f"{near}:f").custom_reward == f"{near}:f"
