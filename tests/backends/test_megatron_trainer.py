@@ -34,7 +34,7 @@ from backends.megatron_checks import (
     weights_of,
 )
 from relax_backends import TrainerConfig
-from relax_backends.trainer.checkpoint import saved_weights
+from relax_backends.trainer.checkpoint import Checkpoint, saved_weights
 from relax_backends.trainer.export import export_model
 from relax_core import InputError, RunError
 from tiny_models import VOCAB_SIZE, load_reference
@@ -190,6 +190,7 @@ def test_megatron_bfloat16_computes_narrow_and_keeps_float32_masters(tiny_model,
     assert_identical(saved_weights(tmp_path / "again"), masters)
     for each in (trainer, resumed):
         assert_identical(weights_of(each), {name: master.bfloat16() for name, master in masters.items()})
+    assert Checkpoint(tmp_path).computed_dtype is torch.bfloat16
 
 
 def test_megatron_checkpoint_continues_under_other_layouts_and_in_the_torch_trainer(tiny_model, tmp_path):

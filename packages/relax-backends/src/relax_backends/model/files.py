@@ -171,10 +171,8 @@ def tokenizer_source(sources: Sequence[ModelFiles]) -> ModelFiles:
 
 def _snapshot(repository: str, revision: str | None) -> Path:
     """The cache's folder for the commit that `revision` names. With no hub to ask, for the one that it last named."""
-    try:
-        return Path(hub.hf_hub_download(repository, CONFIG, revision=revision)).parent
-    except errors.EntryNotFoundError as error:
-        is_cached_adapter = isinstance(hub.try_to_load_from_cache(repository, ADAPTER_CONFIG, revision=revision), str)
-        if not (is_cached_adapter or isinstance(error, errors.RemoteEntryNotFoundError)):
-            raise
-    return Path(hub.hf_hub_download(repository, ADAPTER_CONFIG, revision=revision)).parent
+    was_adapter = isinstance(hub.try_to_load_from_cache(repository, ADAPTER_CONFIG, revision=revision), str)
+    likely, other = (ADAPTER_CONFIG, CONFIG) if was_adapter else (CONFIG, ADAPTER_CONFIG)
+    with suppress(errors.RemoteEntryNotFoundError):
+        return Path(hub.hf_hub_download(repository, likely, revision=revision)).parent
+    return Path(hub.hf_hub_download(repository, other, revision=revision)).parent
