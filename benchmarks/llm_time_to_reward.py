@@ -8,7 +8,6 @@ import argparse
 import asyncio
 import json
 import random
-from decimal import Decimal
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -19,7 +18,7 @@ from llm_workloads import Setup, Workload, alone
 from relax_app import TrainConfig
 from relax_app.layering import compose
 from relax_rollout.data.tasks import generate_rows
-from relax_rollout.rewards.answers import last_number
+from relax_rollout.rewards.rules import RULES
 from runkit import Layer
 
 GOAL, MOST_STEPS = 0.6, 40
@@ -47,13 +46,14 @@ def run_ours(config: TrainConfig, rows: list[dict], _: int) -> Progress:
 
 def run_peer(config: TrainConfig, rows: list[dict], micro_batch: int) -> Progress:
     held_out, progress = generate_rows("sums/heldout"), []
-    labels = {row["input"]: Decimal(row["label"]) for row in rows + held_out}
+    labels = {row["input"]: [row["label"]] for row in rows + held_out}
     tokenizer = AutoTokenizer.from_pretrained(config.hf_checkpoint)
     tests = [row["input"] for row in held_out]
     prompts = padded_prompts(tokenizer, tests).to(config.device)
 
     def reward(questions: list[str], responses: list[str]) -> list[float]:
-        return [float(last_number(text) == labels[asked]) for asked, text in zip(questions, responses, strict=True)]
+        rule, pairs = RULES["gsm8k"], zip(questions, responses, strict=True)
+        return [rule.credit(rule.read(asked, text), labels[asked]) for asked, text in pairs]
 
     def evaluate(model, seconds: float, *_) -> bool:
         limits = {"max_new_tokens": config.rollout_max_response_len, "pad_token_id": tokenizer.pad_token_id}

@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from runkit import SavedRun
+from relax_app.scores import eval_rewards
+from relax_core.metrics import MOSTLY_NO_ANSWER, no_answer_warning
+from runkit import SavedRun, read_samples
+from runkit.samples import sample_steps
 
 _STEPS_AVERAGED = 5
 _MOSTLY_EQUAL = 0.9
@@ -12,11 +15,14 @@ _COLLAPSED_ENTROPY_SHARE = 0.1
 _GAP_GROWTH = 3
 # In nats a token. bfloat16 alone stays near the first, and a ratio that is off by the second is half-way to its clip.
 _NOTICEABLE_GAP, _LARGE_GAP = 0.02, 0.1
+_SEE_THE_LOG = "The run's log shows one of them, and what the grader looks for."
 
 
 def diagnose(run: SavedRun) -> list[str]:
-    checks = (_equal_rewards, _truncation, _entropy_collapse, _logprob_gap, _reward_errors)
-    return [warning for check in checks for warning in check(run)]
+    # Missing answers explain equal rewards, so the general warning would only distract.
+    about_rewards = list(_no_answer(run)) or list(_equal_rewards(run))
+    checks = (_no_answer_in_evaluation, _truncation, _entropy_collapse, _logprob_gap, _reward_errors)
+    return about_rewards + [warning for check in checks for warning in check(run)]
 
 
 def _ends(run: SavedRun, metric: str) -> tuple[float, float]:
@@ -24,6 +30,23 @@ def _ends(run: SavedRun, metric: str) -> tuple[float, float]:
     values = run.column(metric) or [0.0]
     count = max(1, min(_STEPS_AVERAGED, len(values) // 2))
     return fmean(values[:count]), fmean(values[-count:])
+
+
+def _no_answer(run: SavedRun) -> Iterator[str]:
+    _, share = _ends(run, "rollout/no_answer")
+    if share < MOSTLY_NO_ANSWER:
+        return
+    rows = (row for step in reversed(sample_steps(run.path)) for row in read_samples(run.path, step))
+    if example := next((row for row in rows if row.get("answer_format") and row["answer"] is None), None):
+        yield no_answer_warning(share, example["answer_format"], example["response"])
+    else:  # Dynamic sampling drops such groups before they are stored.
+        yield f"The grader found no answer in {share:.0%} of the latest responses. {_SEE_THE_LOG}"
+
+
+def _no_answer_in_evaluation(run: SavedRun) -> Iterator[str]:
+    for name in dict.fromkeys(name for row in run.metrics for name in eval_rewards(row)):
+        if (shares := run.column(f"{name}/no_answer")) and shares[-1] >= MOSTLY_NO_ANSWER:
+            yield f"The grader found no answer in {shares[-1]:.0%} of the responses of {name}. {_SEE_THE_LOG}"
 
 
 def _equal_rewards(run: SavedRun) -> Iterator[str]:

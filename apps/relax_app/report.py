@@ -15,8 +15,8 @@ from runkit import SavedRun, Section, read_preview, read_samples, table, write_r
 
 logger = logging.getLogger(__name__)
 
-_COLUMNS = ("media", "prompt", "branch", "response", "label", "reward", "rewards", "advantage", "status")
-_WHERE_USED = ("media", "branch", "rewards")
+_COLUMNS = ("media", "prompt", "branch", "response", "answer", "label", "reward", "rewards", "advantage", "status")
+_WHERE_USED = ("media", "branch", "answer", "rewards")
 
 
 def write_run_report(path: Path) -> list[str]:
@@ -57,13 +57,20 @@ def _samples(run: Path, step: int) -> Section:
         | {
             "media": Markup().join(_preview(run, item) for item in row["media"]),
             "response": Markup().join(map(_turn, row["turns"])) or row["response"],
-            "rewards": "\n".join(f"{name}={value:.3g}" for name, value in row["rewards"].items()),
+            "rewards": _breakdown(row),
             "status": f"{row['status']}\n{row['error'] or ''}".strip(),
         }
         for row in shown_rows(read_samples(run, step))
     ]
     columns = [name for name in _COLUMNS if name not in _WHERE_USED or any(row.get(name) for row in rows)]
     return Section(f"Samples of step {step}", table(columns, ([row.get(name) for name in columns] for row in rows)))
+
+
+def _breakdown(row: Mapping[str, Any]) -> str:
+    values = row["rewards"] | row.get("reward_extras", {})  # Samples stored in format 1 have no extras.
+    return "\n".join(
+        f"{name}={f'{value:.3g}' if isinstance(value, float) else value}" for name, value in values.items()
+    )
 
 
 def _preview(run: Path, item: Mapping[str, Any]) -> Markup:

@@ -1,5 +1,6 @@
 """Each role, built from the run's settings. One process and a cluster use the same."""
 
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -18,6 +19,7 @@ from relax_core.seams.bus import SampleBus
 from relax_core.seams.runtime import Runtime
 from relax_core.seams.trainer import LogProbModel
 from relax_core.seams.weights import WeightSync
+from relax_rollout.data.rendering import ChatRenderer
 
 
 def build_rollout(plan: Plan, engine: Engine, bus: SampleBus, runtime: Runtime) -> Rollout:
@@ -37,7 +39,12 @@ def build_rollout(plan: Plan, engine: Engine, bus: SampleBus, runtime: Runtime) 
 
 
 def build_genrm(config: TrainConfig, spec: ModelSpec) -> GenRM:
-    return GenRM(EmbeddedEngine(Policy(spec), EngineConfig.part_of(config)), spec.tokenizer, config.judge_sampling)
+    render = ChatRenderer(spec.tokenizer, date=config.chat_template_date)
+    end = render.end_of_turn
+    sampling = replace(
+        config.judge_sampling, stop_token_ids=tuple(end.token_ids), stop=(end.text,) if end.text else ()
+    )
+    return GenRM(EmbeddedEngine(Policy(spec), EngineConfig.part_of(config)), spec.tokenizer, sampling, render)
 
 
 def build_critic(config: TrainConfig, spec: ModelSpec, steps: int, bus: SampleBus) -> tuple[Critic, TorchCritic]:

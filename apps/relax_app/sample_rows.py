@@ -67,6 +67,9 @@ def _row(sample: Sample) -> Row:
         "media": [{"kind": item.kind, "digest": item.digest, "tokens": len(item.positions)} for item in sample.media],
         "turns": [dict(turn) for turn in sample.turns],
         "rewards": sample.rewards,
+        "reward_extras": sample.reward_extras,
+        "answer": sample.answer,
+        "answer_format": sample.answer_format,
     }
 
 

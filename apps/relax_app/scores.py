@@ -9,10 +9,14 @@ from runkit import read_metrics
 
 def eval_rewards(row: dict[str, Any]) -> dict[str, float]:
     """A metrics row's `eval/NAME` figures. Each has a length beside it, which its other figures do not."""
-    return {key: value for key, value in row.items() if f"{key}/response_length" in row}
+    # A reward may have an extra key of that name too.
+    names = [key for key in row if key.startswith("eval/") and "/reward/" not in key]
+    return {key: row[key] for key in names if f"{key}/response_length" in row and row[key] is not None}
 
 
 def best_step(run: Path, among: list[int]) -> int | None:
-    """The earliest of these steps with the highest mean evaluation reward."""
+    """The earliest of these steps with the highest mean evaluation reward, on the sets that were evaluated last."""
     rows = [row for row in read_metrics(run) if row["step"] in among and eval_rewards(row)]
+    # Means over other sets, from before a resume that changed them, cannot be compared.
+    rows = [row for row in rows if eval_rewards(row).keys() == eval_rewards(rows[-1]).keys()]
     return max(rows, key=lambda row: fmean(eval_rewards(row).values()))["step"] if rows else None

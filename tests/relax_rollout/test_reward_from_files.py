@@ -31,6 +31,9 @@ class ByteTokenizer:
     bos_token_id = None
     chat_template = "any"
 
+    def get_added_vocab(self):
+        return {}
+
     def __call__(self, texts, **options):
         return {"input_ids": [list(text.encode()) for text in texts]}
 

@@ -134,7 +134,7 @@ def test_rules_math_switches_off_the_silent_time_outs(monkeypatch):
 
     alarms = []
     monkeypatch.setattr("signal.alarm", alarms.append)
-    assert symbolic.load()(("1+1", "2")) == 1
+    assert symbolic.equal("x y = 1", "y = 1/x")
     assert alarms == []
 
 
@@ -156,9 +156,12 @@ def test_rules_gsm8k_reads_any_way_of_writing_an_integer(number, form):
         ("math", " "),
         ("math", r"\frac{1}{2"),
         ("math", float("nan")),
-        ("math", ["1", "2"]),
+        ("math", []),
+        ("math", ["1", None]),
+        ("f1", {"text": "Oslo"}),
         ("gsm8k", "eighteen"),
         ("gsm8k", "1/2"),
+        ("gsm8k", "3 or 4"),
         ("gsm8k", "3 + 4 = 7\n####"),
         ("multiple_choice", "<answer></answer>"),
         ("f1", "The."),

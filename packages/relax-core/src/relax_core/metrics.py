@@ -1,13 +1,18 @@
 """Figures about scored samples."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import comb
 from statistics import fmean
+from typing import Any
 
 from relax_core.episode import COUNTS_KEY
 from relax_core.sample import Group, Sample, Status
 
 Metrics = dict[str, float]
+
+MOSTLY_NO_ANSWER = 0.8
+"""From this share of responses with no answer, a run warns."""
+_SHOWN_CHARACTERS = 300
 
 
 def last_branches(groups: Sequence[Group]) -> list[Sample]:
@@ -26,13 +31,31 @@ def describe(groups: Sequence[Group]) -> Metrics:
     }
     if rewards := [reward for group in groups for reward in _rewards(group)]:
         metrics["reward"] = fmean(rewards)
-    for name in sorted({name for sample in trajectories for name in sample.rewards}):
-        metrics[f"reward/{name}"] = fmean(sample.rewards[name] for sample in trajectories if name in sample.rewards)
+    parts = [reward_breakdown(sample.rewards, sample.reward_extras) for sample in trajectories]
+    for name in sorted({name for own in parts for name in own}):
+        metrics[f"reward/{name}"] = fmean(own[name] for own in parts if name in own)
+    if graded := [sample for sample in trajectories if sample.answer_format]:
+        metrics["no_answer"] = fmean(sample.answer is None for sample in graded)
     if counts := [sample.metadata[COUNTS_KEY] for sample in trajectories if COUNTS_KEY in sample.metadata]:
         metrics |= {name: fmean(own[name] for own in counts) for name in ("turns", "tool_calls")}
         metrics["tool_errors"] = sum(own["tool_errors"] for own in counts)
         metrics["branches"] = len(samples) / len(trajectories)
     return metrics
+
+
+def reward_breakdown(parts: Mapping[str, float], extras: Mapping[str, Any]) -> Metrics:
+    """A sample's reward parts, and those of its extra keys that are numbers."""
+    return {name: float(value) for name, value in {**extras, **parts}.items() if isinstance(value, int | float)}
+
+
+def no_answer_warning(share: float, answer_format: str, response: str) -> str:
+    """What to tell a user whose grader found no answer in `share` of the responses, such as `response`."""
+    shown = response if len(response) <= _SHOWN_CHARACTERS else "..." + response[-_SHOWN_CHARACTERS:]
+    return (
+        f"The grader found no answer in {share:.0%} of the responses, and scored them as wrong. It looks for "
+        f"{answer_format}. One such response: {shown!r}. Ask for that form in the prompt, choose another --rm-type, "
+        "or raise --rollout-max-response-len if responses are cut short."
+    )
 
 
 def share_without_variance(groups: Sequence[Group]) -> float:

@@ -85,6 +85,12 @@ class Sample:
     reward: float | None = None
     rewards: dict[str, float] = field(default_factory=dict)
     """By name and before weighting, the parts of a combined `reward`."""
+    reward_extras: dict[str, Any] = field(default_factory=dict)
+    """The other keys of a reward that returned a dict, as JSON values. A part's keys are named PART/KEY."""
+    answer: str | None = None
+    """What a built-in grader read as the response's answer."""
+    answer_format: str | None = None
+    """What that grader looked for, in words. If this is set and `answer` is not, it found nothing."""
     error: str | None = None
 
     advantages: Floats | None = None
@@ -130,6 +136,11 @@ class Sample:
         self.loss_mask = np.concatenate([self.loss_mask, np.full(len(tokens), sampled)])
         self.rollout_log_probs = np.concatenate([self.rollout_log_probs, np.array(log_probs, dtype=np.float32)])
         self.versions = np.concatenate([self.versions, np.array(versions, dtype=np.int64)])
+
+    def share_score(self, scored: "Sample") -> None:
+        """Take the outcome of the branch that was scored for this trajectory."""
+        self.reward, self.rewards, self.reward_extras = scored.reward, scored.rewards, scored.reward_extras
+        self.error = scored.error
 
     @property
     def response_length(self) -> int:

@@ -1,6 +1,7 @@
 """Which requests an engine accepts, and when one is over."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -64,8 +65,25 @@ def ending(job: Job, spec: ModelSpec) -> Status | None:
 def generation_of(job: Job, status: Status, spec: ModelSpec) -> Generation:
     """The job's new tokens, and the text of its whole response."""
     tokens = job.tokens[len(job.request.tokens) :]
-    text = spec.tokenizer.decode(job.tokens[job.prompt_length :], skip_special_tokens=True)
+    hidden = _hidden_tokens(spec, job.request.sampling.stop_token_ids)
+    text = spec.tokenizer.decode([token for token in job.tokens[job.prompt_length :] if token not in hidden])
     return Generation(tokens=tokens, log_probs=job.log_probs, versions=job.versions, text=text, status=status)
+
+
+def _hidden_tokens(spec: ModelSpec, stop_token_ids: Iterable[int]) -> set[int]:
+    """The special tokens that a response's text leaves out. Rewards and agents need the others, such as </think>."""
+    tokenizer = spec.tokenizer
+    # A placeholder in an agent's reply would be taken for a picture when the conversation is encoded again.
+    placeholders = (getattr(spec.processor, f"{kind}_token", None) for kind in ("image", "video", "audio"))
+    candidates = {
+        *spec.stop_token_ids,
+        *stop_token_ids,
+        *(getattr(tokenizer, f"{role}_token_id", None) for role in ("bos", "eos", "pad", "unk")),
+        *(tokenizer.convert_tokens_to_ids(str(token)) for token in placeholders if token),
+    }
+    return {
+        token for token in candidates if token is not None and not tokenizer.decode([token], skip_special_tokens=True)
+    }
 
 
 def _tail(job: Job, length: int, tokenizer: Any) -> str:

@@ -3,7 +3,8 @@
 import itertools
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from relax_core.episode import seed_of
@@ -11,13 +12,16 @@ from relax_core.errors import InputError, RunError
 from relax_core.sample import Message, Status
 from relax_core.seams.engine import Engine, Request, SamplingParams
 
+Render = Callable[[Sequence[Message]], str]
+"""Messages as a prompt for a reply. By default the tokenizer's chat template is applied as it is."""
+
 
 class GenRM:
     """`tokenizer` is the judge's Hugging Face tokenizer. Calls that overlap share the engine's batches."""
 
-    def __init__(self, engine: Engine, tokenizer: Any, sampling: SamplingParams) -> None:
+    def __init__(self, engine: Engine, tokenizer: Any, sampling: SamplingParams, render: Render | None = None) -> None:
         self._engine = engine
-        self._encoder = _ChatEncoder(tokenizer)
+        self._encoder = _ChatEncoder(tokenizer, render or partial(_render, tokenizer))
         self._sampling = sampling
         self._numbers = itertools.count()
 
@@ -36,18 +40,20 @@ class GenRM:
             raise InputError(f"the judge cannot read a prompt of {len(tokens)} tokens. {error}") from error
         if reply.status in (Status.FAILED, Status.ABORTED):
             raise RunError(f"the judge's engine ended the request as {reply.status}")
+        if reply.status is Status.TRUNCATED and "</think>" not in reply.text and self._encoder.opens_thinking(tokens):
+            return f"<think>{reply.text}"  # Otherwise a thought that begins with "Yes," would pass for the verdict.
         return reply.text
 
     async def close(self) -> None:
         await self._engine.close()
 
 
-def check_judge(tokenizer: Any, roles: Sequence[str] = ("user",)) -> None:
+def check_judge(tokenizer: Any, roles: Sequence[str] = ("user",), render: Render | None = None) -> None:
     """Raise InputError unless the tokenizer has a chat template that shows every message of these roles."""
     if not tokenizer.chat_template:
         raise InputError(f"genrm_model_path: {tokenizer.name_or_path} has no chat template. Use an instruct model.")
     messages = [{"role": role, "content": f"Message number {number}."} for number, role in enumerate(roles)]
-    text = _render(tokenizer, messages)
+    text = render(messages) if render else _render(tokenizer, messages)
     if lost := [message["role"] for message in messages if message["content"] not in text]:
         raise InputError(f"The judge's chat template drops a {lost[0]} message. Change genrm_template.")
 
@@ -55,8 +61,8 @@ def check_judge(tokenizer: Any, roles: Sequence[str] = ("user",)) -> None:
 class _ChatEncoder:
     """Control tokens come from the chat template alone, so a response cannot end its turn and write the verdict."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, render: Render) -> None:
+        self._tokenizer, self._render = tokenizer, render
         # Some models' turn markers are added tokens that are not marked as special.
         template = str(tokenizer.chat_template)
         controls = [
@@ -73,9 +79,12 @@ class _ChatEncoder:
             {**message, "content": self._control_start.sub(rf"\g<0>{self._cut}", message["content"])}
             for message in messages
         ]
-        pieces = _render(self._tokenizer, marked).split(self._cut)
+        pieces = self._render(marked).split(self._cut)
         encoded = self._tokenizer(pieces, add_special_tokens=False, verbose=False)["input_ids"]
         return [token for piece in encoded for token in piece]
+
+    def opens_thinking(self, tokens: Sequence[int]) -> bool:
+        return bool(self._tokenizer.decode(tokens[-16:]).rstrip().endswith("<think>"))
 
 
 def _render(tokenizer: Any, messages: Sequence[Message]) -> str:

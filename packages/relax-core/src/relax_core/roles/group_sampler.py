@@ -87,7 +87,7 @@ class GroupSampler:
         for scored, episode in zip((await self._score(group_id, last)).samples, episodes, strict=True):
             *earlier, _ = episode.result()
             for branch in earlier:
-                branch.reward, branch.rewards, branch.error = scored.reward, scored.rewards, scored.error
+                branch.share_score(scored)
             samples += [*earlier, scored]
         return Group(group_id, samples)
 

@@ -11,7 +11,16 @@ from relax_core.collaborators import Agent, GroupFilter, PromptSource, Scorer
 from relax_core.config import EvalConfig, RolloutConfig
 from relax_core.errors import InputError, RewardError
 from relax_core.ledger import Ledger, Settlement
-from relax_core.metrics import Metrics, describe, last_branches, pass_rates, prefixed, share_without_variance
+from relax_core.metrics import (
+    MOSTLY_NO_ANSWER,
+    Metrics,
+    describe,
+    last_branches,
+    no_answer_warning,
+    pass_rates,
+    prefixed,
+    share_without_variance,
+)
 from relax_core.roles.group_sampler import GroupSampler
 from relax_core.sample import Group, Prompt, Sample, oldest_version, trainable_trajectories
 from relax_core.seams.bus import SampleBus
@@ -48,6 +57,7 @@ class Rollout:
         self._filter = group_filter
         self._what_fails = "episodes or their rewards" if agent else "rewards"
         self._issuer = Ledger()
+        self._warned_of_no_answer: set[str] = set()
         self._begun: dict[int, list[Sample]] = {}
         self._producing: set[asyncio.Task[tuple[Settlement, Metrics]]] = set()
         self._sampler = GroupSampler(
@@ -94,6 +104,7 @@ class Rollout:
             "groups_failed": settlement.failed.total(),
             "response_tokens": sum(sample.response_length for group in seen for sample in group.samples),
         }
+        self._show_no_answer(seen, metrics, "Training")
         return settlement, prefixed("rollout", metrics)
 
     async def evaluate(self, version: int = 0) -> Metrics:
@@ -116,6 +127,7 @@ class Rollout:
             self._check_errors(groups, f"evaluation '{name}'")
             self._show_errors(groups, f"Evaluation '{name}'")
             figures = describe(groups)
+            self._show_no_answer(groups, figures, f"Evaluation '{name}'")
             if "reward" in figures:
                 metrics[f"eval/{name}"] = figures.pop("reward")
             if config.n_samples_per_eval_prompt > 1:
@@ -181,6 +193,14 @@ class Rollout:
     def _show_errors(self, groups: Sequence[Group], where: str) -> None:
         if errors := _errors(groups):
             logger.warning("%s: %d %s failed. The first: %s", where, len(errors), self._what_fails, errors[0])
+
+    def _show_no_answer(self, groups: Sequence[Group], metrics: Metrics, where: str) -> None:
+        """Warn once for each data set, and at once, so that a run with the wrong grader can be stopped early."""
+        share = metrics.get("no_answer", 0.0)
+        if share >= MOSTLY_NO_ANSWER and where not in self._warned_of_no_answer:
+            self._warned_of_no_answer.add(where)
+            example = next(s for s in last_branches(groups) if s.answer_format and s.answer is None)
+            logger.warning("%s: %s", where, no_answer_warning(share, str(example.answer_format), example.response))
 
 
 def _eval_batches(prompts: Iterable[Prompt]) -> Iterator[list[tuple[int, Prompt]]]:

@@ -3,63 +3,143 @@
 import re
 import string
 import unicodedata
-from decimal import Decimal
+from typing import NamedTuple
 
-_BRACE_OR_ESCAPE = re.compile(r"\\.|[{}]", re.DOTALL)
-_BOX_OPENING = re.compile(r"\\(?:boxed|fbox)(?:\s*\{|\s+(?P<bare>[^\s$]+))")
-_ANSWER_LINE = re.compile(r"answer[ *]{0,4}:[\s*]*(.*)", re.IGNORECASE)
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
-_EXPONENT = r"(?:[eE][+-]?\d{1,3}(?!\w))?"
-# A dash that follows an operand subtracts or joins, as in 12-5 and COVID-19.
-_NUMBER = re.compile(rf"(?P<minus>(?<![\w)\]}}%-])(?<!\d )-)?(?P<digits>(?:{_DIGITS}){_EXPONENT})", re.ASCII)
-_NUMBER_NOTATION = {"\N{MINUS SIGN}": "-", "{,}": ",", ",\\!": ",", "\\$": "", "$": ""}
-_UNIT = re.compile(r"%?(?: [A-Za-z]+)*\.?")
+from relax_rollout.rewards import latex
+from relax_rollout.rewards.framing import after_thinking
+
+_BOX_OR_BRACE = re.compile(
+    r"(?P<box>\\\\?(?:boxed|fbox)\s*\{)|\\(?:boxed|fbox) +(?P<bare>[-\d\\][^\s$]*|[A-Za-z](?=\$))|\\.|[{}]", re.DOTALL
+)
+_PLACEHOLDER = re.compile(r"[\s.?_<>\u2026]*|\\[lc]?dots|\W*(?:(?:your|the|final)[ _])*answer(?: here)?\W*", re.I)
+_PERCENT_SIGN = re.compile(r"(?:\$|\\\))? ?(?:\\?%|percent\b)")
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
+_CORRECTION = re.compile(
+    r"\b(?:wait|no|rather|actually|instead|sorry|oops|mistake|wrong|incorrect|correction|mean)\b|</think>", re.I
+)
+_CONCLUSION = re.compile(r"\b(?:so|thus|therefore|hence|final|finally)\b", re.IGNORECASE)
+_HEDGE = re.compile(r"\b(?:or|alternatively|maybe|perhaps|possibl[ey]|either|could|might)\b", re.IGNORECASE)
+_ONLY_JOINS = re.compile(r"(?:[\s,;/&*-]|\band\b)*(?:[A-Za-z](?:_\{?\w\}?)? ?=)?\s*")
+_NEGATION = re.compile(r"\bnot[\s$*]*(?:\\\()?\s*\Z")
+_ANSWER_HEADING = re.compile(r"answer[ *]{0,4}:", re.IGNORECASE)
+_FINAL_ANSWER = re.compile(r"final answer(?: is\b:?|[ *]{0,4}[:\n])", re.IGNORECASE)
+_SENTENCE_END = re.compile(r"(?<=[^\s\\])[.!](?:\*\*)?\s+(?=[A-Z])(?!Or\b|Maybe\b|Perhaps\b|Alternatively\b)")
+_LEAD_IN = re.compile(r"[A-Za-z][^=]*\b(?:is|are|be|equals)\b:?|(?:[A-Za-z']{2,},? )+(?=[-$\d\\])")
+_LIMITS = re.compile(r"\b(?:or|not|than|at least|at most|over|under|negative|minus|sin|cos|tan|log|ln)\b")
+_REMARK = re.compile(r"(?:, | \()[a-z]{2,} [a-z ]+\)?$")
+_MATH_SPAN = re.compile(r"\$+([^$]+)\$+|\\\((.+?)\\\)")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation + "\u2018\u2019\u201c\u201d\u2013\u2014\u2026")
+_MOST_PARTS = 16
+_LONGEST_STATEMENT = 500
+_NEAR, _SAME_PASSAGE = 60, 200
+"""In characters, the longest gap between the two sides of a hedge, and between the parts of one answer."""
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    contents: str
+
+
+def boxes(text: str) -> list[Span]:
+    """The outermost boxes that hold something. One that is left open withdraws those before it."""
+    found: list[Span] = []
+    opening, depth = None, 0
+    for token in _BOX_OR_BRACE.finditer(text):
+        if opening is not None:
+            depth += bool(token["box"]) + (token[0] == "{") - (token[0] == "}")
+            if depth == 0:
+                sign = _PERCENT_SIGN.match(text, token.end())
+                contents = text[opening.end() : token.start()].strip() + (r"\%" if sign else "")
+                found.append(Span(opening.start(), (sign or token).end(), contents))
+                opening = None
+        elif token["box"]:
+            opening, depth = token, 1
+        elif token["bare"]:
+            found.append(Span(token.start(), token.end(), token["bare"].rstrip(".,")))
+    if opening is not None:  # A box that was given up does not hide a later one.
+        return _last_box_after(text, opening.end())
+    return [box for box in found if not _is_placeholder(box.contents)]
+
+
+def final_answers(text: str, spans: list[Span]) -> list[str]:
+    r"""The readings of the last span, shortest first.
+
+    Spans that only `and`, `or` or punctuation separate are one answer, so `\boxed{5} or \boxed{6}` is never 6.
+    After other prose the earlier span may be a part of the answer or a step towards it, which gives a reading of
+    each kind. A correction withdraws all that came before it.
+    """
+    spans = [span for span in spans[-_MOST_PARTS:] if not _NEGATION.search(text[max(0, span.start - 12) : span.start])]
+    if not spans:
+        return []
+    readings, bound = [spans[-1].contents], 0
+    for earlier, later in zip(spans[-2::-1], spans[::-1], strict=False):
+        gap = text[earlier.end : later.start]
+        if len(gap) > _SAME_PASSAGE or _CORRECTION.search(gap):
+            break
+        words = latex.plain_text(gap)
+        hedged = len(words) <= _NEAR and _HEDGE.search(words) and not _CONCLUSION.search(words)
+        joined = f"{earlier.contents}{' or ' if hedged else ', '}{readings[-1]}"
+        repeats = all(span.contents == earlier.contents for span in spans if span.start > earlier.start)
+        if not (hedged or _ONLY_JOINS.fullmatch(words)):
+            bound = len(readings)
+        elif not repeats:
+            del readings[bound:]
+        readings.append(joined)
+    return readings
+
+
+def boxed_answers(text: str) -> list[str]:
+    return final_answers(text, boxes(text))
+
+
+def boxed_or_declared(text: str) -> list[str]:
+    """The readings of the last box. With no box, what follows the last `The final answer is`."""
+    *earlier, following = _FINAL_ANSWER.split(after_thinking(text))
+    if (boxed := boxed_answers(text)) or not earlier:
+        return boxed
+    value = _value_in(_first_statement(following[:_LONGEST_STATEMENT]))
+    return [value] if value else []
 
 
 def last_boxed(text: str) -> str | None:
-    r"""The contents of the last `\boxed{...}`. None if there is no box, or the last is empty or left open."""
-    opening = _BOX_OPENING.match(text, max(text.rfind("\\boxed"), text.rfind("\\fbox"), 0))
-    if opening is None:
-        return None
-    if opening["bare"]:
-        return opening["bare"].rstrip(".")
-    depth = 1
-    for token in _BRACE_OR_ESCAPE.finditer(text, opening.end()):
-        depth += (token[0] == "{") - (token[0] == "}")
-        if depth == 0:
-            return text[opening.end() : token.start()].strip() or None
-    return None
+    r"""The contents of the last `\boxed{...}`, with those of the boxes that are joined to it."""
+    return next(iter(boxed_answers(text)), None)
+
+
+def tags(text: str) -> list[Span]:
+    spans = (Span(*match.span(), match[1].strip()) for match in _TAGGED.finditer(text))
+    return [span for span in spans if not _is_placeholder(span.contents)]
 
 
 def last_tagged(text: str) -> str | None:
-    """The contents of the last `<answer>...</answer>`."""
-    _, opened, contents = text.rpartition("</answer>")[0].rpartition("<answer>")
-    return (contents.strip() or None) if opened else None
+    """The contents of the last `<answer>...</answer>`. Only a hedge joins it to the one before."""
+    spans = tags(text)[-2:]
+    readings = final_answers(text, spans)
+    hedged = len(spans) == 2 and _HEDGE.search(text, spans[0].end, spans[1].start)
+    if readings and hedged:
+        return readings[0]
+    return spans[-1].contents if spans else None
 
 
-def last_answer_line(text: str) -> str | None:
-    """What follows the last `Answer:` on its line, or else the last box."""
-    lines = _ANSWER_LINE.findall(text)
-    if not lines:
-        return last_boxed(text)
-    return last_boxed(lines[-1]) or lines[-1].rstrip(" \r.*").strip("$ ") or None
+def answer_line(text: str, tail: int) -> list[str]:
+    """The readings of the last `Answer:` or box, whichever is later, if it ends in the last `tail` characters."""
+    start = max(0, len(text) - tail)
+    spans = boxes(text)
+    boxed = final_answers(text, spans) if spans and spans[-1].end > start else []
+    headings = list(_ANSWER_HEADING.finditer(text, start))
+    if not headings or (boxed and spans[-1].end > headings[-1].end()):
+        return boxed
+    stated = _first_statement(text[headings[-1].end() :])
+    if boxed and _restates(stated, boxed[0]):
+        return boxed
+    value = _value_in(stated)
+    return [value] if value else []
 
 
-def last_number(text: str) -> Decimal | None:
-    """The last number in prose."""
-    matches = list(_NUMBER.finditer(_plain_notation(text)))
-    return _value(matches[-1]) if matches else None
-
-
-def only_number(text: str, *, allow_unit: bool = False) -> Decimal | None:
-    """The value of a text that is one number and nothing more."""
-    text = _plain_notation(text).strip()
-    match = _NUMBER.match(text)
-    if match is None:
-        return None
-    rest = text[match.end() :]
-    return _value(match) if not rest or (allow_unit and _UNIT.fullmatch(rest)) else None
+def is_revised(text: str) -> bool:
+    """Whether what follows an answer goes on working, so that the answer was not the final one."""
+    return "=" in text or bool(_CORRECTION.search(text) or _CONCLUSION.search(text))
 
 
 def content_words(text: str) -> list[str]:
@@ -67,15 +147,47 @@ def content_words(text: str) -> list[str]:
 
     A word processor's quotes and dashes are punctuation too, and the two ways to store an accent are one.
     """
-    words = unicodedata.normalize("NFC", text).lower().translate(_NO_PUNCTUATION).split()
+    words = unicodedata.normalize("NFC", latex.plain_text(text)).lower().translate(_NO_PUNCTUATION).split()
     return [word for word in words if word not in ("a", "an", "the")]
 
 
-def _plain_notation(text: str) -> str:
-    for written, plain in _NUMBER_NOTATION.items():
-        text = text.replace(written, plain)
-    return text
+def _last_box_after(text: str, position: int) -> list[Span]:
+    start = text.rfind("\\boxed", position)
+    found = boxes(text[start:]) if start >= 0 else []
+    return [Span(box.start + start, box.end + start, box.contents) for box in found]
 
 
-def _value(match: re.Match[str]) -> Decimal:
-    return Decimal((match["minus"] or "") + match["digits"].replace(",", ""))
+def _is_placeholder(contents: str) -> bool:
+    """Models quote their instructions, empty box and all."""
+    return len(contents) <= _NEAR and _PLACEHOLDER.fullmatch(latex.plain_text(contents)) is not None
+
+
+def _first_statement(text: str) -> str:
+    """The first sentence of the first line that holds more than markup, with a next line that hedges it."""
+    lines = [line.strip(" \r*") for line in text.partition("</answer>")[0].split("\n")]
+    lines = [line for line in lines if latex.plain_text(line)]
+    hedged = len(lines) > 1 and _HEDGE.match(lines[1])
+    return _SENTENCE_END.split(" ".join(lines[: 2 if hedged else 1]))[0].rstrip(" .!*")
+
+
+def _restates(sentence: str, boxed: str) -> bool:
+    """Whether a sentence after a box only points to it or repeats it."""
+    if _HEDGE.search(sentence) or re.search(r"\bnot\b", sentence):
+        return False
+    is_prose = len(re.findall(r"(?<![\\\w])[A-Za-z]{2,}", sentence)) >= 2
+    repeats = re.match(rf"[^\d-]*{re.escape(boxed)}(?![\w/^]|[.,]\d|,? (?:and )?\d)", sentence)
+    return not sentence or (is_prose and bool(repeats or not re.search(r"[\d$\\]", sentence)))
+
+
+def _value_in(sentence: str) -> str:
+    """A sentence without its lead-in, as in `The result is 41`. A hedge or a denial stays whole, and so is wrong."""
+    sentence = re.sub(r"(?<!\w)\*\*|\*\*(?![\w(])|`", "", sentence)
+    lead_in = _LEAD_IN.match(sentence)
+    if lead_in and not _LIMITS.search(lead_in[0]):
+        sentence = sentence[lead_in.end() :].strip()
+    if (remark := _REMARK.search(sentence)) and latex.is_unit(remark[0]):
+        sentence = sentence[: remark.start()]
+    span = _MATH_SPAN.match(sentence)
+    if span and latex.is_unit(sentence[span.end() :]):
+        return (span[1] or span[2]).strip()
+    return sentence

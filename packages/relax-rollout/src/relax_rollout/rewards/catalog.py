@@ -70,6 +70,12 @@ class Catalog:
         reward = self._named_in(metadata)
         return [Term(reward)] if reward else self._default
 
+    def self_test(self) -> None:
+        """Raise InputError if a built-in reward that is in use cannot work here."""
+        for reward in self._built.values():
+            if isinstance(reward, BuiltinReward):
+                reward.self_test()
+
     async def close(self) -> None:
         await self._pool.close()
         for reward in self._built.values():
@@ -120,4 +126,5 @@ class Catalog:
         if name not in RULES:
             valid = [(_BOXED if boxed else "") + known for known in (*RULES, _REMOTE, _JUDGE)]
             raise InputError(f"Unknown rm_type '{rm_type}'. {suggest(rm_type, valid)}")
-        return BuiltinReward(name, boxed=boxed, key=self._config.reward_key, pool=self._pool)
+        stops = getattr(self._args, "rollout_stop", ())
+        return BuiltinReward(name, boxed=boxed, key=self._config.reward_key, pool=self._pool, stops=stops)

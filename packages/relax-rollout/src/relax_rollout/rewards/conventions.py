@@ -11,7 +11,7 @@ from relax_core.errors import InputError, suggest
 from relax_core.sample import Prompt, Sample
 from relax_rollout.data.row import COLUMNS_KEY
 from relax_rollout.rewards.config import RewardConfig
-from relax_rollout.rewards.outcome import SKIPPED, Failure, Outcome, read_result, read_results
+from relax_rollout.rewards.outcome import SKIPPED, Failure, Outcome, read_result, read_results, with_extras
 from relax_rollout.rewards.signature import describe, takes_args
 
 _VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -19,10 +19,13 @@ _TRL_NAMES = ("prompts", "completions", "completion_ids", "trainer_state", "log_
 _NOT_COLUMNS_TO_TRL = ("prompt", "completion")
 _NOT_EXTRA_INFO = ("row", COLUMNS_KEY, "rm_type", "custom_rm_path")
 
+Logged = list[dict[str, Any]]
+"""For each sample of a call, what the function logs about it. It starts empty."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Convention:
-    """How to call a function and read its result. Workers do both, so only plain numbers come back."""
+    """How to call a function and read its result. Workers do both, so only plain values come back."""
 
     name: str
     grouped: bool
@@ -31,12 +34,12 @@ class Convention:
     def check(self, prompt: Prompt) -> None:
         """Raise InputError for a row that lacks what the function is known to need."""
 
-    def call(self, function: Callable[..., Any], samples: Sequence[Sample]) -> Any:
+    def call(self, function: Callable[..., Any], samples: Sequence[Sample], logged: Logged) -> Any:
         raise NotImplementedError
 
-    def read(self, result: Any, count: int) -> list[Outcome]:
+    def read(self, result: Any, logged: Logged) -> list[Outcome]:
         if self.grouped:
-            return read_results(result, count, self.name, self.key)
+            return read_results(result, len(logged), self.name, self.key)
         return [read_result(result, self.name, self.key)]
 
 
@@ -86,7 +89,7 @@ class _Keywords(NamedTuple):
 class _WithSamples(Convention):
     leading: tuple[object, ...]
 
-    def call(self, function: Callable[..., Any], samples: Sequence[Sample]) -> Any:
+    def call(self, function: Callable[..., Any], samples: Sequence[Sample], logged: Logged) -> Any:
         return function(*self.leading, list(samples) if self.grouped else samples[0])
 
 
@@ -96,7 +99,7 @@ class _Verl(Convention):
 
     keywords: _Keywords
 
-    def call(self, function: Callable[..., Any], samples: Sequence[Sample]) -> Any:
+    def call(self, function: Callable[..., Any], samples: Sequence[Sample], logged: Logged) -> Any:
         rows = [dict(zip(_VERL_NAMES, _verl_values(sample), strict=True)) for sample in samples]
         offered = {f"{name}s": [row[name] for row in rows] for name in _VERL_NAMES} if self.grouped else rows[0]
         return function(**self.keywords.pick(offered))
@@ -125,7 +128,11 @@ class _Trl(Convention):
             hint = suggest(missing[0], columns) if columns else "The row has no others."
             raise InputError(f"{self.name} takes the column '{missing[0]}', which the data lacks. {hint}")
 
-    def call(self, function: Callable[..., Any], samples: Sequence[Sample]) -> Any:
+    def call(self, function: Callable[..., Any], samples: Sequence[Sample], logged: Logged) -> Any:
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            for extras, value in zip(logged, values, strict=False):
+                extras[column] = value
+
         columns = {name: [_columns(sample).get(name) for sample in samples] for name in _trl_columns(samples[0])}
         step = max(int(sample.versions.max(initial=0)) for sample in samples)
         own = {
@@ -133,14 +140,17 @@ class _Trl(Convention):
             "completions": [_completion(sample) for sample in samples],
             "completion_ids": [sample.tokens[sample.loss_mask.cumsum() > 0].tolist() for sample in samples],
             "trainer_state": SimpleNamespace(global_step=step, max_steps=self.steps),
-            "log_extra": _discard,
-            "log_metric": _discard,
+            "log_extra": log_extra,
+            "log_metric": lambda name, value: log_extra(name, [value] * len(logged)),
         }
         return function(**self.keywords.pick(columns | own))
 
-    def read(self, result: Any, count: int) -> list[Outcome]:
-        outcomes = super().read(result, count)
-        if not isinstance(result, list | tuple) or len(result) != count:
+    def read(self, result: Any, logged: Logged) -> list[Outcome]:
+        outcomes = [
+            outcome if isinstance(outcome, Failure) else with_extras(outcome, extras)
+            for outcome, extras in zip(super().read(result, logged), logged, strict=True)
+        ]
+        if not isinstance(result, list | tuple) or len(result) != len(logged):
             return outcomes
         skipped = Failure(SKIPPED, f"{self.name} returned None, and no other reward applies")
         return [skipped if _is_missing(entry) else outcome for entry, outcome in zip(result, outcomes, strict=True)]
@@ -163,7 +173,3 @@ def _completion(sample: Sample) -> Any:
 
 def _is_missing(entry: Any) -> bool:
     return entry is None or (isinstance(entry, float) and math.isnan(entry))
-
-
-def _discard(*_: object, **__: object) -> None:
-    """What a function logs has nowhere to go."""

@@ -14,7 +14,7 @@ from relax_core.errors import InputError
 from relax_core.plugins import import_function
 from relax_core.sample import Prompt, Sample
 from relax_rollout.rewards.config import RewardConfig
-from relax_rollout.rewards.conventions import Convention, convention_of
+from relax_rollout.rewards.conventions import Convention, Logged, convention_of
 from relax_rollout.rewards.outcome import Failure, Outcome
 from relax_rollout.rewards.pool import Task, WorkerPool
 from relax_rollout.rewards.signature import is_async
@@ -40,16 +40,17 @@ class CustomReward:
         if self._task is not None:
             outcomes: list[Outcome] | Failure = await self._pool.run(self._task, copies)
             return outcomes
+        logged: Logged = [{} for _ in samples]
         deadline = asyncio.timeout(self._timeout)
         try:
             async with deadline:
-                result = await self._convention.call(self._function, copies)
+                result = await self._convention.call(self._function, copies, logged)
         except Exception:
             if not deadline.expired():
                 raise
         if deadline.expired():
             return Failure.timeout(self._convention.name, self._timeout)
-        return self._convention.read(result, len(samples))
+        return self._convention.read(result, logged)
 
 
 def _pack(source: str | Callable[..., Any], convention: Convention) -> Task:
@@ -80,10 +81,11 @@ def _load(source: str | Callable[..., Any], convention: Convention) -> Callable[
     function = import_function(source) if isinstance(source, str) else source
 
     def score(samples: list[Sample]) -> list[Outcome]:
-        result = convention.call(function, samples)
+        logged: Logged = [{} for _ in samples]
+        result = convention.call(function, samples, logged)
         if inspect.isawaitable(result):  # A lambda or a decorator can hide an async function.
             result = asyncio.run(_wait_for(result))
-        return convention.read(result, len(samples))
+        return convention.read(result, logged)
 
     return score
 

@@ -9,6 +9,7 @@ from relax_core.plugins import import_function
 from relax_core.sample import Message, Prompt, Sample
 from relax_rollout.rewards.answers import last_boxed
 from relax_rollout.rewards.config import RewardConfig
+from relax_rollout.rewards.framing import with_opening
 from relax_rollout.rewards.outcome import Failure, Outcome, read_result
 from relax_rollout.rewards.signature import check_parser, describe
 from relax_rollout.rewards.verdicts import VerdictReader
@@ -44,7 +45,7 @@ class JudgeReward:
     async def __call__(self, samples: Sequence[Sample]) -> list[Outcome] | Failure:
         (sample,) = samples
         if self._boxed:
-            sample = replace(sample, response=last_boxed(sample.response) or "")
+            sample = replace(sample, response=last_boxed(with_opening(sample.prompt, sample.response)) or "")
         try:
             reply = await self._ask(self._prompt.render(sample))
         except ServiceLostError:

@@ -1,5 +1,6 @@
 """What a reward call comes to: a finite number, or the reason there is none."""
 
+import json
 import math
 import reprlib
 import sysconfig
@@ -42,22 +43,40 @@ class Failure:
         return cls(type(error).__name__, message + place)
 
 
+class Score(float):
+    """A reward, with what else its grader had to say. The fields are `Sample`'s."""
+
+    extras: Mapping[str, Any] = {}
+    answer: str | None = None
+    answer_format: str | None = None
+
+
 Outcome = float | Failure
 
 
 def read_result(result: Any, name: str, key: str | None) -> Outcome:
-    """The number in what the reward `name` returned for one sample."""
+    """The number in what the reward `name` returned for one sample. A dict's other keys go along with it."""
+    extras = result.extras if isinstance(result, Score) else {}
     if isinstance(result, Mapping):
         wanted = _DEFAULT_KEYS if key is None else (key,)
         found = next((entry for entry in wanted if entry in result), None)
         if found is None:
             missing = " or ".join(map(repr, wanted))
             return Failure("invalid", f"{name} returned the keys {list(result)}, not {missing}. Set --reward-key.")
-        result = result[found]
+        result, extras = result[found], {name: value for name, value in result.items() if name != found}
     number = _to_float(result)
     if not math.isfinite(number):
         return Failure("invalid", f"{name} returned {reprlib.repr(result)}, not a finite number")
-    return number
+    return with_extras(number, extras)
+
+
+def with_extras(reward: float, extras: Mapping[Any, Any]) -> float:
+    """The reward, with these beside the extras that it has."""
+    if not extras:
+        return reward
+    score = Score(reward)
+    score.extras = {**getattr(reward, "extras", {}), **_flat(extras)}
+    return score
 
 
 def read_results(results: Any, count: int, name: str, key: str | None) -> list[Outcome]:
@@ -67,6 +86,21 @@ def read_results(results: Any, count: int, name: str, key: str | None) -> list[O
     if len(results) != count:
         return [Failure("invalid", f"{name} returned {len(results)} rewards for {count} samples")] * count
     return [read_result(result, name, key) for result in results]
+
+
+def _flat(extras: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """As JSON values, which any process can unpickle and any run can store. Nested keys become `outer/inner`."""
+    flat: dict[str, Any] = {}
+    for key, value in extras.items():
+        if isinstance(value, Mapping):
+            flat |= _flat(value, f"{prefix}{key}/")
+            continue
+        try:
+            text = json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else str(other))
+        except (TypeError, ValueError):
+            text = json.dumps(reprlib.repr(value))
+        flat[f"{prefix}{key}"] = json.loads(text, parse_constant=lambda _: None)
+    return flat
 
 
 def _to_float(value: Any) -> float:

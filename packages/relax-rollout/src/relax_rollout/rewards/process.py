@@ -8,6 +8,8 @@ import sys
 from contextlib import suppress
 from multiprocessing import Pipe
 
+from relax_rollout.rewards.worker import STOP_SIGNALS
+
 # multiprocessing would either fork a process that holds CUDA and threads, or run the user's script again.
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -15,7 +17,7 @@ _BOOTSTRAP = (
 )
 # Waits for its input to close, as it does however the parent dies, then kills its own process group.
 # A thread in the worker could not do this while a C call holds the interpreter lock.
-WATCHDOG = "trap '' HUP INT TERM; read _; kill -s KILL 0"
+WATCHDOG = f"trap '' {' '.join(STOP_SIGNALS)}; read _; kill -s KILL 0"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 

@@ -1,18 +1,30 @@
 """The built-in rewards that compare a response with a label."""
 
+import ast
 import math
+import re
 import reprlib
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from numbers import Real
+from typing import Self
+
+import numpy as np
 
 from relax_core.errors import InputError
 from relax_rollout.data.row import WrittenNumber
-from relax_rollout.rewards import answers
+from relax_rollout.rewards import answers, framing
+from relax_rollout.rewards.choices import read_choice
+from relax_rollout.rewards.equivalence import Algebra, equivalent, plain_number
+from relax_rollout.rewards.final_number import final_number, marked_number
+
+_BOX = r"\boxed{...}"
 
 _DAPO_TAIL = 300
+_QUOTED_LIST = re.compile(r"""\[\s*(["']).*["']\s*\]""", re.DOTALL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,110 +34,149 @@ class Rule:
     needs: str
     """The kind of label it can match, for error messages."""
     read_label: Callable[[str], str | None]
-    scope: Callable[[str], str] = str
-    """The part of the response that may hold the answer."""
-    find: Callable[[str], str | None] = str
-    compare: Callable[[str, str], float | None]
-    """Credit from 0 to 1 for (answer, expected), or None when it takes algebra to tell."""
+    looks_for: str
+    """The form of answer that `find` reads, for the warning that it finds none."""
+    scope: Callable[[str, str], str] = lambda _prompt, text: text
+    """From (prompt, response), the part of the response that may hold the answer."""
+    find: Callable[[str], list[str]]
+    """The readings of the answer, of which the best counts. There are none if there is no answer."""
+    compare: Callable[[str, str, Algebra], float]
+    """Credit from 0 to 1 for (answer, expected)."""
+    uses_algebra: bool = False
     by_value: bool = False
     """Otherwise a number's spelling counts: 1.50 is not 1.5."""
     signed: bool = False
     """Wrong answers score -1, as in DAPO, unless the reward key is `acc`."""
 
-    def expected(self, label: object) -> str:
-        """The answer that a label asks for. A label that nothing can match is an error, not a run of zeros."""
+    def boxed(self) -> Self:
+        """The same rule, for an answer that must be in a box."""
+        find = answers.boxed_answers if self.uses_algebra else lambda text: answers.boxed_answers(text)[:1]
+        return replace(self, find=find, looks_for=f"{_BOX} after </think>" if "</think>" in self.looks_for else _BOX)
+
+    def expected(self, label: object) -> list[str]:
+        """The answers that a label accepts. A label that nothing can match is an error, not a run of zeros."""
         if label is None:
             raise InputError("there is no label. Name its column with --label-key")
-        text = _label_text(label, self.by_value)
-        expected = self.read_label(text) if text else None
-        if not expected:
-            raise InputError(f"the label {reprlib.repr(label)} can never match. It must be {self.needs}")
+        texts = [_label_text(entry, self.by_value) for entry in _entries(label)]
+        # A list of aliases often holds one that is all punctuation.
+        expected = [answer for text in texts if text and (answer := self.read_label(text))]
+        if not expected or None in texts:
+            raise InputError(
+                f"the label {reprlib.repr(label)} can never match. It must be {self.needs}, or a list of them"
+            )
         return expected
+
+    def read(self, prompt: str, response: str) -> list[str]:
+        return self.find(self.scope(prompt, framing.with_opening(prompt, response)))
+
+    def credit(self, readings: list[str], expected: list[str], algebra: Algebra = lambda *_: False) -> float:
+        best = 0.0
+        for answer, label in ((answer, label) for answer in readings for label in expected):
+            if (best := max(best, float(self.compare(answer, label, algebra)))) == 1:
+                break
+        return best
+
+
+def _entries(label: object) -> list[object]:
+    if isinstance(label, str) and _QUOTED_LIST.fullmatch(label.strip()):  # As a CSV file holds a list.
+        with suppress(ValueError, SyntaxError):
+            label = ast.literal_eval(label.strip())
+    return list(label) if isinstance(label, list | tuple | np.ndarray) else [label]
 
 
 def _label_text(label: object, by_value: bool) -> str | None:
     if isinstance(label, str | int) or (isinstance(label, WrittenNumber | Decimal) and not by_value):
         return str(label).strip()
     if isinstance(label, Real | Decimal) and math.isfinite(label):
-        # Positional notation, since "1e-05" reads as a product with Euler's number; and 2.0 is the label 2.
-        exact = label if isinstance(label, WrittenNumber | Decimal) else float(label)
-        return format(Decimal(str(exact)).normalize(), "f")
+        # In positional notation, and 2.0 is the label 2.
+        digits = format(Decimal(str(label if isinstance(label, WrittenNumber | Decimal) else float(label))), "f")
+        return digits.rstrip("0").rstrip(".") if "." in digits else digits
     return None
-
-
-def _after_hashes(label: str) -> str:
-    return label.rpartition("####")[2].strip()
 
 
 def _math_label(label: str) -> str | None:
     if "\\boxed" in label or "\\fbox" in label:
         return answers.last_boxed(label)
+    if declared := answers.boxed_or_declared(label):
+        return declared[0]
+    if "####" in label:
+        label = label.rpartition("####")[2].strip().partition("\n")[0]
+    bare = answers.last_tagged(label) or label
     # Boxing it rejects a label whose braces could never be written inside a box.
-    bare = _after_hashes(label)
-    if bare.startswith("$") and bare.endswith("$") and "$" not in bare.strip("$"):
-        bare = bare.strip("$ ")
-    return bare if answers.last_boxed(f"\\boxed{{{bare} }}") == bare else None
+    return bare if bare.strip("$ ") and answers.last_boxed(f"\\boxed{{{bare} }}") == bare else None
 
 
 def _number_label(label: str) -> str | None:
-    number = answers.only_number(_after_hashes(label), allow_unit=True)
-    return None if number is None else str(number)
+    return plain_number(marked_number(label) or label)
 
 
 def _choice_label(label: str) -> str | None:
-    return answers.last_tagged(label) if "answer>" in label else label
+    choice = answers.last_tagged(label) if "answer>" in label else answers.last_boxed(label) or label
+    return read_choice(choice) if choice else None
 
 
-def _compare_math(answer: str, expected: str) -> float | None:
-    """Settle the common cases here, which spares them a trip to a worker."""
-    if answer == expected:
-        return 1.0
-    if all(text.isascii() and text.removeprefix("-").isdigit() for text in (answer, expected)):
-        return float(Decimal(answer) == Decimal(expected))
-    # To math-verify, the e of 1e3 is Euler's number.
-    if (number := answers.only_number(answer)) is not None and number == answers.only_number(expected):
-        return 1.0
-    return None
+def _tagged(text: str) -> list[str]:
+    tagged = answers.last_tagged(text)
+    return [answers.last_boxed(tagged) or tagged] if tagged else []
 
 
-def _word_f1(answer: str, expected: str) -> float:
-    given, wanted = Counter(answers.content_words(answer)), Counter(answers.content_words(expected))
+def _words(text: str) -> list[str]:
+    words = answers.last_tagged(text) or re.sub(r"(?i)^[\s*]*answer\**:", "", text).strip()
+    return [words] if words else []
+
+
+def _word_f1(answer: str, expected: str, _: Algebra) -> float:
+    given, wanted = Counter(answers.content_words(answer)), Counter(expected.split())
     return 2 * (given & wanted).total() / (given.total() + wanted.total())
 
 
-def _math_rule(scope: Callable[[str], str], find: Callable[[str], str | None], *, signed: bool = False) -> Rule:
-    return Rule(
-        needs="a number or a LaTeX expression",
-        read_label=_math_label,
-        scope=scope,
-        find=find,
-        compare=_compare_math,
-        by_value=True,
-        signed=signed,
-    )
+def _outside_thinking(prompt: str, text: str) -> str:
+    return "" if framing.left_thinking_open(prompt, text) else framing.after_thinking(text)
 
 
+_MATH = Rule(
+    needs="a number or a LaTeX expression",
+    read_label=_math_label,
+    looks_for=f"{_BOX} or 'The final answer is ...'",
+    find=answers.boxed_or_declared,
+    compare=equivalent,
+    uses_algebra=True,
+    by_value=True,
+)
 RULES = {
-    "math": _math_rule(str, answers.last_boxed),
-    "deepscaler": _math_rule(
-        lambda text: text.rpartition("</think>")[2] if "</think>" in text else "", answers.last_boxed
+    "math": _MATH,
+    "deepscaler": replace(
+        _MATH,
+        looks_for=f"{_MATH.looks_for} after </think>",
+        scope=lambda prompt, text: framing.after_thinking(text) if framing.ended_thinking(prompt, text) else "",
     ),
-    "dapo": _math_rule(lambda text: text[-_DAPO_TAIL:], answers.last_answer_line, signed=True),
+    "dapo": replace(
+        _MATH,
+        looks_for=f"'Answer: ...' or {_BOX} in the last {_DAPO_TAIL} characters",
+        find=lambda text: answers.answer_line(text, _DAPO_TAIL),
+        signed=True,
+    ),
     "gsm8k": Rule(
-        needs="a number, alone or after ####",
+        needs="a number, alone, after #### or in a box",
         read_label=_number_label,
-        compare=lambda answer, expected: float(answers.last_number(answer) == Decimal(expected)),
+        looks_for="a number",
+        find=final_number,
+        compare=equivalent,
         by_value=True,
     ),
     "multiple_choice": Rule(
         needs="a choice, such as B or <answer>B</answer>",
         read_label=_choice_label,
-        find=answers.last_tagged,
-        compare=lambda answer, expected: float(answer == expected),
+        looks_for="<answer>...</answer>",
+        find=_tagged,
+        compare=lambda answer, expected, _: read_choice(answer) == expected,
     ),
     "f1": Rule(
         needs="text with a word other than an article",
-        read_label=lambda label: " ".join(answers.content_words(label)),
+        read_label=lambda label: " ".join(answers.content_words(answers.last_tagged(label) or label)),
+        looks_for="any text outside the thinking",
+        scope=_outside_thinking,
+        find=_words,
         compare=_word_f1,
     ),
 }

@@ -1,6 +1,7 @@
 """Score a group's samples as they finish generating."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +12,9 @@ from relax_core.service import together
 from relax_rollout.rewards.catalog import Catalog, Reward, Term
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.judge import Ask, JudgeReward
-from relax_rollout.rewards.outcome import SKIPPED, Failure, Outcome, read_result
+from relax_rollout.rewards.outcome import SKIPPED, Failure, Outcome, Score, read_result
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -48,6 +51,7 @@ class Rewards:
         self._required = required
         self._agent_may_reward = agent_may_reward
         self._config = config
+        self._warned_of_agent = False
         self._catalog = Catalog(config, args, function)
         self._slots: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
 
@@ -56,7 +60,7 @@ class Rewards:
         self._catalog.ask = ask
 
     def check(self, prompts: Iterable[Prompt], *, complete: bool = True) -> None:
-        """Raise InputError for the first prompt that could not be scored.
+        """Raise InputError for the first prompt that could not be scored, or for a grader that fails its self-test.
 
         If these are the run's `complete` prompts, a judge that none of them uses is an error too.
         """
@@ -70,6 +74,7 @@ class Rewards:
                 row = prompt.metadata.get("row")
                 place = (prompt.source or "The prompts") + ("" if row is None else f", row {row}")
                 raise InputError(f"{place}: {error}") from error
+        self._catalog.self_test()
         if complete and self._config.genrm_model_path and not judged:
             raise InputError(
                 "genrm_model_path is set, but no reward asks the judge. Set --rm-type genrm, or give it a part in "
@@ -114,10 +119,18 @@ class Rewards:
         if sample.status is Status.FAILED:
             return sheet
         if sample.reward is not None:
+            if not self._warned_of_agent and self._catalog.choose({}):
+                self._warned_of_agent = True
+                logger.warning(
+                    "The agent has scored an episode itself. The run's reward applies only where it does not."
+                )
             if isinstance(given := read_result(sample.reward, "the agent", None), Failure):
                 self._fail(sample, given)
             else:
-                sample.reward = given
+                sample.reward, sample.reward_extras = (
+                    float(given),
+                    dict(getattr(given, "extras", sample.reward_extras)),
+                )
             return sheet
         try:
             sheet.terms = self._choose(sample.metadata, self._required)
@@ -156,14 +169,16 @@ class Rewards:
                 return
             total += weight * outcome
             if name:
-                parts[name] = outcome
+                parts[name] = float(outcome)
         if isinstance(overflow := read_result(total, "the sum of the parts", None), Failure):
             self._fail(sample, overflow)
         else:
             sample.reward, sample.rewards, sample.error = total, parts, None
+            _keep_details(sample, [(term.name, sheet.outcomes[term.reward]) for term in applying])
 
     def _fail(self, sample: Sample, failure: Failure) -> None:
         sample.reward, sample.rewards, sample.error = self._config.reward_error_penalty, {}, str(failure)
+        _keep_details(sample, [])
 
     def _slot(self) -> asyncio.Semaphore:
         # A semaphore belongs to one event loop, and a notebook may score under several in turn.
@@ -171,3 +186,13 @@ class Rewards:
         if self._slots is None or self._slots[0] is not loop:
             self._slots = (loop, asyncio.Semaphore(self._config.reward_concurrency))
         return self._slots[1]
+
+
+def _keep_details(sample: Sample, outcomes: Sequence[tuple[str, Outcome]]) -> None:
+    """Put what the named parts said beside their numbers on the sample. Its answer is the first built-in grader's."""
+    scores = [(name, outcome) for name, outcome in outcomes if isinstance(outcome, Score)]
+    sample.reward_extras = {
+        f"{name}/{key}" if name else key: value for name, score in scores for key, value in score.extras.items()
+    }
+    graded = next((score for _, score in scores if score.answer_format), Score())
+    sample.answer, sample.answer_format = graded.answer, graded.answer_format

@@ -3,7 +3,10 @@
 import re
 from collections.abc import Mapping
 
-_HEADING = re.compile(r"verdict[ *]{0,4}:", re.IGNORECASE)
+from relax_rollout.rewards import latex
+from relax_rollout.rewards.framing import after_thinking, with_opening
+
+_HEADING = re.compile(r"verdict(?:[ *\"']{0,4}:| is\b:?)|<verdict>", re.IGNORECASE)
 _OPENING_MARKS = " \t\r\n*_`\"'[("
 
 
@@ -16,8 +19,7 @@ class VerdictReader:
         self._verdict = re.compile(rf"({words})[ *_`\"'\])]*(?:$|[\r\n(]|[.,;:!](?!\d)|(?<= )-|[\u2013\u2014])")
 
     def __call__(self, reply: str) -> float | None:
-        reply = reply.rpartition("</think>")[2]
-        if "<think>" in reply:
-            return None
-        found = self._verdict.match(_HEADING.split(reply)[-1].lstrip(_OPENING_MARKS).lower())
+        stated = _HEADING.split(after_thinking(with_opening("", reply)))[-1]
+        lines = "\n".join(map(latex.plain_text, stated.partition("</verdict>")[0].splitlines()))
+        found = self._verdict.match(lines.lstrip(_OPENING_MARKS).lower())
         return self._scores[found[1]] if found else None

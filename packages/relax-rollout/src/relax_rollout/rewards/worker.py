@@ -11,12 +11,15 @@ from relax_rollout.rewards.outcome import Failure
 
 LOAD = "load"
 CALL = "call"
+STOP_SIGNALS = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "XCPU")
+"""A scheduler sends these to every process of a job, and workers must outlive them while the trainer saves."""
 
 
 def serve(request_fd: int, reply_fd: int) -> None:
     """Answer `(verb, task id, pickle)` requests. They have their own pipes, so a reward is free to print."""
     # A handler, because SIG_IGN would be inherited by the programs that a reward starts.
-    signal.signal(signal.SIGINT, lambda *_: None)
+    for name in STOP_SIGNALS:
+        signal.signal(signal.Signals[f"SIG{name}"], lambda *_: None)
     for fd in (request_fd, reply_fd):
         os.set_inheritable(fd, False)
     requests, replies = Connection(request_fd, writable=False), Connection(reply_fd, readable=False)

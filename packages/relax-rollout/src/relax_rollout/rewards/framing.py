@@ -1,0 +1,53 @@
+"""The frame around an answer: thinking blocks, control tokens, and what the prompt has already opened or closed."""
+
+import re
+from collections.abc import Iterable
+
+# DeepSeek and Qwen, Seed-OSS, Magistral, gpt-oss.
+_THINKING_START = re.compile(r"<think>|<seed:think>|\[THINK\]|<\|channel\|>analysis")
+_THINKING_END = re.compile(r"</think>|</seed:think>|\[/THINK\]|<\|channel\|>final<\|message\|>")
+_CONTROL_TOKEN = re.compile(r"<[|\uff5c][^\s<>]{1,40}[|\uff5c]>|<(?:unused|extra_id_|SPECIAL_)\d+>|<end_of_turn>")
+_ASSISTANT_HEADER = re.compile(r"assistant[|\uff5c]?[>:\n<]|<start_of_turn>model|\[/INST\]", re.IGNORECASE)
+_OPENING = re.compile(r"(?:(?:<answer>|\\boxed\{|####|answer\*{0,2}:)[\s*$(]{0,4}){1,2}\Z", re.IGNORECASE)
+_PROMPT_TAIL = 2000
+_LONGEST_TOKEN = 16
+
+
+def with_opening(prompt: str, response: str) -> str:
+    r"""The response without control tokens, after any `<answer>`, `\boxed{`, `####` or `Answer:` ending the prompt."""
+    opening = _OPENING.search(prompt[-40:])
+    response = _CONTROL_TOKEN.sub(" ", _THINKING_START.sub("<think>", _THINKING_END.sub("</think>", response)))
+    return (opening[0] if opening else "") + response
+
+
+def without_stop(response: str, stops: Iterable[str]) -> str:
+    """The response up to the stop string that ended it, unless that string closes the answer or the thinking."""
+    for stop in stops:
+        # The last token may run a little past the string.
+        at = response.find(stop, max(0, len(response) - len(stop) - _LONGEST_TOKEN))
+        if at >= 0 and not re.search(r"</(?:answer|think)|\}", stop):
+            response = response[:at]
+    return response
+
+
+def after_thinking(text: str) -> str:
+    """What follows the last thinking block. Nothing follows one that is left open."""
+    rest = _THINKING_END.split(text)[-1]
+    return "" if _THINKING_START.search(rest) else rest
+
+
+def left_thinking_open(prompt: str, text: str) -> bool:
+    """Whether the prompt began a thinking block that the response never ends."""
+    return prompt.rstrip().endswith(("<think>", "<seed:think>")) and not _THINKING_END.search(text)
+
+
+def ended_thinking(prompt: str, text: str) -> bool:
+    """Whether the response ends its thinking, or the prompt does, as a template with thinking turned off does.
+
+    A tag in the instructions or in an earlier turn does not count.
+    """
+    *earlier, own_turn = _ASSISTANT_HEADER.split(prompt[-_PROMPT_TAIL:])
+    *closed, rest = _THINKING_END.split(own_turn)
+    if closed and not _THINKING_START.search(rest) and (earlier or not _OPENING.sub("", rest).strip()):
+        return True
+    return _THINKING_END.search(text) is not None
