@@ -182,7 +182,10 @@ class PromptEncoder:
                 "continue_final_message in apply_chat_template_kwargs to have the model go on from it."
             )
         if self._media:
-            messages = self._with_markers_as_parts(messages, example, self._media.kinds)
+            # An empty column name says that the data has none of that kind, so its marker is plain text.
+            keys = self._config.multimodal_keys
+            kinds = [kind for kind in self._media.kinds if example.files.get(kind) or keys.get(kind) != ""]
+            messages = self._with_markers_as_parts(messages, example, kinds)
         if system_prompt and not any(message["role"] == "system" for message in messages):
             messages = [{"role": "system", "content": system_prompt}, *messages]
         return messages
@@ -195,7 +198,10 @@ class PromptEncoder:
             if markers != (files := len(example.files.get(kind, ()))):
                 fix = "Each file needs one marker."
                 if kind not in example.files:
-                    fix = f"""Name their column with --multimodal-keys '{{"{kind}": "COLUMN"}}'."""
+                    fix = (
+                        f"""Name their column with --multimodal-keys '{{"{kind}": "COLUMN"}}', or set it to "" if """
+                        f"<{kind}> is plain text."
+                    )
                 raise InputError(
                     f"the prompt has {markers} <{kind}> marker(s), but the row has {files} {kind} file(s). {fix}"
                 )
