@@ -119,6 +119,12 @@ def test_media_of_a_saved_dataset_reach_the_model():
     assert files(load(None, prompt_data="hf:set", multimodal_keys={})) == [content("a")]
 
 
+def test_media_marker_of_a_kind_that_is_turned_off_is_plain_text():
+    data = load([{"prompt": "Add a <video> tag.", "image": "a.png"}], multimodal_keys={"video": ""})
+    assert "Add a <video> tag." in data.train.draw(0).text
+    assert files(data) == [content("a")]
+
+
 def test_media_with_no_marker_open_the_first_user_message_of_any_row():
     turns = [("system", "Look."), ("user", "One."), ("assistant", "Ok."), ("user", "Two.")]
     rows = [{"prompt": "No picture."}, {"prompt": [{"role": r, "content": c} for r, c in turns], "image": "a.png"}]
