@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from runkit.errors import UsageError, did_you_mean
 from runkit.schema import FieldType, flag_name
-from runkit.secrets import masked, restored, scrubbed
+from runkit.secrets import masked, require_variables, restored, scrubbed
 
 Config = TypeVar("Config", bound=BaseModel)
 KeyPath = tuple[str | int, ...]
@@ -59,6 +59,7 @@ def resolve(schema: type[Config], *layers: Layer) -> Config:
     except ValidationError as error:
         problems = {path: _explain(root, path, errors) for path, errors in _by_path(error, values).items()} | problems
     if problems:
+        require_variables({key: values[key] for key in values if (key,) in problems})
         raise UsageError(scrubbed("\n".join(_line(path, problem, origins) for path, problem in problems.items())))
     from_defaults = {key: key in layer.defaults for layer in layers for key in layer.values}
     return with_chosen(config, {key for key, is_default in from_defaults.items() if not is_default})
