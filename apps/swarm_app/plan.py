@@ -55,8 +55,14 @@ def check(config: SwarmConfig, start: Checkpoint | None) -> None:
             raise UsageError(f"export_onnx: {error}") from None
         if not config.overwrite and exported_files(folder):
             raise UsageError(f"export_onnx: {folder} already holds a policy. Replace it with --overwrite.")
-    if config.trains and config.num_steps and config.num_steps <= max(config.warmup, _worlds(config)):
-        logger.warning("Nothing will be learned, as num_steps does not exceed both warmup and num_worlds.")
+    if (
+        config.trains
+        and config.num_steps
+        and config.num_steps <= max(config.warmup, _worlds(config), config.learn_every)
+    ):
+        logger.warning(
+            "Nothing will be learned, as num_steps does not exceed all of warmup, num_worlds and learn_every."
+        )
     if config.simulator in (BUILTIN, COPPELIASIM) and config.max_ticks < FEWEST_TICKS and not config.export_only:
         logger.warning("No episode can reach the goal, as max_ticks is under %d.", FEWEST_TICKS)
     if config.simulator == COPPELIASIM and not config.export_only:

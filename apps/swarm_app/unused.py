@@ -116,6 +116,8 @@ def _by_learner(config: SwarmConfig) -> Iterator[Unused]:
         yield Unused(["replace_target_counter"], f"{under}, whose targets move by tau", by)
     elif not predictor_is_an_agent:
         yield Unused(["tau"], f"{under}, whose target is copied every replace_target_counter updates", by)
+    if scheme == "RDDPG" and config.n_step > config.sequence_length:
+        yield Unused(["n_step"], "beyond RDDPG's sequence_length", (*by, "sequence_length"))
     if scheme != "RDDPG":
         yield Unused(["sequence_length", "burn_in"], f"{under}, as it is RDDPG's", by)
         if not (config.gsp and config.recurrent):

@@ -18,18 +18,20 @@ from swarm_app.builtin import BuiltinEnvironment
 from swarm_app.far_end import FarEnd
 from swarm_app.outside import ExperimentOver
 from swarm_app.saved_run import ACTOR, Checkpoint
-from swarm_sim import drive_to_goal
-from swarm_zmq import SimulatorEnd
+from swarm_sim import SensorMask, Transport, TransportConfig, drive_to_goal
+from swarm_zmq import Handshake, SimulatorEnd
 
 from .far_ends import PATIENCE
 
 ROOT = Path(__file__).parents[2]
 SERVE = [sys.executable, ROOT / "apps" / "serve_swarm.py"]
 FAILURES = {"max_num_robot_failures": 2, "chance_failure": 1}
+PUBLISHED = {"prox_filter_angle_deg": 60}
 SCENARIOS = {
     "obstacles": {"learning_scheme": "TD3", "num_obstacles": 6, "action_repeat": 7, "max_ticks": 1500, **FAILURES},
     "gate": {"learning_scheme": "TD3", "use_gate": True, "prox_filter_angle_deg": 20, "max_ticks": 150},
-    "discrete": {"num_robots": 12, "action_repeat": 20, "options_per_action": 5, "max_ticks": 90},
+    "discrete": {"num_robots": 12, "action_repeat": 20, "options_per_action": 5, "max_ticks": 90, **PUBLISHED},
+    "large": {"learning_scheme": "TD3", "num_robots": 16, "num_obstacles": 12, "action_repeat": 20, "max_ticks": 300},
 }
 
 
@@ -88,6 +90,31 @@ def test_steps_over_the_wire_are_the_built_in_simulators(ports, scenario):
     if scenario == "obstacles":
         assert expected["terminated"].any()
         assert not expected["alive"].all()
+
+
+def test_outline_that_the_simulator_sends_masks_a_polygons_team(ports):
+    scenario = TransportConfig(num_robots=12, payload_shape="prism", prox_filter_angle_deg=0)
+    simulator = Transport(scenario, 1)
+    simulator.reset(0)
+    raw = simulator.place(0, payload=(0, 0, 0)).observation[0]
+    assert (raw[:, 7:] * ~SensorMask.of(TransportConfig()).hides(raw)).any(), "a disc's mask would do"
+
+    handshake, outline = Handshake(robots=12, prisms=1), [simulator.layout(0).outline]
+
+    def serve():
+        with SimulatorEnd(ports[:1], handshake, outline=outline, timeout=PATIENCE) as end:
+            state = end.blank_state()
+            state.observations[:] = raw
+            end.send(0, state)
+            end.receive()
+
+    with ThreadPoolExecutor() as thread:
+        served = thread.submit(serve)
+        with closing(ArgosWorlds(SwarmConfig(simulator="argos", port=ports[0]), lambda: False)) as worlds:
+            step = worlds.receive()
+            worlds.send(step.world_ids, np.zeros((1, 12), int))
+            served.result()
+    assert not step.observation[..., 7:].any()
 
 
 def networks(run):

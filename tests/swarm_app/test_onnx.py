@@ -19,8 +19,9 @@ WITHOUT_TORCH = (
     f"import runpy, sys; sys.modules['torch'] = None; runpy.run_path({str(EXAMPLE)!r}, run_name='__main__')"
 )
 EPISODES = 10
-SCENARIO = {"min_max_action": 0.5, "max_ticks": 300}
-FLAGS = ["--min-max-action", 0.5, "--gsp-min-max-action", 2, "--max-ticks", 300, "--eval-episodes", EPISODES]
+SCENARIO = {"max_ticks": 300}
+FLAGS = ["--max-ticks", 300, "--eval-episodes", EPISODES]
+BOUND = ["--gsp-min-max-action", 2]
 
 
 def mean_return(folder, changes):
@@ -32,7 +33,7 @@ def as_evaluated(run):
 
 
 def test_onnx_drives_the_simulator_without_torch_as_the_actor_does(cli, quick):
-    assert cli(*quick, *FLAGS, "--save", "run", "--export-onnx", "policy")[0] == 0
+    assert cli(*quick, *FLAGS, *BOUND, "--save", "run", "--export-onnx", "policy")[0] == 0
     command = [sys.executable, "-c", WITHOUT_TORCH, "policy", json.dumps(SCENARIO), "--episodes", str(EPISODES)]
     assert json.loads(subprocess.check_output(command))["return"] == as_evaluated("run")
     assert str(EXAMPLE.parents[1]).encode() not in Path("policy/policy.onnx").read_bytes()
@@ -43,7 +44,7 @@ def test_onnx_drives_the_simulator_without_torch_as_the_actor_does(cli, quick):
 
 def test_onnx_with_attention_drives_the_same_from_within_an_evaluations_folder(cli, quick):
     flags = ["--learning-scheme", "TD3", "--attention", "--broadcast", "--gsp-message", "proximity"]
-    cli(*quick, *FLAGS, *flags, "--save", "run")
+    cli(*quick, *FLAGS, *BOUND, *flags, "--min-max-action", 0.5, "--save", "run")
     assert cli("--load", "run", "--eval-only", "--save", "scores", "--export-onnx", "scores/policy")[0] == 0
     assert mean_return("scores/policy", SCENARIO) == as_evaluated("run")
 

@@ -26,6 +26,7 @@ PARTS = {
 ALL = [word for part, name in PARTS.items() for word in (f"--custom-{part}", f"mine/{name}")]
 TASK = ["--simulator", "pettingzoo:mine/task.py:Rendezvous"]
 LEARNING = "--lr 3e-3 --gamma 0.9 --warmup 200 --eps-dec 0.005 --replace-target-counter 50 --learn-every 4".split()  # noqa: SIM905
+CONSTANT = ["--lr-decay-steps", "none"]
 
 
 @pytest.fixture(autouse=True)
@@ -94,7 +95,9 @@ def test_own_predictor_and_learner_learn_in_a_task_of_ones_own(cli):
     )
     gsp = ["--gsp", "--custom-message", "spread:offset", "--custom-target", "spread.py:farthest_right"]
     gsp += ["--gsp-learning-frequency", 1, "--gsp-prediction-scale", 1, "--gsp-batch-size", 64]
-    code, _, _ = cli(*TASK, *LEARNING, *gsp, *ALL[-4:], "--num-worlds", 4, "--num-steps", 1600, "--save", "run")
+    code, _, _ = cli(
+        *TASK, *LEARNING, *gsp, *ALL[-4:], "--num-worlds", 4, "--num-steps", 1600, *CONSTANT, "--save", "run"
+    )
     assert code == 0
     at_random = json.loads(cli(*TASK, "--eval-only", "--baseline", "random")[1])
     last = read_metrics("run")[-1]
