@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runkit import Checkpoints, check_is_run, read_metrics
+from runkit.ownership import has_signature
 
 STATUS = "status.json"
 FORMAT_VERSION = 1
@@ -18,7 +19,7 @@ def describe_run(run: Path) -> str:
     lines = [
         f"Last step logged: {rows[-1]['step'] if rows else 'none'}. Last checkpoint: {max(saved, default='none')}."
     ]
-    if (run / STATUS).exists():
+    if has_signature(run / STATUS):
         lines += _cluster(json.loads((run / STATUS).read_text(encoding="utf-8")))
     return "\n".join(lines) + "\n"
 

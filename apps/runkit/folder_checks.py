@@ -84,7 +84,7 @@ def in_use(path: Path) -> UsageError:
 def _check_names(manifest: Manifest, names: Collection[str]) -> None:
     for name in filter(manifest.is_foreign, names):
         raise in_the_way(manifest.folder / name)
-    directories = {CHECKPOINTS, SAMPLES, PREVIEWS, TENSORBOARD, *(Path(name).parent for name in names)}
+    directories = {CHECKPOINTS, SAMPLES, PREVIEWS, TENSORBOARD, *(str(Path(name).parent) for name in names)}
     for directory in directories:
         if os.path.lexists(manifest.folder / directory):
             check_writable(manifest.folder / directory, "save")

@@ -78,6 +78,7 @@ def manifest_of(path: Path) -> Manifest:
         # `rm RUN/*` leaves hidden files, so the folder may have been put to another use since.
         manifest.names &= set(_recognised(path))
         manifest.started = bool(manifest.names)
+    manifest.names.difference_update(VIEWS)
     manifest.names.update(name for name in VIEWS if may_replace(path / name, name) and (path / name).exists())
     return manifest
 

@@ -164,7 +164,7 @@ class RunFolder:
         inner_runs = [name for name in manifest.names if name.endswith("/")]
         manifest.record(removed=[name for name in inner_runs if _erase_inner_run(self.path / name)])
         manifest.remove(manifest.names.difference(inner_runs))
-        for directory in {CHECKPOINTS, *(Path(name).parent for name in inner_runs)}:
+        for directory in {CHECKPOINTS, *(str(Path(name).parent) for name in inner_runs)}:
             with suppress(OSError):  # It is absent, or still holds files of the user's.
                 (self.path / directory).rmdir()
         manifest.store()

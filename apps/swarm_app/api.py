@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from runkit import Layer, RunResult, check_wandb
+from runkit import Layer, RunResult, UsageError, check_wandb
 from swarm_app.config import SwarmConfig
 from swarm_app.layering import compose
 from swarm_app.single_run import run_one
@@ -26,6 +26,9 @@ def run(config: SwarmConfig, *, owns_process: bool = False) -> RunResult:
     """With `owns_process`, a second Ctrl-C ends the process."""
     if not config.export_only:
         config.destination.check(trains=config.trains)
+    origin, save = config.fine_tune, config.save
+    if origin and save and config.overwrite and save.resolve() in origin.resolve().parents:
+        raise UsageError(f"save: --overwrite would clear {save}, which holds the run to --fine-tune")
     if config.trains:
         check_wandb(config)
     if config.is_sweep:

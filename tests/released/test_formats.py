@@ -1,4 +1,4 @@
-"""What the first release stored still opens, whole. Never rewrite formats/1: add a folder beside it."""
+"""What each release stored still opens, whole. Never rewrite a folder of formats/: add one beside it."""
 
 import json
 import runpy
@@ -14,22 +14,35 @@ from safetensors.torch import load_file
 import gsp_buffers
 import relax_app
 import swarm_app
+from folder_contents import everything_in, flip_last_byte, put_own_files
 from gsp_agents import Actor, compat
 from relax_app.cli import main as train_llm
+from relax_app.saved_run import Checkpoint
 from relax_backends import ModelConfig, export_model, inspect_model
-from runkit import read_metrics
+from runkit import RunFolder, read_config, read_metrics
 from swarm_app.cli import main as train_swarm
 
 STEP = "checkpoints/step-000001"
 
 
+FORMATS = Path(__file__).parent / "formats"
+
+each_format = pytest.mark.parametrize("in_a_copy", ["1", "2"], indirect=True)
+
+
 @pytest.fixture(autouse=True)
-def in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "formats/1", tmp_path / "stored"))
+def in_a_copy(request, tmp_path, monkeypatch):
+    """A later format's folder holds only what changed, and shares the model and the prompts of the first."""
+    version = getattr(request, "param", "1")
+    newer = {path.name for path in (FORMATS / version).iterdir()}
+    shutil.copytree(FORMATS / "1", tmp_path / "stored", ignore=shutil.ignore_patterns(*newer))
+    monkeypatch.chdir(shutil.copytree(FORMATS / version, tmp_path / "stored", dirs_exist_ok=True))
     monkeypatch.setattr(sys, "path", list(sys.path))
 
 
-@pytest.mark.parametrize("run", ["llm-ppo", "llm-lora"])
+@pytest.mark.parametrize(
+    ("in_a_copy", "run"), [("1", "llm-ppo"), ("1", "llm-lora"), ("2", "llm-lora")], indirect=["in_a_copy"]
+)
 def test_formats_an_llm_run_scores_the_same_and_goes_on(run):
     untrained, trained = stored = read_metrics(run)
     (scores,) = relax_app.train(load=run, eval_only=True).metrics
@@ -42,6 +55,40 @@ def test_formats_an_llm_run_scores_the_same_and_goes_on(run):
         assert {int(count) for key, count in load_file(file).items() if key.endswith("/step")} == {2}
 
 
+def test_formats_an_old_run_is_migrated_and_a_users_files_in_it_survive():
+    are_there = put_own_files("llm-lora", "samples/2024.jsonl", "checkpoints/step-000900/model.pt", "trace.json")
+    assert train_llm(["--load", "llm-lora", "--num-rollout", "2", "--keep-checkpoints", "1"]) == 0
+    assert read_config("llm-lora/config.yaml").run_format == 2
+    RunFolder.create("llm-lora", overwrite=True).close()
+    assert (are_there(), sum(path.is_file() for path in Path("llm-lora").rglob("[!.]*"))) == (True, 3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [('"issued": 2', '"issued": 3'), ('"trained"', '"trainea"'), ('"step": 1', '"step": 7'), ('"data"', '"dato"')],
+)
+def test_formats_an_old_state_has_no_checksum_but_must_add_up(old, new):
+    state = Path("llm-lora", STEP, "state.json")
+    state.write_text(state.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=r"state\.json is damaged"):
+        Checkpoint.read(Path("llm-lora"))
+
+
+def test_formats_an_old_checkpoint_is_verified_by_a_dry_run():
+    flip_last_byte(f"llm-ppo/{STEP}/critic/optimizer.safetensors")
+    with pytest.raises(ValueError, match="checksum"):
+        relax_app.train(load="llm-ppo", num_rollout=2, dry_run=True)
+
+
+def test_formats_an_old_run_restarts_only_if_it_never_saved():
+    shutil.rmtree("swarm/checkpoints")
+    before = everything_in("swarm")
+    assert (train_swarm(["--load", "swarm"]), everything_in("swarm")) == (2, before)
+    metrics = Path("swarm/metrics.jsonl")
+    metrics.write_text(metrics.read_text().splitlines(keepends=True)[0])
+    assert train_swarm(["--load", "swarm"]) == 0
+
+
 @pytest.mark.parametrize("checkpoint", [f"llm-ppo/{STEP}", "two-shards"])
 def test_formats_a_trainers_checkpoint_exports_its_weights(checkpoint):
     export_model(inspect_model(ModelConfig(hf_checkpoint="model", device="cpu")), Path(checkpoint), Path("out"))
@@ -49,6 +96,7 @@ def test_formats_a_trainers_checkpoint_exports_its_weights(checkpoint):
     torch.testing.assert_close(exported, stored, rtol=0, atol=0)
 
 
+@each_format
 def test_formats_a_swarm_run_scores_the_same_and_goes_on():
     stored = read_metrics("swarm")
     (scores,) = swarm_app.train(load="swarm", eval_only=True).metrics
@@ -62,6 +110,7 @@ def test_formats_a_swarm_run_scores_the_same_and_goes_on():
     assert (earlier, last["train/updates"]) == (stored, actor.updates + 6)
 
 
+@each_format
 def test_formats_a_sweep_is_still_finished():
     (row,) = swarm_app.train(load="sweep").metrics
     assert (row["status"], row["eval/return"]) == ("done", read_metrics("swarm")[-1]["eval/return"])

@@ -99,6 +99,13 @@ def test_destination_forgets_a_run_whose_visible_files_were_deleted(schema, run)
     train(schema, run, 1)
 
 
+def test_destination_knows_a_report_by_its_content(schema, run):
+    train(schema, run, 3, load=True)
+    put_own_files(run, "report.html")
+    with refused(run, "report.html was not written"):
+        train(schema, run, 1, overwrite=True)
+
+
 def test_destination_keeps_a_run_that_lost_its_config(schema, run):
     (run / "config.yaml").unlink()
     with refused(run, "already holds a run"):

@@ -79,6 +79,9 @@ def test_own_files_overwriting_a_sweep_spares_a_users_files(cli, short, monkeypa
     assert cli(*flags, "--seeds", 1, 2)[0] == 0
     shutil.copytree("sweep/runs/seed-1", "sweep/runs/kept_seed-1")
     are_there = put_own_files("sweep", "runs/seed-1/notes.txt", "logs/mine.log", "runs/my-seed-9/config.yaml")
+    for flag in ("--load", "--fine-tune"):
+        code, _, errors = cli(flag, "sweep/runs/seed-1", "--save", "sweep", "--overwrite")
+        assert (code, "would clear sweep" in errors) == (2, True), errors
     assert cli(*flags, "--seeds", 1, "--overwrite")[0] == 0
     assert (are_there(), len(read_metrics("sweep/runs/kept_seed-1"))) == (True, 2)
     assert not list(Path("sweep").glob("*/seed-2*"))

@@ -1,0 +1,204 @@
+# Run folder format 2
+lora_rank: 2
+lr: 0.1
+rollout_batch_size: 2
+n_samples_per_prompt: 2
+rollout_max_response_len: 3
+num_rollout: 1
+custom_rm_path: reward.py:varied
+prompt_data: prompts.jsonl
+eval_prompt_data:
+  heldout: prompts.jsonl
+hf_checkpoint: model
+device: cpu
+
+offload_train: false  # derived: false
+lora_alpha: null  # derived: null
+dynamic_sampling: false  # derived: false
+normalize_advantages: false  # derived: false
+eps_clip: 0.2  # derived: 0.2
+eps_clip_high: null  # derived: null
+calculate_per_token_loss: false  # derived: false
+overlong_penalty_factor: 0.0  # derived: 0.0
+use_tis: false  # derived: false
+rollout_stop: []  # derived: []
+rollout_stop_token_ids: []  # derived: []
+chat_template_date: null  # derived: null
+adapter_base: null  # derived: null
+
+use_wandb: false  # default: false
+wandb_project: null  # default: null
+wandb_group: null  # default: null
+wandb_mode: null  # default: null
+rollout_backend: embedded  # default: "embedded"
+sglang_python: null  # default: null
+sglang_urls: []  # default: []
+rollout_num_gpus_per_engine: 1  # default: 1
+sglang_engine_kinds:  # default: ["regular"]
+- regular
+sglang_open_ports: false  # default: false
+sglang_options: {}  # default: {}
+train_backend: torch  # default: "torch"
+megatron_python: null  # default: null
+tensor_model_parallel_size: 1  # default: 1
+pipeline_model_parallel_size: 1  # default: 1
+context_parallel_size: 1  # default: 1
+expert_model_parallel_size: 1  # default: 1
+expert_tensor_parallel_size: null  # default: null
+sequence_parallel: false  # default: false
+use_distributed_optimizer: false  # default: false
+recompute_granularity: null  # default: null
+recompute_method: uniform  # default: "uniform"
+recompute_num_layers: 1  # default: 1
+megatron_options: {}  # default: {}
+resource: null  # default: null
+node_resources: {}  # default: {}
+ray_address: null  # default: null
+ray_open_ports: false  # default: false
+colocate: false  # default: false
+fully_async: false  # default: false
+hybrid: false  # default: false
+service_host: 127.0.0.1  # default: "127.0.0.1"
+service_port: 0  # default: 0
+bus_storage: SimpleStorage  # default: "SimpleStorage"
+bus_sampler: group  # default: "group"
+bus_options: {}  # default: {}
+update_weight_buffer_size: 33554432  # default: 33554432
+delta_sync: false  # default: false
+service_start_timeout: 600.0  # default: 600.0
+heartbeat_timeout: 120.0  # default: 120.0
+sync_timeout: 300.0  # default: 300.0
+bus_timeout: 3600.0  # default: 3600.0
+max_restarts: 5  # default: 5
+on_unhealthy: null  # default: null
+eval_interval: null  # default: null
+skip_eval_before_train: false  # default: false
+n_samples_per_eval_prompt: 1  # default: 1
+eval_pass_reward: 1.0  # default: 1.0
+eval_temperature: null  # default: null
+eval_top_p: 1.0  # default: 1.0
+eval_top_k: -1  # default: -1
+eval_max_response_len: null  # default: null
+max_running_requests: 256  # default: 256
+max_prefill_tokens: 2048  # default: 2048
+kv_cache_gib: null  # default: null
+cuda_graphs: false  # default: false
+lora_target_modules: []  # default: []
+lora_export: adapter  # default: "adapter"
+optimizer: adam  # default: "adam"
+lr_decay_style: constant  # default: "constant"
+lr_warmup_iters: 0  # default: 0
+min_lr: 0.0  # default: 0.0
+weight_decay: 0.0  # default: 0.0
+adam_beta1: 0.9  # default: 0.9
+adam_beta2: 0.999  # default: 0.999
+adam_eps: 1e-08  # default: 1e-08
+clip_grad: 1.0  # default: 1.0
+max_tokens_per_gpu: null  # default: null
+micro_batch_size: null  # default: null
+gradient_checkpointing: false  # default: false
+sparse_attention: false  # default: false
+pinned_offload: false  # default: false
+dynamic_sampling_filter_path: null  # default: null
+advantage_estimator: grpo  # default: "grpo"
+plugins: []  # default: []
+algorithm_options: {}  # default: {}
+disable_grpo_std_normalization: false  # default: false
+eps_clip_c: null  # default: null
+sapo_tau_pos: 1.0  # default: 1.0
+sapo_tau_neg: 1.05  # default: 1.05
+overlong_buffer_len: null  # default: null
+use_kl_loss: false  # default: false
+kl_loss_coef: 0.0  # default: 0.0
+kl_coef: 0.0  # default: 0.0
+kl_loss_type: k1  # default: "k1"
+use_unbiased_kl: false  # default: false
+entropy_coef: 0.0  # default: 0.0
+use_rollout_logprobs: false  # default: false
+tis_clip: 2.0  # default: 2.0
+tis_clip_low: 0.0  # default: 0.0
+gamma: 1.0  # default: 1.0
+lambd: 1.0  # default: 1.0
+value_clip: 0.2  # default: 0.2
+critic_load: null  # default: null
+critic_lr: null  # default: null
+num_critic_only_steps: 0  # default: 0
+use_opd: false  # default: false
+opd_teacher_load: null  # default: null
+opd_teacher_url: null  # default: null
+opd_kl_coef: 1.0  # default: 1.0
+opd_only_reward: false  # default: false
+seed: 42  # default: 42
+global_batch_size: null  # default: null
+over_sampling_batch_size: null  # default: null
+max_sampling_rounds: 10  # default: 10
+rollout_temperature: 1.0  # default: 1.0
+rollout_top_p: 1.0  # default: 1.0
+rollout_top_k: -1  # default: -1
+max_staleness: 0  # default: 0
+partial_rollout: false  # default: false
+max_reward_error_share: 0.5  # default: 0.5
+num_epoch: null  # default: null
+save: null  # default: null
+load: null  # default: null
+overwrite: false  # default: false
+save_interval: 10  # default: 10
+keep_checkpoints: 3  # default: 3
+save_hf: null  # default: null
+checkpoint: last  # default: "last"
+eval_only: false  # default: false
+export_only: false  # default: false
+dry_run: false  # default: false
+agent_tools: []  # default: []
+agent_env: null  # default: null
+custom_generate_function_path: null  # default: null
+agent_command: null  # default: null
+use_agentic_rollout: false  # default: false
+agent_cwd: null  # default: null
+tool_call_parser: auto  # default: "auto"
+max_turns: 8  # default: 8
+rollout_max_context_len: null  # default: null
+agent_timeout: 300.0  # default: 300.0
+agent_concurrency: null  # default: null
+tool_timeout: 30.0  # default: 30.0
+tool_workers: null  # default: null
+genrm_model_path: null  # default: null
+genrm_template: null  # default: null
+genrm_verdicts:  # default: {"yes": 1.0, "no": 0.0}
+  yes: 1.0
+  no: 0.0
+genrm_parser_path: null  # default: null
+genrm_max_response_len: 1024  # default: 1024
+genrm_temperature: 0.0  # default: 0.0
+genrm_top_p: 1.0  # default: 1.0
+genrm_top_k: -1  # default: -1
+rm_type: null  # default: null
+reward_parts: []  # default: []
+group_rm: false  # default: false
+reward_key: null  # default: null
+rm_url: null  # default: null
+reward_timeout: 30.0  # default: 30.0
+reward_workers: null  # default: null
+reward_concurrency: 64  # default: 64
+reward_error_penalty: null  # default: null
+input_key: null  # default: null
+label_key: null  # default: null
+metadata_key: null  # default: null
+multimodal_keys: {}  # default: {}
+processor_kwargs: {}  # default: {}
+tool_key: null  # default: null
+apply_chat_template: null  # default: null
+apply_chat_template_kwargs: {}  # default: {}
+system_prompt: null  # default: null
+rollout_shuffle: true  # default: true
+rollout_max_prompt_len: null  # default: null
+eval_input_key: null  # default: null
+eval_label_key: null  # default: null
+eval_max_prompts: null  # default: null
+eval_subset: spread  # default: "spread"
+csv_delimiter: null  # default: null
+ref_load: null  # default: null
+chat_template: null  # default: null
+dtype: auto  # default: "auto"
+freeze_encoders: false  # default: false
+feature_cache_gib: 2.0  # default: 2.0
