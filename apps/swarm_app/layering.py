@@ -86,7 +86,14 @@ def fitted(config: SwarmConfig, spec: "Spec") -> SwarmConfig:
     if config.simulator != ARGOS or spec.transport or config.fine_tune or config.destination.loads_a_run:
         return config
     layer = as_layer(config, "the settings")
-    return _completed([layer.without(layer.derived)], transport=False).asked_for(config.asked)
+    general = _completed([layer.without(layer.derived)], transport=False).asked_for(config.asked)
+    newly_unused = {"prox_filter_angle_deg", *unused_settings(general)} - {*unused_settings(config)}
+    if keys := sorted(general.changed(config.asked & newly_unused)):
+        raise UsageError(
+            f"{', '.join(keys)}: no effect, as this simulator's robots lack the transport task's sensors. "
+            "They get no mask, and no prediction without --gsp."
+        )
+    return general
 
 
 def storable(config: SwarmConfig) -> SwarmConfig:
@@ -164,7 +171,7 @@ def _refuse_unused(config: SwarmConfig, earlier: list[Layer], file: Layer, given
 def _unless_chosen(key: str, config: SwarmConfig, earlier: list[Layer]) -> Any:
     values: Mapping[str, Any] = task_defaults(config, transport=config.has_transport_settings)
     if earlier and key in earlier[0].values:
-        values = masked(earlier[0].values)
+        values = masked(absolute_paths(earlier[0].values))
     return to_jsonable_python(values.get(key, SwarmConfig.model_fields[key].default))
 
 

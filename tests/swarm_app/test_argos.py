@@ -104,6 +104,12 @@ def test_scenario_that_the_simulator_contradicts_is_refused(cli, ports, meanwhil
     assert (code, "decides, and has num_robots 3, not 4." in errors, Path("run").exists()) == (2, True, False)
 
 
+def test_setting_for_the_transport_task_is_refused_with_other_robots(cli, ports, meanwhile):
+    meanwhile(lambda counter: counter(ports[0]).play())
+    code, _, errors = cli(*ARGOS, "--port", ports[0], "--attention", "--prox-filter-angle-deg", 90)
+    assert (code, "attention, prox_filter_angle_deg: no effect" in errors) == (2, True)
+
+
 def test_sizes_come_from_the_handshake_and_an_inherited_scenario_only_warns(cli, ports, meanwhile):
     meanwhile(lambda counter: counter(ports[0], robots=3, observation_size=5, obstacles=1).play())
     scenario = "num_robots: 6\nnum_obstacles: 1\ngate_curriculum: 1\nmax_num_robot_failures: 9\n"
