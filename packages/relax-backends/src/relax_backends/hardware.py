@@ -33,5 +33,5 @@ def total_memory(device: torch.device) -> int:
 
 
 def has_kernels(device: torch.device) -> bool:
-    """Whether the optional GPU kernels apply. Elsewhere their settings are ignored, so one config runs anywhere."""
+    """Whether the optional GPU kernels apply."""
     return device.type == "cuda"
