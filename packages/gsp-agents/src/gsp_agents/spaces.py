@@ -20,7 +20,7 @@ class Spaces:
     def __init__(self, owner: str, observations: Any, actions: Any, hidden: Sequence[int]) -> None:
         spaces = require("gymnasium", extra="gymnasium").spaces
         self._owner, self._observations, self._actions = owner, observations, actions
-        self._flatten = spaces.flatten.dispatch(type(observations))
+        self._flatten = spaces.flatten
         try:
             self._size = size = spaces.flatdim(observations)
         except (ValueError, NotImplementedError):
