@@ -31,7 +31,8 @@ _CAUSES = (
     *("resource", "fully_async", "hybrid", "rollout_backend", *_MAKE_THEIR_OWN_TASKS),
 )
 _FIELDS: dict[str, Any] = TrainConfig.model_fields
-_Causes = create_model("_Causes", **{name: (_FIELDS[name].annotation, _FIELDS[name]) for name in _CAUSES})
+_CAUSE_FIELDS: dict[str, Any] = {name: (_FIELDS[name].annotation, _FIELDS[name]) for name in _CAUSES}
+_Causes = create_model("_Causes", **_CAUSE_FIELDS)
 
 
 def with_derived(layers: list[Layer], *, resumes: bool) -> list[Layer]:
