@@ -218,6 +218,9 @@ RESPONSES = {
         ("The final answer is 7 or 8.", 8, 0),
         ("The final answer is not 8.", 8, 0),
         ("We add 8.", 8, 0),
+        (r"The tax is \boxed{80}. The final answer is $1,080$.", 1080, 1),
+        (r"The tax is \boxed{80}. The final answer is $1,080$.", 80, 0),
+        (r"We get \boxed{\frac13}. The final answer is about 0.33.", "1/3", 1),
     ],
     "boxed_math": [("The final answer is 8.", 8, 0), (r"\boxed{1} and \boxed{8}", "1,8", 1)],
     "dapo": [

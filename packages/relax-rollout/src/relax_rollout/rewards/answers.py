@@ -23,6 +23,7 @@ _ONLY_JOINS = re.compile(r"(?:[\s,;/&*-]|\band\b)*(?:[A-Za-z](?:_\{?\w\}?)? ?=)?
 _NEGATION = re.compile(r"\bnot[\s$*]*(?:\\\()?\s*\Z")
 _ANSWER_HEADING = re.compile(r"answer[ *]{0,4}:", re.IGNORECASE)
 _FINAL_ANSWER = re.compile(r"final answer(?: is\b:?|[ *]{0,4}[:\n])", re.IGNORECASE)
+_INTEGER = re.compile(r"-?\d+(?:,\d{3})*")
 _SENTENCE_END = re.compile(r"(?<=[^\s\\])[.!](?:\*\*)?\s+(?=[A-Z])(?!Or\b|Maybe\b|Perhaps\b|Alternatively\b)")
 _LEAD_IN = re.compile(r"[A-Za-z][^=]*\b(?:is|are|be|equals)\b:?|(?:[A-Za-z']{2,},? )+(?=[-$\d\\])")
 _LIMITS = re.compile(r"\b(?:or|not|than|at least|at most|over|under|negative|minus|sin|cos|tan|log|ln)\b")
@@ -96,9 +97,13 @@ def boxed_answers(text: str) -> list[str]:
 def boxed_or_declared(text: str) -> list[str]:
     """The readings of the last box. With no box, what follows the last `The final answer is`."""
     *earlier, following = _FINAL_ANSWER.split(after_thinking(text))
-    if (boxed := boxed_answers(text)) or not earlier:
+    boxed = boxed_answers(text)
+    if not earlier or boxes(following):
         return boxed
     value = _value_in(_first_statement(following[:_LONGEST_STATEMENT]))
+    # A box before it held a step on the way, if the two are plainly different numbers and not two spellings.
+    if boxed and not all(_INTEGER.fullmatch(latex.plain_text(each)) for each in (boxed[0], value)):
+        return boxed
     return [value] if value else []
 
 

@@ -42,7 +42,7 @@ def marked_number(text: str) -> str | None:
     """The latest of `#### 18`, a box and an `<answer>` tag. Failing those, `The answer is 18`, if it stands."""
     text = _plain_notation(text)
     marked = []
-    if (boxes := answers.boxes(text)) and (boxed := answers.final_answers(text, boxes)):
+    if (boxes := answers.boxes(text)) and (boxed := answers.boxed_or_declared(text)):
         marked.append((boxes[-1].end, _number_in_words(boxed[0])))
     if tags := answers.tags(text):
         inside = answers.last_tagged(text) or ""

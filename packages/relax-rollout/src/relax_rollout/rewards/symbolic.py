@@ -39,7 +39,14 @@ _REWRITES = [
 ]
 _SIDE_BY_SIDE = re.compile(r"(?<![_^\d.])\d+ +\d")
 # What SymPy raises for an expression that has no value, or for a question that it cannot decide.
-_UNDECIDABLE = (TypeError, ValueError, ArithmeticError, NotImplementedError, sympy.polys.BasePolynomialError)
+_UNDECIDABLE = (
+    TypeError,
+    ValueError,
+    ArithmeticError,
+    NotImplementedError,
+    RecursionError,
+    sympy.polys.BasePolynomialError,
+)
 # Trying a few positive values says nothing about these.
 _NOT_SMOOTH = (
     *(sympy.Abs, sympy.floor, sympy.ceiling, sympy.Mod, sympy.Max, sympy.Min, sympy.sign, sympy.Piecewise),
