@@ -45,7 +45,8 @@ def save_model(
     # By memory and not by name, as the files may hold tied weights under any one of their names.
     unplaced = {(weight.data_ptr(), weight.numel()): name for name, weight in current.items()}
     directory.mkdir(parents=True, exist_ok=True)
-    homes, total = {}, 0
+    homes: dict[str, str] = {}
+    total = 0
     for number, source in enumerate(sources, 1):
         tensors = _read(source)
         for key, old in tensors.items():
