@@ -55,11 +55,8 @@ def check(config: SwarmConfig, start: Checkpoint | None) -> None:
             raise UsageError(f"export_onnx: {error}") from None
         if not config.overwrite and exported_files(folder):
             raise UsageError(f"export_onnx: {folder} already holds a policy. Replace it with --overwrite.")
-    if (
-        config.trains
-        and config.num_steps
-        and config.num_steps <= max(config.warmup, _worlds(config), config.learn_every)
-    ):
+    steps_before_learning = max(config.warmup, _worlds(config), config.learn_every)
+    if config.trains and not start and config.num_steps and config.num_steps <= steps_before_learning:
         logger.warning(
             "Nothing will be learned, as num_steps does not exceed all of warmup, num_worlds and learn_every."
         )

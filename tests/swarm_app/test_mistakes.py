@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -75,8 +76,7 @@ def test_mistake_leaves_a_saved_run_whole(cli, quick, flags, said):
 
 def test_mistake_of_loading_another_kind_of_folder(cli):
     cli("--eval-episodes", 1, "--eval-only", "--baseline", "random", "--save", "scores")
-    Path("llm").mkdir()
-    Path("llm/config.yaml").write_text("num_rollout: 3\n")
+    shutil.copytree(Path(__file__).parents[1] / "released/formats/1/llm-lora", "llm")
     for folder, said in (("scores", "--config scores/config.yaml"), ("llm", "not a run of train-swarm")):
         code, _, errors = cli("--load", folder, "--num-steps", 800)
         assert code == 2
