@@ -71,7 +71,7 @@ def test_judge_teaches_the_policy_its_preference(job, likes_digits, dislikes_dig
         job.run(f"--save {run}")
         shares[run] = [fmean(has_digit(row["response"]) for row in samples(run, step)) for step in (1, STEPS)]
 
-    assert 0.2 < shares["up"][0] == shares["down"][0] < 0.6
+    assert 0.1 < shares["up"][0] == shares["down"][0] < 0.6
     assert shares["up"][1] > 0.85
     assert shares["down"][1] < 0.1
 

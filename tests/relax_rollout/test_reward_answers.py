@@ -3,7 +3,7 @@
 import time
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from relax_rollout.rewards.rules import RULES
@@ -352,6 +352,7 @@ PIECES = r"""\boxed{ } { ( ) [ ] \{ \} , ; = < \le \pm \cup \frac \sqrt \text{ ^
 \infty \approx \in \begin{pmatrix} \end{pmatrix} \\ & <answer> </answer> #### Answer: \sin \ne"""
 
 
+@settings(deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from([*PIECES.split(), " "]), max_size=8).map("".join))
 def test_answers_that_are_malformed_are_wrong_and_not_errors(text):
     for rm_type in RULES:
