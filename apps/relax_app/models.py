@@ -16,6 +16,7 @@ from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
 from relax_core.roles.genrm import check_judge
 from relax_core.sample import MediaKind
+from relax_rollout.data.rendering import ChatRenderer
 from runkit import read_config
 from runkit.layers import with_chosen
 
@@ -89,7 +90,8 @@ class Models:
         found = {role: model_for(role, config, device) for role in _SETTINGS if role in loading}
         judge = found.pop("genrm", None)
         if judge:
-            check_judge(judge.tokenizer, config.judge_roles)
+            render = ChatRenderer(judge.tokenizer, date=config.chat_template_date)
+            check_judge(judge.tokenizer, config.judge_roles, render)
         for role, spec in found.items():
             _check_reads_samples(spec, policy, _SETTINGS[role])
         for spec in filter(None, (policy, judge, *found.values())):
