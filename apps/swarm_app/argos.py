@@ -74,7 +74,7 @@ class ArgosWorlds:
             self._end.close()
             raise
         self._config = config = fitted(config, self._spec_for(config, self._first))
-        self._wheels = WheelActions(config, 1, config.continuous)
+        self._wheels: WheelActions = WheelActions(config, 1, config.continuous)
         self.spec: Spec = self._spec_for(config, self._first)
         self._no_change: Array = np.zeros((self.spec.robots, 3), np.float32)
         self._no_failures: bytes = bytes(4 * self.spec.robots)
