@@ -47,7 +47,7 @@ _BACKENDS = {
 _TRAINING_ADDRESSES = {"opd_teacher_url", "ray_address", "bus_options"}
 # A flag that changes one of these may leave a file's other settings with nothing to act on.
 _WHAT_A_FILE_ASSUMES = {
-    *("hf_checkpoint", "lora_rank", "prompt_data", "eval_prompt_data", "eval_only"),
+    *("hf_checkpoint", "lora_rank", "prompt_data", "eval_prompt_data", "eval_only", "rm_type", "custom_rm_path"),
     *("device", "resource", "train_backend", "rollout_backend", "sglang_urls", "tensor_model_parallel_size"),
 }
 # What to do this time, as opposed to what the run is.

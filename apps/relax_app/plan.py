@@ -148,7 +148,6 @@ def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> 
     # The driver of a run on Ray may have no GPU of its own.
     models = Models.of(config, roles, "cpu" if layout else None)
     config = with_template_defaults(config, models.policy.tokenizer.chat_template)
-    refuse_unused_with_model(config, unused_settings(config, models.policy))
     rewards = Rewards(
         RewardConfig.part_of(config),
         args=config,
@@ -162,6 +161,7 @@ def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> 
     config = with_end_of_turn(config, data.end_of_turn, models.policy.stop_token_ids)
     models.require_media(data.trained_media)
     rewards.check(data.prompts(), complete=config.trains)
+    refuse_unused_with_model(config, unused_settings(config, models.policy) | rewards.unused_settings())
     work = _workload(config, models, data, layout)
     models.require_context(work.longest_trained)
     if "teacher" in roles and config.opd_teacher_url:

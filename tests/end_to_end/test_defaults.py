@@ -35,6 +35,10 @@ def test_default_kl_penalty_holds_the_policy_near_the_reference(job):
     [
         ("--n-samples-per-prompt 1", "n_samples_per_prompt"),
         ("--rollout-stop-token-ids 99999", "rollout_stop_token_ids"),
+        ("--rm-type f1 --rm-url http://127.0.0.1:1/score", "rm_url has no effect"),
+        ("--rm-type f1 --group-rm", "group_rm has no effect"),
+        ("--rm-type f1 --reward-key acc", "reward_key has no effect"),
+        ("--genrm-temperature 1", "genrm_temperature has no effect"),
         ("--lora-alpha 4", "lora_alpha has no effect"),
     ],
 )

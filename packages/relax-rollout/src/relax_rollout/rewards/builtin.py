@@ -27,6 +27,7 @@ class BuiltinReward:
         self._rule = RULES[name].boxed() if boxed else RULES[name]
         if self._rule.signed and key not in (None, "score", "acc"):
             raise InputError(f"The reward {name} has the keys 'score' and 'acc', but --reward-key is '{key}'.")
+        self.has_keys = self._rule.signed
         self._signed = self._rule.signed and key != "acc"
         self._pool = pool
         self._stops = stops

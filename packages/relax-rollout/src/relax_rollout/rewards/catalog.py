@@ -1,6 +1,5 @@
 """Decide which reward scores a row, and build each reward once."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -16,11 +15,10 @@ from relax_rollout.rewards.pool import WorkerPool
 from relax_rollout.rewards.remote import RemoteReward
 from relax_rollout.rewards.rules import RULES
 
-logger = logging.getLogger(__name__)
-
 _BOXED = "boxed_"
 _REMOTE = "remote_rm"
 _JUDGE = "genrm"
+_NO_JUDGE = "there is no judge without --genrm-model-path"
 _CHOICES = ("rm_type", "custom_rm_path", "reward_parts")
 
 
@@ -60,10 +58,6 @@ class Catalog:
         self._default = self._configured()
         if function is not None:
             self._default = [Term(CustomReward(function, config, args, self._pool))]
-        elif config.group_rm and config.rm_type:
-            logger.warning("--group-rm applies to your own rewards. %s scores each sample alone.", config.rm_type)
-        if not config.genrm_model_path and (idle := JudgeConfig.changed_in(config)):
-            logger.warning("Without genrm_model_path there is no judge to use %s.", ", ".join(idle))
 
     def choose(self, metadata: Mapping[str, Any]) -> list[Term]:
         """The row's own reward, or else the run's, which may be none."""
@@ -75,6 +69,19 @@ class Catalog:
         for reward in self._built.values():
             if isinstance(reward, BuiltinReward):
                 reward.self_test()
+
+    def unused_settings(self) -> dict[str, str]:
+        """Why each setting that none of the rewards built so far reads has no effect."""
+        rewards = [*self._built.values(), *(term.reward for term in self._default)]
+        unused = {} if self._config.genrm_model_path else dict.fromkeys(JudgeConfig.model_fields, _NO_JUDGE)
+        if any(isinstance(reward, CustomReward) for reward in rewards):  # It is handed every setting.
+            return unused
+        unused["group_rm"] = "it is for a reward of your own"
+        if not any(isinstance(reward, RemoteReward) for reward in rewards):
+            unused["rm_url"] = f"it needs --rm-type {_REMOTE}"
+        if all(isinstance(reward, BuiltinReward) and not reward.has_keys for reward in rewards):
+            unused["reward_key"] = "no reward of this run returns a dict"
+        return unused
 
     async def close(self) -> None:
         await self._pool.close()

@@ -81,6 +81,10 @@ class Rewards:
                 "reward_parts."
             )
 
+    def unused_settings(self) -> dict[str, str]:
+        """After `check`: why each setting that no prompt's reward reads has no effect."""
+        return self._catalog.unused_settings()
+
     async def score(self, group: Sequence[Awaitable[Sample]]) -> list[Sample]:
         """Return the samples in order, each with a `reward` or an `error`. One that has a reward keeps it.
 
