@@ -8,7 +8,7 @@ from relax_app.config import TrainConfig
 from relax_core import InputError
 from relax_core.cluster.nodes import nodes_missing, nodes_without_token
 from relax_core.layout import Layout
-from runkit.checkpoints import CHECKPOINTS
+from runkit.ownership import CHECKPOINTS
 
 
 def check_authenticated(config: TrainConfig, layout: Layout) -> None:

@@ -17,6 +17,7 @@ APP = [sys.executable, Path(__file__).parents[2] / "apps" / "train_swarm.py"]
 SWEEP = """
 simulator: CartPole-v1
 num_steps: 400
+num_worlds: 1
 log_interval: 100
 warmup: 50
 eval_episodes: 2
