@@ -18,6 +18,8 @@ SWEEP = """
 simulator: CartPole-v1
 num_steps: 400
 num_worlds: 1
+huber: false
+max_grad_norm: null
 log_interval: 100
 warmup: 50
 eval_episodes: 2
