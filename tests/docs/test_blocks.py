@@ -48,6 +48,7 @@ def checkout(tmp_path, monkeypatch, tiny_model):
     """A reader's working directory. It gives the run folders of the commands that were only checked."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("GRADER_KEY", "a-readers-key")
     for folder in ("recipes", "examples"):
         Path(folder).symlink_to(ROOT / folder)
     Path("HuggingFaceTB").mkdir()

@@ -9,6 +9,9 @@ from end_to_end.jobs import assert_refused, column, weights
 from runkit import read_samples
 from tiny_models import EOS, load_reference, shared_reference
 
+# exact_kl encodes its prompts without a template.
+RAW = "--no-apply-chat-template"
+
 
 @torch.no_grad()
 def exact_kl(student, teacher):
@@ -22,7 +25,7 @@ def test_distillation_with_no_reward_moves_the_student_to_a_teacher_of_another_f
     teacher, settings = tiny_model("qwen3", seed=1), Path("job.yaml")
     settings.write_text(settings.read_text().replace("custom_rm_path", "# custom_rm_path"))
     size = "--num-rollout 25 --rollout-batch-size 8 --n-samples-per-prompt 16 --rollout-max-response-len 1"
-    job.run(f"--opd-teacher-load {teacher} --opd-only-reward {size} --lr 5e-3 --save run --save-hf out")
+    job.run(f"--opd-teacher-load {teacher} --opd-only-reward {size} --lr 5e-3 {RAW} --save run --save-hf out")
     logged = column("run", "train/teacher_kl")
     assert logged[25] < 0.6 * logged[1]
     assert exact_kl("out", teacher) < 0.6 * exact_kl(tiny_model(), teacher)

@@ -22,7 +22,7 @@ def media_job(family):
     keys = ",".join(f'"{kind}":"{kind}"' for kind in kinds)
     return (
         f"--hf-checkpoint {tiny_multimodal(family)} --prompt-data media.jsonl --multimodal-keys {{{keys}}} "
-        "--apply-chat-template --rollout-batch-size 4 --n-samples-per-prompt 3"
+        "--no-rollout-shuffle --rollout-batch-size 4 --n-samples-per-prompt 3"
     )
 
 

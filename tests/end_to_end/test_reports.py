@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 from browser import HOSTILE, heights_of_curves, needs_chromium, opened
@@ -14,8 +15,7 @@ def test_reports_are_redrawn_as_the_run_drew_them(job):
 
 
 def test_reports_refuse_what_is_no_run_of_this_app(job):
-    Path("swarm").mkdir()
-    Path("swarm/config.yaml").write_text("simulator: builtin\n")
+    shutil.copytree(Path(__file__).parents[1] / "released/formats/1/swarm", "swarm")
     assert_refused(job.command("report"), "RUN")
     assert_refused(job.command("report nowhere"), "nowhere is not a run folder")
     assert_refused(job.command("report swarm"), "not a run of train-llm")

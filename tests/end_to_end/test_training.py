@@ -9,11 +9,11 @@ from runkit import read_config, read_samples
 @pytest.mark.parametrize("algorithm", ["grpo", "dapo", "gspo", "sapo"])
 def test_training_learns_a_reward_on_held_out_prompts(job, algorithm):
     # With four tokens, DAPO's full length penalty would make silence pay best.
-    penalty = "--overlong-penalty-factor 0.05" if algorithm == "dapo" else ""
+    own = "--overlong-penalty-factor 0.05 --max-sampling-rounds 2" if algorithm == "dapo" else ""
     job.run(
         f"--advantage-estimator {algorithm} --custom-rm-path my_rewards.py:digits --lr 1e-2 --num-rollout 16 "
-        "--rollout-batch-size 4 --n-samples-per-prompt 8 --global-batch-size 16 --max-sampling-rounds 2 "
-        f"--eval-prompt-data heldout heldout.jsonl --n-samples-per-eval-prompt 8 {penalty} --save run"
+        "--rollout-batch-size 4 --n-samples-per-prompt 8 --global-batch-size 16 "
+        f"--eval-prompt-data heldout heldout.jsonl --n-samples-per-eval-prompt 8 {own} --save run"
     )
     heldout = column("run", "eval/heldout")
     assert heldout[0] < 0.3
@@ -75,7 +75,8 @@ def test_training_clips_the_later_updates_of_a_step(job):
 
 def test_training_with_dapo_fills_its_batch_with_groups_that_vary(job):
     Path("odd.py").write_text("async def reward(sample):\n    return sample.trajectory_id * (sample.label % 2)\n")
-    job.run("--advantage-estimator dapo --over-sampling-batch-size 3 --custom-rm-path odd.py:reward --save run")
+    flags = "--advantage-estimator dapo --over-sampling-batch-size 3 --no-rollout-shuffle"
+    job.run(f"{flags} --custom-rm-path odd.py:reward --save run")
     assert column("run", "rollout/groups_trained") == column("run", "rollout/groups_filtered") == {1: 2, 2: 2}
     assert [{row["label"] for row in read_samples("run", step)} for step in (1, 2)] == [{1}, {3}]
     assert read_config("run/config.yaml").values["eps_clip_high"] == 0.28
@@ -124,7 +125,7 @@ def test_training_never_scores_a_failed_reward(job):
 
 def test_training_counts_and_reports_prompts_that_are_too_long(job):
     write_rows("long.jsonl", [{"input": "short"}, {"input": "x" * 2000}, {"input": "brief"}])
-    outcome = job.run("--prompt-data long.jsonl --save run")
+    outcome = job.run("--prompt-data long.jsonl --no-apply-chat-template --save run")
     assert "dropped 1 of 3" in outcome.log
     assert "1 in long, left out" in Path("run/report.html").read_text()
     assert {row["prompt"] for row in read_samples("run", 1)} == {"short", "brief"}
