@@ -23,6 +23,7 @@ from runkit import check_writable, home_expanded, share_like
 logger = logging.getLogger(__name__)
 
 _PARTIAL = ".partial-export-"
+_COMMON_NAMES = ("config.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json")
 _SHARD = "-[0-9]*-of-[0-9]*"
 # Whatever transformers, peft or a server would read as part of the model.
 _MODEL_FILES = (
@@ -50,6 +51,10 @@ def check_export_target(config: TrainConfig) -> None:
     models = (getattr(config, setting) for setting in MODEL_SETTINGS)
     if target.resolve() in (home_expanded(name).resolve() for name in models if name):
         raise InputError(f"save_hf: {target} holds a model that the run and its checkpoints need. Choose another.")
+    if (found := _model_files_in(target)) and not _holds_a_model(found):
+        raise InputError(
+            f"save_hf: {target} holds no model, and its {min(found).name} would be lost. Choose another folder."
+        )
     if any(target.glob("[!.]*")) and not (config.overwrite or _continues_export(config, target)):
         raise InputError(f"save_hf: {target} is not empty. Choose another folder, or add --overwrite.")
 
@@ -95,6 +100,13 @@ def _model_files_in(folder: Path) -> set[Path]:
         shards = model_files.ModelFiles(str(folder), folder).weight_names()
         found |= {file for file in folder.glob("*.safetensors") if file.name in shards}
     return {file for file in found if file.is_file() or file.is_symlink()}
+
+
+def _holds_a_model(found: set[Path]) -> bool:
+    """Other programs, too, have a config.json or a vocab.txt."""
+    return any(
+        file.name not in _COMMON_NAMES or (file.is_file() and b'"model_type"' in file.read_bytes()) for file in found
+    )
 
 
 def _continues_export(config: TrainConfig, target: Path) -> bool:

@@ -149,6 +149,8 @@ def _merged_options(layers: list[Layer]) -> Iterator[Layer]:
 def _without_superseded(layer: Layer, later: dict[str, Any]) -> Layer:
     dropped = {one for names in _ALTERNATIVES for one, other in permutations(names, 2) if later.get(other)}
     dropped |= AgentConfig.superseded(layer.values, later)
+    if "hf_checkpoint" in later and "adapter_base" in layer.defaults:
+        dropped.add("adapter_base")
     for key, (built_in, names) in _BACKENDS.items():
         if later.get(key) == built_in:
             dropped.update(names)

@@ -88,11 +88,13 @@ def _unused(config: TrainConfig) -> Iterator[_Unused]:
     if config.export_only:
         names = TrainConfig.model_fields.keys() - _FOR_EXPORT - ({"save"} if config.save == config.load else set())
         yield _Unused(names, "has no effect on an export. Leave it out.", _MODES)
+        if not config.lora_rank:
+            yield _Unused(["lora_export"], "has no effect, as the run trained no adapters.", _MODES)
         return
     yield from _in_evaluation(config)
     yield from _in_the_engine(config)
     if config.eval_only:
-        yield _Unused(_FOR_TRAINING, "has no effect on an evaluation, which runs in one process.", _MODES)
+        yield _Unused(_FOR_TRAINING, "is for training, and has no effect on an evaluation. Leave it out.", _MODES)
         return
     yield from _in_the_objective(config)
     yield from _in_the_loop(config)

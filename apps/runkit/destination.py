@@ -128,7 +128,8 @@ class Destination:
         if self.resumes_in_place:
             before = masked(read_config(folder.path / CONFIG).values)
             for key, value in masked(values).items():
-                if before.get(key, value) != value:
+                # An empty name is how a migration says what an unset one used to mean.
+                if before.get(key, value) != value and (before[key], value) != (None, ""):
                     logger.info("From here on %s is %s, not %s.", key, value, before[key])
         if names := variables_in(redacted(values)):
             logger.info("Secrets are not stored. A resume reads them from %s.", ", ".join(names))

@@ -14,6 +14,7 @@ _SECRET_NAME = re.compile(
 )
 _VOCABULARY_NAME = re.compile(r"(^|_)(bos|eos|eot|pad|unk|sep|cls|mask|image|video|audio|stop|start|end|per)_?token$")
 _SECRET_PARAMETER = re.compile(r"key|token|secret|pass|pwd|auth|sig|cred|code|session|jwt", re.IGNORECASE)
+_OPTION_NAME = re.compile(r"model|task|dataset|split|format|mode|lang(uage)?|(api[-_])?version", re.IGNORECASE)
 _PLAIN_PARAMETER = re.compile(r".{0,7}|[a-z_-]{8,15}")
 _RANDOM = re.compile(r"(?=(?:[^0-9]*[0-9]){3})(?=.*[A-Za-z0-9]{16})[\w+/=-]{20,200}|[0-9a-f-]{32,}")
 _LONGEST_USER_NAME = 15
@@ -61,7 +62,9 @@ def spans_in_url(url: str, offset: int = 0) -> Iterator[Span]:
     query = re.compile("[?#]").search(url, position)
     for parameter in _PARAMETER.finditer(url, query.start() if query else len(url)):
         name = parameter[1] or "query"
-        if _SECRET_PARAMETER.search(name) or not _PLAIN_PARAMETER.fullmatch(parameter[2]):
+        if _SECRET_PARAMETER.search(name) or not (
+            _OPTION_NAME.fullmatch(name) or _PLAIN_PARAMETER.fullmatch(parameter[2])
+        ):
             found.append(Span(*parameter.span(2), name))
     for start, end, name in found:
         if _is_literal(url[start:end]):

@@ -40,7 +40,7 @@ def restored(settings: Mapping[str, Any]) -> dict[str, Any]:
 def require_variables(settings: Mapping[str, Any]) -> None:
     """Refuse settings that `restored` could not complete."""
     problems = [
-        f"{key} needs the environment variable{'s' * (len(names) > 1)} {' and '.join(names)}, as secrets are not "
+        f"{key} needs the environment variable{'s' * (len(names) > 1)} {_listed(names)}, as secrets are not "
         f"stored. Set {'them' if len(names) > 1 else 'it'}, or give {key} again."
         for key, value in settings.items()
         if (names := [name for name in variables_in({key: value}) if name not in os.environ])
@@ -94,6 +94,10 @@ def without_known_secrets(value: Value) -> Value:
 def print_scrubbed_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
     """For `sys.excepthook`."""
     sys.stderr.write(scrubbed("".join(traceback.format_exception(kind, error, trace))))
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _mapped(value: Any, change: Callable[[KeyPath, str], str], path: KeyPath = ()) -> Any:

@@ -79,6 +79,13 @@ def test_export_with_overwrite_leaves_no_earlier_weights(job):
     assert Path("out/README.md").exists()
 
 
+def test_export_spares_the_users_files_that_only_have_a_models_names(job):
+    Path("project").mkdir()
+    for name in ("config.json", "vocab.txt"):
+        Path("project", name).write_text("{}")
+    assert_refused(job.attempt("--save-hf project --overwrite"), "holds no model", "config.json")
+
+
 def test_export_never_replaces_the_base_model(job, tiny_model):
     shutil.copytree(tiny_model(), "base")
     assert_refused(job.attempt("--hf-checkpoint base --save-hf base --overwrite"), "save_hf", "Choose another")

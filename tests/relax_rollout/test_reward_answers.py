@@ -47,6 +47,15 @@ VALUES = {
         (r"(1, 2^{-70})", r"(1, 2^{-71})", 0),
         ("3^{500} + 1", "3^{500}", 0),
     ],
+    "letters in order": [("QPR", "PQR", 0), ("pqr", "PQR", 1), ("TTH", "THT", 0), ("yx", "xy", 1), ("RI", "IR", 1)],
+    "powers of units": [
+        (r"8 \text{ m}^2", r"8 \text{ m}^3", 0),
+        (r"8 \text{ km/h}", r"8 \text{ km/h}^{2}", 0),
+        (r"8\,\mathrm{m\,s^{-2}}", r"8 \text{ m/s}^2", 1),
+        (r"2^3 \text{ m}", r"8 \text{ m}", 1),
+        (r"8 \text{ m}^2", "8", 1),
+    ],
+    "commands without braces": [(r"\binom63", "20", 1), (r"\dbinom 6 2", "20", 0)],
     "rounding": [
         ("0.142857", r"\frac17", 1),
         ("0.14", r"\frac17", 0),
@@ -192,6 +201,8 @@ def test_answers_math_compares_values(kind):
 
 RESPONSES = {
     "math": [
+        (r"<think>Is it \boxed{3}? I doubt it.</think>The answer is 4.", 3, 0),
+        (r"<think>It is \boxed{3}.</think>The answer is 3.", 3, 1),
         (r"We get \boxed{3}, in \boxed{} as asked.", 3, 1),
         (r"We get \boxed{3}, with \boxed around it.", 3, 1),
         (r"We get \boxed{3}. Put it in \boxed{...} or \boxed{\text{your answer}}.", 3, 1),
@@ -244,6 +255,7 @@ RESPONSES = {
         ("Answer:", 58, 0),
     ],
     "gsm8k": [
+        ("## Final Answer\n42 apples in 6 bags", 42, 1),
         ("#### 30\nThat is 5 rows of 6.", 30, 1),
         ("#### 30\nThat is 5 rows of 6.", 6, 0),
         ("#### 30 chairs in 5 rows", 30, 1),
@@ -282,6 +294,9 @@ RESPONSES = {
         (r"\boxed{B}, that is, \boxed{B}", "B", 1),
     ],
     "f1": [
+        ("2.5", "25", 0),
+        ("-7", "7", 0),
+        ("It is 2.5.", "it is 2.5", 1),
         ("Bergen", ["Bergen", "City of Bergen"], 1),
         ("old Bergen", ["Bergen", "the", "Bergen's old town"], 2 / 3),
         ("<think>Oslo or Bergen?</think> Bergen", "Bergen", 1),
@@ -312,6 +327,7 @@ def test_answers_multiple_choice_reads_one_option_however_it_is_written():
         ("<answer>A dog</answer>", "A", 0),
         ("<answer>Yes.</answer>", "yes", 1),
     ]
+    cases += [("<answer>B. cereus</answer>", "B. subtilis", 0), ("<answer>B. Oslo.</answer>", "B. Oslo", 1)]
     assert misgraded("multiple_choice", cases) == []
 
 

@@ -51,6 +51,8 @@ class ModelFiles:
         """`name` is a folder, `owner/model` or `owner/model@revision`. Errors call it `setting`."""
         if (path := Path(name).expanduser()).exists():
             return cls(str(path.resolve()), path.resolve())
+        if name.startswith(("/", ".", "~")):
+            raise InputError(f"{setting}: there is no folder {name}. If the model has moved, give {setting} again.")
         repository, _, revision = name.partition("@")
         with blaming(f"{setting}: '{name}' is neither a model's folder nor a model that the Hugging Face hub serves"):
             snapshot = _snapshot(repository, revision or None)

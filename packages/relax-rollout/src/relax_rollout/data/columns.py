@@ -71,7 +71,8 @@ class Columns:
         given = first.get("input")
         is_chat = isinstance(given, list) or (isinstance(given, str) and messages_in_text(given, first.place, "input"))
         if key in ("input", None) and isinstance(first.get("instruction"), str) and not is_chat:
-            return replace(self, input_key="instruction", alpaca=True, system_key="system")
+            label_key = self.label_key or ("output" if first.has("output") and not first.has("label") else None)
+            return replace(self, input_key="instruction", label_key=label_key, alpaca=True, system_key="system")
         return replace(self, input_key=key, system_key="system" if key in _CONVERSATION_KEYS else None)
 
     def pick(self, row: Row) -> Example:

@@ -39,7 +39,9 @@ def located(text: str, folder: Path = Path()) -> bytes | Path:
         raise InputError("the data: URI is not valid. Write it as data:TYPE;base64,CONTENT.")
     text = text.removeprefix("file://")
     if _URL.match(text):
-        raise InputError(f"{shown_url(text)[:200]} is a URL, and media are never downloaded. Save the file and give its path.")
+        raise InputError(
+            f"{shown_url(text)[:200]} is a URL, and media are never downloaded. Save the file and give its path."
+        )
     if len(text) > _LONGEST_PATH:
         raise InputError("this text is too long for a path. Write encoded bytes as data:TYPE;base64,CONTENT.")
     return folder / (Path.home() / text[2:] if text.startswith("~/") else text)

@@ -23,6 +23,7 @@ _ONLY_JOINS = re.compile(r"(?:[\s,;/&*-]|\band\b)*(?:[A-Za-z](?:_\{?\w\}?)? ?=)?
 _NEGATION = re.compile(r"\bnot[\s$*]*(?:\\\()?\s*\Z")
 _ANSWER_HEADING = re.compile(r"answer[ *]{0,4}:", re.IGNORECASE)
 _FINAL_ANSWER = re.compile(r"final answer(?: is\b:?|[ *]{0,4}[:\n])", re.IGNORECASE)
+_ANSWER_IS = re.compile(r"answer(?: is\b:?|[ *]{0,4}:)", re.IGNORECASE)
 _INTEGER = re.compile(r"-?\d+(?:,\d{3})*")
 _SENTENCE_END = re.compile(r"(?<=[^\s\\])[.!](?:\*\*)?\s+(?=[A-Z])(?!Or\b|Maybe\b|Perhaps\b|Alternatively\b)")
 _LEAD_IN = re.compile(r"[A-Za-z][^=]*\b(?:is|are|be|equals)\b:?|(?:[A-Za-z']{2,},? )+(?=[-$\d\\])")
@@ -30,6 +31,7 @@ _LIMITS = re.compile(r"\b(?:or|not|than|at least|at most|over|under|negative|min
 _REMARK = re.compile(r"(?:, | \()[a-z]{2,} [a-z ]+\)?$")
 _MATH_SPAN = re.compile(r"\$+([^$]+)\$+|\\\((.+?)\\\)")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation + "\u2018\u2019\u201c\u201d\u2013\u2014\u2026")
+_NUMBER_MARK = re.compile(r"((?<=\d)[./](?=\d)|(?<!\S)-(?=\d))")
 _MOST_PARTS = 16
 _LONGEST_STATEMENT = 500
 _NEAR, _SAME_PASSAGE = 60, 200
@@ -96,8 +98,11 @@ def boxed_answers(text: str) -> list[str]:
 
 def boxed_or_declared(text: str) -> list[str]:
     """The readings of the last box. With no box, what follows the last `The final answer is`."""
-    *earlier, following = _FINAL_ANSWER.split(after_thinking(text))
+    reply = after_thinking(text)
+    *earlier, following = _FINAL_ANSWER.split(reply)
     boxed = boxed_answers(text)
+    if boxed and not earlier and not boxes(reply) and _overrules(reply, boxed[0]):
+        return []
     if not earlier or boxes(following):
         return boxed
     value = _value_in(_first_statement(following[:_LONGEST_STATEMENT]))
@@ -150,9 +155,12 @@ def is_revised(text: str) -> bool:
 def content_words(text: str) -> list[str]:
     """Lower-case words without punctuation or articles, as SQuAD's metric counts them.
 
-    A word processor's quotes and dashes are punctuation too, and the two ways to store an accent are one.
+    A word processor's quotes and dashes are punctuation too, and the two ways to store an accent are one. A number
+    keeps its point, slash and minus, so that 3.5 is not 35.
     """
-    words = unicodedata.normalize("NFC", latex.plain_text(text)).lower().translate(_NO_PUNCTUATION).split()
+    pieces = _NUMBER_MARK.split(unicodedata.normalize("NFC", latex.plain_text(text)).lower())
+    pieces[::2] = [piece.translate(_NO_PUNCTUATION) for piece in pieces[::2]]
+    words = "".join(pieces).split()
     return [word for word in words if word not in ("a", "an", "the")]
 
 
@@ -160,6 +168,14 @@ def _last_box_after(text: str, position: int) -> list[Span]:
     start = text.rfind("\\boxed", position)
     found = boxes(text[start:]) if start >= 0 else []
     return [Span(box.start + start, box.end + start, box.contents) for box in found]
+
+
+def _overrules(reply: str, boxed: str) -> bool:
+    """Whether the reply gives plainly another number than the one that its thinking had boxed."""
+    *earlier, following = _ANSWER_IS.split(reply)
+    stated = _value_in(_first_statement(following[:_LONGEST_STATEMENT])) if earlier else ""
+    numbers = [latex.plain_text(each) for each in (stated, boxed)]
+    return all(map(_INTEGER.fullmatch, numbers)) and len({number.replace(",", "") for number in numbers}) == 2
 
 
 def _is_placeholder(contents: str) -> bool:

@@ -19,7 +19,16 @@ _RIVAL = re.compile(
     r"|(?:[,;|]|\band) \(?[A-J][.):] |\([A-J]\)(?! and|$)|\b[A-J]\) |\b[A-J]\. .*\b[A-J]\. "
 )
 _DENIAL = re.compile(r" ?(?:is not|isn't|is wrong|is incorrect)\b")
+_INITIAL_AND_NAME = re.compile(r"[A-Z]\. ?([^\W\d]{3,})\.?")
 _LONGEST = 2000
+
+
+def same_choice(answer: str, label: str) -> bool:
+    """In `C. elegans` and `C. difficile` the letter is an initial, so short texts after one letter must agree."""
+    if read_choice(answer) != read_choice(label):
+        return False
+    given, wanted = (_INITIAL_AND_NAME.fullmatch(text.strip()) for text in (answer, label))
+    return not (given and wanted) or given[1].casefold() == wanted[1].casefold()
 
 
 def read_choice(text: str) -> str:

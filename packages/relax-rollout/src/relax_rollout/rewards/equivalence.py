@@ -27,6 +27,8 @@ _VARIABLE = re.compile(r"(?!\\(?:pi|infty)|e$)\\?[A-Za-z]+(?:_\{?\w+\}?)?(?:\([a
 _CHOICE = re.compile(r"(?:\\text\{ ?)?\(([A-E])\) ?\}? ?(.*)")
 _LEADING_WORDS = re.compile(r"\\text\{([^{}]*)\} ?(?=-?\d|\\frac)")
 _SHORT_UNIT = re.compile(r"(?<=\d) (?:[msghLNJKVW]|m/s|\\Omega|(?!not|abc)[b-w][aeiou][a-z])(?:\^\{?\d\}?)?$")
+# An ordering, a polygon or a sequence of tosses. As a product of variables, any reordering would equal it.
+_ORDERED_LETTERS = re.compile(r"[A-Z]{3,}|(?=.*([A-Za-z]).*\1)[A-Za-z]+")
 _CLOCK = re.compile(r"0?(\d{1,2}) ?: ?([0-5]\d)")
 _DEEPEST_NESTING = 20
 _SPARE_LENGTH = 1000
@@ -119,6 +121,8 @@ class _Comparison:
         if any(map(_is_words, (given, wanted))) and all(not re.search(r"\d", text) for text in (given, wanted)):
             return _letters(given) == _letters(wanted)
         given, wanted = latex.unwrap(given), latex.unwrap(wanted)
+        if _ORDERED_LETTERS.fullmatch(wanted) and given.replace(" ", "").isalpha():
+            return _letters(given) == _letters(wanted)
         ours, theirs = _sequence(given), _sequence(wanted)
         if ours and theirs:
             # Only an interval's brackets carry meaning.

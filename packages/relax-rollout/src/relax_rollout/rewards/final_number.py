@@ -19,7 +19,7 @@ _THIN_SPACE = re.compile(r"(?<=\d)(?:\\[,; ]|[\u00a0\u2009\u202f])(?=\d{3}(?!\d)
 _NOTATION = {"\N{MINUS SIGN}": "-", "{,}": ",", ",\\!": ",", "\\$": "", "$": ""}
 _HASHES = re.compile(r"(?<!#)####(?!#)")
 _HEADING = re.compile(r" *\**\d+[.):]\** +\S[^\n]*\n\s*\S")
-_ANSWER_IS = re.compile(r"answer(?:[ *]{0,4}:| is\b:?)", re.IGNORECASE)
+_ANSWER_IS = re.compile(r"answer(?:[ *]{0,4}:| is\b:?)|final answer[ *]{0,4}\n", re.IGNORECASE)
 _MARKUP = re.compile(r"(?:[\s*`:<\u20ac\u00a3]|\\[(\[]|about|approximately)*")
 _SPACED_GROUPS = re.compile(r"-?\d{1,3}(?: \d{3})+(?![\w-])(?:\.\d+)?")
 _OPERATOR = re.compile(r" *(?:[-+*/x^\u00d7\u00f7]|\\times|\\cdot|\\div|to|and|,) *\(?\d")

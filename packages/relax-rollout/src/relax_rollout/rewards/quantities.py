@@ -56,11 +56,14 @@ class Quantity:
     units: frozenset[str] = frozenset()
     """Empty unless every word of its unit is a known one."""
     base: int | None = None
+    unit_powers: tuple[str, ...] = ()
+    """The exponents in its unit other than 1, without their signs, so that m/s^2 is m s^{-2}."""
 
     @classmethod
     def of(cls, text: str) -> Self:
         """`text` is normalized."""
         value, unit = _split_unit(text)
+        powers = tuple(sorted(re.findall(r"\^[ {-]*([2-9])", text.removeprefix(value))))
         words = re.findall(r"[a-z]+|\N{DEGREE SIGN}", unit.lower().replace(".", ""))
         scale = Fraction(_SCALES[words.pop(0)]) if words and words[0] in _SCALES else None
         if value.endswith("%") and len(latex.split(value.lstrip("+-"), r"(?<![eE])[+-]")) == 1:
@@ -69,13 +72,13 @@ class Quantity:
         units = frozenset(known if all(known) else ())
         if (written := _IN_BASE.fullmatch(value)) and (written["digits"].isdigit() or int(written["base"]) > 1):
             return cls(written["digits"], scale, units, int(written["base"]))
-        return cls(latex.unwrap(value), scale, units)
+        return cls(latex.unwrap(value), scale, units, unit_powers=powers)
 
     def conflicts(self, other: Self) -> bool:
         """A unit or a base may be left out, but not changed."""
-        return bool(self.units and other.units and self.units != other.units) or bool(
-            self.base and other.base and self.base != other.base
-        )
+        if self.units and other.units and (self.units, self.unit_powers) != (other.units, other.unit_powers):
+            return True
+        return bool(self.base and other.base and self.base != other.base)
 
 
 def read_number(text: str) -> Number | None:

@@ -17,7 +17,7 @@ import numpy as np
 from relax_core.errors import InputError
 from relax_rollout.data.row import WrittenNumber
 from relax_rollout.rewards import answers, framing
-from relax_rollout.rewards.choices import read_choice
+from relax_rollout.rewards.choices import read_choice, same_choice
 from relax_rollout.rewards.equivalence import Algebra, equivalent, plain_number
 from relax_rollout.rewards.final_number import final_number, marked_number
 
@@ -112,7 +112,7 @@ def _number_label(label: str) -> str | None:
 
 def _choice_label(label: str) -> str | None:
     choice = answers.last_tagged(label) if "answer>" in label else answers.last_boxed(label) or label
-    return read_choice(choice) if choice else None
+    return choice if choice and read_choice(choice) else None
 
 
 def _tagged(text: str) -> list[str]:
@@ -169,7 +169,7 @@ RULES = {
         read_label=_choice_label,
         looks_for="<answer>...</answer>",
         find=_tagged,
-        compare=lambda answer, expected, _: read_choice(answer) == expected,
+        compare=lambda answer, expected, _: same_choice(answer, expected),
     ),
     "f1": Rule(
         needs="text with a word other than an article",
