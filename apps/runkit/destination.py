@@ -18,6 +18,7 @@ from runkit.errors import UsageError
 from runkit.metrics_log import read_metrics
 from runkit.ownership import CONFIG, check_is_run, is_run
 from runkit.run_folder import RunFolder
+from runkit.schema import spell
 from runkit.secrets import masked, redacted, variables_in
 
 logger = logging.getLogger(__name__)
@@ -130,7 +131,7 @@ class Destination:
             for key, value in masked(values).items():
                 # An empty name is how a migration says what an unset one used to mean.
                 if before.get(key, value) != value and (before[key], value) != (None, ""):
-                    logger.info("From here on %s is %s, not %s.", key, value, before[key])
+                    logger.info("From here on %s is %s, not %s.", key, spell(value), spell(before[key]))
         if names := variables_in(redacted(values)):
             logger.info("Secrets are not stored. A resume reads them from %s.", ", ".join(names))
         folder.write_config(config, derived)

@@ -17,6 +17,15 @@ def named_callable(key: str, reference: str) -> Callable[..., Any]:
     source, _, name = reference.rpartition(":")
     if not source or not name.isidentifier():
         raise UsageError(f"{key}: {reference!r} should be file.py:name or package.module:name.")
+    callables = {word: each for word, each in import_members(key, source).items() if callable(each)}
+    if name not in callables:
+        raise UsageError(f"{key}: {source} has no function or class {name}{did_you_mean(name, callables)}")
+    function: Callable[..., Any] = callables[name]
+    return function
+
+
+def import_members(key: str, source: str) -> dict[str, Any]:
+    """The names that `file.py` or `package.module` defines."""
     file = home_expanded(source).resolve() if source.endswith(".py") else None
     # A run stores a package of its working directory as `/folder/package.module:name`.
     place, _, module = source.rpartition("/")
@@ -28,10 +37,7 @@ def named_callable(key: str, reference: str) -> Callable[..., Any]:
         raise UsageError(f"{key}: cannot import {source}: {type(error).__name__}: {error}") from error
     if not file and place and not Path(members.get("__file__") or place).resolve().is_relative_to(place):
         raise UsageError(f"{key}: another {module} hides the one in {place}. Run from another folder.")
-    callables: dict[str, Callable[..., Any]] = {word: each for word, each in members.items() if callable(each)}
-    if name not in callables:
-        raise UsageError(f"{key}: {source} has no function or class {name}{did_you_mean(name, callables)}")
-    return callables[name]
+    return members
 
 
 @cache

@@ -1,5 +1,6 @@
 """Names of the user's code and folders that mean the same from any working directory."""
 
+import logging
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
@@ -9,6 +10,8 @@ from typing import Any
 from runkit import UsageError, home_expanded, setting_name
 from swarm_app.config import PETTINGZOO
 from swarm_app.custom import CustomConfig
+
+logger = logging.getLogger(__name__)
 
 CODE_KEYS = frozenset({"simulator", *CustomConfig.model_fields} - {"custom_arguments"})
 
@@ -47,6 +50,8 @@ def found_near(run: Path, key: str, value: Any) -> Any:
             raise UsageError(
                 f"{key}: {run} was trained with {reference}, which may be {near} or {here}. Give the right one again."
             )
+        if near == reference != here:
+            logger.warning("%s: %s stored only %s. It is taken to be %s.", key, run, reference, here)
         return near if here == reference else here
 
     return _each_reference(key, value, find)
@@ -81,7 +86,7 @@ def _each_reference(key: str, value: Any, change: Callable[[str], str]) -> Any:
         return value
     if key == "simulator":
         name = value.removeprefix(PETTINGZOO)
-        return PETTINGZOO + change(name) if name != value and ":" in name else value
+        return value.removesuffix(name) + change(name) if ":" in name else value
     return change(value)
 
 

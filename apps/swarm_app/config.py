@@ -75,7 +75,8 @@ class TaskConfig(BaseModel):
     model_config = _STRICT
 
     simulator: Annotated[str, AfterValidator(simulator_named)] = Field(BUILTIN, min_length=1)
-    """builtin, argos, coppeliasim, a Gymnasium id such as CartPole-v1, pettingzoo:ID or pettingzoo:file.py:name."""
+    """builtin, argos, coppeliasim, a Gymnasium id such as CartPole-v1, file.py:ID for one that the file registers,
+    pettingzoo:ID or pettingzoo:file.py:name."""
     simulator_arguments: dict[str, JsonValue] = {}
     """Keywords for a Gymnasium or PettingZoo task."""
     hidden_observations: tuple[NonNegativeInt, ...] = ()

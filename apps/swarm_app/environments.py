@@ -5,7 +5,8 @@ from functools import partial
 from importlib.util import find_spec
 
 from gsp_agents import Environment, GymnasiumEnvironment, PettingZooEnvironment, Spec
-from runkit import UsageError, named_callable
+from runkit import UsageError, home_expanded, named_callable
+from runkit.user_code import import_members
 from swarm_app.argos import ArgosWorlds, sized
 from swarm_app.builtin import BuiltinEnvironment, transport_spec
 from swarm_app.config import BUILTIN, COPPELIASIM, DEFAULT_PORTS, PETTINGZOO, SwarmConfig
@@ -58,7 +59,11 @@ def _pettingzoo(config: SwarmConfig, worlds: int) -> Environment:
 def _gymnasium(config: SwarmConfig, worlds: int) -> Environment:
     from gymnasium.error import DependencyNotInstalled, Error
 
-    name = config.simulator
+    source, _, name = config.simulator.rpartition(":")
+    if source:  # Imported as a module, since an entry point that it registers may name it.
+        import_members(
+            "simulator", str(home_expanded(source).resolve().with_suffix("")) if source.endswith(".py") else source
+        )
     try:
         return GymnasiumEnvironment(
             name, worlds, hidden_observations=config.hidden_observations, arguments=config.simulator_arguments

@@ -59,7 +59,11 @@ def _trained_run(file: Path, key: str, stated: Mapping[str, Any]) -> Layer:
         raise UsageError(f"{key}: {file.parent} is not a run of train-swarm.")
     if stored.values.get("eval_only"):
         raise UsageError(f"{key}: {file.parent} holds an evaluation, and no weights. Repeat it with --config {file}.")
-    return _with_code_found(stored, file.parent, stated) if stored.run_format == 1 else stored
+    if stored.run_format != 1:
+        return stored
+    untouched = frozenset(key for key in TD3_RATES if stored.values.get(key) == SwarmConfig.model_fields[key].default)
+    changes_lr = stated.get("lr", stored.values.get("lr")) != stored.values.get("lr")
+    return _with_code_found(stored.without(untouched if changes_lr else ()), file.parent, stated)
 
 
 def _with_code_found(stored: Layer, run: Path, stated: Mapping[str, Any]) -> Layer:

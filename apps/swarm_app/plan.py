@@ -16,7 +16,7 @@ from swarm_app.coppelia import check_coppelia_settings
 from swarm_app.defaults import task_defaults
 from swarm_app.feasibility import FEWEST_TICKS
 from swarm_app.saved_run import Checkpoint
-from swarm_app.schedules import expected_steps
+from swarm_app.schedules import check_schedules, expected_steps
 from swarm_app.unused import unused_settings
 from swarm_sim.config import ConditionsConfig
 
@@ -66,6 +66,8 @@ def check(config: SwarmConfig, start: Checkpoint | None) -> None:
         check_coppelia_settings(config)
     if config.custom_predictor and (config.recurrent or config.attention):
         raise UsageError("custom_predictor replaces the predictor that recurrent or attention chooses. Set one.")
+    if config.trains:
+        check_schedules(config, start.step if start and config.destination.loads_a_run else None)
     _warn_of_unused(config)
 
 

@@ -221,6 +221,31 @@ def test_own_code_is_the_same_file_from_another_folder(monkeypatch, reference, f
     assert train(load=folder, num_steps=40).metrics[-1]["step"] == 40
 
 
+@pytest.mark.parametrize("module", ["by_file.py", "by_module"])
+def test_own_gymnasium_task_is_the_same_from_another_folder(monkeypatch, module):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    stem = module.removesuffix(".py")
+    for folder, limit in (("first", 3), ("second", 5)):
+        Path(folder).mkdir()
+        Path(folder, f"{stem}.py").write_text(
+            "import gymnasium\n"
+            f"gymnasium.register('{stem}-v0', 'gymnasium.envs.classic_control:CartPoleEnv', max_episode_steps={limit})"
+        )
+    monkeypatch.chdir("first")
+    folder = train(simulator=f"{module}:{stem}-v0", num_steps=20, eval_episodes=2).folder.resolve()
+    del sys.modules[stem]
+    monkeypatch.chdir("../second")
+    assert read_config(folder / "config.yaml").values["simulator"] == f"{folder.parents[1]}/{stem}.py:{stem}-v0"
+    assert train(load=folder, num_steps=40).metrics[-1]["eval/return"] == 3
+
+
+@pytest.mark.parametrize("change", [{"warmup": 5}, {"epsilon": 0.9}])
+def test_a_resume_refuses_a_change_to_a_phase_that_is_over(change):
+    folder = train(**TINY, num_steps=40).folder
+    with pytest.raises(UsageError, match=f"{next(iter(change))} has no effect"):
+        train(load=folder, num_steps=80, **change)
+
+
 def test_own_code_may_be_named_again_only_once_it_has_moved():
     first, second = reward_in("first"), reward_in("second")
     folder = train(**TINY, num_steps=20, custom_reward="first/reward.py:f").folder

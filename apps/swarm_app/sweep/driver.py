@@ -109,7 +109,7 @@ def _check_arms(config: SwarmConfig, runs: list[Run]) -> str:
         # The most includes the checkpoint being written, and only the runs under way have one of those.
         more = max(most - held - (index >= (config.jobs or _cores())), 1)
         total, count = total + size * more, count + more
-    return check_disk(destination, total // max(count, 1), count)
+    return check_disk(destination, total // count, count) if count else "nothing more, as every run is done"
 
 
 def _cores() -> int:

@@ -9,6 +9,7 @@ from runkit import UsageError, read_lines, to_lines, write_atomically
 from runkit.secrets import masked
 from swarm_app.code_paths import absolute_paths
 from swarm_app.config import SwarmConfig
+from swarm_app.schedules import SCHEDULE_KEYS
 from swarm_app.sweep.runs import Run, Settings
 
 FORMAT_VERSION = 2
@@ -57,7 +58,8 @@ class Results:
         if result.format_version == 1:
             defaults |= _DEFAULTS_OF_FORMAT_1
         then = defaults | absolute_paths(result.settings)
-        for key, now in run.settings.items():
+        # The schedules come last, so that the message names the length which changed them.
+        for key, now in sorted(run.settings.items(), key=lambda item: item[0] in SCHEDULE_KEYS):
             if then[key] != now:
                 raise UsageError(
                     f"{key}: {run.name} was trained with {then[key]}, and a finished run cannot "

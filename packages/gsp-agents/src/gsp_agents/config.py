@@ -24,7 +24,7 @@ class LearnerConfig(_Settings):
     learning_scheme: Literal["DQN", "DDQN", "DDPG", "TD3", "RDDPG"] = "DDQN"
     """The learner. DQN and DDQN take discrete actions, the others continuous ones."""
     hidden_sizes: tuple[_Width, ...] | None = Field(None, min_length=1)
-    """Widths of the hidden layers. Unset: 64 128 for DQN and DDQN, 400 300 for the others."""
+    """Widths of the hidden layers. none gives GSP-RL's: 64 128 for DQN and DDQN, 400 300 for the others."""
     gamma: float = Field(0.99997, ge=0, le=1)
     """The discount for one step."""
     n_step: int = Field(1, ge=1, le=1000)
@@ -34,9 +34,9 @@ class LearnerConfig(_Settings):
     lr: float = Field(1e-4, gt=0)
     """Adam's learning rate. TD3's are --alpha and --beta, which train-swarm sets to this unless they are given."""
     alpha: float = Field(1e-3, gt=0)
-    """TD3's learning rate for the actor."""
+    """TD3's learning rate for the actor. In train-swarm it follows --lr unless set."""
     beta: float = Field(2e-3, gt=0)
-    """TD3's learning rate for the critics."""
+    """TD3's learning rate for the critics. In train-swarm it follows --lr unless set."""
     lr_decay_steps: PositiveInt | None = None
     """Steps over which every learning rate falls linearly to a fiftieth. With none, the rates are constant."""
     lr_decay_episodes: PositiveInt | None = None
