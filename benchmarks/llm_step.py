@@ -80,6 +80,7 @@ def run_ours(setup: Setup, work: Workload, machine: Machine) -> Trial:
             hf_checkpoint=setup.model,
             prompt_data=str(data),
             apply_chat_template=True,
+            rollout_shuffle=False,
             rollout_batch_size=work.prompts_a_step,
             n_samples_per_prompt=GROUP,
             rollout_max_response_len=work.new_tokens,

@@ -66,6 +66,7 @@ def llm_cost(model: str, settings: dict) -> tuple[float, float]:
 
     with TemporaryDirectory() as folder:
         settings |= {"hf_checkpoint": model, "device": "cpu", "num_rollout": 2, "reward": alternating}
+        settings["apply_chat_template"] = False
         settings["prompt_data"] = written("all.jsonl", settings.pop("rows"))
         tiny = {"rollout_batch_size": 1, "n_samples_per_prompt": 2, "rollout_max_response_len": 2}
         return cost(train, tiny | {"prompt_data": written("few.jsonl", 2)}, settings)

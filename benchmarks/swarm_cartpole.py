@@ -10,11 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from ruamel.yaml import YAML
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
 
 from gsp_agents import Actor, ActorConfig, GymnasiumEnvironment, TrainingLoop, evaluate
+from runkit import Layer
+from swarm_app.layering import compose
 
 TASK, SOLVED, CHECK_EVERY, EPISODES = "CartPole-v1", 475, 1000, 20
 SEEDS = range(5)
@@ -48,7 +49,7 @@ class Referee:
 
 
 def our_seconds(**chosen: object) -> float:
-    recipe = YAML(typ="safe").load(RECIPE)
+    recipe = dict(compose(RECIPE, Layer({}, "the benchmark")))
     settings = {key: value for key, value in recipe.items() if key in ActorConfig.model_fields}
     environment = GymnasiumEnvironment(TASK, recipe["num_worlds"])
     loop = TrainingLoop(Actor(settings | chosen, environment.spec), environment)
