@@ -5,11 +5,13 @@ import logging
 import os
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
 from relax_app.config import TrainConfig
 from relax_app.layering import compose
+from relax_core.imports import importing_torch
 from runkit import Layer, RunResult, StopSignal, check_wandb, explaining_out_of_memory, read_metrics
 
 logger = logging.getLogger(__name__)
@@ -49,13 +51,14 @@ def run(config: TrainConfig, reward: Callable[..., Any] | None = None, *, owns_p
     if config.trains:
         check_wandb(config)
     # Imported here, as they bring in torch: --help and a mistyped flag should not wait for it.
-    from transformers.utils.logging import disable_progress_bar
+    with importing_torch() if owns_process else nullcontext():
+        from transformers.utils.logging import disable_progress_bar
 
-    from relax_app.actions import check_folder, run_evaluation, run_export, run_training, starting_point
-    from relax_app.backends import check_backends
-    from relax_app.export import check_export_target
-    from relax_app.models import pinned
-    from relax_app.plan import make_plan
+        from relax_app.actions import check_folder, run_evaluation, run_export, run_training, starting_point
+        from relax_app.backends import check_backends
+        from relax_app.export import check_export_target
+        from relax_app.models import pinned
+        from relax_app.plan import make_plan
 
     disable_progress_bar()
     config = pinned(config)

@@ -14,6 +14,7 @@ from relax_core.cluster.loop import adopt_running_loop
 from relax_core.cluster.outcome import Outcome
 from relax_core.device import on_device
 from relax_core.errors import ServiceLostError
+from relax_core.imports import importing_torch
 
 _OVERTAKING_SECONDS = 300
 
@@ -40,8 +41,7 @@ class Replica:
             with suppress(OSError):  # Another machine may not have the driver's folder.
                 os.chdir(folder)
             adopt_running_loop()
-            # Unpickling imports the role's modules, which takes seconds.
-            self._role = await on_device(lambda: pickle.loads(factory)())
+            self._role = await on_device(_built, factory)
 
         return await _outcome(build_role)
 
@@ -74,6 +74,12 @@ class Replica:
     async def outlast(self) -> None:
         """Never returns, so its caller hears of the process's death."""
         await asyncio.Event().wait()
+
+
+def _built(factory: bytes) -> object:
+    with importing_torch():  # Unpickling imports the role's modules, which takes seconds.
+        build = pickle.loads(factory)
+    return build()
 
 
 async def _outcome(work: Callable[[], Awaitable[object]]) -> Outcome:
