@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import socket
 import subprocess
 import sys
 import time
@@ -20,6 +21,16 @@ from runkit import Checkpoints, read_metrics, read_samples
 
 APP = Path(__file__).parents[2] / "apps" / "train_llm.py"
 PATIENCE = 600
+ONE_NODE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        return placeholder.getsockname()[1]
 
 
 def resource(ranks=1, engines=1):
@@ -48,6 +59,13 @@ class Drivers:
         command = [*prefix, self.python, APP, *shlex.split(flags)]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self.environment, process_group=0)
+
+    def start_head(self, home, port):
+        """A cluster of one node, as `ray start` makes it, with the cloud probes off."""
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        flags = f"start --head --port={port} --num-cpus=3 --include-dashboard=false --object-store-memory=200000000"
+        command = [Path(sys.executable).with_name("ray"), *flags.split()]
+        subprocess.check_call(command, env=self.environment | {"HOME": str(home)}, stdout=subprocess.DEVNULL, cwd=home)
 
     def finish(self, code=0):
         assert self.process.wait(PATIENCE) == code, self.log.read_text()

@@ -2,13 +2,13 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from on_ray.drivers import ONE_NODE, free_port
 from runkit import Checkpoints, read_lines
 
 pytestmark = pytest.mark.ray
@@ -40,14 +40,11 @@ def note(actor, metrics, folder):
 
 def test_sweep_runs_stops_and_resumes_as_tasks(drivers, tmp_path_factory):
     home = tmp_path_factory.mktemp("h")
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    drivers.environment |= {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+    drivers.environment |= {"HOME": str(home), **ONE_NODE}
     drivers.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
-    drivers.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     Path("sweep.yaml").write_text(SWEEP)
     Path("where.py").write_text(WHERE)
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        port = placeholder.getsockname()[1]
+    port = free_port()
 
     def start():
         flags = ["--config", "sweep.yaml", "--ray-address", f"127.0.0.1:{port}", "--load", "sweep", "--save", "sweep"]
@@ -56,9 +53,7 @@ def test_sweep_runs_stops_and_resumes_as_tasks(drivers, tmp_path_factory):
 
     start()
     assert "no Ray cluster can be joined" in drivers.finish(2)
-    head = f"start --head --port={port} --num-cpus=3 --include-dashboard=false --object-store-memory=200000000"
-    ray = Path(sys.executable).with_name("ray")
-    subprocess.check_call([ray, *head.split()], env=drivers.environment, stdout=subprocess.DEVNULL, cwd=home)
+    drivers.start_head(home, port)
 
     Path("hold").touch()
     start()
