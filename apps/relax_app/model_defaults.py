@@ -11,6 +11,7 @@ from relax_rollout.chat.template import date_in
 from relax_rollout.chat.turns import EndOfTurn
 from runkit import Layer, read_samples, resolve
 from runkit.layers import with_chosen
+from runkit.ownership import CONFIG
 from runkit.samples import sample_steps
 
 THINKING_RESPONSE_LEN = 8192
@@ -59,4 +60,4 @@ def _date_of(run: Path) -> date:
     """A run in format 1 did not store the date, but its samples hold the prompts that were rendered with it."""
     rows = [row for step in sample_steps(run)[:1] for row in read_samples(run, step)]
     found = (date_in(str(row.get("prompt"))) for row in rows)
-    return next(filter(None, found), date.fromtimestamp((run / "config.yaml").stat().st_mtime))
+    return next(filter(None, found), date.fromtimestamp((run / CONFIG).stat().st_mtime))

@@ -19,6 +19,7 @@ from relax_core.sample import MediaKind
 from relax_rollout.data.rendering import ChatRenderer
 from runkit import read_config
 from runkit.layers import with_chosen
+from runkit.ownership import CONFIG
 
 _SETTINGS = {
     "reference": "ref_load",
@@ -32,7 +33,7 @@ MODEL_SETTINGS = ("hf_checkpoint", "adapter_base", *_SETTINGS.values())
 
 def pinned(config: TrainConfig) -> TrainConfig:
     """With each hub model named by its commit, for every process and for a resume. A loaded run keeps its own."""
-    file = config.load / "config.yaml" if config.load else None
+    file = config.load / CONFIG if config.load else None
     earlier = read_config(file).values if file and file.is_file() else {}
 
     def pin(setting: str, name: str) -> str:

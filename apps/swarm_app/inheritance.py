@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runkit import Layer, UsageError, home_expanded, read_config, resolve
+from runkit.ownership import CONFIG
 from swarm_app.code_paths import CODE_KEYS, absolute_paths, found_near, function_names
 from swarm_app.config import DEFAULT_PORTS, OutsideConfig, SwarmConfig, foreign_keys, simulator_named
 from swarm_app.schedules import SCHEDULE_KEYS
@@ -23,7 +24,7 @@ def from_loaded_run(file: Path, stated: Mapping[str, Any]) -> Layer:
 
 def from_fine_tuned_run(stated: Mapping[str, Any]) -> Layer:
     """A trained policy needs neither the random warm-up nor epsilon's descent again."""
-    file = home_expanded(str(stated["fine_tune"])) / "config.yaml"
+    file = home_expanded(str(stated["fine_tune"])) / CONFIG
     if not file.is_file():
         raise UsageError(f"fine_tune: {file.parent} is not a run folder: it has no config.yaml.")
     stored = _trained_run(file, "fine_tune", stated)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from runkit import Checkpoints, Layer, SavedRun, UsageError, resolve
+from runkit.ownership import CONFIG
 from swarm_app.config import SwarmConfig
 
 logger = logging.getLogger(__name__)
@@ -12,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 def redraw(run: SavedRun) -> Sequence[str]:
     """Returns the warnings."""
-    config = resolve(SwarmConfig, Layer(run.settings, str(run.path / "config.yaml")))
+    config = resolve(SwarmConfig, Layer(run.settings, str(run.path / CONFIG)))
     # Imported here, as they bring in torch.
     from swarm_app.report import write_run_report
     from swarm_app.sweep.report import write_sweep_report

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from runkit import UsageError, read_config
+from runkit.ownership import CONFIG
 from swarm_app.config import SwarmConfig
 
 logger = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ def check_schedules(config: SwarmConfig, resumed_at: int | None) -> None:
         return config.warmup + max(epsilon - config.eps_min, 0) / config.eps_dec * config.learn_every
 
     if resumed_at and config.load:
-        before = read_config(config.load / "config.yaml").values
+        before = read_config(config.load / CONFIG).values
         changed = {key for key in config.asked & {"warmup", "epsilon"} if before[key] != getattr(config, key)}
         if "warmup" in changed and config.warmup <= resumed_at >= before["warmup"]:
             raise UsageError(f"warmup has no effect, as the run is at step {resumed_at:,}. Leave it out.")

@@ -105,7 +105,7 @@ def boxed_or_declared(text: str) -> list[str]:
         return []
     if not earlier or boxes(following):
         return boxed
-    value = _value_in(_first_statement(following[:_LONGEST_STATEMENT]))
+    value = _declared_value(following)
     # A box before it held a step on the way, if the two are plainly different numbers and not two spellings.
     if boxed and not all(_INTEGER.fullmatch(latex.plain_text(each)) for each in (boxed[0], value)):
         return boxed
@@ -173,7 +173,7 @@ def _last_box_after(text: str, position: int) -> list[Span]:
 def _overrules(reply: str, boxed: str) -> bool:
     """Whether the reply gives plainly another number than the one that its thinking had boxed."""
     *earlier, following = _ANSWER_IS.split(reply)
-    stated = _value_in(_first_statement(following[:_LONGEST_STATEMENT])) if earlier else ""
+    stated = _declared_value(following) if earlier else ""
     numbers = [latex.plain_text(each) for each in (stated, boxed)]
     return all(map(_INTEGER.fullmatch, numbers)) and len({number.replace(",", "") for number in numbers}) == 2
 
@@ -181,6 +181,10 @@ def _overrules(reply: str, boxed: str) -> bool:
 def _is_placeholder(contents: str) -> bool:
     """Models quote their instructions, empty box and all."""
     return len(contents) <= _NEAR and _PLACEHOLDER.fullmatch(latex.plain_text(contents)) is not None
+
+
+def _declared_value(following: str) -> str:
+    return _value_in(_first_statement(following[:_LONGEST_STATEMENT]))
 
 
 def _first_statement(text: str) -> str:
