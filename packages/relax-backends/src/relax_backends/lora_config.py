@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from relax_core.settings import Settings
+from relax_core import Settings
 
 
 class LoraConfig(Settings):

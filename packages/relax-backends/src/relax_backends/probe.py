@@ -10,10 +10,7 @@ import torch
 from torch import Tensor
 
 from relax_backends.model.spec import ModelSpec
-from relax_core import Prompt, RunError, Sample
-from relax_core.sample import Media
-from relax_core.seams.trainer import LogProbModel
-from relax_core.seams.weights import NamedTensors, WeightReceiver, WeightSync
+from relax_core import LogProbModel, Media, NamedTensors, Prompt, RunError, Sample, WeightReceiver, WeightSync
 
 PROBE_NAME = "relax.probe"
 # Plain prose, since rounding moves the log-probs of nonsense much further.

@@ -12,11 +12,7 @@ import numpy as np
 from relax_backends.model.spec import ModelSpec
 from relax_backends.sglang import messages
 from relax_backends.sglang.api import RefusedError, call, in_background, new_session, server_name
-from relax_core import InputError, RunError, Sample
-from relax_core.errors import ServiceLostError
-from relax_core.sample import Floats
-from relax_core.service import together
-from relax_core.urls import is_http_url, shown_url
+from relax_core import Floats, InputError, RunError, Sample, ServiceLostError, is_http_url, shown_url, together
 
 Result = TypeVar("Result")
 

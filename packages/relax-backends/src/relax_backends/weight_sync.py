@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from relax_core.device import on_device
-from relax_core.errors import RunError, ServiceLostError
-from relax_core.seams.weights import NamedTensors, WeightReceiver
+from relax_core import NamedTensors, RunError, ServiceLostError, WeightReceiver, on_device
 from relax_dcs import Address, DcsError, Receiver, Sender, SyncError
 from relax_dcs.sender import BUCKET_BYTES
 

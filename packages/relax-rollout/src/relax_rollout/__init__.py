@@ -1,23 +1,8 @@
-"""Prompt sources, rewards, filters and agents for RL post-training."""
+"""Prompt sources, rewards, filters and agents for RL post-training.
 
-from relax_core.episode import LimitReachedError
-from relax_rollout.agents import AgentConfig
-from relax_rollout.agents.custom import AgentModel
-from relax_rollout.data import Data, DataConfig, Source, load_data
-from relax_rollout.filters import FilterConfig, build_filter
-from relax_rollout.rewards import RewardConfig, RewardPart, Rewards
+`__init__.pyi` lists the public names. Each is imported on first use, so the configs load without torch.
+"""
 
-__all__ = [
-    "AgentConfig",
-    "AgentModel",
-    "Data",
-    "DataConfig",
-    "FilterConfig",
-    "LimitReachedError",
-    "RewardConfig",
-    "RewardPart",
-    "Rewards",
-    "Source",
-    "build_filter",
-    "load_data",
-]
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -4,11 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from relax_core.collaborators import GroupFilter
-from relax_core.errors import InputError, RunError
-from relax_core.plugins import import_function
-from relax_core.sample import Sample
-from relax_core.settings import Settings
+from relax_core import GroupFilter, InputError, RunError, Sample, Settings, import_function
 from relax_rollout.rewards.outcome import Failure
 from relax_rollout.rewards.signature import describe, is_async, takes_args
 

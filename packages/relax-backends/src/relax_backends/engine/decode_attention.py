@@ -11,7 +11,7 @@ from relax_backends.engine.kv_pool import KvPool
 from relax_backends.engine.scheduler import Job
 from relax_backends.model.spec import ModelSpec
 from relax_backends.model.tree_attention import additive_mask, to_device
-from relax_core.sample import Integers
+from relax_core import Integers
 
 # A shorter opening is cheaper to read with each prompt than to multiply apart.
 _SHORTEST_OPENING = 64

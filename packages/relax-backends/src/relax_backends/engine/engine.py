@@ -14,9 +14,7 @@ from relax_backends.engine.tree_runner import TreeRunner
 from relax_backends.hardware import has_kernels
 from relax_backends.memory import cache_tokens
 from relax_backends.model.policy import Policy
-from relax_core import Generation, InputError, Request, RunError, Status
-from relax_core.device import on_device
-from relax_core.seams.weights import NamedTensors
+from relax_core import Generation, InputError, NamedTensors, Request, RunError, Status, on_device
 
 
 class EmbeddedEngine:

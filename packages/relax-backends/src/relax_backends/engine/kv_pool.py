@@ -7,7 +7,7 @@ from torch.nn.functional import embedding_bag
 
 from relax_backends.model.spec import ModelSpec
 from relax_backends.model.tree_attention import to_device
-from relax_core.sample import Integers
+from relax_core import Integers
 
 # A CPU's allocator maps larger copies afresh each time, and touching their pages costs more than filling them.
 _PIECE_BYTES = 4 << 20

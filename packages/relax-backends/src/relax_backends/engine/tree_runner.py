@@ -14,7 +14,7 @@ from relax_backends.model.media_tokens import rotary_positions
 from relax_backends.model.policy import Policy
 from relax_backends.model.prefix_tree import PrefixTree
 from relax_backends.model.tree_attention import TreeAttention, to_device
-from relax_core.sample import Floats, Integers
+from relax_core import Floats, Integers
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from relax_core.settings import Settings
+from relax_core import Settings
 
 
 class MegatronConfig(Settings):

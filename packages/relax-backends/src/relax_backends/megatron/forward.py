@@ -16,8 +16,7 @@ from relax_backends.trainer.forward import align_log_probs, check_media, scored_
 from relax_backends.trainer.offload import Offload
 from relax_backends.trainer.packing import deal
 from relax_backends.trainer.shares import join_log_probs
-from relax_core import RunError, Sample
-from relax_core.sample import Floats
+from relax_core import Floats, RunError, Sample
 
 
 class MegatronForward:

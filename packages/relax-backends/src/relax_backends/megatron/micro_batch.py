@@ -13,8 +13,7 @@ from relax_backends.model.media_tokens import Placement, placements, rotary_posi
 from relax_backends.model.spec import ModelSpec
 from relax_backends.model.tree_attention import to_device
 from relax_backends.trainer.packing import input_keys, model_input, predicting
-from relax_core import Sample
-from relax_core.sample import Floats, Integers
+from relax_core import Floats, Integers, Sample
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,7 @@ from relax_backends.config import TrainerConfig
 from relax_backends.library_errors import blaming
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.library import DistributedDataParallelConfig, OptimizerConfig, TransformerConfig
-from relax_core import InputError
-from relax_core.errors import suggest
+from relax_core import InputError, suggest
 
 _CONFIGS = (TransformerConfig, OptimizerConfig, DistributedDataParallelConfig)
 _OWN_FLAGS = {*TrainerConfig.model_fields, *MegatronConfig.model_fields}

@@ -19,8 +19,7 @@ from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, write_shard
 from relax_backends.trainer.optimizer import require_finite
 from relax_backends.trainer.shares import Tally
-from relax_core import InputError, Loss, Sample
-from relax_core.seams.weights import NamedTensors
+from relax_core import InputError, Loss, NamedTensors, Sample
 
 
 class MegatronTrainer(MegatronForward):

@@ -14,8 +14,7 @@ from relax_backends.model.feature_cache import FeatureCache
 from relax_backends.model.media_tokens import placements
 from relax_backends.model.spec import ModelSpec
 from relax_backends.model.tree_attention import to_device
-from relax_core import InputError
-from relax_core.sample import Floats, Integers, Media
+from relax_core import Floats, InputError, Integers, Media
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 """A layer's index, queries, keys and values, each [heads, tokens, head size], to [tokens, heads, head size]."""

@@ -7,8 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from relax_backends.model.spec import ModelSpec
-from relax_core import InputError
-from relax_core.sample import Media
+from relax_core import InputError, Media
 
 
 class Encoders(nn.Module):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from relax_core.sample import Media
+from relax_core import Media
 
 
 class FeatureCache:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from relax_core.sample import MediaKind
+from relax_core import MediaKind
 
 
 @dataclass(frozen=True)

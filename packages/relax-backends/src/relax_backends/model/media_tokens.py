@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from relax_backends.model.spec import ModelSpec
-from relax_core.sample import Floats, Integers, Media
+from relax_core import Floats, Integers, Media
 
 
 @dataclass(frozen=True)

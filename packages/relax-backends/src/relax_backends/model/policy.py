@@ -15,7 +15,7 @@ from relax_backends.model.gradients import sum_in_place
 from relax_backends.model.lean_layers import use_lean_layers
 from relax_backends.model.linear import keep_few_kernels, use_fast_linear
 from relax_backends.model.spec import ModelSpec
-from relax_core.seams.weights import NamedTensors
+from relax_core import NamedTensors
 
 
 class Policy:

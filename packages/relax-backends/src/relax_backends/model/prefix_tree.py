@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from relax_core.sample import Floats, Integers
+from relax_core import Floats, Integers
 
 
 def tree_order(sequences: Sequence[Integers]) -> list[int]:

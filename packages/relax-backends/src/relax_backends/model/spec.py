@@ -35,8 +35,7 @@ from relax_backends.model.files import (
 from relax_backends.model.fingerprint import fingerprint
 from relax_backends.model.media_families import MEDIA_FAMILIES, MediaFamily
 from relax_backends.model.peft_adapter import PeftAdapter, locate_model
-from relax_core import InputError
-from relax_core.sample import MediaKind
+from relax_core import InputError, MediaKind
 
 _FAST_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 _FAST_WITHIN_MULTIMODAL = ("qwen3_vl_text", "qwen3_vl_moe_text", "qwen3_omni_moe_text")

@@ -13,9 +13,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from relax_backends.sglang.config import Kind
-from relax_core import RunError
-from relax_core.errors import ServiceLostError
-from relax_core.urls import shown_url, without_secrets_of
+from relax_core import RunError, ServiceLostError, shown_url, without_secrets_of
 
 Result = TypeVar("Result")
 

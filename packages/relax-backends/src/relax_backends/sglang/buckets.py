@@ -8,7 +8,7 @@ from torch import Tensor
 from relax_backends.megatron.families import EMBEDDING, FUSED_EXPERTS, HEAD, thinkers_name
 from relax_backends.model.spec import ModelSpec
 from relax_backends.probe import PROBE_NAME, Probe
-from relax_core.seams.weights import NamedTensors
+from relax_core import NamedTensors
 
 BUCKET_BYTES = 256 * 2**20
 """A server holds a whole bucket on each of its GPUs, beside its weights."""

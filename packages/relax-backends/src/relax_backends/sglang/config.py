@@ -5,9 +5,7 @@ from typing import TYPE_CHECKING, Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from relax_backends.sglang.reserved import publishes, refusal
-from relax_core.errors import InputError
-from relax_core.settings import Settings
-from relax_core.urls import is_http_url
+from relax_core import InputError, Settings, is_http_url
 
 if TYPE_CHECKING:
     from relax_backends.model.spec import ModelSpec

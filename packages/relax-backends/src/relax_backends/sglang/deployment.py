@@ -19,9 +19,7 @@ from relax_backends.sglang.commands import HOST, LAUNCHER, Commands
 from relax_backends.sglang.config import SglangConfig, unsupported_reason
 from relax_backends.sglang.media import NO_MEDIA
 from relax_backends.sglang.process import Process
-from relax_core import InputError, RunError
-from relax_core.errors import ServiceLostError
-from relax_core.urls import is_http_url, shown_url
+from relax_core import InputError, RunError, ServiceLostError, is_http_url, shown_url
 
 logger = logging.getLogger(__name__)
 

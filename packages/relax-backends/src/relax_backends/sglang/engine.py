@@ -18,11 +18,18 @@ from relax_backends.sglang.buckets import Buckets, parameter_shapes
 from relax_backends.sglang.config import SglangConfig
 from relax_backends.sglang.media import media_fields, position_problem
 from relax_backends.sglang.servers import Servers
-from relax_core import Generation, InputError, Request, RunError, SamplingParams, Status
-from relax_core.device import on_device
-from relax_core.errors import ServiceLostError
-from relax_core.seams.weights import NamedTensors
-from relax_core.urls import shown_url
+from relax_core import (
+    Generation,
+    InputError,
+    NamedTensors,
+    Request,
+    RunError,
+    SamplingParams,
+    ServiceLostError,
+    Status,
+    on_device,
+    shown_url,
+)
 
 logger = logging.getLogger(__name__)
 

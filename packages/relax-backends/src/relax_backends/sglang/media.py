@@ -13,7 +13,7 @@ from torch import Tensor
 
 from relax_backends.model.media_tokens import rotary_positions
 from relax_backends.model.spec import ModelSpec
-from relax_core.sample import Media
+from relax_core import Media
 
 _MARK = "relax:"
 NO_MEDIA = {"image_data": [_MARK + json.dumps({"items": []})]}

@@ -19,9 +19,7 @@ from relax_backends.sglang.deployment import Deployment
 from relax_backends.sglang.media import media_fields
 from relax_backends.sglang.update_group import UpdateGroup
 from relax_backends.sglang.watch import Watch
-from relax_core.errors import ServiceLostError
-from relax_core.service import together
-from relax_core.urls import shown_url
+from relax_core import ServiceLostError, shown_url, together
 
 _IDLE_POLL_SECONDS = 0.02
 _DECODED_TOKENS = 16

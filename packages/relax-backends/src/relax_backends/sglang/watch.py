@@ -8,8 +8,7 @@ from typing import TypeVar
 
 from relax_backends.sglang.api import call_blocking
 from relax_backends.sglang.deployment import Deployment
-from relax_core import RunError
-from relax_core.errors import ServiceLostError
+from relax_core import RunError, ServiceLostError
 
 Result = TypeVar("Result")
 

@@ -11,8 +11,7 @@ from relax_backends.model.policy import Policy
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.packing import model_input, predicting
 from relax_backends.trainer.trainer import TorchTrainer
-from relax_core import Sample
-from relax_core.sample import Floats
+from relax_core import Floats, Sample
 
 
 class _ValueModel(Policy):

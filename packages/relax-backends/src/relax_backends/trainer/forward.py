@@ -16,8 +16,7 @@ from relax_backends.model.tree_attention import to_device
 from relax_backends.trainer.head import score_hidden, score_logits
 from relax_backends.trainer.packing import Part, Trunk, input_keys, model_input, pack, pack_on_trunks, predicting
 from relax_backends.trainer.tree_pass import ROOT, Prefix, TreePass
-from relax_core import InputError, Sample
-from relax_core.sample import Floats, Integers
+from relax_core import Floats, InputError, Integers, Sample
 
 
 class TorchForward:

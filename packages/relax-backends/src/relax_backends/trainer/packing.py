@@ -9,8 +9,7 @@ import numpy as np
 
 from relax_backends.model.media_tokens import token_keys
 from relax_backends.model.prefix_tree import shared_length, tree_order
-from relax_core import Sample
-from relax_core.sample import Integers
+from relax_core import Integers, Sample
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from relax_backends.trainer.packing import deal
 from relax_backends.trainer.ranks import Ranks
 from relax_backends.trainer.shares import Tally, join_log_probs
 from relax_backends.trainer.trainer import TorchTrainer
-from relax_core import Loss, Prompt, RunError, Sample
-from relax_core.sample import Floats
+from relax_core import Floats, Loss, Prompt, RunError, Sample
 
 
 class ShardedTrainer(TorchTrainer):

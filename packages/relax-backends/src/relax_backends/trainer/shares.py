@@ -9,8 +9,7 @@ from torch import Tensor
 
 from relax_backends.trainer.ranks import Ranks
 from relax_backends.trainer.trainer import add_shares
-from relax_core import Loss, Sample
-from relax_core.sample import Floats
+from relax_core import Floats, Loss, Sample
 
 
 class Tally:

@@ -14,10 +14,7 @@ from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, all_rows
 from relax_backends.trainer.forward import TorchForward
 from relax_backends.trainer.offload import Offload
 from relax_backends.trainer.optimizer import Optimizer, require_finite
-from relax_core import Loss, RunError, Sample
-from relax_core.sample import Floats
-from relax_core.seams.trainer import LogProbModel
-from relax_core.seams.weights import NamedTensors
+from relax_core import Floats, LogProbModel, Loss, NamedTensors, RunError, Sample
 
 
 class TorchTrainer(TorchForward):

@@ -12,8 +12,7 @@ from relax_backends.model.prefix_tree import PrefixTree
 from relax_backends.model.sparse_attention import SparseAttention
 from relax_backends.model.tree_attention import TreeAttention, to_device
 from relax_backends.trainer.packing import input_keys
-from relax_core import Sample
-from relax_core.sample import Floats, Integers
+from relax_core import Floats, Integers, Sample
 
 
 class Prefix:

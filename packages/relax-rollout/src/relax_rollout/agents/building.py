@@ -4,9 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from relax_core.collaborators import Agent
-from relax_core.episode import Limits
-from relax_core.errors import InputError
+from relax_core import Agent, InputError, Limits
 from relax_rollout.agents.chat_format import ChatFormat
 from relax_rollout.agents.config import AgentConfig
 from relax_rollout.agents.content import parts_of

@@ -8,8 +8,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from relax_core.errors import InputError, suggest
-from relax_core.plugins import import_function
+from relax_core import InputError, import_function, suggest
 
 Call = Mapping[str, Any]
 Parser = Callable[[str], tuple[str, Sequence[Call]]]

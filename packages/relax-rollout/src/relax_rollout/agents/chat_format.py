@@ -5,10 +5,7 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from relax_core.device import on_device
-from relax_core.episode import EpisodeError
-from relax_core.errors import InputError
-from relax_core.sample import Media, Message
+from relax_core import EpisodeError, InputError, Media, Message, on_device
 from relax_rollout.agents import calls
 from relax_rollout.agents.calls import Call
 from relax_rollout.agents.content import File, files_of

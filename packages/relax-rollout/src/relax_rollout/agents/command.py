@@ -16,8 +16,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from relax_core.episode import Episode, EpisodeError, Limits
-from relax_core.errors import InputError
+from relax_core import Episode, EpisodeError, InputError, Limits
 from relax_rollout.agents.chat_format import ChatFormat
 from relax_rollout.agents.content import text_of
 from relax_rollout.agents.conversation import Conversation

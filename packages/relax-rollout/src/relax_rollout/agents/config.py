@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from relax_core.settings import Settings
+from relax_core import Settings
 from relax_rollout.data.locations import absolute_function, local_path
 
 _WAYS_IN = ("agent_tools", "agent_env", "custom_generate_function_path", "agent_command")

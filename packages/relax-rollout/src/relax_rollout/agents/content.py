@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from relax_core.sample import MediaKind, Message, Prompt
+from relax_core import MediaKind, Message, Prompt
 from relax_rollout.chat.fallbacks import function_of
 
 Content = str | list[dict[str, Any]]

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from relax_core.episode import Episode, LimitReachedError, seed_of
-from relax_core.sample import Media, Message, Status
+from relax_core import Episode, LimitReachedError, Media, Message, Status, seed_of
 from relax_rollout import limits
 from relax_rollout.agents.calls import Call
 from relax_rollout.agents.chat_format import ChatFormat

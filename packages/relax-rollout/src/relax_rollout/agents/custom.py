@@ -8,10 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from relax_core.episode import Episode, EpisodeError, Limits, shared_length
-from relax_core.errors import InputError
-from relax_core.plugins import import_function
-from relax_core.sample import Sample, Status
+from relax_core import Episode, EpisodeError, InputError, Limits, Sample, Status, import_function, shared_length
 from relax_rollout.agents.chat_format import ChatFormat
 from relax_rollout.agents.content import as_content, files_of
 from relax_rollout.agents.user_code import blamed_on_user, checked_reward

@@ -11,7 +11,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import ValidationError
 
-from relax_core.episode import EpisodeError, LimitReachedError
+from relax_core import EpisodeError, LimitReachedError
 from relax_rollout import limits
 from relax_rollout.agents.conversation import Conversation, Reply
 from relax_rollout.agents.openai_format import ChatRequest, completion, events

@@ -6,10 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from relax_core.episode import Episode, EpisodeError, Limits
-from relax_core.errors import InputError
-from relax_core.plugins import import_function
-from relax_core.sample import Message
+from relax_core import Episode, EpisodeError, InputError, Limits, Message, import_function
 from relax_rollout.agents.chat_format import ChatFormat
 from relax_rollout.agents.content import as_message, parts_of
 from relax_rollout.agents.conversation import Conversation

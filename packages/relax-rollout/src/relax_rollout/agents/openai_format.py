@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, field_validator
 
-from relax_core.sample import Message, Status
+from relax_core import Message, Status
 from relax_rollout.agents.content import Content, as_call, inline_file
 from relax_rollout.agents.conversation import Reply
 

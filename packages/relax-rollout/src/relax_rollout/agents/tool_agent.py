@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from relax_core.episode import Episode, Limits
-from relax_core.sample import Status
+from relax_core import Episode, Limits, Status
 from relax_rollout.agents.chat_format import ChatFormat
 from relax_rollout.agents.conversation import Conversation
 from relax_rollout.agents.toolbox import Result, Toolbox

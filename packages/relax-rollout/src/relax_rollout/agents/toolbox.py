@@ -12,9 +12,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, ValidationError, validate_call
 
-from relax_core.episode import EpisodeError
-from relax_core.errors import InputError, suggest
-from relax_core.plugins import import_function
+from relax_core import EpisodeError, InputError, import_function, suggest
 from relax_rollout.agents.calculator import calculator
 from relax_rollout.agents.calls import Call
 from relax_rollout.agents.config import AgentConfig

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
-from relax_core.episode import EpisodeError, LimitReachedError
+from relax_core import EpisodeError, LimitReachedError
 from relax_rollout.rewards.outcome import Failure, read_result
 
 

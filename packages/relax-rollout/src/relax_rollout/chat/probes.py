@@ -6,7 +6,7 @@ What a template drops depends on a conversation's shape and not on its words, so
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from relax_core.sample import Message
+from relax_core import Message
 from relax_rollout.chat.fallbacks import Chat, calls_of, function_of
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")

@@ -9,8 +9,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from relax_core.errors import InputError
-from relax_core.sample import Message
+from relax_core import InputError, Message
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

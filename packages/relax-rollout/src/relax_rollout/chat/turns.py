@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from relax_core.errors import InputError
+from relax_core import InputError
 from relax_rollout.chat.template import ChatTemplate
 
 _QUESTION, _THOUGHT, _ANSWER, _NEXT = "Probe0Question", "Probe0Thought", "Probe0Answer", "Probe0Next"

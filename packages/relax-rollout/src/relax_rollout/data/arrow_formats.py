@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from relax_core.errors import InputError
+from relax_core import InputError
 from relax_rollout import limits
 from relax_rollout.data.json_formats import JSON
 from relax_rollout.data.row import Place, Row

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from relax_core.errors import InputError
+from relax_core import InputError
 from relax_rollout.data.cells import from_text, spelled_in
 from relax_rollout.data.row import Place, describe
 from relax_rollout.media.files import located

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
-from relax_core.sample import MediaKind
+from relax_core import MediaKind
 from relax_rollout.data.attachments import File, holds_bytes, holds_tools, tools_in
 from relax_rollout.data.cells import spelled_in
 from relax_rollout.data.content_parts import MediaPart

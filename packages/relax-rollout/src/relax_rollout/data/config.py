@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from relax_core.sample import MediaKind
-from relax_core.settings import Settings
+from relax_core import MediaKind, Settings
 from relax_rollout.data.locations import HUB, HubLocation, absolute_function, absolute_location, default_name
 
 _NonEmpty = Annotated[str, Field(min_length=1)]

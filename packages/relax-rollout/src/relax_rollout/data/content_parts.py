@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from relax_core.errors import suggest
-from relax_core.sample import MediaKind
+from relax_core import MediaKind, suggest
 from relax_rollout.data.attachments import FILE_KEYS, File, files_in
 from relax_rollout.data.row import Place, describe
 from relax_rollout.media.markers import KINDS

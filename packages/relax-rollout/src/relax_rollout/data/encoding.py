@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from relax_core.errors import InputError
-from relax_core.sample import Media, MediaKind, Message, Prompt
+from relax_core import InputError, Media, MediaKind, Message, Prompt
 from relax_rollout import limits
 from relax_rollout.chat.turns import EndOfTurn, TemplatedText
 from relax_rollout.data.attachments import File, tool_name

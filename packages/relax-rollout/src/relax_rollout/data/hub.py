@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from relax_core.errors import InputError, suggest
+from relax_core import InputError, suggest
 from relax_rollout.data.arrow_formats import BATCH_ROWS, one_line, read_batches
 from relax_rollout.data.csv_format import read_csv
 from relax_rollout.data.json_formats import read_json, read_jsonl

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from relax_core.errors import InputError
+from relax_core import InputError
 from relax_rollout import limits
 from relax_rollout.data.row import Place, Row, WrittenNumber, describe, first_repeated
 from relax_rollout.data.text_lines import BLANK, open_lines

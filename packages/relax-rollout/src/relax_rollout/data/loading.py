@@ -7,8 +7,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
-from relax_core.errors import InputError
-from relax_core.sample import MediaKind, Prompt
+from relax_core import InputError, MediaKind, Prompt
 from relax_rollout.chat.turns import EndOfTurn
 from relax_rollout.data.columns import Columns, Example
 from relax_rollout.data.config import DataConfig, Source

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from relax_core.sample import MediaKind
+from relax_core import MediaKind
 from relax_rollout.data.attachments import FILE_KEYS, File, files_in
 from relax_rollout.data.cells import spelled_in
 from relax_rollout.data.content_parts import MediaPart, Piece, as_text

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from relax_core.errors import suggest
+from relax_core import suggest
 from relax_rollout.data.cells import from_text, spelled_in
 from relax_rollout.data.content_parts import Piece, as_text, is_part, pieces_of
 from relax_rollout.data.row import Place, describe

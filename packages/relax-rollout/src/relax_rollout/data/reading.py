@@ -6,7 +6,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-from relax_core.errors import InputError, suggest
+from relax_core import InputError, suggest
 from relax_rollout.data.arrow_formats import read_parquet
 from relax_rollout.data.csv_format import read_csv
 from relax_rollout.data.hub import read_hub

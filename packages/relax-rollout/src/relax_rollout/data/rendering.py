@@ -9,8 +9,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
-from relax_core.errors import InputError
-from relax_core.sample import Message
+from relax_core import InputError, Message
 from relax_rollout.chat.fallbacks import FALLBACKS, Chat, Fallback, calls_of, fill_in_fields, function_of
 from relax_rollout.chat.probes import Probe, Shape
 from relax_rollout.chat.template import ChatTemplate, Tools

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from relax_core.errors import InputError, suggest
+from relax_core import InputError, suggest
 from relax_rollout import limits
 
 COLUMNS_KEY = "row_columns"

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from relax_core.sample import Prompt
+from relax_core import Prompt
 from relax_rollout.data.locations import is_empty_task
 from relax_rollout.data.table import PromptTable
 

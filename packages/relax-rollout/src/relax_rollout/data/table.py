@@ -10,7 +10,7 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any, overload
 
-from relax_core.sample import MediaKind, Prompt
+from relax_core import MediaKind, Prompt
 from relax_rollout.data.config import Source
 from relax_rollout.data.encoding import Attached, Encoded
 from relax_rollout.data.locations import HUB

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import combinations_with_replacement
 from typing import Any
 
-from relax_core.errors import InputError, suggest
-from relax_core.sample import MediaKind
+from relax_core import InputError, MediaKind, suggest
 from relax_rollout.data.locations import BUILTIN
 
 _HELD_OUT = 200

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 
-from relax_core.errors import InputError
+from relax_core import InputError
 from relax_rollout.data.config import DataConfig, Source
 from relax_rollout.data.encoding import Encoded
 from relax_rollout.data.locations import BUILTIN, HUB, is_empty_task

@@ -8,8 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
-from relax_core import InputError
-from relax_core.cluster_config import is_loopback
+from relax_core import InputError, is_loopback
 from relax_rollout.engines.manager import RolloutManager
 from relax_rollout.engines.scaling import ScaleRequest, ScalingConflictError
 from relax_rollout.limits import MAX_SCALING_REQUEST_BYTES

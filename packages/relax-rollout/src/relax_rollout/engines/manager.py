@@ -7,8 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from relax_core.errors import InputError, RunError, ServiceLostError
-from relax_core.service import Service
+from relax_core import InputError, RunError, Service, ServiceLostError
 from relax_rollout.engines.membership import Membership
 from relax_rollout.engines.scaling import Direction, ScaleRequest, ScaleState, ScalingConflictError
 from relax_rollout.engines.slot import Slot, Supervisor, cancel_all, on_each

@@ -9,9 +9,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from relax_core import Generation, InputError, Request, RunError, Status
-from relax_core.errors import ServiceLostError
-from relax_core.seams.weights import NamedTensors
+from relax_core import Generation, InputError, NamedTensors, Request, RunError, ServiceLostError, Status
 from relax_rollout.engines.dispatcher import Dispatcher, Ticket
 from relax_rollout.engines.membership import Membership
 from relax_rollout.engines.served import no_tokens

@@ -6,8 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from relax_core import Engine, Generation, InputError, Request, RunError, Status
-from relax_core.seams.weights import NamedTensors
+from relax_core import Engine, Generation, InputError, NamedTensors, Request, RunError, Status
 
 # Bounds the memory of an engine that nobody asks for heartbeats.
 _MAX_SPANS = 4096

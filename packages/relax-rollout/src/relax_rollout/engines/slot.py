@@ -5,8 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any, Protocol
 
-from relax_core.errors import RunError
-from relax_core.service import Service
+from relax_core import RunError, Service
 from relax_rollout.engines.scaling import ScaleState
 
 _VERSION_POLL_SECONDS = 0.5

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from relax_core.errors import InputError
-from relax_core.sample import Media, MediaKind
+from relax_core import InputError, Media, MediaKind
 from relax_rollout.media.files import MediaFile, read_file, require_vision
 from relax_rollout.media.processing import ItemProcessor, Processed
 

@@ -7,8 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from relax_core.errors import InputError
-from relax_core.urls import shown_url
+from relax_core import InputError, shown_url
 from relax_rollout import limits
 
 if TYPE_CHECKING:

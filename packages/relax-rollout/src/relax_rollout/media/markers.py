@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import get_args
 
-from relax_core.sample import MediaKind
+from relax_core import MediaKind
 
 KINDS: tuple[MediaKind, ...] = get_args(MediaKind)
 

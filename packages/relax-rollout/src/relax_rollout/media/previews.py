@@ -6,7 +6,7 @@ import wave
 import numpy as np
 from PIL import Image
 
-from relax_core.sample import MediaKind
+from relax_core import MediaKind
 from relax_rollout.media.decoding import decode_audio, decode_image, decode_video
 
 _EDGE = 256

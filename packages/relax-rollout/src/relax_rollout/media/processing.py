@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from relax_core.errors import InputError, suggest
-from relax_core.sample import MediaKind
+from relax_core import InputError, MediaKind, suggest
 
 _PARTS: dict[MediaKind, str] = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
 _SECTIONS: dict[str, MediaKind] = {"images_kwargs": "image", "videos_kwargs": "video"}

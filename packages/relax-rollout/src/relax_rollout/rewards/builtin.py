@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from relax_core.errors import InputError
-from relax_core.sample import Prompt, Sample
+from relax_core import InputError, Prompt, Sample
 from relax_rollout.rewards.framing import without_stop
 from relax_rollout.rewards.outcome import Failure, Outcome, Score
 from relax_rollout.rewards.pool import Task, WorkerPool

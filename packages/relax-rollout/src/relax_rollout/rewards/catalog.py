@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from relax_core.errors import InputError, RunError, suggest
-from relax_core.sample import Message, Prompt, Sample
+from relax_core import InputError, Message, Prompt, RunError, Sample, suggest
 from relax_rollout.rewards.builtin import BuiltinReward
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.custom import CustomReward

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from relax_core.settings import Settings
+from relax_core import Settings
 from relax_rollout.data.locations import absolute_function, local_path
 from relax_rollout.data.row import first_repeated
 from relax_rollout.rewards.judge_config import JudgeConfig

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
-from relax_core.errors import InputError, suggest
-from relax_core.sample import Prompt, Sample
+from relax_core import InputError, Prompt, Sample, suggest
 from relax_rollout.data.row import COLUMNS_KEY
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.outcome import SKIPPED, Failure, Outcome, read_result, read_results, with_extras

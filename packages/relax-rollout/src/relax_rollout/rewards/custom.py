@@ -10,9 +10,7 @@ from typing import Any
 
 import cloudpickle
 
-from relax_core.errors import InputError
-from relax_core.plugins import import_function
-from relax_core.sample import Prompt, Sample
+from relax_core import InputError, Prompt, Sample, import_function
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.conventions import Convention, Logged, convention_of
 from relax_rollout.rewards.outcome import Failure, Outcome

@@ -4,9 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from relax_core.errors import InputError, RunError, ServiceLostError
-from relax_core.plugins import import_function
-from relax_core.sample import Message, Prompt, Sample
+from relax_core import InputError, Message, Prompt, RunError, Sample, ServiceLostError, import_function
 from relax_rollout.rewards.answers import last_boxed
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.framing import with_opening

@@ -4,8 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from relax_core.seams.engine import SamplingParams
-from relax_core.settings import Settings
+from relax_core import SamplingParams, Settings
 
 DEFAULT_VERDICTS = {"yes": 1.0, "no": 0.0}
 

@@ -5,8 +5,7 @@ from typing import Any
 from jinja2 import StrictUndefined, Template, TemplateSyntaxError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from relax_core.errors import InputError, suggest
-from relax_core.sample import Message, Sample
+from relax_core import InputError, Message, Sample, suggest
 from relax_rollout.rewards.judge_config import JudgeMessage
 
 _DEFAULT_TEMPLATE = """\

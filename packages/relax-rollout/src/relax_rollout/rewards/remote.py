@@ -9,9 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from relax_core.errors import InputError
-from relax_core.sample import Prompt, Sample
-from relax_core.urls import is_http_url, shown_url, without_secrets_of
+from relax_core import InputError, Prompt, Sample, is_http_url, shown_url, without_secrets_of
 from relax_rollout import limits
 from relax_rollout.rewards.answers import last_boxed
 from relax_rollout.rewards.config import RewardConfig

@@ -14,7 +14,7 @@ from typing import Self
 
 import numpy as np
 
-from relax_core.errors import InputError
+from relax_core import InputError
 from relax_rollout.data.row import WrittenNumber
 from relax_rollout.rewards import answers, framing
 from relax_rollout.rewards.choices import read_choice, same_choice

@@ -6,9 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from relax_core.errors import InputError, ServiceLostError
-from relax_core.sample import Prompt, Sample, Status
-from relax_core.service import together
+from relax_core import InputError, Prompt, Sample, ServiceLostError, Status, together
 from relax_rollout.rewards.catalog import Catalog, Reward, Term
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.judge import Ask, JudgeReward

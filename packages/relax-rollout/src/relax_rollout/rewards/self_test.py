@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from relax_core.errors import InputError
+from relax_core import InputError
 from relax_rollout.rewards.equivalence import Algebra, equivalent
 
 # Each takes another path through the parser and the comparison.

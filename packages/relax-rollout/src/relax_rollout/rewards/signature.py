@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from relax_core.errors import InputError
+from relax_core import InputError
 
 
 def describe(function: Callable[..., Any]) -> str:

@@ -1,0 +1,15 @@
+from .config import EngineConfig as EngineConfig
+from .config import ModelConfig as ModelConfig
+from .config import TrainerConfig as TrainerConfig
+from .engine.engine import EmbeddedEngine as EmbeddedEngine
+from .lora_config import LoraConfig as LoraConfig
+from .megatron.config import MegatronConfig as MegatronConfig
+from .model.policy import Policy as Policy
+from .model.spec import ModelSpec as ModelSpec
+from .model.spec import inspect_model as inspect_model
+from .sglang.config import SglangConfig as SglangConfig
+from .sglang.engine import SglangEngine as SglangEngine
+from .trainer.critic import TorchCritic as TorchCritic
+from .trainer.export import export_model as export_model
+from .trainer.sharded import ShardedTrainer as ShardedTrainer
+from .trainer.trainer import TorchTrainer as TorchTrainer

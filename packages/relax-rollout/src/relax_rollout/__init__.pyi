@@ -1,0 +1,12 @@
+from .agents import AgentConfig as AgentConfig
+from .agents import LimitReachedError as LimitReachedError
+from .agents.custom import AgentModel as AgentModel
+from .data import Data as Data
+from .data import DataConfig as DataConfig
+from .data import Source as Source
+from .data import load_data as load_data
+from .filters import FilterConfig as FilterConfig
+from .filters import build_filter as build_filter
+from .rewards import RewardConfig as RewardConfig
+from .rewards import RewardPart as RewardPart
+from .rewards import Rewards as Rewards
