@@ -1,16 +1,16 @@
-"""The text of docs/llm-settings.md. Running this module prints it."""
+"""The text of docs/llm/reference/settings.md. Running this module prints it."""
 
 import sys
 
 from relax_app.config import TrainConfig
 from runkit import config_reference
 
-REWRITE_COMMAND = "uv run python -m relax_app.settings_page > docs/llm-settings.md"
+REWRITE_COMMAND = "uv run python -m relax_app.settings_page > docs/llm/reference/settings.md"
 
 _INTRODUCTION = f"""# LLM settings
 
 Every flag of `train-llm`. In a YAML file or a call to `train`, `--num-rollout` is `num_rollout`. Every true|false \
-flag `--x` also has `--no-x`. An algorithm may change a default: see [Running](running.md#settings).
+flag `--x` also has `--no-x`. An algorithm may change a default: see [Running](../README.md#settings).
 
 This page is generated from the schema, by `{REWRITE_COMMAND}`.
 

@@ -1,17 +1,17 @@
-"""The text of docs/swarm-settings.md. Running this module prints it."""
+"""The text of docs/swarm/reference/settings.md. Running this module prints it."""
 
 import sys
 
 from runkit import config_reference
 from swarm_app.defaults import shown_schema
 
-REWRITE_COMMAND = "uv run python -m swarm_app.settings_page > docs/swarm-settings.md"
+REWRITE_COMMAND = "uv run python -m swarm_app.settings_page > docs/swarm/reference/settings.md"
 
 _INTRODUCTION = f"""# Swarm settings
 
 Every flag of `train-swarm`. In a YAML file, `--learning-scheme` is `learning_scheme` in any letter case. Every \
 true|false flag `--x` also has `--no-x`. The defaults are those of the built-in simulator. Some follow the \
-task, the learner or the run's length: see [Training a swarm](swarm.md#defaults).
+task, the learner or the run's length: see [Training a swarm](../README.md#defaults).
 
 This page is generated from the schema, by `{REWRITE_COMMAND}`.
 

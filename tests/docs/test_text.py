@@ -38,9 +38,9 @@ def test_text_gives_only_settings_that_exist(page, tmp_path):
 def test_text_of_the_study_has_the_tables_of_its_records():
     script = runpy.run_path(str(ROOT / "scripts" / "study_tables.py"))
     is_current = script["current_page"]() == script["PAGE"].read_text(encoding="utf-8")
-    assert is_current, "docs/gsp-study.md is stale. Run: uv run scripts/study_tables.py"
+    assert is_current, "docs/swarm/gsp-study.md is stale. Run: uv run scripts/study_tables.py"
 
 
 def test_text_of_the_readme_links_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name}" not in readme] == []
+    assert [page for page in ROOT.glob("docs/**/*.md") if f"({name_of(page)}" not in readme] == []
