@@ -1,16 +1,13 @@
 """A buffer's saved state: named numeric arrays, and the file that holds them."""
 
-import errno
-import os
-import shutil
-import uuid
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from gsp_buffers.atomic import write_atomically
 
 State: TypeAlias = dict[str, NDArray[Any]]
 
@@ -49,26 +46,12 @@ class Saved:
         return np.asarray(self._state[name])
 
 
-def write_state(path: Path, state: State) -> None:
-    """Replace `path` in one step, so that a crash leaves the old file or the new one."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    arrays: dict[str, Any] = state  # numpy's stubs would match the values against savez's own keywords
-    try:
-        if path.exists() and not path.is_file():  # A rename would replace even a device or a pipe.
-            raise OSError(errno.EISDIR if path.is_dir() else errno.EEXIST, "Not a regular file")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("xb") as file:
-            with suppress(OSError):  # A private file stays private.
-                shutil.copymode(path, partial)
-            np.savez(file, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None  # A failed write names no file.
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+def write_state(path: Path, state: Mapping[str, Any]) -> None:
+    def write(partial: Path) -> None:
+        with partial.open("wb") as file:  # Given a path, numpy would append ".npz" to it.
+            np.savez(file, **state)
+
+    write_atomically({path: write})
 
 
 def read_state(path: Path) -> State:

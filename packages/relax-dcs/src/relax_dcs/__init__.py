@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from relax_dcs.courier import Report
     from relax_dcs.default_group import join_process_group
     from relax_dcs.receiver import Receiver
-    from relax_dcs.sender import Sender
+    from relax_dcs.sender import BUCKET_BYTES, Sender
 
 __all__ = [
+    "BUCKET_BYTES",
     "Address",
     "Coordinator",
     "DcsError",
@@ -25,7 +26,13 @@ __all__ = [
     "join_process_group",
 ]
 
-_HOMES = {"Receiver": "receiver", "Report": "courier", "Sender": "sender", "join_process_group": "default_group"}
+_HOMES = {
+    "BUCKET_BYTES": "sender",
+    "Receiver": "receiver",
+    "Report": "courier",
+    "Sender": "sender",
+    "join_process_group": "default_group",
+}
 
 
 def __getattr__(name: str) -> Any:

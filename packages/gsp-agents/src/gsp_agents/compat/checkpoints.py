@@ -15,8 +15,8 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, ValidationError
 from torch import Tensor
 
-from gsp_agents.atomic import write_together
 from gsp_agents.networks import require_finite
+from gsp_buffers import write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def save(parts: Iterable[Part], owner: str | None = None, progress: Progress | N
         weights._metadata[_NOTES] = _Notes(owner=owner, progress=progress, bound=bound, moments=moments).model_dump()
         torch.save(weights, stream := io.BytesIO())  # Into a file, it would report a full disk as a RuntimeError.
         contents.setdefault(_file_to_write(part, owner), stream.getvalue())
-    write_together(contents)
+    write_atomically(contents)
     for file in contents:
         logger.info("Saved %s", file)
 
