@@ -1,5 +1,6 @@
 # uv comes from PATH, or else is installed into .tools with the system's Python.
 UV := $(or $(shell command -v uv),.tools/bin/uv)
+RUN := $(UV) run --no-sync
 # Wheels that pip is told to take from disk, such as a CPU build of torch, serve uv as well.
 ifdef PIP_FIND_LINKS
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
@@ -13,7 +14,7 @@ OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"'
 .PHONY: setup backends quickstart quickstart-swarm dist test test-ray test-backends test-learning test-dist test-oldest lint format lock
 
 setup: $(UV)
-	$(UV) sync --compile-bytecode
+	$(UV) sync --group dev --compile-bytecode
 
 backends: setup .backends/megatron/built .backends/sglang/built
 
@@ -21,20 +22,21 @@ backends: setup .backends/megatron/built .backends/sglang/built
 	UV=$(UV) scripts/backends/build.sh $* $(DEVICE) $(@D)
 	touch $@
 
-quickstart: setup
-	$(UV) run apps/train_llm.py
+# `uv run` adds what is missing from .venv and removes nothing.
+quickstart: $(UV)
+	$(UV) run --no-default-groups --extra llm apps/train_llm.py
 
-quickstart-swarm: setup
-	$(UV) run apps/train_swarm.py
+quickstart-swarm: $(UV)
+	$(UV) run --no-default-groups --extra swarm apps/train_swarm.py
 
 dist: $(UV)
 	$(UV) build --all-packages --clear
 
 test: setup
-	$(UV) run pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+	$(RUN) pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 test-learning: setup
-	$(UV) run pytest --numprocesses auto -m learning
+	$(RUN) pytest --numprocesses auto -m learning
 
 test-dist: setup dist
 	UV=$(UV) scripts/try_wheels.sh
@@ -42,29 +44,29 @@ test-dist: setup dist
 # In an environment of its own, with the test tools at their newest.
 test-oldest: setup
 	mkdir -p .tools
-	$(UV) run scripts/oldest_pins.py > .tools/oldest.txt
+	$(RUN) scripts/oldest_pins.py > .tools/oldest.txt
 	$(UV) venv --clear .tools/oldest
 	$(UV) pip install --no-config --python .tools/oldest --constraints .tools/oldest.txt --group dev \
 		$(addprefix --editable ,. $(wildcard packages/*))
 	.tools/oldest/bin/pytest --numprocesses auto --dist loadfile
 
 test-ray: setup
-	$(OFFLINE) $(UV) run --no-sync pytest -m 'ray and not backends'
+	$(OFFLINE) $(RUN) pytest -m 'ray and not backends'
 
 test-backends: backends
 	$(OFFLINE) .backends/megatron/bin/python -m pytest --backends tests/contracts tests/backends
 
 lint: setup
-	$(UV) run ruff check
-	$(UV) run ruff format --check
-	$(UV) run mypy
-	$(UV) run lint-imports
-	$(UV) run deptry apps
-	for package in packages/*; do $(UV) run --no-sync --directory $$package deptry src || exit 1; done
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	$(RUN) lint-imports
+	$(RUN) deptry apps
+	for package in packages/*; do $(RUN) --directory $$package deptry src || exit 1; done
 
 format: setup
-	$(UV) run ruff check --fix-only
-	$(UV) run ruff format
+	$(RUN) ruff check --fix-only
+	$(RUN) ruff format
 
 lock: $(UV)
 	$(UV) run --no-project scripts/write_pins.py

@@ -1,6 +1,6 @@
-"""The built-in simulator as the far end of `train-swarm --simulator argos`."""
+"""Serves the built-in simulator to `train-swarm --simulator argos`, over the ARGoS wire protocol."""
 
-from swarm_app.serving import main
+from relax_gsp import serve_swarm
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(serve_swarm())

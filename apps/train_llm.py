@@ -1,6 +1,6 @@
 """RL post-training for language models. With no arguments it runs the quickstart."""
 
-from relax_app.cli import main
+from relax_gsp import train_llm
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(train_llm())

@@ -1,6 +1,6 @@
 """Deep RL with Global State Prediction for robot swarms. With no arguments it runs the quickstart."""
 
-from swarm_app.cli import main
+from relax_gsp import train_swarm
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    raise SystemExit(train_swarm())

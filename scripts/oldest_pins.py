@@ -1,4 +1,4 @@
-"""Print every package's dependencies, extras included, each pinned to its lower bound."""
+"""Print every package's third-party dependencies, extras included, each pinned to its lower bound."""
 
 import re
 import tomllib
@@ -15,6 +15,7 @@ if __name__ == "__main__":
                 f"{bound[1]}=={bound[3]}"
                 for text in group
                 if (bound := re.match(r"([\w.-]+)(\[.*\])?>=([\d.]+)", text))
+                and not (ROOT / "packages" / bound[1]).exists()
             }
     # `==` would also take a CPU build of torch, which the index's torchvision does not load with.
     pins |= {pin.replace("==", "===") + ".0" for pin in pins if pin.startswith("torch==")}

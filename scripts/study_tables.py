@@ -1,4 +1,4 @@
-"""Rewrite the tables of docs/gsp-study.md from docs/results. Each table follows a comment that names it."""
+"""Rewrite the tables of docs/swarm/gsp-study.md from docs/results. Each table follows a comment that names it."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -11,7 +11,7 @@ from swarm_app.sweep.results import Results
 from swarm_app.sweep.runs import runs_of
 
 DOCS = Path(__file__).parent.parent / "docs"
-PAGE = DOCS / "gsp-study.md"
+PAGE = DOCS / "swarm" / "gsp-study.md"
 SUCCESS, RETURN, TRAINED_ON = "eval/success_rate", "eval/return", "2 obstacles"
 
 Cell = Callable[[Arm, str], str]
