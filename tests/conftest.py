@@ -1,19 +1,39 @@
+import gc
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 import psutil
 import pytest
 
+from fork_server import ForkServers
 from tiny_models import save_tiny_model
 
 # Torch reads these when it is first imported, here and in subprocesses. Threads only slow tiny models down.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 
+# Ray is left out, because it reads its settings from the environment when it is imported.
+PRELOADED = [
+    *("torch.distributed.checkpoint", "torch._dynamo", "tensordict", "transformers.models.llama.modeling_llama"),
+    *("transformers.models.auto.tokenization_auto", "transformers.models.auto.modeling_auto", "peft"),
+    *("aiohttp.web", "fastapi", "grpc", "pandas", "pydantic_core", "requests", "rich.console", "uvicorn", "zmq"),
+]
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--backends", action="store_true", help="run the tests of Megatron and SGLang, and no others")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection() -> Generator[None, object, object]:
+    """Collection imports torch and transformers, whose objects every garbage collection would otherwise scan."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -58,3 +78,17 @@ def tiny_model(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
         return folders[key]
 
     return saved
+
+
+@pytest.fixture(scope="session")
+def fork_servers() -> Iterator[ForkServers]:
+    with ForkServers() as servers:
+        servers.start(PRELOADED)
+        yield servers
+
+
+@pytest.fixture
+def warm_python(fork_servers: ForkServers, monkeypatch: pytest.MonkeyPatch) -> ForkServers:
+    """Python processes that the test starts, directly or not, skip their heavy imports. See `fork_server`."""
+    fork_servers.enable(monkeypatch)
+    return fork_servers
