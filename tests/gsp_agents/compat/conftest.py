@@ -74,12 +74,14 @@ def fill():
     def store(actor, steps=12):
         rng = np.random.default_rng(1)
         states = rng.normal(size=(steps + 1, actor.network_input_size))
-        heard = rng.normal(size=(steps + 1, actor.gsp_network_input))
+        gsp_input = rng.normal(size=(steps + 1, actor.gsp_network_input))
         for step in range(steps):
             action = rng.integers(2) if "q_eval" in actor.networks else rng.uniform(-2, 2, 2)
             actor.store_agent_transition(states[step], action, rng.normal(), states[step + 1], step % 6 == 5)
             if actor.gsp:
-                actor.store_gsp_transition(heard[step], rng.random(), rng.normal(), heard[step + 1], step % 6 == 5)
+                actor.store_gsp_transition(
+                    gsp_input[step], rng.random(), rng.normal(), gsp_input[step + 1], step % 6 == 5
+                )
         return actor
 
     return store

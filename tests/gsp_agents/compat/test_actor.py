@@ -21,13 +21,13 @@ def prepared(networks):
     return deepcopy(modules)
 
 
-def descend(loss, *networks):
+def sgd_step(loss, *networks):
     weights = [weight for network in networks for weight in network.parameters()]
     for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
         weight.data -= RATE * gradient
 
 
-def follow(copies):
+def soft_update(copies):
     for key in [key for key in copies if f"target_{key}" in copies]:
         for target, weight in zip(copies[f"target_{key}"].parameters(), copies[key].parameters(), strict=True):
             target.data = (1 - TAU) * target.data + TAU * weight.data
@@ -46,11 +46,11 @@ def test_actor_q_update_is_the_textbooks(make, fill, scheme, loss_of):
     actor.networks["q_eval"].loss = loss_of
     actor.networks["learn_step_counter"] = 1
     copies = prepared(actor.networks)
-    state, action, reward, following, done = actor.sample_memory(actor.networks)  # All that is stored.
-    best = copies["q_eval" if scheme == "DDQN" else "q_next"](following).argmax(1)
-    target = reward + GAMMA * ~done * copies["q_next"](following)[range(12), best]
+    state, action, reward, next_state, done = actor.sample_memory(actor.networks)  # All that is stored.
+    best = copies["q_eval" if scheme == "DDQN" else "q_next"](next_state).argmax(1)
+    target = reward + GAMMA * ~done * copies["q_next"](next_state)[range(12), best]
     loss = loss_of(copies["q_eval"](state)[range(12), action.long()], target.detach())
-    descend(loss, copies["q_eval"])
+    sgd_step(loss, copies["q_eval"])
     assert actor.learn() == pytest.approx(loss.item(), rel=1e-5)
     assert_same(actor.networks, copies)
     assert actor.epsilon == pytest.approx(0.99)
@@ -69,17 +69,17 @@ def test_actor_critic_update_is_the_textbooks(make, fill, monkeypatch, scheme, c
     copies = prepared(actor.networks)
     copies["target_actor"].mu.bias.data += 1  # Its actions pass 1, within the bound of 2.
     actor.networks["target_actor"].mu.bias.data += 1
-    state, action, reward, following, done = actor.sample_memory(actor.networks)
+    state, action, reward, next_state, done = actor.sample_memory(actor.networks)
     for update in (1, 2):
-        values = [copies[f"target_{key}"](following, copies["target_actor"](following)) for key in critics]
+        values = [copies[f"target_{key}"](next_state, copies["target_actor"](next_state)) for key in critics]
         target = reward + GAMMA * ~done * torch.cat(values, 1).amin(1).detach()
         for key in critics:
-            descend(mse_loss(copies[key](state, action)[:, 0], target), copies[key])
+            sgd_step(mse_loss(copies[key](state, action)[:, 0], target), copies[key])
         expected = (0, 0)
         if scheme == "DDPG" or update == 2:
             loss = -copies[critics[0]](state, copies["actor"](state)).mean()
-            descend(loss, copies["actor"])
-            follow(copies)
+            sgd_step(loss, copies["actor"])
+            soft_update(copies)
             expected = pytest.approx(loss.item(), rel=1e-4)
         assert actor.learn() == expected
         assert_same(actor.networks, copies)
@@ -88,30 +88,30 @@ def test_actor_critic_update_is_the_textbooks(make, fill, monkeypatch, scheme, c
 def test_actor_recurrent_predictors_update_is_ddpgs_even_if_robots_take_turns(make, monkeypatch):
     actor = make("DQN", "recurrent")
     networks, rng = actor.gsp_networks, np.random.default_rng(0)
-    heard = rng.normal(size=(11, 3))
+    gsp_input = rng.normal(size=(11, 3))
     for step, at in enumerate([0, 1, 2, 5, 3, 6, 7, 9, 8]):
-        actor.store_gsp_transition(heard[at], rng.random(), rng.normal(), heard[at + 1], step == 5)
+        actor.store_gsp_transition(gsp_input[at], rng.random(), rng.normal(), gsp_input[at + 1], step == 5)
     sample, copies = actor.sample_memory(networks), prepared(networks)
     monkeypatch.setattr(actor, "sample_memory", lambda networks: sample)
-    state, action, reward, following, done = (field.flatten(0, 1) for field in sample)
-    ahead = copies["target_actor"].ee(following)
-    value = copies["target_critic"].critic(ahead, copies["target_actor"].actor(ahead))
+    state, action, reward, next_state, done = (field.flatten(0, 1) for field in sample)
+    next_features = copies["target_actor"].ee(next_state)
+    value = copies["target_critic"].critic(next_features, copies["target_actor"].actor(next_features))
     target = reward + GAMMA * ~done * value.flatten().detach()
     features = copies["critic"].ee(state).detach()
-    descend(mse_loss(copies["critic"](state, action[:, None]).flatten(), target), copies["critic"])
-    descend(-copies["critic"].critic(features, copies["actor"].actor(features)).mean(), copies["actor"].actor)
+    sgd_step(mse_loss(copies["critic"](state, action[:, None]).flatten(), target), copies["critic"])
+    sgd_step(-copies["critic"].critic(features, copies["actor"].actor(features)).mean(), copies["actor"].actor)
     actor.learn_gsp()
     assert_same(networks, copies)
 
 
 def test_actor_attention_predicts_held_out_labels(make):
     actor, rng = make("None", "attention", GSP_BATCH_SIZE=16), np.random.default_rng(0)
-    for heard in rng.uniform(-1, 1, (600, 3)):
-        actor.store_gsp_transition(heard, 0.3 * heard[0], 0, 0, 0)
+    for gsp_input in rng.uniform(-1, 1, (600, 3)):
+        actor.store_gsp_transition(gsp_input, 0.3 * gsp_input[0], 0, 0, 0)
     for _ in range(150):
         actor.learn_gsp()
     held_out = rng.uniform(-1, 1, (50, 3))
-    predictions = [actor.choose_action(heard, actor.gsp_networks).item() for heard in held_out]
+    predictions = [actor.choose_action(gsp_input, actor.gsp_networks).item() for gsp_input in held_out]
     assert np.corrcoef(predictions, held_out[:, 0])[0, 1] > 0.8
 
 

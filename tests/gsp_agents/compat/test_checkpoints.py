@@ -127,13 +127,13 @@ def test_checkpoints_actor_critic_layout_gives_the_reference(make, files, scheme
 def test_checkpoints_mlp_predictor_keeps_the_policys_bound_through_a_save(make, files):
     files.q()
     files.actor_critic("{}_7_DDPG_intention", ["critic_1"], "q", 3, 1)
-    heard = files.rng.normal(size=(9, 3)) * 3
-    expected = 2 * np.tanh(mlp(files.arrays["actor_7_DDPG_intention"], "mu", heard))
+    gsp_input = files.rng.normal(size=(9, 3)) * 3
+    expected = 2 * np.tanh(mlp(files.arrays["actor_7_DDPG_intention"], "mu", gsp_input))
     assert abs(expected).max() > 0.5
     for _ in range(2):
         actor = make("DQN", "mlp")
         actor.load_model(files.path)
-        assert_allclose([actor.choose_action(row, actor.gsp_networks, True) for row in heard], expected, atol=1e-5)
+        assert_allclose([actor.choose_action(row, actor.gsp_networks, True) for row in gsp_input], expected, atol=1e-5)
         actor.save_model(files.path)
 
 
@@ -211,17 +211,17 @@ def flip_a_weights_bit(file):
     file.write_bytes(whole)
 
 
-def noted(**notes):
+def with_extras(**extras):
     def rewrite(file):
         state = torch.load(file)
-        state._metadata["gsp_agents"] |= notes
+        state._metadata["gsp_agents"] |= extras
         torch.save(state, file)
 
     return rewrite
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("corrupt", "message"),
     [
         (lambda file: torch.save({"fc1.weight": Trap(file.parent / "sprung")}, file), "could run code"),
         (lambda file: file.unlink(), "is missing"),
@@ -232,14 +232,14 @@ def noted(**notes):
         (changed({"q.bias": torch.zeros(3)}), r"q.bias is \(3,\) in it, and \(1,\) here"),
         (changed({"q.bias": torch.tensor([np.nan])}), "NaN or infinite values in q.bias"),
         (changed({"ln1.weight": torch.ones(400)}), "layers that this network lacks: ln1"),
-        (noted(format_version=checkpoints.FORMAT_VERSION + 1), "newer than this release"),
-        (noted(progress={"epsilon": -1}), "damaged training state"),
-        (noted(moments={0: {"step": torch.zeros(())}}), "optimizer that does not fit"),
+        (with_extras(format_version=checkpoints.FORMAT_VERSION + 1), "newer than this release"),
+        (with_extras(progress={"epsilon": -1}), "damaged training state"),
+        (with_extras(moments={0: {"step": torch.zeros(())}}), "optimizer that does not fit"),
     ],
 )
-def test_checkpoints_bad_file_is_named_and_changes_nothing(make, weights, tmp_path, spoil, message):
+def test_checkpoints_bad_file_is_named_and_changes_nothing(make, weights, tmp_path, corrupt, message):
     make("DDPG").save_model(tmp_path / "m")
-    spoil(tmp_path / "m_target_critic_1_7_DDPG")
+    corrupt(tmp_path / "m_target_critic_1_7_DDPG")
     actor = make("DDPG")
     before = weights(actor)
     with pytest.raises((ValueError, FileNotFoundError), match=f"m_target_critic_1_7_DDPG .*{message}"):

@@ -1,4 +1,4 @@
-"""GSP-RL's `Actor`: a policy in `networks`, and perhaps a predictor in `gsp_networks`."""
+"""GSP-RL's `Actor`: a policy in `networks`, and optionally a GSP predictor in `gsp_networks`."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -8,9 +8,9 @@ import torch
 from numpy.typing import ArrayLike
 
 from gsp_agents.compat import checkpoints
-from gsp_agents.compat.aids import Arguments, NetworkAids, move_targets
+from gsp_agents.compat.aids import Arguments, NetworkAids, update_targets
 from gsp_agents.compat.buffers import AttentionSequenceReplayBuffer, ReplayBuffer, SequenceReplayBuffer
-from gsp_agents.compat.checkpoints import Part, Progress
+from gsp_agents.compat.checkpoints import Checkpoint, Progress
 from gsp_agents.compat.learning import TRAINED, Networks, with_targets
 from gsp_agents.environment import Array
 from gsp_agents.storage import PathLike
@@ -31,7 +31,7 @@ _ATTENTION = {
 class Actor(NetworkAids):
     """With `gsp`, the caller appends the prediction to each observation.
 
-    Where several robots share an actor, `robot=` keeps their windows and sequences apart.
+    When several robots share an actor, pass `robot=` so that each has its own attention window and sequences.
     """
 
     def __init__(
@@ -76,14 +76,13 @@ class Actor(NetworkAids):
     def build_networks(self, learning_scheme: str) -> None:
         """DQN, DDQN, DDPG, TD3, RDDPG, or 'None' for no policy."""
         inputs, outputs, bound = self.network_input_size, self.output_size, self.min_max_action
-        replay: ReplayBuffer | SequenceReplayBuffer
         if learning_scheme == "None":
             self.networks: Networks = {"learning_scheme": "", "learn_step_counter": 0}
             return
         if learning_scheme in _DISCRETE:
             build = self.build_DQN if learning_scheme == "DQN" else self.build_DDQN
             networks = build(self.__sizes(inputs, outputs) | {"lr": self.lr})
-            replay = ReplayBuffer(self.mem_size, inputs, 1, "Discrete")
+            replay: object = ReplayBuffer(self.mem_size, inputs, 1, "Discrete")
         elif learning_scheme == "DDPG":
             networks = self.build_DDPG(*self.__ddpg_arguments(inputs, outputs, bound))
             replay = ReplayBuffer(self.mem_size, inputs, outputs, "Continuous")
@@ -96,29 +95,28 @@ class Actor(NetworkAids):
         elif learning_scheme == "RDDPG":
             networks = self.build_RDDPG(*self.__rddpg_arguments(inputs, outputs, bound))
             for network in networks.values():
-                network.ee.remembers = True  # GSP-RL cannot build this policy, so no file needs it to forget.
+                network.ee.remembers = True  # GSP-RL cannot build this policy, so none of its files constrain it.
             length = self.gsp_sequence_length
             replay = SequenceReplayBuffer(max(self.mem_size // length, 1), inputs, outputs, length)
         else:
             raise ValueError(f"network must be DQN, DDQN, DDPG, TD3, RDDPG or 'None', not {learning_scheme!r}")
-        self.networks = _completed(networks, learning_scheme, replay, outputs)
+        self.networks = _with_replay(networks, learning_scheme, replay, outputs)
 
     def build_gsp_network(self, learning_scheme: str | None = None) -> None:
-        """The kind of predictor follows from `attention_gsp`, and then from `recurrent_gsp`."""
+        """Builds an attention predictor if `attention_gsp`, else a recurrent one if `recurrent_gsp`, else an MLP."""
         inputs, outputs, length = self.gsp_network_input, self.gsp_network_output, self.gsp_sequence_length
         if self.attention_gsp:
             sizes = {"input_size": inputs, "output_size": outputs, "max_length": length}
             networks = self.make_Attention_Encoder(sizes | _ATTENTION | {"min_max_action": self.gsp_min_max_action})
-            built = _completed(networks, "attention", AttentionSequenceReplayBuffer(inputs, length), outputs)
+            replay: object = AttentionSequenceReplayBuffer(inputs, length)
         elif learning_scheme != "DDPG":
             raise ValueError(f"a predictor without attention learns by 'DDPG', not {learning_scheme!r}")
         elif self.recurrent_gsp:
-            sequences = SequenceReplayBuffer(self.mem_size, inputs, outputs, length)
-            built = _completed(self.build_RDDPG_gsp(), "RDDPG", sequences, outputs)
+            replay, networks = SequenceReplayBuffer(self.mem_size, inputs, outputs, length), self.build_RDDPG_gsp()
         else:
-            transitions = ReplayBuffer(self.mem_size, inputs, outputs, "Continuous")
-            built = _completed(self.build_DDPG_gsp(), "DDPG", transitions, outputs)
-        self.gsp_networks = built
+            replay, networks = ReplayBuffer(self.mem_size, inputs, outputs, "Continuous"), self.build_DDPG_gsp()
+        scheme = "attention" if self.attention_gsp else "RDDPG" if self.recurrent_gsp else "DDPG"
+        self.gsp_networks = _with_replay(networks, scheme, replay, outputs)
 
     def build_DQN(self, nn_args: Arguments) -> Networks:
         return self.make_DQN_networks(nn_args)
@@ -138,31 +136,31 @@ class Actor(NetworkAids):
     def build_DDPG_gsp(self) -> Networks:
         sizes = self.gsp_network_input, self.gsp_network_output
         networks = self.make_DDPG_networks(*self.__ddpg_arguments(*sizes, self.gsp_min_max_action))
-        networks["actor"].implied_bound = networks["target_actor"].implied_bound = self.min_max_action
+        networks["actor"].gsp_rl_bound = networks["target_actor"].gsp_rl_bound = self.min_max_action
         return networks
 
     def build_RDDPG_gsp(self) -> Networks:
         sizes = self.gsp_network_input, self.gsp_network_output
         networks = self.make_RDDPG_networks(*self.__rddpg_arguments(*sizes, self.gsp_min_max_action))
-        networks["actor"].actor.implied_bound = networks["target_actor"].actor.implied_bound = self.min_max_action
+        networks["actor"].actor.gsp_rl_bound = networks["target_actor"].actor.gsp_rl_bound = self.min_max_action
         return networks
 
     @torch.no_grad()
     def choose_action(
         self, observation: ArrayLike, networks: Networks, test: bool = False, *, robot: Hashable = 0
     ) -> Any:
-        """An action from `self.networks`, or a prediction from `self.gsp_networks`. With `test`, nothing explores.
+        """An action from `self.networks`, or a prediction from `self.gsp_networks`. `test` disables exploration.
 
         DQN and DDQN give an int, and DDPG and TD3 [outputs]. RDDPG takes a window and gives [steps, 1, outputs], or
         takes one observation and gives [outputs]. Attention keeps the window itself, and gives [1, outputs].
         """
-        scheme = _built(networks)["learning_scheme"]
+        scheme = _require_networks(networks)["learning_scheme"]
         if scheme in _DISCRETE:
             if test or np.random.random() >= self.epsilon:
                 return self.DQN_DDQN_choose_action(observation, networks)
             return self.action_space[np.random.randint(len(self.action_space))]
         if scheme == "attention":
-            return self.Attention_choose_action(self.__window_with(observation, robot)[None], networks)
+            return self.Attention_choose_action(self.__push_to_window(observation, robot)[None], networks)
         if scheme not in _ACTOR_CRITIC:
             raise ValueError(f"the learning scheme {scheme or 'None'!r} chooses no actions")
         if scheme == "TD3" and not test:
@@ -172,7 +170,7 @@ class Actor(NetworkAids):
         else:
             outputs = self.DDPG_choose_action(observation, networks)
         action, bound = outputs[0].cpu().numpy(), networks["actor"].min_max_action
-        return action if test else self._noisy(action).clip(-bound, bound)
+        return action if test else self._add_noise(action).clip(-bound, bound)
 
     def store_agent_transition(
         self, s: ArrayLike, a: ArrayLike, r: ArrayLike, s_: ArrayLike, d: ArrayLike, *, robot: Hashable = 0
@@ -183,7 +181,7 @@ class Actor(NetworkAids):
         self, s: ArrayLike, a: ArrayLike, r: ArrayLike, s_: ArrayLike, d: ArrayLike, *, robot: Hashable = 0
     ) -> None:
         """`a` is the prediction and `r` its reward. For attention, `a` is the label, and `r` and `s_` are not used."""
-        networks = _built(self.gsp_networks)
+        networks = _require_networks(self.gsp_networks)
         if not self.attention_gsp:
             self.__store(networks, (s, a, r, s_, d), robot)
         elif robot == 0 and not np.any(d):
@@ -192,9 +190,9 @@ class Actor(NetworkAids):
             networks["replay"].store_transition(s, a, done=d, robot=robot)
 
     def learn(self) -> float | tuple[int, int] | None:
-        """One update of the policy, and of the predictor when it is due. None with less than a batch stored.
+        """One update of the policy, and of the predictor when it is due.
 
-        It gives the Q loss or the actor's loss, or (0, 0) if only TD3's critics learned.
+        Returns the Q loss or the actor's loss, (0, 0) if only TD3's critics learned, or None until a batch is stored.
         """
         networks, scheme = self.networks, self.networks["learning_scheme"]
         if not scheme or networks["replay"].mem_ctr < self.batch_size:
@@ -209,7 +207,7 @@ class Actor(NetworkAids):
         return loss
 
     def learn_gsp(self) -> None:
-        networks = _built(self.gsp_networks)
+        networks = _require_networks(self.gsp_networks)
         if networks["replay"].mem_ctr < self.gsp_batch_size:
             return
         if networks["learning_scheme"] == "attention":
@@ -218,8 +216,8 @@ class Actor(NetworkAids):
             getattr(self, f"learn_{networks['learning_scheme']}")(networks, self.gsp, self.recurrent_gsp)
 
     def update_network_parameters(self, tau: float | None = None) -> None:
-        """Move the targets of the actors and critics, the predictor's too."""
-        for networks in self.__dicts():
+        """Soft-update the target actors and critics of both the policy and the predictor."""
+        for networks in self.__network_dicts():
             if (scheme := networks["learning_scheme"]) in _ACTOR_CRITIC:
                 move = self.update_TD3_network_parameters if scheme == "TD3" else self.update_DDPG_network_parameters
                 move(self.tau if tau is None else tau, networks)
@@ -227,7 +225,7 @@ class Actor(NetworkAids):
     def replace_target_network(self) -> None:
         """Copy the Q network to its target, if that is due."""
         if self.networks["learn_step_counter"] % self.replace_target_ctr == 0:
-            move_targets("DQN", self.networks, 1.0)
+            update_targets("DQN", self.networks)
 
     def reset_gsp_sequence(self) -> None:
         self.gsp_sequence = self.__empty_window()
@@ -236,46 +234,45 @@ class Actor(NetworkAids):
         self.gsp_sequence[:] = [*self.gsp_sequence[1:], obs]
 
     def reset_attention_windows(self) -> None:
-        """Forget what every robot has shown the attention predictor, as at the start of an episode."""
+        """Clear every robot's attention window. Call this at the start of an episode."""
         self.attention_observation, self.__other_windows = self.__empty_window(), {}
 
     def save_model(self, path: PathLike) -> None:
-        """One file a network, named `path`, an underscore and the network's name. Replay is not saved."""
-        predictor = self.gsp_networks or {}
+        """Writes one file per network, named `{path}_{name}`. The replay buffer is not saved."""
         progress = Progress(
             epsilon=self.epsilon,
             time_step=self.time_step,
             updates=self.networks["learn_step_counter"],
-            predictor_updates=predictor.get("learn_step_counter", 0),
+            predictor_updates=(self.gsp_networks or {}).get("learn_step_counter", 0),
         )
-        checkpoints.save(self.__parts(path), str(self.id), progress)
+        checkpoints.save(self.__checkpoint_files(path), str(self.id), progress)
 
     def load_model(self, path: PathLike) -> None:
-        """From our files or GSP-RL's. A file that is missing, unsafe or unfit raises, and changes nothing."""
-        progress = checkpoints.load(self.__parts(path), str(self.id))
+        """Reads our files or GSP-RL's. If one is missing, unsafe or mismatched, raises and changes nothing."""
+        progress = checkpoints.load(self.__checkpoint_files(path), str(self.id))
         if self.networks["learning_scheme"] in _DISCRETE:
-            move_targets("DQN", self.networks, 1.0)
+            update_targets("DQN", self.networks)
         if progress:
             self.epsilon, self.time_step = progress.epsilon, progress.time_step
             self.networks["learn_step_counter"] = progress.updates
             if self.gsp_networks:
                 self.gsp_networks["learn_step_counter"] = progress.predictor_updates
 
-    def __dicts(self) -> list[Networks]:
+    def __network_dicts(self) -> list[Networks]:
         return [self.networks, self.gsp_networks] if self.gsp_networks else [self.networks]
 
-    def __parts(self, path: PathLike) -> list[Part]:
-        parts: list[Part] = []
-        for networks in self.__dicts():
+    def __checkpoint_files(self, path: PathLike) -> list[Checkpoint]:
+        files: list[Checkpoint] = []
+        for networks in self.__network_dicts():
             scheme = networks["learning_scheme"]
             if scheme in _ACTOR_CRITIC:
-                # Before their targets, as the first to name the encoder's file writes it.
+                # A network and its target share the encoder's file name and the first one wins, so targets go last.
                 saved = [each for pair in with_targets(networks, TRAINED[scheme]) for each in reversed(pair)]
             else:
                 saved = [networks[key] for key in TRAINED[scheme]]
             intention = networks is self.gsp_networks and scheme != "attention"
-            parts += [part for network in saved for part in network.parts(path, intention)]
-        return parts
+            files += [file for network in saved for file in network.checkpoint_files(path, intention)]
+        return files
 
     def __store(self, networks: Networks, step: tuple[Any, Any, Any, Any, Any], robot: Hashable) -> None:
         if robot != 0 and isinstance(networks["replay"], SequenceReplayBuffer):
@@ -286,7 +283,7 @@ class Actor(NetworkAids):
     def __empty_window(self) -> list[Any]:
         return list(np.zeros((self.gsp_sequence_length, self.gsp_network_input)))
 
-    def __window_with(self, observation: ArrayLike, robot: Hashable) -> Array:
+    def __push_to_window(self, observation: ArrayLike, robot: Hashable) -> Array:
         newest = np.array(observation, np.float32).ravel()
         if len(newest) != self.gsp_network_input:
             raise ValueError(f"the predictor takes {self.gsp_network_input} number(s) a step, not {len(newest)}")
@@ -316,11 +313,11 @@ class Actor(NetworkAids):
         return encoder, *self.__ddpg_arguments(self.meta_param_size, outputs, bound)
 
 
-def _completed(networks: Networks, scheme: str, replay: object, outputs: int) -> Networks:
+def _with_replay(networks: Networks, scheme: str, replay: object, outputs: int) -> Networks:
     return networks | {"learning_scheme": scheme, "replay": replay, "output_size": outputs, "learn_step_counter": 0}
 
 
-def _built(networks: Networks | None) -> Networks:
+def _require_networks(networks: Networks | None) -> Networks:
     if networks is None:
         raise ValueError("this actor has no predictor: make it with gsp=True")
     return networks

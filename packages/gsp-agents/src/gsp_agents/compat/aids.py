@@ -1,4 +1,4 @@
-"""GSP-RL's `NetworkAids`: making, running and training the networks of any `networks` dict."""
+"""GSP-RL's `NetworkAids`: methods that build, run and train the networks of a `networks` dict."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from gsp_agents.compat.attention import AttentionEncoder
-from gsp_agents.compat.buffers import Steps
+from gsp_agents.compat.buffers import Transitions
 from gsp_agents.compat.hyperparameters import Hyperparameters
-from gsp_agents.compat.learning import TRAINED, Learners, Networks, OwnOptimizers, with_targets
+from gsp_agents.compat.learning import TRAINED, LearnerCache, NetworkOptimizers, Networks, with_targets
 from gsp_agents.compat.mlps import DDQN, DQN, DDPGActorNetwork, DDPGCriticNetwork, TD3ActorNetwork, TD3CriticNetwork
 from gsp_agents.compat.recurrent import EnvironmentEncoder, RDDPGActorNetwork, RDDPGCriticNetwork
 from gsp_agents.descent import Following
@@ -22,29 +22,29 @@ Arguments = Mapping[str, Any]
 
 
 class NetworkAids(Hyperparameters):
-    """A `learn_` method takes one update, and leaves the target networks where they are."""
+    """Each `learn_` method takes one gradient step and does not update the target networks."""
 
     gsp_networks: Any = None
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
-        self.__learners = Learners()
+        self.__learners = LearnerCache()
 
     def make_DQN_networks(self, nn_args: Arguments) -> Networks:
-        return _synced("DQN", {key: DQN(**nn_args) for key in ("q_eval", "q_next")})
+        return update_targets("DQN", {key: DQN(**nn_args) for key in ("q_eval", "q_next")})
 
     def make_DDQN_networks(self, nn_args: Arguments) -> Networks:
-        return _synced("DDQN", {key: DDQN(**nn_args) for key in ("q_eval", "q_next")})
+        return update_targets("DDQN", {key: DDQN(**nn_args) for key in ("q_eval", "q_next")})
 
     def make_DDPG_networks(self, actor_nn_args: Arguments, critic_nn_args: Arguments) -> Networks:
-        actors = {key: DDPGActorNetwork(**actor_nn_args, name=key) for key in _both("actor")}
-        critics = {key: DDPGCriticNetwork(**critic_nn_args, name=f"{key}_1") for key in _both("critic")}
-        return _synced("DDPG", {**actors, **critics})
+        actors = {key: DDPGActorNetwork(**actor_nn_args, name=key) for key in _and_targets("actor")}
+        critics = {key: DDPGCriticNetwork(**critic_nn_args, name=f"{key}_1") for key in _and_targets("critic")}
+        return update_targets("DDPG", {**actors, **critics})
 
     def make_TD3_networks(self, actor_nn_args: Arguments, critic_nn_args: Arguments) -> Networks:
-        actors = {key: TD3ActorNetwork(**actor_nn_args, name=key) for key in _both("actor")}
-        critics = {key: TD3CriticNetwork(**critic_nn_args, name=key) for key in _both("critic_1") + _both("critic_2")}
-        return _synced("TD3", {**actors, **critics})
+        actors = {key: TD3ActorNetwork(**actor_nn_args, name=key) for key in _and_targets("actor")}
+        critics = {key: TD3CriticNetwork(**critic_nn_args, name=key) for key in _and_targets("critic_1", "critic_2")}
+        return update_targets("TD3", {**actors, **critics})
 
     def make_RDDPG_networks(
         self, lstm_nn_args: Arguments, actor_nn_args: Arguments, critic_nn_args: Arguments
@@ -52,13 +52,13 @@ class NetworkAids(Hyperparameters):
         """The actor and the critic share an encoder, and each target has one of its own."""
         shared = EnvironmentEncoder(**lstm_nn_args)
         networks: Networks = {}
-        for key in _both("actor") + _both("critic"):
+        for key in _and_targets("actor", "critic"):
             encoder = EnvironmentEncoder(**lstm_nn_args) if key.startswith("target") else shared
             if key.endswith("actor"):
                 networks[key] = RDDPGActorNetwork(encoder, DDPGActorNetwork(**actor_nn_args, name=key))
             else:
                 networks[key] = RDDPGCriticNetwork(encoder, DDPGCriticNetwork(**critic_nn_args, name=key))
-        return _synced("RDDPG", networks)
+        return update_targets("RDDPG", networks)
 
     def make_Environmental_Encoder(self, nn_args: Arguments) -> Networks:
         return {"ee": EnvironmentEncoder(**nn_args)}
@@ -67,36 +67,36 @@ class NetworkAids(Hyperparameters):
         return {"attention": AttentionEncoder(**nn_args)}
 
     def update_DDPG_network_parameters(self, tau: float, networks: Networks) -> Networks:
-        return move_targets("DDPG", networks, tau)
+        return update_targets("DDPG", networks, tau)
 
     def update_TD3_network_parameters(self, tau: float, networks: Networks) -> Networks:
-        return move_targets("TD3", networks, tau)
+        return update_targets("TD3", networks, tau)
 
     @torch.no_grad()
     def DQN_DDQN_choose_action(self, observation: ArrayLike, networks: Networks) -> int:
-        return int(_run(networks["q_eval"], observation).argmax())
+        return int(_forward(networks["q_eval"], observation).argmax())
 
     def DDPG_choose_action(self, observation: ArrayLike, networks: Networks) -> Tensor:
-        """The actor's output, under a new first axis."""
-        return _run(networks["actor"], observation).unsqueeze(0)
+        """The actor's output, with a leading batch axis added."""
+        return _forward(networks["actor"], observation).unsqueeze(0)
 
     @torch.no_grad()
     def TD3_choose_action(self, observation: ArrayLike, networks: Networks, n_actions: int) -> Array:
-        """[1, n_actions], exploring. During the warm-up, more noise stands in for the actor."""
+        """A noisy action, [1, n_actions]. During the warm-up, Gaussian noise replaces the actor's output."""
         actor, warming_up = networks["actor"], self.time_step < self.warmup
-        action = self._noisy(np.zeros(n_actions)) if warming_up else _run(actor, observation).cpu().numpy()
+        action = self._add_noise(np.zeros(n_actions)) if warming_up else _forward(actor, observation).cpu().numpy()
         self.time_step += 1
-        return self._noisy(action).clip(-actor.min_max_action, actor.min_max_action)[None]
+        return self._add_noise(action).clip(-actor.min_max_action, actor.min_max_action)[None]
 
     @torch.no_grad()
     def Attention_choose_action(self, observation: ArrayLike, networks: Networks) -> Array:
-        return _run(networks["attention"], observation).cpu().numpy()
+        return _forward(networks["attention"], observation).cpu().numpy()
 
     def learn_DQN(self, networks: Networks) -> float:
-        return self.__learn_values("DQN", networks)
+        return self.__learn_q("DQN", networks)
 
     def learn_DDQN(self, networks: Networks) -> float:
-        return self.__learn_values("DDQN", networks)
+        return self.__learn_q("DDQN", networks)
 
     def learn_DDPG(self, networks: Networks, gsp: bool = False, recurrent: bool = False) -> float:
         return float(self.__update("DDPG", networks)["actor_loss"])
@@ -106,8 +106,8 @@ class NetworkAids(Hyperparameters):
 
     def learn_TD3(self, networks: Networks, gsp: bool = False) -> float | tuple[int, int]:
         """The actor's loss, or (0, 0) if only the critics learned."""
-        figures = self.__update("TD3", networks)
-        return float(figures["actor_loss"]) if "actor_loss" in figures else (0, 0)
+        metrics = self.__update("TD3", networks)
+        return float(metrics["actor_loss"]) if "actor_loss" in metrics else (0, 0)
 
     def learn_attention(self, networks: Networks) -> float:
         if networks["replay"].mem_ctr < self.gsp_batch_size:
@@ -116,7 +116,7 @@ class NetworkAids(Hyperparameters):
         windows, labels = self.sample_attention_memory(networks)
         predictions = predictor(windows)
         loss = value_loss(predictions, labels[:, None].expand_as(predictions), None, huber=False)
-        OwnOptimizers(predictor.parameters(), predictor).minimise(loss)
+        NetworkOptimizers(predictor.parameters(), predictor).minimise(loss)
         networks["learn_step_counter"] += 1
         return loss.item()
 
@@ -142,31 +142,28 @@ class NetworkAids(Hyperparameters):
         sample = networks["replay"].sample_buffer(self.gsp_batch_size)
         return tuple(_tensor(networks["attention"], array) for array in sample)
 
-    def _noisy(self, action: Array) -> Array:
+    def _add_noise(self, action: Array) -> Array:
         return np.random.normal(action, self.noise).astype(np.float32)
 
-    def __learn_values(self, scheme: str, networks: Networks) -> float:
+    def __learn_q(self, scheme: str, networks: Networks) -> float:
         loss = float(self.__update(scheme, networks)["value_loss"])
         self.decrement_epsilon()
         return loss
 
     def __update(self, scheme: str, networks: Networks) -> dict[str, Tensor]:
-        # Through sample_memory, which a subclass may have replaced.
-        steps = Steps(*(tensor.detach().cpu().numpy() for tensor in self.sample_memory(networks)))
-        return self.__learners.update(scheme, networks, steps, self.gamma, self.update_actor_iter)
+        # Sample through sample_memory, because a subclass may override it.
+        batch = Transitions(*(tensor.detach().cpu().numpy() for tensor in self.sample_memory(networks)))
+        return self.__learners.update(scheme, networks, batch, self.gamma, self.update_actor_iter)
 
 
-def move_targets(scheme: str, networks: Networks, share: float) -> Networks:
-    Following(*with_targets(networks, TRAINED[scheme])).move(share)
+def update_targets(scheme: str, networks: Networks, tau: float = 1.0) -> Networks:
+    """Polyak averaging. The default copies each network to its target."""
+    Following(*with_targets(networks, TRAINED[scheme])).move(tau)
     return networks
 
 
-def _synced(scheme: str, networks: Networks) -> Networks:
-    return move_targets(scheme, networks, 1.0)
-
-
-def _both(key: str) -> list[str]:
-    return [key, f"target_{key}"]
+def _and_targets(*keys: str) -> list[str]:
+    return [name for key in keys for name in (key, f"target_{key}")]
 
 
 def _tensor(network: Any, values: ArrayLike | Tensor) -> Tensor:
@@ -174,6 +171,6 @@ def _tensor(network: Any, values: ArrayLike | Tensor) -> Tensor:
     return torch.as_tensor(given, dtype=torch.float32, device=network.device)
 
 
-def _run(network: Any, observation: ArrayLike) -> Tensor:
+def _forward(network: Any, observation: ArrayLike) -> Tensor:
     output: Tensor = network(_tensor(network, observation))
     return output

@@ -1,4 +1,4 @@
-"""The attention predictor in GSP-RL's layout, which shares no weight's shape with ours."""
+"""GSP-RL's attention predictor. Its architecture differs from that of our own, so they share no layers."""
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +15,12 @@ def _two_layers(inputs: int, width: int, outputs: int) -> nn.Module:
 
 
 class _SelfAttention(nn.Module):
-    """Its queries, keys and values are all its input, unprojected."""
+    """Uses its input as the queries, keys and values, with no projection."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self._heads = heads
-        # Files hold these three, but never trained them: applying them would spoil every saved predictor.
+        # GSP-RL saves these projections but never trains them, so applying them would break its saved predictors.
         for name in ("values", "keys", "query"):
             self.add_module(name, nn.Linear(width // heads, width // heads, bias=False))
         self.fc_out = nn.Linear(width, width)
@@ -76,9 +76,9 @@ class AttentionEncoder(Network):
         self.position_embedding = nn.Embedding(max_length, embed_size)
         self.fc_out = nn.Linear(max_length * embed_size, output_size)
         self.layers = nn.ModuleList([_Block(embed_size, heads, int(forward_expansion * embed_size), dropout)])
-        self._settle(_LR)
+        self._setup(_LR)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        # A step is embedded as one number, which is added all across its position's vector.
+        # Each step is embedded as a scalar, which is broadcast over its position embedding.
         steps = self.layers[0](self.word_embedding(x) + self.position_embedding.weight, mask)
         return torch.tanh(self.fc_out(steps.flatten(1))) * self.min_max_action

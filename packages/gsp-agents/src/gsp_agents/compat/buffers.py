@@ -1,4 +1,4 @@
-"""GSP-RL's three buffers, over ours."""
+"""GSP-RL's three replay buffers, built on `gsp_buffers.ReplayBuffer`."""
 
 from collections import defaultdict, deque
 from collections.abc import Hashable
@@ -8,13 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import gsp_buffers
-from gsp_agents.compat.randomness import global_generator
 from gsp_agents.environment import Array
 
 _ATTENTION_ROWS = 10_000
 
 
-class Steps(NamedTuple):
+class Transitions(NamedTuple):
     state: Array
     action: Array
     reward: Array
@@ -23,9 +22,9 @@ class Steps(NamedTuple):
 
 
 def _column(field: str) -> Any:
-    """A field of every slot. It is a copy, so it refuses writes, which would be lost."""
+    """A property that copies one field out of every slot. The copy is read-only, since writes would be lost."""
 
-    def read(buffer: "_Rows") -> Array:
+    def read(buffer: "_Buffer") -> Array:
         filled: Array = getattr(buffer._take(np.arange(len(buffer._rows))), field)
         whole = np.zeros((buffer.mem_size, *filled.shape[1:]), filled.dtype)
         whole[: len(filled)] = filled
@@ -35,49 +34,48 @@ def _column(field: str) -> Any:
     return property(read)
 
 
-class _Rows:
+class _Buffer:
     state_memory, new_state_memory = _column("state"), _column("next_state")
     action_memory, reward_memory, terminal_memory = _column("action"), _column("reward"), _column("done")
 
     def __init__(self, mem_size: int, num_observations: int, num_actions: int | None) -> None:
         self.mem_size, self.num_observations, self.num_actions = mem_size, num_observations, num_actions or 1
         self.action_type = "Discrete" if num_actions is None else "Continuous"
-        self._empty()
+        self._clear()
 
     @property
     def mem_ctr(self) -> int:
-        """Steps stored so far, overwritten ones included. Setting it to 0 empties the buffer."""
+        """Transitions stored so far, overwritten ones included. Setting it to 0 empties the buffer."""
         return self._stored
 
     @mem_ctr.setter
     def mem_ctr(self, count: int) -> None:
         if count != 0:
             raise ValueError("mem_ctr can only be set to 0; add rows with store_transition")
-        self._empty()
+        self._clear()
 
-    def _empty(self) -> None:
+    def _clear(self) -> None:
         action_size = None if self.action_type == "Discrete" else self.num_actions
         # With a gamma of 1, a row's discount is 0 if it was stored as done, and 1 if not.
         self._rows = gsp_buffers.ReplayBuffer(self.mem_size, self.num_observations, action_size, gamma=1.0)
         self._stored = 0
 
-    def _checked(self, *values: ArrayLike) -> Steps:
-        observed, acted = (self.num_observations,), () if self.action_type == "Discrete" else (self.num_actions,)
-        return Steps(*map(_shaped, Steps._fields, values, (observed, acted, (), observed, ())))
+    def _checked(self, *values: ArrayLike) -> Transitions:
+        state, action = (self.num_observations,), () if self.action_type == "Discrete" else (self.num_actions,)
+        return Transitions(*map(_shaped, Transitions._fields, values, (state, action, (), state, ())))
 
-    def _add(self, *steps: Steps) -> None:
-        *fields, done = map(np.array, zip(*steps, strict=True))
-        state, action, reward, next_state = fields
+    def _add(self, *steps: Transitions) -> None:
+        state, action, reward, next_state, done = map(np.array, zip(*steps, strict=True))
         self._rows.add(state, action, reward, next_state, done, np.zeros_like(done))
         self._stored += len(steps)
 
-    def _take(self, slots: Array) -> Steps:
+    def _take(self, slots: Array) -> Transitions:
         batch = self._rows.take(slots.ravel())
         fields = batch.observation, batch.action, batch.reward, batch.next_observation, batch.discount == 0
-        return Steps(*(np.ascontiguousarray(field).reshape(slots.shape + field.shape[1:]) for field in fields))
+        return Transitions(*(np.ascontiguousarray(field).reshape(slots.shape + field.shape[1:]) for field in fields))
 
 
-class ReplayBuffer(_Rows):
+class ReplayBuffer(_Buffer):
     """The last `max_size` transitions. `action_type` is 'Discrete' or 'Continuous'."""
 
     def __init__(self, max_size: int, num_observations: int, num_actions: int, action_type: str | None = None) -> None:
@@ -92,25 +90,25 @@ class ReplayBuffer(_Rows):
 
     def sample_buffer(self, batch_size: int) -> tuple[Array, ...]:
         """States, actions, rewards, next states and dones, without replacement."""
-        return self._take(_draw(len(self._rows), batch_size, "transitions", replace=False))
+        return self._take(_sample_indices(len(self._rows), batch_size, "transitions", replace=False))
 
 
-class _Chunks(_Rows):
-    """Runs of `seq_len` steps, each from one robot and one episode."""
+class _ChunkBuffer(_Buffer):
+    """Stores chunks of `seq_len` consecutive steps, each from one robot and one episode."""
 
     def __init__(self, chunks: int, num_observations: int, num_actions: int, seq_len: int) -> None:
         if seq_len < 1:
             raise ValueError(f"seq_len must be 1 or more, not {seq_len}")
         super().__init__(chunks * seq_len, num_observations, num_actions)
         self.seq_len = seq_len
-        self._recent: dict[Hashable, deque[Steps]] = {}
+        self._recent: dict[Hashable, deque[Transitions]] = {}
         self._unstored: dict[Hashable, int] = defaultdict(int)
 
     @property
     def seq_mem_cntr(self) -> int:
         return self._unstored[0]
 
-    def _extend(self, step: Steps, robot: Hashable) -> None:
+    def _extend(self, step: Transitions, robot: Hashable) -> None:
         recent = self._recent.setdefault(robot, deque(maxlen=self.seq_len))
         recent.append(step)
         self._unstored[robot] += 1
@@ -121,21 +119,21 @@ class _Chunks(_Rows):
         if step.done:
             del self._recent[robot], self._unstored[robot]
 
-    def _sample(self, batch_size: int, replace: bool) -> Steps:
-        chunks = _draw(len(self._rows) // self.seq_len, batch_size, "whole sequences", replace=replace)
-        return self._doubles(chunks[:, None] * self.seq_len + np.arange(self.seq_len))
+    def _sample(self, batch_size: int, replace: bool) -> Transitions:
+        chunks = _sample_indices(len(self._rows) // self.seq_len, batch_size, "whole sequences", replace=replace)
+        return self._take_float64(chunks[:, None] * self.seq_len + np.arange(self.seq_len))
 
-    def _newest(self) -> Steps:
+    def _newest(self) -> Transitions:
         if not self.mem_ctr:
             raise ValueError("the buffer holds no whole sequence yet")
-        return self._doubles(np.arange(self.mem_ctr - self.seq_len, self.mem_ctr) % self.mem_size)
+        return self._take_float64(np.arange(self.mem_ctr - self.seq_len, self.mem_ctr) % self.mem_size)
 
-    def _doubles(self, slots: Array) -> Steps:
+    def _take_float64(self, slots: Array) -> Transitions:
         *numbers, done = self._take(slots)
-        return Steps._make([*(field.astype(np.float64) for field in numbers), done])
+        return Transitions._make([*(field.astype(np.float64) for field in numbers), done])
 
 
-class SequenceReplayBuffer(_Chunks):
+class SequenceReplayBuffer(_ChunkBuffer):
     """The last `max_sequence` chunks of transitions."""
 
     def __init__(self, max_sequence: int, num_observations: int, num_actions: int, seq_len: int) -> None:
@@ -156,7 +154,7 @@ class SequenceReplayBuffer(_Chunks):
         return chunk.state, chunk.next_state, chunk.action, chunk.reward, chunk.done
 
 
-class AttentionSequenceReplayBuffer(_Chunks):
+class AttentionSequenceReplayBuffer(_ChunkBuffer):
     """Chunks of states. A chunk's label is that of its last step."""
 
     label_memory = _column("reward")
@@ -178,8 +176,13 @@ class AttentionSequenceReplayBuffer(_Chunks):
         return chunk.state, chunk.reward
 
 
+def global_generator() -> np.random.Generator:
+    """Draws from numpy's global stream, which GSP-RL programs seed. Its `choice` is faster than `np.random`'s."""
+    return np.random.Generator(np.random.mtrand.get_bit_generator())
+
+
 def _shaped(name: str, value: ArrayLike, shape: tuple[int, ...]) -> Array:
-    """A copy, from as many numbers in any shape, or from one number for all."""
+    """A finite float32 copy of `value`, reshaped to `shape`. A single number is broadcast."""
     array, result = np.asarray(value, np.float32), np.empty(shape, np.float32)
     if array.size not in (1, result.size):
         raise ValueError(f"the {name} should be {result.size} number(s), but has the shape {array.shape}")
@@ -189,7 +192,7 @@ def _shaped(name: str, value: ArrayLike, shape: tuple[int, ...]) -> Array:
     return result
 
 
-def _draw(held: int, batch_size: int, what: str, *, replace: bool) -> Array:
-    if held < (1 if replace else batch_size):
-        raise ValueError(f"cannot sample {batch_size} from a buffer of {held} {what}")
-    return global_generator().choice(held, batch_size, replace=replace)
+def _sample_indices(size: int, batch_size: int, what: str, *, replace: bool) -> Array:
+    if size < (1 if replace else batch_size):
+        raise ValueError(f"cannot sample {batch_size} from a buffer of {size} {what}")
+    return global_generator().choice(size, batch_size, replace=replace)

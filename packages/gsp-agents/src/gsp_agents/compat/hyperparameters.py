@@ -12,7 +12,7 @@ _KEYS = (
 
 
 class Hyperparameters:
-    """A number may be text, as PyYAML leaves `3e-05`. Other keys belong to the caller, and are not looked at."""
+    """Numbers may be strings, because PyYAML reads `3e-05` as one. Keys other than GSP-RL's 16 are ignored."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         given = {key: value for key, value in config.items() if str(key).upper() in _KEYS}
@@ -26,5 +26,4 @@ class Hyperparameters:
         self.batch_size, self.mem_size = checked.batch_size, checked.mem_size
         self.replace_target_ctr, self.update_actor_iter = checked.replace_target_counter, checked.update_actor_iter
         self.gsp_learning_offset, self.gsp_batch_size = checked.gsp_learning_frequency, checked.gsp_batch_size
-        self.time_step = 0
-        """TD3's exploring actions so far."""
+        self.time_step = 0  # Counts TD3's noisy actions, for its warm-up.

@@ -1,6 +1,6 @@
-"""GSP-RL's Q networks, actors and critics: our MLP, under the layer names that its files use.
+"""GSP-RL's Q networks, actors and critics: our MLP, with the layer names that GSP-RL's files use.
 
-A critic's `input_size` counts the action too, and it gives one value whatever its `output_size`.
+A critic's `input_size` includes the action, and its `output_size` is ignored: it always outputs one value.
 """
 
 import torch
@@ -10,7 +10,7 @@ from gsp_agents.compat.network import Network
 from gsp_agents.networks import Mlp
 
 
-class Layers(Network):
+class MlpNetwork(Network):
     fc1: nn.Linear
     fc2: nn.Linear
 
@@ -24,29 +24,30 @@ class Layers(Network):
         for key, layer in zip(("fc1", "fc2", last), layers, strict=True):
             self.add_module(key, layer)
         if small_output:
-            self._draw_hidden_weights()
-        self._settle(lr)
+            self._init_hidden_weights()
+        self._setup(lr)
 
     def init_weights(self, init_w: float) -> None:
-        """Draw the weights afresh, the last layer's within `init_w`."""
+        """Reinitialise the weights, drawing the last layer's uniformly within ±`init_w`."""
         self.fc1.reset_parameters()
         self.fc2.reset_parameters()
-        self._draw_hidden_weights()
+        self._init_hidden_weights()
         for parameter in getattr(self, self._last).parameters():
             nn.init.uniform_(parameter, -init_w, init_w)
 
-    def _draw_hidden_weights(self) -> None:
-        # GSP-RL's DDPG scales by a layer's outputs, not its inputs, and its users' learning rates are tuned to that.
+    def _init_hidden_weights(self) -> None:
+        # GSP-RL's DDPG scales by fan-out instead of fan-in, and its users' learning rates are tuned to that.
         for layer in (self.fc1, self.fc2):
             bound = layer.out_features**-0.5
             nn.init.uniform_(layer.weight, -bound, bound)
 
-    def _through(self, inputs: Tensor) -> Tensor:
+    def _mlp(self, inputs: Tensor) -> Tensor:
         output: Tensor = getattr(self, self._last)(self.fc2(self.fc1(inputs).relu()).relu())
         return output
 
 
-class DQN(Layers):
+class DQN(MlpNetwork):
+    name = "DQN"
     _shared_name = True
 
     def __init__(
@@ -57,30 +58,20 @@ class DQN(Layers):
         output_size: int,
         fc1_dims: int = 64,
         fc2_dims: int = 128,
-        name: str = "DQN",
+        name: str | None = None,
     ) -> None:
-        super().__init__(name, lr, (input_size, fc1_dims, fc2_dims, output_size), "fc3")
+        super().__init__(self.name if name is None else name, lr, (input_size, fc1_dims, fc2_dims, output_size), "fc3")
         self.loss = nn.MSELoss()
 
     def forward(self, state: Tensor) -> Tensor:
-        return self._through(state)
+        return self._mlp(state)
 
 
 class DDQN(DQN):
-    def __init__(
-        self,
-        id: int,
-        lr: float,
-        input_size: int,
-        output_size: int,
-        fc1_dims: int = 64,
-        fc2_dims: int = 128,
-        name: str = "DDQN",
-    ) -> None:
-        super().__init__(id, lr, input_size, output_size, fc1_dims, fc2_dims, name)
+    name = "DDQN"
 
 
-class DDPGActorNetwork(Layers):
+class DDPGActorNetwork(MlpNetwork):
     def __init__(
         self,
         id: int,
@@ -98,10 +89,10 @@ class DDPGActorNetwork(Layers):
         self.min_max_action = float(min_max_action)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._through(x).tanh() * self.min_max_action
+        return self._mlp(x).tanh() * self.min_max_action
 
 
-class TD3ActorNetwork(Layers):
+class TD3ActorNetwork(MlpNetwork):
     def __init__(
         self,
         id: int,
@@ -117,18 +108,18 @@ class TD3ActorNetwork(Layers):
         self.min_max_action = float(min_max_action)
 
     def forward(self, state: Tensor) -> Tensor:
-        return self._through(state).tanh() * self.min_max_action
+        return self._mlp(state).tanh() * self.min_max_action
 
 
-class CriticLayers(Layers):
+class CriticNetwork(MlpNetwork):
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
-        return self._through(torch.cat([state, action], dim=-1))
+        return self._mlp(torch.cat([state, action], dim=-1))
 
     def value(self, state: Tensor, action: Tensor) -> Tensor:
         return self.forward(state, action).squeeze(-1)
 
 
-class DDPGCriticNetwork(CriticLayers):
+class DDPGCriticNetwork(CriticNetwork):
     def __init__(
         self,
         id: int,
@@ -142,7 +133,7 @@ class DDPGCriticNetwork(CriticLayers):
         super().__init__(f"{name}_{id}_DDPG", lr, (input_size, fc1_dims, fc2_dims, 1), "q", small_output=True)
 
 
-class TD3CriticNetwork(CriticLayers):
+class TD3CriticNetwork(CriticNetwork):
     def __init__(
         self,
         id: int,

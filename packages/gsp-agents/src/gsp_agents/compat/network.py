@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from gsp_agents.compat import checkpoints
-from gsp_agents.compat.checkpoints import Part
+from gsp_agents.compat.checkpoints import Checkpoint
 from gsp_agents.storage import PathLike
 
 _WEIGHT_DECAY = 1e-4
@@ -16,24 +16,23 @@ _WEIGHT_DECAY = 1e-4
 class Network(nn.Module):
     name: str
     optimizer: torch.optim.Optimizer
-    implied_bound: float | None = None
-    """Set on a predictor's actor: the policy's bound, under which GSP-RL trained it. Our files state the bound."""
+    gsp_rl_bound: float | None = None
+    """GSP-RL trains a predictor's actor with the policy's action bound, and does not save it. This is that bound."""
     _shared_name = False
 
     def save_checkpoint(self, path: PathLike, intention: bool = False) -> None:
         """`intention` marks a predictor's file."""
-        checkpoints.save(self.parts(path, intention))
+        checkpoints.save(self.checkpoint_files(path, intention))
 
     def load_checkpoint(self, path: PathLike, intention: bool = False) -> None:
-        checkpoints.load(self.parts(path, intention))
+        checkpoints.load(self.checkpoint_files(path, intention))
 
-    def parts(self, path: PathLike, intention: bool) -> list[Part]:
-        """The files that hold this network."""
+    def checkpoint_files(self, path: PathLike, intention: bool) -> list[Checkpoint]:
         file = Path(f"{os.fspath(path)}_{self.name}{'_intention' if intention else ''}")
-        return [Part(file, self, getattr(self, "optimizer", None), self._shared_name, self.implied_bound)]
+        return [Checkpoint(file, self, getattr(self, "optimizer", None), self._shared_name, self.gsp_rl_bound)]
 
-    def _settle(self, lr: float | None) -> None:
-        """Call once the layers exist. Without a rate there is no optimizer."""
+    def _setup(self, lr: float | None) -> None:
+        """Moves the layers to the device and, given a learning rate, creates the optimizer."""
         self.device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
         self.to(self.device)
         if lr is not None:

@@ -1,10 +1,10 @@
-"""GSP-RL's LSTM encoder, and the actor and critic that sit on it."""
+"""GSP-RL's LSTM encoder, and the RDDPG actor and critic built on it."""
 
 import os
 
 from torch import Tensor
 
-from gsp_agents.compat.checkpoints import Part
+from gsp_agents.compat.checkpoints import Checkpoint
 from gsp_agents.compat.mlps import DDPGActorNetwork, DDPGCriticNetwork
 from gsp_agents.compat.network import Network
 from gsp_agents.config import EncoderConfig
@@ -15,10 +15,10 @@ from gsp_agents.storage import PathLike
 class EnvironmentEncoder(Network):
     """A window, [steps, input_size], to [steps, 1, output_size]."""
 
-    name = "Enviroment_Encoder"  # As its files spell it.
+    name = "Enviroment_Encoder"  # GSP-RL's file names have this misspelling.
     _shared_name = True
     remembers = False
-    """GSP-RL's LSTM starts afresh at every step, and its weights give their outputs only that way."""
+    """GSP-RL resets the LSTM's state at every step, so its saved weights work only with this off."""
 
     def __init__(
         self,
@@ -40,32 +40,32 @@ class EnvironmentEncoder(Network):
             meta_param_size=output_size,
         )
         self.embedding, self.ee, self.meta_layer = RecurrentEncoder(input_size, sizes).children()
-        self._settle(None)
+        self._setup(None)
 
     def forward(self, observation: Tensor) -> Tensor:
         return self.encode(observation.reshape(1, len(observation), -1)).transpose(0, 1)
 
     def encode(self, sequences: Tensor) -> Tensor:
-        """[batch, steps, input_size] to [batch, steps, output_size], from an empty memory."""
+        """[batch, steps, input_size] to [batch, steps, output_size], from a zero hidden state."""
         runs = sequences if self.remembers else sequences.flatten(0, 1).unsqueeze(1)
         encoded: Tensor = self.meta_layer(self.ee(self.embedding(runs))[0])
         return encoded.reshape(*sequences.shape[:2], -1)
 
 
-class _OnEncoder(Network):
+class _RecurrentNetwork(Network):
     ee: EnvironmentEncoder
 
-    def _parts_with(self, top: Network, path: PathLike, intention: bool) -> list[Part]:
+    def _files_with(self, head: Network, path: PathLike, intention: bool) -> list[Checkpoint]:
         path = f"{os.fspath(path)}_recurrent"
-        (own,) = top.parts(path, intention)
-        return [*self.ee.parts(path, intention), own._replace(optimizer=self.optimizer)]
+        (file,) = head.checkpoint_files(path, intention)
+        return [*self.ee.checkpoint_files(path, intention), file._replace(optimizer=self.optimizer)]
 
 
-class RDDPGActorNetwork(_OnEncoder):
+class RDDPGActorNetwork(_RecurrentNetwork):
     def __init__(self, environmental_encoder: EnvironmentEncoder, ddpg_actor: DDPGActorNetwork) -> None:
         super().__init__()
         self.ee, self.actor = environmental_encoder, ddpg_actor
-        self._settle(ddpg_actor.lr)
+        self._setup(ddpg_actor.lr)
 
     @property
     def min_max_action(self) -> float:
@@ -78,22 +78,22 @@ class RDDPGActorNetwork(_OnEncoder):
     def forward(self, x: Tensor) -> Tensor:
         return self.actor.forward(self.ee(x))
 
-    def parts(self, path: PathLike, intention: bool) -> list[Part]:
-        return self._parts_with(self.actor, path, intention)
+    def checkpoint_files(self, path: PathLike, intention: bool) -> list[Checkpoint]:
+        return self._files_with(self.actor, path, intention)
 
 
-class RDDPGCriticNetwork(_OnEncoder):
+class RDDPGCriticNetwork(_RecurrentNetwork):
     def __init__(self, environmental_encoder: EnvironmentEncoder, ddpg_critic: DDPGCriticNetwork) -> None:
         super().__init__()
         self.ee, self.critic = environmental_encoder, ddpg_critic
-        self._settle(ddpg_critic.lr)
+        self._setup(ddpg_critic.lr)
 
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
         return self.critic.forward(self.ee(state), action)
 
     def save_checkpoint(self, path: PathLike, intention: bool = False) -> None:
-        """The encoder's file is left to the actor."""
+        """Saves only the critic. The actor saves the encoder that they share."""
         self.critic.save_checkpoint(f"{os.fspath(path)}_recurrent", intention)
 
-    def parts(self, path: PathLike, intention: bool) -> list[Part]:
-        return self._parts_with(self.critic, path, intention)
+    def checkpoint_files(self, path: PathLike, intention: bool) -> list[Checkpoint]:
+        return self._files_with(self.critic, path, intention)
