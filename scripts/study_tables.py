@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from runkit import Estimate, read_config, resolve
+from runkit.sweep import Arm, Results, arms_of, runs_of
 from swarm_app import SwarmConfig
-from swarm_app.sweep.arms import Arm, arms_of
-from swarm_app.sweep.results import Results
-from swarm_app.sweep.runs import runs_of
+from swarm_app.sweep import SwarmSweep
 
 DOCS = Path(__file__).parent.parent / "docs"
 PAGE = DOCS / "swarm" / "gsp-study.md"
@@ -20,7 +19,7 @@ Cell = Callable[[Arm, str], str]
 def read(name: str) -> tuple[list[Arm], list[str]]:
     folder = DOCS / "results" / name
     config = resolve(SwarmConfig, read_config(folder / "config.yaml"))
-    return arms_of(runs_of(config), Results(folder)), list(config.tests)
+    return arms_of(runs_of(SwarmSweep(), config), Results(folder)), list(config.tests)
 
 
 def mean(estimate: Estimate | None, form: str = ".1%") -> str:

@@ -8,28 +8,35 @@ from runkit.config_file import read_config, setting_name
 from runkit.destination import Destination, home_expanded, resumed_config
 from runkit.disk import check_disk, checkpoints_at_once
 from runkit.entry import run_main
-from runkit.errors import UsageError
+from runkit.errors import UsageError, did_you_mean
 from runkit.flags import Flags, parse_flags
 from runkit.folder_checks import check_writable
 from runkit.json_lines import read_lines, to_lines
-from runkit.layers import Layer, resolve
+from runkit.layers import Layer, resolve, with_chosen
 from runkit.metrics_log import read_metrics
 from runkit.out_of_memory import explaining_out_of_memory
-from runkit.ownership import check_is_run
+from runkit.ownership import CHECKPOINTS, CONFIG, VIEWS, check_is_run, has_signature
 from runkit.progress import Progress
 from runkit.reference import config_reference
 from runkit.report import Section, table, write_report
 from runkit.report_command import report_command
 from runkit.result import RunResult, printed
+from runkit.run_description import RunDescription
 from runkit.run_folder import RunFolder
-from runkit.samples import read_preview, read_samples
+from runkit.run_options import RunOptions, api_layers
+from runkit.samples import read_preview, read_samples, sample_steps
+from runkit.saved_checkpoint import SavedCheckpoint
 from runkit.saved_run import SavedRun
 from runkit.schema import flag_name, spell
+from runkit.secrets import masked, require_variables, scrubbed
 from runkit.stop_signal import StopSignal
 from runkit.user_code import named_callable
 from runkit.wandb_log import WandbConfig, check_wandb, wandb_log
 
 __all__ = [
+    "CHECKPOINTS",
+    "CONFIG",
+    "VIEWS",
     "CheckpointChoice",
     "Checkpoints",
     "Destination",
@@ -37,13 +44,17 @@ __all__ = [
     "Flags",
     "Layer",
     "Progress",
+    "RunDescription",
     "RunFolder",
+    "RunOptions",
     "RunResult",
+    "SavedCheckpoint",
     "SavedRun",
     "Section",
     "StopSignal",
     "UsageError",
     "WandbConfig",
+    "api_layers",
     "bootstrap",
     "check_disk",
     "check_is_run",
@@ -52,9 +63,12 @@ __all__ = [
     "checkpoints_at_once",
     "comparison_plot",
     "config_reference",
+    "did_you_mean",
     "explaining_out_of_memory",
     "flag_name",
+    "has_signature",
     "home_expanded",
+    "masked",
     "named_callable",
     "parse_flags",
     "printed",
@@ -64,15 +78,19 @@ __all__ = [
     "read_preview",
     "read_samples",
     "report_command",
+    "require_variables",
     "resolve",
     "resumed_config",
     "run_main",
+    "sample_steps",
+    "scrubbed",
     "setting_name",
     "share_like",
     "spell",
     "table",
     "to_lines",
     "wandb_log",
+    "with_chosen",
     "write_atomically",
     "write_report",
 ]

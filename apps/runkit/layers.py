@@ -37,6 +37,13 @@ class Layer:
     def of_defaults(cls, values: Mapping[str, Any], origin: str) -> Self:
         return cls(dict(values), origin, defaults=frozenset(values))
 
+    @classmethod
+    def of_config(cls, config: BaseModel, origin: str, derived: Collection[str]) -> Self:
+        """What reading the config back from a run's folder would give."""
+        values = config.model_dump(mode="json")
+        defaults = frozenset(values.keys() - config.model_fields_set)
+        return cls(values, origin, defaults=defaults, derived=defaults.intersection(derived))
+
     @property
     def chosen(self) -> dict[str, Any]:
         return {key: value for key, value in self.values.items() if key not in self.defaults}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gsp_agents import Actor, Environment, TrainingLoop
-from runkit import wandb_log
+from runkit import RunDescription, wandb_log
 from swarm_app.config import SwarmConfig
 from swarm_app.examiner import Examiner
 from swarm_app.layering import DERIVED, storable
@@ -14,7 +14,7 @@ from swarm_app.lending import SharedWorlds
 from swarm_app.outside import SimulatorError
 from swarm_app.outside_training import OutsideSchedule
 from swarm_app.report import write_run_report
-from swarm_app.saved_run import ACTOR, LOOP, Checkpoint, best_step
+from swarm_app.saved_run import ACTOR, LOOP, Checkpoint
 from swarm_app.training import Schedule
 from swarm_sim import TransportConfig
 
@@ -23,11 +23,7 @@ logger = logging.getLogger(__name__)
 
 def starting_point(config: SwarmConfig) -> Checkpoint | None:
     """The checkpoint that this invocation continues, evaluates or exports."""
-    if not config.load or config.baseline:
-        return None
-    if config.trains and not config.destination.has_checkpoint():
-        return None
-    return Checkpoint.read(config.load, "last" if config.trains else config.checkpoint)
+    return None if config.baseline else Checkpoint.to_load(config)
 
 
 def fine_tuned(config: SwarmConfig, start: Checkpoint | None) -> Checkpoint | None:
@@ -41,10 +37,8 @@ def check_folders(config: SwarmConfig, start: Checkpoint | None) -> list[Path]:
     """Refuse what is in the way of the run's files. Returns the checkpoints that a new folder begins with."""
     if not config.trains:
         return []
-    destination, step = config.destination, start.step if start else None
-    destination.check_room(step)
-    best = destination.earlier_best(step, best_step, exported=config.checkpoint == "best")
-    return [*best, start.directory] if start else []
+    config.destination.check_room(start.step if start else None)
+    return start.to_copy(config) if start else []
 
 
 def restored_loop(actor: Actor, environment: Environment | None, start: Checkpoint | None) -> TrainingLoop | None:
@@ -78,11 +72,8 @@ def run_training(
         )
         if schedule.finished:
             logger.info("The run is complete. To train on, raise --num-%ss.", config.length[1])
-        # With nothing left to do, the folder keeps the settings that its weights were trained with.
-        if not (schedule.finished and destination.resumes_in_place):
-            destination.store_config(folder, storable(config), DERIVED)
-            folder.write_plan(plan)
-        logger.info("Run folder: %s%s", folder.path, f", resumed after step {start.step}" if start else "")
+        description = RunDescription(storable(config), DERIVED, plan)
+        description.store_for_training(destination, folder, start, finished=schedule.finished)
         try:
             schedule.run(should_stop)
         except FloatingPointError as error:
@@ -110,20 +101,14 @@ def run_training(
 def run_evaluation(
     config: SwarmConfig, actor: Actor, examiner: Examiner, start: Checkpoint | None, plan: dict[str, str]
 ) -> dict[str, float]:
-    """The figures go to a run folder only if --save names a new one."""
-    step = start.step if start else 0
-    figures = examiner.score_baseline(config.baseline) if config.baseline else examiner.score(actor)
+    """The metrics go to a run folder only if --save names a new one."""
+    metrics = examiner.score_baseline(config.baseline) if config.baseline else examiner.score(actor)
     if config.save and not config.destination.resumes_in_place:
         with config.destination.hold() as folder:
-            folder.start()
-            subject = (
-                {"load": start.run.resolve(), "checkpoint": str(step)} if start else {"baseline": config.baseline}
-            )
-            folder.write_config(storable(config).model_copy(update={"eval_only": True, **subject}), DERIVED)
-            folder.write_plan(plan)
-            folder.log(step, figures)
+            description = RunDescription(storable(config), DERIVED, plan)
+            description.store_evaluation(folder, start, metrics, baseline=config.baseline)
             write_run_report(folder.path, examiner, actor if start else None)
-    return {"step": step, **figures}
+    return {"step": start.step if start else 0, **metrics}
 
 
 def take_policy(actor: Actor, checkpoint: Checkpoint) -> None:

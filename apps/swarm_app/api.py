@@ -1,13 +1,14 @@
 """Run a job from Python."""
 
 import os
-from pathlib import Path
 from typing import Any
 
-from runkit import Layer, RunResult, UsageError, check_wandb
+from runkit import RunResult, UsageError, api_layers, check_wandb
+from runkit.sweep import run_sweep
 from swarm_app.config import SwarmConfig
 from swarm_app.layering import compose
 from swarm_app.single_run import run_one
+from swarm_app.sweep import SwarmSweep
 
 
 def train(config: SwarmConfig | str | os.PathLike[str] | None = None, **settings: Any) -> RunResult:
@@ -17,9 +18,7 @@ def train(config: SwarmConfig | str | os.PathLike[str] | None = None, **settings
     An outside simulator that falls silent or sends a malformed message raises `ConnectionError`, after a save.
     A sweep raises only for a mistake: the failures of its runs are in its rows.
     """
-    if isinstance(config, SwarmConfig):
-        return run(compose(Layer(config.model_dump(exclude_unset=True), "config"), Layer(settings, "train()")))
-    return run(compose(None if config is None else Path(config), Layer(settings, "train()")))
+    return run(compose(*api_layers(config, settings)))
 
 
 def run(config: SwarmConfig, *, owns_process: bool = False) -> RunResult:
@@ -32,7 +31,5 @@ def run(config: SwarmConfig, *, owns_process: bool = False) -> RunResult:
     if config.trains:
         check_wandb(config)
     if config.is_sweep:
-        from swarm_app.sweep.driver import run_sweep
-
-        return run_sweep(config, owns_process=owns_process)
+        return run_sweep(SwarmSweep(), config, owns_process=owns_process)
     return run_one(config, owns_process=owns_process)

@@ -20,10 +20,10 @@ from pydantic import (
 )
 
 from gsp_agents import ActorConfig
-from runkit import CheckpointChoice, Destination, WandbConfig, home_expanded
+from runkit import CheckpointChoice, RunOptions, WandbConfig, home_expanded
+from runkit.sweep import SweepConfig
 from swarm_app.coppelia_config import CoppeliaConfig
 from swarm_app.custom import CustomConfig
-from swarm_app.sweep.config import SweepConfig
 from swarm_sim import TransportConfig
 from swarm_sim.config import ConditionsConfig
 from swarm_sim.mask import PUBLISHED_DEGREES
@@ -98,10 +98,19 @@ class OutsideConfig(BaseModel):
     """Seconds to wait for a simulator, at the start and at every tick."""
 
 
-class RunConfig(BaseModel):
-    """The run"""
+class RayConfig(BaseModel):
+    """Sweeps"""
 
     model_config = _STRICT
+
+    ray_address: str | None = None
+    """Run them as tasks on this Ray cluster: the head node's HOST:PORT, or auto."""
+
+
+class RunConfig(RunOptions):
+    """The run"""
+
+    folder_prefix = "swarm"
 
     num_steps: PositiveInt | None = None
     """Steps to train, summed over worlds. A step is one decision by every robot of one world."""
@@ -117,10 +126,6 @@ class RunConfig(BaseModel):
     """Chooses the held-out starts. No value of --seed trains on them."""
     eval_ablations: bool = False
     """With --gsp, evaluate twice more: with the prediction zeroed, and with the true value in its place."""
-    save: Path | None = None
-    """The run folder. Unset: the one given to --load, or a new one under runs/."""
-    load: Path | None = None
-    """A run folder to resume from its last checkpoint, with its settings."""
     fine_tune: Path | None = None
     """A run folder whose networks and settings start a new run, without the warm-up and with epsilon at its floor."""
     fine_tune_checkpoint: CheckpointChoice = "last"
@@ -141,23 +146,13 @@ class RunConfig(BaseModel):
     """Write a checkpoint of --load to --export-onnx, and do not train."""
     threads: int = Field(1, ge=1, le=1024)
     """Threads for torch. More than one pays only for wide networks or large batches."""
-    dry_run: bool = False
-    """Check the settings, print the plan and stop."""
-
-    @property
-    def trains(self) -> bool:
-        return not (self.eval_only or self.export_only)
 
     @property
     def length(self) -> tuple[int, str]:
         """How long to train, and in which unit."""
         return (self.num_steps, "step") if self.num_steps else (self.num_episodes or _DEFAULT_EPISODES, "episode")
 
-    @property
-    def destination(self) -> Destination:
-        return Destination("swarm", self.save, self.load, self.overwrite)
-
-    @field_validator("save", "load", "fine_tune", "export_onnx")
+    @field_validator("fine_tune", "export_onnx")
     @classmethod
     def _expand_home(cls, path: Path | None) -> Path | None:
         return path and home_expanded(path)
@@ -185,6 +180,7 @@ class SwarmConfig(
     CoppeliaConfig,
     RunConfig,
     SweepConfig,
+    RayConfig,
     TransportConfig,
     ActorConfig,
     CustomConfig,

@@ -1,6 +1,6 @@
 """Which settings a run gets: the task's defaults, under an earlier run's, a file's and the caller's."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -85,7 +85,7 @@ def fitted(config: SwarmConfig, spec: "Spec") -> SwarmConfig:
     """Only the handshake tells whether an ARGoS simulator plays the transport task, which the defaults assume."""
     if config.simulator != ARGOS or spec.transport or config.fine_tune or config.destination.loads_a_run:
         return config
-    layer = as_layer(config, "the settings")
+    layer = Layer.of_config(config, "the settings", DERIVED)
     general = _completed([layer.without(layer.derived)], transport=False).asked_for(config.asked)
     newly_unused = {"prox_filter_angle_deg", *unused_settings(general)} - {*unused_settings(config)}
     if keys := sorted(general.changed(config.asked & newly_unused)):
@@ -100,13 +100,6 @@ def storable(config: SwarmConfig) -> SwarmConfig:
     """The settings that repeat the run from any working directory, into any folder."""
     changes = absolute_paths(dict(config)) | {key: SwarmConfig.model_fields[key].default for key in INVOCATION}
     return with_chosen(config.model_copy(update=changes), config.model_fields_set - INVOCATION)
-
-
-def as_layer(config: SwarmConfig, origin: str, exclude: Collection[str] = ()) -> Layer:
-    """What reading the config back from a run's folder would give."""
-    values = config.model_dump(mode="json", exclude=set(exclude))
-    defaults = frozenset(values.keys() - config.model_fields_set)
-    return Layer(values, origin, defaults=defaults, derived=defaults & DERIVED)
 
 
 def _with_absolute_arms(layer: Layer) -> Layer:

@@ -6,7 +6,9 @@ from contextlib import closing
 
 from runkit import Checkpoints, Layer, SavedRun, UsageError, resolve
 from runkit.ownership import CONFIG
+from runkit.sweep import Results, runs_of, write_sweep_report
 from swarm_app.config import SwarmConfig
+from swarm_app.sweep import SwarmSweep
 
 logger = logging.getLogger(__name__)
 
@@ -14,14 +16,11 @@ logger = logging.getLogger(__name__)
 def redraw(run: SavedRun) -> Sequence[str]:
     """Returns the warnings."""
     config = resolve(SwarmConfig, Layer(run.settings, str(run.path / CONFIG)))
-    # Imported here, as they bring in torch.
+    # Imported here, as it brings in torch.
     from swarm_app.report import write_run_report
-    from swarm_app.sweep.report import write_sweep_report
-    from swarm_app.sweep.results import Results
-    from swarm_app.sweep.runs import runs_of
 
     if config.is_sweep:
-        write_sweep_report(run.path, runs_of(config), Results(run.path))
+        write_sweep_report(SwarmSweep(), run.path, runs_of(SwarmSweep(), config), Results(run.path))
         return []
     if not config.is_outside and Checkpoints(run.path).steps():
         try:

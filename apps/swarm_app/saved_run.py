@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from pydantic import TypeAdapter
 
 from gsp_agents import Spec, storage
-from runkit import Checkpoints, UsageError, read_metrics
+from runkit import SavedCheckpoint, UsageError, read_metrics
 
 ACTOR = "actor.safetensors"
 LOOP = "loop.safetensors"
@@ -19,18 +17,10 @@ class OtherSizes(UsageError):
     """The policy's inputs do not suit this number of robots or observations."""
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    run: Path
-    step: int
-    directory: Path
-
-    @classmethod
-    def read(cls, run: Path, which: str = "last") -> Self:
-        """`which` is last, best or a step."""
-        checkpoints = Checkpoints(run)
-        step = checkpoints.choose(which, best_step)
-        return cls(run, step, checkpoints.read(step)[0])
+class Checkpoint(SavedCheckpoint):
+    @staticmethod
+    def best_step(run: Path, among: list[int]) -> int | None:
+        return best_step(run, among)
 
     def spec(self) -> Spec:
         """The sizes that it was trained with."""

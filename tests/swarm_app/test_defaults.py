@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from runkit import Checkpoints, Layer, UsageError, read_config, read_metrics
+from runkit.sweep import runs_of
 from swarm_app import train
 from swarm_app.layering import compose
-from swarm_app.sweep.runs import runs_of
+from swarm_app.sweep import SwarmSweep
 
 ROOT = Path(__file__).parents[2]
 TINY = {"num_worlds": 2, "max_ticks": 40, "batch_size": 8, "eval_episodes": 1, "device": "cpu"}
@@ -88,7 +89,8 @@ def test_schedules_stay_on_a_resume_and_are_worked_out_again_for_a_new_run(run):
 
 
 def test_schedules_and_learners_defaults_follow_each_arm_of_a_sweep():
-    runs = runs_of(composed(grid={"num_steps": [2000, 4000], "learning_scheme": ["DQN", "RDDPG"]}, tau=0.5))
+    config = composed(grid={"num_steps": [2000, 4000], "learning_scheme": ["DQN", "RDDPG"]}, tau=0.5)
+    runs = runs_of(SwarmSweep(), config)
     found = [(each.config.lr_decay_steps, each.config.batch_size) for each in runs]
     assert found == [(2000, 256), (2000, 32), (4000, 256), (4000, 32)]
 

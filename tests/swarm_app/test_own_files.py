@@ -68,13 +68,13 @@ def test_own_files_a_callback_that_exits_costs_no_steps(cli, short):
 
 def test_own_files_overwriting_a_sweep_spares_a_users_files(cli, short, monkeypatch):
     def in_this_process(job, should_stop):
-        from swarm_app.sweep.worker import _train_and_test
+        from runkit.sweep.worker import train_and_test
 
         job.log.parent.mkdir(exist_ok=True)
         job.log.touch()
-        return _train_and_test(job)
+        return train_and_test(job)
 
-    monkeypatch.setattr("swarm_app.sweep.driver.run_in_process", in_this_process)
+    monkeypatch.setattr("swarm_app.sweep.run_locally", in_this_process)
     flags = [*short, "--num-steps", 100, "--save", "sweep", "--jobs", 1]
     assert cli(*flags, "--seeds", 1, 2)[0] == 0
     shutil.copytree("sweep/runs/seed-1", "sweep/runs/kept_seed-1")

@@ -1,4 +1,4 @@
-"""`summary.csv`: a row a run."""
+"""`summary.csv`: one row for each run."""
 
 import csv
 import io
@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runkit import write_atomically
-from swarm_app.sweep.results import Results
-from swarm_app.sweep.runs import Run
+from runkit.atomic import write_atomically
+from runkit.sweep.results import Results
+from runkit.sweep.run import Run
 
 SUMMARY = "summary.csv"
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
@@ -24,8 +24,8 @@ def summary_rows(runs: Sequence[Run], results: Results) -> list[dict[str, Any]]:
         row: dict[str, Any] = {"run": run.name, **{f"grid/{axis}": value for axis, value in run.arm.items()}}
         row |= {"seed": run.config.seed, "status": status, "error": result and result.error}
         if result:
-            tested = result.test_figures.items()
-            row |= result.figures | {f"{test}:{key}": value for test, each in tested for key, value in each.items()}
+            tested = result.test_metrics.items()
+            row |= result.metrics | {f"{test}:{key}": value for test, each in tested for key, value in each.items()}
         rows.append(row)
     return rows
 
@@ -34,11 +34,11 @@ def write_summary(folder: Path, rows: Sequence[dict[str, Any]]) -> None:
     columns = list(dict.fromkeys(key for row in rows for key in row))
     text = io.StringIO()
     lines: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
-    csv.writer(text).writerows(map(_inert, line) for line in lines)
+    csv.writer(text).writerows(map(_escape_formula, line) for line in lines)
     write_atomically(folder / SUMMARY, text.getvalue())
 
 
-def _inert(cell: object) -> object:
-    """A spreadsheet would run text that begins like a formula."""
+def _escape_formula(cell: object) -> object:
+    """Quote text that begins like a formula, because a spreadsheet would evaluate it."""
     is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell

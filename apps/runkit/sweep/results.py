@@ -1,33 +1,36 @@
-"""`results.jsonl`: what came of each run. It alone decides which runs of a sweep are finished."""
+"""`results.jsonl`: the outcome of each run. It alone decides which runs of a sweep are finished."""
 
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
-from runkit import UsageError, read_lines, to_lines, write_atomically
+from runkit.atomic import write_atomically
+from runkit.errors import UsageError
+from runkit.json_lines import read_lines, to_lines
 from runkit.secrets import masked
-from swarm_app.code_paths import absolute_paths
-from swarm_app.config import SwarmConfig
-from swarm_app.schedules import SCHEDULE_KEYS
-from swarm_app.sweep.runs import Run, Settings
+from runkit.sweep.config import Settings
+from runkit.sweep.run import Run
 
 FORMAT_VERSION = 2
 RESULTS = "results.jsonl"
-# Format 1 left out the settings that were at their defaults. These defaults have changed since.
-_DEFAULTS_OF_FORMAT_1 = {"prox_filter_angle_deg": 60.0}
+_STORED_AS = {"metrics": "figures", "test_metrics": "test_figures"}
 
-Figures = dict[str, int | float | None]
+Metrics = dict[str, int | float | None]
 
 
 class Outcome(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=lambda name: _STORED_AS.get(name, name), validate_by_name=True, serialize_by_alias=True
+    )
+
     error: str | None = None
-    figures: Figures = {}
-    """The last row of its metrics."""
+    metrics: Metrics = {}
+    """The last row of the run's metrics."""
     curves: dict[str, dict[int, float]] = {}
-    """Held-out scores by step."""
-    test_figures: dict[str, Figures] = {}
-    """A test that the policy's inputs do not fit has none."""
+    """Scores by step."""
+    test_metrics: dict[str, Metrics] = {}
+    """Empty for a test that does not apply to the policy."""
 
 
 class Result(Outcome):
@@ -51,20 +54,10 @@ class Results:
     def is_done(self, run: Run) -> bool:
         return (result := self.of(run)) is not None and not result.error
 
-    def check_unchanged(self, run: Run) -> None:
-        if (result := self._by_run.get(run.name)) is None or result.error:
-            return
-        defaults = SwarmConfig.model_construct().model_dump(mode="json")
-        if result.format_version == 1:
-            defaults |= _DEFAULTS_OF_FORMAT_1
-        then = defaults | absolute_paths(result.settings)
-        # The schedules come last, so that the message names the length which changed them.
-        for key, now in sorted(run.settings.items(), key=lambda item: item[0] in SCHEDULE_KEYS):
-            if then[key] != now:
-                raise UsageError(
-                    f"{key}: {run.name} was trained with {then[key]}, and a finished run cannot "
-                    "change. Add seeds, values of the grid or tests, or start another sweep with --save."
-                )
+    def of_training(self, run: Run) -> Result | None:
+        """The result of a run that has finished training, whatever its tests were."""
+        result = self._by_run.get(run.name)
+        return result if result and not result.error else None
 
     def add(self, run: Run, outcome: Outcome) -> None:
         self._by_run[run.name] = Result(run=run.name, settings=run.settings, tests=masked(run.tests), **dict(outcome))

@@ -1,11 +1,10 @@
 import pytest
 
-from swarm_app.sweep.arms import Arm
-from swarm_app.sweep.results import Result
+from runkit.sweep import Arm, Result
 
 
 def arm(*seeds):
-    results = [Result(run="", settings={}, tests={}, test_figures={"gate": figures}) for figures in seeds]
+    results = [Result(run="", settings={}, tests={}, test_metrics={"gate": metrics}) for metrics in seeds]
     return Arm("", results)
 
 

@@ -4,14 +4,13 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import ray
 from ray.exceptions import RayError
 
 from runkit import UsageError
-from swarm_app.sweep.process import POLL_SECONDS, Job, run_in_process
-from swarm_app.sweep.results import Outcome
+from runkit.sweep import POLL_SECONDS, Job, Outcome
+from swarm_app.sweep import run_locally
 
 
 @contextmanager
@@ -23,8 +22,7 @@ def joined(address: str) -> Iterator[int]:
         if address != "auto":  # Ray itself would keep trying for many minutes.
             host, _, port = address.removeprefix("ray://").rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        # Ray logs the command line and shows it on the dashboard, and it may hold a secret.
-        with patch("ray._private.utils.get_entrypoint_name", lambda: "train-swarm"):
+        with _command_line_hidden():
             ray.init(address, log_to_driver=False)
     except (OSError, OverflowError, RuntimeError, ValueError, RayError) as error:
         raise UsageError(
@@ -37,10 +35,21 @@ def joined(address: str) -> Iterator[int]:
         ray.shutdown()
 
 
+@contextmanager
+def _command_line_hidden() -> Iterator[None]:
+    """Ray logs the command line and shows it on the dashboard, and it may hold a secret. No option turns that off."""
+    utils: Any = ray._private.utils
+    original, utils.get_entrypoint_name = utils.get_entrypoint_name, lambda: "train-swarm"
+    try:
+        yield
+    finally:
+        utils.get_entrypoint_name = original
+
+
 def run_as_task(job: Job, should_stop: Callable[[], bool]) -> Outcome | None:
-    """As `run_in_process`, on any node. Ray starts it again if that node is lost."""
+    """Run the job on any node. Ray starts it again if that node is lost."""
     needs = {"num_cpus": job.settings["threads"], "num_gpus": int(job.settings["device"].startswith("cuda"))}
-    remote: Any = ray.remote(run_in_process)
+    remote: Any = ray.remote(run_locally)
     task = remote.options(name=job.folder.name, **needs).remote(job)
     while not ray.wait([task], timeout=POLL_SECONDS)[0]:
         if should_stop():

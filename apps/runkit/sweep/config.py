@@ -2,27 +2,28 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
+from pydantic import Field, JsonValue, field_validator
 
+from runkit.run_options import RunOptions
+
+SWEEP_KEYS = frozenset({"seeds", "grid", "tests", "jobs"})
+
+Settings = dict[str, Any]
 Name = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
 Named = dict[Name, dict[str, JsonValue] | None]
 
 
-class SweepConfig(BaseModel):
+class SweepConfig(RunOptions):
     """Sweeps"""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
     seeds: tuple[Annotated[int, Field(ge=0, lt=2**32)], ...] = ()
     """Train once with each of these, in place of --seed."""
-    grid: dict[Name, list[JsonValue] | Named] = {}
+    grid: dict[Name, list[JsonValue] | Named] = Field({})
     """Train every combination. An axis is a setting with a list of values, or any name with named sets of settings."""
-    tests: Named = {}
+    tests: Named = Field({})
     """Named sets of settings, under each of which every trained policy is evaluated."""
     jobs: int | None = Field(None, ge=1, le=4096)
     """Runs at a time. Unset: as many as the cores hold, at --threads each."""
-    ray_address: str | None = None
-    """Run them as tasks on this Ray cluster: the head node's HOST:PORT, or auto."""
 
     @property
     def is_sweep(self) -> bool:

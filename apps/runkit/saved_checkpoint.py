@@ -1,0 +1,50 @@
+"""One verified checkpoint, and which one an invocation starts from."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from runkit.checkpoints import Checkpoints
+from runkit.run_options import RunOptions
+
+
+@dataclass(frozen=True)
+class SavedCheckpoint(ABC):
+    run: Path
+    step: int
+    directory: Path
+    saved: dict[str, Any]
+    """The state that the app saved with it."""
+
+    @staticmethod
+    @abstractmethod
+    def best_step(run: Path, among: list[int]) -> int | None:
+        """The one of these steps with the best evaluation, or None if none was evaluated."""
+
+    @classmethod
+    def read(cls, run: Path, which: str = "last") -> Self:
+        """`which` is last, best or a step."""
+        checkpoints = Checkpoints(run)
+        step = checkpoints.choose(which, cls.best_step)
+        return cls(run, step, *checkpoints.read(step))
+
+    @classmethod
+    def to_load(cls, config: RunOptions) -> Self | None:
+        """The checkpoint that this invocation resumes, evaluates or exports."""
+        if not config.load or (config.trains and not config.destination.has_checkpoint()):
+            return None
+        return cls.read(config.load, "last" if config.trains else config.checkpoint)
+
+    def to_copy(self, config: RunOptions) -> list[Path]:
+        """The checkpoints that a run takes along if it resumes in a new folder: this one and the best.
+
+        The best is also verified if it will be exported, so that damage is found before the training.
+        """
+        if config.destination.resumes_in_place and config.checkpoint != "best":
+            return [self.directory]
+        checkpoints = Checkpoints(self.run)
+        if self.best_step(self.run, checkpoints.steps()) is None:
+            return [self.directory]
+        best = checkpoints.choose("best", self.best_step)
+        return [self.directory] if best == self.step else [checkpoints.read(best)[0], self.directory]
