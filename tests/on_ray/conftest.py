@@ -5,6 +5,6 @@ from on_ray.drivers import Drivers
 
 
 @pytest.fixture
-def drivers(job):  # noqa: F811
-    with Drivers() as started:
+def drivers(job, warm_python):  # noqa: F811
+    with Drivers(warm_python) as started:
         yield started

@@ -40,7 +40,8 @@ def resource(ranks=1, engines=1):
 class Drivers:
     """Every process that descends from one carries a mark in its environment, which finds any that is left."""
 
-    def __init__(self):
+    def __init__(self, fork_servers):
+        self.fork_servers = fork_servers
         self.environment = os.environ | {"TEST_MARK": uuid.uuid4().hex, "WANDB_ERROR_REPORTING": "false"}
         self.process, self.log = None, Path("driver.log")
         self.python = sys.executable
@@ -79,7 +80,8 @@ class Drivers:
 
     def descendants(self):
         mark = self.environment["TEST_MARK"]
-        return [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("TEST_MARK") == mark]
+        marked = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("TEST_MARK") == mark]
+        return self.fork_servers.with_forks(marked)
 
     def expect_none_left(self):
         assert not psutil.wait_procs(self.descendants(), timeout=90)[1] or not self.descendants()

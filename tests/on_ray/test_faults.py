@@ -108,7 +108,7 @@ def test_prompt_that_crashes_two_engines_is_set_aside_and_a_hang_up_saves(driver
     drivers.start(f"--config job.yaml {SABOTAGE} {resource()} --num-rollout 100000 --save-interval 100000")
     drivers.until(lambda: status("run").get("version", 0) > 3)
     assert_only_guarded_ports_are_open(drivers.descendants())
-    os.killpg(drivers.process.pid, signal.SIGHUP)  # As a terminal that is closed does.
+    os.killpg(drivers.fork_servers.real_pid(drivers.process.pid), signal.SIGHUP)  # As a terminal that is closed does.
     drivers.finish(129)
     drivers.expect_none_left()
     assert Checkpoints("run").steps()[-1] > 3

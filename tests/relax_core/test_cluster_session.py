@@ -91,7 +91,7 @@ def soon_none(leftovers):
 
 
 def actors(processes):
-    titles = ("ray::Broker", "ray::ServeRepl", "ray::_Janitor")
+    titles = ("ray::Broker", "ray::ServeRepl", "ray::_Cleaner")
     return {process for process in alive(processes) if process.name().startswith(titles)}
 
 
@@ -149,7 +149,7 @@ def test_session_refuses_a_malformed_address(address):
         pass
 
 
-def test_session_names_the_command_that_installs_ray(monkeypatch):
+def test_session_names_the_extra_that_installs_ray(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(InputError, match="uv sync --extra ray"), ray_session(None, start_timeout=1):
+    with pytest.raises(InputError, match="`ray` extra"), ray_session(None, start_timeout=1):
         pass

@@ -62,7 +62,7 @@ def _describe(name: str, placement: Placement) -> serve.Application:
         ray_actor_options={"num_cpus": _CPUS, "num_gpus": placement.gpus},
         placement_group_bundles=[bundle(placement)],
         max_ongoing_requests=1_000_000,
-        # Health is the controller's business. Serve would replace a replica that is only busy.
+        # HealthMonitor checks health instead, because Serve would replace a replica that is only busy.
         health_check_period_s=_YEAR,
         health_check_timeout_s=_YEAR,
         graceful_shutdown_timeout_s=0,
@@ -76,7 +76,7 @@ def replica_state(application: str, name: str) -> tuple[bool, str | None]:
     """Whether the replica has a process yet, and its actor's name once it takes calls."""
     try:
         details = ray.get(_client()._controller.get_deployment_details.remote(application, name))
-    except (KeyError, ValueError):  # The controller has not got to it yet.
+    except (KeyError, ValueError):  # Serve's controller has not created the deployment yet.
         return False, None
     if details.status == "DEPLOY_FAILED":
         raise RunError(f"Ray Serve could not start a process for {name}: {details.message}")
@@ -85,7 +85,7 @@ def replica_state(application: str, name: str) -> tuple[bool, str | None]:
 
 
 def find_actor(actor: str) -> Any | None:
-    """None if it is dead."""
+    """The actor of this name, or None if it is dead."""
     with suppress(ValueError):
         return ray.get_actor(actor, namespace=SERVE_NAMESPACE)
     return None
@@ -101,13 +101,13 @@ def send(actor: Any, method: str, *args: Any) -> Any:
 
 
 def delete(application: str) -> None:
-    """Serve frees its placement group a moment later."""
+    """Ask Serve to delete the application. Its placement group is freed a moment later."""
     with suppress(RayServeException):
         ray.get(_client()._controller.delete_apps.remote([application]))
 
 
 def delete_all(session: str) -> None:
-    """Returns once they are gone."""
+    """Delete the session's applications, and wait until they are gone."""
     with suppress(RayServeException):  # Serve was never started.
         while ours := [name for name in serve.status().applications if name.startswith(session)]:
             for application in ours:

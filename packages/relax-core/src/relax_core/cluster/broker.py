@@ -1,7 +1,7 @@
 """The actor through which roles reach TransferQueue.
 
-It adds what TransferQueue lacks: seals, checks, and waking a reader instead of having it poll. As it does each
-operation whole, a role that dies leaves no half-written row and, with RayStore, takes no data with it.
+It adds what TransferQueue lacks: sealing a step, validation, and blocking reads. Each operation is
+atomic, so a role that dies leaves no half-written row and, with RayStore, takes no data with it.
 """
 
 import asyncio
@@ -34,13 +34,13 @@ class _Cursor:
     consumed: set[int] = field(default_factory=set)
     """The groups that TransferQueue's sampler has given out for this reader, which it does only once."""
     seen: set[int] = field(default_factory=set)
-    """Those of them that the reader did not give back."""
+    """The consumed groups that were delivered, and not requeued by a cancelled read."""
 
 
 @dataclass
 class _Partition:
     serial: int
-    """Tells it from the step's partitions before and after a clear."""
+    """Distinguishes this partition from those of the same step before and after a clear."""
     rows: dict[int, _Row] = field(default_factory=dict)
     cursors: dict[str, _Cursor] = field(default_factory=lambda: defaultdict(_Cursor))
     sealed: bool = False
@@ -65,7 +65,7 @@ class Broker:
         self._changed = asyncio.Condition()
 
     async def do(self, operation: str, *args: Any) -> Outcome:
-        """Run one of the methods below, alone."""
+        """Run one of the methods below while holding the lock."""
         async with self._changed:
             try:
                 return Outcome.of_value(await getattr(self, f"_{operation}")(*args))
@@ -75,7 +75,7 @@ class Broker:
                 self._changed.notify_all()
 
     async def wait(self, step: int, reader: str, fields: list[str], seconds: float) -> None:
-        """Return when `take` has an answer, or after `seconds`. It changes nothing, so a reader may walk away."""
+        """Return when `take` has an answer, or after `seconds`. It changes nothing, so it is safe to cancel."""
 
         def answerable() -> bool:
             return step in self._partitions and self._partitions[step].ready(reader, fields) is not None
@@ -85,7 +85,7 @@ class Broker:
                 await self._changed.wait_for(answerable)
 
     async def _open(self, storage: str, sampler: str, options: Mapping[str, Any]) -> None:
-        from relax_core.cluster.store import Store  # It loads torch, which the driver can do without.
+        from relax_core.cluster.store import Store  # It imports torch, which the driver does not need.
 
         try:
             self._store = await asyncio.to_thread(Store, storage, sampler, options)
@@ -102,7 +102,7 @@ class Broker:
         partition = self._partition(step)
         if partition.sealed or group_id in partition.rows:
             raise ValueError(f"Step {step} is sealed or already holds group {group_id}")
-        index = await self._stored(self._store.put, step, group_id, GROUP, group)
+        index = await self._in_store(self._store.put, step, group_id, GROUP, group)
         partition.rows[group_id] = _Row(index, lengths, {GROUP})
 
     async def _seal(self, step: int) -> None:
@@ -112,7 +112,7 @@ class Broker:
         row = self._partition(step).rows[group_id]
         if lengths != row.lengths:
             raise ValueError(f"{name} of group {group_id} needs one array a sample, as long as its tokens")
-        await self._stored(self._store.put, step, group_id, name, values)
+        await self._in_store(self._store.put, step, group_id, name, values)
         row.fields.add(name)
 
     async def _take(self, step: int, reader: str, fields: list[str]) -> Delivery | None:
@@ -121,21 +121,21 @@ class Broker:
             return None
         cursor = partition.cursors[reader]
         if fresh := len(set(ready) - cursor.consumed):
-            indexes = set(await self._stored(self._store.sample, step, reader, [GROUP, *fields], fresh))
+            indexes = set(await self._in_store(self._store.sample, step, reader, [GROUP, *fields], fresh))
             cursor.consumed.update(group_id for group_id, row in partition.rows.items() if row.index in indexes)
             if not cursor.consumed.issuperset(ready):
                 raise RunError(f"TransferQueue's sampler withheld groups of step {step} from {reader}")
         # A group comes with every field it has, and one read gives only the fields that its rows share.
-        alike: dict[frozenset[str], list[int]] = defaultdict(list)
+        by_fields: dict[frozenset[str], list[int]] = defaultdict(list)
         for group_id in ready:
-            alike[frozenset(partition.rows[group_id].fields)].append(group_id)
+            by_fields[frozenset(partition.rows[group_id].fields)].append(group_id)
         rows: dict[int, dict[str, bytes]] = {}
-        for group_ids in alike.values():
-            rows.update(zip(group_ids, await self._stored(self._store.read, step, group_ids), strict=True))
+        for group_ids in by_fields.values():
+            rows.update(zip(group_ids, await self._in_store(self._store.read, step, group_ids), strict=True))
         cursor.seen.update(ready)
         return Delivery(partition.serial, rows)
 
-    async def _give_back(self, step: int, reader: str, serial: int, group_ids: list[int]) -> None:
+    async def _requeue(self, step: int, reader: str, serial: int, group_ids: list[int]) -> None:
         if (partition := self._partitions.get(step)) and partition.serial == serial:
             partition.cursors[reader].seen.difference_update(group_ids)
 
@@ -144,7 +144,7 @@ class Broker:
 
     async def _clear(self, step: int) -> None:
         if (partition := self._partitions.pop(step, None)) and partition.rows:
-            await self._stored(self._store.clear, step)
+            await self._in_store(self._store.clear, step)
 
     def _partition(self, step: int) -> _Partition:
         if step not in self._partitions:
@@ -152,7 +152,7 @@ class Broker:
             self._partitions[step] = _Partition(self._serial)
         return self._partitions[step]
 
-    async def _stored(self, operation: Callable[..., Result], *args: Any) -> Result:
+    async def _in_store(self, operation: Callable[..., Result], *args: Any) -> Result:
         work = asyncio.ensure_future(asyncio.to_thread(operation, *args))
         # TransferQueue would wait ten minutes for a storage unit that has died.
         while not (await asyncio.wait([work], timeout=1))[0]:
@@ -168,10 +168,10 @@ class Broker:
             try:
                 await actor.__ray_ready__.remote()
             except RayActorError as error:
-                raise lost(name) from error
+                raise actor_lost(name) from error
 
 
-def lost(actor: str) -> RunError:
+def actor_lost(actor: str) -> RunError:
     return RunError(
         f"The sample bus lost its actor {actor}, and the samples in it. "
         "Check whether its node ran out of memory, then resume with --load."

@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from relax_core.cluster.broker import GROUP, Broker, Delivery, lost
+from relax_core.cluster.broker import GROUP, Broker, Delivery, actor_lost
 from relax_core.cluster.outcome import dumps
 from relax_core.cluster.session import current_cluster
 from relax_core.errors import InputError, RunError, suggest
@@ -21,12 +21,12 @@ STORAGES = ("SimpleStorage", "RayStore", "MooncakeStore", "Yuanrong")
 SAMPLERS = ("group", "rank-aware", "sequential")
 
 _WAIT_SECONDS = 20
-"""A waiting reader asks again this often, so that the broker holds nothing for long for one that died."""
+"""A waiting reader asks again this often, so that the broker soon drops the request of a reader that has died."""
 _ANSWER_SECONDS = 300
 _SETTLE_SECONDS = 5
 
 _settling: set[asyncio.Task[None]] = set()
-"""The event loop holds tasks only weakly."""
+"""Keeps background tasks alive, because the event loop holds only weak references to them."""
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def transfer_queue_bus(
         if name not in valid:
             raise InputError(f"The sample bus has no {kind} '{name}'. {suggest(name, valid)}")
     seconds = current_cluster().start_timeout
-    # Beside the driver, so that the run can survive the loss of any other node.
+    # The broker runs on the driver's node, so that the run can survive the loss of any other node.
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
     actor_class: Any = ray.remote(Broker)
     broker = actor_class.options(num_cpus=0, max_concurrency=100_000, scheduling_strategy=here).remote()
@@ -53,7 +53,7 @@ def transfer_queue_bus(
             with suppress(RayError):
                 ray.get(broker.do.remote("close"), timeout=30 if storage == "Yuanrong" else _SETTLE_SECONDS)
     finally:
-        ray.kill(broker)  # The storage's actors go with their owner.
+        ray.kill(broker)  # Ray also kills the storage's actors, which the broker owns.
 
 
 def _open(broker: Any, seconds: float, *settings: Any) -> None:
@@ -99,19 +99,19 @@ class TransferQueueBus:
         try:
             return (await _answer(reply)).unwrap()
         except asyncio.CancelledError:
-            await _settle(_answer(reply))  # Or it could land after the caller's next operation, such as a clear.
+            await _settle(_answer(reply))  # Otherwise it could run after the caller's next operation.
             raise
 
     async def _take(self, step: int, reader: str, fields: list[SampleField]) -> Delivery | None:
-        async def give_back() -> None:
+        async def requeue() -> None:
             if unread := (await _answer(reply)).unwrap():
-                await self._do("give_back", step, reader, unread.serial, list(unread.rows))
+                await self._do("requeue", step, reader, unread.serial, list(unread.rows))
 
         reply = self._broker.do.remote("take", step, reader, fields)
         try:
             delivery: Delivery | None = (await _answer(reply)).unwrap()
         except asyncio.CancelledError:
-            await _settle(give_back())
+            await _settle(requeue())
             raise
         return delivery
 
@@ -121,7 +121,7 @@ async def _answer(reply: Any) -> Any:
         async with asyncio.timeout(_ANSWER_SECONDS):
             return await reply
     except RayError as error:
-        raise lost("Broker") from error
+        raise actor_lost("Broker") from error
     except TimeoutError:
         raise RunError(
             f"The sample bus's actor Broker has not answered for {_ANSWER_SECONDS} s. "

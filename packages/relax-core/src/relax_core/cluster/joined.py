@@ -1,4 +1,4 @@
-"""A share of a Ray cluster that is already running."""
+"""Connecting to a Ray cluster that is already running, and cleaning up afterwards."""
 
 import asyncio
 import os
@@ -6,72 +6,71 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-from unittest.mock import patch
 
 import ray
-from ray._private import ray_constants
 from ray.exceptions import AuthenticationError, RayError
 
 from relax_core.cluster import directory
+from relax_core.cluster.overrides import environment_variables
 from relax_core.errors import InputError, RunError
 
-# Ray speaks gRPC, whose servers answer this greeting with a frame of this type.
+# A gRPC server, as Ray's is, answers the HTTP/2 preface with a SETTINGS frame.
 _HTTP2_PREFACE, _HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 
-_FIRST_STEP = (
+_ADVICE = (
     "Check it with `ray status`, start one with `ray start --head`, or leave --ray-address out for a private one."
 )
 
 
 @contextmanager
 def joined_cluster(
-    address: str, start_timeout: float, namespace: str, worker_variables: dict[str, str], **options: Any
+    address: str, start_timeout: float, namespace: str, worker_environment: dict[str, str], **options: Any
 ) -> Iterator[None]:
     try:
-        _connect(address, namespace=namespace, runtime_env={"env_vars": worker_variables}, **options)
-        actor_class: Any = ray.remote(_Janitor)
-        janitor = actor_class.options(num_cpus=0, lifetime="detached").remote(namespace)
-        lifeline = janitor.never.remote()
+        _connect(address, namespace=namespace, runtime_env={"env_vars": worker_environment}, **options)
+        actor_class: Any = ray.remote(_Cleaner)
+        cleaner = actor_class.options(num_cpus=0, lifetime="detached").remote(namespace)
+        pending = cleaner.wait_forever.remote()
         try:
-            _await_janitor(janitor.watch.remote([lifeline]), address, start_timeout)
+            _await_cleaner(cleaner.watch.remote([pending]), address, start_timeout)
             yield
         finally:
             with suppress(RayError):
-                ray.get(janitor.sweep.remote(), timeout=60)
-            ray.kill(janitor)
+                ray.get(cleaner.clean_up.remote(), timeout=60)
+            ray.kill(cleaner)
     finally:
         ray.shutdown()
 
 
-class _Janitor:
+class _Cleaner:
     """Deletes the session's Serve applications, which would otherwise outlive a driver that is killed."""
 
     def __init__(self, session: str) -> None:
         self._session = session
 
-    async def never(self) -> None:
+    async def wait_forever(self) -> None:
         await asyncio.Event().wait()
 
-    async def watch(self, lifelines: list[Any]) -> None:
-        """Waiting for a result that never comes ends in an error when its owner, the driver, is gone."""
-        self._watching = asyncio.create_task(self._sweep_after(lifelines[0]))
+    async def watch(self, owned_by_driver: list[Any]) -> None:
+        """Clean up when the driver dies, which Ray reports as an error in the pending result that it owns."""
+        self._watching = asyncio.create_task(self._clean_up_after(owned_by_driver[0]))
 
-    async def sweep(self) -> None:
+    async def clean_up(self) -> None:
         from relax_core.cluster import applications
 
         await asyncio.to_thread(applications.delete_all, self._session)
         await asyncio.to_thread(directory.forget_all, self._session)
 
-    async def _sweep_after(self, lifeline: Any) -> None:
+    async def _clean_up_after(self, pending: Any) -> None:
         with suppress(RayError):
-            await lifeline
+            await pending
         try:
-            await self.sweep()
+            await self.clean_up()
         finally:
             ray.kill(ray.get_runtime_context().current_actor)
 
 
-def _await_janitor(reply: Any, address: str, seconds: float) -> None:
+def _await_cleaner(reply: Any, address: str, seconds: float) -> None:
     try:
         ray.get(reply, timeout=seconds)
     except RayError as error:
@@ -84,9 +83,9 @@ def _await_janitor(reply: Any, address: str, seconds: float) -> None:
 
 def _connect(address: str, **options: Any) -> None:
     if address != "auto":
-        _knock(address)
+        _check_reachable(address)
     try:
-        with patch.object(ray_constants, "NUM_REDIS_GET_RETRIES", 1):
+        with environment_variables({"RAY_gcs_server_port_wait_time_s": "1"}):  # One attempt, rather than 20.
             ray.init(address, **options)
     except AuthenticationError as error:
         raise InputError(
@@ -98,12 +97,12 @@ def _connect(address: str, **options: Any) -> None:
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise InputError(
             f"No Ray cluster at {address} can be joined from this machine, which must be one of its nodes: {cause}. "
-            f"{_FIRST_STEP}"
+            f"{_ADVICE}"
         ) from error
 
 
-def _knock(address: str) -> None:
-    """Ray itself would keep trying for many minutes."""
+def _check_reachable(address: str) -> None:
+    """Fail at once on a wrong address, which Ray would retry for many minutes."""
     host, _, port = address.rpartition(":")
     if not host or set(host) & set("/@?") or not port.isdecimal() or int(port) > 65535:
         raise InputError("--ray-address must be the head node's HOST:PORT, or 'auto'. A token goes in RAY_AUTH_TOKEN.")
@@ -114,4 +113,4 @@ def _knock(address: str) -> None:
                 if connection.recv(9)[3:4] != _HTTP2_SETTINGS:
                     raise ConnectionError("another kind of server has that port (Ray's is usually 6379)")
     except OSError as error:
-        raise InputError(f"No Ray cluster answers at {address}: {error.strerror or error}. {_FIRST_STEP}") from error
+        raise InputError(f"No Ray cluster answers at {address}: {error.strerror or error}. {_ADVICE}") from error

@@ -1,4 +1,4 @@
-"""A Ray cluster of the driver's own, on this machine."""
+"""A private Ray cluster: one node on this machine, started and removed by the driver."""
 
 import os
 import secrets
@@ -7,24 +7,22 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import ray_constants, services
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from relax_core.cluster import sweeper
+from relax_core.cluster.overrides import environment_variables, private_node_overrides
 from relax_core.errors import RunError
 
 _LOGICAL_CPUS = 64
-"""Only a count for Ray's scheduler: TransferQueue's storage units ask for one each."""
+"""The CPUs declared to Ray's scheduler. Each of TransferQueue's storage units reserves one, but uses little."""
 
 _LONGEST_TEMP_DIR = 25
-"""Ray's socket paths add up to 82 bytes to it, and may have 107."""
+"""A Unix socket's path may have 107 bytes, and Ray appends up to 82 to the temporary directory."""
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -35,32 +33,32 @@ _DAEMON_SETTINGS = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
-    "RAY_process_group_cleanup_enabled": "1",  # A dead role takes its subprocesses with it.
+    "RAY_process_group_cleanup_enabled": "1",  # When a role dies, Ray kills its subprocesses.
 }
 
 
 @contextmanager
-def private_cluster(namespace: str, worker_variables: dict[str, str], **options: Any) -> Iterator[None]:
+def private_cluster(namespace: str, worker_environment: dict[str, str], **options: Any) -> Iterator[None]:
     parent = tempfile.gettempdir()
     folder = tempfile.mkdtemp(prefix="ray-", dir=parent if len(parent) <= _LONGEST_TEMP_DIR else "/tmp")
     # Ray asks cloud metadata services where it runs unless this file is in its home. Workers get the real home back.
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
-    # Left to themselves, gloo and NCCL listen on the interface that other machines reach.
+    # By default, gloo and NCCL listen on the interface that other machines can reach.
     interfaces = {name: os.environ.get(name, _LOOPBACK) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
-    runtime_env = {"env_vars": {**interfaces, **worker_variables, "HOME": str(Path.home())}}
+    runtime_env = {"env_vars": {**interfaces, **worker_environment, "HOME": str(Path.home())}}
     command = [sys.executable, "-P", sweeper.__file__, folder]
     with (
-        subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as sweeping,
+        subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as sweeper_process,
         _fresh_token(),
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        private_node_overrides(),
     ):
         try:
-            with _variables({**_DAEMON_SETTINGS, "HOME": folder}), _daemons_in_their_own_sessions():
+            with environment_variables({**_DAEMON_SETTINGS, "HOME": folder}):
                 _start(namespace=namespace, runtime_env=runtime_env, _temp_dir=folder, **options)
-            _report_processes(sweeping)
+            _report_processes(sweeper_process)
             yield
         finally:
-            _report_processes(sweeping)
+            _report_processes(sweeper_process)
             ray.shutdown()
 
 
@@ -74,27 +72,21 @@ def _start(**options: Any) -> None:
         ) from error
 
 
-@contextmanager
-def _daemons_in_their_own_sessions() -> Iterator[None]:
-    """A hang-up or a SIGTERM often goes to the driver's whole process group, and saving needs the cluster alive."""
-    with patch.object(services, "ConsolePopen", partial(services.ConsolePopen, start_new_session=True)):
-        yield
-
-
-def _report_processes(sweeping: subprocess.Popen[bytes]) -> None:
-    if (node := ray._private.worker._global_node) is None or sweeping.poll() is not None:
+def _report_processes(sweeper_process: subprocess.Popen[bytes]) -> None:
+    """Tell the sweeper which processes to kill when the driver is gone."""
+    if (node := ray._private.worker._global_node) is None or sweeper_process.poll() is not None:
         return
     daemons = [info.process for infos in node.all_processes.values() for info in infos]
-    family = sweeper.family({psutil.Process(daemon.pid) for daemon in daemons if daemon.poll() is None})
-    assert sweeping.stdin is not None
-    sweeping.stdin.write("".join(f"{process.pid}\n" for process in family).encode())
+    tree = sweeper.process_tree({psutil.Process(daemon.pid) for daemon in daemons if daemon.poll() is None})
+    assert sweeper_process.stdin is not None
+    sweeper_process.stdin.write("".join(f"{process.pid}\n" for process in tree).encode())
 
 
 @contextmanager
 def _fresh_token() -> Iterator[None]:
-    """Left to itself, Ray would write one token into the user's home and use it for every cluster."""
+    """Use a new token. By default, Ray writes one to the user's home and reuses it for every cluster."""
     try:
-        with _variables({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}):
+        with environment_variables({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}):
             _reload_authentication()
             yield
     finally:
@@ -104,18 +96,3 @@ def _fresh_token() -> Iterator[None]:
 def _reload_authentication() -> None:
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()
-
-
-@contextmanager
-def _variables(values: dict[str, str]) -> Iterator[None]:
-    """Unlike `patch.dict`, keeps what others set meanwhile."""
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

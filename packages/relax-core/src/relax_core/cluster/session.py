@@ -11,7 +11,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from unittest.mock import patch
 
 from relax_core.errors import InputError
 
@@ -24,9 +23,9 @@ _STOP_SIGNALS = (
 @dataclass(frozen=True)
 class Cluster:
     name: str
-    """Of this session: its Ray namespace, and the start of its Serve applications' names."""
+    """The session's Ray namespace, which is also the prefix of its Serve applications' names."""
     nodes: dict[str, dict[str, float]]
-    """By its id, what each live node had free when the session began."""
+    """The resources that each live node had free when the session began, by node id."""
     resources: dict[str, float]
     """Totals over the live nodes, whether or not they are in use."""
     start_timeout: float
@@ -43,7 +42,7 @@ def current_cluster() -> Cluster:
 
 def require_ray() -> None:
     if missing := [name for name in ("ray", "transfer_queue", "omegaconf", "aiohttp") if find_spec(name) is None]:
-        raise InputError(f"Running on Ray needs {', '.join(missing)}. Install the extra with `uv sync --extra ray`.")
+        raise InputError(f"Running on Ray needs {', '.join(missing)}. Install the `ray` extra of relax-core.")
 
 
 @contextmanager
@@ -55,36 +54,34 @@ def ray_session(address: str | None, *, start_timeout: float) -> Iterator[Cluste
 
     from relax_core.cluster.joined import joined_cluster
     from relax_core.cluster.output import role_output_only
+    from relax_core.cluster.overrides import driver_overrides
     from relax_core.cluster.private import private_cluster
 
     if ray.is_initialized():
         raise RuntimeError("This process is already connected to Ray")
-    name, variables = f"relax-{uuid.uuid4().hex[:8]}", _worker_variables()
+    name, environment = f"relax-{uuid.uuid4().hex[:8]}", _worker_environment()
     if address is None:
-        connection = private_cluster(name, variables, logging_level=logging.ERROR)
+        connection = private_cluster(name, environment, logging_level=logging.ERROR)
     else:
-        connection = joined_cluster(address, start_timeout, name, variables, logging_level=logging.ERROR)
+        connection = joined_cluster(address, start_timeout, name, environment, logging_level=logging.ERROR)
 
     with ExitStack() as connected:
         connected.enter_context(role_output_only(name))
-        # Under `uv run`, Ray would upload the project and build an environment for each worker.
-        connected.enter_context(patch.object(ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
-        # Ray logs the command line and shows it on the dashboard, and it may hold a secret.
-        connected.enter_context(patch("ray._private.utils.get_entrypoint_name", lambda: Path(sys.argv[0]).name))
+        connected.enter_context(driver_overrides())
         try:
-            with _same_signal_handlers():
+            with _preserving_signal_handlers():
                 connected.enter_context(connection)
             nodes = ray._private.state.available_resources_per_node()  # type: ignore[no-untyped-call]
             _current = Cluster(name, nodes, ray.cluster_resources(), start_timeout)
             yield _current
         finally:
             _current = None
-            with _same_signal_handlers():
+            with _preserving_signal_handlers():
                 connected.close()
 
 
-def _worker_variables() -> dict[str, str]:
-    # Each node has its own interpreter and site-packages.
+def _worker_environment() -> dict[str, str]:
+    # The standard library and site-packages are left out, because each node has its own.
     folders = [str(Path(entry).absolute()) for entry in sys.path]
     ours = [entry for entry in folders if not entry.startswith((f"{sys.prefix}/lib", f"{sys.base_prefix}/lib"))]
     return {
@@ -97,8 +94,8 @@ def _worker_variables() -> dict[str, str]:
 
 
 @contextmanager
-def _same_signal_handlers() -> Iterator[None]:
-    """Ray replaces them when it connects and when it disconnects, in C as well as in Python."""
+def _preserving_signal_handlers() -> Iterator[None]:
+    """Ray replaces the handlers when it connects and when it disconnects, in C as well as in Python."""
     handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
     try:
         yield

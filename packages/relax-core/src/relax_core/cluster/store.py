@@ -1,15 +1,14 @@
 """TransferQueue, holding one row a group and one opaque value a field. Calls block.
 
-`transfer_queue.init` would give its actors names that every job on the cluster shares, so the parts are put together
+`transfer_queue.init` would give its actors names that every job on the cluster shares, so the parts are assembled
 here. The controller, and by default the one storage unit, run as threads: each actor would load torch again.
 """
 
 import itertools
 import uuid
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
-from unittest.mock import patch
 
 import transfer_queue as tq
 from tensordict import NonTensorStack, TensorDict
@@ -28,15 +27,28 @@ _SAMPLERS = {
 }
 
 
+class _OnLoopback:
+    """Listen on loopback instead of the node's address: these servers unpickle what they receive, unauthenticated.
+
+    Only this process calls them. The setter discards the address that their constructors assign.
+    """
+
+    _node_ip = property(lambda self: "127.0.0.1", lambda self, address: None)
+
+
+class _Controller(_OnLoopback, controller.TransferQueueController.__ray_actor_class__): ...  # type: ignore[misc]
+
+
+class _StorageUnit(_OnLoopback, simple_storage.SimpleStorageUnit.__ray_actor_class__): ...  # type: ignore[misc]
+
+
 class Store:
     def __init__(self, storage: str, sampler: str, options: Mapping[str, Any]) -> None:
         self.actors: dict[str, Any] = {}
         """The Ray actors that hold its data, by name."""
         self._storage, self._started = storage, None
         self._batches = itertools.count()
-        with _on_loopback():
-            controller_class = controller.TransferQueueController.__ray_actor_class__
-            self._controller = controller_class(_SAMPLERS[sampler](), polling_mode=True)
+        self._controller = _Controller(_SAMPLERS[sampler](), polling_mode=True)
         config = queue_config(storage, options)
         config.controller.zmq_info = self._controller.get_zmq_server_info()
         self._start_storage(config)
@@ -51,13 +63,13 @@ class Store:
 
     def sample(self, step: int, reader: str, fields: Collection[str], count: int) -> list[int]:
         """Have the sampler consume `count` rows that have `fields`, for `reader`. Returns their indexes."""
-        # A reader is a task of its own with one rank, since each reader needs every row.
+        # Every reader needs every row, so each is a separate TransferQueue task with one rank.
         where = {"task_name": reader, "partition_id": str(step)}
         config = {"dp_rank": 0, "batch_index": next(self._batches), **where}
         return list(self._client.get_meta(list(fields), count, sampling_config=config, **where).global_indexes)
 
     def read(self, step: int, group_ids: list[int]) -> list[dict[str, bytes]]:
-        """The fields that all of these groups have."""
+        """For each group, the fields that all of these groups have."""
         rows = self._client.kv_retrieve_meta([str(group_id) for group_id in group_ids], str(step))
         data = self._client.get_data(rows)
         return [{field: bytes(data[field][index]) for field in rows.field_names} for index in range(len(group_ids))]
@@ -82,24 +94,12 @@ class Store:
         elif has_actors_of_its_own(section):
             self.actors = StorageBootstrapProvider.get_provider(self._storage)(config)
         else:
-            with _on_loopback():
-                unit_class = simple_storage.SimpleStorageUnit.__ray_actor_class__
-                self._unit = unit_class(config={**section, "_run_id": uuid.uuid4().hex})
+            self._unit = _StorageUnit(config={**section, "_run_id": uuid.uuid4().hex})
             section.zmq_info = {"TransferQueueStorageUnit#0": self._unit.get_zmq_server_info()}
 
 
-@contextmanager
-def _on_loopback() -> Iterator[None]:
-    """These parts unpickle what they receive and would listen on the node's address. Only this process calls them."""
-    with (
-        patch.object(controller, "get_node_ip_address", lambda: "127.0.0.1"),
-        patch.object(simple_storage, "get_node_ip_address", lambda: "127.0.0.1"),
-    ):
-        yield
-
-
 def _private_ray_store() -> Any:
-    """RayStore's index, unnamed. Jobs that shared the named one would overwrite each other's rows."""
+    """Start an unnamed index actor for RayStore. Jobs that shared the named one would overwrite each other's rows."""
     index = ray_storage_client.RayObjectRefStorage.options(num_cpus=0).remote()
 
     class PrivateClient(ray_storage_client.RayStorageClient):  # type: ignore[misc]

@@ -14,10 +14,10 @@ from contextlib import suppress
 import psutil
 
 
-def family(elders: set[psutil.Process]) -> set[psutil.Process]:
-    """Those of `elders` that still run, and their descendants. psutil tells a reused id from its first owner."""
+def process_tree(roots: set[psutil.Process]) -> set[psutil.Process]:
+    """The `roots` that are still running, and their descendants. psutil guards against reused process ids."""
     found: set[psutil.Process] = set()
-    for process in sorted(elders, key=lambda elder: elder.pid):
+    for process in sorted(roots, key=lambda root: root.pid):
         with suppress(psutil.Error):
             if process not in found and process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 found.update([process, *process.children(recursive=True)])
@@ -27,7 +27,7 @@ def family(elders: set[psutil.Process]) -> set[psutil.Process]:
 def kill(processes: set[psutil.Process], seconds: float = 10) -> None:
     """Kill them and their descendants, and wait until they are gone."""
     deadline = time.monotonic() + seconds
-    while (processes := family(processes)) and time.monotonic() < deadline:
+    while (processes := process_tree(processes)) and time.monotonic() < deadline:
         for process in processes:
             with suppress(psutil.Error):
                 process.kill()
@@ -35,7 +35,7 @@ def kill(processes: set[psutil.Process], seconds: float = 10) -> None:
 
 
 def kill_if_here(pid: int, born: float) -> bool:
-    """Whether this machine had that very process."""
+    """Kill the process with this id and creation time, and return whether this machine had it."""
     with suppress(psutil.Error):
         if (process := psutil.Process(pid)).create_time() == born:
             kill({process})
@@ -46,14 +46,14 @@ def kill_if_here(pid: int, born: float) -> bool:
 def main(folder: str) -> None:
     processes: set[psutil.Process] = set()
     while True:
-        # An orphan cannot be traced to its parent, so the family is noted while it is whole.
+        # An orphan cannot be traced to its parent, so the tree is recorded while the parents are alive.
         if select.select([sys.stdin], [], [], 2)[0]:
             if not (lines := os.read(sys.stdin.fileno(), 1 << 20)):
                 break
             for pid in lines.split():
                 with suppress(psutil.Error):
                     processes.add(psutil.Process(int(pid)))
-        processes = family(processes)
+        processes = process_tree(processes)
     kill(processes)
     shutil.rmtree(folder, ignore_errors=True)
 
