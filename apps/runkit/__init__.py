@@ -1,17 +1,16 @@
-"""What every training app needs around its loop: settings, a run folder, progress and a report. It is internal."""
+"""What both apps need around training: settings, the run folder, progress, reports and sweeps. It is internal."""
 
 from runkit.atomic import share_like, write_atomically
 from runkit.bootstrap import Estimate, bootstrap
 from runkit.checkpoints import CheckpointChoice, Checkpoints
-from runkit.comparison_plot import comparison_plot
 from runkit.config_file import read_config, setting_name
 from runkit.destination import Destination, home_expanded, resumed_config
 from runkit.disk import check_disk, checkpoints_at_once
 from runkit.entry import run_main
 from runkit.errors import UsageError, did_you_mean
-from runkit.flags import Flags, parse_flags
+from runkit.flags import parse_flags
 from runkit.folder_checks import check_writable
-from runkit.json_lines import read_lines, to_lines
+from runkit.json_lines import read_lines
 from runkit.layers import Layer, resolve, with_chosen
 from runkit.metrics_log import read_metrics
 from runkit.out_of_memory import explaining_out_of_memory
@@ -41,7 +40,6 @@ __all__ = [
     "Checkpoints",
     "Destination",
     "Estimate",
-    "Flags",
     "Layer",
     "Progress",
     "RunDescription",
@@ -61,7 +59,6 @@ __all__ = [
     "check_wandb",
     "check_writable",
     "checkpoints_at_once",
-    "comparison_plot",
     "config_reference",
     "did_you_mean",
     "explaining_out_of_memory",
@@ -88,7 +85,6 @@ __all__ = [
     "share_like",
     "spell",
     "table",
-    "to_lines",
     "wandb_log",
     "with_chosen",
     "write_atomically",

@@ -1,4 +1,4 @@
-"""Writes that a kill or a power cut leaves either done or not begun."""
+"""Atomic writes: after a kill or a power cut, a file has either its old content or its new."""
 
 import os
 import uuid
@@ -19,14 +19,14 @@ def write_atomically(path: str | Path, content: str | bytes) -> None:
         sync(partial)
         partial.replace(path)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None  # Name the file that the user knows.
+        raise OSError(error.errno, error.strerror, str(path)) from None  # Name the target, not the temporary file.
     finally:
         partial.unlink(missing_ok=True)
     sync(path.parent)
 
 
 def share_like(folder: Path, files: Iterable[Path]) -> None:
-    """Open files to those who may use `folder`. safetensors lets only their owner read them."""
+    """Give files the permissions of `folder`, because safetensors makes them readable by their owner only."""
     mode = folder.stat().st_mode & 0o666
     for file in files:
         with suppress(OSError):  # Some file systems have no modes.

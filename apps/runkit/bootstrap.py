@@ -13,7 +13,7 @@ class Estimate(NamedTuple):
 
 
 def bootstrap(values: Sequence[float], minus: Sequence[float] = (0.0,)) -> Estimate:
-    """The mean of `values` less that of the independent `minus`, with a 95% interval. It is seeded."""
+    """The mean of `values` minus that of an independent sample, with a 95% interval. The result is deterministic."""
     import numpy as np
 
     rng = np.random.default_rng(0)

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-from runkit.number_text import format_number
+from statistics import fmean
 
 Point = tuple[float, float]
 
@@ -50,29 +49,34 @@ class Chart:
     dots: list[Point]
 
 
+def format_number(value: float) -> str:
+    """Four significant digits, but whole numbers in the thousands are written out."""
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
 def plottable(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < _LARGEST
 
 
-def lay_out(name: str, points: Sequence[Point], steps: Point, *, width: int, height: int) -> Chart:
+def chart_of(name: str, points: Sequence[Point], steps: Point, *, width: int, height: int) -> Chart:
     """Place `points`, which are (step, value) in order of step, on an axis that covers `steps`."""
     values = [value for _, value in points]
     y = Axis(value_ticks(min(values), max(values)), height - 26, 10)
     left = 14 + 7 * max(4, *(len(text) for _, text in y.labels))
     x = Axis(step_ticks(*steps), left, width - 20)
 
-    buckets = thinned(points)
+    buckets = downsampled(points)
     line, lows, highs = ([(x.pixel(bucket[0]), y.pixel(bucket[part])) for bucket in buckets] for part in (1, 2, 3))
     band = highs + lows[::-1] if len(buckets) < len(points) else []
     dots = line if len(points) <= _MAX_DOTS else []
     return Chart(name, format_number(values[-1]), width, height, x, y, line, band, dots)
 
 
-def thinned(points: Sequence[Point]) -> list[tuple[float, float, float, float]]:
-    """At most MAX_POINTS runs of consecutive points, each as its mean step and its mean, least and greatest value."""
+def downsampled(points: Sequence[Point]) -> list[tuple[float, float, float, float]]:
+    """At most MAX_POINTS buckets of consecutive points, each as its mean step and its mean, min and max value."""
     size = math.ceil(len(points) / MAX_POINTS)
-    runs = (zip(*points[first : first + size], strict=True) for first in range(0, len(points), size))
-    return [(sum(steps) / len(steps), sum(values) / len(values), min(values), max(values)) for steps, values in runs]
+    buckets = (zip(*points[first : first + size], strict=True) for first in range(0, len(points), size))
+    return [(fmean(steps), fmean(values), min(values), max(values)) for steps, values in buckets]
 
 
 def step_ticks(first: float, last: float) -> list[float]:
@@ -81,7 +85,7 @@ def step_ticks(first: float, last: float) -> list[float]:
 
 def value_ticks(low: float, high: float) -> list[float]:
     largest = max(abs(low), abs(high))
-    if high - low <= max(largest * 1e-9, 1 / _LARGEST):  # Constant, but for rounding.
+    if high - low <= max(largest * 1e-9, 1 / _LARGEST):  # The values are constant, apart from rounding.
         margin = largest / 10 if largest > 1 / _LARGEST else 1.0
         low, high = low - margin, high + margin
     return _ticks(low, high)

@@ -55,7 +55,7 @@ class CheckpointRecord:
         raise UsageError(f"{file} has format {version}, newer than this release's {FORMAT_VERSION}; upgrade")
 
     def write(self, directory: Path) -> None:
-        # By way of JSON, so that the checksum is of what a reader will see.
+        # Round-trip through JSON, so that the checksum is of what a reader will see.
         stored = json.loads(json.dumps({"format_version": FORMAT_VERSION, **vars(self)}))
         with (directory / STATE).open("x", encoding="utf-8") as file:
             json.dump(stored | {"checksum": _checksum_of(stored)}, file)
@@ -78,7 +78,7 @@ def _checksums(directory: Path, names: Iterable[str]) -> dict[str, str]:
         with (directory / name).open("rb") as file:
             return name, hashlib.file_digest(file, lambda: digest).hexdigest()
 
-    # Reading and hashing both release the interpreter lock, so shards are read side by side.
+    # Reading and hashing both release the GIL, so shards are read in parallel.
     with ThreadPoolExecutor(max_workers=8) as threads:
         return dict(threads.map(checksum, names))
 

@@ -1,4 +1,4 @@
-"""`checkpoints/step-N`: directories that appear whole or not at all."""
+"""`checkpoints/step-N`: directories that are written atomically."""
 
 import logging
 import os.path
@@ -50,14 +50,14 @@ class Checkpoints:
     def writing(self, step: int, state: Mapping[str, Any]) -> AbstractContextManager[Path]:
         """A directory to fill. On a clean exit it becomes the step's checkpoint, replacing any earlier one."""
 
-        def seal(directory: Path) -> CheckpointRecord:
+        def make_record(directory: Path) -> CheckpointRecord:
             (record := CheckpointRecord.of(directory, step, state)).write(directory)
             return record
 
-        return self._committing(step, seal)
+        return self._committing(step, make_record)
 
     @contextmanager
-    def _committing(self, step: int, seal: Callable[[Path], CheckpointRecord]) -> Iterator[Path]:
+    def _committing(self, step: int, make_record: Callable[[Path], CheckpointRecord]) -> Iterator[Path]:
         self.clean_up()
         final, partial = self._directory(step), self._directory(step, _PARTIAL)
         if os.path.lexists(final) and not self._is_ours(step):
@@ -65,7 +65,7 @@ class Checkpoints:
         partial.mkdir(parents=True)
         try:
             yield partial
-            record = seal(partial)
+            record = make_record(partial)
             share_like(partial, (partial / name for name in record.files))
             for path in (*partial.rglob("*"), partial):
                 sync(path)
@@ -80,7 +80,7 @@ class Checkpoints:
             self.clean_up()
 
     def copy_in(self, source: Path) -> None:
-        """Take over another run's checkpoint, which `read` has found whole. It keeps its format and its checksums."""
+        """Copy another run's checkpoint, which `read` has verified. It keeps its format and its checksums."""
         record = CheckpointRecord.read(source)
         with self._committing(record.step, lambda _: record) as directory:
             for name in (STATE, *record.files):
@@ -88,7 +88,7 @@ class Checkpoints:
                 shutil.copyfile(source / name, directory / name)
 
     def steps(self) -> list[int]:
-        """A checkpoint that was copied in counts too, though it is never pruned."""
+        """The saved steps. A checkpoint that the user copied in counts too, but is never pruned."""
         return [
             step
             for step in sorted({*self._listed(), *self._listed(_REPLACED)})
@@ -96,7 +96,7 @@ class Checkpoints:
         ]
 
     def bytes_held(self) -> int:
-        """What the run's own checkpoints take on the disk of `root`."""
+        """The size of the run's own checkpoints, without those that link to another disk."""
         local = (step for step in self.steps() if not self._directory(step).is_symlink())
         files = (self.root.parent / name for step in local for name in self._manifest.within(self._name(step)))
         return sum(file.lstat().st_size for file in files if file.is_file())
@@ -135,7 +135,7 @@ class Checkpoints:
         return directory, record.state
 
     def check_none_lost(self, *, needed: Callable[[int], bool] | None = None) -> None:
-        """Refuse a run whose checkpoints are gone, or that lacks the disk of a `needed` one: by default, the last."""
+        """Refuse a run whose checkpoints are gone, or where a `needed` one (by default the last) is a broken link."""
         run, steps = self.root.parent, self.steps()
         needed = needed or (lambda step: step > max(steps, default=-1))
         for link in (self.root, *map(self._directory, filter(needed, self._listed()))):
@@ -148,7 +148,7 @@ class Checkpoints:
             )
 
     def check_room(self, after: int | None, last: int | None = None) -> None:
-        """Refuse what is in the way of the checkpoints `after` a step, up to `last`. A new run is after None."""
+        """Refuse files in the way of the checkpoints from `after` (None for a new run) to `last`."""
         for step in self._listed():
             directory = self._directory(step)
             may_be_written = (after is None or step > after) and (last is None or step <= last)
@@ -159,7 +159,7 @@ class Checkpoints:
                 raise UsageError(f"{others[0]} was not written by the run, whose checkpoint would go. Move it away")
 
     def prune(self, keep: int, protect: Collection[int] = ()) -> None:
-        """Delete all but the newest `keep` checkpoints and those in `protect`. Of a link, only the link goes."""
+        """Delete all but the newest `keep` checkpoints and those in `protect`. A link's target is kept."""
         if keep < 0:
             raise ValueError(f"keep must be at least 0, got {keep}")
         self.clean_up()
@@ -168,7 +168,7 @@ class Checkpoints:
                 self._remove(step)
 
     def clean_up(self) -> None:
-        """Deal with whatever a killed or failed write or prune left behind."""
+        """Complete or undo a write or prune that was killed or failed."""
         for step in self._listed(_REPLACED):
             final, replaced = self._directory(step), self._directory(step, _REPLACED)
             if not os.path.lexists(final):  # Its replacement never arrived.
@@ -182,7 +182,7 @@ class Checkpoints:
             _delete(self._directory(step, _PARTIAL))
 
     def way_out(self, damaged: int) -> str:
-        """A sentence to append to a complaint about this step."""
+        """A sentence to append to an error about this step, which says how to resume from an earlier one."""
         earlier = [step for step in self.steps() if step < damaged]
         return f". To go on from step {earlier[-1]}, move {self._directory(damaged)} away" if earlier else ""
 

@@ -1,4 +1,4 @@
-"""Several series with their intervals, as one SVG picture that stands alone or within a report."""
+"""Several series with their intervals, as one SVG image for a file of its own or a report."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from runkit.report import template
 Series = Mapping[str, Mapping[Any, Estimate]]
 """By name, and then by step or by category."""
 
-# Okabe and Ito's, which colour-blind readers can tell apart.
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#333333", "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c6d31")
 _DASHES = ("none", "7 4", "2 3")
 _WIDTH, _PANEL_HEIGHT, _LEGEND_LINE, _LETTER = 1080, 290, 22, 7
@@ -34,7 +34,7 @@ class _Panel:
 
 
 def comparison_plot(curves: Mapping[str, Series], categories: Mapping[str, Series], *, names: Sequence[str]) -> Markup:
-    """A panel for each title: `curves` two abreast over steps, then `categories` at full width.
+    """A panel for each title: `curves` two to a row, then `categories` at full width.
 
     A series has the colour of its place in `names`.
     """
@@ -51,10 +51,8 @@ def comparison_plot(curves: Mapping[str, Series], categories: Mapping[str, Serie
         top += _PANEL_HEIGHT
     colours = {name: _COLOURS[n % len(_COLOURS)] for n, name in enumerate(names)}
     dashes = {name: _DASHES[n // len(_COLOURS) % len(_DASHES)] for n, name in enumerate(names)}
-    picture = template("comparison.svg.jinja")
-    return Markup(
-        picture.render(width=_WIDTH, height=top, legend=legend, colours=colours, dashes=dashes, panels=panels)
-    )
+    svg = template("comparison.svg.jinja")
+    return Markup(svg.render(width=_WIDTH, height=top, legend=legend, colours=colours, dashes=dashes, panels=panels))
 
 
 def _curve_panel(title: str, series: Series, top: int, edge: int) -> _Panel:

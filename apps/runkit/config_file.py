@@ -23,11 +23,11 @@ MAX_DEPTH = 32
 MAX_VALUES = 50_000
 # A comment, so that a run's config.yaml stays a valid --config file.
 FORMAT_PREFIX = "# Run folder format "
-# It repeats the value, so that a line which was edited afterwards can be told from one that was not.
+# The comment that marks a default repeats its value, so that a line edited by the user counts as chosen.
 _NOT_CHOSEN = re.compile(r"^(\w+):.*?  # (default|derived): (.*?)\s*$", re.MULTILINE)
 
-# What pasting brings along. It is hard to see, and the parser may stumble over it only lines later.
-_PASTED = {
+# Characters that come with pasted text. They are hard to see, and the parser may fail only several lines later.
+_PASTE_ERRORS = {
     r"^ *\t": "is indented with a tab; use spaces",
     r"^ *\xa0|^[^#]*:\xa0": "has a no-break space; type a plain one",
     r"^```": "is a Markdown fence; delete it",
@@ -84,11 +84,11 @@ def read_config(path: str | Path) -> Layer:
     """The settings in a file, with top-level keys in lower case and `-` as `_`."""
     text = _read_text(Path(path))
     try:
-        _check_extent(_yaml().parse(text))
+        _check_size(_yaml().parse(text))
         yaml = _yaml()
         root = yaml.compose(text)
         if root is None or root.tag == "tag:yaml.org,2002:null":
-            # A failed copy must not train with the defaults.
+            # An empty file is probably a failed copy, and must not silently train with the defaults.
             raise MarkedYAMLError(problem="the file holds no settings", problem_mark=StreamMark(str(path), 0, 0, 0))
         _check_keys(root)
         values = yaml.constructor.construct_document(root)
@@ -116,7 +116,7 @@ def _layer(values: dict[str, Any], origin: str, text: str) -> Layer:
 
 def _likely_cause(text: str, last_line: int) -> str:
     for number, line in enumerate(text.split("\n")[:last_line], start=1):
-        for pattern, cause in _PASTED.items():
+        for pattern, cause in _PASTE_ERRORS.items():
             if re.search(pattern, line):
                 return f" (line {number} {cause})"
     return ""
@@ -152,8 +152,8 @@ def _check_keys(root: Node) -> None:
         first_lines[name] = key.start_mark.line + 1
 
 
-def _check_extent(stream: Iterable[events.Event]) -> None:
-    """Measure the document as if its aliases were written out, before anything is built from it."""
+def _check_size(stream: Iterable[events.Event]) -> None:
+    """Refuse a document that is too deep, or too large once its aliases are expanded, before it is built."""
     count = 0
     opened: list[tuple[str | None, int]] = []
     sizes: dict[str | None, int] = {}

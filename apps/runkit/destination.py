@@ -35,7 +35,7 @@ class Destination:
 
     @property
     def loads_a_run(self) -> bool:
-        """False too for `--load DIR --save DIR` before DIR holds a run."""
+        """False for `--load DIR --save DIR` until DIR holds a run."""
         return self.load is not None and is_run(self.load)
 
     @property
@@ -50,7 +50,7 @@ class Destination:
         return self.save or self.load or Path("runs")
 
     def has_checkpoint(self) -> bool:
-        """Whether there is one to go on from. A run that never saved starts again; one that lost them is refused."""
+        """Whether there is one to resume from. A run that never saved restarts; one that lost them is refused."""
         if self.load is None or not self.loads_a_run:
             return False
         checkpoints = Checkpoints(self.load)
@@ -58,7 +58,7 @@ class Destination:
         return bool(checkpoints.steps())
 
     def check(self, *, trains: bool) -> None:
-        """So that --dry-run finds a folder that is taken, and a real run does before any slow work."""
+        """Refuse a folder that cannot be used. It writes nothing, so --dry-run can call it too."""
         if self.save and not self.resumes_in_place:
             folder_checks.check_available(self.save, overwrite=self.overwrite)
             if self.load and self.loads_a_run:
@@ -95,7 +95,7 @@ class Destination:
         return [] if step == start else [checkpoints.read(step)[0]]
 
     def hold(self, start: int | None = None) -> RunFolder:
-        """Lock the folder, and change nothing in it yet. `start` is the checkpoint that was chosen to go on from."""
+        """Lock the folder, and change nothing in it yet. `start` is the step that the run resumes from."""
         folder = RunFolder(self.path if self.save or self.load else self._unused_folder())
         try:
             # Another process may have used the folder since it was checked.
@@ -109,9 +109,9 @@ class Destination:
         return folder
 
     def begin(self, folder: RunFolder, start: int | None = None, carried: Collection[Path] = ()) -> None:
-        """The first change to a held folder, once every check has passed.
+        """Make the first change to a locked folder. Call it only once every check has passed.
 
-        A run that goes on in another folder takes along its metrics and the `carried` checkpoints.
+        A run that resumes in another folder copies its metrics and the `carried` checkpoints there.
         """
         if self.resumes_in_place:
             if (last := max((row["step"] for row in read_metrics(folder.path)), default=0)) > (start or 0):
@@ -124,12 +124,12 @@ class Destination:
             folder.begin_from(self.load, start, sorted(carried))
 
     def store_config(self, folder: RunFolder, config: BaseModel, derived: Collection[str] = ()) -> None:
-        """Write it, and say which settings a resumed run changes."""
+        """Write config.yaml, and log the settings that a resumed run changes."""
         values = config.model_dump(mode="json")
         if self.resumes_in_place:
             before = masked(read_config(folder.path / CONFIG).values)
             for key, value in masked(values).items():
-                # An empty name is how a migration says what an unset one used to mean.
+                # The migration of format 1 turns some unset names into "", which is not a change.
                 if before.get(key, value) != value and (before[key], value) != (None, ""):
                     logger.info("From here on %s is %s, not %s.", key, spell(value), spell(before[key]))
         if names := variables_in(redacted(values)):
@@ -156,5 +156,5 @@ def resumed_config(stated: Mapping[str, Any]) -> Path | None:
 
 
 def home_expanded(path: str | Path) -> Path:
-    """No shell expands the `~` in a file's or a script's path. Path.expanduser would raise on `~no-such-user`."""
+    """Expand `~` in a path that no shell has seen. Path.expanduser would raise on `~no-such-user`."""
     return Path(os.path.expanduser(path))  # noqa: PTH111

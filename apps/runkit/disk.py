@@ -11,7 +11,7 @@ from runkit.errors import UsageError
 
 
 def checkpoints_at_once(saves: int, keep: int | None, *, keeps_best: bool) -> int:
-    """The most that a run holds at a time. A new one is written before an old one is removed."""
+    """The most checkpoints that a run holds at a time. A new one is written before an old one is removed."""
     return saves if keep is None else min(saves, keep + keeps_best + 1)
 
 
@@ -27,10 +27,10 @@ def check_disk(
     to_write = checkpoint_bytes * count - held
     if count and destination.resumes_in_place:
         to_write = max(to_write, checkpoint_bytes)
-    needs = [(_nearest(checkpoints.root), max(to_write, 0))]
+    needs = [(_existing_parent(checkpoints.root), max(to_write, 0))]
     text = f"up to {_size(checkpoint_bytes * count)} for {count} checkpoint(s) of {_size(checkpoint_bytes)}"
     if export:
-        needs.append((_nearest(export[0]), export[1]))
+        needs.append((_existing_parent(export[0]), export[1]))
         text += f", and {_size(export[1])} for the export"
     by_disk: Counter[int] = Counter()
     for place, size in needs:
@@ -45,7 +45,7 @@ def check_disk(
     return f"{text}; {_size(shutil.disk_usage(needs[0][0]).free)} free"
 
 
-def _nearest(path: Path) -> Path:
+def _existing_parent(path: Path) -> Path:
     return next(place for place in (path.absolute(), *path.absolute().parents) if os.path.exists(place))  # noqa: PTH110
 
 

@@ -1,4 +1,4 @@
-"""The outermost frame of an app: logging on the way in, an exit code on the way out."""
+"""Runs a command's body: sets up logging, and turns expected errors into a message and an exit code."""
 
 import errno
 import logging
@@ -26,7 +26,7 @@ def run_main(
     mistakes: tuple[type[Exception], ...] = (),
     failures: tuple[type[Exception], ...] = (),
 ) -> int:
-    """Run `body` and return an exit code: 2 for a mistake, 1 for a failure, 130 for an interrupt.
+    """Run `body` and return an exit code: 2 for a usage error, 1 for a failure, 130 for an interrupt.
 
     Any other exception is a bug and keeps its traceback.
     """
@@ -57,7 +57,7 @@ def _print_error(error: Exception) -> None:
 
 
 class _StderrHandler(logging.Handler):
-    """Looks `sys.stderr` up for each line, as the progress bar swaps it for one that prints above the bar."""
+    """Looks up `sys.stderr` for each line, because the progress bar replaces it to print above the bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -71,7 +71,7 @@ class _StderrHandler(logging.Handler):
 @contextmanager
 def _logging_to_stderr() -> Iterator[None]:
     handler = _StderrHandler()
-    # Logger levels follow dotted names, not prefixes, so a filter tells ours from the rest.
+    # Show INFO for our packages only. It takes a filter, because a logger's level cannot be set by prefix.
     handler.addFilter(lambda record: record.levelno >= logging.WARNING or record.name.startswith(_OUR_LOGGERS))
     root = logging.getLogger()
     previous_level = root.level

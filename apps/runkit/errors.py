@@ -1,11 +1,11 @@
-"""A user's mistake, and the wording that helps to fix it."""
+"""The error for invalid input, and spelling suggestions."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class UsageError(ValueError):
-    """A user's mistake. The message says what to change, so it is shown without a traceback."""
+    """Invalid input. The message says what to change, so it is shown without a traceback."""
 
 
 def did_you_mean(wrong: str, valid: Iterable[str]) -> str:

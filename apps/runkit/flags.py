@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from runkit.errors import UsageError, did_you_mean
 from runkit.flag_values import syntax_of, untyped
-from runkit.schema import FieldType, default_text, field_groups, flag_name, meaning
+from runkit.schema import FieldType, default_text, field_groups, flag_name, help_text
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,9 @@ def parse_flags(
         group = parser.add_argument_group(title)
         for name, field in fields.items():
             syntax, default = syntax_of(FieldType.of(field.annotation)), default_text(field)
-            text = f"{meaning(field)} ({'required' if default is None else f'default: {default}'})".replace("%", "%%")
+            text = f"{help_text(field)} ({'required' if default is None else f'default: {default}'})".replace(
+                "%", "%%"
+            )
             is_switch = syntax.nargs == "?"
             group.add_argument(
                 flag_name(name),
@@ -78,7 +80,7 @@ def parse_flags(
 
     namespace, unknown = parser.parse_known_args([_with_dashes(word, known) for word in argv])
     if unknown:
-        # All at once, as a command written for another trainer may have dozens.
+        # Report them all at once, because a command written for another trainer may have dozens.
         words = dict.fromkeys([unknown[0], *(word for word in unknown if word.startswith("--"))])
         raise UsageError("\n".join(_not_understood(word, known) for word in words))
     given = vars(namespace)

@@ -1,4 +1,4 @@
-"""What makes a folder unfit for a run. None of these checks writes anything."""
+"""Checks that a folder can be used for a run. None of them writes anything."""
 
 import fcntl
 import os
@@ -14,8 +14,8 @@ from runkit.samples import PREVIEWS, SAMPLES, sample_name, sample_steps
 from runkit.schema import flag_name
 from runkit.tensorboard_log import TENSORBOARD
 
-# W&B makes its folder even if it then fails to start. Format 1 marked a start that was under way.
-_NO_SIGN_OF_USE = {LOCK, "wandb", ".runkit-starting"}
+# A folder with only these counts as empty. W&B makes its folder even if it fails, and format 1 left the last one.
+_IGNORED_NAMES = {LOCK, "wandb", ".runkit-starting"}
 
 
 def check_available(path: Path, *, overwrite: bool) -> None:
@@ -28,8 +28,8 @@ def check_available(path: Path, *, overwrite: bool) -> None:
         resume = f"resume it with --load {path}, " if (path / CONFIG).is_file() else ""
         raise UsageError(f"{path} already holds a run; {resume}replace it with --overwrite, or choose another --save")
     _check_names(manifest, (CONFIG, PLAN, METRICS, REPORT))
-    names = {entry.name for entry in path.iterdir()} - _NO_SIGN_OF_USE
-    # With a manifest, a start that was cut short has been given this folder already.
+    names = {entry.name for entry in path.iterdir()} - _IGNORED_NAMES
+    # A manifest means that an interrupted start has already claimed this folder.
     if names and not overwrite and MANIFEST not in names:
         raise UsageError(
             f"{path} holds other files, such as {min(names)}, and no run to --load; "
@@ -47,7 +47,7 @@ def check_resumable(path: Path) -> None:
 
 
 def check_room(path: Path, *, after: int | None, last: int | None, samples: bool, names: Collection[str]) -> None:
-    """Refuse a user's file that has one of these `names`, or the name of what a step `after` this one will write."""
+    """Refuse a user's file that has one of these `names`, or that a step later than `after` would replace."""
     manifest = manifest_of(path)
     steps = (step for step in sample_steps(path) if samples and (after or 0) < step <= (last or step))
     _check_names(manifest, [*names, *map(sample_name, steps)])
@@ -55,7 +55,7 @@ def check_room(path: Path, *, after: int | None, last: int | None, samples: bool
 
 
 def check_unlocked(path: Path) -> None:
-    """Refuse a folder that a run is using, or one of whose inner runs is."""
+    """Refuse a folder that a run is using, or one of whose nested runs is."""
     for run in (path, *(path / name for name in manifest_of(path).names if name.endswith("/"))):
         try:
             with (run / LOCK).open("rb") as lock:

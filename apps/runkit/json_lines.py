@@ -1,4 +1,4 @@
-"""One strict JSON object a line."""
+"""JSON Lines files, with null for NaN and infinity."""
 
 import json
 import math
@@ -27,7 +27,7 @@ def _strict(value: object) -> object:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The rows of a file. A last line without its newline is torn or still being written, and is left out."""
+    """The rows of a file. A last line without its newline is incomplete, and is left out."""
     rows = []
     with path.open("rb") as file:
         for number, line in enumerate(file, start=1):

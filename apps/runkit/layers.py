@@ -25,11 +25,11 @@ _brief.maxlevel = 2
 class Layer:
     values: dict[str, Any]
     origin: str
-    """Where a user would go to change these values: a file's name, or "command line"."""
+    """Where a user would change these values: a file's name, or "command line"."""
     defaults: frozenset[str] = frozenset()
-    """The keys that nobody chose."""
+    """The keys whose values are defaults, and were not chosen by the user."""
     derived: frozenset[str] = frozenset()
-    """Those of `defaults` that a run worked out from its other settings."""
+    """The `defaults` that a run derived from its other settings."""
     run_format: int | None = None
     """The folder's format, if this is a run's config.yaml. Format 1 does not say what was chosen."""
 
@@ -103,14 +103,14 @@ def _by_path(error: ValidationError, values: dict[str, Any]) -> dict[KeyPath, li
     """A union reports once for each alternative. Keep the alternatives that got furthest into the value."""
     found: dict[KeyPath, list[ErrorDetails]] = defaultdict(list)
     for details in error.errors():
-        if details["type"] != "default_factory_not_called":  # Only an echo of another error.
+        if details["type"] != "default_factory_not_called":  # It only follows from another error.
             found[_key_path(details, values)].append(details)
     parents = {path[:length] for path in found for length in range(1, len(path))}
     return {path: errors for path, errors in found.items() if path not in parents}
 
 
 def _key_path(details: ErrorDetails, value: Any) -> KeyPath:
-    """The error's location, less the names that pydantic gives to the alternatives of a union."""
+    """The error's location, without the names that pydantic gives to the alternatives of a union."""
     path = []
     for index, part in enumerate(details["loc"]):
         in_list = isinstance(value, list | tuple) and isinstance(part, int) and part < len(value)
@@ -137,7 +137,7 @@ def _explain(root: FieldType, path: KeyPath, errors: list[ErrorDetails]) -> str:
         hint = "; put it in quotes"
     else:
         hint = did_you_mean(value, map(str, root.at(*path).choices)) if isinstance(value, str) else ""
-    (shown,) = masked({str(path[-1]): scrubbed(value)}).values()  # First, as shortening could cut a secret in two.
+    (shown,) = masked({str(path[-1]): scrubbed(value)}).values()  # Before shortening, which could split a secret.
     return f"{message}, got {_brief.repr(shown)}{hint}"
 
 

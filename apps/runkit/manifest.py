@@ -12,11 +12,11 @@ from runkit.json_lines import read_lines, to_lines
 
 MANIFEST = ".runkit-manifest.jsonl"
 FORMAT_VERSION = 2
-"""That of the run folder as a whole."""
+"""The version of the run folder as a whole."""
 
 
 class Manifest:
-    """A journal on disk. A name is entered before its file is written, so a kill leaves no file unaccounted for.
+    """An append-only log. A name is recorded before its file is written, so a kill leaves no file unaccounted for.
 
     Names are relative to the folder. One that ends in `/` is a run folder inside it, with a manifest of its own.
     """
@@ -39,7 +39,7 @@ class Manifest:
                 for entry in entries:
                     manifest._apply(entry)
         except (ValueError, KeyError, TypeError):
-            raise UsageError(f"{file} is damaged. Delete it, and the run's files are told by their content") from None
+            raise UsageError(f"{file} is damaged. Delete it, and the run's files are recognised by content") from None
         if version > FORMAT_VERSION:
             raise UsageError(f"{folder} has format {version}, newer than this release's {FORMAT_VERSION}; upgrade")
         return manifest
@@ -52,7 +52,7 @@ class Manifest:
         return name not in self.names and os.path.lexists(self.folder / name)
 
     def claim(self, *names: str) -> None:
-        """Call it before writing these files."""
+        """Record these files as the run's own. Call it before writing them."""
         if new := [name for name in names if name not in self.names]:
             for name in filter(self.is_foreign, new):
                 raise in_the_way(self.folder / name)
@@ -74,7 +74,7 @@ class Manifest:
         if not self._is_stored:
             self.store()
         with (self.folder / MANIFEST).open("ab") as file:
-            self._is_stored = False  # If this write fails, it may leave a torn line.
+            self._is_stored = False  # If this write fails, it may leave an incomplete line.
             file.write(to_lines([entry]).encode("utf-8", "backslashreplace"))
             file.flush()
             os.fsync(file.fileno())
@@ -82,7 +82,7 @@ class Manifest:
         self._apply(entry)
 
     def store(self) -> None:
-        """Write the journal anew, as one entry."""
+        """Rewrite the log as a single entry."""
         entry = {"wrote": sorted(self.names), "started": self.started, "saved": self.saved}
         write_atomically(self.folder / MANIFEST, to_lines([{"format_version": FORMAT_VERSION}, entry]))
         self._is_stored = True

@@ -37,7 +37,7 @@ class MetricsLog:
         self._earlier_seconds = 0.0
 
     def resume(self) -> None:
-        """Continue the clock, and drop a torn last line, which would spoil the next one too."""
+        """Continue the clock, and drop an incomplete last line, which would corrupt the next one too."""
         self._keep(read_metrics(self._folder))
 
     def append(self, step: int, metrics: Mapping[str, float]) -> None:

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 
 @contextmanager
 def explaining_out_of_memory(advice: str) -> Iterator[None]:
-    """A plan's estimate cannot know what other programs take."""
+    """A run can pass its memory check and still run out, because other programs use memory too."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        # torch has a class of its own for a GPU, and on a CPU raises a plain RuntimeError in its allocator's name.
+        # torch raises OutOfMemoryError on a GPU, and on a CPU a plain RuntimeError that names its allocator.
         by_torch = type(error).__name__ == "OutOfMemoryError" or "DefaultCPUAllocator" in str(error)
         if not (by_torch or isinstance(error, MemoryError)):
             raise

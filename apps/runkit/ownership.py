@@ -1,6 +1,6 @@
 """Whether a folder is a run, and which of its files the run wrote.
 
-A folder of format 1 has no manifest, nor has a copy that left hidden files out. There, content tells whose a file is.
+A folder of format 1 has no manifest, nor has a copy made without hidden files. Their files are recognised by content.
 """
 
 import re
@@ -24,7 +24,7 @@ REPORT = "report.html"
 CHECKPOINTS = "checkpoints"
 CHECKPOINT_NAME = re.compile(r"step-([0-9]{6}|[1-9][0-9]{6,})")
 LOCK = ".runkit-lock"
-# These are also written without the lock, or by other parts, so only their content can tell whose they are.
+# These are also written without the lock or the manifest, so they are always recognised by content.
 VIEWS = (REPORT, "status.json", "trace.json")
 
 _SIGNATURES = {
@@ -37,17 +37,17 @@ _SIGNATURES = {
     "trace.json": r'\A\[\n\{"ph": "M", "name": "process_name", ',
     "results.jsonl": r'\A\{"error": ',
     "summary.csv": r"\Arun,(.*,)?seed,status,error\b",
-    "plot.svg": r"Held-out (success|return) while training|Final (success|return)",
+    "plot.svg": r'data-generator="runkit"|Held-out (success|return) while training|Final (success|return)',
     SAMPLES: r'\A\{"prompt": .*"response": .*"trajectory": ',
 }
 _SWEEP_FILES = ("results.jsonl", "summary.csv", "plot.svg")
 _SWEEP_RUN = re.compile(r"(.*_)?seed-[0-9]+")
-_LEARNERS_FILES = ("trainer.json", "loop.safetensors")
+_TRAINER_FILES = ("trainer.json", "loop.safetensors")
 _BYTES_READ = 1 << 20
 
 
 def is_run(path: Path) -> bool:
-    """A config.yaml alone does not make one, as it may be a user's, or a copy of a run's."""
+    """A config.yaml is not enough, because it may be the user's own or a copy of a run's."""
     if not (path / CONFIG).is_file():
         return False
     if has_signature(path / PLAN):
@@ -73,7 +73,9 @@ def manifest_of(path: Path) -> Manifest:
         if not is_run(path):
             return Manifest(path)
         names = set(_recognised(path))
-        manifest = Manifest(path, names | {CONFIG}, started=True, saved=any(_checkpoints(path)) or _was_due(path))
+        manifest = Manifest(
+            path, names | {CONFIG}, started=True, saved=any(_checkpoints(path)) or _checkpoint_was_due(path)
+        )
     elif (manifest := Manifest.read(path)).started and not is_run(path):
         # `rm RUN/*` leaves hidden files, so the folder may have been put to another use since.
         manifest.names &= set(_recognised(path))
@@ -84,7 +86,7 @@ def manifest_of(path: Path) -> Manifest:
 
 
 def has_signature(file: Path, kind: str | None = None) -> bool:
-    """Whether it begins as a run's file of that kind does. The kind is a file's usual name."""
+    """Whether the content looks like that of a run's file named `kind`, by default the file's own name."""
     return _signature(file, kind or file.name) is not None
 
 
@@ -129,12 +131,12 @@ def _checkpoints(path: Path) -> Iterator[str]:
             files = [STATE, *CheckpointRecord.read(directory).files]
         except UsageError:
             # A damaged checkpoint, or a link to an absent one, is the run's too.
-            is_ours = not directory.exists() or any((directory / file).exists() for file in _LEARNERS_FILES)
+            is_ours = not directory.exists() or any((directory / file).exists() for file in _TRAINER_FILES)
             files = [STATE] if is_ours else []
         yield from (f"{CHECKPOINTS}/{name}/{file}" for file in files)
 
 
-def _was_due(path: Path) -> bool:
+def _checkpoint_was_due(path: Path) -> bool:
     """Whether a run that has no checkpoint got far enough that it must have had one."""
     if any(path.glob(f"{CHECKPOINTS}/.partial-*")) or not (last := max(_logged_steps(path), default=0)):
         return False

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
-from runkit.number_text import format_number
+from runkit.chart import format_number
 from runkit.stop_signal import StopSignal
-from runkit.streams import reader_left
+from runkit.streams import pipe_closed
 
 if TYPE_CHECKING:
     import rich.progress
@@ -47,8 +47,8 @@ class Progress:
         else:
             sys.stderr.write(f"{self._count(done)}  {details}\n")
             sys.stderr.flush()
-        # A closed pipe ends a command, as under `| head`, but only once there is progress to save.
-        if reader_left.is_set() and self._start < done < self._total:
+        # A closed pipe (as with `| head`) stops the run, but only once there is progress to save.
+        if pipe_closed.is_set() and self._start < done < self._total:
             StopSignal.request(signal.SIGPIPE)
 
     def _count(self, done: int) -> str:

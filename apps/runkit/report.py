@@ -10,9 +10,8 @@ from markupsafe import Markup
 from pydantic_core import to_jsonable_python
 
 from runkit.atomic import write_atomically
-from runkit.chart import Chart, Point, lay_out, plottable
+from runkit.chart import Chart, Point, chart_of, format_number, plottable
 from runkit.errors import UsageError
-from runkit.number_text import format_number
 from runkit.ownership import REPORT, may_replace
 from runkit.schema import spell
 from runkit.secrets import redacted, scrubbed
@@ -25,7 +24,7 @@ if TYPE_CHECKING:
 class Section:
     title: str
     html: Markup
-    """Trusted as it is. A plain string is escaped."""
+    """Inserted without escaping. A plain string is escaped."""
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
@@ -60,11 +59,11 @@ def write_report(
     series = series_of(metrics or [])
     all_steps = [row["step"] for row in metrics or []]
     steps = (min(all_steps, default=0), max(all_steps, default=0))
-    large = [lay_out(name, series.pop(name), steps, width=540, height=280) for name in headline if name in series]
+    large = [chart_of(name, series.pop(name), steps, width=540, height=280) for name in headline if name in series]
     groups: dict[str, list[Chart]] = defaultdict(list)
     for name, points in series.items():
         prefix = name.partition("/")[0] if "/" in name else "other"
-        groups[prefix].append(lay_out(name, points, steps, width=340, height=180))
+        groups[prefix].append(chart_of(name, points, steps, width=340, height=180))
     if config:
         settings = [(key, spell(to_jsonable_python(value, fallback=str))) for key, value in redacted(config).items()]
         sections = [*sections, Section("Config", table(("Setting", "Value"), settings))]

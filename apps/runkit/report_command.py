@@ -1,4 +1,4 @@
-"""`report RUN...`: draw each run's report again, and a page that compares several."""
+"""`report RUN...`: redraws each run's report, and writes a page that compares several runs."""
 
 import argparse
 import logging
@@ -9,7 +9,7 @@ from markupsafe import Markup
 from pydantic_core import to_jsonable_python
 
 from runkit.bootstrap import Estimate
-from runkit.chart import thinned
+from runkit.chart import downsampled
 from runkit.comparison_plot import comparison_plot
 from runkit.destination import home_expanded
 from runkit.errors import UsageError
@@ -57,13 +57,13 @@ def _parse(argv: Sequence[str], prog: str) -> argparse.Namespace:
     parser.add_argument("runs", metavar="RUN", nargs="+", type=home_expanded, help="A run folder.")
     parser.add_argument("--output", metavar="FILE", type=home_expanded, help="(default: comparison.html)")
     arguments = parser.parse_intermixed_args(argv)
-    if arguments.output and arguments.output.suffix != ".html":  # Nor can a slip then replace a run's data.
+    if arguments.output and arguments.output.suffix != ".html":  # So that a typo cannot replace a run's data.
         raise UsageError(f"--output: {arguments.output} should end in .html")
     return arguments
 
 
 def _named(paths: Sequence[Path]) -> dict[str, Path]:
-    """By their folders' names, or by their paths where those do not tell them apart."""
+    """Label the runs by their folders' names, or by their whole paths if two names are the same."""
     distinct = {path.resolve(): path for path in paths}
     by_name = {resolved.name: path for resolved, path in distinct.items()}
     return by_name if len(by_name) == len(distinct) else {str(path): path for path in distinct.values()}
@@ -75,7 +75,7 @@ def _write_comparison(path: Path, runs: Mapping[str, SavedRun], headline: list[s
     first = [metric for metric in dict.fromkeys(headline) if metric in logged]
     curves = {
         metric: {
-            name: {step: Estimate(*values) for step, *values in thinned(each[metric])}
+            name: {step: Estimate(*values) for step, *values in downsampled(each[metric])}
             for name, each in series.items()
             if metric in each
         }
@@ -86,7 +86,7 @@ def _write_comparison(path: Path, runs: Mapping[str, SavedRun], headline: list[s
         "Other metrics": {metric: curves[metric] for metric in logged if metric not in first},
     }
     sections = [
-        Section("Latest figures", _latest(runs, first)),
+        Section("Latest metrics", _latest(runs, first)),
         Section("Settings that differ", _differences(runs)),
         *(Section(title, comparison_plot(panels, {}, names=list(runs))) for title, panels in plots.items() if panels),
     ]

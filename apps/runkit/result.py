@@ -15,7 +15,7 @@ class RunResult:
     metrics: list[dict[str, Any]] = field(default_factory=list)
     """The rows of `metrics.jsonl`, the one row of an evaluation alone, or the rows of a sweep's `summary.csv`."""
     plan: dict[str, str] = field(default_factory=dict)
-    """What was to be done, in words."""
+    """The description of the run that --dry-run prints."""
     exit_code: int = 0
     """128 plus the signal's number if one stopped it early, or 1 if a run of a sweep failed."""
 

@@ -22,7 +22,7 @@ from runkit.secrets import redacted, scrubbed, without_known_secrets
 
 
 class RunFolder:
-    """It holds the lock until `close`, or until the process dies. Nothing changes before `start` or `resume`."""
+    """Holds the lock until `close`, or until the process dies. Nothing changes before `start` or `resume`."""
 
     def __init__(self, path: Path) -> None:
         from filelock import FileLock, Timeout
@@ -68,17 +68,17 @@ class RunFolder:
         self._manifest.claim(CONFIG)
 
     def resume(self) -> None:
-        """Clear up after a kill. A folder of format 1 gets its manifest here."""
+        """Remove what a killed run left half written. A folder of format 1 gets its manifest here."""
         self._metrics.resume()
         self.has_begun = True
         self._clean_up()
-        # A name whose file is gone is free for the user's files again, unless only its disk is absent.
+        # Release the names of deleted files, unless they are behind a link whose disk may just be unmounted.
         gone = {name for name in self._manifest.names if not os.path.lexists(self.path / name)}
         self._manifest.names -= {name for name in gone if not (self.path / name).parent.is_symlink()}
         self._manifest.store()
 
     def claim(self, *names: str) -> None:
-        """Enter files as the run's own, before another part writes them. A name ending in `/` is an inner run."""
+        """Add files to the manifest before other code writes them. A name ending in `/` is a nested run."""
         self._manifest.claim(*names)
 
     def write_config(self, config: BaseModel, derived: Collection[str] = ()) -> None:
@@ -89,7 +89,7 @@ class RunFolder:
         self._manifest.record(started=True)
 
     def write_plan(self, plan: Mapping[str, str]) -> None:
-        """What the run does, in words, for its report."""
+        """Store the description of the run that its report shows."""
         self._write(PLAN, json.dumps({"format_version": FORMAT_VERSION, "plan": scrubbed(dict(plan))}))
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -97,14 +97,14 @@ class RunFolder:
         self._metrics.append(step, metrics)
 
     def amend(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Add figures to the row that `step` already has."""
+        """Add metrics to the row that `step` already has."""
         self._metrics.amend(step, metrics)
 
     def write_samples(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         self._write(sample_name(step), to_lines(map(without_known_secrets, rows)))
 
     def write_preview(self, name: str, make: Callable[[], bytes]) -> None:
-        """Store a picture or a sound, once. `name` is a SHA-256 with .jpg or .wav."""
+        """Store an image or audio clip, unless it is there already. `name` is a SHA-256 with .jpg or .wav."""
         if not (self.path / PREVIEWS / name).exists():
             self._write(f"{PREVIEWS}/{name}", make())
 
@@ -122,7 +122,7 @@ class RunFolder:
     def close(self) -> None:
         try:
             self._metrics.close()
-            with suppress(OSError):  # A command that never began leaves no trace.
+            with suppress(OSError):  # Remove the lock and the folders of a run that never began.
                 for place in () if self.has_begun else self._made:
                     place.rmdir() if place.is_dir() else place.unlink()
         finally:
@@ -161,17 +161,17 @@ class RunFolder:
         manifest.record(saved=False)
         self._clean_up()
         self.checkpoints.prune(keep=0)
-        inner_runs = [name for name in manifest.names if name.endswith("/")]
-        manifest.record(removed=[name for name in inner_runs if _erase_inner_run(self.path / name)])
-        manifest.remove(manifest.names.difference(inner_runs))
-        for directory in {CHECKPOINTS, *(str(Path(name).parent) for name in inner_runs)}:
+        nested_runs = [name for name in manifest.names if name.endswith("/")]
+        manifest.record(removed=[name for name in nested_runs if _erase_nested_run(self.path / name)])
+        manifest.remove(manifest.names.difference(nested_runs))
+        for directory in {CHECKPOINTS, *(str(Path(name).parent) for name in nested_runs)}:
             with suppress(OSError):  # It is absent, or still holds files of the user's.
                 (self.path / directory).rmdir()
         manifest.store()
 
 
-def _erase_inner_run(path: Path) -> bool:
-    """Whether it is gone. It stays if the user's files are in it, ready for a new run."""
+def _erase_nested_run(path: Path) -> bool:
+    """Returns whether the folder is gone. If it holds files of the user's it stays, ready for a new run."""
     if path.is_symlink():
         path.unlink()
     elif path.is_dir():

@@ -1,4 +1,4 @@
-"""`samples/STEP.jsonl`: what the run produced at a step."""
+"""`samples/STEP.jsonl`: the samples of a step."""
 
 import re
 from pathlib import Path

@@ -97,7 +97,7 @@ def _models(classes: Sequence[type]) -> list[type[BaseModel]]:
     return [cls for cls in classes if issubclass(cls, BaseModel) and cls is not BaseModel]
 
 
-def meaning(field: FieldInfo) -> str:
+def help_text(field: FieldInfo) -> str:
     """The description on one line, followed by the choices."""
     kind = FieldType.of(field.annotation)
     choices = ", ".join(map(spell, kind.choices or (kind.items or kind).choices))

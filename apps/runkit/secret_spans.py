@@ -26,7 +26,7 @@ _VALUE = r"""(?:"(?P<double>[^"\n]*)"|'(?P<single>[^'\n]*)'|(?P<bare>[^\s"'&]+))
 _NAMED_VALUES = [
     re.compile(rf"(?<![\w-])(?P<name>[\w-]+)=(?={_VALUE})"),
     re.compile(rf"""(?<![\w-])(?P<name>[\w-]+)["']: *(?=["'])(?={_VALUE})"""),
-    # Not before an English word or a placeholder, as messages name flags too.
+    # Skip a flag that is followed by an English word or a placeholder, because our messages name flags too.
     re.compile(rf"(?<![\w-])--(?P<name>[\w-]+) +(?!-|(?:[a-z]{{1,5}}|[A-Z]{{1,5}})\b[ .,])(?={_VALUE})"),
     re.compile(rf"(?P<name>Authorization): *(?:Bearer|Basic) +(?={_VALUE})", re.IGNORECASE),
     re.compile(rf"(?P<name>X-[\w-]+): *(?={_VALUE})", re.IGNORECASE),
@@ -41,7 +41,7 @@ class Span(NamedTuple):
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether a value under this name is one. `label_key` names a column, and `eos_token` is in a vocabulary."""
+    """Whether a value under this name is a secret. `label_key` (a column) and `eos_token` (a token) are not."""
     name = name.lower().replace("-", "_")
     if not _is_literal(value) or re.fullmatch(r"<.*>|\[.*\]", value) or _VOCABULARY_NAME.search(name):
         return False
@@ -51,7 +51,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def spans_in_url(url: str, offset: int = 0) -> Iterator[Span]:
-    """Its password, a token in the user's place, and each query value that is not plainly an option."""
+    """The URL's password, a token given as the user name, and each query value that is not plainly an option."""
     found, position = [], 0
     if login := _USER_INFO.match(url):
         user, _, password = login[1].partition(":")
@@ -72,7 +72,7 @@ def spans_in_url(url: str, offset: int = 0) -> Iterator[Span]:
 
 
 def spans_in_text(text: str) -> Iterator[Span]:
-    """Those of its URLs, and of `NAME=VALUE`, `--name VALUE`, `"name": "VALUE"` and HTTP headers. They may overlap."""
+    """Secrets in URLs, `NAME=VALUE`, `--name VALUE`, `"name": "VALUE"` and HTTP headers. The spans may overlap."""
     for url in URL.finditer(text):
         yield from spans_in_url(url[0].rstrip("\"'.,:;)]>"), url.start())
     for pattern in _NAMED_VALUES:

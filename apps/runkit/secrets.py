@@ -24,7 +24,7 @@ _COMMAND_KEY = re.compile(r"(^|_)(command|cmd)$", re.IGNORECASE)
 # Masking every "test" or "1234" would garble messages, and would tell a reader what the secret is.
 _TOO_COMMON = re.compile(r".{0,3}|[A-Za-z]{4,7}|[0-9]{4,7}")
 
-# A config holds only the real values, so these two remember what this process has read.
+# A config holds only the real values. These record which are secrets, and the `${NAME}` text that each came from.
 _secrets: set[str] = set()
 _templates: dict[str, str] = {}
 
@@ -76,7 +76,7 @@ def variables_in(settings: Mapping[str, Any]) -> list[str]:
 
 
 def scrubbed(value: Value) -> Value:
-    """A message, or a structure of them, without the known secrets and without what looks like one."""
+    """Mask known secrets, and anything that looks like one, in a message or a structure of messages."""
 
     def scrub(_: KeyPath, text: str) -> str:
         return _without_known(_replaced(text, spans_in_text(text), lambda _: MASK))
@@ -204,6 +204,6 @@ def _remember(secret: str) -> None:
 def _without_known(text: str) -> str:
     for secret in sorted(_secrets, key=len, reverse=True):
         if secret in text:
-            # A secret that is a word may also be part of an innocent name.
+            # Match a secret made of letters only as a whole word, because it may also be part of another name.
             text = re.sub(rf"\b{secret}\b", MASK, text) if secret.isalpha() else text.replace(secret, MASK)
     return text

@@ -1,4 +1,4 @@
-"""Signals as a request to stop, which the training loop answers when it is safe to."""
+"""Turns signals into a stop request, which the training loop acts on at its next safe point."""
 
 import logging
 import os
@@ -11,20 +11,20 @@ from typing import Any, ClassVar, Self
 logger = logging.getLogger(__name__)
 
 SAME_SIGNAL_SECONDS = 1.0
-"""A wrapper such as `uv run` passes on a signal that the whole process group has had already."""
+"""A repeat within this time is ignored: a wrapper such as `uv run` forwards signals that we have already had."""
 
 _ALWAYS = (signal.SIGINT, signal.SIGTERM)
-# Taken only where they would end the process: not under nohup, nor from a program with a use of its own for them.
+# Handled only if they would end the process, so that nohup and a host program's own handlers keep working.
 _IF_FATAL = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM)
-# Terminals, schedulers and the kernel repeat the others, or follow them with SIGTERM, and still mean one stop.
-_INSISTENT = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
+# Only these force an exit when repeated. Terminals, schedulers and the kernel repeat the others on their own.
+_QUIT_IF_REPEATED = (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
 
 
 class StopSignal:
-    """The first signal sets `requested`; a second raises KeyboardInterrupt. Inert off the main thread.
+    """The first signal sets `requested`; a second raises KeyboardInterrupt. Does nothing off the main thread.
 
-    With `owns_process` the second ends the process instead. An exception would wait for threads that are deep in
-    tensor code, and a run folder survives an end at any moment.
+    With `owns_process` the second ends the process instead. An exception would wait for threads that are busy in
+    torch, and a run folder stays consistent whenever the process ends.
     """
 
     _entered: ClassVar[list["StopSignal"]] = []
@@ -69,9 +69,9 @@ class StopSignal:
         first_came = self._received.setdefault(number, now)
         if is_first:
             name = signal.Signals(number).name
-            advice = " A second one quits at once." if number in _INSISTENT else ""
+            advice = " A second one quits at once." if number in _QUIT_IF_REPEATED else ""
             logger.warning("%s: saving the run, then stopping.%s", name, advice)
-        elif number in _INSISTENT and now - first_came >= SAME_SIGNAL_SECONDS:
+        elif number in _QUIT_IF_REPEATED and now - first_came >= SAME_SIGNAL_SECONDS:
             self._quit(number)
 
     def _quit(self, number: int) -> None:

@@ -1,4 +1,4 @@
-"""stdout and stderr that outlive their reader. A message that cannot be shown is no reason to lose a run."""
+"""Guards stdout and stderr, so that a closed terminal or pipe does not crash a run before it has saved."""
 
 import errno
 import os
@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TextIO
 
-_NOBODY_READS = (errno.EPIPE, errno.ECONNRESET, errno.EIO, errno.EBADF)
+_NO_READER = (errno.EPIPE, errno.ECONNRESET, errno.EIO, errno.EBADF)
 
-reader_left = threading.Event()
-"""Set once a pipe's other end has closed, as under `| head`."""
+pipe_closed = threading.Event()
+"""Set once a pipe's other end has closed, as with `| head`."""
 
 
 class _Guarded:
@@ -34,17 +34,17 @@ class _Guarded:
                 action()
         except OSError as error:
             if error.errno == errno.EPIPE:
-                reader_left.set()
+                pipe_closed.set()
             # Child processes, C code and the flush at exit would fail in the same way.
             with suppress(OSError):
                 _point_at_null(self._stream.fileno())
-            if self._holds_results and error.errno not in _NOBODY_READS:
+            if self._holds_results and error.errno not in _NO_READER:
                 raise
 
 
 @contextmanager
 def guarded_streams() -> Iterator[None]:
-    """Within it, only results that could not be stored, as on a full disk, make a write fail."""
+    """Within it, a write raises only if stdout is redirected to a file that fails, such as on a full disk."""
     for descriptor in (0, 1, 2):
         try:
             os.fstat(descriptor)
@@ -64,7 +64,7 @@ def guarded_streams() -> Iterator[None]:
                 with suppress(OSError):
                     guard.flush()
             sys.stdout, sys.stderr = before
-            reader_left.clear()
+            pipe_closed.clear()
 
 
 def _point_at_null(descriptor: int) -> None:

@@ -31,7 +31,7 @@ class WandbConfig(BaseModel):
     @classmethod
     def _check_installed(cls, wanted: bool) -> bool:
         if wanted and not find_spec("wandb"):
-            raise ValueError("needs the wandb extra (in the repository, run: uv sync --extra wandb)")
+            raise ValueError("needs the wandb extra (relax-gsp[wandb])")
         return wanted
 
 
@@ -65,7 +65,7 @@ def wandb_log(config: WandbConfig, folder: Path) -> Iterator[Callable[[int, Mapp
             settings=wandb.Settings(console="off", quiet=True),
         )
     with run:
-        # An axis of our own, as W&B's own step can never go back, and ours does after a restore.
+        # Use a custom step axis, because W&B's built-in step cannot go back, and ours does after a restore.
         run.define_metric("*", step_metric="step")
         yield lambda step, metrics: run.log({"step": step, **metrics})
 
@@ -74,7 +74,7 @@ def wandb_log(config: WandbConfig, folder: Path) -> Iterator[Callable[[int, Mapp
 def _calling_wandb() -> Iterator[None]:
     import wandb
 
-    # W&B records the command line, which may hold secrets. The config says all that it does.
+    # W&B records the command line, which may hold secrets. The redacted config has the same information.
     arguments, sys.argv = sys.argv, sys.argv[:1]
     try:
         yield

@@ -47,7 +47,7 @@ def test_config_file_names_the_file_and_line(tmp_path, message):
         read_config(path)
 
 
-def test_config_file_missing_is_a_mistake(tmp_path):
+def test_config_file_missing_is_a_usage_error(tmp_path):
     with pytest.raises(UsageError, match=r"gone\.yaml: No such file"):
         read_config(tmp_path / "gone.yaml")
 

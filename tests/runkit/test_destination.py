@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from folder_contents import everything_in, put_own_files
+from run_folders import resumed_run
 from runkit import (
     Checkpoints,
     Destination,
-    RunFolder,
     UsageError,
     check_disk,
     checkpoints_at_once,
@@ -146,7 +146,7 @@ def test_destination_leaves_no_trace_of_a_command_that_never_began(tmp_path):
 
 
 def test_destination_check_finds_a_folder_in_use(run):
-    with RunFolder.open(run), refused(run, "in use by another run"):
+    with resumed_run(run), refused(run, "in use by another run"):
         Destination("test", None, run, False).check(trains=True)
 
 

@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from runkit import Section, table, write_report
-from runkit.chart import MAX_POINTS, lay_out, plottable
+from runkit.chart import MAX_POINTS, chart_of, plottable
 
 
 @pytest.fixture
@@ -59,16 +59,16 @@ def test_report_says_when_there_are_no_metrics(render):
 @example([1.0, 1.0000001])
 @example([0.0, 5e-324])
 def test_chart_keeps_points_in_frame_and_labels_distinct(values):
-    chart = lay_out("m", list(enumerate(values)), (0, len(values) - 1), width=340, height=180)
+    chart = chart_of("m", list(enumerate(values)), (0, len(values) - 1), width=340, height=180)
     assert len(chart.dots) == len(values)
     assert all(0 < x < 340 and 0 < y < 180 for x, y in chart.line)
     for axis in (chart.x, chart.y):
         assert 2 <= len({text for _, text in axis.labels}) == len(axis.ticks) <= 7
 
 
-def test_chart_thins_a_long_run_but_keeps_its_spike():
+def test_chart_downsamples_a_long_run_but_keeps_its_spike():
     points = [(step, 100 if step == 12_345 else 0) for step in range(50_000)]
-    chart = lay_out("m", points, (0, 49_999), width=340, height=180)
+    chart = chart_of("m", points, (0, 49_999), width=340, height=180)
     assert len(chart.line) <= MAX_POINTS
     assert min(y for _, y in chart.band) == chart.y.pixel(100)
     assert [text for _, text in chart.x.labels] == ["0", "10k", "20k", "30k", "40k", "50k"]

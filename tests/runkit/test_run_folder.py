@@ -9,13 +9,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from runkit import RunFolder, UsageError, read_config, read_metrics, read_samples, resolve, write_atomically
+from run_folders import new_run, resumed_run
+from runkit import UsageError, read_config, read_metrics, read_samples, resolve, write_atomically
 
 
 @pytest.fixture
 def run(tmp_path, schema):
     """A closed run of three steps."""
-    with RunFolder.create(tmp_path / "run") as folder:
+    with new_run(tmp_path / "run") as folder:
         folder.write_config(schema())
         for step in (1, 2, 10):
             folder.log(step, {"loss": step / 2})
@@ -45,21 +46,21 @@ def tensorboard_points(path):
 @example(text=" a\x85b\r\n\n", number=0.0)
 def test_run_folder_config_comes_back_equal(tmp_path_factory, schema, text, number):
     config = schema(note=text, min_reward=number, save="a/b", eval_data={text: text}, reward=[{"name": text}])
-    with RunFolder.create(tmp_path_factory.mktemp("run")) as folder:
+    with new_run(tmp_path_factory.mktemp("run")) as folder:
         folder.write_config(config)
     assert resolve(schema, read_config(folder.path / "config.yaml")) == config
 
 
 def test_run_folder_refuses_to_replace_a_run(run):
     with pytest.raises(UsageError, match=r"--load.*--overwrite.*--save"):
-        RunFolder.create(run)
-    RunFolder.open(run).close()
+        new_run(run)
+    resumed_run(run).close()
     assert len(read_metrics(run)) == 3
 
 
 def test_run_folder_leaves_a_foreign_folder_untouched(tmp_path):
     (tmp_path / "metrics.jsonl").write_text("mine")
-    for enter in (RunFolder.create, RunFolder.open):
+    for enter in (new_run, resumed_run):
         for path in (tmp_path, tmp_path / "metrics.jsonl"):
             with pytest.raises(UsageError):
                 enter(path)
@@ -70,13 +71,13 @@ def test_run_folder_overwrite_spares_other_files(run):
     mine = ["checkpoints/best.txt", "notes.txt", "samples/picked.jsonl"]
     for name in [*mine, "report.html"]:
         (run / name).touch()
-    RunFolder.create(run, overwrite=True).close()
+    new_run(run, overwrite=True).close()
     assert visible_files(run) == mine
 
 
 def test_run_folder_admits_one_run_at_a_time(run):
-    with RunFolder.open(run):
-        for enter in (RunFolder.open, RunFolder.create, lambda path: RunFolder.create(path, overwrite=True)):
+    with resumed_run(run):
+        for enter in (resumed_run, new_run, lambda path: new_run(path, overwrite=True)):
             with pytest.raises(UsageError, match="in use by another run"):
                 enter(run)
         assert len(read_metrics(run)) == 3
@@ -84,15 +85,16 @@ def test_run_folder_admits_one_run_at_a_time(run):
 
 def test_run_folder_is_usable_after_a_kill_before_the_config(run):
     code = (
-        "import runkit, signal, sys\n"
-        "folder = runkit.RunFolder.create(sys.argv[1], overwrite=True)\n"
+        "import pathlib, runkit, signal, sys\n"
+        "folder = runkit.RunFolder(pathlib.Path(sys.argv[1]))\n"
+        "folder.start()\n"
         "folder.write_samples(0, [{}])\n"
         "with folder.checkpoints.writing(0, {}) as directory:\n"
         "    (directory / 'weights').touch()\n"
         "    signal.raise_signal(signal.SIGKILL)"
     )
     assert subprocess.run([sys.executable, "-c", code, run]).returncode == -signal.SIGKILL
-    RunFolder.create(run).close()
+    new_run(run).close()
     assert visible_files(run) == []
 
 
@@ -100,11 +102,11 @@ def test_run_folder_refuses_a_newer_format(run):
     config = run / "config.yaml"
     config.write_text(config.read_text().replace("format 2", "format 3"))
     with pytest.raises(UsageError, match="format 3, newer"):
-        RunFolder.open(run)
+        resumed_run(run)
 
 
 def test_run_folder_rewind_leaves_each_step_once(run):
-    with RunFolder.open(run) as folder:
+    with resumed_run(run) as folder:
         folder.rewind(2)
         folder.log(3, {"loss": 7.0})
         assert [row["step"] for row in read_metrics(run)] == [1, 2, 3]
@@ -117,7 +119,7 @@ def test_run_folder_rewind_leaves_each_step_once(run):
 def test_run_folder_log_continues_past_a_torn_line(run):
     (run / "metrics.jsonl").write_text('{"step": 1, "seconds": 5000}\n{"step": 2, "sec')
     assert len(read_metrics(run)) == 1
-    with RunFolder.open(run) as folder:
+    with resumed_run(run) as folder:
         folder.log(2, {"loss": math.nan, "gap": math.inf})
     _, row = read_metrics(run)
     assert row.pop("seconds") >= 5000
@@ -127,12 +129,12 @@ def test_run_folder_log_continues_past_a_torn_line(run):
 def test_run_folder_names_a_damaged_metrics_line(run):
     (run / "metrics.jsonl").write_text('{"step": 1, "seconds": 1}\noops\n')
     with pytest.raises(UsageError, match=r"metrics\.jsonl, line 2"):
-        RunFolder.open(run)
+        resumed_run(run)
 
 
 def test_run_folder_samples_survive_odd_values(run):
     text = "é \\\ud83d \u2028\n"
-    with RunFolder.open(run) as folder:
+    with resumed_run(run) as folder:
         folder.write_samples(4, iter([{"response": text, "label": Path("x"), "scores": [math.nan]}]))
     assert read_samples(run, 4) == [{"response": text, "label": "x", "scores": [None]}]
     assert len((run / "samples/4.jsonl").read_text(encoding="utf-8").splitlines()) == 1
