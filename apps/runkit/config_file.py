@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, StreamMark, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+from ruamel.yaml.parser import Parser
 from ruamel.yaml.reader import ReaderError
 from ruamel.yaml.representer import SafeRepresenter
 
@@ -25,6 +26,7 @@ MAX_VALUES = 50_000
 FORMAT_PREFIX = "# Run folder format "
 # The comment that marks a default repeats its value, so that a line edited by the user counts as chosen.
 _NOT_CHOSEN = re.compile(r"^(\w+):.*?  # (default|derived): (.*?)\s*$", re.MULTILINE)
+_KEY_LINE = re.compile(r"^(\w+):.*", re.MULTILINE)
 
 # Characters that come with pasted text. They are hard to see, and the parser may fail only several lines later.
 _PASTE_ERRORS = {
@@ -32,6 +34,36 @@ _PASTE_ERRORS = {
     r"^ *\xa0|^[^#]*:\xa0": "has a no-break space; type a plain one",
     r"^```": "is a Markdown fence; delete it",
 }
+
+
+class _BoundedParser(Parser):
+    """Refuses a document that is too deep, or too large once its aliases are expanded, before it is built."""
+
+    def __init__(self, loader: YAML) -> None:
+        super().__init__(loader)
+        self._count = 0
+        self._open: list[tuple[str | None, int]] = []
+        self._sizes: dict[str | None, int] = {}
+
+    def get_event(self) -> events.Event:
+        event: events.Event = super().get_event()
+        if isinstance(event, events.CollectionStartEvent):
+            self._open.append((event.anchor, self._count))
+            self._sizes[event.anchor] = MAX_VALUES  # Until it closes, an alias to it would expand without end.
+            self._count += 1
+        elif isinstance(event, events.CollectionEndEvent):
+            anchor, count_before = self._open.pop()
+            self._sizes[anchor] = self._count - count_before
+        elif isinstance(event, events.ScalarEvent):
+            self._sizes[event.anchor] = 1 + len(event.value) // 100
+            self._count += self._sizes[event.anchor]
+        elif isinstance(event, events.AliasEvent):
+            self._count += self._sizes.get(event.anchor, 1)
+        if len(self._open) > MAX_DEPTH:
+            raise MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=event.start_mark)
+        if self._count > MAX_VALUES:
+            raise MarkedYAMLError(problem=f"expands to more than {MAX_VALUES} values", problem_mark=event.start_mark)
+        return event
 
 
 class _Constructor(SafeConstructor):
@@ -52,6 +84,7 @@ _Representer.add_representer(str, _Representer.represent_text)
 
 def _yaml() -> YAML:
     yaml = YAML(typ="safe", pure=True)
+    yaml.Parser = _BoundedParser
     yaml.Constructor = _Constructor
     yaml.Representer = _Representer
     yaml.default_flow_style = False
@@ -69,22 +102,23 @@ def to_yaml(values: Mapping[str, Any]) -> str:
 def settings_text(values: Mapping[str, Any], *, chosen: Collection[str], derived: Collection[str] = ()) -> str:
     """Every setting, with the chosen ones first and the others marked. Those in `derived` follow from others."""
     values = redacted(values)
-    kinds = {key: "derived" if key in derived else "default" for key in values if key not in chosen}
-    picked = {key: value for key, value in values.items() if key in chosen}
-    parts = [to_yaml(picked)] if picked else []
-    for kind in ("derived", "default"):
-        parts.append("\n")
-        for key in (key for key in kinds if kinds[key] == kind):
-            first, _, rest = to_yaml({key: values[key]}).partition("\n")
-            parts.append(f"{first}  # {kind}: {json.dumps(values[key])}\n{rest}")
-    return "".join(parts)
+    groups: dict[str, dict[str, Any]] = {"chosen": {}, "derived": {}, "default": {}}
+    for key, value in values.items():
+        groups["chosen" if key in chosen else "derived" if key in derived else "default"][key] = value
+
+    def section(kind: str) -> str:
+        text = to_yaml(groups[kind]) if groups[kind] else ""
+        if kind == "chosen":
+            return text
+        return _KEY_LINE.sub(lambda line: f"{line[0]}  # {kind}: {json.dumps(values[line[1]])}", text)
+
+    return "\n".join(map(section, groups))
 
 
 def read_config(path: str | Path) -> Layer:
     """The settings in a file, with top-level keys in lower case and `-` as `_`."""
     text = _read_text(Path(path))
     try:
-        _check_size(_yaml().parse(text))
         yaml = _yaml()
         root = yaml.compose(text)
         if root is None or root.tag == "tag:yaml.org,2002:null":
@@ -150,27 +184,3 @@ def _check_keys(root: Node) -> None:
             problem = f"duplicate key {key.value}, already set on line {first_lines[name]}"
             raise MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
         first_lines[name] = key.start_mark.line + 1
-
-
-def _check_size(stream: Iterable[events.Event]) -> None:
-    """Refuse a document that is too deep, or too large once its aliases are expanded, before it is built."""
-    count = 0
-    opened: list[tuple[str | None, int]] = []
-    sizes: dict[str | None, int] = {}
-    for event in stream:
-        if isinstance(event, events.CollectionStartEvent):
-            opened.append((event.anchor, count))
-            sizes[event.anchor] = MAX_VALUES  # Until it closes, an alias to it would expand without end.
-            count += 1
-        elif isinstance(event, events.CollectionEndEvent):
-            anchor, count_before = opened.pop()
-            sizes[anchor] = count - count_before
-        elif isinstance(event, events.ScalarEvent):
-            sizes[event.anchor] = 1 + len(event.value) // 100
-            count += sizes[event.anchor]
-        elif isinstance(event, events.AliasEvent):
-            count += sizes.get(event.anchor, 1)
-        if len(opened) > MAX_DEPTH:
-            raise MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=event.start_mark)
-        if count > MAX_VALUES:
-            raise MarkedYAMLError(problem=f"expands to more than {MAX_VALUES} values", problem_mark=event.start_mark)

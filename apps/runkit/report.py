@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -78,6 +79,7 @@ def check_replaceable(path: Path) -> None:
         raise UsageError(f"{path} is not a report that this program wrote, and would be replaced. Move it away")
 
 
+@cache
 def template(name: str) -> "jinja2.Template":
     import jinja2
 
