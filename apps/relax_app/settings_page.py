@@ -9,8 +9,8 @@ REWRITE_COMMAND = "uv run python -m relax_app.settings_page > docs/llm/reference
 
 _INTRODUCTION = f"""# LLM settings
 
-Every flag of `train-llm`. In a YAML file or a call to `train`, `--num-rollout` is `num_rollout`. Every true|false \
-flag `--x` also has `--no-x`. An algorithm may change a default: see [Running](../README.md#settings).
+These are all the flags of `train-llm`. In a YAML file or a call to `train`, `--num-rollout` is `num_rollout`. \
+Every true|false flag `--x` also has `--no-x`. Some defaults [follow from other settings](runs.md#derived-settings).
 
 This page is generated from the schema, by `{REWRITE_COMMAND}`.
 

@@ -9,9 +9,9 @@ REWRITE_COMMAND = "uv run python -m swarm_app.settings_page > docs/swarm/referen
 
 _INTRODUCTION = f"""# Swarm settings
 
-Every flag of `train-swarm`. In a YAML file, `--learning-scheme` is `learning_scheme` in any letter case. Every \
-true|false flag `--x` also has `--no-x`. The defaults are those of the built-in simulator. Some follow the \
-task, the learner or the run's length: see [Training a swarm](../README.md#defaults).
+These are all the flags of `train-swarm`. In a YAML file, `--learning-scheme` is `learning_scheme` in any letter \
+case. Every true|false flag `--x` also has `--no-x`. The defaults are those of the built-in simulator. Some follow \
+the task, the learner or the run's length: see [Defaults](training.md#defaults).
 
 This page is generated from the schema, by `{REWRITE_COMMAND}`.
 

@@ -4,6 +4,7 @@ A command that needs Ray or an outside simulator has its settings checked and is
 """
 
 import sys
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ import swarm_app.api
 import swarm_app.cli
 from docs.pages import PAGES, ROOT, blocks, commands, files_made_by, name_of
 from end_to_end.jobs import write_rows
+from relax_rollout.data import tasks
 from runkit import RunResult
 from tiny_multimodal import save_tiny_multimodal
 
@@ -44,7 +46,14 @@ def small_swarm(config):
 
 
 @pytest.fixture
-def checkout(tmp_path, monkeypatch, tiny_model):
+def short_tasks(monkeypatch):
+    """Tokenising a built-in task's thousands of training prompts would take longer than the run itself."""
+    for name, problems in tasks._TASKS.items():
+        monkeypatch.setitem(tasks._TASKS, name, list(islice(problems(), tasks._HELD_OUT + 16)).copy)
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch, tiny_model, short_tasks, warm_python):
     """A reader's working directory. It gives the run folders of the commands that were only checked."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))

@@ -41,6 +41,12 @@ def test_text_of_the_study_has_the_tables_of_its_records():
     assert is_current, "docs/swarm/gsp-study.md is stale. Run: uv run scripts/study_tables.py"
 
 
-def test_text_of_the_readme_links_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [page for page in ROOT.glob("docs/**/*.md") if f"({name_of(page)}" not in readme] == []
+def test_text_of_the_start_pages_links_every_page():
+    """A product's pages are linked from its own README, and all others from the repository's."""
+    unlinked = []
+    for page in ROOT.glob("docs/**/*.md"):
+        readmes = (folder / "README.md" for folder in page.parents)
+        start = next(each for each in readmes if each.exists() and each != page)
+        if f"({page.relative_to(start.parent).as_posix()}" not in start.read_text():
+            unlinked.append(name_of(page))
+    assert unlinked == []
