@@ -1,6 +1,8 @@
 """Drop groups that are not worth training on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +10,7 @@ from relax_core import GroupFilter, InputError, RunError, Sample, Settings, impo
 from relax_rollout.rewards.outcome import Failure
 from relax_rollout.rewards.signature import describe, is_async, takes_args
 
-_LEAST_STD = 1e-6
+_MIN_STD = 1e-6
 
 
 class FilterConfig(Settings):
@@ -24,9 +26,11 @@ class FilterConfig(Settings):
 
 def build_filter(config: FilterConfig, *, args: object = None) -> GroupFilter | None:
     """The filter that the config asks for. With both set, the user's sees only groups whose rewards vary."""
-    if not config.dynamic_sampling_filter_path:
+    if not (path := config.dynamic_sampling_filter_path):
         return _no_reward_variance if config.dynamic_sampling else None
-    custom = _CustomFilter(config.dynamic_sampling_filter_path, args)
+    if is_async(function := import_function(path)):
+        raise InputError(f"The filter {describe(function)} is async. Make it a plain function.")
+    custom = partial(_custom_filter, path, partial(function, args) if takes_args(function, "samples") else function)
     if config.dynamic_sampling:
         return lambda samples: _no_reward_variance(samples) or custom(samples)
     return custom
@@ -35,26 +39,17 @@ def build_filter(config: FilterConfig, *, args: object = None) -> GroupFilter | 
 def _no_reward_variance(samples: Sequence[Sample]) -> str | None:
     """DAPO's dynamic sampling."""
     rewards = [sample.reward for sample in samples if sample.reward is not None]
-    return None if len(rewards) > 1 and np.std(rewards, ddof=1) > _LEAST_STD else "no_reward_variance"
+    return None if len(rewards) > 1 and np.std(rewards, ddof=1) > _MIN_STD else "no_reward_variance"
 
 
-class _CustomFilter:
-    def __init__(self, path: str, args: object) -> None:
-        self._path = path
-        self._function = import_function(path)
-        if is_async(self._function):
-            raise InputError(f"The filter {describe(self._function)} is async. Make it a plain function.")
-        self._leading = (args,) if takes_args(self._function, "samples") else ()
-
-    def __call__(self, samples: Sequence[Sample]) -> str | None:
-        try:
-            verdict = self._function(*self._leading, list(samples))
-        except Exception as error:
-            raise RunError(f"The filter {self._path} raised {Failure.from_exception(error)}") from error
-        keep = getattr(verdict, "keep", verdict)
-        # NumPy and torch booleans unwrap with item(). A forgotten return must not drop every group.
-        if getattr(keep, "ndim", None) == 0:
-            keep = keep.item()
-        if not isinstance(keep, bool):
-            raise RunError(f"The filter {self._path} returned {verdict!r}, not a bool or an object with .keep.")
-        return None if keep else str(getattr(verdict, "reason", None) or "custom_filter")
+def _custom_filter(path: str, function: Callable[[list[Sample]], Any], samples: Sequence[Sample]) -> str | None:
+    try:
+        verdict = function(list(samples))
+    except Exception as error:
+        raise RunError(f"The filter {path} raised {Failure.from_exception(error)}") from error
+    keep = getattr(verdict, "keep", verdict)
+    if getattr(keep, "ndim", None) == 0:  # A NumPy or torch boolean.
+        keep = keep.item()
+    if not isinstance(keep, bool):  # Otherwise a forgotten return would drop every group.
+        raise RunError(f"The filter {path} returned {verdict!r}, not a bool or an object with .keep.")
+    return None if keep else str(getattr(verdict, "reason", None) or "custom_filter")

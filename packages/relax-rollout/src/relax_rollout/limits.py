@@ -1,4 +1,4 @@
-"""The most that a file, a program or a server may hand over. The docs state each of these."""
+"""Size limits on what a file, a program or a server may hand over. The docs state each of these."""
 
 MIB = 2**20
 
@@ -20,3 +20,7 @@ MAX_REWARD_REPLY_BYTES = 16 * MIB
 MAX_AGENT_REQUEST_BYTES = 64 * MIB
 MAX_AGENT_OUTPUT_BYTES = 16 * MIB
 MAX_SCALING_REQUEST_BYTES = 1024
+
+
+def too_large(what: str, limit: int) -> str:
+    return f"{what} is larger than the limit of {limit // MIB} MiB"

@@ -1,8 +1,5 @@
-"""Agents: tools, environments and outside programs that take several turns with the model."""
+"""Agents: tools, environments and external programs that take several turns with the model."""
 
-from relax_core import LimitReachedError
-from relax_rollout.agents.building import build_agent
-from relax_rollout.agents.config import AgentConfig
-from relax_rollout.agents.toolbox import load_tools
+import lazy_loader
 
-__all__ = ["AgentConfig", "LimitReachedError", "build_agent", "load_tools"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,8 +1,7 @@
-"""From the settings to an agent."""
+"""Build the agent that the settings describe."""
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from relax_core import Agent, InputError, Limits
 from relax_rollout.agents.chat_format import ChatFormat
@@ -12,10 +11,8 @@ from relax_rollout.agents.custom import CustomAgent
 from relax_rollout.agents.environment import EnvironmentAgent
 from relax_rollout.agents.tool_agent import ToolAgent
 from relax_rollout.agents.toolbox import Toolbox
-from relax_rollout.data import Data
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from relax_rollout.chat.template import Tokenizer
+from relax_rollout.data.loading import Data
 
 _DEFAULT_PROCESSES = 16
 _DEFAULT_ENVIRONMENTS = 1024  # Each may have a thread.
@@ -26,7 +23,7 @@ def build_agent(
     *,
     toolbox: Toolbox,
     data: Data,
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: Tokenizer,
     stop_token_ids: Collection[int],
     context_length: int,
     args: object = None,
@@ -53,22 +50,22 @@ def build_agent(
     parser = config.tool_call_parser if config.agent_tools or config.agent_command else None
     chat = ChatFormat(data, tokenizer, stop_token_ids, parser)
     if config.custom_generate_function_path:
-        return CustomAgent(config.custom_generate_function_path, chat, limits, tokenizer, args)
+        return CustomAgent(config.custom_generate_function_path, chat, limits, args)
     _check_prompts(data, config)
     if config.agent_env:
         limits = replace(limits, concurrency=limits.concurrency or _DEFAULT_ENVIRONMENTS)
         return EnvironmentAgent(config.agent_env, chat, limits, args)
-    # An outside agent may use no tools at all. Unless something says that it will, only its request is refused.
-    if chat.tool_problem and (
+    # An external agent may use no tools. Unless the run shows that it will, only a request with tools is refused.
+    if chat.tool_error and (
         config.agent_tools or config.tool_call_parser != "auto" or any(prompt.tools for prompt in data.prompts())
     ):
-        raise InputError(chat.tool_problem)
+        raise InputError(chat.tool_error)
     if config.agent_command:
         from relax_rollout.agents.command import CommandAgent
 
         limits = replace(limits, concurrency=limits.concurrency or _DEFAULT_PROCESSES)
         return CommandAgent(config.agent_command, config.agent_cwd, chat, limits)
-    # Each call has a limit of its own. One on the episode would fail those that queue behind a hanging tool.
+    # Each tool call has its own timeout. An episode timeout would also fail the episodes queued behind a hung tool.
     return ToolAgent(toolbox, chat, replace(limits, seconds=None))
 
 

@@ -8,8 +8,8 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-_LONGEST_EXPRESSION = 300
-_MOST_BITS = 4096
+_MAX_LENGTH = 300
+_MAX_BITS = 4096
 _ARITHMETIC = re.compile(r"[0-9.+\-*/%() ]+")
 _SIGNS: dict[type, Callable[[Any], Fraction]] = {ast.UAdd: operator.pos, ast.USub: operator.neg}
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
@@ -30,8 +30,8 @@ async def calculator(expression: str) -> str:
         expression: Numbers, brackets and the operators + - * / // % **, as in (12 + 3.5) * 4.
     """
     expression = " ".join(expression.split())
-    if len(expression) > _LONGEST_EXPRESSION:
-        raise ValueError(f"the expression is longer than {_LONGEST_EXPRESSION} characters")
+    if len(expression) > _MAX_LENGTH:
+        raise ValueError(f"the expression is longer than {_MAX_LENGTH} characters")
     if not _ARITHMETIC.fullmatch(expression):
         raise ValueError("only numbers, brackets and + - * / // % ** are allowed")
     try:
@@ -53,7 +53,7 @@ def _value(node: ast.expr, source: str) -> Fraction:
             left, right = _value(first, source), _value(second, source)
             if isinstance(op, ast.Pow) and right.denominator != 1:
                 raise ValueError("an exponent must be a whole number")
-            if (_bits(left) * abs(right) if isinstance(op, ast.Pow) else _bits(left) + _bits(right)) > _MOST_BITS:
+            if (_bits(left) * abs(right) if isinstance(op, ast.Pow) else _bits(left) + _bits(right)) > _MAX_BITS:
                 raise ValueError("the numbers are too large")
             return Fraction(_OPERATORS[type(op)](left, right))
     raise SyntaxError

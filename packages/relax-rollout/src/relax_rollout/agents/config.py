@@ -9,8 +9,8 @@ from pydantic import Field, model_validator
 from relax_core import Settings
 from relax_rollout.data.locations import absolute_function, local_path
 
-_WAYS_IN = ("agent_tools", "agent_env", "custom_generate_function_path", "agent_command")
-# The ways in that use a setting, where not all do.
+_AGENT_KINDS = ("agent_tools", "agent_env", "custom_generate_function_path", "agent_command")
+# The kinds of agent that use a setting, where not all do.
 _USED_BY = {
     "tool_call_parser": ("agent_tools", "agent_command"),
     "agent_timeout": ("agent_env", "custom_generate_function_path", "agent_command"),
@@ -37,7 +37,7 @@ class AgentConfig(Settings):
     agent_cwd: str | None = None
     """The folder in which --agent-command runs. Unset: the working directory."""
     tool_call_parser: str = "auto"
-    """How a reply spells a call: hermes (Qwen's <tool_call>), llama3 (bare JSON), or your own as file.py:function.
+    """The syntax of a tool call: hermes (Qwen's <tool_call>), llama3 (bare JSON), or your own as file.py:function.
     auto goes by the chat template."""
     max_turns: int = Field(8, gt=0)
     """The most replies in an episode. Together they may have --rollout-max-response-len tokens."""
@@ -54,20 +54,20 @@ class AgentConfig(Settings):
 
     @property
     def uses_agent(self) -> bool:
-        return any(getattr(self, name) for name in _WAYS_IN)
+        return any(getattr(self, name) for name in _AGENT_KINDS)
 
     @property
     def agent_takes_turns(self) -> bool:
-        """Such an agent speaks in messages, which the chat template renders."""
+        """Whether the agent exchanges messages, which the chat template renders."""
         return self.uses_agent and not self.custom_generate_function_path
 
     @property
     def agent_may_reward(self) -> bool:
-        """Such an agent can score its own episodes, so the run needs no other reward."""
+        """Whether the agent can score its own episodes, so that the run needs no other reward."""
         return self.uses_agent and not self.agent_tools
 
     def absolute_paths(self) -> dict[str, Any]:
-        """The settings that name files, as plain values that hold from any working directory."""
+        """The settings that name files, with their paths made absolute."""
         functions = ("agent_env", "custom_generate_function_path", "tool_call_parser")
         return {
             **{name: absolute_function(getattr(self, name)) for name in functions},
@@ -77,22 +77,22 @@ class AgentConfig(Settings):
 
     @staticmethod
     def superseded(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> set[str]:
-        """The settings that no longer apply once `later` ones choose another way in, or none."""
-        if not later.keys() & set(_WAYS_IN):
+        """The settings that no longer apply once `later` ones choose another kind of agent, or none."""
+        if not later.keys() & set(_AGENT_KINDS):
             return set()
-        chosen = {name for name in _WAYS_IN if later.get(name)}
-        chosen = chosen or {name for name in _WAYS_IN if earlier.get(name) and name not in later}
-        users = {name: (name,) for name in _WAYS_IN} | _USED_BY
-        return {name for name in AgentConfig.model_fields if chosen.isdisjoint(users.get(name, _WAYS_IN))}
+        chosen = {name for name in _AGENT_KINDS if later.get(name)}
+        chosen = chosen or {name for name in _AGENT_KINDS if earlier.get(name) and name not in later}
+        users = {name: (name,) for name in _AGENT_KINDS} | _USED_BY
+        return {name for name in AgentConfig.model_fields if chosen.isdisjoint(users.get(name, _AGENT_KINDS))}
 
     @model_validator(mode="after")
     def _check_agent(self) -> Self:
-        chosen = [name for name in _WAYS_IN if getattr(self, name)]
+        chosen = [name for name in _AGENT_KINDS if getattr(self, name)]
         if len(chosen) > 1:
             raise ValueError(f"{chosen[0]} and {chosen[1]} each define the agent. Set one of them.")
         for name in AgentConfig.changed_in(self):
-            users = _USED_BY.get(name, _WAYS_IN)
-            if name not in _WAYS_IN and not set(chosen) & set(users):
+            users = _USED_BY.get(name, _AGENT_KINDS)
+            if name not in _AGENT_KINDS and not set(chosen) & set(users):
                 raise ValueError(f"{name} has no effect without {' or '.join(users)}.")
         try:
             if self.agent_command and not shlex.split(self.agent_command):

@@ -1,4 +1,4 @@
-"""What a message holds: a text, or a list of parts in which a medium is `{"type": kind, "file": bytes}`."""
+"""Message content: a text, or a list of parts in which a media file is `{"type": kind, "file": bytes}`."""
 
 import base64
 import io
@@ -12,16 +12,16 @@ from relax_core import MediaKind, Message, Prompt
 from relax_rollout.chat.fallbacks import function_of
 
 Content = str | list[dict[str, Any]]
-File = tuple[MediaKind, bytes]
+MediaItem = tuple[MediaKind, bytes]
 
 
 def as_content(value: object) -> Content:
-    """What a tool or an environment gave. A picture is a Pillow image or a file's bytes, alone or in a list."""
+    """Convert what a tool or an environment returned. An image is a Pillow image or bytes, alone or in a list."""
     items = value if isinstance(value, list | tuple) else [value]
-    if not any(map(_is_picture, items)):
+    if not any(map(_is_image, items)):
         return _as_text(value)
     return [
-        {"type": "image", "file": _as_file(item)} if _is_picture(item) else {"type": "text", "text": _as_text(item)}
+        {"type": "image", "file": _as_file(item)} if _is_image(item) else {"type": "text", "text": _as_text(item)}
         for item in items
     ]
 
@@ -40,7 +40,7 @@ def as_message(given: Mapping[str, Any]) -> Message:
 
 
 def as_call(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Arguments that are an object's JSON text become that object, which is what templates are given."""
+    """Normalize a tool call. JSON text for its arguments is parsed, since templates expect an object."""
     function = function_of(given)
     if isinstance(arguments := function.get("arguments") or {}, str):
         with suppress(ValueError, RecursionError):
@@ -57,12 +57,12 @@ def text_of(content: Content) -> str:
     return "".join(part["text"] if part["type"] == "text" else f"<{part['type']}>" for part in parts_of(content))
 
 
-def files_of(messages: Sequence[Message]) -> list[File]:
+def files_of(messages: Sequence[Message]) -> list[MediaItem]:
     parts = (part for message in messages for part in parts_of(message["content"]))
     return [(part["type"], part["file"]) for part in parts if "file" in part]
 
 
-def opening_messages(prompt: Prompt) -> list[Message]:
+def prompt_messages(prompt: Prompt) -> list[Message]:
     """The prompt's messages, with their files in them."""
     files = (item.file for item in prompt.media)
     return [{**message, "content": _with_files(message["content"], files)} for message in prompt.messages]
@@ -78,8 +78,8 @@ def _is_part(value: object) -> bool:
     match value:
         case {"type": "text", "text": str()}:
             return True
-        case {"type": "image", "image": picture}:
-            return _is_picture(picture)
+        case {"type": "image", "image": image}:
+            return _is_image(image)
         case {"type": "image_url", "image_url": {"url": str()}}:
             return True
     return False
@@ -88,28 +88,28 @@ def _is_part(value: object) -> bool:
 def _part(part: Mapping[str, Any]) -> dict[str, Any]:
     if part["type"] == "text":
         return {"type": "text", "text": _as_text(part["text"])}
-    file = _as_file(part["image"]) if part["type"] == "image" else inline_file(part["image_url"]["url"])
+    file = _as_file(part["image"]) if part["type"] == "image" else decode_data_url(part["image_url"]["url"])
     return {"type": "image", "file": file}
 
 
-def inline_file(url: str) -> bytes:
+def decode_data_url(url: str) -> bytes:
     if not url.startswith("data:") or ";base64," not in url:
         raise ValueError("send the image as a base64 data: URL, as nothing is fetched")
     return base64.b64decode(url.partition(",")[2])
 
 
-def _is_picture(value: object) -> bool:
-    pillow = sys.modules.get("PIL.Image")  # Whoever made an image has imported it.
+def _is_image(value: object) -> bool:
+    pillow = sys.modules.get("PIL.Image")  # If Pillow is not imported, the value cannot be one of its images.
     return isinstance(value, bytes) or (pillow is not None and isinstance(value, pillow.Image))
 
 
-def _as_file(picture: Any) -> bytes:
-    if isinstance(picture, bytes):
-        return picture
-    picture.save(file := io.BytesIO(), "PNG")
+def _as_file(image: Any) -> bytes:
+    if isinstance(image, bytes):
+        return image
+    image.save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 
 def _as_text(value: object) -> str:
     text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list | tuple) else str(value)
-    return text.encode(errors="replace").decode()  # A tokenizer refuses half of a character.
+    return text.encode(errors="replace").decode()  # Replace lone surrogates, which tokenizers refuse.

@@ -1,35 +1,34 @@
-"""From an agent's messages to the model's next input, keeping the ids that were sampled."""
+"""Turn an agent's messages into the model's next input, reusing sampled token ids instead of retokenizing."""
 
+import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
 from relax_core import Episode, LimitReachedError, Media, Message, Status, seed_of
 from relax_rollout import limits
-from relax_rollout.agents.calls import Call
 from relax_rollout.agents.chat_format import ChatFormat
-from relax_rollout.agents.content import File, files_of, opening_messages, text_of
+from relax_rollout.agents.content import MediaItem, files_of, prompt_messages, text_of
+from relax_rollout.agents.tool_parsers import Call
 from relax_rollout.chat.template import Tools
 
 
-@dataclass(frozen=True, kw_only=True)
-class Reply:
+class Reply(NamedTuple):
     message: Message
-    unreadable: str | None
-    """Why a call in it could not be read."""
+    parse_error: str | None
+    """Why a tool call in it could not be parsed."""
     status: Status
     input_length: int
     length: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Turn:
+class _Turn(NamedTuple):
     rendered: str
-    """The input, as the template spelled it."""
-    files: list[File]
+    """The input, as the template rendered it."""
+    files: list[MediaItem]
     text: str
     """The reply, less its end token."""
-    said: str
+    before_stop: str
     """`text` up to a stop string that the agent asked for."""
     tokens: list[int]
     """The input and the reply, as the engine had them."""
@@ -40,22 +39,22 @@ class Conversation:
     """The agent gives its whole history each time, and may have changed any of it.
 
     The template renders that history. Where the text is an earlier input and its reply, the ids of that turn are
-    used, and only the rest is tokenised. A history that the agent or the template has rewritten matches no turn, or
+    used, and only the rest is tokenized. A history that the agent or the template has rewritten matches no turn, or
     only an earlier one, and so starts a branch.
     """
 
     def __init__(self, chat: ChatFormat, episode: Episode) -> None:
-        self.opening = opening_messages(episode.prompt)
+        self.prompt_messages = prompt_messages(episode.prompt)
         self._chat, self._episode = chat, episode
         self._turns: list[_Turn] = []
-        self._sampled_with: dict[str, str] = {}
-        """By the id of a call, the text of the reply that made it."""
+        self._reply_of_call: dict[str, str] = {}
+        """Maps a tool call's id to the text of the reply that made it."""
 
     async def reply(
         self, messages: Sequence[Message], tools: Tools, *, max_new_tokens: int = 0, stop: Sequence[str] = ()
     ) -> Reply:
         episode, rendered, files = self._episode, self._chat.render(messages, tools), files_of(messages)
-        if len(rendered) > limits.MAX_PROMPT_CHARACTERS:  # Tokenising it would stall every other episode.
+        if len(rendered) > limits.MAX_PROMPT_CHARACTERS:  # Tokenizing it would stall every other episode.
             episode.truncated = True
             raise LimitReachedError(
                 f"The conversation is longer than the limit of {limits.MAX_PROMPT_CHARACTERS:,} characters."
@@ -63,65 +62,65 @@ class Conversation:
         tokens, media = await self._input(rendered, files)
         generation, branch = await episode.generate(tokens, media, max_new_tokens=max_new_tokens, stop=stop)
         text = self._chat.without_end(generation.text)
-        said = text[: min((text.index(string) for string in stop if string in text), default=None)]
+        before_stop = text[: min((text.index(string) for string in stop if string in text), default=None)]
         whole = tokens + generation.tokens
         written = text if whole[-1] in self._chat.end_tokens else generation.text
-        self._turns.append(_Turn(rendered=rendered, files=files, text=written, said=said, tokens=whole, media=media))
-        branch.turns = [*self._shown(messages), {"role": "assistant", "content": text}]
+        self._turns.append(_Turn(rendered, files, written, before_stop, whole, media))
+        branch.turns = [*self._transcript(messages), {"role": "assistant", "content": text}]
         try:
-            (content, calls), unreadable = self._chat.read(said) if tools else (said, ()), None
+            (content, calls), parse_error = self._chat.read(before_stop) if tools else (before_stop, ()), None
         except ValueError as error:
-            content, calls, unreadable = said, (), str(error)
-        episode.counts.update(tool_calls=len(calls) + bool(unreadable), tool_errors=int(bool(unreadable)))
+            content, calls, parse_error = before_stop, (), str(error)
+        episode.counts.update(tool_calls=len(calls) + bool(parse_error), tool_errors=int(bool(parse_error)))
         return Reply(
             message={"role": "assistant", "content": content, **self._call_fields(calls, text)},
-            unreadable=unreadable,
+            parse_error=parse_error,
             status=generation.status,
             input_length=len(tokens),
             length=len(generation.tokens),
         )
 
-    async def _input(self, rendered: str, files: list[File]) -> tuple[list[int], tuple[Media, ...]]:
+    async def _input(self, rendered: str, files: list[MediaItem]) -> tuple[list[int], tuple[Media, ...]]:
         for turn in sorted(self._turns, key=lambda turn: len(turn.rendered))[::-1]:
             if files[: len(turn.files)] == turn.files and (rest := self._after(turn, rendered)):
                 tokens, media = await self._chat.encode(rest, files[len(turn.files) :])
-                # The end token is encoded with what follows it, which some tokenizers spell differently at the
+                # The end token is encoded with what follows it, which some tokenizers split differently at the
                 # start of a text. The sampled one then takes its place.
                 ended = turn.tokens[-1] in self._chat.end_tokens
                 if not ended or tokens[0] in self._chat.end_tokens:
                     shifted = (item.shifted(len(turn.tokens) - ended) for item in media)
                     return turn.tokens + tokens[ended:], (*turn.media, *shifted)
         prompt = self._episode.prompt
-        if rendered == prompt.text and files == files_of(self.opening):
+        if rendered == prompt.text and files == files_of(self.prompt_messages):
             return list(prompt.tokens), prompt.media
         return await self._chat.encode(rendered, files)
 
     def _after(self, turn: _Turn, rendered: str) -> str | None:
-        """What follows the turn's reply in `rendered`, from its end token on, if that holds the turn unchanged."""
+        """The rest of `rendered` from the turn's end token on, or None if it does not start with that turn."""
         if not rendered.startswith(turn.rendered):
             return None
         rest = rendered[len(turn.rendered) :]
         verbatim = rest.startswith(turn.text)
         end = self._chat.end_of_turn.search(rest, len(turn.text) if verbatim else 0)
-        if end and any(self._chat.says_the_same(rest[: end.start()], text) for text in (turn.text, turn.said)):
+        if end and any(self._chat.same_reply(rest[: end.start()], text) for text in (turn.text, turn.before_stop)):
             return rest[end.start() :]
-        # A reply with no end token may go on in the agent's words, or in a template that has no end token either.
+        # A reply with no end token can be continued directly, by the agent's text or by a template with no end token.
         return rest[len(turn.text) :] if verbatim and turn.tokens[-1] not in self._chat.end_tokens else None
 
     def _call_fields(self, calls: Sequence[Call], text: str) -> Message:
         entries = []
         for call in calls:
             # Some templates print ids, so they must repeat from run to run. Mistral's need nine characters.
-            name = f"{seed_of(f'{self._episode.seed}/{len(self._sampled_with)}'):09x}"[-9:]
-            self._sampled_with[name] = text
+            name = f"{seed_of(f'{self._episode.seed}/{len(self._reply_of_call)}'):09x}"[-9:]
+            self._reply_of_call[name] = text
             entries.append({"id": name, "type": "function", "function": call})
         return {"tool_calls": entries} if entries else {}
 
-    def _shown(self, messages: Sequence[Message]) -> list[Message]:
+    def _transcript(self, messages: Sequence[Message]) -> list[Message]:
         """The messages after the prompt's, as text for rewards and the report."""
-        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(messages, self.opening, strict=False)))
+        shared = sum(takewhile(bool, map(operator.eq, messages, self.prompt_messages)))
         shown: list[Message] = []
         for message in messages[shared:]:
-            sampled = next((self._sampled_with.get(call.get("id")) for call in message.get("tool_calls") or ()), None)
+            sampled = next((self._reply_of_call.get(call.get("id")) for call in message.get("tool_calls") or ()), None)
             shown.append({"role": message["role"], "content": sampled or text_of(message["content"])})
         return shown

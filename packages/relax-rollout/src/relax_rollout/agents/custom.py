@@ -1,21 +1,18 @@
-"""The user's own episode, token by token."""
+"""A custom generate function: the user's own episode loop, at the level of tokens."""
 
 import inspect
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from relax_core import Episode, EpisodeError, InputError, Limits, Sample, Status, import_function, shared_length
 from relax_rollout.agents.chat_format import ChatFormat
 from relax_rollout.agents.content import as_content, files_of
-from relax_rollout.agents.user_code import blamed_on_user, checked_reward
-from relax_rollout.rewards.signature import describe, is_async
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from relax_rollout.agents.user_code import as_episode_error, checked_reward
+from relax_rollout.rewards.signature import accepts, describe, is_async
 
 _ADJUSTABLE = ("max_new_tokens", "stop")
 
@@ -23,8 +20,8 @@ _ADJUSTABLE = ("max_new_tokens", "stop")
 class AgentModel:
     """The policy, as a custom generate function sees it."""
 
-    def __init__(self, episode: Episode, chat: ChatFormat, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, episode: Episode, chat: ChatFormat) -> None:
+        self.tokenizer = chat.tokenizer
         self._episode, self._chat = episode, chat
 
     async def generate(self, sample: Sample, sampling_params: Mapping[str, Any] | None = None) -> str:
@@ -48,26 +45,19 @@ class AgentModel:
         return reply.text
 
     async def observe(self, sample: Sample, text: str, images: Sequence[Any] = ()) -> None:
-        """Add text that is read and not trained. It holds the model's placeholder for each of the images."""
+        """Append an observation, which is masked from the loss. `text` has the model's placeholder for each image."""
         sample.append_observed(*await self._chat.encode(text, files_of([{"content": as_content(list(images))}])))
         sample.turns.append({"role": "user", "content": text})
 
 
 class CustomAgent:
-    def __init__(
-        self, path: str, chat: ChatFormat, limits: Limits, tokenizer: "PreTrainedTokenizerBase", args: object
-    ) -> None:
-        self.limits, self._chat, self._tokenizer, self._args = limits, chat, tokenizer, args
+    def __init__(self, path: str, chat: ChatFormat, limits: Limits, args: object) -> None:
+        self.limits, self._chat, self._args = limits, chat, args
         self._function = function = import_function(path)
         signature = inspect.signature(function)
         self._takes_evaluation = "evaluation" in signature.parameters
-        try:
-            signature.bind(None, None, None, model=None, **{"evaluation": None} if self._takes_evaluation else {})
-        except TypeError:
-            fits = False
-        else:
-            fits = is_async(function)
-        if not fits:
+        keywords = ("model", "evaluation") if self._takes_evaluation else ("model",)
+        if not (accepts(signature, 3, *keywords) and is_async(function)):
             raise InputError(
                 f"{describe(function)} must be an async function of (args, sample, sampling_params, model), and may "
                 "take evaluation too. It samples with `await model.generate(sample, sampling_params)`."
@@ -75,8 +65,8 @@ class CustomAgent:
 
     async def play(self, episode: Episode) -> None:
         named: dict[str, Any] = {"evaluation": episode.evaluation} if self._takes_evaluation else {}
-        model = AgentModel(episode, self._chat, self._tokenizer)
-        with blamed_on_user():
+        model = AgentModel(episode, self._chat)
+        with as_episode_error():
             result = await self._function(
                 self._args, episode.blank_sample(), asdict(episode.sampling), model=model, **named
             )
@@ -96,11 +86,11 @@ class CustomAgent:
         episode.reward = None if last.reward is None else checked_reward(last.reward, "the generate function")
 
     async def close(self) -> None:
-        """It starts nothing."""
+        """There is nothing to release."""
 
 
 def _keep_only_returned(branches: Sequence[Sample], returned: Sequence[Sample]) -> None:
-    """Train the tokens that the function's masks ask for, which must have been sampled after just those ids."""
+    """Apply the returned loss masks. Each trained token must have been sampled after exactly the ids before it."""
     wanted = [np.zeros_like(branch.loss_mask) for branch in branches]
     for sample in returned:
         unclaimed = np.array(sample.loss_mask, dtype=np.bool_)

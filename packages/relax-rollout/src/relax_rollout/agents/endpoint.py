@@ -15,6 +15,7 @@ from relax_core import EpisodeError, LimitReachedError
 from relax_rollout import limits
 from relax_rollout.agents.conversation import Conversation, Reply
 from relax_rollout.agents.openai_format import ChatRequest, completion, events
+from relax_rollout.limits import too_large
 
 logger = logging.getLogger(__name__)
 
@@ -30,21 +31,21 @@ class _RefusalError(Exception):
 @dataclass
 class _Session:
     conversation: Conversation
-    answering: set[asyncio.Task[Reply]] = field(default_factory=set)
+    in_flight: set[asyncio.Task[Reply]] = field(default_factory=set)
 
 
 class Endpoint:
-    """It starts with the first session. `tool_problem`, if set, is the answer to any request with tools."""
+    """The server starts with the first session. `tool_error`, if set, is returned for any request with tools."""
 
-    def __init__(self, tool_problem: str | None) -> None:
-        self._tool_problem = tool_problem
+    def __init__(self, tool_error: str | None) -> None:
+        self._tool_error = tool_error
         self._sessions: dict[str, _Session] = {}
         self._starting: asyncio.Task[web.AppRunner] | None = None
         self._reported: set[str] = set()
 
     @asynccontextmanager
     async def session(self, conversation: Conversation) -> AsyncIterator[tuple[str, str]]:
-        """The server's URL, and a key that holds until the block ends."""
+        """The server's URL, and an API key that is valid until the block ends."""
         self._starting = self._starting or asyncio.create_task(self._start())
         host, port = (await asyncio.shield(self._starting)).addresses[0]
         session = self._sessions[key := secrets.token_hex(24)] = _Session(conversation)
@@ -52,9 +53,9 @@ class Endpoint:
             yield f"http://{host}:{port}", key
         finally:
             del self._sessions[key]
-            for task in session.answering:
+            for task in session.in_flight:
                 task.cancel()
-            await asyncio.gather(*session.answering, return_exceptions=True)
+            await asyncio.gather(*session.in_flight, return_exceptions=True)
 
     async def close(self) -> None:
         if starting := self._starting:
@@ -85,8 +86,7 @@ class Endpoint:
         except _RefusalError as error:
             return _error(error.status, error.code, error)
         except web.HTTPRequestEntityTooLarge:
-            most = limits.MAX_AGENT_REQUEST_BYTES // limits.MIB
-            return _error(413, "request_too_large", f"The request is larger than the limit of {most} MiB.")
+            return _error(413, "request_too_large", f"{too_large('The request', limits.MAX_AGENT_REQUEST_BYTES)}.")
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, each['loc'])) or 'body'}: {each['msg']}" for each in error.errors()[:3])
             return _error(400, "invalid_request", "; ".join(problems))
@@ -94,7 +94,7 @@ class Endpoint:
             return _error(400, "context_length_exceeded", error)
         except (EpisodeError, ValueError) as error:
             return _error(400, "invalid_request", error)
-        except Exception as error:  # The AgentLoop raises what the engine raised.
+        except Exception as error:  # An engine's error also reaches the AgentLoop, which raises it.
             return _error(500, "server_error", f"{type(error).__name__}: {error}")
 
     def _session_of(self, request: web.Request) -> _Session:
@@ -103,22 +103,22 @@ class Endpoint:
         raise _RefusalError(401, "invalid_api_key", "Send the key in OPENAI_API_KEY. It holds for one episode.")
 
     async def _complete(self, request: web.Request) -> web.Response:
-        asked = ChatRequest.model_validate_json(await request.read())
-        if asked.offered_tools and self._tool_problem:
-            raise _RefusalError(400, "tools_unsupported", self._tool_problem)
-        self._report_ignored(asked.model_extra or {})
+        body = ChatRequest.model_validate_json(await request.read())
+        if body.offered_tools and self._tool_error:
+            raise _RefusalError(400, "tools_unsupported", self._tool_error)
+        self._report_ignored(body.model_extra or {})
         session = self._session_of(request)  # The episode may have ended while the body was on its way.
         answer = session.conversation.reply(
-            [message.for_template() for message in asked.messages],
-            asked.offered_tools,
-            max_new_tokens=asked.max_completion_tokens or asked.max_tokens or 0,
-            stop=asked.stop_strings,
+            [message.for_template() for message in body.messages],
+            body.offered_tools,
+            max_new_tokens=body.max_completion_tokens or body.max_tokens or 0,
+            stop=body.stop_strings,
         )
-        session.answering.add(task := asyncio.create_task(answer))
-        task.add_done_callback(session.answering.discard)
-        whole = completion(asked, await task, secrets.token_hex(12))
-        if asked.stream:
-            return web.Response(text="".join(events(asked, whole)), content_type="text/event-stream")
+        session.in_flight.add(task := asyncio.create_task(answer))
+        task.add_done_callback(session.in_flight.discard)
+        whole = completion(body, await task, secrets.token_hex(12))
+        if body.stream:
+            return web.Response(text="".join(events(body, whole)), content_type="text/event-stream")
         return web.json_response(whole)
 
     def _report_ignored(self, fields: dict[str, Any]) -> None:

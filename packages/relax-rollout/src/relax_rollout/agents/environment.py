@@ -10,7 +10,7 @@ from relax_core import Episode, EpisodeError, InputError, Limits, Message, impor
 from relax_rollout.agents.chat_format import ChatFormat
 from relax_rollout.agents.content import as_message, parts_of
 from relax_rollout.agents.conversation import Conversation
-from relax_rollout.agents.user_code import OwnThread, blamed_on_user, checked_reward
+from relax_rollout.agents.user_code import DaemonThread, as_episode_error, checked_reward
 from relax_rollout.rewards.signature import is_async, takes_args
 
 
@@ -27,18 +27,18 @@ class EnvironmentAgent:
         self._leading = (args,) if self._takes_sample and takes_args(kind, "sample") else ()
 
     async def play(self, episode: Episode) -> None:
-        environment = _Instance(None if is_async(self._class.step) else OwnThread())
+        environment = _Instance(None if is_async(self._class.step) else DaemonThread())
         try:
             sample = (episode.blank_sample(),) if self._takes_sample else ()
             await environment.make(partial(self._class, *self._leading, *sample))
-            await self._converse(environment, episode)
+            await self._run_episode(environment, episode)
         finally:
             await environment.close()
 
     async def close(self) -> None:
         """Each episode has closed its own environment."""
 
-    async def _converse(self, environment: "_Instance", episode: Episode) -> None:
+    async def _run_episode(self, environment: "_Instance", episode: Episode) -> None:
         conversation = Conversation(self._chat, episode)
         # With no prompt, only the seed can give the episodes of a group the same task.
         seeded = self._takes_seed and not episode.prompt.tokens
@@ -48,7 +48,7 @@ class EnvironmentAgent:
         observed = await environment.messages(first)
         if not (observed or episode.prompt.tokens):
             raise EpisodeError("invalid: reset() gave no observation, and there is no prompt. Set --prompt-data")
-        messages = _joined(conversation.opening, observed)
+        messages = _joined(conversation.prompt_messages, observed)
         while True:
             reply = await conversation.reply(messages, episode.prompt.tools)
             messages.append(reply.message)
@@ -61,9 +61,9 @@ class EnvironmentAgent:
 
 
 class _Instance:
-    """One episode's environment. A blocking one lives on a thread of its own from start to end."""
+    """One episode's environment. All calls of a blocking one run on one thread of its own."""
 
-    def __init__(self, thread: OwnThread | None) -> None:
+    def __init__(self, thread: DaemonThread | None) -> None:
         self._thread, self._busy = thread, False
         self._environment: Any = None
 
@@ -87,7 +87,7 @@ class _Instance:
         def close() -> Any:
             return getattr(self._environment, "close", lambda: None)()
 
-        if self._thread and self._busy:  # It may hang for good.
+        if self._thread and self._busy:  # The call under way may never return, so do not wait for it.
             self._thread.end(close)
             return
         try:
@@ -99,7 +99,7 @@ class _Instance:
     async def _run(self, function: Callable[[], Any]) -> Any:
         self._busy = True
         try:
-            with blamed_on_user():
+            with as_episode_error():
                 result = await self._thread.run(function) if self._thread else function()
                 result = await result if inspect.isawaitable(result) else result
         except EpisodeError:
@@ -113,18 +113,18 @@ def _is_message(item: object) -> bool:
     return isinstance(item, Mapping) and "role" in item and ("content" in item or "tool_calls" in item)
 
 
-def _joined(opening: list[Message], observed: list[Message]) -> list[Message]:
-    """Many templates refuse two user messages in a row."""
-    if not (observed and opening and opening[-1]["role"] == observed[0]["role"] == "user"):
-        return opening + observed
-    asked, seen = opening[-1]["content"], observed[0]["content"]
+def _joined(prompt: list[Message], observed: list[Message]) -> list[Message]:
+    """Merge the first observation into the prompt's user message, as many templates refuse two in a row."""
+    if not (observed and prompt and prompt[-1]["role"] == observed[0]["role"] == "user"):
+        return prompt + observed
+    asked, seen = prompt[-1]["content"], observed[0]["content"]
     both_text = isinstance(asked, str) and isinstance(seen, str)
     content = f"{asked}\n\n{seen}" if both_text else [*parts_of(asked), *parts_of("\n\n"), *parts_of(seen)]
-    return [*opening[:-1], {"role": "user", "content": content}, *observed[1:]]
+    return [*prompt[:-1], {"role": "user", "content": content}, *observed[1:]]
 
 
 def _apply_step(result: object, episode: Episode) -> tuple[Any, bool]:
-    """Take Relax's form or Gymnasium's. Gives the observation, and whether the episode is over."""
+    """Record a result of step() in Relax's or Gymnasium's form. Returns the observation, and whether it is done."""
     match result:
         case (observation, done, Mapping() as info):
             reward, truncated = info.get("reward"), False

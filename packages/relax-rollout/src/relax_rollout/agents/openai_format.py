@@ -4,14 +4,15 @@ import base64
 import io
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, field_validator
 
 from relax_core import Message, Status
-from relax_rollout.agents.content import Content, as_call, inline_file
+from relax_rollout.agents.content import Content, as_call, decode_data_url
 from relax_rollout.agents.conversation import Reply
+from relax_rollout.chat.fallbacks import function_of
 
 _Text = Annotated[str, Field(min_length=1)]
 _Json = dict[str, Any]
@@ -28,7 +29,7 @@ class _Url(BaseModel):
     @field_validator("url")
     @classmethod
     def _inline(cls, url: str) -> str:
-        inline_file(url)
+        decode_data_url(url)
         return url
 
 
@@ -68,7 +69,7 @@ class _Message(BaseModel):
         parts: list[_Json] = [
             part.model_dump()
             if isinstance(part, _TextPart)
-            else {"type": "image", "file": inline_file(part.image_url.url)}
+            else {"type": "image", "file": decode_data_url(part.image_url.url)}
             for part in self.content
         ]
         return parts if any("file" in part for part in parts) else "".join(part["text"] for part in parts)
@@ -83,7 +84,7 @@ class _StreamOptions(BaseModel):
 
 
 class ChatRequest(BaseModel):
-    """What would constrain or multiply the reply is refused. Other fields land in `model_extra`."""
+    """Fields that constrain decoding or ask for several replies are refused. Unknown ones go in `model_extra`."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -100,7 +101,7 @@ class ChatRequest(BaseModel):
     logprobs: Literal[False] | None = None
     response_format: _PlainText | None = None
     functions: None = None
-    """The older form of `tools`. Among the other fields, it would be dropped."""
+    """The deprecated form of `tools`. It is declared so that it is refused and not ignored."""
 
     @property
     def offered_tools(self) -> list[_Json]:
@@ -113,14 +114,14 @@ class ChatRequest(BaseModel):
 
 def to_openai(messages: Sequence[Message]) -> list[Message]:
     """A prompt's messages, as a client would send them."""
-    converted = []
+    converted: list[Message] = []
     for message in map(dict, messages):
         if not isinstance(message["content"], str):
             message["content"] = [_inline_image(part) if "file" in part else part for part in message["content"]]
         if calls := message.get("tool_calls"):
-            message["tool_calls"] = [{**call, "function": _spelled(call.get("function", call))} for call in calls]
+            message["tool_calls"] = [{**call, "function": _with_json(function_of(call))} for call in calls]
         converted.append(message)
-    return list(converted)
+    return converted
 
 
 def completion(request: ChatRequest, reply: Reply, name: str) -> _Json:
@@ -161,7 +162,7 @@ def events(request: ChatRequest, whole: _Json) -> Iterator[str]:
     yield "data: [DONE]\n\n"
 
 
-def _spelled(function: _Json) -> _Json:
+def _with_json(function: Mapping[str, Any]) -> _Json:
     arguments = function.get("arguments", {})
     return {**function, "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments)}
 

@@ -16,18 +16,18 @@ class ToolAgent:
 
     async def play(self, episode: Episode) -> None:
         conversation = Conversation(self.chat, episode)
-        messages = list(conversation.opening)
+        messages = list(conversation.prompt_messages)
         while True:
             reply = await conversation.reply(messages, episode.prompt.tools)
             calls = reply.message.get("tool_calls", ())
-            if reply.status is Status.TRUNCATED or not (calls or reply.unreadable):
+            if reply.status is Status.TRUNCATED or not (calls or reply.parse_error):
                 return
-            if episode.exhausted:  # Nothing would read the results.
+            if episode.exhausted:  # No turn is left to read the results, so the tools are not called.
                 episode.truncated = True
                 return
             messages.append(reply.message)
-            if reply.unreadable:
-                messages.append({"role": "tool", "content": Result.error(reply.unreadable).content})
+            if reply.parse_error:
+                messages.append({"role": "tool", "content": Result.error(reply.parse_error).content})
             for call in calls:
                 result = await self.toolbox.call(call["function"])
                 episode.counts["tool_errors"] += result.failed

@@ -1,7 +1,6 @@
 """Plain Python functions as tools."""
 
 import asyncio
-import inspect
 import logging
 import traceback
 from collections import defaultdict
@@ -14,18 +13,19 @@ from pydantic import ConfigDict, ValidationError, validate_call
 
 from relax_core import EpisodeError, InputError, import_function, suggest
 from relax_rollout.agents.calculator import calculator
-from relax_rollout.agents.calls import Call
 from relax_rollout.agents.config import AgentConfig
 from relax_rollout.agents.content import Content, as_content
+from relax_rollout.agents.tool_parsers import Call
 from relax_rollout.rewards.outcome import Failure
 from relax_rollout.rewards.pool import Task, WorkerPool
 from relax_rollout.rewards.signature import describe, is_async
+from relax_rollout.rewards.worker import awaited
 
 logger = logging.getLogger(__name__)
 
 _BUILT_IN = {"builtin:calculator": calculator}
-_LONGEST_ERROR = 300
-_CALLS_TO_TELL = 8
+_MAX_ERROR_LENGTH = 300
+_FAILURES_UNTIL_BROKEN = 8
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Result:
 
     @classmethod
     def error(cls, reason: object, blame: Literal["call", "tool", "either"] = "call") -> "Result":
-        return cls(as_content(f"Error: {reason}"[:_LONGEST_ERROR]), blame)
+        return cls(as_content(f"Error: {reason}"[:_MAX_ERROR_LENGTH]), blame)
 
     @property
     def failed(self) -> bool:
@@ -56,13 +56,13 @@ class Toolbox:
         self._reported: set[str] = set()
         self._working: set[str] = set()
         self._failing: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-        """For a tool that has never worked and one of its errors, the calls that gave it."""
+        """Maps (tool, error) to the distinct calls that gave that error, for tools that have never worked."""
         for path in config.agent_tools:
             function = _import_tool(path)
             self.schemas.append(schema := _schema(function))
             if (name := schema["function"]["name"]) in self._tools:
                 raise InputError(f"agent_tools has two functions called '{name}'.")
-            self._tools[name] = _checking(function) if is_async(function) else Task.of(name, partial(_load, path))
+            self._tools[name] = _validated(function) if is_async(function) else Task.of(name, partial(_load, path))
 
     async def call(self, call: Call) -> Result:
         """A call that fails gives an error for the model to read. A broken tool raises `EpisodeError`."""
@@ -88,7 +88,7 @@ class Toolbox:
         await self._pool.close()
 
     def _check_not_broken(self, name: str, arguments: Mapping[str, Any], result: Result) -> None:
-        """Scoring such episodes would teach the model to leave the tool alone, in a run that seems to work."""
+        """Fail the episode if the tool is broken. Scoring it would silently teach the model to avoid the tool."""
         error = str(result.content).removeprefix("Error: ")
         if result.blame == "tool":
             raise EpisodeError(f"tool: {name} has a bug. {error}")
@@ -97,7 +97,7 @@ class Toolbox:
         elif result.blame == "either" and name not in self._working:
             tried = self._failing[name, error]
             tried.add(repr(arguments) if arguments else str(len(tried)))
-            if len(tried) >= _CALLS_TO_TELL:
+            if len(tried) >= _FAILURES_UNTIL_BROKEN:
                 raise EpisodeError(
                     f"tool: {name} has never worked, and fails alike whatever it is given. {error}. If those calls "
                     "are at fault, have it raise ValueError"
@@ -129,14 +129,14 @@ def _schema(function: Callable[..., Any]) -> dict[str, Any]:
     return schema
 
 
-def _checking(function: Callable[..., Any]) -> Callable[..., Any]:
+def _validated(function: Callable[..., Any]) -> Callable[..., Any]:
     return validate_call(config=ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True))(function)
 
 
 def _failed(error: BaseException) -> Result:
     if isinstance(error, ValidationError):
         return Result.error("; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()))
-    # No argument causes these within a function's source. Code that a tool runs for the model has a module's frame.
+    # These errors are a bug in the tool, unless they come from code that it runs for the model with exec or eval.
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, NameError | ImportError) and not any(map(_may_be_given_code, frames)):
         return Result.error(Failure.from_exception(error), "tool")
@@ -156,13 +156,11 @@ async def _call_async(tool: Callable[..., Any], arguments: Mapping[str, Any]) ->
 
 def _load(path: str) -> Callable[[Mapping[str, Any]], Result]:
     """Runs once in each worker."""
-    tool = _checking(_import_tool(path))
+    tool = _validated(_import_tool(path))
 
     def run(arguments: Mapping[str, Any]) -> Result:
         try:
-            value = tool(**arguments)
-            # A decorator can hide an async function.
-            return Result(as_content(asyncio.run(value) if inspect.iscoroutine(value) else value))
+            return Result(as_content(awaited(tool(**arguments))))
         except (Exception, SystemExit) as error:
             return _failed(error)
 

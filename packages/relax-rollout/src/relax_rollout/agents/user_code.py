@@ -1,4 +1,4 @@
-"""Call the user's code so that its failure, or its hanging, costs one episode."""
+"""Call the user's code so that an exception or a hang fails only one episode."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -8,12 +8,13 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
-from relax_core import EpisodeError, LimitReachedError
+from relax_core import EpisodeError
+from relax_core import LimitReachedError as LimitReachedError
 from relax_rollout.rewards.outcome import Failure, read_result
 
 
 @contextmanager
-def blamed_on_user() -> Iterator[None]:
+def as_episode_error() -> Iterator[None]:
     """An exception becomes the episode's error, with the user's file and line."""
     try:
         yield
@@ -23,14 +24,14 @@ def blamed_on_user() -> Iterator[None]:
         raise EpisodeError(str(Failure.from_exception(error))) from error
 
 
-def checked_reward(value: object, giver: str) -> float:
-    reward = read_result(value, giver, None)
+def checked_reward(value: object, source: str) -> float:
+    reward = read_result(value, source, None)
     if isinstance(reward, Failure):
         raise EpisodeError(str(reward))
     return reward
 
 
-class OwnThread:
+class DaemonThread:
     """Runs blocking calls in order. Unlike an executor's, its thread is not waited for when the process exits."""
 
     def __init__(self) -> None:
@@ -51,7 +52,7 @@ class OwnThread:
         for result, function in iter(self._calls.get, None):
             if result.set_running_or_notify_cancel():
                 try:
-                    with blamed_on_user():
+                    with as_episode_error():
                         result.set_result(function())
                 except BaseException as error:
                     result.set_exception(error)

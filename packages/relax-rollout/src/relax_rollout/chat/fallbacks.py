@@ -1,4 +1,4 @@
-"""Other ways to say the same conversation, for templates that drop or refuse it as it is.
+"""Equivalent forms of a conversation, for templates that drop or refuse it as it is.
 
 Each takes a `Chat` and returns one, and loses nothing that the model would have read.
 """
@@ -35,24 +35,24 @@ def calls_of(message: Message) -> list[Mapping[str, Any]]:
 
 
 def fill_in_fields(chat: Chat) -> Chat:
-    """Give tools, calls and results all of OpenAI's fields, as some templates read one without asking."""
+    """Give tools, calls and results all of OpenAI's fields, as some templates fail on a missing one."""
     messages: list[Message] = []
     waiting: list[dict[str, Any]] = []
     for index, message in enumerate(chat.messages):
         if calls := calls_of(message):
             # Mistral's templates refuse an id that is not nine characters long.
             waiting = [{**call, "new_id": f"c{index:05}{number:03}"} for number, call in enumerate(calls)]
-            whole = [{"id": call["new_id"], "type": "function", "function": _whole_call(call)} for call in waiting]
+            whole = [{"id": call["new_id"], "type": "function", "function": _complete_call(call)} for call in waiting]
             message = {**message, "tool_calls": whole}
         elif message["role"] == "tool" and waiting:
-            waiting.remove(call := _answered(message, waiting))
+            waiting.remove(call := _matching_call(message, waiting))
             message = {"name": function_of(call)["name"], **message, "tool_call_id": call["new_id"]}
         messages.append(message)
-    return chat._replace(messages=messages, tools=[_whole_tool(function_of(tool)) for tool in chat.tools])
+    return chat._replace(messages=messages, tools=[_complete_tool(function_of(tool)) for tool in chat.tools])
 
 
 def merge_opening_system(chat: Chat) -> Chat:
-    opening = _opening(chat)
+    opening = _leading_system(chat)
     if len(opening) < 2:
         return chat
     merged = {"role": "system", "content": _joined(*(message["content"] for message in opening))}
@@ -60,14 +60,14 @@ def merge_opening_system(chat: Chat) -> Chat:
 
 
 def later_system_as_user(chat: Chat) -> Chat:
-    """It keeps its place, so that the turns before it read the same."""
-    opening = _opening(chat)
+    """The message stays where it is, so that the turns before it render the same."""
+    opening = _leading_system(chat)
     later = chat.messages[len(opening) :]
     return chat._replace(messages=[*opening, *(_as_user(each) if each["role"] in _SYSTEM else each for each in later)])
 
 
-def unasked_results_as_user(chat: Chat) -> Chat:
-    """These follow no call, as when the model's call could not be read."""
+def orphan_results_as_user(chat: Chat) -> Chat:
+    """For tool results that follow no call, as when the model's call could not be parsed."""
     messages: list[Message] = []
     called = False
     for message in chat.messages:
@@ -77,25 +77,25 @@ def unasked_results_as_user(chat: Chat) -> Chat:
     return chat._replace(messages=messages)
 
 
-def one_call_a_turn(chat: Chat) -> Chat:
+def one_call_per_turn(chat: Chat) -> Chat:
     """Each call is followed by its own result."""
     messages: list[Message] = []
     waiting: list[Mapping[str, Any]] = []
     for message in chat.messages:
         if message["role"] != "tool":
-            messages += map(_calling, waiting)
+            messages += map(_call_message, waiting)
             calls = calls_of(message)
             waiting, first = calls[1:], calls[:1]
             message = {**message, "tool_calls": first} if waiting else message
         elif waiting and messages[-1]["role"] == "tool":
-            waiting.remove(call := _answered(message, waiting))
-            messages.append(_calling(call))
-        elif waiting and (call := _answered(message, [*first, *waiting])) is not first[0]:
+            waiting.remove(call := _matching_call(message, waiting))
+            messages.append(_call_message(call))
+        elif waiting and (call := _matching_call(message, [*first, *waiting])) is not first[0]:
             # The results come in another order than the calls.
             messages[-1] = {**messages[-1], "tool_calls": [call]}
             waiting = [*first, *(other for other in waiting if other is not call)]
         messages.append(message)
-    return chat._replace(messages=[*messages, *map(_calling, waiting)])
+    return chat._replace(messages=[*messages, *map(_call_message, waiting)])
 
 
 def text_before_calls(chat: Chat) -> Chat:
@@ -124,7 +124,7 @@ def calls_as_text(chat: Chat) -> Chat:
     messages: list[Message] = []
     for message in chat.messages:
         if calls := calls_of(message):
-            text = "\n".join(f"<tool_call>{_json(_whole_call(call))}</tool_call>" for call in calls)
+            text = "\n".join(f"<tool_call>{_json(_complete_call(call))}</tool_call>" for call in calls)
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
             message = rest | {"content": _joined(message["content"], text)}
         messages.append(message)
@@ -136,7 +136,7 @@ def results_as_user(chat: Chat) -> Chat:
 
 
 def system_as_user(chat: Chat) -> Chat:
-    if not (opening := _opening(chat)):
+    if not (opening := _leading_system(chat)):
         return chat
     folded = chat.messages[: len(opening) + 1]
     folded = folded if folded[-1]["role"] == "user" else opening
@@ -144,7 +144,7 @@ def system_as_user(chat: Chat) -> Chat:
     return chat._replace(messages=[first, *chat.messages[len(folded) :]])
 
 
-def merge_neighbours(chat: Chat) -> Chat:
+def merge_adjacent(chat: Chat) -> Chat:
     """For templates in which the user and the assistant must alternate."""
     messages: list[Message] = []
     for message in chat.messages:
@@ -157,7 +157,7 @@ def merge_neighbours(chat: Chat) -> Chat:
 
 
 def user_speaks_first(chat: Chat) -> Chat:
-    opening = _opening(chat)
+    opening = _leading_system(chat)
     rest = chat.messages[len(opening) :]
     if rest and rest[0]["role"] == "user":
         return chat
@@ -168,41 +168,41 @@ FALLBACKS: dict[Fallback, str] = {
     fill_in_fields: "tools, calls and results are given all of OpenAI's fields",
     merge_opening_system: "the opening system messages are joined",
     later_system_as_user: "a system message after the start is shown as the user's",
-    unasked_results_as_user: "a tool's result that follows no call is shown as the user's",
-    one_call_a_turn: "each tool call gets a turn of its own",
+    orphan_results_as_user: "a tool's result that follows no call is shown as the user's",
+    one_call_per_turn: "each tool call gets a turn of its own",
     text_before_calls: "the text beside a tool call gets a turn of its own",
     tools_in_system: "tool schemas are written into the system message",
     calls_as_text: "tool calls are written into the assistant's text",
     results_as_user: "tools' results are shown as the user's",
     system_as_user: "the system message opens the user's first turn",
-    merge_neighbours: "messages of one role in a row are joined",
+    merge_adjacent: "messages of one role in a row are joined",
     user_speaks_first: "an empty turn of the user's comes first",
 }
 """In the order in which they apply, with what the log says of each."""
 
 
-def _opening(chat: Chat) -> list[Message]:
+def _leading_system(chat: Chat) -> list[Message]:
     return list(takewhile(lambda message: message["role"] in _SYSTEM, chat.messages))
 
 
-def _answered(result: Message, waiting: list[Any]) -> Any:
+def _matching_call(result: Message, waiting: list[Any]) -> Any:
     """The call with the result's id, or else with its name, or else the first."""
     by_id = (call for call in waiting if call.get("id") and call["id"] == result.get("tool_call_id"))
     by_name = (call for call in waiting if function_of(call)["name"] == result.get("name"))
     return next(by_id, None) or next(by_name, waiting[0])
 
 
-def _whole_tool(function: Mapping[str, Any]) -> dict[str, Any]:
+def _complete_tool(function: Mapping[str, Any]) -> dict[str, Any]:
     parameters = {"type": "object", "properties": {}, **(function.get("parameters") or {})}
     described = {**function, "description": function.get("description") or "", "parameters": parameters}
     return {"type": "function", "function": described}
 
 
-def _whole_call(call: Mapping[str, Any]) -> dict[str, Any]:
+def _complete_call(call: Mapping[str, Any]) -> dict[str, Any]:
     return {"name": function_of(call)["name"], "arguments": function_of(call).get("arguments", {})}
 
 
-def _calling(call: Mapping[str, Any]) -> Message:
+def _call_message(call: Mapping[str, Any]) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
@@ -215,7 +215,7 @@ def _result_as_user(message: Message) -> Message:
 
 
 def _joined(*contents: Any, gap: str = "\n\n") -> Any:
-    """Texts give a text. With a list of parts among them, they give a list."""
+    """Join message contents. The result is a list of parts if any of them is one, and otherwise a text."""
     present = [content for content in contents if content]
     if all(isinstance(content, str) for content in present):
         return gap.join(present)

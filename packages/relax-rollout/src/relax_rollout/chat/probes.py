@@ -1,4 +1,4 @@
-"""Stand-ins for conversations, in which every text is a unique word that can be looked for once rendered.
+"""Dummy conversations in which every text is a unique word, to search for in what a template renders.
 
 What a template drops depends on a conversation's shape and not on its words, so one probe serves many rows.
 """
@@ -22,10 +22,10 @@ class _CallShape(NamedTuple):
 class _MessageShape(NamedTuple):
     role: str
     content: bool | tuple[str, ...]
-    """Whether a text has anything in it, or the types of a list's parts."""
+    """Whether a text is non-empty, or the types of a list's parts."""
     calls: tuple[_CallShape, ...]
-    named: bool
-    reasoned: bool
+    has_name: bool
+    has_reasoning: bool
     answers: int | None
     """Which of the latest calls has the id that this message gives. -1 if none has, and None if it gives no id."""
 
@@ -59,23 +59,23 @@ class Probe:
     """A conversation of the given shape."""
 
     def __init__(self, shape: Shape) -> None:
-        self._meanings: dict[str, str] = {}
+        self._descriptions: dict[str, str] = {}
         self._arguments: list[str] = []
         self._calls: list[dict[str, Any]] = []
-        self.messages = [self._message(number, message) for number, message in enumerate(shape.messages, start=1)]
-        self.tools = [self._tool(wrapped) for wrapped in sorted(shape.tools)]
+        messages = [self._message(number, message) for number, message in enumerate(shape.messages, start=1)]
+        self.chat = Chat(messages, [self._tool(wrapped) for wrapped in sorted(shape.tools)])
 
     def lost_in(self, text: str) -> str | None:
         """The first thing that a rendering lacks or garbles."""
-        for word, meaning in self._meanings.items():
+        for word, description in self._descriptions.items():
             if word not in text or f"'text': '{word}'" in text:
-                return meaning
+                return description
         # Arguments that were encoded twice have escaped quotes, and those never encoded have Python's.
         garbled = (word for word in self._arguments if f'\\"{word}' in text or f"': '{word}'" in text)
-        return next(map(self._meanings.get, garbled), None)
+        return next(map(self._descriptions.get, garbled), None)
 
-    def _word(self, meaning: str) -> str:
-        self._meanings[word := f"probe{len(self._meanings)}word"] = meaning
+    def _word(self, description: str) -> str:
+        self._descriptions[word := f"probe{len(self._descriptions)}word"] = description
         return word
 
     def _message(self, number: int, shape: _MessageShape) -> Message:
@@ -90,23 +90,23 @@ class Probe:
             message["content"] = self._word(name)
         if shape.calls:
             message["tool_calls"] = self._calls = [self._call(f"a tool call of {name}", call) for call in shape.calls]
-        if shape.reasoned:  # It is not looked for, as models are trained without the reasoning of earlier turns.
+        if shape.has_reasoning:  # This may be dropped, as models are trained without the reasoning of earlier turns.
             message["reasoning_content"] = "A thought."
-        if shape.named:
+        if shape.has_name:
             message["name"] = "probe_name"
         if shape.answers is not None:
             message["tool_call_id"] = self._calls[shape.answers].get("id", "") if shape.answers >= 0 else "unmatched"
         return message
 
-    def _call(self, meaning: str, shape: _CallShape) -> dict[str, Any]:
-        name, value = self._word(meaning), self._word(f"the arguments of {meaning}")
+    def _call(self, description: str, shape: _CallShape) -> dict[str, Any]:
+        name, value = self._word(description), self._word(f"the arguments of {description}")
         function = {"name": name, "arguments": value if shape.arguments_are_text else {"argument": value}}
         self._arguments += [] if shape.arguments_are_text else [value]
         call: dict[str, Any] = {"function": function} if shape.wrapped else function
         if shape.typed:
             call["type"] = "function"
         if shape.id_length:
-            call["id"] = str(len(self._meanings)).zfill(shape.id_length)
+            call["id"] = str(len(self._descriptions)).zfill(shape.id_length)
         return call
 
     def _tool(self, wrapped: bool) -> Mapping[str, Any]:

@@ -1,4 +1,4 @@
-"""A tokenizer's chat template, with the run's arguments and a clock that stands still."""
+"""A tokenizer's chat template, with the run's arguments and a fixed date."""
 
 import datetime
 import inspect
@@ -6,17 +6,18 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from relax_core import InputError, Message
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 Tools = Sequence[Mapping[str, Any]]
 
-# transformers passes a template no functions but its own, so a macro of the same name hides its clock.
+# transformers gives no way to replace its strftime_now, so this macro of the same name shadows it.
 _CLOCK = (
     "{% macro strftime_now(format) %}{% set clock = namespace(text=format) %}"
     "{% for code, value in CODES.items() %}{% set clock.text = clock.text.replace(code, value) %}{% endfor %}"
@@ -30,12 +31,12 @@ _DATE_FORMATS = ("%Y-%m-%d", "%d %b %Y", "%d %B %Y", "%B %d, %Y")
 class ChatTemplate:
     """Renders messages as they are. Content is text, or a list of parts as `as_parts` makes them.
 
-    A template that asks for the time is told midnight of `date`, which by default is the day that this was made.
+    For a template that calls `strftime_now`, the time is midnight of `date`. The default is today.
     """
 
     def __init__(
         self,
-        tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: Tokenizer,
         arguments: Mapping[str, Any] | None = None,
         date: datetime.date | None = None,
     ) -> None:
@@ -43,10 +44,9 @@ class ChatTemplate:
         self.arguments = dict(arguments or {})
         self.source = str(self.arguments.get("chat_template") or tokenizer.chat_template or "")
         self._date = date or datetime.date.today()
-        self._dated: dict[str, str] = {}
 
     def render(self, messages: Sequence[Message], tools: Tools = (), *, reply: bool | None = None) -> str:
-        """`reply` says whether to open the assistant's turn, and None leaves it to the arguments."""
+        """`reply` is `add_generation_prompt`. None leaves that to the run's arguments."""
         arguments = {"add_generation_prompt": not self.arguments.get("continue_final_message"), **self.arguments}
         if reply is not None:
             arguments |= {"add_generation_prompt": reply, "continue_final_message": False}
@@ -58,7 +58,7 @@ class ChatTemplate:
 
     @cached_property
     def reads_only_parts(self) -> bool:
-        """Such a template takes a text for a list of unknown parts, and renders nothing for it."""
+        """Whether the template needs content as a list of parts, and renders nothing for a string."""
         question = {"role": "user", "content": "Is this text shown?"}
         arguments = self.arguments | {"add_generation_prompt": True, "continue_final_message": False}
         for as_parts, message in enumerate([question, _with_parts(question)]):
@@ -76,24 +76,24 @@ class ChatTemplate:
         try:
             if "strftime_now" in self.source:
                 source = self.tokenizer.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
-                arguments = arguments | {"chat_template": self._with_clock(source)}
+                arguments = arguments | {"chat_template": _with_date(source, self._date)}
             return str(self.tokenizer.apply_chat_template(conversation, tokenize=False, **arguments))
         except Exception as error:  # A template is a program, and can raise anything.
             raise InputError(f"the chat template refused this prompt: {error}") from error
 
-    def _with_clock(self, source: str) -> str:
-        if source not in self._dated:
-            codes = {code: self._date.strftime(code) for code in sorted(set(_TIME_CODE.findall(source)))}
-            self._dated[source] = _CLOCK.replace("CODES", json.dumps(codes)) + source
-        return self._dated[source]
+
+@cache
+def _with_date(source: str, date: datetime.date) -> str:
+    codes = {code: date.strftime(code) for code in sorted(set(_TIME_CODE.findall(source)))}
+    return _CLOCK.replace("CODES", json.dumps(codes)) + source
 
 
 def date_in(prompt: str) -> datetime.date | None:
     """The date that a published template wrote into a rendered prompt, as in "Today Date: 02 Jan 2026"."""
     for written in _DATE_LINE.findall(prompt):
-        for spelling in _DATE_FORMATS:
+        for date_format in _DATE_FORMATS:
             with suppress(ValueError):
-                return datetime.datetime.strptime(written, spelling).date()
+                return datetime.datetime.strptime(written, date_format).date()
     return None
 
 

@@ -22,7 +22,7 @@ class EndOfTurn(NamedTuple):
     text: str | None = None
 
     def is_among(self, eos_token_ids: Collection[int]) -> bool:
-        """A model that stops there by itself has been tuned on the template."""
+        """Whether these are EOS tokens of the model, which shows that it was tuned on the template."""
         return bool(self.token_ids) and self.token_ids <= set(eos_token_ids)
 
 
@@ -38,7 +38,7 @@ def end_of_turn(template: ChatTemplate) -> EndOfTurn:
     tokens = sorted((token for token in added if token.strip() and token not in within_a_turn), key=len, reverse=True)
     token = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
-    shared = shared_start(last, earlier)
+    shared = common_prefix(last, earlier)
     if always_opens_a_reply:  # The shared text runs on into the next turn's header.
         shared = _first_marker(shared)
     if found := token.findall(shared):
@@ -53,7 +53,7 @@ def end_of_turn(template: ChatTemplate) -> EndOfTurn:
 
 
 class TemplatedText:
-    """Recognises a text prompt that has been through the template already."""
+    """Recognizes a text prompt that has been through the template already."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
@@ -65,16 +65,16 @@ class TemplatedText:
         body = text.removeprefix(self.bos).lstrip()
         if any(_MARKER.fullmatch(opener) and body.startswith(opener) for opener in self._openers):
             return True
-        if not (handover := self._handover).strip():
+        if not (boundary := self._turn_boundary).strip():
             return False
-        if body != text and _first_marker(handover).strip() in body:
+        if body != text and _first_marker(boundary).strip() in body:
             return True
-        _, found, after = text.rpartition(handover)
+        _, found, after = text.rpartition(boundary)
         return bool(found) and (body.startswith(self._openers) or not _THINKING_TAG.sub("", after).strip())
 
     @cached_property
-    def reply_opening(self) -> str:
-        """All that follows the user's message."""
+    def generation_prompt(self) -> str:
+        """All that the template writes after the user's message."""
         return _between(_rendered(self._template, _QUESTION), _QUESTION)
 
     @cached_property
@@ -82,10 +82,10 @@ class TemplatedText:
         return bool(self.bos) and _rendered(self._template, _QUESTION).startswith(self.bos)
 
     @cached_property
-    def _handover(self) -> str:
+    def _turn_boundary(self) -> str:
         """What closes the user's turn and opens the assistant's, with thinking on or off."""
         answered = _between(_rendered(self._template, _QUESTION, _ANSWER, _NEXT), _QUESTION, _ANSWER)
-        return _THINKING_TAG.split(shared_start(self.reply_opening, answered))[0].rstrip()
+        return _THINKING_TAG.split(common_prefix(self.generation_prompt, answered))[0].rstrip()
 
     @cached_property
     def _openers(self) -> tuple[str, ...]:
@@ -96,7 +96,7 @@ class TemplatedText:
 
 
 def _rendered(template: ChatTemplate, *turns: str, reply: bool = True, system: bool = False, **fields: Any) -> str:
-    """The user and the assistant speak in turn, and `fields` go in the last message. Empty if that is refused."""
+    """Render alternating user and assistant turns, with `fields` in the last. Empty if the template refuses."""
     messages = [{"role": "assistant" if index % 2 else "user", "content": text} for index, text in enumerate(turns)]
     messages[-1] |= fields
     opening = [{"role": "system", "content": "Probe0System"}] if system else []
@@ -111,8 +111,8 @@ def _between(text: str, start: str, end: str | None = None) -> str:
     return after if end is None else after.partition(end)[0] if end in after else ""
 
 
-def shared_start(one: str, other: str) -> str:
-    """It never ends inside a word or a marker."""
+def common_prefix(one: str, other: str) -> str:
+    """The common prefix of two texts. It never ends inside a word or a marker."""
     pairs = zip(_PIECE.findall(one), _PIECE.findall(other), strict=False)
     return "".join(piece for piece, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 

@@ -1,8 +1,5 @@
-"""Prompt sources: files, hub datasets and built-in tasks, as tokenised prompts."""
+"""Prompt sources: files, hub datasets and built-in tasks, as tokenized prompts."""
 
-from relax_rollout.data.config import DataConfig, Source
-from relax_rollout.data.loading import Data, load_data
-from relax_rollout.data.rendering import ChatRenderer
-from relax_rollout.data.stream import PromptStream
+import lazy_loader
 
-__all__ = ["ChatRenderer", "Data", "DataConfig", "PromptStream", "Source", "load_data"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,4 +1,4 @@
-"""Rows of Parquet files and Arrow tables. pyarrow is slow to import, so that waits until needed."""
+"""Rows of Parquet files and Arrow tables. pyarrow is slow to import, so it is imported on use."""
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -23,12 +23,12 @@ def read_parquet(path: Path, location: str) -> Iterator[Row]:
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            yield from read_batches(file.iter_batches(_rows_a_batch(file.metadata, location)), location)
+            yield from read_batches(file.iter_batches(_batch_size(file.metadata, location)), location)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise InputError(f"{location}: not a readable Parquet file ({one_line(error)})") from None
 
 
-def _rows_a_batch(footer: Any, location: str) -> int:
+def _batch_size(footer: Any, location: str) -> int:
     """A few compressed kilobytes can hold gigabytes, so the footer's sizes are read before any row is."""
     first, largest_mean = 1, 1
     for group in map(footer.row_group, range(footer.num_row_groups)):
@@ -61,7 +61,7 @@ def _converter(kind: Any, as_stored: bool) -> _Convert:
     """A function from a value of this type to the value that was written.
 
     A struct has the keys of every row's object, so its nulls are left out unless `as_stored`. `datasets` stores
-    objects of unlike shapes as JSON text, in which a null is the row's own.
+    objects with different keys as JSON text, in which a null is real data.
     """
     import pyarrow
 
@@ -95,7 +95,7 @@ def _decoded(text: str) -> Any:
 
 
 def _widened(batch: Any) -> Any:
-    """By way of its shortest spelling, a float32 of 0.1 stays 0.1 and does not become 0.10000000149."""
+    """Convert float32 columns through text, so that 0.1 stays 0.1 and does not become 0.10000000149."""
     for index, column in enumerate(batch.schema):
         if column.type == "float32":
             batch = batch.set_column(index, column.name, batch.column(index).cast("string").cast("float64"))

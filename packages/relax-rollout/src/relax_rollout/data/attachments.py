@@ -1,15 +1,13 @@
-"""A row's media files and tool schemas, as its cells give them."""
+"""Parse the cells that hold a row's media files and tool schemas."""
 
 import re
 from pathlib import Path
 from typing import Any
 
 from relax_core import InputError
-from relax_rollout.data.cells import from_text, spelled_in
-from relax_rollout.data.row import Place, describe
-from relax_rollout.media.files import located
-
-File = bytes | Path
+from relax_rollout.data.cells import parse_if_json, parse_json
+from relax_rollout.data.row import Place, type_of
+from relax_rollout.media.files import MediaFile, resolve_file
 
 _STRUCTURE_OPENINGS = ('["', "['", "[]", "[ ", "[{", "[\n", '{"', "{'")
 _OBJECT_OPENING = re.compile(r"""\s*(\[\s*["']?)?\{\s*\\?["']""")
@@ -20,10 +18,10 @@ _LITERAL = ("default", "const", "enum", "examples")
 FILE_KEYS = ("bytes", "path", "image", "video", "audio", "url", "image_url", "video_url", "audio_url")
 
 
-def files_in(cell: Any, folder: Path, place: Place, key: str) -> list[File]:
-    """Relative paths count from `folder`. An empty cell has no files."""
+def parse_files(cell: Any, folder: Path, place: Place, key: str) -> list[MediaFile]:
+    """Paths are relative to `folder`. An empty cell has no files."""
     if isinstance(cell, str) and cell.lstrip().startswith(_STRUCTURE_OPENINGS):
-        cell = from_text(cell, place, f"'{key}'")
+        cell = parse_json(cell, place, f"'{key}'")
     if cell is None or (isinstance(cell, str) and not cell.strip()):
         return []
     try:
@@ -32,12 +30,12 @@ def files_in(cell: Any, folder: Path, place: Place, key: str) -> list[File]:
         raise place.error(f"in '{key}', {error}") from None
 
 
-def tools_in(cell: Any, place: Place, key: str) -> list[dict[str, Any]]:
+def parse_tools(cell: Any, place: Place, key: str) -> list[dict[str, Any]]:
     if isinstance(cell, str):
-        cell = from_text(cell, place, f"'{key}'") if cell.strip() else None
+        cell = parse_json(cell, place, f"'{key}'") if cell.strip() else None
     if not isinstance(cell, list | None):
-        raise place.error(f"the tools '{key}' must be a list of JSON schemas, but are {describe(cell)}.")
-    tools = [spelled_in(tool, place) for tool in cell or ()]
+        raise place.error(f"the tools '{key}' must be a list of JSON schemas, but are {type_of(cell)}.")
+    tools = [parse_if_json(tool, place) for tool in cell or ()]
     for number, tool in enumerate(tools, start=1):
         if not tool_name(tool):
             raise place.error(f"tool {number} of '{key}' must be an object with 'function.name' or 'name'.")
@@ -53,7 +51,7 @@ def holds_tools(cell: Any) -> bool:
 
 
 def holds_bytes(cell: Any) -> bool:
-    """Whether a cell has the content of files, in any of the forms that `files_in` reads."""
+    """Whether a cell has the content of files, in any of the forms that `parse_files` reads."""
     if isinstance(cell, list) and cell:
         cell = cell[0]
     return isinstance(cell.get("bytes") if isinstance(cell, dict) else cell, bytes)
@@ -65,7 +63,7 @@ def tool_name(tool: Any) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def _file(value: Any, folder: Path) -> File:
+def _file(value: Any, folder: Path) -> MediaFile:
     if isinstance(value, dict):
         value = next(filter(None, map(value.get, FILE_KEYS)), value)
     if isinstance(value, dict):
@@ -73,12 +71,12 @@ def _file(value: Any, folder: Path) -> File:
     if isinstance(value, bytes):
         return value
     if isinstance(value, str):
-        return located(value.strip(), folder)
-    raise InputError(f"each file must be a path, bytes, a data: URI or {{bytes, path}}, but one is {describe(value)}.")
+        return resolve_file(value.strip(), folder)
+    raise InputError(f"each file must be a path, bytes, a data: URI or {{bytes, path}}, but one is {type_of(value)}.")
 
 
 def _schema(value: Any, place: Place) -> Any:
-    """Undoes what a table did to a schema, which a file saved from that table still shows.
+    """Undo what storing a schema in an Arrow table does to it, which files exported from a table keep.
 
     Nested objects may be JSON text, and the parameters of all the other tools may be listed, as nulls.
     """
@@ -86,7 +84,7 @@ def _schema(value: Any, place: Place) -> Any:
         return [_schema(item, place) for item in value]
     if not isinstance(value, dict):
         return value
-    schema = {key: spelled_in(item, place) if key in _NESTED else item for key, item in value.items()}
+    schema = {key: parse_if_json(item, place) if key in _NESTED else item for key, item in value.items()}
     if isinstance(properties := schema.get("properties"), dict):
-        schema["properties"] = {name: spelled_in(item, place) for name, item in properties.items() if item is not None}
+        schema["properties"] = {key: parse_if_json(own, place) for key, own in properties.items() if own is not None}
     return {key: item if key in _LITERAL else _schema(item, place) for key, item in schema.items()}

@@ -12,8 +12,8 @@ from relax_rollout.data.json_formats import JSON
 from relax_rollout.data.row import Place
 
 
-def from_text(text: str, place: Place, name: str) -> Any:
-    """The value that `text` spells in JSON, or in Python as pandas writes it."""
+def parse_json(text: str, place: Place, name: str) -> Any:
+    """Parse JSON, or a Python literal as pandas writes it."""
     try:
         value = _parsed(text)
     except ValueError as error:
@@ -22,8 +22,8 @@ def from_text(text: str, place: Place, name: str) -> Any:
     return value
 
 
-def spelled_in(value: Any, place: Place) -> Any:
-    """The list or object that a text spells. Any other text, and any other value, stays as it is."""
+def parse_if_json(value: Any, place: Place) -> Any:
+    """Parse a text that holds a list or an object. Any other text, and any other value, is returned as it is."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     try:
@@ -70,7 +70,7 @@ def _with_commas(text: str) -> str:
 
 
 def _is_data(value: Any) -> bool:
-    """Python also spells sets, and the '...' with which NumPy cuts a long list short."""
+    """Whether JSON could hold it. A Python literal may also be a set, or the '...' of a list that NumPy shortened."""
     if isinstance(value, dict):
         return all(isinstance(key, str) and _is_data(item) for key, item in value.items())
     if isinstance(value, list):

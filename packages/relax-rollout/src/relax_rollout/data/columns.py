@@ -1,17 +1,18 @@
-"""Picks a row's prompt, label and metadata out of its columns."""
+"""Pick a row's prompt, label and metadata out of its columns."""
 
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from relax_core import MediaKind
-from relax_rollout.data.attachments import File, holds_bytes, holds_tools, tools_in
-from relax_rollout.data.cells import spelled_in
+from relax_rollout.data.attachments import holds_bytes, holds_tools, parse_tools
+from relax_rollout.data.cells import parse_if_json
 from relax_rollout.data.content_parts import MediaPart
 from relax_rollout.data.locations import HUB
 from relax_rollout.data.media_columns import MediaColumns
 from relax_rollout.data.messages import Message, Turn, is_sharegpt, messages_in_text, read_turns
-from relax_rollout.data.row import Place, Row, describe
+from relax_rollout.data.row import Place, Row, type_of
+from relax_rollout.media.files import MediaFile
 
 _VERL_LABEL = "reward_model.ground_truth"
 # These hold a whole conversation, answer included.
@@ -20,26 +21,26 @@ _TOOL_KEYS = ("tools", "functions")
 
 
 class Example(NamedTuple):
-    """A checked row, not yet tokenised."""
+    """A validated row, before tokenization."""
 
     place: Place
     prompt: str | list[Message]
     """Messages are in the form that `messages.py` describes."""
     label: Any
     metadata: dict[str, Any] | None
-    files: dict[MediaKind, list[File]]
+    files: dict[MediaKind, list[MediaFile]]
     tools: list[dict[str, Any]]
     columns: dict[str, Any]
     """The whole row, less its media."""
     stored_label: Any = None
-    """The label as its container holds it, which is what the fingerprint covers."""
+    """The label as the file stores it, which is what the fingerprint covers."""
     converted: bool = False
-    """Whether the prompt had to be brought to the usual form."""
+    """Whether normalizing the row changed its prompt."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Columns:
-    """The keys to read, with None for the usual one. `setting_prefix` lets a message name the setting to fix."""
+    """The keys to read, with None for the default. `setting_prefix` lets a message name the setting to fix."""
 
     input_key: str | None = None
     label_key: str | None = None
@@ -49,14 +50,14 @@ class Columns:
     tool_key: str | None = None
     """An empty name stands for no column."""
     continues: bool = False
-    """Whether the model goes on from a closing assistant message, which is then no answer."""
+    """Whether the model continues a final assistant message. Otherwise that message is the row's answer."""
     alpaca: bool = False
     """Whether the prompt is 'instruction' followed by 'input'."""
     system_key: str | None = None
     """A column with the system message, for a conversation that has none."""
 
-    def fitted_to(self, first: Row) -> Self:
-        """With the names of the first row's layout (verl's, TRL's, Alpaca's, ShareGPT's) for keys that are unset."""
+    def with_detected_keys(self, first: Row) -> Self:
+        """Fill in the unset keys from the first row's layout: verl's, TRL's, Alpaca's or ShareGPT's."""
         if first.has("prompt") and first.has(_VERL_LABEL):
             # These win over 'input' and 'label', which such a file may have kept from the dataset it was made of.
             return replace(
@@ -83,14 +84,14 @@ class Columns:
         prompt: str | list[Message]
         if isinstance(given, str):
             media = self.media.read(row, [given])
-            prompt, has_own_files = media.lacking_markers + given, False
+            prompt, has_own_files = media.missing_markers + given, False
         else:
             turns, answer = self._conversation(row, key, given)
             if label is None:
                 label = stored_label = answer
             pieces = [piece for turn in turns for piece in turn.pieces]
             media = self.media.read(row, pieces)
-            prompt = _opened_with(media.lacking_markers, [turn.message for turn in turns])
+            prompt = _prepend_markers(media.missing_markers, [turn.message for turn in turns])
             has_own_files = any(isinstance(piece, MediaPart) and piece.file for piece in pieces)
         rest = {
             name: prompt if has_own_files and name == key else cell
@@ -105,7 +106,7 @@ class Columns:
 
     def _required(self, row: Row, key: str, setting: str) -> Any:
         if not row.has(key):
-            raise row.lacks(key, self.setting_prefix + setting)
+            raise row.missing_column(key, self.setting_prefix + setting)
         return row.get(key)
 
     def _prompt(self, row: Row, key: str) -> str | list[Any]:
@@ -113,12 +114,10 @@ class Columns:
         if isinstance(prompt, list):
             return prompt
         if not isinstance(prompt, str):
-            raise row.place.error(f"the prompt '{key}' must be text or a list of messages, but is {describe(prompt)}.")
+            raise row.place.error(f"the prompt '{key}' must be text or a list of messages, but is {type_of(prompt)}.")
         if self.alpaca:
             if not isinstance(more := row.get("input"), str | None):
-                raise row.place.error(
-                    f"'input' goes after 'instruction', so it must be text, but is {describe(more)}."
-                )
+                raise row.place.error(f"'input' goes after 'instruction', so it must be text, but is {type_of(more)}.")
             prompt = "\n\n".join(text for text in (prompt, more) if text and text.strip())
         if not prompt.strip():
             raise row.place.error(f"the prompt '{key}' is empty.")
@@ -129,7 +128,7 @@ class Columns:
     def _conversation(self, row: Row, key: str, values: list[Any]) -> tuple[list[Turn], Any]:
         """The turns that make the prompt, and the answer that followed them, if any."""
         turns, answer = read_turns(values, self.media.folder, row.place, key), None
-        sharegpt = is_sharegpt([spelled_in(value, row.place) for value in values[:1]])
+        sharegpt = is_sharegpt([parse_if_json(value, row.place) for value in values[:1]])
         is_whole = sharegpt or key.lower() in _CONVERSATION_KEYS
         if is_whole and not self.continues and turns and turns[-1].message["role"] == "assistant":
             closing = turns.pop().message
@@ -154,11 +153,11 @@ class Columns:
         key = self.tool_key
         if key is None:
             key = next((name for name in _TOOL_KEYS if holds_tools(row.get(name))), None)
-        return tools_in(row.get(key), row.place, key) if key else []
+        return parse_tools(row.get(key), row.place, key) if key else []
 
     def _metadata(self, row: Row) -> dict[str, Any] | None:
         key = self.metadata_key or "metadata"
-        metadata = spelled_in(row.get(key), row.place)
+        metadata = parse_if_json(row.get(key), row.place)
         if isinstance(metadata, str):
             if metadata.strip() not in ("", "null"):
                 raise row.place.error(f"the metadata '{key}' must be an object, but is text and not JSON.")
@@ -166,13 +165,13 @@ class Columns:
         if metadata is None:
             return None
         if not isinstance(metadata, dict):
-            raise row.place.error(f"the metadata '{key}' must be an object, but is {describe(metadata)}.")
+            raise row.place.error(f"the metadata '{key}' must be an object, but is {type_of(metadata)}.")
         if metadata.get("custom_rm_path") is not None:
             raise row.place.error(
                 f"'{key}' sets custom_rm_path. That imports code, so only the config may set it. Remove it."
             )
         if not isinstance(rm_type := metadata.get("rm_type"), str | None):
-            raise row.place.error(f"'{key}.rm_type' must be text, but is {describe(rm_type)}.")
+            raise row.place.error(f"'{key}.rm_type' must be text, but is {type_of(rm_type)}.")
         # An empty one must not hide the source's reward.
         return {name: value for name, value in metadata.items() if value or name not in ("rm_type", "custom_rm_path")}
 
@@ -180,7 +179,7 @@ class Columns:
 def _is_converted(row: Row, key: str, prompt: str | list[Message], *, has_objects: bool) -> bool:
     has_calls = isinstance(prompt, list) and any("tool_calls" in message for message in prompt)
     if (has_objects or has_calls) and (row.padded is not None or row.place.location.startswith(HUB)):
-        return True  # Objects of unlike shapes are what a table changes.
+        return True  # An Arrow table pads objects with different keys with nulls.
     stored = row.get(key, as_stored=True)
     if isinstance(prompt, str) or not isinstance(stored, list):
         return bool(prompt != stored)
@@ -195,8 +194,8 @@ def _system_message(row: Row, key: str | None) -> str | None:
     return text if isinstance(text, str) and text.strip() else None
 
 
-def _opened_with(markers: str, messages: list[Message]) -> list[Message]:
-    """As in TRL, files with no place of their own come first in the first user message."""
+def _prepend_markers(markers: str, messages: list[Message]) -> list[Message]:
+    """As in TRL, files that the prompt has no marker for go at the start of the first user message."""
     if not markers:
         return messages
     at = next((at for at, message in enumerate(messages) if message["role"] == "user"), len(messages) - 1)

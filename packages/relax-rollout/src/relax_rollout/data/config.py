@@ -63,11 +63,11 @@ class DataConfig(Settings):
     """A column of objects that the reward receives as metadata. Unset: 'metadata' if there is one, or verl's
     'extra_info'."""
     multimodal_keys: dict[MediaKind, str] = Field(default={})
-    """The columns of images, videos and sounds, as in {"image": "pictures"}. Their paths or bytes fill the prompt's
+    """The columns of images, video and audio, as in {"image": "photos"}. Their paths or bytes fill the prompt's
     <image>, <video> and <audio> markers in order. Unset: 'image' or 'images', and likewise for the other kinds.
     {"image": ""} reads none."""
     processor_kwargs: dict[str, Any] = Field(default={})
-    """Settings for the processor of a model that sees or hears, such as {"do_image_splitting": false} or
+    """Settings for the processor of a multimodal model, such as {"do_image_splitting": false} or
     {"fps": 1}."""
     tool_key: str | None = None
     """A column of tool schemas, which the chat template shows to the model. Unset: 'tools' if there is one. An empty
@@ -78,8 +78,8 @@ class DataConfig(Settings):
     apply_chat_template_kwargs: dict[str, Any] = Field(default={})
     """Extra arguments for the chat template, such as {"enable_thinking": false}."""
     chat_template_date: datetime.date | None = None
-    """The day that the chat template is told it is, as YYYY-MM-DD. Unset: the day that the run starts, which a
-    resume keeps."""
+    """The current date for a chat template that prints one, as YYYY-MM-DD. Unset: the day that the run starts,
+    which a resume keeps."""
     system_prompt: str | None = None
     """A system message for every prompt that has none. Needs the chat template."""
     rollout_shuffle: bool = True
@@ -109,7 +109,7 @@ class DataConfig(Settings):
 
     @staticmethod
     def upgrade_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
-        """The changes under which the settings of a run folder in format 1 keep the meaning that they had."""
+        """The overrides that keep the meaning of the settings stored in a run folder of format 1."""
         evals = {
             name: f"{path}@train" if path.startswith(HUB) and not HubLocation.parse(path).split else path
             for name, path in (stored.get("eval_prompt_data") or {}).items()
@@ -123,7 +123,7 @@ class DataConfig(Settings):
         return list(self.prompt_data or [])
 
     def absolute_paths(self) -> dict[str, Any]:
-        """`prompt_data` and `eval_prompt_data` as plain values that hold from any working directory."""
+        """`prompt_data` and `eval_prompt_data` with their paths made absolute."""
         train: str | list[dict[str, Any]] | None = None
         if isinstance(self.prompt_data, str):
             train = absolute_location(self.prompt_data)

@@ -1,13 +1,16 @@
-"""A message's content given as parts, as in transformers' and OpenAI's chat formats."""
+"""Message content as a list of parts, as in transformers and OpenAI's API, or as text with markers such as <image>."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from relax_core import MediaKind, suggest
-from relax_rollout.data.attachments import FILE_KEYS, File, files_in
-from relax_rollout.data.row import Place, describe
-from relax_rollout.media.markers import KINDS
+from relax_rollout.data.attachments import FILE_KEYS, parse_files
+from relax_rollout.data.row import Place, type_of
+from relax_rollout.media.files import MediaFile
 
+KINDS: tuple[MediaKind, ...] = get_args(MediaKind)
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _MEDIA_TYPES: dict[str, MediaKind] = {name: kind for kind in KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
 _TYPES = (*_TEXT_TYPES, *_MEDIA_TYPES)
@@ -15,7 +18,7 @@ _TYPES = (*_TEXT_TYPES, *_MEDIA_TYPES)
 
 class MediaPart(NamedTuple):
     kind: MediaKind
-    file: File | None
+    file: MediaFile | None
     """None for a part that stands for a file in the row's media column."""
     position: int | None = None
     """Which of that column's files, if the part says."""
@@ -25,19 +28,29 @@ Piece = str | MediaPart
 
 
 def is_part(value: Any) -> bool:
-    return isinstance(value, dict) and _type_of(value) in _TYPES
+    return isinstance(value, dict) and _part_type(value) in _TYPES
 
 
-def pieces_of(parts: list[Any], folder: Path, place: Place, message: str) -> list[Piece]:
+def parse_parts(parts: list[Any], folder: Path, place: Place, message: str) -> list[Piece]:
     return [_piece(part, folder, place, f"part {n} of {message}") for n, part in enumerate(parts, start=1)]
 
 
-def as_text(pieces: list[Piece]) -> str:
-    """With a marker for each media part. Nothing goes between parts, as in the templates that read them."""
+def as_text(pieces: Sequence[Piece]) -> str:
+    """Join the pieces, with a marker for each media part. Like chat templates, it puts nothing between them."""
     return "".join(piece if isinstance(piece, str) else f"<{piece.kind}>" for piece in pieces)
 
 
-def _type_of(part: dict[str, Any]) -> Any:
+def as_parts(content: str, kinds: Sequence[MediaKind]) -> list[dict[str, str]]:
+    """A message's text as content parts, with `{"type": "image"}` for each <image>. Other kinds' markers stay text."""
+    pieces = re.split(f"<({'|'.join(kinds)})>", content) if kinds else [content]
+    return [
+        {"type": piece} if index % 2 else {"type": "text", "text": piece}
+        for index, piece in enumerate(pieces)
+        if piece or not content
+    ]
+
+
+def _part_type(part: dict[str, Any]) -> Any:
     """Qwen's files leave the type out."""
     return part.get("type") or next((name for name in _TYPES if part.get(name) is not None), None)
 
@@ -46,14 +59,14 @@ def _piece(part: Any, folder: Path, place: Place, name: str) -> Piece:
     if isinstance(part, str):
         return part
     if not isinstance(part, dict):
-        raise place.error(f"{name} must be an object with 'type', but is {describe(part)}.")
-    if (kind := _type_of(part)) not in _TYPES:
+        raise place.error(f"{name} must be an object with 'type', but is {type_of(part)}.")
+    if (kind := _part_type(part)) not in _TYPES:
         raise place.error(f"{name} has the unknown type '{kind}'. {suggest(str(kind), _TYPES)}")
     if kind in _TEXT_TYPES:
         if not isinstance(text := part.get("text"), str):
-            raise place.error(f"'text' in {name} must be text, but is {describe(text)}.")
+            raise place.error(f"'text' in {name} must be text, but is {type_of(text)}.")
         return text
-    files = files_in(_payload(part), folder, place, name)
+    files = parse_files(_payload(part), folder, place, name)
     if len(files) > 1:
         raise place.error(f"{name} has {len(files)} files. Give each a part of its own.")
     position = part.get("index")

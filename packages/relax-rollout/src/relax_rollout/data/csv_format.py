@@ -23,9 +23,9 @@ def read_csv(path: Path, location: str, delimiter: str | None) -> Iterator[Row]:
 
 
 def _rows(lines: Lines, delimiter: str | None) -> Iterator[Row]:
-    first = _next_filled(lines)
+    first = _next_nonblank(lines)
     if first and (declared := _EXCEL_DELIMITER_LINE.fullmatch(first[1])):
-        delimiter, first = delimiter or declared[1], _next_filled(lines)
+        delimiter, first = delimiter or declared[1], _next_nonblank(lines)
     if first is None:
         return
     delimiter = delimiter or _delimiter_in(first[1])
@@ -37,9 +37,9 @@ def _rows(lines: Lines, delimiter: str | None) -> Iterator[Row]:
     _check_header(header_place, header, delimiter)
     named_width = max(index for index, name in enumerate(header, start=1) if name)
     for place, cells in records:
-        spilled = any(cell.strip() for cell in cells[named_width:])
-        if len(cells) != len(header) or spilled:
-            width = named_width if spilled else len(header)
+        overflows = any(cell.strip() for cell in cells[named_width:])
+        if len(cells) != len(header) or overflows:
+            width = named_width if overflows else len(header)
             raise place.error(
                 f"the row has {len(cells)} cells, but the header on line {header_place.number} has {width}. Remove "
                 f"any title above the column names, and put double quotes around a cell that holds {delimiter!r} or "
@@ -50,7 +50,7 @@ def _rows(lines: Lines, delimiter: str | None) -> Iterator[Row]:
         yield Row(place, {name: cell for name, cell in zip(header, cells, strict=True) if name}, header_place)
 
 
-def _next_filled(lines: Lines) -> tuple[Place, str] | None:
+def _next_nonblank(lines: Lines) -> tuple[Place, str] | None:
     lines.skip(BLANK)
     return next(lines, None)
 
@@ -75,7 +75,7 @@ def _records(
             start, size = start if size else place, size + len(line.encode())
             start.check_size(size)
             yield line
-            if size:  # The record goes on, so a quoted cell is open. It is measured before the parser holds it.
+            if size:  # A quoted cell is still open. Check its size before the parser buffers it.
                 quoted = []
                 for text in lines.take_while(_INSIDE_QUOTES):
                     size += len(text.encode())

@@ -1,34 +1,34 @@
-"""Renders prompts through the chat template and tokenises them."""
+"""Render prompts through the chat template and tokenize them."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from relax_core import InputError, Media, MediaKind, Message, Prompt
 from relax_rollout import limits
+from relax_rollout.chat.template import Tokenizer
 from relax_rollout.chat.turns import EndOfTurn, TemplatedText
-from relax_rollout.data.attachments import File, tool_name
+from relax_rollout.data.attachments import tool_name
 from relax_rollout.data.columns import Example
 from relax_rollout.data.config import DataConfig
+from relax_rollout.data.content_parts import as_parts
 from relax_rollout.data.rendering import ChatRenderer
 from relax_rollout.data.row import Place
-from relax_rollout.media import MediaEncoder, as_parts
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from relax_rollout.media import MediaEncoder
+from relax_rollout.media.files import MediaFile
 
 # Enough text to keep the tokenizer's threads busy, and little enough that its working memory stays small.
 _BATCH_CHARACTERS = 250_000
 _DECODING_THREADS = min(8, os.cpu_count() or 1)
 
 
-class Attached(NamedTuple):
-    """A row's files, checked once and decoded again for each draw, so that no dataset's pixels fill the memory."""
+class AttachedMedia(NamedTuple):
+    """A row's media files. They are decoded again for each draw, since a dataset's pixels may not fit in memory."""
 
     encoder: MediaEncoder
     place: Place
-    items: list[tuple[MediaKind, File]]
+    items: list[tuple[MediaKind, MediaFile]]
     digests: list[str]
 
     def decode(self, prompt: Prompt) -> tuple[Media, ...]:
@@ -38,20 +38,20 @@ class Attached(NamedTuple):
         return tuple(item.shifted(len(prompt.tokens) - len(tokens)) for item in media)
 
 
-class Encoded(NamedTuple):
+class EncodedPrompt(NamedTuple):
     example: Example
     text: str
     tokens: list[int]
-    attached: Attached | None = None
+    attached: AttachedMedia | None = None
     messages: tuple[Message, ...] = ()
     """Empty unless the template rendered them."""
     tools: tuple[Mapping[str, Any], ...] = ()
-    templated_before: bool = False
-    """The row's text had been through the template already."""
+    pretemplated: bool = False
+    """Whether the row's text had been through the chat template already."""
 
 
 class PromptEncoder:
-    """Special tokens come from the template alone, or for plain text from the tokenizer's opening ones.
+    """Special tokens come from the template alone, or for plain text are the tokenizer's prefix, such as BOS.
 
     With `apply_chat_template` unset, text takes the template if the model's `eos_token_ids` end its turns, if it is
     the user's `own_template`, if an agent `takes_turns`, or if anything else of the prompt needs it.
@@ -60,7 +60,7 @@ class PromptEncoder:
     def __init__(
         self,
         config: DataConfig,
-        tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: Tokenizer,
         *,
         media: MediaEncoder | None,
         tools: Sequence[Mapping[str, Any]],
@@ -78,19 +78,19 @@ class PromptEncoder:
         self._media = media
         self._tools = tools
         self._bos = tokenizer.bos_token_id
-        self._opening = self._opening_tokens()
+        self._prefix = self._prefix_tokens()
 
     @property
     def end_of_turn(self) -> EndOfTurn:
-        """What must stop a reply to the prompts so far. Empty if none of them has the template."""
+        """The stop tokens or string for the prompts so far. Empty if none of them uses the chat template."""
         return self.render.end_of_turn if self._uses_template else EndOfTurn()
 
-    def encode(self, examples: Iterable[Example]) -> Iterator[Encoded]:
-        batch: list[Encoded] = []
+    def encode(self, examples: Iterable[Example]) -> Iterator[EncodedPrompt]:
+        batch: list[EncodedPrompt] = []
         characters = 0
         for example in examples:
             try:
-                batch.append(self._rendered(example))
+                batch.append(self._render(example))
             except InputError as error:
                 raise example.place.error(str(error)) from error
             characters += len(batch[-1].text)
@@ -100,66 +100,63 @@ class PromptEncoder:
         if batch:
             yield from self._encode_batch(batch)
 
-    def _tokenise(self, texts: list[str], *, special: bool = False) -> list[list[int]]:
+    def _tokenize(self, texts: list[str], *, special: bool = False) -> list[list[int]]:
         encoding = self._tokenizer(texts, add_special_tokens=special, return_attention_mask=False, verbose=False)
         return list(encoding["input_ids"])
 
-    def _opening_tokens(self) -> list[int]:
-        """What the tokenizer puts before a text. What it puts after, an EOS, would end the prompt's document."""
-        [bare], [wrapped] = self._tokenise(["a"]), self._tokenise(["a"], special=True)
+    def _prefix_tokens(self) -> list[int]:
+        """The special tokens that the tokenizer puts before a text. Its EOS is left out, as the prompt goes on."""
+        [bare], [wrapped] = self._tokenize(["a"]), self._tokenize(["a"], special=True)
         return wrapped[: wrapped.index(bare[0])] if bare and bare[0] in wrapped else []
 
     def _takes_template(self, text: str, example: Example, has_tools: bool) -> bool:
         if self._config.apply_chat_template is not None:
             return self._config.apply_chat_template
         if kinds := [kind for kind, files in example.files.items() if files]:
-            # A text with the model's own placeholders in place of markers is written for the model as it stands.
+            # A text with the model's own placeholders in place of markers needs no template.
             return any(f"<{kind}>" in text for kind in kinds)
         return self._wraps_text or has_tools
 
-    def _check_text_suffices(self, text: str, has_tools: bool, templated_before: bool) -> None:
+    def _check_plain_text(self, text: str, has_tools: bool, pretemplated: bool) -> None:
         config = self._config
-        needing = "system_prompt" if config.system_prompt else "a tool" if has_tools else None
-        if templated_before and config.apply_chat_template is not False:
-            if config.apply_chat_template_kwargs and self._templated.reply_opening.strip() not in text:
-                needing = needing or "apply_chat_template_kwargs"
-            if needing:
+        setting = "system_prompt" if config.system_prompt else "a tool" if has_tools else None
+        if pretemplated and config.apply_chat_template is not False:
+            if config.apply_chat_template_kwargs and self._templated.generation_prompt.strip() not in text:
+                setting = setting or "apply_chat_template_kwargs"
+            if setting:
                 raise InputError(
-                    f"{needing} cannot be applied, as this text has been through the chat template already. "
+                    f"{setting} cannot be applied, as this text has been through the chat template already. "
                     "Give the prompt without the template's markers, or as a list of messages."
                 )
-        elif needing:
+        elif setting:
             raise InputError(
-                f"{needing} needs a chat template, but this prompt is plain text. Set apply_chat_template."
+                f"{setting} needs a chat template, but this prompt is plain text. Set apply_chat_template."
             )
 
-    def _rendered(self, example: Example) -> Encoded:
-        """Its tokens are still to come."""
-        for kind, files in example.files.items():
-            if files and not (self._media and kind in self._media.kinds):
-                raise InputError(f"the row has {kind} files, but the model takes no {kind}.")
+    def _render(self, example: Example) -> EncodedPrompt:
+        """Render the prompt's text. `_encode_batch` fills in its tokens."""
         tools = self._tools_for(example)
         prompt = example.prompt
-        templated_before = isinstance(prompt, str) and self._templated.matches(prompt)
-        if isinstance(prompt, str) and (templated_before or not self._takes_template(prompt, example, bool(tools))):
-            self._check_text_suffices(prompt, bool(tools), templated_before)
+        pretemplated = isinstance(prompt, str) and self._templated.matches(prompt)
+        if isinstance(prompt, str) and (pretemplated or not self._takes_template(prompt, example, bool(tools))):
+            self._check_plain_text(prompt, bool(tools), pretemplated)
             text, messages = prompt, []
-            if templated_before and self._config.apply_chat_template:
+            if pretemplated and self._config.apply_chat_template:
                 self.render.note("a text that has it already is not wrapped again")
         else:
             messages = self._messages(example)
             text = self.render(messages, tools)
-        self._uses_template |= templated_before or bool(messages)
+        self._uses_template |= pretemplated or bool(messages)
         if len(text) > limits.MAX_PROMPT_CHARACTERS:
             raise InputError(f"the prompt is longer than the limit of {limits.MAX_PROMPT_CHARACTERS:,} characters.")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt holds {text[error.start]!a}, which is half of a character.") from None
-        return Encoded(example, text, [], None, tuple(messages), tools, templated_before)
+        return EncodedPrompt(example, text, [], None, tuple(messages), tools, pretemplated)
 
     def _tools_for(self, example: Example) -> tuple[Mapping[str, Any], ...]:
-        """A row may name one of the run's tools again. The run's schema describes what will be called."""
+        """If a row repeats one of the run's tools, the run's schema wins, since that is the tool that gets called."""
         return (*self._tools, *(own for own in example.tools if tool_name(own) not in map(tool_name, self._tools)))
 
     def _messages(self, example: Example) -> list[dict[str, Any]]:
@@ -211,12 +208,12 @@ class PromptEncoder:
             for message in messages
         ]
 
-    def _with_media(self, encoded: Encoded) -> Encoded:
+    def _with_media(self, encoded: EncodedPrompt) -> EncodedPrompt:
         assert self._media is not None
         example, kinds = encoded.example, self._media.kinds_in(encoded.text)
         for kind in self._media.kinds:
             if (found := kinds.count(kind)) != (files := len(example.files.get(kind, ()))):
-                if encoded.templated_before:
+                if encoded.pretemplated:
                     fix = "It has the chat template already, so it needs the model's own placeholder for each."
                 elif not encoded.messages:
                     fix = f"Set apply_chat_template, which turns each <{kind}> marker into one."
@@ -233,31 +230,31 @@ class PromptEncoder:
         unused = {kind: iter(files) for kind, files in example.files.items()}
         items = [(kind, next(unused[kind])) for kind in kinds]
         tokens, media = _encode_row(self._media, example.place, encoded.text, items)
-        attached = Attached(self._media, example.place, items, [item.digest for item in media])
+        attached = AttachedMedia(self._media, example.place, items, [item.digest for item in media])
         return encoded._replace(tokens=tokens, attached=attached)
 
-    def _takes_opening(self, encoded: Encoded) -> bool:
-        """A text that has the template already gets the tokens that its messages would."""
-        if encoded.templated_before and self._config.apply_chat_template is not False:
+    def _takes_prefix(self, encoded: EncodedPrompt) -> bool:
+        """Whether to prepend the prefix tokens. A text that is already templated gets the same as its messages."""
+        if encoded.pretemplated and self._config.apply_chat_template is not False:
             return self._templated.starts_with_bos
         return not encoded.messages
 
-    def _encode_batch(self, batch: list[Encoded]) -> Iterator[Encoded]:
+    def _encode_batch(self, batch: list[EncodedPrompt]) -> Iterator[EncodedPrompt]:
         if self._media:
             with ThreadPoolExecutor(_DECODING_THREADS) as pool:
                 batch = list(pool.map(self._with_media, batch))
-        for encoded, of_text in zip(batch, self._tokenise([encoded.text for encoded in batch]), strict=True):
+        for encoded, of_text in zip(batch, self._tokenize([encoded.text for encoded in batch]), strict=True):
             if not (tokens := encoded.tokens or of_text):
                 raise encoded.example.place.error("the prompt has no tokens under this model's tokenizer.")
-            if self._takes_opening(encoded):
-                tokens = self._opening + tokens
+            if self._takes_prefix(encoded):
+                tokens = self._prefix + tokens
             while tokens[:2] == [self._bos, self._bos]:
                 del tokens[0]
             yield encoded._replace(tokens=tokens)
 
 
 def _encode_row(
-    encoder: MediaEncoder, place: Place, text: str, items: list[tuple[MediaKind, File]]
+    encoder: MediaEncoder, place: Place, text: str, items: list[tuple[MediaKind, MediaFile]]
 ) -> tuple[list[int], tuple[Media, ...]]:
     try:
         return encoder.encode(text, items)

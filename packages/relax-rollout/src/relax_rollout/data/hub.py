@@ -1,4 +1,4 @@
-"""Rows of a hub dataset, or of a folder laid out like one. `datasets` is slow to import, so it waits until needed."""
+"""Rows of a hub dataset, or of a folder laid out like one. `datasets` is slow to import, so it is imported on use."""
 
 import codecs
 import dataclasses
@@ -21,7 +21,7 @@ _Reader = Callable[[Path, str], Iterator[Row]]
 
 
 def read_hub(location: str, *, csv_delimiter: str | None, held_out: bool) -> Iterator[Row]:
-    """With no split named, `held_out` takes the one for evaluation if there is one."""
+    """With no split named, `held_out` prefers the test or validation split."""
     asked = HubLocation.parse(location)
     if not asked.repo:
         raise InputError(f"{location}: name a dataset, as in hf:OWNER/NAME[:CONFIG][@SPLIT].")
@@ -40,7 +40,7 @@ def _split(asked: HubLocation, splits: Collection[str], held_out: bool) -> str:
 
 
 def _saved_dataset(folder: Path, asked: HubLocation, held_out: bool) -> Any:
-    """One that `save_to_disk` wrote."""
+    """Load a dataset that `save_to_disk` wrote."""
     import datasets
 
     if asked.config:
@@ -71,7 +71,7 @@ def _published_rows(asked: HubLocation, location: str, csv_delimiter: str | None
 
 
 def _own_reader(builder: Any, csv_delimiter: str | None) -> _Reader | None:
-    """The reader of such files outside a dataset, unless the dataset's card says how to parse them.
+    """Our own reader for the dataset's JSON or CSV files, unless the dataset's card says how to parse them.
 
     `datasets` would fit the rows into one table, which turns "2024-05-01" into a date and "42" into a number.
     """
@@ -94,7 +94,7 @@ def _read_any_json(path: Path, location: str) -> Iterator[Row]:
 
 
 def _rows_of_files(paths: Iterable[Path], reader: _Reader, location: str) -> Iterator[Row]:
-    """Numbered through all the files, and with None for a column that earlier rows had, as in a table."""
+    """Rows are numbered across the files. As in a table, a row has None for a column that only earlier rows had."""
     empty: dict[str, Any] = {}
     rows = (row for path in paths for row in reader(path, f"{location}, {path.name}"))
     for number, row in enumerate(rows, start=1):

@@ -8,7 +8,7 @@ from typing import Any
 
 from relax_core import InputError
 from relax_rollout import limits
-from relax_rollout.data.row import Place, Row, WrittenNumber, describe, first_repeated
+from relax_rollout.data.row import Place, Row, WrittenNumber, first_repeated, type_of
 from relax_rollout.data.text_lines import BLANK, open_lines
 
 _CONTEXT = 200
@@ -42,10 +42,8 @@ def read_jsonl(path: Path, location: str) -> Iterator[Row]:
 
 def read_json(path: Path, location: str) -> Iterator[Row]:
     if path.stat().st_size > limits.MAX_JSON_FILE_BYTES:
-        raise InputError(
-            f"{location}: the file is larger than the limit of {limits.MAX_JSON_FILE_BYTES // limits.MIB} MiB for "
-            ".json. Save it as .jsonl or .parquet, which have none."
-        )
+        problem = limits.too_large("the file", limits.MAX_JSON_FILE_BYTES)
+        raise InputError(f"{location}: {problem} for .json. Save it as .jsonl or .parquet, which have none.")
     with open_lines(path, location, limits.MAX_JSON_FILE_BYTES) as lines:
         text = "".join(lines.take_while(_EVERYTHING))
     if not text or text.isspace():
@@ -59,7 +57,7 @@ def read_json(path: Path, location: str) -> Iterator[Row]:
     except (ValueError, RecursionError) as error:
         raise start.error(f"broken JSON in the value that starts here ({_reason(error)}).") from None
     if not isinstance(values, list):
-        raise start.error(f"a .json file must hold an array of objects, but this one holds {describe(values)}.")
+        raise start.error(f"a .json file must hold an array of objects, but this one holds {type_of(values)}.")
     may_hold_large_row = path.stat().st_size > limits.MAX_ROW_BYTES
     for number, value in enumerate(values, start=1):
         place = Place(location, "row", number)
@@ -96,5 +94,5 @@ JSON = json.JSONDecoder(object_pairs_hook=_object_of_unique_keys, parse_float=_f
 
 def _row(place: Place, value: Any) -> Row:
     if not isinstance(value, dict):
-        raise place.error(f'a row must be an object such as {{"input": ...}}, but this one is {describe(value)}.')
+        raise place.error(f'a row must be an object such as {{"input": ...}}, but this one is {type_of(value)}.')
     return Row(place, value)

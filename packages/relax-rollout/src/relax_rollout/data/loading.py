@@ -1,20 +1,21 @@
-"""From a config to training and evaluation prompts: read, pick columns, tokenise, drop what is too long."""
+"""From a config to training and evaluation prompts: read, pick columns, tokenize, drop what is too long."""
 
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from relax_core import InputError, MediaKind, Prompt
+from relax_rollout.chat.template import Tokenizer
 from relax_rollout.chat.turns import EndOfTurn
 from relax_rollout.data.columns import Columns, Example
 from relax_rollout.data.config import DataConfig, Source
-from relax_rollout.data.encoding import Encoded, PromptEncoder
+from relax_rollout.data.encoding import EncodedPrompt, PromptEncoder
 from relax_rollout.data.locations import BUILTIN, is_empty_task, media_folder
 from relax_rollout.data.media_columns import MediaColumns
-from relax_rollout.data.reading import read_rows, spread_rows
+from relax_rollout.data.reading import read_rows, stratified_rows
 from relax_rollout.data.rendering import ChatRenderer
 from relax_rollout.data.row import Place, Row, first_repeated
 from relax_rollout.data.stream import PromptStream
@@ -23,13 +24,10 @@ from relax_rollout.data.tasks import media_keys
 from relax_rollout.data.usage import Usage
 from relax_rollout.media import MediaEncoder
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 logger = logging.getLogger(__name__)
 
 _ROWS_SHOWN = 5
-_MEDIA_ROWS_A_LOG_LINE = 5000
+_MEDIA_LOG_INTERVAL = 5000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +38,9 @@ class Data:
     evals: dict[str, PromptTable]
     too_long: dict[str, int]
     render: ChatRenderer
-    """What rendered the prompts."""
+    """The renderer that made the prompts' texts."""
     end_of_turn: EndOfTurn
-    """What must stop a reply. Empty if no prompt has the chat template."""
+    """The stop tokens or string that end a reply. Empty if no prompt uses the chat template."""
     media: MediaEncoder | None
     """None for a text model."""
     trained_media: frozenset[MediaKind] = frozenset()
@@ -50,7 +48,7 @@ class Data:
     empty: tuple[str, ...] = ()
     """The sources and evaluation sets whose prompts are empty, for an agent to fill."""
     converted: bool = False
-    """Whether a training row had to be brought to the usual form, which a run in folder format 1 did not do."""
+    """Whether normalizing changed a training row. Runs in folder format 1 did not normalize rows."""
 
     def prompts(self) -> Iterator[Prompt]:
         """Every kept prompt once, without its media: training first, then evaluation."""
@@ -62,7 +60,7 @@ class Data:
 
 def load_data(
     config: DataConfig,
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: Tokenizer,
     *,
     seed: int,
     max_prompt_tokens: int,
@@ -75,9 +73,9 @@ def load_data(
 ) -> Data:
     """Read and check every row, raising `InputError` at the first mistake.
 
-    `max_prompt_tokens` is the room that the model's context leaves for a prompt. `processor` is that of a model that
-    sees or hears. The chat template shows `tools` before each row's own. The prompts that it rendered carry their
-    `messages` and `tools`.
+    `max_prompt_tokens` is the room that the model's context leaves for a prompt. `processor` is a multimodal model's.
+    The chat template shows `tools` before each row's own. The prompts that it rendered carry their `messages` and
+    `tools`.
 
     `eos_token_ids` are the model's, `own_template` says that the user gave the chat template, and `takes_turns` that
     an agent will render messages. They decide whether text takes the template. A setting named in `chosen` is refused
@@ -149,7 +147,7 @@ def _check_model_takes_media(config: DataConfig, media: MediaEncoder | None) -> 
         if lacking := {kind for kind, key in keys.items() if key}.difference(media.kinds if media else ()):
             raise InputError(f"{origin} has {min(lacking)} files, but the model takes only {takes}.")
     if config.processor_kwargs and not media:
-        raise InputError("processor_kwargs is for models that see or hear, but the model takes only text.")
+        raise InputError("processor_kwargs is for multimodal models, but the model takes only text.")
 
 
 class _Loader:
@@ -175,10 +173,10 @@ class _Loader:
         table = PromptTable(source)
         rows = self._rows(source, held_out)
         first_row = next(rows)
-        columns = self._columns(source, held_out).fitted_to(first_row)
+        columns = self._columns(source, held_out).with_detected_keys(first_row)
         rows = chain([first_row], rows)
         if is_empty_task(source.path):
-            prompts: Iterator[Encoded] = map(self._empty_prompt, rows)
+            prompts: Iterator[EncodedPrompt] = map(self._empty_prompt, rows)
         else:
             prompts = self._encoder.encode(map(columns.pick, rows))
         dropped: list[tuple[Place, int]] = []
@@ -189,7 +187,7 @@ class _Loader:
             example = encoded.example
             usage.add_prompt(encoded)
             self.converted |= example.converted and not held_out
-            if usage.media_kinds and example.place.number % _MEDIA_ROWS_A_LOG_LINE == 0:
+            if usage.media_kinds and example.place.number % _MEDIA_LOG_INTERVAL == 0:
                 logger.info("%s: media checked up to %s %d.", source.path, example.place.unit, example.place.number)
             if example.label in (None, ""):
                 unlabelled.append(example.place.number)
@@ -217,7 +215,7 @@ class _Loader:
             return read()
         if config.eval_subset == "first":
             return islice(read(), config.eval_max_prompts)
-        return spread_rows(read, config.eval_max_prompts)
+        return stratified_rows(read, config.eval_max_prompts)
 
     def _columns(self, source: Source, held_out: bool) -> Columns:
         config = self._config
@@ -233,12 +231,12 @@ class _Loader:
             continues=self._encoder.render.continues,
         )
 
-    def _empty_prompt(self, row: Row) -> Encoded:
-        """No template can render it, so the agent does that once it has a first message."""
+    def _empty_prompt(self, row: Row) -> EncodedPrompt:
+        """A template cannot render an empty prompt, so the agent renders it once it has a first message."""
         system = self._config.system_prompt
         example = Example(row.place, [], None, row.columns, {}, [], {})
         messages = ({"role": "system", "content": system},) if system else ()
-        return Encoded(example, "", [], messages=messages, tools=self._tools)
+        return EncodedPrompt(example, "", [], messages=messages, tools=self._tools)
 
     def _report_dropped(self, source: Source, dropped: list[tuple[Place, int]], kept: int) -> None:
         limit = f"longer than {self._limit} tokens ({self._limit_origin})"

@@ -33,13 +33,13 @@ def is_empty_task(location: str) -> bool:
 
 
 def local_path(path: str) -> Path:
-    """Links are not followed: a link's target may lack the suffix that tells the format."""
+    """An absolute path. Symlinks are not resolved, since a link's target may lack the format's suffix."""
     # Path.expanduser raises on a name such as '~$prompts.csv'.
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
 
 
 def absolute_location(location: str) -> str:
-    """The same location, written so that it holds from any working directory."""
+    """The same location, with any local path made absolute."""
     if location.startswith(BUILTIN) or "://" in location:
         return location
     if not location.startswith(HUB):
@@ -50,7 +50,7 @@ def absolute_location(location: str) -> str:
 
 
 def absolute_function(name: str | None) -> str | None:
-    """The same for the name of a user's function."""
+    """The same name of a user's function, with any local path made absolute."""
     return name if not name or name.startswith(BUILTIN) else plugins.absolute_function(name)
 
 

@@ -1,7 +1,7 @@
-"""A conversation in any of the common layouts, as messages of one form.
+"""Normalize a conversation in any of the common layouts.
 
-That form has a `role` of `ROLES`, text for `content` with a marker for each medium, and `tool_calls` as
-`tool_calls.py` gives them. Other keys stay as they are.
+A normalized message has a `role` from `ROLES`, text for `content` with a marker for each media file, and `tool_calls`
+in the form that chat templates expect. Other keys stay as they are.
 """
 
 import json
@@ -10,38 +10,37 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from relax_core import suggest
-from relax_rollout.data.cells import from_text, spelled_in
-from relax_rollout.data.content_parts import Piece, as_text, is_part, pieces_of
-from relax_rollout.data.row import Place, describe
-from relax_rollout.data.tool_calls import calls_in
+from relax_rollout.data.cells import parse_if_json, parse_json
+from relax_rollout.data.content_parts import Piece, as_text, is_part, parse_parts
+from relax_rollout.data.row import Place, type_of
 
 Message = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 # ShareGPT's speakers, Gemini's 'model', and OpenAI's older name for a tool.
-_OTHER_NAMES = {
+_ROLE_ALIASES = {
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
 }
 _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*["']?\{""")
-_SPEAKER = re.compile(rf"""["'](role|from)\\?["']\s*:\s*\\?["']({"|".join([*ROLES, *_OTHER_NAMES])})\\?["']""", re.I)
+_SPEAKER = re.compile(rf"""["'](role|from)\\?["']\s*:\s*\\?["']({"|".join([*ROLES, *_ROLE_ALIASES])})\\?["']""", re.I)
 
 
 class Turn(NamedTuple):
     message: Message
     pieces: list[Piece]
-    """What its content was made of."""
+    """The texts and media parts of its content, in order."""
 
 
 def messages_in_text(text: str, place: Place, key: str) -> list[Any] | None:
-    """The list of messages that a text spells, as a CSV cell must. None for any other text."""
+    """The list of messages in a text such as a CSV cell. None for any other text."""
     if not (_LIST_OF_OBJECTS.match(text) and _SPEAKER.search(text)):
         return None
-    # Text that goes on after a whole list, or that never mentions content, is a question about such a list.
-    if not re.search("content|value|tool_calls", text) or _goes_on(text):
+    # Text that continues after a complete list, or that never mentions content, is a question about such a list.
+    if not re.search("content|value|tool_calls", text) or _has_trailing_text(text):
         return None
-    values: list[Any] = from_text(text, place, f"the list of messages in '{key}'")
+    values: list[Any] = parse_json(text, place, f"the list of messages in '{key}'")
     return values
 
 
@@ -54,7 +53,7 @@ def read_turns(values: list[Any], folder: Path, place: Place, key: str) -> list[
     return [_turn(value, folder, place, f"message {n} of '{key}'") for n, value in enumerate(values, 1)]
 
 
-def _goes_on(text: str) -> bool:
+def _has_trailing_text(text: str) -> bool:
     try:
         _, end = json.JSONDecoder().raw_decode(text.lstrip())
     except (ValueError, RecursionError):
@@ -63,19 +62,19 @@ def _goes_on(text: str) -> bool:
 
 
 def _turn(value: Any, folder: Path, place: Place, name: str) -> Turn:
-    if not isinstance(value := spelled_in(value, place), dict):
-        raise place.error(f"{name} must be an object with 'role' and 'content', but is {describe(value)}.")
+    if not isinstance(value := parse_if_json(value, place), dict):
+        raise place.error(f"{name} must be an object with 'role' and 'content', but is {type_of(value)}.")
     if is_sharegpt([value]):
         renamed = {new: value[old] for old, new in (("from", "role"), ("value", "content")) if old in value}
         value = {key: item for key, item in value.items() if key not in ("from", "value")} | renamed
     # A file saved from a table gives every message the keys of all the others, as nulls.
-    message = {key: item for key, item in value.items() if item is not None}
+    message = _without_nulls(value)
     speaker = _text(value, "role", place, name).strip().lower()
-    if (role := _OTHER_NAMES.get(speaker, speaker)) not in ROLES:
+    if (role := _ROLE_ALIASES.get(speaker, speaker)) not in ROLES:
         raise place.error(f"{name} has the unknown role '{message['role']}'. {suggest(role, ROLES)}")
 
     keys = ["content"] if speaker == "function_call" else ["tool_calls", "function_call"]
-    calls = [call for key in keys if key in message for call in calls_in(message.pop(key), place, name)]
+    calls = [call for key in keys if key in message for call in _tool_calls(message.pop(key), place, name)]
     if calls and role != "assistant":
         raise place.error(f"{name} has tool calls, which only an assistant makes, but its role is '{role}'.")
     content = message.get("content")
@@ -84,7 +83,7 @@ def _turn(value: Any, folder: Path, place: Place, name: str) -> Turn:
     elif role == "tool" and _is_structured_result(content):
         pieces = [json.dumps(content, ensure_ascii=False, default=str)]
     elif isinstance(content, list) or is_part(content):
-        pieces = pieces_of(content if isinstance(content, list) else [content], folder, place, name)
+        pieces = parse_parts(content if isinstance(content, list) else [content], folder, place, name)
     else:
         pieces = [_text(value, "content", place, name)]
     return Turn(
@@ -103,5 +102,33 @@ def _text(message: dict[str, Any], key: str, place: Place, name: str) -> str:
     if key not in message:
         raise place.error(f"{name} has no '{key}'. Its keys are: {', '.join(message) or 'none'}.")
     if not isinstance(text := message[key], str):
-        raise place.error(f"'{key}' in {name} must be text, but is {describe(text)}.")
+        raise place.error(f"'{key}' in {name} must be text, but is {type_of(text)}.")
     return text
+
+
+def _tool_calls(value: Any, place: Place, message: str) -> list[dict[str, Any]]:
+    """Normalize each call to `{"type": "function", "function": {"name", "arguments"}}`, with parsed arguments."""
+    if isinstance(value, str):
+        value = parse_json(value, place, f"the tool call in {message}") if value.strip() else []
+    calls = value if isinstance(value, list) else [value]
+    return [_tool_call(call, place, f"tool call {n} in {message}") for n, call in enumerate(calls, start=1)]
+
+
+def _tool_call(value: Any, place: Place, name: str) -> dict[str, Any]:
+    call = _without_nulls(parse_if_json(value, place))
+    if "function" not in call:
+        outer = {key: call.pop(key) for key in ("id", "type") if key in call}
+        call = outer | {"type": "function", "function": call}
+    function = _without_nulls(parse_if_json(call["function"], place))
+    if not isinstance(function.get("name"), str):
+        raise place.error(f"{name} must be an object with 'function.name' or 'name'.")
+    arguments = function["arguments"] if "arguments" in function else function.pop("parameters", {})
+    if isinstance(arguments, str):  # OpenAI's API gives JSON text, which a template would encode again.
+        arguments = parse_json(arguments, place, f"'arguments' of {name}") if arguments.strip() else {}
+    if not isinstance(arguments, dict):
+        raise place.error(f"'arguments' of {name} must be an object, but is {type_of(arguments)}.")
+    return call | {"type": call.get("type", "function"), "function": function | {"arguments": arguments}}
+
+
+def _without_nulls(value: Any) -> dict[str, Any]:
+    return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else {}

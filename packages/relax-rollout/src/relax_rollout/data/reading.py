@@ -1,4 +1,4 @@
-"""The one place where a location becomes rows."""
+"""Read the rows of a file, a hub dataset or a built-in task."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -13,12 +13,14 @@ from relax_rollout.data.hub import read_hub
 from relax_rollout.data.json_formats import read_json, read_jsonl
 from relax_rollout.data.locations import BUILTIN, HUB, local_path
 from relax_rollout.data.row import Place, Row
+from relax_rollout.data.tasks import generate_rows
 
 
 def read_rows(location: str, *, csv_delimiter: str | None, held_out: bool = False) -> Iterator[Row]:
     """Every row, lazily and in order. There is at least one. `held_out` prefers a dataset's split for evaluation."""
     if location.startswith(BUILTIN):
-        rows = _read_builtin(location)
+        generated = enumerate(generate_rows(location.removeprefix(BUILTIN)), start=1)
+        rows: Iterator[Row] = (Row(Place(location, "row", number), columns) for number, columns in generated)
     elif location.startswith(HUB):
         rows = read_hub(location, csv_delimiter=csv_delimiter, held_out=held_out)
     else:
@@ -29,24 +31,17 @@ def read_rows(location: str, *, csv_delimiter: str | None, held_out: bool = Fals
     yield from rows
 
 
-def spread_rows(read: Callable[[], Iterator[Row]], count: int) -> Iterator[Row]:
-    """A row from each of `count` equal stretches, so that a sorted file gives some of everything.
+def stratified_rows(read: Callable[[], Iterator[Row]], count: int) -> Iterator[Row]:
+    """One row from each of `count` equal slices, so that every task of a sorted file is represented.
 
-    The row is a random one, as even steps could keep to one of several tasks that alternate. It does not depend on
-    the run's seed, so that runs can be compared.
+    The row is random, as a fixed stride could hit only one of several alternating tasks. It does not depend on the
+    run's seed, so that runs can be compared.
     """
     total = sum(1 for _ in read())
     count, rng = min(count, total), random.Random(0)
-    edges = [total * stretch // count for stretch in range(count + 1)]
+    edges = [total * index // count for index in range(count + 1)]
     chosen = {start + int(rng.random() * (end - start)) for start, end in pairwise(edges)}
     return (row for index, row in enumerate(read()) if index in chosen)
-
-
-def _read_builtin(location: str) -> Iterator[Row]:
-    from relax_rollout.data.tasks import generate_rows
-
-    for number, columns in enumerate(generate_rows(location.removeprefix(BUILTIN)), start=1):
-        yield Row(Place(location, "row", number), columns)
 
 
 def _read_file(location: str, csv_delimiter: str | None) -> Iterator[Row]:

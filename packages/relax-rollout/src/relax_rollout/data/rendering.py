@@ -1,4 +1,4 @@
-"""From messages and tools to text, through the model's chat template, with nothing dropped on the way."""
+"""Render messages and tools through the model's chat template, and make sure that it drops none of them."""
 
 import copy
 import datetime
@@ -7,33 +7,30 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from relax_core import InputError, Message
 from relax_rollout.chat.fallbacks import FALLBACKS, Chat, Fallback, calls_of, fill_in_fields, function_of
 from relax_rollout.chat.probes import Probe, Shape
-from relax_rollout.chat.template import ChatTemplate, Tools
+from relax_rollout.chat.template import ChatTemplate, Tokenizer, Tools
 from relax_rollout.chat.turns import EndOfTurn, end_of_turn
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
-_SHAPES_KEPT = 10_000
+_CACHED_SHAPES = 10_000
 _CALL = {"id": "probe0000", "type": "function", "function": {"name": "probe", "arguments": {}}}
 
 
 class ChatRenderer:
     """Content is text, or a list of parts as `as_parts` makes them. A marker in a text is only text.
 
-    A conversation that the template shows whole goes to it as it is. Any other gets the fewest fallbacks that make
-    it whole. `arguments` go to the template, and `date` is the day that it is told.
+    A conversation that the template renders in full is passed to it unchanged. Any other gets the fewest fallbacks
+    that make it complete. `arguments` go to the template, and `date` is its current date.
     """
 
     def __init__(
         self,
-        tokenizer: "PreTrainedTokenizerBase",
+        tokenizer: Tokenizer,
         arguments: Mapping[str, Any] | None = None,
         date: datetime.date | None = None,
     ) -> None:
@@ -49,11 +46,11 @@ class ChatRenderer:
         self, messages: Sequence[Message], tools: Tools = (), *, add_generation_prompt: bool | None = None
     ) -> str:
         """`add_generation_prompt` follows the arguments unless it is given. Raises `InputError`."""
-        chat = Chat(list(map(self._plain, messages)), [*(self.template.arguments.get("tools") or ()), *tools])
+        chat = Chat(list(map(self._normalized, messages)), [*(self.template.arguments.get("tools") or ()), *tools])
         if (fallbacks := self._fallbacks.get(shape := Shape.of(chat))) is None:
-            if len(self._fallbacks) >= _SHAPES_KEPT:
+            if len(self._fallbacks) >= _CACHED_SHAPES:
                 self._fallbacks.clear()
-            fallbacks = self._fallbacks[shape] = self._fit(shape)
+            fallbacks = self._fallbacks[shape] = self._choose_fallbacks(shape)
             for fallback in fallbacks:
                 self.note(FALLBACKS[fallback])
         try:
@@ -61,7 +58,7 @@ class ChatRenderer:
         except InputError:
             if not chat.tools or fill_in_fields in fallbacks:
                 raise
-        # A shape does not say which fields a tool's schema leaves out.
+        # The template may need a field that a tool's schema lacks, which the probe cannot detect.
         return self._render(chat, [fill_in_fields, *fallbacks], add_generation_prompt)
 
     def for_probes(self) -> Self:
@@ -75,26 +72,26 @@ class ChatRenderer:
         return end_of_turn(self.template)
 
     @property
-    def spells_calls(self) -> bool:
+    def renders_tool_calls(self) -> bool:
         """Whether the template has a syntax of its own for tool calls."""
         return self._argument_type is not None
 
-    def _plain(self, message: Message) -> Message:
+    def _normalized(self, message: Message) -> Message:
         content = message.get("content") or ""
         if not isinstance(content, str) and all(part["type"] == "text" for part in content):
             content = "".join(part["text"] for part in content)
-        if message["role"] == "developer" and not self._knows_developer:
+        if message["role"] == "developer" and not self._has_developer_role:
             self.note("developer messages are shown as system messages")
             return {**message, "role": "system", "content": content}
         return {**message, "content": content}
 
-    def _fit(self, shape: Shape) -> list[Fallback]:
-        """Add fallbacks until the probe is shown whole, then take back those that it can do without."""
+    def _choose_fallbacks(self, shape: Shape) -> list[Fallback]:
+        """Add fallbacks until the probe renders in full, then remove those that are not needed."""
         probe = Probe(shape)
         chosen: list[Fallback] = []
         if (cause := self._problem(probe, chosen)) is None:
             return chosen
-        chat = Chat(probe.messages, probe.tools)
+        chat = probe.chat
         for fallback in FALLBACKS:
             if chat != (chat := fallback(chat)):
                 chosen.append(fallback)
@@ -110,23 +107,22 @@ class ChatRenderer:
             fewer = [fallback for fallback in chosen if fallback is not needless]
             if self._problem(probe, fewer) is None:
                 return self._fewest(probe, fewer)
-        chat, changing = Chat(probe.messages, probe.tools), []
+        chat, changing = probe.chat, []
         for fallback in chosen:
             if chat != (chat := fallback(chat)):
                 changing.append(fallback)
         return changing
 
     def _problem(self, probe: Probe, fallbacks: list[Fallback]) -> str | None:
-        chat = Chat(probe.messages, probe.tools)
         try:
-            text = self._render(chat, fallbacks)
+            text = self._render(probe.chat, fallbacks)
         except InputError as error:
             return str(error)
-        lost = probe.lost_in(text) or self._lost_media(chat, fallbacks, text)
+        lost = probe.lost_in(text) or self._lost_media(probe.chat, fallbacks, text)
         return lost and f"the chat template drops {lost}"
 
     def _lost_media(self, chat: Chat, fallbacks: list[Fallback], text: str) -> str | None:
-        """A placeholder is not a word that can be looked for, so see whether the text changes without it."""
+        """A media placeholder cannot be searched for, so check whether the text changes when the part is removed."""
         for index, message in enumerate(chat.messages):
             if isinstance(parts := message["content"], str):
                 continue
@@ -140,7 +136,7 @@ class ChatRenderer:
 
     def _render(self, chat: Chat, fallbacks: list[Fallback], reply: bool | None = None) -> str:
         if chat.tools:
-            chat = chat._replace(calls_are_text=not self.spells_calls)
+            chat = chat._replace(calls_are_text=not self.renders_tool_calls)
         for fallback in fallbacks:
             chat = fallback(chat)
         messages = chat.messages
@@ -154,15 +150,16 @@ class ChatRenderer:
         called = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
         result = {"role": "tool", "content": "", "name": "probe", "tool_call_id": _CALL["id"]}
         probe = Probe(Shape.of(Chat([{"role": "user", "content": "Call it."}, called, result], [])))
-        for kind, messages in ((dict, probe.messages), (str, list(map(_with_encoded_arguments, probe.messages)))):
+        sent = probe.chat.messages
+        for kind, messages in ((dict, sent), (str, list(map(_with_encoded_arguments, sent)))):
             with suppress(InputError):
                 if "tool call" not in (probe.lost_in(self.template.render(messages, reply=True)) or ""):
                     return kind
         return None
 
     @cached_property
-    def _knows_developer(self) -> bool:
-        """A template that prints any role by its name has no such role, and its model has never seen one."""
+    def _has_developer_role(self) -> bool:
+        """Whether the template handles the developer role. One that just prints any role's name does not."""
 
         def rendered(role: str) -> str:
             messages = [{"role": role, "content": "Probe0Rule"}, {"role": "user", "content": "Hello."}]

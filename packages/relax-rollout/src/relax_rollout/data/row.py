@@ -1,4 +1,4 @@
-"""A row as a reader found it, with the place to name when something is wrong with it."""
+"""A row as a reader found it, with its position for error messages."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -27,8 +27,7 @@ class Place(NamedTuple):
 
     def check_size(self, size: int, hint: str = "") -> None:
         if size > limits.MAX_ROW_BYTES:
-            limit = limits.MAX_ROW_BYTES // limits.MIB
-            raise self.error(f"the row is larger than the limit of {limit} MiB. {hint}".rstrip())
+            raise self.error(f"{limits.too_large('the row', limits.MAX_ROW_BYTES)}. {hint}".rstrip())
 
     def check_nesting(self, value: dict[str, Any] | list[Any]) -> None:
         level = [value]
@@ -59,7 +58,7 @@ class Row(NamedTuple):
         value = _look_up(self.as_stored if as_stored else self.columns, key)
         return None if value is _ABSENT else value
 
-    def lacks(self, key: str, setting: str) -> InputError:
+    def missing_column(self, key: str, setting: str) -> InputError:
         """The error for a column that `setting` names and the row does not have."""
         names = list(_dotted_names(self.as_stored))
         hint = suggest(key, names) if names else "The row is empty."
@@ -69,7 +68,7 @@ class Row(NamedTuple):
 
 
 class WrittenNumber(float):
-    """A float that prints as its file spelled it, such as 1.50 or 1e3."""
+    """A float that prints as it was written in its file, such as 1.50 or 1e3."""
 
     __slots__ = ("_text",)
 
@@ -83,8 +82,8 @@ class WrittenNumber(float):
         return type(self), (self._text,)
 
 
-def describe(value: Any) -> str:
-    """A value's type in the words of JSON."""
+def type_of(value: Any) -> str:
+    """The JSON name of a value's type, for messages."""
     known = (name for kind, name in _KINDS.items() if isinstance(value, kind))
     return "null" if value is None else next(known, f"of type {type(value).__name__}")
 

@@ -14,8 +14,8 @@ from relax_core import Prompt
 from relax_rollout.data.locations import is_empty_task
 from relax_rollout.data.table import PromptTable
 
-# A resume reissues prompts from before an epoch's end while it also draws new ones after it.
-_EPOCHS_REMEMBERED = 2
+# A resumed run may draw from two epochs at once: prompts that it reissues, and new ones.
+_CACHED_EPOCHS = 2
 
 
 class PromptStream:
@@ -46,7 +46,7 @@ class PromptStream:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for streams that draw the same tokens, media and labels in the same order, wherever they lie."""
+        """Equal for streams that draw the same tokens, media and labels in the same order, whatever their paths."""
         digests = [table.digest() for table in self._tables]
         facts = [digests, [str(share) for share in self._shares], self._shuffle, self._seed]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
@@ -55,15 +55,15 @@ class PromptStream:
         """Prompt number `index` of the stream."""
         if index < 0:
             raise IndexError(f"prompt index {index} is negative")
-        position, earlier_draws = self._turn(int(index))
+        position, earlier_draws = self._source_of(int(index))
         table = self._tables[position]
         epoch, row = divmod(earlier_draws, len(table))
-        prompt = table.prompt(int(self._order(position, epoch)[row]) if self._shuffle else row)
+        prompt = table[int(self._order(position, epoch)[row]) if self._shuffle else row]
         if is_empty_task(table.source.path):  # An environment can make up a new task for every draw.
             return replace(prompt, metadata={**prompt.metadata, "seed": prompt.metadata["seed"] + epoch * len(table)})
         return prompt
 
-    def _turn(self, index: int) -> tuple[int, int]:
+    def _source_of(self, index: int) -> tuple[int, int]:
         """Which source gives draw `index`, and how many it gave before.
 
         Of n draws a source takes round(n * share), and passes the rest on. Unlike a random choice, this keeps
@@ -79,7 +79,7 @@ class PromptStream:
     def _order(self, position: int, epoch: int) -> NDArray[np.intp]:
         orders = self._orders[position]
         if epoch not in orders:
-            if len(orders) == _EPOCHS_REMEMBERED:
+            if len(orders) == _CACHED_EPOCHS:
                 del orders[next(iter(orders))]
             # NumPy keeps a bit generator's raw output the same across versions, but not `permutation`'s.
             bits = np.random.PCG64(np.random.SeedSequence(self._seed % 2**64, spawn_key=(position, epoch)))

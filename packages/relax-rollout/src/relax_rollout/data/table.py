@@ -12,13 +12,13 @@ from typing import Any, overload
 
 from relax_core import MediaKind, Prompt
 from relax_rollout.data.config import Source
-from relax_rollout.data.encoding import Attached, Encoded
+from relax_rollout.data.encoding import AttachedMedia, EncodedPrompt
 from relax_rollout.data.locations import HUB
 from relax_rollout.data.row import COLUMNS_KEY
 
 
 class PromptTable(Sequence[Prompt]):
-    """Tokens lie end to end at four bytes each. A `Prompt` is built, and its media decoded, only when asked for."""
+    """All tokens are packed in one uint32 array. A `Prompt` is built, and its media decoded, only on access."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -27,15 +27,15 @@ class PromptTable(Sequence[Prompt]):
         self._offsets = array("Q", [0])
         self._row_numbers = array("Q")
         self._texts: list[str] = []
-        # Pickled, which is compact and gives each draw a copy: a reward's edits do not reach the next epoch.
+        # Pickling is compact and gives each draw its own copy, so a reward's edits do not reach the next epoch.
         self._values: list[bytes] = []
         self._stored_labels: list[bytes] = []
         self._empty_columns: dict[str, None] = {}
-        self._attached: dict[int, Attached] = {}
+        self._attached: dict[int, AttachedMedia] = {}
         self._tools: dict[int, tuple[Mapping[str, Any], ...]] = {}
         self._reward = source.model_dump(include={"rm_type", "custom_rm_path"}, exclude_none=True)
 
-    def append(self, encoded: Encoded) -> None:
+    def append(self, encoded: EncodedPrompt) -> None:
         if encoded.attached:
             self._attached[len(self)] = encoded.attached
         if encoded.tools:
@@ -58,21 +58,19 @@ class PromptTable(Sequence[Prompt]):
     @overload
     def __getitem__(self, index: slice) -> list[Prompt]: ...
     def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
-        rows = range(len(self))[index]
-        return self.prompt(rows) if isinstance(rows, int) else list(map(self.prompt, rows))
+        if not isinstance(row := range(len(self))[index], int):
+            return [self[each] for each in row]
+        prompt, attached = self._without_media(row), self._attached.get(row)
+        return replace(prompt, media=attached.decode(prompt)) if attached else prompt
 
     @property
     def media_kinds(self) -> frozenset[MediaKind]:
         return frozenset(kind for attached in self._attached.values() for kind, _ in attached.items)
 
     def without_media(self) -> Iterator[Prompt]:
-        return map(self._bare, range(len(self)))
+        return map(self._without_media, range(len(self)))
 
-    def prompt(self, index: int) -> Prompt:
-        prompt, attached = self._bare(index), self._attached.get(index)
-        return replace(prompt, media=attached.decode(prompt)) if attached else prompt
-
-    def _bare(self, index: int) -> Prompt:
+    def _without_media(self, index: int) -> Prompt:
         label, metadata, columns, messages = pickle.loads(self._values[index])
         metadata = metadata or {}
         if "rm_type" not in metadata:

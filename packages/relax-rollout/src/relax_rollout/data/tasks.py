@@ -10,7 +10,7 @@ from relax_rollout.data.locations import BUILTIN
 
 _HELD_OUT = 200
 _EMPTY_ROWS = 1000
-_PICTURES = ("pictures", "pictures/heldout", "pictures/shuffled")
+_IMAGE_TASKS = ("pictures", "pictures/heldout", "pictures/shuffled")
 
 # Problems with the same content, such as 12 + 34 and 34 + 12, form a family and land on the same side of the split.
 _Family = list[tuple[str, int]]
@@ -40,20 +40,20 @@ _TASKS: dict[str, Callable[[], Iterator[_Family]]] = {
 
 
 def media_keys(location: str) -> dict[MediaKind, str]:
-    """The media columns of a built-in task. Any other location has none that are known."""
-    return {"image": "image"} if location in [BUILTIN + name for name in _PICTURES] else {}
+    """The media columns of a built-in task. Empty for any other location."""
+    return {"image": "image"} if location in [BUILTIN + name for name in _IMAGE_TASKS] else {}
 
 
 def generate_rows(name: str) -> list[dict[str, Any]]:
     """Rows with `input` and `label`, or for `empty` a `seed`. They are the same in every run, whatever its seed."""
-    names = [task + split for task in (*_TASKS, "empty") for split in ("", "/heldout")] + list(_PICTURES)
+    names = [task + split for task in (*_TASKS, "empty") for split in ("", "/heldout")] + list(_IMAGE_TASKS)
     if name not in names:
         raise InputError(f"There is no built-in task '{name}'. {suggest(name, names)}")
     task, _, split = name.partition("/")
-    if name in _PICTURES:
-        from relax_rollout.data.pictures import picture_rows
+    if name in _IMAGE_TASKS:
+        from relax_rollout.data.image_task import image_rows
 
-        return picture_rows(split)
+        return image_rows(split)
     if task == "empty":
         seeds = range(_HELD_OUT) if split else range(_HELD_OUT, _HELD_OUT + _EMPTY_ROWS)
         return [{"seed": seed} for seed in seeds]

@@ -1,4 +1,4 @@
-"""The lines of a text file, each with its place."""
+"""The lines of a text file, each with its line number."""
 
 import re
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class Lines:
 
     @property
     def place(self) -> Place:
-        """That of the next line."""
+        """The position of the next line."""
         return Place(self._location, "line", self._number)
 
     def take_while(self, pattern: re.Pattern[str]) -> Iterator[str]:

@@ -1,11 +1,11 @@
-"""Which settings made a difference to the rows, so that one which was chosen in vain can be refused."""
+"""Track which data settings affect any row, so that a chosen setting with no effect can be refused."""
 
 import logging
 from collections.abc import Collection
 
 from relax_core import InputError
 from relax_rollout.data.config import DataConfig, Source
-from relax_rollout.data.encoding import Encoded
+from relax_rollout.data.encoding import EncodedPrompt
 from relax_rollout.data.locations import BUILTIN, HUB, is_empty_task
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Usage:
             self._used |= {key for key in ("input_key", "label_key") if not getattr(source, key)}
             self._used |= {"eval_input_key", "eval_label_key"} if held_out else set()
 
-    def add_prompt(self, encoded: Encoded) -> None:
+    def add_prompt(self, encoded: EncodedPrompt) -> None:
         example, is_text = encoded.example, isinstance(encoded.example.prompt, str)
         roles = () if isinstance(example.prompt, str) else [message["role"] for message in example.prompt]
         effects = {
@@ -57,7 +57,7 @@ class Usage:
         self.media_kinds |= other.media_kinds
 
     def warn_of_absent_columns(self, location: str) -> None:
-        """For one source. That is no error, as one key serves every source and evaluation set."""
+        """A column that one source lacks is not an error, as one key serves every source and evaluation set."""
         config = self._config
         if config.metadata_key not in (None, "metadata") and "metadata_key" not in self._used:
             logger.warning("%s: no row has the column '%s' (metadata_key).", location, config.metadata_key)

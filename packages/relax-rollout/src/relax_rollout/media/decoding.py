@@ -1,4 +1,4 @@
-"""From a file's bytes to pixels or sound. A file that cannot be used raises its library's error, or `ValueError`."""
+"""From a file's bytes to pixels or samples. A file that cannot be used raises its library's error, or `ValueError`."""
 
 import io
 from collections.abc import Callable, Iterable
@@ -17,7 +17,7 @@ _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 
 
 def decode_image(file: bytes) -> Image.Image:
-    """Of an animation, the first frame."""
+    """RGB as a viewer shows it: rotated by its EXIF tag, and on white where transparent. Only the first frame."""
     try:
         image = Image.open(io.BytesIO(file), formats=_IMAGE_FORMATS)
     except UnidentifiedImageError:
@@ -25,11 +25,6 @@ def decode_image(file: bytes) -> Image.Image:
     except Image.DecompressionBombError:  # Its message names Pillow's own, higher limit.
         raise ValueError(f"it has more than the limit of {limits.MAX_IMAGE_PIXELS:,} pixels") from None
     _check_pixels(image.width, image.height)
-    return upright_rgb(image)
-
-
-def upright_rgb(image: Image.Image) -> Image.Image:
-    """What a viewer shows: turned as its EXIF says, with eight bits a channel, and on white where transparent."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit greys to white.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
@@ -80,7 +75,7 @@ def decode_video(
 
 
 def decode_audio(file: bytes, rate: int) -> NDArray[np.float32]:
-    """The mean of its channels, at `rate` samples a second."""
+    """Mono audio, as the mean of the channels, at `rate` samples a second."""
     pieces: list[NDArray[Any]] = []
     seconds = 0.0
     with _open(file) as container:
@@ -89,15 +84,15 @@ def decode_audio(file: bytes, rate: int) -> NDArray[np.float32]:
         # FFmpeg's own mix to one channel is louder than the mean.
         resampler = av.AudioResampler(format="fltp", rate=rate)
         for frame in chain(container.decode(audio=0), [None]):
-            if frame is not None:  # Before resampling, which multiplies the samples of a file with a low rate.
+            if frame is not None:  # Check before resampling, which can multiply the size of a low-rate file.
                 _check_duration(seconds := seconds + frame.samples / frame.sample_rate)
             pieces += (resampled.to_ndarray().mean(0) for resampled in resampler.resample(frame))
     if not pieces:
-        raise ValueError("it has no sound")
-    sound: NDArray[np.float32] = np.concatenate(pieces)
-    if not np.isfinite(sound).all():
+        raise ValueError("it has no audio samples")
+    audio: NDArray[np.float32] = np.concatenate(pieces)
+    if not np.isfinite(audio).all():
         raise ValueError("some of its samples are not finite")
-    return sound
+    return audio
 
 
 def _open(file: bytes) -> "av.container.InputContainer":

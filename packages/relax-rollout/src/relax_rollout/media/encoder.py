@@ -4,43 +4,44 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from relax_core import InputError, Media, MediaKind
-from relax_rollout.media.files import MediaFile, read_file, require_vision
+from relax_rollout.data.config import DataConfig
+from relax_rollout.media.files import MediaFile, read_file
 from relax_rollout.media.processing import ItemProcessor, Processed
 
-if TYPE_CHECKING:
-    from relax_rollout.data.config import DataConfig
-
-_REMEMBERED_BYTES = 512 * 2**20
+_CACHE_BYTES = 512 * 2**20
+_VISION_EXTRA = {"PIL": "pillow", "torchvision": "torchvision", "av": "av"}
 
 
 class MediaEncoder:
-    """Safe to call from several threads. Recent items are remembered, so prompts with one picture share its arrays."""
+    """Thread-safe. Processed items are kept in an LRU cache, so prompts with the same image share its arrays."""
 
-    def __init__(self, processor: Any, config: "DataConfig") -> None:
-        require_vision()
+    def __init__(self, processor: Any, config: DataConfig) -> None:
+        if missing := [package for module, package in _VISION_EXTRA.items() if find_spec(module) is None]:
+            raise InputError(f"Media need {', '.join(missing)}. Install relax-rollout with its extra `vision`.")
         self._processor = processor
         self._items = ItemProcessor(processor, config.processor_kwargs)
         self.kinds = tuple(self._items.placeholders)
-        """What the model takes."""
+        """The kinds of media that the model takes."""
         self._kind_of = {token: kind for kind, token in self._items.placeholders.items()}
         self._placeholder = re.compile("|".join(map(re.escape, self._kind_of)))
         self._placeholder_ids = processor.tokenizer.convert_tokens_to_ids(list(self._kind_of))
         self._lock = threading.Lock()
-        self._recent: OrderedDict[str, Processed] = OrderedDict()
-        self._recent_bytes = 0
+        self._cache: OrderedDict[str, Processed] = OrderedDict()
+        self._cached_bytes = 0
 
     def kinds_in(self, text: str) -> list[MediaKind]:
         """The kind of each of the model's placeholders in a rendered text, in order."""
         return [self._kind_of[token] for token in self._placeholder.findall(text)]
 
     def encode(self, text: str, items: Sequence[tuple[MediaKind, MediaFile]]) -> tuple[list[int], tuple[Media, ...]]:
-        """Tokenise what the chat template rendered, with each placeholder expanded for its item.
+        """Tokenize what the chat template rendered, with each placeholder expanded for its item.
 
         `items` are in the order of the placeholders. No special tokens are added. Raises `InputError` for a file
         that cannot be used, and for placeholders that do not match the items.
@@ -54,7 +55,7 @@ class MediaEncoder:
         expansions: dict[MediaKind, list[str]] = {"image": [], "video": [], "audio": []}
         for kind, (_, _, processed) in zip(kinds, prepared, strict=True):
             expansions[kind].append(processed.expansion)
-        # Tokenised whole, as an expansion may begin with plain text that merges with what comes before it.
+        # Tokenized whole, as an expansion may begin with plain text that merges with what comes before it.
         [expanded], _ = self._processor.get_text_with_replacements([text], *expansions.values())
         tokens = self._processor.tokenizer(expanded, add_special_tokens=False, verbose=False)["input_ids"]
 
@@ -69,8 +70,8 @@ class MediaEncoder:
         file = read_file(given)
         digest = self._items.digest(kind, file)
         with self._lock:
-            if (processed := self._recent.get(digest)) is not None:
-                self._recent.move_to_end(digest)
+            if (processed := self._cache.get(digest)) is not None:
+                self._cache.move_to_end(digest)
                 return file, digest, processed
         try:
             processed = self._items.process(kind, file)
@@ -78,10 +79,10 @@ class MediaEncoder:
             name = given if isinstance(given, Path) else f"{kind} {number}"
             raise InputError(f"{name} {str(error).rstrip('.')}.") from error
         with self._lock:
-            if self._recent.setdefault(digest, processed) is processed:
-                self._recent_bytes += _size(processed)
-            while self._recent_bytes > _REMEMBERED_BYTES:
-                self._recent_bytes -= _size(self._recent.popitem(last=False)[1])
+            if self._cache.setdefault(digest, processed) is processed:
+                self._cached_bytes += _size(processed)
+            while self._cached_bytes > _CACHE_BYTES:
+                self._cached_bytes -= _size(self._cache.popitem(last=False)[1])
         return file, digest, processed
 
 

@@ -1,4 +1,4 @@
-"""Small stand-ins for media files, which any browser can show."""
+"""Small previews of media files, in formats that any browser can show."""
 
 import io
 import wave
@@ -15,13 +15,13 @@ _AUDIO_RATE, _AUDIO_SECONDS = 8000, 10
 
 
 def preview(kind: MediaKind, file: bytes) -> bytes:
-    """A JPEG of a picture, a JPEG of four of a video's frames in reading order, or a WAV of a sound's start."""
+    """A JPEG thumbnail of an image, a JPEG grid of four frames of a video, or a WAV of the start of an audio clip."""
     buffer = io.BytesIO()
     if kind == "audio":
-        sound = decode_audio(file, _AUDIO_RATE)[: _AUDIO_RATE * _AUDIO_SECONDS]
+        audio = decode_audio(file, _AUDIO_RATE)[: _AUDIO_RATE * _AUDIO_SECONDS]
         with wave.open(buffer, "wb") as clip:
             clip.setparams((1, 2, _AUDIO_RATE, 0, "NONE", ""))
-            clip.writeframes((sound.clip(-1, 1) * 32767).astype("<i2").tobytes())
+            clip.writeframes((audio.clip(-1, 1) * 32767).astype("<i2").tobytes())
     else:
         image = decode_image(file) if kind == "image" else _contact_sheet(file)
         image.thumbnail((_EDGE, _EDGE))

@@ -12,11 +12,11 @@ from relax_core import InputError, MediaKind, suggest
 
 _PARTS: dict[MediaKind, str] = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
 _SECTIONS: dict[str, MediaKind] = {"images_kwargs": "image", "videos_kwargs": "video"}
-# These describe how arrays are handed over, which is not the user's to choose.
+# These set the format of the arrays, which the engine and trainer rely on, so the user may not change them.
 _RESERVED = {"return_tensors", "return_metadata", "return_row_col_info", "video_metadata", "do_sample_frames"}
 _RESERVED |= {"device", "data_format", "input_data_format"}
-_ABOUT_TEXT = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "text_replacement_offsets"}
-# Qwen3-Omni names no rate. Left alone it would take every frame, and place them a second apart.
+_TEXT_OUTPUTS = {"input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "text_replacement_offsets"}
+# Qwen3-Omni has no default frame rate. Without one it would take every frame, and time them a second apart.
 _DEFAULT_FPS = 1
 
 
@@ -62,7 +62,7 @@ class ItemProcessor:
             hint = " (check processor_kwargs)" if self._settings[kind] else ""
             raise ValueError(f"is refused by the model's processor{hint}: {error}") from error
         [[placed]] = outputs["text_replacement_offsets"]
-        inputs = {name: np.asarray(value) for name, value in outputs.items() if name not in _ABOUT_TEXT}
+        inputs = {name: np.asarray(value) for name, value in outputs.items() if name not in _TEXT_OUTPUTS}
         return Processed(placed["replacement"], inputs)
 
     def _decoded(self, kind: MediaKind, file: bytes) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Score samples with a built-in reward, a reward server, a judge, the user's own function or a sum of them."""
 
-from relax_rollout.rewards.config import RewardConfig, RewardPart
-from relax_rollout.rewards.scorer import Rewards
+import lazy_loader
 
-__all__ = ["RewardConfig", "RewardPart", "Rewards"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -32,9 +32,9 @@ _REMARK = re.compile(r"(?:, | \()[a-z]{2,} [a-z ]+\)?$")
 _MATH_SPAN = re.compile(r"\$+([^$]+)\$+|\\\((.+?)\\\)")
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation + "\u2018\u2019\u201c\u201d\u2013\u2014\u2026")
 _NUMBER_MARK = re.compile(r"((?<=\d)[./](?=\d)|(?<!\S)-(?=\d))")
-_MOST_PARTS = 16
-_LONGEST_STATEMENT = 500
-_NEAR, _SAME_PASSAGE = 60, 200
+_MAX_PARTS = 16
+_MAX_STATEMENT_LENGTH = 500
+_MAX_HEDGE_GAP, _MAX_PART_GAP = 60, 200
 """In characters, the longest gap between the two sides of a hedge, and between the parts of one answer."""
 
 
@@ -45,7 +45,7 @@ class Span(NamedTuple):
 
 
 def boxes(text: str) -> list[Span]:
-    """The outermost boxes that hold something. One that is left open withdraws those before it."""
+    """The outermost non-empty boxes. If one is never closed, the boxes before it do not count."""
     found: list[Span] = []
     opening, depth = None, 0
     for token in _BOX_OR_BRACE.finditer(text):
@@ -60,36 +60,36 @@ def boxes(text: str) -> list[Span]:
             opening, depth = token, 1
         elif token["bare"]:
             found.append(Span(token.start(), token.end(), token["bare"].rstrip(".,")))
-    if opening is not None:  # A box that was given up does not hide a later one.
+    if opening is not None:  # A complete box may still follow the one that was never closed.
         return _last_box_after(text, opening.end())
     return [box for box in found if not _is_placeholder(box.contents)]
 
 
 def final_answers(text: str, spans: list[Span]) -> list[str]:
-    r"""The readings of the last span, shortest first.
+    r"""The candidate answers that end with the last span, shortest first.
 
     Spans that only `and`, `or` or punctuation separate are one answer, so `\boxed{5} or \boxed{6}` is never 6.
-    After other prose the earlier span may be a part of the answer or a step towards it, which gives a reading of
-    each kind. A correction withdraws all that came before it.
+    After other prose the earlier span may be a part of the answer or a step towards it, so there is a
+    candidate for each. A correction, such as "wait", discards all that came before it.
     """
-    spans = [span for span in spans[-_MOST_PARTS:] if not _NEGATION.search(text[max(0, span.start - 12) : span.start])]
+    spans = [span for span in spans[-_MAX_PARTS:] if not _NEGATION.search(text[max(0, span.start - 12) : span.start])]
     if not spans:
         return []
-    readings, bound = [spans[-1].contents], 0
+    candidates, bound = [spans[-1].contents], 0
     for earlier, later in zip(spans[-2::-1], spans[::-1], strict=False):
         gap = text[earlier.end : later.start]
-        if len(gap) > _SAME_PASSAGE or _CORRECTION.search(gap):
+        if len(gap) > _MAX_PART_GAP or _CORRECTION.search(gap):
             break
         words = latex.plain_text(gap)
-        hedged = len(words) <= _NEAR and _HEDGE.search(words) and not _CONCLUSION.search(words)
-        joined = f"{earlier.contents}{' or ' if hedged else ', '}{readings[-1]}"
+        hedged = len(words) <= _MAX_HEDGE_GAP and _HEDGE.search(words) and not _CONCLUSION.search(words)
+        joined = f"{earlier.contents}{' or ' if hedged else ', '}{candidates[-1]}"
         repeats = all(span.contents == earlier.contents for span in spans if span.start > earlier.start)
         if not (hedged or _ONLY_JOINS.fullmatch(words)):
-            bound = len(readings)
+            bound = len(candidates)
         elif not repeats:
-            del readings[bound:]
-        readings.append(joined)
-    return readings
+            del candidates[bound:]
+        candidates.append(joined)
+    return candidates
 
 
 def boxed_answers(text: str) -> list[str]:
@@ -97,7 +97,7 @@ def boxed_answers(text: str) -> list[str]:
 
 
 def boxed_or_declared(text: str) -> list[str]:
-    """The readings of the last box. With no box, what follows the last `The final answer is`."""
+    """The candidate answers from the last box. With no box, what follows the last `The final answer is`."""
     reply = after_thinking(text)
     *earlier, following = _FINAL_ANSWER.split(reply)
     boxed = boxed_answers(text)
@@ -106,7 +106,7 @@ def boxed_or_declared(text: str) -> list[str]:
     if not earlier or boxes(following):
         return boxed
     value = _declared_value(following)
-    # A box before it held a step on the way, if the two are plainly different numbers and not two spellings.
+    # The declared answer overrides an earlier box only if both are integers. Otherwise they may be the same value.
     if boxed and not all(_INTEGER.fullmatch(latex.plain_text(each)) for each in (boxed[0], value)):
         return boxed
     return [value] if value else []
@@ -125,15 +125,15 @@ def tags(text: str) -> list[Span]:
 def last_tagged(text: str) -> str | None:
     """The contents of the last `<answer>...</answer>`. Only a hedge joins it to the one before."""
     spans = tags(text)[-2:]
-    readings = final_answers(text, spans)
+    candidates = final_answers(text, spans)
     hedged = len(spans) == 2 and _HEDGE.search(text, spans[0].end, spans[1].start)
-    if readings and hedged:
-        return readings[0]
+    if candidates and hedged:
+        return candidates[0]
     return spans[-1].contents if spans else None
 
 
 def answer_line(text: str, tail: int) -> list[str]:
-    """The readings of the last `Answer:` or box, whichever is later, if it ends in the last `tail` characters."""
+    """The candidates from the last `Answer:` or box, whichever is later, if it ends in the last `tail` characters."""
     start = max(0, len(text) - tail)
     spans = boxes(text)
     boxed = final_answers(text, spans) if spans and spans[-1].end > start else []
@@ -148,15 +148,15 @@ def answer_line(text: str, tail: int) -> list[str]:
 
 
 def is_revised(text: str) -> bool:
-    """Whether what follows an answer goes on working, so that the answer was not the final one."""
+    """Whether the text after an answer continues the solution, which means that the answer was not final."""
     return "=" in text or bool(_CORRECTION.search(text) or _CONCLUSION.search(text))
 
 
 def content_words(text: str) -> list[str]:
     """Lower-case words without punctuation or articles, as SQuAD's metric counts them.
 
-    A word processor's quotes and dashes are punctuation too, and the two ways to store an accent are one. A number
-    keeps its point, slash and minus, so that 3.5 is not 35.
+    Typographic quotes and dashes are punctuation too, and accents are normalized to NFC. A number keeps
+    its point, slash and minus, so that 3.5 is not 35.
     """
     pieces = _NUMBER_MARK.split(unicodedata.normalize("NFC", latex.plain_text(text)).lower())
     pieces[::2] = [piece.translate(_NO_PUNCTUATION) for piece in pieces[::2]]
@@ -171,7 +171,7 @@ def _last_box_after(text: str, position: int) -> list[Span]:
 
 
 def _overrules(reply: str, boxed: str) -> bool:
-    """Whether the reply gives plainly another number than the one that its thinking had boxed."""
+    """Whether the reply states a different integer from the one that its thinking had boxed."""
     *earlier, following = _ANSWER_IS.split(reply)
     stated = _declared_value(following) if earlier else ""
     numbers = [latex.plain_text(each) for each in (stated, boxed)]
@@ -179,12 +179,12 @@ def _overrules(reply: str, boxed: str) -> bool:
 
 
 def _is_placeholder(contents: str) -> bool:
-    """Models quote their instructions, empty box and all."""
-    return len(contents) <= _NEAR and _PLACEHOLDER.fullmatch(latex.plain_text(contents)) is not None
+    r"""Whether a box is only quoted from the instructions, as in `\boxed{...}` or `\boxed{your answer}`."""
+    return len(contents) <= _MAX_HEDGE_GAP and _PLACEHOLDER.fullmatch(latex.plain_text(contents)) is not None
 
 
 def _declared_value(following: str) -> str:
-    return _value_in(_first_statement(following[:_LONGEST_STATEMENT]))
+    return _value_in(_first_statement(following[:_MAX_STATEMENT_LENGTH]))
 
 
 def _first_statement(text: str) -> str:

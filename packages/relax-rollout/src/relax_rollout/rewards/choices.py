@@ -12,19 +12,19 @@ _OPTION_AND_TEXT = re.compile(
     r"|(?P<marked>[A-Z]|(?:[a-z]|\d{1,2})(?=[.):] ))(?:[.):]| -| [\u2013\u2014])"
     r"|(?P<bare>[B-HJ-Z](?=,? )|[AI](?= [^a-z]| is\b| because\b)),?)(?P<text>.*)"
 )
-_DOUBT = r"(?i:\b(?:or|maybe|perhaps|possibly|alternatively|also|could be|might be)\b)[ ,:]*(?i:option )?"
+_HEDGE = r"(?i:\b(?:or|maybe|perhaps|possibly|alternatively|also|could be|might be)\b)[ ,:]*(?i:option )?"
 # An option's own text may hold a capital, as "Vitamin D" and "Both A and B" do.
-_RIVAL = re.compile(
-    rf"^(?:[ ,;/&]|and\b)*\(?[A-J]\)?(?:[.)]?$|[.)] )|(?<!\b[A-J] ){_DOUBT}\(?[A-J]\b|^ ?or\b|^ ?/"
+_OTHER_OPTION = re.compile(
+    rf"^(?:[ ,;/&]|and\b)*\(?[A-J]\)?(?:[.)]?$|[.)] )|(?<!\b[A-J] ){_HEDGE}\(?[A-J]\b|^ ?or\b|^ ?/"
     r"|(?:[,;|]|\band) \(?[A-J][.):] |\([A-J]\)(?! and|$)|\b[A-J]\) |\b[A-J]\. .*\b[A-J]\. "
 )
 _DENIAL = re.compile(r" ?(?:is not|isn't|is wrong|is incorrect)\b")
 _INITIAL_AND_NAME = re.compile(r"[A-Z]\. ?([^\W\d]{3,})\.?")
-_LONGEST = 2000
+_MAX_LENGTH = 2000
 
 
 def same_choice(answer: str, label: str) -> bool:
-    """In `C. elegans` and `C. difficile` the letter is an initial, so short texts after one letter must agree."""
+    """In `C. elegans` and `C. difficile` the letter is an initial, so a single word after it must match too."""
     if read_choice(answer) != read_choice(label):
         return False
     given, wanted = (_INITIAL_AND_NAME.fullmatch(text.strip()) for text in (answer, label))
@@ -33,7 +33,7 @@ def same_choice(answer: str, label: str) -> bool:
 
 def read_choice(text: str) -> str:
     """The options that `text` picks, as `B` or `A,C`. Any other text, such as a hedge, is returned in lower case."""
-    lines = " | ".join(filter(str.strip, text[:_LONGEST].splitlines()))
+    lines = " | ".join(filter(str.strip, text[:_MAX_LENGTH].splitlines()))
     text = latex.plain_text(lines.replace("*", "")).strip("`'\" |")
     lead_in = _LEAD_IN.match(text)
     rest = text[lead_in.end() :] if lead_in else text
@@ -42,6 +42,6 @@ def read_choice(text: str) -> str:
     if re.fullmatch("[A-J]+", rest) and list(rest) == sorted(set(rest)):
         return ",".join(rest)
     option = _OPTION_AND_TEXT.fullmatch(rest)
-    if option and not (_RIVAL.search(option["text"]) or _DENIAL.match(option["text"])):
+    if option and not (_OTHER_OPTION.search(option["text"]) or _DENIAL.match(option["text"])):
         return (option["enclosed"] or option["marked"] or option["bare"]).upper()
     return text.rstrip(".").casefold()

@@ -69,7 +69,7 @@ class RewardConfig(JudgeConfig):
         return parts
 
     def absolute_paths(self) -> dict[str, Any]:
-        """The judge's and the parts' files, as plain values that hold from any working directory."""
+        """The settings that name the judge's and the parts' files, with their paths made absolute."""
         judge = self.genrm_model_path
         return {
             "genrm_model_path": str(local_path(judge).resolve()) if judge and local_path(judge).exists() else judge,

@@ -1,17 +1,20 @@
-"""The ways to call a user's reward: with samples, or as verl or TRL would. Its parameters' names say which."""
+"""Calling conventions for a user's reward: ours, verl's or TRL's. Its parameter names decide which applies."""
 
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from relax_core import InputError, Prompt, Sample, suggest
+from relax_core import InputError, Prompt, Sample, import_function, suggest
 from relax_rollout.data.row import COLUMNS_KEY
-from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.outcome import SKIPPED, Failure, Outcome, read_result, read_results, with_extras
 from relax_rollout.rewards.signature import describe, takes_args
+from relax_rollout.rewards.worker import awaited
+
+if TYPE_CHECKING:  # Workers import this module, and need no pydantic.
+    from relax_rollout.rewards.config import RewardConfig
 
 _VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
 _TRL_NAMES = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
@@ -41,8 +44,17 @@ class Convention:
             return read_results(result, len(logged), self.name, self.key)
         return [read_result(result, self.name, self.key)]
 
+    def load_in_worker(self, source: str | Callable[..., Any]) -> Callable[[list[Sample]], list[Outcome]]:
+        function = import_function(source) if isinstance(source, str) else source
 
-def convention_of(function: Callable[..., Any], config: RewardConfig, args: object) -> Convention:
+        def score(samples: list[Sample]) -> list[Outcome]:
+            logged: Logged = [{} for _ in samples]
+            return self.read(awaited(self.call(function, samples, logged)), logged)
+
+        return score
+
+
+def convention_of(function: Callable[..., Any], config: "RewardConfig", args: object) -> Convention:
     name, key, keywords = describe(function), config.reward_key, _Keywords.of(function)
     if not keywords.named.isdisjoint(("solution_str", "solution_strs")):
         grouped = "solution_strs" in keywords.named
@@ -61,7 +73,7 @@ def convention_of(function: Callable[..., Any], config: RewardConfig, args: obje
 
 
 class _Keywords(NamedTuple):
-    """What a function takes by name."""
+    """The keyword arguments that a function takes."""
 
     named: frozenset[str]
     required: frozenset[str]
@@ -94,7 +106,7 @@ class _WithSamples(Convention):
 
 @dataclass(frozen=True, kw_only=True)
 class _Verl(Convention):
-    """As its naive reward manager calls a function, or its batch manager, whose names are plural."""
+    """Calls a function as verl's naive reward manager does, or as its batch manager, whose names are plural."""
 
     keywords: _Keywords
 
@@ -116,7 +128,7 @@ def _verl_values(sample: Sample) -> tuple[Any, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class _Trl(Convention):
-    """As its GRPOTrainer calls a function, but with one group at a time."""
+    """Calls a function as TRL's GRPOTrainer does, but with one group at a time."""
 
     keywords: _Keywords
     steps: int | None

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,11 +15,14 @@ from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.conventions import Convention, Logged, convention_of
 from relax_rollout.rewards.outcome import Failure, Outcome
 from relax_rollout.rewards.pool import Task, WorkerPool
+from relax_rollout.rewards.reward import Reward
 from relax_rollout.rewards.signature import is_async
 
 
-class CustomReward:
+class CustomReward(Reward):
     """An async function runs on the event loop, and a plain one in a worker process."""
+
+    settings = ("group_rm", "rm_url", "reward_key")  # Its `args` has every setting.
 
     def __init__(self, source: str | Callable[..., Any], config: RewardConfig, args: object, pool: WorkerPool) -> None:
         self._function = function = import_function(source) if isinstance(source, str) else source
@@ -33,7 +36,7 @@ class CustomReward:
         self._convention.check(prompt)
 
     async def __call__(self, samples: Sequence[Sample]) -> list[Outcome] | Failure:
-        # Assigning to a copy's field cannot change what is trained. A processor's arrays are megabytes to send.
+        # Pass copies, so that the reward cannot change what is trained, and leave out the media's large arrays.
         copies = [replace(s, media=tuple(replace(item, inputs={}) for item in s.media)) for s in samples]
         if self._task is not None:
             outcomes: list[Outcome] | Failure = await self._pool.run(self._task, copies)
@@ -58,7 +61,7 @@ def _pack(source: str | Callable[..., Any], convention: Convention) -> Task:
     if by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return Task.of(convention.name, partial(_load, source, convention))
+        return Task.of(convention.name, partial(convention.load_in_worker, source))
     except Exception as error:
         raise InputError(
             f"Cannot send the reward {convention.name} and its args to a worker process: {error}. "
@@ -72,21 +75,3 @@ def _pack(source: str | Callable[..., Any], convention: Convention) -> Task:
 def _importable(module_name: str) -> bool:
     package = module_name.partition(".")[0]
     return any(finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
-
-
-def _load(source: str | Callable[..., Any], convention: Convention) -> Callable[[list[Sample]], list[Outcome]]:
-    """Runs once in each worker."""
-    function = import_function(source) if isinstance(source, str) else source
-
-    def score(samples: list[Sample]) -> list[Outcome]:
-        logged: Logged = [{} for _ in samples]
-        result = convention.call(function, samples, logged)
-        if inspect.isawaitable(result):  # A lambda or a decorator can hide an async function.
-            result = asyncio.run(_wait_for(result))
-        return convention.read(result, logged)
-
-    return score
-
-
-async def _wait_for(awaitable: Awaitable[Any]) -> Any:
-    return await awaitable

@@ -1,4 +1,4 @@
-"""Whether a mathematical answer says what the label does.
+"""Decide whether a mathematical answer is equivalent to the label.
 
 Lists, tuples, intervals, assignments, units and plain numbers are compared here, exactly. Only the expressions inside
 them go to `algebra`, whose parser drops bases and units, rounds small numbers to 0 and may fail on a percent sign.
@@ -27,11 +27,11 @@ _VARIABLE = re.compile(r"(?!\\(?:pi|infty)|e$)\\?[A-Za-z]+(?:_\{?\w+\}?)?(?:\([a
 _CHOICE = re.compile(r"(?:\\text\{ ?)?\(([A-E])\) ?\}? ?(.*)")
 _LEADING_WORDS = re.compile(r"\\text\{([^{}]*)\} ?(?=-?\d|\\frac)")
 _SHORT_UNIT = re.compile(r"(?<=\d) (?:[msghLNJKVW]|m/s|\\Omega|(?!not|abc)[b-w][aeiou][a-z])(?:\^\{?\d\}?)?$")
-# An ordering, a polygon or a sequence of tosses. As a product of variables, any reordering would equal it.
+# Letters whose order counts, as in a polygon or coin tosses. Read as a product, any reordering would be equal.
 _ORDERED_LETTERS = re.compile(r"[A-Z]{3,}|(?=.*([A-Za-z]).*\1)[A-Za-z]+")
 _CLOCK = re.compile(r"0?(\d{1,2}) ?: ?([0-5]\d)")
-_DEEPEST_NESTING = 20
-_SPARE_LENGTH = 1000
+_MAX_NESTING = 20
+_MAX_EXTRA_LENGTH = 1000
 
 
 class _Item(NamedTuple):
@@ -51,7 +51,7 @@ class _Item(NamedTuple):
 def equivalent(answer: str, label: str, algebra: Algebra) -> bool:
     if answer == label:
         return True
-    if len(answer) > _SPARE_LENGTH + 2 * len(label) or latex.nesting(answer) > _DEEPEST_NESTING:
+    if len(answer) > _MAX_EXTRA_LENGTH + 2 * len(label) or latex.nesting(answer) > _MAX_NESTING:
         return False
     return _Comparison(algebra).answers(latex.normalize(answer), latex.normalize(label))
 
@@ -68,7 +68,7 @@ class _Comparison:
         self._algebra = algebra
 
     def answers(self, answer: str, label: str) -> bool:
-        if _squeezed(answer) == _squeezed(label):
+        if _compact(answer) == _compact(label):
             return True
         given, wanted = _items(_join_thousands(answer)), _items(_join_thousands(label))
         if self._lists(given, wanted):
@@ -101,7 +101,7 @@ class _Comparison:
         return len(given) == len(wanted) and all(map(self._item, given, wanted))
 
     def _item(self, given: _Item, wanted: _Item) -> bool:
-        if _squeezed(given.text) == _squeezed(wanted.text):
+        if _compact(given.text) == _compact(wanted.text):
             return True
         if wanted.subject and not (wanted.name and _same_name(given, wanted)):
             return bool(given.subject) and self._algebra(given.text, wanted.text)
@@ -147,7 +147,7 @@ class _Comparison:
         )
 
     def _scalars(self, given: str, wanted: str, factor: Fraction = Fraction(1)) -> bool:
-        if factor == 1 and _squeezed(given) == _squeezed(wanted):
+        if factor == 1 and _compact(given) == _compact(wanted):
             return True
         if (ours := read_number(given)) and (theirs := read_number(wanted)):
             return ours.times(factor).matches(theirs)
@@ -158,8 +158,8 @@ class _Comparison:
         return self._algebra(given, wanted)
 
 
-def _squeezed(text: str) -> str:
-    """Without the spaces and braces that mean nothing. Those between digits do."""
+def _compact(text: str) -> str:
+    """Remove the spaces and braces that carry no meaning. Those between digits stay."""
     return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"(?<=[_^])\{(\w)\}(?!\d)", r"\1", text))
 
 

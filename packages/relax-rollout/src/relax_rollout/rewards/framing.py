@@ -1,4 +1,4 @@
-"""The frame around an answer: thinking blocks, control tokens, and what the prompt has already opened or closed."""
+"""The text around an answer: thinking blocks, control tokens, stop strings, and the prompt's prefill."""
 
 import re
 from collections.abc import Iterable
@@ -8,30 +8,30 @@ _THINKING_START = re.compile(r"<think>|<seed:think>|\[THINK\]|<\|channel\|>analy
 _THINKING_END = re.compile(r"</think>|</seed:think>|\[/THINK\]|<\|channel\|>final<\|message\|>")
 _CONTROL_TOKEN = re.compile(r"<[|\uff5c][^\s<>]{1,40}[|\uff5c]>|<(?:unused|extra_id_|SPECIAL_)\d+>|<end_of_turn>")
 _ASSISTANT_HEADER = re.compile(r"assistant[|\uff5c]?[>:\n<]|<start_of_turn>model|\[/INST\]", re.IGNORECASE)
-_OPENING = re.compile(r"(?:(?:<answer>|\\boxed\{|####|answer\*{0,2}:)[\s*$(]{0,4}){1,2}\Z", re.IGNORECASE)
+_PREFILL = re.compile(r"(?:(?:<answer>|\\boxed\{|####|answer\*{0,2}:)[\s*$(]{0,4}){1,2}\Z", re.IGNORECASE)
 _PROMPT_TAIL = 2000
-_LONGEST_TOKEN = 16
+_MAX_TOKEN_LENGTH = 16
 
 
-def with_opening(prompt: str, response: str) -> str:
-    r"""The response without control tokens, after any `<answer>`, `\boxed{`, `####` or `Answer:` ending the prompt."""
-    opening = _OPENING.search(prompt[-40:])
+def with_prefill(prompt: str, response: str) -> str:
+    r"""The response less control tokens, after a prefill: the prompt's closing `<answer>`, `\boxed{` or the like."""
+    prefill = _PREFILL.search(prompt[-40:])
     response = _CONTROL_TOKEN.sub(" ", _THINKING_START.sub("<think>", _THINKING_END.sub("</think>", response)))
-    return (opening[0] if opening else "") + response
+    return (prefill[0] if prefill else "") + response
 
 
 def without_stop(response: str, stops: Iterable[str]) -> str:
     """The response up to the stop string that ended it, unless that string closes the answer or the thinking."""
     for stop in stops:
         # The last token may run a little past the string.
-        at = response.find(stop, max(0, len(response) - len(stop) - _LONGEST_TOKEN))
+        at = response.find(stop, max(0, len(response) - len(stop) - _MAX_TOKEN_LENGTH))
         if at >= 0 and not re.search(r"</(?:answer|think)|\}", stop):
             response = response[:at]
     return response
 
 
 def after_thinking(text: str) -> str:
-    """What follows the last thinking block. Nothing follows one that is left open."""
+    """What follows the last thinking block. Empty if that block is never closed."""
     rest = _THINKING_END.split(text)[-1]
     return "" if _THINKING_START.search(rest) else rest
 
@@ -48,6 +48,6 @@ def ended_thinking(prompt: str, text: str) -> bool:
     """
     *earlier, own_turn = _ASSISTANT_HEADER.split(prompt[-_PROMPT_TAIL:])
     *closed, rest = _THINKING_END.split(own_turn)
-    if closed and not _THINKING_START.search(rest) and (earlier or not _OPENING.sub("", rest).strip()):
+    if closed and not _THINKING_START.search(rest) and (earlier or not _PREFILL.sub("", rest).strip()):
         return True
     return _THINKING_END.search(text) is not None

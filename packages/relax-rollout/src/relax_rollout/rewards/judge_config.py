@@ -50,7 +50,7 @@ class JudgeConfig(Settings):
 
     @property
     def judge_roles(self) -> list[str]:
-        """Those of the messages that the judge is asked."""
+        """The roles of the messages in the judge's prompt."""
         return [m.role for m in self.genrm_template] if isinstance(self.genrm_template, list) else ["user"]
 
     @field_validator("genrm_verdicts", mode="before")

@@ -1,4 +1,4 @@
-"""Write the messages that the judge is asked."""
+"""Render the judge's prompt from its template."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ _VARIABLES = ("prompt", "response", "label", "metadata", "messages", "turns")
 
 
 class JudgePrompt:
-    """Only the user's template is Jinja. What fills it in is never read as a template."""
+    """Only the user's template is Jinja. The values that fill it in, such as the response, are never evaluated."""
 
     def __init__(self, template: str | list[JudgeMessage] | None) -> None:
         if not isinstance(template, list):
@@ -62,7 +62,7 @@ class JudgePrompt:
 
 
 def _text(content: Any) -> str:
-    """The judge reads text only, so a picture or a sound is named in its place."""
+    """The judge reads text only, so a media part becomes its type in brackets, such as [image]."""
     if isinstance(content, list | tuple):
         return "".join(part.get("text") or f"[{part.get('type')}]" for part in content)
     return str(content or "")

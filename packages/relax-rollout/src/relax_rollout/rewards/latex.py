@@ -1,4 +1,4 @@
-"""Bring the many spellings of a mathematical answer to one, and take it apart."""
+"""Normalize the LaTeX of a mathematical answer, and split it at brackets and separators."""
 
 import re
 import unicodedata
@@ -27,7 +27,7 @@ _TEXT = r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|math(?:rm|it|sf)|mbox)\s*\{"
 _SPACING = r"\\[,;: ]|\\q?quad|~"
 _DELIMITERS = r"\\?\$|\\[()\[\]]"
 _FUNCTIONS = "sqrt|(?:arc)?(?:sin|cos|tan)|log|ln|exp|pi"
-# In order. The first alternative of some keeps a matrix's row break from being read as the start of a command.
+# These apply in order. Some match a matrix's row break first, so that it is not read as the start of a command.
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
@@ -135,7 +135,7 @@ def unwrap(text: str) -> str:
 
 
 def nesting(text: str) -> int:
-    """How deep its brackets go."""
+    """The greatest depth of brackets in the text."""
     depth = deepest = 0
     for token in re.finditer(_BRACKET, text):
         depth = depth + 1 if token["open"] else max(0, depth - 1)

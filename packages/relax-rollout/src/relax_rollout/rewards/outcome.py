@@ -1,4 +1,4 @@
-"""What a reward call comes to: a finite number, or the reason there is none."""
+"""The outcome of a reward call: a finite number, or the reason there is none."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from typing import Any, Self
 SKIPPED = "skipped"
 """The kind of failure that only leaves a part out of a sum."""
 
-_LONGEST_DETAIL = 300
+_MAX_DETAIL_LENGTH = 300
 _DEFAULT_KEYS = ("score", "reward")
 _OWN_FOLDER = str(Path(__file__).parent)
 _LIBRARY_FOLDERS = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
@@ -39,12 +39,12 @@ class Failure:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_OWN_FOLDER)]
         users = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_FOLDERS)] or frames[:1]
         place = f" ({users[-1].filename}:{users[-1].lineno})" if users else ""
-        message = " ".join(str(error).split())[:_LONGEST_DETAIL] or "no message"
+        message = " ".join(str(error).split())[:_MAX_DETAIL_LENGTH] or "no message"
         return cls(type(error).__name__, message + place)
 
 
 class Score(float):
-    """A reward, with what else its grader had to say. The fields are `Sample`'s."""
+    """A reward, with the details that its grader reported. The fields mean what they do in `Sample`."""
 
     extras: Mapping[str, Any] = {}
     answer: str | None = None
@@ -71,11 +71,11 @@ def read_result(result: Any, name: str, key: str | None) -> Outcome:
 
 
 def with_extras(reward: float, extras: Mapping[Any, Any]) -> float:
-    """The reward, with these beside the extras that it has."""
+    """The reward, with `extras` added to any that it has."""
     if not extras:
         return reward
     score = Score(reward)
-    score.extras = {**getattr(reward, "extras", {}), **_flat(extras)}
+    score.extras = {**getattr(reward, "extras", {}), **_flatten(extras)}
     return score
 
 
@@ -88,12 +88,12 @@ def read_results(results: Any, count: int, name: str, key: str | None) -> list[O
     return [read_result(result, name, key) for result in results]
 
 
-def _flat(extras: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """As JSON values, which any process can unpickle and any run can store. Nested keys become `outer/inner`."""
+def _flatten(extras: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Flatten to JSON values, which any process can unpickle and a run can store. Nested keys become `outer/inner`."""
     flat: dict[str, Any] = {}
     for key, value in extras.items():
         if isinstance(value, Mapping):
-            flat |= _flat(value, f"{prefix}{key}/")
+            flat |= _flatten(value, f"{prefix}{key}/")
             continue
         try:
             text = json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else str(other))

@@ -16,13 +16,13 @@ from typing import Any, Self
 import cloudpickle
 
 from relax_rollout.rewards.outcome import Failure
-from relax_rollout.rewards.process import WorkerProcess
-from relax_rollout.rewards.worker import CALL, LOAD
+from relax_rollout.rewards.process_group import describe_exit
+from relax_rollout.rewards.worker import CALL, LOAD, WorkerProcess
 
-_MOST_DEFAULT_WORKERS = 16
+_MAX_DEFAULT_WORKERS = 16
 _LOAD_SECONDS = 300.0
 _POLL_SECONDS = 0.05
-# A call that nobody awaits may still finish within this time, since a new worker costs more than a short wait.
+# A cancelled call gets this long to finish before its worker is killed, since starting a new worker costs more.
 _GRACE_SECONDS = 1.0
 _CANCELLED = Failure("cancelled", "scoring was stopped")
 _task_ids = itertools.count()
@@ -30,7 +30,7 @@ _task_ids = itertools.count()
 
 @dataclass(frozen=True)
 class Task:
-    """A function for workers to call. Each worker runs `loader` once to get it, outside any call's time limit."""
+    """A function for workers to call. Each worker runs `loader` once to get it, outside any call's timeout."""
 
     id: int
     name: str
@@ -44,7 +44,7 @@ class Task:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle blanks the file names in code, and errors need them. Workers run this same interpreter."""
+    """Keeps the file names in code, which cloudpickle blanks and errors need. Workers run this same interpreter."""
 
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, CodeType):
@@ -53,10 +53,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class WorkerPool:
-    """A thread attends each busy worker, so time limits hold even while the event loop is busy generating."""
+    """A thread waits on each busy worker, so timeouts hold even while the event loop is busy generating."""
 
     def __init__(self, size: int | None, timeout: float) -> None:
-        self._size = size or min(_usable_cores(), _MOST_DEFAULT_WORKERS)
+        self._size = size or min(_usable_cores(), _MAX_DEFAULT_WORKERS)
         self._timeout = timeout
         self._threads: ThreadPoolExecutor | None = None
         self._idle: list[WorkerProcess] = []
@@ -68,7 +68,7 @@ class WorkerPool:
             self._threads = ThreadPoolExecutor(self._size, thread_name_prefix="reward")
         abandoned = Event()
         try:
-            return await asyncio.wrap_future(self._threads.submit(self._attend, task, argument, abandoned))
+            return await asyncio.wrap_future(self._threads.submit(self._run_in_worker, task, argument, abandoned))
         finally:
             abandoned.set()
 
@@ -85,7 +85,7 @@ class WorkerPool:
         self._threads = None
         self._closing.clear()
 
-    def _attend(self, task: Task, argument: object, abandoned: Event) -> Any:
+    def _run_in_worker(self, task: Task, argument: object, abandoned: Event) -> Any:
         if self._closing.is_set():
             return _CANCELLED
         data = cloudpickle.dumps(argument)
@@ -102,9 +102,7 @@ class WorkerPool:
             worker.requests.send((CALL, task.id, data))
             return self._receive(worker, task.name, self._timeout, abandoned)
         except (EOFError, OSError):
-            status = worker.kill()
-            cause = f"signal {-status}" if status < 0 else f"exit code {status}"
-            return Failure("crash", f"the worker running {task.name} ended with {cause}")
+            return Failure("crash", f"the worker running {task.name} ended with {describe_exit(worker.kill())}")
         finally:
             self._idle.append(worker)
 

@@ -1,4 +1,4 @@
-"""Read one value: its number, exactly, and its percent sign, unit or base."""
+"""Parse one value: its exact number, and its percent sign, unit or base."""
 
 import re
 from dataclasses import dataclass
@@ -33,19 +33,19 @@ _UNIT_START = r"\\text(?=\{)|\\mu ?\\text(?=\{)|\N{DEGREE SIGN}"
 _TEXT_UNIT = re.compile(r"(?:\\text\{[^{}]*\}|\\cdot|\\mu|\N{DEGREE SIGN} ?[CF]?|[ /])+")
 _BARE_UNIT = re.compile(r"(?<=[\d})]) ?([A-Za-z][A-Za-z./ ]*)(?:\^\{?\d\}?)?")
 _WORD = re.compile(r"(?!abc)(?=[A-Za-z]*[aeiouy])[A-Za-z][a-z]{3,}")
-_FEWEST_PLACES, _FEWEST_DIGITS = 6, 4
+_MIN_PLACES, _MIN_DIGITS = 6, 4
 
 
 class Number(NamedTuple):
     value: Fraction
-    slack: Fraction = Fraction(0)
+    tolerance: Fraction = Fraction(0)
     """How far the exact value may be from one that was rounded."""
 
     def times(self, factor: Fraction) -> "Number":
-        return Number(self.value * factor, self.slack * abs(factor))
+        return Number(self.value * factor, self.tolerance * abs(factor))
 
     def matches(self, other: "Number") -> bool:
-        return abs(self.value - other.value) <= max(self.slack, other.slack)
+        return abs(self.value - other.value) <= max(self.tolerance, other.tolerance)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Quantity:
 
     @classmethod
     def of(cls, text: str) -> Self:
-        """`text` is normalized."""
+        """`text` must have been through `latex.normalize`."""
         value, unit = _split_unit(text)
         powers = tuple(sorted(re.findall(r"\^[ {-]*([2-9])", text.removeprefix(value))))
         words = re.findall(r"[a-z]+|\N{DEGREE SIGN}", unit.lower().replace(".", ""))
@@ -101,10 +101,10 @@ def read_number(text: str) -> Number | None:
 def decimal_number(digits: str) -> Number:
     """A decimal is exact, unless it has six places and four significant digits: 0.333333 stands for 1/3."""
     value, places = _exact(digits), len(digits.partition(".")[2].rstrip("0"))
-    if places < _FEWEST_PLACES or len(digits.replace(".", "").strip("0")) < _FEWEST_DIGITS:
+    if places < _MIN_PLACES or len(digits.replace(".", "").strip("0")) < _MIN_DIGITS:
         return Number(value)
     # The last digits of a label that has been through floating point are noise, as in 0.30000000000000004.
-    noise = min(abs(value) / 10**7, Fraction(1, 2 * 10**_FEWEST_PLACES))
+    noise = min(abs(value) / 10**7, Fraction(1, 2 * 10**_MIN_PLACES))
     return Number(value, max(Fraction(1, 2 * 10**places), noise))
 
 

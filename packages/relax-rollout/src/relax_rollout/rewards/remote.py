@@ -3,143 +3,159 @@
 import asyncio
 import json
 import logging
+import os
 import random
-from collections.abc import Sequence
+import ssl
+from base64 import b64encode
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
-from relax_core import InputError, Prompt, Sample, is_http_url, shown_url, without_secrets_of
+import aiohttp
+import certifi
+from yarl import URL
+
+from relax_core import InputError, Sample, is_http_url, shown_url, without_secrets_of
 from relax_rollout import limits
 from relax_rollout.rewards.answers import last_boxed
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.outcome import Failure, Outcome, read_result
+from relax_rollout.rewards.reward import Reward
 
-if TYPE_CHECKING:
-    import httpx
+logger = logging.getLogger(__name__)
 
-_TRIES = 10
-_FIRST_PAUSE = 0.1
-_LONGEST_PAUSE = 3.0
+_ATTEMPTS = 10
+_FIRST_BACKOFF, _MAX_BACKOFF = 0.1, 3.0
 _BUSY_STATUSES = (408, 429)
-# The size of a compressed reply would be known only once it had filled the memory.
-_HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
 _jitter = random.Random()
 
 
-class RemoteReward:
-    """Posts `{prompt, response, label}` and reads a JSON number or object. All tries share one time limit."""
+class RemoteReward(Reward):
+    """Posts `{prompt, response, label}` and reads a JSON number or object. All attempts share one timeout."""
 
-    grouped = False
+    settings = ("rm_url", "reward_key")
 
     def __init__(self, config: RewardConfig, *, boxed: bool) -> None:
         if not config.rm_url:
             raise InputError("The reward remote_rm needs the server's address. Set --rm-url.")
-        self._url = config.rm_url
-        self._name = f"the server at {_host(config.rm_url)}"
-        self._config = config
-        self._boxed = boxed
-        self._client: asyncio.Future[httpx.AsyncClient] | None = None
-
-    def check(self, prompt: Prompt) -> None:
-        """Only the server knows what it needs."""
+        if not is_http_url(config.rm_url):
+            raise InputError("--rm-url is not a URL. Write http://HOST:PORT/PATH or https://HOST/PATH.")
+        self._url, self._config, self._boxed = config.rm_url, config, boxed
+        # Errors are saved, so they name only the host and port. The rest of a URL may hold a secret.
+        self._name = f"the server at {urlsplit(shown_url(self._url)).netloc}"
+        self._proxy = _proxy_for(self._url)
+        self._sessions: dict[asyncio.AbstractEventLoop, tuple[AsyncGenerator[object], aiohttp.ClientSession]] = {}
 
     async def __call__(self, samples: Sequence[Sample]) -> list[Outcome] | Failure:
         (sample,) = samples
         response = (last_boxed(sample.response) or "") if self._boxed else sample.response
         # Parquet labels can be decimals and dates.
         body = json.dumps({"prompt": sample.prompt, "response": response, "label": sample.label}, default=str)
-        client = await self._connect()
-        setbacks: list[str] = []
+        if (loop := asyncio.get_running_loop()) not in self._sessions:
+            owner = self._open_session()
+            self._sessions[loop] = owner, await anext(owner)
+        errors: list[str] = []
         try:
             async with asyncio.timeout(self._config.reward_timeout):
-                return [await self._post(client, body, setbacks)]
+                return [await self._post(self._sessions[loop][1], body.encode(), errors)]
         except TimeoutError:
-            last = f" (last try: {setbacks[-1]})" if setbacks else ""
+            last = f" (last try: {errors[-1]})" if errors else ""
             return Failure.timeout(self._name + last, self._config.reward_timeout)
 
     async def close(self) -> None:
-        client, self._client = self._client, None
-        if client is not None and client.get_loop() is asyncio.get_running_loop():
-            await (await client).aclose()
+        if opened := self._sessions.pop(asyncio.get_running_loop(), None):
+            await opened[0].aclose()
 
-    async def _post(self, client: "httpx.AsyncClient", body: str, setbacks: list[str]) -> Outcome:
-        import httpx
+    async def _open_session(self) -> AsyncGenerator[aiohttp.ClientSession]:
+        """A session belongs to one event loop. `asyncio.run` closes this generator, and so the session, at its end."""
+        parts = urlsplit(self._url)
+        # The size of a compressed reply would be known only once it had filled the memory.
+        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        if parts.username or parts.password:  # aiohttp would encode the login as Latin-1, not UTF-8.
+            login = unquote(f"{parts.username}:{parts.password or ''}")
+            headers["Authorization"] = f"Basic {b64encode(login.encode()).decode()}"
+        tls = _tls_context() if parts.scheme == "https" else True
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=self._config.reward_concurrency, keepalive_timeout=5, ssl=tls),
+            headers=headers,
+            proxy=self._proxy,
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.CookieJar(unsafe=True, quote_cookie=False),
+            auto_decompress=False,
+        ) as session:
+            yield session
 
-        asked_to_wait = 0.0
-        for attempt in range(_TRIES):
+    async def _post(self, session: aiohttp.ClientSession, body: bytes, errors: list[str]) -> Outcome:
+        url, retry_after = _request_url(self._url), 0.0
+        for attempt in range(_ATTEMPTS):
             if attempt:
-                # Of random length, so that requests that were turned away together do not come back together.
-                pause = min(_FIRST_PAUSE * 2 ** (attempt - 1), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
-                await asyncio.sleep(asked_to_wait + pause)
-                asked_to_wait = 0
+                # The jitter keeps requests that were rejected together from being retried together.
+                backoff = min(_FIRST_BACKOFF * 2 ** (attempt - 1), _MAX_BACKOFF) * _jitter.uniform(0.5, 1)
+                await asyncio.sleep(retry_after + backoff)
+                retry_after = 0
             try:
-                async with client.stream("POST", self._url, content=body, headers=_HEADERS) as reply:
+                async with session.post(url, data=body, allow_redirects=False) as reply:
                     text = await _text_within_limit(reply)
-            except httpx.TransportError as error:
-                setbacks.append(f"{type(error).__name__} {self._quoted(str(error))}".strip())
+            except aiohttp.ClientError as error:
+                message = str(error).replace(str(url), shown_url(self._url))
+                errors.append(f"{type(error).__name__} {self._excerpt(message)}".strip())
                 continue
+            logger.debug("POST %s: HTTP %d", shown_url(self._url), reply.status)
             if text is None:
-                most = limits.MAX_REWARD_REPLY_BYTES // limits.MIB
-                return Failure("remote", f"the reply of {self._name} is larger than the limit of {most} MiB")
-            if reply.is_success:
+                return Failure("remote", limits.too_large(f"the reply of {self._name}", limits.MAX_REWARD_REPLY_BYTES))
+            if reply.status // 100 == 2:
                 return self._read(text)
-            setbacks.append(f"HTTP {reply.status_code} {self._quoted(text)}".strip())
+            errors.append(f"HTTP {reply.status} {self._excerpt(text)}".strip())
             if (seconds := reply.headers.get("Retry-After", "")).isdecimal():
-                asked_to_wait = min(float(seconds), self._config.reward_timeout)
-            if not reply.is_server_error and reply.status_code not in _BUSY_STATUSES:
-                return Failure("remote", f"{self._name} answered {setbacks[-1]}")
-        return Failure("remote", f"{self._name} failed {_TRIES} times, last with {setbacks[-1]}")
+                retry_after = min(float(seconds), self._config.reward_timeout)
+            if reply.status // 100 != 5 and reply.status not in _BUSY_STATUSES:
+                return Failure("remote", f"{self._name} answered {errors[-1]}")
+        return Failure("remote", f"{self._name} failed {_ATTEMPTS} times, last with {errors[-1]}")
 
     def _read(self, text: str) -> Outcome:
         try:
             outcome = read_result(json.loads(text), self._name, self._config.reward_key)
         except (ValueError, RecursionError):
-            return Failure("invalid", f"{self._name} returned {self._quoted(text)[:80]!r}, not JSON")
+            return Failure("invalid", f"{self._name} returned {self._excerpt(text)[:80]!r}, not JSON")
         if isinstance(outcome, Failure):
             return replace(outcome, detail=without_secrets_of(self._url, outcome.detail))
         return outcome
 
-    def _quoted(self, text: str) -> str:
-        """The start of what the server or httpx said. Either may repeat the request, and errors are saved."""
-        return " ".join(without_secrets_of(self._url, text[:10_000])[:200].split())
-
-    async def _connect(self) -> "httpx.AsyncClient":
-        # Connections belong to one event loop. Importing httpx and loading certificates would stall that loop.
-        loop = asyncio.get_running_loop()
-        if self._client is None or self._client.get_loop() is not loop:
-            self._client = loop.run_in_executor(None, _new_client, self._config.reward_concurrency)
-        return await asyncio.shield(self._client)
+    def _excerpt(self, text: str) -> str:
+        """The start of what the server or aiohttp said. Either may quote the URL or the proxy, secrets included."""
+        masked = without_secrets_of(self._proxy or "", without_secrets_of(self._url, text[:10_000]))
+        return " ".join(masked[:200].split())
 
 
-async def _text_within_limit(reply: "httpx.Response") -> str | None:
+async def _text_within_limit(reply: aiohttp.ClientResponse) -> str | None:
     content = bytearray()
-    async for chunk in reply.aiter_raw():
+    async for chunk in reply.content.iter_any():
         content += chunk
         if len(content) > limits.MAX_REWARD_REPLY_BYTES:
             return None
     return content.decode(errors="replace")
 
 
-def _new_client(connections: int) -> "httpx.AsyncClient":
-    import httpx
-
-    logging.getLogger("httpx").addFilter(_hide_secrets)
-    pool = httpx.Limits(max_connections=connections, max_keepalive_connections=connections)
-    return httpx.AsyncClient(timeout=None, limits=pool)
-
-
-def _hide_secrets(record: logging.LogRecord) -> bool:
-    """httpx logs the whole URL of each request, which a program that logs at INFO would keep."""
-    import httpx
-
-    if isinstance(record.args, tuple):
-        record.args = tuple(shown_url(str(each)) if isinstance(each, httpx.URL) else each for each in record.args)
-    return True
+def _request_url(url: str) -> URL:
+    """The URL without its login, and with its escapes as written: normalizing them would break a signed URL."""
+    parts = urlsplit(url)
+    target = quote(f"{parts.path}?{parts.query}", safe="!$%&'()*+,/:;=?@[\\]^|")
+    return URL(f"{URL(shown_url(url)).origin()}{target}", encoded=True)
 
 
-def _host(url: str) -> str:
-    """The host and port alone, since errors are saved and the rest of a URL may hold a secret."""
-    if not is_http_url(url):
-        raise InputError("--rm-url is not a URL. Write http://HOST:PORT/PATH or https://HOST/PATH.")
-    return urlsplit(url).netloc.rpartition("@")[2]
+def _proxy_for(url: str) -> str | None:
+    """aiohttp's own `trust_env` would miss ALL_PROXY, and would also send logins from ~/.netrc."""
+    parts, proxies = urlsplit(shown_url(url)), getproxies()
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(parts.netloc) or proxy_bypass(parts.hostname or ""):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _tls_context() -> ssl.SSLContext:
+    """Trusts certifi's roots unless the environment names others, since slim containers have none of their own."""
+    file, folder = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
+    if folder and not file:
+        return ssl.create_default_context(capath=folder)
+    return ssl.create_default_context(cafile=file or certifi.where())

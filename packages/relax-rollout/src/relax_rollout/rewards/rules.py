@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from itertools import product
 from numbers import Real
 from typing import Self
 
@@ -39,12 +40,12 @@ class Rule:
     scope: Callable[[str, str], str] = lambda _prompt, text: text
     """From (prompt, response), the part of the response that may hold the answer."""
     find: Callable[[str], list[str]]
-    """The readings of the answer, of which the best counts. There are none if there is no answer."""
+    """The candidate answers, of which the best counts. Empty if the response has no answer."""
     compare: Callable[[str, str, Algebra], float]
     """Credit from 0 to 1 for (answer, expected)."""
     uses_algebra: bool = False
     by_value: bool = False
-    """Otherwise a number's spelling counts: 1.50 is not 1.5."""
+    """Whether numeric labels compare by value. Otherwise they compare as written, so 1.50 is not 1.5."""
     signed: bool = False
     """Wrong answers score -1, as in DAPO, unless the reward key is `acc`."""
 
@@ -67,18 +68,18 @@ class Rule:
         return expected
 
     def read(self, prompt: str, response: str) -> list[str]:
-        return self.find(self.scope(prompt, framing.with_opening(prompt, response)))
+        return self.find(self.scope(prompt, framing.with_prefill(prompt, response)))
 
-    def credit(self, readings: list[str], expected: list[str], algebra: Algebra = lambda *_: False) -> float:
+    def credit(self, candidates: list[str], expected: list[str], algebra: Algebra = lambda *_: False) -> float:
         best = 0.0
-        for answer, label in ((answer, label) for answer in readings for label in expected):
+        for answer, label in product(candidates, expected):
             if (best := max(best, float(self.compare(answer, label, algebra)))) == 1:
                 break
         return best
 
 
 def _entries(label: object) -> list[object]:
-    if isinstance(label, str) and _QUOTED_LIST.fullmatch(label.strip()):  # As a CSV file holds a list.
+    if isinstance(label, str) and _QUOTED_LIST.fullmatch(label.strip()):  # A CSV cell holds a list as text.
         with suppress(ValueError, SyntaxError):
             label = ast.literal_eval(label.strip())
     return list(label) if isinstance(label, list | tuple | np.ndarray) else [label]
@@ -88,7 +89,7 @@ def _label_text(label: object, by_value: bool) -> str | None:
     if isinstance(label, str | int) or (isinstance(label, WrittenNumber | Decimal) and not by_value):
         return str(label).strip()
     if isinstance(label, Real | Decimal) and math.isfinite(label):
-        # In positional notation, and 2.0 is the label 2.
+        # Write it without an exponent or trailing zeros, so that 2.0 is the label 2.
         digits = format(Decimal(str(label if isinstance(label, WrittenNumber | Decimal) else float(label))), "f")
         return digits.rstrip("0").rstrip(".") if "." in digits else digits
     return None

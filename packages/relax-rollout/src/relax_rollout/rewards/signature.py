@@ -1,4 +1,4 @@
-"""Read how the user's reward, filter or parser wants to be called."""
+"""Inspect the signature of a user's reward, filter or parser."""
 
 import inspect
 from collections.abc import Callable
@@ -20,12 +20,12 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 
 def takes_args(function: Callable[..., Any], subject: str, otherwise: str = "") -> bool:
-    """True for `fn(args, subject)` and False for `fn(subject)`. A refusal ends with `otherwise`."""
+    """True for `fn(args, subject)` and False for `fn(subject)`. `otherwise` is appended to the error."""
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError) as error:
         raise InputError(f"{describe(function)} is not a function of ({subject}) or (args, {subject}).") from error
-    one, two = _accepts(signature, 1), _accepts(signature, 2)
+    one, two = accepts(signature, 1), accepts(signature, 2)
     if not one and not two:
         raise InputError(
             f"{describe(function)} takes {signature}. It must take ({subject}) or (args, {subject}){otherwise}."
@@ -36,7 +36,7 @@ def takes_args(function: Callable[..., Any], subject: str, otherwise: str = "") 
 
 def check_parser(function: Callable[..., Any]) -> Callable[[str], Any]:
     try:
-        fits = _accepts(inspect.signature(function), 1)
+        fits = accepts(inspect.signature(function), 1)
     except (TypeError, ValueError):  # Built-in functions may have no signature.
         fits = True
     if not fits or is_async(function):
@@ -44,9 +44,9 @@ def check_parser(function: Callable[..., Any]) -> Callable[[str], Any]:
     return function
 
 
-def _accepts(signature: inspect.Signature, count: int) -> bool:
+def accepts(signature: inspect.Signature, count: int, *keywords: str) -> bool:
     try:
-        signature.bind(*[None] * count)
+        signature.bind(*[None] * count, **dict.fromkeys(keywords))
     except TypeError:
         return False
     return True

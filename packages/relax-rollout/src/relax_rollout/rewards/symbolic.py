@@ -1,4 +1,4 @@
-"""Equality of mathematical expressions. It can run for ever, so a response reaches it only in a worker."""
+"""Equality of mathematical expressions. SymPy can hang, so responses are compared only in a worker process."""
 
 import logging
 import random
@@ -15,10 +15,10 @@ from sympy.core.relational import Relational
 
 from relax_rollout.rewards.quantities import decimal_number
 
-# It warns that its own time-outs are off. It would report them as a wrong answer, where the pool reports a failure.
+# math-verify warns that its timeouts are off. They would count as wrong answers, so the pool's are used instead.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
-# Its handling of units takes the m off 6m, and the second value off a hedge.
+# Unit handling is off: it would strip the m from 6m, and the second value from "8 or 9".
 _NORMALIZATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none")
 _INTEGER_FACTOR = r"(?<![_^\d.])\d+|\\frac\{\d+\}\{\d+\}|(?<![A-Za-z])\(\d+\)"
 _REWRITES = [
@@ -47,7 +47,7 @@ _UNDECIDABLE = (
     RecursionError,
     sympy.polys.BasePolynomialError,
 )
-# Trying a few positive values says nothing about these.
+# Expressions with these cannot be compared by evaluating them at a few positive points.
 _NOT_SMOOTH = (
     *(sympy.Abs, sympy.floor, sympy.ceiling, sympy.Mod, sympy.Max, sympy.Min, sympy.sign, sympy.Piecewise),
     *(AppliedUndef, sympy.Sum, sympy.Product, sympy.Integral, sympy.Derivative, sympy.Limit),
@@ -55,19 +55,19 @@ _NOT_SMOOTH = (
 _DIGITS = 60
 _EXACT = Fraction(1, 10**45)
 _POINTS = 6
-_FINEST_FRACTION = 1000
+_MAX_DENOMINATOR = 1000
 
 
 def equal(answer: str, label: str) -> bool:
-    """An answer that cannot be parsed is wrong. So is any for a label that is not LaTeX, which only its text matches.
+    """False if the answer cannot be parsed, or if the label is not valid LaTeX.
 
-    If the parser fails on a label in any other way, that is its own fault, and the error is raised.
+    Any other failure on a label is a bug in the parser, and is raised.
     """
     ignore_case = not any(map(_has_both_cases, (answer, label)))
     try:
         wanted = _parse(label, ignore_case)
     except Exception as error:
-        if type(error) is Exception:  # The class of its syntax errors.
+        if type(error) is Exception:  # The parser raises a bare Exception for a syntax error.
             return False
         raise RuntimeError(f"the LaTeX parser failed on the label {label!r}: {error!r}") from error
     try:
@@ -118,7 +118,7 @@ def _same(given: Any, wanted: Any) -> bool:
 
 def _same_value(given: Any, wanted: Any) -> bool:
     numbers = [decimal_number(_digits(number)) for side in (given, wanted) for number in side.atoms(sympy.Float)]
-    tolerance = sum(number.slack / number.value for number in numbers if number.value)
+    tolerance = sum(number.tolerance / number.value for number in numbers if number.value)
     given, wanted = _exact(given), _exact(wanted)
     if given.has(sympy.nan, sympy.zoo) or wanted.has(sympy.nan, sympy.zoo):
         return False
@@ -146,7 +146,7 @@ def _digits(number: Any) -> str:
 
 
 def _exact(expression: Any) -> Any:
-    """Evaluated, with its decimals as fractions, i as the imaginary unit, and odd roots real."""
+    """Evaluate the expression, with decimals as fractions, i as the imaginary unit, and odd roots real."""
     exact = {number: sympy.Rational(str(number)) for number in expression.atoms(sympy.Float)}
     unit = {symbol: sympy.I for symbol in expression.free_symbols if str(symbol) == "i"}
     return sympy.real_root(expression.xreplace(exact | unit).doit())
@@ -161,7 +161,7 @@ def _same_equation(given: Any, wanted: Any) -> bool:
     numbers = [number for side in (given, wanted) for number in _exact(side.lhs - side.rhs).atoms(sympy.Rational)]
     return bool(
         given.free_symbols == wanted.free_symbols
-        and all(number.q < _FINEST_FRACTION for number in numbers)
+        and all(number.q < _MAX_DENOMINATOR for number in numbers)
         and verify(wanted, given, timeout_seconds=None, raise_on_error=True)
         and sympy.solve(wanted, wanted.free_symbols)
     )

@@ -1,17 +1,15 @@
 """Decide which reward scores a row, and build each reward once."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from relax_core import InputError, Message, Prompt, RunError, Sample, suggest
+from relax_core import InputError, Message, RunError, suggest
 from relax_rollout.rewards.builtin import BuiltinReward
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.custom import CustomReward
-from relax_rollout.rewards.judge import Ask, JudgeReward
 from relax_rollout.rewards.judge_config import JudgeConfig
-from relax_rollout.rewards.outcome import Failure, Outcome
 from relax_rollout.rewards.pool import WorkerPool
-from relax_rollout.rewards.remote import RemoteReward
+from relax_rollout.rewards.reward import Ask, Reward
 from relax_rollout.rewards.rules import RULES
 
 _BOXED = "boxed_"
@@ -19,30 +17,22 @@ _REMOTE = "remote_rm"
 _JUDGE = "genrm"
 _NO_JUDGE = "there is no judge without --genrm-model-path"
 _CHOICES = ("rm_type", "custom_rm_path", "reward_parts")
-
-
-class Reward(Protocol):
-    grouped: bool
-    """Whether a call takes a whole group. Otherwise it takes one sample."""
-
-    def check(self, prompt: Prompt) -> None:
-        """Raise InputError for a row on which no response could be scored."""
-        ...
-
-    async def __call__(self, samples: Sequence[Sample]) -> list[Outcome] | Failure:
-        """An outcome for each sample, or one failure for them all."""
-        ...
+_UNUSED = {
+    "group_rm": "it is for a reward of your own",
+    "rm_url": f"it needs --rm-type {_REMOTE}",
+    "reward_key": "no reward of this run returns a dict",
+}
 
 
 class Term(NamedTuple):
-    """A reward's place in a sum. One that stands alone has no name."""
+    """One term of a weighted sum of rewards. A reward that stands alone has no name."""
 
     reward: Reward
     name: str = ""
     weight: float = 1.0
 
 
-class Catalog:
+class RewardRegistry:
     """A run's rewards, and the worker pool that they share."""
 
     def __init__(self, config: RewardConfig, args: object, function: Callable[..., Any] | None) -> None:
@@ -54,52 +44,42 @@ class Catalog:
         self._args = args
         self._pool = WorkerPool(config.reward_workers, config.reward_timeout)
         self._built: dict[tuple[str, str], Reward] = {}
-        self._default = self._configured()
+        self._default = self._from_config()
         if function is not None:
-            self._default = [Term(CustomReward(function, config, args, self._pool))]
+            self._default = [Term(self._custom(function))]
 
     def choose(self, metadata: Mapping[str, Any]) -> list[Term]:
         """The row's own reward, or else the run's, which may be none."""
-        reward = self._named_in(metadata)
+        reward = self._from_fields(metadata)
         return [Term(reward)] if reward else self._default
 
     def self_test(self) -> None:
-        """Raise InputError if a built-in reward that is in use cannot work here."""
         for reward in self._built.values():
-            if isinstance(reward, BuiltinReward):
-                reward.self_test()
+            reward.self_test()
 
     def unused_settings(self) -> dict[str, str]:
-        """Why each setting that none of the rewards built so far reads has no effect."""
+        """The settings that none of the rewards built so far reads, each with the reason."""
         rewards = [*self._built.values(), *(term.reward for term in self._default)]
         unused = {} if self._config.genrm_model_path else dict.fromkeys(JudgeConfig.model_fields, _NO_JUDGE)
-        if any(isinstance(reward, CustomReward) for reward in rewards):  # It is handed every setting.
-            return unused
-        unused["group_rm"] = "it is for a reward of your own"
-        if not any(isinstance(reward, RemoteReward) for reward in rewards):
-            unused["rm_url"] = f"it needs --rm-type {_REMOTE}"
-        if all(isinstance(reward, BuiltinReward) and not reward.has_keys for reward in rewards):
-            unused["reward_key"] = "no reward of this run returns a dict"
-        return unused
+        return unused | {name: why for name, why in _UNUSED.items() if all(name not in r.settings for r in rewards)}
 
     async def close(self) -> None:
         await self._pool.close()
         for reward in self._built.values():
-            if isinstance(reward, RemoteReward):
-                await reward.close()
+            await reward.close()
 
-    def _configured(self) -> list[Term]:
+    def _from_config(self) -> list[Term]:
         config, terms = self._config, []
         for part in config.reward_parts:
             try:
-                reward = self._named_in(dict(part))
+                reward = self._from_fields(dict(part))
             except InputError as error:
                 raise InputError(f"reward_parts, '{part.name}': {error}") from error
             assert reward is not None
             terms.append(Term(reward, part.name, part.weight))
         if terms:
             return terms
-        reward = self._named_in(dict(config)) or self._named_in({"rm_type": config.genrm_model_path and _JUDGE})
+        reward = self._from_fields(dict(config)) or self._from_fields({"rm_type": config.genrm_model_path and _JUDGE})
         return [Term(reward)] if reward else []
 
     async def _ask_judge(self, messages: list[Message]) -> str:
@@ -107,27 +87,32 @@ class Catalog:
             raise RunError("no judge is running. Call Rewards.use_judge first")
         return await self.ask(messages)
 
-    def _named_in(self, fields: Mapping[str, Any]) -> Reward | None:
-        for field, build in (("rm_type", self._builtin), ("custom_rm_path", self._custom)):
+    def _from_fields(self, fields: Mapping[str, Any]) -> Reward | None:
+        for field in ("rm_type", "custom_rm_path"):
             name = fields.get(field)
             if name is None or name == "":  # Tables fill in the fields that a row lacks.
                 continue
             if not isinstance(name, str):
                 raise InputError(f"{field} must be a name, not {name!r}.")
             if (field, name) not in self._built:
-                self._built[field, name] = build(name)
+                self._built[field, name] = self._builtin(name) if field == "rm_type" else self._custom(name)
             return self._built[field, name]
         return None
 
-    def _custom(self, path: str) -> Reward:
-        return CustomReward(path, self._config, self._args, self._pool)
+    def _custom(self, source: str | Callable[..., Any]) -> Reward:
+        return CustomReward(source, self._config, self._args, self._pool)
 
     def _builtin(self, rm_type: str) -> Reward:
         name = rm_type.removeprefix(_BOXED)
         boxed = name != rm_type
+        # These two are imported on use, since they bring aiohttp and Jinja.
         if name == _REMOTE:
+            from relax_rollout.rewards.remote import RemoteReward
+
             return RemoteReward(self._config, boxed=boxed)
         if name == _JUDGE:
+            from relax_rollout.rewards.judge import JudgeReward
+
             return JudgeReward(self._config, self._ask_judge, boxed=boxed)
         if name not in RULES:
             valid = [(_BOXED if boxed else "") + known for known in (*RULES, _REMOTE, _JUDGE)]

@@ -1,4 +1,4 @@
-"""The task `builtin:pictures`: four coloured shapes in a square, and questions on where they are."""
+"""The task `builtin:pictures`: four coloured shapes in a square image, and questions on where they are."""
 
 import io
 import random
@@ -18,15 +18,15 @@ _COLOURS = {
 }
 _CELLS = ((0, 0), (0, 1), (1, 0), (1, 1))
 _CELL_PIXELS = 128
-# An encoder takes seconds for a picture on a CPU, so there are few pictures, with eight questions each.
+# An encoder takes seconds for an image on a CPU, so there are few images, with eight questions each.
 _TRAINING, _HELD_OUT = 48, 25
 
 _Layout = dict[tuple[int, int], str]
 """The colour at each row and column."""
 
 
-def picture_rows(split: str) -> list[dict[str, Any]]:
-    """No two pictures have the same colours in the same places, so a held-out one cannot be known by heart."""
+def image_rows(split: str) -> list[dict[str, Any]]:
+    """No two images have the same colours in the same places, so a held-out one cannot have been memorized."""
     arrangements = random.Random(0).sample(list(permutations(_COLOURS, len(_CELLS))), _HELD_OUT + _TRAINING)
     rows = []
     for colours in arrangements[:_HELD_OUT] if split else arrangements[_HELD_OUT:]:

@@ -1,7 +1,7 @@
-"""How a reply spells tool calls.
+"""Tool-call parsers.
 
 A parser takes the reply's text. It returns the text without its calls, and the calls, each a dict with a `name` and
-a dict of `arguments`. It raises ValueError for a call that cannot be read.
+a dict of `arguments`. It raises ValueError for a malformed call.
 """
 
 import json
@@ -72,7 +72,7 @@ def _json_call(text: str) -> Call:
         fields = json.loads(text)
         arguments = fields.get("arguments", fields.get("parameters", {})) if isinstance(fields, dict) else None
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        json.dumps(fields, ensure_ascii=False).encode()  # An escape can spell half of a character.
+        json.dumps(fields, ensure_ascii=False).encode()  # This raises on an escaped lone surrogate.
     except (ValueError, RecursionError) as error:
         raise ValueError(f"the call is not valid JSON: {error}") from None
     if arguments is None or not _is_call(call := {"name": fields.get("name"), "arguments": arguments}):

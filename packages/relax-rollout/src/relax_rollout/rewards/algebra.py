@@ -1,6 +1,8 @@
-"""Check that the libraries behind the math rewards work here, before a broken one can mark right answers wrong."""
+"""Load the symbolic math grader and test it, before a broken library can mark right answers wrong."""
 
+from collections.abc import Callable
 from functools import cache
+from itertools import product
 
 from relax_core import InputError
 from relax_rollout.rewards.equivalence import Algebra, equivalent
@@ -29,6 +31,12 @@ def checked_algebra() -> Algebra:
         answer, label, is_right = wrong[0]
         raise _broken(f"it marks {answer} {'wrong' if is_right else 'right'} for the label {label}")
     return equal
+
+
+def load_in_worker() -> Callable[[tuple[list[str], list[str]]], float]:
+    """Grades `(answers, labels)`. A worker runs the self-test too, as on a cluster it may be on another machine."""
+    algebra = checked_algebra()
+    return lambda pair: float(any(equivalent(answer, label, algebra) for answer, label in product(*pair)))
 
 
 def _broken(cause: str) -> InputError:

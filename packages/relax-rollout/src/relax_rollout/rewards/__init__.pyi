@@ -1,0 +1,3 @@
+from .config import RewardConfig as RewardConfig
+from .config import RewardPart as RewardPart
+from .scorer import Rewards as Rewards

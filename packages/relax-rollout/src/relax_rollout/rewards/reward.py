@@ -1,0 +1,30 @@
+"""What the scorer needs of every kind of reward."""
+
+from collections.abc import Awaitable, Callable, Collection, Sequence
+
+from relax_core import Message, Prompt, Sample
+from relax_rollout.rewards.outcome import Failure, Outcome
+
+Ask = Callable[[list[Message]], Awaitable[str]]
+"""Sends chat messages to the judge, and returns its reply."""
+
+
+class Reward:
+    grouped = False
+    """Whether a call takes a whole group. Otherwise it takes one sample."""
+    uses_judge = False
+    settings: Collection[str] = ()
+    """Which of `group_rm`, `rm_url` and `reward_key` it reads."""
+
+    async def __call__(self, samples: Sequence[Sample]) -> list[Outcome] | Failure:
+        """An outcome for each sample, or one failure for them all."""
+        raise NotImplementedError
+
+    def check(self, prompt: Prompt) -> None:
+        """Raise InputError for a row on which no response could be scored."""
+
+    def self_test(self) -> None:
+        """Raise InputError if the reward cannot work on this machine."""
+
+    async def close(self) -> None:
+        """Release its connections."""
