@@ -11,7 +11,8 @@ from relax_core.embedded.bus import MemoryBus
 from relax_core.roles.rollout import Rollout
 from relax_core.seams.bus import read_step
 from relax_rollout import AgentConfig, DataConfig, RewardConfig, Rewards, load_data
-from relax_rollout.agents import build_agent, load_tools
+from relax_rollout.agents.building import build_agent
+from relax_rollout.agents.toolbox import Toolbox
 
 BOS, END, OTHER_END = "<|bos|>", "<|end|>", "<|eom|>"
 
@@ -68,20 +69,20 @@ def hermes_call(name, **arguments):
 
 
 class ScriptedEngine:
-    """`script(trajectory, turn)` gives a reply: a text, spelled one character a token and then ended, or its tokens.
+    """`script(trajectory, turn)` gives a reply: a text, one character per token and then ended, or its tokens.
 
     No two tokens get the same log-prob, so each can be followed into the samples.
     """
 
     def __init__(self, tokenizer, script, end=END, hidden=()):
-        self.calls, self.waves, self._end = [], [], end
+        self.calls, self.batches, self._end = [], [], end
         self._tokenizer, self._script, self._serials, self._gathering = tokenizer, script, count(1), False
         self._hidden = {tokenizer.get_vocab().get(token) for token in (BOS, END, OTHER_END, *hidden)}
 
     async def generate(self, request):
         if not self._gathering:
-            self.waves.append([])
-        self.waves[-1].append(request.id)
+            self.batches.append([])
+        self.batches[-1].append(request.id)
         self._gathering = True
         await asyncio.sleep(0)
         self._gathering = False
@@ -110,7 +111,7 @@ class ScriptedEngine:
 
 
 @dataclass
-class Played:
+class Result:
     samples: list
     metrics: dict
     engine: ScriptedEngine
@@ -140,7 +141,7 @@ class Played:
         assert sorted(trained) == sorted(sampled.items())
 
 
-class Stage:
+class Harness:
     """One prompt and an agent. `settings` go to whichever config has them. It writes to the working directory.
 
     `template` is a template's text, the name of one in `TEMPLATES`, or a tokenizer.
@@ -163,7 +164,7 @@ class Stage:
             make_tokenizer(TEMPLATES.get(template, template)) if isinstance(template, str) else template
         )
         ends = [END, OTHER_END] if isinstance(template, str) else [tokenizer.eos_token]
-        toolbox = load_tools(config)
+        toolbox = Toolbox(config)
         self.data = load_data(data, tokenizer, seed=0, max_prompt_tokens=4095, tools=toolbox.schemas, takes_turns=True)
         self.agent = build_agent(
             config,
@@ -176,7 +177,7 @@ class Stage:
             lockstep=lockstep,
         )
 
-    def play(self, script, *, evaluate=False):
+    def run(self, script, *, evaluate=False):
         """`script` is as for `ScriptedEngine`, or a list of every trajectory's replies."""
         ids, text = self.data.end_of_turn
         end = text or self.tokenizer.decode([min(ids)]) if ids or text else END
@@ -188,7 +189,7 @@ class Stage:
             scored.append(sample)
             return float(sample.label in sample.response)
 
-        async def run():
+        async def main():
             rollout = Rollout(
                 self._rollout,
                 EvalConfig(),
@@ -210,4 +211,4 @@ class Stage:
             finally:
                 await rollout.close()
 
-        return Played(*asyncio.run(run()), engine, scored)
+        return Result(*asyncio.run(main()), engine, scored)

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from agent_runs import END, Stage
+from agent_runs import END, Harness
 from relax_core import InputError, Status
 from relax_core.errors import RewardError, ServiceLostError
 from relax_core.plugins import import_module
@@ -83,48 +83,50 @@ FUNCTIONS = """
 
 
 def test_environment_rewards_add_up_and_no_other_is_called(user_file):
-    stage = Stage(agent_env=user_file(ENVIRONMENTS) + ":Game")
-    played = stage.play(["move", "win"])
+    harness = Harness(agent_env=user_file(ENVIRONMENTS) + ":Game")
+    result = harness.run(["move", "win"])
 
-    [sample] = played.samples
+    [sample] = result.samples
     assert [turn["content"] for turn in sample.turns] == ["Hi.\n\nLevel 3.", "move", "Level 4.", "win"]
     assert (sample.reward, sample.status, sample.metadata["args"]) == (0.5, Status.COMPLETED, "the args")
-    assert not played.scored
+    assert not result.scored
     assert len(import_module("mine.py").closed) == 1
-    played.assert_trains_what_was_sampled()
+    result.assert_trains_what_was_sampled()
 
 
 def test_environment_that_fails_or_hangs_costs_one_sample(user_file):
     moves = ["hang", "raise", "nonsense", "nan", "win", "move"]
-    stage = Stage(agent_env=user_file(ENVIRONMENTS) + ":Game", n_samples_per_prompt=6, agent_timeout=2, max_turns=3)
-    played = stage.play(lambda who, _: moves[who])
+    harness = Harness(
+        agent_env=user_file(ENVIRONMENTS) + ":Game", n_samples_per_prompt=6, agent_timeout=0.5, max_turns=3
+    )
+    result = harness.run(lambda who, _: moves[who])
     stuck = [thread for thread in threading.enumerate() if thread.name == "environment"]
     import_module("mine.py").release.set()
 
-    assert [sample.reward for sample in played.samples] == [None, None, None, None, 0.25, 0.75]
+    assert [sample.reward for sample in result.samples] == [None, None, None, None, 0.25, 0.75]
     causes = ["--agent-timeout", "mine.py:", "step() returned '?'", "not a finite number"]
-    for sample, cause in zip(played.samples, causes, strict=False):
+    for sample, cause in zip(result.samples, causes, strict=False):
         assert cause in sample.error
-    assert played.samples[-1].status is Status.TRUNCATED
-    assert played.metrics["rollout/reward_errors"] == 4
+    assert result.samples[-1].status is Status.TRUNCATED
+    assert result.metrics["rollout/reward_errors"] == 4
     assert stuck
     assert all(thread.daemon for thread in stuck)
 
 
 def test_agent_loop_error_share_counts_trajectories(user_file):
     env = user_file(ENVIRONMENTS) + ":Game"
-    stage = Stage("strips_thinking", agent_env=env, n_samples_per_prompt=2, max_reward_error_share=0.4)
+    harness = Harness("strips_thinking", agent_env=env, n_samples_per_prompt=2, max_reward_error_share=0.4)
     with pytest.raises(RewardError, match="1 of 2 episodes"):
-        stage.play(lambda who, turn: "raise" if who else "<think></think>move")
+        harness.run(lambda who, turn: "raise" if who else "<think></think>move")
 
 
 def test_agent_loop_time_limit_leaves_out_waits_for_the_model(user_file):
     async def slowly(*_):
-        await asyncio.sleep(1.5)
+        await asyncio.sleep(0.5)
         return "7"
 
-    [sample] = Stage(agent_env=user_file(ENVIRONMENTS) + ":Slow", agent_timeout=1).play(slowly).samples
-    assert sample.reward == 1
+    [sample] = Harness(agent_env=user_file(ENVIRONMENTS) + ":Locking", agent_timeout=0.3).run(slowly).samples
+    assert sample.reward == 2
 
 
 def test_agent_loop_raises_a_lost_engine_even_if_the_agent_catches_it(user_file):
@@ -132,45 +134,45 @@ def test_agent_loop_raises_a_lost_engine_even_if_the_agent_catches_it(user_file)
         raise ServiceLostError("gone")
 
     with pytest.raises(ServiceLostError):
-        Stage(custom_generate_function_path=user_file(FUNCTIONS) + ":stubborn").play(lost)
+        Harness(custom_generate_function_path=user_file(FUNCTIONS) + ":stubborn").run(lost)
 
 
-def test_agent_loop_in_lockstep_sends_waves_whatever_the_timing(user_file):
+def test_agent_loop_in_lockstep_sends_the_same_batches_whatever_the_timing(user_file):
     env = user_file(ENVIRONMENTS) + ":Slow"
-    stage = Stage(agent_env=env, n_samples_per_prompt=4, agent_concurrency=3, lockstep=True)
-    played = stage.play(lambda who, turn: "7" if turn == (1, 0, 2, 1)[who] else "no")
+    harness = Harness(agent_env=env, n_samples_per_prompt=4, agent_concurrency=3, lockstep=True)
+    result = harness.run(lambda who, turn: "7" if turn == (1, 0, 2, 1)[who] else "no")
 
-    waves = [[name.rpartition("/")[2] for name in wave] for wave in played.engine.waves]
-    assert waves == [["0#0", "1#0", "2#0"], ["0#1", "2#1", "3#0"], ["2#2", "3#1"]]
-    requests = [request for request, _ in played.engine.calls]
+    batches = [[name.rpartition("/")[2] for name in batch] for batch in result.engine.batches]
+    assert batches == [["0#0", "1#0", "2#0"], ["0#1", "2#1", "3#0"], ["2#2", "3#1"]]
+    requests = [request for request, _ in result.engine.calls]
     assert len({request.seed for request in requests}) == 8
     assert {request.session for request in requests} == {"train/42/0"}
 
 
 def test_agent_loop_in_lockstep_lets_episodes_wait_for_each_other(user_file, monkeypatch):
     monkeypatch.setattr(waves, "PATIENCE_SECONDS", 0.05)
-    played = Stage(agent_env=user_file(ENVIRONMENTS) + ":Locking", n_samples_per_prompt=3, lockstep=True).play(["a"])
+    result = Harness(agent_env=user_file(ENVIRONMENTS) + ":Locking", n_samples_per_prompt=3, lockstep=True).run(["a"])
 
-    assert [sample.reward for sample in played.samples] == [2, 2, 2]
+    assert [sample.reward for sample in result.samples] == [2, 2, 2]
 
 
 def test_custom_function_trains_what_it_sampled(user_file):
-    stage = Stage(custom_generate_function_path=user_file(FUNCTIONS) + ":twice")
-    played = stage.play(["hello! Not this.", "7"])
+    harness = Harness(custom_generate_function_path=user_file(FUNCTIONS) + ":twice")
+    result = harness.run(["hello! Not this.", "7"])
 
-    [sample] = played.samples
-    assert stage.tokenizer.decode(sample.tokens).endswith(f"assistant\nhello! Again: 7{END}")
+    [sample] = result.samples
+    assert harness.tokenizer.decode(sample.tokens).endswith(f"assistant\nhello! Again: 7{END}")
     assert (sample.reward, sample.response) == (5, "7")
-    played.assert_trains_what_was_sampled()
-    assert stage.play(["a", "b"], evaluate=True).metrics["eval/heldout"] == 6
+    result.assert_trains_what_was_sampled()
+    assert harness.run(["a", "b"], evaluate=True).metrics["eval/heldout"] == 6
 
 
 def test_custom_function_may_mask_tokens_but_not_misalign_them(user_file):
-    stage = Stage(custom_generate_function_path=user_file(FUNCTIONS) + ":twice", n_samples_per_prompt=3)
-    samples = stage.play(lambda who, turn: "7" if turn else ["Skip!", "Edit!", "Cool!"][who]).samples
+    harness = Harness(custom_generate_function_path=user_file(FUNCTIONS) + ":twice", n_samples_per_prompt=3)
+    samples = harness.run(lambda who, turn: "7" if turn else ["Skip!", "Edit!", "Cool!"][who]).samples
     masked, edited, cooled = {sample.trajectory_id: sample for sample in samples}.values()
 
-    assert stage.tokenizer.decode(masked.tokens[masked.loss_mask]) == f"7{END}"
+    assert harness.tokenizer.decode(masked.tokens[masked.loss_mask]) == f"7{END}"
     assert not masked.rollout_log_probs[~masked.loss_mask].any()
     assert edited.error.startswith("misaligned")
     assert "not temperature" in cooled.error
@@ -191,4 +193,4 @@ def test_custom_function_may_mask_tokens_but_not_misalign_them(user_file):
 def test_agents_mistakes_in_the_set_up_are_refused(user_file, settings, cause):
     user_file(ENVIRONMENTS + FUNCTIONS)
     with pytest.raises(InputError, match=cause):
-        Stage(**settings)
+        Harness(**settings)

@@ -14,7 +14,7 @@ import openai
 import psutil
 import pytest
 
-from agent_runs import END, OTHER_END, TEMPLATES, Stage, hermes_call
+from agent_runs import END, OTHER_END, TEMPLATES, Harness, hermes_call
 from relax_core import Status
 from relax_core.episode import Limits
 from relax_rollout import limits
@@ -25,7 +25,7 @@ from relax_rollout.agents.endpoint import Endpoint
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 ASKED = {"role": "user", "content": "Add."}
 PROGRAM = """
-    import json, os, subprocess, sys, time
+    import json, os, subprocess, sys
     from http.client import HTTPConnection
 
     def ask(messages):
@@ -37,15 +37,23 @@ PROGRAM = """
     given = json.load(open(os.environ["RELAX_INPUT_JSON"]))
     open(f"{subprocess.Popen(['sleep', '600']).pid}.pid", "w").close()
     order = ask(given["messages"])
-    if order == "hang":
-        open("hanging", "w").close()
-        time.sleep(600)
     if order == "fail":
         sys.exit("It all went wrong.")
     while order == "loop":
         ask(given["messages"])
     seen = {"stdin": sys.stdin.read(), "argv": sys.argv[1:], "given": given}
     json.dump({"reward": order, "metadata": seen}, open(os.environ["RELAX_OUTPUT_JSON"], "w"))
+"""
+# It has no tokenizer, so that it starts without importing transformers.
+HANGING_RUN = """
+    import asyncio, types
+    from relax_core import Episode, Limits, Prompt, Request, SamplingParams
+    from relax_rollout.agents.command import CommandAgent
+
+    limits, chat = Limits(turns=1, context_length=9), types.SimpleNamespace(tool_error=None)
+    request = Request(id="0", tokens=(), sampling=SamplingParams(max_new_tokens=1))
+    agent = CommandAgent("sh -c 'sleep 600 & touch $!.pid hanging; wait'", None, chat, limits)
+    asyncio.run(agent.play(Episode(Prompt(tokens=[]), request, limits, None)))
 """
 PYTHON = f"{shlex.quote(sys.executable)} -S"
 
@@ -59,7 +67,7 @@ class InProcess:
     limits = Limits(turns=8, context_length=4096)
 
     async def play(self, episode):
-        self.endpoint = Endpoint(self.chat.tool_problem)
+        self.endpoint = Endpoint(self.chat.tool_error)
         async with self.endpoint.session(Conversation(self.chat, episode)) as (url, key):
             assert url.startswith("http://127.0.0.1:")
             client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=key)
@@ -73,13 +81,13 @@ class InProcess:
 
 
 def converse(talk, script, template="chatml"):
-    stage = Stage(template)
-    ends = stage.tokenizer.convert_tokens_to_ids([END, OTHER_END])
-    stage.agent = InProcess(ChatFormat(stage.data, stage.tokenizer, ends, "auto"), talk)
-    played = stage.play(script)
-    assert played.samples[-1].error is None
-    played.assert_trains_what_was_sampled()
-    return played
+    harness = Harness(template)
+    ends = harness.tokenizer.convert_tokens_to_ids([END, OTHER_END])
+    harness.agent = InProcess(ChatFormat(harness.data, harness.tokenizer, ends, "auto"), talk)
+    result = harness.run(script)
+    assert result.samples[-1].error is None
+    result.assert_trains_what_was_sampled()
+    return result
 
 
 async def ask(client, messages, **options):
@@ -105,7 +113,7 @@ def survivors():
         ("strips_thinking", "<think>hm</think>" + hermes_call("add", b=4, a="é"), 2),
     ],
 )
-def test_endpoint_keeps_sampled_ids_when_the_client_respells_calls(template, call, branches):
+def test_endpoint_keeps_sampled_ids_when_the_client_reformats_calls(template, call, branches):
     async def talk(client):
         choice = await ask(client, [ASKED], tools=TOOLS)
         [made] = choice.message.tool_calls
@@ -145,12 +153,12 @@ def test_endpoint_gives_branches_for_a_rewritten_history():
         await ask(client, [{"role": "user", "content": "A summary."}])
         await asyncio.gather(*(ask(client, [ASKED, first, more]) for _ in range(2)))
 
-    played = converse(talk, ["hello", "b", "c", "d", "7"])
+    result = converse(talk, ["hello", "b", "c", "d", "7"])
 
-    assert [sample.response_length for sample in played.samples] == [2, 2, 6 + 2, 2]
-    assert [sample.reward for sample in played.samples] == [1] * 4
-    assert played.inputs[3] == played.inputs[4]
-    assert len(played.scored) == 1
+    assert [sample.response_length for sample in result.samples] == [2, 2, 6 + 2, 2]
+    assert [sample.reward for sample in result.samples] == [1] * 4
+    assert result.inputs[3] == result.inputs[4]
+    assert len(result.scored) == 1
 
 
 def test_endpoint_honours_stop_and_length_but_not_temperature(caplog):
@@ -162,15 +170,15 @@ def test_endpoint_honours_stop_and_length_but_not_temperature(caplog):
         await ask(client, [*history, cut.message, ASKED])
 
     with caplog.at_level(logging.WARNING):
-        played = converse(talk, ["hello Seen: more", "hello", "7"])
+        result = converse(talk, ["hello Seen: more", "hello", "7"])
 
-    assert len(played.samples) == 1
-    assert played.engine.calls[0][0].sampling.temperature == 1
+    assert len(result.samples) == 1
+    assert result.engine.calls[0][0].sampling.temperature == 1
     assert "temperature has no effect" in caplog.text
 
 
 def test_endpoint_refuses_what_it_cannot_do():
-    def picture(url):
+    def image(url):
         return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
 
     async def talk(client):
@@ -179,8 +187,8 @@ def test_endpoint_refuses_what_it_cannot_do():
             ({"tool_choice": "required"}, "tool_choice"),
             ({"response_format": {"type": "json_object"}}, "response_format"),
             ({"messages": []}, "messages"),
-            ({"messages": picture(f"{client.base_url}a.png")}, "nothing is fetched"),
-            ({"messages": picture("data:image/png;base64,AAAA")}, "reads only text"),
+            ({"messages": image(f"{client.base_url}a.png")}, "nothing is fetched"),
+            ({"messages": image("data:image/png;base64,AAAA")}, "reads only text"),
             ({"tools": TOOLS}, "Set --tool-call-parser"),
         ]:
             with pytest.raises(openai.BadRequestError, match=cause):
@@ -210,7 +218,7 @@ def test_endpoint_refuses_a_request_or_a_conversation_past_its_limit(monkeypatch
 
 def test_command_output_past_its_limit_is_not_read(user_file):
     program = user_file("import os; open(os.environ['RELAX_OUTPUT_JSON'], 'w').truncate(2**24 + 1)")
-    [sample] = Stage(agent_command=f"{PYTHON} {program}").play([]).samples
+    [sample] = Harness(agent_command=f"{PYTHON} {program}").run([]).samples
 
     assert "RELAX_OUTPUT_JSON is larger than the limit of 16 MiB" in sample.error
 
@@ -218,8 +226,8 @@ def test_command_output_past_its_limit_is_not_read(user_file):
 def test_command_outcomes_cost_one_sample_each_and_leave_no_process(user_file):
     question = "$(touch made); `touch made` ' \" é"
     command = f"{PYTHON} {user_file(PROGRAM)} 'two words' $HOME"
-    stage = Stage(question=question, agent_command=command, n_samples_per_prompt=4, max_turns=2)
-    samples = stage.play(lambda who, _: ["0.5", "fail", "much", "loop"][who]).samples
+    harness = Harness(question=question, agent_command=command, n_samples_per_prompt=4, max_turns=2)
+    samples = harness.run(lambda who, _: ["0.5", "fail", "much", "loop"][who]).samples
     good, failed, invalid, looping = {sample.trajectory_id: sample for sample in samples}.values()
 
     assert good.reward == 0.5
@@ -234,23 +242,21 @@ def test_command_outcomes_cost_one_sample_each_and_leave_no_process(user_file):
 
 
 def test_command_that_hangs_is_ended_with_its_children():
-    [sample] = Stage(agent_command="sh -c 'sleep 600 & touch $!.pid; wait'", agent_timeout=2).play([]).samples
+    [sample] = Harness(agent_command="sh -c 'sleep 600 & touch $!.pid; wait'", agent_timeout=0.5).run([]).samples
 
     assert "--agent-timeout" in sample.error
     assert not survivors()
 
 
 def test_command_that_never_asks_the_model_is_an_error():
-    [sample] = Stage(agent_command="true").play([]).samples
+    [sample] = Harness(agent_command="true").run([]).samples
 
     assert sample.error.startswith("no turn")
 
 
 def test_command_does_not_outlive_a_run_that_is_killed(user_file, monkeypatch, tmp_path):
     monkeypatch.setenv("TMPDIR", str(tmp_path))  # A killed run leaves its episode's files.
-    command = f"{PYTHON} {user_file(PROGRAM)}"
-    source = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r}); from agent_runs import Stage; "
-    with subprocess.Popen([sys.executable, "-c", source + f"Stage(agent_command={command!r}).play(['hang'])"]) as run:
+    with subprocess.Popen([sys.executable, user_file(HANGING_RUN)]) as run:
         while not Path("hanging").exists():
             assert run.poll() is None
             time.sleep(0.05)

@@ -1,4 +1,4 @@
-"""Pictures in an agent's messages, against one call of the model's processor on the whole conversation."""
+"""Images in an agent's messages, against one call of the model's processor on the whole conversation."""
 
 import asyncio
 import base64
@@ -21,12 +21,12 @@ from tiny_multimodal import load_processor, reference_inputs, tiny_multimodal, w
 
 
 @pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl"])
-def test_pictures_sit_where_the_processor_puts_them_and_a_swapped_one_branches(family):
+def test_images_sit_where_the_processor_puts_them_and_a_swapped_one_branches(family):
     processor, files = load_processor(tiny_multimodal(family)), [Path(f"{seed}.png") for seed in range(3)]
     for seed, file in enumerate(files):
         write_image(file, seed=seed)
-    write_rows("rows.jsonl", [{"input": "<image>Hi.", "pictures": ["0.png"]}])
-    config = DataConfig(prompt_data="rows.jsonl", apply_chat_template=True, multimodal_keys={"image": "pictures"})
+    write_rows("rows.jsonl", [{"input": "<image>Hi.", "photos": ["0.png"]}])
+    config = DataConfig(prompt_data="rows.jsonl", apply_chat_template=True, multimodal_keys={"image": "photos"})
     data = load_data(config, processor.tokenizer, seed=0, max_prompt_tokens=999, processor=processor)
     engine = ScriptedEngine(processor.tokenizer, lambda *_: "Yes")
     request = Request(id="0/0", tokens=(), sampling=SamplingParams(max_new_tokens=99))
@@ -34,8 +34,12 @@ def test_pictures_sit_where_the_processor_puts_them_and_a_swapped_one_branches(f
     conversation = Conversation(ChatFormat(data, processor.tokenizer, [0], None), episode)
 
     async def talk():
-        said = (await conversation.reply(conversation.opening, ())).message
-        history = [*conversation.opening, said, {"role": "user", "content": as_content(["A", Image.open(files[1])])}]
+        said = (await conversation.reply(conversation.prompt_messages, ())).message
+        history = [
+            *conversation.prompt_messages,
+            said,
+            {"role": "user", "content": as_content(["A", Image.open(files[1])])},
+        ]
         await conversation.reply(history, ())
         swapped = [*history[:2], {"role": "user", "content": as_content(["A", files[2].read_bytes()])}, said, said]
         # As an outside agent would send it.

@@ -2,12 +2,12 @@
 
 import pytest
 
-from agent_runs import Stage, hermes_call
+from agent_runs import Harness, hermes_call
 from published_templates import NAMES, published, source, tokenizer_for
 from relax_core import InputError
 from relax_core.errors import RewardError
 from relax_rollout.agents.openai_format import ChatRequest
-from relax_rollout.data import ChatRenderer
+from relax_rollout.data.rendering import ChatRenderer
 
 CALCULATOR = ["builtin:calculator"]
 CALL = hermes_call("calculator", expression="1111*3")
@@ -56,8 +56,8 @@ TOOLS = '''
 '''
 
 
-def last_input(stage, played):
-    return stage.tokenizer.decode(played.inputs[-1])
+def last_input(harness, result):
+    return harness.tokenizer.decode(result.inputs[-1])
 
 
 @pytest.mark.parametrize(
@@ -74,21 +74,21 @@ def last_input(stage, played):
     ],
 )
 def test_tools_work_under_published_templates(name, arguments, call):
-    stage = Stage(published(name), agent_tools=CALCULATOR, apply_chat_template_kwargs=arguments)
-    played = stage.play([call, "7"])
+    harness = Harness(published(name), agent_tools=CALCULATOR, apply_chat_template_kwargs=arguments)
+    result = harness.run([call, "7"])
 
-    assert [last_input(stage, played).count(text) for text in ("1111*3", "3333")] == [1, 1]
-    assert [played.metrics[f"rollout/{name}"] for name in ("tool_calls", "tool_errors", "reward")] == [1, 0, 1]
+    assert [last_input(harness, result).count(text) for text in ("1111*3", "3333")] == [1, 1]
+    assert [result.metrics[f"rollout/{name}"] for name in ("tool_calls", "tool_errors", "reward")] == [1, 0, 1]
     # With thinking off, Qwen3's template drops its empty thought from earlier turns.
-    assert len(played.samples) == 1 + bool(arguments)
-    played.assert_trains_what_was_sampled()
+    assert len(result.samples) == 1 + bool(arguments)
+    result.assert_trains_what_was_sampled()
 
 
 @pytest.mark.parametrize("parser", ["auto", "hermes", "llama3"])
 @pytest.mark.parametrize("name", ["qwen3_coder", "glm4moe", "gptoss", "deepseekv3"])
 def test_tools_are_refused_if_the_parser_cannot_read_the_templates_own_call(name, parser):
-    with pytest.raises(InputError, match=r"read a tool call as the chat template spells it.*probe_word.*of your own"):
-        Stage(published(name), agent_tools=CALCULATOR, tool_call_parser=parser)
+    with pytest.raises(InputError, match=r"read a tool call as the chat template writes it.*probe_word.*of your own"):
+        Harness(published(name), agent_tools=CALCULATOR, tool_call_parser=parser)
 
 
 def test_tools_take_a_parser_of_ones_own_that_reads_the_templates_call(user_file):
@@ -100,65 +100,67 @@ def test_tools_take_a_parser_of_ones_own_that_reads_the_templates_call(user_file
             arguments = dict(re.findall(r"<parameter=(.*?)>\n(.*?)\n", text))
             return text.partition("<tool_call>")[0], [{"name": name, "arguments": arguments} for name in names]
     """)
-    stage = Stage(published("qwen3_coder"), agent_tools=CALCULATOR, tool_call_parser=f"{parser}:parse")
+    harness = Harness(published("qwen3_coder"), agent_tools=CALCULATOR, tool_call_parser=f"{parser}:parse")
     call = (
         "<tool_call>\n<function=calculator>\n<parameter=expression>\n1111*3\n</parameter>\n</function>\n</tool_call>"
     )
 
-    assert "3333" in last_input(stage, stage.play([call, "7"]))
+    assert "3333" in last_input(harness, harness.run([call, "7"]))
 
 
 def test_tools_work_where_the_end_of_turn_is_no_token():
-    stage = Stage(tokenizer_for(source("qwen2_5"), with_markers=False), agent_tools=CALCULATOR)
-    played = stage.play([CALL, "7"])
+    harness = Harness(tokenizer_for(source("qwen2_5"), with_markers=False), agent_tools=CALCULATOR)
+    result = harness.run([CALL, "7"])
 
-    assert last_input(stage, played).count("</tool_call><|im_end|>\n<|im_start|>user\n<tool_response>\n3333") == 1
-    played.assert_trains_what_was_sampled()
+    assert last_input(harness, result).count("</tool_call><|im_end|>\n<|im_start|>user\n<tool_response>\n3333") == 1
+    result.assert_trains_what_was_sampled()
 
 
 def test_tools_with_a_bug_fail_the_episode(user_file):
-    played = Stage(agent_tools=[user_file(TOOLS) + ":typo"], n_samples_per_prompt=2).play(
+    result = Harness(agent_tools=[user_file(TOOLS) + ":typo"], n_samples_per_prompt=2).run(
         lambda who, turn: "7" if who or turn else hermes_call("typo", n=1)
     )
 
-    [error] = {sample.error for sample in played.samples} - {None}
+    [error] = {sample.error for sample in result.samples} - {None}
     assert error.startswith("tool: typo has a bug. NameError")
     assert "mine.py:8" in error
 
 
 @pytest.mark.parametrize(("mode", "failures"), [("down", 3), ("rejects", 0), ("evaluates", 0), ("looks up", 0)])
 def test_tools_that_never_work_fail_their_episodes(user_file, mode, failures):
-    stage = Stage(agent_tools=[user_file(f"{TOOLS}\n    mode = {mode!r}") + ":fussy"], n_samples_per_prompt=10)
-    played = stage.play(lambda who, turn: "7" if turn else hermes_call("fussy", n=who))
+    harness = Harness(agent_tools=[user_file(f"{TOOLS}\n    mode = {mode!r}") + ":fussy"], n_samples_per_prompt=10)
+    result = harness.run(lambda who, turn: "7" if turn else hermes_call("fussy", n=who))
 
-    assert sum("never worked" in (sample.error or "") for sample in played.samples) == failures
+    assert sum("never worked" in (sample.error or "") for sample in result.samples) == failures
 
 
 @pytest.mark.parametrize("system_prompt", [None, "Roll."])
 def test_environment_needs_no_prompt(user_file, system_prompt):
     settings = {"prompt_data": "builtin:empty", "rollout_batch_size": 2, "n_samples_per_prompt": 2}
-    stage = Stage(agent_env=user_file(ENVIRONMENTS) + ":Dice", system_prompt=system_prompt, **settings)
-    played = stage.play(["4"])
+    harness = Harness(agent_env=user_file(ENVIRONMENTS) + ":Dice", system_prompt=system_prompt, **settings)
+    result = harness.run(["4"])
 
     opening = "<|start|>system\nRoll.<|end|>\n" if system_prompt else ""
-    for sample in played.samples:
+    for sample in result.samples:
         asked = f"{opening}<|start|>user\nSeed {sample.metadata['seed']}.<|end|>\n<|start|>assistant\n"
-        assert stage.tokenizer.decode(sample.tokens) == f"{asked}4<|end|>"
+        assert harness.tokenizer.decode(sample.tokens) == f"{asked}4<|end|>"
         assert sample.reward == 3
-    assert len({(sample.group_id, sample.metadata["seed"]) for sample in played.samples}) == 2
-    assert len({sample.metadata["seed"] for sample in played.samples}) == 2
+    assert len({(sample.group_id, sample.metadata["seed"]) for sample in result.samples}) == 2
+    assert len({sample.metadata["seed"] for sample in result.samples}) == 2
 
 
 def test_environment_with_no_prompt_must_speak_first(user_file):
-    stage = Stage(agent_env=user_file(ENVIRONMENTS) + ":Mute", prompt_data="builtin:empty", max_reward_error_share=0)
+    harness = Harness(
+        agent_env=user_file(ENVIRONMENTS) + ":Mute", prompt_data="builtin:empty", max_reward_error_share=0
+    )
     with pytest.raises(RewardError, match=r"reset\(\) gave no observation, and there is no prompt"):
-        stage.play(["4"])
+        harness.run(["4"])
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma", "llama3_1", "deepseekv3"])
 def test_environment_messages_reach_the_model_whole(user_file, name):
-    stage = Stage(published(name), agent_env=user_file(ENVIRONMENTS) + ":Chatty")
-    text = last_input(stage, stage.play(["4"]))
+    harness = Harness(published(name), agent_env=user_file(ENVIRONMENTS) + ":Chatty")
+    text = last_input(harness, harness.run(["4"]))
 
     for said in ("Hi.", "Mind the cat", "Find the key", '{"under": "the rug"}', "Only dust"):
         assert text.count(said) == 1
@@ -176,7 +178,7 @@ def test_endpoint_messages_reach_the_model_whatever_their_arguments(arguments):
         {"role": "tool", "tool_call_id": "call_1", "content": [{"type": "text", "text": "Only dust"}]},
     ]
     messages = [message.for_template() for message in ChatRequest(messages=sent).messages]
-    for name in NAMES[::4]:
+    for name in NAMES[::4] or ["qwen3"]:  # Without TRL there are no names, and `published` skips the test.
         text = ChatRenderer(published(name))(messages)
         words = ["Mind the cat", "Find the key", "peek", "Only dust", *(["the rug"] if arguments else [])]
         assert [word for word in words if word not in text] == [], name

@@ -5,12 +5,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from agent_runs import TEMPLATES, Stage, hermes_call
+from agent_runs import TEMPLATES, Harness, hermes_call
 from relax_core import InputError, Status
 from relax_rollout import AgentConfig
-from relax_rollout.agents import load_tools
 from relax_rollout.agents.calculator import calculator
-from relax_rollout.agents.calls import hermes, llama3
+from relax_rollout.agents.tool_parsers import hermes, llama3
+from relax_rollout.agents.toolbox import Toolbox
 
 CALCULATOR = ["builtin:calculator"]
 CALL = hermes_call("calculator", expression="3+4")
@@ -48,12 +48,12 @@ TOOLS = '''
 '''
 
 
-def results(played):
-    return [turn["content"] for sample in played.samples for turn in sample.turns if turn["role"] == "tool"]
+def tool_outputs(result):
+    return [turn["content"] for sample in result.samples for turn in sample.turns if turn["role"] == "tool"]
 
 
 def test_tools_schemas_come_from_signatures_and_docstrings(user_file):
-    [schema] = load_tools(AgentConfig(agent_tools=[user_file(TOOLS) + ":act"])).schemas
+    [schema] = Toolbox(AgentConfig(agent_tools=[user_file(TOOLS) + ":act"])).schemas
 
     properties = {
         "what": {"type": "string", "description": "The deed."},
@@ -64,17 +64,19 @@ def test_tools_schemas_come_from_signatures_and_docstrings(user_file):
 
 
 def test_tools_that_block_crash_or_raise_cost_only_their_call(user_file):
-    deeds = ["hang", "hang", "crash", "raise", "add"]
-    stage = Stage(agent_tools=[user_file(TOOLS) + ":act"], tool_workers=1, tool_timeout=1, n_samples_per_prompt=5)
-    played = stage.play(lambda who, turn: "7" if turn else hermes_call("act", what=deeds[who], times="2"))
+    actions = ["hang", "hang", "crash", "raise", "add"]
+    harness = Harness(
+        agent_tools=[user_file(TOOLS) + ":act"], tool_workers=1, tool_timeout=0.4, n_samples_per_prompt=5
+    )
+    result = harness.run(lambda who, turn: "7" if turn else hermes_call("act", what=actions[who], times="2"))
 
-    assert results(played) == [
-        *["Error: act took more than 1 s"] * 2,
+    assert tool_outputs(result) == [
+        *["Error: act took more than 0.4 s"] * 2,
         "Error: the worker running act ended with exit code 3",
         "Error: KeyError: 'raise'",
         '{"done": 3}',
     ]
-    assert [played.metrics[f"rollout/{name}"] for name in ("tool_errors", "tool_calls", "reward")] == [4, 1, 1]
+    assert [result.metrics[f"rollout/{name}"] for name in ("tool_errors", "tool_calls", "reward")] == [4, 1, 1]
     pids = [int(file.stem) for file in Path().glob("*.pid")]
     assert pids
     assert os.getpid() not in pids
@@ -90,14 +92,14 @@ def test_tools_mistakes_are_told_to_the_model(user_file):
         "<tool_call>{'name'}</tool_call>",
         hermes_call("wait", what="0") + hermes_call("calculator", expression=7),
     ]
-    played = Stage(agent_tools=[user_file(TOOLS) + ":wait", *CALCULATOR], tool_timeout=0.5).play([*calls, "7"])
+    result = Harness(agent_tools=[user_file(TOOLS) + ":wait", *CALCULATOR], tool_timeout=0.2).run([*calls, "7"])
 
-    told = ["took more than 0.5 s", "SystemExit: bye", "what: Missing", "Did you mean 'wait'?", "not valid JSON"]
-    for result, expected in zip(results(played), [*told, "rested", "7"], strict=True):
-        assert expected in result
-    assert [played.metrics[f"rollout/{name}"] for name in ("tool_errors", "tool_calls", "turns")] == [5, 7, 7]
-    assert len(played.samples) == 1
-    played.assert_trains_what_was_sampled()
+    told = ["took more than 0.2 s", "SystemExit: bye", "what: Missing", "Did you mean 'wait'?", "not valid JSON"]
+    for output, expected in zip(tool_outputs(result), [*told, "rested", "7"], strict=True):
+        assert expected in output
+    assert [result.metrics[f"rollout/{name}"] for name in ("tool_errors", "tool_calls", "turns")] == [5, 7, 7]
+    assert len(result.samples) == 1
+    result.assert_trains_what_was_sampled()
 
 
 @pytest.mark.parametrize(
@@ -109,19 +111,19 @@ def test_tools_mistakes_are_told_to_the_model(user_file):
     ],
 )
 def test_tools_limits_truncate_and_the_episode_is_scored(limit, lengths):
-    played = Stage(agent_tools=CALCULATOR, **limit).play(lambda *_: CALL)
+    result = Harness(agent_tools=CALCULATOR, **limit).run(lambda *_: CALL)
 
-    assert list(map(len, played.replies)) == lengths
-    assert [(sample.status, sample.reward) for sample in played.samples] == [(Status.TRUNCATED, 0)]
+    assert list(map(len, result.replies)) == lengths
+    assert [(sample.status, sample.reward) for sample in result.samples] == [(Status.TRUNCATED, 0)]
 
 
 @pytest.mark.parametrize(("room", "turns"), [(len(CALL) + 5, 1), (len(CALL) + 80, 2)])
 def test_tools_results_count_against_the_context(room, turns):
-    limit = len(Stage(agent_tools=CALCULATOR).data.train.draw(0).tokens) + room
-    played = Stage(agent_tools=CALCULATOR, rollout_max_context_len=limit).play(lambda *_: CALL)
+    limit = len(Harness(agent_tools=CALCULATOR).data.train.draw(0).tokens) + room
+    result = Harness(agent_tools=CALCULATOR, rollout_max_context_len=limit).run(lambda *_: CALL)
 
-    [sample] = played.samples
-    assert (sample.status, len(played.replies)) == (Status.TRUNCATED, turns)
+    [sample] = result.samples
+    assert (sample.status, len(result.replies)) == (Status.TRUNCATED, turns)
     assert len(sample.tokens) <= limit
     assert sample.loss_mask[-1]
 
@@ -129,17 +131,17 @@ def test_tools_results_count_against_the_context(room, turns):
 def test_tools_take_the_recipes_short_syntax():
     recipes = Path(__file__).parents[2] / "recipes"
     template = (recipes / "calculator.jinja").read_text().replace("<|im_end|>", "<|end|>")
-    stage = Stage(template, agent_tools=CALCULATOR, tool_call_parser=f"{recipes}/calculator_calls.py:parse")
-    played = stage.play(["calculator((1 + 2) * 2 + 1)", "7"])
+    harness = Harness(template, agent_tools=CALCULATOR, tool_call_parser=f"{recipes}/calculator_calls.py:parse")
+    result = harness.run(["calculator((1 + 2) * 2 + 1)", "7"])
 
-    assert results(played) == ["7"]
-    assert len(played.samples) == 1
+    assert tool_outputs(result) == ["7"]
+    assert len(result.samples) == 1
 
 
 def test_tools_are_used_in_evaluation():
-    played = Stage(agent_tools=CALCULATOR).play([CALL, "7"], evaluate=True)
+    result = Harness(agent_tools=CALCULATOR).run([CALL, "7"], evaluate=True)
 
-    assert (played.metrics["eval/heldout"], played.metrics["eval/heldout/tool_calls"]) == (1, 1)
+    assert (result.metrics["eval/heldout"], result.metrics["eval/heldout/tool_calls"]) == (1, 1)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +162,7 @@ def test_tools_are_used_in_evaluation():
 def test_tools_mistakes_in_the_set_up_are_refused(user_file, settings, cause):
     user_file(TOOLS)
     with pytest.raises(InputError, match=cause):
-        Stage(**{"agent_tools": CALCULATOR} | settings)
+        Harness(**{"agent_tools": CALCULATOR} | settings)
 
 
 @pytest.mark.parametrize(

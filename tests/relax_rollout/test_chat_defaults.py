@@ -6,7 +6,7 @@ import json
 import pytest
 
 from published_templates import BOS, EOS, published, source, tokenizer_for
-from relax_rollout.data import DataConfig, load_data
+from relax_rollout import DataConfig, load_data
 
 QUESTION = "Name a river."
 ASKED = [{"role": "user", "content": QUESTION}]

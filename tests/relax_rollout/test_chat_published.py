@@ -6,7 +6,7 @@ import json
 import pytest
 
 from published_templates import BOS, EOS, NAMES, published, source, tokenizer_for
-from relax_core.errors import InputError
+from relax_core import InputError
 from relax_rollout.chat.template import date_in
 from relax_rollout.chat.turns import TemplatedText
 from relax_rollout.data.rendering import ChatRenderer
@@ -86,7 +86,7 @@ def test_rendering_shows_every_role_whole(name):
         assert text.count("Oban") <= 1 + text.count("call_Oban"), title
         assert templated.matches(text), title
     assert templated.matches(render([ASK]).removeprefix(BOS))
-    assert not templated.matches(f"What does {templated.reply_opening} mean in a prompt?")
+    assert not templated.matches(f"What does {templated.generation_prompt} mean in a prompt?")
     assert not templated.matches(f"{BOS}When do boats go")
     assert render.end_of_turn.token_ids
 

@@ -6,8 +6,8 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from relax_core.errors import InputError
-from relax_rollout.data import DataConfig, load_data
+from relax_core import InputError
+from relax_rollout import DataConfig, load_data
 
 WORDS = ["<unk>", "<s>", "</s>", "system", "user", "assistant", "hi", "brief", "own", "think"]
 TEMPLATE = (

@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from relax_core import InputError
-from relax_rollout.data import DataConfig, load_data
+from relax_rollout import DataConfig, load_data
 from tiny_models import _tokenizer
 
 # It prints every key that it is given, so that a stray null or a second encoding shows in the text.
@@ -180,7 +180,7 @@ def test_a_list_of_float32_labels_keeps_its_short_spelling():
     ],
     ids=["openai", "bare", "text", "function-call"],
 )
-def test_every_spelling_of_a_call_gives_one_form(container, called):
+def test_every_form_of_a_call_gives_the_same_messages(container, called):
     rows = [{"prompt": [user("Go."), {"role": "assistant", **called}, {"role": "tool", "content": "42"}]}]
     [prompt] = prompts(CONTAINERS[container](rows))
     assert list(prompt.messages) == history(call("book", {"room": "Ré"}))

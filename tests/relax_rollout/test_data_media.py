@@ -12,8 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from relax_core import InputError
-from relax_rollout import limits
-from relax_rollout.data import DataConfig, load_data
+from relax_rollout import DataConfig, limits, load_data
 from relax_rollout.media import encoder, processing
 from tiny_models import _tokenizer
 from tiny_multimodal import FAMILIES, load_processor, tiny_multimodal, write_image, write_media
@@ -127,7 +126,7 @@ def test_media_marker_of_a_kind_that_is_turned_off_is_plain_text():
 
 def test_media_with_no_marker_open_the_first_user_message_of_any_row():
     turns = [("system", "Look."), ("user", "One."), ("assistant", "Ok."), ("user", "Two.")]
-    rows = [{"prompt": "No picture."}, {"prompt": [{"role": r, "content": c} for r, c in turns], "image": "a.png"}]
+    rows = [{"prompt": "No image."}, {"prompt": [{"role": r, "content": c} for r, c in turns], "image": "a.png"}]
     contents = [message["content"] for message in load(rows, multimodal_keys={}).train.draw(1).messages]
     assert contents == ["Look.", [{"type": "image"}, {"type": "text", "text": "One."}], "Ok.", "Two."]
 
@@ -215,7 +214,7 @@ def test_media_positions_follow_a_dropped_second_bos():
         ({"images": []}, {}, r"1 <image> marker\(s\), but the row has 0"),
         ({"image": "a.png"}, {}, "no column 'images'.*Did you mean 'image'"),
         ({}, {"multimodal_keys": {}}, "--multimodal-keys"),
-        ({"input": "a", "photo": "a.png"}, {"multimodal_keys": {}}, "the column 'photo' has pictures"),
+        ({"input": "a", "photo": "a.png"}, {"multimodal_keys": {}}, "the column 'photo' has images"),
         ({"input": "a", "image": "a.png"}, {}, "no column 'images'"),
         ({"image": "a.png", "images": ["b.png"]}, {"multimodal_keys": {}}, "both 'images' and 'image'"),
         ({"input": "a", "image": "gone.png"}, {"multimodal_keys": {}}, "there is no file"),
@@ -251,7 +250,7 @@ def test_media_need_a_model_that_takes_them(family, settings, message):
 
 
 def test_media_are_decoded_when_drawn_and_must_not_change(monkeypatch):
-    monkeypatch.setattr(encoder, "_REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(encoder, "_CACHE_BYTES", 0)
     rows = [{"input": "<image>", "images": f"{name}.png"} for name in "ab"]
     data = load(rows, eval_prompt_data={"heldout": "data/rows.jsonl"})
     decoded, process = [], processing.ItemProcessor.process

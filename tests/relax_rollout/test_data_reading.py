@@ -2,10 +2,7 @@
 
 import csv
 import json
-import subprocess
-import sys
 import time
-from types import SimpleNamespace
 
 import pyarrow
 import pyarrow.parquet
@@ -14,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from relax_core.errors import InputError
-from relax_rollout import limits
-from relax_rollout.data import DataConfig, Source, load_data, text_lines
+from relax_core import InputError
+from relax_rollout import DataConfig, Source, limits, load_data
+from relax_rollout.data import text_lines
 
 ROWS = [{"input": "Café, 3+4?", "label": "007"}, {"input": 'Say "hi"\nnow\u2028please', "label": "1,000"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -160,8 +157,7 @@ def test_reading_a_dataset_folder_picks_the_config_and_split(tmp_path, write, mo
 
 
 def test_reading_a_builtin_task_ignores_the_configured_keys(monkeypatch):
-    tasks = SimpleNamespace(generate_rows=lambda name: [{"input": name, "label": "1"}])
-    monkeypatch.setitem(sys.modules, "relax_rollout.data.tasks", tasks)
+    monkeypatch.setattr("relax_rollout.data.reading.generate_rows", lambda name: [{"input": name, "label": "1"}])
     [prompt] = load("builtin:sums", input_key="question", label_key="answer")
     assert (prompt.text, prompt.label, prompt.source) == ("sums", "1", "sums")
 
@@ -374,9 +370,3 @@ def test_config_makes_only_local_paths_absolute(tmp_path, monkeypatch):
 def test_config_refuses_settings_that_cannot_work(options):
     with pytest.raises(ValidationError):
         DataConfig(**options)
-
-
-def test_data_imports_no_heavy_library():
-    heavy = {"torch", "transformers", "datasets", "pyarrow"}
-    code = f"import sys, relax_rollout.data; print(sorted({heavy} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

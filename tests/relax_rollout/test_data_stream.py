@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from relax_core.errors import InputError
-from relax_rollout.data import DataConfig, Source, load_data
+from relax_core import InputError
+from relax_rollout import DataConfig, Source, load_data
 
 
 class ByteTokenizer:

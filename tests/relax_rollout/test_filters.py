@@ -1,7 +1,7 @@
 import pytest
 
+from relax_core import Prompt, Sample
 from relax_core.errors import InputError, RunError
-from relax_core.sample import Prompt, Sample
 from relax_rollout.filters import FilterConfig, build_filter
 
 

@@ -52,7 +52,7 @@ def test_decoding_gives_the_colour_that_a_viewer_shows(mode, value, options, sho
 
 
 @pytest.mark.parametrize(("rate", "channels"), [(16_000, 2), (44_100, 1), (48_000, 2), (8000, 1)])
-def test_decoding_gives_one_sound_at_any_rate_and_channel_count(tmp_path, rate, channels):
+def test_decoding_gives_the_same_audio_at_any_rate_and_channel_count(tmp_path, rate, channels):
     with wave.open(str(write_audio(tmp_path / "plain.wav"))) as plain:
         expected = np.frombuffer(plain.readframes(plain.getnframes()), "<i2") / 32768
     sound = decode_audio(write_audio(tmp_path / "other.wav", rate=rate, channels=channels).read_bytes(), 16_000)
@@ -115,7 +115,7 @@ def test_decoding_refuses_an_image_by_its_header(edge):
         decode_image(b"P6 %d %d 255\n" % (edge, edge))
 
 
-def test_decoding_refuses_a_slow_sound_before_resampling_it():
+def test_decoding_refuses_long_low_rate_audio_before_resampling_it():
     with wave.open(file := io.BytesIO(), "wb") as sound:
         sound.setparams((1, 2, 1, 0, "NONE", ""))
         sound.writeframes(bytes(4000))

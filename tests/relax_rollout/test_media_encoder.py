@@ -7,8 +7,10 @@ import pytest
 from PIL import Image
 
 from relax_core import InputError
-from relax_rollout.data import DataConfig
-from relax_rollout.media import MediaEncoder, as_parts, encoder
+from relax_rollout import DataConfig
+from relax_rollout.agents.content import as_content, files_of
+from relax_rollout.data.content_parts import as_parts
+from relax_rollout.media import MediaEncoder, encoder
 from tiny_multimodal import (
     FAMILIES,
     KINDS,
@@ -49,7 +51,7 @@ def test_encoder_matches_the_processor(family, tmp_path):
         assert [item.positions.tolist() for item in media if item.kind == kind] == places.reshape(2, -1).tolist()
 
 
-def test_encoder_gives_adjacent_pictures_of_two_sizes_their_own_tokens(tmp_path):
+def test_encoder_gives_adjacent_images_of_two_sizes_their_own_tokens(tmp_path):
     files = [write_image(tmp_path / f"{width}.png", size=(width, 64)) for width in (32, 128)]
     _, media = encoder_of("qwen3_vl").encode("<|image_pad|>" * 2, [("image", file) for file in files])
     assert [item.positions.tolist() for item in media] == [[0, 1], list(range(2, 10))]
@@ -76,7 +78,8 @@ def test_encoder_digest_follows_content_and_settings_alone(tmp_path):
         assert whole.digest != plain.digest
         assert (len(whole.positions), len(plain.positions)) == (4, 20)
     with Image.open(path) as image:
-        assert np.array_equal(only("smolvlm", "image", image).inputs["pixel_values"], plain.inputs["pixel_values"])
+        [(_, file)] = files_of([{"content": as_content(image)}])  # As a tool or an environment returns it.
+    assert np.array_equal(only("smolvlm", "image", file).inputs["pixel_values"], plain.inputs["pixel_values"])
 
 
 def test_encoder_shares_recent_arrays_within_a_budget(tmp_path, monkeypatch):
@@ -86,7 +89,7 @@ def test_encoder_shares_recent_arrays_within_a_budget(tmp_path, monkeypatch):
         return media.encode("<image>", [("image", write_media(tmp_path, "image", seed=seed))])[1][0].inputs
 
     first = inputs(0)
-    monkeypatch.setattr(encoder, "_REMEMBERED_BYTES", 2 * sum(array.nbytes for array in first.values()))
+    monkeypatch.setattr(encoder, "_CACHE_BYTES", 2 * sum(array.nbytes for array in first.values()))
     second = inputs(1)
     assert inputs(0) is first
     inputs(2)

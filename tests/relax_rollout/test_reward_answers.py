@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from relax_rollout.rewards.algebra import checked_algebra
 from relax_rollout.rewards.rules import RULES
-from relax_rollout.rewards.self_test import checked_algebra
 
 
 def credit(rm_type, response, label, prompt=""):
@@ -383,6 +383,6 @@ def test_answers_are_found_quickly_in_a_degenerate_response(piece):
     started = time.process_time()
     for rule in RULES.values():
         for response in (text, rf"</think><answer>\boxed{{{text}}}</answer>"):
-            readings = rule.read("", response)
-            assert rule.credit(readings, rule.expected("7654")) == 0
+            candidates = rule.read("", response)
+            assert rule.credit(candidates, rule.expected("7654")) == 0
     assert time.process_time() - started < 3

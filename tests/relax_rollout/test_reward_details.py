@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from relax_core.errors import InputError
+from relax_core import Group, InputError, Prompt, Sample
 from relax_core.metrics import describe
-from relax_core.sample import Group, Prompt, Sample
-from relax_rollout.rewards import RewardConfig, Rewards, symbolic
-from relax_rollout.rewards.self_test import checked_algebra
+from relax_rollout import RewardConfig, Rewards
+from relax_rollout.rewards import symbolic
+from relax_rollout.rewards.algebra import checked_algebra
 
 
 def score(responses, function=None, args=None, label="7", prompt="", **settings):

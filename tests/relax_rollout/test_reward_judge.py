@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
+from relax_core import Media, Prompt, Sample
 from relax_core.errors import InputError, ServiceLostError
-from relax_core.sample import Media, Prompt, Sample
-from relax_rollout.rewards import RewardConfig, Rewards
+from relax_rollout import RewardConfig, Rewards
 
 OWN = """
 async def length(sample):
@@ -179,6 +179,18 @@ def test_judge_may_serve_only_some_rows():
     plain, judged = Prompt(tokens=[1], label=1), Prompt(tokens=[1], metadata={"rm_type": "genrm"})
     rewards.check([judged, plain])
     rewards.check([plain], complete=False)
+    with pytest.raises(InputError, match="no reward asks the judge"):
+        rewards.check([plain])
+
+    shown = []
+
+    async def ask(messages):
+        shown.append(messages[-1]["content"])
+        return "no"
+
+    rows = [answered("judged: 7", metadata=judged.metadata), answered("graded: 7")]
+    assert [sample.reward for sample in score(rows, ask, rm_type="gsm8k", **ECHO)] == [0, 1]
+    assert shown == ["judged: 7"]
 
 
 def test_parts_add_up_by_weight_and_are_kept_apart():
@@ -224,13 +236,13 @@ def test_scorer_keeps_a_finite_reward_that_a_sample_arrives_with():
 
 
 def test_scorer_shows_a_function_the_media_files_without_their_arrays():
-    picture = Media(kind="image", digest="0", positions=np.array([0]), inputs={"pixels": np.ones(3)}, file=b"PNG")
+    image = Media(kind="image", digest="0", positions=np.array([0]), inputs={"pixels": np.ones(3)}, file=b"PNG")
 
     async def reward(sample):
         return (sample.media[0].file, sample.media[0].inputs) == (b"PNG", {})
 
-    (sample,) = score([answered("7", media=(picture,))], options={"function": reward})
-    assert (sample.reward, sample.media) == (1, (picture,))
+    (sample,) = score([answered("7", media=(image,))], options={"function": reward})
+    assert (sample.reward, sample.media, list(image.inputs)) == (1, (image,), ["pixels"])
 
 
 @pytest.mark.parametrize(("options", "reward"), [({"required": False}, 0), ({"agent_may_reward": True}, None)])

@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relax_core.errors import InputError
-from relax_core.sample import Prompt, Sample
-from relax_rollout.rewards import RewardConfig, Rewards
+from relax_core import InputError, Prompt, Sample
+from relax_rollout import RewardConfig, Rewards
 
 
 def grade(rm_type, cases, **settings):
@@ -124,7 +123,8 @@ def test_rules_math_compares_by_value_in_a_worker():
 
 def test_rules_math_cuts_off_more_hangs_than_there_are_workers():
     tower = (r"\boxed{5^{5^{5^{5^5}}}}", "1")
-    *hung, right = grade("math", [tower, tower, (r"\boxed{\frac{2}{4}}", "0.5")], reward_timeout=1)
+    needs_a_worker = (r"\boxed{\sqrt{8}}", r"2\sqrt2")
+    *hung, right = grade("math", [tower, tower, needs_a_worker], reward_timeout=0.5)
     assert [(sample.reward, sample.error.partition(":")[0]) for sample in hung] == [(None, "timeout")] * 2
     assert (right.reward, right.error) == (1, None)
 

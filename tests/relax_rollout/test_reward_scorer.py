@@ -4,9 +4,8 @@ import threading
 import numpy as np
 import pytest
 
-from relax_core.errors import InputError
-from relax_core.sample import Prompt, Sample, Status
-from relax_rollout.rewards import RewardConfig, Rewards
+from relax_core import InputError, Prompt, Sample, Status
+from relax_rollout import RewardConfig, Rewards
 
 
 async def generate(response="", status=Status.COMPLETED, **metadata):

@@ -11,16 +11,16 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from relax_core.sample import Prompt, Sample
-from relax_rollout.rewards import RewardConfig, Rewards
+from relax_core import Prompt, Sample
+from relax_rollout import RewardConfig, Rewards
 
 # No __main__ guard, on purpose. The reward announces itself, then waits as its argument says.
 SCRIPT = """
     import asyncio, ctypes, os, signal, subprocess, sys, time
-    from relax_core.sample import Prompt, Sample
-    from relax_rollout.rewards import RewardConfig, Rewards
+    from relax_core import Prompt, Sample
+    from relax_rollout import RewardConfig, Rewards
 
-    print("started", sorted({"torch", "sympy", "httpx"} & set(sys.modules)), flush=True)
+    print("started", sorted({"torch", "sympy", "aiohttp"} & set(sys.modules)), flush=True)
     signal.signal(signal.SIGINT, lambda *_: None)
     mode = sys.argv[1]
 
@@ -102,7 +102,7 @@ def test_workers_survive_whatever_a_reward_does(capfd):
                 return None
         return 1
 
-    samples = score(reward, ["raise", "exit", "die", "hang", "hang", "none", "fine"], reward_timeout=0.5)
+    samples = score(reward, ["raise", "exit", "die", "hang", "hang", "none", "fine"], reward_timeout=0.3)
     kinds = ["JSONDecodeError", "SystemExit", "crash", "timeout", "timeout", "invalid"]
     assert [sample.error.partition(": ")[0] for sample in samples[:-1]] == kinds
     assert [sample.reward for sample in samples] == [None] * 6 + [1]
@@ -114,11 +114,11 @@ def test_workers_survive_whatever_a_reward_does(capfd):
 def test_workers_load_a_file_outside_the_time_limit(tmp_path):
     file = tmp_path / "mine.py"
     file.write_text(
-        "import time\ntime.sleep(0.6)\n"
+        "import time\ntime.sleep(0.4)\n"
         "def reward(args, samples, **kwargs):\n"
         "    return [{'score': args['scale'] * len(sample.response)} for sample in samples]\n"
     )
-    settings = {"custom_rm_path": f"{file}:reward", "group_rm": True, "reward_timeout": 0.4}
+    settings = {"custom_rm_path": f"{file}:reward", "group_rm": True, "reward_timeout": 0.3}
     assert [sample.reward for sample in score(None, ["a", "abc"], args={"scale": 2}, **settings)] == [2, 6]
 
 
@@ -153,7 +153,8 @@ def test_workers_start_as_needed_and_end_on_close():
     assert set(psutil.Process().children()) <= before
 
 
-def test_workers_drop_a_hung_call_that_was_cancelled(tmp_path):
+def test_workers_drop_a_hung_call_that_was_cancelled(tmp_path, monkeypatch):
+    monkeypatch.setattr("relax_rollout.rewards.pool._GRACE_SECONDS", 0.05)
     marker = tmp_path / "calls"
 
     def reward(sample):

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from relax_core import InputError
-from relax_rollout.data.pictures import _COLOURS
+from relax_rollout.data.image_task import _COLOURS
 from relax_rollout.data.tasks import generate_rows
 
 
@@ -29,7 +29,7 @@ def test_tasks_unknown_name_offers_the_nearest():
 
 
 def seen_answer(row):
-    """The answer as the picture's pixels give it."""
+    """The answer as the image's pixels give it."""
     image = Image.open(io.BytesIO(row["image"]))
     names = {value: name for name, value in _COLOURS.items()}
     centres = {(y, x): (64 + 128 * x, 64 + 128 * y) for y in (0, 1) for x in (0, 1)}
@@ -48,7 +48,7 @@ def seen_answer(row):
     return ("left", "right")[x] if "left" in row["input"] else ("top", "bottom")[y]
 
 
-def test_tasks_pictures_are_labelled_right_held_out_and_shuffled():
+def test_tasks_images_are_labelled_right_held_out_and_shuffled():
     train, heldout, shuffled = (generate_rows(f"pictures{split}") for split in ("", "/heldout", "/shuffled"))
     assert all(row["label"] == seen_answer(row) for row in train + heldout)
     assert not {row["image"] for row in train} & {row["image"] for row in heldout}
