@@ -13,11 +13,16 @@ from tiny_models import save_tiny_model
 # Torch reads these when it is first imported, here and in subprocesses. Threads only slow tiny models down.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 
-# Ray is left out, because it reads its settings from the environment when it is imported.
+# What the fork server imports. The first list must not import Ray.
 PRELOADED = [
     *("torch.distributed.checkpoint", "torch._dynamo", "tensordict", "transformers.models.llama.modeling_llama"),
     *("transformers.models.auto.tokenization_auto", "transformers.models.auto.modeling_auto", "peft"),
     *("aiohttp.web", "fastapi", "grpc", "pandas", "pydantic_core", "requests", "rich.console", "uvicorn", "zmq"),
+    *("relax_app.cli", "relax_app.actions", "tensorboardX"),
+]
+PRELOADED_ON_RAY = [
+    *("ray.serve._private.controller", "ray.dashboard.modules.reporter.reporter_agent", "uvloop"),
+    *("relax_core.cluster.runtime", "relax_core.cluster.store", "relax_app.cluster_wiring"),
 ]
 
 
@@ -36,10 +41,15 @@ def pytest_collection() -> Generator[None, object, object]:
         gc.enable()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     wanted = config.getoption("backends")
     config.hook.pytest_deselected(items=[item for item in items if _needs_backends(item) != wanted])
     items[:] = [item for item in items if _needs_backends(item) == wanted]
+    # Under `--dist loadgroup`, a module stays on one worker to share its fixtures. Whole runs on Ray share nothing.
+    for item in items:
+        if item.path.parent.name != "on_ray" and config.pluginmanager.hasplugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 def _needs_backends(item: pytest.Item) -> bool:
@@ -83,7 +93,7 @@ def tiny_model(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
 @pytest.fixture(scope="session")
 def fork_servers() -> Iterator[ForkServers]:
     with ForkServers() as servers:
-        servers.start(PRELOADED)
+        servers.start(PRELOADED, ray_modules=PRELOADED_ON_RAY)
         yield servers
 
 
@@ -92,3 +102,14 @@ def warm_python(fork_servers: ForkServers, monkeypatch: pytest.MonkeyPatch) -> F
     """Python processes that the test starts, directly or not, skip their heavy imports. See `fork_server`."""
     fork_servers.enable(monkeypatch)
     return fork_servers
+
+
+@pytest.fixture(scope="module")
+def cluster(fork_servers: ForkServers) -> Iterator[Any]:
+    """One private Ray cluster for a module's tests, which carry the `ray` mark."""
+    from relax_core.cluster.session import ray_session
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        fork_servers.enable(monkeypatch)
+        with ray_session(None, start_timeout=240) as cluster:
+            yield cluster

@@ -61,7 +61,7 @@ def test_faults_a_truncated_checkpoint(stopped):
 
 
 def test_faults_two_runs_given_one_folder(stopped):
-    with RunFolder.open("run"):
+    with RunFolder(Path("run")):
         assert_refused(stopped.command("--load run --num-rollout 3"), "in use by another run")
         assert_refused(stopped.attempt("--save run --overwrite"), "in use by another run")
 

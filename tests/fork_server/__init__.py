@@ -30,12 +30,14 @@ class ForkServers(ExitStack):
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="forks-")))
         shutil.copy(HERE / "client.py", self.folder / "sitecustomize.py")
 
-    def start(self, modules, python=sys.executable):
-        """Returns at once. Clients wait until `modules` are imported."""
+    def start(self, modules, python=sys.executable, ray_modules=()):
+        """Returns at once. Clients wait until `modules` are imported, and Ray's processes also get `ray_modules`."""
         if sys.platform == "linux":
-            command = [python, "-P", HERE / "server.py", self.folder, *modules]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            server = self.enter_context(subprocess.Popen(command, start_new_session=True, cwd=self.folder, **pipes))
+            command = [python, "-P", HERE / "server.py", self.folder, " ".join(modules), " ".join(ray_modules)]
+            # With this, an import that looks for a GPU does not start CUDA, which a fork could then not use.
+            environment = os.environ | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+            options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": self.folder, "env": environment}
+            server = self.enter_context(subprocess.Popen(command, start_new_session=True, **options))
             assert server.stdout.readline() == b"listening\n"
 
     def enable(self, monkeypatch):

@@ -56,14 +56,17 @@ def _hand_over():
         "blocked": _signal.pthread_sigmask(_signal.SIG_BLOCK, []),
         "ignored": [number for number in range(1, 32) if _signal.getsignal(number) == _signal.SIG_IGN],
     }
-    server = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-    server.connect(address)
     rights = b"".join(file.to_bytes(4, sys.byteorder) for file in files)
-    server.sendmsg([marshal.dumps(request)], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)])
-    if not (pid := server.recv(32)):
+    while True:
+        server = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        server.connect(address)
+        server.sendmsg([marshal.dumps(request)], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)])
+        if (reply := server.recv(256)).isdigit():
+            break
         server.close()
-        return
-    _forward_signals(int(pid))
+        if not (address := reply):  # The reply is a fork's id, another server's address, or empty for a refusal.
+            return
+    _forward_signals(int(reply))
     for file in files:  # Otherwise the reader of a pipe would not see the fork close it.
         os.close(file)
     _exit_like(int(server.recv(32) or -_signal.SIGKILL))

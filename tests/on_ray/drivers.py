@@ -64,7 +64,12 @@ class Drivers:
     def start_head(self, home, port):
         """A cluster of one node, as `ray start` makes it, with the cloud probes off."""
         (home / "ray_bootstrap_config.yaml").write_text("{}")
-        flags = f"start --head --port={port} --num-cpus=3 --include-dashboard=false --object-store-memory=200000000"
+        flags = (
+            f"start --head --port={port} --num-cpus=3 --include-dashboard=false --object-store-memory=200000000 "
+            # Other tests run at the same time, so no port is the default one.
+            f"--ray-client-server-port={free_port()} --dashboard-agent-listen-port=0 --dashboard-port={free_port()} "
+            "--min-worker-port=0 --max-worker-port=0"
+        )
         command = [Path(sys.executable).with_name("ray"), *flags.split()]
         subprocess.check_call(command, env=self.environment | {"HOME": str(home)}, stdout=subprocess.DEVNULL, cwd=home)
 
@@ -91,7 +96,7 @@ class Drivers:
         while not (result := condition()):
             assert self.process.poll() is None, self.log.read_text()
             assert time.monotonic() < deadline, self.log.read_text()
-            time.sleep(0.2)
+            time.sleep(0.05)
         return result
 
 

@@ -1,9 +1,10 @@
+import json
 import os
 import shutil
 import signal
 from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
 
-import httpx
 import psutil
 import pytest
 
@@ -67,15 +68,16 @@ def test_run_survives_the_loss_of_everything_in_turn(job, drivers):
         assert not any(map(psutil.pid_exists, victims))
 
     def scale(direction, count):
-        with httpx.Client(base_url=status("run")["url"], trust_env=False, timeout=60) as client:
-            client.post(f"/rollout/scale_{direction}", json={"num_replicas": count}).raise_for_status()
+        body, headers = json.dumps({"num_replicas": count}).encode(), {"Content-Type": "application/json"}
+        request = Request(f"{status('run')['url']}/rollout/scale_{direction}", body, headers)
+        build_opener(ProxyHandler({})).open(request, timeout=60).close()
         drivers.until(lambda: len(engines()) == count)
         trains_on()
 
     flags = (
         f"--config job.yaml {SABOTAGE} --fully-async {resource(ranks=2)} --max-staleness 1 --kl-loss-coef 0.1 "
         "--global-batch-size 4 --custom-rm-path saboteur.py:slow_reward --lr 1e-5 --save-interval 3 "
-        "--keep-checkpoints 2 --max-restarts 8 --heartbeat-timeout 25"
+        "--keep-checkpoints 2 --max-restarts 8 --heartbeat-timeout 15"
     )
     drivers.start(f"{flags} --num-rollout 100000")
     trains_on()
@@ -122,7 +124,7 @@ def test_prompt_that_crashes_two_engines_is_set_aside_and_a_hang_up_saves(driver
     [
         ("--ray-address 127.0.0.1:1", None, 2, ["127.0.0.1:1", "ray"]),
         ("""--resource '{"actor": [1, 4096], "rollout": [1, 0]}' --device auto""", None, 2, ["asks for 4096 GPUs"]),
-        ("--plugins slow.py --service-start-timeout 60", None, 1, ["60", "--service-start-timeout"]),
+        ("--plugins slow.py --service-start-timeout 20", None, 1, ["20 s", "--service-start-timeout"]),
         ("--max-restarts 0", "die-in-sync", 1, ["engine-0", "--max-restarts", "out of memory"]),
         ("--max-restarts 0 --sync-timeout 5", "stall-in-sync", 1, ["engine-0", " 5 s", "--load"]),
         ("--bus-timeout 3 --custom-rm-path saboteur.py:stuck_reward", None, 1, ["no new group", "--bus-timeout"]),

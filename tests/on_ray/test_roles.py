@@ -1,4 +1,4 @@
-"""Critic, teacher, judge, adapters, media and agents on Ray. Each run has several, as a start takes a minute."""
+"""Critic, teacher, judge, adapters, media and agents on Ray. Each run has several."""
 
 import os
 import signal

@@ -28,10 +28,10 @@ seeds: [1]
 grid: {reward_scale: [1, 2, 1e30]}
 """
 WHERE = """
-import pathlib, time, psutil
+import os, pathlib, time, psutil
 
 def note(actor, metrics, folder):
-    metrics["on_ray"] = any("raylet" in parent.name() for parent in psutil.Process().parents())
+    metrics["on_ray"] = psutil.Process(int(os.environ["RAY_RAYLET_PID"])).name() == "raylet"
     while actor.config.reward_scale == 2 and pathlib.Path("hold").exists():
         pathlib.Path("held").touch()
         time.sleep(0.05)

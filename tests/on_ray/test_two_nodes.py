@@ -25,7 +25,8 @@ def test_run_spans_two_nodes(drivers, tmp_path_factory):
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     secrets = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex(), "RELAX_TOKEN": os.urandom(16).hex()}
     drivers.environment |= {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", **secrets}
-    drivers.environment |= {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "PYTHONPATH": str(Path(__file__).parents[1])}
+    drivers.environment["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    drivers.environment["PYTHONPATH"] += f"{os.pathsep}{Path(__file__).parents[1]}"
 
     holders = [subprocess.Popen(["unshare", "--net", "sleep", "3000"], env=drivers.environment) for _ in range(2)]
     while any(network_of(holder.pid) == network_of("self") for holder in holders):

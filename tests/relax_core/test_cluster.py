@@ -13,17 +13,10 @@ import pytest
 
 from relax_core import Group, InputError, Prompt, RunError, Sample
 from relax_core.cluster.loop import role_loop
-from relax_core.cluster.session import ray_session
 from relax_core.errors import ServiceLostError
 from relax_core.seams.runtime import Placement
 
 pytestmark = pytest.mark.ray
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with ray_session(None, start_timeout=240) as cluster:
-        yield cluster
 
 
 @pytest.fixture
@@ -120,13 +113,14 @@ def test_cluster_says_why_a_start_is_slow_and_keeps_nothing(runtime, tmp_path):
     run(scenario)
 
 
-def test_cluster_bus_outlives_a_role_frees_its_storage_and_names_a_dead_actor(runtime):
+def test_cluster_bus_outlives_a_role_frees_its_storage_and_names_a_dead_actor(runtime, fork_servers):
     import ray
 
     from relax_core.cluster.bus import transfer_queue_bus
 
     def find(title):
-        (process,) = [child for child in psutil.Process().children(recursive=True) if title in child.name()]
+        processes = fork_servers.with_forks(psutil.Process().children(recursive=True))
+        (process,) = [process for process in processes if title in process.name()]
         return process
 
     async def scenario():
