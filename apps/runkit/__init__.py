@@ -29,7 +29,6 @@ from runkit.saved_run import SavedRun
 from runkit.schema import flag_name, spell
 from runkit.secrets import masked, require_variables, scrubbed
 from runkit.stop_signal import StopSignal
-from runkit.user_code import named_callable
 from runkit.wandb_log import WandbConfig, check_wandb, wandb_log
 
 __all__ = [
@@ -66,7 +65,6 @@ __all__ = [
     "has_signature",
     "home_expanded",
     "masked",
-    "named_callable",
     "parse_flags",
     "printed",
     "read_config",

@@ -15,7 +15,7 @@ def train(config: SwarmConfig | str | os.PathLike[str] | None = None, **settings
     """Do what `train-swarm` does. `config` is a YAML file or a `SwarmConfig`; `settings` override it as flags do.
 
     A mistake raises `ValueError`, as does a simulator's NaN. Learning that diverges raises `FloatingPointError`.
-    An outside simulator that falls silent or sends a malformed message raises `ConnectionError`, after a save.
+    An external simulator that times out or sends a malformed message raises `ConnectionError`, after a save.
     A sweep raises only for a mistake: the failures of its runs are in its rows.
     """
     return run(compose(*api_layers(config, settings)))

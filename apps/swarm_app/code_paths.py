@@ -1,4 +1,4 @@
-"""Names of the user's code and folders that mean the same from any working directory."""
+"""Makes the paths to a user's code and folders absolute, so that a run resumes from any working directory."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from gsp_agents import simulator_prefix
 from runkit import UsageError, home_expanded, setting_name
-from swarm_app.config import PETTINGZOO
 from swarm_app.custom import CustomConfig
 
 logger = logging.getLogger(__name__)
@@ -17,12 +17,12 @@ CODE_KEYS = frozenset({"simulator", *CustomConfig.model_fields} - {"custom_argum
 
 
 def absolute_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The same settings, which may be unchecked. A name that leads nowhere is left for its loader to refuse."""
+    """The settings may be unvalidated. A name that cannot be found is left unchanged, for its loader to refuse."""
     return {key: _absolute_setting(setting_name(key), value) for key, value in settings.items()}
 
 
 def absolute_arms(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The same for those within a sweep's `grid` and `tests`."""
+    """`absolute_paths` for the settings within a sweep's `grid` and `tests`."""
 
     def named(sets: Any) -> Any:
         if not isinstance(sets, dict):
@@ -40,8 +40,8 @@ def absolute_arms(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {**settings, **changes}
 
 
-def found_near(run: Path, key: str, value: Any) -> Any:
-    """Format 1 stored names as they were typed. They are looked for here, and in the folders that hold the run."""
+def locate_near(run: Path, key: str, value: Any) -> Any:
+    """Format 1 stored relative names. Looks for them in the working directory and in the run's parent folders."""
 
     def find(reference: str) -> str:
         places = (_absolute(reference, folder) for folder in run.resolve().parents)
@@ -85,7 +85,7 @@ def _each_reference(key: str, value: Any, change: Callable[[str], str]) -> Any:
     if not isinstance(value, str):
         return value
     if key == "simulator":
-        name = value.removeprefix(PETTINGZOO)
+        name = value[len(simulator_prefix(value)) :]
         return value.removesuffix(name) + change(name) if ":" in name else value
     return change(value)
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, JsonValue, field_validator
 
-from runkit import UsageError, named_callable
+from runkit import UsageError
+from swarm_app.user_code import named_callable
 
 if TYPE_CHECKING:
     from gsp_agents import Parts

@@ -1,13 +1,14 @@
-"""Defaults that learn, by task and learner. The schema's own are GSP-RL's, which only its files get."""
+"""Tuned defaults for each task and learner. The schema's own defaults are GSP-RL's, and apply only to its files."""
 
+from contextlib import closing
 from copy import copy
 from typing import Any
 
 from pydantic import create_model
 
-from runkit import Layer, resolve
-from runkit.secrets import require_variables
-from swarm_app.config import ARGOS, BUILTIN, COPPELIASIM, SwarmConfig
+from gsp_agents import ExternalSimulator
+from runkit import Layer, require_variables, resolve
+from swarm_app.config import SwarmConfig
 from swarm_app.schedules import schedules_for
 
 Settings = dict[str, Any]
@@ -40,12 +41,6 @@ _TRANSPORT: Settings = {
     "gsp": True,
     "gsp_message": "drive",
 }
-# A step costs more in an outside simulator, so there are fewer and each gets more updates.
-_TRANSPORT_BUDGETS: dict[str, Settings] = {
-    BUILTIN: {"num_steps": 400_000, "learn_every": 8.0, "mem_size": 1_000_000, "num_worlds": 64},
-    ARGOS: {"num_steps": 100_000, "learn_every": 4.0, "mem_size": 400_000},
-    COPPELIASIM: {"num_steps": 50_000, "learn_every": 1.0, "mem_size": 400_000},
-}
 _OTHER_TASKS: Settings = {
     "num_steps": 100_000,
     "n_step": 3,
@@ -55,41 +50,48 @@ _OTHER_TASKS: Settings = {
     "mem_size": 200_000,
 }
 _IN_PROCESS: Settings = {"num_worlds": 8, "reward_scale": 0.1}
-_OVER_THE_WIRE: Settings = {"reward_scale": 1.0}
-# The size of their rewards is not known, and a Q-network's squared error is the most easily upset by large ones.
+_EXTERNAL: Settings = {"reward_scale": 1.0}
+# The scale of their rewards is unknown, and large ones destabilise a Q-network that is trained on squared error.
 _OTHER_DISCRETE_TASKS: Settings = {"huber": True}
 _RDDPG: Settings = {"batch_size": 32}  # Its batches are of sequences.
 
 TASK_KEYS = frozenset(
-    {*_EVERY_TASK, *_TRANSPORT, *_TRANSPORT_BUDGETS[BUILTIN], *_OTHER_TASKS, *_OTHER_DISCRETE_TASKS, "learning_scheme"}
+    {*_EVERY_TASK, *_TRANSPORT, *_OTHER_TASKS, *_IN_PROCESS, *_OTHER_DISCRETE_TASKS, "learning_scheme"}
 )
 
 
-def task_defaults(config: SwarmConfig, *, transport: bool) -> Settings:
-    """For the config's simulator and learner. Only ARGoS's protocol carries both the transport task and others."""
+def task_defaults(config: SwarmConfig, *, transport: bool | None = None) -> Settings:
+    """For the config's simulator and learner. `transport` corrects what the simulator declares, after a handshake."""
+    kind = config.simulator_type
+    transport = kind.is_transport if transport is None else transport
     if transport:
-        task = _TRANSPORT | _TRANSPORT_BUDGETS[config.simulator]
+        task = dict(_TRANSPORT)
     else:
-        place = _OVER_THE_WIRE if config.is_outside else _IN_PROCESS
+        place = _EXTERNAL if config.is_external else _IN_PROCESS
         task = _OTHER_TASKS | place | ({} if config.continuous else _OTHER_DISCRETE_TASKS)
+    if transport == kind.is_transport:
+        task.update(kind.training_defaults)
     return _EVERY_TASK | task | (_RDDPG if config.learning_scheme == "RDDPG" else {})
 
 
-def learner_for(config: SwarmConfig) -> str:
+def default_learner(config: SwarmConfig) -> str:
     """The one that suits the task's actions. The transport task takes either kind."""
-    if config.has_transport_settings:
+    if config.simulator_type.is_transport:
         return "DDQN"
-    from swarm_app.environments import open_environment  # It brings in torch.
+    from swarm_app.environments import open_environment  # It imports torch.
 
     require_variables(config.model_dump(mode="json"))
-    environment = open_environment(config, 1)
-    environment.close()
-    return "DDQN" if environment.spec.action_count else "TD3"
+    if isinstance(simulator := config.make_simulator(), ExternalSimulator):
+        spec = simulator.expected_spec(continuous=False)
+    else:
+        with closing(open_environment(config, 1)) as environment:
+            spec = environment.spec
+    return "DDQN" if spec.action_count else "TD3"
 
 
 def shown_schema() -> type[SwarmConfig]:
     """The schema with the built-in simulator's defaults, for --help and the settings page."""
-    values = task_defaults(SwarmConfig(), transport=True)
+    values = task_defaults(SwarmConfig())
     values |= schedules_for(resolve(SwarmConfig, Layer(values, "the defaults")))
     fields: Settings = {}
     for key, value in values.items():

@@ -3,7 +3,7 @@
 from runkit import SavedRun
 
 HEADLINE = ("eval/success_rate", "eval/return", "gsp/r2")
-"""The figures by which a run is judged."""
+"""The metrics by which a run is judged."""
 _FLAT_SHARE = 0.1
 _ADVICE = (
     "Its messages may say nothing of the target, as --gsp-message proximity does away from obstacles, or "
@@ -12,7 +12,7 @@ _ADVICE = (
 
 
 def diagnose(run: SavedRun) -> list[str]:
-    """From the latest evaluation. An untrained predictor is flat by rights."""
+    """Judges the latest evaluation. That of step 0 is skipped, as an untrained predictor is expected to be flat."""
     scored = [row for row in run.metrics if row["step"] and row.get("gsp/r2") is not None]
     if not scored:
         return []

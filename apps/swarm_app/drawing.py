@@ -8,15 +8,15 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
-from gsp_agents.environment import Array
+from gsp_agents import Array
 from swarm_sim import ARENA, Layout, Tick
 
 _MAX_FRAMES = 120
-_TICKS_A_SECOND = 10
+_TICKS_PER_SECOND = 10
 
 
 @dataclass(frozen=True)
-class Episode:
+class Trajectory:
     layout: Layout
     payload: Array
     """[frames, (x, y)]"""
@@ -37,16 +37,16 @@ class Episode:
             payload=poses[kept, :2],
             yaw=np.degrees(np.unwrap(poses[:, 2]))[kept, None],
             robots=np.stack([ticks[frame].robot_states[:, :2] for frame in kept], axis=1),
-            seconds=sum(int(tick.ticks) for tick in ticks) / _TICKS_A_SECOND,
+            seconds=sum(int(tick.ticks) for tick in ticks) / _TICKS_PER_SECOND,
             succeeded=bool(ticks[-1].terminated),
         )
 
 
-def animation(episode: Episode) -> Markup:
+def animation(episode: Trajectory) -> Markup:
     return Markup(_macros().animation(episode))
 
 
-def trajectories(episodes: Sequence[Episode]) -> Markup:
+def trajectories(episodes: Sequence[Trajectory]) -> Markup:
     return Markup(_macros().trajectories(episodes))
 
 

@@ -6,25 +6,26 @@ from typing import Any
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
-from gsp_agents.config import GspConfig
+from gsp_agents import GspConfig, Simulator
 from runkit import Layer, UsageError, resolve
-from swarm_app.config import ARGOS, BUILTIN, DEFAULT_PORTS, SwarmConfig, foreign_keys, simulator_named
-from swarm_sim.mask import PUBLISHED_DEGREES
+from swarm_app.config import SwarmConfig
+from swarm_app.task import canonical_name, foreign_keys, simulator_type
+from swarm_sim import PUBLISHED_DEGREES
 
 logger = logging.getLogger(__name__)
 
-# Its files name no task: their scripts do. These are the tasks of its examples, by INPUT_SIZE and OUTPUT_SIZE.
+# GSP-RL's files do not name their task. These are the tasks of its examples, by INPUT_SIZE and OUTPUT_SIZE.
 _TASKS: dict[tuple[int | None, int | None], str] = {
     (4, 2): "CartPole-v1",
     (8, 4): "LunarLander-v3",
     (3, 1): "Pendulum-v1",
 }
 _PAYLOAD_SHAPES = ("use_prisms", "test_prism", "random_objects")
-_ARGOS_DECIDES = ("gate_min", "gate_curriculum", "max_num_robot_failures", "chance_failure")
+_SCENARIO_KEYS = ("gate_min", "gate_curriculum", "max_num_robot_failures", "chance_failure")
 
 
 class _Settings(BaseModel):
-    """GSP-RL's keys that our schema lacks, and those of ours that decide what the rest mean."""
+    """GSP-RL's keys that our schema lacks, and those of our keys that affect the translation."""
 
     n_games: PositiveInt | None = None
     input_size: PositiveInt | None = None
@@ -46,12 +47,12 @@ class _Settings(BaseModel):
     use_gate: bool = False
 
 
-_ITS_OWN = [key for key in _Settings.model_fields if key not in SwarmConfig.model_fields]
+_GSP_RL_ONLY = [key for key in _Settings.model_fields if key not in SwarmConfig.model_fields]
 
 
-def is_its_file(file: Layer) -> bool:
-    """One with none of GSP-RL's own keys is ours."""
-    return bool(file.values.keys() & _ITS_OWN)
+def is_gsp_rl_file(file: Layer) -> bool:
+    """Whether the file has any key that only GSP-RL has."""
+    return bool(file.values.keys() & _GSP_RL_ONLY)
 
 
 def defaults(keys: Iterable[str]) -> Layer:
@@ -60,20 +61,21 @@ def defaults(keys: Iterable[str]) -> Layer:
     return Layer(values | {"prox_filter_angle_deg": PUBLISHED_DEGREES}, "GSP-RL's defaults")
 
 
-def translated(file: Layer, beneath: list[Layer], given: Layer) -> Layer:
-    settings = resolve(_Settings, *beneath, file, given)
-    simulator = simulator_named(settings.simulator or _task(settings, file.origin))
-    idle = _idle_keys(settings, simulator)
-    _refuse_what_we_lack(settings, simulator, "gsp" not in idle and settings.gsp, file.origin)
+def translate(file: Layer, earlier: list[Layer], given: Layer) -> Layer:
+    settings = resolve(_Settings, *earlier, file, given)
+    simulator = canonical_name(settings.simulator or _task(settings, file.origin))
+    kind = simulator_type(simulator)
+    unused = _unused_keys(settings, kind)
+    _refuse_unsupported(settings, simulator, unused, file.origin)
 
-    # Set to their defaults, not left out, so that a loaded run's values do not show through.
+    # Unused keys are set to their defaults. If they were left out, a loaded run's values would apply.
     values = {
-        key: SwarmConfig.model_fields[key].default if key in idle else value
+        key: SwarmConfig.model_fields[key].default if key in unused else value
         for key, value in file.values.items()
-        if key not in _ITS_OWN
+        if key not in _GSP_RL_ONLY
     } | {"simulator": simulator}
     used = {"test"} if settings.simulator else {"test", "input_size", "output_size"}
-    if simulator == BUILTIN and (settings.use_prisms or settings.random_objects):
+    if "payload_shape" not in unused and (settings.use_prisms or settings.random_objects):
         shape = "random" if settings.random_objects else "wedge" if settings.test_prism else "prism"
         values.setdefault("payload_shape", shape)
         used.update(_PAYLOAD_SHAPES)
@@ -82,15 +84,15 @@ def translated(file: Layer, beneath: list[Layer], given: Layer) -> Layer:
         used.add("n_games")
     if settings.test:
         values = _for_evaluation(values, file.values | given.values, file.origin)
-    if unused := [key.upper() for key in file.values if key in idle and key not in used]:
-        logger.warning("%s: these keys have no effect here: %s", file.origin, ", ".join(unused))
+    if named := [key.upper() for key in file.values if key in unused and key not in used]:
+        logger.warning("%s: these keys have no effect here: %s", file.origin, ", ".join(named))
     return Layer(values, file.origin)
 
 
 def _task(settings: _Settings, origin: str) -> str:
     sizes = settings.input_size, settings.output_size
     if sizes == (None, None):
-        return BUILTIN
+        return "builtin"
     if sizes not in _TASKS:
         raise UsageError(
             f"{origin}: INPUT_SIZE and OUTPUT_SIZE fit none of {', '.join(_TASKS.values())}. "
@@ -99,32 +101,31 @@ def _task(settings: _Settings, origin: str) -> str:
     return _TASKS[sizes]
 
 
-def _idle_keys(settings: _Settings, simulator: str) -> set[str]:
-    """GSP-RL's files list every key, whether or not the run uses it."""
-    idle = {*_ITS_OWN, *foreign_keys(simulator)}
-    if simulator not in (BUILTIN, *DEFAULT_PORTS):
+def _unused_keys(settings: _Settings, kind: type[Simulator]) -> set[str]:
+    """The keys that this run does not use. GSP-RL's files list every key regardless."""
+    unused = {*_GSP_RL_ONLY, *foreign_keys(kind)}
+    if not kind.is_transport:
         # There is no payload to predict. GSP-RL's CartPole script makes up a label of its own.
-        idle |= {"gsp", "global_knowledge"}
-    if "gsp" in idle or not settings.gsp:
-        idle |= GspConfig.model_fields.keys() - {"gsp"}
+        unused |= {"gsp", "global_knowledge"}
+    if "gsp" in unused or not settings.gsp:
+        unused |= GspConfig.model_fields.keys() - {"gsp"}
     if settings.attention:
-        idle.add("recurrent")
+        unused.add("recurrent")
     if not settings.use_gate:
-        idle.add("gate_curriculum")
-    if simulator == ARGOS:
-        idle.update(_ARGOS_DECIDES)
-    return idle
+        unused.add("gate_curriculum")
+    if kind.decides_scenario:
+        unused.update(_SCENARIO_KEYS)
+    return unused
 
 
-def _refuse_what_we_lack(settings: _Settings, simulator: str, predicts: bool, origin: str) -> None:
-    if simulator not in (BUILTIN, ARGOS) and (
-        shapes := [key.upper() for key in _PAYLOAD_SHAPES if getattr(settings, key)]
-    ):
+def _refuse_unsupported(settings: _Settings, simulator: str, unused: set[str], origin: str) -> None:
+    shapes = [key.upper() for key in _PAYLOAD_SHAPES if getattr(settings, key)]
+    if shapes and "payload_shape" in unused and not simulator_type(simulator).decides_scenario:
         raise UsageError(
             f"{origin}: {', '.join(shapes)}: the simulator {simulator} has no prisms or random payloads. "
             "Set 0, or use the simulator builtin or argos."
         )
-    if predicts and settings.gsp_output_size != 1:
+    if settings.gsp and "gsp" not in unused and settings.gsp_output_size != 1:
         raise UsageError(f"{origin}: GSP_OUTPUT_SIZE: the predictor gives one number, the payload's turn. Set 1.")
 
 

@@ -1,29 +1,30 @@
-"""What an invocation takes from the stored settings of an earlier run. `stated` is its own, still unchecked."""
+"""What an invocation takes from the stored settings of an earlier run. `stated` is its own input, unvalidated."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from runkit import Layer, UsageError, home_expanded, read_config, resolve
-from runkit.ownership import CONFIG
-from swarm_app.code_paths import CODE_KEYS, absolute_paths, found_near, function_names
-from swarm_app.config import DEFAULT_PORTS, OutsideConfig, SwarmConfig, foreign_keys, simulator_named
+from gsp_agents import ExternalConfig, ExternalSimulator
+from runkit import CONFIG, Layer, UsageError, home_expanded, read_config, resolve
+from swarm_app.code_paths import CODE_KEYS, absolute_paths, function_names, locate_near
+from swarm_app.config import SwarmConfig
 from swarm_app.schedules import SCHEDULE_KEYS
+from swarm_app.task import canonical_name, foreign_keys, simulator_type
 
 TD3_RATES = frozenset({"alpha", "beta"})
-# Format 1 does not say what was chosen. A run that left its schedules alone had these, or the schema's.
+# Format 1 does not record what was chosen. A run with default schedules had these values, or the schema's.
 _FORMAT_1_SCHEDULES = {"lr_decay_steps": 400_000, "log_interval": 20_000, "eval_interval": 40_000}
 
 
 def from_loaded_run(file: Path, stated: Mapping[str, Any]) -> Layer:
-    """All is kept, schedules included. Only TD3's rates go on following lr."""
+    """A resume keeps every setting, schedules included. Only TD3's derived rates follow a new lr."""
     stored = _trained_run(file, "load", stated)
-    return _in_simulator(stored.without(stored.derived & TD3_RATES if "lr" in stated else ()), stated)
+    return _for_simulator(stored.without(stored.derived & TD3_RATES if "lr" in stated else ()), stated)
 
 
 def from_fine_tuned_run(stated: Mapping[str, Any]) -> Layer:
-    """A trained policy needs neither the random warm-up nor epsilon's descent again."""
+    """A trained policy skips the random warm-up and starts with epsilon at its floor."""
     file = home_expanded(str(stated["fine_tune"])) / CONFIG
     if not file.is_file():
         raise UsageError(f"fine_tune: {file.parent} is not a run folder: it has no config.yaml.")
@@ -34,15 +35,15 @@ def from_fine_tuned_run(stated: Mapping[str, Any]) -> Layer:
     # The task's other defaults stay as they were, since the networks were shaped and trained by them.
     stored = stored.without(_derived(stored, stated) & {*SCHEDULE_KEYS, *TD3_RATES, "num_worlds"})
     changes = {"warmup": 0, "epsilon": min(before.epsilon, before.eps_min), "fine_tune_checkpoint": "last"}
-    return _in_simulator(
+    return _for_simulator(
         replace(stored, values=stored.values | changes, defaults=stored.defaults.union(changes)), stated
     )
 
 
 def from_repeated_run(stored: Layer, stated: Mapping[str, Any], *, resumes: bool) -> Layer:
-    """A run's config.yaml as --config, less what is to be worked out again."""
+    """A run's config.yaml given as --config, without the derived settings, which are computed again."""
     if stored.run_format == 1:
-        stored = _with_code_found(stored, Path(stored.origin).parent, stated)
+        stored = _with_code_located(stored, Path(stored.origin).parent, stated)
     return stored.without(stored.derived if resumes else _derived(stored, stated))
 
 
@@ -64,26 +65,27 @@ def _trained_run(file: Path, key: str, stated: Mapping[str, Any]) -> Layer:
         return stored
     untouched = frozenset(key for key in TD3_RATES if stored.values.get(key) == SwarmConfig.model_fields[key].default)
     changes_lr = stated.get("lr", stored.values.get("lr")) != stored.values.get("lr")
-    return _with_code_found(stored.without(untouched if changes_lr else ()), file.parent, stated)
+    return _with_code_located(stored.without(untouched if changes_lr else ()), file.parent, stated)
 
 
-def _with_code_found(stored: Layer, run: Path, stated: Mapping[str, Any]) -> Layer:
-    """Format 1 did not store where its code was. A function of the same name that is given again is taken for it."""
+def _with_code_located(stored: Layer, run: Path, stated: Mapping[str, Any]) -> Layer:
+    """Format 1 stored relative paths to user code. A function that is given again by the same name replaces it."""
     values = dict(stored.values)
     for key in CODE_KEYS & values.keys():
         if key not in stated:
-            values[key] = found_near(run, key, values[key])
+            values[key] = locate_near(run, key, values[key])
         elif values[key] and function_names(key, stated[key]) == function_names(key, values[key]):
             values[key] = stated[key]
     return replace(stored, values=values)
 
 
-def _in_simulator(stored: Layer, stated: Mapping[str, Any]) -> Layer:
-    """Less the settings that suit only the run's own simulator, if another is stated."""
-    simulator = simulator_named(str(stated.get("simulator", stored.values.get("simulator"))))
+def _for_simulator(stored: Layer, stated: Mapping[str, Any]) -> Layer:
+    """If another simulator is stated, drops the settings that suit only the run's own."""
+    simulator = canonical_name(str(stated.get("simulator", stored.values.get("simulator"))))
     if stored.values.get("simulator") in (simulator, *absolute_paths({"simulator": simulator}).values()):
         return stored
-    dropped = {*foreign_keys(simulator), *OutsideConfig.model_fields, "eval_episodes"}
-    if simulator in DEFAULT_PORTS:
+    kind = simulator_type(simulator)
+    dropped = {*foreign_keys(kind), *ExternalConfig.model_fields, "eval_episodes"}
+    if issubclass(kind, ExternalSimulator):
         dropped |= {"num_worlds", "eval_ablations"}
     return stored.without(dropped)

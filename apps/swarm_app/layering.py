@@ -1,43 +1,51 @@
-"""Which settings a run gets: the task's defaults, under an earlier run's, a file's and the caller's."""
+"""Merges a run's settings. From the lowest priority: the task's defaults, an earlier run, a file, the caller."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from runkit import Layer, UsageError, WandbConfig, home_expanded, read_config, resolve, resumed_config
-from runkit.layers import with_chosen
-from runkit.secrets import masked, require_variables
+from gsp_agents import ExternalConfig, Spec
+from runkit import (
+    Layer,
+    UsageError,
+    WandbConfig,
+    home_expanded,
+    masked,
+    read_config,
+    require_variables,
+    resolve,
+    resumed_config,
+    with_chosen,
+)
 from swarm_app import gsp_rl
 from swarm_app.code_paths import CODE_KEYS, absolute_arms, absolute_paths, was_moved
-from swarm_app.config import ARGOS, BUILTIN, OutsideConfig, RunConfig, SwarmConfig
-from swarm_app.defaults import TASK_KEYS, learner_for, task_defaults
-from swarm_app.feasibility import check_movable
+from swarm_app.config import SwarmConfig
+from swarm_app.defaults import TASK_KEYS, default_learner, task_defaults
+from swarm_app.errors import as_usage_errors
 from swarm_app.inheritance import TD3_RATES, from_fine_tuned_run, from_loaded_run, from_repeated_run
+from swarm_app.run_config import RunConfig
 from swarm_app.schedules import SCHEDULE_KEYS, schedules_for
 from swarm_app.unused import unused_settings
-
-if TYPE_CHECKING:
-    from gsp_agents import Spec
 
 DERIVED = TASK_KEYS | SCHEDULE_KEYS | TD3_RATES
 """Unless chosen, these follow from the task, the learner and the run's length."""
 
-# What to do this time, as opposed to what the run is.
+# These say what one invocation does. They are not stored with the run.
 INVOCATION = {"save", "load", "overwrite", "checkpoint", "dry_run", "eval_only", "baseline"}
 INVOCATION |= {"export_onnx", "export_only"}
-# Giving one of a pair withdraws both from the layers beneath.
+# A layer that sets one key of a pair overrides both in the layers below it.
 _ALTERNATIVES = (
     {"num_steps", "num_episodes"},
     {"lr_decay_steps", "lr_decay_episodes"},
     {"eps_dec", "eps_decay_episodes"},
 )
-# The rest shape the networks, the stored experience or the episodes under way.
-_FREE_ON_RESUME = {
+# Every other key shapes the networks, the replay buffer or the episodes under way, so a resume cannot change it.
+_MAY_CHANGE_ON_RESUME = {
     *RunConfig.model_fields,
-    *OutsideConfig.model_fields,
+    *ExternalConfig.model_fields,
     *WandbConfig.model_fields,
     *SCHEDULE_KEYS,
     "callbacks",
@@ -56,37 +64,40 @@ def compose(file: Path | Layer | None, given: Layer, *, strict: bool = True) -> 
         earlier = [from_loaded_run(resumed, stated)]
     elif stated.get("fine_tune"):
         earlier = [from_fine_tuned_run(stated)]
-    if is_foreign := gsp_rl.is_its_file(written):
-        written = gsp_rl.translated(written, earlier, given)
+    if is_gsp_rl := gsp_rl.is_gsp_rl_file(written):
+        written = gsp_rl.translate(written, earlier, given)
     elif written.run_format or written.derived:
         written = from_repeated_run(written, given.values, resumes=bool(resumed))
     else:
         written = _with_absolute_arms(written)
 
     layers = [*earlier, written, given]
-    if is_foreign:
+    if is_gsp_rl:
         layers.insert(0, gsp_rl.defaults(DERIVED))
-    config = _completed(layers)
+    config = _with_defaults(layers)
     require_variables(config.model_dump(mode="json"))
-    if config.simulator == BUILTIN and not config.export_only:
-        check_movable(config, continuous=config.continuous)
+    config.check_task()
+    if not config.export_only:
+        with as_usage_errors():
+            config.make_simulator().check(continuous=config.continuous)
     if resumed and config.trains:
         _check_resumable(config, resolve(SwarmConfig, earlier[0]))
-    if is_foreign:  # Such a file lists every key, so it has not chosen those that go unused.
+    if is_gsp_rl:  # GSP-RL's files list every key, so the unused ones do not count as chosen.
         config = with_chosen(config, config.model_fields_set - (unused_settings(config).keys() - given.values.keys()))
-    if not strict or config.grid or config.tests:  # Another arm or a test may use what one does not.
+    if not strict or config.grid or config.tests:  # In a sweep, a setting that one arm ignores may matter to another.
         return config
-    own_file = {} if is_foreign or written.run_format else written.chosen
+    own_file = {} if is_gsp_rl or written.run_format else written.chosen
     _refuse_unused(config, earlier, Layer(own_file, written.origin), given)
     return config.asked_for({*own_file, *given.values})
 
 
-def fitted(config: SwarmConfig, spec: "Spec") -> SwarmConfig:
-    """Only the handshake tells whether an ARGoS simulator plays the transport task, which the defaults assume."""
-    if config.simulator != ARGOS or spec.transport or config.fine_tune or config.destination.loads_a_run:
+def fitted(config: SwarmConfig, spec: Spec) -> SwarmConfig:
+    """Replaces the transport task's defaults if a simulator's handshake shows that it plays another task."""
+    as_declared = spec.transport or not config.simulator_type.is_transport
+    if as_declared or config.fine_tune or config.destination.loads_a_run:
         return config
     layer = Layer.of_config(config, "the settings", DERIVED)
-    general = _completed([layer.without(layer.derived)], transport=False).asked_for(config.asked)
+    general = _with_defaults([layer.without(layer.derived)], transport=False).asked_for(config.asked)
     newly_unused = {"prox_filter_angle_deg", *unused_settings(general)} - {*unused_settings(config)}
     if keys := sorted(general.changed(config.asked & newly_unused)):
         raise UsageError(
@@ -106,21 +117,21 @@ def _with_absolute_arms(layer: Layer) -> Layer:
     return replace(layer, values=absolute_arms(layer.values))
 
 
-def _completed(layers: list[Layer], *, transport: bool | None = None) -> SwarmConfig:
-    """The config, with defaults beneath the layers. Each kind of default follows from those before it."""
+def _with_defaults(layers: list[Layer], *, transport: bool | None = None) -> SwarmConfig:
+    """Adds defaults below the layers: first the learner, then the task's defaults, then the schedules."""
     defaults: dict[str, Any] = {}
 
     def resolved() -> SwarmConfig:
         return resolve(SwarmConfig, *_without_superseded([Layer.of_defaults(defaults, "the defaults"), *layers]))
 
     stated = {key: value for layer in layers for key, value in layer.values.items()}
-    # Only these are checked yet, as the others may be valid only beside the task's defaults.
+    # Validate only these for now, as the others may be valid only together with the task's defaults.
     deciding = {"simulator", "simulator_arguments", "hidden_observations", "learning_scheme"}
     task = resolve(SwarmConfig, *(layer.without(layer.values.keys() - deciding) for layer in layers))
     if "learning_scheme" not in stated:
-        defaults["learning_scheme"] = learner_for(task)
+        defaults["learning_scheme"] = default_learner(task)
         task = task.model_copy(update=defaults)
-    defaults |= task_defaults(task, transport=task.has_transport_settings if transport is None else transport)
+    defaults |= task_defaults(task, transport=transport)
     config = resolved()
     defaults |= schedules_for(config)
     if config.learning_scheme == "TD3":
@@ -134,7 +145,7 @@ def _without_superseded(layers: list[Layer]) -> list[Layer]:
         giving = [
             index
             for index, layer in enumerate(layers)
-            # A stored run spells out both, and if both are unset then that is what it ran with.
+            # A stored run lists both keys. If both are unset, it ran without that schedule.
             if any(layer.values.get(key) is not None for key in keys) or keys <= layer.values.keys()
         ]
         layers = [
@@ -144,7 +155,7 @@ def _without_superseded(layers: list[Layer]) -> list[Layer]:
 
 
 def _refuse_unused(config: SwarmConfig, earlier: list[Layer], file: Layer, given: Layer) -> None:
-    """A value that changes nothing passes. So does a key of the file that a flag has put out of use."""
+    """Allows a value that equals its default, and a key of the file that only a flag has made unused."""
     values = masked(absolute_paths(config.model_dump(mode="json")))
     problems = []
     for key, unused in sorted(unused_settings(config).items()):
@@ -155,14 +166,14 @@ def _refuse_unused(config: SwarmConfig, earlier: list[Layer], file: Layer, given
             continue
         if key == "save" and config.destination.resumes_in_place:
             continue
-        if values[key] != _unless_chosen(key, config, earlier):
+        if values[key] != _inherited_value(key, config, earlier):
             problems.append(f"{layer.origin}: {key} has no effect {unused.reason}. Leave it out.")
     if problems:
         raise UsageError("\n".join(problems))
 
 
-def _unless_chosen(key: str, config: SwarmConfig, earlier: list[Layer]) -> Any:
-    values: Mapping[str, Any] = task_defaults(config, transport=config.has_transport_settings)
+def _inherited_value(key: str, config: SwarmConfig, earlier: list[Layer]) -> Any:
+    values: Mapping[str, Any] = task_defaults(config)
     if earlier and key in earlier[0].values:
         values = masked(absolute_paths(earlier[0].values))
     return to_jsonable_python(values.get(key, SwarmConfig.model_fields[key].default))
@@ -178,7 +189,7 @@ def _check_resumable(config: SwarmConfig, before: SwarmConfig) -> None:
         return
     now, then = (masked(absolute_paths(each.model_dump(mode="json"))) for each in (config, before))
     for key in SwarmConfig.model_fields:
-        if key in _FREE_ON_RESUME or now[key] == then[key]:
+        if key in _MAY_CHANGE_ON_RESUME or now[key] == then[key]:
             continue
         if not (key in CODE_KEYS and was_moved(key, then[key], now[key])):
             raise UsageError(

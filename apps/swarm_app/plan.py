@@ -1,29 +1,24 @@
-"""A run in words, and what can be found wrong with it before it starts."""
+"""The checks before a run starts, and the plan that describes it."""
 
 import logging
 import math
 from collections import defaultdict
-from importlib.util import find_spec
 
 import psutil
 
-from gsp_agents import Actor, Parts, Spec
-from gsp_agents.footprint import replay_bytes
-from gsp_agents.onnx_export import check_folder, exported_files
+from gsp_agents import Actor, ExternalSimulator, Parts, Spec, check_export, exported_files, replay_bytes
 from runkit import UsageError, check_disk, check_writable, checkpoints_at_once, spell
-from swarm_app.config import BUILTIN, COPPELIASIM, SwarmConfig
-from swarm_app.coppelia import check_coppelia_settings
+from swarm_app.checkpoint import Checkpoint
+from swarm_app.config import SwarmConfig
 from swarm_app.defaults import task_defaults
-from swarm_app.feasibility import FEWEST_TICKS
-from swarm_app.saved_run import Checkpoint
 from swarm_app.schedules import check_schedules, expected_steps
 from swarm_app.unused import unused_settings
-from swarm_sim.config import ConditionsConfig
+from swarm_sim import ConditionsConfig
 
 logger = logging.getLogger(__name__)
 
 _GIB = 2**30
-# Of the acting network in a checkpoint: the policy, then each trained network with its target and two moments.
+# Copies of the policy's weights in a checkpoint: the policy, then each trained network, its target and Adam's state.
 _COPIES_DISCRETE, _COPIES_CONTINUOUS = 1 + 4, 1 + 3 * 4
 
 
@@ -37,33 +32,31 @@ def check_memory(config: SwarmConfig, spec: Spec, parts: Parts) -> None:
 
 
 def check(config: SwarmConfig, start: Checkpoint | None) -> None:
-    """All that needs no simulator."""
-    if config.is_outside and config.trains and start and (worlds := start.spec().worlds) != len(config.ports):
+    """The checks that need no open simulator."""
+    simulator = config.make_simulator()
+    worlds = len(simulator.ports) if isinstance(simulator, ExternalSimulator) else config.num_worlds
+    if config.is_external and config.trains and start and (saved := start.spec().worlds) != worlds:
         raise UsageError(
-            f"port: {start.run} was trained on {worlds} port(s), and a resumed run needs as many. "
+            f"port: {start.run} was trained on {saved} port(s), and a resumed run needs as many. "
             f"For a new run from its networks, use --fine-tune {start.run} in place of --load."
         )
-    if config.is_outside and config.trains and config.checkpoint == "best" and not config.episodes_evaluated:
+    if config.is_external and config.trains and config.checkpoint == "best" and not config.episodes_evaluated:
         raise UsageError("checkpoint: none is the best without evaluations. Set --eval-episodes.")
     if folder := config.export_onnx:
-        if not find_spec("onnxscript"):
-            raise UsageError("export_onnx needs the onnx extra. In the repository, run: uv sync --extra onnx")
         check_writable(folder, "export_onnx")
         try:
-            check_folder(folder, with_message=config.gsp)
-        except FileExistsError as error:
+            check_export(folder, with_message=config.gsp)
+        except (FileExistsError, ModuleNotFoundError) as error:
             raise UsageError(f"export_onnx: {error}") from None
         if not config.overwrite and exported_files(folder):
             raise UsageError(f"export_onnx: {folder} already holds a policy. Replace it with --overwrite.")
-    steps_before_learning = max(config.warmup, _worlds(config), config.learn_every)
+    steps_before_learning = max(config.warmup, worlds, config.learn_every)
     if config.trains and not start and config.num_steps and config.num_steps <= steps_before_learning:
         logger.warning(
             "Nothing will be learned, as num_steps does not exceed all of warmup, num_worlds and learn_every."
         )
-    if config.simulator in (BUILTIN, COPPELIASIM) and config.max_ticks < FEWEST_TICKS and not config.export_only:
-        logger.warning("No episode can reach the goal, as max_ticks is under %d.", FEWEST_TICKS)
-    if config.simulator == COPPELIASIM and not config.export_only:
-        check_coppelia_settings(config)
+    for warning in [] if config.export_only else simulator.warnings():
+        logger.warning("%s", warning)
     if config.custom_predictor and (config.recurrent or config.attention):
         raise UsageError("custom_predictor replaces the predictor that recurrent or attention chooses. Set one.")
     if config.trains:
@@ -72,8 +65,8 @@ def check(config: SwarmConfig, start: Checkpoint | None) -> None:
 
 
 def _warn_of_unused(config: SwarmConfig) -> None:
-    """Those chosen for this invocation have been refused. These came from an earlier run, a sweep or a recipe."""
-    usual = task_defaults(config, transport=config.has_transport_settings)
+    """Warns of unused settings from an earlier run, a sweep or a recipe. This invocation's own were refused."""
+    usual = task_defaults(config)
     values, by_reason = config.model_dump(mode="json"), defaultdict(list)
     for key, unused in sorted(unused_settings(config).items()):
         is_chosen = key in config.model_fields_set and config.changed([key]) and values[key] != usual.get(key)
@@ -84,7 +77,7 @@ def _warn_of_unused(config: SwarmConfig) -> None:
 
 
 def checkpoint_bytes(config: SwarmConfig, actor: Actor, parts: Parts) -> int:
-    """At most. Nearly all of it is replay, which only a run of known length can be sure not to fill."""
+    """An upper bound. Most of it is the replay buffer, which is taken to be full unless num_steps is too small."""
     spec = actor.spec
     rows = (
         min(config.mem_size, (config.num_steps + spec.worlds) * spec.robots) if config.num_steps else config.mem_size
@@ -100,7 +93,7 @@ def checkpoint_count(config: SwarmConfig) -> int:
 
 
 def disk(config: SwarmConfig, actor: Actor, parts: Parts) -> dict[str, str]:
-    """The plan's line for it. Refuses a run whose checkpoints will not fit."""
+    """The plan's line on disk space. Refuses a run whose checkpoints will not fit."""
     if not config.trains:
         return {}
     return {"Disk": check_disk(config.destination, checkpoint_bytes(config, actor, parts), checkpoint_count(config))}
@@ -128,10 +121,6 @@ def describe(config: SwarmConfig, spec: Spec) -> dict[str, str]:
     return {title: text for title, text in plan.items() if title not in left_out}
 
 
-def _worlds(config: SwarmConfig) -> int:
-    return len(config.ports) if config.is_outside else config.num_worlds
-
-
 def _schedule(config: SwarmConfig) -> str:
     steps, episodes = config.lr_decay_steps, config.lr_decay_episodes
     over = f"{steps:,} steps" if steps else f"{episodes:,} episodes" if episodes else None
@@ -147,27 +136,16 @@ def _schedule(config: SwarmConfig) -> str:
 def _evaluation(config: SwarmConfig) -> str:
     if not (episodes := config.episodes_evaluated):
         return "none, without --eval-episodes"
-    return f"the simulator's next {episodes} episodes" if config.is_outside else f"{episodes} held-out starts"
+    return f"the simulator's next {episodes} episodes" if config.is_external else f"{episodes} held-out starts"
 
 
 def _task(config: SwarmConfig, spec: Spec) -> str:
-    if config.is_outside:
-        sizes = "expecting " if config.dry_run else ""
-        return f"{config.simulator} on {config.address}, {sizes}{spec.robots} robots"
-    if config.simulator != BUILTIN:
-        return config.simulator
-    gate = [f"a gate of {config.gate_min:g} m"] if config.use_gate else []
-    failures = [f"up to {config.max_num_robot_failures} failures"] if config.max_num_robot_failures else []
+    simulator = config.make_simulator()
+    if isinstance(simulator, ExternalSimulator):
+        expecting = "expecting " if config.dry_run else ""
+        return f"{simulator.describe()} on {simulator.address}, {expecting}{spec.robots} robots"
     conditions = [f"{key} {spell(getattr(config, key))}" for key in config.changed(ConditionsConfig.model_fields)]
-    return ", ".join(
-        [
-            f"transport by {config.num_robots} robots",
-            f"{config.num_obstacles} obstacles",
-            *gate,
-            *failures,
-            *conditions,
-        ]
-    )
+    return ", ".join([simulator.describe(), *conditions])
 
 
 def _prediction(config: SwarmConfig) -> str:
@@ -176,5 +154,5 @@ def _prediction(config: SwarmConfig) -> str:
     kind = config.custom_predictor or ("LSTM" if config.recurrent else "attention" if config.attention else "MLP")
     target, message = config.custom_target or f"the {config.gsp_target}", config.custom_message or config.gsp_message
     horizon = f" over {config.gsp_horizon} steps" if config.gsp_horizon > 1 else ""
-    speakers = "ring neighbours" if config.neighbors else "all robots"
-    return f"{kind} for {target}{horizon}, by {config.gsp_training}, from the {message} messages of {speakers}"
+    senders = "ring neighbours" if config.neighbors else "all robots"
+    return f"{kind} for {target}{horizon}, by {config.gsp_training}, from the {message} messages of {senders}"

@@ -4,26 +4,23 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from gsp_agents import Actor
+from gsp_agents import Actor, BuiltinEnvironment, Evaluator, SharedEnvironment
 from runkit import SavedRun, Section, table, write_report
-from swarm_app.builtin import BuiltinEnvironment
 from swarm_app.diagnosis import HEADLINE, diagnose
-from swarm_app.drawing import Episode, animation, trajectories
-from swarm_app.examiner import Examiner
-from swarm_app.lending import SharedWorlds
+from swarm_app.drawing import Trajectory, animation, trajectories
 
 logger = logging.getLogger(__name__)
 
 _COMPARED = ("eval/success_rate", "eval/success_rate_blocked", "eval/return", "eval/steps")
 
 
-def write_run_report(path: Path, examiner: Examiner | None = None, actor: Actor | None = None) -> list[str]:
-    """Returns its warnings, which are logged too. An examiner and an actor add episodes and the baselines."""
+def write_run_report(path: Path, evaluator: Evaluator | None = None, actor: Actor | None = None) -> list[str]:
+    """Returns its warnings, which are logged too. An evaluator and an actor add episodes and the baselines."""
     run = SavedRun.read(path)
     results = {name: f"{values[-1]:,.5g}" for name in HEADLINE if (values := run.column(name))}
     sections = []
     with suppress(InterruptedError):  # A run that is told to stop does not wait for more episodes.
-        sections = _held_out_episodes(examiner, actor) if examiner and actor else []
+        sections = _held_out_episodes(evaluator, actor) if evaluator and actor else []
     for warning in (warnings := diagnose(run)):
         logger.warning("%s", warning)
     write_report(
@@ -39,16 +36,19 @@ def write_run_report(path: Path, examiner: Examiner | None = None, actor: Actor 
     return warnings
 
 
-def _held_out_episodes(examiner: Examiner, actor: Actor) -> list[Section]:
-    if isinstance(examiner.environment, SharedWorlds):  # An outside simulator's episodes are too dear for this.
+def _held_out_episodes(evaluator: Evaluator, actor: Actor) -> list[Section]:
+    if isinstance(evaluator.environment, SharedEnvironment):  # An external simulator is too slow for extra episodes.
         return []
-    environment, scores, drawings = examiner.environment, {"trained": examiner.score(actor)}, []
+    environment, scores, drawings = evaluator.environment, {"trained": evaluator.score(actor)}, []
     if isinstance(environment, BuiltinEnvironment):
-        episodes = [Episode.of(environment.simulator.layout(n), ticks) for n, ticks in enumerate(environment.traces)]
+        episodes = [
+            Trajectory.of(environment.simulator.layout(n), ticks) for n, ticks in enumerate(environment.traces)
+        ]
         shown = next((episode for episode in episodes if episode.layout.blocked), episodes[0])
         drawings = [Section("A held-out episode", animation(shown)), Section("Trajectories", trajectories(episodes))]
-        scores["scripted"] = examiner.score_baseline("scripted")
-    scores["random"] = examiner.score_baseline("random")
+    if evaluator.simulator.scripted_policy(continuous=actor.config.continuous):
+        scores["scripted"] = evaluator.score_baseline("scripted")
+    scores["random"] = evaluator.score_baseline("random")
     columns = [name for name in _COMPARED if name in scores["trained"]]
-    rows = ([policy, *(figures.get(name) for name in columns)] for policy, figures in scores.items())
+    rows = ([policy, *(metrics.get(name) for name in columns)] for policy, metrics in scores.items())
     return [Section("Beside the baselines", table(["policy", *columns], rows)), *drawings]

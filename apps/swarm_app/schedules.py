@@ -1,10 +1,9 @@
-"""The settings that follow a new run's length, and whether those that were set fit it."""
+"""Default schedules for a run's length, and checks on the schedules that the user set."""
 
 import logging
 from typing import Any
 
-from runkit import UsageError, read_config
-from runkit.ownership import CONFIG
+from runkit import CONFIG, UsageError, read_config
 from swarm_app.config import SwarmConfig
 
 logger = logging.getLogger(__name__)
@@ -13,42 +12,42 @@ SCHEDULE_KEYS = frozenset(
     {"warmup", "eps_dec", "eps_decay_episodes", "lr_decay_steps", "lr_decay_episodes", "log_interval", "eval_interval"}
 )
 
-_EXPLORING_SHARE = 0.38
-_EVALUATIONS, _ROWS_EACH, _SHORTEST_INTERVAL = 10, 2, 1000
+_EXPLORATION_FRACTION = 0.38
+_EVALUATIONS, _ROWS_PER_EVALUATION, _SHORTEST_INTERVAL = 10, 2, 1000
 _LONGEST_WARMUP = 1000
-# About the quickstart's mean. It only spaces the rows of a run that is counted in episodes.
-_STEPS_IN_AN_EPISODE = 100
-_EPISODES_IN_A_WORLD = 8
+# Roughly the quickstart's mean episode length. It only sets the intervals of a run that is counted in episodes.
+_STEPS_PER_EPISODE = 100
+_MIN_EPISODES_PER_WORLD = 8
 
 
 def expected_steps(config: SwarmConfig) -> int:
     amount, unit = config.length
-    return amount if unit == "step" else amount * _STEPS_IN_AN_EPISODE
+    return amount if unit == "step" else amount * _STEPS_PER_EPISODE
 
 
 def schedules_for(config: SwarmConfig) -> dict[str, Any]:
-    """Rates fall over the whole run, and epsilon over a little more than its first third."""
+    """Learning rates decay over the whole run, and epsilon over a little more than its first third."""
     (amount, unit), steps, chosen = config.length, expected_steps(config), config.model_fields_set
     between_evaluations = max(steps // _EVALUATIONS, _SHORTEST_INTERVAL)
     values: dict[str, Any] = {
         "eval_interval": between_evaluations,
-        "log_interval": between_evaluations // _ROWS_EACH,
+        "log_interval": between_evaluations // _ROWS_PER_EVALUATION,
         "warmup": min(steps // 10, _LONGEST_WARMUP),
     }
     if not chosen & {"lr_decay_steps", "lr_decay_episodes"}:
         values[f"lr_decay_{unit}s"] = amount
     if unit == "episode":
         # More worlds than this would play all the episodes at once, before anything had been learned.
-        values["num_worlds"] = min(config.num_worlds, max(amount // _EPISODES_IN_A_WORLD, 1))
+        values["num_worlds"] = min(config.num_worlds, max(amount // _MIN_EPISODES_PER_WORLD, 1))
         if "eps_dec" not in chosen:
-            values["eps_decay_episodes"] = max(round(amount * _EXPLORING_SHARE), 1)
-    elif (fall := config.epsilon - config.eps_min) > 0:
-        values["eps_dec"] = float(f"{fall * config.learn_every / (steps * _EXPLORING_SHARE):.3g}")
+            values["eps_decay_episodes"] = max(round(amount * _EXPLORATION_FRACTION), 1)
+    elif (decay := config.epsilon - config.eps_min) > 0:
+        values["eps_dec"] = float(f"{decay * config.learn_every / (steps * _EXPLORATION_FRACTION):.3g}")
     return values
 
 
 def check_schedules(config: SwarmConfig, resumed_at: int | None) -> None:
-    """Refuse a change to a phase that a resumed run has left behind, and warn of a schedule for another length."""
+    """Refuses a change to a phase that is over, and warns of a schedule that does not fit the run."""
     by_steps = not (config.continuous or config.eps_decay_episodes) and config.eps_dec
 
     def explores_until(epsilon: float) -> float:

@@ -7,21 +7,20 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt
 
+from gsp_agents import ArgosSimulator, Host, Ports, format_address
 from runkit import Layer, UsageError, home_expanded, parse_flags, read_config, resolve, run_main
-from swarm_app.config import ARGOS, DEFAULT_PORTS, Host, Ports, address_of
-from swarm_app.far_end import FarEnd
-from swarm_sim.config import ScenarioConfig
+from swarm_sim import ScenarioConfig, SimulatorServer
 from swarm_zmq import EndpointError, ProtocolError, SimulatorEnd
 
 logger = logging.getLogger(__name__)
 
-_DESCRIPTION = "The built-in simulator as the far end of train-swarm --simulator argos."
+_DESCRIPTION = "Serves the built-in simulator over the ARGoS protocol, to train-swarm --simulator argos."
 
 
 class ServingConfig(ScenarioConfig):
     """Serving"""
 
-    port: Ports = (DEFAULT_PORTS[ARGOS],)
+    port: Ports = (ArgosSimulator.default_port,)
     """The trainer's ports. Each gets a world of its own."""
     host: Host = "127.0.0.1"
     """The trainer's address."""
@@ -46,14 +45,14 @@ def _run(argv: Sequence[str]) -> None:
     flags = parse_flags(ServingConfig, argv, prog="serve-swarm", description=_DESCRIPTION)
     file = [read_config(home_expanded(flags.config))] if flags.config else []
     config = resolve(ServingConfig, *file, Layer(flags.values, "command line"))
-    far_end = FarEnd(
+    server = SimulatorServer(
         config, len(config.port), seed=config.seed, held_out=config.held_out, prism=config.form == "prism"
     )
     try:
-        end = SimulatorEnd(config.port, far_end.handshake, host=config.host, timeout=config.trainer_timeout)
+        end = SimulatorEnd(config.port, server.handshake, host=config.host, timeout=config.trainer_timeout)
     except EndpointError as error:
         raise UsageError(str(error)) from None
     with end:
-        logger.info("Serving %d world(s) to %s", len(config.port), address_of(config.host, config.port))
-        far_end.serve(end, config.num_episodes)
-    logger.info("%d of %d episodes reached the goal.", far_end.successes, sum(far_end.episodes))
+        logger.info("Serving %d world(s) to %s", len(config.port), format_address(config.host, config.port))
+        server.serve(end, config.num_episodes)
+    logger.info("%d of %d episodes reached the goal.", server.successes, sum(server.episodes))

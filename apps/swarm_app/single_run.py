@@ -1,12 +1,13 @@
-"""One run: what it needs is opened and checked, then it trains, evaluates or exports."""
+"""One run: opens and checks what it needs, then trains, evaluates or exports."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 
 from runkit import RunResult, StopSignal, explaining_out_of_memory, read_metrics
 from swarm_app.config import SwarmConfig
 from swarm_app.custom import load_callbacks, load_parts
+from swarm_app.errors import as_usage_errors
 from swarm_app.layering import fitted
 
 logger = logging.getLogger(__name__)
@@ -17,43 +18,35 @@ def run_one(
 ) -> RunResult:
     """With `owns_process`, a second Ctrl-C ends the process.
 
-    A sweep checks the disk for all its runs at once, so its `on_sized` is told a checkpoint's bytes and their number.
+    A sweep checks the disk for all its runs at once, so it passes `on_sized` to get a checkpoint's size and count.
     """
-    # Imported here, as they bring in torch: --help and a mistyped flag should not wait for it.
-    from gsp_agents import Actor, Environment
-    from swarm_app import actions, plan
-    from swarm_app.environments import connect, expected_spec, open_environment
-    from swarm_app.examiner import Examiner
-    from swarm_app.lending import SharedWorlds
-    from swarm_app.outside import OutsideWorlds, SimulatorError
-    from swarm_app.saved_run import refusals_as_mistakes
+    # Imported here, as they import torch: --help and a mistyped flag should not wait for it.
+    from gsp_agents import Actor, Environment, ExternalSimulator, SharedEnvironment, SimulatorError, cpu_threads
+    from swarm_app import modes, plan
+    from swarm_app.environments import open_environment, open_evaluator
 
     with ExitStack() as stack:
-        stack.enter_context(torch_set_up(config.threads))
+        stack.enter_context(cpu_threads(config.threads))
         stack.enter_context(explaining_out_of_memory("Lower --mem-size, --num-worlds or --batch-size."))
         stop = StopSignal(owns_process=owns_process)
-        start = actions.starting_point(config)
-        origin = actions.fine_tuned(config, start)
+        start = modes.checkpoint_to_load(config)
+        origin = modes.checkpoint_to_fine_tune(config, start)
         plan.check(config, start)
-        carried = actions.check_folders(config, start)
+        to_copy = modes.check_folders(config, start)
         parts = load_parts(config)
         if config.trains:
             load_callbacks(config)
         environment: Environment | None = None
-        outside: OutsideWorlds | None = None
-        shared: SharedWorlds | None = None
-        if not config.is_outside:
-            environment = open_environment(config, config.num_worlds if config.trains else 1)
-        elif not (config.dry_run or config.export_only):
-            outside = connect(config, lambda: stop.requested)
-            environment = shared = SharedWorlds(outside, lambda: stop.requested)
-        if environment:
-            spec = stack.enter_context(closing(environment)).spec
+        simulator = config.make_simulator()
+        if isinstance(simulator, ExternalSimulator) and (config.dry_run or config.export_only):
+            loaded = start or origin
+            spec = simulator.expected_spec(continuous=config.continuous, saved=loaded.spec() if loaded else None)
         else:
-            spec = expected_spec(config, start or origin)
+            environment = open_environment(config, config.num_worlds if config.trains else 1, lambda: stop.requested)
+            spec = stack.enter_context(closing(environment)).spec
         config = fitted(config, spec)
         described = plan.describe(config, spec)
-        with refusals_as_mistakes():
+        with as_usage_errors():
             plan.check_memory(config, spec, parts)
             actor = Actor(config, spec, parts)
         if on_sized:
@@ -61,46 +54,29 @@ def run_one(
         else:
             described |= plan.disk(config, actor, parts)
         if origin:
-            actions.take_networks(actor, origin)
+            modes.load_networks(actor, origin)
         if start and not config.trains:
-            actions.take_policy(actor, start)
-        loop = actions.restored_loop(actor, environment, start) if config.trains else None
+            modes.load_policy(actor, start)
+        loop = modes.restored_loop(actor, environment, start) if config.trains else None
         if config.dry_run:
             return RunResult(plan=described)
         if config.export_only:
-            actions.export(config, actor)
+            modes.export(config, actor)
             return RunResult(folder=config.load, plan=described)
 
         for title, text in described.items():
             logger.info("%s: %s", title, text)
         assert environment
-        examiner = Examiner(config, lambda: stop.requested, shared)
-        if not shared:
-            stack.callback(examiner.environment.close)
+        evaluator = stack.enter_context(open_evaluator(config, environment, lambda: stop.requested))
         if config.eval_only:
-            row = actions.run_evaluation(config, actor, examiner, start, described)
-            actions.export(config, actor)  # Afterwards, as its folder may lie within --save, which must be unused.
+            row = modes.run_evaluation(config, actor, evaluator, start, described)
+            modes.export(config, actor)  # Afterwards, as its folder may lie within --save, which must be unused.
             return RunResult(folder=config.save, metrics=[row], plan=described)
         assert loop
         with stop:
-            folder = actions.run_training(
-                config, loop, environment, examiner, described, start, carried, lambda: stop.requested
+            folder = modes.run_training(
+                config, loop, environment, evaluator, described, start, to_copy, lambda: stop.requested
             )
-        if outside and outside.given_up and not stop.requested:
-            raise SimulatorError(f"the run is complete and saved, but it lost the simulator at {outside.given_up}")
+        if isinstance(environment, SharedEnvironment) and (lost := environment.lost_endpoints) and not stop.requested:
+            raise SimulatorError(f"the run is complete and saved, but it lost the simulator at {lost}")
         return RunResult(folder=folder, metrics=read_metrics(folder), plan=described, exit_code=stop.exit_code)
-
-
-@contextmanager
-def torch_set_up(threads: int) -> Iterator[None]:
-    import torch
-
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    # The weights and moments of idle units decay into denormal numbers, which a CPU multiplies many times slower.
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)
-        torch.set_num_threads(before)

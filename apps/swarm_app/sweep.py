@@ -48,7 +48,7 @@ class SwarmSweep(SweepApp[SwarmConfig]):
 
     def compose(self, base: Layer | None, changes: Layer) -> SwarmConfig:
         config = compose(base, changes, strict=False)
-        if config.is_outside:
+        if config.is_external:
             raise UsageError(f"a sweep cannot use {config.simulator}, as its runs would share the ports.")
         return config
 
@@ -84,11 +84,11 @@ class SwarmSweep(SweepApp[SwarmConfig]):
         return run_one(config, owns_process=True)
 
     def evaluate(self, config: SwarmConfig) -> Metrics:
-        from swarm_app.saved_run import OtherSizes  # It brings in torch.
+        from swarm_app.checkpoint import SizeMismatchError  # It imports torch.
 
         try:
             return run_one(config).metrics[0]
-        except OtherSizes:
+        except SizeMismatchError:
             return {}
 
     def columns(self, metrics: Metrics) -> ReportColumns:

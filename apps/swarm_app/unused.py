@@ -3,11 +3,20 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gsp_agents.config import ActorConfig, EncoderConfig, ExplorationConfig, GspConfig, LearnerConfig, RadioConfig
+from gsp_agents import (
+    ActorConfig,
+    CoppeliaConfig,
+    EncoderConfig,
+    ExplorationConfig,
+    ExternalConfig,
+    GspConfig,
+    LearnerConfig,
+    RadioConfig,
+)
 from runkit import WandbConfig
-from swarm_app.config import ARGOS, COPPELIASIM, OutsideConfig, SwarmConfig, foreign_keys
-from swarm_app.coppelia_config import CoppeliaConfig
+from swarm_app.config import SwarmConfig
 from swarm_app.custom import CustomConfig
+from swarm_app.task import foreign_keys
 
 _EPSILON = ("epsilon", "eps_min", "eps_dec", "eps_decay_episodes")
 _PREDICTOR_TRAINING = ("gsp_training", "gsp_lr", "gsp_batch_size", "gsp_learning_frequency")
@@ -19,8 +28,8 @@ _TRAINING = (
     *("num_steps", "num_episodes", "num_worlds", "log_interval", "eval_interval", "keep_checkpoints", "seed"),
     *("fine_tune", "fine_tune_checkpoint", "custom_reward", "callbacks"),
 )
-_PLAYING = (
-    *OutsideConfig.model_fields,
+_SIMULATION = (
+    *ExternalConfig.model_fields,
     *CoppeliaConfig.model_fields,
     *RadioConfig.model_fields,
     *("eval_episodes", "eval_seed", "eval_ablations", "gsp_horizon", "gsp_label_scale", "save"),
@@ -30,20 +39,20 @@ _POLICY = (
     *CustomConfig.model_fields,
     *("checkpoint", "eval_ablations"),
 )
-_FAILURES = ("max_num_robot_failures", "chance_failure")
 
 
 class Unused(NamedTuple):
     keys: Iterable[str]
     reason: str
-    """It completes "has no effect"."""
+    """The words that follow "has no effect" in a message."""
     decided_by: tuple[str, ...]
+    """The settings that make them unused."""
     is_expected: bool = False
-    """Whether a run that inherits these keys has no cause to be warned."""
+    """If true, a run that inherits these keys gets no warning."""
 
 
 def unused_settings(config: SwarmConfig) -> dict[str, Unused]:
-    """Each such key with the first reason found, whatever its value."""
+    """Each key that has no effect, whatever its value, with the first reason found."""
     found: dict[str, Unused] = {}
     for rules in (_by_action, _by_task, _by_learner, _by_prediction):
         for rule in rules(config):
@@ -55,7 +64,7 @@ def _by_action(config: SwarmConfig) -> Iterator[Unused]:
     if not config.trains:
         yield Unused(_TRAINING, "without training", ("eval_only", "export_only"), is_expected=True)
     if config.export_only:
-        yield Unused(_PLAYING, "on an export", ("export_only",), is_expected=True)
+        yield Unused(_SIMULATION, "on an export", ("export_only",), is_expected=True)
     if config.baseline:
         yield Unused(_POLICY, "on a baseline", ("baseline",), is_expected=True)
     if not config.episodes_evaluated:
@@ -71,16 +80,13 @@ def _by_action(config: SwarmConfig) -> Iterator[Unused]:
 
 
 def _by_task(config: SwarmConfig) -> Iterator[Unused]:
-    yield Unused(foreign_keys(config.simulator), f"in {config.simulator}", ("simulator",), is_expected=True)
-    if config.is_outside:
-        yield Unused(["num_worlds"], f"in {config.simulator}, where each port is a world", ("simulator",))
-    if config.simulator == ARGOS:
-        keys = ["gate_min", "gate_curriculum", *_FAILURES, "max_ticks"]
-        yield Unused(keys, "in argos, where the simulator decides it", ("simulator",))
-        if not (config.message_loss or config.baseline):
-            yield Unused(["eval_seed"], "in argos, where the simulator draws the starts", ("simulator",))
-    if config.simulator == COPPELIASIM:
-        yield Unused(["gate_curriculum", *_FAILURES], "in coppeliasim", ("simulator",))
+    kind, where, by = config.simulator_type, f"in {config.simulator}", ("simulator",)
+    yield Unused(foreign_keys(kind), where, by, is_expected=True)
+    if config.is_external:
+        yield Unused(["num_worlds"], f"{where}, where each port is a world", by)
+    yield Unused(kind.ignored, f"{where}, where the simulator decides it" if kind.decides_scenario else where, by)
+    if kind.decides_scenario and not (config.message_loss or config.baseline):
+        yield Unused(["eval_seed"], f"{where}, where the simulator draws the starts", by)
     if not config.use_gate:
         yield Unused(["gate_min", "coppelia_gate"], "without use_gate", ("use_gate",))
     if not config.num_obstacles:

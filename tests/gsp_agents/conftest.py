@@ -1,8 +1,7 @@
 import gymnasium
 import pytest
 
-from gsp_agents import Actor, GymnasiumEnvironment, TrainingLoop
-from swarm_app.builtin import BuiltinEnvironment
+from gsp_agents import Actor, BuiltinEnvironment, GymnasiumEnvironment, TrainingLoop
 from swarm_sim import TransportConfig
 
 SMALL = {

@@ -19,10 +19,10 @@ import zmq
 from gsp_agents import Actor
 from runkit import Checkpoints, read_metrics
 from swarm_app import train
-from swarm_app.saved_run import ACTOR, Checkpoint
+from swarm_app.checkpoint import ACTOR, Checkpoint
 from swarm_zmq import sockets, trainer_end
 
-from .far_ends import EPISODE_TICKS, PATIENCE, Counter, TestIsOver
+from .fake_argos import EPISODE_TICKS, PATIENCE, Counter, TestIsOver
 
 SMALL = {"hidden-sizes": [8, 8], "warmup": [20], "batch-size": [8], "learn-every": [10], "mem-size": [100_000]}
 ARGOS = ["--simulator", "argos", "--device", "cpu", "--save", "run"]
@@ -154,7 +154,7 @@ def test_trainer_listens_on_loopback_unless_told_otherwise(cli, ports, flags, ad
             listening.extend(each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN")
         return True
 
-    logger = logging.getLogger("swarm_app.argos")
+    logger = logging.getLogger("gsp_agents.simulators.argos")
     logger.addFilter(look)
     code, _, errors = cli(*ARGOS, "--port", ports[0], "--simulator-timeout", 0.2, *flags)
     logger.removeFilter(look)

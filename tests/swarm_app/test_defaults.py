@@ -40,7 +40,7 @@ def test_defaults_are_the_same_under_a_file_and_under_flags():
 
 
 @pytest.mark.parametrize("simulator", ["argos", "coppeliasim"])
-def test_defaults_in_an_outside_simulator_predict_from_the_drive(simulator):
+def test_defaults_in_an_external_simulator_predict_from_the_drive(simulator):
     config = composed(simulator=simulator, gsp=True)
     assert (config.gsp_message, config.observation_scaling, config.action_repeat) == ("drive", "transport", 20)
 

@@ -9,9 +9,8 @@ import pytest
 import torch
 from onnxruntime import InferenceSession
 
-from gsp_agents import Actor, Spec, evaluate
+from gsp_agents import Actor, BuiltinEnvironment, Spec, evaluate
 from runkit import read_metrics
-from swarm_app.builtin import BuiltinEnvironment
 from swarm_sim import TransportConfig
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "onnx_robots.py"

@@ -43,7 +43,7 @@ def test_own_files_a_resume_checks_everything_before_it_writes(cli, short, asser
 
     assert cli(*short, "--save", "run")[0] == 0
     before = everything_in("run")
-    monkeypatch.setattr("swarm_app.actions.wandb_log", no_login)
+    monkeypatch.setattr("swarm_app.modes.wandb_log", no_login)
     assert (cli(*RESUME)[0], cli(*short, "--save", "run", "--overwrite")[0], everything_in("run")) == (2, 2, before)
     flip_last_byte("run/checkpoints/step-000200/loop.safetensors")
     assert_refused_unchanged(RESUME, "loop.safetensors is damaged")
@@ -53,7 +53,7 @@ def test_own_files_a_resume_checks_everything_before_it_writes(cli, short, asser
 
 def test_own_files_the_best_step_is_kept_and_moves_to_a_new_folder(cli, short, monkeypatch):
     monkeypatch.setattr(
-        "swarm_app.training.Schedule._scores", lambda self: {"eval/return": -abs(self._loop.actor.steps - 100.0)}
+        "swarm_app.trainer.Trainer._scores", lambda self: {"eval/return": -abs(self._loop.actor.steps - 100.0)}
     )
     assert cli(*short, "--save", "run", "--keep-checkpoints", 1)[0] == cli(*RESUME, "--save", "fork")[0] == 0
     assert (Checkpoints("run").steps(), Checkpoints("fork").steps()) == ([100, 200], [100, 300])

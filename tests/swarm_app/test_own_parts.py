@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from gsp_agents import Actor, Parts
-from runkit import Checkpoints, named_callable, read_metrics
+from runkit import Checkpoints, read_metrics
 from swarm_app import train
+from swarm_app.user_code import named_callable
 
 from .test_runs import ROOT, outcome
 

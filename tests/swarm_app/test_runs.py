@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from gsp_agents import evaluator
 from runkit import Checkpoints, read_config, read_metrics
-from swarm_app import examiner, train
-from swarm_app.settings_page import REWRITE_COMMAND, settings_page
+from swarm_app import train
 
 ROOT = Path(__file__).parents[2]
 APP = [sys.executable, str(ROOT / "apps" / "train_swarm.py")]
@@ -105,7 +105,7 @@ def test_resume_after_a_signal_equals_an_unbroken_run(cli, quick, number, code):
 @pytest.mark.parametrize(("evaluation", "saved"), [(1, []), (2, [200]), (3, [200, 400]), (4, [200, 400])])
 def test_signal_cuts_an_evaluation_short_and_a_resume_makes_up_for_it(cli, quick, monkeypatch, evaluation, saved):
     """The evaluations are those of steps 0, 200 and 400, then the report's."""
-    evaluate, begun, completed = examiner.evaluate, count(1), []
+    evaluate, begun, completed = evaluator.evaluate, count(1), []
 
     def signalled(*arguments, **keywords):
         if next(begun) == evaluation:
@@ -114,7 +114,7 @@ def test_signal_cuts_an_evaluation_short_and_a_resume_makes_up_for_it(cli, quick
         return completed[-1]
 
     with monkeypatch.context() as patch:
-        patch.setattr(examiner, "evaluate", signalled)
+        patch.setattr(evaluator, "evaluate", signalled)
         assert cli(*quick, "--save", "broken")[0] == 130
     assert (len(completed), Checkpoints("broken").steps()) == (evaluation - 1, saved)
     assert Path("broken/report.html").is_file()
@@ -128,9 +128,9 @@ def test_evaluation_alone_repeats_the_runs_figures_and_changes_nothing(cli, quic
     rows = {row["step"]: row for row in read_metrics("run")}
     best = max((200, 400), key=lambda step: rows[step]["eval/return"])
     for which, step in (("last", 400), (200, 200), ("best", best)):
-        figures = json.loads(cli("--load", "run", "--eval-only", "--checkpoint", which)[1])
-        assert "eval/return" in figures
-        assert figures.items() <= rows[step].items()
+        metrics = json.loads(cli("--load", "run", "--eval-only", "--checkpoint", which)[1])
+        assert "eval/return" in metrics
+        assert metrics.items() <= rows[step].items()
     assert cli("--load", "run", "--eval-only", *HARD, "--save", "harder")[0] == 0
     assert json.loads(cli("--config", "harder/config.yaml")[1]).items() <= read_metrics("harder")[0].items()
     assert cli("--load", "run")[0] == 0
@@ -139,8 +139,8 @@ def test_evaluation_alone_repeats_the_runs_figures_and_changes_nothing(cli, quic
 
 @pytest.mark.parametrize(("baseline", "success"), [("scripted", 1), ("random", 0)])
 def test_evaluation_of_a_baseline(cli, baseline, success):
-    figures = json.loads(cli("--eval-only", "--baseline", baseline, "--eval-episodes", 5)[1])
-    assert figures["eval/success_rate"] == success
+    metrics = json.loads(cli("--eval-only", "--baseline", baseline, "--eval-episodes", 5)[1])
+    assert metrics["eval/success_rate"] == success
     assert not list(Path().iterdir())
 
 
@@ -196,8 +196,3 @@ def test_recipe_passes_a_dry_run(cli, recipe):
 def test_help_imports_nothing_heavy():
     check = "import sys, swarm_app.cli; print({'torch', 'numba', 'gymnasium'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"
-
-
-def test_settings_page_is_current():
-    is_current = (ROOT / "docs" / "swarm-settings.md").read_text(encoding="utf-8") == settings_page()
-    assert is_current, f"docs/swarm-settings.md is stale. Run: {REWRITE_COMMAND}"

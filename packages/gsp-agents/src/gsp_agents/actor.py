@@ -178,9 +178,14 @@ class Actor:
         header, _ = storage.read(path, "actor", only=())
         if missing := [name for name in header["parts"] if name not in parts.given]:
             raise ValueError(f"{path} was trained with parts of your own. Pass them again: {', '.join(missing)}.")
-        actor = cls(header["config"] | {"device": device}, TypeAdapter(Spec).validate_python(header["spec"]), parts)
+        actor = cls(header["config"] | {"device": device}, cls.saved_spec(path), parts)
         actor.restore(path)
         return actor
+
+    @staticmethod
+    def saved_spec(path: storage.PathLike) -> Spec:
+        """The spec that a saved actor was trained with. Only the file's header is read."""
+        return TypeAdapter(Spec).validate_python(storage.read(path, "actor", only=())[0]["spec"])
 
     def restore(self, path: storage.PathLike) -> None:
         """Go on from a saved actor with these settings, which may differ from its own in rates and the like.
@@ -189,7 +194,7 @@ class Actor:
         """
         header, groups = storage.read(path, "actor")
         _require_same_shapes(path, _arrays(self._trained) | self._episodes(), groups["trained"] | groups["episodes"])
-        if TypeAdapter(Spec).validate_python(header["spec"]).action_rules == self.spec.action_rules:
+        if self.saved_spec(path).action_rules == self.spec.action_rules:
             self._restore_experience(path, groups)
         else:
             logger.warning(_OTHER_RULES)

@@ -39,18 +39,18 @@ def evaluate(
 
     Raises InterruptedError once `should_stop` is true.
     """
-    card = Scorecard(policy, environment.spec.worlds)
+    recorder = EpisodeRecorder(policy, environment.spec.worlds)
     environment.reset(seed, held_out=True)
-    while len(card) < environment.spec.worlds:
+    while len(recorder) < environment.spec.worlds:
         if should_stop():
             raise InterruptedError("the evaluation was stopped")
         step = environment.receive()
-        actions, running = card.answer(step), ~(step.terminated | step.truncated)
+        actions, running = recorder.act(step), ~(step.terminated | step.truncated)
         environment.send(step.world_ids[running], actions[running])
-    return card.result()
+    return recorder.result()
 
 
-class Scorecard:
+class EpisodeRecorder:
     """A policy and the episodes that it has finished. It must see each of them from its first row."""
 
     def __init__(self, policy: Callable[[Step], Array], worlds: int) -> None:
@@ -67,7 +67,7 @@ class Scorecard:
     def __len__(self) -> int:
         return len(self._finished)
 
-    def answer(self, step: Step) -> Array:
+    def act(self, step: Step) -> Array:
         """The policy's actions. An episode that is interrupted does not count."""
         ids, returns, steps = step.world_ids, self._returns, self._steps
         returns[ids] += step.reward.mean(axis=1)

@@ -1,12 +1,14 @@
-"""Optional libraries."""
+"""Optional dependencies."""
 
-from importlib import import_module
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
-def require(module: str, *, extra: str) -> Any:
+@contextmanager
+def requires_extra(extra: str) -> Iterator[None]:
+    """Makes a failed import within the block name the extra that provides the module."""
     try:
-        return import_module(module)
+        yield
     except ModuleNotFoundError as error:
-        command = f'pip install ./packages/gsp-buffers "./packages/gsp-agents[{extra}]"'
-        raise ModuleNotFoundError(f"{error.name} is not installed. In the repository, run: {command}") from None
+        message = f"{error.name} is not installed. Install gsp-agents with its `{extra}` extra."
+        raise ModuleNotFoundError(message, name=error.name) from None

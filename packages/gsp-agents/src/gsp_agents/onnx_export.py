@@ -7,20 +7,21 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gsp_agents.atomic import write_together
 from gsp_agents.environment import Spec
-from gsp_agents.extras import require
+from gsp_agents.extras import requires_extra
 from gsp_agents.hearing import Hearing
 from gsp_agents.networks import require_finite
 from gsp_agents.policy import Policy
 from gsp_agents.sizes import ROBOT_STATE_SIZE
 from gsp_agents.storage import PathLike
+from gsp_buffers import write_atomically
 
 FORMAT_VERSION = 2
 FILES = ("policy.onnx", "message.onnx", "policy.json")
@@ -37,11 +38,10 @@ class _Graph(nn.Module):
 
 
 def export_policy(policy: Policy, folder: PathLike, task: Mapping[str, Any] | None = None) -> None:
-    require("onnxscript", extra="onnx")
     require_finite(policy)
     policy, folder = deepcopy(policy).cpu(), Path(folder)
     config, spec, sizes = policy.config, policy.spec, policy.sizes
-    check_folder(folder, with_message=config.gsp)
+    check_export(folder, with_message=config.gsp)
     earlier = exported_files(folder)
     shapes = {
         "observation": (spec.observation_size,),
@@ -81,7 +81,7 @@ def export_policy(policy: Policy, folder: PathLike, task: Mapping[str, Any] | No
         described["predicted"] = sizes.predicted
 
     files["policy.json"] = (json.dumps(described) + "\n").encode()
-    write_together({folder / name: content for name, content in files.items()})
+    write_atomically({folder / name: content for name, content in files.items()})
     for name in earlier - files.keys():
         (folder / name).unlink(missing_ok=True)
 
@@ -97,8 +97,11 @@ def exported_files(folder: Path) -> set[str]:
     return _files(with_message="speakers" in described)
 
 
-def check_folder(folder: Path, *, with_message: bool) -> None:
-    """Raises FileExistsError if an export would replace a file that no export wrote."""
+def check_export(folder: Path, *, with_message: bool) -> None:
+    """Raises ModuleNotFoundError without the onnx extra, or FileExistsError to protect another program's file."""
+    with requires_extra("onnx"):
+        if not find_spec("onnxscript"):  # Importing it takes seconds, which a dry run should not wait for.
+            raise ModuleNotFoundError(name="onnxscript")
     for name in sorted(_files(with_message=with_message) - exported_files(folder)):
         if os.path.lexists(folder / name):
             raise FileExistsError(f"{folder / name} is not part of an exported policy. Move it, or export elsewhere.")

@@ -12,8 +12,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from gsp_agents.atomic import write_together
 from gsp_agents.environment import Array
+from gsp_buffers import write_atomically
 
 FORMAT_VERSION = 2
 _HEADER = "gsp_agents"
@@ -40,7 +40,7 @@ def write(path: PathLike, kind: str, header: Mapping[str, Any], groups: Groups) 
                 raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
             raise OSError(str(error)) from None
 
-    write_together({Path(path): save})
+    write_atomically({Path(path): save})
 
 
 def read(path: PathLike, kind: str, only: Collection[str] | None = None) -> tuple[dict[str, Any], Groups]:

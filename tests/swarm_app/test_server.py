@@ -1,4 +1,4 @@
-"""The built-in simulator and the C example at the far end of real sockets."""
+"""The built-in simulator and the C example as servers on real sockets."""
 
 import json
 import sys
@@ -10,18 +10,15 @@ import numpy as np
 import pytest
 
 from c_example import compile_c_example
-from gsp_agents import storage
+from gsp_agents import BuiltinEnvironment, ExperimentOver, OpenOptions, make_simulator, storage
+from gsp_agents.simulators.argos import ArgosEnvironment
 from runkit import read_config, read_metrics
 from swarm_app import SwarmConfig, serving, train
-from swarm_app.argos import ArgosWorlds
-from swarm_app.builtin import BuiltinEnvironment
-from swarm_app.far_end import FarEnd
-from swarm_app.outside import ExperimentOver
-from swarm_app.saved_run import ACTOR, Checkpoint
-from swarm_sim import SensorMask, Transport, TransportConfig, drive_to_goal
+from swarm_app.checkpoint import ACTOR, Checkpoint
+from swarm_sim import SensorMask, SimulatorServer, Transport, TransportConfig, drive_to_goal
 from swarm_zmq import Handshake, SimulatorEnd
 
-from .far_ends import PATIENCE
+from .fake_argos import PATIENCE
 
 ROOT = Path(__file__).parents[2]
 SERVE = [sys.executable, ROOT / "apps" / "serve_swarm.py"]
@@ -36,22 +33,22 @@ SCENARIOS = {
 
 
 def rows_of(worlds, config, episodes):
-    """Each world's rows, until it has ended that many episodes under the scripted policy with a tremor."""
+    """Each world's rows, until it has ended that many episodes under the scripted policy with noise."""
     count = worlds.spec.worlds
-    rows, tremors = [[] for _ in range(count)], [np.random.default_rng(world) for world in range(count)]
+    rows, noises = [[] for _ in range(count)], [np.random.default_rng(world) for world in range(count)]
     left = np.full(count, episodes)
     while left.any():
         step = worlds.receive()
         for index, world in enumerate(step.world_ids):
-            row, tremor = step.rows([index]), tremors[world]
+            row, noise = step.rows([index]), noises[world]
             rows[world].append(row)
             left[world] -= row.ended[0]
             if config.continuous:
                 actions = drive_to_goal(row.observation, config, continuous=True)
-                actions = (actions + tremor.uniform(-0.1, 0.1, actions.shape)).astype(np.float32)
+                actions = (actions + noise.uniform(-0.1, 0.1, actions.shape)).astype(np.float32)
             else:
-                actions = tremor.integers(worlds.spec.action_count, size=row.alive.shape)
-            if left[world] or isinstance(worlds, ArgosWorlds):
+                actions = noise.integers(worlds.spec.action_count, size=row.alive.shape)
+            if left[world] or isinstance(worlds, ArgosEnvironment):
                 worlds.send(row.world_ids, actions)
     names = [name for name, array in vars(step).items() if array is not None]
     return {name: np.concatenate([vars(row)[name] for each in rows for row in each]) for name in names}
@@ -64,15 +61,15 @@ def test_steps_over_the_wire_are_the_built_in_simulators(ports, scenario):
     builtin.reset(5)
     expected = rows_of(builtin, config, episodes=2)
 
-    far_end = FarEnd(config, 2, seed=5, prism=scenario == "gate")
+    server = SimulatorServer(config, 2, seed=5, prism=scenario == "gate")
 
     def serve():
-        with SimulatorEnd(config.ports, far_end.handshake, timeout=PATIENCE) as end:
-            far_end.serve(end, episodes=2)
+        with SimulatorEnd(config.port, server.handshake, timeout=PATIENCE) as end:
+            server.serve(end, episodes=2)
 
     with ThreadPoolExecutor() as thread:
         served = thread.submit(serve)
-        with closing(ArgosWorlds(config, lambda: False)) as worlds:
+        with closing(config.make_simulator().connect(OpenOptions(continuous=config.continuous))) as worlds:
             assert worlds.spec == builtin.spec
             found = rows_of(worlds, config, episodes=2)
             with pytest.raises(ExperimentOver):
@@ -110,7 +107,7 @@ def test_outline_that_the_simulator_sends_masks_a_polygons_team(ports):
 
     with ThreadPoolExecutor() as thread:
         served = thread.submit(serve)
-        with closing(ArgosWorlds(SwarmConfig(simulator="argos", port=ports[0]), lambda: False)) as worlds:
+        with closing(make_simulator("argos", port=ports[0]).connect(OpenOptions())) as worlds:
             step = worlds.receive()
             worlds.send(step.world_ids, np.zeros((1, 12), int))
             served.result()

@@ -8,8 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from runkit.destination import home_expanded
-from runkit.errors import UsageError, did_you_mean
+from runkit import UsageError, did_you_mean, home_expanded
 
 
 def named_callable(key: str, reference: str) -> Callable[..., Any]:

@@ -1,39 +1,38 @@
-"""Whether the robots of the built-in simulator can bring the payload to the goal at all."""
+"""Whether the robots can bring the payload to the goal at all."""
 
 import math
 
-from runkit import UsageError
-from swarm_sim import TransportConfig
 from swarm_sim.actions import DISCRETE_INCREMENT
 from swarm_sim.arena import GOAL_RADIUS, GOAL_X, MAX_WHEEL_CM, ROBOT_MASS, TICK
+from swarm_sim.config import TransportConfig
 from swarm_sim.episode import START_X
 
 _SHORTEST_TRIP = GOAL_X - GOAL_RADIUS - START_X[1]
 _TOP_SPEED = MAX_WHEEL_CM / 100
-FEWEST_TICKS = math.ceil(_SHORTEST_TRIP / _TOP_SPEED / TICK)
+MIN_TICKS_TO_GOAL = math.ceil(_SHORTEST_TRIP / _TOP_SPEED / TICK)
 """No episode can succeed sooner, whatever the settings."""
 
 
-def check_movable(config: TransportConfig, *, continuous: bool) -> None:
-    """Refuses settings from which some episodes would draw physics that let no policy succeed."""
+def check_feasible(config: TransportConfig, *, continuous: bool) -> None:
+    """Raises ValueError if some episodes could draw physics under which no policy can succeed."""
     friction, traction = config.ground_friction[-1], config.wheel_traction[0]
     failures = config.max_num_robot_failures if config.chance_failure else 0
     robots = config.num_robots - failures
     if robots * traction <= friction:
         left = f" that are left after {failures} failure(s)" if failures else ""
-        raise UsageError(
+        raise ValueError(
             f"ground_friction: the payload cannot move. The ground holds it with up to {friction:g} N, and the "
             f"{robots} robot(s){left} pull with {robots * traction:g} N in all. Lower ground_friction, or raise "
             "wheel_traction or num_robots."
         )
-    if config.max_ticks < FEWEST_TICKS:  # Episodes that are cut short on purpose still teach, as time-outs bootstrap.
+    if config.max_ticks < MIN_TICKS_TO_GOAL:  # Deliberately short episodes are allowed, as time-outs bootstrap.
         return
     mass = config.payload_mass[-1] + config.num_robots * ROBOT_MASS
     by_pull = (config.num_robots * traction - friction) / mass
     by_wheels = (config.min_max_action if continuous else DISCRETE_INCREMENT) / 100 / TICK
     if (ticks := _ticks_for_the_trip(min(by_pull, by_wheels))) > config.max_ticks:
         cause = "payload_mass, ground_friction and wheel_traction" if by_pull < by_wheels else "limit on acceleration"
-        raise UsageError(
+        raise ValueError(
             f"max_ticks: the goal cannot be reached in {config.max_ticks} ticks. With this {cause}, the shortest trip "
             f"takes {ticks:,}."
         )

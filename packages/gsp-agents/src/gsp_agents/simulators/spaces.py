@@ -1,13 +1,13 @@
-"""Gymnasium's spaces, and the values that a task gives, as an actor's arrays."""
+"""Converts between Gymnasium's spaces and an actor's flat arrays."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from gsp_agents.environment import Array, StepError
-from gsp_agents.extras import require
 
 MASK = "action_mask"
 _LARGEST_FLOAT = float(np.finfo(np.float32).max) / 2  # The distance between two such bounds is still a float32.
@@ -18,9 +18,7 @@ class Spaces:
     """One agent's flat observation and its actions. `owner` names it in errors."""
 
     def __init__(self, owner: str, observations: Any, actions: Any, hidden: Sequence[int]) -> None:
-        spaces = require("gymnasium", extra="gymnasium").spaces
         self._owner, self._observations, self._actions = owner, observations, actions
-        self._flatten = spaces.flatten
         try:
             self._size = size = spaces.flatdim(observations)
         except (ValueError, NotImplementedError):
@@ -40,29 +38,30 @@ class Spaces:
             raise ValueError(f"{owner} has the actions {actions}; only Discrete and a bounded Box are supported")
 
     def flat(self, observation: Any) -> Array:
-        """A copy, as a task may write its next observation into the same array."""
+        """Returns a copy, because a task may write its next observation into the same array."""
         try:
-            flat: Array = self._flatten(self._observations, observation)
+            flat: Any = spaces.flatten(self._observations, observation)
             if len(flat) != self._size:
                 raise ValueError(f"it has {len(flat)} entries, not {self._size}")
         except (LookupError, TypeError, ValueError) as error:
             raise StepError(f"an observation of {self._owner} does not fit {self._observations}: {error!r}") from None
-        return flat[self._visible]
+        visible: Array = flat[self._visible]
+        return visible
 
     def mask(self, observation: Any, info: Mapping[str, Any]) -> Array | None:
-        """[actions]: those that the observation and the info both allow. None if neither says."""
+        """[actions]: true where both the observation and the info allow the action. None if neither has a mask."""
         if not (self._observes_mask or MASK in info):
             return None
         given = (observation[MASK] if self._observes_mask else None), info.get(MASK)
         masks = [self._checked_mask(mask) for mask in given if mask is not None]
         return np.all(masks, axis=0) if masks else None
 
-    def action(self, ours: Array) -> Any:
-        """A member of the action space."""
+    def action(self, chosen: Array) -> Any:
+        """Converts the actor's action to a member of the action space."""
         space = self._actions
         if self._count:
-            return int(ours) + self.sizes["action_start"]
-        action = ours.reshape(space.shape)
+            return int(chosen) + self.sizes["action_start"]
+        action = chosen.reshape(space.shape)
         if space.dtype.kind != "f":
             action = np.rint(action)
         # Clipped in the wider of the two types: the float32 nearest to a float64 bound may lie beyond it.
@@ -91,16 +90,15 @@ def _bounds(owner: str, box: Any) -> dict[str, Any]:
     return {"action_low": low, "action_high": high, "integer_actions": integers}
 
 
-def laid_out_like(space: Any, model: Any) -> Any | None:
-    """`space`, with its Dict keys in the order of `model`'s. None if their flat entries would mean other things."""
-    spaces = require("gymnasium", extra="gymnasium").spaces
+def align_space(space: Any, model: Any) -> Any | None:
+    """`space` with its Dict keys in the order of `model`'s, or None if the two flatten to different layouts."""
     if isinstance(space, spaces.Dict) and isinstance(model, spaces.Dict):
         if space.spaces.keys() != model.spaces.keys():
             return None
-        named = [(key, laid_out_like(space[key], model[key])) for key in model.spaces]
+        named = [(key, align_space(space[key], model[key])) for key in model.spaces]
         return None if any(part is None for _, part in named) else spaces.Dict(named)
     if isinstance(space, spaces.Tuple) and isinstance(model, spaces.Tuple):
-        parts = list(map(laid_out_like, space.spaces, model.spaces))
+        parts = list(map(align_space, space.spaces, model.spaces))
         return None if len(space) != len(model) or any(part is None for part in parts) else spaces.Tuple(parts)
     if isinstance(space, spaces.Box | spaces.MultiBinary) and isinstance(model, spaces.Box | spaces.MultiBinary):
         return space if space.shape == model.shape else None
@@ -109,15 +107,15 @@ def laid_out_like(space: Any, model: Any) -> Any | None:
     return space if space == model else None
 
 
-def reward_of(owner: str, given: Any) -> float:
-    """Tasks give Python's numbers, numpy's, and arrays of one entry."""
+def as_reward(owner: str, given: Any) -> float:
+    """Accepts a Python number, a numpy scalar or an array of one entry."""
     reward = given if isinstance(given, float) else float(_one_number(owner, "reward", given))
     if not math.isfinite(reward):
         raise StepError(f"the reward of {owner} is NaN or infinite")
     return reward
 
 
-def flag_of(owner: str, name: str, given: Any) -> bool:
+def as_flag(owner: str, name: str, given: Any) -> bool:
     return given if isinstance(given, bool) else given is not None and bool(_one_number(owner, name, given))
 
 

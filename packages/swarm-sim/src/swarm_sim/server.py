@@ -1,21 +1,25 @@
-"""The built-in simulator in the part of ARGoS."""
+"""Serves the simulator over the ARGoS protocol, so that a trainer can use it in place of ARGoS."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gsp_agents.environment import Array
-from swarm_sim import ARENA, Tick, Transport, TransportConfig
-from swarm_sim.arena import MAX_WHEEL_CM
-from swarm_sim.config import ScenarioConfig
-from swarm_sim.tick import FIRST_RAY, LEFT_WHEEL, RIGHT_WHEEL
-from swarm_zmq import Handshake, SimulatorEnd, State
+from swarm_sim.arena import ARENA, MAX_WHEEL_CM
+from swarm_sim.config import ScenarioConfig, TransportConfig
+from swarm_sim.tick import FIRST_RAY, LEFT_WHEEL, RIGHT_WHEEL, Tick
+from swarm_sim.transport import Transport
 
-_WHEEL_RADIUS = 0.029112741  # What ARGoS multiplies the wheels' mean speed by in the stats frame.
+try:
+    from swarm_zmq import Handshake, SimulatorEnd, State
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"{error.name} is not installed. Install swarm-sim with its `server` extra.") from None
+
+_WHEEL_RADIUS = 0.029112741  # ARGoS multiplies the mean wheel speed by this in the stats frame.
 
 
-class FarEnd:
-    """Masking, its penalty and repeated actions are the trainer's work, so ticks go out singly with raw readings."""
+class SimulatorServer:
+    """Sends every tick with raw readings. Sensor masks, their penalty and action repeat are the trainer's."""
 
     def __init__(
         self, scenario: ScenarioConfig, worlds: int, *, seed: int, held_out: bool = False, prism: bool = False
@@ -28,10 +32,10 @@ class FarEnd:
         self.episodes, self.successes = [0] * worlds, 0
         self._simulator = Transport(config, worlds, continuous=True)
         self._first = self._simulator.reset(seed, held_out=held_out)
-        self._scenery = [self._scenery_of(world) for world in range(worlds)]
+        self._scenery = [self._scenery_frames(world) for world in range(worlds)]
 
     def serve(self, end: SimulatorEnd, episodes: int | None = None) -> None:
-        """Returns once every world has played that many."""
+        """Returns once every world has played `episodes`, or never if that is None."""
         simulator, tick = self._simulator, self._first
         commands = np.zeros((simulator.worlds, simulator.robots, 3), np.float32)
         moved, playing = list(range(simulator.worlds)), simulator.worlds
@@ -57,7 +61,7 @@ class FarEnd:
             simulator.release((commands[..., 2] != 0) & active[:, None])
             tick = simulator.step(commands[..., :2], active=active)
             for world in beginning:
-                self._scenery[world] = self._scenery_of(world)
+                self._scenery[world] = self._scenery_frames(world)
 
     def _states(self, tick: Tick, worlds: Sequence[int]) -> Iterator[State]:
         observations, headings = tick.observation, self._simulator.headings
@@ -87,8 +91,8 @@ class FarEnd:
             frames = observations[w], failures[w], rewards[w], stats[w], poses[w], payload[w]
             yield State(*frames, *self._scenery[w], done[w], reached[w])
 
-    def _scenery_of(self, world: int) -> tuple[Array, Array]:
-        """The obstacles' frame and the gate's."""
+    def _scenery_frames(self, world: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """The contents of the obstacle frame and the gate frame."""
         layout = self._simulator.layout(world)
         gate = [((x0 + x1) / 2, y1 - y0) for x0, y0, x1, y1 in layout.gate_walls]
         return layout.obstacles.astype(np.float32), np.array(gate, np.float32).ravel()

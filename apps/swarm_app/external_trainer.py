@@ -1,35 +1,32 @@
-"""Training in an outside simulator, which may fail or end its experiment at any tick."""
+"""Training in an external simulator, which may fail or end its experiment at any tick."""
 
 import logging
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 
-from gsp_agents import StepError, TrainingLoop
+from gsp_agents import Evaluator, ExperimentOver, SharedEnvironment, SimulatorError, StepError, TrainingLoop
 from runkit import RunFolder, read_metrics
 from swarm_app.config import SwarmConfig
-from swarm_app.examiner import Examiner
-from swarm_app.lending import SharedWorlds
-from swarm_app.outside import ExperimentOver, SimulatorError
-from swarm_app.training import Mirror, Schedule
+from swarm_app.trainer import Mirror, Trainer
 
 logger = logging.getLogger(__name__)
 
 
-class OutsideSchedule(Schedule):
-    """A copy of each checkpoint's policy is evaluated beside training, and its figures join that row later."""
+class ExternalTrainer(Trainer):
+    """A copy of each checkpoint's policy is evaluated alongside training. Its metrics are added to that row later."""
 
     def __init__(
         self,
         config: SwarmConfig,
         loop: TrainingLoop,
-        examiner: Examiner,
+        evaluator: Evaluator,
         folder: RunFolder,
         mirror: Mirror,
-        worlds: SharedWorlds,
+        environment: SharedEnvironment,
     ) -> None:
-        super().__init__(config, loop, examiner, folder, mirror)
-        self._worlds = worlds
+        super().__init__(config, loop, evaluator, folder, mirror)
+        self._environment = environment
         self._experiment_over = False
 
     @property
@@ -40,15 +37,15 @@ class OutsideSchedule(Schedule):
         try:
             super().run(should_stop)
             if self.finished:
-                self._evaluate_the_end()
+                self._evaluate_final_policy()
         except InterruptedError:
             logger.info("The last evaluation was cut short. --load runs it again.")
         except ExperimentOver:
             self._experiment_over = True
             logger.info("The simulator ended its experiment, after %d training episodes.", self._loop.episodes)
-            self._close_the_record()
+            self._log_and_save()
         except (SimulatorError, StepError) as error:
-            self._close_the_record()
+            self._log_and_save()
             raise SimulatorError(str(error)) from None
 
     def _scores(self) -> dict[str, float]:
@@ -56,29 +53,29 @@ class OutsideSchedule(Schedule):
 
     def _checkpoint(self) -> None:
         self._save()
-        if not self._worlds.is_booked:
-            self._book_evaluation()
+        if not self._environment.has_queued_episodes:
+            self._queue_evaluation()
 
-    def _evaluate_the_end(self) -> None:
+    def _evaluate_final_policy(self) -> None:
         actor = self._loop.actor
         if actor.steps not in self._awaiting_scores and "eval/return" not in read_metrics(self._folder.path)[-1]:
-            self._book_evaluation()
+            self._queue_evaluation()
         if self._awaiting_scores:
-            self._worlds.finish_loans(actor.team())
+            self._environment.finish_evaluations(actor.team())
 
-    def _book_evaluation(self) -> None:
+    def _queue_evaluation(self) -> None:
         if episodes := self._config.episodes_evaluated:
             actor = self._loop.actor
             self._awaiting_scores.add(actor.steps)
-            self._worlds.lend(deepcopy(actor.team()), episodes, partial(self._record, actor.steps))
+            self._environment.queue_evaluation(deepcopy(actor.team()), episodes, partial(self._record, actor.steps))
 
-    def _record(self, step: int, figures: dict[str, float]) -> None:
+    def _record(self, step: int, metrics: dict[str, float]) -> None:
         self._awaiting_scores.remove(step)
-        self._folder.amend(step, figures)
-        self._mirror(step, figures)
-        logger.info("step %d  %s", step, "  ".join(f"{name} {value:.5g}" for name, value in figures.items()))
+        self._folder.amend(step, metrics)
+        self._mirror(step, metrics)
+        logger.info("step %d  %s", step, "  ".join(f"{name} {value:.5g}" for name, value in metrics.items()))
 
-    def _close_the_record(self) -> None:
-        if (steps := self._loop.actor.steps) != self._logged:
+    def _log_and_save(self) -> None:
+        if (steps := self._loop.actor.steps) != self._last_logged_step:
             self._log(steps, self._loop.take_metrics())
-        self._keep_progress()
+        self._save_if_unsaved()

@@ -10,10 +10,8 @@ import pytest
 
 from coppelia_model import STOPPED, turned
 from coppelia_server import StandIn, transport_model
-from swarm_app.builtin import BuiltinEnvironment
-from swarm_app.config import SwarmConfig
-from swarm_app.coppelia import CoppeliaWorlds
-from swarm_app.coppelia_world import CoppeliaWorld
+from gsp_agents import BuiltinEnvironment, OpenOptions, make_simulator
+from gsp_agents.simulators.coppeliasim.world import CoppeliaWorld
 from swarm_sim import Transport, drive_to_goal
 from swarm_sim.episode import draw_episode
 from swarm_sim.tick import FIRST_RAY
@@ -24,15 +22,15 @@ GATE = [(-1.25, -4.9, -0.75, -0.5), (-1.25, 3.5, -0.75, 4.9)]
 
 
 def settings(*servers, **others):
-    return SwarmConfig(simulator="coppeliasim", port=[server.port for server in servers], **others)
+    return make_simulator("coppeliasim", port=[server.port for server in servers], **others)
 
 
 def open_world(config):
     return closing(CoppeliaWorld(config, config.ports[0], lambda: False))
 
 
-def open_worlds(config):
-    return closing(CoppeliaWorlds(config, lambda: False))
+def open_worlds(config, **options):
+    return closing(config.connect(OpenOptions(**options)))
 
 
 def episode_at(config, pose, obstacles, gate_walls):
@@ -139,14 +137,14 @@ def first_observations(worlds, episodes):
 
 def test_worlds_evaluate_on_the_held_out_starts_and_train_on_others():
     with StandIn(transport_model(**CROWDED)) as server:
-        training = settings(server, max_ticks=1, seed=7, eval_seed=7, **CROWDED)
+        training = settings(server, max_ticks=1, **CROWDED)
         built_in = BuiltinEnvironment(training, 4, continuous=False)
         built_in.reset(7, held_out=True)
         held_out = built_in.receive().observation
-        with open_worlds(training.model_copy(update={"eval_only": True})) as worlds:
+        with open_worlds(training, seed=7, held_out=True) as worlds:
             assert worlds.spec == BuiltinEnvironment(training, 1, continuous=False).spec
             np.testing.assert_allclose(first_observations(worlds, 4), held_out, atol=1e-4)
-        with open_worlds(training) as worlds:
+        with open_worlds(training, seed=7) as worlds:
             distances = first_observations(worlds, 4)[:, 0, 0]
     assert len({*distances.round(3), *held_out[:, 0, 0].round(3)}) == 8
 

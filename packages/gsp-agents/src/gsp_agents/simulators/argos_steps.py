@@ -1,24 +1,21 @@
-"""From the states that an ARGoS simulator sends to the steps that the built-in one would have given."""
+"""Converts the states that an ARGoS simulator sends into the steps that the built-in simulator would give."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from gsp_agents import Spec, Step
-from gsp_agents.environment import Array
-from swarm_sim import SensorMask
-from swarm_sim.arena import TICK
-from swarm_sim.tick import FIRST_RAY
+from gsp_agents.environment import Array, Spec, Step
+from swarm_sim import FIRST_RAY, TICK, SensorMask
 from swarm_zmq import State
 
 _YAW = 5
 
 
-def step_of(
-    spec: Spec, world_ids: Sequence[int], stretches: Sequence[Sequence[State]], masks: Sequence[SensorMask]
+def step_from_states(
+    spec: Spec, world_ids: Sequence[int], sequences: Sequence[Sequence[State]], masks: Sequence[SensorMask]
 ) -> Step:
-    """A stretch is the state that the last actions answered and each one since, or an episode's first alone."""
-    ticks = [stretch[1:] or stretch for stretch in stretches]
+    """Each world's sequence is the state last acted on and every state since, or only an episode's first state."""
+    ticks = [sequence[1:] or sequence for sequence in sequences]
     counts = np.array([len(each) for each in ticks])
     ends = counts.cumsum()
     states = [state for each in ticks for state in each]
@@ -27,18 +24,18 @@ def step_of(
     alive = np.array([state.failures for state in states]) == 0
     if spec.transport:
         by_world = np.split(observations, ends[:-1])
-        hidden = np.concatenate([mask.hides(seen) for mask, seen in zip(masks, by_world, strict=True)])
+        hidden = np.concatenate([mask.hides(obs) for mask, obs in zip(masks, by_world, strict=True)])
         readings = observations[..., FIRST_RAY:]
         readings *= alive[..., None] & ~hidden
         rewards -= readings.sum(axis=2)
     reward = np.add.reduceat(rewards * alive, ends - counts)
-    reward[[len(stretch) == 1 for stretch in stretches]] = 0
+    reward[[len(sequence) == 1 for sequence in sequences]] = 0
 
-    done = np.array([stretch[-1].episode_done for stretch in stretches])
-    reached = done & np.array([stretch[-1].reached_goal for stretch in stretches])
-    first_ticks, last_ticks = [stretch[:2] for stretch in stretches], [stretch[-2:] for stretch in stretches]
+    done = np.array([sequence[-1].episode_done for sequence in sequences])
+    reached = done & np.array([sequence[-1].reached_goal for sequence in sequences])
+    first_ticks, last_ticks = [sequence[:2] for sequence in sequences], [sequence[-2:] for sequence in sequences]
     before, after = (np.array([tick[side].poses[:, :2] for tick in last_ticks]) for side in (0, -1))
-    was, payload = (np.array([tick[side].payload[[0, 1, _YAW]] for tick in last_ticks]) for side in (0, -1))
+    payload_before, payload = (np.array([tick[side].payload[[0, 1, _YAW]] for tick in last_ticks]) for side in (0, -1))
     payload[:, 2] = np.radians(payload[:, 2])
     return Step(
         world_ids=np.array(world_ids),
@@ -53,12 +50,12 @@ def step_of(
         latest_label=_turns(last_ticks),
         robot_states=np.concatenate([after, (after - before) / TICK * alive[ends - 1, :, None]], axis=2),
         payload=payload,
-        payload_velocity=(payload - was)[:, :2] / TICK,
+        payload_velocity=(payload - payload_before)[:, :2] / TICK,
     )
 
 
-def _turns(stretches: Sequence[Sequence[State]]) -> Array:
-    """The payload's turn over each, in radians, the short way round."""
-    degrees = np.array([float(each[-1].payload[_YAW]) - float(each[0].payload[_YAW]) for each in stretches])
+def _turns(sequences: Sequence[Sequence[State]]) -> Array:
+    """The payload's change of yaw over each sequence, in radians within [-pi, pi)."""
+    degrees = np.array([float(each[-1].payload[_YAW]) - float(each[0].payload[_YAW]) for each in sequences])
     turns: Array = np.radians((degrees + 180) % 360 - 180).astype(np.float32)
     return turns

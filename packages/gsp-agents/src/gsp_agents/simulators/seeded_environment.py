@@ -1,4 +1,4 @@
-"""What Gymnasium and PettingZoo tasks share: one Python object a world, seeded afresh for each episode."""
+"""The base of the Gymnasium and PettingZoo adapters: one task object for each world, reseeded for each episode."""
 
 import logging
 import zlib
@@ -33,12 +33,12 @@ class Row(NamedTuple):
     interrupted: bool = False
 
 
-class ReplayedWorlds(ABC):
-    """Such a task cannot be stored without pickle, so `state` holds each episode's seed and actions to play again."""
+class SeededEnvironment(ABC):
+    """Storing such a task would need pickle, so `state` holds each episode's seed and actions, for a replay."""
 
     def __init__(self, worlds: Sequence[Any], spec: Spec) -> None:
         self._worlds, self.spec = worlds, spec
-        # No space declares a mask that comes in the info, so only a reset can tell.
+        # The spaces do not declare an action mask that comes in the info dict, so reset once to find out.
         if self._begin(0, 0).action_mask is not None:
             self.spec = replace(spec, action_mask=True)
         self.reset(0)
@@ -48,9 +48,9 @@ class ReplayedWorlds(ABC):
         self._key = (seed, int(held_out))
         self._episodes = np.full(worlds, -1)
         self._ended = [True] * worlds
-        self._played: list[list[Array]] = [[] for _ in range(worlds)]
+        self._actions: list[list[Array]] = [[] for _ in range(worlds)]
         self._latest: dict[int, Row] = {}
-        self._lost: set[int] = set()
+        self._interrupted: set[int] = set()
         self._sent: dict[int, Any] = dict.fromkeys(range(worlds))
 
     def send(self, world_ids: Array, actions: Array) -> None:
@@ -61,7 +61,7 @@ class ReplayedWorlds(ABC):
         observation, reward, alive, retired, timed_out, masks, terminated, truncated, success, interrupted = zip(
             *map(self._advance, sent, sent.values()), strict=True
         )
-        several = self.spec.robots > 1  # A lone robot's episode is its world's.
+        several = self.spec.robots > 1  # With one robot, the world's done flags say it all.
         return Step(
             world_ids=np.array(list(sent)),
             observation=np.array(observation, np.float32),
@@ -77,23 +77,25 @@ class ReplayedWorlds(ABC):
         )
 
     def state(self) -> dict[str, Array]:
-        played = {f"played.{world}": np.array(actions) for world, actions in enumerate(self._played)}
+        played = {f"played.{world}": np.array(actions) for world, actions in enumerate(self._actions)}
         checksums = np.array([self._checksum(world) for world in range(self.spec.worlds)])
         return {"key": np.array(self._key), "episodes": self._episodes.copy(), "checksums": checksums, **played}
 
     def restore(self, state: Mapping[str, Array]) -> None:
-        """An episode that goes another way when played again is interrupted, as its next actions would not suit it."""
+        """Replays each episode. One that turns out differently is interrupted, as the pending actions may not fit."""
         if len(state["episodes"]) != self.spec.worlds:
             raise ValueError(f"the saved state has {len(state['episodes'])} worlds, not {self.spec.worlds}")
         seed, held_out = state["key"].tolist()
         self.reset(seed, held_out=held_out)
         self._episodes, self._sent = state["episodes"] - 1, {}
         for world in range(self.spec.worlds):
-            whole = self._replay(world, state[f"played.{world}"])
-            if not whole or ("checksums" in state and state["checksums"][world] != self._checksum(world)):
-                self._lost.add(world)
-        if self._lost:
-            logger.info("The task does not repeat itself from a seed, so %d episode(s) begin anew.", len(self._lost))
+            complete = self._replay(world, state[f"played.{world}"])
+            if not complete or ("checksums" in state and state["checksums"][world] != self._checksum(world)):
+                self._interrupted.add(world)
+        if self._interrupted:
+            logger.info(
+                "The task does not repeat itself from a seed, so %d episode(s) begin anew.", len(self._interrupted)
+            )
 
     def close(self) -> None:
         for world in self._worlds:
@@ -106,17 +108,25 @@ class ReplayedWorlds(ABC):
     def _step(self, world: int, actions: Array) -> Row: ...
 
     def _advance(self, world: int, actions: Any) -> Row:
-        if world in self._lost:
-            self._lost.remove(world)
+        if world in self._interrupted:
+            self._interrupted.remove(world)
             robots = self.spec.robots
-            nobody = [False] * robots
-            row = Row(self._latest[world].observation, [0.0] * robots, nobody, nobody, nobody, None, interrupted=True)
+            all_false = [False] * robots
+            row = Row(
+                self._latest[world].observation,
+                [0.0] * robots,
+                all_false,
+                all_false,
+                all_false,
+                None,
+                interrupted=True,
+            )
         elif self._ended[world]:
             self._episodes[world] += 1
-            self._played[world] = []
+            self._actions[world] = []
             row = self._begin(world, self._episode_seed(world))
         else:
-            self._played[world].append(actions)
+            self._actions[world].append(actions)
             row = self._step(world, actions)
         self._latest[world], self._ended[world] = row, row.terminated or row.truncated or row.interrupted
         return row
@@ -131,8 +141,8 @@ class ReplayedWorlds(ABC):
         return True
 
     def _checksum(self, world: int) -> int:
-        """Of what the actor saw last."""
-        if world in self._lost or (row := self._latest.get(world)) is None or row.interrupted:
+        """A checksum of the last row that the actor saw."""
+        if world in self._interrupted or (row := self._latest.get(world)) is None or row.interrupted:
             return _NO_CHECKSUM
         seen = [row.observation, row.alive, [self._ended[world]], [] if row.action_mask is None else row.action_mask]
         return zlib.crc32(b"".join(np.asarray(part, np.float32).tobytes() for part in seen))

@@ -1,0 +1,42 @@
+"""A swarm run's checkpoints."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gsp_agents import Actor, Spec
+from runkit import SavedCheckpoint, UsageError, read_metrics
+from swarm_app.errors import as_usage_errors
+
+ACTOR = "actor.safetensors"
+LOOP = "loop.safetensors"
+
+
+class SizeMismatchError(UsageError):
+    """The policy's inputs do not suit this number of robots or observations."""
+
+
+class Checkpoint(SavedCheckpoint):
+    @staticmethod
+    def best_step(run: Path, among: list[int]) -> int | None:
+        """The step with the highest success rate. The higher return breaks a tie."""
+        rows = [row for row in read_metrics(run) if row["step"] in among and row.get("eval/return") is not None]
+        best = max(rows, key=lambda row: (row.get("eval/success_rate", 0), row["eval/return"]), default=None)
+        return best["step"] if best else None
+
+    def spec(self) -> Spec:
+        """The sizes that it was trained with."""
+        with as_usage_errors():
+            return Actor.saved_spec(self.directory / ACTOR)
+
+    @contextmanager
+    def loading_into(self, spec: Spec) -> Iterator[None]:
+        """Turns a failure to load into a UsageError that names any differing sizes, as a simulator may set them."""
+        try:
+            with as_usage_errors():
+                yield
+        except UsageError as error:
+            saved, here = (f"{s.robots} robot(s) of {s.observation_size} observations" for s in (self.spec(), spec))
+            if saved == here:
+                raise
+            raise SizeMismatchError(f"{error} It was trained with {saved}, and this task has {here}.") from None
