@@ -109,7 +109,9 @@ def test_study_runs_with_the_settings_of_its_records():
         if name == "gsp-variants":
             unread |= {"meta_param_size", "attention_embedding_size"}
             unread |= {f"recurrent_{part}" for part in ("embedding_size", "hidden_size", "num_layers")}
-        ours, recorded = ([each.config.model_dump(exclude=unread) for each in runs_of(composed(f))] for f in files)
+        ours, recorded = (
+            [each.config.model_dump(exclude=unread) for each in runs_of(SwarmSweep(), composed(f))] for f in files
+        )
         assert ours == recorded
 
 
