@@ -1,10 +1,12 @@
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import psutil
 import pytest
+import torch
 
 from relax_dcs import Coordinator, Receiver, Sender
 
@@ -34,14 +36,12 @@ class Model:
 
 
 def _bits(tensors):
-    import torch
-
     flat = {name: torch.empty(t.numel(), dtype=t.dtype).copy_(t.flatten()) for name, t in tensors.items()}
     return [(name, t.dtype, t.shape, flat[name].view(torch.uint8).numpy().tobytes()) for name, t in tensors.items()]
 
 
 class Cluster:
-    """A coordinator and its peers, all closed or killed when the test ends."""
+    """A coordinator and its peers, all closed when the test ends."""
 
     def __init__(self, stack, **options):
         self._stack = stack
@@ -59,12 +59,6 @@ class Cluster:
         model.receiver = self.receiver(name, model, **options)
         return model
 
-    def spawn(self, *arguments):
-        command = [sys.executable, Path(__file__).with_name("peer_process.py"), self.address.url, *arguments]
-        process = self._stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-        self._stack.callback(process.kill)
-        return process
-
     def names(self):
         return sorted(peer.name for peer in self.coordinator.peers())
 
@@ -78,3 +72,32 @@ def new_cluster():
 @pytest.fixture
 def cluster(new_cluster):
     return new_cluster()
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    """Sends a command to `peer_process.py` and returns its answer."""
+    command = [sys.executable, Path(__file__).with_name("peer_process.py")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+
+        def request(*words):
+            print(*words, file=server.stdin, flush=True)
+            return int(server.stdout.readline())
+
+        yield request
+
+
+@pytest.fixture
+def spawn(fork_server):
+    """`spawn(role, cluster, ...)` starts a peer, which is killed when the test ends. It has an `exit_code()`."""
+    processes = []
+
+    def start(role, cluster, *arguments):
+        processes.append(process := psutil.Process(fork_server(role, cluster.address.url, *arguments)))
+        process.exit_code = lambda: fork_server("wait", process.pid)
+        return process
+
+    yield start
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()

@@ -1,5 +1,9 @@
-"""Peers that need a process of their own: `peer_process.py URL ROLE [ARGUMENT...]`."""
+"""Runs the peers that need a process of their own. Each is forked from this one, which imports torch only once.
 
+A line on stdin is `ROLE URL [ARGUMENT]`, answered with a process id, or `wait ID`, answered with an exit code.
+"""
+
+import multiprocessing
 import os
 import signal
 import sys
@@ -7,8 +11,9 @@ import threading
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
-from relax_dcs import Address, Receiver, Sender, join_process_group
+from relax_dcs import Receiver, Sender, join_process_group
 from relax_dcs.channel import Channel
 
 
@@ -26,7 +31,6 @@ def signal_in_mid_transfer(name):
 def receiver(address, signal_name):
     """Takes one version, and gets the signal during the next."""
     Receiver(address, "victim", lambda *_: signal_in_mid_transfer(signal_name))
-    print("ready", flush=True)
     threading.Event().wait(300)
 
 
@@ -39,8 +43,7 @@ def sender(address):
 
 
 def shard(address, rank):
-    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
-
+    os.environ.pop("GLOO_SOCKET_IFNAME", None)
     join_process_group(address, "trainer", int(rank), 2, backend="gloo", timeout=120)
     mesh = init_device_mesh("cpu", (2,))
     whole = torch.arange(35.0).reshape(7, 5)
@@ -57,10 +60,21 @@ def shard(address, rank):
         )
     total = torch.ones(1)
     dist.all_reduce(total, group=dist.new_group([0, 1]))
-    print(os.environ["GLOO_SOCKET_IFNAME"], int(total))
+    assert total == 2
+    assert os.environ["GLOO_SOCKET_IFNAME"] in ("lo", "lo0")
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    url, role, *arguments = sys.argv[1:]
-    {"receiver": receiver, "sender": sender, "shard": shard}[role](Address(url), *arguments)
+    processes = {}
+    for role, *arguments in map(str.split, sys.stdin):
+        if role == "wait":
+            process = processes[int(arguments[0])]
+            process.join(240)
+            print(process.exitcode, flush=True)
+        else:
+            target = {"receiver": receiver, "sender": sender, "shard": shard}[role]
+            process = multiprocessing.get_context("fork").Process(target=target, args=arguments, daemon=True)
+            process.start()
+            processes[process.pid] = process
+            print(process.pid, flush=True)

@@ -41,7 +41,7 @@ def test_coordinator_refuses_bad_requests_and_goes_on(cluster):
 def test_client_refuses_a_reply_past_its_limit(cluster, monkeypatch):
     client = Client(cluster.address, 30)
     client.call("put", key="long", value="x" * 200)
-    monkeypatch.setattr(client_module, "MAX_ANSWER_BYTES", 100)
+    monkeypatch.setattr(client_module, "MAX_RESPONSE_BYTES", 100)
     with pytest.raises(DcsError, match="at most 100 bytes"):
         client.call("get", keys=["long"], wait=False)
 
@@ -76,12 +76,12 @@ def test_coordinator_shows_roles_and_versions(cluster):
 
 
 def test_join_process_group_names_the_missing_ranks(cluster):
-    with pytest.raises(SyncError, match=r"trainer rank 0, trainer rank 2 did not join .* within 0\.5 s"):
-        join_process_group(cluster.address, "trainer", 1, 3, backend="gloo", timeout=0.5)
+    with pytest.raises(SyncError, match=r"trainer rank 0, trainer rank 2 did not join .* within 0\.1 s"):
+        join_process_group(cluster.address, "trainer", 1, 3, backend="gloo", timeout=0.1)
 
 
 def test_rendezvous_gives_a_restarted_group_new_keys():
     rendezvous = Rendezvous()
-    first, second = (rendezvous.meet("trainer", 0, 1, ticket)["prefix"] for ticket in "ab")
+    first, second = (rendezvous.join("trainer", 0, 1, ticket)["prefix"] for ticket in "ab")
     assert None not in (first, second)
     assert first != second

@@ -3,10 +3,11 @@ import threading
 import time
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
-from relax_dcs import DcsError, SyncError, frames
+from relax_dcs import DcsError, SyncError, attempt, channel, frames
 from relax_dcs.snapshot import Blocks
 
 
@@ -21,25 +22,47 @@ def eventually(condition):
         time.sleep(0.02)
 
 
+@pytest.fixture
+def skip_time(monkeypatch):
+    """`skip_time(seconds)` advances the clock that times transfers and replies, so that no test waits one out."""
+    skipped = []
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped), sleep=time.sleep)
+    for module in (attempt, channel):
+        monkeypatch.setattr(module, "time", clock)
+    return skipped.append
+
+
 @pytest.mark.parametrize(
-    ("fault", "heartbeat_timeout", "timeout", "cause"),
+    ("fault", "cause"),
     [
-        ("SIGKILL", 300, 120, "lost its connection"),
-        ("SIGSTOP", 4, 120, "sent no heartbeat for 4 s"),
-        ("SIGSTOP", 300, 3, "did not answer within 3 s"),
+        ("SIGKILL", "lost its connection"),
+        ("SIGSTOP", "sent no heartbeat for 300 s"),
+        ("SIGSTOP", "did not answer within 120 s"),
     ],
 )
 def test_faults_survivors_get_the_version_and_the_victim_is_named(
-    new_cluster, fault, heartbeat_timeout, timeout, cause
+    new_cluster, spawn, skip_time, monkeypatch, fault, cause
 ):
-    cluster = new_cluster(heartbeat_timeout=heartbeat_timeout)
-    assert cluster.spawn("receiver", fault).stdout.readline() == "ready\n"
+    cluster, collect = new_cluster(heartbeat_timeout=300), attempt.Attempt._collect_replies
+    victim = spawn("receiver", cluster, fault)
+    eventually(lambda: cluster.names() == ["victim"])
+    [entry] = cluster.coordinator._server.registry._peers.values()
+
+    def collect_and_let_the_time_out_pass(self):
+        collect(self)
+        if len(self._peers) == 4 and victim.status() == psutil.STATUS_STOPPED:
+            if "heartbeat" in cause:
+                entry.last_seen -= 301
+            elif not self.broken or len(self._outcomes) == 3:  # First the transfer stalls, then the victim's reply.
+                skip_time(121)
+
+    monkeypatch.setattr(attempt.Attempt, "_collect_replies", collect_and_let_the_time_out_pass)
     # Three, so that gloo relays to one of them through the victim.
-    survivors = [cluster.model(name) for name in "abc"]
-    sender = cluster.sender(delta=True, timeout=timeout)
+    survivors = [cluster.model(name, timeout=3600) for name in "abc"]
+    sender = cluster.sender(delta=True, timeout=120)
     sender.publish(1, weights(1).items())
     began = time.monotonic()
-    with pytest.raises(SyncError, match=rf"version 2 .*time-out {timeout} s.*'victim' {cause}") as caught:
+    with pytest.raises(SyncError, match=rf"version 2 .*time-out 120 s.*'victim' {cause}") as caught:
         sender.publish(2, weights(2).items())
     assert time.monotonic() - began < 60
     assert caught.value.peers == ("victim",)
@@ -50,9 +73,9 @@ def test_faults_survivors_get_the_version_and_the_victim_is_named(
         model.assert_serves(3, weights(3))
 
 
-def test_faults_a_receiver_outlives_a_sender_killed_in_mid_sync(cluster):
+def test_faults_a_receiver_outlives_a_sender_killed_in_mid_sync(cluster, spawn):
     model = cluster.model("engine")
-    assert cluster.spawn("sender").wait(240) == -signal.SIGKILL
+    assert spawn("sender", cluster).exit_code() == -signal.SIGKILL
     model.assert_serves(1, weights(1))
     cluster.sender(delta=True).publish(0, weights(7).items())
     model.assert_serves(0, weights(7))
@@ -70,12 +93,18 @@ def test_faults_a_failed_apply_evicts_only_that_receiver(cluster):
     eventually(lambda: "no room" in str(bad.error))
 
 
-def test_faults_a_stuck_apply_times_out(cluster):
+def test_faults_a_stuck_apply_times_out(cluster, skip_time):
+    def stuck(*_):
+        while not release.wait(0.02):
+            skip_time(61)
+
     release = threading.Event()
-    cluster.receiver("stuck", lambda *_: release.wait(60))
-    with pytest.raises(SyncError, match=r"'stuck' did not answer within 2 s.*restart it"):
-        cluster.sender(timeout=2).publish(1, weights(1).items())
-    release.set()
+    cluster.receiver("stuck", stuck)
+    try:
+        with pytest.raises(SyncError, match=r"'stuck' did not answer within 60 s.*restart it"):
+            cluster.sender(timeout=60).publish(1, weights(1).items())
+    finally:
+        release.set()
 
 
 def test_faults_a_corrupt_delta_is_never_applied_and_the_whole_is_sent(cluster, monkeypatch):
@@ -93,7 +122,7 @@ def test_faults_a_corrupt_delta_is_never_applied_and_the_whole_is_sent(cluster, 
 def test_faults_lasting_corruption_is_reported(cluster):
     def flipped_after_hashing():
         yield from weights(1).items()
-        sender._courier._newest.blocks[1][0] ^= 1
+        sender._broadcaster._newest.blocks[1][0] ^= 1
 
     sender = cluster.sender()
     sender.start(1, flipped_after_hashing())
@@ -132,7 +161,7 @@ def test_faults_a_version_too_large_for_a_receiver_is_reported(cluster, monkeypa
 
 
 def test_faults_a_lost_coordinator_is_named(cluster):
-    model, sender = cluster.model("engine", timeout=1), cluster.sender(timeout=1)
+    model, sender = cluster.model("engine", timeout=0.2), cluster.sender(timeout=0.2)
     cluster.coordinator.close()
     with pytest.raises(DcsError, match=f"coordinator at {cluster.address.url} did not answer"):
         sender.publish(1, weights(1).items())

@@ -1,41 +1,5 @@
-"""Versioned weight broadcast. The coordinator imports without torch; the rest loads on first use."""
+"""Versioned weight broadcast. The names in `__init__.pyi` load on first use, so a coordinator needs no torch."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-from relax_dcs.client import Address
-from relax_dcs.coordinator import Coordinator, Peer
-from relax_dcs.errors import DcsError, SyncError
-
-if TYPE_CHECKING:
-    from relax_dcs.courier import Report
-    from relax_dcs.default_group import join_process_group
-    from relax_dcs.receiver import Receiver
-    from relax_dcs.sender import BUCKET_BYTES, Sender
-
-__all__ = [
-    "BUCKET_BYTES",
-    "Address",
-    "Coordinator",
-    "DcsError",
-    "Peer",
-    "Receiver",
-    "Report",
-    "Sender",
-    "SyncError",
-    "join_process_group",
-]
-
-_HOMES = {
-    "BUCKET_BYTES": "sender",
-    "Receiver": "receiver",
-    "Report": "courier",
-    "Sender": "sender",
-    "join_process_group": "default_group",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

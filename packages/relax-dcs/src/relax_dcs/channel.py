@@ -1,4 +1,4 @@
-"""A standalone process group that broadcasts host bytes from rank 0, and whose waits can be given up."""
+"""A process group, separate from torch's default one, that broadcasts host memory from rank 0."""
 
 import threading
 import time
@@ -16,7 +16,7 @@ from relax_dcs.client import Client
 from relax_dcs.errors import TransferError
 from relax_dcs.store import CoordinatorStore
 
-_SLICE = timedelta(seconds=0.1)
+_POLL_INTERVAL = timedelta(seconds=0.1)
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class Transfer:
 
 
 class Channel:
-    """Each wait takes a `check`, which is called several times a second and raises to give up."""
+    """Every wait can be cancelled: it calls `check` several times a second, and stops if that raises."""
 
     def __init__(self, client: Client, key: str, rank: int, size: int, backend: str, device: torch.device) -> None:
         self.key = key
@@ -36,43 +36,43 @@ class Channel:
         self._rank, self._size = rank, size
         self._device = device if backend == "nccl" else torch.device("cpu")
         self._closed = False
-        self._store = CoordinatorStore(client, key, self._stop_if_closed)
+        self._store = CoordinatorStore(client, key, self._raise_if_closed)
         self._group: Any = None
-        self._open: list[Transfer] = []
+        self._in_flight: list[Transfer] = []
 
     def connect(self, check: Callable[[], None]) -> None:
         if self._group is not None:
             return
-        # Torch's constructors cannot be interrupted, so they get a thread that can be left behind.
-        made: Future[Any] = Future()
-        threading.Thread(target=self._create, args=(made,), name="dcs-connect", daemon=True).start()
-        self._until(lambda: bool(wait([made], _SLICE.total_seconds()).done), check)
-        self._group = made.result()
+        # Torch's constructors cannot be interrupted, so they run on a thread that can be abandoned.
+        future: Future[Any] = Future()
+        threading.Thread(target=self._create, args=(future,), name="dcs-connect", daemon=True).start()
+        self._wait_until(lambda: bool(wait([future], _POLL_INTERVAL.total_seconds()).done), check)
+        self._group = future.result()
 
     def broadcast(self, host: Tensor) -> Transfer:
-        """Start to send `host` (on rank 0) or to fill it (elsewhere)."""
+        """Start sending `host` (on rank 0) or receiving into it (on other ranks)."""
         wire = host
         if self.backend == "nccl":
             wire = host.to(self._device) if self._rank == 0 else torch.empty_like(host, device=self._device)
-        self._open.append(Transfer(self._group.broadcast(wire, 0), host, wire))
-        return self._open[-1]
+        self._in_flight.append(Transfer(self._group.broadcast(wire, 0), host, wire))
+        return self._in_flight[-1]
 
     def wait(self, transfer: Transfer, check: Callable[[], None]) -> None:
-        self._until(lambda: self._completes(transfer.work), check)
+        self._wait_until(lambda: self._poll(transfer.work), check)
         transfer.work.wait()
-        self._open.remove(transfer)
+        self._in_flight.remove(transfer)
         if self._rank and transfer.wire is not transfer.host:
             transfer.host.copy_(transfer.wire)
 
     def drain(self, check: Callable[[], None], *, keep: int = 0) -> None:
-        """Wait until at most `keep` transfers are open."""
-        while len(self._open) > keep:
-            self.wait(self._open[0], check)
+        """Wait until at most `keep` transfers are in flight."""
+        while len(self._in_flight) > keep:
+            self.wait(self._in_flight[0], check)
 
     def close(self) -> None:
-        """Never waits for a peer. Transfers still open may go on using their tensors."""
+        """Never blocks. Transfers still in flight may keep using their tensors."""
         self._closed = True
-        if self._open or self.backend == "nccl":
+        if self._in_flight or self.backend == "nccl":
             threading.Thread(target=self._dispose, name="dcs-dispose", daemon=True).start()
         else:
             self._group = None
@@ -80,39 +80,39 @@ class Channel:
     def _dispose(self) -> None:
         if self.backend == "nccl" and self._group is not None:
             self._group.abort()
-        # Gloo has no abort, and its destructor waits for open transfers: they end at its own time-out.
-        while self.backend == "gloo" and not all(transfer.work.is_completed() for transfer in self._open):
+        # Gloo cannot abort, and its destructor blocks on transfers in flight, so wait for them to time out.
+        while self.backend == "gloo" and not all(transfer.work.is_completed() for transfer in self._in_flight):
             time.sleep(1)
         self._group = None
-        self._open.clear()
+        self._in_flight.clear()
 
-    def _completes(self, work: dist.Work) -> bool:
+    def _poll(self, work: dist.Work) -> bool:
         if self.backend == "nccl":
-            # A timed wait that runs out would abort the communicator.
+            # Poll, because a timed wait that expires would abort the communicator.
             if not work.is_completed():
                 time.sleep(0.0002)
             return work.is_completed()
         try:
-            return work.wait(_SLICE)
-        except RuntimeError:  # The slice ran out, or the transfer failed, which the final wait raises again.
+            return work.wait(_POLL_INTERVAL)
+        except RuntimeError:  # Either the wait expired, or the transfer failed and `wait` will raise again.
             return work.is_completed()
 
-    def _until(self, done: Callable[[], bool], check: Callable[[], None]) -> None:
+    def _wait_until(self, done: Callable[[], bool], check: Callable[[], None]) -> None:
         deadline = time.monotonic() + self._client.timeout
         while not done():
             check()
             if time.monotonic() > deadline:
                 raise TransferError(f"the transfer made no progress for {self._client.timeout:g} s")
 
-    def _stop_if_closed(self) -> None:
+    def _raise_if_closed(self) -> None:
         if self._closed:
-            raise TransferError("the group was given up")
+            raise TransferError("the group was closed")
 
-    def _create(self, made: Future[Any]) -> None:
+    def _create(self, future: Future[Any]) -> None:
         try:
-            made.set_result(self._nccl() if self.backend == "nccl" else self._gloo())
+            future.set_result(self._nccl() if self.backend == "nccl" else self._gloo())
         except Exception as error:
-            made.set_exception(TransferError(f"the {self.backend} group did not form ({error})"))
+            future.set_exception(TransferError(f"the {self.backend} group did not form ({error})"))
 
     def _gloo(self) -> Any:
         gloo: Any = dist.ProcessGroupGloo
@@ -124,7 +124,7 @@ class Channel:
     def _nccl(self) -> Any:
         nccl: Any = dist.ProcessGroupNCCL
         options = nccl.Options()
-        # Torch's watchdog ends the process at its time-out, so ours must come well before.
+        # Torch's watchdog ends the process at its time-out, so ours must expire well before it.
         options._timeout = timedelta(seconds=4 * self._client.timeout + 60)
         with torch.cuda.device(self._device):
             group = nccl(self._store, self._rank, self._size, options)

@@ -1,4 +1,4 @@
-"""Calls to the coordinator."""
+"""The HTTP client of the coordinator."""
 
 import json
 import logging
@@ -14,12 +14,12 @@ from relax_dcs.errors import DcsError, RemovedError
 
 logger = logging.getLogger(__name__)
 
-MAX_ANSWER_BYTES = 64 << 20
+MAX_RESPONSE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
 class Address:
-    """Where a coordinator is. One that has no token can be given by its URL alone."""
+    """A coordinator's URL and token. Wherever an address is taken, a plain URL works if there is no token."""
 
     url: str
     token: str | None = field(default=None, repr=False)
@@ -45,7 +45,7 @@ class Client:
         return HTTPConnection(self._host, self._port, timeout=self.timeout + 1)
 
     def await_coordinator(self) -> None:
-        """Wait until it listens or the time-out passes, so that processes may start in any order."""
+        """Wait until the coordinator listens or the time-out passes, so that processes may start in any order."""
         began, has_warned = time.monotonic(), False
         while (waited := time.monotonic() - began) < self.timeout:
             try:
@@ -60,35 +60,35 @@ class Client:
             time.sleep(0.1)
 
     def call(self, operation: str, connection: HTTPConnection | None = None, /, **arguments: Any) -> Any:
-        """Without a `connection`, makes one for this call alone, so that any thread may call."""
+        """Opens a connection for this call unless one is given, so that any thread may call it."""
         headers = {"Content-Type": "application/json"}
         if self.address.token:
             headers["Authorization"] = f"Bearer {self.address.token}"
-        line = connection or self.connect()
+        http = connection or self.connect()
         try:
-            line.request("POST", f"/{operation}", json.dumps(arguments).encode(), headers)
-            response = line.getresponse()
-            if response.length is None or response.length > MAX_ANSWER_BYTES:
-                raise ValueError(f"a reply must give its length, of at most {MAX_ANSWER_BYTES} bytes")
-            answer = json.loads(response.read())
+            http.request("POST", f"/{operation}", json.dumps(arguments).encode(), headers)
+            response = http.getresponse()
+            if response.length is None or response.length > MAX_RESPONSE_BYTES:
+                raise ValueError(f"a reply must give its length, of at most {MAX_RESPONSE_BYTES} bytes")
+            body = json.loads(response.read())
         except (OSError, HTTPException, ValueError, RecursionError) as error:
-            line.close()
+            http.close()
             raise DcsError(
                 f"The weight-sync coordinator at {self.address.url} did not answer ({error}; time-out "
                 f"{self.timeout:g} s). Check that it is running and that this host can reach it."
             ) from error
         finally:
             if connection is None:
-                line.close()
+                http.close()
         if response.status == HTTPStatus.GONE:
-            raise RemovedError(answer)
+            raise RemovedError(body)
         if response.status != HTTPStatus.OK:
-            raise DcsError(f"The weight-sync coordinator at {self.address.url} refused '{operation}': {answer}")
-        return answer
+            raise DcsError(f"The weight-sync coordinator at {self.address.url} refused '{operation}': {body}")
+        return body
 
     def local_ip(self) -> str:
-        """This host's address on the route to the coordinator. Needs no name lookup of this host."""
+        """This host's address on the route to the coordinator. It does not depend on resolving this host's name."""
         family, _, _, _, target = socket.getaddrinfo(self._host, self._port, socket.AF_INET)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(target)  # Picks a route and sends nothing.
+            probe.connect(target)  # Connecting a UDP socket picks a route and sends nothing.
             return str(probe.getsockname()[0])

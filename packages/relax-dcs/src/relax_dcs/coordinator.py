@@ -7,12 +7,12 @@ import logging
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, fields
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from relax_dcs.client import Address
 from relax_dcs.errors import DcsError, RemovedError
@@ -31,10 +31,10 @@ class Peer:
     version: int | None
     seconds_since_heartbeat: float
     lost: str | None
-    """Why it is out of reach, if it is."""
+    """Why the peer is unreachable, or None."""
 
 
-class Coordinator:
+class Coordinator(AbstractContextManager["Coordinator"]):
     """Serves from construction until `close`. A peer silent for `heartbeat_timeout` seconds counts as lost."""
 
     def __init__(
@@ -67,9 +67,6 @@ class Coordinator:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -80,15 +77,15 @@ class _Server(ThreadingTCPServer):
     allow_reuse_address = True
     request_queue_size = 1024
 
-    def __init__(self, where: tuple[str, int], token: str | None, registry: Registry) -> None:
-        super().__init__(where, _Handler)
+    def __init__(self, address: tuple[str, int], token: str | None, registry: Registry) -> None:
+        super().__init__(address, _Handler)
         self.authorization = f"Bearer {token}".encode() if token else None
         self.registry = registry
         self.connections: set[socket.socket] = set()
         store = Rendezvous()
         operations: list[Callable[..., Any]] = [
             *(registry.register, registry.heartbeat, registry.send, registry.evict, registry.leave, registry.topology),
-            *(store.meet, store.put, store.get, store.add, store.swap, store.delete, store.clear),
+            *(store.join, store.put, store.get, store.add, store.swap, store.delete, store.clear),
         ]
         self.operations = {f"/{operation.__name__}": operation for operation in operations}
 
@@ -98,7 +95,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
     timeout = 600
     server: _Server
-    _beating: str | None = None
+    _heartbeat_peer: str | None = None
 
     def handle(self) -> None:
         self.server.connections.add(self.connection)
@@ -107,13 +104,13 @@ class _Handler(BaseHTTPRequestHandler):
                 super().handle()
         finally:
             self.server.connections.discard(self.connection)
-            # The kernel closes a killed process's sockets, which tells far sooner than missed heartbeats.
-            if self._beating:
-                self.server.registry.disconnect(self._beating)
+            # The kernel closes a killed process's sockets, which reveals the loss far sooner than missed heartbeats.
+            if self._heartbeat_peer:
+                self.server.registry.disconnect(self._heartbeat_peer)
 
     def do_POST(self) -> None:
-        status, answer = self._answer()
-        body = json.dumps(answer).encode()
+        status, result = self._dispatch()
+        body = json.dumps(result).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
@@ -122,7 +119,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    def _answer(self) -> tuple[HTTPStatus, Any]:
+    def _dispatch(self) -> tuple[HTTPStatus, Any]:
         length = self.headers.get("Content-Length", "")
         if not length.isdecimal() or len(length) > 9 or int(length) > MAX_BODY_BYTES:
             return HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"give a Content-Length of at most {MAX_BODY_BYTES} bytes."
@@ -130,21 +127,21 @@ class _Handler(BaseHTTPRequestHandler):
         expected = self.server.authorization
         if expected and not hmac.compare_digest(self.headers.get("Authorization", "").encode(), expected):
             return HTTPStatus.UNAUTHORIZED, "the token is missing or wrong. Use the coordinator's own address."
-        # A web page cannot send this type to another origin unasked, which shields a tokenless loopback server.
+        # Browsers send this type cross-origin only after a preflight, so web pages cannot reach a tokenless server.
         if self.headers.get_content_type() != "application/json":
             return HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "send application/json."
         if self.path not in self.server.operations:
             return HTTPStatus.NOT_FOUND, "there is no such operation."
         try:
             arguments = json.loads(body)
-            answer = self.server.operations[self.path](**arguments)
+            result = self.server.operations[self.path](**arguments)
         except RemovedError as error:
             return HTTPStatus.GONE, str(error)
         except (TypeError, ValueError, RecursionError) as error:
             return HTTPStatus.BAD_REQUEST, f"{error}."
         if self.path == "/heartbeat":
-            self._beating = arguments["peer"]
-        return HTTPStatus.OK, answer
+            self._heartbeat_peer = arguments["peer"]
+        return HTTPStatus.OK, result
 
     def log_message(self, format: str, *args: Any) -> None:
         logger.debug(format, *args)

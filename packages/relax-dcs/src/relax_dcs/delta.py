@@ -1,4 +1,4 @@
-"""Lossless differences between two buffers.
+"""Lossless delta encoding of one buffer against another.
 
 Buffers are compared as 16-bit words, never as numbers, so NaNs and signed zeros survive and any dtype works.
 A delta is the changed words, then one byte for each: how many unchanged words come before it.
@@ -14,7 +14,7 @@ Bytes = NDArray[np.uint8]
 
 
 def encode_delta(old: Bytes, new: Bytes) -> tuple[int, Bytes] | None:
-    """The number of changed words and their delta, or None where `new` itself is no larger."""
+    """The number of changed words and their delta, or None if the delta is no smaller than `new`."""
     words = new.view(np.uint16)
     differs = old.view(np.uint16) != words
     if 3 * np.count_nonzero(differs) >= new.size:

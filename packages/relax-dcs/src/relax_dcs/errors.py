@@ -1,4 +1,4 @@
-"""How a sync fails."""
+"""The errors of weight sync."""
 
 
 class DcsError(RuntimeError):
@@ -6,7 +6,7 @@ class DcsError(RuntimeError):
 
 
 class SyncError(DcsError):
-    """The named peers did not do their part. All the others did."""
+    """The peers named in `peers` failed. All the others succeeded."""
 
     def __init__(self, message: str, peers: tuple[str, ...] = ()) -> None:
         super().__init__(message)
@@ -18,4 +18,4 @@ class RemovedError(DcsError):
 
 
 class TransferError(DcsError):
-    """One attempt to move a version broke off. Another may succeed."""
+    """One attempt to transfer a version failed. A retry may succeed."""

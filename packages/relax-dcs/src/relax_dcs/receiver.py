@@ -1,9 +1,10 @@
-"""The end that serves the model."""
+"""The side of weight sync that serves the model."""
 
 import logging
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,17 +13,17 @@ from relax_dcs.channel import Channel
 from relax_dcs.client import Address, Client
 from relax_dcs.errors import DcsError, TransferError
 from relax_dcs.frames import receive_snapshot
-from relax_dcs.member import Member
+from relax_dcs.membership import Membership
 from relax_dcs.snapshot import Blocks, unpack
 
 logger = logging.getLogger(__name__)
 
 
-class Receiver:
+class Receiver(AbstractContextManager["Receiver"]):
     """Calls `apply(version, named_tensors)` from its own thread, once a whole version has matched its checksum.
 
-    The tensors are on `device`. They are lent for the call: copy them, and neither keep nor change them.
-    A receiver takes over from any earlier one of the same `name`.
+    The tensors are on `device`. They are valid only during the call: copy them, and do not modify them.
+    A receiver replaces any earlier one with the same `name`.
     """
 
     def __init__(
@@ -37,11 +38,12 @@ class Receiver:
         self._apply = apply
         self._device = self._gpu = torch.device(device)
         if torch.cuda.is_available() and (self._device.type != "cuda" or self._device.index is None):
-            # Read here, as each thread has its own current device. Asking before CUDA is in use would start it.
+            # The current device is per thread, so read it here, but only if that does not initialise CUDA.
             self._gpu = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+            self._device = self._gpu if self._device.type == "cuda" else self._device
         self._staged = Blocks()
         self._channel: Channel | None = None
-        self._member = Member(Client(address, timeout), name, "receiver")
+        self._member = Membership(Client(address, timeout), name, "receiver")
         self._thread = threading.Thread(target=self._run, name=f"dcs-receiver-{name}", daemon=True)
         self._thread.start()
 
@@ -61,13 +63,10 @@ class Receiver:
             raise DcsError(f"'{self._member.name}' did not get weight version {version} within {timeout:g} s.")
 
     def close(self, *, wait: bool = True) -> None:
-        """Leave. With `wait`, also lets an `apply` that is under way return, for at most the time-out."""
+        """Unregister. With `wait`, also wait up to the time-out for a running `apply` to return."""
         self._member.close()
         if wait and threading.current_thread() is not self._thread:
             self._thread.join(self._member.client.timeout)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -77,45 +76,39 @@ class Receiver:
         try:
             while True:
                 with member.changed:
-                    member.changed.wait_for(lambda: member.mail or not member.active)
+                    member.changed.wait_for(lambda: member.inbox or not member.active)
                     if not member.active:
                         return
-                    message = member.mail.pop(0)
+                    message = member.inbox.pop(0)
                 if message["kind"] == "invite":
-                    kind, cause = self._attend(message)
+                    kind, cause = self._handle_invite(message)
                     if member.active:
-                        member.send([message["from"]], kind=kind, round=message["round"], cause=cause)
+                        member.send([message["from"]], kind=kind, attempt=message["attempt"], cause=cause)
         except Exception as error:
-            member.fail(error if isinstance(error, DcsError) else DcsError(f"'{member.name}' broke: {error!r}"))
+            member.fail(error if isinstance(error, DcsError) else DcsError(f"'{member.name}' failed: {error!r}"))
         finally:
             self._reset()
 
-    def _attend(self, invite: dict[str, Any]) -> tuple[str, str]:
-        """Take part in a round, and return the outcome and its cause."""
+    def _handle_invite(self, invite: dict[str, Any]) -> tuple[str, str]:
+        """Receive and apply one broadcast. Returns the kind of outcome and its cause."""
+        member = self._member
         try:
             version, tensors = unpack(self._receive(invite), self._staged)
         except (RuntimeError, ValueError, LookupError, MemoryError) as error:
-            logger.info("'%s' got no weights from the sender and keeps its own: %s", self._member.name, error)
+            logger.info("'%s' got no weights from the sender and keeps its own: %s", member.name, error)
             self._reset()
             return "retry", str(error)[:500]
-        self._member.check()
+        member.check()
         try:
-            if self._device.type == "cpu":
-                self._apply(version, tensors)
-            else:
-                device = self._gpu if self._device.type == "cuda" else self._device
-                self._apply(version, ((name, tensor.to(device)) for name, tensor in tensors))
+            moved = ((name, tensor.to(self._device)) for name, tensor in tensors)
+            self._apply(version, tensors if self._device.type == "cpu" else moved)
         except Exception as error:
-            logger.warning(
-                "'%s' could not apply weight version %s",
-                self._member.name,
-                version,
-                exc_info=not isinstance(error, TimeoutError),
-            )
+            unexpected = not isinstance(error, TimeoutError)
+            logger.warning("'%s' could not apply weight version %s", member.name, version, exc_info=unexpected)
             return "failed", f"could not apply version {version} ({type(error).__name__}: {str(error)[:500]})"
-        with self._member.changed:
-            self._member.version = version
-            self._member.changed.notify_all()
+        with member.changed:
+            member.version = version
+            member.changed.notify_all()
         return "applied", ""
 
     def _receive(self, invite: dict[str, Any]) -> bytes:
@@ -123,11 +116,11 @@ class Receiver:
 
         def check() -> None:
             member.check()
-            if absence := member.absence(invite["from"]):
-                raise TransferError(f"the sender {absence}")
+            if reason := member.lost_reason(invite["from"]):
+                raise TransferError(f"the sender {reason}")
             with member.changed:
-                if any(message["round"] == invite["round"] for message in member.mail):
-                    raise TransferError("the sender called the transfer off")
+                if any(message["attempt"] == invite["attempt"] for message in member.inbox):
+                    raise TransferError("the sender cancelled the transfer")
 
         check()
         if self._channel is None or self._channel.key != invite["group"]:
@@ -141,5 +134,5 @@ class Receiver:
     def _reset(self) -> None:
         if self._channel:
             self._channel.close()
-        # New buffers, because an abandoned transfer may yet write into the old ones.
+        # Use new buffers, because an abandoned transfer may still write into the old ones.
         self._channel, self._staged = None, Blocks()

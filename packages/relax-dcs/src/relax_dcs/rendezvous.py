@@ -1,12 +1,12 @@
-"""The coordinator's side of forming a process group: a meeting point and a key-value store."""
+"""The coordinator's side of forming a process group: a barrier and a key-value store."""
 
 import secrets
 import threading
 import time
 from typing import Any
 
-_LONG_POLL = 0.25
-_GIVEN_UP_AFTER = 2.0
+_LONG_POLL_SECONDS = 0.25
+_STALE_SECONDS = 2.0
 
 
 class Rendezvous:
@@ -18,22 +18,22 @@ class Rendezvous:
         self._waiting: dict[tuple[str, int], dict[int, tuple[str, float]]] = {}
         self._admitted: dict[str, str] = {}
 
-    def meet(self, name: str, rank: int, size: int, ticket: str) -> dict[str, Any]:
-        """Once all ranks poll together, gives them a new key prefix, so a restarted group reads no stale key."""
+    def join(self, name: str, rank: int, size: int, ticket: str) -> dict[str, Any]:
+        """Once all ranks are polling, gives them a fresh key prefix, so that a restarted group reads no stale keys."""
         with self._changed:
             now = time.monotonic()
             waiting = self._waiting.setdefault((name, size), {})
             for other, (_, seen) in list(waiting.items()):
-                if now - seen > _GIVEN_UP_AFTER:
+                if now - seen > _STALE_SECONDS:
                     del waiting[other]
             if ticket not in self._admitted:
                 waiting[rank] = (ticket, now)
             if len(waiting) == size:
                 prefix = f"{name}/{secrets.token_hex(8)}"
-                self._admitted.update({held: prefix for held, _ in waiting.values()})
+                self._admitted.update({each: prefix for each, _ in waiting.values()})
                 waiting.clear()
                 self._changed.notify_all()
-            self._changed.wait_for(lambda: ticket in self._admitted, _LONG_POLL)
+            self._changed.wait_for(lambda: ticket in self._admitted, _LONG_POLL_SECONDS)
             return {"prefix": self._admitted.pop(ticket, None), "present": list(waiting)}
 
     def put(self, key: str, value: str) -> None:
@@ -43,7 +43,7 @@ class Rendezvous:
 
     def get(self, keys: list[str], wait: bool) -> list[str | None]:
         with self._changed:
-            self._changed.wait_for(lambda: all(key in self._values for key in keys), _LONG_POLL if wait else 0)
+            self._changed.wait_for(lambda: all(key in self._values for key in keys), _LONG_POLL_SECONDS if wait else 0)
             return [self._values.get(key) for key in keys]
 
     def add(self, key: str, amount: int) -> int:

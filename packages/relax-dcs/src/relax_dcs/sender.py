@@ -1,15 +1,15 @@
-"""The trainer's end."""
+"""The trainer's side of weight sync."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Self
+from contextlib import AbstractContextManager
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from relax_dcs.broadcaster import Broadcaster, Report
 from relax_dcs.client import Address, Client
-from relax_dcs.courier import Courier, Report
-from relax_dcs.member import Member
+from relax_dcs.membership import Membership
 from relax_dcs.snapshot import ALIGNMENT
 
 BUCKET_BYTES = 32 << 20
@@ -17,8 +17,8 @@ BUCKET_BYTES = 32 << 20
 Weights = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
 
-class Sender:
-    """Sends versions to every registered receiver, and takes over from any earlier sender.
+class Sender(AbstractContextManager["Sender"]):
+    """Sends versions to every registered receiver, and replaces any earlier sender.
 
     With sharded tensors, every rank makes a `Sender` and publishes the same names in the same order.
     Exactly one is the `leader`. The others only take part in gathering, and get an empty report.
@@ -41,15 +41,15 @@ class Sender:
         if bucket_bytes < ALIGNMENT:
             raise ValueError(f"bucket_bytes must be at least {ALIGNMENT}, not {bucket_bytes}.")
         device = torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" else torch.device("cpu")
-        self._courier: Courier | None = None
+        self._broadcaster: Broadcaster | None = None
         if leader:
-            member = Member(Client(address, timeout), "sender", "sender")
-            self._courier = Courier(member, backend, device, bucket_bytes - bucket_bytes % ALIGNMENT, delta)
+            member = Membership(Client(address, timeout), "sender", "sender")
+            self._broadcaster = Broadcaster(member, backend, device, bucket_bytes - bucket_bytes % ALIGNMENT, delta)
 
     def wait_for_receivers(self, count: int, *, timeout: float | None = None) -> None:
-        """Return once that many have joined. `publish` waits for none that has not."""
-        if self._courier:
-            self._courier.wait_for_receivers(count, timeout)
+        """Return once `count` receivers have joined. `publish` does not wait for receivers to join."""
+        if self._broadcaster:
+            self._broadcaster.wait_for_receivers(count, timeout)
 
     def publish(self, version: int, named_tensors: Weights) -> Report:
         """Return once every receiver has applied `version`. If some cannot, serve the rest and raise `SyncError`."""
@@ -57,31 +57,28 @@ class Sender:
         return self.finish()
 
     def start(self, version: int, named_tensors: Weights) -> None:
-        """The first half of `publish`: gather and copy the tensors, which may then change. Waits for no receiver."""
-        if self._courier:
-            self._courier.start(version, _gathered(named_tensors))
+        """The first half of `publish`: gather and copy the tensors, which may then change. Does not wait."""
+        if self._broadcaster:
+            self._broadcaster.start(version, _gathered(named_tensors))
         else:
             for _ in _gathered(named_tensors):
                 pass
 
     def finish(self) -> Report:
         """The second half of `publish`: wait for the receivers. Does no tensor work, so any thread may call it."""
-        return self._courier.finish() if self._courier else Report()
+        return self._broadcaster.finish() if self._broadcaster else Report()
 
     def close(self) -> None:
-        if self._courier:
-            self._courier.close()
-
-    def __enter__(self) -> Self:
-        return self
+        if self._broadcaster:
+            self._broadcaster.close()
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
 def _gathered(named_tensors: Weights) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors, one at a time, so that a sharded model is never whole on a device."""
+    """Gathers sharded tensors one at a time, so that a device never holds the whole model."""
     for name, tensor in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors:
         tensor = tensor.detach()
-        # Told by its method, because importing `DTensor` takes a second.
+        # Recognise a DTensor by its method, because importing the class takes a second.
         yield name, tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

@@ -1,4 +1,4 @@
-"""One version's bytes in host memory, which can be sent while the rest is still being packed."""
+"""One version's bytes in host memory, in buckets that can be sent while later ones are being packed."""
 
 import json
 import threading
@@ -25,14 +25,14 @@ class Bucket(NamedTuple):
 
 
 class Blocks:
-    """Buffers that each hold whole tensors. Reused between versions, as fresh pages cost more than the copy."""
+    """Buffers that each hold whole tensors. Versions reuse them, as page faults cost more than the copy."""
 
     def __init__(self) -> None:
         self._buffers: dict[int, Tensor] = {}
 
     def reserve(self, block: int, capacity: int) -> Tensor:
         if block not in self._buffers or len(self._buffers[block]) != capacity:
-            # From numpy, which asks the kernel for huge pages where torch does not.
+            # Allocate with numpy, which asks the kernel for huge pages. Torch does not.
             self._buffers[block] = torch.from_numpy(np.empty(capacity, np.uint8))
         return self._buffers[block]
 
@@ -55,7 +55,7 @@ class Snapshot:
         self.complete = False
         self.abandoned = False
         self._bucket_bytes = bucket_bytes
-        self._grown = threading.Condition()
+        self._changed = threading.Condition()
         self._hash = xxh3_64()
         self._filling = Bucket(0, 0, 0, 0)
 
@@ -71,17 +71,17 @@ class Snapshot:
             self.checksum = self._hash.intdigest()
             self.complete = True
         finally:
-            with self._grown:
+            with self._changed:
                 self.abandoned = not self.complete
-                self._grown.notify_all()
+                self._changed.notify_all()
 
-    def follow(self, check: Callable[[], None]) -> Iterator[Bucket]:
-        """Each bucket as soon as it is packed. `check` raises to give up."""
+    def stream_buckets(self, check: Callable[[], None]) -> Iterator[Bucket]:
+        """Yields each bucket as soon as it is packed. `check` is called while waiting, and raises to cancel."""
         position = 0
         while True:
-            with self._grown:
+            with self._changed:
                 while position == len(self.buckets) and not self.complete and not self.abandoned:
-                    self._grown.wait(0.1)
+                    self._changed.wait(0.1)
                     check()
                 if self.abandoned:
                     raise TransferError("the sender could not read its tensors")
@@ -101,7 +101,7 @@ class Snapshot:
         if size > tensor.nbytes:
             buffer[offset + tensor.nbytes : offset + size] = 0
         target = buffer[offset : offset + tensor.nbytes].view(tensor.dtype)
-        # A tensor larger than a bucket goes in pieces, so that its start is on the wire while its end is copied.
+        # A tensor larger than a bucket goes in pieces, so that sending overlaps with copying.
         for start in range(0, size, self._bucket_bytes):
             stop = min(start + self._bucket_bytes, size)
             if stop - start == size:
@@ -118,9 +118,9 @@ class Snapshot:
     def _seal(self) -> None:
         bucket = self._filling
         if bucket.stop > bucket.start:
-            with self._grown:
+            with self._changed:
                 self.buckets.append(bucket)
-                self._grown.notify_all()
+                self._changed.notify_all()
             self._hash.update(self.blocks.span(bucket).numpy().data)
             self._filling = bucket._replace(start=bucket.stop)
 

@@ -12,9 +12,9 @@ from relax_dcs.errors import DcsError
 
 
 class CoordinatorStore(Store):
-    """Torch holds only the C++ half, so keep a reference for as long as its group lives.
+    """Torch does not keep this Python object alive, so hold a reference for as long as its group exists.
 
-    `check` is called while waiting, and raises to give up.
+    `check` is called while waiting, and raises to cancel.
     """
 
     def __init__(self, client: Client, prefix: str, check: Callable[[], None] = lambda: None) -> None:

@@ -1,4 +1,4 @@
-"""A peer's standing link to the coordinator."""
+"""A peer's registration with the coordinator, kept alive by heartbeats."""
 
 import threading
 import time
@@ -10,8 +10,8 @@ from relax_dcs.client import Client
 from relax_dcs.errors import DcsError, RemovedError
 
 
-class Member:
-    """Registers, then keeps `peers` and `mail` current from a thread whose long polls are its heartbeats."""
+class Membership:
+    """Registers, then updates `peers` and `inbox` from a thread whose long polls also serve as heartbeats."""
 
     def __init__(self, client: Client, name: str, role: str) -> None:
         self.client = client
@@ -19,14 +19,14 @@ class Member:
         self.version: int | None = None
         self.error: DcsError | None = None
         self.closed = False
-        # Guards `peers` and `mail`, and is notified at least once a heartbeat.
+        # Guards `peers` and `inbox`, and is notified at least once a heartbeat.
         self.changed = threading.Condition()
         self.peers: dict[str, dict[str, Any]] = {}
-        self.mail: list[dict[str, Any]] = []
+        self.inbox: list[dict[str, Any]] = []
         self._revision = -1
         client.await_coordinator()
         self.id: str = client.call("register", name=name, role=role)
-        threading.Thread(target=self._beat, name=f"dcs-heartbeat-{name}", daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, name=f"dcs-heartbeat-{name}", daemon=True).start()
 
     @property
     def active(self) -> bool:
@@ -39,7 +39,7 @@ class Member:
             raise DcsError(f"'{self.name}' has closed its weight sync.")
 
     def wait_until(self, condition: Callable[[], bool], timeout: float | None) -> bool:
-        """False if `timeout` seconds pass first. Raises if this peer's part ends first."""
+        """False if `timeout` seconds pass first. Raises if this peer closes or fails first."""
         with self.changed:
             self.changed.wait_for(lambda: condition() or not self.active, timeout)
             if condition():
@@ -47,8 +47,8 @@ class Member:
         self.check()
         return False
 
-    def absence(self, peer: str) -> str | None:
-        """Why a peer cannot take part, or None if it can."""
+    def lost_reason(self, peer: str) -> str | None:
+        """Why a peer is unreachable, or None if it is reachable."""
         entry = self.peers.get(peer)
         return entry["lost"] if entry else "left"
 
@@ -56,8 +56,8 @@ class Member:
         self.client.call("send", peer=self.id, version=self.version, to=to, message=message)
 
     def refresh(self) -> None:
-        """Catch up with every registration made before this call."""
-        self._learn(self.client.call("topology"), [])
+        """Update `peers` now, without waiting for the next heartbeat."""
+        self._update(self.client.call("topology"), [])
 
     def fail(self, error: DcsError) -> None:
         with self.changed:
@@ -73,18 +73,18 @@ class Member:
             with suppress(DcsError):
                 Client(self.client.address, min(self.client.timeout, 5)).call("leave", peer=self.id)
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         delivered = 0
         failing_since = None
         with closing(self.client.connect()) as connection:
-            # Goes on after `close` until the coordinator confirms it, lest hanging up be taken for a crash.
+            # Continue after `close` until the coordinator confirms it: an earlier disconnect would look like a crash.
             while self.error is None:
-                asked = time.monotonic()
+                sent_at = time.monotonic()
                 state = {"version": self.version, "revision": self._revision, "delivered": delivered}
                 try:
-                    answer = self.client.call("heartbeat", connection, peer=self.id, **state)
+                    reply = self.client.call("heartbeat", connection, peer=self.id, **state)
                 except DcsError as error:
-                    failing_since = failing_since or asked
+                    failing_since = failing_since or sent_at
                     expired = time.monotonic() - failing_since > self.client.timeout
                     if isinstance(error, RemovedError) or expired or self.closed:
                         self.fail(error)
@@ -92,13 +92,13 @@ class Member:
                     time.sleep(0.2)
                 else:
                     failing_since = None
-                    delivered += len(answer["mail"])
-                    self._learn(answer["topology"], answer["mail"])
+                    delivered += len(reply["inbox"])
+                    self._update(reply["topology"], reply["inbox"])
 
-    def _learn(self, topology: dict[str, Any], mail: list[dict[str, Any]]) -> None:
+    def _update(self, topology: dict[str, Any], inbox: list[dict[str, Any]]) -> None:
         with self.changed:
             if topology["revision"] >= self._revision:
                 self._revision = topology["revision"]
                 self.peers = {peer["id"]: peer for peer in topology["peers"]}
-            self.mail += mail
+            self.inbox += inbox
             self.changed.notify_all()

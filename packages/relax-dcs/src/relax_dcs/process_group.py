@@ -17,13 +17,13 @@ from relax_dcs.errors import DcsError, SyncError
 from relax_dcs.store import CoordinatorStore
 
 _SIOCGIFADDR = 0x8915
-_STORES: list[CoordinatorStore] = []  # Kept alive for torch, which goes back to its store for each new subgroup.
+_STORES: list[CoordinatorStore] = []  # Keeps the stores alive: torch uses its store again for each new subgroup.
 
 
 def join_process_group(
     address: Address | str, name: str, rank: int, world_size: int, *, backend: str = "gloo", timeout: float = 120.0
 ) -> None:
-    """Initialise the default group with the other ranks that give `name`. A restarted group may use it again.
+    """Initialise the default group with the other ranks that pass this `name`. A restarted group may reuse it.
 
     `timeout` bounds the wait for those ranks, and each of the group's collectives.
     """
@@ -31,7 +31,7 @@ def join_process_group(
         raise ValueError(f"rank must be from 0 to {world_size - 1}, not {rank}.")
     client = Client(address, timeout)
     client.await_coordinator()
-    store = CoordinatorStore(client, _meet(client, name, rank, world_size))
+    store = CoordinatorStore(client, _rendezvous(client, name, rank, world_size))
     _STORES.append(store)
     # Torch takes the interface for this group and its subgroups only from the environment.
     for variable in ["GLOO_SOCKET_IFNAME", *(["NCCL_SOCKET_IFNAME"] if "nccl" in backend else [])]:
@@ -40,18 +40,18 @@ def join_process_group(
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout))
 
 
-def _meet(client: Client, name: str, rank: int, size: int) -> str:
+def _rendezvous(client: Client, name: str, rank: int, size: int) -> str:
     ticket = secrets.token_hex(8)
     deadline = time.monotonic() + client.timeout
-    while not (answer := client.call("meet", name=name, rank=rank, size=size, ticket=ticket))["prefix"]:
+    while not (reply := client.call("join", name=name, rank=rank, size=size, ticket=ticket))["prefix"]:
         if time.monotonic() > deadline:
-            missing = tuple(f"{name} rank {other}" for other in range(size) if other not in answer["present"])
+            missing = tuple(f"{name} rank {other}" for other in range(size) if other not in reply["present"])
             raise SyncError(
                 f"{', '.join(missing)} did not join the process group within {client.timeout:g} s. "
                 "Read that process's log, or raise the time-out if it is only slow to start.",
                 missing,
             )
-    return str(answer["prefix"])
+    return str(reply["prefix"])
 
 
 def _interface(ip: str, variable: str) -> str:

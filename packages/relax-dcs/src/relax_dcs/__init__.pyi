@@ -1,0 +1,10 @@
+from .broadcaster import Report as Report
+from .client import Address as Address
+from .coordinator import Coordinator as Coordinator
+from .coordinator import Peer as Peer
+from .errors import DcsError as DcsError
+from .errors import SyncError as SyncError
+from .process_group import join_process_group as join_process_group
+from .receiver import Receiver as Receiver
+from .sender import BUCKET_BYTES as BUCKET_BYTES
+from .sender import Sender as Sender
