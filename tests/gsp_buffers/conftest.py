@@ -41,13 +41,13 @@ class Traffic:
         self._rng = np.random.default_rng(seed)
         self._action_size = action_size
         self._episodes = [Episode(1) for _ in range(streams)]
-        # Some streams speak rarely, so that their earlier steps are overwritten while they are silent.
+        # Some streams rarely step, so that their earlier steps are overwritten in between.
         self._rates = np.linspace(0.9, 0.1, streams)
 
     def feed(self, buffer, calls: int) -> None:
         for _ in range(calls):
-            speaking = self._rng.permutation(np.flatnonzero(self._rng.random(len(self._rates)) < self._rates))
-            self._add(buffer, [self._step(int(stream)) for stream in speaking], speaking)
+            active = self._rng.permutation(np.flatnonzero(self._rng.random(len(self._rates)) < self._rates))
+            self._add(buffer, [self._step(int(stream)) for stream in active], active)
             broken = np.flatnonzero(self._rng.random(len(self._rates)) < 0.04)
             buffer.cut(broken)
             for stream in broken:
@@ -78,8 +78,8 @@ class Traffic:
             buffer.add(observation, reward, terminated + truncated, streams=streams)
         else:
             action = column("action") if self._action_size is None else column("action", self._action_size)
-            following = column("next_observation", 3)
-            buffer.add(observation, action, reward, following, terminated, truncated, streams=streams)
+            next_observation = column("next_observation", 3)
+            buffer.add(observation, action, reward, next_observation, terminated, truncated, streams=streams)
 
 
 @pytest.fixture

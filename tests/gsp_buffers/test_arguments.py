@@ -80,11 +80,16 @@ def test_arguments_bad_draw_is_refused(buffer):
         buffer.sample(1, importance_exponent=-1)
 
 
-def test_arguments_empty_calls_do_nothing(buffer, numbered):
-    buffer.add(**numbered(0), streams=[])
-    buffer.cut([])
-    buffer.cut([2])
-    buffer.update_priorities([], [])
+def test_arguments_empty_calls_do_nothing(buffer, numbered, assert_same_state):
+    before = buffer.state()
+    for call in (
+        lambda: buffer.add(**numbered(0), streams=[]),
+        lambda: buffer.cut([]),
+        lambda: buffer.cut([2]),  # The one stream that has taken no step.
+        lambda: buffer.update_priorities([], []),
+    ):
+        call()
+        assert_same_state(buffer.state(), before)
 
 
 @pytest.mark.parametrize(

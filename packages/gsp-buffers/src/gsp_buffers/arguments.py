@@ -1,10 +1,20 @@
-"""Checks on what callers pass in. They all run before a buffer changes, so a refused call loses nothing."""
+"""Argument checks. They all run before a buffer is modified, so a call that raises changes nothing."""
 
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+FRACTIONS = ("gamma", "priority_exponent")
+
+
+def settings(**values: Any) -> dict[str, Any]:
+    """A constructor's arguments, checked. Those that are not fractions are positive integers."""
+    for name, value in values.items():
+        if value is not None or name not in ("action_size", "mask_size"):
+            values[name] = (fraction if name in FRACTIONS else positive)(name, value)
+    return values
 
 
 def positive(name: str, value: int) -> int:
@@ -29,8 +39,8 @@ def numbers(name: str, value: ArrayLike) -> NDArray[Any]:
     return array
 
 
-def table(name: str, value: ArrayLike, width: int) -> NDArray[Any]:
-    """A call's first array, which sets the number of rows for the others."""
+def matrix(name: str, value: ArrayLike, width: int) -> NDArray[Any]:
+    """Any number of rows. A call's other arrays must then have as many."""
     array = numbers(name, value)
     if array.ndim != 2 or array.shape[1] != width:
         raise ValueError(f"{name} must have shape [rows, {width}], not {list(array.shape)}")
@@ -38,7 +48,7 @@ def table(name: str, value: ArrayLike, width: int) -> NDArray[Any]:
 
 
 def shaped(name: str, value: ArrayLike, *shape: int) -> NDArray[Any]:
-    """Exactly this shape: broadcasting would hide a missing batch axis."""
+    """Requires exactly this shape, because broadcasting would hide a missing batch axis."""
     array = numbers(name, value)
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, not {list(array.shape)}")

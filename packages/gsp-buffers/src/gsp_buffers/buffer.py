@@ -1,4 +1,4 @@
-"""What every buffer shares: a ring of rows, a sampler, and saving both."""
+"""The base class of the buffers: circular storage, a sampler, and saving and loading."""
 
 import os
 from abc import ABC, abstractmethod
@@ -9,22 +9,22 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from gsp_buffers.arguments import FRACTIONS
 from gsp_buffers.ring import Ring
 from gsp_buffers.sampler import Sampler
-from gsp_buffers.saved import Saved, State, read_state, write_state
+from gsp_buffers.state import State, StateReader, read_state, write_state
 
 FORMAT_VERSION = 2
-_COUNTS_SINCE = {"mask_size": 2}
+_ADDED_IN_VERSION = {"mask_size": 2}
 
 
 class Buffer(ABC):
     _KIND: ClassVar[str]
-    # The constructor's arguments, but for the seed. A count of None is saved as 0.
-    _COUNTS: ClassVar[tuple[str, ...]]
-    _FRACTIONS: ClassVar[tuple[str, ...]] = ()
+    _SETTINGS: ClassVar[str]  # The names of the constructor's arguments, except the seed. None is saved as 0.
 
     def __init__(self, settings: dict[str, Any], width: int, seed: int | None) -> None:
         self._settings = settings
+        self._streams: int = settings["streams"]
         self._ring = Ring(settings["capacity"], width)
         self._sampler = Sampler(settings["capacity"], settings.get("priority_exponent", 0.0), seed)
 
@@ -36,19 +36,19 @@ class Buffer(ABC):
         return f"<{type(self).__name__} of {len(self)} rows: {settings}>"
 
     def state(self, *, copy: bool = True) -> dict[str, NDArray[Any]]:
-        """All that later adds and samples depend on, as contiguous numeric arrays.
+        """Everything that later adds and samples depend on, as contiguous numeric arrays.
 
-        Without `copy` they may be the buffer's own, to be written out before it is next used.
+        With `copy=False` they may share the buffer's memory, so write them out before using the buffer again.
         """
         return {name: np.array(array, order="C", copy=copy or None) for name, array in self._live_state().items()}
 
     def restore(self, state: Mapping[str, NDArray[Any]]) -> None:
-        """Become the buffer that gave `state`. Raises ValueError, and changes nothing, if it does not fit."""
-        saved = Saved(state)
+        """Load the result of `state()`. Raises ValueError, and changes nothing, if it does not fit this buffer."""
+        saved = StateReader(state)
         for name, value in self._saved_settings(saved).items():
             if value != self._settings[name]:
                 raise ValueError(f"the saved buffer has {name}={value}, but this one has {self._settings[name]}")
-        # Built aside and then swapped in, because a fault may only show half-way through.
+        # Build a new buffer and then swap it in, because an error may surface halfway through.
         vars(self).update(vars(self._from_saved(saved)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -58,41 +58,41 @@ class Buffer(ABC):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         try:
-            return cls._from_saved(Saved(read_state(Path(path))))
+            return cls._from_saved(StateReader(read_state(Path(path))))
         except ValueError as error:
             raise ValueError(f"cannot load {path}: {error}") from error
 
     def _store(self, rows: NDArray[np.float32]) -> None:
-        self._sampler.admit(self._ring.append(rows))
+        self._sampler.on_insert(self._ring.append(rows))
 
     @abstractmethod
     def _stream_state(self) -> State:
-        """What the buffer remembers of each stream between adds."""
+        """The per-stream state that is carried from one add to the next."""
 
     @abstractmethod
-    def _restore_streams(self, saved: Saved) -> None: ...
+    def _restore_streams(self, saved: StateReader) -> None: ...
 
     def _live_state(self) -> State:
         header: State = {
             "version": np.array([FORMAT_VERSION], np.int64),
             "kind": np.frombuffer(self._KIND.encode(), np.uint8),
         }
-        header |= {name: np.array([self._settings[name] or 0], np.int64) for name in self._COUNTS}
-        header |= {name: np.array([self._settings[name]], np.float64) for name in self._FRACTIONS}
+        for name, value in self._settings.items():
+            header[name] = np.array([value or 0], np.float64 if name in FRACTIONS else np.int64)
         return header | self._ring.state() | self._sampler.state(len(self)) | self._stream_state()
 
     @classmethod
-    def _saved_settings(cls, saved: Saved) -> dict[str, Any]:
+    def _saved_settings(cls, saved: StateReader) -> dict[str, Any]:
         if (version := saved.count("version")) > FORMAT_VERSION:
             raise ValueError(f"the saved format version is {version}, newer than {FORMAT_VERSION}; update gsp-buffers")
         if saved.text("kind") != cls._KIND:
             raise ValueError(f"the saved buffer is a {saved.text('kind')}, not a {cls._KIND}")
-        stored = [name for name in cls._COUNTS if version >= _COUNTS_SINCE.get(name, 0)]
-        counts = dict.fromkeys(cls._COUNTS) | {name: saved.count(name) or None for name in stored}
-        return counts | {name: saved.real(name) for name in cls._FRACTIONS}
+        stored = [name for name in cls._SETTINGS.split() if version >= _ADDED_IN_VERSION.get(name, 0)]
+        values = {name: saved.real(name) if name in FRACTIONS else saved.count(name) or None for name in stored}
+        return dict.fromkeys(cls._SETTINGS.split()) | values
 
     @classmethod
-    def _from_saved(cls, saved: Saved) -> Self:
+    def _from_saved(cls, saved: StateReader) -> Self:
         buffer = cls(**cls._saved_settings(saved))
         buffer._ring.restore(saved)
         buffer._sampler.restore(saved, len(buffer))

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from gsp_buffers import arguments
 from gsp_buffers.buffer import Buffer
-from gsp_buffers.saved import Saved, State
+from gsp_buffers.state import State, StateReader
 
 
 class LabelledBatch(NamedTuple):
@@ -16,14 +16,14 @@ class LabelledBatch(NamedTuple):
 
 
 class LabelledSequenceBuffer(Buffer):
-    """The last `capacity` steps, each with its label and its stream's rolling window as it stood then.
+    """The last `capacity` steps, each with its label and its stream's window of inputs up to that step.
 
-    A row holds its whole window. That costs `length` times the memory, for inputs that are a few numbers wide,
-    and in return overwriting one row never spoils another.
+    Each row stores its whole window, so overwriting one row never affects another. That takes `length` times the
+    memory, which is acceptable for inputs of a few numbers.
     """
 
     _KIND = "LabelledSequenceBuffer"
-    _COUNTS = ("capacity", "input_size", "label_size", "length", "streams")
+    _SETTINGS = "capacity input_size label_size length streams"
 
     def __init__(
         self,
@@ -35,17 +35,10 @@ class LabelledSequenceBuffer(Buffer):
         streams: int = 1,
         seed: int | None = None,
     ) -> None:
-        self._input_size = arguments.positive("input_size", input_size)
-        self._label_size = arguments.positive("label_size", label_size)
-        self._length = arguments.positive("length", length)
-        self._streams = arguments.positive("streams", streams)
-        settings = {
-            "capacity": arguments.positive("capacity", capacity),
-            "input_size": self._input_size,
-            "label_size": self._label_size,
-            "length": self._length,
-            "streams": self._streams,
-        }
+        settings = arguments.settings(
+            capacity=capacity, input_size=input_size, label_size=label_size, length=length, streams=streams
+        )
+        self._input_size, self._label_size, self._length = int(input_size), int(label_size), int(length)
         self._window_size = self._length * self._input_size
         super().__init__(settings, self._window_size + self._label_size, seed)
         self._history = np.zeros((streams, self._window_size - self._input_size), np.float32)
@@ -56,7 +49,7 @@ class LabelledSequenceBuffer(Buffer):
         `inputs` is [rows, input_size]; `labels` is [rows, label_size], or [rows] for a single label.
         With `length=1` steps are independent, so any number may be added without stream ids.
         """
-        inputs = arguments.table("inputs", inputs, self._input_size)
+        inputs = arguments.matrix("inputs", inputs, self._input_size)
         labels = arguments.numbers("labels", labels)
         count, past = len(inputs), self._history.shape[1]
         if self._label_size == 1 and labels.shape == (count,):
@@ -77,11 +70,11 @@ class LabelledSequenceBuffer(Buffer):
         self._store(rows)
 
     def cut(self, streams: ArrayLike) -> None:
-        """Break these streams off: the next step added to each starts an episode."""
+        """End the current episode of these streams. The next step added to each starts a new one."""
         self._history[arguments.stream_ids(streams, self._streams)] = 0
 
     def sample(self, batch_size: int) -> LabelledBatch:
-        """Draw with replacement. The arrays are the caller's own, and may be strided views of one new block."""
+        """Draw with replacement. The arrays share no memory with the buffer, and may not be contiguous."""
         index, _ = self._sampler.draw(len(self), batch_size)
         rows = self._ring.take(index)
         windows = rows[:, : self._window_size].reshape(-1, self._length, self._input_size)
@@ -90,6 +83,6 @@ class LabelledSequenceBuffer(Buffer):
     def _stream_state(self) -> State:
         return {"history": self._history} if self._length > 1 else {}
 
-    def _restore_streams(self, saved: Saved) -> None:
+    def _restore_streams(self, saved: StateReader) -> None:
         if self._length > 1:
             self._history[:] = saved.array("history", self._history.shape, np.float32)

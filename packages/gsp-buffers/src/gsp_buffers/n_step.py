@@ -1,14 +1,14 @@
-"""Turning single steps into n-step transitions, for many streams at once."""
+"""Builds n-step transitions from single steps, for many streams at once."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gsp_buffers.saved import Saved, State
-from gsp_buffers.steps import StepLayout
+from gsp_buffers.layout import StepLayout
+from gsp_buffers.state import State, StateReader
 
 
-class PendingSteps:
-    """Each stream's last `n` steps, held in a small circle of its own until their returns are known.
+class NStepWindow:
+    """Each stream's last `n` steps, held in a small ring buffer until their returns are known.
 
     A step's age is the number of later steps that its stream has taken.
     """
@@ -20,9 +20,9 @@ class PendingSteps:
         self._newest = np.zeros(streams, np.int64)
         self._waiting = np.zeros(streams, np.int64)
         self._offsets = np.arange(n)
-        self._ages = self._offsets[::-1].copy()  # oldest first, so that rows leave in the order they came
+        self._ages = self._offsets[::-1].copy()  # Oldest first, so that rows are released in the order added.
         self._discounts = gamma ** (self._offsets + 1)
-        # Row `age` weighs a step's own reward and the `age` that followed it.
+        # Row `age` holds the discounts of a step's own reward and of the `age` rewards after it.
         self._reward_weights = np.tril(np.broadcast_to(gamma**self._offsets, (n, n)))
 
     def push(
@@ -60,7 +60,7 @@ class PendingSteps:
     def state(self) -> State:
         return {"pending_steps": self._steps, "pending_newest": self._newest, "pending_count": self._waiting}
 
-    def restore(self, saved: Saved) -> None:
+    def restore(self, saved: StateReader) -> None:
         self._steps[:] = saved.array("pending_steps", self._steps.shape, np.float32)
         self._newest[:] = saved.array("pending_newest", self._newest.shape, np.int64, 0, self._n - 1)
         self._waiting[:] = saved.array("pending_count", self._waiting.shape, np.int64, 0, self._n - 1)

@@ -1,4 +1,4 @@
-"""The circular buffer of transitions."""
+"""A replay buffer of transitions, with optional n-step returns and priorities."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from gsp_buffers import arguments
 from gsp_buffers.buffer import Buffer
-from gsp_buffers.n_step import PendingSteps
-from gsp_buffers.saved import Saved, State
-from gsp_buffers.steps import StepLayout
+from gsp_buffers.layout import StepLayout
+from gsp_buffers.n_step import NStepWindow
+from gsp_buffers.state import State, StateReader
 
 
 @dataclass(slots=True, eq=False)
@@ -30,13 +30,12 @@ class Batch:
 class ReplayBuffer(Buffer):
     """The last `capacity` transitions, with n-step returns and, if `priority_exponent` is above 0, priorities.
 
-    A stream is one agent in one world. `action_size=None` means discrete actions. With `mask_size`, their number,
-    each transition holds which of them its next observation allows.
+    A stream is one agent in one world. `action_size=None` means discrete actions. Set `mask_size` to the number of
+    actions to store, with each transition, the mask of actions that its next observation allows.
     """
 
     _KIND = "ReplayBuffer"
-    _COUNTS = ("capacity", "observation_size", "action_size", "n_step", "streams", "mask_size")
-    _FRACTIONS = ("gamma", "priority_exponent")
+    _SETTINGS = "capacity observation_size action_size gamma n_step streams priority_exponent mask_size"
 
     def __init__(
         self,
@@ -51,22 +50,13 @@ class ReplayBuffer(Buffer):
         seed: int | None = None,
         mask_size: int | None = None,
     ) -> None:
-        self._layout = StepLayout(observation_size, action_size, mask_size)
-        self._gamma = arguments.fraction("gamma", gamma)
-        self._streams = arguments.positive("streams", streams)
-        n_step = arguments.positive("n_step", n_step)
-        settings = {
-            "capacity": arguments.positive("capacity", capacity),
-            "observation_size": self._layout.observation_size,
-            "action_size": self._layout.action_size,
-            "gamma": self._gamma,
-            "n_step": n_step,
-            "streams": self._streams,
-            "priority_exponent": arguments.fraction("priority_exponent", priority_exponent),
-            "mask_size": self._layout.mask_size,
-        }
+        settings = arguments.settings(capacity=capacity, observation_size=observation_size, action_size=action_size)
+        settings |= arguments.settings(gamma=gamma, n_step=n_step, streams=streams)
+        settings |= arguments.settings(priority_exponent=priority_exponent, mask_size=mask_size)
+        self._gamma, n_step = settings["gamma"], settings["n_step"]
+        self._layout = StepLayout(settings["observation_size"], settings["action_size"], settings["mask_size"])
         super().__init__(settings, self._layout.width, seed)
-        self._pending = PendingSteps(self._layout, self._streams, n_step, self._gamma) if n_step > 1 else None
+        self._pending = NStepWindow(self._layout, self._streams, n_step, self._gamma) if n_step > 1 else None
 
     def add(
         self,
@@ -96,13 +86,13 @@ class ReplayBuffer(Buffer):
         self._store(rows)
 
     def cut(self, streams: ArrayLike) -> None:
-        """Break these streams off, as if the last step added to each had been truncated."""
+        """End the current episode of these streams, as if the last step added to each had been truncated."""
         ids = arguments.stream_ids(streams, self._streams)
         if self._pending is not None and len(ids):
             self._store(self._pending.flush(ids))
 
     def sample(self, batch_size: int, *, importance_exponent: float = 1.0) -> Batch:
-        """Draw with replacement. The arrays are the caller's own, and may be strided views of one new block."""
+        """Draw with replacement. The arrays share no memory with the buffer, and may not be contiguous."""
         return self._batch(*self._sampler.draw(len(self), batch_size, importance_exponent))
 
     def take(self, index: ArrayLike) -> Batch:
@@ -123,12 +113,12 @@ class ReplayBuffer(Buffer):
         )
 
     def update_priorities(self, index: ArrayLike, errors: ArrayLike) -> None:
-        """Give a batch's rows priorities from their TD errors, before the next add. No effect without priorities."""
+        """Set a batch's priorities from its TD errors. Call it before the next add. No effect without priorities."""
         self._sampler.update(len(self), index, errors)
 
     def _stream_state(self) -> State:
         return {} if self._pending is None else self._pending.state()
 
-    def _restore_streams(self, saved: Saved) -> None:
+    def _restore_streams(self, saved: StateReader) -> None:
         if self._pending is not None:
             self._pending.restore(saved)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from gsp_buffers.saved import Saved, State
+from gsp_buffers.state import State, StateReader
 
 
 class Ring:
@@ -21,7 +21,7 @@ class Ring:
         return min(self.written, self.capacity)
 
     def append(self, rows: NDArray[np.float32]) -> list[slice]:
-        """Write over the oldest rows. Returns the runs of slots that changed."""
+        """Overwrite the oldest rows. Returns the slices of slots that changed."""
         kept = rows[-self.capacity :]
         self.written += len(rows)
         start = (self.written - len(kept)) % self.capacity
@@ -38,6 +38,6 @@ class Ring:
     def state(self) -> State:
         return {"written": np.array([self.written], np.int64), "rows": self._rows[: len(self)]}
 
-    def restore(self, saved: Saved) -> None:
+    def restore(self, saved: StateReader) -> None:
         self.written = saved.count("written")
         self._rows[: len(self)] = saved.array("rows", (len(self), self._rows.shape[1]), np.float32)

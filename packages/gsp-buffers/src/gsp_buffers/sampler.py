@@ -1,14 +1,14 @@
-"""Which rows a batch holds: drawn evenly, or by priority (Schaul et al., 2016, the proportional variant)."""
+"""Uniform sampling, and prioritized experience replay (Schaul et al., 2016, the proportional variant)."""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gsp_buffers import arguments
-from gsp_buffers.saved import Saved, State
+from gsp_buffers.state import State, StateReader
 from gsp_buffers.sum_tree import SumTree
 
-ERROR_FLOOR = 1e-6  # keeps a row with no error drawable
-LARGEST_ERROR = float(np.finfo(np.float32).max)  # no sum of such priorities overflows float64
+ERROR_FLOOR = 1e-6  # A row with zero error can still be sampled.
+LARGEST_ERROR = float(np.finfo(np.float32).max)  # No sum of such priorities overflows float64.
 
 
 class Sampler:
@@ -20,7 +20,7 @@ class Sampler:
         self._tree = SumTree(capacity) if exponent > 0 else None
         self._largest = 1.0
 
-    def admit(self, runs: list[slice]) -> None:
+    def on_insert(self, runs: list[slice]) -> None:
         """New rows get the largest priority seen, so that they are likely to be replayed soon."""
         if self._tree is not None:
             for run in runs:
@@ -39,7 +39,7 @@ class Sampler:
             return (self._rng.random(batch_size) * filled).astype(np.int64), None
         index = self._tree.draw(batch_size, self._rng)
         priority = self._tree.leaves.take(index)
-        # (N * P) ** -beta over the batch's largest: N and the total cancel.
+        # The weight is (N * P) ** -beta divided by the batch's maximum, in which N and the total priority cancel.
         return index, ((priority.min() / priority) ** importance_exponent).astype(np.float32)
 
     def update(self, filled: int, index: ArrayLike, errors: ArrayLike) -> None:
@@ -61,7 +61,7 @@ class Sampler:
             state |= {"priorities": self._tree.leaves[:filled], "largest_priority": np.array([self._largest])}
         return state
 
-    def restore(self, saved: Saved, filled: int) -> None:
+    def restore(self, saved: StateReader, filled: int) -> None:
         words = saved.array("rng", (32,), np.uint8).tobytes()
         pcg = {"state": int.from_bytes(words[:16], "little"), "inc": int.from_bytes(words[16:], "little")}
         self._rng.bit_generator.state = {**self._rng.bit_generator.state, "state": pcg}

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from gsp_buffers import arguments
 from gsp_buffers.buffer import Buffer
-from gsp_buffers.saved import Saved, State
-from gsp_buffers.steps import StepLayout
+from gsp_buffers.layout import StepLayout
+from gsp_buffers.state import State, StateReader
 
 NO_STEP = -1
 
@@ -35,8 +35,7 @@ class SequenceBuffer(Buffer):
     """
 
     _KIND = "SequenceBuffer"
-    _COUNTS = ("capacity", "observation_size", "action_size", "length", "streams")
-    _FRACTIONS = ("priority_exponent",)
+    _SETTINGS = "capacity observation_size action_size length streams priority_exponent"
 
     def __init__(
         self,
@@ -49,17 +48,10 @@ class SequenceBuffer(Buffer):
         priority_exponent: float = 0.0,
         seed: int | None = None,
     ) -> None:
-        self._layout = StepLayout(observation_size, action_size)
-        self._length = arguments.positive("length", length)
-        self._streams = arguments.positive("streams", streams)
-        settings = {
-            "capacity": arguments.positive("capacity", capacity),
-            "observation_size": self._layout.observation_size,
-            "action_size": self._layout.action_size,
-            "length": self._length,
-            "streams": self._streams,
-            "priority_exponent": arguments.fraction("priority_exponent", priority_exponent),
-        }
+        settings = arguments.settings(capacity=capacity, observation_size=observation_size, action_size=action_size)
+        settings |= arguments.settings(length=length, streams=streams, priority_exponent=priority_exponent)
+        self._length: int = settings["length"]
+        self._layout = StepLayout(settings["observation_size"], settings["action_size"])
         super().__init__(settings, self._layout.width, seed)
         # Links are serial numbers, not slots, so a link to an overwritten step is simply one that is too old.
         self._previous = np.zeros(capacity, np.int64)
@@ -89,7 +81,7 @@ class SequenceBuffer(Buffer):
         self._store(rows)
 
     def cut(self, streams: ArrayLike) -> None:
-        """Break these streams off: the next step added to each starts an episode."""
+        """End the current episode of these streams. The next step added to each starts a new one."""
         self._latest[arguments.stream_ids(streams, self._streams)] = NO_STEP
 
     def sample(self, batch_size: int, *, importance_exponent: float = 1.0) -> Sequences:
@@ -110,16 +102,16 @@ class SequenceBuffer(Buffer):
         )
 
     def update_priorities(self, index: ArrayLike, errors: ArrayLike) -> None:
-        """Give a batch's windows priorities from one error each, before the next add. No effect without priorities."""
+        """Set priorities from one error per window. Call it before the next add. No effect without priorities."""
         self._sampler.update(len(self), index, errors)
 
     def _windows(self, last: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-        """Slots [B, T] from oldest to newest, and which of them are real."""
+        """Slots [B, T] from oldest to newest, and the mask of those that are not padding."""
         oldest = self._ring.written - len(self)
         trail = np.empty((self._length, len(last)), np.int64)
         linked = np.ones(trail.shape, np.bool_)
         trail[0] = last
-        # The walk carries on past a broken link, which is cheaper than stopping; what it finds there is not counted.
+        # Keep following links past a broken one, which is cheaper than stopping. The mask excludes those steps.
         for back in range(1, self._length):
             serial = self._previous.take(trail[back - 1])
             linked[back] = serial >= oldest
@@ -131,7 +123,7 @@ class SequenceBuffer(Buffer):
     def _stream_state(self) -> State:
         return {"previous": self._previous[: len(self)], "latest": self._latest}
 
-    def _restore_streams(self, saved: Saved) -> None:
+    def _restore_streams(self, saved: StateReader) -> None:
         newest = self._ring.written - 1
         self._previous[: len(self)] = saved.array("previous", (len(self),), np.int64, NO_STEP, newest)
         self._latest[:] = saved.array("latest", self._latest.shape, np.int64, NO_STEP, newest)

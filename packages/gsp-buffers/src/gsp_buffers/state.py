@@ -12,8 +12,8 @@ from gsp_buffers.atomic import write_atomically
 State: TypeAlias = dict[str, NDArray[Any]]
 
 
-class Saved:
-    """Checked access to a state that may be damaged or come from another buffer."""
+class StateReader:
+    """Reads entries of a state, checking each, since it may be corrupt or come from another buffer."""
 
     def __init__(self, state: Mapping[str, NDArray[Any]]) -> None:
         self._state = state
@@ -61,5 +61,5 @@ def read_state(path: Path) -> State:
                 return {name: archive[name] for name in archive.files}
         except MemoryError:
             raise
-        except Exception as error:  # zipfile and numpy raise many unrelated types, by where the damage lies
+        except Exception as error:  # zipfile and numpy raise many unrelated types for a corrupt file.
             raise ValueError("it is damaged or is not a saved buffer") from error

@@ -39,7 +39,7 @@ def learn(buffer):
 
 
 @pytest.mark.parametrize("through", ["file", "state"])
-def test_saved_five_round_trips_equal_an_unbroken_run(make_buffer, make_traffic, assert_same_state, tmp_path, through):
+def test_state_five_round_trips_equal_an_unbroken_run(make_buffer, make_traffic, assert_same_state, tmp_path, through):
     unbroken, resumed = make_buffer(seed=1), make_buffer(seed=1)
     ours, theirs = make_traffic(6), make_traffic(6)
     for _ in range(5):  # the first trip is of an empty buffer, the last of one that has wrapped
@@ -58,19 +58,19 @@ def test_saved_five_round_trips_equal_an_unbroken_run(make_buffer, make_traffic,
     assert_same_state(resumed.state(), unbroken.state())
 
 
-def test_saved_keeps_continuous_actions(numbered, tmp_path):
+def test_state_keeps_continuous_actions(numbered, tmp_path):
     buffer = ReplayBuffer(10, 1, 2)
     buffer.add(**numbered(1, action=[[0.5, -0.25]]))
     buffer.save(str(tmp_path / "new" / "buffer.npz"))
     assert ReplayBuffer.load(tmp_path / "new" / "buffer.npz").sample(1).action.tolist() == [[0.5, -0.25]]
 
 
-def test_saved_state_without_a_copy_is_the_same_and_shares_the_rows(used, assert_same_state):
+def test_state_without_a_copy_is_the_same_and_shares_the_rows(used, assert_same_state):
     assert_same_state(used.state(copy=False), used.state())
     assert np.shares_memory(used.state(copy=False)["rows"], used.state(copy=False)["rows"])
 
 
-def test_saved_state_is_a_detached_copy_fit_for_safetensors(used, make_buffer, make_traffic, assert_same_state):
+def test_state_is_a_detached_copy_fit_for_safetensors(used, make_buffer, make_traffic, assert_same_state):
     safetensors = pytest.importorskip("safetensors.numpy")
     state = used.state()
     stored = safetensors.load(safetensors.save(state))
@@ -84,7 +84,7 @@ def test_saved_state_is_a_detached_copy_fit_for_safetensors(used, make_buffer, m
     assert_same_state(state, stored)
 
 
-def test_saved_state_with_any_entry_missing_or_misshapen_changes_nothing(used, make_buffer, assert_same_state):
+def test_state_with_any_entry_missing_or_misshapen_changes_nothing(used, make_buffer, assert_same_state):
     state, target = used.state(), make_buffer()
     before = target.state()
     for name, array in state.items():
@@ -106,7 +106,7 @@ def test_saved_state_with_any_entry_missing_or_misshapen_changes_nothing(used, m
         ("sequence", "latest", 10_000, "out of range"),
     ],
 )
-def test_saved_state_with_impossible_values_is_refused(make_traffic, kind, name, value, message):
+def test_state_with_impossible_values_is_refused(make_traffic, kind, name, value, message):
     buffer = BUFFERS[kind]()
     make_traffic(6).feed(buffer, 10)
     state = buffer.state()
@@ -127,21 +127,21 @@ def test_saved_state_with_impossible_values_is_refused(make_traffic, kind, name,
         {"priority_exponent": 0.5},
     ],
 )
-def test_saved_state_with_other_settings_is_refused(change):
+def test_state_with_other_settings_is_refused(change):
     settings = {"capacity": 10, "observation_size": 1}
     [(name, value)] = change.items()
     with pytest.raises(ValueError, match=f"{name}={value}, but this one has"):
         ReplayBuffer(**settings).restore(ReplayBuffer(**settings | change).state())
 
 
-def test_saved_file_of_another_kind_is_refused(tmp_path):
+def test_state_file_of_another_kind_is_refused(tmp_path):
     ReplayBuffer(10, 1).save(tmp_path / "buffer")
     with pytest.raises(ValueError, match="is a ReplayBuffer, not a SequenceBuffer"):
         SequenceBuffer.load(tmp_path / "buffer")
 
 
 @pytest.mark.parametrize("damage", ["empty", "cut short", "flipped bit", "text", "one array", "pickle"])
-def test_saved_damaged_file_is_refused_by_name(numbered, tmp_path, damage):
+def test_state_damaged_file_is_refused_by_name(numbered, tmp_path, damage):
     buffer, path = ReplayBuffer(1000, 1), tmp_path / "buffer.npz"
     buffer.add(**numbered(1000))
     buffer.save(path)
@@ -163,7 +163,7 @@ def test_saved_damaged_file_is_refused_by_name(numbered, tmp_path, damage):
         ReplayBuffer.load(path)
 
 
-def test_saved_file_survives_a_failed_save(numbered, tmp_path, monkeypatch):
+def test_state_file_survives_a_failed_save(numbered, tmp_path, monkeypatch):
     def full_disk(descriptor):
         raise OSError(errno.ENOSPC, "no space left")
 

@@ -12,19 +12,18 @@ class StepLayout:
     """The columns of a row. `discount` is the factor on the next observation's value: 0 after termination."""
 
     def __init__(self, observation_size: int, action_size: int | None, mask_size: int | None = None) -> None:
-        size = self.observation_size = arguments.positive("observation_size", observation_size)
-        self.action_size = None if action_size is None else arguments.positive("action_size", action_size)
+        if mask_size and action_size:
+            raise ValueError("mask_size is for discrete actions, and action_size for real ones; give one of them")
+        size = self.observation_size = observation_size
+        self.action_size, self.mask_size = action_size, mask_size
         self.observation = slice(0, size)
         self.next_observation = slice(size, 2 * size)
         self.reward = 2 * size
         self.discount = 2 * size + 1
-        self.width = 2 * size + 2 + (self.action_size or 1)
-        self.action: int | slice = 2 * size + 2 if action_size is None else slice(2 * size + 2, self.width)
-        self.mask_size = None if mask_size is None else arguments.positive("mask_size", mask_size)
-        if self.mask_size and self.action_size:
-            raise ValueError("mask_size is for discrete actions, and action_size for real ones; give one of them")
-        self.next_action_mask = slice(self.width, self.width + (self.mask_size or 0))
-        self.width = self.next_action_mask.stop
+        end = 2 * size + 2 + (action_size or 1)
+        self.action: int | slice = end - 1 if action_size is None else slice(end - action_size, end)
+        self.width = end + (mask_size or 0)
+        self.next_action_mask = slice(end, self.width)
 
     def pack(
         self,
@@ -37,8 +36,8 @@ class StepLayout:
         gamma: float,
         next_action_mask: ArrayLike | None = None,
     ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        """Checked rows, and which of them end an episode."""
-        observation = arguments.table("observation", observation, self.observation_size)
+        """Validates and packs the steps. Returns the rows, and which of them end an episode."""
+        observation = arguments.matrix("observation", observation, self.observation_size)
         count = len(observation)
         action_shape = (count,) if self.action_size is None else (count, self.action_size)
         action = arguments.shaped("action", action, *action_shape)
@@ -64,10 +63,10 @@ class StepLayout:
         if mask is None or self.mask_size is None:
             raise ValueError("next_action_mask must be given if, and only if, the buffer has a mask_size")
         allowed = arguments.shaped("next_action_mask", mask, len(rows), self.mask_size) != 0
-        # A maximum over no actions would be -inf, and 0 times that is NaN. Such a row bootstraps nothing instead.
-        stuck = ~allowed.any(axis=1)
-        rows[:, self.next_action_mask] = allowed | stuck[:, None]
-        rows[stuck, self.discount] = 0
+        # A maximum over no actions would be -inf, and 0 times that is NaN. Give such a row a discount of 0 instead.
+        no_action = ~allowed.any(axis=1)
+        rows[:, self.next_action_mask] = allowed | no_action[:, None]
+        rows[no_action, self.discount] = 0
 
     def actions(self, rows: NDArray[np.float32]) -> NDArray[Any]:
         action = rows[..., self.action]
