@@ -19,7 +19,8 @@ from gsp_agents import Actor, compat
 from relax_app.cli import main as train_llm
 from relax_app.saved_run import Checkpoint
 from relax_backends import ModelConfig, export_model, inspect_model
-from runkit import RunFolder, read_config, read_metrics
+from run_folders import new_run
+from runkit import read_config, read_metrics
 from swarm_app.cli import main as train_swarm
 
 STEP = "checkpoints/step-000001"
@@ -59,7 +60,7 @@ def test_formats_an_old_run_is_migrated_and_a_users_files_in_it_survive():
     are_there = put_own_files("llm-lora", "samples/2024.jsonl", "checkpoints/step-000900/model.pt", "trace.json")
     assert train_llm(["--load", "llm-lora", "--num-rollout", "2", "--keep-checkpoints", "1"]) == 0
     assert read_config("llm-lora/config.yaml").run_format == 2
-    RunFolder.create("llm-lora", overwrite=True).close()
+    new_run("llm-lora", overwrite=True).close()
     assert (are_there(), sum(path.is_file() for path in Path("llm-lora").rglob("[!.]*"))) == (True, 3)
 
 
