@@ -1,6 +1,6 @@
 """What one sample costs each single process of a cluster run: uv run benchmarks/cluster_costs.py
 
-docs/scaling.md extrapolates from these. Ray and TransferQueue are real, on this machine, and no model runs: the
+docs/llm/reference/scaling.md extrapolates from these. Ray and TransferQueue are real, on this machine, and no model runs: the
 engine answers at once. A step is 64 groups of 8 samples, each 512 prompt tokens and 2,048 sampled ones. The ratio is
 the bus's speed for that step over its speed for a quarter of it: 1 is linear.
 """

@@ -13,9 +13,9 @@ from pathlib import Path
 from relax_app.layering import compose
 from relax_backends import EmbeddedEngine, EngineConfig, ModelConfig, Policy, inspect_model
 from relax_core import Prompt, Sample
-from relax_core.roles.genrm import GenRM
 from relax_rollout import RewardConfig, Rewards
 from relax_rollout.data.tasks import generate_rows
+from relax_rollout.genrm import GenRM
 from runkit import Layer
 
 RECIPE = Path(__file__).parents[1] / "recipes" / "judge.yaml"

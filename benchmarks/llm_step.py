@@ -48,15 +48,14 @@ def peak_gib(device: str) -> float:
 def run_ours(setup: Setup, work: Workload, machine: Machine) -> Trial:
     from relax_app import TrainConfig
     from relax_app.plan import make_plan
-    from relax_app.wiring import build_controller
-    from relax_core.controller import RunState
+    from relax_core import RunState
 
     async def reward(sample):
         return sample.trajectory_id % 2
 
     async def steps(plan) -> Trial:
-        controller, state, batches, spent = build_controller(plan), RunState(), [], time_phases()
-        async with controller.running():
+        state, batches, spent = RunState(), [], time_phases()
+        async with plan.job.running() as controller:
             began = now()
             for _ in range(work.steps):
                 state, metrics, groups = await controller.step(state)
@@ -65,7 +64,7 @@ def run_ours(setup: Setup, work: Workload, machine: Machine) -> Trial:
             seconds = now() - began
         responses = sum(sample.response_length for batch in batches for sample in batch)
         prompts = sum(len(sample.tokens) for batch in batches for sample in batch) - responses
-        least = sum((least_seconds(plan.model, batch, machine) for batch in batches), Counter())
+        least = sum((least_seconds(plan.models.policy, batch, machine) for batch in batches), Counter())
         return Trial(
             *(total / work.steps for total in (seconds, prompts, responses)),
             peak_gib(setup.device),

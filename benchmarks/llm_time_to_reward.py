@@ -28,12 +28,11 @@ Progress = list[tuple[float, float]]
 
 def run_ours(config: TrainConfig, rows: list[dict], _: int) -> Progress:
     from relax_app.plan import make_plan
-    from relax_app.wiring import build_controller
-    from relax_core.controller import RunState
+    from relax_core import RunState
 
     async def steps(plan) -> Progress:
         state, progress = RunState(), []
-        async with build_controller(plan).running() as controller:
+        async with plan.job.running() as controller:
             while len(progress) < MOST_STEPS and not (progress and progress[-1][1] >= GOAL):
                 state, metrics, _ = await controller.step(state)
                 progress.append((metrics["perf/step_seconds"], (await controller.evaluate())["eval/heldout"]))

@@ -18,8 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from xxhash import xxh3_128
 
-from relax_dcs import Address, Coordinator, Receiver, Sender, join_process_group
-from relax_dcs.sender import BUCKET_BYTES
+from relax_dcs import BUCKET_BYTES, Address, Coordinator, Receiver, Sender, join_process_group
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEARNING_RATE = 1e-6

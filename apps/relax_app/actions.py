@@ -3,24 +3,22 @@
 import asyncio
 import logging
 import shlex
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from relax_app.config import RunConfig, TrainConfig
 from relax_app.export import export
 from relax_app.layering import DERIVED, storable
-from relax_app.models import Models, model_for
 from relax_app.plan import Plan
 from relax_app.recorder import FolderRecorder
 from relax_app.report import write_run_report
 from relax_app.saved_run import Checkpoint
 from relax_app.scores import best_step, eval_rewards
-from relax_app.wiring import build_controller
-from relax_core import InputError
-from relax_core.controller import Controller, RunState, Schedule
-from relax_core.device import on_device
-from relax_core.metrics import Metrics
+from relax_app.status import write_status
+from relax_backends import Models, model_for
+from relax_core import Controller, InputError, Metrics, RunState, on_device
 from runkit import Progress, RunFolder, UsageError, read_metrics, wandb_log
 from runkit.ownership import VIEWS
 
@@ -30,12 +28,12 @@ logger = logging.getLogger(__name__)
 def starting_point(plan: Plan) -> Checkpoint | None:
     """The checkpoint that this invocation continues or evaluates, once it is known to fit the plan."""
     config = plan.config
-    if config.trains and config.checkpoint.isdigit() and not 0 < int(config.checkpoint) <= plan.steps:
-        raise InputError(f"checkpoint: the run has steps 1 to {plan.steps}, not {config.checkpoint}.")
+    if config.trains and config.checkpoint.isdigit() and not 0 < int(config.checkpoint) <= plan.job.steps:
+        raise InputError(f"checkpoint: the run has steps 1 to {plan.job.steps}, not {config.checkpoint}.")
     if not config.load or (config.trains and not config.destination.has_checkpoint()):
         return None
     checkpoint = Checkpoint.read(config.load, "last" if config.trains else config.checkpoint)
-    checkpoint.require(plan.models, plan.data)
+    checkpoint.require(plan.models, plan.task.data)
     if config.trains:
         _check_schedule(plan, checkpoint)
     return checkpoint
@@ -43,8 +41,10 @@ def starting_point(plan: Plan) -> Checkpoint | None:
 
 def _check_schedule(plan: Plan, start: Checkpoint) -> None:
     config, step = plan.config, start.state.step
-    if plan.steps < step:
-        raise InputError(f"num_rollout: {start.run} is already at step {step}, past {plan.steps}. Ask for more steps.")
+    if plan.job.steps < step:
+        raise InputError(
+            f"num_rollout: {start.run} is already at step {step}, past {plan.job.steps}. Ask for more steps."
+        )
     if config.checkpoint.isdigit() and int(config.checkpoint) < step:
         if not config.destination.resumes_in_place:
             raise InputError(f"checkpoint: a new --save folder begins at step {step}, after {config.checkpoint}.")
@@ -54,7 +54,7 @@ def _check_schedule(plan: Plan, start: Checkpoint) -> None:
 def check_folder(plan: Plan, start: Checkpoint | None) -> list[Path]:
     """Refuse what training would run into in its folder. Returns the checkpoints that a new folder begins with."""
     destination, step = plan.config.destination, start.state.step if start else None
-    destination.check_room(step, plan.steps, samples=True, names=VIEWS if plan.layout else ())
+    destination.check_room(step, plan.job.steps, samples=True, names=VIEWS if plan.config.layout else ())
     best = destination.earlier_best(step, best_step, exported=plan.config.checkpoint == "best")
     return [*best, start.directory] if start else []
 
@@ -63,20 +63,20 @@ async def run_training(
     plan: Plan, start: Checkpoint | None, carried: Sequence[Path], should_stop: Callable[[], bool]
 ) -> Path:
     config, state = plan.config, start.state if start else RunState()
-    schedule = Schedule(
-        steps=plan.steps, eval_first=not config.skip_eval_before_train, eval_interval=config.eval_interval
-    )
-    lacks_evaluation = start is not None and _lacks_evaluation(plan, schedule, start.run, state.step)
-    with _launcher(plan, should_stop) as launch, config.destination.hold(state.step if start else None) as folder:
+    lacks_evaluation = start is not None and _lacks_evaluation(plan, start.run, state.step)
+    launcher = plan.job.launcher(config.save or config.load or Path("runs"), config.load, storable(config))
+    with launcher as launch, config.destination.hold(state.step if start else None) as folder:
         try:
             # On Ray, `status` must find a new run while its services start.
-            if (state.step == plan.steps and not lacks_evaluation) or (plan.layout and not folder.holds_a_run):
+            if (state.step == plan.job.steps and not lacks_evaluation) or (
+                plan.config.layout and not folder.holds_a_run
+            ):
                 _begin(plan, folder, start, carried)
-            if state.step < plan.steps or lacks_evaluation:
+            if state.step < plan.job.steps or lacks_evaluation:
                 async with AsyncExitStack() as stack:
-                    controller = await stack.enter_async_context(launch(folder.path))
-                    # A running server may hold any weights, and SGLang loads only the base of a given adapter.
-                    if start or config.sglang_urls or (plan.model.adapter and config.rollout_backend == "sglang"):
+                    running = launch(folder.path, should_stop, partial(write_status, folder.path))
+                    controller = await stack.enter_async_context(running)
+                    if start or plan.backends.engines_start_stale:
                         await controller.restore(state, start.directory if start else None)
                     # In threads, as both may take a while, and heartbeats must go on.
                     mirror = await asyncio.to_thread(stack.enter_context, wandb_log(config, folder.path))
@@ -84,10 +84,12 @@ async def run_training(
                         await asyncio.to_thread(_begin, plan, folder, start, carried)
                     if lacks_evaluation:
                         await _complete_evaluation(controller, folder, state.step)
-                    with Progress(plan.steps, start=state.step) as progress:
-                        recorder = FolderRecorder(folder, RunConfig.part_of(config), plan.identity, progress, mirror)
-                        state = await controller.train(state, schedule, recorder)
-                del controller  # The export below needs the memory.
+                    with Progress(plan.job.steps, start=state.step) as progress:
+                        recorder = FolderRecorder(
+                            folder, RunConfig.part_of(config), plan.job.identity, progress, mirror
+                        )
+                        state = await controller.train(state, plan.job.schedule, recorder)
+                del controller, running  # The export below needs the memory.
             else:
                 logger.info("The run is complete. To train on, raise --num-rollout.")
         except BaseException:
@@ -99,7 +101,7 @@ async def run_training(
         if should_stop():
             logger.info("Stopped after step %d. Continue with %s", state.step, _resume_flags(config, folder.path))
         elif config.save_hf:
-            await on_device(export, plan.model, Checkpoint.read(folder.path, config.checkpoint), config)
+            await on_device(export, plan.models.policy, Checkpoint.read(folder.path, config.checkpoint), config)
         logger.info("Report: %s", folder.path / "report.html")
         return folder.path
 
@@ -109,24 +111,10 @@ def _begin(plan: Plan, folder: RunFolder, start: Checkpoint | None, carried: Seq
     destination, step = plan.config.destination, start.state.step if start else None
     destination.begin(folder, step, carried)
     # With no step left, the folder keeps the settings that its weights were trained with.
-    if step != plan.steps or not destination.resumes_in_place:
+    if step != plan.job.steps or not destination.resumes_in_place:
         destination.store_config(folder, storable(plan.config), DERIVED)
         folder.write_plan(plan.describe())
     logger.info("Run folder: %s%s", folder.path, f", resumed after step {step}" if start else "")
-
-
-@contextmanager
-def _launcher(
-    plan: Plan, should_stop: Callable[[], bool]
-) -> Iterator[Callable[[Path], AbstractAsyncContextManager[Controller]]]:
-    """A function from the run folder to a running Controller, in this process or on Ray."""
-    if plan.layout is None:
-        yield lambda _: build_controller(plan, should_stop).running()
-        return
-    from relax_app.cluster_wiring import joined_cluster, running_on
-
-    with joined_cluster(plan) as cluster:
-        yield lambda folder: running_on(cluster, plan, folder, should_stop)
 
 
 async def run_evaluation(plan: Plan, start: Checkpoint | None, should_stop: Callable[[], bool]) -> Metrics:
@@ -157,12 +145,12 @@ def run_export(config: TrainConfig) -> str:
 
 
 async def _evaluate(plan: Plan, start: Checkpoint | None, should_stop: Callable[[], bool]) -> Metrics:
-    async with build_controller(plan, should_stop).running() as controller:
+    async with plan.job.running(should_stop) as controller:
         if start:
             await controller.restore(start.state, start.directory)
         metrics = await controller.evaluate()
     if start and plan.config.save_hf and not should_stop():
-        await on_device(export, plan.model, start, plan.config)
+        await on_device(export, plan.models.policy, start, plan.config)
     return metrics
 
 
@@ -171,9 +159,9 @@ async def _complete_evaluation(controller: Controller, folder: RunFolder, step: 
         folder.amend(step, metrics)
 
 
-def _lacks_evaluation(plan: Plan, schedule: Schedule, run: Path, step: int) -> bool:
+def _lacks_evaluation(plan: Plan, run: Path, step: int) -> bool:
     """A request to stop saves a step without waiting for its evaluation."""
-    is_due = step > 0 and bool(plan.data.evals) and schedule.evaluates_at(step)
+    is_due = step > 0 and bool(plan.task.data.evals) and plan.job.schedule.evaluates_at(step)
     return is_due and not any(eval_rewards(row) for row in read_metrics(run) if row["step"] == step)
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from relax_app.config import TrainConfig
 from relax_app.layering import compose
-from relax_core.imports import importing_torch
+from relax_core import importing_torch
 from runkit import Layer, RunResult, StopSignal, check_wandb, explaining_out_of_memory, read_metrics
 
 logger = logging.getLogger(__name__)
@@ -55,9 +55,8 @@ def run(config: TrainConfig, reward: Callable[..., Any] | None = None, *, owns_p
         from transformers.utils.logging import disable_progress_bar
 
         from relax_app.actions import check_folder, run_evaluation, run_export, run_training, starting_point
-        from relax_app.backends import check_backends
         from relax_app.export import check_export_target
-        from relax_app.models import pinned
+        from relax_app.model_defaults import pinned
         from relax_app.plan import make_plan
 
     disable_progress_bar()
@@ -68,7 +67,6 @@ def run(config: TrainConfig, reward: Callable[..., Any] | None = None, *, owns_p
             return RunResult(folder=config.load, plan={"Export": run_export(config)})
     plan = make_plan(config, reward)
     config = plan.config
-    check_backends(config, plan.model, plan.rank_work, None if config.fully_async else plan.models.teacher)
     start, described = starting_point(plan), plan.describe()
     carried = check_folder(plan, start) if config.trains else []
     if config.dry_run:

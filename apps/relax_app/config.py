@@ -6,10 +6,9 @@ from typing import Self
 
 from pydantic import ConfigDict, Field, PrivateAttr, field_validator, model_validator
 
-from relax_backends import EngineConfig, LoraConfig, MegatronConfig, ModelConfig, SglangConfig, TrainerConfig
-from relax_core import AlgorithmConfig, ClusterConfig, EvalConfig, RolloutConfig
-from relax_core.settings import Settings
-from relax_rollout import AgentConfig, DataConfig, FilterConfig, RewardConfig
+from relax_backends import BackendConfig, ModelConfig
+from relax_core import Settings
+from relax_rollout import DataConfig, TaskConfig
 from runkit import CheckpointChoice, Destination, WandbConfig, home_expanded
 
 
@@ -76,26 +75,10 @@ class _Inherited:
     names: frozenset[str] = field(default=frozenset(), compare=False)
 
 
-class TrainConfig(
-    ModelConfig,
-    DataConfig,
-    RewardConfig,
-    AgentConfig,
-    RunConfig,
-    RolloutConfig,
-    AlgorithmConfig,
-    FilterConfig,
-    TrainerConfig,
-    LoraConfig,
-    EngineConfig,
-    EvalConfig,
-    ClusterConfig,
-    MegatronConfig,
-    SglangConfig,
-    WandbConfig,
-):
-    """Every setting of a run. Each component is handed only its own part."""
+class TrainConfig(RunConfig, TaskConfig, BackendConfig, ModelConfig, DataConfig, WandbConfig):
+    """Every setting of a run. The order of the bases is that of --help."""
 
+    fills_implied_defaults = False
     _inherited: _Inherited = PrivateAttr(default_factory=_Inherited)
 
     @property
@@ -108,46 +91,8 @@ class TrainConfig(
         copy._inherited = _Inherited(frozenset(names))
         return copy
 
-    @property
-    def refers_to_base_weights(self) -> bool:
-        """Whether the reference model is the trainer's own with its adapters off, and so needs no memory."""
-        return bool(self.lora_rank) and not self.ref_load and not self.fully_async
-
     @model_validator(mode="after")
-    def _check_across_parts(self) -> Self:
-        if self.trains and not self.prompt_data:
-            raise ValueError("There is nothing to train on. Set prompt_data.")
+    def _check_evaluation(self) -> Self:
         if not self.eval_prompt_data and (self.eval_only or self.checkpoint == "best"):
             raise ValueError("eval_only and checkpoint 'best' need an evaluation set: --eval-prompt-data NAME PATH.")
-        if self.dynamic_sampling and self.n_samples_per_prompt == 1:
-            raise ValueError("dynamic_sampling would drop every group of one. Raise n_samples_per_prompt.")
-        if (self.overlong_buffer_len or 0) > self.rollout_max_response_len:
-            raise ValueError(
-                f"overlong_buffer_len ({self.overlong_buffer_len}) is more than "
-                f"rollout_max_response_len ({self.rollout_max_response_len})."
-            )
-        if self.max_staleness and self.takes_turns and not self.partial_rollout:
-            raise ValueError("max_staleness needs --fully-async, --hybrid or --partial-rollout.")
-        asked = "cuda" if any(gpus for _, gpus in (self.resource or {}).values()) else "cpu"
-        if self.resource and self.trains and self.device not in ("auto", asked):
-            raise ValueError(f"device ({self.device}) contradicts the GPUs in resource, which decides. Unset it.")
-        if self.partial_rollout and self.uses_agent:
-            raise ValueError("partial_rollout cannot interrupt an agent's episode. Use --max-staleness alone.")
-        if self.min_lr > self.lr:
-            raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr}).")
-        return self
-
-    @model_validator(mode="after")
-    def _check_backends(self) -> Self:
-        if not self.trains:
-            return self
-        if self.train_backend == "megatron" and not self.resource:
-            raise ValueError("""megatron needs --resource, such as '{"actor": [1, 8], "rollout": [1, 8]}'.""")
-        if self.train_backend == "megatron" and self.lora_rank:
-            raise ValueError("lora_rank needs --train-backend torch.")
-        if self.use_distributed_optimizer and self.optimizer != "adam":
-            raise ValueError("use_distributed_optimizer needs --optimizer adam.")
-        engines = (len(self.sglang_urls), 0)
-        if self.sglang_urls and engines != (self.resource["rollout"] if self.resource else (1, 0)):
-            raise ValueError(f"sglang_urls have their own GPUs, so --resource must give rollout {list(engines)}.")
         return self

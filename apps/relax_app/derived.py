@@ -8,15 +8,11 @@ from pydantic import create_model
 from pydantic_core import to_jsonable_python
 
 from relax_app.config import TrainConfig
-from relax_core import get_algorithm
-from relax_core.algorithms.registry import BUILT_IN
+from relax_core import BUILT_IN
 from relax_rollout import DataConfig
-from relax_rollout.data.locations import EMPTY
 from runkit import Layer, resolve
 
-# Adapters learn best at about ten times the rate of whole weights.
-LORA_LR = 1e-5
-# The plan works these out, in model_defaults.py.
+# The plan works these out, from the model and its chat template.
 FROM_THE_MODEL = frozenset(
     {"lora_rank", "lora_alpha", "adapter_base", "rollout_max_response_len", "rollout_stop_token_ids", "rollout_stop"}
 )
@@ -25,10 +21,9 @@ DERIVED = FROM_THE_MODEL.union(
     *(algorithm.defaults for algorithm in BUILT_IN.values()),
 )
 
-_MAKE_THEIR_OWN_TASKS = ("agent_env", "agent_command")
 _CAUSES = (
     *("advantage_estimator", "plugins", "max_staleness", "use_rollout_logprobs", "lora_rank"),
-    *("resource", "fully_async", "hybrid", "rollout_backend", *_MAKE_THEIR_OWN_TASKS),
+    *("resource", "fully_async", "hybrid", "rollout_backend", "agent_env", "agent_command"),
 )
 _FIELDS: dict[str, Any] = TrainConfig.model_fields
 _CAUSE_FIELDS: dict[str, Any] = {name: (_FIELDS[name].annotation, _FIELDS[name]) for name in _CAUSES}
@@ -57,17 +52,7 @@ def with_derived(layers: list[Layer], *, resumes: bool) -> list[Layer]:
 
 def _implied_by(layers: list[Layer], plugins: tuple[str, ...]) -> dict[str, Any]:
     causes = _causes(layers)
-    implied: dict[str, Any] = {}
-    if causes["max_staleness"] and not causes["use_rollout_logprobs"]:
-        implied["use_tis"] = True  # Without a correction, stale samples would bias the gradient.
-    if causes["lora_rank"]:
-        implied["lr"] = LORA_LR
-    if any(causes[name] for name in _MAKE_THEIR_OWN_TASKS):
-        implied["prompt_data"] = EMPTY
-    on_gpus = all((causes["resource"] or {}).get(role, (0, 0))[1] for role in ("actor", "rollout"))
-    if on_gpus and causes["rollout_backend"] == "sglang" and not (causes["fully_async"] or causes["hybrid"]):
-        implied["offload_train"] = True  # SGLang takes most of each GPU that it shares.
-    return implied | dict(get_algorithm(causes["advantage_estimator"], [*causes["plugins"], *plugins]).defaults)
+    return TrainConfig.implied_defaults(causes | {"plugins": [*causes["plugins"], *plugins]})
 
 
 def _causes(layers: list[Layer]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from relax_app.scores import eval_rewards
-from relax_core.metrics import MOSTLY_NO_ANSWER, no_answer_warning
+from relax_core import MOSTLY_NO_ANSWER, no_answer_warning
 from runkit import SavedRun, read_samples
 from runkit.samples import sample_steps
 

@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,34 +9,24 @@ import torch
 
 from relax_app.config import TrainConfig
 from relax_app.export_origin import ORIGIN, is_export_of, write_origin
-from relax_app.models import MODEL_SETTINGS, Models
 from relax_app.saved_run import Checkpoint
-from relax_backends import TrainerConfig
-from relax_backends.disk import checkpoint_bytes, export_bytes
-from relax_backends.model import files as model_files
-from relax_backends.model.spec import ModelSpec
-from relax_backends.trainer.export import export_model
+from relax_backends import (
+    Models,
+    ModelSpec,
+    TrainerConfig,
+    checkpoint_bytes,
+    export_bytes,
+    export_model,
+    holds_a_model,
+    model_files_in,
+    model_settings,
+)
 from relax_core import InputError
 from runkit import check_writable, home_expanded, share_like
 
 logger = logging.getLogger(__name__)
 
 _PARTIAL = ".partial-export-"
-_COMMON_NAMES = ("config.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json")
-_SHARD = "-[0-9]*-of-[0-9]*"
-# Whatever transformers, peft or a server would read as part of the model.
-_MODEL_FILES = (
-    *(model_files.CONFIG, model_files.GENERATION_CONFIG, model_files.ADAPTER_CONFIG),
-    *model_files.WEIGHT_ENTRIES,
-    *model_files.ADAPTER_WEIGHTS,
-    *model_files.TOKENIZER_FILES,
-    *model_files.VOCABULARY_FILES,
-    *model_files.TEMPLATE_FILES,
-    *model_files.PROCESSOR_FILES,
-    *(f"model{_SHARD}.safetensors", f"model.safetensors{_SHARD}.safetensors", f"pytorch_model{_SHARD}.bin"),
-    *("consolidated.safetensors*", f"consolidated{_SHARD}.safetensors", "audio_tokenizer_config.json"),
-    *("hf_quant_config.json", "quantize_config.json", "quant_config.json"),
-)
 
 
 def check_export_target(config: TrainConfig) -> None:
@@ -48,10 +37,10 @@ def check_export_target(config: TrainConfig) -> None:
     check_writable(target, "save_hf")
     if target.resolve() in (folder.resolve() for folder in (config.save, config.load) if folder):
         raise InputError(f"save_hf: {target} is the run folder. Choose another, such as {target / 'model'}.")
-    models = (getattr(config, setting) for setting in MODEL_SETTINGS)
+    models = (getattr(config, setting) for setting in model_settings())
     if target.resolve() in (home_expanded(name).resolve() for name in models if name):
         raise InputError(f"save_hf: {target} holds a model that the run and its checkpoints need. Choose another.")
-    if (found := _model_files_in(target)) and not _holds_a_model(found):
+    if (found := model_files_in(target)) and not holds_a_model(found):
         raise InputError(
             f"save_hf: {target} holds no model, and its {min(found).name} would be lost. Choose another folder."
         )
@@ -61,7 +50,7 @@ def check_export_target(config: TrainConfig) -> None:
 
 def disk_needs(config: TrainConfig, models: Models) -> tuple[int, int]:
     """The bytes of one checkpoint, and of the export."""
-    checkpoint = checkpoint_bytes(models.policy, TrainerConfig.part_of(config), models.critic)
+    checkpoint = checkpoint_bytes(models.policy, TrainerConfig.part_of(config), models.others.get("critic"))
     return checkpoint, export_bytes(models.policy, _chosen_dtype(config)) if config.save_hf else 0
 
 
@@ -80,7 +69,7 @@ def export(model: ModelSpec, checkpoint: Checkpoint, config: TrainConfig) -> Non
         files = sorted(filter(Path.is_file, aside.rglob("*")), key=lambda file: file.name != ORIGIN)
         share_like(target, files)
         # All of the earlier model goes before any of this one comes, so a kill leaves no mix of them that loads.
-        for file in _model_files_in(target):
+        for file in model_files_in(target):
             file.unlink()
         for file in files:
             (home := target / file.relative_to(aside)).parent.mkdir(exist_ok=True)
@@ -90,23 +79,6 @@ def export(model: ModelSpec, checkpoint: Checkpoint, config: TrainConfig) -> Non
 
 def _chosen_dtype(config: TrainConfig) -> torch.dtype | None:
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}.get(config.dtype)
-
-
-def _model_files_in(folder: Path) -> set[Path]:
-    found = {file for pattern in _MODEL_FILES for file in folder.glob(pattern)}
-    if any(file.name.startswith("consolidated") for file in found):
-        found.add(folder / "params.json")  # Mistral's own format has its config under this common name.
-    with suppress(InputError):  # An index may give its shards any names.
-        shards = model_files.ModelFiles(str(folder), folder).weight_names()
-        found |= {file for file in folder.glob("*.safetensors") if file.name in shards}
-    return {file for file in found if file.is_file() or file.is_symlink()}
-
-
-def _holds_a_model(found: set[Path]) -> bool:
-    """Other programs, too, have a config.json or a vocab.txt."""
-    return any(
-        file.name not in _COMMON_NAMES or (file.is_file() and b'"model_type"' in file.read_bytes()) for file in found
-    )
 
 
 def _continues_export(config: TrainConfig, target: Path) -> bool:

@@ -12,10 +12,9 @@ from relax_app.config import TrainConfig
 from relax_app.derived import DERIVED, with_derived
 from relax_app.foreign_flags import is_foreign, translated
 from relax_app.unused_settings import refuse_unused
-from relax_backends import MegatronConfig, SglangConfig
-from relax_core.plugins import absolute_function, absolute_module
-from relax_rollout import AgentConfig, DataConfig, RewardConfig
-from relax_rollout.data.locations import EMPTY
+from relax_backends import ROLLOUT_BACKENDS, TRAIN_BACKENDS
+from relax_core import absolute_function, absolute_module
+from relax_rollout import EMPTY, AgentConfig, DataConfig, RewardConfig
 from runkit import Layer, home_expanded, read_config, resolve, resumed_config
 from runkit.layers import with_chosen
 from runkit.secrets import require_variables
@@ -39,11 +38,6 @@ _ALTERNATIVES = (
 _FUNCTIONS = ("custom_rm_path", "dynamic_sampling_filter_path", "on_unhealthy")
 # Other keys that begin so go to that library, by way of `PREFIXoptions`.
 _PASSED_THROUGH = ("megatron_", "sglang_")
-# Choosing the built-in backend withdraws an earlier layer's settings for the other.
-_BACKENDS = {
-    "train_backend": ("torch", MegatronConfig.model_fields),
-    "rollout_backend": ("embedded", SglangConfig.model_fields),
-}
 _TRAINING_ADDRESSES = {"opd_teacher_url", "ray_address", "bus_options"}
 # A flag that changes one of these may leave a file's other settings with nothing to act on.
 _WHAT_A_FILE_ASSUMES = {
@@ -151,9 +145,10 @@ def _without_superseded(layer: Layer, later: dict[str, Any]) -> Layer:
     dropped |= AgentConfig.superseded(layer.values, later)
     if "hf_checkpoint" in later and "adapter_base" in layer.defaults:
         dropped.add("adapter_base")
-    for key, (built_in, names) in _BACKENDS.items():
-        if later.get(key) == built_in:
-            dropped.update(names)
+    for key, backends in (("train_backend", TRAIN_BACKENDS), ("rollout_backend", ROLLOUT_BACKENDS)):
+        # Choosing a backend withdraws the settings of the others.
+        others = [backend for backend in backends.values() if backend.name != later.get(key, backend.name)]
+        dropped.update(name for backend in others for name in backend.settings)
     if _is_generated(task := layer.values.get("prompt_data")):
         data, eval_sets = later.get("prompt_data", task), later.get("eval_prompt_data")
         if not _is_generated(data):

@@ -8,10 +8,8 @@ from relax_app.config import RunConfig
 from relax_app.sample_rows import write_samples
 from relax_app.saved_run import Checkpoint, Identity, stored_state
 from relax_app.scores import best_step, eval_rewards
-from relax_backends.trainer.checkpoint import check_whole
-from relax_core import Group
-from relax_core.controller import RunState
-from relax_core.metrics import Metrics
+from relax_backends import check_whole
+from relax_core import Group, Metrics, RunState
 from runkit import Progress, RunFolder
 
 _SHOWN = ("rollout/reward", "train/grad_norm", "perf/step_seconds")

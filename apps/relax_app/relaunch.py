@@ -14,7 +14,7 @@ _RELAUNCHED = "RELAX_RELAUNCHED"
 
 def relaunch_for_megatron(config: TrainConfig, argv: Sequence[str]) -> None:
     """Returns only if the command is to go on in this interpreter."""
-    wanted = config.train_backend == "megatron" and config.trains and config.megatron_python
+    wanted = config.trains and config.trainer.python(config)
     if os.environ.pop(_RELAUNCHED, None) or not wanted:
         return
     if not (found := shutil.which(home_expanded(wanted))):

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from relax_core import Sample
-from relax_core.sample import Media
+from relax_core import Media, Sample
 from runkit import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -74,7 +73,7 @@ def _row(sample: Sample) -> Row:
 
 
 def _stored_preview(folder: RunFolder, item: Media) -> str | None:
-    from relax_rollout.media.previews import preview
+    from relax_rollout import preview
 
     name = hashlib.sha256(item.file).hexdigest() + (".wav" if item.kind == "audio" else ".jpg")
     try:

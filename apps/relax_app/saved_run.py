@@ -7,13 +7,11 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter
 
-from relax_app.models import Models
+from relax_app.export_origin import is_export_of
 from relax_app.scores import best_step
-from relax_backends.trainer.checkpoint import Checkpoint as TrainerFiles
-from relax_backends.trainer.checkpoint import verify_checksums
-from relax_core import InputError
-from relax_core.controller import RunState
-from relax_core.ledger import Ledger
+from relax_backends import Checkpoint as TrainerFiles
+from relax_backends import Models, verify_checksums
+from relax_core import InputError, Ledger, RunState
 from relax_rollout import Data
 from runkit import Checkpoints
 from runkit.checkpoint_record import STATE, CheckpointRecord
@@ -45,7 +43,7 @@ class Checkpoint:
 
     def require(self, models: Models, data: Data | None = None) -> None:
         """Refuse other models or other training data than it was trained with."""
-        models.require_same(self.identity, self.run)
+        models.require_same(self.identity, self.run, is_its_export=is_export_of(models.policy.files.folder, self.run))
         TrainerFiles(self.directory).check_settings(models.policy)
         if not data or not data.train or self.identity["data"] == data.train.fingerprint:
             return

@@ -1,16 +1,22 @@
-"""`train-llm status RUN`: a run folder's `status.json` in words."""
+"""A run folder's `status.json`, and `train-llm status RUN`, which puts it in words."""
 
 import json
 import time
 from pathlib import Path
 from typing import Any
 
-from runkit import Checkpoints, check_is_run, read_metrics
+from runkit import Checkpoints, check_is_run, read_metrics, write_atomically
 from runkit.ownership import has_signature
+from runkit.secrets import scrubbed
 
 STATUS = "status.json"
 FORMAT_VERSION = 1
 _SILENCE_SECONDS = 30
+
+
+def write_status(run: Path, status: dict[str, Any]) -> None:
+    status = {"format_version": FORMAT_VERSION, **status, "restarts": scrubbed(status["restarts"])}
+    write_atomically(run / STATUS, json.dumps(status))
 
 
 def describe_run(run: Path) -> str:

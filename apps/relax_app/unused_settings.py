@@ -6,10 +6,7 @@ from dataclasses import dataclass
 
 from relax_app.config import TrainConfig
 from relax_backends import LoraConfig, MegatronConfig, TrainerConfig
-from relax_core import AlgorithmConfig, ClusterConfig, EvalConfig
-from relax_core.algorithms.config import CRITIC_SETTINGS
-from relax_core.algorithms.registry import BUILT_IN
-from relax_core.roles.plan import needed_roles
+from relax_core import BUILT_IN, CRITIC_SETTINGS, AlgorithmConfig, ClusterConfig, EvalConfig
 from relax_rollout import FilterConfig
 from runkit import Layer, UsageError, WandbConfig
 
@@ -120,14 +117,14 @@ def _in_evaluation(config: TrainConfig) -> Iterator[_Unused]:
 
 def _in_the_engine(config: TrainConfig) -> Iterator[_Unused]:
     engine = ["rollout_backend", "sglang_urls", "sglang_engine_kinds"]
-    if config.rollout_backend != "sglang" or config.sglang_urls:
+    if "sglang_python" not in config.engine.settings or config.engine_urls:
         yield _Unused(["sglang_python"], "has no effect, as the run launches no SGLang server.", engine)
     if "prefill" not in config.sglang_engine_kinds and not config.sglang_options:
         yield _Unused(["sglang_open_ports"], "has no effect, as every server listens on loopback.", engine)
 
 
 def _in_the_objective(config: TrainConfig) -> Iterator[_Unused]:
-    name, roles, algorithm = config.advantage_estimator, needed_roles(config, config), ["advantage_estimator"]
+    name, roles, algorithm = config.advantage_estimator, config.role_names, ["advantage_estimator"]
     if "critic" not in roles:
         yield _Unused(CRITIC_SETTINGS, f"needs a critic, and {name} has none. Try ppo.", algorithm)
     kl_terms = ["kl_loss_coef", "kl_coef", "use_kl_loss", *algorithm]
@@ -163,14 +160,13 @@ def _in_the_loop(config: TrainConfig) -> Iterator[_Unused]:
         yield _Unused(WandbConfig.model_fields, "needs --use-wandb.", ["use_wandb"])
     if not config.resource:
         used_here = {"sync_timeout"} if config.opd_teacher_url else set()
-        used_here |= {"service_start_timeout"} if config.rollout_backend == "sglang" else set()
+        used_here |= {"service_start_timeout"} if config.engine.runs_servers else set()
         reason = """is for a run on Ray. Add --resource, such as '{"actor": [1, 0], "rollout": [1, 0]}'."""
         yield _Unused(ClusterConfig.model_fields.keys() - used_here, reason, ["resource"])
     if not config.ray_address and config.bus_storage in ("SimpleStorage", "RayStore"):
         reason = "has no effect, as every port is on loopback or has a token."
         yield _Unused(["ray_open_ports"], reason, ["ray_address", "bus_storage"])
-    roles = {*needed_roles(config, config), *(["genrm"] if config.genrm_model_path else [])}
     for name in ("resource", "node_resources"):
-        if absent := sorted((getattr(config, name) or {}).keys() - roles):
+        if absent := sorted((getattr(config, name) or {}).keys() - set(config.role_names)):
             causes = [*AlgorithmConfig.model_fields, "global_batch_size", "genrm_model_path"]
             yield _Unused([name], f"names {absent[0]}, a role that this run does not have.", causes)

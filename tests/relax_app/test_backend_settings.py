@@ -1,8 +1,7 @@
 import pytest
 
-from relax_app.backends import unused_settings
 from relax_app.config import TrainConfig
-from relax_app.models import model_for
+from relax_backends import model_for, unused_settings
 
 GPUS = {"resource": {"actor": (1, 2), "rollout": (1, 2)}}
 MEGATRON = {**GPUS, "train_backend": "megatron"}

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from relax_app.layering import DERIVED, compose, storable
-from relax_app.model_defaults import with_template_defaults
+from relax_rollout.task import with_template_defaults
 from runkit import Layer, RunFolder, UsageError, read_config
 
 JOB = {"hf_checkpoint": "model", "prompt_data": "own.jsonl"}

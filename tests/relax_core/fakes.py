@@ -2,21 +2,18 @@
 
 import asyncio
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 
-from relax_core import AlgorithmConfig, EvalConfig, Generation, Prompt, RolloutConfig, Status
+from relax_core import Generation, JobConfig, Prompt, RoleContext, Status
 from relax_core.controller import Controller, RunState, Schedule
 from relax_core.embedded.bus import MemoryBus
 from relax_core.embedded.runtime import EmbeddedRuntime
 from relax_core.embedded.weights import InProcessSync
-from relax_core.roles.actor import Actor
-from relax_core.roles.advantages import Advantages
-from relax_core.roles.critic import Critic
-from relax_core.roles.log_probs import ActorFwd, Reference
-from relax_core.roles.plan import needed_roles
-from relax_core.roles.rollout import Rollout
+from relax_core.roles.table import ACTOR, ROLLOUT
 from relax_core.service import Service
 
 VOCABULARY = 4
@@ -123,8 +120,34 @@ class FakeCritic(FakeTrainer):
         return {"loss": value.item()}
 
 
+class FakeModels(InProcessSync):
+    """Each start of the critic gets untrained weights, as a new process would."""
+
+    def __init__(self, run):
+        super().__init__()
+        self._run = run
+
+    def trainer(self):
+        return self._run.trainer
+
+    def critic(self):
+        self._run.critic.logits.data = torch.zeros(VOCABULARY)
+        return self._run.critic
+
+    def frozen(self, role):
+        return FakeTrainer()
+
+    async def publish(self, version):
+        await super().publish(version, self._run.trainer.weights)
+
+    def sleep(self):
+        pass
+
+    wake = sleep
+
+
 class Run:
-    """A wired run that is its own recorder. `settings` go to whichever config has them."""
+    """A wired run that is its own recorder. Its roles come from the table."""
 
     def __init__(
         self,
@@ -138,48 +161,41 @@ class Run:
         **settings,
     ):
         settings = {"rollout_batch_size": 2, "n_samples_per_prompt": 2} | settings
-        algorithm, batches, evaluation = (
-            config(**{name: settings.pop(name) for name in config.model_fields if name in settings})
-            for config in (AlgorithmConfig, RolloutConfig, EvalConfig)
-        )
-        assert not settings
+        # Unvalidated, because the tests ask for staleness in one process.
+        self.config = config = JobConfig.model_construct(**settings)
+        assert settings.keys() <= JobConfig.model_fields.keys()
         self.folder, self.stop, self.save_at = folder, False, ()
         self.rows, self.groups, self.saved = {}, {}, []
         self.engine, self.scorer, self.trainer, self.bus = FakeEngine(), FakeScorer(reward), FakeTrainer(), MemoryBus()
-        sync, runtime, temperature = InProcessSync(), EmbeddedRuntime(), batches.rollout_temperature
-        sync.subscribe("rollout", self.engine)
-        self.rollout = Rollout(
-            batches,
-            evaluation,
-            engine=self.engine,
-            scorer=self.scorer,
-            bus=self.bus,
+        self.critic, models, runtime = FakeCritic(), FakeModels(self), EmbeddedRuntime()
+        models.subscribe("rollout", self.engine)
+        task = SimpleNamespace(
             prompts=Prompts(),
             eval_sets={"heldout": [Prompt(tokens=[9], source="eval")] * evals} if evals else {},
+            rewards=self.scorer,
             group_filter=group_filter,
+            agent=None,
+            connect=lambda runtime: None,
         )
-
-        def actor():
-            self.trainer.logits.data = torch.zeros(VOCABULARY)  # As a new process would have them.
-            return Actor(algorithm, batches, trainer=self.trainer, bus=self.bus, sync=sync)
-
-        def critic():
-            self.critic.logits.data = torch.zeros(VOCABULARY)
-            return Critic(algorithm, batches, trainer=self.critic, bus=self.bus)
-
-        self.critic = FakeCritic()
-        factories = {
-            "critic": critic,
-            "rollout": lambda: self.rollout,
-            "reference": lambda: Reference(model=FakeTrainer(), bus=self.bus, temperature=temperature),
-            "advantages": lambda: Advantages(algorithm, bus=self.bus, max_response_len=16),
-            "actor_fwd": lambda: ActorFwd(algorithm, model=self.trainer, bus=self.bus, temperature=temperature),
-            "actor": actor,
-        }
-        self.services = {name: Service(name, factories[name], runtime) for name in needed_roles(algorithm, batches)}
-        self.controller = Controller(
-            [*self.services.values()], self.bus, lambda: self.stop, pacing=pacing, health=health
+        context = RoleContext(
+            config=config,
+            steps=0,
+            bus=self.bus,
+            runtime=runtime,
+            models=models,
+            task=lambda: task,
+            engine=lambda: self.engine,
         )
+        self.rollout = ROLLOUT.build(context)
+
+        def build(role):
+            if role is ACTOR:
+                self.trainer.logits.data = torch.zeros(VOCABULARY)
+            return self.rollout if role is ROLLOUT else role.build(context)
+
+        services = {role: Service(role.name, partial(build, role), runtime) for role in config.roles}
+        self.services = {role.name: service for role, service in services.items()}
+        self.controller = Controller(services, self.bus, lambda: self.stop, pacing=pacing, health=health)
 
     def train(self, steps, resume=None, **schedule):
         async def job():

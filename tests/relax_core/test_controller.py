@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from relax_core import (
-    AlgorithmConfig,
     InputError,
-    RolloutConfig,
+    JobConfig,
+    Role,
     RunError,
     get_algorithm,
     register_algorithm,
@@ -15,7 +15,7 @@ from relax_core import (
 from relax_core.controller import Controller, RunState
 from relax_core.embedded.bus import MemoryBus
 from relax_core.embedded.runtime import EmbeddedRuntime
-from relax_core.roles.plan import needed_roles
+from relax_core.roles.table import ACTOR, ROLLOUT
 from relax_core.service import Service
 
 from .fakes import Run
@@ -38,9 +38,9 @@ def zeros_sampled(sample):
         ({"advantage_estimator": "anchored"}, None, "reference advantages"),
     ],
 )
-def test_plan_starts_only_the_roles_that_the_loss_needs(settings, batch, roles):
+def test_table_starts_only_the_roles_that_the_loss_needs(settings, batch, roles):
     register_algorithm("anchored", replace(get_algorithm("grpo"), needs=frozenset({"ref_log_probs"})))
-    found = needed_roles(AlgorithmConfig(**settings), RolloutConfig(global_batch_size=batch))
+    found = JobConfig(**settings, global_batch_size=batch).role_names
     assert found == ["rollout", *roles.split(), "actor"]
 
 
@@ -170,7 +170,9 @@ class Logged:
 
 def test_controller_stops_started_services_when_one_cannot_start():
     async def job():
-        async with Controller(services, MemoryBus()).running():
+        async with Controller(
+            dict(zip([ROLLOUT, Role(name="b", build=id), ACTOR], services, strict=True)), MemoryBus()
+        ).running():
             pytest.fail("The run began")
 
     log, runtime = [], EmbeddedRuntime()

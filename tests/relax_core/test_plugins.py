@@ -21,7 +21,7 @@ def snippet(page):
 
 @pytest.fixture
 def plugin(tmp_path):
-    (tmp_path / "rloo.py").write_text(snippet("docs/new-algorithm.md"))
+    (tmp_path / "rloo.py").write_text(snippet("docs/llm/guides/new-algorithm.md"))
     return str(tmp_path / "rloo.py")
 
 
@@ -35,7 +35,7 @@ def test_plugins_the_manuals_algorithm_trains(plugin, tmp_path):
 
 def test_plugins_register_in_a_fresh_process_that_imports_no_torch(plugin, tmp_path):
     code = (
-        "import sys, relax_core, relax_core.controller, relax_core.roles.plan, relax_core.roles.rollout\n"
+        "import sys, relax_core, relax_core.controller, relax_core.roles.table, relax_core.roles.rollout\n"
         "print(relax_core.get_algorithm('rloo', sys.argv[1:]).loss.__name__, 'torch' in sys.modules)"
     )
     output = subprocess.check_output([sys.executable, "-c", code, plugin], cwd=tmp_path, text=True)

@@ -62,16 +62,16 @@ def test_dispatcher_each_poison_costs_two_engines_and_everything_else_finishes(s
             for ticket in arrivals.pop(0):
                 dispatcher.add(ticket)
         elif (ticket := rng.choice(runnable)).prompt in poisons:
-            ticket.witnessed, deaths = ticket.on_trial, deaths + 1
+            ticket.engine_was_alive, deaths = ticket.isolated, deaths + 1
             engines[engines.index(ticket.engine)] = f"new{deaths}"
             dispatcher.drop(ticket.engine, crashed=True)
             dispatcher.accept_on(engines)
         else:
             over.append(ticket)
-        for ticket in over + [ticket for ticket in opened if ticket.prompt in dispatcher.set_aside]:
+        for ticket in over + [ticket for ticket in opened if ticket.prompt in dispatcher.quarantined]:
             dispatcher.remove(ticket, finished=True)
             opened.remove(ticket)
             unfinished.remove(ticket)
         dispatcher.plan()
-    assert dispatcher.set_aside == poisons
+    assert dispatcher.quarantined == poisons
     assert deaths in (3, 4)  # The two may share their first crash.

@@ -11,7 +11,10 @@ from relax_core import InputError, Request, RunError, SamplingParams
 from relax_core.embedded.runtime import EmbeddedRuntime
 from relax_core.errors import ServiceLostError
 from relax_core.service import Service
-from relax_rollout.engines import RolloutManager, ScalingConflictError, ServedEngine, scaling_api
+from relax_rollout.engines.api import scaling_api
+from relax_rollout.engines.manager import RolloutManager
+from relax_rollout.engines.scaling import ScalingConflictError
+from relax_rollout.engines.served import ServedEngine
 
 
 class Driver:

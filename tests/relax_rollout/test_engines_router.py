@@ -7,7 +7,9 @@ import pytest
 
 from relax_core import Generation, Request, RunError, SamplingParams, Status
 from relax_core.errors import ServiceLostError
-from relax_rollout.engines import Membership, Router, ServedEngine
+from relax_rollout.engines.membership import Membership
+from relax_rollout.engines.router import Router
+from relax_rollout.engines.served import ServedEngine
 
 POISON = 666
 
@@ -135,7 +137,7 @@ async def test_served_calls_its_hooks():
     async def on_close():
         closed.append(True)
 
-    served, closed = ServedEngine(ScriptedEngine(), checks=[check], on_close=on_close), []
+    served, closed = ServedEngine(ScriptedEngine(), check=check, on_close=on_close), []
     with pytest.raises(RunError, match="broken"):
         await served.heartbeat()
     await served.close()

@@ -5,12 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
-from relax_core.errors import suggest
 from relax_core.settings import Settings
 
-ROLES = ("actor", "rollout", "reference", "advantages", "actor_fwd", "critic", "teacher", "genrm")
-ALWAYS_APART = ("actor", "rollout", "genrm")
-"""The roles that have processes of their own under every schedule."""
 _Need = tuple[Annotated[int, Field(ge=1, le=4096)], Annotated[int, Field(ge=0, le=4096)]]
 
 
@@ -79,19 +75,6 @@ class ClusterConfig(Settings):
             for key in ("fully_async", "hybrid", "ray_address", "node_resources", "offload_train"):
                 if getattr(self, key):
                     raise ValueError(f"""{key} needs --resource, such as '{{"actor": [1, 0], "rollout": [1, 0]}}'.""")
-            return self
-        for key in ("resource", "node_resources"):
-            for role in getattr(self, key):
-                if role not in ROLES:
-                    raise ValueError(f"{key}: there is no role '{role}'. {suggest(role, ROLES)}")
-                if role not in ALWAYS_APART and not self.fully_async:
-                    raise ValueError(f"{key}: {role} runs in the actor's processes, unless you set --fully-async.")
-        for role in ("actor", "rollout"):
-            if role not in self.resource:
-                raise ValueError(f"resource: {role} is missing. Give it [replicas, GPUs], such as [1, 0].")
-        for role, (replicas, gpus) in self.resource.items():
-            if role not in ("actor", "rollout") and replicas * max(gpus, 1) > 1:
-                raise ValueError(f"resource: {role} runs in one process, so give it [1, 0] or [1, 1].")
         if self.offload_train and not self.takes_turns:
             raise ValueError("offload_train is for --colocate. Here the trainer has its own GPUs.")
         return self

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +14,8 @@ from relax_core.health import HealthMonitor
 from relax_core.ledger import Ledger
 from relax_core.metrics import Metrics
 from relax_core.pipeline import Pacing, Pipeline
+from relax_core.roles.role import Learner, LearnerRole, Role
+from relax_core.roles.table import ACTOR, ROLLOUT, stages
 from relax_core.sample import Group
 from relax_core.seams.bus import SampleBus, read_step
 from relax_core.service import Service, together
@@ -64,15 +66,14 @@ class _StoppedError(Exception):
 
 
 class Controller:
-    """`services` are in the order in which a sample meets them, from `rollout` to `actor`.
+    """`services` gives each role's service, in the order of `JobConfig.roles`. Several roles may share one.
 
-    Evaluation needs only the first, and `genrm` if it asks that for verdicts.
     With a `health` monitor, services that are lost are started again.
     """
 
     def __init__(
         self,
-        services: Sequence[Service],
+        services: Mapping[Role[Any], Service],
         bus: SampleBus,
         should_stop: Callable[[], bool] = lambda: False,
         *,
@@ -85,34 +86,38 @@ class Controller:
         """Whether the learners' weights may be ahead of the last step that was counted."""
         self._services, self._bus, self._should_stop, self._health = services, bus, should_stop, health
         self._pacing = pacing = pacing or Pacing()
-        self._rollout, self._actor = services[0], services[-1]
-        self._judges = [service for service in services if service.name == "genrm"]
-        self._critics = [service for service in services if service.name == "critic"]
-        self._learners = [*self._critics, self._actor]
-        self._in_turn = [s for s in services[1:-1] if s.name not in pacing.streamed and s not in self._judges]
-        streamed = [service for service in services if service.name in pacing.streamed]
+        self._rollout, self._actor = ROLLOUT.client(services[ROLLOUT]), ACTOR.client(services[ACTOR])
+        stage_roles = stages(list(services))
+        learner_roles = [role for role in stage_roles if isinstance(role, LearnerRole)]
+        self._in_turn = [role for role in stage_roles if role.name not in pacing.streamed]
+        self._learners: list[Learner] = [role.client(services[role]) for role in learner_roles]
+        self._checkpointed = [*self._learners, self._actor]
+        self._all_services = list(dict.fromkeys(services.values()))
+        self._sampling_services = [services[role] for role in services if role not in (*stage_roles, ACTOR)]
+        self._learning_services = list(dict.fromkeys(services[role] for role in (*learner_roles, ACTOR)))
+        streamed = [role.client(services[role]) for role in stage_roles if role.name in pacing.streamed]
         self._pipeline = Pipeline(self._rollout, streamed, bus, pacing)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
         """Start every service that is not running yet, and stop them all afterwards."""
         async with AsyncExitStack() as started:
-            for service in self._services:
+            for service in self._all_services:
                 if not service.running:
                     await service.start()
                 started.push_async_callback(service.stop)
             if self._health:
                 started.callback(self._health.close)
-                for service in self._services:
+                for service in self._all_services:
                     self._health.watch(service)
             started.push_async_callback(self._pipeline.drop)
             yield self
 
     async def restore(self, state: RunState, checkpoint: Path | None) -> None:
         """Give the trainer and the engines the weights that were committed with `state`."""
-        await self._if_taking_turns("sleep")
+        await self._yield_to_trainer()
         if checkpoint:
-            await together(learner.call("load", checkpoint.absolute()) for learner in self._learners)
+            await together(role.load(checkpoint.absolute()) for role in self._checkpointed)
         await self._publish(state.step)
         self._is_updating = False
 
@@ -131,7 +136,7 @@ class Controller:
                     if schedule.evaluates_at(state.step):
                         metrics |= await self.evaluate()
                 finally:
-                    # Before saving: a resume drops the rows that no checkpoint covers, but cannot make up any.
+                    # Record before saving: a resume can drop rows that no checkpoint covers, but cannot add any.
                     recorder.record(state.step, metrics, groups)
                 if state.step == schedule.steps or recorder.wants_checkpoint(state.step):
                     saved = state.step  # A save that fails is not tried again.
@@ -143,12 +148,12 @@ class Controller:
                 break
             except Exception as error:
                 try:
-                    restarted = await self._restart_lost(error, self._services)
+                    restarted = await self._restart_lost(error, self._all_services)
                 except Exception:
                     if saved != state.step:
                         await self._save_if_whole(state, recorder)
                     raise
-                if self._actor in restarted:
+                if self._services[ACTOR] in restarted:
                     state, checkpoint = await asyncio.to_thread(recorder.rewind)
                     saved = state.step
                     logger.warning("The trainer goes back to step %d.", state.step)
@@ -161,19 +166,20 @@ class Controller:
         Once the trainer has begun, nothing but its own loss can stop the step from being counted.
         """
         step, began = state.step + 1, perf_counter()
-        await self._if_taking_turns("wake")
+        await self._yield_to_engines()
         sampling = self._pipeline.take(step, max(step, last_step), state.ledger)
         settlement, metrics = await self._unless_stopped(sampling)
-        await self._if_taking_turns("sleep")
-        for service in self._in_turn:
+        await self._yield_to_trainer()
+        for role in self._in_turn:
+            # If this call fails on one rank, the others may be left waiting in a collective, where they cannot save.
+            self._is_updating |= self._services[role] is self._services[ACTOR]
             role_began = perf_counter()
-            metrics |= await service.call("process", step)
-            metrics[f"perf/{service.name}_seconds"] = perf_counter() - role_began
+            metrics |= await role.client(self._services[role]).process(step)
+            metrics[f"perf/{role.name}_seconds"] = perf_counter() - role_began
         role_began = perf_counter()
         self._is_updating = True
-        learning = [self._actor.call("process", step), *(critic.call("learn", step) for critic in self._critics)]
-        for figures in await together(learning):
-            metrics |= figures
+        for result in await together([self._actor.process(step), *(role.learn(step) for role in self._learners)]):
+            metrics |= result
         sync_began = perf_counter()
         metrics["perf/actor_seconds"] = sync_began - role_began
         await self._publish(step)
@@ -185,26 +191,32 @@ class Controller:
         return state, metrics, groups
 
     async def evaluate(self) -> Metrics:
-        """The evaluation sets' figures, or none if the run was asked to stop meanwhile."""
+        """The evaluation sets' metrics, or none if the run was asked to stop meanwhile."""
         while True:
             try:
-                await self._if_taking_turns("wake")
-                return dict(await self._unless_stopped(self._rollout.call("evaluate", self.version)))
+                await self._yield_to_engines()
+                return await self._unless_stopped(self._rollout.evaluate(self.version))
             except _StoppedError:
                 return {}
             except ServiceLostError as error:
-                await self._restart_lost(error, [self._rollout, *self._judges])
+                await self._restart_lost(error, self._sampling_services)
 
-    async def _if_taking_turns(self, method: str) -> None:
+    async def _yield_to_engines(self) -> None:
+        """The trainer has already given up its memory, when it published its weights."""
         if self._pacing.takes_turns:
-            await self._rollout.call(method)
+            await self._rollout.wake()
+
+    async def _yield_to_trainer(self) -> None:
+        if self._pacing.takes_turns:
+            await self._rollout.sleep()
+            await self._actor.wake()
 
     async def _publish(self, version: int) -> None:
         self.version = min(self.version, version)  # After a rewind, no engine may wait for a version that is gone.
         try:
-            await self._actor.call("publish", version)
+            await self._actor.publish(version)
         except ServiceLostError as error:
-            if not (self._health and error.names and set(error.names).isdisjoint(self._actor.members)):
+            if not (self._health and error.names and set(error.names).isdisjoint(self._services[ACTOR].members)):
                 raise
             self._health.report(error)  # The other receivers have the weights.
         self.version = version
@@ -212,30 +224,31 @@ class Controller:
     async def _restart_lost(self, error: Exception, among: Sequence[Service]) -> list[Service]:
         """Raises `error` unless a lost service explains it. A rank whose peer has died may raise anything."""
         await self._pipeline.drop()
+        actor, learners = self._services[ACTOR], self._learning_services
         lost = await self._health.lost(among) if self._health else []
-        if not (self._health and lost and (isinstance(error, ServiceLostError) or self._actor in lost)):
+        if not (self._health and lost and (isinstance(error, ServiceLostError) or actor in lost)):
             raise error
         for service in lost:
             await self._health.count_restart(service.name, service.failure or error)
-        if any(learner in lost for learner in self._learners):
-            # Actor and critic are committed together, so they go back together.
+        if any(learner in lost for learner in learners):
+            # The learners share their checkpoints, so they go back to one together.
             self._is_updating = True
-            lost += [learner for learner in self._learners if learner not in lost]
+            lost += [learner for learner in learners if learner not in lost]
         for service in lost:
-            if service is self._actor:
-                await self._if_taking_turns("sleep")
+            if service is actor and self._pacing.takes_turns:
+                await self._rollout.sleep()
             await service.restart()
         return lost
 
     async def _save(self, state: RunState, recorder: Recorder) -> None:
         with ExitStack() as stack:
             directory = stack.enter_context(recorder.checkpoint(state))
-            await together(learner.call("save", directory.absolute()) for learner in self._learners)
+            await together(role.save(directory.absolute()) for role in self._checkpointed)
             # The commit reads every file for its checksum, and heartbeats must go on meanwhile.
             await asyncio.to_thread(stack.pop_all().close)
 
     async def _save_if_whole(self, state: RunState, recorder: Recorder) -> None:
-        if self._is_updating or any(learner.failure for learner in self._learners):
+        if self._is_updating or any(service.failure for service in self._learning_services):
             return
         try:
             await self._save(state, recorder)
@@ -247,12 +260,12 @@ class Controller:
         call = asyncio.create_task(generation)
         try:
             while not self._should_stop():
-                # A signal may have reached the reward's processes too, so what came in beside it is not trusted.
+                # A signal may have reached the reward's processes too, so a result that came with it is dropped.
                 if (await asyncio.wait([call], timeout=0.2))[0] and not self._should_stop():
                     return call.result()
-                for judge in self._judges:
-                    if judge.failure:  # A frozen one would leave the rewards waiting.
-                        raise judge.failure
+                for service in self._sampling_services[1:]:
+                    if service.failure:  # A frozen judge would leave the rewards waiting for ever.
+                        raise service.failure
             raise _StoppedError
         finally:
             call.cancel()

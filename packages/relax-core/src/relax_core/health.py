@@ -6,7 +6,9 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from relax_core.client import client
 from relax_core.errors import RunError, ServiceLostError
+from relax_core.host import Host
 from relax_core.service import Service
 
 logger = logging.getLogger(__name__)
@@ -76,8 +78,8 @@ class HealthMonitor:
         if len(self.causes) > self._max_restarts:
             raise RunError(
                 f"{name} was lost, and all {self._max_restarts} restarts of --max-restarts are used. "
-                f"The first cause was {self.causes[0].rstrip('.')}. Mend that, and continue with --load. "
-                "A process that dies without a word has most often run out of memory."
+                f"The first cause was {self.causes[0].rstrip('.')}. Fix that, and continue with --load. "
+                "A process that dies with no message has most often run out of memory."
             )
         logger.warning("Restart %d of %d, for %s", len(self.causes), self._max_restarts, self.causes[-1])
 
@@ -97,7 +99,7 @@ class HealthMonitor:
             return
         try:
             async with asyncio.timeout(self._timeout):
-                self._on_report(service.name, await service.call("heartbeat"))
+                self._on_report(service.name, await client(Host, service.call).heartbeat())
         except TimeoutError:
             cause = f"no heartbeat for {self._timeout:g} s (--heartbeat-timeout)"
             service.fail(ServiceLostError(cause, tuple(service.members)))

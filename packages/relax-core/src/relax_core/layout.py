@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from relax_core.cluster_config import ALWAYS_APART, ClusterConfig
+from relax_core.cluster_config import ClusterConfig
 from relax_core.errors import InputError, nearest_divisor
+from relax_core.roles.role import Role, StageRole
 from relax_core.seams.runtime import Placement
 
 Resources = Mapping[str, float]
@@ -15,6 +17,7 @@ Resources = Mapping[str, float]
 class Processes:
     count: int
     placement: Placement
+    has_model: bool = True
 
     @property
     def gpus(self) -> int:
@@ -29,12 +32,16 @@ class Layout:
     takes_turns: bool
 
     @classmethod
-    def of(cls, config: ClusterConfig, needed: Sequence[str], gpus_per_engine: int = 1) -> "Layout":
+    def of(cls, config: ClusterConfig, needed: Sequence[Role[Any]], gpus_per_engine: int = 1) -> "Layout":
         assert config.resource is not None
         roles = {}
-        for role in (name for name in needed if config.fully_async or name in ALWAYS_APART):
-            if role not in config.resource and role != "advantages" and config.resource["actor"][1]:
-                otherwise = "[1, 0] for the CPU" if role in ALWAYS_APART else "use --hybrid"
+        for declared in needed:
+            role, is_stage = declared.name, isinstance(declared, StageRole)
+            if is_stage and not config.fully_async:
+                continue
+            has_model = declared.has_model if isinstance(declared, StageRole) else True
+            if role not in config.resource and has_model and config.resource["actor"][1]:
+                otherwise = "use --hybrid" if is_stage else "[1, 0] for the CPU"
                 raise InputError(f"resource: this job also needs {role}. Give it [1, 1], or {otherwise}.")
             replicas, gpus = config.resource.get(role, (1, 0))
             total, each = replicas * gpus, gpus_per_engine if role == "rollout" else 1
@@ -44,7 +51,7 @@ class Layout:
                     f"{max(1, round(total / each)) * each} GPUs, or each engine {nearest_divisor(total, each)}."
                 )
             placement = Placement(each if gpus else 0, config.node_resources.get(role))
-            roles[role] = Processes(total // each or replicas, placement)
+            roles[role] = Processes(total // each or replicas, placement, has_model)
         layout = cls(roles, config.takes_turns)
         layout.gpus()
         return layout
@@ -82,7 +89,8 @@ class Layout:
     def packed(self, nodes: Mapping[str, Resources]) -> dict[str, list[Placement]]:
         """Each process's placement, given what is free on each node. Engines that share GPUs are left out.
 
-        Ray would spread the ranks, and neighbours exchange the most. One that fits nowhere yet is left to Ray.
+        Ray would spread the ranks over the nodes, but neighbouring ranks exchange the most data. A process that
+        fits nowhere yet is left to Ray.
         """
         free = {node: resources.get("GPU", 0) for node, resources in nodes.items()}
         order = sorted(free, key=lambda node: -free[node])
@@ -120,8 +128,8 @@ class Layout:
 
     def threads(self, role: str, cores: int, nodes: int) -> int:
         """A process's share of a node's cores, among those that compute at the same time."""
-        rivals = [role] if self.takes_turns else [name for name in self.roles if name != "advantages"]
-        return max(1, min(cores, cores * nodes // sum(self.roles[name].count for name in rivals)))
+        concurrent = [role] if self.takes_turns else [name for name in self.roles if self.roles[name].has_model]
+        return max(1, min(cores, cores * nodes // sum(self.roles[name].count for name in concurrent)))
 
     def describe(self) -> str:
         nouns = {"rollout": "engine(s)", "actor": "trainer rank(s)"}

@@ -4,13 +4,17 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic, perf_counter
-from typing import Any
+from typing import Self
 
 from relax_core.errors import RunError
+from relax_core.job_config import JobConfig
 from relax_core.ledger import Ledger, Settlement
 from relax_core.metrics import Metrics
+from relax_core.roles.role import Stage
+from relax_core.roles.rollout import Rollout
+from relax_core.roles.table import streamed_roles
 from relax_core.seams.bus import SampleBus
-from relax_core.service import Service, together
+from relax_core.service import together
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,16 +27,25 @@ class Pacing:
     """Roles that work on a step's groups as they arrive, as they do not depend on the policy's weights."""
     bus_timeout: float | None = None
 
+    @classmethod
+    def on_cluster(cls, config: JobConfig) -> Self:
+        return cls(
+            takes_turns=config.takes_turns,
+            lookahead=0 if config.takes_turns else config.max_staleness,
+            streamed=streamed_roles(config) if config.fully_async else frozenset(),
+            bus_timeout=config.bus_timeout,
+        )
+
 
 class Pipeline:
-    def __init__(self, rollout: Service, streamed: Sequence[Service], bus: SampleBus, pacing: Pacing) -> None:
+    def __init__(self, rollout: Rollout, streamed: Sequence[Stage], bus: SampleBus, pacing: Pacing) -> None:
         self._rollout, self._streamed, self._bus, self._pacing = rollout, streamed, bus, pacing
         self._tasks: dict[int, asyncio.Task[tuple[Settlement, Metrics]]] = {}
 
     async def take(self, step: int, last_step: int, ledger: Ledger) -> tuple[Settlement, Metrics]:
         """Wait until `step` is on the bus. Call it only once the engines have the weights of the step before."""
         if not self._tasks:
-            await self._rollout.call("begin", ledger)
+            await self._rollout.begin(ledger)
         for ahead in range(step, min(step + self._pacing.lookahead, last_step) + 1):
             if ahead not in self._tasks:
                 # An attempt that was stopped or failed may have left some of its groups behind.
@@ -51,13 +64,13 @@ class Pipeline:
 
     async def _sample(self, step: int) -> tuple[Settlement, Metrics]:
         (settlement, metrics), *others = await together(
-            [self._produce(step), *(service.call("process", step) for service in self._streamed)]
+            [self._produce(step), *(stage.process(step) for stage in self._streamed)]
         )
-        return settlement, metrics | {name: value for figures in others for name, value in figures.items()}
+        return settlement, metrics | {name: value for other in others for name, value in other.items()}
 
-    async def _produce(self, step: int) -> tuple[Any, Metrics]:
+    async def _produce(self, step: int) -> tuple[Settlement, Metrics]:
         began = perf_counter()
-        settlement, metrics = await self._rollout.call("produce", step)
+        settlement, metrics = await self._rollout.produce(step)
         return settlement, metrics | {"perf/rollout_seconds": perf_counter() - began}
 
     async def _expect_groups(self, step: int, timeout: float) -> None:

@@ -1,4 +1,4 @@
-"""One role's life cycle."""
+"""The life cycle of a role's processes."""
 
 import asyncio
 import uuid
@@ -30,7 +30,8 @@ class Service:
         self.members = [name]
         """The names of its processes in the runtime."""
         self.running = False
-        self._factory, self._runtime, self._watcher = factory, runtime, watcher
+        self.after_restart: Callable[[], Awaitable[None]] | None = None
+        self.runtime, self.watcher, self._factory = runtime, watcher, factory
         self._placements = [placement or Placement()]
         self._failure: asyncio.Future[RunError] | None = None
 
@@ -42,22 +43,22 @@ class Service:
     async def start(self) -> None:
         starts = zip(self.members, self._factories(), self._placements, strict=True)
         try:
-            await together(self._runtime.start(*start) for start in starts)
+            await together(self.runtime.start(*start) for start in starts)
         except BaseException:
             await self.stop()
             raise
         self._failure, self.running = asyncio.get_running_loop().create_future(), True
 
     async def call(self, method: str, *args: Any) -> Any:
-        """Call every member, and return the first one's result."""
+        """Call every member, and return the first one's result. `Role.client` and `client` give it types."""
         if not self.running or self._failure is None:
             raise ServiceLostError(f"{self.name} is not running", tuple(self.members))
         failure = self._failure
         if failure.done():
             raise failure.result()
-        calls = asyncio.create_task(together(self._runtime.call(name, method, *args) for name in self.members))
+        calls = asyncio.create_task(together(self.runtime.call(name, method, *args) for name in self.members))
         try:
-            with self._watcher(self.name, method, args):
+            with self.watcher(self.name, method, args):
                 either: list[asyncio.Future[Any]] = [calls, failure]
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not calls.done():
@@ -73,17 +74,19 @@ class Service:
             self._failure.set_result(error)
 
     async def failed(self) -> RunError:
-        """Wait until this start of it fails."""
+        """Wait until the processes that are running now fail."""
         assert self._failure is not None
         return await asyncio.shield(self._failure)
 
     async def stop(self) -> None:
         self.running = False
-        await asyncio.gather(*map(self._runtime.stop, self.members))
+        await asyncio.gather(*map(self.runtime.stop, self.members))
 
     async def restart(self) -> None:
         await self.stop()
         await self.start()
+        if self.after_restart:
+            await self.after_restart()
 
     def _factories(self) -> list[Callable[[], object]]:
         return [self._factory]
@@ -94,11 +97,11 @@ class Rank:
     index: int
     count: int
     group: str
-    """Names this start of these ranks, for their rendezvous."""
+    """The name of their process group, which is new after each restart."""
 
 
 class RankedService(Service):
-    """A role that runs in step on several processes. `factory` takes a `Rank`."""
+    """A role that runs in lockstep on several processes. `factory` takes a `Rank`."""
 
     def __init__(self, placements: Sequence[Placement], *args: Any, **keywords: Any) -> None:
         super().__init__(*args, **keywords)

@@ -1,6 +1,6 @@
 """The base of every component's config."""
 
-from typing import Self, cast
+from typing import Any, Self, cast
 
 from pydantic import BaseModel, ConfigDict
 
@@ -14,6 +14,12 @@ class Settings(BaseModel):
     def part_of(cls, whole: BaseModel) -> Self:
         """This component's share of a config that was composed from several."""
         return cast(Self, cls.model_construct(**{name: getattr(whole, name) for name in cls.model_fields}))
+
+    def with_derived(self, **values: Any) -> Self:
+        """A copy with these values, which do not count as chosen by the user."""
+        copy = self.model_copy(update=values)
+        copy.model_fields_set.intersection_update(self.model_fields_set)
+        return copy
 
     @classmethod
     def changed_in(cls, whole: BaseModel) -> list[str]:

@@ -10,8 +10,9 @@ from relax_core import Settings
 class MegatronConfig(Settings):
     """Megatron"""
 
-    train_backend: Literal["torch", "megatron"] = "torch"
-    """torch trains any Hugging Face model, under FSDP2 on several GPUs. megatron needs --resource."""
+    train_backend: str = "torch"
+    """torch trains any Hugging Face model, under FSDP2 on several GPUs. megatron needs --resource. One of
+    --plugins may register another."""
     megatron_python: str | None = None
     """An interpreter that has Megatron, under which the command starts again. Unset: this one."""
     tensor_model_parallel_size: int = Field(1, gt=0, le=4096)
@@ -25,7 +26,7 @@ class MegatronConfig(Settings):
     expert_tensor_parallel_size: int | None = Field(None, gt=0, le=4096)
     """Ranks that share each expert's matrices. Unset: --tensor-model-parallel-size."""
     sequence_parallel: bool = False
-    """Split the activations between matrix products among the tensor-parallel ranks. Always on with experts."""
+    """Split the activations between matmuls among the tensor-parallel ranks. Always on with experts."""
     use_distributed_optimizer: bool = False
     """Split master weights and optimizer state among the data-parallel ranks."""
     recompute_granularity: Literal["selective", "full"] | None = None
@@ -39,7 +40,9 @@ class MegatronConfig(Settings):
 
     @model_validator(mode="after")
     def _check_megatron(self) -> Self:
-        changed = [name for name in MegatronConfig.changed_in(self) if name != "megatron_python"]
+        changed = [
+            name for name in MegatronConfig.changed_in(self) if name not in ("train_backend", "megatron_python")
+        ]
         if self.train_backend != "megatron" and changed:
             raise ValueError(f"{changed[0]} needs --train-backend megatron.")
         return self

@@ -16,8 +16,9 @@ Kind = Literal["regular", "prefill", "decode", "placeholder"]
 class SglangConfig(Settings):
     """SGLang"""
 
-    rollout_backend: Literal["embedded", "sglang"] = "embedded"
-    """embedded generates with the trainer's own model classes. sglang uses SGLang servers."""
+    rollout_backend: str = "embedded"
+    """embedded generates with the trainer's own model classes. sglang uses SGLang servers. One of --plugins may
+    register another."""
     sglang_python: str | None = None
     """The interpreter that runs SGLang's servers. Unset: this one."""
     sglang_urls: tuple[str, ...] = ()
@@ -36,7 +37,7 @@ class SglangConfig(Settings):
         return self.rollout_num_gpus_per_engine * len(self.sglang_engine_kinds)
 
     def check_listeners(self) -> None:
-        """Not a validator, as settings that would be refused here may still be exported from."""
+        """This is not a validator, because a run with such settings must still open for an export."""
         if not all(map(is_http_url, self.sglang_urls)):
             raise InputError("sglang_urls: one of them is not an address such as http://127.0.0.1:30000.")
         causes = [f"sglang_options: {name}" for name in self.sglang_options if publishes(name)]
@@ -50,20 +51,17 @@ class SglangConfig(Settings):
 
     @model_validator(mode="after")
     def _check_sglang(self) -> Self:
-        changed = [name for name in SglangConfig.changed_in(self) if name != "sglang_python"]
+        changed = [name for name in SglangConfig.changed_in(self) if name not in ("rollout_backend", "sglang_python")]
         if self.rollout_backend != "sglang" and changed:
             raise ValueError(f"{changed[0]} needs --rollout-backend sglang.")
         if set(self.sglang_engine_kinds) - {"placeholder"} not in ({"regular"}, {"prefill", "decode"}):
             raise ValueError("sglang_engine_kinds needs regular servers, or else both prefill and decode ones.")
-        if self.sglang_urls and (unused := [name for name in changed if name not in _FOR_RUNNING_SERVERS]):
+        if self.sglang_urls and (unused := [name for name in changed if name != "sglang_urls"]):
             raise ValueError(f"{unused[0]} is for servers that the run launches, and sglang_urls names running ones.")
         for name in self.sglang_options:
             if reason := refusal(name):
                 raise ValueError(f"sglang_options: {name} cannot be set. {reason}")
         return self
-
-
-_FOR_RUNNING_SERVERS = ("rollout_backend", "sglang_urls")
 
 
 def unsupported_reason(spec: "ModelSpec", gpus: int = 1) -> str | None:
@@ -72,7 +70,7 @@ def unsupported_reason(spec: "ModelSpec", gpus: int = 1) -> str | None:
     if spec.media_family is None:
         return None
     if spec.media_family.positions == "tokens":
-        return "it has no SmolVLM of its own, and its fallback on transformers does not tell pictures' tokens apart"
+        return "it has no SmolVLM of its own, and its fallback on transformers does not tell images' tokens apart"
     if config.architectures == ["Qwen3OmniMoeThinkerForConditionalGeneration"]:
         return "it loads Qwen3-Omni only from a whole checkpoint, and this one has the thinker alone"
     heads = {"vision": config.vision_config.num_heads}

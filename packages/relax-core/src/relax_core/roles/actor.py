@@ -1,61 +1,59 @@
 """The Actor role: train on a step's samples and publish the weights."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
-from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.objective import StepLoss
+from relax_core.components import ModelLoader
 from relax_core.config import RolloutConfig
 from relax_core.device import on_device
+from relax_core.errors import RunError
+from relax_core.job_config import JobConfig
 from relax_core.metrics import Metrics, prefixed
-from relax_core.roles.plan import needed_fields
+from relax_core.roles.fields import loss_fields
 from relax_core.sample import Group, Sample, oldest_version, trainable_trajectories
 from relax_core.seams.bus import SampleBus, read_step
-from relax_core.seams.trainer import Trainer
-from relax_core.seams.weights import NamedTensors, WeightSync
 
 
 class Actor:
-    def __init__(
-        self,
-        config: AlgorithmConfig,
-        batches: RolloutConfig,
-        *,
-        trainer: Trainer,
-        bus: SampleBus,
-        sync: WeightSync,
-        weights: Callable[[], NamedTensors] | None = None,
-    ) -> None:
-        """`weights` streams what the engines get, where that is not `trainer.weights`."""
-        self._weights = weights or trainer.weights
-        self._config = config
-        self._batches = batches
-        self._trainer = trainer
-        self._bus = bus
-        self._sync = sync
+    def __init__(self, config: JobConfig, models: ModelLoader, bus: SampleBus) -> None:
+        self._config, self._models, self._bus = config, models, bus
+        self._trainer = models.trainer()
+        self._version = 0
+        models.sleep()  # A run begins with the engines' turn.
 
     async def process(self, step: int) -> Metrics:
-        groups = await read_step(self._bus, step, "actor", needed_fields(self._config, self._batches))
+        groups = await read_step(self._bus, step, "actor", loss_fields(self._config, self._config))
         trainable = [sample for group in groups for sample in group.samples if sample.trainable]
         staleness = step - 1 - oldest_version(trainable, step - 1)
-        assert 0 <= staleness <= self._batches.max_staleness, f"step {step} has tokens of staleness {staleness}"
+        assert 0 <= staleness <= self._config.max_staleness, f"step {step} has tokens of staleness {staleness}"
         if step <= self._config.num_critic_only_steps:
             return prefixed("train", {"updates": 0, "staleness": staleness} | await self._measure_gap(trainable))
         updates, forwarded = [], 0
-        for samples in update_batches(groups, self._batches):
-            loss = StepLoss(samples, self._config, self._batches.rollout_temperature)
+        for samples in update_batches(groups, self._config):
+            loss = StepLoss(samples, self._config, self._config.rollout_temperature)
             updates.append(await on_device(self._trainer.step, loss.forwarded, loss))
             forwarded += len(loss.forwarded)
         metrics: Metrics = {"updates": len(updates), "samples_forwarded": forwarded, "staleness": staleness}
         if updates:
-            metrics |= mean_figures(updates)
+            metrics |= mean_metrics(updates)
             # Only the first update runs on the weights that the engine had.
             metrics["logprob_gap"] = updates[0]["logprob_gap"]
         return prefixed("train", metrics)
 
     async def publish(self, version: int) -> None:
-        await self._sync.publish(version, self._weights)
+        self._version = version
+        try:
+            await self._models.publish(version)
+        finally:
+            await on_device(self._models.sleep)
+
+    async def wake(self) -> None:
+        await on_device(self._models.wake)
+
+    async def heartbeat(self) -> dict[str, int]:
+        return {"version": self._version}
 
     async def save(self, directory: Path) -> None:
         await on_device(self._trainer.save, directory)
@@ -66,8 +64,30 @@ class Actor:
     async def _measure_gap(self, samples: list[Sample]) -> Metrics:
         if not samples:
             return {}
-        (log_probs,) = await on_device(self._trainer.log_probs, samples[:1], self._batches.rollout_temperature)
+        (log_probs,) = await on_device(self._trainer.log_probs, samples[:1], self._config.rollout_temperature)
         return {"logprob_gap": float(abs(log_probs - samples[0].rollout_log_probs)[samples[0].loss_mask].mean())}
+
+
+class SavedActor:
+    """Takes the Actor's place in a job that only evaluates: it publishes a checkpoint without loading a trainer."""
+
+    def __init__(self, models: ModelLoader) -> None:
+        self._models = models
+
+    async def load(self, directory: Path) -> None:
+        self._checkpoint = directory
+
+    async def publish(self, version: int) -> None:
+        await self._models.publish(version, self._checkpoint)
+
+    async def wake(self) -> None:
+        pass
+
+    async def process(self, step: int) -> Metrics:
+        raise RunError("A job that only evaluates has no trainer.")
+
+    async def save(self, directory: Path) -> None:
+        raise RunError("A job that only evaluates has nothing to save.")
 
 
 def update_batches(groups: Sequence[Group], config: RolloutConfig) -> Iterator[list[Sample]]:
@@ -77,5 +97,5 @@ def update_batches(groups: Sequence[Group], config: RolloutConfig) -> Iterator[l
         yield [sample for branches in ordered[start : start + size] for sample in branches]
 
 
-def mean_figures(updates: Sequence[Metrics]) -> Metrics:
+def mean_metrics(updates: Sequence[Metrics]) -> Metrics:
     return {name: fmean(update[name] for update in updates) for name in updates[0]} if updates else {}

@@ -12,6 +12,7 @@ from relax_core.algorithms.ppo import generalised_advantages
 from relax_core.algorithms.registry import get_algorithm
 from relax_core.errors import RunError
 from relax_core.metrics import Metrics
+from relax_core.roles.fields import advantage_fields
 from relax_core.roles.log_probs import kl_to_teacher
 from relax_core.sample import Floats, Group, Sample, sampled_values, trainable_trajectories
 from relax_core.seams.bus import SampleBus, SampleField, read_step
@@ -35,14 +36,8 @@ class Advantages:
         self._max_response_len = max_response_len
 
     async def process(self, step: int) -> Metrics:
-        config = self._config
-        wanted: dict[SampleField, object] = {
-            "ref_log_probs": config.kl_coef,
-            "teacher_log_probs": config.distills,
-            "values": self._has_critic,
-        }
-        fields = [field for field, is_wanted in wanted.items() if is_wanted]
-        if config.normalize_advantages:
+        fields = advantage_fields(self._config)
+        if self._config.normalize_advantages:
             await self._write(step, await read_step(self._bus, step, "advantages", fields))
         else:
             while groups := await self._bus.get(step, "advantages", fields):

@@ -4,9 +4,9 @@ import asyncio
 from functools import partial
 from typing import Any
 
-from relax_core.collaborators import Agent
+from relax_core.components import Agent
 from relax_core.episode import Episode, EpisodeError, LimitReachedError
-from relax_core.roles.waves import Waves
+from relax_core.roles.turn_batcher import TurnBatcher
 from relax_core.sample import Prompt, Sample, Status
 from relax_core.seams.engine import Engine, Generation, Request
 
@@ -23,7 +23,7 @@ class AgentLoop:
 
     def __init__(self, agent: Agent, engine: Engine, *, evaluation: bool = False) -> None:
         self._agent, self._engine, self._evaluation = agent, engine, evaluation
-        self._waves = Waves(agent.limits.concurrency, agent.limits.lockstep)
+        self._turns = TurnBatcher(agent.limits.concurrency, agent.limits.lockstep)
 
     def start(self, prompt: Prompt, request: Request, group_id: int, trajectory_id: int) -> asyncio.Task[list[Sample]]:
         """The task gives the trajectory's branches, the one to score last. `request` is the pattern for its turns."""
@@ -37,8 +37,8 @@ class AgentLoop:
             trajectory_id=trajectory_id,
             evaluation=self._evaluation,
         )
-        task = asyncio.create_task(self._supervise(episode, self._waves.join(request.id), fault))
-        task.add_done_callback(lambda _: self._waves.leave(request.id))
+        task = asyncio.create_task(self._supervise(episode, self._turns.join(request.id), fault))
+        task.add_done_callback(lambda _: self._turns.leave(request.id))
         return task
 
     async def _supervise(
@@ -80,7 +80,7 @@ class AgentLoop:
 
     async def _send(self, name: str, fault: asyncio.Future[Exception], request: Request) -> Generation:
         try:
-            async with self._waves.turn(name):
+            async with self._turns.turn(name):
                 reply = await self._engine.generate(request)
             if reply.status in (Status.FAILED, Status.ABORTED):
                 raise EpisodeError(f"generation: the engine failed request {request.id}")

@@ -10,7 +10,7 @@ from relax_core.algorithms.objective import ValueLoss
 from relax_core.config import RolloutConfig
 from relax_core.device import on_device
 from relax_core.metrics import Metrics, prefixed
-from relax_core.roles.actor import mean_figures, update_batches
+from relax_core.roles.actor import mean_metrics, update_batches
 from relax_core.sample import Sample, sampled_values
 from relax_core.seams.bus import SampleBus, read_step
 from relax_core.seams.trainer import ValueTrainer
@@ -45,7 +45,7 @@ class Critic:
         if not (batches := list(update_batches(groups, self._batches))):
             return {}
         updates = [await on_device(self._trainer.step, batch, ValueLoss(batch, self._config)) for batch in batches]
-        return prefixed("critic", mean_figures(updates) | _fit([sample for batch in batches for sample in batch]))
+        return prefixed("critic", mean_metrics(updates) | _fit([sample for batch in batches for sample in batch]))
 
     async def save(self, directory: Path) -> None:
         (directory / _FOLDER).mkdir()
@@ -59,7 +59,7 @@ class Critic:
 
 
 def _fit(samples: list[Sample]) -> Metrics:
-    """How well the values, from before the critic saw these samples, foretold the returns."""
+    """How well the values, from before the critic saw these samples, predicted the returns."""
     values, returns = sampled_values(samples, "values"), sampled_values(samples, "returns")
     metrics = {"value": float(values.mean())}
     if returns.std() > 1e-6:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
-from relax_core.collaborators import Agent, Scorer
+from relax_core.components import Agent, Scorer
 from relax_core.episode import seed_of
 from relax_core.roles.agent_loop import AgentLoop
 from relax_core.sample import Group, Prompt, Sample, Status

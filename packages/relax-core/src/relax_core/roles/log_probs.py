@@ -1,5 +1,6 @@
 """The roles that add a model's log-probs to samples: Reference, Teacher and ActorFwd."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 
 from relax_core.algorithms.config import AlgorithmConfig
@@ -9,7 +10,8 @@ from relax_core.device import on_device
 from relax_core.metrics import Metrics
 from relax_core.sample import Floats, Group, Sample, sampled_values
 from relax_core.seams.bus import SampleBus, SampleField, read_step
-from relax_core.seams.trainer import LogProbModel
+from relax_core.seams.trainer import LogProbModel, PolicyReplica
+from relax_core.seams.weights import NamedTensors
 
 
 class _LogProbRole:
@@ -69,3 +71,25 @@ class ActorFwd(_LogProbRole):
         learns = step > self._config.num_critic_only_steps
         await self._add("log_probs", step, groups, lambda s: learns and has_gradient(s, self._algorithm, self._config))
         return {}
+
+
+class ReplicaActorFwd(ActorFwd):
+    """ActorFwd in a process of its own, on a copy of the policy that the weight sync keeps current."""
+
+    def __init__(self, config: AlgorithmConfig, *, model: PolicyReplica, bus: SampleBus, temperature: float) -> None:
+        super().__init__(config, model=model, bus=bus, temperature=temperature)
+        self._replica, self._version, self._changed = model, 0, asyncio.Condition()
+
+    async def update_weights(self, version: int, tensors: NamedTensors) -> None:
+        async with self._changed:
+            await on_device(self._replica.load_weights, tensors)
+            self._version = version
+            self._changed.notify_all()
+
+    async def process(self, step: int) -> Metrics:
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._version == step - 1)
+            return await super().process(step)
+
+    async def heartbeat(self) -> dict[str, int]:
+        return {"version": self._version}

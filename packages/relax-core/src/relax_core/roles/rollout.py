@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from copy import deepcopy
 from dataclasses import replace
 
-from relax_core.collaborators import Agent, GroupFilter, PromptSource, Scorer
+from relax_core.components import Agent, GroupFilter, PromptSource, Scorer
 from relax_core.config import EvalConfig, RolloutConfig
 from relax_core.errors import InputError, RewardError
 from relax_core.ledger import Ledger, Settlement
@@ -58,7 +58,7 @@ class Rollout:
         self._what_fails = "episodes or their rewards" if agent else "rewards"
         self._issuer = Ledger()
         self._warned_of_no_answer: set[str] = set()
-        self._begun: dict[int, list[Sample]] = {}
+        self._partial: dict[int, list[Sample]] = {}
         self._producing: set[asyncio.Task[tuple[Settlement, Metrics]]] = set()
         self._sampler = GroupSampler(
             engine=engine,
@@ -76,7 +76,7 @@ class Rollout:
                 task.cancel()
         await asyncio.gather(*self._producing, return_exceptions=True)
         if (ledger.issued, ledger.waiting) != (self._issuer.issued, self._issuer.waiting):
-            self._begun.clear()  # Those tokens may come from weights that a restore has undone.
+            self._partial.clear()  # Those tokens may come from weights that a restore has undone.
         self._issuer = deepcopy(ledger)
 
     async def produce(self, step: int) -> tuple[Settlement, Metrics]:
@@ -126,13 +126,13 @@ class Rollout:
                     sample.media = ()
             self._check_errors(groups, f"evaluation '{name}'")
             self._show_errors(groups, f"Evaluation '{name}'")
-            figures = describe(groups)
-            self._show_no_answer(groups, figures, f"Evaluation '{name}'")
-            if "reward" in figures:
-                metrics[f"eval/{name}"] = figures.pop("reward")
+            found = describe(groups)
+            self._show_no_answer(groups, found, f"Evaluation '{name}'")
+            if "reward" in found:
+                metrics[f"eval/{name}"] = found.pop("reward")
             if config.n_samples_per_eval_prompt > 1:
-                figures |= pass_rates(groups, config.eval_pass_reward)
-            metrics |= prefixed(f"eval/{name}", figures)
+                found |= pass_rates(groups, config.eval_pass_reward)
+            metrics |= prefixed(f"eval/{name}", found)
         return metrics
 
     async def sleep(self) -> None:
@@ -153,7 +153,7 @@ class Rollout:
         numbers = self._issuer.issue(config.over_sampling_batch_size or config.rollout_batch_size)
         settlement.issued = max(settlement.issued, max(numbers) + 1)
         sampler = replace(self._sampler, min_version=max(0, step - 1 - config.max_staleness))
-        carried = {number: self._begun.pop(number) for number in numbers if number in self._begun}
+        carried = {number: self._partial.pop(number) for number in numbers if number in self._partial}
         begun = {number: own for number, own in carried.items() if oldest_version(own, step) >= sampler.min_version}
         async with sampler.launch(((number, self._prompts.draw(number)) for number in numbers), begun) as launch:
             left = dict(launch.groups)
@@ -167,7 +167,7 @@ class Rollout:
                 seen.append(group := await left.pop(number))
                 await self._select(step, group, settlement)
             if config.partial_rollout:
-                self._begun |= await sampler.interrupt(launch, left)
+                self._partial |= await sampler.interrupt(launch, left)
         self._issuer.put_back(list(left))
 
     async def _select(self, step: int, group: Group, settlement: Settlement) -> None:

@@ -35,6 +35,10 @@ class LogProbModel(Protocol):
         ...
 
 
+class PolicyReplica(LogProbModel, Protocol):
+    def load_weights(self, tensors: NamedTensors) -> None: ...
+
+
 class Trainer(LogProbModel, Protocol):
     """Its methods block, so roles call them through `relax_core.device.on_device`."""
 

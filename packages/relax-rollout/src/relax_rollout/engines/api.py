@@ -1,21 +1,18 @@
 """Scaling over HTTP."""
 
-from __future__ import annotations
-
 import hmac
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from relax_core import InputError, is_loopback
 from relax_rollout.engines.manager import RolloutManager
 from relax_rollout.engines.scaling import ScaleRequest, ScalingConflictError
 from relax_rollout.limits import MAX_SCALING_REQUEST_BYTES
-
-if TYPE_CHECKING:
-    from aiohttp import web
-    from aiohttp.typedefs import Handler
 
 MAX_REPLICAS = 1024
 _SHUTDOWN_SECONDS = 1
@@ -34,10 +31,6 @@ async def scaling_api(
     """Serve on the running loop, and yield the base URL. Port 0 takes a free one."""
     if not token and not is_loopback(host):
         raise InputError(f"The scaling API needs a token to listen on '{host}'. Set one, or use 127.0.0.1.")
-    try:
-        from aiohttp import web
-    except ImportError:
-        raise InputError("The scaling API needs aiohttp. In the repository, run: uv sync --extra ray") from None
     runner = web.AppRunner(
         _application(manager, token), handle_signals=False, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS
     )
@@ -54,8 +47,6 @@ async def scaling_api(
 
 
 def _application(manager: RolloutManager, token: str | None) -> web.Application:
-    from aiohttp import web
-
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:

@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from relax_core import InputError, RunError, Service, ServiceLostError
+from relax_core import InputError, RunError, Service, ServiceLostError, together
 from relax_rollout.engines.membership import Membership
 from relax_rollout.engines.scaling import Direction, ScaleRequest, ScaleState, ScalingConflictError
-from relax_rollout.engines.slot import Slot, Supervisor, cancel_all, on_each
+from relax_rollout.engines.slot import Slot, Supervisor, cancel_all
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class RolloutManager:
         """Return once the engines are up. Each is announced when it has the weights, which may be published later."""
         try:
             self._slots = [Slot(self._new_service(), self._supervisor) for _ in range(self._count)]
-            await on_each(Slot.create, self._slots)
+            await together(map(Slot.create, self._slots))
         except BaseException:
             await self.stop()
             raise
@@ -128,11 +128,11 @@ class RolloutManager:
     async def _prepare(self, request: ScaleRequest, slots: list[Slot]) -> None:
         request.engines = [slot.service.name for slot in slots]
         request.state = ScaleState.CREATING
-        await on_each(Slot.create, slots)
+        await together(map(Slot.create, slots))
         request.state = ScaleState.HEALTH_CHECKING
-        await on_each(lambda slot: slot.service.call("heartbeat"), slots)
+        await together(slot.engine.heartbeat() for slot in slots)
         request.state = ScaleState.WEIGHT_SYNCING
-        await on_each(self._await_weights, slots)
+        await together(map(self._await_weights, slots))
         request.state = ScaleState.READY
 
     async def _grow(self, request: ScaleRequest, slots: list[Slot], preparing: asyncio.Task[None]) -> None:
@@ -160,7 +160,7 @@ class RolloutManager:
         for slot in serving:
             slot.state = ScaleState.DRAINING
         await self.announce()
-        await on_each(lambda slot: slot.drain(self._drain_timeout), serving)
+        await together(slot.drain(self._drain_timeout) for slot in serving)
         request.state = ScaleState.REMOVING
         for slot in slots:
             slot.state = ScaleState.REMOVING

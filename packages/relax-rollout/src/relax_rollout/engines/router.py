@@ -7,12 +7,13 @@ import logging
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from relax_core import Generation, InputError, NamedTensors, Request, RunError, ServiceLostError, Status
+from relax_core import Generation, InputError, NamedTensors, Request, RunError, ServiceLostError, Status, client
 from relax_rollout.engines.dispatcher import Dispatcher, Ticket
 from relax_rollout.engines.membership import Membership
-from relax_rollout.engines.served import no_tokens
+from relax_rollout.engines.served import ServedEngine, no_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +104,11 @@ class Router:
     async def update_weights(self, version: int, tensors: NamedTensors) -> None:
         """Send the tensors to the present engines through `call`. Weight sync is faster, and serves later ones."""
         whole = list(tensors)
-        await _all([self._command(name, self._call, "update_weights", version, whole) for name in self._links])
+
+        async def update(name: str) -> None:
+            await self._engine(name).update_weights(version, whole)
+
+        await _all([self._command(name, update) for name in self._links])
 
     async def sleep(self) -> None:
         await self._switch_all(awake=False)
@@ -120,13 +125,16 @@ class Router:
             self._drop(name, lost=False)
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
+    def _engine(self, name: str) -> ServedEngine:
+        return client(ServedEngine, partial(self._call, name))
+
     def _dispatch(self) -> None:
         accepting = [name for name, link in self._links.items() if not link.draining]
         self._dispatcher.accept_on([] if self._awake is False else accepting)
         while moved := self._dispatcher.plan():
             for entry in [self._open[ticket] for ticket in moved]:
-                _call_off(entry)
-                if entry.ticket.prompt in self._dispatcher.set_aside:
+                _cancel_attempt(entry)
+                if entry.ticket.prompt in self._dispatcher.quarantined:
                     self._end(entry, no_tokens(Status.FAILED))
                 elif entry.aborted:
                     self._end(entry, no_tokens(Status.ABORTED))
@@ -136,18 +144,18 @@ class Router:
     async def _attempt(self, entry: _Open, name: str) -> None:
         outcome: Generation | Exception
         try:
-            if entry.ticket.on_trial:
+            if entry.ticket.isolated:
                 # An engine that was dead already, or dies while it waits for weights, is no evidence.
-                await self._call(name, "wait_for", entry.request.min_version)
+                await self._engine(name).wait_for(entry.request.min_version)
                 if entry.attempt is not asyncio.current_task():
                     return
-                entry.ticket.witnessed = True
+                entry.ticket.engine_was_alive = True
             entry.sent_as = f"{entry.request.id} (attempt {next(self._attempt_ids)})"
-            outcome = await self._call(name, "generate", replace(entry.request, id=entry.sent_as))
+            outcome = await self._engine(name).generate(replace(entry.request, id=entry.sent_as))
         except Exception as error:
             outcome = error
         if entry.attempt is not asyncio.current_task():
-            return  # It was called off, and the answer outran the cancellation.
+            return  # It was cancelled, and the answer outran the cancellation.
         entry.attempt = None
         if isinstance(outcome, ServiceLostError):
             self._drop(name, lost=True)
@@ -156,7 +164,7 @@ class Router:
         self._dispatch()
 
     def _end(self, entry: _Open, outcome: Generation | Exception) -> None:
-        _call_off(entry)
+        _cancel_attempt(entry)
         del self._open[entry.ticket]
         if not entry.aborted:
             del self._by_id[entry.request.id]
@@ -189,7 +197,7 @@ class Router:
     async def _abort(self, name: str, entry: _Open) -> None:
         # Calls are not ordered, so an abort can arrive before its request and find nothing.
         while attempt := entry.attempt:
-            await self._call(name, "abort", entry.sent_as)
+            await self._engine(name).abort(str(entry.sent_as))
             await asyncio.wait([attempt], timeout=_ABORT_AGAIN_SECONDS)
 
     async def _switch_all(self, *, awake: bool) -> None:
@@ -204,7 +212,7 @@ class Router:
         async with link.switching:
             while (wanted := self._awake) != link.awake:
                 link.awake = None
-                await self._call(name, "wake" if wanted else "sleep")
+                await (self._engine(name).wake() if wanted else self._engine(name).sleep())
                 link.awake = wanted
 
     def _command(self, name: str, action: Callable[..., Awaitable[Any]], *args: Any) -> asyncio.Task[None]:
@@ -234,7 +242,7 @@ def _prompt_key(request: Request) -> bytes:
     return hashlib.blake2b(repr(list(map(int, prompt))).encode(), digest_size=16).digest()
 
 
-def _call_off(entry: _Open) -> None:
+def _cancel_attempt(entry: _Open) -> None:
     if entry.attempt:
         entry.attempt.cancel()
     entry.attempt = entry.sent_as = None

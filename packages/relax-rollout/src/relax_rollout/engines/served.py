@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from relax_core import Engine, Generation, InputError, NamedTensors, Request, RunError, Status
@@ -20,17 +20,17 @@ def no_tokens(status: Status) -> Generation:
 class ServedEngine:
     """Implements `Engine`, and holds each request until the weights are as new as it asks.
 
-    `checks` are called in each heartbeat, and raise if the engine is unfit. `on_close` is awaited before it closes.
+    `check` is called in each heartbeat, and raises if the engine is unfit. `on_close` is awaited before it closes.
     """
 
     def __init__(
         self,
         engine: Engine,
         *,
-        checks: Sequence[Callable[[], None]] = (),
+        check: Callable[[], None] = lambda: None,
         on_close: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        self._engine, self._checks, self._on_close = engine, checks, on_close
+        self._engine, self._check, self._on_close = engine, check, on_close
         self._version = 0
         self._held: dict[str, Request] = {}
         self._running = 0
@@ -88,8 +88,7 @@ class ServedEngine:
 
     async def heartbeat(self) -> dict[str, Any]:
         """`requests` counts the open ones, held or not. `spans` are when any ran, since the last heartbeat."""
-        for check in self._checks:
-            check()
+        self._check()
         spans = list(self._spans)
         self._spans.clear()
         if self._running:

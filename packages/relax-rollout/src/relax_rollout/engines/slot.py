@@ -1,12 +1,13 @@
 """The steps in one engine's life, as the manager takes them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, Protocol
 
-from relax_core import RunError, Service
+from relax_core import RunError, Service, client
 from relax_rollout.engines.scaling import ScaleState
+from relax_rollout.engines.served import ServedEngine
 
 _VERSION_POLL_SECONDS = 0.5
 
@@ -34,6 +35,10 @@ class Slot:
         self._supervisor = supervisor
         self._watched = False
 
+    @property
+    def engine(self) -> ServedEngine:
+        return client(ServedEngine, self.service.call)
+
     async def create(self) -> None:
         await self.service.start()
         self._supervisor.watch(self.service)
@@ -54,7 +59,7 @@ class Slot:
     async def drain(self, timeout: float) -> None:
         with suppress(TimeoutError, RunError):
             async with asyncio.timeout(timeout):
-                await self.service.call("wait_idle")
+                await self.engine.wait_idle()
 
     async def discard(self) -> None:
         if self._watched:
@@ -64,7 +69,7 @@ class Slot:
 
     async def _await_version(self, version: int, current_version: Callable[[], int]) -> None:
         """Gives up if the trainer goes back to a checkpoint, as that version may then be far off."""
-        waiting = asyncio.create_task(self.service.call("wait_for", version))
+        waiting = asyncio.create_task(self.engine.wait_for(version))
         try:
             while not waiting.done():
                 if current_version() < version:
@@ -74,15 +79,6 @@ class Slot:
             self.state = ScaleState.READY
         finally:
             await cancel_all([waiting])
-
-
-async def on_each(step: Callable[[Slot], Awaitable[Any]], slots: list[Slot]) -> None:
-    """Take a step in all slots at once. The first failure ends the rest."""
-    tasks = [asyncio.ensure_future(step(slot)) for slot in slots]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        await cancel_all(tasks)
 
 
 async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:

@@ -6,33 +6,28 @@ from itertools import groupby
 
 import torch
 
-from relax_app.backends import rank_memory
-from relax_app.config import TrainConfig
+from relax_backends.backend_config import BackendConfig
 from relax_backends.hardware import GIB
-from relax_backends.megatron.layout import ParallelLayout
 from relax_backends.memory import Workload
 from relax_backends.model.spec import ModelSpec
-from relax_core.layout import Layout
-from relax_core.seams.runtime import Placement
+from relax_core import Layout, Placement
 
 _NOUNS = {"actor": "trainer rank", "rollout": "engine"}
 
 
-def describe_cluster(config: TrainConfig, layout: Layout, model: ModelSpec, work: Workload) -> dict[str, str]:
+def describe_cluster(config: BackendConfig, layout: Layout, model: ModelSpec, work: Workload) -> dict[str, str]:
     trainer, engines = layout.roles["actor"], layout.roles["rollout"]
-    split = ParallelLayout.of(config).describe(trainer.count) if config.train_backend == "megatron" else None
-    memory = rank_memory(config, _as_loaded(config, model, trainer.placement), work)
+    memory = config.trainer.estimate_memory(config, _as_loaded(config, model, trainer.placement), work)
     served = _as_loaded(config, model, engines.placement)
-    shards = config.rollout_num_gpus_per_engine
+    shards = config.engine.model_shards(config)
     weights = served.parameter_count * served.dtype.itemsize / shards
     sample = work.longest_generated * served.cache_bytes_per_token / min(shards, served.cache_shape[1])
-    servers = " + ".join(config.sglang_engine_kinds) if not config.sglang_urls else "attached"
     return {
         **_placement(config, layout),
-        "Trainer": f"{f'Megatron, {split}' if split else 'torch'}; about {memory.peak / GIB:.1f} GiB "
+        "Trainer": f"{config.trainer.describe(config, trainer.count)}; about {memory.peak / GIB:.1f} GiB "
         f"{_unit(trainer.placement)} ({memory.resident / GIB:.1f} weights and optimizer, "
         f"{memory.gradients / GIB:.1f} gradients, {memory.activations / GIB:.1f} activations)",
-        "Engines": f"{f'SGLang, {servers}, TP {shards}' if config.rollout_backend == 'sglang' else 'embedded'}; "
+        "Engines": f"{config.engine.describe(config, shards)}; "
         f"about {weights / GIB:.1f} GiB of weights {_unit(engines.placement)}, and {sample / 2**20:,.0f} MiB of cache "
         f"for each sample of {work.longest_generated:,} tokens",
     }
@@ -42,14 +37,14 @@ def _unit(placement: Placement) -> str:
     return "a GPU" if placement.gpus else "a process"
 
 
-def _as_loaded(config: TrainConfig, model: ModelSpec, placement: Placement) -> ModelSpec:
+def _as_loaded(config: BackendConfig, model: ModelSpec, placement: Placement) -> ModelSpec:
     if not placement.gpus:
         return model
     dtype = torch.float32 if config.dtype == "float32" else torch.bfloat16
     return replace(model, device=torch.device("cuda"), dtype=dtype)
 
 
-def _placement(config: TrainConfig, layout: Layout) -> dict[str, str]:
+def _placement(config: BackendConfig, layout: Layout) -> dict[str, str]:
     """On empty nodes as large as the largest replica in `resource`, each with every custom resource."""
     assert config.resource is not None
     size = max(layout.roles["rollout"].placement.gpus, *(gpus for _, gpus in config.resource.values()))

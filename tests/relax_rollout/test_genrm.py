@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from relax_backends import EmbeddedEngine, EngineConfig, ModelConfig, Policy, inspect_model
 from relax_core import InputError, SamplingParams
-from relax_core.roles.genrm import GenRM, check_judge
+from relax_rollout.genrm import GenRM, check_judge
 from tiny_models import BOS_ID, CONTEXT, EOS_ID, shared_reference
 
 

@@ -1,32 +1,36 @@
-"""Keeps a cluster run's `status.json` and `trace.json` current."""
+"""Reports what a run on Ray is doing, and keeps its `trace.json` current."""
 
 import asyncio
-import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from relax_app.status import FORMAT_VERSION, STATUS
 from relax_core.activity import Activity
 from relax_core.cluster.runtime import RayRuntime
 from relax_core.controller import Controller
 from relax_core.health import HealthMonitor
 from relax_core.seams.bus import SampleBus
 from relax_core.service import Service
-from runkit import write_atomically
-from runkit.secrets import scrubbed
 
 _PERIOD_SECONDS = 1.0
 
 
-class MetricsService:
-    def __init__(self, folder: Path, runtime: RayRuntime, bus: SampleBus, *, steps_in_flight: int) -> None:
+class StatusReporter:
+    def __init__(
+        self,
+        folder: Path,
+        runtime: RayRuntime,
+        bus: SampleBus,
+        on_status: Callable[[dict[str, Any]], None],
+        *,
+        steps_in_flight: int,
+    ) -> None:
         self.activity = Activity(folder / "trace.json")
         self.url: str | None = None
         """The scaling API's. It is unset until every service has started."""
-        self._folder, self._runtime, self._bus, self._steps_in_flight = folder, runtime, bus, steps_in_flight
+        self._on_status, self._runtime, self._bus, self._steps_in_flight = on_status, runtime, bus, steps_in_flight
 
     @asynccontextmanager
     async def running(self, controller: Controller, health: HealthMonitor) -> AsyncIterator[None]:
@@ -34,7 +38,7 @@ class MetricsService:
             while True:
                 # A full disk or a dead bus ends the run through the Controller, with a better message.
                 with suppress(OSError, RuntimeError):
-                    self._write(controller, health, await self._details(controller, health))
+                    self._report(controller, health, await self._details(controller, health))
                 await asyncio.sleep(_PERIOD_SECONDS)
 
         task = asyncio.create_task(keep_current())
@@ -43,12 +47,11 @@ class MetricsService:
         finally:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
-            with suppress(OSError):  # It would hide why the run ended.
-                self._write(controller, health, {"state": "ended"})
+            with suppress(OSError):  # An error here would hide why the run ended.
+                self._report(controller, health, {"state": "ended"})
 
-    def _write(self, controller: Controller, health: HealthMonitor, details: dict[str, Any]) -> None:
-        status = {"format_version": FORMAT_VERSION, "time": time.time(), "version": controller.version}
-        write_atomically(self._folder / STATUS, json.dumps(status | {"restarts": scrubbed(health.causes)} | details))
+    def _report(self, controller: Controller, health: HealthMonitor, details: dict[str, Any]) -> None:
+        self._on_status({"time": time.time(), "version": controller.version, "restarts": health.causes} | details)
         self.activity.flush()
 
     async def _details(self, controller: Controller, health: HealthMonitor) -> dict[str, Any]:

@@ -4,13 +4,27 @@ import itertools
 import re
 import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from relax_core.episode import seed_of
-from relax_core.errors import InputError, RunError
-from relax_core.sample import Message, Status
-from relax_core.seams.engine import Engine, Request, SamplingParams
+from relax_core import (
+    Engine,
+    InputError,
+    Message,
+    Request,
+    Role,
+    RoleContext,
+    RunError,
+    SamplingParams,
+    Status,
+    seed_of,
+)
+from relax_rollout.data.config import DataConfig
+from relax_rollout.data.rendering import ChatRenderer
+
+if TYPE_CHECKING:
+    from relax_rollout.task_config import TaskConfig
 
 Render = Callable[[Sequence[Message]], str]
 """Messages as a prompt for a reply. By default the tokenizer's chat template is applied as it is."""
@@ -46,6 +60,23 @@ class GenRM:
 
     async def close(self) -> None:
         await self._engine.close()
+
+
+def judge_renderer(tokenizer: Any, config: DataConfig) -> ChatRenderer:
+    return ChatRenderer(tokenizer, date=config.chat_template_date)
+
+
+def _build(context: RoleContext) -> GenRM:
+    config, tokenizer = cast("TaskConfig", context.config), context.models.spec("genrm").tokenizer
+    render = judge_renderer(tokenizer, config)
+    end = render.end_of_turn
+    sampling = replace(
+        config.judge_sampling, stop_token_ids=tuple(end.token_ids), stop=(end.text,) if end.text else ()
+    )
+    return GenRM(context.models.frozen_engine("genrm"), tokenizer, sampling, render)
+
+
+GENRM = Role(name="genrm", build=_build, model_setting="genrm_model_path")
 
 
 def check_judge(tokenizer: Any, roles: Sequence[str] = ("user",), render: Render | None = None) -> None:

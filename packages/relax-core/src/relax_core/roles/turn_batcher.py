@@ -9,7 +9,7 @@ from itertools import islice
 PATIENCE_SECONDS = 10.0
 
 
-class Waves:
+class TurnBatcher:
     """Episodes start in the order in which they join, `concurrency` at a time.
 
     In lockstep, turns are held until every episode under way has one, and then go together in that order. The

@@ -1,0 +1,102 @@
+"""How a trainer or an engine is declared. Nothing outside a descriptor branches on a backend's name.
+
+Descriptors import their libraries inside their methods, so that settings can be checked without torch.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from relax_backends.backend_config import BackendConfig
+    from relax_backends.memory import MemoryEstimate, Workload
+    from relax_backends.model.policy import Policy
+    from relax_backends.model.spec import ModelSpec
+    from relax_core import Engine, LogProbModel, Trainer
+
+Unused = tuple[object, Collection[str], str]
+"""Whether a rule applies, the settings that then have no effect, and why."""
+
+
+class Backend(ABC):
+    name: str
+    settings: Collection[str] = ()
+    """Its own settings. Choosing another backend withdraws them."""
+    has_fast_path: bool = False
+    """It runs `Policy`, so it shares prefixes for the families that have the fast path."""
+
+    def check(self, config: BackendConfig, models: Sequence[ModelSpec], *, dry_run: bool) -> None:  # noqa: B027
+        """Raise InputError for what it cannot run. The first model is the policy. A dry run may lack its library."""
+
+    def unused_settings(self, config: BackendConfig) -> Iterable[Unused]:
+        return ()
+
+    def describe(self, config: BackendConfig, ranks: int) -> str:
+        return self.name
+
+
+class TrainBackend(Backend):
+    needs_cluster: bool = False
+    """It runs only on Ray, and needs a process group even on one rank."""
+    supports_lora: bool = False
+    """Its trainer also has `TorchTrainer`'s `base` and `merged_weights`."""
+    shards_frozen_models: bool = False
+    """`open_frozen` splits the reference and the teacher over the trainer's ranks."""
+    environment: Mapping[str, str] = {}
+    """Defaults for the environment variables of each rank, which are set before CUDA starts."""
+
+    def python(self, config: BackendConfig) -> str | None:
+        """The interpreter that the whole job must run under, if that is not this one."""
+        return None
+
+    def estimate_memory(self, config: BackendConfig, spec: ModelSpec, work: Workload) -> MemoryEstimate:
+        """For one rank. The default is that of the torch trainer."""
+        from relax_backends.memory import trainer_estimate
+
+        return trainer_estimate(spec, config, work)
+
+    @abstractmethod
+    def open(
+        self, config: BackendConfig, spec: ModelSpec, *, ranks: int, updates: int, policy: Callable[[], Policy]
+    ) -> Trainer:
+        """`updates` is the length of the learning-rate schedule. `policy` loads the model that an engine may share."""
+
+    def open_frozen(self, config: BackendConfig, spec: ModelSpec) -> LogProbModel:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineContext:
+    work: Workload
+    threads: int
+    shares_gpus: bool
+    """The trainer uses the same GPUs, so the engine must free them when it sleeps."""
+    url: str | None = None
+    policy: Callable[[], Policy] | None = None
+    """Loads the trainer's own model. It is None on Ray, where the engine has a process to itself."""
+
+
+class RolloutBackend(Backend):
+    runs_servers: bool = False
+    """The weights go to other programs: on the CPU, with adapters merged, and with a probe to confirm them by."""
+
+    def implied_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {}
+
+    def gpus_per_engine(self, config: BackendConfig) -> int:
+        return 1
+
+    def model_shards(self, config: BackendConfig) -> int:
+        """How many GPUs one copy of the model is split over."""
+        return 1
+
+    def urls(self, config: BackendConfig) -> Sequence[str]:
+        """Servers that are already running, one for each engine."""
+        return ()
+
+    @abstractmethod
+    def open(self, config: BackendConfig, spec: ModelSpec, context: EngineContext) -> Engine:
+        """If the engine has a `check` method, each heartbeat calls it."""

@@ -1,0 +1,78 @@
+"""The settings of a job's models, trainer and engine, as one config."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from relax_backends.backend import RolloutBackend, TrainBackend
+from relax_backends.config import EngineConfig, ModelConfig, TrainerConfig
+from relax_backends.lora_config import LoraConfig
+from relax_backends.megatron.config import MegatronConfig
+from relax_backends.registry import ROLLOUT_BACKENDS, TRAIN_BACKENDS
+from relax_backends.sglang.config import SglangConfig
+from relax_core import JobConfig, import_module, suggest
+
+# Adapters learn best at about ten times the rate of whole weights.
+LORA_LR = 1e-5
+
+
+class BackendConfig(ModelConfig, JobConfig, TrainerConfig, LoraConfig, EngineConfig, MegatronConfig, SglangConfig):
+    @classmethod
+    def implied_defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        later = super().implied_defaults(given)  # It imports the plugins, which may register a backend.
+        engines = ROLLOUT_BACKENDS.get(given.get("rollout_backend", ""))
+        implied = engines.implied_defaults(given) if engines else {}
+        return implied | ({"lr": LORA_LR} if given.get("lora_rank") else {}) | later
+
+    @property
+    def trainer(self) -> TrainBackend:
+        return TRAIN_BACKENDS[self.train_backend]
+
+    @property
+    def engine(self) -> RolloutBackend:
+        return ROLLOUT_BACKENDS[self.rollout_backend]
+
+    @property
+    def engine_gpus(self) -> int:
+        return self.engine.gpus_per_engine(self)
+
+    @property
+    def engine_urls(self) -> tuple[str, ...]:
+        return tuple(self.engine.urls(self))
+
+    @property
+    def trainer_ranks(self) -> int:
+        return layout.roles["actor"].count if (layout := self.layout) else 1
+
+    @property
+    def refers_to_base_weights(self) -> bool:
+        """Whether the reference model is the trainer's own with its adapters off, and so needs no memory."""
+        return bool(self.lora_rank) and not self.ref_load and not self.fully_async
+
+    @model_validator(mode="after")
+    def _check_backends(self) -> Self:
+        if self.train_backend not in TRAIN_BACKENDS or self.rollout_backend not in ROLLOUT_BACKENDS:
+            for plugin in self.plugins:
+                import_module(plugin)
+        for key, known in (("train_backend", TRAIN_BACKENDS), ("rollout_backend", ROLLOUT_BACKENDS)):
+            if (name := getattr(self, key)) not in known:
+                raise ValueError(f"{key}: there is no backend '{name}'. {suggest(name, known)}")
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr ({self.min_lr}) is above lr ({self.lr}).")
+        if not self.trains:
+            return self
+        asked = "cuda" if any(gpus for _, gpus in (self.resource or {}).values()) else "cpu"
+        if self.resource and self.device not in ("auto", asked):
+            raise ValueError(f"device ({self.device}) contradicts the GPUs in resource, which decides. Unset it.")
+        if self.trainer.needs_cluster and not self.resource:
+            example = """'{"actor": [1, 8], "rollout": [1, 8]}'"""
+            raise ValueError(f"{self.train_backend} needs --resource, such as {example}.")
+        if self.lora_rank and not self.trainer.supports_lora:
+            raise ValueError("lora_rank needs --train-backend torch.")
+        if self.use_distributed_optimizer and self.optimizer != "adam":
+            raise ValueError("use_distributed_optimizer needs --optimizer adam.")
+        engines = (len(self.sglang_urls), 0)
+        if self.sglang_urls and engines != (self.resource.get("rollout") if self.resource else (1, 0)):
+            raise ValueError(f"sglang_urls have their own GPUs, so --resource must give rollout {list(engines)}.")
+        return self

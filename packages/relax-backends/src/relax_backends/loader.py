@@ -1,0 +1,223 @@
+"""Loads the models of one process, for the roles that live in it. Both classes implement `relax_core.ModelLoader`."""
+
+import os
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Protocol, cast, runtime_checkable
+
+import torch
+from transformers.utils.logging import disable_progress_bar
+
+from relax_backends.backend import EngineContext
+from relax_backends.backend_config import BackendConfig
+from relax_backends.engine.engine import EmbeddedEngine
+from relax_backends.memory import Workload, check_trainer_memory
+from relax_backends.model.policy import Policy
+from relax_backends.model.spec import ModelSpec
+from relax_backends.models import Models, model_for
+from relax_backends.probe import ProbedSync, without_probe
+from relax_backends.remote_teacher import RemoteTeacher
+from relax_backends.trainer.checkpoint import Checkpoint
+from relax_backends.trainer.critic import TorchCritic
+from relax_backends.trainer.export import merged_weights
+from relax_backends.trainer.forward import TorchForward
+from relax_backends.trainer.trainer import TorchTrainer
+from relax_backends.weight_sync import DcsSync
+from relax_core import (
+    Engine,
+    InProcessSync,
+    LogProbModel,
+    NamedTensors,
+    Trainer,
+    WeightReceiver,
+    WeightSync,
+    Worker,
+    role_loop,
+)
+from relax_dcs import Address, join_process_group
+
+
+@runtime_checkable
+class _Offloadable(Protocol):
+    def sleep(self) -> None: ...
+
+    def wake(self) -> None: ...
+
+
+class Loader:
+    """For a job in one process, where the trainer and an embedded engine share one copy of the weights."""
+
+    def __init__(self, config: BackendConfig, work: Workload, steps: int, planned: Models | None = None) -> None:
+        self._config, self._work, self._steps, self._planned = config, work, steps, planned
+        self._sync: WeightSync = InProcessSync()
+        self._offloadable: list[_Offloadable] = []
+
+    def spec(self, role: str) -> ModelSpec:
+        return self._planned.spec(role) if self._planned else model_for(role, self._config)
+
+    def trainer(self) -> Trainer:
+        return self._trainer
+
+    def critic(self) -> TorchCritic:
+        config = self._config
+        lr = config.lr if config.critic_lr is None else config.critic_lr
+        training = config.with_derived(lr=lr, min_lr=min(lr, config.min_lr))
+        self._offloadable.append(
+            critic := TorchCritic(self.spec("critic"), training, self._steps * config.updates_per_step)
+        )
+        return critic
+
+    def frozen(self, role: str) -> LogProbModel:
+        config = self._config
+        if role == "reference" and config.refers_to_base_weights:
+            return cast(TorchTrainer, self._trainer).base()
+        if role == "teacher" and config.opd_teacher_url:
+            return RemoteTeacher(config.opd_teacher_url, self.spec(role), timeout=config.sync_timeout)
+        spec = self.spec(role)
+        model = (
+            config.trainer.open_frozen(config, spec) if self.is_sharded(role) else TorchForward(Policy(spec), config)
+        )
+        if isinstance(model, _Offloadable):
+            self._offloadable.append(model)
+        return model
+
+    def replica(self) -> "_Replica":
+        return _Replica(Policy(self.spec("actor_fwd")), self._config)
+
+    def policy_engine(self, url: str | None = None) -> Engine:
+        config = self._config
+        spec = model_for("rollout", config) if config.engine.runs_servers else self.spec("actor")
+        context = EngineContext(
+            work=self._work,
+            threads=torch.get_num_threads(),
+            shares_gpus=config.trains and spec.device.type == "cuda",
+            url=next(iter(config.engine_urls), None),
+            policy=lambda: self._policy,
+        )
+        return config.engine.open(config, spec, context)
+
+    def frozen_engine(self, role: str) -> Engine:
+        return EmbeddedEngine(Policy(self.spec(role)), self._config)
+
+    def is_sharded(self, role: str) -> bool:
+        config = self._config
+        if role in ("actor", "actor_fwd") or (role == "reference" and config.refers_to_base_weights):
+            return True
+        is_frozen = role == "reference" or (role == "teacher" and not config.opd_teacher_url)
+        return is_frozen and config.trainer.shards_frozen_models and not config.fully_async
+
+    def subscribe(self, name: str, receiver: WeightReceiver) -> None:
+        self._sync.subscribe(name, receiver)
+
+    async def publish(self, version: int, checkpoint: Path | None = None) -> None:
+        spec, to_servers = self._policy_spec, self._config.engine.runs_servers
+        merges = spec.lora and to_servers
+        if checkpoint:
+            saved = partial(merged_weights, spec, checkpoint) if merges else Checkpoint(checkpoint).weights
+            await self._sync.publish(version, saved)
+            return
+        # A server may report success for weights that it ignored, so each version brings log-probs to check it by.
+        sync = ProbedSync(self._sync, self._trainer, spec) if to_servers else self._sync
+        await sync.publish(
+            version, cast(TorchTrainer, self._trainer).merged_weights if merges else self._trainer.weights
+        )
+
+    def sleep(self) -> None:
+        for model in self._offloadable if self._config.offload_train else ():
+            model.sleep()
+
+    def wake(self) -> None:
+        for model in self._offloadable if self._config.offload_train else ():
+            model.wake()
+
+    def check(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass
+
+    @cached_property
+    def _policy_spec(self) -> ModelSpec:
+        return self.spec("actor")
+
+    @cached_property
+    def _policy(self) -> Policy:
+        return Policy(self._policy_spec, trainable=self._config.trains)
+
+    @cached_property
+    def _trainer(self) -> Trainer:
+        config = self._config
+        updates = max(1, self._steps - config.num_critic_only_steps) * config.updates_per_step
+        trainer = config.trainer.open(
+            config, self._policy_spec, ranks=self._work.ranks, updates=updates, policy=lambda: self._policy
+        )
+        self._offloadable.append(trainer)
+        return trainer
+
+
+class WorkerLoader(Loader):
+    """For one process of a run on Ray. It inspects the models for itself, and syncs weights over `relax-dcs`."""
+
+    def __init__(
+        self, config: BackendConfig, work: Workload, steps: int, coordinator: Address, worker: Worker
+    ) -> None:
+        super().__init__(config, work, steps)
+        layout = config.layout  # This also imports the plugins, which may register a backend.
+        assert layout is not None
+        self._worker, self._shares_gpus, self._engine = worker, layout.shares_gpus, cast(Engine | None, None)
+        disable_progress_bar()
+        if worker.threads:
+            torch.set_num_threads(worker.threads)
+        # NCCL needs a GPU of its own for each process of a group, and a server's GPUs are not its client's.
+        on_gpus = all(layout.roles[role].gpus for role in ("actor", "rollout", "actor_fwd") if role in layout.roles)
+        self._sync = self._dcs = DcsSync(
+            coordinator,
+            backend="nccl" if on_gpus and not (config.engine.runs_servers or layout.shares_gpus) else "gloo",
+            bucket_bytes=config.update_weight_buffer_size,
+            delta=config.delta_sync,
+            timeout=config.sync_timeout,
+            leader=worker.rank.index == 0,
+        )
+        if worker.role == "actor":
+            self._start_rank(coordinator)
+
+    def spec(self, role: str) -> ModelSpec:
+        return model_for(role, self._config, "cuda" if self._worker.has_gpu else "cpu")
+
+    def policy_engine(self, url: str | None = None) -> Engine:
+        threads = torch.get_num_threads()
+        context = EngineContext(work=self._work, threads=threads, shares_gpus=self._shares_gpus, url=url)
+        self._engine = self._config.engine.open(self._config, self.spec("rollout"), context)
+        return self._engine
+
+    def subscribe(self, name: str, receiver: WeightReceiver) -> None:
+        self._dcs.subscribe(name, receiver, loop=role_loop())
+
+    def check(self) -> None:
+        self._dcs.check()
+        if check_engine := getattr(self._engine, "check", None):
+            check_engine()
+
+    async def close(self) -> None:
+        await self._dcs.close()
+
+    def _start_rank(self, coordinator: Address) -> None:
+        """The trainer comes before the other models, which may be split over the process groups that it makes."""
+        config, rank = self._config, self._worker.rank
+        for name, value in config.trainer.environment.items():
+            os.environ.setdefault(name, value)
+        spec = self._policy_spec
+        check_trainer_memory(spec, config, self._work, config.trainer.estimate_memory(config, spec, self._work))
+        if config.trainer.needs_cluster or rank.count > 1:
+            backend, timeout = "nccl" if spec.device.type == "cuda" else "gloo", config.service_start_timeout
+            join_process_group(coordinator, rank.group, rank.index, rank.count, backend=backend, timeout=timeout)
+        self.trainer()
+
+
+class _Replica(TorchForward):
+    def __init__(self, policy: Policy, config: BackendConfig) -> None:
+        super().__init__(policy, config)
+        self._load = policy.load_weights
+
+    def load_weights(self, tensors: NamedTensors) -> None:
+        self._load(without_probe(tensors))

@@ -1,0 +1,125 @@
+"""A job's models on their backends, checked against the task and the memory before any weights load."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from relax_backends.backend import Unused
+from relax_backends.backend_config import BackendConfig
+from relax_backends.cluster_plan import describe_cluster
+from relax_backends.hardware import GIB
+from relax_backends.loader import Loader, WorkerLoader
+from relax_backends.memory import Workload, check_memory
+from relax_backends.model.spec import ModelSpec
+from relax_backends.models import Models
+from relax_backends.remote_teacher import check_teacher
+from relax_core import InputError, Task, Worker
+from relax_dcs import Coordinator, DcsError
+
+
+class BackendPlan:
+    """Implements `relax_core.Backends`. A dry run may be made where the backends' libraries are not installed."""
+
+    def __init__(self, models: Models, task: Task, *, dry_run: bool = False) -> None:
+        if not isinstance(config := task.config, BackendConfig):
+            raise InputError("The job's config must inherit from relax_backends.BackendConfig.")
+        self._config, self._models, policy = config, models, models.policy
+        trained, evaluated = task.longest_samples()
+        models.require_media(task.trained_media)
+        models.require_context(trained)
+        if "teacher" in config.role_names and config.opd_teacher_url:
+            if task.trained_media:
+                raise InputError("opd_teacher_url scores text only. For media, use --opd-teacher-load.")
+            check_teacher(config.opd_teacher_url, policy, longest=trained)
+        # The other models count towards the trainer's memory only where they are in its process.
+        beside = {} if config.fully_async and config.layout else dict(models.others)
+        if config.layout:
+            beside.pop("genrm", None)
+        frozen = [beside[role] for role in ("reference", "teacher") if role in beside]
+        self._work = Workload(
+            longest_trained=trained,
+            longest_generated=max(trained, evaluated),
+            samples_per_step=config.samples_per_step,
+            reference=beside.pop("reference", None),
+            critic=beside.pop("critic", None),
+            beside=tuple(beside.values()),
+            ranks=config.trainer_ranks,
+        )
+        # On Ray, each process checks its own device when it starts.
+        elsewhere = config.layout or (config.engine.runs_servers and not config.trains)
+        self._memory = None if elsewhere else check_memory(policy, config, config, self._work)
+        config.engine.check(config, [policy], dry_run=dry_run)
+        if config.trains:
+            config.trainer.check(config, [policy, *frozen], dry_run=dry_run)
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return self._models.identity
+
+    @property
+    def engines_start_stale(self) -> bool:
+        """A running server may hold any weights, and a new one loads only the base model of a given adapter."""
+        return bool(self._config.engine_urls or (self._models.policy.adapter and self._config.engine.runs_servers))
+
+    def in_process(self, steps: int) -> Loader:
+        return Loader(self._config, self._work, steps, self._models)
+
+    @contextmanager
+    def on_cluster(
+        self, config: BackendConfig, steps: int, host: str, token: str | None
+    ) -> Iterator[Callable[[Worker], WorkerLoader]]:
+        try:
+            coordinator = Coordinator(host, token=token, heartbeat_timeout=config.heartbeat_timeout)
+        except DcsError as error:
+            raise InputError(f"service_host: {error}") from None
+        except ValueError as error:
+            raise InputError(f"RELAX_TOKEN: {error}") from None
+        with coordinator:
+            yield partial(WorkerLoader, config, self._work, steps, coordinator.address)
+
+    def describe(self) -> dict[str, str]:
+        config, model, others = self._config, self._models.policy, self._models.others
+        named = {
+            "LoRA": config.lora_rank and f"rank {config.lora_rank}",
+            "Critic": "critic" in others and others["critic"].name,
+            "Teacher": "teacher" in config.role_names and (config.opd_teacher_url or config.opd_teacher_load),
+            "Judge": "genrm" in others and others["genrm"].name,
+        }
+        return {
+            "Model": f"{model.description}, {model.parameter_count / 1e6:,.1f}M parameters",
+            **{title: str(name) for title, name in named.items() if name},
+            "Compute": self._place() + self._path(),
+            **(describe_cluster(config, config.layout, model, self._work) if config.layout else {}),
+            **({"Memory": f"about {self._memory.peak / GIB:.1f} GiB at most"} if self._memory else {}),
+        }
+
+    def _path(self) -> str:
+        if not (self._config.trainer.has_fast_path or self._config.engine.has_fast_path):
+            return ""
+        reason = self._models.policy.plain_path_reason
+        return f", plain path (one sequence at a time), as {reason}" if reason else ", fast path (shared prefixes)"
+
+    def _place(self) -> str:
+        config, model = self._config, self._models.policy
+        if not config.layout:
+            return f"{str(model.dtype).removeprefix('torch.')} on {model.device.type}"
+        schedule = "colocated" if config.takes_turns else "hybrid" if config.hybrid else "fully async"
+        return f"{schedule} on Ray at staleness {config.max_staleness}, {config.layout.describe()}"
+
+
+def unused_settings(config: BackendConfig, model: ModelSpec) -> dict[str, str]:
+    """The backends' settings that have no effect in this run, whatever their values, each with the reason."""
+    on_cpu = model.device.type == "cpu"
+    if config.resource and config.trains:  # The driver's own device says nothing of a cluster's.
+        on_cpu = not any(gpus for _, gpus in config.resource.values())
+    plain = f"{model.name} takes the plain path, as {model.plain_path_reason}"
+    rules: list[Unused] = [
+        (not model.media_family, ["feature_cache_gib"], f"{model.name} is trained on text only"),
+        (model.plain_path_reason, ["sparse_attention", "micro_batch_size"], plain),
+        (model.plain_path_reason and "genrm" not in config.role_names, ["cuda_graphs"], plain),
+        *config.engine.unused_settings(config),
+        *config.trainer.unused_settings(config),
+        (on_cpu, ["cuda_graphs", "sparse_attention", "pinned_offload"], "it needs a GPU"),
+        (not config.trainer.python(config), ["megatron_python"], "it needs --train-backend megatron"),
+    ]
+    return {name: reason for applies, names, reason in rules if applies for name in names}

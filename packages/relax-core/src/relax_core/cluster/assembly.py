@@ -1,0 +1,201 @@
+"""A job's roles on Ray Serve, with its samples on TransferQueue."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from relax_core.cluster import checks
+from relax_core.cluster.bus import transfer_queue_bus
+from relax_core.cluster.runtime import RayRuntime
+from relax_core.cluster.session import Cluster, ray_session
+from relax_core.cluster.status import StatusReporter
+from relax_core.components import ModelLoader, ModelSpecs, Task, Worker
+from relax_core.controller import Controller
+from relax_core.health import HealthMonitor
+from relax_core.host import Host, build_roles
+from relax_core.job_config import JobConfig
+from relax_core.layout import Layout
+from relax_core.pipeline import Pacing
+from relax_core.plugins import import_function
+from relax_core.roles.role import Role, RoleContext, StageRole
+from relax_core.roles.table import ACTOR, ROLLOUT
+from relax_core.seams.bus import SampleBus
+from relax_core.seams.engine import Engine
+from relax_core.seams.runtime import Placement, Runtime
+from relax_core.service import Rank, RankedService, Service, together
+
+if TYPE_CHECKING:
+    from relax_core.job import Job
+
+logger = logging.getLogger(__name__)
+
+
+class EnginePool(Protocol):
+    """The driver's side of a cluster's engines. `rollout` is the service whose process holds their `router`."""
+
+    def __init__(
+        self,
+        config: Any,
+        rollout: Service,
+        health: HealthMonitor,
+        *,
+        models: Callable[[], ModelLoader],
+        version: Callable[[], int],
+        check_capacity: Callable[[int], None],
+    ) -> None: ...
+
+    @staticmethod
+    def router(runtime: Runtime) -> Engine: ...
+
+    async def start(self, placements: Sequence[Placement]) -> None: ...
+
+    async def announce(self) -> None:
+        """Tell the router which engines there are."""
+
+    def scaling_api(self, token: str | None) -> AbstractAsyncContextManager[str]: ...
+
+    async def stop(self) -> None: ...
+
+
+@contextmanager
+def joined_cluster(config: JobConfig, save: Path, load: Path | None) -> Iterator[Cluster]:
+    layout = config.layout
+    assert layout is not None
+    checks.check_can_listen(config)
+    with ray_session(config.ray_address, start_timeout=config.service_start_timeout) as cluster:
+        layout.require(cluster.resources)
+        checks.check_reachable(config, len(cluster.nodes))
+        if config.ray_address:
+            checks.check_authenticated(config, layout)
+            checks.check_shared_disk(layout, save, load)
+        yield cluster
+
+
+@dataclass(frozen=True, kw_only=True)
+class _HostFactory:
+    """It is pickled, and called in each process of the run, which reads the models and the data for itself."""
+
+    config: JobConfig
+    steps: int
+    bus: SampleBus
+    runtime: Runtime
+    models: Callable[[Worker], ModelLoader]
+    task: Callable[[ModelSpecs], Task]
+    router: Callable[[Runtime], Engine]
+
+    def __call__(self, worker: Worker, rank: Rank | None = None) -> Host:
+        roles = [role for role in self.config.roles if _owner(role, self.config) == worker.role]
+        models = self.models(replace(worker, rank=rank) if rank else worker)
+        built: dict[str, object] = {}
+
+        def open_router() -> Engine:
+            built["router"] = router = self.router(self.runtime)
+            return router
+
+        context = RoleContext(
+            config=self.config,
+            steps=self.steps,
+            bus=self.bus,
+            runtime=self.runtime,
+            models=models,
+            task=partial(self.task, models),
+            engine=open_router,
+        )
+        built |= build_roles(roles, context, rank.index if rank else 0)
+        return Host(worker.role, built, models)
+
+
+def _owner(role: Role[Any], config: JobConfig) -> str:
+    """The role in whose processes `role` runs."""
+    return ACTOR.name if isinstance(role, StageRole) and not config.fully_async else role.name
+
+
+@asynccontextmanager
+async def running_on(
+    cluster: Cluster,
+    job: Job,
+    config: JobConfig,
+    folder: Path,
+    should_stop: Callable[[], bool],
+    on_status: Callable[[dict[str, Any]], None],
+) -> AsyncIterator[Controller]:
+    """Start the sample bus, the weight sync's coordinator, the status reporter, the roles and the engines."""
+    layout, token, pacing = config.layout, checks.service_token(config), Pacing.on_cluster(config)
+    assert layout is not None
+    assert job.engine_pool is not None
+    async with AsyncExitStack() as stack:
+        runtime = RayRuntime(start_timeout=config.service_start_timeout)  # Serve itself starts in the background.
+        bus = stack.enter_context(
+            transfer_queue_bus(storage=config.bus_storage, sampler=config.bus_sampler, options=config.bus_options)
+        )
+        # Gloo listens on the address that reaches the coordinator, and a private cluster has no other node.
+        host = config.service_host if config.ray_address else "127.0.0.1"
+        models = stack.enter_context(job.backends.on_cluster(config, job.steps, host, token))
+        status = StatusReporter(folder, runtime, bus, on_status, steps_in_flight=pacing.lookahead + 1)
+        health = HealthMonitor(
+            timeout=config.heartbeat_timeout,
+            max_restarts=config.max_restarts,
+            on_report=status.activity.report,
+            on_unhealthy=import_function(config.on_unhealthy) if config.on_unhealthy else lambda name, cause: None,
+        )
+        factory = _HostFactory(
+            config=config,
+            steps=job.steps,
+            bus=bus,
+            runtime=runtime,
+            models=models,
+            task=job.task.factory(config),
+            router=job.engine_pool.router,
+        )
+        placements, workers = layout.packed(cluster.nodes), _workers(layout, len(cluster.nodes))
+
+        def service(name: str) -> Service:
+            watch = status.activity.watch
+            if name == ACTOR.name:
+                return RankedService(placements[name], name, partial(factory, workers[name]), runtime, watcher=watch)
+            if name == ROLLOUT.name:  # Its entry in the layout is for the engines. The role itself needs no GPU.
+                return Service(name, partial(factory, Worker(role=name)), runtime, Placement(), watch)
+            return Service(name, partial(factory, workers[name]), runtime, placements[name][0], watch)
+
+        services = {name: service(name) for name in layout.roles}
+        rollout, actor = services[ROLLOUT.name], services[ACTOR.name]
+        by_role = {role: services[_owner(role, config)] for role in config.roles}
+        controller = Controller(by_role, bus, should_stop, pacing=pacing, health=health)
+        engines = job.engine_pool(
+            config,
+            rollout,
+            health,
+            models=partial(models, workers[ROLLOUT.name]),
+            version=lambda: controller.version,
+            check_capacity=partial(layout.require, cluster.resources),
+        )
+        rollout.after_restart = engines.announce
+        await stack.enter_async_context(status.running(controller, health))
+
+        logger.info("Starting %s.", layout.describe())
+        for stop in (*(service.stop for service in services.values()), engines.stop):
+            stack.push_async_callback(stop)
+        if layout.shares_gpus:
+            await actor.start()
+            placements[ROLLOUT.name] = layout.borrowing([await runtime.gpus(rank) for rank in actor.members])
+        waiting = [service for service in services.values() if not service.running]
+        await together([engines.start(placements[ROLLOUT.name]), *(service.start() for service in waiting)])
+        await engines.announce()
+        status.url = await stack.enter_async_context(engines.scaling_api(token))
+        yield await stack.enter_async_context(controller.running())
+
+
+def _workers(layout: Layout, nodes: int) -> dict[str, Worker]:
+    import torch
+
+    cores = torch.get_num_threads()
+    return {
+        role: Worker(role=role, has_gpu=bool(processes.gpus), threads=layout.threads(role, cores, nodes))
+        for role, processes in layout.roles.items()
+    }

@@ -1,0 +1,92 @@
+"""The settings that the training loop reads, as one config."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import model_validator
+
+from relax_core.algorithms.config import AlgorithmConfig
+from relax_core.algorithms.registry import get_algorithm
+from relax_core.cluster_config import ClusterConfig
+from relax_core.config import EvalConfig, RolloutConfig
+from relax_core.errors import suggest
+from relax_core.layout import Layout
+from relax_core.plugins import import_module
+from relax_core.roles.role import Role, StageRole
+from relax_core.roles.table import ACTOR, ROLES, ROLLOUT, needed_roles
+
+
+class JobConfig(RolloutConfig, AlgorithmConfig, EvalConfig, ClusterConfig):
+    """`relax_backends.BackendConfig` and `relax_rollout.TaskConfig` extend it. A job's config inherits from both."""
+
+    fills_implied_defaults: ClassVar[bool] = True
+    """An application that layers its settings applies `implied_defaults` itself."""
+
+    @classmethod
+    def implied_defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults that follow from other settings."""
+        # Without a correction, stale samples would bias the gradient.
+        implied = {"use_tis": True} if given.get("max_staleness") and not given.get("use_rollout_logprobs") else {}
+        algorithm = get_algorithm(given.get("advantage_estimator", "grpo"), given.get("plugins", ()))
+        return implied | dict(algorithm.defaults)
+
+    @property
+    def trains(self) -> bool:
+        """An application overrides it for a job that only evaluates."""
+        return True
+
+    @property
+    def chosen_for_this_run(self) -> set[str]:
+        """The settings that must take effect."""
+        return self.model_fields_set
+
+    @property
+    def roles(self) -> list[Role[Any]]:
+        return needed_roles(self)
+
+    @property
+    def role_names(self) -> list[str]:
+        return [role.name for role in self.roles]
+
+    @property
+    def engine_gpus(self) -> int:
+        """How many GPUs one engine takes."""
+        return 1
+
+    @property
+    def engine_urls(self) -> tuple[str, ...]:
+        """Servers that are already running, one for each engine."""
+        return ()
+
+    @property
+    def layout(self) -> Layout | None:
+        """None for a run in one process."""
+        return Layout.of(self, self.roles, self.engine_gpus) if self.resource and self.trains else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_implied_defaults(cls, given: Any) -> Any:
+        return cls.implied_defaults(given) | given if cls.fills_implied_defaults else given
+
+    @model_validator(mode="after")
+    def _check_roles(self) -> Self:
+        if self.max_staleness and self.takes_turns and not self.partial_rollout:
+            raise ValueError("max_staleness needs --fully-async, --hybrid or --partial-rollout.")
+        if self.resource is None:
+            return self
+        if not ROLES.keys() >= {*self.resource, *self.node_resources}:
+            for plugin in self.plugins:
+                import_module(plugin)
+        for key in ("resource", "node_resources"):
+            for name in getattr(self, key):
+                if name not in ROLES:
+                    raise ValueError(f"{key}: there is no role '{name}'. {suggest(name, ROLES)}")
+                if isinstance(ROLES[name], StageRole) and not self.fully_async:
+                    raise ValueError(f"{key}: {name} runs in the actor's processes, unless you set --fully-async.")
+        for name in (replicated := (ACTOR.name, ROLLOUT.name)):
+            if name not in self.resource:
+                raise ValueError(f"resource: {name} is missing. Give it [replicas, GPUs], such as [1, 0].")
+        for name, (replicas, gpus) in self.resource.items():
+            if name not in replicated and replicas * max(gpus, 1) > 1:
+                raise ValueError(f"resource: {name} runs in one process, so give it [1, 0] or [1, 1].")
+        return self

@@ -1,0 +1,110 @@
+"""A cluster's engines: where each one runs, and the manager and router over them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from functools import partial
+from itertools import starmap, zip_longest
+
+from relax_core import HealthMonitor, InputError, JobConfig, ModelLoader, Placement, Runtime, Service, client
+from relax_rollout.engines.api import scaling_api
+from relax_rollout.engines.manager import RolloutManager
+from relax_rollout.engines.router import Router
+from relax_rollout.engines.served import ServedEngine
+
+
+@dataclass(frozen=True)
+class _EngineSlot:
+    """The GPUs, or the running server, of one engine. Its replacement takes them over."""
+
+    placement: Placement
+    url: str | None = None
+
+
+class EnginePool:
+    """Implements the `EnginePool` of `relax_core.Job`."""
+
+    def __init__(
+        self,
+        config: JobConfig,
+        rollout: Service,
+        health: HealthMonitor,
+        *,
+        models: Callable[[], ModelLoader],
+        version: Callable[[], int],
+        check_capacity: Callable[[int], None],
+    ) -> None:
+        layout = config.layout
+        assert layout is not None
+        self._config, self._rollout, self._models, self._check_cluster = config, rollout, models, check_capacity
+        engines = layout.roles["rollout"]
+        # An engine can be added anywhere, unless it needs one of the trainer's GPUs or a server of the user's.
+        self._spare = None if layout.shares_gpus or config.engine_urls else _EngineSlot(engines.placement)
+        self._free: list[_EngineSlot] = []
+        self._slot_count = 0
+        self._manager = RolloutManager(
+            engines.count,
+            make_service=self._service,
+            announce=client(Router, rollout.call, "router").route,
+            supervisor=health,
+            current_version=version,
+            check_capacity=self._check_capacity,
+        )
+
+    @staticmethod
+    def router(runtime: Runtime) -> Router:
+        return Router(runtime.call)
+
+    async def start(self, placements: Sequence[Placement]) -> None:
+        self._free = list(starmap(_EngineSlot, zip_longest(placements, self._config.engine_urls)))
+        self._slot_count = len(self._free)
+        await self._manager.start()
+
+    async def announce(self) -> None:
+        await self._manager.announce()
+
+    def scaling_api(self, token: str | None) -> AbstractAsyncContextManager[str]:
+        return scaling_api(self._manager, self._config.service_host, self._config.service_port, token)
+
+    async def stop(self) -> None:
+        await self._manager.stop()
+
+    def _check_capacity(self, engines: int) -> None:
+        self._check_cluster(engines)
+        if self._spare is None and engines > self._slot_count:
+            raise InputError(f"The run's shared GPUs or given servers hold {self._slot_count} engines, not {engines}.")
+
+    def _service(self, name: str) -> Service:
+        slot = self._free.pop(0) if self._free else self._spare
+        assert slot is not None
+        factory = partial(_served_engine, self._models, name, slot.url)
+        service = _EngineService(name, factory, self._rollout.runtime, slot.placement, self._rollout.watcher)
+        service.release = partial(self._free.append, slot)
+        return service
+
+
+def _served_engine(open_models: Callable[[], ModelLoader], name: str, url: str | None) -> ServedEngine:
+    models = open_models()
+    served = ServedEngine(models.policy_engine(url), check=models.check, on_close=models.close)
+    models.subscribe(name, served)
+    return served
+
+
+class _EngineService(Service):
+    """It is started once, and releases its slot when it stops."""
+
+    release: Callable[[], None] | None = None
+
+    async def start(self) -> None:
+        await super().start()
+        if self._placements[0].borrowed_gpus:
+            # It may be the trainer's turn on these GPUs. The router wakes the engine when it is not.
+            await client(ServedEngine, self.call).sleep()
+
+    async def stop(self) -> None:
+        try:
+            await super().stop()
+        finally:
+            release, self.release = self.release, None
+            if release:
+                release()
