@@ -9,7 +9,6 @@ from .algorithms.objective import StepLoss as StepLoss
 from .algorithms.registry import BUILT_IN as BUILT_IN
 from .algorithms.registry import get_algorithm as get_algorithm
 from .algorithms.registry import register_algorithm as register_algorithm
-from .client import client as client
 from .cluster.checks import check_cluster_settings as check_cluster_settings
 from .cluster.loop import role_loop as role_loop
 from .cluster_config import ClusterConfig as ClusterConfig
@@ -51,6 +50,7 @@ from .plugins import absolute_function as absolute_function
 from .plugins import absolute_module as absolute_module
 from .plugins import import_function as import_function
 from .plugins import import_module as import_module
+from .proxy import client as client
 from .roles.role import LearnerRole as LearnerRole
 from .roles.role import Role as Role
 from .roles.role import RoleContext as RoleContext

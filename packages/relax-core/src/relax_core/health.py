@@ -6,9 +6,9 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from relax_core.client import client
 from relax_core.errors import RunError, ServiceLostError
 from relax_core.host import Host
+from relax_core.proxy import client
 from relax_core.service import Service
 
 logger = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any, cast
 
-from relax_core.client import Call
 from relax_core.components import ModelLoader
 from relax_core.metrics import Metrics
+from relax_core.proxy import Call
 from relax_core.roles.role import Role, RoleContext
 from relax_core.sample import Floats, Group
 from relax_core.seams.bus import SampleBus, SampleField

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar, cast
 
-from relax_core.client import Proxy
+from relax_core.proxy import Proxy
 
 if TYPE_CHECKING:
     from relax_core.components import ModelLoader, Task
