@@ -54,6 +54,6 @@ class CheckpointFolder:
         if saved["format_version"] > FORMAT_VERSION:
             raise InputError(f"{last} has format {saved['format_version']}, which needs a newer relax-core.")
         if changed := sorted({key for key, _ in saved["identity"].items() ^ self._identity.items()}):
-            raise InputError(f"{last} was trained with another {' and '.join(changed)}. Use another folder.")
+            raise InputError(f"{last} was trained with other inputs ({', '.join(changed)}). Use another folder.")
         self.metrics = {int(step): metrics for step, metrics in saved["metrics"].items()}
         return RunState(saved["step"], Ledger(**saved["ledger"])), last

@@ -30,10 +30,10 @@ class Limits:
     turns: int
     context_length: int
     seconds: float | None = None
-    """Not counting waits for the model."""
+    """The time limit, which does not count waits for the model."""
     concurrency: int | None = None
     lockstep: bool = False
-    """Turns reach the engine in waves, so that its batches do not depend on how long tools take."""
+    """Turns reach the engine in whole batches, so that its results do not depend on how long tools take."""
 
 
 def seed_of(name: str) -> int:
@@ -62,7 +62,7 @@ class Episode:
         self.seed = request.seed
         self.evaluation = evaluation
         self.branches: list[Sample] = []
-        """The one that grew last comes last."""
+        """The branch that was extended most recently comes last."""
         self.reward: float | None = None
         self.truncated = False
         self.metadata: dict[str, Any] = dict(prompt.metadata)
@@ -143,7 +143,7 @@ class Episode:
 
 
 def shared_length(sample: Sample, tokens: Sequence[int], media: Sequence[Media]) -> int:
-    """How far the model reads the same in both. The placeholders of two pictures are equal, but not the same."""
+    """The length of their shared prefix. Placeholder tokens match only where they stand for the same media."""
     length = min(len(sample.tokens), len(tokens))
     differences = np.flatnonzero(sample.tokens[:length] != np.asarray(tokens[:length]))
     ours, theirs = ({(int(item.positions[0]), item.digest) for item in items} for items in (sample.media, media))

@@ -17,7 +17,7 @@ class RewardError(RunError):
 
 
 class ServiceLostError(RunError):
-    """Processes died, froze or were cut off. `names` are their names in the runtime. A restart may mend the run."""
+    """Processes died, froze or were cut off. `names` are their names in the runtime. A restart may save the run."""
 
     def __init__(self, message: str, names: tuple[str, ...] = ()) -> None:
         super().__init__(message)

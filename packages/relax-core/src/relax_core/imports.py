@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing_torch() -> Iterator[None]:
-    """For a process of our own. Load no model inside: garbage that the block leaves is never collected.
+    """Use it only in a process that we own, and load no model inside: garbage from the block is never collected.
 
-    These imports make objects that live for good, and each collection, up to the one at exit, would scan them again.
+    These imports make objects that live until exit, and each collection, up to the one at exit, would scan them again.
     """
     if "torch" in sys.modules or not gc.isenabled():
         yield

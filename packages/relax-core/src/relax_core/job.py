@@ -75,6 +75,8 @@ class Job:
         """Train and evaluate, from the last checkpoint in `folder` if it has one. Returns every step's metrics."""
         checkpoints = CheckpointFolder(folder, self.identity, save_interval)
         state, checkpoint = checkpoints.rewind()
+        if state.step > self.steps:
+            raise InputError(f"{folder} is already at step {state.step}, past {self.steps}. Ask for more steps.")
         with self.launcher(folder) as launch:
             folder.mkdir(parents=True, exist_ok=True)
             async with launch(folder, lambda: False, lambda _: None) as controller:

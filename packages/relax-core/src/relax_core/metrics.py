@@ -1,4 +1,4 @@
-"""Figures about scored samples."""
+"""Metrics of scored samples."""
 
 from collections.abc import Mapping, Sequence
 from math import comb
@@ -11,7 +11,7 @@ from relax_core.sample import Group, Sample, Status
 Metrics = dict[str, float]
 
 MOSTLY_NO_ANSWER = 0.8
-"""From this share of responses with no answer, a run warns."""
+"""A run warns when at least this share of the responses has no answer."""
 _SHOWN_CHARACTERS = 300
 
 

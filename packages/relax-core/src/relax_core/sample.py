@@ -25,7 +25,7 @@ class Status(StrEnum):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Media:
-    """A picture, video or sound in a token sequence. The samples of a group share one, so it travels once."""
+    """An image, video or audio clip in a token sequence. The samples of a group share one, so it travels once."""
 
     kind: MediaKind
     digest: str
@@ -155,7 +155,7 @@ class Sample:
 
 @dataclass(eq=False)
 class Group:
-    """All the samples drawn for one issue of one prompt, failed ones included."""
+    """All the samples of one prompt in one step, failed ones included."""
 
     id: int
     samples: list[Sample]

@@ -19,7 +19,7 @@ def shown_url(url: str) -> str:
 
 
 def without_secrets_of(url: str, text: str) -> str:
-    """For what a server or an HTTP client says of a request, as both tend to quote it."""
+    """Mask the URL's secrets in a message from a server or an HTTP client, which tend to quote the request."""
     parts = urlsplit(url)
     secrets = [parts.password or parts.username or "", *(pair.split("=", 1)[-1] for pair in parts.query.split("&"))]
     if parts.username or parts.password:

@@ -16,13 +16,13 @@ class AlgorithmConfig(Settings):
     advantage_estimator: str = "grpo"
     """grpo, dapo, gspo, sapo, ppo, or a name that one of --plugins registers."""
     plugins: tuple[str, ...] = ()
-    """Modules or .py files that every worker imports first, to register algorithms."""
+    """Modules or .py files that every worker imports first, to register algorithms, roles or backends."""
     algorithm_options: dict[str, float] = Field(default_factory=dict)
     """Numbers that your own algorithm reads, as a JSON object."""
     disable_grpo_std_normalization: bool = False
-    """Subtract the group's mean reward without dividing by its deviation."""
+    """Subtract the group's mean reward without dividing by its standard deviation."""
     normalize_advantages: bool = False
-    """Bring the advantages of a step's tokens to mean 0 and deviation 1."""
+    """Bring the advantages of a step's tokens to mean 0 and standard deviation 1."""
     eps_clip: float = Field(0.2, ge=0)
     """How far below 1 the probability ratio may go before it is clipped."""
     eps_clip_high: float | None = Field(None, ge=0)

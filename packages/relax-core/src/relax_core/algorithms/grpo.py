@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def group_advantage(rewards: Tensor, config: AlgorithmConfig) -> Tensor:
-    """Each reward's distance from the group's mean, in deviations. Input and result are [trajectories]."""
+    """Each reward's distance from the group's mean, in standard deviations. Input and result are [trajectories]."""
     # Measured from the first reward, equal rewards give exactly 0, which rounding in the mean would not.
     shifted = rewards - rewards[0]
     centred = shifted - shifted.mean()

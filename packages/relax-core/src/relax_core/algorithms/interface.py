@@ -11,7 +11,7 @@ from relax_core.algorithms.config import AlgorithmConfig
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Exponents stop here, far beyond any clip. An infinite ratio would turn even a zero gradient into NaN.
+# Log-ratios are clamped here, far beyond any clip. An infinite ratio would turn even a zero gradient into NaN.
 MAX_LOG_RATIO = 20.0
 
 
@@ -20,7 +20,7 @@ class LossInputs:
     """The trained tokens of some whole samples, laid end to end. Every tensor is [tokens]."""
 
     log_probs: Tensor
-    """With `entropy`, the only one that has a gradient."""
+    """Only this and `entropy` have gradients."""
     old_log_probs: Tensor
     rollout_log_probs: Tensor
     ref_log_probs: Tensor | None

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def generalised_advantages(rewards: Floats, values: Floats, config: AlgorithmConfig) -> Floats:
-    """All are [tokens], those sampled in one trajectory. Nothing is worth anything after the last."""
+    """All are [tokens], those sampled in one trajectory. The value after the last token is 0."""
     errors = rewards + config.gamma * np.append(values[1:], 0) - values
     decay, later, backwards = config.gamma * config.lambd, 0.0, []
     for error in errors[::-1].tolist():

@@ -45,33 +45,33 @@ class Replica:
 
         return await _outcome(build_role)
 
-    async def call(self, ticket: str, method: str, args: bytes) -> Outcome:
+    async def call(self, call_id: str, method: str, args: bytes) -> Outcome:
         async def call_role() -> object:
-            if ticket in self._cancelled_early:
+            if call_id in self._cancelled_early:
                 raise asyncio.CancelledError
             if self._role is None:
                 raise ServiceLostError(f"{self._name} is not running", (self._name,))
             return await getattr(self._role, method)(*pickle.loads(args))
 
-        task = self._calls[ticket] = asyncio.create_task(_outcome(call_role))
+        task = self._calls[call_id] = asyncio.create_task(_outcome(call_role))
         try:
             return await task
         finally:
-            del self._calls[ticket]
+            del self._calls[call_id]
 
-    async def cancel(self, ticket: str) -> None:
-        if ticket in self._calls:
-            self._calls[ticket].cancel()
+    async def cancel(self, call_id: str) -> None:
+        if call_id in self._calls:
+            self._calls[call_id].cancel()
         else:  # It may have overtaken its call, or have come just after its end.
-            self._cancelled_early.add(ticket)
-            asyncio.get_running_loop().call_later(_OVERTAKING_SECONDS, self._cancelled_early.discard, ticket)
+            self._cancelled_early.add(call_id)
+            asyncio.get_running_loop().call_later(_OVERTAKING_SECONDS, self._cancelled_early.discard, call_id)
 
     async def close(self) -> Outcome:
         role, self._role = self._role, None
         close = getattr(role, "close", None)
         return await _outcome(close) if close else Outcome.of_value(None)
 
-    async def outlast(self) -> None:
+    async def wait_forever(self) -> None:
         """Never returns, so its caller hears of the process's death."""
         await asyncio.Event().wait()
 

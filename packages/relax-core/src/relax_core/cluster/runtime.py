@@ -74,14 +74,14 @@ class RayRuntime:
             self._starting.remove(name)
 
     async def call(self, name: str, method: str, *args: Any) -> Any:
-        payload, ticket = dumps(args), uuid.uuid4().hex
+        payload, call_id = dumps(args), uuid.uuid4().hex
         actor = (await self._link(name)).actor
-        reply = asyncio.ensure_future(_ask(name, actor, "call", ticket, method, payload))
+        reply = asyncio.ensure_future(_ask(name, actor, "call", call_id, method, payload))
         try:
             return (await asyncio.shield(reply)).unwrap()
         except asyncio.CancelledError:
             if actor is not None and not reply.done():
-                applications.send(actor, "cancel", ticket)
+                applications.send(actor, "cancel", call_id)
                 await asyncio.wait([reply], timeout=_CANCEL_SECONDS)
             raise
         finally:
@@ -159,7 +159,9 @@ class RayRuntime:
         if link.actor is not None:
             # Kept only while the process lives: the name may then be started again through another copy.
             self._links[name] = link
-            applications.send(link.actor, "outlast").future().add_done_callback(lambda _: self._links.pop(name, None))
+            applications.send(link.actor, "wait_forever").future().add_done_callback(
+                lambda _: self._links.pop(name, None)
+            )
         return link
 
 

@@ -96,7 +96,7 @@ class Advantages:
         policy = sampled_values(branches, "rollout_log_probs")
         if not self._config.kl_coef:
             return np.zeros_like(policy)
-        # Always k1. The others are even near the reference, so as a reward they would not say which way it lies.
+        # Always k1: the other estimators are symmetric near the reference, so as a reward they would not pull to it.
         return np.float32(self._config.kl_coef) * (policy - sampled_values(branches, "ref_log_probs"))
 
 

@@ -11,13 +11,13 @@ from relax_core.roles.agent_loop import AgentLoop
 from relax_core.sample import Group, Prompt, Sample, Status
 from relax_core.seams.engine import Engine, Request, SamplingParams
 
-Begun = Mapping[int, list[Sample]]
+PartialGroups = Mapping[int, list[Sample]]
 """By group id, samples whose generation was interrupted, or finished without being used."""
 
 
 @dataclass
 class Launch:
-    """Tasks by group id."""
+    """The tasks of the groups that were started together, by group id."""
 
     groups: dict[int, asyncio.Task[Group]] = field(default_factory=dict)
     samples: dict[int, list[asyncio.Task[Sample]]] = field(default_factory=dict)
@@ -37,7 +37,9 @@ class GroupSampler:
     evaluation: bool = False
 
     @asynccontextmanager
-    async def launch(self, prompts: Iterable[tuple[int, Prompt]], begun: Begun | None = None) -> AsyncIterator[Launch]:
+    async def launch(
+        self, prompts: Iterable[tuple[int, Prompt]], partial: PartialGroups | None = None
+    ) -> AsyncIterator[Launch]:
         """Start a group for each numbered prompt. Leaving the block drops those still under way."""
         launch = Launch()
         loop = self.agent and AgentLoop(self.agent, self.engine, evaluation=self.evaluation)
@@ -53,7 +55,7 @@ class GroupSampler:
                     own = launch.samples[group_id] = [asyncio.create_task(_last_branch(task)) for task in played]
                     launch.groups[group_id] = asyncio.create_task(self._score_episodes(group_id, own, played))
                     continue
-                starts = (begun or {}).get(group_id) or [
+                starts = (partial or {}).get(group_id) or [
                     Sample.from_prompt(prompt, group_id=group_id, trajectory_id=i) for i in range(self.group_size)
                 ]
                 own = launch.samples[group_id] = [asyncio.create_task(self._generate(start)) for start in starts]
@@ -65,7 +67,7 @@ class GroupSampler:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def interrupt(self, launch: Launch, group_ids: Collection[int]) -> Begun:
+    async def interrupt(self, launch: Launch, group_ids: Collection[int]) -> PartialGroups:
         """End these groups' generation, and keep what they have, unscored."""
         for group_id in group_ids:
             launch.groups[group_id].cancel()

@@ -24,7 +24,7 @@ class _LogProbRole:
         samples = [sample for group in groups for sample in group.samples if wanted(sample)]
         found = dict(zip(samples, await on_device(self._model.log_probs, samples, self._temperature), strict=True))
         for group in groups:
-            # No gradient depends on the others' values, so the engine's stand in.
+            # The samples that were left out have no gradient, so the engine's log-probs can stand in for theirs.
             values = [found.get(sample, sample.rollout_log_probs) for sample in group.samples]
             for sample, own in zip(group.samples, values, strict=True):
                 setattr(sample, field, own)

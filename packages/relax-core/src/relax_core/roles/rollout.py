@@ -154,12 +154,16 @@ class Rollout:
         settlement.issued = max(settlement.issued, max(numbers) + 1)
         sampler = replace(self._sampler, min_version=max(0, step - 1 - config.max_staleness))
         carried = {number: self._partial.pop(number) for number in numbers if number in self._partial}
-        begun = {number: own for number, own in carried.items() if oldest_version(own, step) >= sampler.min_version}
-        async with sampler.launch(((number, self._prompts.draw(number)) for number in numbers), begun) as launch:
+        fresh_enough = {
+            number: own for number, own in carried.items() if oldest_version(own, step) >= sampler.min_version
+        }
+        async with sampler.launch(
+            ((number, self._prompts.draw(number)) for number in numbers), fresh_enough
+        ) as launch:
             left = dict(launch.groups)
             while left and settlement.trained < config.rollout_batch_size:
-                # In issue order, as the first to finish are the short ones and differ between runs. Partial rollouts
-                # take them all the same, but wait for a group that has been interrupted once.
+                # Take groups in issue order: the first to finish are the short ones, and differ between runs. Partial
+                # rollouts do take the first to finish, but wait for any group that has been interrupted before.
                 number = next(iter(left))
                 if config.partial_rollout and number not in carried:
                     await asyncio.wait(left.values(), return_when=asyncio.FIRST_COMPLETED)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from itertools import islice
 
-# An episode that is silent for this long may be waiting for one that is held here, as for a shared lock.
+# After this long a batch goes without the episodes that are late, which may be waiting for a lock that a held one has.
 PATIENCE_SECONDS = 10.0
 
 
