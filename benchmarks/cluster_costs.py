@@ -1,6 +1,7 @@
 """What one sample costs each single process of a cluster run: uv run benchmarks/cluster_costs.py
 
-docs/llm/reference/scaling.md extrapolates from these. Ray and TransferQueue are real, on this machine, and no model runs: the
+docs/llm/reference/scaling.md extrapolates from these. Ray and TransferQueue are real, on this machine, and no model
+runs: the
 engine answers at once. A step is 64 groups of 8 samples, each 512 prompt tokens and 2,048 sampled ones. The ratio is
 the bus's speed for that step over its speed for a quarter of it: 1 is linear.
 """
@@ -26,8 +27,7 @@ from relax_core.cluster.session import ray_session
 from relax_core.roles.advantages import Advantages
 from relax_core.seams.bus import read_step
 from relax_core.seams.runtime import Placement
-from relax_rollout.engines.membership import Membership
-from relax_rollout.engines.router import Router
+from relax_rollout.engines.router import Membership, Router
 from runkit import RunFolder
 
 GROUPS, GROUP, PROMPT, RESPONSE, VOCABULARY = 64, 8, 512, 2048, 150_000

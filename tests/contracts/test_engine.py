@@ -14,8 +14,7 @@ from transformers import AutoTokenizer, GenerationConfig, TopKLogitsWarper, TopP
 from relax_backends import EmbeddedEngine, EngineConfig, ModelConfig, Policy, inspect_model
 from relax_backends.model import spec as model_spec
 from relax_core import InputError, Request, RunError, SamplingParams, Status
-from relax_rollout.engines.membership import Membership
-from relax_rollout.engines.router import Router
+from relax_rollout.engines.router import Membership, Router
 from relax_rollout.engines.served import ServedEngine
 from sglang_servers import SPLIT, shared_engine
 from tiny_models import EOS_ID, FAMILIES, VOCAB_SIZE, reference_log_probs, save_tiny_model, shared_reference

@@ -18,7 +18,7 @@ from relax_rollout.engines.served import ServedEngine
 
 
 class Driver:
-    """Everything around the manager, the supervisor included."""
+    """Everything around the manager, the health monitor included."""
 
     def __init__(self):
         self.runtime, self.services, self.watched = EmbeddedRuntime(), {}, set()
@@ -50,7 +50,7 @@ class Driver:
         self.watched.add(service.name)
 
     def forget(self, service):
-        self.watched.remove(service.name)
+        self.watched.discard(service.name)
 
     async def count_restart(self, name, error):
         self.restarts.append(name)
@@ -74,7 +74,7 @@ async def until(condition):
 async def managed(count, **timeouts):
     driver = Driver()
     hooks = {name: getattr(driver, name) for name in ("make_service", "announce", "check_capacity")}
-    manager = RolloutManager(count, supervisor=driver, current_version=lambda: driver.version, **hooks, **timeouts)
+    manager = RolloutManager(count, health=driver, current_version=lambda: driver.version, **hooks, **timeouts)
     try:
         await manager.start()
         await until(lambda: len(driver.serving) == count)

@@ -7,8 +7,7 @@ import pytest
 
 from relax_core import Generation, Request, RunError, SamplingParams, Status
 from relax_core.errors import ServiceLostError
-from relax_rollout.engines.membership import Membership
-from relax_rollout.engines.router import Router
+from relax_rollout.engines.router import Membership, Router
 from relax_rollout.engines.served import ServedEngine
 
 POISON = 666

@@ -53,7 +53,7 @@ class EnginePool(Protocol):
     @staticmethod
     def router(runtime: Runtime) -> Engine: ...
 
-    async def start(self, placements: Sequence[Placement]) -> None: ...
+    async def start_on(self, placements: Sequence[Placement]) -> None: ...
 
     async def announce(self) -> None:
         """Tell the router which engines there are."""
@@ -185,7 +185,7 @@ async def running_on(
             await actor.start()
             placements[ROLLOUT.name] = layout.borrowing([await runtime.gpus(rank) for rank in actor.members])
         waiting = [service for service in services.values() if not service.running]
-        await together([engines.start(placements[ROLLOUT.name]), *(service.start() for service in waiting)])
+        await together([engines.start_on(placements[ROLLOUT.name]), *(service.start() for service in waiting)])
         await engines.announce()
         status.url = await stack.enter_async_context(engines.scaling_api(token))
         yield await stack.enter_async_context(controller.running())

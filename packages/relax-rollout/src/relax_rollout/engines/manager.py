@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from relax_core import InputError, RunError, Service, ServiceLostError, together
-from relax_rollout.engines.membership import Membership
+from relax_core import HealthMonitor, InputError, RunError, Service, ServiceLostError, together
+from relax_rollout.engines.router import Membership
 from relax_rollout.engines.scaling import Direction, ScaleRequest, ScaleState, ScalingConflictError
-from relax_rollout.engines.slot import Slot, Supervisor, cancel_all
+from relax_rollout.engines.slot import Slot, cancel_all
 
 logger = logging.getLogger(__name__)
 
@@ -29,14 +29,14 @@ class RolloutManager:
         *,
         make_service: Callable[[str], Service],
         announce: Callable[[Membership], Awaitable[None]],
-        supervisor: Supervisor,
+        health: HealthMonitor,
         current_version: Callable[[], int],
         check_capacity: Callable[[int], None] = lambda _: None,
         sync_timeout: float = 300,
         drain_timeout: float = 30,
     ) -> None:
         self._count = _at_least_one(count)
-        self._make_service, self._deliver, self._supervisor = make_service, announce, supervisor
+        self._make_service, self._deliver, self._health = make_service, announce, health
         self._current_version, self._check_capacity = current_version, check_capacity
         self._sync_timeout, self._drain_timeout = sync_timeout, drain_timeout
         self._names = map("engine-{}".format, itertools.count())
@@ -52,7 +52,7 @@ class RolloutManager:
     async def start(self) -> None:
         """Return once the engines are up. Each is announced when it has the weights, which may be published later."""
         try:
-            self._slots = [Slot(self._new_service(), self._supervisor) for _ in range(self._count)]
+            self._slots = [Slot(self._new_service(), self._health) for _ in range(self._count)]
             await together(map(Slot.create, self._slots))
         except BaseException:
             await self.stop()
@@ -110,7 +110,7 @@ class RolloutManager:
         request = ScaleRequest(direction, target)
         if direction == "scale_out" and target > len(self._slots):
             self._check_capacity(target)
-            slots = [Slot(self._new_service(), self._supervisor) for _ in range(target - len(self._slots))]
+            slots = [Slot(self._new_service(), self._health) for _ in range(target - len(self._slots))]
             self._slots += slots
             self._preparing = asyncio.create_task(self._prepare(request, slots))
             self._tasks.add(self._preparing)
@@ -178,7 +178,7 @@ class RolloutManager:
             self._lost.append(name)
             await self.announce()
             await slot.discard()
-            await self._supervisor.count_restart(name, error)
+            await self._health.count_restart(name, error)
             slot.service, slot.state = self._new_service(), ScaleState.CREATING
 
     async def _serve(self, slot: Slot) -> RunError:
@@ -211,7 +211,7 @@ class RolloutManager:
         def report(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             if not task.cancelled() and isinstance(error := task.exception(), Exception):
-                self._supervisor.abort(error)
+                self._health.abort(error)
 
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(report)

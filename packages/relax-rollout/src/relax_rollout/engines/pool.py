@@ -21,7 +21,7 @@ class _EngineSlot:
     url: str | None = None
 
 
-class EnginePool:
+class EnginePool(RolloutManager):
     """Implements the `EnginePool` of `relax_core.Job`."""
 
     def __init__(
@@ -41,38 +41,32 @@ class EnginePool:
         # An engine can be added anywhere, unless it needs one of the trainer's GPUs or a server of the user's.
         self._spare = None if layout.shares_gpus or config.engine_urls else _EngineSlot(engines.placement)
         self._free: list[_EngineSlot] = []
-        self._slot_count = 0
-        self._manager = RolloutManager(
+        self._capacity = 0
+        super().__init__(
             engines.count,
             make_service=self._service,
             announce=client(Router, rollout.call, "router").route,
-            supervisor=health,
+            health=health,
             current_version=version,
-            check_capacity=self._check_capacity,
+            check_capacity=self._check_slots,
         )
 
     @staticmethod
     def router(runtime: Runtime) -> Router:
         return Router(runtime.call)
 
-    async def start(self, placements: Sequence[Placement]) -> None:
+    async def start_on(self, placements: Sequence[Placement]) -> None:
         self._free = list(starmap(_EngineSlot, zip_longest(placements, self._config.engine_urls)))
-        self._slot_count = len(self._free)
-        await self._manager.start()
-
-    async def announce(self) -> None:
-        await self._manager.announce()
+        self._capacity = len(self._free)
+        await self.start()
 
     def scaling_api(self, token: str | None) -> AbstractAsyncContextManager[str]:
-        return scaling_api(self._manager, self._config.service_host, self._config.service_port, token)
+        return scaling_api(self, self._config.service_host, self._config.service_port, token)
 
-    async def stop(self) -> None:
-        await self._manager.stop()
-
-    def _check_capacity(self, engines: int) -> None:
+    def _check_slots(self, engines: int) -> None:
         self._check_cluster(engines)
-        if self._spare is None and engines > self._slot_count:
-            raise InputError(f"The run's shared GPUs or given servers hold {self._slot_count} engines, not {engines}.")
+        if self._spare is None and engines > self._capacity:
+            raise InputError(f"The run's shared GPUs or given servers hold {self._capacity} engines, not {engines}.")
 
     def _service(self, name: str) -> Service:
         slot = self._free.pop(0) if self._free else self._spare

@@ -12,12 +12,24 @@ from typing import Any
 
 from relax_core import Generation, InputError, NamedTensors, Request, RunError, ServiceLostError, Status, client
 from relax_rollout.engines.dispatcher import Dispatcher, Ticket
-from relax_rollout.engines.membership import Membership
 from relax_rollout.engines.served import ServedEngine, no_tokens
 
 logger = logging.getLogger(__name__)
 
 _ABORT_AGAIN_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Membership:
+    """The manager's list of all engines, so its newest message is enough. Any other was removed on purpose."""
+
+    serial: int
+    """Grows with each message, as they may arrive out of order."""
+    serving: tuple[str, ...] = ()
+    draining: tuple[str, ...] = ()
+    """These finish the requests they have, and get no more."""
+    lost: tuple[str, ...] = ()
+    """These died or froze, perhaps of a request."""
 
 
 @dataclass(eq=False)

@@ -3,37 +3,23 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
-from relax_core import RunError, Service, client
+from relax_core import HealthMonitor, RunError, Service, client
 from relax_rollout.engines.scaling import ScaleState
 from relax_rollout.engines.served import ServedEngine
 
 _VERSION_POLL_SECONDS = 0.5
 
 
-class Supervisor(Protocol):
-    def watch(self, service: Service, /) -> None:
-        """Send it heartbeats, and call its `fail` when they fail."""
-
-    def forget(self, service: Service, /) -> None: ...
-
-    async def count_restart(self, name: str, error: RunError, /) -> None:
-        """Raises RunError when the restart budget is spent."""
-
-    def abort(self, error: Exception, /) -> None:
-        """End the run."""
-
-
 class Slot:
     """The place of an engine and, in turn, of its replacements. `keeper` is the task that replaces them."""
 
-    def __init__(self, service: Service, supervisor: Supervisor) -> None:
+    def __init__(self, service: Service, health: HealthMonitor) -> None:
         self.service = service
         self.state = ScaleState.CREATING
         self.keeper: asyncio.Task[None] | None = None
-        self._supervisor = supervisor
-        self._watched = False
+        self._health = health
 
     @property
     def engine(self) -> ServedEngine:
@@ -41,8 +27,8 @@ class Slot:
 
     async def create(self) -> None:
         await self.service.start()
-        self._supervisor.watch(self.service)
-        self.state, self._watched = ScaleState.HEALTH_CHECKING, True
+        self._health.watch(self.service)
+        self.state = ScaleState.HEALTH_CHECKING
 
     async def await_weights(self, current_version: Callable[[], int], timeout: float) -> None:
         self.state = ScaleState.WEIGHT_SYNCING
@@ -62,9 +48,7 @@ class Slot:
                 await self.engine.wait_idle()
 
     async def discard(self) -> None:
-        if self._watched:
-            self._watched = False
-            self._supervisor.forget(self.service)
+        self._health.forget(self.service)
         await self.service.stop()
 
     async def _await_version(self, version: int, current_version: Callable[[], int]) -> None:
