@@ -18,7 +18,7 @@ def brevity(sample: Sample) -> float:
 
 
 async def generate(prompt: Prompt, response: str) -> Sample:
-    """An inference engine's part."""
+    """Stands in for an inference engine."""
     sample = Sample.from_prompt(prompt)
     sample.response = response
     return sample

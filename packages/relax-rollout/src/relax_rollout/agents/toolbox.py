@@ -17,7 +17,7 @@ from relax_rollout.agents.config import AgentConfig
 from relax_rollout.agents.content import Content, as_content
 from relax_rollout.agents.tool_parsers import Call
 from relax_rollout.rewards.outcome import Failure
-from relax_rollout.rewards.pool import Task, WorkerPool
+from relax_rollout.rewards.pool import WorkerPool, WorkerTask
 from relax_rollout.rewards.signature import describe, is_async
 from relax_rollout.rewards.worker import awaited
 
@@ -50,7 +50,7 @@ class Toolbox:
 
     def __init__(self, config: AgentConfig) -> None:
         self.schemas: list[dict[str, Any]] = []
-        self._tools: dict[str, Callable[..., Any] | Task] = {}
+        self._tools: dict[str, Callable[..., Any] | WorkerTask] = {}
         self._timeout = config.tool_timeout
         self._pool = WorkerPool(config.tool_workers, config.tool_timeout)
         self._reported: set[str] = set()
@@ -62,7 +62,8 @@ class Toolbox:
             self.schemas.append(schema := _schema(function))
             if (name := schema["function"]["name"]) in self._tools:
                 raise InputError(f"agent_tools has two functions called '{name}'.")
-            self._tools[name] = _validated(function) if is_async(function) else Task.of(name, partial(_load, path))
+            in_worker = not is_async(function)
+            self._tools[name] = WorkerTask.of(name, partial(_load, path)) if in_worker else _validated(function)
 
     async def call(self, call: Call) -> Result:
         """A call that fails gives an error for the model to read. A broken tool raises `EpisodeError`."""
@@ -70,7 +71,7 @@ class Toolbox:
         if (tool := self._tools.get(name)) is None:
             return Result.error(f"there is no tool '{name}'. {suggest(name, self._tools)}")
         outcome: Result | Failure
-        if isinstance(tool, Task):
+        if isinstance(tool, WorkerTask):
             outcome = await self._pool.run(tool, arguments)
         else:
             try:

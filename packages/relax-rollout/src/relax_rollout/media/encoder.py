@@ -24,7 +24,7 @@ class MediaEncoder:
 
     def __init__(self, processor: Any, config: DataConfig) -> None:
         if missing := [package for module, package in _VISION_EXTRA.items() if find_spec(module) is None]:
-            raise InputError(f"Media need {', '.join(missing)}. Install relax-rollout with its extra `vision`.")
+            raise InputError(f"Media need {', '.join(missing)}. Install the `vision` extra of relax-rollout.")
         self._processor = processor
         self._items = ItemProcessor(processor, config.processor_kwargs)
         self.kinds = tuple(self._items.placeholders)

@@ -7,7 +7,7 @@ from relax_core import InputError, Prompt, Sample
 from relax_rollout.rewards.algebra import checked_algebra, load_in_worker
 from relax_rollout.rewards.framing import without_stop
 from relax_rollout.rewards.outcome import Failure, Outcome, Score
-from relax_rollout.rewards.pool import Task, WorkerPool
+from relax_rollout.rewards.pool import WorkerPool, WorkerTask
 from relax_rollout.rewards.reward import Reward
 from relax_rollout.rewards.rules import RULES
 
@@ -29,7 +29,7 @@ class BuiltinReward(Reward):
         self._signed = self._rule.signed and key != "acc"
         self._pool = pool
         self._stops = stops
-        self._algebra = Task.of("math-verify", load_in_worker)
+        self._algebra = WorkerTask.of("math-verify", load_in_worker)
 
     def self_test(self) -> None:
         if self._rule.uses_algebra:

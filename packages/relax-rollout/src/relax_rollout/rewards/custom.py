@@ -14,7 +14,7 @@ from relax_core import InputError, Prompt, Sample, import_function
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.conventions import Convention, Logged, convention_of
 from relax_rollout.rewards.outcome import Failure, Outcome
-from relax_rollout.rewards.pool import Task, WorkerPool
+from relax_rollout.rewards.pool import WorkerPool, WorkerTask
 from relax_rollout.rewards.reward import Reward
 from relax_rollout.rewards.signature import is_async
 
@@ -54,14 +54,14 @@ class CustomReward(Reward):
         return self._convention.read(result, logged)
 
 
-def _pack(source: str | Callable[..., Any], convention: Convention) -> Task:
+def _pack(source: str | Callable[..., Any], convention: Convention) -> WorkerTask:
     # cloudpickle sends a module's functions by name, which fails for a module that was loaded from a path.
     module = None if isinstance(source, str) else inspect.getmodule(getattr(source, "func", source))
     by_value = module is not None and module.__name__ != "__main__" and not _importable(module.__name__)
     if by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return Task.of(convention.name, partial(convention.load_in_worker, source))
+        return WorkerTask.of(convention.name, partial(convention.load_in_worker, source))
     except Exception as error:
         raise InputError(
             f"Cannot send the reward {convention.name} and its args to a worker process: {error}. "

@@ -29,7 +29,7 @@ _task_ids = itertools.count()
 
 
 @dataclass(frozen=True)
-class Task:
+class WorkerTask:
     """A function for workers to call. Each worker runs `loader` once to get it, outside any call's timeout."""
 
     id: int
@@ -62,7 +62,7 @@ class WorkerPool:
         self._idle: list[WorkerProcess] = []
         self._closing = Event()
 
-    async def run(self, task: Task, argument: object) -> Any:
+    async def run(self, task: WorkerTask, argument: object) -> Any:
         """The task's result for `argument`, or a Failure."""
         if self._threads is None:
             self._threads = ThreadPoolExecutor(self._size, thread_name_prefix="reward")
@@ -85,7 +85,7 @@ class WorkerPool:
         self._threads = None
         self._closing.clear()
 
-    def _run_in_worker(self, task: Task, argument: object, abandoned: Event) -> Any:
+    def _run_in_worker(self, task: WorkerTask, argument: object, abandoned: Event) -> Any:
         if self._closing.is_set():
             return _CANCELLED
         data = cloudpickle.dumps(argument)

@@ -163,9 +163,8 @@ class Rewards:
         for reward, name, weight in applying or entry.terms:
             outcome = entry.outcomes[reward]
             if isinstance(outcome, Failure):
-                self._fail(
-                    sample, replace(outcome, detail=f"in the part {name}, {outcome.detail}") if name else outcome
-                )
+                detail = f"in the part {name}, {outcome.detail}" if name else outcome.detail
+                self._fail(sample, replace(outcome, detail=detail))
                 return
             total += weight * outcome
             if name:
