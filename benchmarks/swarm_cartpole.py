@@ -38,12 +38,12 @@ ZOO = {
 
 class Referee:
     def __init__(self) -> None:
-        self._examiner = GymnasiumEnvironment(TASK, EPISODES)
+        self._environment = GymnasiumEnvironment(TASK, EPISODES)
         self.seconds, self._since = 0.0, time.perf_counter()
 
     def solved(self, policy: Callable) -> bool:
         self.seconds += time.perf_counter() - self._since
-        score = evaluate(policy, self._examiner).returns.mean()
+        score = evaluate(policy, self._environment).returns.mean()
         self._since = time.perf_counter()
         return score >= SOLVED
 

@@ -1,6 +1,6 @@
 """The trainer's end of the ARGoS protocol beside a bare pyzmq echo: uv run benchmarks/swarm_wire.py
 
-The far end is another process. Like ARGoS it is a plain REQ socket on loopback TCP, and it does no work of its own:
+The simulator is another process. Like ARGoS it is a plain REQ socket on loopback TCP, and it does no work of its own:
 it sends one state of 4 robots and 2 obstacles over and over. We parse and check each state, and check and encode the
 actions. The echo takes the same frames unread and answers with ready-made bytes. It runs in each of several ways, and
 the fastest counts.
@@ -103,7 +103,7 @@ def measure() -> dict[str, np.ndarray]:
         socket.linger = 0
         stack.enter_context(simulator(socket.bind_to_random_port("tcp://127.0.0.1")))
         if not socket.poll(TIMEOUT_SECONDS * 1000):
-            raise TimeoutError("the echo's far end did not start")
+            raise TimeoutError("the echo's simulator did not start")
         socket.recv()
         socket.send(b"ok")
         sides = {"ours": partial(serve, end)} | {name: partial(echo, socket) for name, echo in ECHOES.items()}

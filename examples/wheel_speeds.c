@@ -4,7 +4,7 @@
  *   ./wheel_speeds PORT EPISODES [HOST]
  *
  * For your own robots, change the sizes and the three functions under "The task". The messages are described in
- * docs/wire-protocol.md. They are little-endian, as x86 and ARM are.
+ * docs/swarm/reference/wire-protocol.md. They are little-endian, as x86 and ARM are.
  */
 #include <errno.h>
 #include <math.h>

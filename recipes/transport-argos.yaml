@@ -1,4 +1,4 @@
-# The quickstart's task and learner over the ARGoS protocol. docs/outside-simulators.md starts the far end.
+# The quickstart's task and learner over the ARGoS protocol. See docs/swarm/guides/external-simulator.md.
 simulator: argos
 port: [20001, 20002, 20003, 20004, 20005, 20006, 20007, 20008, 20009, 20010, 20011, 20012, 20013, 20014, 20015, 20016]
 

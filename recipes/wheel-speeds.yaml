@@ -1,4 +1,4 @@
-# Trains against examples/wheel_speeds.c. docs/outside-simulators.md builds and starts it.
+# Trains against examples/wheel_speeds.c. docs/swarm/guides/external-simulator.md builds and starts it.
 simulator: argos
 
 hidden_sizes: [64, 64]

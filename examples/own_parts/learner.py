@@ -34,9 +34,9 @@ class Dueling(Learner):
 
     def update(self, batch, number, lr_share=1.0):
         arrays = batch.observation, batch.action, batch.reward, batch.next_observation, batch.discount
-        inputs, action, reward, following, discount = (torch.as_tensor(each, device=self.device) for each in arrays)
+        inputs, action, reward, next_obs, discount = (torch.as_tensor(each, device=self.device) for each in arrays)
         with torch.no_grad():
-            target = reward + discount * self.target.values(following, batch.next_action_mask).amax(dim=1)
+            target = reward + discount * self.target.values(next_obs, batch.next_action_mask).amax(dim=1)
         errors = target - self.head.values(inputs).gather(1, action[:, None])[:, 0]
         loss = errors.square().mean()
         self.descent.minimise(loss, lr_share)

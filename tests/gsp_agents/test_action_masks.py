@@ -139,15 +139,13 @@ def test_masks_target_is_the_best_allowed_value(small, gym, scheme, weight):
     with torch.no_grad():
         learner.head.q.layers[-1].bias += torch.tensor([0, 10, 20, 30])
         learner.target.layers[-1].bias += torch.tensor([20, 10, 0, 30])
-    states, following = rng.random((2, 3, 2), np.float32)
+    states, next_obs = rng.random((2, 3, 2), np.float32)
     mask, action = np.array([[1, 1, 1, 0], [0, 1, 0, 0], [1, 1, 0, 0]], bool), np.array([0, 2, 1])
     with torch.no_grad():
         value = learner.head.q(torch.tensor(states)).numpy()[range(3), action]
-        ahead = learner.target(torch.tensor(following)).numpy()[
-            range(3), {"DQN": [0, 1, 0], "DDQN": [2, 1, 1]}[scheme]
-        ]
+        ahead = learner.target(torch.tensor(next_obs)).numpy()[range(3), {"DQN": [0, 1, 0], "DDQN": [2, 1, 1]}[scheme]]
     reward, discount = np.float32([1, 2, 3]), np.float32([0.5, 0.25, 0.9])
-    errors = learner.update(Batch(states, action, reward, following, discount, weight, np.arange(3), mask), 1).errors
+    errors = learner.update(Batch(states, action, reward, next_obs, discount, weight, np.arange(3), mask), 1).errors
     np.testing.assert_allclose(errors, reward + discount * ahead - value, rtol=1e-5)
 
 

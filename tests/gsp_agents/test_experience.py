@@ -92,9 +92,9 @@ def test_experience_horizon_is_the_mean_of_labels_within_one_episode(small):
     np.testing.assert_allclose(batch.labels[:, 0], (now + 2) / 10, rtol=1e-5)
     team = actor.team()
     team.policy.predictor.forward = lambda window: (window[:, :1] + 2) / 10
-    figures = evaluate(team, Numbered()).metrics
-    assert figures["gsp/r2"] == pytest.approx(1)
-    assert figures["gsp/label_std"] == pytest.approx(np.std(3 * [2, 3, 4] + [2, 3]) / 10, rel=1e-5)
+    metrics = evaluate(team, Numbered()).metrics
+    assert metrics["gsp/r2"] == pytest.approx(1)
+    assert metrics["gsp/label_std"] == pytest.approx(np.std(3 * [2, 3, 4] + [2, 3]) / 10, rel=1e-5)
 
 
 def test_evaluation_scores_one_whole_episode_a_world(small):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gsp_agents import ActorConfig, Spec, graphs
+from gsp_agents import ActorConfig, Spec, cuda_graphs
 from gsp_agents.actions import in_task_units
 from gsp_agents.learners import build_learner
 from gsp_agents.learners.rddpg import n_step_targets
@@ -100,18 +100,18 @@ def test_dqn_updates_match_the_paper(small, scheme, robust, weighted):
     clip = 0.1 if robust else None
     config, learner = learner_for(small, scheme, replace_target_counter=2, huber=robust, max_grad_norm=clip)
     batch, reference = batch_for(config, weighted), deepcopy(learner).double()
-    state, action, reward, following, discount = columns(batch)
+    state, action, reward, next_obs, discount = columns(batch)
     q, rows, optimizer = reference.head.q, torch.arange(ROWS), adam(config.lr / 2, reference.head)
     for number in (1, 2, 3):
-        chosen = mlp(q if scheme == "DDQN" else reference.target, following).argmax(dim=1)
-        error = reward + discount * mlp(reference.target, following)[rows, chosen] - mlp(q, state)[rows, action.long()]
+        chosen = mlp(q if scheme == "DDQN" else reference.target, next_obs).argmax(dim=1)
+        error = reward + discount * mlp(reference.target, next_obs)[rows, chosen] - mlp(q, state)[rows, action.long()]
         huber = torch.where(error.abs() < 1, error**2 / 2, error.abs() - 0.5)
         loss = ((huber if robust else error**2) * (torch.tensor(batch.weight) if weighted else 1)).mean()
         descend(optimizer, loss, clip)
         blend(reference.target, q, 1 if number == 2 else 0)
-        figures, errors = learner.update(batch, number, 0.5)
+        metrics, errors = learner.update(batch, number, 0.5)
         np.testing.assert_allclose(errors, error.detach(), atol=1e-4)
-        assert float(figures["value_loss"]) == pytest.approx(loss.item(), rel=1e-4)
+        assert float(metrics["value_loss"]) == pytest.approx(loss.item(), rel=1e-4)
         assert_same_weights(learner, reference)
 
 
@@ -127,16 +127,16 @@ def test_ddpg_updates_match_the_paper(small, scheme, passes):
         np.random.default_rng(3),
         scheme == "TD3",
     )
-    state, action, reward, following, discount = columns(batch)
+    state, action, reward, next_obs, discount = columns(batch)
     actor, critics = reference.head.actor, reference.critics
     actor_adam, critic_adam = adam(1e-3 if td3 else 3e-3, actor), adam(2e-3 if td3 else 3e-3, critics)
     assert len(critics) == (2 if td3 else 1)
     for number in (1, 2, 3, 4):
-        next_action = mlp(reference.target_actor, following).tanh()
+        next_action = mlp(reference.target_actor, next_obs).tanh()
         if td3:
             noise = torch.tensor(0.2 * rng.standard_normal((ROWS, 2), np.float32)).clamp(-0.5, 0.5)
             next_action = (next_action + noise).clamp(-1, 1)
-        next_values = torch.cat([mlp(critic, following, next_action) for critic in reference.target_critics], dim=1)
+        next_values = torch.cat([mlp(critic, next_obs, next_action) for critic in reference.target_critics], dim=1)
         target = reward + discount * next_values.amin(dim=1)
         errors = [target - mlp(critic, state, action)[:, 0] for critic in critics]
         descend(critic_adam, sum((error**2).mean() for error in errors))
@@ -183,8 +183,8 @@ def test_captured_updates_equal_plain_ones(small, scheme, device, monkeypatch):
     settings = {"device": torch.device(device), "replace_target_counter": 3, "max_grad_norm": 2, "huber": True}
     (config, plain), (_, captured) = (learner_for(small, scheme, cuda_graphs=on, **settings) for on in (False, True))
     if device == "cpu":
-        monkeypatch.setattr(graphs, "capture", Tape.capture)
-        captured._graphs = graphs.Graphs(CPU)
+        monkeypatch.setattr(cuda_graphs, "capture", Tape.capture)
+        captured._graphs = cuda_graphs.CudaGraphs(CPU)
     expected, actual = (
         [learner.update(batch_for(config, True, seed=number), number, 1 / number) for number in range(1, 16)]
         for learner in (plain, captured)
@@ -239,7 +239,7 @@ def test_rddpg_update_matches_a_step_by_step_one(small):
     descend(adam(config.lr, head.actor), -mlp(reference.critic, seen, mlp(head.actor, seen).tanh()).mean())
     blend(reference.target_head, head, 0.25)
     blend(reference.target_critic, reference.critic, 0.25)
-    assert float(learner.update(batch, 1).figures["value_loss"]) == pytest.approx(loss.item(), rel=1e-5)
+    assert float(learner.update(batch, 1).metrics["value_loss"]) == pytest.approx(loss.item(), rel=1e-5)
     assert_same_weights(learner, reference)
 
 

@@ -2,18 +2,18 @@ import numpy as np
 import pytest
 
 from gsp_agents import ActorConfig
-from gsp_agents.hearing import around_the_ring
 from gsp_agents.radio import Radio
+from gsp_agents.topology import ring_neighbors
 
 WORLDS = np.arange(200)
 
 
 def heard_over_time(steps, **settings):
     """[steps, worlds, robots, (itself, its two neighbours)], when each message is its step's number, from 1."""
-    radio = Radio(ActorConfig(**settings), around_the_ring(4, np.array([0, -1, 1])), len(WORLDS), 1)
+    radio = Radio(ActorConfig(**settings), ring_neighbors(4, np.array([0, -1, 1])), len(WORLDS), 1)
     rng = np.random.default_rng(0)
     said = [np.full((len(WORLDS), 4, 1), step + 1.0) for step in range(steps)]
-    return radio, np.array([radio.carry(WORLDS, spoken, rng)[..., 0] for spoken in said])
+    return radio, np.array([radio.transmit(WORLDS, outgoing, rng)[..., 0] for outgoing in said])
 
 
 @pytest.mark.parametrize("delay", [0, 1, 3])
@@ -36,7 +36,7 @@ def test_radio_loses_each_link_apart_and_repeats_what_came_last():
 
 def test_radio_carries_nothing_into_the_next_episode():
     radio, _ = heard_over_time(5, message_loss=0.5, message_delay=1)
-    radio.forget(WORLDS[:100])
-    heard = radio.carry(WORLDS, np.ones((200, 4, 1)), np.random.default_rng(0))[:, :, 1:]
+    radio.reset(WORLDS[:100])
+    heard = radio.transmit(WORLDS, np.ones((200, 4, 1)), np.random.default_rng(0))[:, :, 1:]
     assert not heard[:100].any()
     assert heard[100:].mean() > 3

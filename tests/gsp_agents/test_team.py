@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gsp_agents import Actor, ActorConfig, sensing
-from gsp_agents.hearing import Hearing
+from gsp_agents.topology import Topology
 
 ROBOTS = 8
 KINDS = [{}, {"recurrent": True}, {"attention": True}]
@@ -155,10 +155,10 @@ def test_team_predictors_with_a_window_use_it(actor_with, steps, kind, remembers
         ({"broadcast": True}, [4, 14, 0, 10, 1, 11, 2, 12, 3, 13]),
     ],
 )
-def test_hearing_order_for_the_last_of_five_robots(settings, heard):
+def test_topology_order_for_the_last_of_five_robots(settings, heard):
     messages = np.arange(5)[None]
-    hearing = Hearing.of(ActorConfig(**settings), 5)
-    assert hearing.spoken(messages, messages[..., None] + 10)[0, hearing.speakers[4]].ravel().tolist() == heard
+    topology = Topology.of(ActorConfig(**settings), 5)
+    assert topology.outgoing(messages, messages[..., None] + 10)[0, topology.senders[4]].ravel().tolist() == heard
 
 
 def test_sensing_messages_worked_by_hand():

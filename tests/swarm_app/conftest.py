@@ -1,3 +1,5 @@
+import functools
+import shutil
 import socket
 import subprocess
 from contextlib import ExitStack
@@ -28,9 +30,22 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def quick():
     return [str(word) for pair in QUICK.items() for word in pair]
+
+
+@pytest.fixture(scope="session")
+def copy_of_run(quick, tmp_path_factory):
+    """`copy_of_run(name, *flags)` puts a finished quick run in that folder. Each set of flags is trained only once."""
+
+    @functools.cache
+    def trained(*flags):
+        folder = tmp_path_factory.mktemp("finished") / "run"
+        assert main([*quick, *flags, "--save", str(folder)]) == 0
+        return folder
+
+    return lambda name, *flags: shutil.copytree(trained(*map(str, flags)), name)
 
 
 @pytest.fixture

@@ -65,14 +65,14 @@ def test_run_trains_and_evaluates_in_two_instances(server, train):
 def test_policy_carries_over_in_both_directions(server, cli):
     there = ["--simulator", "coppeliasim", "--port", server.port]
     assert cli(*BRIEF, "--num-worlds", 2, "--num-steps", 40, "--eval-episodes", 2, "--save", "built-in")[0] == 0
-    code, figures, log = cli("--load", "built-in", "--eval-only", "--eval-episodes", 2, *there)
+    code, metrics, log = cli("--load", "built-in", "--eval-only", "--eval-episodes", 2, *there)
     assert code == 0, log
-    assert json.loads(figures)["eval/episodes"] == 2
+    assert json.loads(metrics)["eval/episodes"] == 2
     code, _, log = cli("--fine-tune", "built-in", "--num-steps", 20, "--save", "tuned", *there)
     assert code == 0, log
     asked = len(server.requests)
-    code, figures, log = cli("--load", "tuned", "--eval-only", "--eval-episodes", 2, "--simulator", "builtin")
-    assert (code, json.loads(figures)["step"], len(server.requests)) == (0, 20, asked), log
+    code, metrics, log = cli("--load", "tuned", "--eval-only", "--eval-episodes", 2, "--simulator", "builtin")
+    assert (code, json.loads(metrics)["step"], len(server.requests)) == (0, 20, asked), log
 
 
 @pytest.mark.parametrize(("event", "message"), [("dies", "did not answer"), ("is paused", "left lockstep")])

@@ -14,9 +14,9 @@ LAST = Path("run/checkpoints/step-000400/actor.safetensors")
 
 
 @pytest.fixture
-def stopped(cli, quick):
+def stopped(cli, copy_of_run):
     """`stopped(*words)` gives the exit code and the last line. The run has checkpoints of steps 200 and 400."""
-    assert cli(*quick, "--save", "run")[0] == 0
+    copy_of_run("run")
 
     def attempt(*words):
         code, _, log = cli(*words)
@@ -24,7 +24,8 @@ def stopped(cli, quick):
         return code, log.splitlines()[-1]
 
     yield attempt
-    assert cli(*RESUME)[0] == cli(*quick, "--num-steps", 600, "--save", "unbroken")[0] == 0
+    assert cli(*RESUME)[0] == 0
+    copy_of_run("unbroken", "--num-steps", 600)
     ours, theirs = (load_file(f"{run}/checkpoints/step-000600/actor.safetensors") for run in ("run", "unbroken"))
     assert all((ours[name] == array).all() for name, array in theirs.items() if name.startswith("trained"))
 
@@ -36,7 +37,7 @@ def test_faults_a_full_disk(stopped):
 
 
 def test_faults_a_folder_that_is_read_only_or_in_use(stopped, monkeypatch):
-    with RunFolder.open("run"):
+    with RunFolder(Path("run")):
         code, line = stopped(*RESUME)
     assert (code, "in use by another run" in line) == (2, True)
     with monkeypatch.context() as patch:

@@ -65,8 +65,8 @@ def test_mistake_exits_2_names_the_key_and_writes_nothing(cli, text, said):
         (["--load", "run", "--eval-only", "--checkpoint", 7], "no checkpoint for step 7"),
     ],
 )
-def test_mistake_leaves_a_saved_run_whole(cli, quick, flags, said):
-    cli(*quick, "--save", "run", "--num-steps", 100)
+def test_mistake_leaves_a_saved_run_whole(cli, copy_of_run, flags, said):
+    copy_of_run("run", "--num-steps", 100)
     before = read_metrics("run"), Path("run/config.yaml").read_text()
     code, _, errors = cli(*flags)
     assert code == 2

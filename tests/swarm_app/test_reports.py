@@ -19,8 +19,8 @@ def test_diagnosis_judges_the_trained_predictor(step, r2, spread, said):
     assert [said in warning for warning in diagnose(SavedRun(Path(), {}, {}, [row]))] == [True] * bool(said)
 
 
-def test_reports_are_redrawn_as_the_run_drew_them(cli, quick):
-    cli(*quick, "--save", "run")
+def test_reports_are_redrawn_as_the_run_drew_them(cli, copy_of_run):
+    copy_of_run("run")
     report = Path("run/report.html")
     before = report.read_text()
     report.unlink()

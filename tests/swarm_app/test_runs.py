@@ -62,8 +62,8 @@ def test_run_draws_a_polygon_given_as_a_flag(cli, quick):
     assert '<polygon points="0.60,0.00 -0.40,0.50 -0.40,-0.50"' in Path("run/report.html").read_text()
 
 
-def test_run_is_repeated_by_its_config(cli, quick):
-    cli(*quick, "--save", "first")
+def test_run_is_repeated_by_its_config(cli, copy_of_run):
+    copy_of_run("first")
     assert cli("--config", "first/config.yaml", "--save", "second")[0] == 0
     np.testing.assert_equal(outcome("second"), outcome("first"))
     cli("--config", "first/config.yaml", "--save", "third", "--seed", 1)
@@ -82,28 +82,31 @@ def test_run_is_repeated_by_its_config(cli, quick):
     ids=["hard", "recurrent", "td3", "gymnasium", "real conditions"],
 )
 @pytest.mark.parametrize("elsewhere", [[], ["--save", "copy"]], ids=["in place", "elsewhere"])
-def test_resume_equals_an_unbroken_run(cli, quick, flags, elsewhere):
-    cli(*quick, *flags, "--save", "unbroken")
-    cli(*quick, *flags, "--save", "broken", "--num-steps", 200)
+def test_resume_equals_an_unbroken_run(cli, copy_of_run, flags, elsewhere):
+    copy_of_run("unbroken", *flags)
+    copy_of_run("broken", *flags, "--num-steps", 200)
     assert cli("--load", "broken", "--num-steps", 400, *elsewhere)[0] == 0
     np.testing.assert_equal(outcome("copy" if elsewhere else "broken"), outcome("unbroken"))
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
-def test_resume_after_a_signal_equals_an_unbroken_run(cli, quick, number, code):
-    flags = [*quick, "--num-steps", "6000", "--log-interval", "350", "--eval-interval", "1000"]
-    with subprocess.Popen([*APP, *flags, "--save", "broken"], stderr=subprocess.DEVNULL) as process:
+@pytest.mark.usefixtures("warm_python")
+def test_resume_after_a_signal_equals_an_unbroken_run(cli, quick, copy_of_run, number, code):
+    flags = ["--num-steps", "6000", "--log-interval", "350", "--eval-interval", "1000"]
+    with subprocess.Popen([*APP, *quick, *flags, "--save", "broken"], stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not Checkpoints("broken").steps():
             time.sleep(0.005)
         process.send_signal(number)
     assert process.returncode == code
     assert Checkpoints("broken").steps()[-1] < 6000
-    assert cli("--load", "broken")[0] == cli(*flags, "--save", "unbroken")[0] == 0
-    np.testing.assert_equal(outcome("broken"), outcome("unbroken"))
+    assert cli("--load", "broken")[0] == 0
+    np.testing.assert_equal(outcome("broken"), outcome(copy_of_run("unbroken", *flags)))
 
 
 @pytest.mark.parametrize(("evaluation", "saved"), [(1, []), (2, [200]), (3, [200, 400]), (4, [200, 400])])
-def test_signal_cuts_an_evaluation_short_and_a_resume_makes_up_for_it(cli, quick, monkeypatch, evaluation, saved):
+def test_signal_cuts_an_evaluation_short_and_a_resume_makes_up_for_it(
+    cli, quick, copy_of_run, monkeypatch, evaluation, saved
+):
     """The evaluations are those of steps 0, 200 and 400, then the report's."""
     evaluate, begun, completed = evaluator.evaluate, count(1), []
 
@@ -118,12 +121,12 @@ def test_signal_cuts_an_evaluation_short_and_a_resume_makes_up_for_it(cli, quick
         assert cli(*quick, "--save", "broken")[0] == 130
     assert (len(completed), Checkpoints("broken").steps()) == (evaluation - 1, saved)
     assert Path("broken/report.html").is_file()
-    assert cli("--load", "broken")[0] == cli(*quick, "--save", "unbroken")[0] == 0
-    np.testing.assert_equal(outcome("broken"), outcome("unbroken"))
+    assert cli("--load", "broken")[0] == 0
+    np.testing.assert_equal(outcome("broken"), outcome(copy_of_run("unbroken")))
 
 
-def test_evaluation_alone_repeats_the_runs_figures_and_changes_nothing(cli, quick):
-    cli(*quick, "--save", "run")
+def test_evaluation_alone_repeats_the_runs_metrics_and_changes_nothing(cli, copy_of_run):
+    copy_of_run("run")
     before = {path: path.read_bytes() for path in Path("run").rglob("[!.]*.*") if "tensorboard" not in path.parts}
     rows = {row["step"]: row for row in read_metrics("run")}
     best = max((200, 400), key=lambda step: rows[step]["eval/return"])
@@ -144,8 +147,8 @@ def test_evaluation_of_a_baseline(cli, baseline, success):
     assert not list(Path().iterdir())
 
 
-def test_run_may_be_counted_in_episodes(cli, quick):
-    cli(*quick, "--save", "run", "--num-steps", 100)
+def test_run_may_be_counted_in_episodes(cli, copy_of_run):
+    copy_of_run("run", "--num-steps", 100)
     assert cli("--load", "run", "--num-episodes", 20)[0] == 0
     assert read_metrics("run")[-1]["train/episodes"] == 20
 

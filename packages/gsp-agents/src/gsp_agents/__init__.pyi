@@ -5,7 +5,6 @@ from .config import ExplorationConfig as ExplorationConfig
 from .config import GspConfig as GspConfig
 from .config import LearnerConfig as LearnerConfig
 from .config import RadioConfig as RadioConfig
-from .descent import Descent as Descent
 from .environment import Array as Array
 from .environment import Environment as Environment
 from .environment import Spec as Spec
@@ -14,13 +13,14 @@ from .environment import StepError as StepError
 from .evaluation import Evaluation as Evaluation
 from .evaluation import evaluate as evaluate
 from .evaluator import Evaluator as Evaluator
-from .footprint import replay_bytes as replay_bytes
 from .learners.learner import Head as Head
 from .learners.learner import Learner as Learner
 from .learners.learner import Update as Update
 from .onnx_export import check_export as check_export
 from .onnx_export import exported_files as exported_files
+from .optimizer import Descent as Descent
 from .parts import Parts as Parts
+from .replay_memory import replay_bytes as replay_bytes
 from .shared_environment import SharedEnvironment as SharedEnvironment
 from .simulators.argos import ArgosSimulator as ArgosSimulator
 from .simulators.builtin import BuiltinEnvironment as BuiltinEnvironment

@@ -1,4 +1,4 @@
-"""Actions as a task takes them: within its bounds, whole where it counts, and allowed by its mask."""
+"""Converts a learner's actions to the task's: scaled to its bounds, rounded if integer, and allowed by its mask."""
 
 from collections.abc import Callable
 
@@ -8,21 +8,21 @@ from gsp_agents.environment import Array, Spec, Step, StepError
 
 
 def in_task_units(action: Array, spec: Spec) -> Array:
-    """From a learner's indices, or its values within -1 and 1."""
+    """Scales continuous actions from [-1, 1] to the task's bounds. Discrete ones are unchanged."""
     if spec.action_count:
         return action
     if spec.integer_actions:
         # Each integer gets an equal share of the range. Rounding would give the two bounds half a share.
         first, last = np.array(spec.action_low, np.float64), np.array(spec.action_high, np.float64)
-        whole: Array = first + np.floor((action.astype(np.float64) + 1) / 2 * (last - first + 1))
-        return whole.clip(first, last).astype(np.int64)
+        integers: Array = first + np.floor((action.astype(np.float64) + 1) / 2 * (last - first + 1))
+        return integers.clip(first, last).astype(np.int64)
     low, high = np.array(spec.action_low, np.float32), np.array(spec.action_high, np.float32)
     scaled: Array = (high + low) / 2 + action * ((high - low) / 2)
     return scaled.clip(low, high)
 
 
 def allowed_actions(step: Step, spec: Spec) -> Array | None:
-    """The step's mask as booleans. A robot that has no action to take may have any mask, or none."""
+    """The step's mask as booleans. Raises StepError if a robot that must act has no allowed action."""
     if step.action_mask is None:
         return np.ones((*step.alive.shape, spec.action_count or 0), bool) if spec.action_mask else None
     if step.action_mask.shape != (shape := (*step.alive.shape, spec.action_count)):

@@ -1,4 +1,4 @@
-"""The public face: a learner, perhaps a predictor, and the experience they learn from."""
+"""The agent: a learner, an optional GSP predictor, and the replay buffers that they learn from."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -11,26 +11,26 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
-from gsp_agents import own_modules, storage
+from gsp_agents import custom_modules, storage
 from gsp_agents.actions import in_task_units, random_indices
 from gsp_agents.config import ConfigSource, actor_config
 from gsp_agents.environment import Array, Spec, Step, StepError
 from gsp_agents.experience import Experience
-from gsp_agents.fit import check_fit
 from gsp_agents.learners import build_learner
 from gsp_agents.learners.learner import Learner
 from gsp_agents.networks import require_finite
 from gsp_agents.parts import NO_PARTS, Parts
 from gsp_agents.policy import Policy
-from gsp_agents.predictor_training import Regression, Reinforcement
+from gsp_agents.predictor_training import DdpgTrainer, RegressionTrainer
 from gsp_agents.predictors import build_predictor
 from gsp_agents.sizes import FLOAT_BYTES, Sizes
 from gsp_agents.team import Ablation, Team
+from gsp_agents.validation import check_compatible
 
 logger = logging.getLogger(__name__)
 
 _FINAL_LR_SHARE = 0.02
-_OTHER_RULES = "The saved replay was gathered under other action masks or integer actions, so replay starts empty."
+_REPLAY_DROPPED = "The saved replay was gathered under other action masks or integer actions, so replay starts empty."
 
 
 class Actor:
@@ -39,31 +39,31 @@ class Actor:
     def __init__(self, config: ConfigSource, spec: Spec, parts: Parts = NO_PARTS) -> None:
         self.config = config = actor_config(config)
         self.spec = spec
-        check_fit(config, spec, parts)
+        check_compatible(config, spec, parts)
         self.device = device = _choose_device(config.device)
         self.steps = 0
-        """Decisions so far, summed over worlds."""
+        """Environment steps so far, summed over worlds."""
         self.updates = 0
         self.episodes = 0
-        """Those that were played to their end, summed over worlds."""
+        """Completed episodes, summed over worlds."""
         self._rng = rng = np.random.default_rng(config.seed)
         weight_seed, replay_seed, gsp_seed = rng.integers(2**63, size=3).tolist()
         sizes = Sizes.of(config, spec, parts)
 
-        self._gsp: Regression | Reinforcement | None = None
-        # Weights are drawn on the CPU, the same for every device, and the caller's generator is left as it was.
+        self._gsp: RegressionTrainer | DdpgTrainer | None = None
+        # Initialise weights on the CPU, so that every device gets the same ones, and restore the caller's generator.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(weight_seed)
             if parts.learner:
-                self._learner = _checked(parts.learner(config, sizes.inputs, spec, device))
+                self._learner = _require_learner(parts.learner(config, sizes.inputs, spec, device))
             else:
                 self._learner = build_learner(config, sizes.inputs, spec, device, rng)
             predictor = build_predictor(config, sizes, parts) if config.gsp else None
             if predictor is not None:
                 shared = (config, predictor, sizes, spec.streams, device, gsp_seed)
-                self._gsp = Reinforcement(*shared, rng) if config.gsp_training == "ddpg" else Regression(*shared)
-        self._has_own_learner = parts.learner is not None
-        self._own_predictor = predictor if parts.predictor else None
+                self._gsp = DdpgTrainer(*shared, rng) if config.gsp_training == "ddpg" else RegressionTrainer(*shared)
+        self._has_custom_learner = parts.learner is not None
+        self._custom_predictor = predictor if parts.predictor else None
         self._trained = nn.ModuleDict({"learner": self._learner} | ({"gsp": self._gsp} if self._gsp else {}))
         self._policy = Policy(config, spec, parts, self._learner.head, predictor)
         self._team = Team(self._policy, spec.worlds, rng)
@@ -78,41 +78,41 @@ class Actor:
     def epsilon(self) -> float:
         config = self.config
         if config.eps_decay_episodes:
-            fallen = max(config.epsilon - config.eps_min, 0) * self.episodes / config.eps_decay_episodes
+            decay = max(config.epsilon - config.eps_min, 0) * self.episodes / config.eps_decay_episodes
         else:
-            fallen = config.eps_dec * self.updates
-        return max(config.epsilon - fallen, min(config.eps_min, config.epsilon))
+            decay = config.eps_dec * self.updates
+        return max(config.epsilon - decay, min(config.eps_min, config.epsilon))
 
     @property
     def policy(self) -> nn.Module:
-        """The live networks that act, for their `parameters()`. `team` runs them."""
+        """The networks that act, as one torch module. To run them, use `team`."""
         return self._policy
 
     @property
     def bytes_heard(self) -> int:
-        """By each robot in a step, from the others, as float32."""
+        """The bytes that each robot receives from the others in one step, as float32."""
         return self._policy.sizes.received * FLOAT_BYTES
 
-    def begin_in(self, spec: Spec) -> None:
-        """Break off the episodes under way, as the next step comes from a task that was reset.
+    def reset_episodes(self, spec: Spec) -> None:
+        """Interrupt the episodes under way, because the next step comes from an environment that was reset.
 
-        Its spec may state rules for actions that this actor's lacks, as after loading a format 1 file. Any other
-        difference raises ValueError.
+        `spec` may add action masks or integer actions, which a format 1 file does not record. Any other difference
+        from this actor's spec raises ValueError.
         """
         before = self.spec
         without_rules = replace(spec, action_mask=False, integer_actions=False, action_start=before.action_start)
         if before not in (spec, without_rules):
             raise ValueError(f"the actor was built for {before}, but the environment is {spec}")
         if self.steps:
-            lost = Step.lost(before, np.arange(before.worlds))
-            self._experience.add(lost, self._team.choose(lost))
+            interruption = Step.interruption(before, np.arange(before.worlds))
+            self._experience.add(interruption, self._team.choose(interruption))
         self.spec = self._policy.spec = spec
         if before.action_rules != spec.action_rules:
-            logger.warning(_OTHER_RULES)
+            logger.warning(_REPLAY_DROPPED)
             self._experience = Experience(self._team, self._gsp, int(self._rng.integers(2**63)))
 
     def act(self, step: Step) -> Array:
-        """Remember what `step` says of the last actions, and return the next ones, exploration included."""
+        """Store the transitions that `step` completes, and return the next actions, with exploration."""
         if step.action_mask is not None and not self.spec.action_mask:
             raise StepError("the step has an action_mask, so this actor's Spec needs action_mask=True")
         choices = self._team.choose(step)
@@ -123,23 +123,23 @@ class Actor:
         return in_task_units(choices.action, self.spec)
 
     def learn(self) -> dict[str, Tensor]:
-        """One update, and its figures. There is none during the warm-up, or with less than a batch to learn from."""
+        """Take one update and return its metrics. It does nothing during the warm-up or with less than a batch."""
         config, buffer = self.config, self._experience.buffer
         if self.steps < config.warmup or len(buffer) < config.batch_size:
             return {}
         self.updates += 1
-        if not self._has_own_learner and self._own_predictor is None:
+        if not self._has_custom_learner and self._custom_predictor is None:
             return self._update()
-        with own_modules.updating(self._own_predictor, self.device, config.seed, self.updates):
+        with custom_modules.updating(self._custom_predictor, self.device, config.seed, self.updates):
             return self._update()
 
     def team(
         self, worlds: int | None = None, *, ablation: Ablation | None = None, seed: int = 0
     ) -> Callable[[Step], Array]:
-        """A function from steps to the current policy's actions, with memories of its own. It stores nothing.
+        """The current policy without exploration, with its own recurrent state. It adds nothing to replay.
 
         An `ablation` gives the learner zero, or the target's newest true value, in place of the prediction.
-        `seed` chooses which messages are lost.
+        `seed` chooses which messages are interruption.
         """
         return Team(self._policy, worlds or self.spec.worlds, np.random.default_rng(seed), ablation)
 
@@ -153,9 +153,9 @@ class Actor:
         export_policy(self._policy, folder, task)
 
     def save(self, path: storage.PathLike) -> None:
-        """Write one safetensors file with all that is needed to go on exactly, replay buffers included.
+        """Write one safetensors file with all that is needed to resume exactly, replay buffers included.
 
-        Weights that are not finite raise FloatingPointError. No failure harms a file that is already there.
+        Weights that are not finite raise FloatingPointError. A failure leaves an existing file unchanged.
         """
         require_finite(self._trained)
         header = {
@@ -167,9 +167,13 @@ class Actor:
             "episodes": self.episodes,
             "rng": self._rng.bit_generator.state,
         }
-        groups = {"policy": _arrays(self._policy), "trained": _arrays(self._trained), "episodes": self._episodes()}
+        groups = {
+            "policy": _arrays(self._policy),
+            "trained": _arrays(self._trained),
+            "episodes": self._episode_state(),
+        }
         groups |= {name: buffer.state(copy=False) for name, buffer in self._buffers().items()}
-        groups["optimizers"] = own_modules.optimizer_arrays(self._learner)
+        groups["optimizers"] = custom_modules.optimizer_arrays(self._learner)
         storage.write(path, "actor", header, groups)
 
     @classmethod
@@ -188,35 +192,37 @@ class Actor:
         return TypeAdapter(Spec).validate_python(storage.read(path, "actor", only=())[0]["spec"])
 
     def restore(self, path: storage.PathLike) -> None:
-        """Go on from a saved actor with these settings, which may differ from its own in rates and the like.
+        """Resume from a saved actor. This actor's settings stay, and may differ in learning rates and the like.
 
         A file that is damaged or does not fit raises ValueError, and changes nothing.
         """
         header, groups = storage.read(path, "actor")
-        _require_same_shapes(path, _arrays(self._trained) | self._episodes(), groups["trained"] | groups["episodes"])
+        _require_same_shapes(
+            path, _arrays(self._trained) | self._episode_state(), groups["trained"] | groups["episodes"]
+        )
         if self.saved_spec(path).action_rules == self.spec.action_rules:
             self._restore_experience(path, groups)
         else:
-            logger.warning(_OTHER_RULES)
+            logger.warning(_REPLAY_DROPPED)
         self._restore_trained(groups)
         self.steps, self.updates, self._rng.bit_generator.state = header["steps"], header["updates"], header["rng"]
         self.episodes = header.get("episodes", 0)  # Format 1 did not count them.
 
     def restore_policy(self, path: storage.PathLike) -> None:
-        """Take only the weights that act, to evaluate or export them. The scenario and number of worlds may differ."""
+        """Load only the policy's weights, to evaluate or export them. The scenario and number of worlds may differ."""
         _, groups = storage.read(path, "actor", only=["policy"])
         _require_same_shapes(path, _arrays(self._policy), groups["policy"])
         _load(self._policy, groups["policy"])
 
     def restore_networks(self, path: storage.PathLike) -> None:
-        """Take all that was learned, to train on from it. Experience and counters stay this actor's own."""
+        """Load all networks and optimizer state, for fine-tuning. Replay buffers and counters are not loaded."""
         _, groups = storage.read(path, "actor", only=["trained", "optimizers"])
         _require_same_shapes(path, _arrays(self._trained), groups["trained"])
         self._restore_trained(groups)
 
     def _restore_trained(self, groups: storage.Groups) -> None:
         _load(self._trained, groups["trained"])
-        own_modules.restore_optimizers(self._learner, groups.get("optimizers", {}))
+        custom_modules.restore_optimizers(self._learner, groups.get("optimizers", {}))
 
     def _restore_experience(self, path: storage.PathLike, groups: storage.Groups) -> None:
         buffers = {name: copy(buffer) for name, buffer in self._buffers().items()}
@@ -228,24 +234,24 @@ class Actor:
         self._experience.buffer = buffers["replay"]
         if self._gsp is not None:
             self._gsp.buffer = buffers["gsp_replay"]
-        for name, array in self._episodes().items():
+        for name, array in self._episode_state().items():
             array[...] = groups["episodes"][name]
 
     def _update(self) -> dict[str, Tensor]:
         config, buffer = self.config, self._experience.buffer
         lr_share = self._lr_share()
         batch = buffer.sample(config.batch_size, importance_exponent=config.importance_exponent)
-        figures, errors = self._learner.update(batch, self.updates, lr_share)
-        if self._has_own_learner:  # Summed as they come, losses would keep every update's graph alive.
-            figures = {name: torch.as_tensor(figure).detach() for name, figure in figures.items()}
+        metrics, errors = self._learner.update(batch, self.updates, lr_share)
+        if self._has_custom_learner:  # The loop sums these, which would otherwise keep every autograd graph alive.
+            metrics = {name: torch.as_tensor(value).detach() for name, value in metrics.items()}
         if config.priority_exponent:
             if not errors.isfinite().all():
                 raise FloatingPointError("the values are no longer finite")
             buffer.update_priorities(batch.index, errors.detach().abs().cpu().numpy())
         # With a long horizon, the first label may come after the learner's first updates.
         if self._gsp is not None and len(self._gsp.buffer) and self.updates % config.gsp_learning_frequency == 0:
-            figures["predictor_loss"] = self._gsp.update(lr_share)
-        return figures
+            metrics["predictor_loss"] = self._gsp.update(lr_share)
+        return metrics
 
     def _lr_share(self) -> float:
         config = self.config
@@ -268,12 +274,12 @@ class Actor:
     def _buffers(self) -> dict[str, Any]:
         return {"replay": self._experience.buffer} | ({"gsp_replay": self._gsp.buffer} if self._gsp else {})
 
-    def _episodes(self) -> dict[str, Array]:
-        """The live arrays that describe episodes under way."""
+    def _episode_state(self) -> dict[str, Array]:
+        """The arrays, not copies, that hold the state of the episodes under way."""
         return self._team.arrays() | self._experience.last | self._experience.horizon.arrays
 
 
-def _checked(learner: object) -> Learner:
+def _require_learner(learner: object) -> Learner:
     if not isinstance(learner, Learner) or not hasattr(learner, "head"):
         raise ValueError(f"Your learner should be a gsp_agents.Learner with a head, not {type(learner).__name__}.")
     return learner

@@ -1,17 +1,17 @@
-"""An MLP's two passes written out. At these sizes, autograd's bookkeeping costs as much as the products."""
+"""An MLP's forward and backward passes by hand. At these sizes, autograd's overhead costs as much as the matmuls."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-_through_relu = torch.ops.aten.threshold_backward.default
+_relu_backward = torch.ops.aten.threshold_backward.default
 
 
 class Backprop:
     """For linear layers with ReLUs between them. The output is before any tanh.
 
-    Values are [features, batch], for which a CPU's products are a quarter faster than for [batch, features].
+    Tensors are [features, batch], for which CPU matmuls are a quarter faster than for [batch, features].
     It shares the network's weights, which must be on their device already.
     """
 
@@ -21,22 +21,22 @@ class Backprop:
         *self._hidden, self._last = zip((bias[:, None] for bias in parameters[1::2]), parameters[::2], strict=True)
 
     def forward(self, inputs: Tensor) -> list[Tensor]:
-        """Each layer's input, and last the network's output."""
-        trace = [inputs]
+        """The activations: each layer's input, followed by the network's output."""
+        activations = [inputs]
         for bias, weight in self._hidden:
-            trace.append(torch.addmm(bias, weight, trace[-1]).relu_())
-        return [*trace, torch.addmm(*self._last, trace[-1])]
+            activations.append(torch.addmm(bias, weight, activations[-1]).relu_())
+        return [*activations, torch.addmm(*self._last, activations[-1])]
 
-    def write_gradients(self, trace: Sequence[Tensor], gradient: Tensor, into: Sequence[Tensor]) -> None:
-        """From the gradient at the output, in the order of the network's parameters."""
+    def write_gradients(self, activations: Sequence[Tensor], grad: Tensor, into: Sequence[Tensor]) -> None:
+        """Backpropagates the output's gradient. `into` has a tensor for each of the network's parameters."""
         for depth in reversed(range(len(self._transposed))):
-            torch.mm(gradient, trace[depth].t(), out=into[2 * depth])
-            torch.sum(gradient, 1, out=into[2 * depth + 1])
+            torch.mm(grad, activations[depth].t(), out=into[2 * depth])
+            torch.sum(grad, 1, out=into[2 * depth + 1])
             if depth:
-                gradient = _through_relu(self._transposed[depth].mm(gradient), trace[depth], 0)
+                grad = _relu_backward(self._transposed[depth].mm(grad), activations[depth], 0)
 
-    def input_gradient(self, trace: Sequence[Tensor], gradient: Tensor, first: int) -> Tensor:
-        """Of the inputs from `first` on."""
+    def input_gradient(self, activations: Sequence[Tensor], grad: Tensor, first: int) -> Tensor:
+        """Backpropagates the output's gradient to the input features from index `first` on."""
         for depth in reversed(range(1, len(self._transposed))):
-            gradient = _through_relu(self._transposed[depth].mm(gradient), trace[depth], 0)
-        return self._transposed[0][first:].mm(gradient)
+            grad = _relu_backward(self._transposed[depth].mm(grad), activations[depth], 0)
+        return self._transposed[0][first:].mm(grad)

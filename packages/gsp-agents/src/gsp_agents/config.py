@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator,
 
 ATTENTION_HEADS = 8
 
-# Far above any use, so that a slip of the finger is refused by name before it takes the machine's memory.
+# These limits are far above any real use. They refuse a typo before it exhausts the machine's memory.
 _Width = Annotated[int, Field(ge=1, le=8192)]
 _BatchSize = Annotated[int, Field(ge=1, le=2**18)]
 
@@ -169,7 +169,7 @@ class GspConfig(_Settings):
         if self.recurrent and self.attention:
             raise ValueError("recurrent and attention are two kinds of predictor. Set one of them.")
         if self.neighbors and self.broadcast:
-            raise ValueError("neighbors and broadcast both say who hears whom. Set one of them.")
+            raise ValueError("neighbors and broadcast are two message topologies. Set one of them.")
         return self
 
 

@@ -1,4 +1,4 @@
-"""What the trainer needs from a simulator. Arrays are [worlds, robots, ...]."""
+"""The interface between the trainer and a simulator. Arrays are [worlds, robots, ...]."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -48,17 +48,18 @@ class Spec:
 
     @property
     def action_rules(self) -> list[str]:
-        """Experience gathered under other rules does not hold under these."""
+        """The constraints on actions. A replay buffer that was filled under different ones cannot be reused."""
         return [rule for rule in ("action_mask", "integer_actions") if getattr(self, rule)]
 
     @property
     def streams(self) -> int:
+        """A stream is the experience of one robot in one world."""
         return self.worlds * self.robots
 
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """News from the worlds that are ready.
+    """One row for each world that is ready.
 
     A row that ends an episode holds its final observation. The action sent in reply is ignored, and that world's
     next row is the first of a new episode, with no reward.
@@ -72,7 +73,7 @@ class Step:
     alive: Array
     """[worlds, robots]: false once a robot has failed."""
     terminated: Array
-    """[worlds]: the episode reached an end of its own, after which nothing is worth anything."""
+    """[worlds]: the episode reached a terminal state, so its value is not bootstrapped."""
     truncated: Array
     """[worlds]: the episode ran out of time."""
     interrupted: Array
@@ -82,7 +83,7 @@ class Step:
     timed_out: Array | None = None
     """[worlds, robots]: this row truncates the robot's own episode."""
     action_mask: Array | None = None
-    """[worlds, robots, action_count]: true for the actions that may answer this row."""
+    """[worlds, robots, action_count]: true for the actions that are allowed next."""
     success: Array | None = None
     """[worlds]: read where the episode ended, in tasks that have a goal."""
     label: Array | None = None
@@ -92,12 +93,12 @@ class Step:
     robot_states: Array | None = None
     """[worlds, robots, 4]: x, y, vx, vy, for the global-knowledge baseline."""
     payload: Array | None = None
-    """[worlds, 3]: x, y, yaw. Like the next, it is for labels and rewards."""
+    """[worlds, 3]: x, y, yaw. This and `payload_velocity` are only for labels and rewards."""
     payload_velocity: Array | None = None
     """[worlds, 2]"""
 
     @classmethod
-    def lost(cls, spec: Spec, world_ids: Array) -> Self:
+    def interruption(cls, spec: Spec, world_ids: Array) -> Self:
         """The rows that interrupt these worlds' episodes."""
         worlds, robots = len(world_ids), spec.robots
         return cls(
@@ -126,13 +127,13 @@ class Step:
 
     @property
     def working(self) -> Array:
-        """[worlds, robots]: the robots whose observation and reward mean something."""
+        """[worlds, robots]: the robots whose observation and reward are valid."""
         working: Array = self.alive & ~self.interrupted[:, None]
         return working
 
     @property
     def acting(self) -> Array:
-        """[worlds, robots]: the robots whose answer to this row will be carried out."""
+        """[worlds, robots]: the robots whose next action will be carried out."""
         acting: Array = self.alive & ~self.ended[:, None]
         for leaving in (self.retired, self.timed_out):
             if leaving is not None:
@@ -151,13 +152,13 @@ class Environment(Protocol):
         """
 
     def send(self, world_ids: Array, actions: Array) -> None:
-        """Answer worlds that `receive` returned. One that gets no answer waits."""
+        """Send actions to worlds that `receive` returned. A world that gets none waits."""
 
     def receive(self) -> Step:
         """Wait until at least one world is ready."""
 
     def state(self) -> dict[str, Array]:
-        """What `restore` needs to go on exactly, taken after a `receive` and before its answer."""
+        """What `restore` needs to resume exactly. It is called after a `receive` and before the next `send`."""
 
     def restore(self, state: Mapping[str, Array]) -> None: ...
 

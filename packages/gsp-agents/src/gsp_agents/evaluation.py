@@ -51,7 +51,7 @@ def evaluate(
 
 
 class EpisodeRecorder:
-    """A policy and the episodes that it has finished. It must see each of them from its first row."""
+    """Runs a policy and records the episodes that it finishes. It must see each of them from its first row."""
 
     def __init__(self, policy: Callable[[Step], Array], worlds: int) -> None:
         if isinstance(policy, Team) and len(policy.states) < worlds:
@@ -90,7 +90,7 @@ class EpisodeRecorder:
 
 
 class _PredictionScore:
-    """R² over every working robot's predictions, beside that of repeating the previous tick's true value."""
+    """R² of the robots' predictions, and of a baseline that repeats the previous tick's true value."""
 
     def __init__(self, team: Team, target: Target) -> None:
         self._team, self._target = team, target
@@ -102,22 +102,24 @@ class _PredictionScore:
         self._rows: list[Array] = []
 
     def add(self, step: Step) -> None:
-        """Before the team sees `step`, while it still holds the predictions that `step` settles."""
+        """Call it before the team sees `step`, while the team still holds the predictions that `step` labels."""
         ids, streams = step.world_ids, self._streams[step.world_ids]
-        settled = step.working & self._was_working[ids]
-        self._horizon.cut(streams[~settled])
-        guesses = np.dstack([self._team.predictions[ids], self._previous[ids]])[settled]
-        ended = step.ended[settled.nonzero()[0]]
-        _, guesses, label = self._horizon.settle(streams[settled], guesses, self._target.label(step)[settled], ended)
-        self._rows.append(np.hstack([label, guesses]))
+        labelled = step.working & self._was_working[ids]
+        self._horizon.cut(streams[~labelled])
+        estimates = np.dstack([self._team.predictions[ids], self._previous[ids]])[labelled]
+        ended = step.ended[labelled.nonzero()[0]]
+        _, estimates, label = self._horizon.add(
+            streams[labelled], estimates, self._target.label(step)[labelled], ended
+        )
+        self._rows.append(np.hstack([label, estimates]))
         self._previous[ids], self._was_working[ids] = self._target.latest(step), step.acting
 
     def metrics(self) -> dict[str, float]:
         label, predicted, previous = np.hsplit(np.concatenate(self._rows, dtype=np.float64), 3)
-        if not label.size or not (variance := label.var(axis=0).mean()):  # A constant leaves nothing to explain.
+        if not label.size or not (variance := label.var(axis=0).mean()):  # R² is undefined for a constant label.
             return {}
-        guesses = {"gsp/r2": predicted, "gsp/r2_previous_tick": previous}
-        scores = {name: float(1 - np.mean((label - guess) ** 2) / variance) for name, guess in guesses.items()}
-        spreads = {"gsp/label_std": variance, "gsp/prediction_std": predicted.var(axis=0).mean()}
+        estimates = {"gsp/r2": predicted, "gsp/r2_previous_tick": previous}
+        scores = {name: float(1 - np.mean((label - estimate) ** 2) / variance) for name, estimate in estimates.items()}
+        variances = {"gsp/label_std": variance, "gsp/prediction_std": predicted.var(axis=0).mean()}
         bound = self._team.policy.config.gsp_min_max_action
-        return scores | {name: float(bound * np.sqrt(spread)) for name, spread in spreads.items()}
+        return scores | {name: float(bound * np.sqrt(value)) for name, value in variances.items()}

@@ -1,11 +1,11 @@
-"""Pairs each robot's choice with what came of it, and fills the buffers."""
+"""Turns consecutive steps into transitions, and adds them to the replay buffers."""
 
 import numpy as np
 
 from gsp_agents.actions import in_task_units
 from gsp_agents.environment import Array, Step, StepError
 from gsp_agents.horizon import Horizon
-from gsp_agents.predictor_training import Outcomes, Regression, Reinforcement
+from gsp_agents.predictor_training import DdpgTrainer, LabelledPredictions, RegressionTrainer
 from gsp_agents.team import Choices, Team
 from gsp_buffers import ReplayBuffer, SequenceBuffer
 
@@ -13,10 +13,10 @@ from gsp_buffers import ReplayBuffer, SequenceBuffer
 class Experience:
     """A stream is one robot of one world."""
 
-    def __init__(self, team: Team, gsp: Regression | Reinforcement | None, seed: int) -> None:
+    def __init__(self, team: Team, gsp: RegressionTrainer | DdpgTrainer | None, seed: int) -> None:
         config, spec, sizes = team.policy.config, team.policy.spec, team.policy.sizes
         self._config, self._spec, self._sizes, self._gsp = config, spec, sizes, gsp
-        self._target, self._own_reward = team.target, team.policy.parts.reward
+        self._target, self._custom_reward = team.target, team.policy.parts.reward
         self.horizon = Horizon(config.gsp_horizon, spec.streams, 2 * sizes.window + sizes.predicted, sizes.predicted)
         self._streams = np.arange(spec.streams).reshape(spec.worlds, spec.robots)
         shape = (config.mem_size, self._sizes.inputs, spec.action_size)
@@ -46,63 +46,65 @@ class Experience:
             "action": np.zeros((count, spec.action_size), np.float32) if spec.action_size else np.zeros(count, int),
             "window": np.zeros((count, self._sizes.window), np.float32),
             "prediction": np.zeros((count, sizes.predicted), np.float32),
-            "observation": np.zeros((count, spec.observation_size if self._own_reward else 0), np.float32),
+            "observation": np.zeros((count, spec.observation_size if self._custom_reward else 0), np.float32),
         }
-        """Each stream's last choice, and whether its outcome is still to come."""
+        """Each stream's last observation and action, and whether its transition is still incomplete."""
 
     def add(self, step: Step, choices: Choices) -> None:
-        """`step` completes the last choices, and `choices` answer it."""
+        """`step` completes the previous transitions, and `choices` begin the next ones."""
         streams, last = self._streams[step.world_ids], self.last
         window = choices.state[..., : self._sizes.window]
-        awaited = last["awaited"][streams]
-        arrived = awaited & step.working
-        # A failure is not the robot's doing. As a termination, it would look like an escape from negative rewards.
-        if len(lost := streams[awaited & ~arrived]):
-            self.buffer.cut(lost)
+        pending = last["awaited"][streams]
+        completed = pending & step.working
+        # A robot's failure drops its transition. As a termination, it would look like an escape from negative rewards.
+        if len(dropped := streams[pending & ~completed]):
+            self.buffer.cut(dropped)
             if self._gsp is not None:
-                self._gsp.buffer.cut(lost)
-                self.horizon.cut(lost)
+                self._gsp.buffer.cut(dropped)
+                self.horizon.cut(dropped)
         terminated = step.terminated[:, None].repeat(self._spec.robots, axis=1)
         if step.retired is not None:
             terminated = terminated | step.retired
         truncated = step.truncated[:, None] if step.timed_out is None else step.truncated[:, None] | step.timed_out
-        if len(rows := streams[arrived]):
-            ends = terminated[arrived], (truncated & ~terminated)[arrived]
-            reward = self._reward(step, arrived) * self._config.reward_scale
+        if len(rows := streams[completed]):
+            ends = terminated[completed], (truncated & ~terminated)[completed]
+            reward = self._reward(step, completed) * self._config.reward_scale
             inputs, action = last["inputs"][rows], last["action"][rows]
-            masks = {} if choices.allowed is None else {"next_action_mask": choices.allowed[arrived]}
-            self.buffer.add(inputs, action, reward, choices.inputs[arrived], *ends, streams=rows, **masks)
+            masks = {} if choices.allowed is None else {"next_action_mask": choices.allowed[completed]}
+            self.buffer.add(inputs, action, reward, choices.inputs[completed], *ends, streams=rows, **masks)
             if self._target:
-                label = self._target.label(step)[arrived]
-                self._settle(
-                    Outcomes(rows, last["window"][rows], last["prediction"][rows], label, window[arrived], *ends)
+                label = self._target.label(step)[completed]
+                self._add_labels(
+                    LabelledPredictions(
+                        rows, last["window"][rows], last["prediction"][rows], label, window[completed], *ends
+                    )
                 )
         last["awaited"][streams] = step.acting
         last["inputs"][streams], last["action"][streams] = choices.inputs, choices.action
         last["window"][streams], last["prediction"][streams] = window, choices.prediction
-        if self._own_reward:
+        if self._custom_reward:
             last["observation"][streams] = step.observation
 
-    def _reward(self, step: Step, arrived: Array) -> Array:
+    def _reward(self, step: Step, completed: Array) -> Array:
         reward = step.reward
-        if self._own_reward:
+        if self._custom_reward:
             streams = self._streams[step.world_ids]
             action = in_task_units(self.last["action"][streams], self._spec)
-            reward = np.asarray(self._own_reward(self.last["observation"][streams], action, step), np.float32)
-            if reward.shape != arrived.shape:
+            reward = np.asarray(self._custom_reward(self.last["observation"][streams], action, step), np.float32)
+            if reward.shape != completed.shape:
                 raise StepError(
-                    f"Your reward gave the shape {reward.shape}, not {arrived.shape}: worlds, then robots."
+                    f"Your reward gave the shape {reward.shape}, not {completed.shape}: worlds, then robots."
                 )
-            if not np.isfinite(reward[arrived]).all():
+            if not np.isfinite(reward[completed]).all():
                 raise StepError("Your reward gave NaN or an infinity.")
-        earned: Array = reward[arrived]
-        return earned
+        rewards: Array = reward[completed]
+        return rewards
 
-    def _settle(self, rows: Outcomes) -> None:
+    def _add_labels(self, rows: LabelledPredictions) -> None:
         assert self._gsp is not None
-        carried = np.hstack([rows.window, rows.prediction, rows.next_window])
-        ripe, carried, label = self.horizon.settle(rows.streams, carried, rows.label, rows.terminated | rows.truncated)
-        if ripe.any():
-            window, prediction, next_window = np.hsplit(carried, [self._sizes.window, -self._sizes.window])
-            ends = rows.terminated[ripe], rows.truncated[ripe]
-            self._gsp.record(Outcomes(rows.streams[ripe], window, prediction, label, next_window, *ends))
+        held = np.hstack([rows.window, rows.prediction, rows.next_window])
+        ready, held, label = self.horizon.add(rows.streams, held, rows.label, rows.terminated | rows.truncated)
+        if ready.any():
+            window, prediction, next_window = np.hsplit(held, [self._sizes.window, -self._sizes.window])
+            ends = rows.terminated[ready], rows.truncated[ready]
+            self._gsp.record(LabelledPredictions(rows.streams[ready], window, prediction, label, next_window, *ends))

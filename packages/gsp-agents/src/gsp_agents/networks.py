@@ -17,7 +17,7 @@ _DDPG_OUTPUT_BOUND = 3e-3
 
 
 class Mlp(nn.Module):
-    """ReLU layers. torch draws their weights within 1/sqrt(fan-in); `small_output` completes DDPG's recipe."""
+    """ReLU layers. `small_output` initialises the last layer near zero, as in the DDPG paper."""
 
     def __init__(self, inputs: int, widths: Sequence[int], outputs: int, *, small_output: bool = False) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class Mlp(nn.Module):
         self._hidden, self._output = layers[:-1], layers[-1:]
 
     def forward(self, inputs: Tensor) -> Tensor:
-        # Not through each layer's __call__, which costs as much as these small products do.
+        # Bypass each layer's __call__, which costs as much as these small matmuls do.
         for layer in self._hidden:
             inputs = linear(inputs, layer.weight, layer.bias).relu_()
         return linear(inputs, self._output[0].weight, self._output[0].bias)
@@ -62,7 +62,7 @@ class RecurrentEncoder(nn.Module):
         self.memory_size = 2 * depth * width
 
     def forward(self, sequences: Tensor) -> Tensor:
-        """[batch, steps, inputs] to [batch, steps, meta_param_size], from an empty memory."""
+        """[batch, steps, inputs] to [batch, steps, meta_param_size], from a zero hidden state."""
         encoded: Tensor = self.read_out(self.lstm(self.embedding(sequences))[0])
         return encoded
 
@@ -73,8 +73,19 @@ class RecurrentEncoder(nn.Module):
         return self.read_out(output[:, 0]), torch.stack(state).permute(2, 0, 1, 3).flatten(1)
 
 
+class TargetUpdater:
+    """Polyak averaging of each (target, online) pair of networks. A `tau` of 1 copies the weights."""
+
+    def __init__(self, *pairs: tuple[nn.Module, nn.Module]) -> None:
+        self._targets = [weight.detach() for target, _ in pairs for weight in target.parameters()]
+        self._online = [weight.detach() for _, online in pairs for weight in online.parameters()]
+
+    def update(self, tau: float) -> None:
+        torch._foreach_lerp_(self._targets, self._online, tau)
+
+
 def require_finite(network: nn.Module) -> None:
-    """Before it is written out, perhaps over a good file."""
+    """Called before a save, so that diverged weights never replace a good file."""
     for name, weights in network.named_parameters():
         if not weights.isfinite().all():
             raise FloatingPointError(f"the weights {name} are no longer finite, so nothing was saved")

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 
 from gsp_agents.environment import Spec
 from gsp_agents.extras import requires_extra
-from gsp_agents.hearing import Hearing
 from gsp_agents.networks import require_finite
 from gsp_agents.policy import Policy
 from gsp_agents.sizes import ROBOT_STATE_SIZE
 from gsp_agents.storage import PathLike
+from gsp_agents.topology import Topology
 from gsp_buffers import write_atomically
 
 FORMAT_VERSION = 2
@@ -69,32 +69,32 @@ def export_policy(policy: Policy, folder: PathLike, task: Mapping[str, Any] | No
         return tuple(results[name] for name in outputs)
 
     files = {"policy.onnx": _convert(_Graph(policy, act), needed, outputs)}
-    described = {"format_version": FORMAT_VERSION, "inputs": needed, "outputs": outputs, "robots": spec.robots}
+    metadata = {"format_version": FORMAT_VERSION, "inputs": needed, "outputs": outputs, "robots": spec.robots}
     discrete = {"count": spec.action_count, "start": spec.action_start}
     bounded = {"low": spec.action_low, "high": spec.action_high, "integers": spec.integer_actions}
-    described |= {"actions": discrete if spec.action_count else bounded, "task": dict(task or {})}
+    metadata |= {"actions": discrete if spec.action_count else bounded, "task": dict(task or {})}
     if config.gsp:
-        speak = _Graph(policy, lambda policy, observation: (policy.message(observation),))
-        files["message.onnx"] = _convert(speak, {"observation": shapes["observation"]}, ["message"])
-        hearing = Hearing.of(config, spec.robots)
-        described |= {"speakers": hearing.speakers.tolist(), "with_predictions": hearing.with_predictions}
-        described["predicted"] = sizes.predicted
+        message = _Graph(policy, lambda policy, observation: (policy.message(observation),))
+        files["message.onnx"] = _convert(message, {"observation": shapes["observation"]}, ["message"])
+        topology = Topology.of(config, spec.robots)
+        metadata |= {"speakers": topology.senders.tolist(), "with_predictions": topology.with_predictions}
+        metadata["predicted"] = sizes.predicted
 
-    files["policy.json"] = (json.dumps(described) + "\n").encode()
+    files["policy.json"] = (json.dumps(metadata) + "\n").encode()
     write_atomically({folder / name: content for name, content in files.items()})
     for name in earlier - files.keys():
         (folder / name).unlink(missing_ok=True)
 
 
 def exported_files(folder: Path) -> set[str]:
-    """Those that an earlier export wrote there, going by its policy.json."""
+    """The files that an earlier export wrote there, according to its policy.json."""
     try:
-        described = json.loads((folder / "policy.json").read_bytes())
+        metadata = json.loads((folder / "policy.json").read_bytes())
     except (OSError, ValueError):
         return set()
-    if not isinstance(described, dict) or not {"format_version", "inputs", "outputs", "robots"} <= described.keys():
+    if not isinstance(metadata, dict) or not {"format_version", "inputs", "outputs", "robots"} <= metadata.keys():
         return set()
-    return _files(with_message="speakers" in described)
+    return _files(with_message="speakers" in metadata)
 
 
 def check_export(folder: Path, *, with_message: bool) -> None:
@@ -118,17 +118,17 @@ def _task_units(spec: Spec) -> Callable[[Tensor], Tensor]:
     low, high = (torch.tensor(bound, dtype=torch.float64) for bound in (spec.action_low, spec.action_high))
     if spec.integer_actions:
         return lambda action: (low + ((action.double() + 1) / 2 * (high - low + 1)).floor()).clamp(low, high).long()
-    middle, reach, lowest, highest = (each.float() for each in ((high + low) / 2, (high - low) / 2, low, high))
+    middle, half_range, lowest, highest = (each.float() for each in ((high + low) / 2, (high - low) / 2, low, high))
     # The float32 nearest to a bound may lie beyond it.
     lowest = torch.where(lowest < low, lowest.nextafter(middle), lowest)
     highest = torch.where(highest > high, highest.nextafter(middle), highest)
-    return lambda action: (middle + action * reach).clamp(lowest, highest)
+    return lambda action: (middle + action * half_range).clamp(lowest, highest)
 
 
 def _convert(graph: _Graph, inputs: dict[str, tuple[int, ...]], outputs: list[str]) -> bytes:
     examples = tuple(torch.zeros(_EXAMPLE_ROBOTS, *shape) for shape in inputs.values())
     robots = torch.export.Dim("robots")
-    with _quietly():
+    with _exporter_silenced():
         program = torch.onnx.export(
             graph.eval(),
             (examples,),
@@ -139,13 +139,13 @@ def _convert(graph: _Graph, inputs: dict[str, tuple[int, ...]], outputs: list[st
         )
     assert program is not None
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+        node.metadata_props.clear()  # They hold stack traces, with this machine's paths.
     serialised: bytes = program.model_proto.SerializeToString()
     return serialised
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def _exporter_silenced() -> Iterator[None]:
     """The exporter warns of its own internals, such as the absence of torchvision."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level

@@ -1,4 +1,4 @@
-"""A caller's own pieces of an actor."""
+"""Custom replacements for the pieces of an actor."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Parts:
     """Each replaces the built-in one. What a robot computes is in torch, so that it is exported with the policy."""
 
     reward: Callable[[Array, Array, Step], Array] | None = None
-    """From observations, the actions that answered them and the step that followed, to [worlds, robots]."""
+    """From observations, the actions taken on them and the step that followed, to [worlds, robots]."""
     observation: Callable[[Tensor], Tensor] | None = None
     """From raw readings [robots, n] to what the learner sees, [robots, m]."""
     message: Callable[[Tensor], Tensor] | None = None
@@ -37,7 +37,7 @@ NO_PARTS = Parts()
 
 
 def require_shape(part: str, result: object, *shape: int | None, meaning: str) -> Tensor:
-    """What a part in torch gave, once it is a float32 tensor of this shape. None allows any size."""
+    """Returns a part's result if it is a float32 tensor of this shape. A size of None matches any."""
     found = tuple(result.shape) if isinstance(result, Tensor) else ()
     fits = len(found) == len(shape) and all(size in (None, n) and n for size, n in zip(shape, found, strict=True))
     if not (isinstance(result, Tensor) and fits and result.dtype == torch.float32):

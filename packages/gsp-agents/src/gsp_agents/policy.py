@@ -1,4 +1,4 @@
-"""All that one robot computes. It has no input but its own sensors, what it hears and its own memory."""
+"""One robot's decentralised policy. Its only inputs are its sensors, its received messages and its own memory."""
 
 import inspect
 from typing import NamedTuple
@@ -21,6 +21,7 @@ class Decision(NamedTuple):
     """[robots, predicted], within -1 and 1."""
     state: Tensor
     inputs: Tensor
+    """What the learner saw."""
 
 
 class Policy(nn.Module):
@@ -46,35 +47,35 @@ class Policy(nn.Module):
         heard: Tensor,
         others: Tensor,
         state: Tensor,
-        stand_in: Tensor | None = None,
+        prediction_override: Tensor | None = None,
         action_mask: Tensor | None = None,
     ) -> Decision:
-        """The learner gets `stand_in`, if there is one, in place of the prediction."""
+        """For ablations, the learner gets `prediction_override` in place of the prediction."""
         config, sizes = self.config, self.sizes
         scaling = config.observation_scaling == "transport"
         if self.parts.observation:
-            seen = [self.parts.observation(observation)]
+            features = [self.parts.observation(observation)]
         else:
-            seen = [sensing.scaled(observation) if scaling else observation]
+            features = [sensing.scaled(observation) if scaling else observation]
         if sizes.others:
-            seen.append((sensing.scaled_robot_states(others) if scaling else others).flatten(1))
+            features.append((sensing.scaled_robot_states(others) if scaling else others).flatten(1))
         window, memory = state[:, : sizes.window], state[:, sizes.window :]
         if self.predictor is None:
             prediction = observation[:, :0]
         else:
             window = torch.cat([window[:, sizes.heard :], heard], dim=1)
             prediction = self.predictor(window)
-            used = prediction if stand_in is None else stand_in
-            seen.append(used * (config.gsp_min_max_action * config.gsp_prediction_scale))
-        inputs = torch.cat(seen, dim=1)
+            used = prediction if prediction_override is None else prediction_override
+            features.append(used * (config.gsp_min_max_action * config.gsp_prediction_scale))
+        inputs = torch.cat(features, dim=1)
         if action_mask is None:
             action, memory = self.head(inputs, memory)
         else:
-            action, memory = self._act_within(action_mask, inputs, memory)
+            action, memory = self._act_masked(action_mask, inputs, memory)
         return Decision(action, prediction, torch.cat([window, memory], dim=1), inputs)
 
-    def _act_within(self, mask: Tensor, inputs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """A caller's head may know nothing of masks. A masked choice becomes the first action that is allowed."""
+    def _act_masked(self, mask: Tensor, inputs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """A custom head may ignore the mask. If it picks a masked action, the first allowed one replaces it."""
         action, memory = self.head(inputs, memory, **({"action_mask": mask} if self.head_takes_mask else {}))
         chosen = torch.arange(mask.shape[1], device=mask.device) == action[:, None]
         return (mask.float() + (chosen & mask).float()).argmax(dim=1), memory

@@ -1,4 +1,4 @@
-"""The two ways to train a predictor. Labels and predictions are shares of their bound here."""
+"""The two ways to train a predictor. Labels and predictions are normalised to [-1, 1] here."""
 
 from typing import NamedTuple
 
@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
 from gsp_agents.config import ActorConfig
-from gsp_agents.descent import Descent
 from gsp_agents.environment import Array
 from gsp_agents.learners.ddpg import Ddpg
+from gsp_agents.optimizer import Descent
 from gsp_agents.sizes import Sizes
 from gsp_buffers import LabelledSequenceBuffer, ReplayBuffer
 
 
-class Outcomes(NamedTuple):
+class LabelledPredictions(NamedTuple):
     """Predictions whose true values have arrived, one row a robot."""
 
     streams: Array
@@ -27,7 +27,7 @@ class Outcomes(NamedTuple):
     truncated: Array
 
 
-class Regression(nn.Module):
+class RegressionTrainer(nn.Module):
     def __init__(
         self, config: ActorConfig, predictor: nn.Module, sizes: Sizes, streams: int, device: torch.device, seed: int
     ) -> None:
@@ -39,7 +39,7 @@ class Regression(nn.Module):
             config.mem_size, sizes.heard, sizes.predicted, length=sizes.steps, streams=streams, seed=seed
         )
 
-    def record(self, rows: Outcomes) -> None:
+    def record(self, rows: LabelledPredictions) -> None:
         ended = rows.terminated | rows.truncated
         self.buffer.add(rows.window[:, -self._heard :], rows.label, ended, streams=rows.streams)
 
@@ -51,10 +51,10 @@ class Regression(nn.Module):
         return loss.detach()
 
 
-class Reinforcement(nn.Module):
-    """The published way: a prediction is a DDPG agent's action, and its reward is minus the squared error."""
+class DdpgTrainer(nn.Module):
+    """As published: a prediction is a DDPG agent's action, and its reward is minus the squared error."""
 
-    _WORST_REWARD = -2.0
+    _MIN_REWARD = -2.0
 
     def __init__(
         self,
@@ -69,19 +69,23 @@ class Reinforcement(nn.Module):
         super().__init__()
         self._config, self._rng = config, rng
         shape = sizes.window, sizes.predicted
-        own = {"learning_scheme": "DDPG", "hidden_sizes": config.gsp_hidden_sizes, "lr": config.gsp_lr or config.lr}
-        self.agent = Ddpg(config.model_copy(update=own), *shape, device, rng, predictor)
+        overrides = {
+            "learning_scheme": "DDPG",
+            "hidden_sizes": config.gsp_hidden_sizes,
+            "lr": config.gsp_lr or config.lr,
+        }
+        self.agent = Ddpg(config.model_copy(update=overrides), *shape, device, rng, predictor)
         self.buffer = ReplayBuffer(config.mem_size, *shape, gamma=config.gamma, streams=streams, seed=seed)
 
-    def record(self, rows: Outcomes) -> None:
-        # The reward of any guess is known, so this agent explores without misleading the policy.
+    def record(self, rows: LabelledPredictions) -> None:
+        # The reward of any action can be computed, so noise is added only here and the policy never sees it.
         noise = self._config.noise * self._rng.standard_normal(rows.prediction.shape, np.float32)
-        guess = np.clip(rows.prediction + noise, -1, 1)
-        error = (guess - rows.label) * self._config.gsp_min_max_action
-        reward = np.maximum(-(error**2).mean(axis=1), self._WORST_REWARD)
+        action = np.clip(rows.prediction + noise, -1, 1)
+        error = (action - rows.label) * self._config.gsp_min_max_action
+        reward = np.maximum(-(error**2).mean(axis=1), self._MIN_REWARD)
         ends = rows.terminated, rows.truncated
-        self.buffer.add(rows.window, guess, reward, rows.next_window, *ends, streams=rows.streams)
+        self.buffer.add(rows.window, action, reward, rows.next_window, *ends, streams=rows.streams)
 
     def update(self, lr_share: float) -> Tensor:
         batch = self.buffer.sample(self._config.gsp_batch_size)
-        return self.agent.update(batch, 1, lr_share).figures["value_loss"]
+        return self.agent.update(batch, 1, lr_share).metrics["value_loss"]

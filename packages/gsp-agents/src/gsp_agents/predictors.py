@@ -1,4 +1,4 @@
-"""The kinds of predictor. Each maps a window of what a robot heard to numbers within -1 and 1.
+"""The kinds of predictor. Each maps a window of a robot's received messages to numbers within -1 and 1.
 
 A window is flat, [robots, steps * heard], oldest step first, with zeros before the episode's start.
 """
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from gsp_agents.config import ATTENTION_HEADS, ActorConfig
 from gsp_agents.networks import BoundedMlp, Mlp, RecurrentEncoder
 from gsp_agents.parts import Parts, require_shape
-from gsp_agents.sizes import TRIAL_ROBOTS, Sizes
+from gsp_agents.sizes import PROBE_ROBOTS, Sizes
 
 
 class RecurrentPredictor(nn.Module):
@@ -46,9 +46,9 @@ class CustomPredictor(nn.Module):
         super().__init__()
         if not isinstance(module, nn.Module) or not list(module.parameters()):
             raise ValueError(f"Your predictor should give a torch module with weights, not {type(module).__name__}.")
-        module.eval()  # A robot acts without dropout, and without statistics over the other robots.
-        guess = module(torch.zeros(TRIAL_ROBOTS, sizes.steps, sizes.heard))
-        require_shape("predictor", guess, TRIAL_ROBOTS, sizes.predicted, meaning=f"[robots, {sizes.predicted}]")
+        module.eval()  # A robot acts without dropout, and without batch statistics that would mix robots.
+        output = module(torch.zeros(PROBE_ROBOTS, sizes.steps, sizes.heard))
+        require_shape("predictor", output, PROBE_ROBOTS, sizes.predicted, meaning=f"[robots, {sizes.predicted}]")
         self.module, self._heard = module, sizes.heard
 
     def forward(self, window: Tensor) -> Tensor:

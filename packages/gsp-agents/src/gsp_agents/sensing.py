@@ -1,4 +1,4 @@
-"""What a robot of the transport task computes from its own observation. Tensors are [robots, ...]."""
+"""A transport robot's scaled observation and its message, from its raw readings. Tensors are [robots, ...]."""
 
 import math
 

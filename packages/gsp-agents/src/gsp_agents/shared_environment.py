@@ -61,7 +61,7 @@ class SharedEnvironment:
     def finish_evaluations(self, idle_policy: Callable[[Step], Array]) -> None:
         """Stops training and runs the evaluations to their end. `idle_policy` plays the episodes that none scores."""
         if len(ids := np.flatnonzero(self._awaits_action)):
-            self.send(ids, idle_policy(Step.lost(self.spec, ids)))
+            self.send(ids, idle_policy(Step.interruption(self.spec, ids)))
         while self._evaluations:
             if step := self._dispatch():
                 self.send(step.world_ids, idle_policy(step))
@@ -78,7 +78,7 @@ class SharedEnvironment:
     def receive(self) -> Step:
         if self._must_interrupt:  # After a reset or a restore, the actor's episodes do not continue here.
             self._must_interrupt = False
-            return Step.lost(self.spec, np.arange(self.spec.worlds))
+            return Step.interruption(self.spec, np.arange(self.spec.worlds))
         while not (step := self._dispatch()):
             pass
         return step

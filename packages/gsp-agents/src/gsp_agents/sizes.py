@@ -1,4 +1,4 @@
-"""How wide each thing is that a robot handles."""
+"""The sizes of a robot's inputs and outputs."""
 
 from dataclasses import dataclass
 
@@ -7,20 +7,21 @@ import torch
 from gsp_agents import sensing
 from gsp_agents.config import ActorConfig
 from gsp_agents.environment import Spec
-from gsp_agents.hearing import Hearing
 from gsp_agents.parts import Parts, require_shape
 from gsp_agents.targets import Target
+from gsp_agents.topology import Topology
 
 ROBOT_STATE_SIZE = 4
 FLOAT_BYTES = 4
-TRIAL_ROBOTS = 3
+PROBE_ROBOTS = 3
 
 
 @dataclass(frozen=True)
 class Sizes:
     heard: int
+    """The predictor's inputs for one step."""
     steps: int
-    """That the predictor looks at."""
+    """The length of the predictor's window."""
     predicted: int
     others: int
     """Other robots whose states are known."""
@@ -35,21 +36,21 @@ class Sizes:
 
     @classmethod
     def of(cls, config: ActorConfig, spec: Spec, parts: Parts) -> "Sizes":
-        """Tries the caller's parts on zeros, and raises ValueError if one gives the wrong shape."""
-        readings = torch.zeros(TRIAL_ROBOTS, spec.observation_size)
+        """Calls the custom parts on zeros, and raises ValueError if one gives the wrong shape."""
+        readings = torch.zeros(PROBE_ROBOTS, spec.observation_size)
         if parts.observation:
-            seen = parts.observation(readings)
-            observed = require_shape("observation", seen, TRIAL_ROBOTS, None, meaning="[robots, m]").shape[1]
+            features = parts.observation(readings)
+            observed = require_shape("observation", features, PROBE_ROBOTS, None, meaning="[robots, m]").shape[1]
         else:
             observed = spec.observation_size + (config.observation_scaling != "none") * sensing.ADDED_BY_SCALING
         heard = predicted = received = 0
         if config.gsp:
             if parts.message:
-                require_shape("message", parts.message(readings), TRIAL_ROBOTS, meaning="[robots]")
+                require_shape("message", parts.message(readings), PROBE_ROBOTS, meaning="[robots]")
             predicted = Target(config, spec, parts).size
-            hearing = Hearing.of(config, spec.robots)
-            width = hearing.width(predicted)
-            heard, received = hearing.speakers.shape[1] * width, len(set(hearing.speakers[0]) - {0}) * width
+            topology = Topology.of(config, spec.robots)
+            width = topology.width(predicted)
+            heard, received = topology.senders.shape[1] * width, len(set(topology.senders[0]) - {0}) * width
         steps = config.gsp_sequence_length if config.recurrent or config.attention or parts.predictor else 1
         others = spec.robots - 1 if config.global_knowledge else 0
         known = others * ROBOT_STATE_SIZE

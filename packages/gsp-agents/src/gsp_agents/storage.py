@@ -23,7 +23,7 @@ PathLike = str | os.PathLike[str]
 
 
 def write(path: PathLike, kind: str, header: Mapping[str, Any], groups: Groups) -> None:
-    """The file appears whole or not at all."""
+    """The write is atomic."""
     groups = {
         group: {name: np.asarray(array, order="C") for name, array in members.items()}
         for group, members in groups.items()
@@ -75,7 +75,7 @@ def _header_checksum(header: Mapping[str, Any]) -> int:
 
 
 def _checksum(arrays: Mapping[str, Array]) -> int:
-    """safetensors has none of its own, so a flipped bit would load as another weight."""
+    """safetensors has no checksum of its own, so a flipped bit would load as another weight."""
     checksum = 0
     for name, array in sorted(arrays.items()):
         checksum = zlib.crc32(f"{name} {array.dtype.str} {array.shape}".encode(), checksum)

@@ -1,4 +1,4 @@
-"""What a predictor should predict. Labels are shares of their bound."""
+"""What a predictor should predict. Labels are normalised to [-1, 1]."""
 
 import numpy as np
 
@@ -11,12 +11,12 @@ _TOP_SPEED = 0.1
 
 class Target:
     def __init__(self, config: GspConfig, spec: Spec, parts: Parts) -> None:
-        self._config, self._own = config, parts.target
+        self._config, self._custom = config, parts.target
         with np.errstate(all="ignore"):
-            self.size = self.label(Step.lost(spec, np.arange(spec.worlds))).shape[2]
+            self.size = self.label(Step.interruption(spec, np.arange(spec.worlds))).shape[2]
 
     def label(self, step: Step) -> Array:
-        """[worlds, robots, size]: the value that settles the predictions made before `step`."""
+        """[worlds, robots, size]: the true value for the predictions made before `step`."""
         return self._value(step, step.label)
 
     def latest(self, step: Step) -> Array:
@@ -25,8 +25,8 @@ class Target:
 
     def _value(self, step: Step, turn: Array | None) -> Array:
         config = self._config
-        if self._own:
-            value = _by_robot(np.asarray(self._own(step), np.float32), step) / config.gsp_min_max_action
+        if self._custom:
+            value = _by_robot(np.asarray(self._custom(step), np.float32), step) / config.gsp_min_max_action
         elif config.gsp_target == "velocity":
             value = _velocity(step) / _TOP_SPEED
         else:
@@ -36,7 +36,7 @@ class Target:
 
 
 def _velocity(step: Step) -> Array:
-    """The payload's, toward each robot and anticlockwise past it: directions that the robot can sense."""
+    """The payload's velocity in each robot's frame: toward the robot, and anticlockwise past it."""
     assert step.robot_states is not None
     assert step.payload is not None
     assert step.payload_velocity is not None

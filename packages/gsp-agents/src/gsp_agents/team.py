@@ -1,4 +1,4 @@
-"""One policy run by every robot of every world: their memories, and the messages between them."""
+"""Runs one shared policy for every robot of every world, with their memories and the messages between them."""
 
 from typing import Literal, NamedTuple
 
@@ -7,12 +7,12 @@ import torch
 
 from gsp_agents.actions import allowed_actions, in_task_units
 from gsp_agents.environment import Array, Step, StepError
-from gsp_agents.fit import check_step
-from gsp_agents.hearing import Hearing, around_the_ring
 from gsp_agents.policy import Policy
 from gsp_agents.radio import Radio
 from gsp_agents.sizes import ROBOT_STATE_SIZE
 from gsp_agents.targets import Target
+from gsp_agents.topology import Topology, ring_neighbors
+from gsp_agents.validation import check_step
 
 Ablation = Literal["zeroed", "truth"]
 
@@ -40,19 +40,19 @@ class Team:
         self.policy, self._rng, self._ablation = policy, rng, ablation
         self.target = Target(config, policy.spec, policy.parts) if config.gsp else None
         self._device = next(policy.parameters()).device
-        self._hearing = hearing = Hearing.of(config, robots)
-        others = around_the_ring(robots, np.arange(1, sizes.others + 1))
-        self._messages = Radio(config, hearing.speakers, worlds, config.gsp * hearing.width(sizes.predicted))
+        self._topology = topology = Topology.of(config, robots)
+        others = ring_neighbors(robots, np.arange(1, sizes.others + 1))
+        self._messages = Radio(config, topology.senders, worlds, config.gsp * topology.width(sizes.predicted))
         self._knowledge = Radio(config, others, worlds, config.global_knowledge * ROBOT_STATE_SIZE)
         self.states = np.zeros((worlds, robots, policy.state_size), np.float32)
         self.predictions = np.zeros((worlds, robots, sizes.predicted), np.float32)
-        """Each robot's latest prediction, as a share of its bound."""
+        """Each robot's latest prediction, normalised to [-1, 1]."""
 
     def arrays(self) -> dict[str, Array]:
-        """The live ones that describe episodes under way."""
+        """The arrays, not copies, that hold the state of the episodes under way. Checkpoints use these keys."""
         arrays: dict[str, Array] = {"states": self.states, "predictions": self.predictions}
         for name, radio in (("messages", self._messages), ("knowledge", self._knowledge)):
-            arrays |= {f"{name}_on_air": radio.on_air, f"{name}_last_heard": radio.last_heard}
+            arrays |= {f"{name}_on_air": radio.in_flight, f"{name}_last_heard": radio.last_received}
         return arrays
 
     def __call__(self, step: Step) -> Array:
@@ -67,12 +67,12 @@ class Team:
         if policy.sizes.heard:
             messages = policy.message(observation).cpu().numpy().reshape(shape)
             predictions = self.predictions[ids] * policy.config.gsp_min_max_action
-            spoken = np.where(step.alive[..., None], self._hearing.spoken(messages, predictions), 0)
-            heard = self._messages.carry(ids, spoken, self._rng).reshape(*shape, policy.sizes.heard)
+            outgoing = np.where(step.alive[..., None], self._topology.outgoing(messages, predictions), 0)
+            heard = self._messages.transmit(ids, outgoing, self._rng).reshape(*shape, policy.sizes.heard)
         others = np.zeros((*shape, 0, ROBOT_STATE_SIZE), np.float32)
         if policy.sizes.others:
             assert step.robot_states is not None
-            others = self._knowledge.carry(ids, step.robot_states, self._rng)
+            others = self._knowledge.transmit(ids, step.robot_states, self._rng)
 
         inputs = [heard, others, self.states[ids]]
         if self._ablation and self.target:
@@ -82,8 +82,10 @@ class Team:
         decision = policy(observation, *map(self._rows, inputs), action_mask=mask)
         if policy.parts.observation and not decision.inputs[step.working.ravel()].isfinite().all():
             raise StepError("Your observation gave NaN or an infinity.")
-        action, prediction, state, seen = (part.cpu().numpy().reshape(shape + part.shape[1:]) for part in decision)
-        choices = Choices(action, prediction, state, seen, allowed)
+        action, prediction, state, learner_inputs = (
+            part.cpu().numpy().reshape(shape + part.shape[1:]) for part in decision
+        )
+        choices = Choices(action, prediction, state, learner_inputs, allowed)
         for name, values in (("prediction", prediction), ("action", action)):
             if not (np.isfinite(values).all() or np.isfinite(values[step.working]).all()):
                 raise FloatingPointError(f"the {name}s are no longer finite")
@@ -92,10 +94,10 @@ class Team:
             # A robot that joins later begins with an empty memory, as its sequences in replay do.
             rows, absent = np.nonzero(~step.acting)
             self.states[ids[rows], absent], self.predictions[ids[rows], absent] = 0, 0
-        if len(over := ids[step.ended]):
-            self.states[over], self.predictions[over] = 0, 0
-            self._messages.forget(over)
-            self._knowledge.forget(over)
+        if len(ended := ids[step.ended]):
+            self.states[ended], self.predictions[ended] = 0, 0
+            self._messages.reset(ended)
+            self._knowledge.reset(ended)
         return choices
 
     def _rows(self, array: Array) -> torch.Tensor:

@@ -14,9 +14,9 @@ from gsp_agents.compat.hyperparameters import Hyperparameters
 from gsp_agents.compat.learning import TRAINED, LearnerCache, NetworkOptimizers, Networks, with_targets
 from gsp_agents.compat.mlps import DDQN, DQN, DDPGActorNetwork, DDPGCriticNetwork, TD3ActorNetwork, TD3CriticNetwork
 from gsp_agents.compat.recurrent import EnvironmentEncoder, RDDPGActorNetwork, RDDPGCriticNetwork
-from gsp_agents.descent import Following
 from gsp_agents.environment import Array
 from gsp_agents.learners.learner import value_loss
+from gsp_agents.networks import TargetUpdater
 
 Arguments = Mapping[str, Any]
 
@@ -158,7 +158,7 @@ class NetworkAids(Hyperparameters):
 
 def update_targets(scheme: str, networks: Networks, tau: float = 1.0) -> Networks:
     """Polyak averaging. The default copies each network to its target."""
-    Following(*with_targets(networks, TRAINED[scheme])).move(tau)
+    TargetUpdater(*with_targets(networks, TRAINED[scheme])).update(tau)
     return networks
 
 

@@ -15,11 +15,11 @@ from gsp_agents.compat.buffers import Transitions, global_generator
 from gsp_agents.compat.mlps import DQN, CriticNetwork
 from gsp_agents.compat.recurrent import RDDPGActorNetwork
 from gsp_agents.config import ActorConfig
-from gsp_agents.descent import Descent, Share
 from gsp_agents.learners.ddpg import ActorCritics, Ddpg
 from gsp_agents.learners.dqn import Dqn
 from gsp_agents.learners.learner import Learner
-from gsp_agents.learners.rddpg import Encoding, Rddpg, RecurrentNetworks
+from gsp_agents.learners.rddpg import EncoderHead, Rddpg, RecurrentNetworks
+from gsp_agents.optimizer import Descent, LrShare
 from gsp_buffers import Batch, Sequences
 
 Networks = dict[str, Any]
@@ -53,7 +53,7 @@ class NetworkOptimizers(Descent):
         self._trained, self._networks = list(parameters), networks
         self.gradients = [torch.zeros_like(parameter) for parameter in self._trained]
 
-    def minimise(self, loss: Tensor, lr_share: Share = 1.0) -> None:
+    def minimise(self, loss: Tensor, lr_share: LrShare = 1.0) -> None:
         self._clear()
         if wanted := [parameter for parameter in self._trained if parameter.requires_grad]:
             loss.backward(inputs=wanted)
@@ -61,7 +61,7 @@ class NetworkOptimizers(Descent):
 
     # Optimizer state created in inference mode could not be updated outside it.
     @torch.inference_mode(False)
-    def step(self, lr_share: Share) -> None:
+    def step(self, lr_share: LrShare) -> None:
         self._clear()
         for parameter, gradient in zip(self._trained, self.gradients, strict=True):
             parameter.grad = gradient.clone() if parameter.requires_grad else None
@@ -76,7 +76,7 @@ class NetworkOptimizers(Descent):
             network.optimizer.step()
 
 
-class _EncoderActor(Encoding):
+class _EncoderActor(EncoderHead):
     def __init__(self, network: RDDPGActorNetwork) -> None:
         super().__init__()
         self.encoder, self.actor, self._encode = network.ee, network.actor, network.ee.encode

@@ -1,4 +1,4 @@
-"""What every learner offers, and the loss they share."""
+"""The base class of the learners, and the value loss that they share."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import huber_loss, mse_loss
 
+from gsp_agents.cuda_graphs import CudaGraphs
 from gsp_agents.environment import Array
-from gsp_agents.graphs import Graphs
 
-_huber_slope, _squared_slope = torch.ops.aten.huber_loss_backward.default, torch.ops.aten.mse_loss_backward.default
-_MEAN = 1
+_huber_backward, _mse_backward = torch.ops.aten.huber_loss_backward.default, torch.ops.aten.mse_loss_backward.default
+_REDUCTION_MEAN = 1
 
 
 class Update(NamedTuple):
-    figures: dict[str, Tensor]
+    metrics: dict[str, Tensor]
     errors: Tensor
-    """[batch]: how wrong each sample's value was, for prioritised replay."""
+    """[batch]: each sample's TD error, for prioritised replay."""
 
 
 class Head(nn.Module):
@@ -32,31 +32,33 @@ class Head(nn.Module):
 
 
 class Learner(nn.Module):
-    """Its `state_dict` is all that it has learned, target networks and Adam's moments included."""
+    """Its `state_dict` holds all of its networks, including the targets, and the optimizer state."""
 
     head: Head
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
-        self._graphs: Graphs[Update] | None = None
+        self._graphs: CudaGraphs[Update] | None = None
 
     def update(self, batch: Any, number: int, lr_share: float = 1.0) -> Update:
         """Learn from a buffer's batch. `number` counts updates from 1."""
         raise NotImplementedError
 
-    def _capture_updates(self) -> None:
+    def _enable_cuda_graphs(self) -> None:
         if self._device.type == "cuda":
-            self._graphs = Graphs(self._device)
+            self._graphs = CudaGraphs(self._device)
 
-    def _run(self, step: Callable[..., Update], moves_targets: bool, lr_share: float, *arrays: Array | None) -> Update:
-        """`step` of the same arguments, with the arrays as tensors. The last may be None, and is left out."""
+    def _run(
+        self, step: Callable[..., Update], update_targets: bool, lr_share: float, *arrays: Array | None
+    ) -> Update:
+        """Calls `step` with the arrays as tensors, from a CUDA graph if enabled. The last array may be None."""
         present = [array for array in arrays if array is not None]
         if self._graphs is None:
-            return step(moves_targets, lr_share, *self._tensors(*present))
+            return step(update_targets, lr_share, *self._tensors(*present))
         inputs = [np.array(lr_share, np.float32), *present]
-        figures, errors = self._graphs.run(moves_targets, partial(step, moves_targets), inputs)
-        return Update({name: figure.clone() for name, figure in figures.items()}, errors.clone())
+        metrics, errors = self._graphs.run(update_targets, partial(step, update_targets), inputs)
+        return Update({name: value.clone() for name, value in metrics.items()}, errors.clone())
 
     def _tensors(self, *arrays: Array) -> list[Tensor]:
         tensors = [torch.from_numpy(array) for array in arrays]
@@ -70,12 +72,10 @@ def value_loss(value: Tensor, target: Tensor, weight: Array | Tensor | None, *, 
     return (loss(value, target, reduction="none") * torch.as_tensor(weight, device=value.device)).mean()
 
 
-def value_loss_and_slope(
-    value: Tensor, target: Tensor, weight: Tensor | None, *, huber: bool
-) -> tuple[Tensor, Tensor]:
-    """`value_loss`, and its gradient by the value."""
+def value_loss_and_grad(value: Tensor, target: Tensor, weight: Tensor | None, *, huber: bool) -> tuple[Tensor, Tensor]:
+    """`value_loss`, and its gradient with respect to `value`."""
     loss = value_loss(value, target, weight, huber=huber)
-    by_loss = torch.ones_like(loss) if weight is None else weight
+    loss_grad = torch.ones_like(loss) if weight is None else weight
     if huber:
-        return loss, _huber_slope(by_loss, value, target, _MEAN, 1.0)
-    return loss, _squared_slope(by_loss, value, target, _MEAN)
+        return loss, _huber_backward(loss_grad, value, target, _REDUCTION_MEAN, 1.0)
+    return loss, _mse_backward(loss_grad, value, target, _REDUCTION_MEAN)

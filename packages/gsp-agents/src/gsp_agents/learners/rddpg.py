@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from gsp_agents.config import ActorConfig
-from gsp_agents.descent import Descent, Following
 from gsp_agents.learners.learner import Head, Learner, Update, value_loss
-from gsp_agents.networks import BoundedMlp, Critic, RecurrentEncoder, frozen_copy
+from gsp_agents.networks import BoundedMlp, Critic, RecurrentEncoder, TargetUpdater, frozen_copy
+from gsp_agents.optimizer import Descent
 from gsp_buffers import Sequences
 
 
-class Encoding(Head):
-    """An actor that sees features, which the critic sees too."""
+class EncoderHead(Head):
+    """An actor on top of an encoder, whose features the critic shares."""
 
     encoder: nn.Module
     actor: nn.Module
@@ -24,8 +24,8 @@ class Encoding(Head):
         raise NotImplementedError
 
 
-class Remembering(Encoding):
-    """The features are the inputs beside the encoder's summary of the episode so far."""
+class LstmHead(EncoderHead):
+    """The features are the inputs, concatenated with the LSTM's summary of the episode so far."""
 
     encoder: RecurrentEncoder
 
@@ -44,18 +44,18 @@ class Remembering(Encoding):
 
 
 class RecurrentNetworks(NamedTuple):
-    """A caller's own networks. A critic has the `value` method of a `Critic`."""
+    """Networks that the caller has built. A critic has the `value` method of a `Critic`."""
 
-    head: Encoding
-    target_head: Encoding
+    head: EncoderHead
+    target_head: EncoderHead
     critic: Any
     target_critic: Any
 
 
 class Rddpg(Learner):
-    """Only the critic's loss trains the shared encoder: the actor's would bend it to flatter the critic."""
+    """Only the critic's loss trains the shared encoder. The actor's could raise Q by distorting the features."""
 
-    head: Encoding
+    head: EncoderHead
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Rddpg(Learner):
         super().__init__(device)
         self._config = config
         if networks is None:
-            new = Remembering(config, inputs, actions)
+            new = LstmHead(config, inputs, actions)
             critic = Critic(inputs + config.meta_param_size, actions, config.widths, small_output=True)
             networks = RecurrentNetworks(new, frozen_copy(new), critic, frozen_copy(critic))
         self.target_head = networks.target_head.to(device)  # Moved after copying, so that cuDNN packs both LSTMs.
@@ -76,42 +76,46 @@ class Rddpg(Learner):
         self.critic, self.target_critic = networks.critic.to(device), networks.target_critic.to(device)
         self.actor_descent = Descent(head.actor.parameters(), config.lr, config)
         self.critic_descent = Descent(chain(self.critic.parameters(), head.encoder.parameters()), config.lr, config)
-        self._following = Following((self.target_head, head), (self.target_critic, self.critic))
+        self._target_updater = TargetUpdater((self.target_head, head), (self.target_critic, self.critic))
 
     def update(self, batch: Sequences, number: int, lr_share: float = 1.0) -> Update:
         config = self._config
-        inputs, action, reward, terminated, real, from_start = self._tensors(
+        inputs, action, reward, terminated, mask, from_start = self._tensors(
             batch.observation, batch.action, batch.reward, batch.terminated, batch.mask, batch.starts_episode
         )
         with torch.no_grad():
-            following = self.target_head.features(inputs)[:, 1:]
-            next_value = self.target_critic.value(following, self.target_head.actor(following))
-            target = n_step_targets(reward, config.gamma * ~terminated, next_value, real, config.n_step)
-            warm = torch.arange(real.shape[1], device=real.device) >= config.burn_in
-            trained = real & (warm | from_start[:, None])
-            # Makes a mean over all places a mean over the trained ones.
-            share = trained * (trained.numel() / trained.sum().clamp(min=1))
+            next_features = self.target_head.features(inputs)[:, 1:]
+            next_value = self.target_critic.value(next_features, self.target_head.actor(next_features))
+            target = n_step_targets(reward, config.gamma * ~terminated, next_value, mask, config.n_step)
+            after_burn_in = torch.arange(mask.shape[1], device=mask.device) >= config.burn_in
+            trained = mask & (after_burn_in | from_start[:, None])
+            # With this weight, a mean over all steps is the mean over the trained ones.
+            step_weight = trained * (trained.numel() / trained.sum().clamp(min=1))
 
         features = self.head.features(inputs[:, :-1])
         value = self.critic.value(features, action)
-        weight = share if batch.weight is None else share * self._tensors(batch.weight)[0][:, None]
+        weight = step_weight if batch.weight is None else step_weight * self._tensors(batch.weight)[0][:, None]
         loss = value_loss(value, target, weight, huber=config.huber)
         self.critic_descent.minimise(loss, lr_share)
 
         features = features.detach()
-        actor_loss = -(self.critic.value(features, self.head.actor(features)) * share).mean()
+        actor_loss = -(self.critic.value(features, self.head.actor(features)) * step_weight).mean()
         self.actor_descent.minimise(actor_loss, lr_share)
-        self._following.move(config.tau)
+        self._target_updater.update(config.tau)
 
-        figures = {"value_loss": loss.detach(), "value": (target * share).mean(), "actor_loss": actor_loss.detach()}
+        metrics = {
+            "value_loss": loss.detach(),
+            "value": (target * step_weight).mean(),
+            "actor_loss": actor_loss.detach(),
+        }
         errors = ((target - value.detach()).abs() * trained).sum(dim=1) / trained.sum(dim=1).clamp(min=1)
-        return Update(figures, errors)
+        return Update(metrics, errors)
 
 
-def n_step_targets(reward: Tensor, discount: Tensor, next_value: Tensor, real: Tensor, n: int) -> Tensor:
-    """All [batch, steps]. A return stops short, and bootstraps, where its sequence's real steps end."""
+def n_step_targets(reward: Tensor, discount: Tensor, next_value: Tensor, mask: Tensor, n: int) -> Tensor:
+    """All [batch, steps]. A return bootstraps early where its sequence's padding begins."""
     target = reward + discount * next_value
-    for _ in range(min(n, real.shape[1]) - 1):
-        later = torch.where(real[:, 1:], target[:, 1:], next_value[:, :-1])
+    for _ in range(min(n, mask.shape[1]) - 1):
+        later = torch.where(mask[:, 1:], target[:, 1:], next_value[:, :-1])
         target = reward + discount * torch.cat([later, next_value[:, -1:]], dim=1)
     return target

@@ -127,7 +127,7 @@ class ArgosEnvironment:
             pass
         if self._interrupted:
             lost, self._interrupted = sorted(self._interrupted), set()
-            return Step.lost(self.spec, np.array(lost))
+            return Step.interruption(self.spec, np.array(lost))
         ready, self._ready = sorted(self._ready), set()
         self._awaiting_action.update(ready)
         for world in ready:

@@ -36,7 +36,7 @@ def loop_with(parts, settings, environment):
     return TrainingLoop(Actor(settings | {"gsp": True, "gsp_message": "drive"}, environment.spec, parts), environment)
 
 
-def test_own_modules_resume_exactly_with_a_torch_optimizer_and_random_draws(small, transport, tmp_path):
+def test_custom_modules_resume_exactly_with_a_torch_optimizer_and_random_draws(small, transport, tmp_path):
     first, second = (loop_with(Parts(learner=Noisy, predictor=regularised), small, transport()) for _ in range(2))
     callers = torch.get_rng_state()
     first.run(30)
@@ -50,7 +50,7 @@ def test_own_modules_resume_exactly_with_a_torch_optimizer_and_random_draws(smal
     assert torch.equal(torch.get_rng_state(), callers)
 
 
-def test_own_modules_predictor_is_in_training_mode_only_for_its_updates(small, transport):
+def test_custom_modules_predictor_is_in_training_mode_only_for_its_updates(small, transport):
     actor = (loop := loop_with(Parts(predictor=regularised), small, transport())).actor
     loop.run(30)
     assert actor.policy.predictor.module[1].num_batches_tracked == actor.updates > 0

@@ -1,4 +1,4 @@
-"""What a caller's learner or predictor needs, beyond its `state_dict`, to repeat itself and to resume exactly."""
+"""Seeding and optimizer state, so that a custom learner or predictor is reproducible and resumes exactly."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -41,7 +41,7 @@ def optimizer_arrays(learner: nn.Module) -> dict[str, Array]:
 
 
 def restore_optimizers(learner: nn.Module, arrays: Mapping[str, Array]) -> None:
-    """Rates and the like stay those that the learner was built with."""
+    """Hyperparameters such as the learning rate stay as the learner set them."""
     for name, optimizer in _optimizers(learner).items():
         states: dict[int, dict[str, torch.Tensor]] = {}
         for path, array in arrays.items():
@@ -52,7 +52,7 @@ def restore_optimizers(learner: nn.Module, arrays: Mapping[str, Array]) -> None:
 
 
 def _optimizers(learner: nn.Module) -> dict[str, torch.optim.Optimizer]:
-    """By a name that holds their class, so that none is given the state of another kind."""
+    """The key includes the class name, so that an optimizer never loads the state of another kind."""
     return {
         f"{prefix}.{name}.{type(value).__name__}": value
         for prefix, module in learner.named_modules()

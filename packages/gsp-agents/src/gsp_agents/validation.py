@@ -1,4 +1,4 @@
-"""Whether an actor's settings suit a task, and a step suits its spec."""
+"""Checks that an actor's settings suit a task, and that a step matches its spec."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from gsp_agents.environment import Spec, Step, StepError
 from gsp_agents.parts import Parts
 
 
-def check_fit(config: ActorConfig, spec: Spec, parts: Parts) -> None:
+def check_compatible(config: ActorConfig, spec: Spec, parts: Parts) -> None:
     if config.continuous and spec.action_count:
         raise ValueError(f"learning_scheme: {config.learning_scheme} needs continuous actions. Use DQN or DDQN here.")
     if not config.continuous and not spec.action_count:

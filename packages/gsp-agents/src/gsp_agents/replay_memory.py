@@ -1,4 +1,4 @@
-"""The memory that an actor's replay buffers take when full, with the steps that each stream holds back."""
+"""The memory that an actor's replay buffers take when full, including each stream's pending n-step transitions."""
 
 from gsp_agents.config import ActorConfig
 from gsp_agents.environment import Spec

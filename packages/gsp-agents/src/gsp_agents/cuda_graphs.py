@@ -11,11 +11,11 @@ from gsp_agents.environment import Array
 
 Result = TypeVar("Result")
 
-# Libraries set themselves up in their first calls, which cannot be captured.
-_PLAIN_CALLS = 2
+# CUDA libraries initialise themselves in their first calls, which cannot be captured.
+_WARMUP_CALLS = 2
 
 
-class Graphs(Generic[Result]):
+class CudaGraphs(Generic[Result]):
     """A graph for each kind of call. Its inputs are copied to the tensors that it was captured with."""
 
     def __init__(self, device: torch.device) -> None:
@@ -24,7 +24,7 @@ class Graphs(Generic[Result]):
         self._captured: dict[Hashable, tuple[list[Tensor], Callable[[], Result]]] = {}
 
     def run(self, kind: Hashable, step: Callable[..., Result], arrays: Sequence[Array]) -> Result:
-        """`step` of the arrays as tensors, valid until the next call.
+        """Calls `step` with the arrays as tensors. The next call overwrites the result.
 
         Calls of one kind, with arrays of the same shapes, must run the same operations and read no value back.
         """
@@ -32,7 +32,7 @@ class Graphs(Generic[Result]):
         if kind not in self._captured:
             inputs = [torch.tensor(array, device=self._device) for array in arrays]
             self._calls[kind] += 1
-            if self._calls[kind] <= _PLAIN_CALLS:
+            if self._calls[kind] <= _WARMUP_CALLS:
                 return step(*inputs)
             self._captured[kind] = inputs, capture(lambda: step(*inputs))
         inputs, replay = self._captured[kind]
