@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from gsp_agents import Actor, Spec
+from gsp_agents import Actor, Spec, TrainingLoop
 from runkit import SavedCheckpoint, UsageError, read_metrics
 from swarm_app.errors import as_usage_errors
 
@@ -29,8 +29,23 @@ class Checkpoint(SavedCheckpoint):
         with as_usage_errors():
             return Actor.saved_spec(self.directory / ACTOR)
 
+    def load_policy(self, actor: Actor) -> None:
+        with self._loading_into(actor.spec):
+            actor.restore_policy(self.directory / ACTOR)
+
+    def load_networks(self, actor: Actor) -> None:
+        with self._loading_into(actor.spec):
+            actor.restore_networks(self.directory / ACTOR)
+
+    def resume(self, actor: Actor, loop: TrainingLoop | None) -> None:
+        """A dry run opens no external simulator, and so has no loop, but it still loads the actor."""
+        with self._loading_into(actor.spec):
+            if loop:
+                loop.restore(self.directory / LOOP)
+            actor.restore(self.directory / ACTOR)
+
     @contextmanager
-    def loading_into(self, spec: Spec) -> Iterator[None]:
+    def _loading_into(self, spec: Spec) -> Iterator[None]:
         """Turns a failure to load into a UsageError that names any differing sizes, as a simulator may set them."""
         try:
             with as_usage_errors():

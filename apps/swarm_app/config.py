@@ -78,8 +78,9 @@ class SwarmConfig(
         keys = self.changed(foreign_keys(self.simulator_type))
         # GSP-RL's files and stored runs give the published angle explicitly, whatever their task.
         if keys := [key for key in keys if (key, getattr(self, key)) != ("prox_filter_angle_deg", PUBLISHED_DEGREES)]:
-            may_be_a_typo = name not in simulator_names() and ":" not in name
-            hint = f" Any name but {', '.join(simulator_names())} is taken for a Gymnasium id." * may_be_a_typo
+            hint = f" Any name but {', '.join(simulator_names())} is taken for a Gymnasium id."
+            if name in simulator_names() or ":" in name:
+                hint = ""
             raise UsageError(f"{keys[0]} has no meaning for the simulator {name}.{hint}")
         scripted = self.make_simulator().scripted_policy(continuous=self.continuous)
         if self.baseline == "scripted" and not scripted:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gsp_agents import Actor, Environment, Evaluator, SharedEnvironment, SimulatorError, TrainingLoop
 from runkit import RunDescription, wandb_log
-from swarm_app.checkpoint import ACTOR, LOOP, Checkpoint
+from swarm_app.checkpoint import Checkpoint
 from swarm_app.config import SwarmConfig
 from swarm_app.external_trainer import ExternalTrainer
 from swarm_app.layering import DERIVED, storable
@@ -36,17 +36,6 @@ def check_folders(config: SwarmConfig, start: Checkpoint | None) -> list[Path]:
         return []
     config.destination.check_room(start.step if start else None)
     return start.to_copy(config) if start else []
-
-
-def restored_loop(actor: Actor, environment: Environment | None, start: Checkpoint | None) -> TrainingLoop | None:
-    """A dry run has no external simulator, and so no loop, but it still loads the actor."""
-    loop = TrainingLoop(actor, environment) if environment else None
-    if start:
-        with start.loading_into(actor.spec):
-            if loop:
-                loop.restore(start.directory / LOOP)
-            actor.restore(start.directory / ACTOR)
-    return loop
 
 
 def run_training(
@@ -90,7 +79,7 @@ def run_training(
     if not trainer.finished:
         logger.info("Stopped after step %d. Continue with --load %s", actor.steps, shlex.quote(str(folder.path)))
     elif config.export_onnx:
-        load_policy(actor, Checkpoint.read(folder.path, config.checkpoint))
+        Checkpoint.read(folder.path, config.checkpoint).load_policy(actor)
         export(config, actor)
     return folder.path
 
@@ -106,16 +95,6 @@ def run_evaluation(
             description.store_evaluation(folder, start, metrics, baseline=config.baseline)
             write_run_report(folder.path, evaluator, actor if start else None)
     return {"step": start.step if start else 0, **metrics}
-
-
-def load_policy(actor: Actor, checkpoint: Checkpoint) -> None:
-    with checkpoint.loading_into(actor.spec):
-        actor.restore_policy(checkpoint.directory / ACTOR)
-
-
-def load_networks(actor: Actor, checkpoint: Checkpoint) -> None:
-    with checkpoint.loading_into(actor.spec):
-        actor.restore_networks(checkpoint.directory / ACTOR)
 
 
 def export(config: SwarmConfig, actor: Actor) -> None:

@@ -1,13 +1,18 @@
 """The swarm run's `report.html`."""
 
 import logging
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
-from gsp_agents import Actor, BuiltinEnvironment, Evaluator, SharedEnvironment
-from runkit import SavedRun, Section, table, write_report
+from gsp_agents import Actor, BuiltinEnvironment, Evaluator, SharedEnvironment, cpu_threads
+from runkit import Checkpoints, SavedRun, Section, UsageError, table, write_report
+from swarm_app.checkpoint import Checkpoint
+from swarm_app.config import SwarmConfig
+from swarm_app.custom import load_parts
 from swarm_app.diagnosis import HEADLINE, diagnose
 from swarm_app.drawing import Trajectory, animation, trajectories
+from swarm_app.environments import open_environment, open_evaluator
+from swarm_app.errors import as_usage_errors
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +39,22 @@ def write_run_report(path: Path, evaluator: Evaluator | None = None, actor: Acto
         config=run.settings,
     )
     return warnings
+
+
+def redraw_run_report(path: Path, config: SwarmConfig) -> list[str]:
+    """Plays the last checkpoint's policy again if it can, for the episodes and the baselines."""
+    config = config.model_copy(update={"device": "cpu"})
+    try:
+        if Checkpoints(path).steps() and not config.is_external:
+            with cpu_threads(config.threads), closing(open_environment(config, 1)) as one_world:
+                with as_usage_errors():
+                    actor = Actor(config, one_world.spec, load_parts(config))
+                Checkpoint.read(path).load_policy(actor)
+                with open_evaluator(config, one_world) as evaluator:
+                    return write_run_report(path, evaluator, actor)
+    except UsageError as error:
+        logger.warning("%s: the report has no episodes, as its policy cannot be played: %s", path, error)
+    return write_run_report(path)
 
 
 def _held_out_episodes(evaluator: Evaluator, actor: Actor) -> list[Section]:

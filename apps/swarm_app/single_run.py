@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
+from gsp_agents import Environment, ExternalSimulator, SimulatorError
 from runkit import RunResult, StopSignal, explaining_out_of_memory, read_metrics
 from swarm_app.config import SwarmConfig
 from swarm_app.custom import load_callbacks, load_parts
@@ -21,7 +22,7 @@ def run_one(
     A sweep checks the disk for all its runs at once, so it passes `on_sized` to get a checkpoint's size and count.
     """
     # Imported here, as they import torch: --help and a mistyped flag should not wait for it.
-    from gsp_agents import Actor, Environment, ExternalSimulator, SharedEnvironment, SimulatorError, cpu_threads
+    from gsp_agents import Actor, SharedEnvironment, TrainingLoop, cpu_threads
     from swarm_app import modes, plan
     from swarm_app.environments import open_environment, open_evaluator
 
@@ -54,10 +55,12 @@ def run_one(
         else:
             described |= plan.disk(config, actor, parts)
         if origin:
-            modes.load_networks(actor, origin)
-        if start and not config.trains:
-            modes.load_policy(actor, start)
-        loop = modes.restored_loop(actor, environment, start) if config.trains else None
+            origin.load_networks(actor)
+        loop = TrainingLoop(actor, environment) if environment and config.trains else None
+        if start and config.trains:
+            start.resume(actor, loop)
+        elif start:
+            start.load_policy(actor)
         if config.dry_run:
             return RunResult(plan=described)
         if config.export_only:

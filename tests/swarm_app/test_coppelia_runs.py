@@ -6,7 +6,9 @@ import re
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,6 +16,7 @@ from coppelia_model import PAUSED, RUNNING, STOPPED
 from coppelia_server import StandIn, transport_model, unserved_port
 from runkit import Checkpoints, read_metrics
 from swarm_app import coppelia_scene
+from swarm_zmq import CoppeliaConnection
 
 RECIPE = Path(__file__).parents[2] / "recipes" / "transport-coppeliasim.yaml"
 SMALL = {"action-repeat": 2, "max-ticks": 12, "warmup": 8, "batch-size": 8, "gsp-batch-size": 8, "mem-size": 500}
@@ -76,9 +79,18 @@ def test_policy_carries_over_in_both_directions(server, cli):
 
 
 @pytest.mark.parametrize(("event", "message"), [("dies", "did not answer"), ("is paused", "left lockstep")])
-def test_run_saves_and_fails_when_the_simulator(server, train, cli, event, message):
-    after_ticks(server, 30, server.die if event == "dies" else lambda: setattr(server.model, "state", PAUSED))
-    code, _, log = train(server.port, "--num-steps", 30, "--simulator-timeout", 3 if event == "dies" else 60)
+def test_run_saves_and_fails_when_the_simulator(server, train, cli, monkeypatch, event, message):
+    def die():
+        server.die()
+        # From here on the client's clock runs a thousand times as fast, so that its time-outs take no real time.
+        patch.setattr(sys.modules[CoppeliaConnection.__module__], "time", SimpleNamespace(monotonic=fast_clock))
+
+    def fast_clock():
+        return 1000 * time.monotonic()
+
+    after_ticks(server, 30, die if event == "dies" else lambda: setattr(server.model, "state", PAUSED))
+    with monkeypatch.context() as patch:
+        code, _, log = train(server.port, "--num-steps", 30)
     (saved,) = Checkpoints(Path("run")).steps()
     assert code == 1
     assert f"error: CoppeliaSim at {server.endpoint} {message}" in log
@@ -149,7 +161,7 @@ def test_missing_extra_gives_the_install_command(server, train, build, monkeypat
     monkeypatch.setitem(sys.modules, "coppeliasim_zmqremoteapi_client", None)
     for code, *_, log in (train(server.port), train(server.port, "--dry-run"), build(server.port, "--save", "a.ttt")):
         assert code == 2
-        assert "uv sync --extra coppeliasim" in log
+        assert "pip install './packages/swarm-zmq[coppeliasim]'" in log
 
 
 def test_script_builds_the_scene_that_its_flags_describe(build, train):

@@ -127,7 +127,7 @@ def test_connection_stops_waiting_when_told():
 
 def test_connection_without_the_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "coppeliasim_zmqremoteapi_client", None)
-    with unserved_port() as port, pytest.raises(ModuleNotFoundError, match="uv sync --extra coppeliasim"):
+    with unserved_port() as port, pytest.raises(ModuleNotFoundError, match=r"pip install .*swarm-zmq\[coppeliasim\]"):
         Connection("127.0.0.1", port, timeout=1)
 
 

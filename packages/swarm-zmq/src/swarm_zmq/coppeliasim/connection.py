@@ -29,7 +29,7 @@ def client_class() -> Any:
         from coppeliasim_zmqremoteapi_client import RemoteAPIClient
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            "CoppeliaSim needs the coppeliasim extra. In the repository, run: uv sync --extra coppeliasim",
+            "CoppeliaSim needs an extra. In the repository, run: pip install './packages/swarm-zmq[coppeliasim]'",
             name=error.name,
         ) from None
     return RemoteAPIClient
