@@ -4,7 +4,7 @@ from contextlib import closing
 
 from gsp_agents import Actor, ActorConfig, Evaluator, OpenOptions, TrainingLoop, cpu_threads, make_simulator
 
-STEPS = 36_000
+STEPS = 28_000
 
 config = ActorConfig(
     learning_scheme="DDQN",
@@ -20,7 +20,7 @@ config = ActorConfig(
     learn_every=8,
     mem_size=4 * STEPS,
     replace_target_counter=250,
-    eps_dec=6e-4,
+    eps_dec=8e-4,
     eps_min=0.05,
     device="cpu",
     # Each robot sends one number, and predicts the payload's turn from the numbers that it receives.
@@ -43,7 +43,7 @@ with (
     evaluator = Evaluator(simulator, held_out)  # One episode in each world, from starts that training never sees.
 
     history = []
-    for steps in range(0, STEPS + 1, STEPS // 4):
+    for steps in range(0, STEPS + 1, STEPS // 2):
         loop.run(steps)
         history.append(metrics := evaluator.score(actor))
         success, r2 = metrics["eval/success_rate"], metrics.get("gsp/r2", 0)

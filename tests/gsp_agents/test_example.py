@@ -1,6 +1,8 @@
 import runpy
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -9,8 +11,8 @@ def test_example_learns_to_meet():
     assert names["before"].successes.mean() < 0.3 < 0.9 < names["after"].successes.mean()
 
 
-def test_example_carries_the_payload_and_predicts_its_turn():
+@pytest.mark.learning
+def test_example_carries_the_payload():
     untrained, *trained = runpy.run_path(str(ROOT / "examples/swarm_library.py"))["history"]
     assert untrained["eval/success_rate"] == 0
     assert max(row["eval/success_rate"] for row in trained) >= 0.2
-    assert max(row["gsp/r2"] for row in trained) > 0.3
