@@ -1,16 +1,23 @@
-"""Real SGLang servers that outlive a test, since each takes half a minute to start."""
+"""Real SGLang servers that start quickly and are shared between tests."""
 
 import atexit
 import json
 import os
+import select
+import shlex
 import shutil
+import socket
+import subprocess
 import tempfile
+import threading
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 from relax_backends import EngineConfig, ModelConfig, inspect_model
-from relax_backends.sglang import deployment
+from relax_backends.sglang import deployment, process
 from relax_backends.sglang.config import SglangConfig
 from relax_backends.sglang.engine import SglangEngine
 from relax_backends.sglang.servers import Servers
@@ -20,7 +27,55 @@ SGLANG_PYTHON = os.environ.get("SGLANG_PYTHON", str(Path(__file__).parents[1] / 
 TIMEOUT = 300
 SPLIT = ("prefill", "decode")
 
+_FORKS = Path(__file__).with_name("sglang_forks.py")
 _RUNNING = {}
+
+
+class _ForkedServer:
+    """The part of `subprocess.Popen` that the engine uses, for a server that comes from the fork server."""
+
+    _requests = None
+
+    def __init__(self, arguments, environment, log):
+        if _ForkedServer._requests is None:
+            # The fork server exits when our end of the socket closes.
+            _ForkedServer._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            with theirs:
+                command = [arguments[0], _FORKS, "--listen", str(theirs.fileno())]
+                subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()])
+        (its_stdin, stdin), (report, its_report) = os.pipe(), os.pipe()
+        request = json.dumps({"arguments": arguments[1:], "environment": environment}).encode()
+        socket.send_fds(self._requests, [request], [its_stdin, log.fileno(), its_report])
+        os.close(its_stdin)
+        os.close(its_report)
+        self.stdin, self._report = os.fdopen(stdin, "wb"), os.fdopen(report, "rb", buffering=0)
+        self.pid, self.returncode, self._lock = int(self._report.readline()), None, threading.Lock()
+
+    def poll(self):
+        with self._lock:
+            if self.returncode is None and select.select([self._report], [], [], 0)[0]:
+                self.returncode = int(self._report.readline())
+                self._report.close()
+        return self.returncode
+
+
+def forked_servers():
+    """While this is entered, servers that this process launches come from the fork server. Routers start as usual."""
+
+    def start(arguments, **options):
+        if "router" in arguments:
+            return subprocess.Popen(arguments, **options)
+        return _ForkedServer(arguments, options["env"], options["stdout"])
+
+    return patch.object(process, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": start}))
+
+
+def forking_python(folder):
+    """An interpreter for --sglang-python whose servers fork their workers, for runs in other processes."""
+    script = folder / "sglang-python"
+    script.write_text(f'#!/bin/sh\nexec {shlex.join([SGLANG_PYTHON, str(_FORKS)])} "$@"\n')
+    script.chmod(0o755)
+    return script
 
 
 @cache
@@ -50,21 +105,21 @@ def shared_deployment(folder, kinds=("regular",)):
             sglang_engine_kinds=kinds, rollout_num_gpus_per_engine=ranks, sglang_open_ports=kinds == SPLIT
         )
         engine = EngineConfig(max_running_requests=64, kv_cache_gib=0.01)
-        _RUNNING[key] = deployment.launch(
-            spec_of(copy), config, engine, timeout=TIMEOUT, sleeps=True, threads=1, longest=None
-        )
+        with forked_servers():
+            _RUNNING[key] = deployment.launch(
+                spec_of(copy), config, engine, timeout=TIMEOUT, sleeps=True, threads=1, longest=None
+            )
     return _RUNNING[key]
 
 
 @atexit.register
 def stop_shared():
-    """Together they hold about 9 GB."""
     while _RUNNING:
         _RUNNING.popitem()[1].stop(keep_logs=False)
 
 
 def shared_url(folder):
-    return shared_deployment(folder).front
+    return shared_deployment(folder).url
 
 
 async def shared_engine(folder, kinds=("regular",)):

@@ -21,9 +21,14 @@ from relax_backends import ShardedTrainer
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.model import spec as model_spec
 from relax_backends.trainer import offload
+from relax_backends.trainer.checkpoint import Checkpoint
 
 TIMEOUT = 300
 _KEYS = itertools.count()
+_MODEL_MODULES = [
+    f"transformers.models.{family}.modeling_{family}"
+    for family in ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_omni_moe", "idefics3")
+]
 
 
 class Likelihood:
@@ -42,9 +47,9 @@ class Workers:
     def __init__(self, count, backend, *preload):
         self.closed = False
         self._folder = Path(tempfile.mkdtemp())
-        # The server imports torch and transformers once, for the workers of every group.
+        # The fork server does the slow imports once, for the workers of every group.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["relax_backends.trainer.sharded", *preload])
+        context.set_forkserver_preload([__name__, *_MODEL_MODULES, *preload])
         self._pipes, self._processes = [], []
         for rank in range(count):
             ours, theirs = context.Pipe()
@@ -117,7 +122,7 @@ class RankedMegatron(RankedTrainer):
 
     def __init__(self, spec, config, total_updates=1, *, ranks=2, frozen=False, **layout):
         from relax_backends.megatron.forward import MegatronForward
-        from relax_backends.megatron.grid import parallel_sizes
+        from relax_backends.megatron.process_groups import parallel_sizes
         from relax_backends.megatron.trainer import MegatronTrainer
 
         megatron = MegatronConfig(train_backend="megatron", **layout)
@@ -146,11 +151,15 @@ class RankedMegatron(RankedTrainer):
 
         def gathered(trainer):
             totals = {name: float(total) for name, total in trainer.backward(samples, loss).items()}
-            return trainer._masters.deal(lambda master: master.grad, trainer._hosts), totals
+            return trainer._masters.gather_to_hosts(lambda master: master.grad, trainer._hosts), totals
 
         results = self.each(gathered)
         totals = _agreed([result if isinstance(result, Exception) else result[1] for result in results])
         return {name: torch.cat([dealt[name] for dealt, _ in results]) for name in results[0][0]}, totals
+
+
+def saved_weights(directory):
+    return dict(Checkpoint(directory).weights())
 
 
 def whole(shard):

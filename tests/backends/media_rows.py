@@ -1,4 +1,4 @@
-"""Prompts with real picture, video and sound files, for the tiny multimodal models."""
+"""Prompts with real image, video and audio files, for the tiny multimodal models."""
 
 import atexit
 import json
@@ -69,11 +69,11 @@ class Row:
 
 @cache
 def rows(family):
-    """Text alone, two that differ only in their picture, and last one with every kind and unlike pictures."""
+    """Text alone, two that differ only in their image, and last one with every kind and unlike images."""
     first, second = ([("image", write_media(_SCRATCH, "image", seed=seed))] for seed in (0, 1))
     everything = [(kind, write_media(_SCRATCH, kind, seed=2)) for kind in reversed(KINDS[family])]
     everything += [("image", write_image(_SCRATCH / "tall.png", size=(32, 96))), *first]
-    # In a row of its own, as one call of the processor pads the shorter of two sounds, changing its end.
+    # In a row of its own, as one call of the processor pads the shorter of two audio clips, changing its end.
     longer = [[("audio", write_audio(_SCRATCH / "long.wav", seconds=2.1))]] if "audio" in KINDS[family] else []
     return [Row(family, items) for items in ([], first, second, *longer, everything)]
 

@@ -1,19 +1,17 @@
 """A trainer's adapters reach a real SGLang server as merged matrices."""
 
-from pathlib import Path
-
 import pytest
 
 from end_to_end.jobs import column
-from sglang_servers import stop_shared
+from sglang_servers import SGLANG_PYTHON
 
 pytestmark = pytest.mark.backends
 
-SGLANG = f"--rollout-backend sglang --sglang-python {Path(__file__).parents[2]}/.backends/sglang/bin/python"
+SGLANG = f"--rollout-backend sglang --sglang-python {SGLANG_PYTHON}"
 
 
+@pytest.mark.usefixtures("fork_server")
 def test_lora_sglang_follows_the_trainer_and_evaluates_its_checkpoint(job):
-    stop_shared()
     # Only some of the matrices that SGLang fuses into one.
     lora = "--lora-rank 4 --lora-target-modules q_proj v_proj up_proj --lr 3e-2"
     job.run(f"{SGLANG} {lora} --eval-prompt-data heldout heldout.jsonl --num-rollout 3 --save run")

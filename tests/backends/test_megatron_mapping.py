@@ -8,8 +8,8 @@ import torch
 
 from relax_backends import ModelConfig, inspect_model
 from relax_backends.megatron.families import FAMILIES, unsupported_reason
-from relax_backends.megatron.pieces import Mapper, Piece, Share, fill, narrowed
 from relax_backends.megatron.pretrained import Pretrained
+from relax_backends.megatron.shards import GroupRank, Shard, WeightMapper, load_shards, slice_shards
 from relax_core import InputError
 
 
@@ -19,8 +19,8 @@ def spec_in(folder):
 
 @pytest.fixture
 def mapper(tiny_model):
-    second = Share(1, 2)
-    return Mapper(
+    second = GroupRank(1, 2)
+    return WeightMapper(
         rules=FAMILIES["qwen3_moe"],
         shapes=Pretrained(spec_in(tiny_model("qwen3_moe"))).shapes,
         key_value_heads=2,
@@ -41,35 +41,35 @@ def mapper(tiny_model):
     ],
 )
 def test_mapping_reads_transformer_engines_names_as_the_plain_ones(mapper, fused, plain, shape):
-    assert mapper.pieces(f"decoder.layers.0.{fused}", shape) == mapper.pieces(f"decoder.layers.0.{plain}", shape) != []
+    assert mapper.shards(f"decoder.layers.0.{fused}", shape) == mapper.shards(f"decoder.layers.0.{plain}", shape) != []
 
 
 def test_mapping_numbers_layers_and_experts_across_ranks(mapper):
     name = "model.layers.1.mlp.experts.gate_up_proj"
-    assert mapper.pieces("decoder.layers.0.mlp.experts.linear_fc1.weight1", (16, 32)) == [
-        Piece(name, ((3, 4), (8, 16), (0, 32)), 0),
-        Piece(name, ((3, 4), (24, 32), (0, 32)), 8 * 32),
+    assert mapper.shards("decoder.layers.0.mlp.experts.linear_fc1.weight1", (16, 32)) == [
+        Shard(name, ((3, 4), (8, 16), (0, 32)), 0),
+        Shard(name, ((3, 4), (24, 32), (0, 32)), 8 * 32),
     ]
 
 
 def test_mapping_refuses_a_parameter_that_it_does_not_know(mapper):
     with pytest.raises(InputError, match=r"shared_experts\.gate_weight"):
-        mapper.pieces("decoder.layers.0.mlp.shared_experts.gate_weight", (1, 32))
+        mapper.shards("decoder.layers.0.mlp.shared_experts.gate_weight", (1, 32))
 
 
 def test_mapping_narrows_to_any_run_of_a_padded_parameter():
     wholes = {"matrix": torch.rand(5, 6), "experts": torch.rand(2, 4, 6), "vector": torch.rand(7)}
     wholes["kernel"] = torch.rand(2, 3, 2, 2)
-    pieces = [
-        Piece("matrix", ((1, 4), (3, 6)), 0),
-        Piece("experts", ((1, 2), (2, 4), (3, 6)), 9),
-        Piece("vector", ((2, 5),), 15),
-        Piece("kernel", ((0, 2), (0, 3), (0, 2), (0, 2)), 18),
+    shards = [
+        Shard("matrix", ((1, 4), (3, 6)), 0),
+        Shard("experts", ((1, 2), (2, 4), (3, 6)), 9),
+        Shard("vector", ((2, 5),), 15),
+        Shard("kernel", ((0, 2), (0, 3), (0, 2), (0, 2)), 18),
     ]
-    expected = torch.cat([*(wholes[piece.name][piece.index].flatten() for piece in pieces), torch.zeros(3)])
+    expected = torch.cat([*(wholes[shard.name][shard.index].flatten() for shard in shards), torch.zeros(3)])
     for start, stop in combinations(range(len(expected) + 1), 2):
         run = torch.full([stop - start], torch.nan)
-        fill({run: narrowed(pieces, start, stop)}, lambda name, index: wholes[name][index])
+        load_shards({run: slice_shards(shards, start, stop)}, lambda name, index: wholes[name][index])
         assert torch.equal(run, expected[start:stop])
 
 

@@ -1,4 +1,4 @@
-"""Pictures, video and sound in the Megatron trainer, against plain transformers and the torch trainer."""
+"""Images, video and audio in the Megatron trainer, against plain transformers and the torch trainer."""
 
 from dataclasses import replace
 from functools import cache
@@ -32,9 +32,8 @@ from relax_backends import Policy, TorchTrainer
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.families import unsupported_reason
 from relax_backends.megatron.layout import ParallelLayout
-from relax_backends.trainer.checkpoint import saved_weights
 from relax_core import InputError
-from trainer_ranks import RankedMegatron
+from trainer_ranks import RankedMegatron, saved_weights
 
 VL, OMNI, SMOL = "qwen3_vl", "qwen3_omni_moe", "smolvlm"
 RECOMPUTED = {"recompute_granularity": "full"}

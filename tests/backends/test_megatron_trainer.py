@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,11 +33,11 @@ from backends.megatron_checks import (
     weights_of,
 )
 from relax_backends import TrainerConfig
-from relax_backends.trainer.checkpoint import Checkpoint, saved_weights
+from relax_backends.trainer.checkpoint import Checkpoint
 from relax_backends.trainer.export import export_model
 from relax_core import InputError, RunError
 from tiny_models import VOCAB_SIZE, load_reference
-from trainer_ranks import Likelihood, host_as_accelerator
+from trainer_ranks import Likelihood, host_as_accelerator, saved_weights
 
 pytestmark = pytest.mark.backends
 
@@ -213,7 +212,7 @@ def test_megatron_checkpoint_continues_under_other_layouts_and_in_the_torch_trai
     assert_identical(dict(exported.named_parameters()), saved_weights(tmp_path / "1"))
 
 
-def test_megatron_checkpoint_from_before_any_step_clears_the_moments(tiny_model, tmp_path):
+def test_megatron_checkpoint_from_before_any_step_clears_the_optimizer_state(tiny_model, tmp_path):
     trainer = megatron(tiny_model(), **SPLIT)
     trainer.save(tmp_path)
     first = trainer.step(SAMPLES, GRPO), weights_of(trainer)
@@ -313,7 +312,7 @@ def test_megatron_options_reach_its_configs(tiny_model):
     def read(trainer):
         optimizer = trainer._optimizer
         layers = trainer._model.module.decoder.layers
-        return len(layers), optimizer.replicas.ddp_config.bucket_size, optimizer._chain.config.apply_wd_to_qk_layernorm
+        return len(layers), optimizer.ddp.ddp_config.bucket_size, optimizer._chained.config.apply_wd_to_qk_layernorm
 
     options = {
         "num_layers_in_first_pipeline_stage": 1,
@@ -351,7 +350,7 @@ from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.trainer import MegatronTrainer
 from relax_core import Prompt, Sample
 from relax_core.device import on_device
-from trainer_ranks import Likelihood
+from trainer_ranks import saved_weights, Likelihood
 
 def train():
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
@@ -368,7 +367,7 @@ asyncio.run(on_device(train))
 
 def test_megatron_trains_on_the_device_thread_and_says_nothing(tiny_model):
     command = [sys.executable, "-c", ON_THE_DEVICE_THREAD, tiny_model("qwen3_moe")]
-    tests = str(Path(__file__).parents[1])
-    environment = os.environ | {"PYTHONPATH": tests, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    paths = os.pathsep.join(sys.path)
+    environment = os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=250)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

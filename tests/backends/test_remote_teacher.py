@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from relax_backends.remote_teacher import RemoteTeacher, check_teacher
+from relax_backends.sglang.api import call_blocking
 from relax_core import InputError, Prompt, RunError, Sample
 from sglang_servers import TIMEOUT, shared_engine, shared_url, spec_of
 from tiny_models import CONTEXT, VOCAB_SIZE, reference_log_probs, shared_reference
@@ -51,8 +52,20 @@ def test_remote_teacher_agrees_with_transformers(tiny_model, url):
             np.testing.assert_allclose(found, expected * sample.loss_mask, atol=1e-4, rtol=0)
 
 
-def test_remote_teacher_accepts_a_student_of_another_family(tiny_model, url):
-    check_teacher(url, spec_of(tiny_model("gpt2")), longest=100)
+def test_remote_teacher_accepts_a_student_of_another_family_and_scores_with_its_own_weights(tiny_model, url):
+    student = spec_of(tiny_model("gpt2"))
+    limit = call_blocking(url, "/server_info", timeout=TIMEOUT)["max_req_input_len"]
+    check_teacher(url, student, longest=limit - 1)
+    with pytest.raises(InputError, match=f"takes {limit - 1} tokens"):
+        check_teacher(url, student, longest=limit)
+
+    sample = episode(np.random.default_rng(0), [5], [12])
+    (found,) = RemoteTeacher(url, student, timeout=TIMEOUT).log_probs([sample], 1.0)
+    teachers, students = (
+        reference_log_probs(shared_reference(tiny_model(family)), sample.tokens)[0].detach().numpy()
+        for family in ("llama", "gpt2")
+    )
+    assert np.abs(found[1:] - teachers).max() < 1e-4 < np.abs(found[1:] - students).max()
 
 
 def swap_two_tokens(tokenizer):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from listeners import beyond_loopback
 from relax_backends import Policy, TorchTrainer, TrainerConfig
 from relax_backends.probe import ProbedSync
-from relax_backends.sglang import buckets
+from relax_backends.sglang import buckets, messages
 from relax_backends.sglang.api import call_blocking
 from relax_backends.sglang.engine import SglangEngine
 from relax_core import Request, RunError, SamplingParams, Status
@@ -40,6 +40,13 @@ def ask(name="a", tokens=PROMPT, new=8, seed=0, **sampling):
 @torch.no_grad()
 def expected(folder, tokens):
     return reference_log_probs(shared_reference(folder), tokens)[0].tolist()
+
+
+async def prompt_log_probs(engine):
+    """The servers' log-probs of PROMPT, once the engine serves requests."""
+    await engine.generate(ask("wait", new=1))
+    servers = engine._servers
+    return messages.scores(await servers._ask(*servers._pairs()[0], messages.scoring(PROMPT)))
 
 
 def weights_of(folder):
@@ -81,7 +88,7 @@ def test_sglang_probe_passes_after_a_sync_and_fails_without_some_tensors(tiny_mo
         with pytest.raises(RunError, match="gap"):
             await engine.generate(ask())
         await publish(engine, new, 2)
-        return await engine.prompt_log_probs(PROMPT), await engine.generate(ask())
+        return await prompt_log_probs(engine), await engine.generate(ask())
 
     scores, result = serve(old, scenario, kinds)
     assert scores == pytest.approx(expected(new, PROMPT), abs=1e-4)
@@ -125,7 +132,7 @@ def test_sglang_refuses_unknown_tensors_and_serves_no_half_of_a_stream(tiny_mode
         assert set((await engine.generate(ask())).versions) == {0}
         with pytest.raises(ValueError, match="no parameter"):
             await engine.update_weights(1, [*weights_of(new)[:3], ("misspelt", torch.ones(1))])
-        waiting = asyncio.create_task(engine.prompt_log_probs(PROMPT))
+        waiting = asyncio.create_task(prompt_log_probs(engine))
         assert not (await asyncio.wait([waiting], timeout=0.3))[0]
         await engine.update_weights(1, weights_of(new))
         return await waiting
@@ -136,7 +143,7 @@ def test_sglang_refuses_unknown_tensors_and_serves_no_half_of_a_stream(tiny_mode
 def test_sglang_weights_arrive_beside_a_default_process_group(tiny_model):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        scores = serve(tiny_model(seed=1), lambda engine: engine.prompt_log_probs(PROMPT))
+        scores = serve(tiny_model(seed=1), prompt_log_probs)
     finally:
         dist.destroy_process_group()
     assert scores == pytest.approx(expected(tiny_model(seed=1), PROMPT), abs=1e-4)
@@ -201,6 +208,6 @@ def test_sglang_listens_on_loopback_but_for_mooncake(tiny_model, kinds, mooncake
 
 def test_sglang_attach_refuses_a_router_and_half_of_a_split(tiny_model):
     split = shared_deployment(tiny_model(), SPLIT)
-    for url, cause in ((split.front, "sglang_urls"), (split.servers[0].url, "without --disaggregation-mode")):
+    for url, cause in ((split.url, "sglang_urls"), (split.servers[0].url, "without --disaggregation-mode")):
         with pytest.raises(ValueError, match=cause):
             SglangEngine.attach(spec_of(tiny_model()), url, timeout=20)

@@ -1,4 +1,4 @@
-"""Pictures, video and sound through real SGLang servers, against plain transformers."""
+"""Images, video and audio through real SGLang servers, against plain transformers."""
 
 import asyncio
 
@@ -60,7 +60,7 @@ async def gap(engine, folder, row, seed=0, begun=()):
 
 @pytest.mark.backends
 def test_sglang_media_match_transformers_in_one_batch_and_from_the_cache(family, record_property):
-    """Two rows differ only in their picture. A placeholder's id in a response is a plain token."""
+    """Two rows differ only in their image. A placeholder's id in a response is a plain token."""
     folder = model_folder(family)
     begun = [9, spec_of(folder).architecture.image_token_id]
 
@@ -95,6 +95,7 @@ def test_sglang_new_encoders_replace_cached_features_and_the_probe_misses_none(f
 def test_sglang_takes_a_stream_of_only_the_parameters_that_changed(family, changed, tmp_path):
     old, new = (Policy(spec_of(model_folder(family, seed=seed))) for seed in (0, 1))
     stream = [(name, tensor) for name, tensor in new.weights() if changed in name and "language_model" in name]
+    assert any(not tensor.equal(old.parameters[name]) for name, tensor in stream)
     old.load_weights(stream)
     save_model(old.spec, old.module, tmp_path)
 

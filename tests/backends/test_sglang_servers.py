@@ -17,6 +17,7 @@ import torch
 from transformers import GenerationConfig
 
 from relax_backends import EngineConfig
+from relax_backends.sglang import watchdog
 from relax_backends.sglang.api import call_blocking
 from relax_backends.sglang.commands import Commands
 from relax_backends.sglang.engine import SglangEngine
@@ -34,6 +35,7 @@ SMALL = EngineConfig(max_running_requests=8)
 OWNER = """
 import sys, threading, time
 from relax_backends import EngineConfig
+from relax_backends.sglang.deployment import _respects_seeds
 from relax_backends.sglang.engine import SglangEngine
 from sglang_servers import TIMEOUT, sglang_config, spec_of
 
@@ -44,6 +46,7 @@ starter.start()
 starter.join()
 time.sleep(1)
 engines[0].check()
+assert _respects_seeds(engines[0]._servers.deployment.url, TIMEOUT)
 print("ready", flush=True)
 sys.stdin.read()
 """
@@ -60,13 +63,18 @@ def assert_scored_by(folder, request, result):
     assert result.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-def family_of(*pids):
+def pids_of(engine):
+    """The servers' ids, and then their router's."""
+    return [process.pid for process in engine._servers.deployment.processes]
+
+
+def process_tree(*pids):
     leaders = [psutil.Process(pid) for pid in pids]
     return [*leaders, *(child for leader in leaders for child in leader.children(recursive=True))]
 
 
 def scheduler_of(pid):
-    return next(process for process in family_of(pid) if process.name().startswith("sglang::sched"))
+    return next(process for process in process_tree(pid) if process.name().startswith("sglang::sched"))
 
 
 def is_alive(process):
@@ -83,11 +91,12 @@ def assert_gone(processes, seconds):
     assert not [process for process in processes if is_alive(process)]
 
 
+@pytest.mark.usefixtures("fork_server")
 def test_sglang_router_serves_from_both_servers_until_one_is_killed(tiny_model):
     old, new = tiny_model(), tiny_model(seed=1)
     config = sglang_config(sglang_engine_kinds=("regular", "placeholder", "regular"))
     engine = SglangEngine.launch(spec_of(old), config, SMALL, start_timeout=TIMEOUT, sleeps=True)
-    processes = family_of(*engine.pids)
+    processes = process_tree(*pids_of(engine))
 
     async def main():
         try:
@@ -95,7 +104,7 @@ def test_sglang_router_serves_from_both_servers_until_one_is_killed(tiny_model):
             requests = [ask(token, [token] * 5, temperature=0.7) for token in range(2, 26)]
             for request, result in zip(requests, await asyncio.gather(*map(engine.generate, requests)), strict=True):
                 assert_scored_by(new, request, result)
-            logs = Path(psutil.Process(engine.pids[-1]).open_files()[0].path).parent
+            logs = Path(psutil.Process(pids_of(engine)[-1]).open_files()[0].path).parent
             served = [path.read_text().count("Prefill batch") for path in logs.glob("regular-*.log")]
             assert len(served) == 2
             assert min(served) > 1  # One is the warm-up.
@@ -112,7 +121,7 @@ def test_sglang_router_serves_from_both_servers_until_one_is_killed(tiny_model):
             await engine.abort("a")
             assert (await tasks[0]).status == Status.ABORTED
             engine.check()
-            psutil.Process(engine.pids[0]).kill()
+            psutil.Process(pids_of(engine)[0]).kill()
             for call in (
                 *tasks[1:],
                 engine.generate(ask()),
@@ -133,18 +142,20 @@ def test_sglang_router_serves_from_both_servers_until_one_is_killed(tiny_model):
     shutil.rmtree(kept)
 
 
-def test_sglang_frozen_server_is_lost_and_close_leaves_no_process(tiny_model, tmp_path):
+@pytest.mark.usefixtures("fork_server")
+def test_sglang_frozen_server_is_lost_and_close_leaves_no_process(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(watchdog, "_FROZEN_SECONDS", 0.3)
     folder = shutil.copytree(tiny_model(), tmp_path / "model")
     GenerationConfig(do_sample=True, repetition_penalty=1.5, temperature=0.3, top_k=2).save_pretrained(folder)
     engine = SglangEngine.launch(spec_of(folder), sglang_config(), SMALL, start_timeout=TIMEOUT, longest=64)
-    processes = family_of(*engine.pids)
+    processes = process_tree(*pids_of(engine))
 
     async def main():
         try:
             assert_scored_by(folder, ask(), await engine.generate(ask(new=20)))
             with pytest.raises(InputError, match="Raise --kv-cache-gib"):
                 await engine.generate(ask(new=900))
-            scheduler_of(engine.pids[0]).suspend()
+            scheduler_of(pids_of(engine)[0]).suspend()
             with pytest.raises(ServiceLostError, match="frozen"):
                 await asyncio.wait_for(engine.generate(ask()), 30)
         finally:
@@ -157,19 +168,22 @@ def test_sglang_frozen_server_is_lost_and_close_leaves_no_process(tiny_model, tm
 
 
 def test_sglang_servers_outlive_the_thread_that_started_them_but_not_its_process(tiny_model, tmp_path):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "TMPDIR": str(tmp_path.parent)}
+    """Nothing is forked here, so this also shows that spawned workers get our sampler."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(tmp_path.parent)}
     command = [sys.executable, "-c", OWNER, str(tiny_model())]
     with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as owner:
         try:
             assert owner.stdout.readline() == "ready\n"
-            processes = family_of(owner.pid)
+            processes = process_tree(owner.pid)
             assert scheduler_of(owner.pid)
         finally:
             owner.kill()
     assert_gone(processes, 4)
 
 
-def test_sglang_plain_server_can_be_attached_and_is_watched(tiny_model, tmp_path, caplog):
+@pytest.mark.usefixtures("fork_server")
+def test_sglang_plain_server_can_be_attached_and_is_watched(tiny_model, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(watchdog, "_PING_SECONDS", 0.2)
     new = tiny_model(seed=1)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -192,6 +206,8 @@ def test_sglang_plain_server_can_be_attached_and_is_watched(tiny_model, tmp_path
         await engine.update_weights(1, shared_reference(tiny_model()).named_parameters())
         for request in (ask(temperature=0.5, top_k=1), ask(temperature=0.7, top_k=5, top_p=0.8)):
             assert_scored_by(tiny_model(), request, await engine.generate(request))
+        # Only now, since the time limit also covers the weight update.
+        engine._servers.watchdog._timeout = 0.5
         scheduler_of(server.pid).suspend()
         with pytest.raises(ServiceLostError, match="has not answered"):
             await asyncio.wait_for(engine.generate(ask()), 30)
@@ -212,6 +228,7 @@ def test_sglang_plain_server_can_be_attached_and_is_watched(tiny_model, tmp_path
     assert "ignores seeds" in caplog.text
 
 
+@pytest.mark.usefixtures("fork_server")
 def test_sglang_unknown_option_is_named(tiny_model):
     config = sglang_config(sglang_options={"mem_fractoin": 0.5})
     with pytest.raises(InputError, match=r"sglang_options: .*--mem-fractoin"):

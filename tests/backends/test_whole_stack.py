@@ -12,13 +12,12 @@ from end_to_end.jobs import column
 from end_to_end.test_multimodal import changed, media_job
 from on_ray.drivers import assert_each_prompt_trained_once, mean_gradient, resource, status
 from runkit import read_samples
-from sglang_servers import stop_shared
+from sglang_servers import SGLANG_PYTHON, forking_python, stop_shared
 
 pytestmark = [pytest.mark.backends, pytest.mark.ray]
 
 ROOT = Path(__file__).parents[2]
 MEGATRON = f"--train-backend megatron --megatron-python {ROOT}/.backends/megatron/bin/python"
-SGLANG = f"--rollout-backend sglang --sglang-python {ROOT}/.backends/sglang/bin/python"
 WITH_EVERY_ROLE = "--kl-loss-coef 0.1 --kl-loss-type k3 --global-batch-size 4"
 HELDOUT = "--eval-prompt-data heldout heldout.jsonl"
 
@@ -26,6 +25,11 @@ HELDOUT = "--eval-prompt-data heldout heldout.jsonl"
 @pytest.fixture(autouse=True)
 def _room_for_a_cluster():
     stop_shared()
+
+
+@pytest.fixture
+def sglang(tmp_path_factory):
+    return f"--rollout-backend sglang --sglang-python {forking_python(tmp_path_factory.mktemp('bin'))}"
 
 
 def assert_engine_follows_trainer(run, steps):
@@ -36,10 +40,10 @@ def assert_engine_follows_trainer(run, steps):
     assert max(gaps.values()) < 1e-3
 
 
-def test_megatron_with_sglang_colocated_from_the_ordinary_environment(job, drivers):
+def test_megatron_with_sglang_colocated_from_the_ordinary_environment(job, drivers, sglang):
     drivers.python = ROOT / ".venv/bin/python"
     layout = f"{resource(ranks=2)} --colocate --offload-train --pipeline-model-parallel-size 2"
-    log = drivers.run(f"{MEGATRON} {SGLANG} {layout} {HELDOUT} --num-rollout 3 --lr 1e-2 --save run --save-hf out")
+    log = drivers.run(f"{MEGATRON} {sglang} {layout} {HELDOUT} --num-rollout 3 --lr 1e-2 --save run --save-hf out")
     assert "Traceback" not in log
     assert_engine_follows_trainer("run", 3)
     assert_each_prompt_trained_once("run", prompts_a_step=2, staleness=0)
@@ -47,10 +51,10 @@ def test_megatron_with_sglang_colocated_from_the_ordinary_environment(job, drive
     assert column("exported", "eval/heldout")[0] == column("run", "eval/heldout")[3]
 
 
-def test_megatron_with_sglang_async_replaces_a_server_killed_mid_generation(drivers):
+def test_megatron_with_sglang_async_replaces_a_server_killed_mid_generation(drivers, sglang):
     layout = f"{resource(ranks=2)} --fully-async --max-staleness 1 --tensor-model-parallel-size 2"
     drivers.start(
-        f"--config job.yaml {MEGATRON} {SGLANG} {layout} --rollout-max-response-len 48 --num-rollout 9999 --save run"
+        f"--config job.yaml {MEGATRON} {sglang} {layout} --rollout-max-response-len 48 --num-rollout 9999 --save run"
     )
 
     def engine(name):
@@ -87,17 +91,18 @@ def test_megatron_with_the_embedded_engine_gives_torchs_gradient(job, drivers, t
     assert (mean_gradient(model, "megatron") - expected).norm() < 1e-3 * expected.norm()
 
 
-def test_megatron_with_sglang_trains_on_pictures_video_and_sound(drivers):
+def test_megatron_with_sglang_trains_on_images_video_and_audio(drivers, sglang):
     layout = f"{resource(ranks=2)} --colocate --tensor-model-parallel-size 2 --kl-loss-coef 0.1"
     flags = shlex.join(media_job("qwen3_omni_moe").split()) + " --num-rollout 2 --lr 1e-2 --weight-decay 0"
-    drivers.run(f"{MEGATRON} {SGLANG} {layout} {flags} --save run --save-hf out")
+    drivers.run(f"{MEGATRON} {sglang} {layout} {flags} --save run --save-hf out")
     assert_engine_follows_trainer("run", 2)
     trained = changed("qwen3_omni_moe", "out")
     assert all(any(part in name for name in trained) for part in ("visual", "audio_tower", "lm_head"))
 
 
+@pytest.mark.usefixtures("fork_server")
 def test_torch_with_sglang_in_one_process(job):
-    job.run(f"{SGLANG} --num-rollout 3 --lr 1e-2 --save run")
+    job.run(f"--rollout-backend sglang --sglang-python {SGLANG_PYTHON} --num-rollout 3 --lr 1e-2 --save run")
     assert_engine_follows_trainer("run", 3)
 
 

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from relax_backends import EmbeddedEngine, EngineConfig, Policy, TorchTrainer, TrainerConfig
 from relax_backends.engine.kv_pool import KvPool
-from relax_backends.engine.requests import ending, new_job
+from relax_backends.engine.requests import finish_status, new_job
 from relax_backends.hardware import GIB
 from relax_core import InputError, Request, RunError, SamplingParams, Status
 from tiny_models import FAMILIES, VOCAB_SIZE, reference_log_probs, shared_reference
@@ -123,9 +123,9 @@ def test_engine_offload_keeps_every_parameter_and_buffer(spec_of, device, sample
     asyncio.run(scenario())
 
 
-@pytest.mark.parametrize("piece_bytes", [1, 1000])
-def test_engine_reads_long_responses_in_pieces(spec_of, generate, sample_of, monkeypatch, piece_bytes):
-    monkeypatch.setattr("relax_backends.engine.kv_pool._PIECE_BYTES", piece_bytes)
+@pytest.mark.parametrize("chunk_bytes", [1, 1000])
+def test_engine_reads_long_responses_in_chunks(spec_of, generate, sample_of, monkeypatch, chunk_bytes):
+    monkeypatch.setattr("relax_backends.engine.kv_pool._CHUNK_BYTES", chunk_bytes)
     policy = Policy(spec_of("qwen3"), trainable=True)
     requests = [ask(seed, PROMPT[: 5 + seed % 2]) for seed in range(5)]
     results = generate(engine_of(policy), requests)
@@ -302,16 +302,16 @@ def test_requests_stop_string_is_found_after_a_character_of_several_bytes(spec_o
     spec = replace(spec_of(), tokenizer=tokenizer)
     job = new_job(ask(stop=("\n",)), spec, cache_tokens=100, root=-1)
     job.tokens += "\N{GRINNING FACE}".encode()
-    assert ending(job, spec) is None
+    assert finish_status(job, spec) is None
     job.tokens += b"\n"
-    assert ending(job, spec) == Status.COMPLETED
+    assert finish_status(job, spec) == Status.COMPLETED
 
 
 @pytest.mark.parametrize("questions", [(3, 9, 1), (0, 4)])
-def test_engine_prompts_with_a_long_shared_opening(spec_of, device, generate, questions):
+def test_engine_prompts_with_a_long_shared_prefix(spec_of, device, generate, questions):
     spec, rng = spec_of(device=device), random.Random(0)
-    opening = rng.choices(range(VOCAB_SIZE), k=80)
-    prompts = [opening + rng.choices(range(VOCAB_SIZE), k=size) for size in questions]
+    prefix = rng.choices(range(VOCAB_SIZE), k=80)
+    prompts = [prefix + rng.choices(range(VOCAB_SIZE), k=size) for size in questions]
     requests = [ask(seed, prompts[seed % len(prompts)], new=4 + seed) for seed in range(7)]
     for request, result in zip(requests, generate(engine_of(Policy(spec)), requests), strict=True):
         expected, _ = reference_log_probs(shared_reference(Path(spec.name)), request.tokens + result.tokens)

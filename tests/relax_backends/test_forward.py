@@ -10,7 +10,7 @@ from torch.nn.attention import flex_attention
 from relax_backends import Policy, TorchTrainer, TrainerConfig
 from relax_backends.model.prefix_tree import PrefixTree
 from relax_backends.model.sparse_attention import visible_blocks
-from relax_backends.trainer import forward, head
+from relax_backends.trainer import forward, head, tree_pass
 from relax_core import AlgorithmConfig
 from relax_core.algorithms.objective import StepLoss
 from tiny_models import FAMILIES, VOCAB_SIZE, reference_log_probs, shared_reference
@@ -155,7 +155,9 @@ def instructed(sample_of):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_forward_gradient_through_trunks_equals_the_unpacked_one(spec_of, device, instructed, family, checkpointing):
+def test_forward_gradient_through_shared_prefixes_equals_the_unpacked_one(
+    spec_of, device, instructed, family, checkpointing
+):
     spec, loss = spec_of(family, device=device), Weighted(instructed)
     settings = {"max_tokens_per_gpu": 48, "gradient_checkpointing": checkpointing}
     actual = packed_gradient(Policy(spec, trainable=True), instructed, loss, **settings)
@@ -186,13 +188,14 @@ def test_forward_sparse_attention_gives_the_unpacked_gradient(spec_of, device, i
     # On a CPU torch runs its reference form, whose backward pass works although this check refuses it.
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     spec, loss = spec_of("qwen3", device=device), Weighted(instructed)
+    monkeypatch.delattr(tree_pass, "TreeAttention")  # The dense attention would give the same gradient.
     policy = Policy(spec, trainable=True)
     actual = packed_gradient(policy, instructed, loss, sparse_attention=True, max_tokens_per_gpu=budget)
     assert_same_gradient(actual, reference_gradient(spec, instructed, loss))
 
 
 @pytest.mark.parametrize("first", [0, 21])
-def test_sparse_blocks_hide_no_ancestor_and_show_no_stranger(instructed, first):
+def test_sparse_blocks_cover_exactly_the_ancestors(instructed, first):
     tree = PrefixTree([sample.tokens for sample in instructed[:-1]])
     sees = np.zeros((len(tree), len(tree)), dtype=bool)
     for path in tree.paths:

@@ -7,11 +7,11 @@ import torch
 
 from relax_backends import ModelConfig, Policy, TorchTrainer, TrainerConfig, inspect_model
 from relax_backends.memory import LIBRARIES, Workload, trainer_estimate
-from relax_backends.trainer.checkpoint import Checkpoint, saved_weights
+from relax_backends.trainer.checkpoint import Checkpoint
 from relax_backends.trainer.export import export_model
 from relax_core import InputError
 from tiny_multimodal import load_processor, load_reference, tiny_multimodal
-from trainer_ranks import Likelihood, RankedTrainer
+from trainer_ranks import Likelihood, RankedTrainer, saved_weights
 
 CONFIG = TrainerConfig(lr=1e-2)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from relax_backends.model.gradients import sum_in_place
+from relax_backends.model.grad_accumulation import accumulate_in_place
 from relax_backends.model.linear import FastLinear
 
 
@@ -12,9 +12,9 @@ def test_linear_gradients_add_up_over_passes(rows, inputs, outputs, in_place):
     torch.manual_seed(0)
     layer = FastLinear(inputs, outputs)
     if in_place:
-        sum_in_place(layer.parameters())
-    values, slopes = torch.randn(2, rows, inputs), torch.randn(2, rows, outputs)
-    for value, slope in zip(values, slopes, strict=True):
-        layer(value).backward(slope)
-    expected = np.einsum("pro,pri->oi", slopes.double(), values.double())
+        accumulate_in_place(layer.parameters())
+    values, grads = torch.randn(2, rows, inputs), torch.randn(2, rows, outputs)
+    for value, grad in zip(values, grads, strict=True):
+        layer(value).backward(grad)
+    expected = np.einsum("pro,pri->oi", grads.double(), values.double())
     np.testing.assert_allclose(layer.weight.grad, expected, atol=1e-4)

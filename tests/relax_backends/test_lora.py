@@ -26,12 +26,11 @@ from relax_backends.memory import LIBRARIES, Workload, trainer_estimate
 from relax_backends.model import adapters
 from relax_backends.model.adapters import check_lora
 from relax_backends.model.linear import FastLinear
-from relax_backends.trainer.checkpoint import saved_weights
 from relax_backends.trainer.export import export_model, merged_weights
 from relax_core import InputError, Prompt, Request, RunError, Sample, SamplingParams
 from relax_core.sample import Media
 from tiny_models import load_reference, reference_log_probs
-from trainer_ranks import Likelihood, RankedTrainer, gradient, host_as_accelerator
+from trainer_ranks import Likelihood, RankedTrainer, gradient, host_as_accelerator, saved_weights
 
 # With a large epsilon, rounding in a gradient near zero does not become a whole step.
 CONFIG = TrainerConfig(lr=1e-2, adam_eps=1e-2)
@@ -210,16 +209,16 @@ def test_lora_on_two_ranks_trains_as_on_one(spec_of, samples, tmp_path, family, 
 
 @pytest.mark.parametrize("family", tiny_multimodal.FAMILIES)
 @pytest.mark.filterwarnings("error:.*missing adapter keys", "ignore:.*unexpected adapter keys")
-def test_lora_adapts_only_the_language_model_of_one_that_sees(tmp_path, family):
-    folder, picture = tiny_multimodal.tiny_multimodal(family), tiny_multimodal.write_image(tmp_path / "picture.png")
+def test_lora_adapts_only_the_language_model_of_a_multimodal_model(tmp_path, family):
+    folder, image = tiny_multimodal.tiny_multimodal(family), tiny_multimodal.write_image(tmp_path / "image.png")
     spec = adapted(inspect(folder))
     given = tiny_multimodal.reference_inputs(
-        folder, f"see {tiny_multimodal.PLACEHOLDERS[family]['image']} it", [picture]
+        folder, f"see {tiny_multimodal.PLACEHOLDERS[family]['image']} it", [image]
     )
     tokens = given["input_ids"][0].numpy()
     media = Media(
         kind="image",
-        digest="picture",
+        digest="image",
         positions=np.flatnonzero(tokens == spec.architecture.image_token_id),
         inputs={name: given[name].numpy() for name in spec.media_family.inputs["image"]},
         file=b"",
@@ -270,7 +269,7 @@ def test_lora_refuses_a_checkpoint_of_whole_weights(spec_of, tmp_path):
 @pytest.mark.parametrize(
     ("family", "targets", "message"),
     [
-        ("llama", ["q_proj", "v_prj"], "'v_prj' matches no .* Did you mean v_proj"),
+        ("llama", ["q_proj", "v_prj"], "'v_prj' matches no .* Did you mean 'v_proj'"),
         ("llama", ["proj"], "'proj' matches no"),
         ("llama", ["lm_head"], "the head"),
         ("qwen3_moe", ["gate_proj"], "fused experts"),
@@ -285,7 +284,7 @@ def test_lora_check_names_a_target_that_cannot_be_adapted(spec_of, family, targe
 def test_lora_check_gives_the_command_that_installs_peft(spec_of, monkeypatch):
     monkeypatch.setattr(adapters, "find_spec", lambda _: None)
     check_lora(spec_of())
-    with pytest.raises(InputError, match="--extra lora"):
+    with pytest.raises(InputError, match=r"relax-backends\[lora\]"):
         check_lora(adapted(spec_of()))
 
 

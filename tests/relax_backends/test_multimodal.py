@@ -93,7 +93,7 @@ def scene_of(tmp_path_factory):
 
 @pytest.fixture
 def scenes_of(scene_of):
-    """Text alone, one text with two pictures, a shared picture, each kind alone, and all kinds between turns."""
+    """Text alone, one text with two images, a shared image, each kind alone, and all kinds between turns."""
 
     def scenes(family):
         templates = ["see it AB", "see {image1} it AB", "see {image2} it AB", "see {image1} it ACD"]
@@ -182,7 +182,7 @@ def test_multimodal_ranks_with_unequal_media_take_one_ranks_steps(family, frozen
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_multimodal_only_the_same_picture_is_shared(family, scene_of, generate, watch_tokens):
+def test_multimodal_only_the_same_image_is_shared(family, scene_of, generate, watch_tokens):
     first, second = (scene_of(family, f"see {{image{seed}}} it AB") for seed in (1, 2))
     assert first.tokens == second.tokens
     twin = replace(first.sample, media=tuple(replace(item) for item in first.media))

@@ -21,7 +21,7 @@ from sglang_servers import spec_of
 
 @pytest.fixture
 def spec(tiny_model, monkeypatch):
-    monkeypatch.setattr(remote_teacher, "_PAUSES", (0, 0))
+    monkeypatch.setattr(remote_teacher, "_RETRY_DELAYS", (0, 0))
     return spec_of(tiny_model())
 
 
@@ -121,6 +121,6 @@ def test_remote_teacher_check_refuses_what_is_not_a_teacher(spec):
 
 
 def test_remote_teacher_refuses_media(spec, sample):
-    picture = Media(kind="image", digest="0", positions=np.array([0]), inputs={}, file=b"")
+    image = Media(kind="image", digest="0", positions=np.array([0]), inputs={}, file=b"")
     with answering() as url, pytest.raises(InputError, match="only text"):
-        RemoteTeacher(url, spec, timeout=30).log_probs([replace(sample, media=(picture,))], 1.0)
+        RemoteTeacher(url, spec, timeout=30).log_probs([replace(sample, media=(image,))], 1.0)

@@ -24,7 +24,7 @@ def test_scheduler_admits_in_order_within_the_prefill_budget():
     assert scheduler.schedule().prefill == [last]
 
 
-def test_scheduler_preempts_the_youngest_and_readmits_it_first():
+def test_scheduler_preempts_the_newest_and_readmits_it_first():
     scheduler = Scheduler(cache_tokens=21, max_running=2, max_prefill_tokens=100)
     old, young, _ = (add(scheduler, [token]) for token in (1, 2, 3))
     while len((batch := scheduler.schedule()).jobs) == 2:

@@ -12,13 +12,12 @@ from transformers import AutoModelForCausalLM
 
 from relax_backends import Policy, ShardedTrainer, TorchTrainer, TrainerConfig
 from relax_backends.model import sharded_policy
-from relax_backends.trainer.checkpoint import saved_weights
 from relax_backends.trainer.export import export_model
 from relax_backends.trainer.packing import deal
 from relax_core import InputError, RunError
 from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.objective import StepLoss
-from trainer_ranks import Likelihood, RankedTrainer, gradient, host_as_accelerator, workers
+from trainer_ranks import Likelihood, RankedTrainer, gradient, host_as_accelerator, saved_weights, workers
 
 # With a large epsilon, rounding in a gradient near zero does not become a whole step.
 CONFIG = TrainerConfig(lr=1e-2, adam_eps=1e-2, lr_warmup_iters=4)

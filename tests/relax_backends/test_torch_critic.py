@@ -3,9 +3,8 @@ import pytest
 import torch
 
 from relax_backends import TorchCritic, TrainerConfig
-from relax_backends.trainer.checkpoint import saved_weights
 from tiny_models import VOCAB_SIZE, load_reference
-from trainer_ranks import gradient, host_as_accelerator
+from trainer_ranks import gradient, host_as_accelerator, saved_weights
 
 
 class SquaredError:

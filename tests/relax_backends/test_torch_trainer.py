@@ -11,12 +11,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from relax_backends import LoraConfig, ModelConfig, Policy, TorchCritic, TorchTrainer, TrainerConfig, inspect_model
-from relax_backends.trainer.checkpoint import saved_weights
 from relax_backends.trainer.export import export_model
 from relax_backends.trainer.optimizer import learning_rate
 from relax_core import InputError, RunError
 from tiny_models import CHAT_TEMPLATE, save_tiny_model
-from trainer_ranks import host_as_accelerator
+from trainer_ranks import host_as_accelerator, saved_weights
 
 
 class Likelihood:
@@ -189,10 +188,11 @@ def test_export_keeps_a_generation_config_that_transformers_would_not_save(tmp_p
     assert (exported.temperature, exported.eos_token_id) == (0.6, [0, 7])
 
 
-def test_trainer_loads_a_checkpoint_with_only_the_required_fields(spec_of, step, tmp_path):
+def test_trainer_writes_the_current_format_and_loads_the_required_fields_of_the_first(spec_of, step, tmp_path):
     saved, resumed = (trainer_of(spec_of())[0] for _ in range(2))
     step(saved)
     saved.save(tmp_path)
+    assert json.loads((tmp_path / "trainer.json").read_text())["format_version"] == 2
     (tmp_path / "trainer.json").write_text('{"format_version": 1, "updates": 1}')
     resumed.load(tmp_path)
     assert step(resumed) == step(saved)

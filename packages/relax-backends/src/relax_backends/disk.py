@@ -1,4 +1,4 @@
-"""What a run's checkpoints and export will take on disk, worked out before any weights load."""
+"""Disk size estimates for checkpoints and exports, computed without loading weights."""
 
 import torch
 
@@ -9,7 +9,7 @@ from relax_backends.model.spec import ModelSpec
 
 
 def checkpoint_bytes(spec: ModelSpec, trainer: TrainerConfig, critic: ModelSpec | None = None) -> int:
-    """Float32 weights and optimizer state of what is trained. Every backend and layout writes the same."""
+    """The size of the float32 trained weights and their optimizer state, which is the same for every backend."""
     trained = trained_count(spec)
     if critic:
         value_head = critic.text_config.hidden_size + 1

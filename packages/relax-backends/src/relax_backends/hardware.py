@@ -25,7 +25,7 @@ def choose_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
 
 
 def total_memory(device: torch.device) -> int:
-    """Bytes in all, not bytes free, so that what is derived from it is the same in a resumed run."""
+    """Total bytes rather than free bytes, so that a resumed run derives the same settings from it."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
@@ -33,5 +33,5 @@ def total_memory(device: torch.device) -> int:
 
 
 def has_kernels(device: torch.device) -> bool:
-    """Whether the optional GPU kernels apply."""
+    """Whether the optional GPU kernels can run on this device."""
     return device.type == "cuda"

@@ -1,4 +1,4 @@
-"""What the model libraries raise over files, as errors that a user can act on."""
+"""Turns the file errors of the model libraries into errors that a user can act on."""
 
 import errno
 import os
@@ -12,13 +12,13 @@ from relax_core import InputError
 
 @contextmanager
 def blaming(cause: str) -> Iterator[None]:
-    """Turn whatever is raised over a user's files or settings into one line."""
+    """Re-raise any error as a one-line InputError that starts with `cause`. A full disk or memory passes through."""
     try:
         yield
     except MemoryError:
         raise
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):  # As in a download.
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise
         detail = str(error).strip().partition("\n")[0]
         raise InputError(f"{cause} ({detail})") from error
@@ -26,7 +26,7 @@ def blaming(cause: str) -> Iterator[None]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """A write that the system refuses, as on a full disk, becomes an OSError that names `path`."""
+    """Re-raise a failed write, such as one to a full disk, as an OSError that names `path`."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""What a run will need of its device's memory, worked out before any weights load."""
+"""Device memory estimates for training and generation, computed without loading weights."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,13 +10,13 @@ from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.head import chunk_rows
 from relax_core import InputError
 
-_DEFAULT_CACHE_SHARE = 0.15
+_DEFAULT_CACHE_FRACTION = 0.15
 LIBRARIES = GIB // 2
 
 
 def cache_tokens(spec: ModelSpec, config: EngineConfig) -> int:
-    """How many tokens the engine's cache holds."""
-    budget = config.kv_cache_gib * GIB if config.kv_cache_gib else _DEFAULT_CACHE_SHARE * total_memory(spec.device)
+    """How many tokens the engine's KV cache holds."""
+    budget = config.kv_cache_gib * GIB if config.kv_cache_gib else _DEFAULT_CACHE_FRACTION * total_memory(spec.device)
     return min(int(budget) // spec.cache_bytes_per_token, config.max_running_requests * spec.context_length)
 
 
@@ -61,7 +61,7 @@ def estimate_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfi
 
 
 def check_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfig, work: Workload) -> MemoryEstimate:
-    """The estimate, or an `InputError` that names the setting to change."""
+    """Return the estimate if it fits, or raise an `InputError` that names the setting to change."""
     _check_cache(spec, engine, work)
     return _check_fit(estimate_memory(spec, trainer, engine, work), spec, trainer, work, "This job")
 
@@ -69,7 +69,7 @@ def check_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfig, 
 def check_trainer_memory(
     spec: ModelSpec, trainer: TrainerConfig, work: Workload, estimate: MemoryEstimate | None = None
 ) -> MemoryEstimate:
-    """`check_memory` for one of `work.ranks` trainer processes. Without an estimate, they are torch's."""
+    """`check_memory` for one of `work.ranks` trainer processes. `estimate` defaults to the torch trainer's."""
     estimate = estimate or trainer_estimate(spec, trainer, work)
     return _check_fit(estimate, spec, trainer, work, "Each trainer rank", can_shard=True)
 
@@ -105,26 +105,26 @@ def trained_count(spec: ModelSpec) -> int:
 def _training_estimate(
     spec: ModelSpec, trainer: TrainerConfig, work: Workload, *, has_head: bool = True
 ) -> MemoryEstimate:
-    width, trained = spec.dtype.itemsize, trained_count(spec)
+    itemsize, trained = spec.dtype.itemsize, trained_count(spec)
     frozen = spec.parameter_count - (0 if spec.lora else trained)
     dropped = 0 if has_head else untied_head_count(spec)
     frozen, trained = (frozen - dropped, trained) if spec.lora else (frozen, trained - dropped)
-    # Master weights and Adam's two moments are float32, beside a narrower working copy if there is one.
-    weights, gradients = (12 * trained + width * frozen) // work.ranks, 4 * trained // work.ranks
+    # Master weights and Adam's two state tensors are float32. Mixed precision adds a 16-bit copy of the weights.
+    weights, gradients = (12 * trained + itemsize * frozen) // work.ranks, 4 * trained // work.ranks
     if work.ranks > 1:
-        # What is gathered has a working copy. If trained, it has a gradient too, and that in float32 to be summed.
-        gradients += (width if spec.lora else 2 * width + 4) * _gathered_parameters(spec)
-    elif width < 4:
-        weights += width * trained
+        # FSDP holds the gathered weights and, if they are trained, their gradient and its float32 reduction buffer.
+        gradients += (itemsize if spec.lora else 2 * itemsize + 4) * _gathered_parameters(spec)
+    elif itemsize < 4:
+        weights += itemsize * trained
     activations = activation_bytes(spec, trainer, work)
     return MemoryEstimate(resident=weights, gradients=gradients, activations=activations, cache=0)
 
 
 def _gathered_parameters(spec: ModelSpec) -> int:
-    """How many a rank holds whole at once: embeddings, head and encoders, one layer, and the next on its way."""
+    """The most parameters that FSDP gathers at once: embeddings, head, encoders, one layer and a prefetched one."""
     config = spec.text_config
-    ends = config.vocab_size * config.hidden_size + untied_head_count(spec) + _encoder_count(spec)
-    return int(ends + 2 * (spec.parameter_count - ends) // config.num_hidden_layers)
+    root = config.vocab_size * config.hidden_size + untied_head_count(spec) + _encoder_count(spec)
+    return int(root + 2 * (spec.parameter_count - root) // config.num_hidden_layers)
 
 
 def untied_head_count(spec: ModelSpec) -> int:
@@ -197,7 +197,7 @@ def activation_bytes(spec: ModelSpec, trainer: TrainerConfig, work: Workload) ->
     if experts := getattr(config, "num_experts_per_tok", None):
         inner = experts * (getattr(config, "moe_intermediate_size", inner) + hidden)
     # The backward pass keeps four tensors of the feed-forward width, and about ten of the hidden one.
-    # Lean layers keep a third less, which leaves room for the half budget of tokens that a trunk may add.
+    # Our layers save a third of that, which covers the extra half budget of tokens that a shared prefix may add.
     layer = 4 * inner + 10 * hidden
     kept = layers * hidden + layer if trainer.gradient_checkpointing else layers * layer
     logit_rows = tokens if spec.plain_path_reason else min(tokens, chunk_rows(config.vocab_size, spec.device.type))

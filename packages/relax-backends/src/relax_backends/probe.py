@@ -1,4 +1,4 @@
-"""A check that travels with the weights: a fixed sequence, and the log-probs that the trainer gives it."""
+"""Verifies a weight sync: the trainer sends its log-probs of a fixed sequence, and the engine must reproduce them."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from relax_backends.model.spec import ModelSpec
 from relax_core import LogProbModel, Media, NamedTensors, Prompt, RunError, Sample, WeightReceiver, WeightSync
 
 PROBE_NAME = "relax.probe"
-# Plain prose, since rounding moves the log-probs of nonsense much further.
+# Natural text, because rounding errors change the log-probs of random tokens much more.
 _TEXT = (
     "The river runs past the old mill and under a stone bridge. In spring the water rises, and the children of the "
     "village count the days until they can swim in it again. Three times four is 12, and half of that is 6."
@@ -23,7 +23,7 @@ _LENGTH = 48
 
 @dataclass(frozen=True)
 class Probe:
-    """`log_probs` are those of the tokens after the first, when the model's `opening` comes before them."""
+    """`log_probs` are those of the tokens after the first, given the `probe_media` as a prefix."""
 
     tokens: list[int]
     log_probs: list[float]
@@ -31,9 +31,9 @@ class Probe:
     @classmethod
     def measure(cls, model: LogProbModel, spec: ModelSpec) -> Self:
         tokens = spec.tokenizer.encode(_TEXT)[: min(_LENGTH, spec.context_length // 2)]
-        before, media = opening(spec)
-        sample = Sample.from_prompt(Prompt(tokens=before + tokens, media=media))
-        sample.loss_mask[len(before) + 1 :] = True
+        prefix, media = probe_media(spec)
+        sample = Sample.from_prompt(Prompt(tokens=prefix + tokens, media=media))
+        sample.loss_mask[len(prefix) + 1 :] = True
         return cls(tokens, model.log_probs([sample], 1.0)[0][sample.loss_mask].tolist())
 
     @classmethod
@@ -46,12 +46,12 @@ class Probe:
         return torch.tensor([self.tokens, [0.0, *self.log_probs]], dtype=torch.float32)
 
     def confirm(self, found: Sequence[float], spec: ModelSpec, subject: str) -> None:
-        """Raise unless `found`, the log-probs from `subject`, are these but for rounding."""
+        """Raise unless `found`, the log-probs from `subject`, match these within rounding error."""
         gaps = np.abs(np.subtract(found, self.log_probs))
-        exact, routed = spec.dtype is torch.float32, bool(getattr(spec.text_config, "num_experts_per_tok", None))
-        # Rounding can send a token to another expert, which moves a few log-probs far. Wrong weights move most.
-        kind, gap = ("largest", gaps.max()) if exact and not routed else ("median", np.median(gaps))
-        tolerance = 1e-3 if exact else 0.3 if routed else 0.2
+        exact, is_moe = spec.dtype is torch.float32, bool(getattr(spec.text_config, "num_experts_per_tok", None))
+        # Rounding can route a few tokens to other experts, but only wrong weights change most of the log-probs.
+        kind, gap = ("largest", gaps.max()) if exact and not is_moe else ("median", np.median(gaps))
+        tolerance = 1e-3 if exact else 0.3 if is_moe else 0.2
         if not gap <= tolerance:
             raise RunError(
                 f"{subject} does not compute what the trainer does: the {kind} gap between their log-probs of "
@@ -77,27 +77,27 @@ class ProbedSync:
         await self._sync.publish(version, probed)
 
 
-def opening(spec: ModelSpec) -> tuple[list[int], tuple[Media, ...]]:
-    """A made-up picture and sound, for a Qwen model that reads them, so that the probe covers its encoders too."""
+def probe_media(spec: ModelSpec) -> tuple[list[int], tuple[Media, ...]]:
+    """A synthetic image and audio clip with their tokens, so that the probe covers a Qwen model's encoders too."""
     if not spec.media_family or spec.media_family.positions == "tokens" or spec.media_refusal("image"):
         return [], ()
     config, vision = spec.architecture, spec.architecture.vision_config
     merged, patch = vision.spatial_merge_size, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
-    picture = {"pixel_values": _waves(6 * merged**2, patch), "image_grid_thw": np.array([[1, 2 * merged, 3 * merged]])}
+    image = {"pixel_values": _pattern(6 * merged**2, patch), "image_grid_thw": np.array([[1, 2 * merged, 3 * merged]])}
     tokens = [config.image_token_id] * 6
-    media = [Media(kind="image", digest="probe picture", positions=np.arange(6), inputs=picture, file=b"")]
+    media = [Media(kind="image", digest="probe image", positions=np.arange(6), inputs=image, file=b"")]
     if "audio" in spec.media_family.inputs:
-        # The encoder makes a token of 8 frames.
-        sound = {
-            "input_features": _waves(1, config.audio_config.num_mel_bins, 32),
+        # The encoder turns 8 frames into one token.
+        audio = {
+            "input_features": _pattern(1, config.audio_config.num_mel_bins, 32),
             "feature_attention_mask": np.ones((1, 32), dtype=np.int64),
         }
         tokens += [config.audio_token_id] * 4
-        media.append(Media(kind="audio", digest="probe sound", positions=np.arange(6, 10), inputs=sound, file=b""))
+        media.append(Media(kind="audio", digest="probe audio", positions=np.arange(6, 10), inputs=audio, file=b""))
     return tokens, tuple(media)
 
 
-def _waves(*shape: int) -> Any:
+def _pattern(*shape: int) -> Any:
     return np.sin(np.arange(math.prod(shape)) ** 1.1, dtype=np.float32).reshape(shape)
 
 

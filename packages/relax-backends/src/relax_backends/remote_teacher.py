@@ -1,9 +1,8 @@
-"""A teacher for distillation behind the URL of a running SGLang server, which is only ever read."""
+"""A distillation teacher on a running SGLang server. It only sends scoring requests, and never changes the server."""
 
 import asyncio
-import math
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -11,24 +10,22 @@ import numpy as np
 
 from relax_backends.model.spec import ModelSpec
 from relax_backends.sglang import messages
-from relax_backends.sglang.api import RefusedError, call, in_background, new_session, server_name
+from relax_backends.sglang.api import RefusedError, call, run_blocking, server_name
 from relax_core import Floats, InputError, RunError, Sample, ServiceLostError, is_http_url, shown_url, together
 
-Result = TypeVar("Result")
-
-_PAUSES = (0.5, 1.0, 2.0)
+_RETRY_DELAYS = (0.5, 1.0, 2.0)
 _BUSY_STATUSES = (408, 429)
-_IN_FLIGHT = 32
+_MAX_CONCURRENCY = 32
 _CHECK_SECONDS = 30
-# A token that is part of a character decodes the same whichever part it is, so encoding is compared too.
-_PROBE = "The 1234 naïve cafés' sum: x² ≤ 5,\n\n\tdef f():  你好 Привет \N{ROBOT FACE}"
+# Tokens that hold part of a multi-byte character all decode alike, so the check also compares an encoded text.
+_SAMPLE_TEXT = "The 1234 naïve cafés' sum: x² ≤ 5,\n\n\tdef f():  你好 Привет \N{ROBOT FACE}"
 
 
 class RemoteTeacher:
     """Implements `LogProbModel`. `spec` is the student's, and `timeout` is the seconds that one request may take."""
 
     def __init__(self, url: str, spec: ModelSpec, *, timeout: float) -> None:
-        self._server = _Server(url, timeout, _PAUSES)
+        self._server = _Server(url, timeout, _RETRY_DELAYS)
         self._spec = spec
 
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
@@ -38,27 +35,27 @@ class RemoteTeacher:
             raise InputError(f"{self._server.name} takes only text, and a sample has media. Load the teacher instead.")
 
         async def score_all(session: aiohttp.ClientSession) -> list[Floats]:
-            slots = asyncio.Semaphore(_IN_FLIGHT)
-            return await together(self._score(session, slots, sample) for sample in samples)
+            semaphore = asyncio.Semaphore(_MAX_CONCURRENCY)
+            return await together(self._score(session, semaphore, sample) for sample in samples)
 
-        return self._server.run(score_all)
+        return run_blocking(score_all)
 
-    async def _score(self, session: aiohttp.ClientSession, slots: asyncio.Semaphore, sample: Sample) -> Floats:
+    async def _score(self, session: aiohttp.ClientSession, semaphore: asyncio.Semaphore, sample: Sample) -> Floats:
         log_probs = np.zeros(len(sample.tokens), dtype=np.float32)
         trained = np.flatnonzero(sample.loss_mask)
         if not trained.size:
             return log_probs
         first, end = int(trained[0]), int(trained[-1]) + 1
         tokens = sample.tokens[:end].tolist()
-        # The server forms no logits before this point, and may take what is there from its cache.
+        # The server then computes no logits for the earlier tokens, and can take them from its prefix cache.
         body = messages.scoring(tokens, new_tokens=0) | {"logprob_start_len": first - 1}
-        del body["rid"]  # A second try under one id would be refused while the first still runs.
-        async with slots:
+        del body["rid"]  # The server would refuse a retry with the same id while the first attempt still runs.
+        async with semaphore:
             rows = await self._server.ask(session, "/generate", body, "meta_info", "input_token_logprobs")
-        # Its ids cannot be compared: SGLang reports the vocabulary's last token as 0, with the right log-prob.
+        # Only the count is checked, since SGLang reports the id of the vocabulary's last token as 0.
         if len(rows) != end - first + 1:
             raise RunError(f"{self._server.name} did not score all {len(tokens)} tokens. Is its context shorter?")
-        log_probs[first:end] = [math.nan if row[0] is None else row[0] for row in rows[1:]]
+        log_probs[first:end] = [np.nan if row[0] is None else row[0] for row in rows[1:]]
         log_probs[~sample.loss_mask] = 0
         if not np.isfinite(log_probs).all():
             raise RunError(f"{self._server.name} gave log-probs that are not finite.")
@@ -71,22 +68,22 @@ def check_teacher(url: str, spec: ModelSpec, *, longest: int = 0) -> None:
     # The id past the student's last has no text, unless the teacher has more tokens.
     ids = [[token] for token in range(max(tokenizer.get_vocab().values()) + 2)]
 
-    async def inquire(session: aiohttp.ClientSession) -> tuple[int, list[str], list[int]]:
+    async def query(session: aiohttp.ClientSession) -> tuple[int, list[str], list[int]]:
         return (
             await server.ask(session, "/server_info", None, "max_req_input_len"),
             await server.ask(session, "/detokenize", {"tokens": ids, "skip_special_tokens": False}, "text"),
-            await server.ask(session, "/tokenize", {"prompt": _PROBE, "add_special_tokens": False}, "tokens"),
+            await server.ask(session, "/tokenize", {"prompt": _SAMPLE_TEXT, "add_special_tokens": False}, "tokens"),
         )
 
     try:
-        limit, texts, encoded = server.run(inquire)
+        limit, texts, encoded = run_blocking(query)
     except RunError as error:
         raise InputError(f"{error} It must be a running SGLang server, with its tokenizer.") from error
     mismatch = f"{server.name} has another tokenizer than {spec.name}"
     for (token,), ours, theirs in zip(ids, tokenizer.batch_decode(ids), texts, strict=True):
         if ours != theirs:
             raise InputError(f"{mismatch}: token {token} is {theirs!r} there and {ours!r} here.")
-    if encoded != tokenizer.encode(_PROBE, add_special_tokens=False):
+    if encoded != tokenizer.encode(_SAMPLE_TEXT, add_special_tokens=False):
         raise InputError(f"{mismatch}: it splits the same text into other tokens.")
     if longest >= limit:
         raise InputError(
@@ -96,28 +93,19 @@ def check_teacher(url: str, spec: ModelSpec, *, longest: int = 0) -> None:
 
 
 class _Server:
-    """Its failures are never a ServiceLostError, since no restart of ours would mend them."""
+    """It raises RunError and never ServiceLostError, because the run cannot restart a server that it does not own."""
 
-    def __init__(self, url: str, timeout: float, pauses: Sequence[float]) -> None:
+    def __init__(self, url: str, timeout: float, retry_delays: Sequence[float]) -> None:
         if not is_http_url(url):
             raise InputError("The teacher's address is not a URL. Write http://HOST:PORT.")
         parts = urlsplit(url)
         self._url = parts._replace(path=parts.path.rstrip("/").removesuffix("/generate")).geturl()
         self.name = f"The teacher at {shown_url(self._url)}"
         self._timeout = timeout
-        self._pauses = pauses
-
-    def run(self, work: Callable[[aiohttp.ClientSession], Awaitable[Result]]) -> Result:
-        """Blocks, on any thread."""
-
-        async def connected() -> Result:
-            async with new_session() as session:
-                return await work(session)
-
-        return in_background(lambda: asyncio.run(connected())).result()
+        self._retry_delays = retry_delays
 
     async def ask(self, session: aiohttp.ClientSession, path: str, body: dict[str, Any] | None, *keys: str) -> Any:
-        """What the reply holds under `keys`."""
+        """Send a request, with retries, and return the value at the path `keys` in its reply."""
         reply = await self._call(session, path, body)
         for key in keys:
             if not isinstance(reply, dict) or reply.get(key) is None:
@@ -126,13 +114,10 @@ class _Server:
         return reply
 
     async def _call(self, session: aiohttp.ClientSession, path: str, body: dict[str, Any] | None) -> Any:
-        for pause in (0, *self._pauses):
-            await asyncio.sleep(pause)
+        for delay in (0, *self._retry_delays):
+            await asyncio.sleep(delay)
             try:
-                async with asyncio.timeout(self._timeout):
-                    return await call(session, self._url, path, body)
-            except TimeoutError:
-                problem = f"has not answered for {self._timeout:g} s."
+                return await call(session, self._url, path, body, self._timeout)
             except (ServiceLostError, RefusedError) as error:
                 problem = str(error).removeprefix(f"{server_name(self._url)} ")
                 if isinstance(error, RefusedError) and error.status < 500 and error.status not in _BUSY_STATUSES:

@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from functools import partial
 
 from relax_core import NamedTensors, RunError, ServiceLostError, WeightReceiver, on_device
-from relax_dcs import Address, DcsError, Receiver, Sender, SyncError
-from relax_dcs.sender import BUCKET_BYTES
+from relax_dcs import BUCKET_BYTES, Address, DcsError, Receiver, Sender, SyncError
 
 
 class DcsSync:
-    """Either end of a sync. Every rank of a sharded trainer publishes, and exactly one is the `leader`."""
+    """The sending or the receiving end of a `WeightSync`. Every trainer rank publishes, and one is the `leader`."""
 
     def __init__(
         self,
@@ -33,10 +32,10 @@ class DcsSync:
 
     def subscribe(self, name: str, receiver: WeightReceiver, *, loop: asyncio.AbstractEventLoop | None = None) -> None:
         """Send `receiver` the last published version, if any, and all later ones. Its updates run on `loop`."""
-        home = loop or asyncio.get_running_loop()
+        update_loop = loop or asyncio.get_running_loop()
 
         def apply(version: int, tensors: NamedTensors) -> None:
-            update = asyncio.run_coroutine_threadsafe(receiver.update_weights(version, tensors), home)
+            update = asyncio.run_coroutine_threadsafe(receiver.update_weights(version, tensors), update_loop)
             try:
                 update.result(self._timeout)
             except TimeoutError:
@@ -48,12 +47,13 @@ class DcsSync:
         with _as_run_errors():
             self._receivers[name] = Receiver(self._address, name, apply, timeout=self._timeout)
         if earlier:
-            earlier.close(wait=False)  # Its last update may need the loop that this call is holding up.
+            # Waiting could deadlock: its last update may need the event loop that this call blocks.
+            earlier.close(wait=False)
 
     async def publish(self, version: int, stream: Callable[[], NamedTensors]) -> None:
         with _as_run_errors():
             sender = await on_device(self._start, version, stream)
-            # Not on the device thread, which a receiver in this process needs to apply the version.
+            # Wait on another thread, since a receiver in this process needs the device thread to apply the weights.
             await asyncio.to_thread(sender.finish)
 
     def check(self) -> None:

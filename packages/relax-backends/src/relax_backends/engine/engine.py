@@ -7,7 +7,7 @@ import torch
 
 from relax_backends.config import EngineConfig
 from relax_backends.engine.plain_runner import PlainRunner
-from relax_backends.engine.requests import ending, generation_of, new_job
+from relax_backends.engine.requests import finish_status, generation_of, new_job
 from relax_backends.engine.sampler import sample
 from relax_backends.engine.scheduler import Batch, Job, Scheduler
 from relax_backends.engine.tree_runner import TreeRunner
@@ -25,18 +25,18 @@ class EmbeddedEngine:
         self._spec = policy.spec
         capacity = cache_tokens(policy.spec, config)
         self._scheduler = Scheduler(capacity, config.max_running_requests, config.max_prefill_tokens)
-        # On the plain path each job has a cache of its own, so its tokens must count as unshared.
+        # On the plain path each job has a cache of its own, so it gets its own root and shares no slots.
         self._roots = itertools.repeat(-1) if policy.is_fast else itertools.count(-1, -1)
         self._runner: TreeRunner | PlainRunner | None = None
-        self._graphed_jobs = (
+        self._graph_batch_size = (
             config.max_running_requests if config.cuda_graphs and has_kernels(self._spec.device) else 0
         )
         self._version = 0
-        self._torn: set[str] = set()
-        """The parameters that a failed stream overwrote. Nothing is served until a whole stream replaces them."""
+        self._partly_updated: set[str] = set()
+        """The parameters that a failed update overwrote. Nothing is served until a complete update replaces them."""
         self._open: dict[str, tuple[Job, asyncio.Future[Generation]]] = {}
         self._retired: list[Job] = []
-        self._between_steps = asyncio.Lock()
+        self._step_lock = asyncio.Lock()
         self._awake = True
         self._closed = False
         self._loop: asyncio.Task[None] | None = None
@@ -64,16 +64,16 @@ class EmbeddedEngine:
 
     async def update_weights(self, version: int, tensors: NamedTensors) -> None:
         """If the stream fails part-way, requests wait for the next one."""
-        # Cancelling would not stop the copying thread, only let decoding go on under the old version.
+        # Cancellation cannot stop the thread that copies, so tokens would be labelled with the old version.
         await asyncio.shield(self._update(version, tensors))
 
     async def sleep(self) -> None:
         self._awake = False
-        async with self._between_steps:
+        async with self._step_lock:
             self._scheduler.preempt_all()
             self._runner = None
             if self._spec.device.type == "cuda":
-                # Otherwise torch keeps the block, and one lasting tensor placed in it pins all of it.
+                # Otherwise torch's allocator keeps the KV cache's block, and one small tensor could pin all of it.
                 await on_device(torch.cuda.empty_cache)
 
     async def wake(self) -> None:
@@ -89,19 +89,19 @@ class EmbeddedEngine:
     async def _update(self, version: int, tensors: NamedTensors) -> None:
         written: set[str] = set()
 
-        def noted() -> NamedTensors:
+        def tracked() -> NamedTensors:
             for name, tensor in tensors:
                 yield name, tensor
                 written.add(name)
 
-        async with self._between_steps:
+        async with self._step_lock:
             self._scheduler.preempt_all()
             try:
-                await on_device(self._policy.load_weights, noted())
+                await on_device(self._policy.load_weights, tracked())
             except BaseException:
-                self._torn |= written
+                self._partly_updated |= written
                 raise
-            self._torn -= written
+            self._partly_updated -= written
             self._version = version
         if self._open:
             self._keep_running()
@@ -112,10 +112,10 @@ class EmbeddedEngine:
 
     async def _run(self) -> None:
         while True:
-            async with self._between_steps:
+            async with self._step_lock:
                 while self._retired:
                     self._scheduler.remove(self._retired.pop())
-                if self._torn or not (self._awake and self._scheduler.busy):
+                if self._partly_updated or not (self._awake and self._scheduler.busy):
                     return
                 try:
                     await self._step()
@@ -129,14 +129,16 @@ class EmbeddedEngine:
                 job.tokens.append(token)
                 job.log_probs.append(log_prob)
                 job.versions.append(self._version)
-                if status := ending(job, self._spec):
+                if status := finish_status(job, self._spec):
                     self._finish(job, status)
 
     @torch.inference_mode()
     def _forward(self, batch: Batch) -> list[tuple[int, float]]:
         if self._runner is None:
             policy, capacity = self._policy, self._scheduler.cache.capacity
-            self._runner = TreeRunner(policy, capacity, self._graphed_jobs) if policy.is_fast else PlainRunner(policy)
+            self._runner = (
+                TreeRunner(policy, capacity, self._graph_batch_size) if policy.is_fast else PlainRunner(policy)
+            )
         return sample(self._runner.next_logits(batch), batch.jobs)
 
     def _is_open(self, job: Job) -> bool:

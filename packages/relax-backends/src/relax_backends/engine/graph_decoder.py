@@ -13,26 +13,26 @@ from relax_backends.engine.paged_attention import paged_attention
 from relax_backends.engine.scheduler import Job
 from relax_backends.model.policy import Policy
 
-_FEWEST_ROWS = 8
+_MIN_BATCH_SIZE = 8
 
 
 @dataclass(frozen=True)
 class _Step:
-    """`run` reads whatever the two inputs hold at the time."""
+    """The static input buffers of one batch size, and a function that decodes from their current contents."""
 
-    integers: Tensor
+    inputs: Tensor
     """[4, rows]: tokens, slots to write, rows of the page table, and lengths."""
     positions: Tensor
     run: Callable[[], Tensor]
 
 
 class GraphDecoder:
-    """Rows are padded to a power of two, with copies of the first that write nothing."""
+    """Pads each batch to a power of two with dummy rows, which write to the discard slot."""
 
-    def __init__(self, policy: Policy, pool: KvPool, most_jobs: int) -> None:
+    def __init__(self, policy: Policy, pool: KvPool, max_batch_size: int) -> None:
         self._policy, self._pool, self._device = policy, pool, policy.spec.device
-        self._table = PageTable(most_jobs, min(policy.spec.context_length, pool.discard_slot), self._device)
-        # Which experts run depends on the tokens, so a graph cannot hold it.
+        self._table = PageTable(max_batch_size, min(policy.spec.context_length, pool.discard_slot), self._device)
+        # Expert routing depends on the tokens, so a CUDA graph cannot capture an MoE model.
         self._captures = self._device.type == "cuda" and not getattr(policy.spec.text_config, "num_experts", 0)
         self._weights = list(policy.module.parameters())
         self._addresses: list[int] = []
@@ -41,32 +41,32 @@ class GraphDecoder:
     def hidden_states(self, jobs: Sequence[Job]) -> Tensor:
         """[jobs, hidden], valid until the next call."""
         if (addresses := [weight.data_ptr() for weight in self._weights]) != self._addresses:
-            # Weights that were offloaded come back elsewhere.
+            # Offloaded weights return at new addresses, which makes the captured graphs invalid.
             self._addresses, self._steps = addresses, {}
         discard = self._pool.discard_slot
         columns = [
             (job.tokens[-1], job.slots[-1] if job.cached < len(job.tokens) else discard, row, len(job.slots))
             for job, row in zip(jobs, self._table.rows_of(jobs), strict=True)
         ]
-        places = [len(job.tokens) - 1 + job.position_shift for job in jobs]
-        rows = max(_FEWEST_ROWS, 1 << (len(jobs) - 1).bit_length())
+        job_positions = [len(job.tokens) - 1 + job.position_shift for job in jobs]
+        rows = max(_MIN_BATCH_SIZE, 1 << (len(jobs) - 1).bit_length())
         padding = rows - len(jobs)
-        integers = torch.tensor(columns + [(0, discard, columns[0][2], 1)] * padding).T.contiguous()
-        positions = torch.tensor(places + [0] * padding, dtype=torch.float32)
+        inputs = torch.tensor(columns + [(0, discard, columns[0][2], 1)] * padding).T.contiguous()
+        positions = torch.tensor(job_positions + [0] * padding, dtype=torch.float32)
         if rows not in self._steps:
-            self._steps[rows] = self._prepare(integers.to(self._device), positions.to(self._device))
+            self._steps[rows] = self._prepare(inputs.to(self._device), positions.to(self._device))
         step = self._steps[rows]
-        step.integers.copy_(integers, non_blocking=True)
+        step.inputs.copy_(inputs, non_blocking=True)
         step.positions.copy_(positions, non_blocking=True)
         return step.run()[: len(jobs)]
 
-    def _prepare(self, integers: Tensor, positions: Tensor) -> _Step:
-        run = partial(_decode, self._policy, self._pool, self._table.slots, integers, positions)
-        return _Step(integers, positions, _captured(run) if self._captures else run)
+    def _prepare(self, inputs: Tensor, positions: Tensor) -> _Step:
+        run = partial(_decode, self._policy, self._pool, self._table.slots, inputs, positions)
+        return _Step(inputs, positions, _captured(run) if self._captures else run)
 
 
-def _decode(policy: Policy, pool: KvPool, table: Tensor, integers: Tensor, positions: Tensor) -> Tensor:
-    tokens, write_slots, table_rows, lengths = integers
+def _decode(policy: Policy, pool: KvPool, table: Tensor, inputs: Tensor, positions: Tensor) -> Tensor:
+    tokens, write_slots, table_rows, lengths = inputs
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         cache = pool.layer(layer)
@@ -77,8 +77,8 @@ def _decode(policy: Policy, pool: KvPool, table: Tensor, integers: Tensor, posit
 
 
 def _captured(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """A step may be run twice, since it writes the same values to the same slots."""
-    run()  # Compiling the kernel cannot be captured.
+    """Capture `run` in a CUDA graph. Running it twice is safe, as it writes the same values to the same slots."""
+    run()  # Warm up first, since the kernel cannot be compiled during capture.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         output = run()

@@ -1,4 +1,4 @@
-"""The memory behind the cache's slots."""
+"""The tensors of the KV cache. A slot holds one token's keys and values."""
 
 import numpy as np
 import torch
@@ -9,8 +9,8 @@ from relax_backends.model.spec import ModelSpec
 from relax_backends.model.tree_attention import to_device
 from relax_core import Integers
 
-# A CPU's allocator maps larger copies afresh each time, and touching their pages costs more than filling them.
-_PIECE_BYTES = 4 << 20
+# The CPU allocator maps new pages for each larger copy, and the page faults cost more than the copy.
+_CHUNK_BYTES = 4 << 20
 
 
 class KvPool:
@@ -19,14 +19,14 @@ class KvPool:
     def __init__(self, spec: ModelSpec, capacity: int) -> None:
         layers, self.heads, self._head_size = spec.cache_shape
         self.discard_slot = capacity
-        """Where a token that is computed again, only for its logits, is written."""
+        """A scratch slot for tokens that are already cached, and are computed again only for their logits."""
         self._slots = capacity + 1
         shape = (layers, 2 * self.heads * self._slots, self._head_size)
         self._layers = torch.empty(shape, dtype=spec.dtype, device=spec.device).unbind()
         self._device = spec.device
 
     def locate(self, slots: Integers) -> Tensor:
-        """The rows of `slots`, for `read` and `write` in every layer."""
+        """The row indices of `slots`, which `read` and `write` take for any layer."""
         return to_device((np.arange(2 * self.heads)[:, None] * self._slots + slots.ravel()).ravel(), self._device)
 
     def layer(self, layer: int) -> Tensor:
@@ -43,15 +43,15 @@ class KvPool:
         return key, value
 
     def scores(self, layer: int, key_rows: Tensor, query: Tensor) -> Tensor:
-        """Of queries [sets, queries, head size] with the keys at [sets, keys], as [sets, queries, keys]."""
+        """Attention scores [sets, queries, keys] of `query` [sets, queries, head size] at `key_rows` [sets, keys]."""
         stored = self._layers[layer]
         set_bytes = max(key_rows.shape[1], 1) * self._head_size * stored.itemsize
-        sets = max(_PIECE_BYTES // set_bytes, 1) if stored.is_cpu else len(query)
-        pieces = zip(query.split(sets), key_rows.split(sets), strict=True)
+        sets = max(_CHUNK_BYTES // set_bytes, 1) if stored.is_cpu else len(query)
+        chunks = zip(query.split(sets), key_rows.split(sets), strict=True)
         return torch.cat(
-            [own @ stored.index_select(0, rows.flatten()).unflatten(0, rows.shape).mT for own, rows in pieces]
+            [part @ stored.index_select(0, rows.flatten()).unflatten(0, rows.shape).mT for part, rows in chunks]
         )
 
     def weighted_sum(self, layer: int, value_rows: Tensor, weights: Tensor) -> Tensor:
-        """Of the values at each row of `value_rows`, without a copy of them. Both are [sums, values]."""
+        """Weighted sums of the values at `value_rows`, without gathering them. Both inputs are [sums, values]."""
         return embedding_bag(value_rows, self._layers[layer], mode="sum", per_sample_weights=weights)

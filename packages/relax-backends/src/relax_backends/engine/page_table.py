@@ -25,10 +25,10 @@ class PageTable:
 
     def rows_of(self, jobs: Sequence[Job]) -> list[int]:
         """Bring the jobs' rows up to date. Any other job loses its row."""
-        # A job that was pre-empted has come back with another array of slots.
+        # A pre-empted job returns with a new array of slots, so its row must be sent again.
         kept = {job: entry for job in jobs if (entry := self._entries.get(job)) and entry.slots is job.slots}
-        vacant = set(range(len(self.slots))) - {entry.row for entry in kept.values()}
-        self._entries = {job: kept.get(job) or _Entry(vacant.pop(), job.slots) for job in jobs}
+        free_rows = set(range(len(self.slots))) - {entry.row for entry in kept.values()}
+        self._entries = {job: kept.get(job) or _Entry(free_rows.pop(), job.slots) for job in jobs}
         cells: list[int] = []
         slots: list[int] = []
         for entry in self._entries.values():

@@ -1,4 +1,4 @@
-"""A Triton kernel for decoding, which reads each row's keys and values where they lie in the cache."""
+"""A Triton kernel for paged attention in decoding, which reads keys and values in place in the KV cache."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ import triton
 from torch import Tensor
 from triton import language as tl
 
-_SMALLEST_PRODUCT = 16  # Triton multiplies no narrower matrices.
-_SLOTS_AT_ONCE = 64
+_MIN_DOT_SIZE = 16  # tl.dot takes no smaller dimension.
+_BLOCK_SLOTS = 64
 
 
 def paged_attention(query: Tensor, cache: Tensor, table: Tensor, table_rows: Tensor, lengths: Tensor) -> Tensor:
@@ -34,9 +34,9 @@ def sizes(heads: int, key_heads: int, size: int) -> dict[str, float]:
         "group": group,
         "size": size,
         "scale": size**-0.5,
-        "padded_group": max(_SMALLEST_PRODUCT, triton.next_power_of_2(group)),
-        "padded_size": max(_SMALLEST_PRODUCT, triton.next_power_of_2(size)),
-        "block": _SLOTS_AT_ONCE,
+        "padded_group": max(_MIN_DOT_SIZE, triton.next_power_of_2(group)),
+        "padded_size": max(_MIN_DOT_SIZE, triton.next_power_of_2(size)),
+        "block": _BLOCK_SLOTS,
     }
 
 
@@ -58,30 +58,30 @@ def attend_kernel(
     padded_size: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """One row's queries that share a key head, with a running softmax over blocks of slots."""
+    """Each program handles one row and one key head, with an online softmax over blocks of slots."""
     row, key_head = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    members, channels = tl.arange(0, padded_group)[:, None], tl.arange(0, padded_size)[None, :]
-    own = ((row * key_heads + key_head) * group + members) * size + channels
-    real = (members < group) & (channels < size)
-    queries = tl.load(query + own, mask=real, other=0.0)
-    own_slots, length = table + tl.load(table_rows + row) * table_width, tl.load(lengths + row)
+    group_heads, channels = tl.arange(0, padded_group)[:, None], tl.arange(0, padded_size)[None, :]
+    offsets = ((row * key_heads + key_head) * group + group_heads) * size + channels
+    real = (group_heads < group) & (channels < size)
+    queries = tl.load(query + offsets, mask=real, other=0.0)
+    row_slots, length = table + tl.load(table_rows + row) * table_width, tl.load(lengths + row)
 
-    highest = tl.full([padded_group], -float("inf"), tl.float32)
-    mass = tl.zeros([padded_group], tl.float32)
-    mixed = tl.zeros([padded_group, padded_size], tl.float32)
+    running_max = tl.full([padded_group], -float("inf"), tl.float32)
+    denominator = tl.zeros([padded_group], tl.float32)
+    numerator = tl.zeros([padded_group, padded_size], tl.float32)
     start = 0
     while start < length:
         positions = start + tl.arange(0, block)
-        slot = tl.load(own_slots + positions, mask=positions < length, other=0)[:, None]
+        slot = tl.load(row_slots + positions, mask=positions < length, other=0)[:, None]
         present = (positions < length)[:, None] & (channels < size)
         keys = tl.load(cache + (key_head * slots + slot) * size + channels, mask=present, other=0.0)
         values = tl.load(cache + ((key_heads + key_head) * slots + slot) * size + channels, mask=present, other=0.0)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
         scores = tl.where((positions < length)[None, :], scores, -float("inf"))
-        higher = tl.maximum(highest, tl.max(scores, 1))
-        weights, fading = tl.exp(scores - higher[:, None]), tl.exp(highest - higher)
-        mass = mass * fading + tl.sum(weights, 1)
-        mixed = mixed * fading[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
-        highest = higher
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(running_max - new_max)
+        denominator = denominator * rescale + tl.sum(weights, 1)
+        numerator = numerator * rescale[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
+        running_max = new_max
         start += block
-    tl.store(output + own, (mixed / mass[:, None]).to(queries.dtype), mask=real)
+    tl.store(output + offsets, (numerator / denominator[:, None]).to(queries.dtype), mask=real)

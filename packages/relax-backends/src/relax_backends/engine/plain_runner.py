@@ -23,7 +23,7 @@ class PlainRunner:
         cache = self._caches.get(job)
         # A model that returns no cache gets the whole sequence each time.
         tokens = torch.tensor([job.tokens if cache is None else job.tokens[-1:]], device=self._policy.spec.device)
-        # No mask beside a cache: recurrent layers would broadcast the one new token over the mask's length.
+        # Pass no mask with a cache, or recurrent layers would broadcast the new token over the mask's length.
         context = {"attention_mask": torch.ones_like(tokens)} if cache is None else {"cache": cache}
         output = self._policy.module(input_ids=tokens, use_cache=True, logits_to_keep=1, **context)
         self._caches[job] = output.get("cache")

@@ -1,4 +1,4 @@
-"""Which requests an engine accepts, and when one is over."""
+"""Request validation, stop conditions and detokenization, which both engines share."""
 
 import math
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ _LONGEST_CHARACTER_BYTES = 4
 def new_job(
     request: Request, spec: ModelSpec, cache_tokens: int, root: int = -1, cache_setting: str = "--kv-cache-gib"
 ) -> Job:
-    """Refuse here what would fail in the forward pass, where it would take the whole batch with it."""
+    """Validate a request now, because an error in the forward pass would fail the whole batch."""
     tokens, params = [int(token) for token in request.tokens], request.sampling
     max_length = min(len(tokens) + params.max_new_tokens, spec.context_length)
     if not 0 < len(tokens) < max_length:
@@ -43,19 +43,19 @@ def new_job(
         job = Job(request, tokens, max_length, root)
         if request.media:
             job.request_keys = token_keys(np.array(tokens, dtype=np.int64), request.media).tolist()
-            following = rotary_positions(spec, range(len(tokens) + 1), request.media)[0, -1]
-            job.position_shift = float(following) - len(tokens)
+            next_position = rotary_positions(spec, range(len(tokens) + 1), request.media)[0, -1]
+            job.position_shift = float(next_position) - len(tokens)
         return job
     raise InputError(f"Request {request.id} {problem}.")
 
 
-def ending(job: Job, spec: ModelSpec) -> Status | None:
-    """How the job's newest token ends it, if it does."""
+def finish_status(job: Job, spec: ModelSpec) -> Status | None:
+    """The job's final status if its newest token ends it, or else None."""
     params = job.request.sampling
     if job.tokens[-1] in spec.stop_token_ids or job.tokens[-1] in params.stop_token_ids:
         return Status.COMPLETED
     if params.stop:
-        # A token is at least a byte, and one more is decoded as some tokenizers strip a leading space.
+        # Each token is at least one byte. Decode one more, because some tokenizers strip a leading space.
         tail = _tail(job, max(len(stop.encode()) for stop in params.stop) + 1, spec.tokenizer)
         if any(stop in tail for stop in params.stop):
             return Status.COMPLETED
@@ -73,7 +73,7 @@ def generation_of(job: Job, status: Status, spec: ModelSpec) -> Generation:
 def _hidden_tokens(spec: ModelSpec, stop_token_ids: Iterable[int]) -> set[int]:
     """The special tokens that a response's text leaves out. Rewards and agents need the others, such as </think>."""
     tokenizer = spec.tokenizer
-    # A placeholder in an agent's reply would be taken for a picture when the conversation is encoded again.
+    # A placeholder in an agent's reply would be taken for an image when the conversation is encoded again.
     placeholders = (getattr(spec.processor, f"{kind}_token", None) for kind in ("image", "video", "audio"))
     candidates = {
         *spec.stop_token_ids,
@@ -88,7 +88,7 @@ def _hidden_tokens(spec: ModelSpec, stop_token_ids: Iterable[int]) -> set[int]:
 
 def _tail(job: Job, length: int, tokenizer: Any) -> str:
     """The text of at least the response's last `length` tokens."""
-    # Cut inside a character, SentencePiece garbles the whole run of byte tokens, and its newline is one.
+    # If the cut falls inside a character, SentencePiece garbles all adjacent byte tokens, including newlines.
     for reach in range(length, length + _LONGEST_CHARACTER_BYTES):
         text: str = tokenizer.decode(job.tokens[max(job.prompt_length, len(job.tokens) - reach) :])
         if not text.startswith("\N{REPLACEMENT CHARACTER}"):

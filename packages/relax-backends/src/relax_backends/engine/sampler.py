@@ -1,4 +1,4 @@
-"""From logits to tokens."""
+"""Seeded sampling with temperature, top-k and top-p."""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,20 +12,20 @@ from relax_core import RunError
 
 def sample(logits: Tensor, jobs: Sequence[Job]) -> list[tuple[int, float]]:
     """Each job's next token and its log-prob, from [jobs, vocabulary]."""
-    alike: dict[tuple[float, float, int], list[int]] = {}
+    rows_by_params: dict[tuple[float, float, int], list[int]] = {}
     for row, job in enumerate(jobs):
         params = job.request.sampling
-        alike.setdefault((params.temperature, params.top_p, params.top_k), []).append(row)
+        rows_by_params.setdefault((params.temperature, params.top_p, params.top_k), []).append(row)
     chosen: dict[int, tuple[int, float]] = {}
-    for (temperature, top_p, top_k), rows in alike.items():
-        own = (logits if len(alike) == 1 else logits[rows]).float()
-        log_probs = (own if temperature in (0, 1) else own / temperature).log_softmax(-1)
+    for (temperature, top_p, top_k), rows in rows_by_params.items():
+        selected = (logits if len(rows_by_params) == 1 else logits[rows]).float()
+        log_probs = (selected if temperature in (0, 1) else selected / temperature).log_softmax(-1)
         if temperature == 0:
-            tokens = own.argmax(-1, keepdim=True)
+            tokens = selected.argmax(-1, keepdim=True)
         else:
             draws = torch.tensor([[_draw(jobs[row])] for row in rows], device=logits.device)
             tokens = _pick(log_probs.exp(), draws, top_p, top_k)
-        # The one wait for the device in a decode step. float64 holds every token id exactly.
+        # This is a decode step's only device sync. float64 holds every token id exactly.
         result = torch.cat([tokens.double(), log_probs.gather(1, tokens).double()], dim=1).cpu()
         if result.isnan().any():
             raise RunError("The model's logits are not finite. Resume with a lower --lr, or with --dtype float32.")

@@ -1,10 +1,10 @@
-"""Which requests the next forward pass serves. No tensors and no clock."""
+"""Continuous batching: chooses the requests of each forward pass. It uses no tensors and no clock."""
 
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
 
-from relax_backends.engine.prefix_cache import PrefixCache
+from relax_backends.engine.radix_cache import RadixCache
 from relax_core import Request
 
 # A request is admitted only if those running can then go on for this many tokens, or it would soon be pre-empted.
@@ -13,7 +13,7 @@ _HEADROOM_TOKENS = 8
 
 @dataclass(eq=False)
 class Job:
-    """A request under way."""
+    """The state of a request that is waiting or running."""
 
     request: Request
     tokens: list[int]
@@ -22,11 +22,11 @@ class Job:
     request_keys: list[int] = field(default_factory=list)
     """The `token_keys` of a request with media."""
     position_shift: float = 0
-    """The rotary position of a sampled token, less its index. Grids of media take fewer positions than tokens."""
+    """A sampled token's rotary position minus its index. Images and videos take fewer positions than tokens."""
     log_probs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     slots: "array[int]" = field(default_factory=lambda: array("q"))
-    """The cache slot of each token, from the forward pass that reads the token."""
+    """Each token's KV cache slot, which is allocated just before the forward pass that computes it."""
     cached: int = 0
     """How many leading tokens the coming forward pass finds in the cache, or gets from another job."""
 
@@ -35,7 +35,7 @@ class Job:
         return len(self.request.tokens) - self.request.resumed
 
     def keys(self, start: int = 0) -> list[int]:
-        """What the cache knows the tokens by, from `start` on."""
+        """The radix cache's keys for the tokens from `start` on."""
         return self.request_keys[start:] + self.tokens[max(start, len(self.request_keys)) :]
 
 
@@ -52,10 +52,10 @@ class Batch:
 
 
 class Scheduler:
-    """First come, first served. When the cache is full the youngest job gives way, and is recomputed later."""
+    """First come, first served. When the cache is full the newest job is pre-empted, and recomputed later."""
 
     def __init__(self, cache_tokens: int, max_running: int, max_prefill_tokens: int) -> None:
-        self.cache = PrefixCache(cache_tokens)
+        self.cache = RadixCache(cache_tokens)
         self._max_running = max_running
         self._max_prefill_tokens = max_prefill_tokens
         self._waiting: deque[Job] = deque()
@@ -75,14 +75,14 @@ class Scheduler:
     def preempt_all(self) -> None:
         """Empty the cache."""
         while self._running:
-            self._preempt_youngest()
+            self._preempt_newest()
 
     def schedule(self) -> Batch:
         while self.cache.free < len(self._running):
-            self._preempt_youngest()
+            self._preempt_newest()
         decode = list(self._running)
         for job in decode:
-            self._hold_new_tokens(job)
+            self._allocate_slots(job)
         return Batch(decode, self._admit())
 
     def _admit(self) -> list[Job]:
@@ -90,22 +90,22 @@ class Scheduler:
         budget = self._max_prefill_tokens
         while self._waiting and len(self._running) < self._max_running:
             job = self._waiting[0]
-            new = len(job.tokens) - self.cache.count_cached(job.root, job.keys())
+            new = len(job.tokens) - self.cache.match_prefix(job.root, job.keys())
             if new + _HEADROOM_TOKENS * len(self._running) > self.cache.free or (admitted and new > max(budget, 0)):
                 break
             budget -= new
-            self._hold_new_tokens(job)
+            self._allocate_slots(job)
             self._running.append(self._waiting.popleft())
             admitted.append(job)
         return admitted
 
-    def _hold_new_tokens(self, job: Job) -> None:
+    def _allocate_slots(self, job: Job) -> None:
         free = self.cache.free
         for key in job.keys(len(job.slots)):
-            job.slots.append(self.cache.hold(job.slots[-1] if job.slots else job.root, key))
+            job.slots.append(self.cache.acquire(job.slots[-1] if job.slots else job.root, key))
         job.cached = len(job.tokens) - (free - self.cache.free)
 
-    def _preempt_youngest(self) -> None:
+    def _preempt_newest(self) -> None:
         job = self._running.pop()
         self._release(job)
         self._waiting.appendleft(job)

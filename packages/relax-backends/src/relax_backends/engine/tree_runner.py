@@ -19,27 +19,27 @@ from relax_core import Floats, Integers
 
 @dataclass(frozen=True)
 class _Part:
-    """Consecutive rows of a forward pass."""
+    """The decode rows or the prefill rows of a forward pass."""
 
     keys: Integers
     positions: Floats
-    """[axes, rows], where one axis may stand for all."""
+    """[axes, rows], where a single axis is broadcast to all."""
     write_slots: Integers
     row_of_job: Integers
     attend: Callable[[int, Tensor], Tensor]
 
 
 class TreeRunner:
-    def __init__(self, policy: Policy, cache_tokens: int, graphed_jobs: int = 0) -> None:
-        """With `graphed_jobs`, the most that will run at once, steps that only decode go to a `GraphDecoder`."""
+    def __init__(self, policy: Policy, cache_tokens: int, graph_batch_size: int = 0) -> None:
+        """With `graph_batch_size`, the most jobs that run at once, decode-only steps go to a `GraphDecoder`."""
         self._policy = policy
         self._spec = policy.spec
         self._pool = KvPool(policy.spec, cache_tokens)
         self._graphs = None
-        if graphed_jobs:
+        if graph_batch_size:
             from relax_backends.engine.graph_decoder import GraphDecoder  # It needs Triton.
 
-            self._graphs = GraphDecoder(policy, self._pool, graphed_jobs)
+            self._graphs = GraphDecoder(policy, self._pool, graph_batch_size)
 
     def next_logits(self, batch: Batch) -> Tensor:
         """[jobs, vocabulary]."""
@@ -64,22 +64,24 @@ class TreeRunner:
         rows = np.concatenate([part.row_of_job + sum(sizes[:index]) for index, part in enumerate(parts)])
         distinct, of_job = np.unique(rows, return_inverse=True)
         if len(distinct) == len(rows):
-            return head(hidden[self._tensor(rows)])
-        return head(hidden[self._tensor(distinct)]).index_select(0, self._tensor(of_job))
+            return head(hidden[to_device(rows, hidden.device)])
+        return head(hidden[to_device(distinct, hidden.device)]).index_select(0, to_device(of_job, hidden.device))
 
     def _decode_part(self, jobs: list[Job]) -> _Part:
-        # Jobs whose tokens are all the same stand on one slot, and are decoded as one until they part.
-        leaders: dict[int, Job] = {}
+        # Jobs with identical tokens share their last slot, and are decoded as one row until they diverge.
+        distinct: dict[int, Job] = {}
         for job in jobs:
-            leaders.setdefault(job.slots[-1], job)
-        row_of_slot = {slot: row for row, slot in enumerate(leaders)}
+            distinct.setdefault(job.slots[-1], job)
+        row_of_slot = {slot: row for row, slot in enumerate(distinct)}
         discard = self._pool.discard_slot
         return _Part(
-            keys=np.array([job.tokens[-1] for job in leaders.values()]),
-            positions=np.array([[len(job.tokens) - 1 + job.position_shift for job in leaders.values()]], np.float32),
-            write_slots=np.array([slot if job.cached < len(job.tokens) else discard for slot, job in leaders.items()]),
+            keys=np.array([job.tokens[-1] for job in distinct.values()]),
+            positions=np.array([[len(job.tokens) - 1 + job.position_shift for job in distinct.values()]], np.float32),
+            write_slots=np.array(
+                [slot if job.cached < len(job.tokens) else discard for slot, job in distinct.items()]
+            ),
             row_of_job=np.array([row_of_slot[job.slots[-1]] for job in jobs]),
-            attend=DecodeAttention(list(leaders.values()), self._pool, self._spec),
+            attend=DecodeAttention(list(distinct.values()), self._pool, self._spec),
         )
 
     def _prefill_part(self, jobs: list[Job]) -> _Part:
@@ -100,6 +102,3 @@ class TreeRunner:
             row_of_job=np.searchsorted(queries, last_nodes),
             attend=lambda layer, query: attention(query, *self._pool.read(layer, read_rows)),
         )
-
-    def _tensor(self, array: Integers) -> Tensor:
-        return to_device(array, self._spec.device)

@@ -28,21 +28,21 @@ class PackedAttention(nn.Module):
             sequences = zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True)
             return torch.cat([self._attend(*sequence) for sequence in sequences])
         pairs = tensor_parallel.gather_from_sequence_parallel_region(torch.stack([key, value], 1), group=self._context)
-        shares = [length // count for length in lengths]
+        local_lengths = [length // count for length in lengths]
         outputs = []
-        by_sequence = pairs.unflatten(0, (count, -1)).split(shares, dim=1)
-        for queries, shared in zip(query.split(shares), by_sequence, strict=True):
+        by_sequence = pairs.unflatten(0, (count, -1)).split(local_lengths, dim=1)
+        for queries, gathered in zip(query.split(local_lengths), by_sequence, strict=True):
             # Rank r has chunks r and 2 * count - 1 - r of each sequence.
-            early, late = shared.chunk(2, dim=1)
+            early, late = gathered.chunk(2, dim=1)
             ordered = torch.cat([early, late.flip(0)]).flatten(0, 1)
-            for chunk, place in zip(queries.chunk(2), (rank, 2 * count - 1 - rank), strict=True):
-                outputs.append(self._attend(chunk, *ordered[: (place + 1) * len(chunk)].unbind(1)))
+            for chunk, index in zip(queries.chunk(2), (rank, 2 * count - 1 - rank), strict=True):
+                outputs.append(self._attend(chunk, *ordered[: (index + 1) * len(chunk)].unbind(1)))
         return torch.cat(outputs)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """The queries are the last of the keys' tokens."""
+        """The queries belong to the last tokens of the keys' sequence."""
         mask = None if len(query) == len(key) else causal_lower_right(len(query), len(key))
-        # Not enable_gqa, which rules out CUDA's memory-efficient kernel, the only fused one for float32.
+        # enable_gqa would rule out CUDA's memory-efficient kernel, the only fused one for float32.
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
         query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
         output = scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=self._scale)

@@ -16,7 +16,7 @@ class Split(Enum):
 
     NONE = auto()
     ROWS = auto()
-    """In equal runs, the last of which may end in padding."""
+    """Into equal blocks of rows, the last of which may end in padding."""
     COLUMNS = auto()
     HEADS = auto()
     """By rows, after the sources are interleaved for each key-value head."""
@@ -85,18 +85,18 @@ FAMILIES = {
     "qwen3_omni_moe_text": _DECODER + _QK_NORMS + _EXPERTS,
 }
 """By the language model's `model_type`."""
-# Those whose frequencies do not change with the sequence's length.
+# The rotary types whose frequencies do not change with the sequence's length.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 def deepstack_depth(architecture: Any) -> int:
-    """How many of the first layers have a picture's features added to their output."""
+    """How many of the first layers have an image's features added to their output."""
     depth = len(getattr(getattr(architecture, "vision_config", None), "deepstack_visual_indexes", ()))
     return min(depth, int(architecture.get_text_config().num_hidden_layers))
 
 
-def thinkers_name(name: str) -> str:
-    """What Qwen3-Omni's files call a parameter of the model class, after their `thinker.`."""
+def thinker_name(name: str) -> str:
+    """A parameter's name in Qwen3-Omni's files, without their `thinker.` prefix."""
     if name.startswith("model.language_model."):
         return name.replace("language_model.", "", 1)
     return name.removeprefix("model.")

@@ -11,22 +11,22 @@ from relax_backends.config import TrainerConfig
 from relax_backends.megatron.attention import PackedAttention
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.families import normalises_experts
-from relax_backends.megatron.grid import parallel_sizes
 from relax_backends.megatron.library import HAVE_TE, TransformerConfig, get_gpt_decoder_block_spec
 from relax_backends.megatron.options import configured
-from relax_backends.megatron.pieces import Shapes
 from relax_backends.megatron.pretrained import Pretrained
+from relax_backends.megatron.process_groups import parallel_sizes
+from relax_backends.megatron.shards import Shapes
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
 
-_ENGINE = "transformer_engine"
+_TE = "transformer_engine"
 
 
 def transformer_config(spec: ModelSpec, source: Pretrained, config: TrainerConfig, megatron: MegatronConfig) -> Any:
     architecture, shapes = spec.text_config, _of_language_model(spec, source)
     layers, key_value_heads, head_size = spec.cache_shape
     experts = _experts(architecture, shapes)
-    available = [*([_ENGINE] if HAVE_TE and spec.device.type == "cuda" else []), "local"]
+    available = [*([_TE] if HAVE_TE and spec.device.type == "cuda" else []), "local"]
     if (implementation := megatron.megatron_options.get("transformer_impl", available[0])) not in available:
         raise InputError(f"megatron_options: transformer_impl can only be {' or '.join(available)} here.")
     ours = {
@@ -57,24 +57,24 @@ def transformer_config(spec: ModelSpec, source: Pretrained, config: TrainerConfi
         "perform_initialization": False,
         "use_cpu_initialization": spec.device.type == "cpu",
         "variable_seq_lengths": True,
-        # With this, Megatron sums gradients over micro-batches and ranks. The loss holds the normalisers.
+        # With this, Megatron sums gradients over micro-batches and ranks. The loss is already normalised.
         "calculate_per_token_loss": True,
         "transformer_impl": implementation,
-        "apply_rope_fusion": implementation == _ENGINE,
-        "bias_activation_fusion": implementation == _ENGINE,
+        "apply_rope_fusion": implementation == _TE,
+        "bias_activation_fusion": implementation == _TE,
     }
     return configured(TransformerConfig, ours, megatron.megatron_options)
 
 
 def block_spec(config: Any, spec: ModelSpec, source: Pretrained) -> Any:
     """This pipeline stage's layers."""
-    uses_engine, shapes = config.transformer_impl == _ENGINE, _of_language_model(spec, source)
-    block = get_gpt_decoder_block_spec(config, use_transformer_engine=uses_engine)
+    uses_te, shapes = config.transformer_impl == _TE, _of_language_model(spec, source)
+    block = get_gpt_decoder_block_spec(config, use_transformer_engine=uses_te)
     attention, norms = {}, {}
     # TransformerEngine's kernels for packed sequences take only 16-bit types.
-    if not (uses_engine and config.bf16):
+    if not (uses_te and config.bf16):
         attention["core_attention"] = PackedAttention
-    if not uses_engine:
+    if not uses_te:
         block.layer_norm = _rms_norm
         norms = {"input_layernorm": _rms_norm, "pre_mlp_layernorm": _rms_norm}
 
@@ -85,7 +85,7 @@ def block_spec(config: Any, spec: ModelSpec, source: Pretrained) -> Any:
             "linear_qkv": _with_bias(parts.linear_qkv, config.add_qkv_bias),
             "linear_proj": _with_bias(parts.linear_proj, _has(shapes, "o_proj.bias")),
         }
-        if config.qk_layernorm and not uses_engine:
+        if config.qk_layernorm and not uses_te:
             changes |= {"q_layernorm": _rms_norm, "k_layernorm": _rms_norm}
         self_attention = replace(layer.submodules.self_attention, submodules=replace(parts, **changes))
         return replace(layer, submodules=replace(layer.submodules, self_attention=self_attention, **norms))
@@ -95,7 +95,7 @@ def block_spec(config: Any, spec: ModelSpec, source: Pretrained) -> Any:
 
 
 def _of_language_model(spec: ModelSpec, source: Pretrained) -> Shapes:
-    """Under names that start within it. An encoder's layers have parts of the same names."""
+    """The language model's shapes, without its prefix. Encoders have similar names, so they are left out."""
     prefix = f"{spec.language_model}."
     return {name.removeprefix(prefix): shape for name, shape in source.shapes.items() if name.startswith(prefix)}
 
@@ -133,7 +133,7 @@ def _recomputation(config: TrainerConfig, megatron: MegatronConfig) -> dict[str,
 
 
 def _rms_norm(*, config: Any, hidden_size: int, eps: float) -> nn.Module:
-    """Megatron's wrapper of the same class refuses sequence parallelism, which needs only this mark."""
+    """Megatron's wrapper of the same class refuses sequence parallelism, which needs only this attribute."""
     norm: Any = nn.RMSNorm(hidden_size, eps, dtype=config.params_dtype)
     norm.weight.sequence_parallel = config.sequence_parallel
     norm.weight.is_rmsnorm_weight = True
@@ -143,5 +143,5 @@ def _rms_norm(*, config: Any, hidden_size: int, eps: float) -> nn.Module:
 
 
 def _with_bias(linear: Callable[..., nn.Module], bias: bool) -> Callable[..., nn.Module]:
-    """Megatron has one switch for the biases of attention and of the MLP."""
+    """Override a layer's bias, since Megatron has a single switch for the biases of attention and of the MLP."""
     return lambda *args, **options: linear(*args, **options | {"bias": bias})

@@ -46,14 +46,14 @@ class ParallelLayout:
         return " x ".join(f"{name} {size}" for name, size in sizes.items()) + experts
 
     def check(self, model: Any, ranks: int) -> None:
-        """`model` is a Hugging Face config, encoders and all. The error offers the nearest layout that fits."""
+        """`model` is a full Hugging Face config, with any encoders. The error offers the nearest layout that fits."""
         if problem := self._problem(model, ranks):
             nearest = asdict(self._nearest(model, ranks))
             changes = " ".join(f"{_FLAGS[k]} {nearest[k]}" for k, size in asdict(self).items() if nearest[k] != size)
             raise InputError(f"{problem}. The nearest layout that fits has {changes}.")
 
-    def _problem(self, whole: Any, ranks: int) -> str | None:
-        model = whole.get_text_config()
+    def _problem(self, architecture: Any, ranks: int) -> str | None:
+        model = architecture.get_text_config()
         experts = getattr(model, "num_experts", 0)
         if not experts and (self.expert > 1 or self.expert_tensor not in (None, self.tensor)):
             return f"{_FLAGS['expert' if self.expert > 1 else 'expert_tensor']} is for a model with experts"
@@ -62,7 +62,7 @@ class ParallelLayout:
             ("tensor", self.tensor, model.intermediate_size, "feed-forward units"),
             ("pipeline", self.pipeline, model.num_hidden_layers, "layers"),
         ]
-        if self.tensor % model.num_key_value_heads:  # Several ranks may share one.
+        if self.tensor % model.num_key_value_heads:  # Otherwise several ranks share each key-value head.
             parts.append(("tensor", self.tensor, model.num_key_value_heads, "key-value heads"))
         if experts:
             splitter = "expert_tensor" if self.expert_tensor else "tensor"
@@ -71,13 +71,13 @@ class ParallelLayout:
         for name, size, count, what in parts:
             if count % size:
                 return f"{_FLAGS[name]} {size} does not divide the model's {count} {what}"
-        if model.num_hidden_layers // self.pipeline < (depth := deepstack_depth(whole)):
+        if model.num_hidden_layers // self.pipeline < (depth := deepstack_depth(architecture)):
             return f"{_FLAGS['pipeline']} {self.pipeline} {TOO_SHALLOW.format(depth=depth)}"
-        products = {
+        meshes = {
             "tensor x pipeline x context": (self.tensor, self.pipeline, self.context),
             "expert x expert tensor x pipeline": (self.expert, self.expert_tensor or self.tensor, self.pipeline),
         }
-        for names, sizes in products.items():
+        for names, sizes in meshes.items():
             if ranks % math.prod(sizes):
                 return (
                     f"The {names} parallel sizes ({' x '.join(map(str, sizes))}) do not divide the {ranks} GPUs or "
@@ -86,7 +86,7 @@ class ParallelLayout:
         return None
 
     def _nearest(self, model: Any, ranks: int) -> "ParallelLayout":
-        """The fewest sizes changed, each by the smallest factor. A size of 1 stays 1, as raising it mends nothing."""
+        """The fewest sizes changed, each by the smallest factor. A size of 1 stays 1, as raising it never helps."""
         wanted = list(asdict(self).values())
         divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
         choices: list[list[Any]] = [[None] if size is None else [1] if size == 1 else divisors for size in wanted]

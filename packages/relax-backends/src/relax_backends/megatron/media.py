@@ -1,4 +1,4 @@
-"""A multimodal model's encoders, whole on each rank of the first pipeline stage, and the way their features go in."""
+"""A multimodal model's encoders, replicated on the ranks of the first pipeline stage."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,17 +17,17 @@ from relax_backends.model.tree_attention import to_device
 
 
 class MediaStage:
-    """A rank encodes the items that stand among its own tokens, once a micro-batch.
+    """Each rank encodes the media among its own tokens, once for each micro-batch.
 
-    So context- and data-parallel ranks hold terms of the encoders' gradient, which Megatron sums as any other.
-    Tensor-parallel ranks each hold all of it.
+    Context- and data-parallel ranks get partial gradients for the encoders, which Megatron sums like any others.
+    Each tensor-parallel rank gets the full gradient.
     """
 
     def __init__(self, spec: ModelSpec, layers: Sequence[nn.Module], *, recomputes: bool) -> None:
         self.encoders = Encoders(spec)
         parameter: Any
         for parameter in self.encoders.parameters():
-            # Not encoders.to(dtype), which would round the rotary frequencies too.
+            # Cast each parameter, because encoders.to(dtype) would also round the rotary frequencies.
             parameter.data = parameter.data.to(spec.dtype)
             # A GPU's rounding differs from run to run, and would let the copies drift apart.
             parameter.average_gradients_across_tp_domain = True
@@ -38,12 +38,12 @@ class MediaStage:
             layer.register_forward_hook(partial(_add_deep_features, level))
 
     def insert(self, embedded: Tensor, placed: Sequence[Placement]) -> tuple[Tensor, Tensor | None]:
-        """`embedded`, [tokens, 1, hidden], with features in it, and any [tokens, levels, hidden] for the layers."""
+        """Put features in `embedded`, [tokens, 1, hidden], and return any DeepStack [tokens, levels, hidden]."""
         device, rows, features = embedded.device, [], []
         for placement in placed:
             levels = self._encode(placement).to(device, non_blocking=True)
             levels = levels.index_select(1, to_device(placement.features, device)).transpose(0, 1)
-            # A sound has only the first level.
+            # Audio has only the first level.
             features.append(nn.functional.pad(levels, (0, 0, 0, 1 + self._depth - levels.shape[1])))
             rows.append(to_device(placement.rows, device))
         where, stacked = torch.cat(rows), torch.cat(features)
@@ -60,7 +60,7 @@ class MediaStage:
 
 
 def _add_deep_features(level: int, _layer: nn.Module, _inputs: Any, outputs: Any) -> tuple[Tensor, Tensor | None]:
-    """The features ride in `context`, which Megatron hands from layer to layer and through recomputation."""
+    """The features are passed as `context`, which Megatron carries from layer to layer and through recomputation."""
     hidden, deep = outputs
     if deep is None:
         return hidden, None

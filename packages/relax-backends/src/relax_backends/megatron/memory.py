@@ -1,4 +1,4 @@
-"""What the fullest rank of a Megatron trainer will need of its device's memory."""
+"""The device memory estimate for the most loaded rank of a Megatron trainer."""
 
 from dataclasses import replace
 
@@ -13,15 +13,15 @@ from relax_backends.model.spec import ModelSpec
 def megatron_estimate(
     spec: ModelSpec, trainer: TrainerConfig, megatron: MegatronConfig, work: Workload
 ) -> MemoryEstimate:
-    layout, width = ParallelLayout.of(megatron), spec.dtype.itemsize
+    layout, itemsize = ParallelLayout.of(megatron), spec.dtype.itemsize
     dense, experts, encoders = _parameters_of_a_rank(spec, layout)
     dense += 0 if spec.freeze_encoders else encoders
     optimized = dense + experts
     if megatron.use_distributed_optimizer:
         stage = work.ranks // layout.pipeline
         optimized = dense * layout.tensor // stage + experts * layout.expert_shards // stage
-    # Adam's two moments, and master weights where the model is narrower, are float32.
-    state = (8 if trainer.optimizer == "adam" else 0) + (4 if width < 4 else 0)
+    # Adam's two state tensors are float32, as are the master weights under mixed precision.
+    state = (8 if trainer.optimizer == "adam" else 0) + (4 if itemsize < 4 else 0)
     frozen = sum(sum(_parameters_of_a_rank(model, layout)) for model in (work.reference, *work.beside) if model)
     frozen += encoders if spec.freeze_encoders else 0
 
@@ -35,14 +35,14 @@ def megatron_estimate(
         replace(work, longest_trained=-(-work.longest_trained // layout.context)),
     )
     estimate = MemoryEstimate(
-        resident=LIBRARIES + width * (dense + experts + frozen) + state * optimized,
+        resident=LIBRARIES + itemsize * (dense + experts + frozen) + state * optimized,
         gradients=4 * (dense + experts),
         activations=activations // (layout.tensor if megatron.sequence_parallel or experts else 1),
         cache=0,
     )
     if work.critic is None:
         return estimate
-    # The first rank trains it whole, with torch, while Megatron's gradient buffers stay in place.
+    # The first rank trains the whole critic with torch, while Megatron's gradient buffers stay in place.
     critic = trainer_estimate(work.critic, trainer, replace(work, reference=None, beside=(), critic=None, ranks=1))
     return replace(
         estimate,
@@ -52,7 +52,7 @@ def megatron_estimate(
 
 
 def _parameters_of_a_rank(spec: ModelSpec, layout: ParallelLayout) -> tuple[int, int, int]:
-    """Outside the experts, within them and in the encoders, on a stage that has the embeddings or the head."""
+    """The dense, expert and encoder parameter counts of a rank whose stage has the embeddings or the head."""
     config, sizes = spec.text_config, {name: tensor.numel() for name, tensor in spec.skeleton.named_parameters()}
     table = config.vocab_size * config.hidden_size
     ends = table * (2 if HEAD in sizes else 1)

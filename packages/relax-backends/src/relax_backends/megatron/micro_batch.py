@@ -1,4 +1,4 @@
-"""Samples laid end to end, and the part of them that one context-parallel rank computes."""
+"""Sequence packing for Megatron, and the part of a pack that one context-parallel rank computes."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from relax_backends.megatron.library import PackedSeqParams
-from relax_backends.megatron.pieces import Share
+from relax_backends.megatron.shards import GroupRank
 from relax_backends.model.media_tokens import Placement, placements, rotary_positions
 from relax_backends.model.spec import ModelSpec
 from relax_backends.model.tree_attention import to_device
@@ -22,7 +22,7 @@ class MicroBatch:
     tokens: Tensor
     """This rank's tokens."""
     media: list[Placement]
-    """The items that stand among `tokens`."""
+    """The media items among `tokens`."""
     positions: Tensor
     """Rotary positions, [axes, tokens]: those of the whole pack if it has media, or else of its longest sequence."""
     packing: Any
@@ -31,8 +31,8 @@ class MicroBatch:
     """Which of `tokens` predict a trained token."""
     targets: Tensor
     """The token that each of `rows` predicts."""
-    places: Tensor
-    """Where each of `targets` stands among all the samples' trained tokens."""
+    target_indices: Tensor
+    """The index of each of `targets` among all the samples' trained tokens."""
     trained: int
 
 
@@ -40,16 +40,16 @@ class MicroBatch:
 class Packer:
     """Padding goes at the end of a sequence, where causal attention hides it from every real token."""
 
-    context: Share
+    context: GroupRank
     sequence_shards: int
     """Ranks among which sequence parallelism splits this rank's tokens."""
     spec: ModelSpec
 
     def length(self, sample: Sample) -> int:
-        return _round_up(len(model_input(sample)), self._chunks)
+        return math.ceil(len(model_input(sample)) / self._chunks) * self._chunks
 
     def pack(self, samples: list[Sample]) -> MicroBatch:
-        """With no samples, a few tokens of padding that keep this rank in step with the others."""
+        """With no samples, the pack is a few padding tokens, which keep this rank in step with the others."""
         lengths = [self.length(sample) for sample in samples] or [self._chunks]
         multiple = math.lcm(self._chunks, self.context.count * self.sequence_shards)
         lengths[-1] += -sum(lengths) % multiple
@@ -72,7 +72,7 @@ class Packer:
             packing=self._packing(lengths, bounds),
             rows=self._tensor(rows),
             targets=self._tensor(targets[mine[rows]]),
-            places=self._tensor(is_trained.cumsum()[mine[rows]] - 1),
+            target_indices=self._tensor(is_trained.cumsum()[mine[rows]] - 1),
             trained=int(is_trained.sum()),
         )
 
@@ -86,7 +86,7 @@ class Packer:
         return chunks[sorted({self.context.rank, self._chunks - 1 - self.context.rank})].ravel()
 
     def _rotary_positions(self, samples: list[Sample], lengths: list[int]) -> Floats:
-        """Megatron tells the two kinds of table apart by their length."""
+        """For the longest sequence, or with media for the whole pack. Megatron tells the two apart by length."""
         if not any(sample.media for sample in samples):
             return rotary_positions(self.spec, range(max(lengths)), ())
         return np.hstack(
@@ -114,7 +114,3 @@ class Packer:
 
     def _tensor(self, array: Integers | Floats) -> Tensor:
         return to_device(array, self.spec.device)
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return number + -number % multiple

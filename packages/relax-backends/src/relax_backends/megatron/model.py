@@ -9,29 +9,29 @@ from torch.distributed import ProcessGroup
 from relax_backends.config import TrainerConfig
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.families import FAMILIES, HEAD, deepstack_depth, unsupported_reason
-from relax_backends.megatron.grid import join_grid
-from relax_backends.megatron.head import score_shared, whole_samples
+from relax_backends.megatron.head import gather_context_parallel, score_vocab_parallel
 from relax_backends.megatron.layers import block_spec, transformer_config
 from relax_backends.megatron.layout import TOO_SHALLOW
 from relax_backends.megatron.library import GPTModel, tensor_parallel
 from relax_backends.megatron.media import MediaStage
 from relax_backends.megatron.micro_batch import MicroBatch, Packer
 from relax_backends.megatron.options import check_options
-from relax_backends.megatron.pieces import Holdings, Mapper, Share, fill, whole
 from relax_backends.megatron.pretrained import Pretrained
+from relax_backends.megatron.process_groups import init_process_groups
+from relax_backends.megatron.shards import GroupRank, ShardMap, WeightMapper, load_shards, unsharded
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
 
 
 class ModelShard:
-    """`shapes` are those of the whole model's trained parameters. `holdings` has this rank's frozen ones too."""
+    """`shapes` are those of the whole model's trained parameters. `shard_map` has this rank's frozen ones too."""
 
     def __init__(self, spec: ModelSpec, config: TrainerConfig, megatron: MegatronConfig, *, trains: bool) -> None:
         if reason := unsupported_reason(spec, megatron.megatron_options if trains else None):
             raise InputError(f"Megatron cannot run {spec.name}: {reason}. Use --train-backend torch.")
         check_options(megatron.megatron_options)
         self.spec = spec
-        self.grid = grid = join_grid(megatron, spec.device)
+        self.groups = groups = init_process_groups(megatron, spec.device)
         self._source = source = Pretrained(spec)
         frozen = spec.media_family.encoders if spec.media_family and spec.freeze_encoders else ()
         self.shapes = {name: shape for name, shape in source.shapes.items() if not name.startswith(frozen)}
@@ -41,36 +41,36 @@ class ModelShard:
         self.module = GPTModel(
             self.config,
             block_spec(self.config, spec, source),
-            vocab_size=self._vocabulary + -self._vocabulary % grid.tensor.size(),
+            vocab_size=self._vocabulary + -self._vocabulary % groups.tensor.size(),
             max_sequence_length=spec.context_length,
-            pre_process=grid.is_first_stage,
-            post_process=grid.is_last_stage,
+            pre_process=groups.is_first_stage,
+            post_process=groups.is_last_stage,
             share_embeddings_and_output_weights=HEAD not in self.shapes,
-            # `forward` does both itself.
+            # Our `forward` applies the rotary positions and scatters the embeddings itself.
             position_embedding_type="none",
             scatter_embedding_sequence_parallel=False,
         )
         self.packer = Packer(
-            context=_share(grid.context),
-            sequence_shards=grid.tensor.size() if self.config.sequence_parallel else 1,
+            context=_group_rank(groups.context),
+            sequence_shards=groups.tensor.size() if self.config.sequence_parallel else 1,
             spec=spec,
         )
-        with grid.world.failing_together():
-            self._media = self._media_stage() if spec.media_family and grid.is_first_stage else None
+        with groups.world.failing_together():
+            self._media = self._media_stage() if spec.media_family and groups.is_first_stage else None
             self.module.to(spec.device).requires_grad_(trains)
-            self.holdings = self._holdings()
+            self.shard_map = self._shard_map()
         if self._media and frozen:
             self._media.encoders.requires_grad_(False)
-        self.load_pretrained(self.holdings)
+        self.load_pretrained(self.shard_map)
 
-    def load_pretrained(self, holdings: Holdings) -> None:
-        with self.grid.world.failing_together():
-            fill(holdings, self._source.read)
+    def load_pretrained(self, shard_map: ShardMap) -> None:
+        with self.groups.world.failing_together():
+            load_shards(shard_map, self._source.read)
         self._source.close()
 
     def forward(self, batch: MicroBatch) -> Tensor:
         """This stage's output, [tokens, 1, hidden]. Any stage but the first is given its input by the schedule."""
-        embedded, deep = self._embed(batch) if self.grid.is_first_stage else (None, None)
+        embedded, deep = self._embed(batch) if self.groups.is_first_stage else (None, None)
         hidden: Tensor = self.module.decoder(
             hidden_states=embedded,
             context=deep,
@@ -82,7 +82,7 @@ class ModelShard:
 
     def score(self, hidden: Tensor, batch: MicroBatch, temperature: float) -> tuple[Tensor, Tensor]:
         """From the last stage's output to the log-probs and entropies of all the micro-batch's trained tokens."""
-        group = self.grid.tensor
+        group = self.groups.tensor
         # Either way, the backward pass sums the ranks' gradients of the hidden states.
         if self.config.sequence_parallel:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, group=group)
@@ -92,7 +92,7 @@ class ModelShard:
         if weight is None:
             weight = self.module.shared_embedding_or_output_weight()
         # Greedy log-probs are unscaled, as in the engine.
-        log_probs, entropy = score_shared(
+        log_probs, entropy = score_vocab_parallel(
             hidden[:, 0].index_select(0, batch.rows),
             weight,
             batch.targets,
@@ -100,7 +100,9 @@ class ModelShard:
             self._vocabulary,
             group,
         )
-        return whole_samples(log_probs, batch, self.grid.context), whole_samples(entropy, batch, self.grid.context)
+        return gather_context_parallel(log_probs, batch, self.groups.context), gather_context_parallel(
+            entropy, batch, self.groups.context
+        )
 
     def _embed(self, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
         """The first layer's input, and any features that are added after it."""
@@ -113,7 +115,7 @@ class ModelShard:
             embedded, deep = self._media.insert(embedded, batch.media)
         if not self.config.sequence_parallel:
             return embedded, deep
-        scatter = partial(tensor_parallel.scatter_to_sequence_parallel_region, group=self.grid.tensor)
+        scatter = partial(tensor_parallel.scatter_to_sequence_parallel_region, group=self.groups.tensor)
         return scatter(embedded), None if deep is None else scatter(deep)
 
     def _media_stage(self) -> MediaStage:
@@ -121,28 +123,28 @@ class ModelShard:
         if len(layers) < depth:
             raise InputError(f"The pipeline's layout {TOO_SHALLOW.format(depth=depth)}.")
         stage = MediaStage(self.spec, layers, recomputes=self.config.recompute_granularity == "full")
-        # There Megatron's gradient buffers and optimizers find them.
+        # As a submodule, they are covered by Megatron's gradient buffers and optimizers.
         self.module.encoders = stage.encoders
         return stage
 
-    def _holdings(self) -> Holdings:
-        mapper = Mapper(
+    def _shard_map(self) -> ShardMap:
+        mapper = WeightMapper(
             rules=FAMILIES[self.spec.text_config.model_type],
             shapes=self.shapes,
             key_value_heads=self.config.num_query_groups,
             first_layer=min((layer.layer_number - 1 for layer in self.module.decoder.layers), default=0),
-            tensor=_share(self.grid.tensor),
-            expert=_share(self.grid.expert),
-            expert_tensor=_share(self.grid.expert_tensor),
+            tensor=_group_rank(self.groups.tensor),
+            expert=_group_rank(self.groups.expert),
+            expert_tensor=_group_rank(self.groups.expert_tensor),
             body=self.spec.language_model,
         )
         return {
-            parameter: whole(name.removeprefix("encoders."), parameter.shape)
+            parameter: unsharded(name.removeprefix("encoders."), parameter.shape)
             if name.startswith("encoders.")
-            else mapper.pieces(name, parameter.shape)
+            else mapper.shards(name, parameter.shape)
             for name, parameter in self.module.named_parameters()
         }
 
 
-def _share(group: ProcessGroup) -> Share:
-    return Share(group.rank(), group.size())
+def _group_rank(group: ProcessGroup) -> GroupRank:
+    return GroupRank(group.rank(), group.size())

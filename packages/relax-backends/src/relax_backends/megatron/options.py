@@ -44,7 +44,7 @@ _RESERVED = {
         calculate_per_token_loss average_in_collective cross_entropy_* defer_embedding_wgrad_compute fp8_output_proj
         decoupled_* grad_norm_skip_threshold log_num_zeros_in_grad check_for_*_grad* sgd_* *muon* lion_* soap_*
         *layer_wise* embedding_min_norm""",
-    "weight sync and checkpoints need plain weights, float32 masters and Adam's moments, ready after each step": """
+    "weight sync and checkpoints need plain weights, float32 masters and Adam's state, ready after each step": """
         overlap_param_gather* align_param_gather fp8_param* fp4_param* reuse_grad_buf_* moe_single_grouped_*
         moe_mlp_glu_interleave_size use_transformer_engine_op_fuser use_precision_aware_optimizer main_*_dtype
         exp_avg_*dtype store_param_remainders optimizer_*offload* *cpu_optimizer* use_torch_optimizer_* pin_cpu_*

@@ -1,4 +1,4 @@
-"""Micro-batches through Megatron's pipeline schedule."""
+"""Runs micro-batches through Megatron's pipeline schedule."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -16,19 +16,19 @@ Finish = Callable[[Tensor, MicroBatch], Tensor]
 """From the last stage's hidden states to the scalar to differentiate."""
 
 
-def run_pipeline(model: ModelShard, batches: Sequence[list[Sample]], finish: Finish, replicas: Any = None) -> None:
-    """Given the model's data-parallel wrapper as `replicas`, also the backward passes and the gradients' sums."""
+def run_pipeline(model: ModelShard, batches: Sequence[list[Sample]], finish: Finish, ddp: Any = None) -> None:
+    """Run the forward passes. Given the model's `ddp` wrapper, also run backward and reduce the gradients."""
     if not batches:
         return
-    trains = replicas is not None
+    trains = ddp is not None
 
-    def conclude(batch: MicroBatch, hidden: Tensor) -> tuple[Tensor, int, None]:
-        # With a count of tokens beside it, the schedule leaves the value unscaled.
+    def loss_func(batch: MicroBatch, hidden: Tensor) -> tuple[Tensor, int, None]:
+        # The schedule does not scale a loss that is returned with a token count.
         return finish(hidden, batch), 0, None
 
     def forward(packed: Iterator[MicroBatch], _module: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
         batch = next(packed)
-        return model.forward(batch), partial(conclude, batch)
+        return model.forward(batch), partial(loss_func, batch)
 
     # This switches only recomputation. The encoders, which may have dropout, stay in eval mode.
     model.module.decoder.train(trains)
@@ -36,12 +36,12 @@ def run_pipeline(model: ModelShard, batches: Sequence[list[Sample]], finish: Fin
         get_forward_backward_func()(
             forward_step_func=forward,
             data_iterator=map(model.packer.pack, batches),
-            model=replicas if trains else model.module,
+            model=ddp if trains else model.module,
             num_microbatches=len(batches),
             # Unused, as the stages tell each other their shapes.
             seq_length=1,
             micro_batch_size=1,
             forward_only=not trains,
         )
-    # It would keep the last micro-batch's activations.
+    # Otherwise the module would keep the last micro-batch's activations.
     model.module.set_input_tensor(None)

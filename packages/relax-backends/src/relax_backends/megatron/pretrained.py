@@ -8,10 +8,11 @@ from safetensors import safe_open
 from torch import Tensor
 
 from relax_backends.library_errors import blaming
-from relax_backends.megatron.families import EMBEDDING, FUSED_EXPERTS, HEAD, thinkers_name
+from relax_backends.megatron.families import EMBEDDING, FUSED_EXPERTS, HEAD, thinker_name
+from relax_backends.model.files import WEIGHTS_INDEX
 from relax_backends.model.spec import ModelSpec
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
 
 
 class Pretrained:
@@ -25,10 +26,10 @@ class Pretrained:
         rotary = type(skeleton.get_submodule(spec.language_model).rotary_emb)(spec.text_config)
         self.frequencies: Tensor = rotary.inv_freq.repeat(2)
         self.axes = _axes(rotary)
-        """For each frequency, the axis of the positions that it turns with."""
+        """For each frequency, the M-RoPE axis whose positions it uses."""
         self.rotary_scale: float = rotary.attention_scaling
         self.padding_token: int | None = skeleton.get_input_embeddings().padding_idx
-        self._homes: dict[str, str] = {}
+        self._weight_map: dict[str, str] = {}
         self._files: dict[str, Any] = {}
 
     def read(self, name: str, index: Sequence[slice]) -> Tensor:
@@ -51,7 +52,7 @@ class Pretrained:
     def _block(self, name: str, shape: tuple[int, ...], index: Sequence[slice]) -> Tensor:
         if (key := self._key(name)) is None:
             raise ValueError(f"it lacks {name}")
-        stored = self._open(self._homes[key]).get_slice(key)
+        stored = self._open(self._weight_map[key]).get_slice(key)
         if len(shape) == 3 and tuple(stored.get_shape()) == (shape[0], shape[2], shape[1]) != shape:
             # Qwen3-VL's files have each expert transposed.
             transposed: Tensor = stored[index[0], index[2], index[1]]
@@ -62,20 +63,20 @@ class Pretrained:
         return block
 
     def _key(self, name: str) -> str | None:
-        if not self._homes:
-            self._homes = self._list()
-        # A body saved alone has no prefix, and tied weights may be saved under either name.
+        if not self._weight_map:
+            self._weight_map = self._list()
+        # A base model saved alone has no prefix, and tied weights may be saved under either name.
         names = [name, *([HEAD] if name == self.embedding and HEAD not in self.shapes else [])]
-        spellings = ((each, each.removeprefix("model."), thinkers_name(each)) for each in names)
+        spellings = ((each, each.removeprefix("model."), thinker_name(each)) for each in names)
         keys = (prefix + key for keys in spellings for key in keys for prefix in ("", "thinker."))
-        return next((key for key in keys if key in self._homes), None)
+        return next((key for key in keys if key in self._weight_map), None)
 
     def _list(self) -> dict[str, str]:
         if self._source.has(_SINGLE):
             return dict.fromkeys(self._open(_SINGLE).keys(), _SINGLE)
-        if index := self._source.read_json(_INDEX):
+        if index := self._source.read_json(WEIGHTS_INDEX):
             return dict(index["weight_map"])
-        raise ValueError(f"Megatron needs {_SINGLE} or {_INDEX}")
+        raise ValueError(f"Megatron needs {_SINGLE} or {WEIGHTS_INDEX}")
 
     def _open(self, file: str) -> Any:
         if file not in self._files:

@@ -8,24 +8,24 @@ import torch
 from torch import Tensor, distributed
 
 from relax_backends.config import TrainerConfig
-from relax_backends.megatron.assembly import Assembly
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.forward import MegatronForward
+from relax_backends.megatron.gather import WeightGatherer
 from relax_backends.megatron.micro_batch import MicroBatch
-from relax_backends.megatron.optimizer import MOMENTS, MegatronOptimizer
-from relax_backends.megatron.pieces import fill
+from relax_backends.megatron.optimizer import ADAM_STATE, MegatronOptimizer
 from relax_backends.megatron.pipeline import run_pipeline
+from relax_backends.megatron.shards import load_shards
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, write_shard
 from relax_backends.trainer.optimizer import require_finite
-from relax_backends.trainer.shares import Tally
+from relax_backends.trainer.reduction import LossAccumulator
 from relax_core import InputError, Loss, NamedTensors, Sample
 
 
 class MegatronTrainer(MegatronForward):
     """Implements `Trainer`. All but `sleep` and `wake` are collectives, and `weights` is one as it is consumed.
 
-    Checkpoints are the torch trainer's, under Hugging Face names, so they load under any layout and in either.
+    Checkpoints are the torch trainer's, under Hugging Face names, so either trainer loads them, in any layout.
     """
 
     _trains = True
@@ -39,11 +39,11 @@ class MegatronTrainer(MegatronForward):
         model = self._model
         self._optimizer = MegatronOptimizer(model, config, megatron, total_updates)
         if spec.dtype is not torch.float32:
-            # Megatron made them from the rounded parameters.
+            # Megatron made the master weights from the rounded parameters, so load them again in full precision.
             model.load_pretrained(self._optimizer.masters)
-        self._trained = {local: pieces for local, pieces in model.holdings.items() if local.requires_grad}
-        self._parameters = Assembly(self._trained, model.shapes, self._grid.world)
-        self._masters = Assembly(self._optimizer.masters, model.shapes, self._grid.world)
+        self._trained = {local: shards for local, shards in model.shard_map.items() if local.requires_grad}
+        self._parameters = WeightGatherer(self._trained, model.shapes, self._groups.world)
+        self._masters = WeightGatherer(self._optimizer.masters, model.shapes, self._groups.world)
 
     def step(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
         totals = {name: float(total) for name, total in self.backward(samples, loss).items()}
@@ -53,19 +53,21 @@ class MegatronTrainer(MegatronForward):
     def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, Tensor]:
         """Give the master weights the gradient of `loss`, and return the loss and its diagnostics."""
         batches = self._micro_batches(samples)
-        tally = Tally(loss, self._grid.world, self._model.spec.device, replica=self._grid.is_replica)
+        accumulator = LossAccumulator(
+            loss, self._groups.world, self._model.spec.device, replica=self._groups.is_replica
+        )
 
         def finish(hidden: Tensor, batch: MicroBatch) -> Tensor:
-            return tally.add(batch.samples, *self._model.score(hidden, batch, loss.temperature))
+            return accumulator.add(batch.samples, *self._model.score(hidden, batch, loss.temperature))
 
         self._optimizer.zero_grad()
-        run_pipeline(self._model, batches, finish, self._optimizer.replicas)
-        self._optimizer.adopt_gradients()
-        return tally.totals()
+        run_pipeline(self._model, batches, finish, self._optimizer.ddp)
+        self._optimizer.prepare_gradients()
+        return accumulator.totals()
 
     def weights(self) -> NamedTensors:
-        """Whole trained tensors under the Hugging Face model class's names, each gathered when its turn comes."""
-        self._require_awake()
+        """The full trained tensors under their Hugging Face names, gathered one at a time."""
+        self._offload.require_awake()
         return self._parameters.broadcast(Tensor.detach, self._model.spec.dtype, self._model.spec.device)
 
     def sleep(self) -> None:
@@ -73,51 +75,51 @@ class MegatronTrainer(MegatronForward):
         super().sleep()
 
     def save(self, directory: Path) -> None:
-        optimizer, world, dtype = self._optimizer, self._grid.world, self._model.spec.dtype
-        weights = self._masters.deal(self._offload.readable, self._hosts)
-        moments = {}
+        optimizer, world, dtype = self._optimizer, self._groups.world, self._model.spec.dtype
+        weights = self._masters.gather_to_hosts(self._offload.readable, self._hosts)
+        adam = {}
         if optimizer.adam_steps:
-            moments = {f"{name}/step": torch.tensor(float(optimizer.adam_steps)) for name in weights}
-            for kind in MOMENTS:
-                dealt = self._masters.deal(partial(self._readable_moment, kind), self._hosts)
-                moments |= {f"{name}/{kind}": tensor for name, tensor in dealt.items()}
+            adam = {f"{name}/step": torch.tensor(float(optimizer.adam_steps)) for name in weights}
+            for kind in ADAM_STATE:
+                gathered = self._masters.gather_to_hosts(partial(self._readable_state, kind), self._hosts)
+                adam |= {f"{name}/{kind}": tensor for name, tensor in gathered.items()}
         with world.failing_together():
-            state = TrainerState(weights=weights, moments=moments, updates=optimizer.updates, computed_dtype=dtype)
+            state = TrainerState(weights=weights, moments=adam, updates=optimizer.updates, computed_dtype=dtype)
             write_shard(directory, state, world.rank, world.count)
 
     def load(self, directory: Path) -> None:
-        self._require_awake()
+        self._offload.require_awake()
         model, optimizer = self._model, self._optimizer
         # Every rank checks every name and shape first, so that a bad checkpoint changes nothing.
-        with self._grid.world.failing_together():
+        with self._groups.world.failing_together():
             checkpoint = Checkpoint(directory)
-            checkpoint.verify(self._grid.world.rank, self._grid.world.count)
+            checkpoint.verify(self._groups.world.rank, self._groups.world.count)
             checkpoint.check_fits(model.spec, model.shapes)
             keys = set(checkpoint.moment_keys())
-            if keys and keys != {f"{name}/{kind}" for name in model.shapes for kind in (*MOMENTS, "step")}:
+            if keys and keys != {f"{name}/{kind}" for name in model.shapes for kind in (*ADAM_STATE, "step")}:
                 raise InputError(f"{directory} has Adam's state for only some of its weights.")
             adam_steps = max((int(checkpoint.read(key)) for key in keys if key.endswith("/step")), default=0)
-        with self._grid.world.failing_together():
-            fill(self._trained, checkpoint.read)
+        with self._groups.world.failing_together():
+            load_shards(self._trained, checkpoint.read)
             if model.spec.dtype is not torch.float32:
-                fill(optimizer.masters, checkpoint.read)
+                load_shards(optimizer.masters, checkpoint.read)
             optimizer.restart(checkpoint.updates, adam_steps)
-            for kind in MOMENTS if optimizer.adam_steps else ():
-                moments = {optimizer.moment(master, kind): pieces for master, pieces in optimizer.masters.items()}
-                fill(moments, partial(_read_moment, checkpoint, kind))
+            for kind in ADAM_STATE if optimizer.adam_steps else ():
+                states = {optimizer.state(master, kind): shards for master, shards in optimizer.masters.items()}
+                load_shards(states, partial(_read_state, checkpoint, kind))
 
     @cached_property
     def _hosts(self) -> distributed.ProcessGroup:
-        """Checkpoints travel between hosts, as another process may have the GPUs' memory meanwhile."""
-        group: distributed.ProcessGroup = distributed.new_group(timeout=self._grid.timeout, backend="gloo")
+        """Checkpoints are gathered in host memory, since another process may be using the GPUs at the time."""
+        group: distributed.ProcessGroup = distributed.new_group(timeout=self._groups.timeout, backend="gloo")
         return group
 
     def _tensors(self) -> list[Tensor]:
         return [*super()._tensors(), *self._optimizer.tensors()]
 
-    def _readable_moment(self, kind: str, master: Tensor) -> Tensor:
-        return self._offload.readable(self._optimizer.moment(master, kind))
+    def _readable_state(self, kind: str, master: Tensor) -> Tensor:
+        return self._offload.readable(self._optimizer.state(master, kind))
 
 
-def _read_moment(checkpoint: Checkpoint, kind: str, name: str, index: Sequence[slice]) -> Tensor:
+def _read_state(checkpoint: Checkpoint, kind: str, name: str, index: Sequence[slice]) -> Tensor:
     return checkpoint.read(f"{name}/{kind}", index)

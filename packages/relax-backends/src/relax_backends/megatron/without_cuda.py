@@ -1,4 +1,4 @@
-"""Stand-ins for the few CUDA calls that Megatron makes whatever the device. They last as long as the process."""
+"""Patches the few CUDA calls that Megatron makes even on a CPU. They stay patched until the process ends."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,7 +12,7 @@ from relax_backends.megatron.library import tensor_parallel, token_dispatcher
 
 
 class _Stream:
-    """A stream, or an event on one. A CPU has finished each operation by the time that it returns."""
+    """A stream or event that does nothing, since CPU operations are synchronous."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
@@ -24,24 +24,24 @@ class _Stream:
 
 
 @cache
-def stand_in_for_cuda() -> None:
+def patch_cuda_calls() -> None:
     assert not torch.cuda.is_available()
     replacements: dict[Any, dict[str, Any]] = {
         torch.cuda: {
             "current_device": lambda: "cpu",
-            "synchronize": _nothing,
+            "synchronize": _no_op,
             "is_current_stream_capturing": lambda: False,
             "current_stream": _Stream,
             "Stream": _Stream,
             "stream": nullcontext,
         },
         torch: {name: _on_host(getattr(torch, name)) for name in ("zeros", "ones", "tensor")},
-        distributed: {"all_gather": _of_any_sizes(distributed.all_gather)},
+        distributed: {"all_gather": _uneven_all_gather(distributed.all_gather)},
         Tensor: {"cuda": lambda tensor, *_, **__: tensor},
         # The optimizers tell a parameter's precision by the name of its CUDA type.
         torch.nn.Parameter: {"type": _cuda_type},
         # Nothing here is random, as dropout is off and the weights are loaded.
-        tensor_parallel.random: {"_get_cuda_rng_state": _nothing, "_set_cuda_rng_state": _nothing},
+        tensor_parallel.random: {"_get_cuda_rng_state": _no_op, "_set_cuda_rng_state": _no_op},
         tensor_parallel.random.CudaRNGStatesTracker: {"fork": lambda *_, **__: nullcontext()},
         token_dispatcher: {"maybe_move_tensor_to_cpu": _already_on_host},
     }
@@ -52,7 +52,7 @@ def stand_in_for_cuda() -> None:
     torch.compiler.set_stance("force_eager")
 
 
-def _nothing(*_: Any, **__: Any) -> None:
+def _no_op(*_: Any, **__: Any) -> None:
     pass
 
 
@@ -67,7 +67,7 @@ def _on_host(create: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return created
 
 
-def _of_any_sizes(all_gather: Callable[..., Any]) -> Callable[..., Any]:
+def _uneven_all_gather(all_gather: Callable[..., Any]) -> Callable[..., Any]:
     """Ranks that share an expert gather unequal numbers of tokens, which NCCL allows and gloo does not."""
 
     @wraps(all_gather)

@@ -1,4 +1,4 @@
-"""peft's adapter layer, with a shorter forward pass."""
+"""peft's LoRA layer, with a faster forward pass."""
 
 from typing import Any
 
@@ -10,24 +10,24 @@ ADAPTER = "default"
 
 
 class AdaptedLinear(Linear):
-    """For one adapter with no dropout. It leaves out the checks and casts, which add up over decoding's many calls."""
+    """Supports one adapter with no dropout. It skips peft's checks and casts, whose overhead is large in decoding."""
 
-    is_current = True
-    """While False, the layer is as it was before training."""
+    use_initial = False
+    """While True, the layer computes what it did before training."""
 
-    def keep_start(self, down: Tensor, up: Tensor) -> None:
-        """For an adapter that does not start at zero."""
-        self.register_buffer("first_down", down, persistent=False)
-        self.register_buffer("first_up", up, persistent=False)
+    def save_initial(self, down: Tensor, up: Tensor) -> None:
+        """Keep the initial matrices of an adapter that does not start at zero."""
+        self.register_buffer("initial_down", down, persistent=False)
+        self.register_buffer("initial_up", up, persistent=False)
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         output: Tensor = self.base_layer(x)
         down: Any
         up: Any
-        if self.is_current:
+        if not self.use_initial:
             down, up = self.lora_A[ADAPTER].weight, self.lora_B[ADAPTER].weight
-        elif hasattr(self, "first_down"):
-            down, up = self.first_down, self.first_up
+        elif hasattr(self, "initial_down"):
+            down, up = self.initial_down, self.initial_up
         else:
             return output
         # MKL is faster with the narrow matrix on the left.

@@ -1,15 +1,17 @@
-"""Between the layers that are trained and the names in a peft adapter's file, which follow the model's own class."""
+"""Maps layer names between the trained model and a peft adapter's file, which may use a wrapper class's names."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
+from zipfile import is_zipfile
 
 import torch
 import transformers
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from transformers import Conv1D
 
 from relax_backends.library_errors import blaming
 from relax_backends.model.spec import ModelSpec
@@ -22,20 +24,26 @@ _MERGE = "Merge it with peft's merge_and_unload(), and give the merged model."
 _WRAPPERS = {"model", "language_model", "text_model", "thinker", "transformer"}
 
 
+def read_tensors(file: Path) -> dict[str, Tensor]:
+    """A safetensors or torch file, memory-mapped so that a tensor is read only when it is used."""
+    with blaming(f"Cannot read {file}"):
+        if file.suffix == ".safetensors":
+            return load_file(file)
+        return dict(torch.load(file, "cpu", weights_only=True, mmap=is_zipfile(file)))
+
+
 def given_adapter(spec: ModelSpec, layers: Mapping[str, nn.Module]) -> dict[str, tuple[Tensor, Tensor]]:
-    """The two matrices that `spec.adapter` has for each of those `layers` that it adapts."""
+    """Load and validate `spec.adapter`. Returns the A and B matrices of each of the `layers` that it adapts."""
     assert spec.adapter is not None
     title, file = f"The adapter {spec.adapter.files.name}", spec.adapter.weight_file()
-    with blaming(f"Cannot read {file}"):
-        tensors = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
     stored: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, tensor in tensors.items():
+    for key, tensor in read_tensors(file).items():
         if not (match := _KEY.fullmatch(key)):
             raise InputError(f"{title} holds {key}, which is not a LoRA matrix of a linear layer. {_MERGE}")
         stored[match[1]][match[2]] = tensor
-    ours, found = {_bare(name): name for name in layers}, {}
+    ours, found = {_unwrapped(name): name for name in layers}, {}
     for theirs, pair in stored.items():
-        if (name := ours.get(_bare(theirs))) is None:
+        if (name := ours.get(_unwrapped(theirs))) is None:
             # Training on text leaves a vision tower's adapters at zero, where they change nothing.
             if "B" in pair and not pair["B"].any():
                 continue
@@ -55,20 +63,22 @@ def given_adapter(spec: ModelSpec, layers: Mapping[str, nn.Module]) -> dict[str,
 
 
 def published_skeleton(spec: ModelSpec) -> Any:
-    """The class that the model's config names, with no weights, if that wraps the class that is trained. Else None."""
+    """A meta-device model of the class that config.json names, if that wraps the trained class, or else None."""
     config = transformers.AutoConfig.from_pretrained(spec.files.folder, trust_remote_code=False)
     named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
     if named is None or type(spec.skeleton.config) is type(config):
         return None
     with torch.device("meta"):
-        return named._from_config(config)
+        return named(config)
 
 
-def names_within(whole: nn.Module, names: Iterable[str]) -> dict[str, str]:
-    """What `whole` calls each of these layers."""
-    theirs = {_bare(name): name for name, layer in whole.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
-    return {name: theirs[_bare(name)] for name in names}
+def names_within(wrapper: nn.Module, names: Iterable[str]) -> dict[str, str]:
+    """Map each of these layer names to its name in `wrapper`."""
+    theirs = {
+        _unwrapped(name): name for name, layer in wrapper.named_modules() if isinstance(layer, nn.Linear | Conv1D)
+    }
+    return {name: theirs[_unwrapped(name)] for name in names}
 
 
-def _bare(name: str) -> tuple[str, ...]:
+def _unwrapped(name: str) -> tuple[str, ...]:
     return tuple(part for part in name.split(".") if part not in _WRAPPERS)

@@ -1,9 +1,8 @@
-"""Low-rank adapters (Hu et al., 2021) on a language model's linear layers. peft is imported only where they exist."""
+"""LoRA (Hu et al., 2021) on a language model's linear layers. peft is imported only when adapters are used."""
 
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from difflib import get_close_matches
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,19 +10,18 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
-from transformers.pytorch_utils import Conv1D
+from transformers import AutoModelForCausalLM, Conv1D
 
 from relax_backends.library_errors import blaming, writing
 from relax_backends.model.adapter_files import PREFIX, given_adapter, names_within, published_skeleton
 from relax_backends.model.spec import ModelSpec
-from relax_core import InputError
+from relax_core import InputError, suggest
 
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
 def check_lora(spec: ModelSpec) -> None:
-    """Raise now whatever adding `spec.lora`, or the adapter that was given, to the loaded model would."""
+    """Check `spec.lora` and any given adapter against the model, without loading its weights."""
     if spec.adapter and not spec.continues_adapter:
         given_adapter(spec, _adaptable(spec, spec.skeleton))
     if spec.lora:
@@ -38,12 +36,12 @@ def adapter_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
 
 
 def add_adapters(spec: ModelSpec, module: nn.Module, dtype: torch.dtype) -> None:
-    """Freeze the model and give it adapters, the same in every process: the one given, or ones that change nothing."""
+    """Freeze the model and add adapters, initialised alike in every process: as the given one, or with B = 0."""
     given = given_adapter(spec, _adaptable(spec, module)) if spec.continues_adapter else {}
     _inject(spec, module)
     for name, weight in module.named_parameters():
         if name.endswith(_DOWN):
-            # peft's distribution, but not from the global generator.
+            # This is peft's distribution, seeded by the layer's name rather than by the global generator.
             generator, bound = torch.Generator().manual_seed(zlib.crc32(name.encode())), weight.shape[1] ** -0.5
             weight.data = torch.empty(weight.shape).uniform_(-bound, bound, generator=generator).to(dtype)
         elif name.endswith(_UP):
@@ -52,7 +50,7 @@ def add_adapters(spec: ModelSpec, module: nn.Module, dtype: torch.dtype) -> None
         module.get_parameter(name + _DOWN).data = down.to(dtype, copy=True)
         module.get_parameter(name + _UP).data = up.to(dtype, copy=True)
         layer: Any = module.get_submodule(name)
-        layer.keep_start(down.to(spec.dtype, copy=True), up.to(spec.dtype, copy=True))
+        layer.save_initial(down.to(spec.dtype, copy=True), up.to(spec.dtype, copy=True))
 
 
 @torch.no_grad()
@@ -64,27 +62,27 @@ def merge_given_adapter(spec: ModelSpec, module: nn.Module) -> None:
 
 
 @contextmanager
-def adapters_at_start(module: nn.Module) -> Iterator[None]:
-    """The model as it was before training.
+def initial_adapters(module: nn.Module) -> Iterator[None]:
+    """Within this context, the model computes what it did before training.
 
-    Unlike peft's switch, this leaves `requires_grad` alone, which FSDP2 and the optimizer rely on.
+    Unlike peft's `disable_adapter`, this leaves `requires_grad` alone, which FSDP2 and the optimizer rely on.
     """
     from relax_backends.model.adapted_linear import AdaptedLinear
 
     layers = [layer for layer in module.modules() if isinstance(layer, AdaptedLinear)]
     for layer in layers:
-        layer.is_current = False
+        layer.use_initial = True
     try:
         yield
     finally:
         for layer in layers:
-            layer.is_current = True
+            layer.use_initial = False
 
 
 def merged_matrices(
     spec: ModelSpec, module: nn.Module, adapters: Mapping[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each adapted matrix plus its adapter, under its name in the base model, formed when its turn comes.
+    """Lazily yield each adapted matrix with its adapter merged in, under its name in the base model.
 
     `module` may be with adapters or without. If its tensors are sharded, every rank must read the whole stream.
     """
@@ -102,19 +100,19 @@ def save_adapter(spec: ModelSpec, adapters: Mapping[str, Tensor], directory: Pat
     targets = _targets(spec, model)
     namings = [{name: name for name in targets}]
     config = _peft_config(spec, model, targets)
-    if whole := published_skeleton(spec):
+    if wrapper := published_skeleton(spec):
         # Qwen3-Omni's thinker is also used alone, so its adapter holds both names of each layer.
-        namings = [*(namings if hasattr(whole, "thinker") else ()), names_within(whole, targets)]
-        # Whole names, so that peft refuses a class that lacks them, where short ones would load as no adapter.
+        namings = [*(namings if hasattr(wrapper, "thinker") else ()), names_within(wrapper, targets)]
+        # With full names, peft refuses the wrong class. With short ones, it would silently load no adapter.
         config.target_modules = set(namings[0].values())
     config.base_model_name_or_path, config.revision, config.inference_mode = spec.name, spec.files.commit, True
-    if whole or spec.model_class is not AutoModelForCausalLM:
-        # peft's class for a causal model would load another class than this one, in which these names are not.
-        loaded = type(whole or model)
+    if wrapper or spec.model_class is not AutoModelForCausalLM:
+        # For the CAUSAL_LM task, peft would load a different class, which does not have these layer names.
+        loaded = type(wrapper or model)
         config.task_type = None
         config.auto_mapping = {"base_model_class": loaded.__name__, "parent_library": loaded.__module__}
     if spec.adapter and spec.adapter.use_rslora:
-        config.use_rslora, config.lora_alpha = True, _plain(spec.adapter.alpha)
+        config.use_rslora, config.lora_alpha = True, _int_if_whole(spec.adapter.alpha)
     config.save_pretrained(str(directory))
     tensors = {
         f"{PREFIX}{theirs}{end.replace('.default', '')}": adapters[ours + end].clone()
@@ -131,22 +129,22 @@ def is_adapter(name: str) -> bool:
 
 
 def _merged(layer: Any, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    weight, down, up = map(_whole, (layer.weight, down, up))
+    weight, down, up = map(_full_tensor, (layer.weight, down, up))
     return torch.addmm(weight, *((down.T, up.T) if isinstance(layer, Conv1D) else (up, down)), alpha=scale)
 
 
-def _plain(number: float) -> Any:
+def _int_if_whole(number: float) -> Any:
     return int(number) if number.is_integer() else number
 
 
-def _whole(tensor: Tensor) -> Tensor:
+def _full_tensor(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).float()
 
 
 def _inject(spec: ModelSpec, module: nn.Module) -> None:
     if find_spec("peft") is None:
-        raise InputError("--lora-rank needs peft. Install the extra with `uv sync --extra lora`.")
+        raise InputError("--lora-rank needs peft. Install the extra: pip install 'relax-backends[lora]'")
     from peft import inject_adapter_in_model
     from peft.tuners.lora import Linear
 
@@ -166,12 +164,12 @@ def _peft_config(spec: ModelSpec, module: nn.Module, targets: Mapping[str, nn.Mo
 
     assert spec.lora is not None
     ends = {name.rpartition(".")[2] for name in targets}
-    # Short names, unless they would also match in an encoder, or peft would take them to mean fused experts.
+    # Use short names, unless they would also match in an encoder, or peft would take them to mean fused experts.
     reached = {name for name, _ in module.named_modules() if name.rpartition(".")[2] in ends}
     is_short = reached == targets.keys() and not _has_fused_experts(module)
     return peft.LoraConfig(
         r=spec.lora.lora_rank,
-        lora_alpha=_plain(spec.lora.adapter_alpha),
+        lora_alpha=_int_if_whole(spec.lora.adapter_alpha),
         target_modules=sorted(ends if is_short else targets),
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in targets.values()),
         task_type=None if spec.media_family else "CAUSAL_LM",
@@ -195,10 +193,10 @@ def _targets(spec: ModelSpec, module: Any) -> dict[str, nn.Module]:
     for target in spec.lora.lora_target_modules:
         if not (matches := {name: layer for name, layer in linear.items() if f".{name}".endswith(f".{target}")}):
             ends = sorted({name.rpartition(".")[2] for name in linear})
-            nearest = get_close_matches(target, linear if "." in target else ends, 1)
+            hint = suggest(target, linear if "." in target else ends)
             raise InputError(
                 f"lora_target_modules: '{target}' matches no linear layer in the language model of {spec.name}. "
-                + (f"Did you mean {nearest[0]}? " if nearest else "")
+                + (f"{hint} " if hint.endswith("?") else "")
                 + f"It has {', '.join(ends)}. Embeddings, the head, encoders and fused experts take no adapters."
             )
         chosen |= matches

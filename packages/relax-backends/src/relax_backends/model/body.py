@@ -1,4 +1,4 @@
-"""A model's own layers, run with our attention."""
+"""Runs a Hugging Face model's decoder layers with our attention."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -31,7 +31,7 @@ AttentionInterface.register("relax_packed", _packed_attention)
 
 
 class Body:
-    """Everything up to the head."""
+    """The embeddings, encoders and decoder layers: everything before the LM head."""
 
     def __init__(self, spec: ModelSpec, module: Any) -> None:
         self._module = module
@@ -55,14 +55,15 @@ class Body:
         return self.run(to_device(keys.clip(min=0), device), to_device(positions, device), attend, levels)
 
     def run(
-        self, tokens: Tensor, place: Tensor, attend: Attend, levels: list[tuple[Tensor, Tensor]] | None = None
+        self, tokens: Tensor, positions: Tensor, attend: Attend, levels: list[tuple[Tensor, Tensor]] | None = None
     ) -> Tensor:
-        """`hidden_states` of what is already on the device."""
+        """`hidden_states` for inputs that are already on the device."""
         body = self._module.get_submodule(self._language_model)
         hidden = body.embed_tokens(tokens)[None]
         if levels:
             hidden = hidden.index_copy(1, *levels.pop(0))
-        rotation = body.rotary_emb(hidden, place.view(1, -1) if place.numel() == len(tokens) else place[:, None])
+        position_ids = positions.view(1, -1) if positions.numel() == len(tokens) else positions[:, None]
+        rotation = body.rotary_emb(hidden, position_ids)
         for layer in body.layers:
             hidden = layer(hidden, position_embeddings=rotation, attend=attend)
             if levels:
@@ -71,14 +72,14 @@ class Body:
         return normed
 
     def weights_changed(self) -> None:
-        """Drop whatever was computed from the earlier weights."""
+        """Drop the media features that were computed with the earlier weights."""
         if self._features and not self._frozen:
             self._features.clear()
 
     def _media_levels(
         self, keys: Integers, media: Iterable[Media], device: torch.device
     ) -> list[tuple[Tensor, Tensor]]:
-        """For each level of the encoders' features, the rows that take some, and those as [1, rows, hidden]."""
+        """For each level of the encoders' features, the rows that receive them and their values, [1, rows, hidden]."""
         encode = self.encoders if torch.is_grad_enabled() and not self._frozen else self._features
         levels: dict[int, list[tuple[Tensor, Tensor]]] = {}
         for placed in placements(keys, media):
@@ -94,7 +95,7 @@ class Body:
 
 
 def load_module(spec: ModelSpec, dtype: torch.dtype) -> Any:
-    """With no adapter layers. An adapter that was given and is not trained on is added to the weights."""
+    """Load the model without LoRA layers. A given adapter that is not trained further is merged into the weights."""
     attention: str | dict[str, str] | None = None
     if spec.plain_path_reason is None:
         attention = {"text_config": "relax_packed"} if spec.media_family else "relax_packed"

@@ -11,7 +11,7 @@ from relax_core import InputError, Media
 
 
 class Encoders(nn.Module):
-    """Parameters have their Hugging Face names. They are those of `module`, or else new ones that await loading."""
+    """Shares the encoders of `module`, or builds new ones to be loaded later. Parameters keep Hugging Face names."""
 
     def __init__(self, spec: ModelSpec, module: nn.Module | None = None) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class Encoders(nn.Module):
         """
         inputs = [self._tensor(item, name) for name in self._inputs[item.kind]]
         if item.kind == "audio":
-            features = self._sound(*inputs)
+            features = self._audio(*inputs)
         elif "visual" in self.model:
             features = self._patches(*inputs[:2])
         else:
@@ -48,20 +48,20 @@ class Encoders(nn.Module):
         output = self.model.visual(patches, grid_thw=grid.view(1, 3))
         return torch.stack([output.pooler_output, *output.deepstack_features])
 
-    def _sound(self, spectrum: Tensor, heard: Tensor) -> Tensor:
-        output = self.model.audio_tower(spectrum[0][:, heard[0].bool()], feature_lens=heard.sum(1))
+    def _audio(self, spectrum: Tensor, frame_mask: Tensor) -> Tensor:
+        output = self.model.audio_tower(spectrum[0][:, frame_mask[0].bool()], feature_lens=frame_mask.sum(1))
         features: Tensor = output.last_hidden_state[None]
         return features
 
-    def _tiles(self, pixels: Tensor, seen: Tensor | None) -> Tensor:
+    def _tiles(self, pixels: Tensor, pixel_mask: Tensor | None) -> Tensor:
         tower = self.model.vision_model
-        if seen is not None:
-            seen = functional.max_pool2d(seen.flatten(0, -3).float(), tower.patch_size).bool()
-        hidden = tower(pixel_values=pixels.flatten(0, -4), patch_attention_mask=seen).last_hidden_state
+        if pixel_mask is not None:
+            pixel_mask = functional.max_pool2d(pixel_mask.flatten(0, -3).float(), tower.patch_size).bool()
+        hidden = tower(pixel_values=pixels.flatten(0, -4), patch_attention_mask=pixel_mask).last_hidden_state
         features: Tensor = self.model.connector(hidden).flatten(0, 1)[None]
         return features
 
     def _tensor(self, item: Media, name: str) -> Tensor:
-        # A copy, as arrays that came over the bus are read-only.
+        # Copy, because arrays from the sample bus are read-only.
         tensor, weight = torch.tensor(item.inputs[name]), next(self.parameters())
         return tensor.to(weight.device, weight.dtype if tensor.is_floating_point() else None)

@@ -1,4 +1,4 @@
-"""The encoders' features of the media that were used last."""
+"""An LRU cache of the encoders' features."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from relax_core import Media
 
 
 class FeatureCache:
-    """Kept in host memory, which takes nothing from the device and outlasts a sleep."""
+    """Features stay in host memory, so they use no device memory and survive an offload."""
 
     def __init__(self, encode: Callable[[Media], Tensor], budget_bytes: int) -> None:
         self._encode = encode
@@ -22,7 +22,7 @@ class FeatureCache:
         if (features := self._kept.get(item.digest)) is not None:
             self._kept.move_to_end(item.digest)
             return features
-        # The engine's inference tensors could not join the trainer's graph.
+        # The trainer may reuse the features, and autograd refuses tensors that were made in inference mode.
         with torch.inference_mode(False), torch.no_grad():
             features = self._encode(item)
             if features.nbytes <= self._budget:

@@ -31,11 +31,11 @@ VOCABULARY_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.tiktoken"),
     *("tokenizer.model", "tokenizer.model.v[0-9]*", "spiece.model", "sentencepiece.bpe.model", "sentencepiece.model"),
 )
-"""What tokenizer.json is made from, and what other tools read in its place."""
+"""The files that tokenizer.json is converted from, which some other tools read instead."""
 CODE_FILES = tuple(f"{kind}_*.py" for kind in ("configuration", "modeling", "tokenization", "processing"))
-"""What a config's `auto_map` names. They are copied to an export, and never run."""
+"""The remote code that a config's `auto_map` names. These are copied to an export, and never run."""
 
-_DOWNLOADS_AT_ONCE = 8
+_MAX_DOWNLOADS = 8
 
 
 @dataclass(frozen=True)
@@ -64,15 +64,15 @@ class ModelFiles:
         return f"{self.name}@{self.commit}" if self.commit else self.name
 
     def find(self, patterns: Iterable[str], *, needed: bool = True) -> list[str]:
-        """The names of the model's files that match, each in `folder` afterwards.
+        """Download the files that match into `folder`, and return their names.
 
-        A failed download is an error, never an absent file. Only one that is not `needed` is left out while offline.
+        A failed download raises an error. While offline, files that are not `needed` are skipped instead.
         """
         patterns = list(patterns)
         if self.commit:
             known = [name for name in patterns if "*" not in name] if self._listing is None else self._listing
             wanted = [name for name in known if any(fnmatchcase(name, pattern) for pattern in patterns)]
-            with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            with ThreadPoolExecutor(_MAX_DOWNLOADS) as pool:
                 list(pool.map(lambda name: self._fetch(name, needed), wanted))
         found = (file for pattern in patterns for file in sorted(self.folder.glob(pattern)) if file.is_file())
         return list(dict.fromkeys(file.relative_to(self.folder).as_posix() for file in found))
@@ -85,12 +85,12 @@ class ModelFiles:
             return dict(json.loads((self.folder / name).read_bytes()))
 
     def has(self, name: str) -> bool:
-        """This downloads nothing, so it suits weights."""
+        """Whether the file exists. This downloads nothing, so it is cheap for weight files too."""
         if (self.folder / name).is_file() or not self.commit:
             return (self.folder / name).is_file()
         if self._listing is not None:
             return name in self._listing
-        if self._is_known_absent(name) or self._is_cache_whole:
+        if self._is_known_absent(name) or self._trust_cache:
             return False
         with blaming(f"Cannot ask the hub whether {self.name} has {name}"):
             return bool(hub.file_exists(self.name, name, revision=self.commit))
@@ -111,7 +111,7 @@ class ModelFiles:
         return [self.folder / name for name in names]
 
     def weight_bytes(self) -> int:
-        """0 for files that are neither here nor listed by the hub."""
+        """The weight files' total size. A file that is neither local nor listed by the hub counts as 0."""
         here = {name: self.folder / name for name in self.weight_names()}
         listed = (self._listing or {}) if self.commit else {}
         return sum(file.stat().st_size if file.is_file() else listed.get(name, 0) for name, file in here.items())
@@ -131,8 +131,8 @@ class ModelFiles:
         return {file.path: file.size for file in hub.get_cached_repo_tree(self.name, revision=self.commit)}
 
     @cached_property
-    def _is_cache_whole(self) -> bool:
-        """Whether an unlisted snapshot must be taken as it is: it has weights, and there is no hub to ask."""
+    def _trust_cache(self) -> bool:
+        """Whether to assume that a snapshot with no file list is complete: it has weights, and the hub is offline."""
         has_weights = any((self.folder / name).is_file() for name in (*WEIGHT_ENTRIES, *ADAPTER_WEIGHTS))
         return has_weights and self._is_offline
 
@@ -140,16 +140,17 @@ class ModelFiles:
     def _is_offline(self) -> bool:
         try:
             hub.get_hf_file_metadata(hub.hf_hub_url(self.name, CONFIG, revision=self.commit))
-        except Exception as error:  # The kinds of a failed connection are those of the hub's HTTP library.
+        except Exception as error:  # A failed connection raises the errors of the hub's own HTTP library.
             return not isinstance(error, errors.RemoteEntryNotFoundError)
         return False
 
     def _is_known_absent(self, name: str) -> bool:
-        return hub.try_to_load_from_cache(self.name, name, revision=self.commit) is hub._CACHED_NO_EXIST
+        # The hub returns a path, None for a file that it knows nothing of, or a sentinel for one known to be absent.
+        return not isinstance(hub.try_to_load_from_cache(self.name, name, revision=self.commit), str | None)
 
     def _fetch(self, name: str, needed: bool) -> None:
         is_listed = self._listing is not None
-        if (self.folder / name).is_file() or (not is_listed and (self._is_known_absent(name) or self._is_cache_whole)):
+        if (self.folder / name).is_file() or (not is_listed and (self._is_known_absent(name) or self._trust_cache)):
             return
         if not needed and self._is_offline:
             if is_listed:
@@ -163,7 +164,7 @@ class ModelFiles:
 
 
 def source_of(sources: Sequence[ModelFiles], names: Sequence[str]) -> ModelFiles:
-    """The first that has any of these files, or else the last."""
+    """The first source that has any of these files, or else the last source."""
     return next((files for files in sources[:-1] if any(map(files.has, names))), sources[-1])
 
 
@@ -172,7 +173,7 @@ def tokenizer_source(sources: Sequence[ModelFiles]) -> ModelFiles:
 
 
 def _snapshot(repository: str, revision: str | None) -> Path:
-    """The cache's folder for the commit that `revision` names. With no hub to ask, for the one that it last named."""
+    """The cache folder of the commit that `revision` names. While offline, this is the last commit seen for it."""
     was_adapter = isinstance(hub.try_to_load_from_cache(repository, ADAPTER_CONFIG, revision=revision), str)
     likely, other = (ADAPTER_CONFIG, CONFIG) if was_adapter else (CONFIG, ADAPTER_CONFIG)
     with suppress(errors.RemoteEntryNotFoundError):

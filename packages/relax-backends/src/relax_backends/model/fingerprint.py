@@ -1,4 +1,4 @@
-"""What tells one model from another, so that a run goes on only with the model that it began with."""
+"""Model fingerprints, which make sure that a run resumes with the model that it started from."""
 
 import hashlib
 import json
@@ -22,12 +22,12 @@ from relax_backends.model.files import (
 
 _HUB, _FOLDER = "hub:", "xxh3:"
 _SPAN, _BLOCK, _READERS = 2**28, 2**22, 8
-# Where a model came from, and what does not reach the run: its template is in the prompts' own fingerprint.
-_INCIDENTAL = {"transformers_version", "peft_version", "_name_or_path", "base_model_name_or_path", "chat_template"}
+# These keys only record a model's origin, except the chat template, which the prompts' fingerprint covers.
+_IGNORED_KEYS = {"transformers_version", "peft_version", "_name_or_path", "base_model_name_or_path", "chat_template"}
 
 
 def fingerprint(files: ModelFiles) -> str:
-    """A repository's commit, or hashes of every byte of a folder's weights and of the files that say how they run."""
+    """A repository's commit, or hashes of every byte of a folder's weights and of its config and tokenizer."""
     if files.commit:
         return _HUB + files.pinned_name
     weights = files.fetch_weights(files.weight_names() or files.find(ADAPTER_WEIGHTS))
@@ -39,7 +39,7 @@ def fingerprint(files: ModelFiles) -> str:
 
 
 def difference(stored: str, current: str, files: ModelFiles) -> str | None:
-    """How the model with the `current` fingerprint is not the `stored` one, or None if it is."""
+    """Describe how the `current` fingerprint differs from the `stored` one, or return None if they match."""
     if not stored.startswith((_HUB, _FOLDER)):
         return None if "+" not in current and stored == _first_format(files) else "it has other weights"
     before, now = stored.split("+"), current.split("+")
@@ -74,7 +74,7 @@ def _span_hash(file: Path, start: int) -> bytes:
 
 def _settings_hash(files: ModelFiles) -> str:
     names = (CONFIG, ADAPTER_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES)
-    stated = [{k: v for k, v in files.read_json(name).items() if k not in _INCIDENTAL} for name in names]
+    stated = [{k: v for k, v in files.read_json(name).items() if k not in _IGNORED_KEYS} for name in names]
     stop_tokens = files.read_json(GENERATION_CONFIG).get("eos_token_id")
     digest = xxh3_128(json.dumps([stated, stop_tokens], sort_keys=True).encode())
     if not files.has("tokenizer.json"):

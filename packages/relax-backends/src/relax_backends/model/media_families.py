@@ -15,7 +15,7 @@ class MediaFamily:
     encoders: tuple[str, ...]
     """This and `language_model` are submodules' names, and so prefixes of parameters' names."""
     positions: Literal["tokens", "frames", "seconds"]
-    """Rotary positions count tokens, or have three axes. On those a video is a row of pictures, or runs in time."""
+    """Rotary positions count tokens, or are M-RoPE, with a video as separate frames or on a time axis in seconds."""
 
 
 _IMAGE, _VIDEO = ("pixel_values", "image_grid_thw"), ("pixel_values_videos", "video_grid_thw")

@@ -1,4 +1,4 @@
-"""What media make of a token sequence: which prefixes are alike, and where each token stands. No tensors."""
+"""Cache keys and rotary positions for token sequences with media placeholders. It uses no tensors."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence, Sized
@@ -20,7 +20,7 @@ class Placement:
 
 
 def media_problem(spec: ModelSpec, length: int, media: Sequence[Media]) -> str | None:
-    """What keeps the model from reading these media among `length` tokens, worded to follow a subject."""
+    """Why the model cannot read these media among `length` tokens, as a phrase such as "has media...", or None."""
     for item in media:
         if refusal := spec.media_refusal(item.kind):
             return f"has media, but {refusal}"
@@ -33,7 +33,7 @@ def media_problem(spec: ModelSpec, length: int, media: Sequence[Media]) -> str |
 
 
 def token_keys(tokens: Integers, media: Sequence[Media]) -> Integers:
-    """`tokens`, with a negative number for each placeholder that names its item and its place in the item.
+    """`tokens`, with a negative number for each placeholder that encodes its item's digest and its offset.
 
     Equal prefixes of keys have equal hidden states. A placeholder's id anywhere else is an ordinary token.
     """
@@ -46,7 +46,7 @@ def token_keys(tokens: Integers, media: Sequence[Media]) -> Integers:
 
 
 def placements(keys: Integers, media: Iterable[Media]) -> Iterator[Placement]:
-    """Where each distinct item stands among keys in any arrangement. One that is not there is left out."""
+    """Find the rows of each distinct item among `keys`, which may be in any order. Absent items are skipped."""
     for item in {item.digest: item for item in media}.values():
         first = _first_key(item)
         rows = np.flatnonzero((keys >= first) & (keys < first + len(item.positions)))
@@ -57,7 +57,7 @@ def placements(keys: Integers, media: Iterable[Media]) -> Iterator[Placement]:
 def rotary_positions(spec: ModelSpec, tokens: Sized, media: Sequence[Media]) -> Floats:
     """[axes, tokens], with one axis, or three for time, height and width (M-RoPE, Wang et al., 2024).
 
-    Text and sound advance all axes together. A grid spreads from where it starts, and text resumes past its far end.
+    Text and audio advance all axes together. An image or video is a grid, and text resumes after its largest position.
     """
     if spec.media_family is None or spec.media_family.positions == "tokens":
         return np.arange(len(tokens), dtype=np.float32)[None]

@@ -16,7 +16,7 @@ _UNSUPPORTED = """
     target_parameters alora_invocation_tokens use_qalora use_bdlora arrow_config kasa_config monteclora_config
 """
 # These change the base model's weights as they initialise the adapter.
-_CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+_BASE_CHANGING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ class PeftAdapter:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those of `LoraConfig` that give its scale. rsLoRA's alpha / sqrt(rank) is a larger alpha over the rank."""
+        """The equivalent `LoraConfig` fields. rsLoRA's scale of alpha / sqrt(rank) is expressed as a larger alpha."""
         return {"lora_rank": self.rank, "lora_alpha": self.alpha * (math.sqrt(self.rank) if self.use_rslora else 1)}
 
     @property
@@ -65,7 +65,7 @@ class PeftAdapter:
         return float(self.settings["lora_alpha"] / self.rank)
 
     def conflict(self, lora: LoraConfig) -> str | None:
-        """The first of `lora`'s settings that is not the adapter's."""
+        """The first of `lora`'s settings that differs from the adapter's, or None."""
         given = {"lora_rank": lora.lora_rank, "lora_alpha": lora.lora_alpha}
         return next((key for key, own in self.settings.items() if not math.isclose(given[key] or own, own)), None)
 
@@ -104,6 +104,6 @@ def _unsupported(stated: dict[str, Any]) -> str | None:
     allowed = {"peft_type": ("LORA",), "task_type": (None, "CAUSAL_LM"), "bias": (None, "none")}
     keys = [key for key, values in allowed.items() if stated.get(key) not in values]
     keys += [key for key in _UNSUPPORTED.split() if stated.get(key)]
-    if str(stated.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE):
+    if str(stated.get("init_lora_weights")).lower().startswith(_BASE_CHANGING_INITS):
         keys.append("init_lora_weights")
     return f"{keys[0]}={stated.get(keys[0])!r}" if keys else None

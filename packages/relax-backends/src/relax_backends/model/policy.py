@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import GradientCheckpointingLayer
 
 from relax_backends.model.adapters import add_adapters
 from relax_backends.model.body import Body, load_module
-from relax_backends.model.gradients import sum_in_place
-from relax_backends.model.lean_layers import use_lean_layers
+from relax_backends.model.efficient_layers import use_efficient_layers
+from relax_backends.model.grad_accumulation import accumulate_in_place
 from relax_backends.model.linear import keep_few_kernels, use_fast_linear
 from relax_backends.model.spec import ModelSpec
 from relax_core import NamedTensors
@@ -34,18 +34,18 @@ class Policy:
         self._replace_head()
         use_fast_linear(self.module)
         if self.is_fast:
-            use_lean_layers(self.module.get_submodule(spec.language_model), spec.text_config.hidden_act)
+            use_efficient_layers(self.module.get_submodule(spec.language_model), spec.text_config.hidden_act)
         self.parameters: dict[str, nn.Parameter] = {}
-        """Those that training changes, whether or not this copy is the one trained. The rest stay as loaded."""
+        """The parameters that training changes, even if this copy only receives them. The rest stay as loaded."""
         self.masters: dict[str, Tensor] = {}
         """float32 weights for the optimizer: the parameters themselves, unless they are of a narrower type."""
-        self._recomputes = False
+        self._checkpointing = False
         if trainable:
             _cast_frozen(self.module, spec.dtype)
         self._place(trainable)
 
     def _replace_head(self) -> None:
-        """For a model that predicts something other than tokens."""
+        """A hook for subclasses that replace the LM head, such as the critic."""
 
     def _place(self, trainable: bool) -> None:
         """Put the model on its device, and fill `parameters` and `masters`."""
@@ -55,11 +55,11 @@ class Policy:
             self.module.requires_grad_(False)
         elif self.spec.dtype is torch.float32:
             self.masters.update(self.parameters)
-            sum_in_place(self.parameters.values())
+            accumulate_in_place(self.parameters.values())
         else:
             for name, parameter in self.parameters.items():
                 self.masters[name] = master = parameter.data
-                # Not module.to(dtype), which would round the rotary frequencies too.
+                # Cast each parameter, because module.to(dtype) would also round the rotary frequencies.
                 parameter.data = master.to(self.spec.dtype)
                 parameter.register_post_accumulate_grad_hook(partial(_accumulate_in_float32, master))
 
@@ -72,7 +72,7 @@ class Policy:
 
     @torch.no_grad()
     def load_weights(self, tensors: NamedTensors) -> None:
-        """Copy tensors in. One that already is the parameter costs nothing."""
+        """Copy tensors into the parameters, skipping any that already shares its parameter's memory."""
         self.body.weights_changed()
         parameters = dict(self.module.named_parameters(remove_duplicate=False))
         for name, tensor in tensors:
@@ -81,25 +81,21 @@ class Policy:
             if parameters[name].data_ptr() != tensor.data_ptr():
                 parameters[name].copy_(tensor)
 
-    def adopt_masters(self) -> None:
-        """Compute with the master weights as they now are."""
+    def sync_from_masters(self) -> None:
+        """Copy the master weights into the parameters that the model computes with."""
         self.load_weights(self.masters.items())
 
     def tensors(self) -> list[Tensor]:
-        """All that the policy keeps on its device."""
+        """Every tensor that the policy keeps on its device."""
         return [*self.module.parameters(), *self.masters.values(), *self.module.buffers()]
 
-    def layers(self) -> list[nn.Module]:
-        """The language model's and the encoders'."""
-        return layers_of(self.module)
-
-    def recompute_layers(self) -> None:
-        """Keep only each layer's input for the backward pass. transformers' own switch needs training mode."""
-        if self._recomputes:
+    def enable_checkpointing(self) -> None:
+        """Turn on gradient checkpointing. transformers' own switch works only in training mode."""
+        if self._checkpointing:
             return
-        self._recomputes = True
-        for layer in self.layers():
-            layer.forward = partial(_recomputed, layer.forward)
+        self._checkpointing = True
+        for layer in layers_of(self.module):
+            layer.forward = partial(_checkpointed, layer.forward)
 
 
 def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -122,7 +118,7 @@ def _accumulate_in_float32(master: Tensor, parameter: Tensor) -> None:
     parameter.grad = None
 
 
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)

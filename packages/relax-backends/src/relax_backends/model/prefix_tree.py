@@ -22,7 +22,7 @@ def shared_length(first: Integers, second: Integers) -> int:
 
 @dataclass(frozen=True)
 class Tile:
-    """Some nodes' attention: the nodes that any of them sees, and who sees which, as [queries, keys]."""
+    """The attention of a run of query nodes: the key nodes that any of them sees, and the [queries, keys] mask."""
 
     keys: Integers
     visible: NDArray[np.bool_]
@@ -60,7 +60,7 @@ class PrefixTree:
         return merged
 
     def tiles(self, queries: Integers) -> Iterator[Tile]:
-        """Cut ascending nodes into runs. A run sees only its first node's ancestors and the nodes that it spans.
+        """Split ascending queries into tiles. Each sees only its first node's ancestors and the nodes that it spans.
 
         So the cost of attention follows the length of a sequence, not the size of the tree.
         """

@@ -17,7 +17,7 @@ Computation = Callable[[], tuple[Tensor, ...]]
 
 
 class _Root(nn.Module):
-    """FSDP gathers weights around a module's forward pass, and the fast path never calls the model's own."""
+    """A root module for FSDP to hook into, since the fast path never calls the model's own `forward`."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -39,18 +39,18 @@ class ShardedPolicy(Policy):
         """Which rows of each trained parameter this rank holds."""
 
     def _place(self, trainable: bool) -> None:
-        """The model is on the host, from where FSDP takes one layer at a time to the device and keeps its share."""
+        """The model is on the host, and FSDP moves one layer at a time to the device and keeps its shard."""
         spec = self.spec
         root: Any = _Root(self.module)
         self._root = root
         mesh = DeviceMesh.from_group(self._group, spec.device.type)
         precision = MixedPrecisionPolicy(spec.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        # Inner modules first. The root takes the embeddings and the head, so tied ones stay one parameter.
-        # It takes the encoders too, which ranks run unequally often, as their samples have more media or fewer.
+        # FSDP needs inner modules first. The root takes the embeddings and the head, so tied ones stay one parameter.
+        # It also takes the encoders, since ranks call them unequally often and so could not gather them together.
         language_model = self.module.get_decoder() if spec.media_family else self.module
         for module in (*reversed(layers_of(language_model)), root):
             unit: Any = fully_shard(module, mesh=mesh, mp_policy=precision)
-            # A sum, not a mean: the loss holds the normalisers of the whole step.
+            # Sum the gradients rather than average them, since the loss is already normalised over the whole step.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         # An expert that only some ranks' tokens reach must still be in every rank's reduction.
@@ -59,7 +59,7 @@ class ShardedPolicy(Policy):
         self.masters.update({name: _local(parameter) for name, parameter in self.parameters.items()})
 
     def run(self, compute: Computation) -> tuple[Tensor, ...]:
-        """Call `compute`, which uses the model, with weights gathered as it goes. A collective, as is its backward."""
+        """Call `compute` while FSDP gathers the weights that it uses. This and its backward pass are collectives."""
         self._gathered = True
         outputs: tuple[Tensor, ...] = self._root(compute)
         return outputs
@@ -77,7 +77,7 @@ class ShardedPolicy(Policy):
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, shard.to(self.spec.dtype)) for name, shard in super().weights())
 
-    def adopt_masters(self) -> None:
+    def sync_from_masters(self) -> None:
         """There is nothing to copy, as each gather casts from the masters."""
         self.body.weights_changed()
 
@@ -91,6 +91,6 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 def _rows(count: int, group: ProcessGroup) -> range:
-    """As `torch.chunk` splits them, so the last ranks may hold fewer, or none."""
+    """This rank's rows, as `torch.chunk` splits them, so the last ranks may hold fewer, or none."""
     size = -(-count // group.size())
     return range(count)[group.rank() * size : (group.rank() + 1) * size]

@@ -21,19 +21,19 @@ class SparseAttention:
 
     def __init__(self, tree: PrefixTree, first: int, device: torch.device) -> None:
         self.key_nodes = np.arange(len(tree))
-        # Padded, as the kernel asks about every place in its last block.
+        # Pad, because the kernel evaluates the mask at every index of its last block.
         end = to_device(np.pad(tree.end, (0, -len(tree) % _BLOCK)), device)
-        offset = torch.tensor(first, device=device)  # A number would be compiled in.
+        offset = torch.tensor(first, device=device)  # A Python int would be compiled in as a constant.
 
-        def sees(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        def mask_mod(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return (key <= query + offset) & (query + offset < end[key])
 
         touched, whole = visible_blocks(tree, first, _BLOCK)
         self._mask = BlockMask.from_kv_blocks(
-            *_listed(touched & ~whole, device),
-            *_listed(whole, device),
+            *_block_lists(touched & ~whole, device),
+            *_block_lists(whole, device),
             BLOCK_SIZE=_BLOCK,
-            mask_mod=sees,
+            mask_mod=mask_mod,
             seq_lengths=(len(tree) - first, len(tree)),
         )
 
@@ -51,12 +51,10 @@ def visible_blocks(tree: PrefixTree, first: int, size: int) -> tuple[NDArray[np.
     return touched, (key_high <= query_low) & (query_high < np.minimum.reduceat(tree.end, key_low))
 
 
-def _listed(blocks: NDArray[np.bool_], device: torch.device) -> tuple[Tensor, Tensor]:
+def _block_lists(blocks: NDArray[np.bool_], device: torch.device) -> tuple[Tensor, Tensor]:
     """For each row, how many blocks are set, and their columns ahead of the others."""
-    counts, columns = blocks.sum(axis=1), np.argsort(~blocks, axis=1, kind="stable")
-    return to_device(counts.astype(np.int32), device)[None, None], to_device(columns.astype(np.int32), device)[
-        None, None
-    ]
+    counts, columns = blocks.sum(axis=1, dtype=np.int32), np.argsort(~blocks, axis=1, kind="stable").astype(np.int32)
+    return to_device(counts, device)[None, None], to_device(columns, device)[None, None]
 
 
 @cache

@@ -53,12 +53,12 @@ class ModelSpec:
     device: torch.device
     dtype: torch.dtype
     processor: Any = None
-    """A multimodal model's own, whose tokenizer and chat template are `tokenizer`'s."""
+    """A multimodal model's processor, whose tokenizer and chat template are `tokenizer`'s."""
     freeze_encoders: bool = False
     lora: LoraConfig | None = None
     feature_cache_bytes: int = 0
     adapter: PeftAdapter | None = None
-    """One that was given in place of a model, whose base is `files`. It is trained on, or else merged on loading."""
+    """A peft adapter on `files` that was given as the model. It is trained further, or else merged on loading."""
 
     @property
     def name(self) -> str:
@@ -76,7 +76,7 @@ class ModelSpec:
 
     @property
     def sources(self) -> list[ModelFiles]:
-        """Where the tokenizer, processor and generation config may be, the first that has them being the one."""
+        """Where to look for the tokenizer, processor and generation config, in order of priority."""
         return [self.adapter.files, self.files] if self.adapter else [self.files]
 
     @property
@@ -141,7 +141,7 @@ class ModelSpec:
 
     @property
     def skeleton(self) -> Any:
-        """The model with shapes and no weights."""
+        """A new instance of the model on the meta device, with shapes and no weights."""
         with torch.device("meta"):
             return self.model_class.from_config(self.architecture)
 
@@ -178,8 +178,8 @@ def inspect_model(config: ModelConfig, *, lora: LoraConfig | None = None, settin
         architecture = architecture.thinker_config
     multimodal = architecture.model_type in MEDIA_FAMILIES
     if not (multimodal or architecture.model_type in _TEXT_ONLY_WRAPPERS or _is_causal(architecture)):
-        sees = hasattr(architecture, "vision_config")
-        hint = " Of models that read media, Qwen3-VL, Qwen3-Omni and SmolVLM can be trained." if sees else ""
+        has_vision = hasattr(architecture, "vision_config")
+        hint = " Of models that read media, Qwen3-VL, Qwen3-Omni and SmolVLM can be trained." if has_vision else ""
         raise InputError(f"{setting}: {name} is a {architecture.model_type} model, not a causal language model.{hint}")
     if config.freeze_encoders and not multimodal and setting == "hf_checkpoint":
         raise InputError(f"freeze_encoders: {name} is trained on text only, so it has no encoders to freeze.")
@@ -225,7 +225,7 @@ def _continuing(adapter: PeftAdapter, lora: LoraConfig, setting: str) -> LoraCon
 
 
 def _tokenizer(files: ModelFiles, architecture: Any, setting: str) -> Any:
-    # From the folder, since over the network transformers takes a file that fails to arrive for an absent one.
+    # Download first and load from the folder, since transformers would treat a failed download as a missing file.
     found = files.find([*TOKENIZER_FILES, *TEMPLATE_FILES])
     files.find(VOCABULARY_FILES, needed="tokenizer.json" not in found)
     with blaming(f"{setting}: cannot read the tokenizer of {files.name}"):
@@ -240,9 +240,8 @@ def _processor(files: ModelFiles, setting: str) -> Any:
     name = files.name
     files.find([*PROCESSOR_FILES, *TOKENIZER_FILES, *TEMPLATE_FILES])
     if missing := [module for module in ("PIL", "torchvision") if find_spec(module) is None]:
-        raise InputError(
-            f"{setting}: {name} needs {', '.join(missing)}. Install the extra with `uv sync --extra vision`."
-        )
+        install = "Install the extra: pip install 'relax-backends[vision]'"
+        raise InputError(f"{setting}: {name} needs {', '.join(missing)}. {install}")
     from transformers import AutoProcessor
 
     with blaming(f"{setting}: cannot read the processor of {name}"):

@@ -26,7 +26,7 @@ class TreeAttention:
     def __init__(self, tiles: Iterable[Tile], device: torch.device, dtype: torch.dtype) -> None:
         listed = list(tiles)
         self.key_nodes = np.concatenate([tile.keys for tile in listed])
-        """The node whose key and value must stand at each place of the tensors given to `__call__`."""
+        """The node whose key and value must be at each index of the tensors given to `__call__`."""
         self._query_counts = [len(tile.visible) for tile in listed]
         self._key_counts = [len(tile.keys) for tile in listed]
         self._masks = [additive_mask(tile.visible, device, dtype) for tile in listed]
@@ -36,7 +36,7 @@ class TreeAttention:
         if not query.is_cpu:
             # The CUDA kernel that takes a mask wants as many key heads as query heads.
             key, value = (tensor.repeat_interleave(len(query) // len(key), dim=0) for tensor in (key, value))
-        # Split, not sliced: the backward pass of each slice would allocate a tensor the size of the whole.
+        # Use split, because the backward pass of each slice would allocate a tensor the size of the whole.
         queries = query[None].split(self._query_counts, dim=2)
         keys, values = key[None].split(self._key_counts, dim=2), value[None].split(self._key_counts, dim=2)
         outputs = [

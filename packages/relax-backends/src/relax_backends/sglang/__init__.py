@@ -1,1 +1,1 @@
-"""The engine on SGLang, whose servers are separate processes that are spoken to over HTTP."""
+"""The SGLang engine. Its servers are separate processes, which it calls over HTTP."""

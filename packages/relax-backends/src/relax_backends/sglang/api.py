@@ -3,7 +3,7 @@
 import asyncio
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -29,7 +29,7 @@ class Endpoint:
     url: str
     kind: Kind = "regular"
     bootstrap_port: int | None = None
-    """Where a prefill server meets the decode servers."""
+    """The port on which a prefill server sets up KV cache transfers to the decode servers."""
 
 
 class RefusedError(RunError):
@@ -41,20 +41,24 @@ class RefusedError(RunError):
 
 
 def new_session() -> aiohttp.ClientSession:
-    """It sets no time limit, as a response may take hours. Frozen servers are for the watch to find."""
+    """A session with no timeout, since a response may take hours. The watchdog detects frozen servers."""
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
     return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(), trust_env=False)
 
 
-async def call(session: aiohttp.ClientSession, url: str, path: str, body: dict[str, Any] | None = None) -> Any:
-    """POST `body`, or GET without one. Returns the reply's JSON, if it is that."""
-    name = server_name(url)
+async def call(
+    session: aiohttp.ClientSession, url: str, path: str, body: dict[str, Any] | None, timeout: float | None = None
+) -> Any:
+    """POST `body`, or GET without one. Returns the parsed reply, or None if it is not JSON."""
+    name, method = server_name(url), "GET" if body is None else "POST"
     try:
-        async with session.request("GET" if body is None else "POST", _route(url, path), json=body) as reply:
+        async with asyncio.timeout(timeout) as limit, session.request(method, _route(url, path), json=body) as reply:
             content = await _read(reply, f"{name} answered {path}")
     except (aiohttp.ClientError, OSError) as error:
-        # Not chained, as aiohttp's errors quote the URL.
-        raise ServiceLostError(f"{name} does not answer ({without_secrets_of(url, str(error))}).") from None
+        # The cause is dropped because aiohttp's errors quote the URL, which may hold a secret.
+        problem = f"does not answer ({without_secrets_of(url, str(error))})"
+        problem = f"has not answered for {timeout:g} s" if limit.expired() else problem
+        raise ServiceLostError(f"{name} {problem}.") from None
     if reply.status != 200:
         detail = without_secrets_of(url, content[:10_000].decode(errors="replace"))[:500]
         raise RefusedError(f"{name} answered {path} with {reply.status}: {detail}", reply.status)
@@ -69,7 +73,7 @@ def server_name(url: str) -> str:
 
 
 def _route(url: str, path: str) -> str:
-    """A key in the server's URL goes with every request."""
+    """Join the two, keeping the query of the server's URL, which may hold an API key."""
     server, route = urlsplit(url), urlsplit(path)
     query = "&".join(filter(None, [server.query, route.query]))
     return server._replace(path=server.path.rstrip("/") + route.path, query=query).geturl()
@@ -78,27 +82,28 @@ def _route(url: str, path: str) -> str:
 async def _read(reply: aiohttp.ClientResponse, subject: str) -> bytearray:
     content = bytearray()
     while max(len(content), reply.content_length or 0) <= MAX_REPLY_BYTES:
-        if not (piece := await reply.content.readany()):
+        if not (chunk := await reply.content.readany()):
             return content
-        content += piece
+        content += chunk
     raise RefusedError(f"{subject} with more than {MAX_REPLY_BYTES} bytes.", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
 
 def call_blocking(url: str, path: str, body: dict[str, Any] | None = None, *, timeout: float) -> Any:
-    """`call`, from any thread."""
+    return run_blocking(lambda session: call(session, url, path, body, timeout))
 
-    async def once() -> Any:
-        try:
-            async with new_session() as session, asyncio.timeout(timeout):
-                return await call(session, url, path, body)
-        except TimeoutError:
-            raise ServiceLostError(f"{server_name(url)} has not answered for {timeout:g} s.") from None
 
-    return in_background(lambda: asyncio.run(once())).result()
+def run_blocking(work: Callable[[aiohttp.ClientSession], Awaitable[Result]]) -> Result:
+    """Run `work` with a new session and wait for it. This works on any thread, with or without an event loop."""
+
+    async def connected() -> Result:
+        async with new_session() as session:
+            return await work(session)
+
+    return in_background(lambda: asyncio.run(connected())).result()
 
 
 def in_background(work: Callable[[], Result]) -> Future[Result]:
-    """Run `work` on a thread that can be left behind, should it wait for a server that is gone."""
+    """Run `work` on a daemon thread, so that waiting for a dead server cannot keep the process alive."""
     outcome: Future[Result] = Future()
     outcome.set_running_or_notify_cancel()
 

@@ -1,11 +1,11 @@
-"""From a stream under the model class's names to buckets that SGLang's loader takes."""
+"""Groups a stream of weights into buckets, under the names that SGLang's loader expects."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from relax_backends.megatron.families import EMBEDDING, FUSED_EXPERTS, HEAD, thinkers_name
+from relax_backends.megatron.families import EMBEDDING, FUSED_EXPERTS, HEAD, thinker_name
 from relax_backends.model.spec import ModelSpec
 from relax_backends.probe import PROBE_NAME, Probe
 from relax_core import NamedTensors
@@ -19,25 +19,23 @@ def parameter_shapes(spec: ModelSpec) -> dict[str, torch.Size]:
 
 
 class Buckets:
-    """Reads one stream. `names` are those that it has met, and `probe` the stream's probe once it has come."""
+    """Reads one stream. `names` are the parameters read so far, and `probe` is set once it has arrived."""
 
     def __init__(self, tensors: NamedTensors, spec: ModelSpec, shapes: dict[str, torch.Size]) -> None:
         self.names: set[str] = set()
         self.probe: Probe | None = None
         self._spec, self._shapes = spec, shapes
-        self._pieces = self._read(tensors)
+        self._tensors = self._read(tensors)
 
     def take(self) -> list[tuple[str, Tensor]]:
         """The next bucket of contiguous host tensors, which is empty at the end."""
         bucket, size = [], 0
-        for name, tensor in self._pieces:
-            bucket.append((name, tensor.detach().to("cpu", self._wire_type(tensor)).contiguous()))
+        for name, tensor in self._tensors:
+            dtype = self._spec.dtype if tensor.is_floating_point() else tensor.dtype
+            bucket.append((name, tensor.detach().to("cpu", dtype).contiguous()))
             if (size := size + tensor.nbytes) >= BUCKET_BYTES:
                 break
         return bucket
-
-    def _wire_type(self, tensor: Tensor) -> torch.dtype:
-        return self._spec.dtype if tensor.is_floating_point() else tensor.dtype
 
     def _read(self, tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
@@ -47,11 +45,11 @@ class Buckets:
                 raise ValueError(f"{self._spec.name} has no parameter {name} of shape {tuple(tensor.shape)}")
             else:
                 self.names.add(name)
-                yield from self._as_in_checkpoints(name, tensor)
+                yield from self._to_checkpoint_names(name, tensor)
 
-    def _as_in_checkpoints(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    def _to_checkpoint_names(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         if self._spec.architecture.model_type == "qwen3_omni_moe_thinker":
-            name = f"thinker.{thinkers_name(name)}"
+            name = f"thinker.{thinker_name(name)}"
         module, _, leaf = name.rpartition(".")
         config = self._spec.text_config
         if module.endswith(".mlp.experts") and leaf in FUSED_EXPERTS:

@@ -84,7 +84,7 @@ class Commands:
 
     @property
     def _python(self) -> str:
-        # Not resolved: a virtual environment's interpreter is a link.
+        # The path is not resolved, since a virtual environment's interpreter is a symlink.
         return str(Path(self.config.sglang_python or sys.executable).expanduser())
 
     def _server(self, index: int, kind: Kind) -> Command:
@@ -102,7 +102,7 @@ class Commands:
             "disaggregation_bootstrap_port": bootstrap_port or False,
             "context_length": self.spec.context_length + _MARGIN,
             "max_running_requests": self.engine.max_running_requests,
-            # The launcher puts its own sampler behind this name.
+            # Our launcher replaces this backend with the seeded sampler.
             "sampling_backend": "pytorch",
             "grammar_backend": "none",
             "sleep_on_idle": True,  # Otherwise an idle server spins on a core.
@@ -111,9 +111,9 @@ class Commands:
         if "max_prefill_tokens" in EngineConfig.changed_in(self.engine):
             options["chunked_prefill_size"] = self.engine.max_prefill_tokens
         environment = self._environment() | {
-            # Through a file, since torch's TCP store would listen on every interface.
+            # Rendezvous through a file, since torch's TCP store would listen on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self.folder / name}.store",
-            # For the margin alone: no request reaches past the model's own context.
+            # This is only for the margin: no request reaches past the model's own context.
             "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
             # A health check that generated would read memory that a sleeping server has released.
             "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",

@@ -1,4 +1,4 @@
-"""An engine's servers as they stand once they are up, and the two ways to get there."""
+"""Launches an engine's SGLang servers, or attaches to a running one."""
 
 import logging
 import os
@@ -32,11 +32,11 @@ _EXIT_SECONDS = 3.0
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
-    """`front` takes the requests, of at most `capacity` tokens. A sleep releases the `releasable` memory."""
+    """Requests go to `url`, and may have `capacity` tokens. A sleep releases the `releasable` memory."""
 
     servers: list[Endpoint]
-    front: str
-    ranks_each: int
+    url: str
+    tp_size: int
     capacity: int
     releasable: frozenset[str]
     processes: list[Process] = field(default_factory=list)
@@ -70,7 +70,7 @@ def launch(
             if time.monotonic() > deadline:
                 raise process.start_error(f"was not ready after {timeout:g} s")
             time.sleep(_POLL_SECONDS)
-        process.note_workers()
+        process.record_workers()
 
     try:
         with ExitStack() as held:
@@ -106,8 +106,8 @@ def launch(
         raise
     return Deployment(
         servers=servers,
-        front=processes[-1].command.endpoint.url,
-        ranks_each=config.rollout_num_gpus_per_engine,
+        url=processes[-1].command.endpoint.url,
+        tp_size=config.rollout_num_gpus_per_engine,
         capacity=capacity,
         releasable=frozenset({WEIGHTS, CACHE} if sleeps else ()),
         processes=processes,
@@ -124,7 +124,7 @@ def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
         info = call_blocking(url, "/server_info", timeout=timeout)
     except RefusedError as error:
         raise InputError(f"sglang_urls: {error}") from error
-    if problem := _unfit(info, spec):
+    if problem := _incompatibility(info, spec):
         raise InputError(f"sglang_urls: the server at {shown_url(url)} {problem}.")
     releasable = {CACHE, WEIGHTS} if info["enable_weights_cpu_backup"] else {CACHE}
     deadline = time.monotonic() + timeout
@@ -142,8 +142,8 @@ def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
             )
         time.sleep(_POLL_SECONDS)
     if spec.media_family:
-        _require_our_media(url, timeout)
-    if not _heeds_seeds(url, timeout):
+        _require_media_plugin(url, timeout)
+    if not _respects_seeds(url, timeout):
         logger.warning(
             "SGLang at %s ignores seeds, and applies top-p to all tokens, not to what top-k leaves. To sample as "
             "launched servers do, start it as `python %s server --sampling-backend pytorch FLAGS`.",
@@ -152,8 +152,8 @@ def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
         )
     return Deployment(
         servers=[Endpoint(url)],
-        front=url,
-        ranks_each=info["tp_size"],
+        url=url,
+        tp_size=info["tp_size"],
         capacity=info["max_req_input_len"],
         releasable=frozenset(releasable),
     )
@@ -164,7 +164,7 @@ def _require_supported(spec: ModelSpec, gpus: int) -> None:
         raise InputError(f"SGLang cannot serve {spec.name}: {reason}.")
 
 
-def _require_our_media(url: str, timeout: float) -> None:
+def _require_media_plugin(url: str, timeout: float) -> None:
     body = {"input_ids": [0], "sampling_params": {"max_new_tokens": 1}, **NO_MEDIA}
     try:
         call_blocking(url, "/generate", body, timeout=timeout)
@@ -175,7 +175,7 @@ def _require_our_media(url: str, timeout: float) -> None:
         ) from error
 
 
-def _unfit(info: Any, spec: ModelSpec) -> str | None:
+def _incompatibility(info: Any, spec: ModelSpec) -> str | None:
     if not isinstance(info, dict) or "max_req_input_len" not in info:
         return "is not an SGLang server. Name the servers themselves, not their router"
     needed = {"dp_size": 1, "pp_size": 1, "disaggregation_mode": "null", "kv_cache_dtype": "auto"}
@@ -189,7 +189,7 @@ def _unfit(info: Any, spec: ModelSpec) -> str | None:
     return None
 
 
-def _heeds_seeds(url: str, timeout: float) -> bool:
+def _respects_seeds(url: str, timeout: float) -> bool:
     sampling = {"max_new_tokens": 4, "temperature": 100.0, "sampling_seed": 0, "ignore_eos": True}
     body = {"input_ids": [0], "sampling_params": sampling}
     first, second = (call_blocking(url, "/generate", body, timeout=timeout)["output_ids"] for _ in range(2))
@@ -197,7 +197,7 @@ def _heeds_seeds(url: str, timeout: float) -> bool:
 
 
 def _reserve_port(held: ExitStack) -> int:
-    """While it is bound, nobody else is given the port. As it does not listen, the server can still take it."""
+    """Bind a free port so that no one else gets it. The server can still bind it, since this socket never listens."""
     holder = held.enter_context(socket.socket())
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind((HOST, 0))

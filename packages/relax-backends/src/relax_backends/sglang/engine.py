@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 from relax_backends.config import EngineConfig
-from relax_backends.engine.requests import ending, generation_of, new_job
+from relax_backends.engine.requests import finish_status, generation_of, new_job
 from relax_backends.engine.scheduler import Job
 from relax_backends.model.spec import ModelSpec
 from relax_backends.probe import Probe
@@ -24,7 +24,6 @@ from relax_core import (
     NamedTensors,
     Request,
     RunError,
-    SamplingParams,
     ServiceLostError,
     Status,
     on_device,
@@ -35,15 +34,15 @@ logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-# A first use may compile kernels for minutes, with the scheduler's loop held up.
-_PATIENCE_SECONDS = 300.0
-_ABORT_AGAIN_SECONDS = 0.2
-_LAST_WORDS_SECONDS = 1.0
-_LEAVE_SECONDS = 30.0
+# A server may be silent for minutes while it compiles kernels on first use.
+_SILENCE_SECONDS = 300.0
+_ABORT_RETRY_SECONDS = 0.2
+_DRAIN_SECONDS = 1.0
+_DETACH_SECONDS = 30.0
 
 
 @dataclass(eq=False)
-class _Open:
+class _OpenRequest:
     job: Job
     aborted: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -51,27 +50,27 @@ class _Open:
 class SglangEngine:
     """Implements `Engine`. Make one with `launch` or `attach`, which block.
 
-    A response is made of legs, each one call to a server under one version of the weights. A sleep or an update
-    aborts the legs under way, and their requests go on afterwards from the tokens that they have.
+    A response is generated in segments, each of which is one server call under one version of the weights. A sleep or
+    an update aborts the running segments, and their requests resume afterwards from the tokens that they have.
     """
 
     def __init__(self, spec: ModelSpec, servers: Servers) -> None:
         self._spec, self._servers = spec, servers
         self._shapes = parameter_shapes(spec)
         self._version = 0
-        self._open: dict[str, _Open] = {}
-        self._legs: set[asyncio.Task[Any]] = set()
+        self._open: dict[str, _OpenRequest] = {}
+        self._segments: set[asyncio.Task[Any]] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._switching = asyncio.Lock()
         self._serving = asyncio.Event()
         self._pauses = 0
-        """How often all legs have been called off."""
+        """How many times all running segments have been aborted."""
         self._awake: bool | None = None if servers.paused else True
-        """On shared GPUs, None until it is first used or told, so that the trainer has the memory to start with."""
+        """On shared GPUs, this is None until the first request, sleep or wake, so the trainer can start up first."""
         if self._awake:
             self._serving.set()
-        self._torn: set[str] = set()
-        """The parameters that a failed stream overwrote. Nothing is served until a whole stream replaces them."""
+        self._partly_updated: set[str] = set()
+        """The parameters that a failed update overwrote. Nothing is served until a complete update replaces them."""
         self._probe: Probe | None = None
         self._mismatch: str | None = None
         self._closed = False
@@ -95,13 +94,13 @@ class SglangEngine:
         launched = deployment.launch(
             spec, config, engine, timeout=start_timeout, sleeps=sleeps, threads=threads, longest=longest
         )
-        servers = Servers(launched, _PATIENCE_SECONDS)
+        servers = Servers(launched, _SILENCE_SECONDS)
         try:
             if sleeps:
                 servers.start_asleep()
             return cls(spec, servers)
         except BaseException:
-            servers.watch.close()
+            servers.watchdog.close()
             launched.stop(keep_logs=True)
             raise
 
@@ -110,27 +109,18 @@ class SglangEngine:
         """Use a running server, which counts as lost once it has been silent for `timeout` seconds."""
         return cls(spec, Servers(deployment.attach(spec, url, timeout=timeout), timeout))
 
-    @property
-    def pids(self) -> list[int]:
-        """Of the launched servers, and then of their router if they have one."""
-        return [process.pid for process in self._servers.deployment.processes]
-
-    @property
-    def urls(self) -> list[str]:
-        return [server.url for server in self._servers.deployment.servers]
-
     def check(self) -> None:
         """Raise ServiceLostError if a server is dead, frozen or out of reach."""
         if not self._closed:
-            self._servers.watch.check()
+            self._servers.watchdog.check()
 
     async def generate(self, request: Request) -> Generation:
         self._require_open()
         if request.id in self._open:
             raise InputError(f"Request {request.id} is already under way.")
-        entry = self._open[request.id] = _Open(self._new_job(request))
+        entry = self._open[request.id] = _OpenRequest(self._new_job(request))
         try:
-            # A cancelled request is still seen out of its server, before which no sleep or update may begin.
+            # Shielded, because a cancelled request must still be aborted on its server before any sleep or update.
             return generation_of(entry.job, await self._shielded(self._respond(entry)), self._spec)
         finally:
             if self._open.get(request.id) is entry:
@@ -139,17 +129,6 @@ class SglangEngine:
     async def abort(self, request_id: str) -> None:
         if entry := self._open.pop(request_id, None):
             entry.aborted.set()
-
-    async def prompt_log_probs(self, tokens: Sequence[int]) -> list[float]:
-        """The unscaled log-prob of each token after the first. Like a request, it waits through a sleep."""
-        self._require_open()
-        entry = _Open(self._new_job(Request(id="to score", tokens=tokens, sampling=SamplingParams(max_new_tokens=1))))
-        while await self._turn(entry):
-            async with self._switching:
-                self._require_open()
-                if self._serving.is_set():
-                    return await self._servers.score(entry.job.tokens)
-        raise RunError("The engine is closed.")
 
     async def update_weights(self, version: int, tensors: NamedTensors) -> None:
         """If the stream fails part-way, requests wait for the next one. If its probe fails, they fail until then."""
@@ -174,11 +153,11 @@ class SglangEngine:
         try:
             attached = not self._servers.deployment.processes
             if self._tasks:
-                await asyncio.wait(self._tasks, timeout=_LEAVE_SECONDS if attached else _LAST_WORDS_SECONDS)
+                await asyncio.wait(self._tasks, timeout=_DETACH_SECONDS if attached else _DRAIN_SECONDS)
             if attached:
-                await asyncio.wait_for(self._servers.leave(), _LEAVE_SECONDS)
+                await asyncio.wait_for(self._servers.detach(), _DETACH_SECONDS)
         except (RunError, TimeoutError) as error:
-            logger.warning("SGLang at %s may need a restart: %r", shown_url(self.urls[0]), error)
+            logger.warning("SGLang at %s may need a restart: %r", shown_url(self._servers.deployment.url), error)
         finally:
             await self._servers.close()
 
@@ -193,67 +172,67 @@ class SglangEngine:
             raise InputError(f"Request {request.id} {problem}.")
         return job
 
-    async def _respond(self, entry: _Open) -> Status:
+    async def _respond(self, entry: _OpenRequest) -> Status:
         job = entry.job
         try:
-            while await self._turn(entry):
+            while await self._await_serving(entry):
                 version = self._version
-                for token, log_prob in await self._leg(entry):
+                for token, log_prob in await self._generate_segment(entry):
                     job.tokens.append(token)
                     job.log_probs.append(log_prob)
                     job.versions.append(version)
-                    if status := ending(job, self._spec):
+                    if status := finish_status(job, self._spec):
                         return status
         except ServiceLostError:
             if not self._closed:
                 raise
         return Status.ABORTED
 
-    async def _turn(self, entry: _Open) -> bool:
+    async def _await_serving(self, entry: _OpenRequest) -> bool:
         """Wait until the servers take requests, and tell whether this one is still wanted then."""
         if self._awake is None:
             self._awake = True
             self._spawn(self._switch())
         while not (self._serving.is_set() or entry.aborted.is_set()):
-            await self._servers.watch.guard(_first_of(self._serving, entry.aborted))
+            await self._servers.watchdog.guard(_first_of(self._serving, entry.aborted))
         if self._mismatch and not entry.aborted.is_set():
             raise RunError(self._mismatch)
         return not entry.aborted.is_set()
 
-    async def _leg(self, entry: _Open) -> list[tuple[int, float]]:
+    async def _generate_segment(self, entry: _OpenRequest) -> list[tuple[int, float]]:
         body, pauses = messages.continuation(entry.job, self._spec), self._pauses
         body |= media_fields(self._spec, entry.job.tokens, entry.job.request.media, self._servers.weights_id)
-        self._legs.add(leg := self._spawn(self._servers.generate(body)))
-        leg.add_done_callback(self._legs.discard)
+        self._segments.add(segment := self._spawn(self._servers.generate(body)))
+        segment.add_done_callback(self._segments.discard)
         aborted = asyncio.create_task(entry.aborted.wait())
-        await asyncio.wait([leg, aborted], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([segment, aborted], return_when=asyncio.FIRST_COMPLETED)
         aborted.cancel()
-        await self._abort_legs({leg}, body["rid"])
-        called_off = entry.aborted.is_set() or self._pauses != pauses
+        await self._abort_segments({segment}, body["rid"])
+        interrupted = entry.aborted.is_set() or self._pauses != pauses
         try:
-            tokens = messages.sampled(leg.result())
+            tokens = messages.sampled(segment.result())
         except RefusedError as error:
-            if called_off and error.status >= 500:
-                return []  # How the prefill/decode split reports an abort during its transfer.
+            if interrupted and error.status >= 500:
+                return []  # Disaggregated servers report an abort during the KV transfer in this way.
             if error.status < 500:
                 raise
-            self._servers.watch.declare(str(error))  # How the router reports a server that is gone.
+            self._servers.watchdog.declare(str(error))  # The router reports a dead server in this way.
             raise ServiceLostError(str(error)) from error
-        if not (tokens or called_off):
-            reason = leg.result()["meta_info"]["finish_reason"]
+        if not (tokens or interrupted):
+            reason = segment.result()["meta_info"]["finish_reason"]
             raise RunError(f"SGLang gave request {entry.job.request.id} no tokens: {reason}")
         return tokens
 
-    async def _abort_legs(self, legs: set[asyncio.Task[Any]], rid: str | None) -> None:
+    async def _abort_segments(self, segments: set[asyncio.Task[Any]], rid: str | None) -> None:
         # An abort can arrive before its request, and find nothing.
-        while legs := {leg for leg in legs if not leg.done()}:
+        while segments := {segment for segment in segments if not segment.done()}:
             await self._servers.abort(rid)
-            await asyncio.wait(legs, timeout=_ABORT_AGAIN_SECONDS)
+            await asyncio.wait(segments, timeout=_ABORT_RETRY_SECONDS)
 
     async def _update(self, version: int, tensors: NamedTensors) -> None:
         async with self._switching:
             await self._pause()
-            await self._servers.keep(deployment.WEIGHTS)
+            await self._servers.set_released(self._servers.released - {deployment.WEIGHTS})
             await self._servers.begin_update()
             buckets, sent = Buckets(tensors, self._spec, self._shapes), set[str]()
             try:
@@ -261,26 +240,26 @@ class SglangEngine:
                     sent |= buckets.names
                     await self._servers.send(bucket)
             except BaseException:
-                self._torn |= sent
+                self._partly_updated |= sent
                 raise
             else:
-                self._torn -= sent
+                self._partly_updated -= sent
                 self._version, self._probe, self._mismatch = version, buckets.probe, None
             finally:
                 await self._servers.end_update()
-                await self._settle()
+                await self._reconcile()
 
     async def _switch(self) -> None:
         async with self._switching:
             if not self._closed:
-                await self._settle()
+                await self._reconcile()
 
-    async def _settle(self) -> None:
+    async def _reconcile(self) -> None:
         """Bring the servers to the state that was last asked for."""
         self.check()
-        if not self._awake or self._torn:
+        if not self._awake or self._partly_updated:
             await self._pause()
-            await self._servers.hold_released(self._servers.deployment.releasable)
+            await self._servers.set_released(self._servers.deployment.releasable)
             return
         await self._servers.resume()
         probe, self._probe = self._probe, None
@@ -298,14 +277,14 @@ class SglangEngine:
     async def _pause(self) -> None:
         self._serving.clear()
         self._pauses += 1
-        await self._abort_legs(self._legs, None)
+        await self._abort_segments(self._segments, None)
         await self._servers.pause()
 
     def _spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         def forget(task: asyncio.Task[Result]) -> None:
             self._tasks.discard(task)
             with suppress(asyncio.CancelledError):
-                task.exception()  # Whoever waits for it is told. That may be nobody by now.
+                task.exception()  # Mark it as retrieved, since its caller may have been cancelled.
 
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(forget)

@@ -1,4 +1,4 @@
-"""A request's media as `inside/relax_media` reads them: the trainer's own arrays, places and positions."""
+"""Serialises a request's preprocessed media and rotary positions for `inside/relax_media`."""
 
 import base64
 import hashlib
@@ -15,19 +15,19 @@ from relax_backends.model.media_tokens import rotary_positions
 from relax_backends.model.spec import ModelSpec
 from relax_core import Media
 
-_MARK = "relax:"
-NO_MEDIA = {"image_data": [_MARK + json.dumps({"items": []})]}
+_PREFIX = "relax:"
+NO_MEDIA = {"image_data": [_PREFIX + json.dumps({"items": []})]}
 """A server that was not started by our launcher refuses this."""
 
 
-class _Written(NamedTuple):
+class _EncodedArray(NamedTuple):
     dtype: str
     shape: list[int]
     data: str
 
 
 def position_problem(spec: ModelSpec, tokens: int, media: Sequence[Media]) -> str | None:
-    """SGLang looks rotations up in a table. What that rules out among `tokens`, worded to follow a subject."""
+    """Why these positions do not fit SGLang's rotary table, as a phrase such as "has a video...", or None."""
     positions = rotary_positions(spec, range(tokens), media)
     if np.abs(positions - positions.round()).max() > 1e-3:
         rate = spec.architecture.position_id_per_seconds * spec.architecture.vision_config.temporal_patch_size
@@ -49,7 +49,7 @@ def media_fields(spec: ModelSpec, tokens: Sequence[int], media: Sequence[Media],
     # The schemas of SGLang and its router let only strings through. The first describes the arrays that follow it.
     blobs: list[str] = []
 
-    def listed(array: _Written) -> dict[str, Any]:
+    def add_blob(array: _EncodedArray) -> dict[str, Any]:
         blobs.append(array.data)
         return {"dtype": array.dtype, "shape": array.shape, "blob": len(blobs)}
 
@@ -58,25 +58,25 @@ def media_fields(spec: ModelSpec, tokens: Sequence[int], media: Sequence[Media],
             "kind": item.kind,
             "identity": hashlib.sha256(f"{weights_id} {item.digest}".encode()).hexdigest(),
             "spans": [[int(run[0]), int(run[-1])] for run in _runs(item)],
-            "inputs": {name: listed(_input(item, name, spec.dtype)) for name in spec.media_family.inputs[item.kind]},
+            "inputs": {name: add_blob(_input(item, name, spec.dtype)) for name in spec.media_family.inputs[item.kind]},
         }
         for item in sorted(media, key=lambda item: item.positions[0])
     ]
     positions = torch.from_numpy(rotary_positions(spec, tokens, media)).round().long()
-    description = json.dumps({"items": items, "positions": listed(_written(positions))})
-    return {"image_data": [_MARK + description, *blobs]}
+    description = json.dumps({"items": items, "positions": add_blob(_encode(positions))})
+    return {"image_data": [_PREFIX + description, *blobs]}
 
 
 def _runs(item: Media) -> list[Any]:
     return np.split(item.positions, np.flatnonzero(np.diff(item.positions) > 1) + 1)
 
 
-@lru_cache(maxsize=32)  # The requests of a group come together.
-def _input(item: Media, name: str, dtype: torch.dtype) -> _Written:
+@lru_cache(maxsize=32)  # A group's requests arrive together, and share their media.
+def _input(item: Media, name: str, dtype: torch.dtype) -> _EncodedArray:
     tensor = torch.tensor(item.inputs[name])
-    return _written(tensor.to(dtype) if tensor.is_floating_point() else tensor)
+    return _encode(tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
-def _written(tensor: Tensor) -> _Written:
+def _encode(tensor: Tensor) -> _EncodedArray:
     data = base64.b64encode(tensor.reshape(-1).view(torch.uint8).numpy().data).decode()
-    return _Written(str(tensor.dtype).removeprefix("torch."), list(tensor.shape), data)
+    return _EncodedArray(str(tensor.dtype).removeprefix("torch."), list(tensor.shape), data)

@@ -1,4 +1,4 @@
-"""The bodies of `/generate`, and what its replies hold."""
+"""Builds requests to SGLang's `/generate`, and parses its replies."""
 
 import math
 import uuid
@@ -9,19 +9,19 @@ from relax_backends.engine.scheduler import Job
 from relax_backends.model.spec import ModelSpec
 from relax_core import RunError, SamplingParams
 
-_MOST_STOP_STRINGS = 32
-_LOWEST_TEMPERATURE = 1e-6
-_ONLY_THE_BEST = 1e-6
-_EVERY_TOKEN = 2**30
+_MAX_STOP_STRINGS = 32
+_MIN_TEMPERATURE = 1e-6
+_GREEDY_TOP_P = 1e-6
+_MAX_TOP_K = 2**30
 
 
 def continuation(job: Job, spec: ModelSpec) -> dict[str, Any]:
-    """Asks for the rest of the job. Its stops only save work: the caller decides where the response ends."""
+    """A request for the rest of the job. Its stop conditions only save work, since the caller checks them again."""
     params = job.request.sampling
     sampling = _distribution(params) | {
         "max_new_tokens": job.max_length - len(job.tokens),
         "sampling_seed": job.request.seed % 2**63,
-        "stop": list(params.stop[:_MOST_STOP_STRINGS]),
+        "stop": list(params.stop[:_MAX_STOP_STRINGS]),
         "stop_token_ids": sorted(token for token in {*spec.stop_token_ids, *params.stop_token_ids} if token >= 0),
     }
     return _body(job.tokens, sampling)
@@ -49,16 +49,16 @@ def scores(reply: Any) -> list[float]:
 
 
 def _body(tokens: Sequence[int], sampling: dict[str, Any]) -> dict[str, Any]:
-    # Never our own id: SGLang aborts every request whose id begins with the one named.
+    # Use a random id, because SGLang aborts every request whose id starts with the one to abort.
     return {"rid": uuid.uuid4().hex, "input_ids": list(tokens), "sampling_params": sampling, "return_logprob": True}
 
 
 def _distribution(params: SamplingParams) -> dict[str, Any]:
     if params.temperature == 0:
         return {"temperature": 0.0}
-    temperature = max(params.temperature, _LOWEST_TEMPERATURE)
+    temperature = max(params.temperature, _MIN_TEMPERATURE)
     if params.top_k == 1:
         # SGLang takes top-k 1 for greedy, and leaves log-probs unscaled whenever its whole batch is greedy.
-        return {"temperature": temperature, "top_k": 2, "top_p": _ONLY_THE_BEST}
-    top_k = params.top_k if 0 < params.top_k < _EVERY_TOKEN else -1
+        return {"temperature": temperature, "top_k": 2, "top_p": _GREEDY_TOP_P}
+    top_k = params.top_k if 0 < params.top_k < _MAX_TOP_K else -1
     return {"temperature": temperature, "top_k": top_k, "top_p": params.top_p}

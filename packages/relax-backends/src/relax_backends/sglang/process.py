@@ -14,11 +14,11 @@ from relax_backends.sglang.commands import Command
 from relax_core import InputError, RunError
 
 _TAIL_BYTES, _TAIL_LINES = 6000, 25
-_GET_ONE = "Run `make backends`, and pass --sglang-python .backends/sglang/bin/python."
+_INSTALL_HINT = "Run `make backends`, and pass --sglang-python .backends/sglang/bin/python."
 
 
 class Process:
-    """It leads a process group, which ends when this process does, however that comes about."""
+    """The server leads its own process group, which is killed when our process ends for any reason."""
 
     def __init__(self, command: Command, folder: Path) -> None:
         self.command = command
@@ -28,7 +28,7 @@ class Process:
         self._stopped_since: float | None = None
         with self.log.open("wb") as log:
             try:
-                # The launcher takes the end of its input for the end of this process.
+                # The launcher kills the group when its stdin closes, which happens when our process ends.
                 self._leader = subprocess.Popen(
                     command.arguments,
                     env=command.environment,
@@ -39,15 +39,15 @@ class Process:
                 )
             except OSError as error:
                 python = command.arguments[0]
-                raise InputError(f"sglang_python: cannot run {python} ({error.strerror}). {_GET_ONE}") from error
+                raise InputError(f"sglang_python: cannot run {python} ({error.strerror}). {_INSTALL_HINT}") from error
         self.pid = self._leader.pid
 
     @property
     def exited(self) -> bool:
         return self._leader.poll() is not None
 
-    def note_workers(self) -> None:
-        """Call once it is ready. From then on it cannot do without the children that SGLang has named."""
+    def record_workers(self) -> None:
+        """Call this once the server is ready. From then on, losing any of SGLang's worker processes is a fault."""
         with suppress(psutil.Error):
             leader = psutil.Process(self.pid)
             self._workers = [leader, *(child for child in leader.children() if child.name().startswith("sglang"))]
@@ -70,12 +70,12 @@ class Process:
         return f"SGLang's {self.command.name} (process {self.pid}) {what}. Its log is {self.log}."
 
     def start_error(self, what: str) -> Exception:
-        """The error for a start that failed, as the user's mistake where the log shows one."""
+        """The error for a failed start. It is an InputError if the log shows a mistake in the user's settings."""
         with self.log.open("rb") as log:
             log.seek(max(0, self.log.stat().st_size - _TAIL_BYTES))
             tail = "\n".join(log.read().decode(errors="replace").splitlines()[-_TAIL_LINES:])
         if missing := re.search(r"No module named '?(sglang\w*)'?$", tail, re.MULTILINE):
-            return InputError(f"sglang_python: {self.command.arguments[0]} has no {missing[1]}. {_GET_ONE}")
+            return InputError(f"sglang_python: {self.command.arguments[0]} has no {missing[1]}. {_INSTALL_HINT}")
         if usage := re.search(r": error: ((?:unrecognized arguments|argument|ambiguous option).*)", tail):
             return InputError(f"sglang_options: SGLang refuses its flags ({usage[1]}).")
         return RunError(f"SGLang's {self.command.name} {what}. Its log, {self.log}, ends:\n{tail}")
@@ -89,7 +89,7 @@ class Process:
                     os.killpg(self.pid, signal.SIGKILL)
 
     def wait(self, deadline: float) -> None:
-        """After `kill`: until its processes are gone, and their GPU memory with them."""
+        """After `kill`, wait until its processes are gone and so have released their GPU memory."""
         gone = (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
         while time.monotonic() < deadline and not (self.exited and all(_status(w) in gone for w in self._workers)):
             time.sleep(0.02)

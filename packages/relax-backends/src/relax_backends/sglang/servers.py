@@ -1,4 +1,4 @@
-"""What an engine asks of its servers, all together."""
+"""The commands that an engine sends to all of its servers."""
 
 import asyncio
 import secrets
@@ -12,13 +12,13 @@ import aiohttp
 from torch import Tensor
 
 from relax_backends.model.spec import ModelSpec
-from relax_backends.probe import Probe, opening
+from relax_backends.probe import Probe, probe_media
 from relax_backends.sglang import messages
 from relax_backends.sglang.api import Endpoint, RefusedError, call, call_blocking, in_background, new_session
 from relax_backends.sglang.deployment import Deployment
 from relax_backends.sglang.media import media_fields
 from relax_backends.sglang.update_group import UpdateGroup
-from relax_backends.sglang.watch import Watch
+from relax_backends.sglang.watchdog import Watchdog
 from relax_core import ServiceLostError, shown_url, together
 
 _IDLE_POLL_SECONDS = 0.02
@@ -28,72 +28,68 @@ _DECODED_TOKENS = 16
 class Servers:
     """Apart from `generate` and `abort`, call one method at a time. Each raises ServiceLostError if a server goes."""
 
-    def __init__(self, deployment: Deployment, patience: float) -> None:
+    def __init__(self, deployment: Deployment, timeout: float) -> None:
         self.deployment = deployment
-        self.watch = Watch(deployment, patience)
-        self._patience = patience
+        self.watchdog = Watchdog(deployment, timeout)
+        self._timeout = timeout
         self._session: aiohttp.ClientSession | None = None
         self._group: UpdateGroup | None = None
         self.paused = False
         self.weights_id = secrets.token_hex()
-        """Never the same for two sets of weights, not even in another run on the same servers."""
-        self._released: frozenset[str] = frozenset()
+        """A random id of the current weights, which is unique even across runs on the same servers."""
+        self.released: frozenset[str] = frozenset()
 
     def start_asleep(self) -> None:
-        """Blocks. For servers that have just started, before there is an event loop to speak to them on."""
+        """Put servers that have just started to sleep. This blocks, since there is no event loop yet."""
         tags = self.deployment.releasable
         for server in self.deployment.servers:
             for path, body in (
                 ("/pause_generation", {"mode": "abort"}),
-                (f"/flush_cache?timeout={self._patience}", {}),
+                (f"/flush_cache?timeout={self._timeout}", {}),
                 ("/release_memory_occupation", {"tags": sorted(tags)}),
             ):
-                call_blocking(server.url, path, dict(body), timeout=self._patience)
-        self.paused, self._released = True, tags
+                call_blocking(server.url, path, dict(body), timeout=self._timeout)
+        self.paused, self.released = True, tags
 
     async def generate(self, body: dict[str, Any]) -> Any:
-        return await self.watch.guard(self._call(self.deployment.front, "/generate", body))
+        return await self.watchdog.guard(self._call(self.deployment.url, "/generate", body))
 
     async def abort(self, rid: str | None) -> None:
         """Abort one request, or all. A server ignores an id that it does not have, or not yet."""
-        await self._tell_all("/abort_request", {"rid": rid} if rid else {"abort_all": True})
+        await self._call_all("/abort_request", {"rid": rid} if rid else {"abort_all": True})
 
     async def pause(self) -> None:
         """Return once they are idle with empty caches, and take no requests, from other clients either."""
         if not self.paused:
-            await self._tell_all("/pause_generation", {"mode": "abort"})
+            await self._call_all("/pause_generation", {"mode": "abort"})
             self.paused = True
             await self._together(self._flush(server.url) for server in self.deployment.servers)
 
     async def resume(self) -> None:
-        await self.hold_released(frozenset())
+        await self.set_released(frozenset())
         if self.paused:
-            await self._tell_all("/continue_generation", {"torch_empty_cache": False})
+            await self._call_all("/continue_generation", {"torch_empty_cache": False})
             self.paused = False
 
-    async def hold_released(self, tags: frozenset[str]) -> None:
+    async def set_released(self, tags: frozenset[str]) -> None:
         """While paused, release or take back memory until just these parts are released."""
-        for path, change in (("resume", self._released - tags), ("release", tags - self._released)):
+        for path, change in (("resume", self.released - tags), ("release", tags - self.released)):
             if change:  # No tags would mean all of them.
-                await self._tell_all(f"/{path}_memory_occupation", {"tags": sorted(change)})
-        self._released = tags
-
-    async def keep(self, tag: str) -> None:
-        """Take that part of the memory back, if it is released."""
-        await self.hold_released(self._released - {tag})
+                await self._call_all(f"/{path}_memory_occupation", {"tags": sorted(change)})
+        self.released = tags
 
     async def begin_update(self) -> None:
         if self._group is None:
-            servers, each = self.deployment.servers, self.deployment.ranks_each
-            group = UpdateGroup(servers[0].url, 1 + each * len(servers), self._patience)
+            servers, tp_size = self.deployment.servers, self.deployment.tp_size
+            group = UpdateGroup(servers[0].url, 1 + tp_size * len(servers), self._timeout)
             joining = [
-                self._call(server.url, "/init_weights_update_group", group.invitation(1 + index * each))
+                self._call(server.url, "/init_weights_update_group", group.init_request(1 + index * tp_size))
                 for index, server in enumerate(servers)
             ]
             await self._together([_collective(group.join), *joining])
             self._group = group
         self.weights_id = secrets.token_hex()
-        await self._tell_all("/begin_weight_update", {})
+        await self._call_all("/begin_weight_update", {})
 
     async def send(self, bucket: Sequence[tuple[str, Tensor]]) -> None:
         group = self._group
@@ -106,30 +102,27 @@ class Servers:
             "flush_cache": False,  # It has been empty since the pause.
         }
         sending = _collective(lambda: group.send([tensor for _, tensor in bucket]))
-        await self._together([sending, self._tell_all("/update_weights_from_distributed", body)])
+        await self._together([sending, self._call_all("/update_weights_from_distributed", body)])
 
     async def end_update(self) -> None:
-        await self._tell_all("/end_weight_update", {})
+        await self._call_all("/end_weight_update", {})
         # This also hands the buckets' GPU memory back, which a sleep would leave with torch's allocator.
-        await self._tell_all("/flush_cache", {})
-
-    async def score(self, tokens: Sequence[int]) -> list[float]:
-        return messages.scores(await self.watch.guard(self._ask(*self._pairs()[0], messages.scoring(tokens))))
+        await self._call_all("/flush_cache", {})
 
     async def confirm(self, probe: Probe, spec: ModelSpec) -> None:
         """Raise RunError unless every server computes what the probe says."""
         await self._together((self._confirm(*pair, probe, spec) for pair in self._pairs()), fatal=False)
 
-    async def leave(self) -> None:
-        """Hand running servers back as they were found, but for their weights."""
+    async def detach(self) -> None:
+        """Leave attached servers as they were found, except for their weights."""
         await self.resume()
         if self._group:
-            await self._tell_all("/destroy_weights_update_group", {"group_name": self._group.name})
+            await self._call_all("/destroy_weights_update_group", {"group_name": self._group.name})
 
     async def close(self) -> None:
-        failed = self.watch.loss is not None
-        self.watch.close()
-        # Not on the loop: gloo's destructor waits for transfers that are still open.
+        failed = self.watchdog.loss is not None
+        self.watchdog.close()
+        # Drop the group on another thread, because gloo's destructor waits for open transfers.
         groups, self._group = [self._group], None
         in_background(groups.clear)
         if self._session:
@@ -138,56 +131,56 @@ class Servers:
 
     def _pairs(self) -> list[tuple[Endpoint, Endpoint | None]]:
         """Servers that take prompts, each with a decode server if it needs one, so that all of them appear."""
-        readers = [server for server in self.deployment.servers if server.kind != "decode"]
+        prefills = [server for server in self.deployment.servers if server.kind != "decode"]
         decoders = [server for server in self.deployment.servers if server.kind == "decode"]
-        rounds = range(max(len(readers), len(decoders)))
-        return [pair for _, pair in zip(rounds, zip(cycle(readers), cycle(decoders or [None])), strict=False)]
+        rounds = range(max(len(prefills), len(decoders)))
+        return [pair for _, pair in zip(rounds, zip(cycle(prefills), cycle(decoders or [None])), strict=False)]
 
-    async def _confirm(self, reader: Endpoint, decoder: Endpoint | None, probe: Probe, spec: ModelSpec) -> None:
-        before, media = opening(spec)
-        body = messages.scoring(whole := before + probe.tokens) | media_fields(spec, whole, media, self.weights_id)
-        found = messages.scores(await self._ask(reader, decoder, body))[len(before) :]
-        probe.confirm(found, spec, f"SGLang's server at {shown_url(reader.url)}")
+    async def _confirm(self, prefill: Endpoint, decoder: Endpoint | None, probe: Probe, spec: ModelSpec) -> None:
+        prefix, media = probe_media(spec)
+        body = messages.scoring(whole := prefix + probe.tokens) | media_fields(spec, whole, media, self.weights_id)
+        found = messages.scores(await self._ask(prefill, decoder, body))[len(prefix) :]
+        probe.confirm(found, spec, f"SGLang's server at {shown_url(prefill.url)}")
         if decoder:
             # A decode server scores no prompts. What it generates is scored by the server that was just confirmed.
             count = min(_DECODED_TOKENS, spec.context_length - len(probe.tokens) - 1)
             body = messages.scoring(probe.tokens, count)
-            tokens, found = map(list, zip(*messages.sampled(await self._ask(reader, decoder, body, 1)), strict=True))
-            expected = messages.scores(await self._ask(reader, decoder, messages.scoring(probe.tokens + tokens)))
+            tokens, found = map(list, zip(*messages.sampled(await self._ask(prefill, decoder, body, 1)), strict=True))
+            expected = messages.scores(await self._ask(prefill, decoder, messages.scoring(probe.tokens + tokens)))
             Probe(tokens, expected[-count:]).confirm(found, spec, f"SGLang's server at {shown_url(decoder.url)}")
 
-    async def _ask(self, reader: Endpoint, decoder: Endpoint | None, body: dict[str, Any], which: int = 0) -> Any:
-        """Past the router, which cannot be told which server to use. Returns the reader's reply or the decoder's."""
+    async def _ask(self, prefill: Endpoint, decoder: Endpoint | None, body: dict[str, Any], which: int = 0) -> Any:
+        """Bypass the router, which would choose other servers. `which` picks the prefill or the decode reply."""
         if decoder is None:
-            return await self._call(reader.url, "/generate", body)
-        meeting = {"bootstrap_host": urlsplit(reader.url).hostname, "bootstrap_port": reader.bootstrap_port}
-        body = body | meeting | {"bootstrap_room": secrets.randbits(62)}
-        return (await together(self._call(server.url, "/generate", body) for server in (reader, decoder)))[which]
+            return await self._call(prefill.url, "/generate", body)
+        bootstrap = {"bootstrap_host": urlsplit(prefill.url).hostname, "bootstrap_port": prefill.bootstrap_port}
+        body = body | bootstrap | {"bootstrap_room": secrets.randbits(62)}
+        return (await together(self._call(server.url, "/generate", body) for server in (prefill, decoder)))[which]
 
     async def _flush(self, url: str) -> None:
         # This succeeds only once the scheduler is idle. A release of memory any sooner would crash it.
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 while True:
                     with suppress(RefusedError):
                         await self._call(url, "/flush_cache", {})
                         return
                     await asyncio.sleep(_IDLE_POLL_SECONDS)
         raise ServiceLostError(
-            f"SGLang at {shown_url(url)} is still busy {self._patience:g} s after its requests were aborted."
+            f"SGLang at {shown_url(url)} is still busy {self._timeout:g} s after its requests were aborted."
         )
 
-    async def _tell_all(self, path: str, body: dict[str, Any]) -> None:
+    async def _call_all(self, path: str, body: dict[str, Any]) -> None:
         await self._together(self._call(server.url, path, body) for server in self.deployment.servers)
 
     async def _together(self, calls: Iterable[Awaitable[Any]], *, fatal: bool = True) -> None:
-        """A server that refuses a command is in an unknown state, and as good as lost."""
+        """A server that refuses a command is in an unknown state, so it counts as lost if `fatal`."""
         try:
-            await self.watch.guard(together(calls))
+            await self.watchdog.guard(together(calls))
         except RefusedError as error:
             if not fatal:
                 raise
-            self.watch.declare(str(error))
+            self.watchdog.declare(str(error))
             raise ServiceLostError(str(error)) from error
 
     async def _call(self, url: str, path: str, body: dict[str, Any]) -> Any:

@@ -7,13 +7,15 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import urlsplit
 
-import torch.distributed as dist
+import torch.distributed
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+
+# torch's type stubs leave out its store classes.
+dist: Any = torch.distributed
 
 
 class UpdateGroup:
-    """A group of its own, beside any default one. It is on gloo, which needs no GPU here and fills GPU tensors there.
+    """A gloo group apart from any default one. It needs no GPU in this process, and can fill the servers' GPU tensors.
 
     `size` counts this process. It listens only on the address by which this host reaches `server`.
     """
@@ -24,7 +26,7 @@ class UpdateGroup:
         family, self._host = _local_address(server)
         listener = socket.create_server((self._host, 0), family=family)
         self._port = listener.getsockname()[1]
-        self._store = TCPStore(
+        self._store = dist.TCPStore(
             self._host,
             self._port,
             is_master=True,
@@ -34,8 +36,8 @@ class UpdateGroup:
         )
         self._group: Any = None
 
-    def invitation(self, first_rank: int) -> dict[str, Any]:
-        """The body of `/init_weights_update_group` for the server whose ranks begin there."""
+    def init_request(self, first_rank: int) -> dict[str, Any]:
+        """The body of `/init_weights_update_group` for the server whose ranks start at `first_rank`."""
         return {
             "master_address": self._host,
             "master_port": self._port,
@@ -47,15 +49,15 @@ class UpdateGroup:
 
     def join(self) -> None:
         """Blocks until every server has joined."""
-        store: Store = self._store
+        store = self._store
         # The prefixes that SGLang, and then torch for a group and for its first device type, put on their keys.
         for prefix in (self.name, f"{self.name}/", "cpu/"):
-            store = PrefixStore(prefix, store)
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=self._host)]
+            store = dist.PrefixStore(prefix, store)
+        # Only these private options bind gloo to one address without changing the process's environment.
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=self._host)]
         options._timeout = self._timeout
-        self._group = gloo(store, 0, self._size, options)
+        self._group = dist.ProcessGroupGloo(store, 0, self._size, options)
 
     def send(self, tensors: Sequence[Tensor]) -> None:
         """Blocks until the servers have taken each tensor in turn."""

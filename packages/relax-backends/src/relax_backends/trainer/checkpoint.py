@@ -1,4 +1,7 @@
-"""A trainer's files: one shard a rank, each with the next rows of every tensor."""
+"""The checkpoint format of every trainer. Each rank writes one shard, with a run of rows of every tensor.
+
+A single shard's file names have no suffix. Format 1 had only that case, so it is read in the same way.
+"""
 
 import hashlib
 import json
@@ -21,11 +24,10 @@ from relax_backends.model.spec import ModelSpec
 from relax_core import InputError, RunError
 
 FORMAT_VERSION = 2
-_UNSHARDED_VERSION = 1
 _HEADER = "trainer.json"
-_FACTS = {"format_version", "updates", "ranks", "lora_alpha"}
+_METADATA_KEYS = {"format_version", "updates", "ranks", "lora_alpha"}
 _CRITIC = "critic"
-_SHARE = "Every trainer rank must save to, and load from, a folder that they all share."
+_SHARED_FOLDER_HINT = "Every trainer rank must save to, and load from, a folder that they all share."
 _KINDS = ("model", "optimizer")
 
 
@@ -47,63 +49,62 @@ def write_shard(directory: Path, state: TrainerState, rank: int = 0, ranks: int 
                 f"{name} is not finite after update {state.updates}, so it was not saved. Resume with a lower --lr."
             )
     suffix = _suffix(rank, ranks)
-    version = FORMAT_VERSION if ranks > 1 else _UNSHARDED_VERSION
     lora = {"lora_alpha": state.lora_alpha} if state.lora_alpha else {}
-    facts = {"format_version": version, "updates": state.updates, "ranks": ranks, **lora}
+    metadata = {"format_version": FORMAT_VERSION, "updates": state.updates, "ranks": ranks, **lora}
     directory.mkdir(parents=True, exist_ok=True)
-    # A shard's JSON vouches for its tensors, so it is absent while they are being written.
-    receipt = directory / f"trainer{suffix}.json"
-    receipt.unlink(missing_ok=True)
-    checksums, notes = {}, {"computed_dtype": str(state.computed_dtype)}
+    # The JSON file marks a shard as complete, so it is removed first and written last.
+    manifest = directory / f"trainer{suffix}.json"
+    manifest.unlink(missing_ok=True)
+    checksums, header = {}, {"computed_dtype": str(state.computed_dtype)}
     for kind, tensors in zip(_KINDS, (state.weights, state.moments), strict=True):
         with writing(file := directory / f"{kind}{suffix}.safetensors"):
-            save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, file, notes)
-        checksums[kind] = _checksum(file, facts)
-    with writing(receipt):
-        receipt.write_text(json.dumps(facts | {"checksums": checksums}))
+            save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, file, header)
+        checksums[kind] = _checksum(file, metadata)
+    with writing(manifest):
+        manifest.write_text(json.dumps(metadata | {"checksums": checksums}))
     if rank == 0 and ranks > 1:
         with writing(directory / _HEADER):
-            (directory / _HEADER).write_text(json.dumps(facts))
+            (directory / _HEADER).write_text(json.dumps(metadata))
 
 
 class Checkpoint:
-    """What any number of ranks wrote. Opening it checks that every shard is there, and reads no tensor."""
+    """A checkpoint of any number of ranks. Opening it checks that every shard is there, and reads no tensor."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._facts, checksums = self._read_json(_HEADER)
+        self._metadata, checksums = self._read_json(_HEADER)
         with self._reading(_HEADER):
-            self.updates, ranks = int(self._facts["updates"]), int(self._facts.get("ranks", 1))
-            self._lora_alpha = float(self._facts.get("lora_alpha", 0))
+            self.updates, ranks = int(self._metadata["updates"]), int(self._metadata.get("ranks", 1))
+            self._lora_alpha = float(self._metadata.get("lora_alpha", 0))
         self._suffixes = [_suffix(rank, ranks) for rank in range(max(ranks, 1))]
         self._checksums = {suffix: self._shard_checksums(suffix) if suffix else checksums for suffix in self._suffixes}
         self._weights = self._open("model")
         with self._reading():
-            self.shapes = {name: _whole_shape(pieces) for name, pieces in self._weights.items()}
+            self.shapes = {name: _full_shape(shards) for name, shards in self._weights.items()}
 
     @property
     def computed_dtype(self) -> torch.dtype:
-        """The type that the trainer computed in. float32 if the checkpoint does not say."""
+        """The dtype that the trainer computed in. float32 if the checkpoint does not say."""
         with self._reading(name := f"model{self._suffixes[0]}.safetensors"):
-            notes = safe_open(self._directory / name, "pt").metadata() or {}
-        return torch.bfloat16 if notes.get("computed_dtype") == str(torch.bfloat16) else torch.float32
+            header = safe_open(self._directory / name, "pt").metadata() or {}
+        return torch.bfloat16 if header.get("computed_dtype") == str(torch.bfloat16) else torch.float32
 
     def verify(self, rank: int = 0, ranks: int = 1, kinds: Sequence[str] = _KINDS) -> None:
-        """Refuse it if a file has changed since it was saved. Of several `ranks`, each reads its share of them."""
+        """Raise InputError if a file fails its checksum. With several `ranks`, each checks a part of the files."""
         for suffix in self._suffixes[rank::ranks]:
             if (checksums := self._checksums[suffix]) is None:
                 continue
             for kind in kinds:
                 file = self._directory / f"{kind}{suffix}.safetensors"
                 with self._reading(file.name):
-                    if _checksum(file, self._facts) != checksums.get(kind):
+                    if _checksum(file, self._metadata) != checksums.get(kind):
                         raise ValueError(
                             f"it or trainer{suffix}.json is damaged, as the checksum does not match; "
                             "restore them, or move this step's folder away to go on from an earlier one"
                         )
 
     def check_settings(self, spec: ModelSpec) -> None:
-        """Refuse it if `spec` trains other parts of the model than it did. This loads no weights."""
+        """Raise InputError if `spec` has other LoRA or freezing settings. This loads no weights."""
         adapters = {name: shape for name, shape in self.shapes.items() if is_adapter(name)}
         wanted = (adapter_shapes(spec), spec.lora.adapter_alpha) if spec.lora else ({}, 0)
         if (adapters, self._lora_alpha) != wanted:
@@ -115,13 +116,13 @@ class Checkpoint:
                 raise InputError(f"{self._directory} was trained {how} --freeze-encoders. Load it the same way.")
 
     def check_fits(self, spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Refuse it unless it holds just the parameters that a model of `spec` trains, which have these shapes."""
+        """Raise InputError unless it holds exactly the parameters that `spec` trains, with these shapes."""
         self.check_settings(spec)
         if self.shapes != shapes:
             raise InputError(f"{self._directory} holds the weights of another model than {spec.name}.")
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors, each read when its turn comes. Their files are verified at once."""
+        """Verify the weight files now, and return an iterator that reads one full tensor at a time."""
         self.verify(kinds=["model"])
         return ((name, self.read(name)) for name in self._weights)
 
@@ -131,26 +132,25 @@ class Checkpoint:
 
     def read(self, key: str, index: Sequence[slice] = ()) -> Tensor:
         """A weight or one of the optimizer's tensors, or only the block that `index` selects."""
-        pieces = self._weights.get(key) or self._moments[key]
-        rows = all_rows(_whole_shape(pieces))
+        shards = self._weights.get(key) or self._moments[key]
+        rows = all_rows(_full_shape(shards))
         with self._reading():
-            return _read(pieces, rows[index[0]] if index else rows, index[1:])
+            return _read(shards, rows[index[0]] if index else rows, index[1:])
 
     def state(self, rows: Mapping[str, range]) -> TrainerState:
-        """These rows of each parameter and of its moments."""
+        """These rows of each parameter and of its optimizer state."""
+        stored = self._moments.items()
         with self._reading():
-            weights = {name: _read(pieces, rows[name]) for name, pieces in self._weights.items()}
-        stored = self._moments
-        with self._reading():
-            moments = {key: _read(pieces, rows[key.rpartition("/")[0]]) for key, pieces in stored.items()}
+            weights = {name: _read(shards, rows[name]) for name, shards in self._weights.items()}
+            moments = {key: _read(shards, rows[key.rpartition("/")[0]]) for key, shards in stored}
         return TrainerState(weights=weights, moments=moments, updates=self.updates)
 
     @cached_property
     def _moments(self) -> dict[str, list[Any]]:
         moments = self._open("optimizer")
         with self._reading():
-            for key, pieces in moments.items():
-                if _whole_shape(pieces) not in ((), self.shapes[key.rpartition("/")[0]]):
+            for key, shards in moments.items():
+                if _full_shape(shards) not in ((), self.shapes[key.rpartition("/")[0]]):
                     raise ValueError(f"{key} has another shape than its parameter")
         return moments
 
@@ -162,33 +162,33 @@ class Checkpoint:
         return f"with --lora-rank {rank} --lora-alpha {self._lora_alpha:g} --lora-target-modules {targets}"
 
     def _read_json(self, name: str) -> tuple[dict[str, Any], dict[str, str] | None]:
-        """Its facts, and its checksums if it has any."""
+        """The file's metadata, and its checksums if it has any."""
         with self._reading(name):
-            facts = json.loads((self._directory / name).read_bytes())
-            is_newer = facts["format_version"] > FORMAT_VERSION
+            metadata = json.loads((self._directory / name).read_bytes())
+            is_newer = metadata["format_version"] > FORMAT_VERSION
         if is_newer:
             raise InputError(
-                f"{self._directory} was written by a newer release (format {facts['format_version']}). Upgrade."
+                f"{self._directory} was written by a newer release (format {metadata['format_version']}). Upgrade."
             )
         with self._reading(name):
-            checksums = dict(facts.pop("checksums")) if "checksums" in facts else None
-            if unknown := facts.keys() - _FACTS:
+            checksums = dict(metadata.pop("checksums")) if "checksums" in metadata else None
+            if unknown := metadata.keys() - _METADATA_KEYS:
                 raise ValueError(f"it is damaged at '{unknown.pop()}'")
-        return facts, checksums
+        return metadata, checksums
 
     def _shard_checksums(self, suffix: str) -> dict[str, str] | None:
-        receipt = f"trainer{suffix}.json"
-        for name in (f"model{suffix}.safetensors", f"optimizer{suffix}.safetensors", receipt):
+        manifest = f"trainer{suffix}.json"
+        for name in (f"model{suffix}.safetensors", f"optimizer{suffix}.safetensors", manifest):
             if not (self._directory / name).is_file():
-                raise InputError(f"The checkpoint in {self._directory} lacks the shard {name}. {_SHARE}")
-        facts, checksums = self._read_json(receipt)
-        with self._reading(receipt):
-            if facts != self._facts:
+                raise InputError(f"The checkpoint in {self._directory} lacks the shard {name}. {_SHARED_FOLDER_HINT}")
+        metadata, checksums = self._read_json(manifest)
+        with self._reading(manifest):
+            if metadata != self._metadata:
                 raise ValueError(f"it belongs to another save than {_HEADER}, or one of them is damaged")
         return checksums
 
     def _open(self, kind: str) -> dict[str, list[Any]]:
-        """Each tensor's piece in each shard, still on disk."""
+        """Each tensor's slice in each shard, without reading it."""
         files: list[Any] = []
         for name in (f"{kind}{suffix}.safetensors" for suffix in self._suffixes):
             with self._reading(name):
@@ -206,30 +206,25 @@ def check_whole(directory: Path, *, critic: bool = False) -> None:
     for folder in (directory, *([directory / _CRITIC] if critic else ())):
         try:
             if not (folder / _HEADER).is_file():
-                raise InputError(f"The checkpoint in {folder} lacks {_HEADER}. {_SHARE}")
+                raise InputError(f"The checkpoint in {folder} lacks {_HEADER}. {_SHARED_FOLDER_HINT}")
             Checkpoint(folder).moment_keys()
         except InputError as error:
             raise RunError(f"{error} This checkpoint is dropped, and the earlier ones are kept.") from error
 
 
 def verify_checksums(directory: Path) -> None:
-    """Refuse a checkpoint if any of the trainer's or the critic's files has changed. This reads them all."""
+    """Raise InputError if any of the trainer's or the critic's files fails its checksum. This reads them all."""
     for folder in (directory, *filter(Path.exists, [directory / _CRITIC])):
         Checkpoint(folder).verify()
-
-
-def saved_weights(directory: Path) -> dict[str, Tensor]:
-    """The whole float32 weights that a trainer of any number of ranks saved."""
-    return dict(Checkpoint(directory).weights())
 
 
 def all_rows(shape: Sequence[int]) -> range:
     return range(shape[0] if shape else 0)
 
 
-def _checksum(file: Path, facts: Mapping[str, Any]) -> str:
-    """XXH3-64 of the shard's facts and then the file, so that it covers the JSON too."""
-    digest: Any = xxh3_64(json.dumps(facts, sort_keys=True).encode())
+def _checksum(file: Path, metadata: Mapping[str, Any]) -> str:
+    """XXH3-64 of the shard's metadata and then the file, so that it covers the JSON too."""
+    digest: Any = xxh3_64(json.dumps(metadata, sort_keys=True).encode())
     with file.open("rb") as stream:
         return str(hashlib.file_digest(stream, lambda: digest).hexdigest())
 
@@ -238,22 +233,22 @@ def _suffix(rank: int, ranks: int) -> str:
     return f"-{rank + 1:05}-of-{ranks:05}" if ranks > 1 else ""
 
 
-def _whole_shape(pieces: list[Any]) -> tuple[int, ...]:
-    shapes = [piece.get_shape() for piece in pieces]
+def _full_shape(shards: list[Any]) -> tuple[int, ...]:
+    shapes = [shard.get_shape() for shard in shards]
     return (sum(shape[0] for shape in shapes), *shapes[0][1:]) if shapes[0] else ()
 
 
-def _read(pieces: list[Any], rows: range, within: Sequence[slice] = ()) -> Tensor:
-    if not (shape := pieces[0].get_shape()):
+def _read(shards: list[Any], rows: range, within: Sequence[slice] = ()) -> Tensor:
+    if not (shape := shards[0].get_shape()):
         # Every shard has the same copy of a scalar, such as Adam's step count.
-        scalar: Tensor = pieces[0][...]
+        scalar: Tensor = shards[0][...]
         return scalar
     parts: list[Tensor] = []
     first = 0
-    for piece in pieces:
-        count = piece.get_shape()[0]
+    for shard in shards:
+        count = shard.get_shape()[0]
         start, stop = max(rows.start - first, 0), min(rows.stop - first, count)
         if start < stop:
-            parts.append(piece[start:stop, *within])
+            parts.append(shard[start:stop, *within])
         first += count
     return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0, *shape[1:])])

@@ -1,4 +1,4 @@
-"""PPO's critic: a language model's body under a value head."""
+"""PPO's critic: a language model with a value head."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ from relax_core import Floats, Sample
 
 class _ValueModel(Policy):
     def _replace_head(self) -> None:
-        # In place of the vocabulary's head, which is freed unless the embeddings share it.
+        # This frees the LM head, unless it is tied to the embeddings.
         head = nn.utils.skip_init(nn.Linear, self.module.get_output_embeddings().in_features, 1)
         nn.init.zeros_(head.weight)
         nn.init.zeros_(head.bias)
@@ -33,19 +33,19 @@ class TorchCritic(TorchTrainer):
         self._value_head = self._policy.module.get_output_embeddings()
 
     def values(self, samples: Sequence[Sample]) -> list[Floats]:
-        """Aligned with each sample's tokens: where one is masked in, the value of those before it. 0 elsewhere."""
+        """For each trained token, the value of the prefix before it, aligned with the sample's tokens. 0 elsewhere."""
         return self.log_probs(samples, 1.0)
 
     def _head(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        # In float32, as bfloat16 would round away the differences between neighbouring values.
+        # Use float32, because bfloat16 would round away the differences between neighbouring values.
         values = functional.linear(hidden.float(), self._value_head.weight.float(), self._value_head.bias.float())
         return values[:, 0], values.new_zeros(len(values))
 
-    def _score_alone(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
+    def _score_plain(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         (sample,) = samples
         tokens = self._tensor(model_input(sample))[None]
-        # What the head is given, since some families scale or cap what it returns.
-        given: list[Tensor] = []
-        with self._value_head.register_forward_pre_hook(lambda _, inputs: given.extend(inputs)):
+        # Capture the head's input, since some families scale or cap its output.
+        head_inputs: list[Tensor] = []
+        with self._value_head.register_forward_pre_hook(lambda _, inputs: head_inputs.extend(inputs)):
             self._policy.module(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
-        return self._head(given[0][0, self._tensor(predicting(sample))], tokens, temperature)
+        return self._head(head_inputs[0][0, self._tensor(predicting(sample))], tokens, temperature)

@@ -1,4 +1,4 @@
-"""From a trainer's checkpoint to weights that others load."""
+"""Exports a trainer's checkpoint as a Hugging Face model or a peft adapter."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -10,10 +10,10 @@ from torch import Tensor
 from relax_backends.library_errors import writing
 from relax_backends.model.adapters import merged_matrices, save_adapter
 from relax_backends.model.body import load_module
-from relax_backends.model.companions import save_companions
 from relax_backends.model.policy import Policy
 from relax_backends.model.saving import save_model
 from relax_backends.model.spec import ModelSpec
+from relax_backends.model.tokenizer_files import save_tokenizer_files
 from relax_backends.trainer.checkpoint import Checkpoint
 
 
@@ -34,10 +34,10 @@ def export_model(
         adapters = {name: weight.to(dtype) for name, weight in _saved_adapters(spec, checkpoint).items()}
         with writing(directory):
             save_adapter(spec, adapters, directory)
-            save_companions(spec, directory, stop_token_ids)
+            save_tokenizer_files(spec, directory, stop_token_ids)
         return
     spec, saved = replace(spec, device=torch.device("cpu"), dtype=torch.float32), Checkpoint(checkpoint)
-    # A checkpoint holds all that a given adapter changed.
+    # A given adapter is not loaded, because the checkpoint already includes its changes.
     policy = Policy(replace(spec, lora=None, adapter=None))
     if spec.lora:
         policy.load_weights(merged_matrices(spec, policy.module, _saved_adapters(spec, checkpoint)))
@@ -45,7 +45,7 @@ def export_model(
         weights = saved.weights()
         saved.check_fits(spec, policy.shapes)
         policy.load_weights(weights)
-    # No step computed with merged weights, and a narrow sum would lose most of an adapter.
+    # Merged weights default to float32, since rounding them to 16 bits would erase most of the adapter.
     computed = None if spec.lora else saved.computed_dtype
     with writing(directory):
         save_model(spec, policy.module, directory, dtype=dtype, computed=computed, stop_token_ids=stop_token_ids)

@@ -1,4 +1,4 @@
-"""From samples to the log-probs and entropies of their trained tokens."""
+"""The torch forward pass: log-probs and entropies of each sample's trained tokens."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,7 +14,15 @@ from relax_backends.model.prefix_tree import PrefixTree
 from relax_backends.model.spec import ModelSpec
 from relax_backends.model.tree_attention import to_device
 from relax_backends.trainer.head import score_hidden, score_logits
-from relax_backends.trainer.packing import Part, Trunk, input_keys, model_input, pack, pack_on_trunks, predicting
+from relax_backends.trainer.packing import (
+    Part,
+    SharedPrefix,
+    input_keys,
+    model_input,
+    pack,
+    pack_with_shared_prefixes,
+    predicting,
+)
 from relax_backends.trainer.tree_pass import ROOT, Prefix, TreePass
 from relax_core import Floats, InputError, Integers, Sample
 
@@ -37,42 +45,38 @@ class TorchForward:
     def micro_batches(
         self, samples: Sequence[Sample], temperature: float
     ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
-        """Each micro-batch's samples, with the log-probs and entropies of their masked tokens in turn.
+        """Each micro-batch's samples, with the log-probs and entropies of their trained tokens.
 
-        To train, run each one's backward pass before taking the next, and take them all: a prefix that several
-        share gets its own backward pass after the last of them.
+        To train, run each backward pass before taking the next micro-batch, and exhaust the iterator: the backward
+        pass of a shared prefix runs after the last micro-batch that uses it.
         """
-        cut = pack_on_trunks if self._policy.is_fast else pack
-        return self._run(cut(self._readable(samples), self._token_budget, self._max_samples), temperature, ROOT)
+        pack_samples = pack_with_shared_prefixes if self._policy.is_fast else pack
+        parts = pack_samples(scored_samples(self._policy.spec, samples), self._token_budget, self._max_samples)
+        return self._run(parts, temperature, ROOT)
 
     def _run(
         self, parts: Sequence[Part], temperature: float, prefix: Prefix
     ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
         for part in parts:
-            if isinstance(part, Trunk):
+            if isinstance(part, SharedPrefix):
                 longer = self._tree_pass.extend(prefix, part.sample, part.length)
                 yield from self._run(part.parts, temperature, longer)
                 longer.backward()
             else:
                 yield part, *self._score(part, temperature, prefix)
 
-    def _readable(self, samples: Sequence[Sample]) -> list[Sample]:
-        """`scored_samples`, once it is known that the model can read their media."""
-        check_media(self._policy.spec, samples)
-        return scored_samples(samples)
-
     def _score(self, samples: list[Sample], temperature: float, prefix: Prefix = ROOT) -> tuple[Tensor, Tensor]:
         # Greedy log-probs are unscaled, as in the engine.
         if self._policy.is_fast:
             return self._score_tree(samples, temperature or 1.0, prefix)
-        return self._score_alone(samples, temperature or 1.0)
+        return self._score_plain(samples, temperature or 1.0)
 
     def _score_tree(self, samples: list[Sample], temperature: float, prefix: Prefix) -> tuple[Tensor, Tensor]:
         tree = PrefixTree([input_keys(sample) for sample in samples])
         hidden = self._tree_pass.states(prefix, tree, samples)
         nodes = np.concatenate([path[predicting(sample)] for sample, path in zip(samples, tree.paths, strict=True)])
         targets = np.concatenate([sample.tokens[sample.loss_mask] for sample in samples])
-        # Samples that begin alike ask for the same token after the same node, which is scored once.
+        # Samples with a shared prefix repeat some (node, target) pairs, and each pair is scored only once.
         pairs, pair_of_token = np.unique(np.stack([nodes, targets]), axis=1, return_inverse=True)
         log_probs, entropy = self._head(
             hidden.index_select(0, self._tensor(pairs[0] - prefix.length)), self._tensor(pairs[1]), temperature
@@ -81,10 +85,10 @@ class TorchForward:
         return log_probs.index_select(0, spread), entropy.index_select(0, spread)
 
     def _head(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        return score_hidden(hidden, self._policy.module.lm_head.weight, targets, temperature)
+        return score_hidden(hidden, self._policy.module.lm_head.weight, targets, temperature)[:2]
 
-    def _score_alone(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
-        # The model's own logits, since some families scale or cap them.
+    def _score_plain(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
+        # Use the model's own logits, since some families scale or cap them.
         (sample,) = samples
         tokens = self._tensor(model_input(sample))[None]
         logits = self._policy.module(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
@@ -95,14 +99,11 @@ class TorchForward:
         return to_device(np.ascontiguousarray(array), self._device)
 
 
-def check_media(spec: ModelSpec, samples: Sequence[Sample]) -> None:
+def scored_samples(spec: ModelSpec, samples: Sequence[Sample]) -> list[Sample]:
+    """Validate the samples, and return those that have a trained token."""
     for sample in samples:
         if problem := media_problem(spec, len(sample.tokens), sample.media):
             raise InputError(f"A sample of group {sample.group_id} {problem}.")
-
-
-def scored_samples(samples: Sequence[Sample]) -> list[Sample]:
-    """Those with a masked token."""
     scored = [sample for sample in samples if sample.response_length]
     if any(sample.loss_mask[0] for sample in scored):
         raise ValueError("A sample's first token is masked in, but no token comes before it to predict it from.")
@@ -110,10 +111,10 @@ def scored_samples(samples: Sequence[Sample]) -> list[Sample]:
 
 
 def align_log_probs(samples: Sequence[Sample], batches: Sequence[tuple[list[Sample], Tensor]]) -> list[Floats]:
-    """Spread micro-batches' log-probs over their samples' tokens. A sample that is in none gets zeros."""
+    """Scatter the micro-batches' log-probs to their samples' token positions. Other positions get zeros."""
     aligned = {sample: np.zeros(len(sample.tokens), dtype=np.float32) for sample in samples}
     for batch, log_probs in batches:
-        pieces = log_probs.cpu().split([sample.response_length for sample in batch])
-        for sample, piece in zip(batch, pieces, strict=True):
-            aligned[sample][sample.loss_mask] = piece.numpy()
+        parts = log_probs.cpu().split([sample.response_length for sample in batch])
+        for sample, part in zip(batch, parts, strict=True):
+            aligned[sample][sample.loss_mask] = part.numpy()
     return [aligned[sample] for sample in samples]

@@ -1,9 +1,11 @@
-"""Tensors parked in host memory, so that another process can use the accelerator."""
+"""Offloads tensors to host memory, so that another process can use the accelerator."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, UntypedStorage
+
+from relax_core import RunError
 
 
 def on_accelerator(tensor: Tensor) -> bool:
@@ -11,34 +13,34 @@ def on_accelerator(tensor: Tensor) -> bool:
 
 
 class Offload:
-    """Empties and refills the storage under each tensor. The tensors stay, so ties, views and FSDP's hold too.
+    """Frees and refills each tensor's storage in place, so tied weights, views and FSDP's references stay valid.
 
-    A parked tensor has no memory, and must be read through `readable` alone.
+    An offloaded tensor has no memory, and may be read only through `readable`.
     """
 
     def __init__(self, *, pinned: bool = False) -> None:
         self._pinned = pinned
-        self._parked: dict[UntypedStorage, UntypedStorage] = {}
+        self._host_copies: dict[UntypedStorage, UntypedStorage] = {}
         self._discarded: dict[UntypedStorage, int] = {}
 
-    @property
-    def active(self) -> bool:
-        return bool(self._parked)
+    def require_awake(self) -> None:
+        if self._host_copies:
+            raise RunError("The trainer is asleep, and can only save. Call wake() first.")
 
-    def park(self, tensors: Iterable[Tensor]) -> None:
+    def to_host(self, tensors: Iterable[Tensor]) -> None:
         try:
             for tensor in filter(on_accelerator, tensors):
                 storage = tensor.untyped_storage()
-                if storage not in self._parked:
+                if storage not in self._host_copies:
                     host = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=self._pinned).untyped_storage()
                     host.copy_(storage, non_blocking=self._pinned)
-                    # Memory is reused in the order of the stream, so not before the copy has read it.
+                    # Freeing before the copy ends is safe, because CUDA reuses memory in stream order.
                     storage.resize_(0)
-                    self._parked[storage] = host
+                    self._host_copies[storage] = host
         finally:
             if self._pinned:
                 torch.cuda.synchronize()
-        # Until then torch keeps the freed memory for this process.
+        # Otherwise torch's allocator would keep the freed memory for this process.
         torch.cuda.empty_cache()
 
     def discard(self, tensors: Iterable[Tensor]) -> None:
@@ -49,18 +51,18 @@ class Offload:
             storage.resize_(0)
 
     def restore(self) -> None:
-        """If the accelerator runs out of memory, the rest stays parked for another try."""
+        """If the accelerator runs out of memory, the rest stays offloaded for another try."""
         for storage in list(self._discarded):
             storage.resize_(self._discarded[storage])
             del self._discarded[storage]
-        for storage in list(self._parked):
-            storage.resize_(self._parked[storage].nbytes())
-            storage.copy_(self._parked[storage], non_blocking=self._pinned)
-            del self._parked[storage]
+        for storage in list(self._host_copies):
+            storage.resize_(self._host_copies[storage].nbytes())
+            storage.copy_(self._host_copies[storage], non_blocking=self._pinned)
+            del self._host_copies[storage]
 
     def readable(self, tensor: Tensor) -> Tensor:
-        """The tensor, or its copy on the host while it is parked."""
-        host = self._parked.get(tensor.untyped_storage())
+        """The tensor, or its copy on the host while it is offloaded."""
+        host = self._host_copies.get(tensor.untyped_storage())
         if host is None:
             return tensor
         return torch.empty(0, dtype=tensor.dtype).set_(host, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -12,7 +12,7 @@ from relax_core import RunError
 
 
 def learning_rate(config: TrainerConfig, done: int, total: int) -> float:
-    """The rate for the update that follows `done` others, of `total`."""
+    """The learning rate after `done` of `total` updates."""
     if done < config.lr_warmup_iters:
         return config.lr * (done + 1) / config.lr_warmup_iters
     progress = min(1.0, (done - config.lr_warmup_iters) / max(1, total - config.lr_warmup_iters))
@@ -21,7 +21,7 @@ def learning_rate(config: TrainerConfig, done: int, total: int) -> float:
 
 
 def require_finite(what: str, value: float, done: int, *, is_critic: bool = False) -> None:
-    """Refuse the update that follows `done` others unless `value` is finite."""
+    """Raise RunError for update number `done + 1` unless `value` is finite."""
     if math.isfinite(value):
         return
     whose, rate = ("The critic's", "--critic-lr") if is_critic else ("The", "--lr")
@@ -42,14 +42,14 @@ def clip_gradients(
 
 
 class Optimizer:
-    """Where the masters are one rank's rows, `whole_norm` turns their gradient's norm into that of all ranks."""
+    """`global_norm` turns the gradient norm of this rank's shards into the norm over all ranks."""
 
     def __init__(
         self,
         policy: Policy,
         config: TrainerConfig,
         total_updates: int,
-        whole_norm: Callable[[Tensor], Tensor],
+        global_norm: Callable[[Tensor], Tensor],
         *,
         is_critic: bool,
     ) -> None:
@@ -57,14 +57,14 @@ class Optimizer:
         self._policy = policy
         self._config = config
         self._total_updates = total_updates
-        self._whole_norm = whole_norm
+        self._global_norm = global_norm
         self._is_critic = is_critic
         masters = list(policy.masters.values())
         groups = [
             {"params": [master for master in masters if master.ndim > 1], "weight_decay": config.weight_decay},
             {"params": [master for master in masters if master.ndim <= 1], "weight_decay": 0.0},
         ]
-        self._rule = (
+        self._optimizer = (
             torch.optim.SGD(groups)
             if config.optimizer == "sgd"
             else torch.optim.AdamW(
@@ -77,36 +77,36 @@ class Optimizer:
         masters = self._policy.masters
         gradients = [master.grad for master in masters.values() if master.grad is not None]
         for master in masters.values():
-            # An encoder that this step's media did not reach. Adam then has one step count for all, as in Megatron.
+            # An unused encoder gets a zero gradient, so that all parameters share one Adam step count, as in Megatron.
             if gradients and master.grad is None:
                 master.grad = torch.zeros_like(master)
-        norm = self._whole_norm(torch.nn.utils.get_total_norm(gradients))
+        norm = self._global_norm(torch.nn.utils.get_total_norm(gradients))
         grad_norm = clip_gradients(masters.values(), norm, self._config, self.updates, is_critic=self._is_critic)
         rate = learning_rate(self._config, self.updates, self._total_updates)
-        for group in self._rule.param_groups:
+        for group in self._optimizer.param_groups:
             group["lr"] = rate
-        self._rule.step()
-        self._policy.adopt_masters()
+        self._optimizer.step()
+        self._policy.sync_from_masters()
         self.updates += 1
         return {"grad_norm": grad_norm, "lr": rate}
 
     def zero_grad(self) -> None:
-        self._rule.zero_grad()
+        self._optimizer.zero_grad()
 
     def state(self) -> dict[str, Tensor]:
-        """Adam's tensors, as `PARAMETER/KIND`."""
+        """The optimizer state, keyed by `PARAMETER/KIND`."""
         return {
             f"{name}/{kind}": tensor
             for name, master in self._policy.masters.items()
-            for kind, tensor in self._rule.state.get(master, {}).items()
+            for kind, tensor in self._optimizer.state.get(master, {}).items()
         }
 
     def restore(self, tensors: dict[str, Tensor], updates: int) -> None:
         self.updates = updates
-        self._rule.state.clear()
+        self._optimizer.state.clear()
         if self._config.optimizer == "sgd":
             return
         for key, tensor in tensors.items():
             name, _, kind = key.rpartition("/")
             master = self._policy.masters[name]
-            self._rule.state[master][kind] = tensor.to(master.device, copy=True)
+            self._optimizer.state[master][kind] = tensor.to(master.device, copy=True)

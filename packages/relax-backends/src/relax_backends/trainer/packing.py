@@ -1,4 +1,4 @@
-"""Which samples share a micro-batch, and which rank computes it."""
+"""Packs samples into micro-batches under a token budget, and assigns the micro-batches to ranks."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from relax_core import Integers, Sample
 
 @dataclass(frozen=True)
 class _Branch:
-    """A sample in tree order: its tokens, and how many of them the sample before it lacks."""
+    """A sample in tree order, its length, and how many of its tokens it does not share with the previous sample."""
 
     sample: Sample
     length: int
@@ -22,7 +22,7 @@ class _Branch:
 
 
 @dataclass(frozen=True)
-class Trunk:
+class SharedPrefix:
     """The first `length` tokens of `sample`, which are computed once for all the `parts` that begin with them."""
 
     sample: Sample
@@ -30,8 +30,8 @@ class Trunk:
     parts: list["Part"]
 
 
-Part = Trunk | list[Sample]
-"""A trunk, or a micro-batch."""
+Part = SharedPrefix | list[Sample]
+"""A shared prefix with the parts that continue it, or a micro-batch."""
 
 
 @dataclass
@@ -51,40 +51,47 @@ def predicting(sample: Sample) -> Integers:
 
 
 def input_keys(sample: Sample) -> Integers:
-    """`model_input`, in which different media differ."""
+    """`model_input` as `token_keys`, so that different media never count as a shared prefix."""
     return token_keys(sample.tokens, sample.media)[: len(model_input(sample))]
 
 
 def pack(samples: Sequence[Sample], token_budget: int, max_samples: int | None = None) -> list[list[Sample]]:
     """Micro-batches whose prefix trees have at most `token_budget` nodes. A longer sample goes alone."""
-    return [batch.samples for batch in _cut(_branches(samples), token_budget, max_samples)]
+    return [batch.samples for batch in _fill_batches(_branches(samples), token_budget, max_samples)]
 
 
-def pack_on_trunks(samples: Sequence[Sample], token_budget: int, max_samples: int | None = None) -> list[Part]:
-    """As `pack`, but a long untrained prefix that several micro-batches would repeat becomes a trunk.
+def pack_with_shared_prefixes(
+    samples: Sequence[Sample], token_budget: int, max_samples: int | None = None
+) -> list[Part]:
+    """As `pack`, but a long untrained prefix that several micro-batches would repeat is computed only once.
 
-    Trunks count against the budget, except that the micro-batches on them always have half of it.
+    Shared prefixes count against the budget, but the micro-batches that continue them always get at least half of it.
     """
     # A shorter prefix is cheaper to repeat than to give a pass of its own.
-    shortest_trunk = max(1, token_budget // 8)
+    min_prefix = max(1, token_budget // 8)
 
     def parts_after(start: int, branches: Sequence[_Branch]) -> list[Part]:
         room = max(token_budget - start, token_budget // 2)
         parts: list[Part] = []
         nodes = 0
-        for family, shared in _families(branches, start + shortest_trunk):
-            alone = family[0].length - start + sum(branch.new for branch in family[1:])
-            added = sum(branch.new for branch in family)
-            own = [branch.sample for branch in family]
-            most = max_samples or len(branches)
-            if parts and isinstance(parts[-1], list) and nodes + added <= room and len(parts[-1]) + len(own) <= most:
-                parts[-1] += own
+        for group, shared in _prefix_groups(branches, start + min_prefix):
+            alone = group[0].length - start + sum(branch.new for branch in group[1:])
+            added = sum(branch.new for branch in group)
+            members = [branch.sample for branch in group]
+            limit = max_samples or len(branches)
+            if (
+                parts
+                and isinstance(parts[-1], list)
+                and nodes + added <= room
+                and len(parts[-1]) + len(members) <= limit
+            ):
+                parts[-1] += members
                 nodes += added
-            elif len(own) == 1 or (alone <= room and len(own) <= most):
-                parts.append(own)
+            elif len(members) == 1 or (alone <= room and len(members) <= limit):
+                parts.append(members)
                 nodes = alone
             else:
-                parts.append(Trunk(own[0], shared, parts_after(shared, family)))
+                parts.append(SharedPrefix(members[0], shared, parts_after(shared, group)))
         return parts
 
     return parts_after(0, _branches(samples))
@@ -101,14 +108,18 @@ def deal(
     """Each rank's micro-batches. All have equally many, so some may be empty.
 
     Ranks move in lockstep, and a round lasts as long as its largest micro-batch. So this takes the fewest rounds
-    that the budget allows, then the smallest budget that needs no more, and puts like sizes in the same round.
+    that the budget allows, then the smallest budget that needs no more, and puts similar sizes in the same round.
     With `flat_length`, samples share no prefix, and each takes that many tokens of the budget.
     """
     branches = _unshared(samples, flat_length) if flat_length else _branches(samples)
-    places = -(-len(_cut(branches, token_budget, max_samples)) // ranks) * ranks
-    budget = bisect_left(range(token_budget), True, key=lambda size: len(_cut(branches, size, max_samples)) <= places)
-    batches = [batch.samples for batch in sorted(_cut(branches, budget, max_samples), key=lambda batch: -batch.nodes)]
-    batches += [[] for _ in range(places - len(batches))]
+    count = -(-len(_fill_batches(branches, token_budget, max_samples)) // ranks) * ranks
+    budget = bisect_left(
+        range(token_budget), True, key=lambda size: len(_fill_batches(branches, size, max_samples)) <= count
+    )
+    batches = [
+        batch.samples for batch in sorted(_fill_batches(branches, budget, max_samples), key=lambda batch: -batch.nodes)
+    ]
+    batches += [[] for _ in range(count - len(batches))]
     return [batches[rank::ranks] for rank in range(ranks)]
 
 
@@ -122,21 +133,23 @@ def _branches(samples: Sequence[Sample]) -> list[_Branch]:
     return branches
 
 
-def _families(branches: Sequence[_Branch], least: int) -> list[tuple[Sequence[_Branch], int]]:
-    """Runs of branches that share `least` tokens or more before any predicts a trained one, and how many they do."""
+def _prefix_groups(branches: Sequence[_Branch], min_shared: int) -> list[tuple[Sequence[_Branch], int]]:
+    """Runs of branches that share at least `min_shared` untrained tokens, each with its shared length."""
     untrained = [int(predicting(branch.sample)[0]) for branch in branches]
-    joints = [
+    overlaps = [
         min(branch.length - branch.new, *pair) for branch, pair in zip(branches[1:], pairwise(untrained), strict=True)
     ]
-    cuts = [0, *(index + 1 for index, joint in enumerate(joints) if joint < least), len(branches)]
-    return [(branches[low:high], min(joints[low : high - 1], default=0)) for low, high in pairwise(cuts) if high > low]
+    cuts = [0, *(index + 1 for index, overlap in enumerate(overlaps) if overlap < min_shared), len(branches)]
+    return [
+        (branches[low:high], min(overlaps[low : high - 1], default=0)) for low, high in pairwise(cuts) if high > low
+    ]
 
 
 def _unshared(samples: Sequence[Sample], length: Callable[[Sample], int]) -> list[_Branch]:
     return [_Branch(sample, length(sample), length(sample)) for sample in sorted(samples, key=length, reverse=True)]
 
 
-def _cut(branches: Sequence[_Branch], token_budget: int, max_samples: int | None) -> list[_Batch]:
+def _fill_batches(branches: Sequence[_Branch], token_budget: int, max_samples: int | None) -> list[_Batch]:
     batches: list[_Batch] = []
     for branch in branches:
         if not batches or batches[-1].nodes + branch.new > token_budget or len(batches[-1].samples) == max_samples:

@@ -1,4 +1,4 @@
-"""The trainer for several devices, one process each."""
+"""The FSDP2 trainer for several devices, with one process each."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -10,9 +10,10 @@ from relax_backends.config import TrainerConfig
 from relax_backends.model.sharded_policy import ShardedPolicy
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.checkpoint import TrainerState
+from relax_backends.trainer.forward import scored_samples
 from relax_backends.trainer.packing import deal
 from relax_backends.trainer.ranks import Ranks
-from relax_backends.trainer.shares import Tally, join_log_probs
+from relax_backends.trainer.reduction import LossAccumulator, all_reduce_log_probs
 from relax_backends.trainer.trainer import TorchTrainer
 from relax_core import Floats, Loss, Prompt, RunError, Sample
 
@@ -20,9 +21,9 @@ from relax_core import Floats, Loss, Prompt, RunError, Sample
 class ShardedTrainer(TorchTrainer):
     """Implements `Trainer` with FSDP2, over torch.distributed's default group.
 
-    Every rank makes the same calls with the same samples, computes its share, and gets the whole result.
-    `weights` are DTensor shards. It, `save`, `sleep` and `wake` involve no other rank. `merged_weights` are whole
-    tensors, which every rank must read to the end.
+    Every rank makes the same calls with the same samples, computes its own part, and gets the full result.
+    `weights` yields DTensor shards, and like `save`, `sleep` and `wake` it is not a collective. `merged_weights`
+    yields full tensors, and every rank must read it to the end.
     """
 
     _policy: ShardedPolicy
@@ -32,8 +33,8 @@ class ShardedTrainer(TorchTrainer):
             raise RunError("A sharded trainer needs a process group. Call torch.distributed.init_process_group first.")
         self._ranks = Ranks(group, spec.device)
         super().__init__(ShardedPolicy(spec, group), config, total_updates)
-        self._filler = Sample.from_prompt(Prompt(tokens=[0]))
-        self._filler.append_sampled([0], [0.0], [0])
+        self._dummy = Sample.from_prompt(Prompt(tokens=[0]))
+        self._dummy.append_sampled([0], [0.0], [0])
 
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
         distinct = list(dict.fromkeys(samples))
@@ -41,38 +42,39 @@ class ShardedTrainer(TorchTrainer):
             mine = super().log_probs(distinct, temperature)
         finally:
             self._policy.finish()
-        return join_log_probs(self._ranks, samples, dict(zip(distinct, mine, strict=True)))
+        return all_reduce_log_probs(self._ranks, samples, dict(zip(distinct, mine, strict=True)))
 
     def micro_batches(
         self, samples: Sequence[Sample], temperature: float
     ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
-        """This rank's micro-batches. An empty one stands in where only other ranks have work."""
-        self._require_awake()
-        shares = deal(self._readable(samples), self._ranks.count, self._token_budget, self._max_samples)
-        for batch in shares[self._ranks.rank]:
-            log_probs, entropy = self._policy.run(partial(self._score, batch or [self._filler], temperature))
+        """This rank's micro-batches. It runs a dummy one in any round in which only other ranks have work."""
+        self._offload.require_awake()
+        scored = scored_samples(self._policy.spec, samples)
+        by_rank = deal(scored, self._ranks.count, self._token_budget, self._max_samples)
+        for batch in by_rank[self._ranks.rank]:
+            log_probs, entropy = self._policy.run(partial(self._score, batch or [self._dummy], temperature))
             kept = slice(None if batch else 0)
             yield batch, log_probs[kept], entropy[kept]
 
     def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, Tensor]:
-        tally = Tally(loss, self._ranks, self._device)
+        accumulator = LossAccumulator(loss, self._ranks, self._device)
         try:
             for batch, log_probs, entropy in self.micro_batches(samples, loss.temperature):
-                tally.add(batch, log_probs, entropy).backward()
+                accumulator.add(batch, log_probs, entropy).backward()
         finally:
             self._policy.finish()
-        return tally.totals()
+        return accumulator.totals()
 
-    def _place(self) -> tuple[int, int]:
+    def _rank_and_count(self) -> tuple[int, int]:
         return self._ranks.rank, self._ranks.count
 
-    def _whole_norm(self, local: Tensor) -> Tensor:
+    def _global_norm(self, local: Tensor) -> Tensor:
         return self._ranks.norm(local)
 
     def _rows(self) -> dict[str, range]:
         return self._policy.rows
 
     def _read(self, directory: Path) -> TrainerState:
-        # No rank takes a checkpoint that another cannot read.
+        # If one rank cannot read the checkpoint, no rank may load it.
         with self._ranks.failing_together():
             return super()._read(directory)

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from relax_backends.config import TrainerConfig
 from relax_backends.hardware import has_kernels
-from relax_backends.model.adapters import adapters_at_start, merged_matrices
+from relax_backends.model.adapters import initial_adapters, merged_matrices
 from relax_backends.model.policy import Policy
 from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, all_rows, write_shard
 from relax_backends.trainer.forward import TorchForward
 from relax_backends.trainer.offload import Offload
 from relax_backends.trainer.optimizer import Optimizer, require_finite
-from relax_core import Floats, LogProbModel, Loss, NamedTensors, RunError, Sample
+from relax_core import Floats, LogProbModel, Loss, NamedTensors, Sample
 
 
 class TorchTrainer(TorchForward):
@@ -24,10 +24,10 @@ class TorchTrainer(TorchForward):
 
     def __init__(self, policy: Policy, config: TrainerConfig, total_updates: int = 1) -> None:
         super().__init__(policy, config)
-        self._optimizer = Optimizer(policy, config, total_updates, self._whole_norm, is_critic=self._is_critic)
+        self._optimizer = Optimizer(policy, config, total_updates, self._global_norm, is_critic=self._is_critic)
         self._offload = Offload(pinned=config.pinned_offload and has_kernels(self._device))
         if config.gradient_checkpointing:
-            policy.recompute_layers()
+            policy.enable_checkpointing()
 
     def step(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
         try:
@@ -43,47 +43,47 @@ class TorchTrainer(TorchForward):
         for batch, log_probs, entropy in self.micro_batches(samples, loss.temperature):
             value, diagnostics = loss(batch, log_probs, entropy)
             value.backward()
-            add_shares(totals, value, diagnostics)
+            accumulate_metrics(totals, value, diagnostics)
         return totals
 
     def micro_batches(
         self, samples: Sequence[Sample], temperature: float
     ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
-        self._require_awake()
+        self._offload.require_awake()
         return super().micro_batches(samples, temperature)
 
     def weights(self) -> NamedTensors:
-        """Those that are trained: under LoRA, the adapters alone."""
-        self._require_awake()
+        """The trained weights. Under LoRA, these are only the adapters."""
+        self._offload.require_awake()
         return self._policy.weights()
 
     def merged_weights(self) -> NamedTensors:
-        """For an engine with no adapters: each matrix that has one, with it added, under its Hugging Face name."""
-        self._require_awake()
+        """For an engine with no adapters: each adapted matrix with its adapter merged in, by Hugging Face name."""
+        self._offload.require_awake()
         return merged_matrices(self._policy.spec, self._policy.module, self._policy.parameters)
 
     def base(self) -> LogProbModel:
-        """The model before training with LoRA began, on this trainer's own weights."""
-        return BeforeTraining(self._policy, self)
+        """The model as it was before LoRA training, as a reference model that shares this trainer's weights."""
+        return InitialPolicy(self._policy, self)
 
     def sleep(self) -> None:
-        """This takes the policy's weights away, so an engine that shares the policy must not run until `wake`."""
-        self._offload.park([*self._policy.tensors(), *self._optimizer.state().values()])
+        """Offload the weights and optimizer state. An engine that shares the policy must not run until `wake`."""
+        self._offload.to_host([*self._policy.tensors(), *self._optimizer.state().values()])
 
     def wake(self) -> None:
         self._offload.restore()
 
     def save(self, directory: Path) -> None:
-        write_shard(directory, self._state(), *self._place())
+        write_shard(directory, self._state(), *self._rank_and_count())
 
     def load(self, directory: Path) -> None:
-        self._require_awake()
+        self._offload.require_awake()
         # Everything is read and checked first, so that a bad checkpoint changes nothing.
         state = self._read(directory)
         with torch.no_grad():
             for name, master in self._policy.masters.items():
                 master.copy_(state.weights[name])
-        self._policy.adopt_masters()
+        self._policy.sync_from_masters()
         self._optimizer.restore(state.moments, state.updates)
 
     def _state(self) -> TrainerState:
@@ -97,31 +97,26 @@ class TorchTrainer(TorchForward):
 
     def _read(self, directory: Path) -> TrainerState:
         checkpoint = Checkpoint(directory)
-        checkpoint.verify(*self._place())
+        checkpoint.verify(*self._rank_and_count())
         checkpoint.check_fits(self._policy.spec, self._policy.shapes)
         return checkpoint.state(self._rows())
 
-    def _place(self) -> tuple[int, int]:
-        """This process's rank, and how many there are."""
+    def _rank_and_count(self) -> tuple[int, int]:
         return 0, 1
 
     def _rows(self) -> dict[str, range]:
         """Which rows of each parameter this process trains."""
         return {name: all_rows(master.shape) for name, master in self._policy.masters.items()}
 
-    def _whole_norm(self, local: Tensor) -> Tensor:
+    def _global_norm(self, local: Tensor) -> Tensor:
         """The gradient's norm, given that of this process's rows."""
         return local
 
-    def _require_awake(self) -> None:
-        if self._offload.active:
-            raise RunError("The trainer is asleep, and can only save. Call wake() first.")
 
+class InitialPolicy:
+    """Implements `LogProbModel` with the policy's initial adapters, given a `model` that computes with `policy`.
 
-class BeforeTraining:
-    """Implements `LogProbModel`, given a `model` that computes with `policy`.
-
-    The adapters are set back only within a call, so others may share the policy if they share the device's thread.
+    The adapters are reset only within a call, so others may share the policy if they share the device's thread.
     """
 
     def __init__(self, policy: Policy, model: LogProbModel) -> None:
@@ -131,10 +126,10 @@ class BeforeTraining:
         self._model = model
 
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
-        with adapters_at_start(self._policy.module):
+        with initial_adapters(self._policy.module):
             return self._model.log_probs(samples, temperature)
 
 
-def add_shares(totals: dict[str, Tensor], loss: Tensor, diagnostics: dict[str, Tensor]) -> None:
-    for name, share in {"loss": loss.detach(), **diagnostics}.items():
-        totals[name] = totals.get(name, 0) + share
+def accumulate_metrics(totals: dict[str, Tensor], loss: Tensor, diagnostics: dict[str, Tensor]) -> None:
+    for name, value in {"loss": loss.detach(), **diagnostics}.items():
+        totals[name] = totals.get(name, 0) + value

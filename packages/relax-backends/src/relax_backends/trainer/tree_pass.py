@@ -18,7 +18,7 @@ from relax_core import Floats, Integers, Sample
 class Prefix:
     """Each layer's keys and values of the first `length` tokens, as [tokens, 2 x heads, head size].
 
-    Later passes read `states`, which are cut off from the graph and so collect those passes' gradients.
+    Later passes read `states`, which are detached leaves and so accumulate those passes' gradients.
     """
 
     def __init__(self, length: int, computed: Mapping[int, Tensor]) -> None:
@@ -29,10 +29,10 @@ class Prefix:
         }
 
     def backward(self) -> None:
-        """Carry the collected gradients on to the weights, and to any shorter prefix."""
+        """Backpropagate the accumulated gradients to the weights, and to any shorter prefix."""
         if gradients := {layer: states.grad for layer, states in self.states.items() if states.grad is not None}:
             torch.autograd.backward([self._computed[layer] for layer in gradients], list(gradients.values()))
-        # The caller's name for it outlives its use.
+        # Free the activations now: the caller still holds a reference.
         self._computed, self.states = {}, {}
 
 
@@ -52,7 +52,7 @@ class TreePass:
     def states(
         self, prefix: Prefix, tree: PrefixTree, samples: Sequence[Sample], kept: dict[int, Tensor] | None = None
     ) -> Tensor:
-        """[nodes after the prefix, hidden] for the tree of `samples`. `kept` gains every node's keys and values."""
+        """[nodes after the prefix, hidden] for the tree of `samples`. Keys and values are stored in `kept`."""
         spec, new = self._policy.spec, np.arange(prefix.length, len(tree))
         attention = (
             SparseAttention(tree, prefix.length, spec.device)

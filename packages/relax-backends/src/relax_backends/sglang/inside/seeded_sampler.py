@@ -1,6 +1,6 @@
-"""The draw of each token in an SGLang server. Logits, temperature and log-probs stay SGLang's own.
+"""Seeded sampling inside an SGLang server. Logits, temperature and log-probs stay SGLang's own.
 
-SGLang's samplers heed a seed only along with slower, batch-invariant GPU kernels, and they apply top-p to the whole
+SGLang's samplers respect a seed only with slower, batch-invariant GPU kernels, and they apply top-p to the whole
 distribution instead of to what top-k leaves.
 """
 
@@ -16,19 +16,19 @@ _UNIT = 2.0**44
 
 
 def install() -> None:
-    """Take the place of the `pytorch` sampling backend, the one that SGLang allows on every device."""
+    """Replace the `pytorch` sampling backend, the one that SGLang allows on every device."""
     sampler: Any = import_module("sglang.srt.layers.sampler")
     batch_info = import_module("sglang.srt.sampling.sampling_batch_info").SamplingBatchInfo
-    describe = batch_info.from_schedule_batch
-    built_in = sampler.Sampler._sample_from_probs
+    original_from_batch = batch_info.from_schedule_batch
+    original_sample = sampler.Sampler._sample_from_probs
 
     def in_use() -> bool:
         return bool(sampler.get_exec().kernel.sampling_backend == "pytorch")
 
     def with_seeds(batch: Any, vocab_size: int) -> Any:
-        info = describe(batch, vocab_size)
+        info = original_from_batch(batch, vocab_size)
         if in_use():
-            # Another client's request has no seed. Its id stands in, being the same on every rank.
+            # Another client's request has no seed. Its id is used instead, which is the same on every rank.
             asked = [(request.sampling_params.sampling_seed, request.rid) for request in batch.reqs]
             seeds = [random.Random(rid).getrandbits(63) if seed is None else seed for seed, rid in asked]
             host = torch.tensor(seeds, dtype=torch.int64, pin_memory=info.top_ks.is_cuda)
@@ -37,7 +37,7 @@ def install() -> None:
 
     def sample(self: Any, probs: Tensor, info: Any, positions: Tensor, unfiltered: bool) -> Any:
         if not in_use() or info.sampling_seed is None:
-            return built_in(self, probs, info, positions, unfiltered)
+            return original_sample(self, probs, info, positions, unfiltered)
         draws = uniform(info.sampling_seed, positions)
         if unfiltered:
             return pick(probs, draws).int(), None
@@ -52,11 +52,11 @@ def install() -> None:
 def uniform(seeds: Tensor, positions: Tensor) -> Tensor:
     """A number in [0, 1) for each seed and position, by SplitMix64 (Steele et al., 2014). All are [rows]."""
     state = _mix(seeds) + (positions.long() + 1) * _signed(0x9E3779B97F4A7C15)
-    return _shifted(_mix(state), 16).double() / 2**48
+    return _shift_right(_mix(state), 16).double() / 2**48
 
 
 def truncated(probs: Tensor, top_ks: Tensor, top_ps: Tensor, width: int) -> Tensor:
-    """Zero what top-k drops, and then top-p, in [rows, vocabulary]. Ties stay. No row keeps over `width`."""
+    """Zero what top-k drops, and then top-p, in [rows, vocabulary]. Ties stay. `width` is the largest top-k."""
     best = probs.topk(width).values if width < probs.shape[1] else probs.sort(descending=True).values
     cumulative = _cumulative(best)
     last = top_ks.long().clamp(max=width)[:, None] - 1
@@ -78,13 +78,13 @@ def _cumulative(probs: Tensor) -> Tensor:
 
 
 def _mix(bits: Tensor) -> Tensor:
-    bits = (bits ^ _shifted(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
-    bits = (bits ^ _shifted(bits, 27)) * _signed(0x94D049BB133111EB)
-    return bits ^ _shifted(bits, 31)
+    bits = (bits ^ _shift_right(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
+    bits = (bits ^ _shift_right(bits, 27)) * _signed(0x94D049BB133111EB)
+    return bits ^ _shift_right(bits, 31)
 
 
-def _shifted(bits: Tensor, count: int) -> Tensor:
-    """To the right, as if unsigned."""
+def _shift_right(bits: Tensor, count: int) -> Tensor:
+    """A logical shift, as if the bits were unsigned."""
     return (bits >> count) & ((1 << (64 - count)) - 1)
 
 

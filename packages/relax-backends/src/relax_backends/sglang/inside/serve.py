@@ -12,7 +12,7 @@ _MODULES = {"server": "sglang.launch_server", "router": "sglang_router.launch_ro
 
 
 def _end_with_owner() -> None:
-    """Leave a process that kills this process group once its leader dies, or its owner's end of stdin closes.
+    """Fork a watcher that kills this process group once its leader dies, or its owner's end of stdin closes.
 
     A parent-death signal would not do: it follows the thread that started us, and reaches no grandchildren.
     """
@@ -26,26 +26,26 @@ def _end_with_owner() -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def _allow_split_without_gpu() -> None:
+def _allow_disaggregation_without_gpu() -> None:
     """A prefill server would pass its cache's indices on through pinned memory and a CUDA event."""
     if "--disaggregation-mode" in sys.argv and not import_module("torch").cuda.is_available():
         import_module("sglang.srt.disaggregation.mooncake.conn").MooncakeKVSender.supports_host_tensor_indices = False
 
 
-def _encode_sounds_apart() -> None:
-    """SGLang stacks the sounds of a batch, which fails unless they are equally long."""
+def _encode_audio_separately() -> None:
+    """SGLang stacks the audio clips of a batch, which fails unless they are equally long."""
     embedding: Any = import_module("sglang.srt.managers.mm_utils")
-    together, torch = embedding.get_embedding_and_mask, import_module("torch")
+    original, torch = embedding.get_embedding_and_mask, import_module("torch")
 
-    def apart(*, data_embedding_func: Any, **options: Any) -> Any:
+    def separately(*, data_embedding_func: Any, **options: Any) -> Any:
         def encode(items: list[Any]) -> Any:
             if items[0].is_audio() and len(items) > 1:
                 return torch.cat([data_embedding_func([item]) for item in items])
             return data_embedding_func(items)
 
-        return together(data_embedding_func=encode, **options)
+        return original(data_embedding_func=encode, **options)
 
-    embedding.get_embedding_and_mask = apart
+    embedding.get_embedding_and_mask = separately
 
 
 if __name__ == "__main__":
@@ -55,9 +55,9 @@ if __name__ == "__main__":
     # This file stays the main module, which is what SGLang's workers import first when they are spawned.
     runpy.run_module(_MODULES[sys.argv.pop(1)], run_name="__main__")
 elif __name__ == "__mp_main__":
-    # In the order of a plain start, as SGLang's modules import each other in circles.
+    # Import in the same order as a normal start, because SGLang's modules have circular imports.
     import_module(_MODULES["server"])
     import_module("sglang.srt.managers.scheduler")
     import_module("seeded_sampler").install()
-    _allow_split_without_gpu()
-    _encode_sounds_apart()
+    _allow_disaggregation_without_gpu()
+    _encode_audio_separately()

@@ -1,7 +1,7 @@
-"""Media that arrive as the trainer sees them: the processor's arrays, their tokens' places and the positions.
+"""An SGLang processor for media that are already preprocessed, exactly as the trainer sees them.
 
 Given files, SGLang would decode the ids to text and encode them again, choose and resize a video's frames in its own
-way, and take a sampled placeholder token for one more picture.
+way, and take a sampled placeholder token for one more image.
 """
 
 import base64
@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 
 _batch: Any = import_module("sglang.srt.managers.schedule_batch")
-_Stock: Any = import_module("sglang.srt.multimodal.processors.qwen_vl").QwenVLImageProcessor
+_QwenProcessor: Any = import_module("sglang.srt.multimodal.processors.qwen_vl").QwenVLImageProcessor
 
-_MARK = "relax:"
+_PREFIX = "relax:"
 _FEATURES = {"image": "pixel_values", "video": "pixel_values_videos", "audio": "input_features"}
 
 
-class PreparedMedia(_Stock):  # type: ignore[misc]
-    """Reads what `relax_backends.sglang.media` writes. Other clients' requests go SGLang's own way."""
+class PreparedMedia(_QwenProcessor):  # type: ignore[misc]
+    """Reads what `relax_backends.sglang.media` writes. Other clients' requests get SGLang's own processing."""
 
     async def process_mm_data_async(self, image_data: Any, input_text: Any, *args: Any, **options: Any) -> Any:
-        if not (image_data and isinstance(image_data[0], str) and image_data[0].startswith(_MARK)):
+        if not (image_data and isinstance(image_data[0], str) and image_data[0].startswith(_PREFIX)):
             return await super().process_mm_data_async(image_data, input_text, *args, **options)
-        prepared, tokens = json.loads(image_data[0].removeprefix(_MARK)), list(input_text)
+        prepared, tokens = json.loads(image_data[0].removeprefix(_PREFIX)), list(input_text)
         if not prepared["items"]:
             return None
         items = [_item(image_data, **item) for item in prepared["items"]]

@@ -1,4 +1,4 @@
-"""Finds out that a server is lost, and ends whatever waits for it."""
+"""A watchdog that detects a dead or frozen server, and fails every call that waits for it."""
 
 import asyncio
 import threading
@@ -12,31 +12,31 @@ from relax_core import RunError, ServiceLostError
 
 Result = TypeVar("Result")
 
-_PROBE_SECONDS = 2.0
+_PING_SECONDS = 2.0
 _PROCESS_SECONDS = 0.25
 _FROZEN_SECONDS = 5.0
 
 
-class Watch:
-    """A server that is silent for `patience` seconds is lost. Its threads need no event loop to be running."""
+class Watchdog:
+    """A server that is silent for `timeout` seconds is lost. Its threads need no event loop to be running."""
 
-    def __init__(self, deployment: Deployment, patience: float) -> None:
+    def __init__(self, deployment: Deployment, timeout: float) -> None:
         self.loss: str | None = None
-        self._processes, self._patience = deployment.processes, patience
+        self._processes, self._timeout = deployment.processes, timeout
         self._ended = threading.Event()
         self._waiting: set[asyncio.Future[None]] = set()
         for server in deployment.servers:
-            threading.Thread(target=self._probe, args=(server.url,), name="sglang-probe", daemon=True).start()
+            threading.Thread(target=self._ping, args=(server.url,), name="sglang-ping", daemon=True).start()
         if self._processes:
-            threading.Thread(target=self._follow_processes, name="sglang-watch", daemon=True).start()
+            threading.Thread(target=self._poll_processes, name="sglang-watchdog", daemon=True).start()
 
     def check(self) -> None:
-        self._look_at_processes()
+        self._check_processes()
         if self.loss:
             raise ServiceLostError(self.loss)
 
     async def guard(self, work: Awaitable[Result]) -> Result:
-        """Await `work`, unless a server is lost first. If it loses one itself, everything else ends too."""
+        """Await `work`, unless a server is lost first. If `work` finds one lost, all other calls fail too."""
         task, alarm = asyncio.ensure_future(work), asyncio.get_running_loop().create_future()
         self._waiting.add(alarm)
         try:
@@ -45,7 +45,7 @@ class Watch:
             if task.done():
                 return task.result()
         except ServiceLostError as error:
-            self._look_at_processes()
+            self._check_processes()
             self.declare(str(error))
         finally:
             self._waiting.discard(alarm)
@@ -64,21 +64,21 @@ class Watch:
     def close(self) -> None:
         self.declare("The engine is closed.")
 
-    def _look_at_processes(self) -> None:
+    def _check_processes(self) -> None:
         for process in self._processes:
             if fault := process.fault(_FROZEN_SECONDS):
                 self.declare(fault)
 
-    def _follow_processes(self) -> None:
+    def _poll_processes(self) -> None:
         while not self._ended.wait(_PROCESS_SECONDS):
-            self._look_at_processes()
+            self._check_processes()
 
-    def _probe(self, url: str) -> None:
+    def _ping(self, url: str) -> None:
         failures = 0
-        while not self._ended.wait(_PROBE_SECONDS):
+        while not self._ended.wait(_PING_SECONDS):
             try:
                 # This goes through the scheduler's loop but runs no model, so it is safe during a sleep.
-                call_blocking(url, "/server_info", timeout=self._patience / 2)
+                call_blocking(url, "/server_info", timeout=self._timeout / 2)
                 failures = 0
             except RunError as error:
                 failures += 1

@@ -1,4 +1,4 @@
-"""Which blocks of which Hugging Face tensors a rank's parameters hold. Plain arithmetic on names and shapes."""
+"""Maps a rank's Megatron parameters to shards of Hugging Face tensors, using only names and shapes."""
 
 import math
 import re
@@ -18,8 +18,8 @@ Box = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
-class Piece:
-    """A block of the tensor `name`, which lies in one run from `offset` in a flattened local tensor."""
+class Shard:
+    """A block of the tensor `name`, stored contiguously from `offset` in a flattened local tensor."""
 
     name: str
     box: Box
@@ -41,57 +41,57 @@ class Piece:
         return local.detach().view(-1)[self.offset : self.offset + self.size].view(self.shape)
 
 
-Holdings = Mapping[Tensor, Sequence[Piece]]
+ShardMap = Mapping[Tensor, Sequence[Shard]]
 """A rank's tensors, and what each holds. The rest of a tensor is padding."""
 Read = Callable[[str, Sequence[slice]], Tensor]
 
 
 @dataclass(frozen=True)
-class Share:
-    rank: int = 0
-    count: int = 1
+class GroupRank:
+    rank: int
+    count: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mapper:
+class WeightMapper:
     """Applies a family's rules for one rank. `shapes` are those of the whole Hugging Face model."""
 
     rules: Sequence[Rule]
     shapes: Shapes
     key_value_heads: int
     first_layer: int
-    tensor: Share
-    expert: Share
-    expert_tensor: Share
+    tensor: GroupRank
+    expert: GroupRank
+    expert_tensor: GroupRank
     body: str = "model"
 
-    def pieces(self, name: str, shape: Sequence[int]) -> list[Piece]:
+    def shards(self, name: str, shape: Sequence[int]) -> list[Shard]:
         rule, numbers = self._match(name)
-        # Tied to the embedding, of which the last pipeline stage has its own copy.
+        # A tied head loads from the embedding, of which the last pipeline stage has its own copy.
         sources = [EMBEDDING if source == HEAD and HEAD not in self.shapes else source for source in rule.sources]
         layer = self.first_layer + numbers.get("layer", 0)
         sources = [source.format(body=self.body, layer=layer) for source in sources]
         leading: Box = ()
         if "expert" in numbers:
-            (source,), share = sources, self.expert_tensor
+            (source,), group = sources, self.expert_tensor
             experts, rows, _ = self.shapes[source]
             expert = self.expert.rank * experts // self.expert.count + numbers["expert"]
             leading = ((expert, expert + 1),)
             parts = [(source, part) for part in _divide(range(rows), len(FUSED_EXPERTS[source.rpartition(".")[2]]))]
         else:
-            share, parts = self.tensor, [(source, range(self.shapes[source][0])) for source in sources]
-        turns = {Split.HEADS: self.key_value_heads, Split.GATED: share.count}.get(rule.split, 1)
+            group, parts = self.tensor, [(source, range(self.shapes[source][0])) for source in sources]
+        turns = {Split.HEADS: self.key_value_heads, Split.GATED: group.count}.get(rule.split, 1)
         runs = [(source, _divide(part, turns)[turn]) for turn in range(turns) for source, part in parts]
-        row_rank = 0 if rule.split in (Split.NONE, Split.COLUMNS) else share.rank
-        column_rank = share.rank if rule.split is Split.COLUMNS else 0
+        row_rank = 0 if rule.split in (Split.NONE, Split.COLUMNS) else group.rank
+        column_rank = group.rank if rule.split is Split.COLUMNS else 0
         columns = tuple((column_rank * width, (column_rank + 1) * width) for width in shape[1:])
-        pieces, row = [], -row_rank * shape[0]
+        shards, row = [], -row_rank * shape[0]
         for source, run in runs:
             if mine := run[max(-row, 0) : max(shape[0] - row, 0)]:
                 box = (*leading, (mine.start, mine.stop), *columns)
-                pieces.append(Piece(source, box, max(row, 0) * math.prod(shape[1:])))
+                shards.append(Shard(source, box, max(row, 0) * math.prod(shape[1:])))
             row += len(run)
-        return pieces
+        return shards
 
     def _match(self, name: str) -> tuple[Rule, dict[str, int]]:
         for rule in self.rules:
@@ -101,28 +101,28 @@ class Mapper:
         raise InputError(f"megatron_options: they give the model a parameter that its checkpoint lacks, {name}.")
 
 
-def whole(name: str, shape: Sequence[int]) -> list[Piece]:
-    """What a parameter holds that is not split."""
-    return [Piece(name, tuple((0, size) for size in shape), 0)]
+def unsharded(name: str, shape: Sequence[int]) -> list[Shard]:
+    """The single shard of a parameter that is not split."""
+    return [Shard(name, tuple((0, size) for size in shape), 0)]
 
 
-def narrowed(pieces: Sequence[Piece], start: int, stop: int) -> list[Piece]:
-    """What the run from `start` to `stop` of a flattened tensor holds, as the distributed optimizer cuts them."""
+def slice_shards(shards: Sequence[Shard], start: int, stop: int) -> list[Shard]:
+    """The shards within elements `start` to `stop` of a flattened tensor, as the distributed optimizer slices it."""
     return [
-        Piece(piece.name, box, piece.offset + skipped - start)
-        for piece in pieces
-        for box, skipped in _boxes(piece.box, max(start - piece.offset, 0), min(stop - piece.offset, piece.size))
+        Shard(shard.name, box, shard.offset + skipped - start)
+        for shard in shards
+        for box, skipped in _boxes(shard.box, max(start - shard.offset, 0), min(stop - shard.offset, shard.size))
     ]
 
 
 @torch.no_grad()
-def fill(holdings: Holdings, read: Read) -> None:
-    """Read every piece into its place, and zero the padding."""
-    for local, pieces in holdings.items():
-        if sum(piece.size for piece in pieces) < local.numel():
+def load_shards(shard_map: ShardMap, read: Read) -> None:
+    """Read every shard into its place, and zero the padding."""
+    for local, shards in shard_map.items():
+        if sum(shard.size for shard in shards) < local.numel():
             local.zero_()
-        for piece in pieces:
-            piece.within(local).copy_(read(piece.name, piece.index))
+        for shard in shards:
+            shard.within(local).copy_(read(shard.name, shard.index))
 
 
 def _divide(rows: range, count: int) -> list[range]:
@@ -131,7 +131,7 @@ def _divide(rows: range, count: int) -> list[range]:
 
 
 def _boxes(box: Box, start: int, stop: int) -> Iterator[tuple[Box, int]]:
-    """A run of a box's elements as the end of a row, whole rows and the start of a row, each with its offset."""
+    """Split a flat range of a box into a row's end, whole rows and a row's start. Each box comes with its offset."""
     if start >= stop:
         return
     top, row = box[0][0], box[1:]

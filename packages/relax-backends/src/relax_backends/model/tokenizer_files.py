@@ -1,4 +1,4 @@
-"""The files that go with exported weights: tokenizer, processor, chat template and generation config."""
+"""Saves the files that go with exported weights: tokenizer, processor, chat template and generation config."""
 
 import json
 import shutil
@@ -20,12 +20,12 @@ from relax_backends.model.files import (
 )
 from relax_backends.model.spec import ModelSpec
 
-# Where a template may be besides chat_template.jinja. Some tools read only these, and some read them first.
-_HOLDING_TEMPLATES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
+# These may hold a chat template too. Some tools read only these, and some read them first.
+_CONFIGS_WITH_TEMPLATE = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 
 
-def save_companions(spec: ModelSpec, directory: Path, stop_token_ids: Collection[int] = ()) -> None:
-    """The model's own files, so that whatever read them reads the export, but with the run's template and stops."""
+def save_tokenizer_files(spec: ModelSpec, directory: Path, stop_token_ids: Collection[int] = ()) -> None:
+    """Copy the original files, so that the same tools can read the export, and set the template and stop tokens."""
     template = spec.tokenizer.chat_template
     has_several = isinstance(template, dict)
     templates = [name for name in TEMPLATE_FILES if has_several or "/" not in name]
@@ -33,7 +33,7 @@ def save_companions(spec: ModelSpec, directory: Path, stop_token_ids: Collection
     _copy(source_of(spec.sources, PROCESSOR_FILES), PROCESSOR_FILES, directory)
     if template and not has_several:
         (directory / "chat_template.jinja").write_text(template, encoding="utf-8")
-        for file in filter(Path.is_file, (directory / name for name in _HOLDING_TEMPLATES)):
+        for file in filter(Path.is_file, (directory / name for name in _CONFIGS_WITH_TEMPLATE)):
             if (stated := json.loads(file.read_bytes())).get("chat_template", template) != template:
                 write_json(file, stated | {"chat_template": template})
     write_json(directory / GENERATION_CONFIG, _generation_config(spec, stop_token_ids))
@@ -44,7 +44,7 @@ def write_json(file: Path, content: dict[str, Any]) -> None:
 
 
 def _copy(files: ModelFiles, patterns: Iterable[str], directory: Path) -> None:
-    # All that the run itself reads was fetched when the model was inspected.
+    # The files that the run needs were downloaded by `inspect_model`, so the rest may be skipped while offline.
     for name in files.find(patterns, needed=False):
         (directory / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(files.folder / name, directory / name)
@@ -57,6 +57,6 @@ def _generation_config(spec: ModelSpec, stop_token_ids: Collection[int]) -> dict
     listed = own if isinstance(own, list) else [] if own is None else [own]
     if added := sorted({*spec.stop_token_ids, *stop_token_ids} - set(listed)):
         stated["eos_token_id"] = [*listed, *added]
-        # With this mark, transformers may make the file's values anew from config.json.
+        # With this key set, transformers may rebuild the file's values from config.json.
         stated.pop("_from_model_config", None)
     return stated

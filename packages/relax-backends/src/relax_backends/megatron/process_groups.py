@@ -10,13 +10,13 @@ from torch.distributed import ProcessGroup
 
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.library import parallel_state, tensor_parallel
-from relax_backends.megatron.without_cuda import stand_in_for_cuda
+from relax_backends.megatron.without_cuda import patch_cuda_calls
 from relax_backends.trainer.ranks import Ranks
 from relax_core import InputError, RunError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Grid:
+class ProcessGroups:
     world: Ranks
     timeout: timedelta
     tensor: ProcessGroup
@@ -50,15 +50,15 @@ def parallel_sizes(config: MegatronConfig) -> dict[str, int]:
     }
 
 
-def join_grid(config: MegatronConfig, device: torch.device) -> Grid:
-    """Divide the default group. Megatron keeps the result in globals, so all models of a process share a layout."""
+def init_process_groups(config: MegatronConfig, device: torch.device) -> ProcessGroups:
+    """Create the groups. Megatron keeps them in globals, so all models of a process share a layout."""
     if (world := distributed.group.WORLD) is None:
         raise RunError("Megatron needs a process group. Call torch.distributed.init_process_group first.")
     if not torch.cuda.is_available():
-        stand_in_for_cuda()
+        patch_cuda_calls()
     elif device.type != "cuda":
         raise InputError("device: Megatron uses a GPU whenever it sees one. Hide them with CUDA_VISIBLE_DEVICES=''.")
-    # New groups do not inherit it, and would wait half an hour for a dead rank.
+    # New groups do not inherit the timeout, and would wait 30 minutes for a dead rank. torch has no public getter.
     backend: Any = world._get_backend(device)
     timeout: timedelta = backend.options._timeout
     sizes = parallel_sizes(config)
@@ -69,7 +69,7 @@ def join_grid(config: MegatronConfig, device: torch.device) -> Grid:
         if device.type == "cuda":
             # Recomputation and attention switch generators even with dropout off.
             tensor_parallel.model_parallel_cuda_manual_seed(0)
-    grid = Grid(
+    groups = ProcessGroups(
         world=Ranks(world, device),
         timeout=timeout,
         tensor=parallel_state.get_tensor_model_parallel_group(),
@@ -79,7 +79,7 @@ def join_grid(config: MegatronConfig, device: torch.device) -> Grid:
         expert=parallel_state.get_expert_model_parallel_group(),
         expert_tensor=parallel_state.get_expert_tensor_parallel_group(),
     )
-    groups = (grid.tensor, grid.pipeline, grid.context, grid.expert, grid.expert_tensor)
-    if [group.size() for group in groups] != list(sizes.values()):
+    created = (groups.tensor, groups.pipeline, groups.context, groups.expert, groups.expert_tensor)
+    if [group.size() for group in created] != list(sizes.values()):
         raise RunError("This process already runs Megatron with other parallel sizes.")
-    return grid
+    return groups

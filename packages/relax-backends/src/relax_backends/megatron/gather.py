@@ -1,0 +1,91 @@
+"""Gathers full Hugging Face tensors from the ranks' shards. Every rank makes every call."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, distributed
+from torch.distributed import ProcessGroup
+
+from relax_backends.megatron.shards import Box, Shapes, Shard, ShardMap
+from relax_backends.trainer.ranks import Ranks
+
+Select = Callable[[Tensor], Tensor]
+"""Maps a local tensor to the one to gather in its place, such as its host copy or its optimizer state."""
+
+
+class WeightGatherer:
+    def __init__(self, shard_map: ShardMap, shapes: Shapes, ranks: Ranks) -> None:
+        self._shapes = shapes
+        self._ranks = ranks
+        self._mine = {
+            (shard.name, shard.box): (local, shard) for local, shards in shard_map.items() for shard in shards
+        }
+        holders: dict[str, dict[Box, list[int]]] = {name: defaultdict(list) for name in shapes}
+        for rank, keys in enumerate(ranks.all_gather_json(list(self._mine))):
+            for name, box in keys:
+                holders[name][tuple((start, stop) for start, stop in box)].append(rank)
+        self._senders: dict[str, dict[int, list[Shard]]] = {name: defaultdict(list) for name in shapes}
+        for turn, (name, boxes) in enumerate(holders.items()):
+            for box, replicas in boxes.items():
+                # Replicas take turns. A sender's shards of one tensor travel as one message.
+                message = self._senders[name][replicas[turn % len(replicas)]]
+                message.append(Shard(name, box, _length(message)))
+
+    def broadcast(self, select: Select, dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+        """Yield each full tensor in turn, on every rank."""
+        for name, senders in self._senders.items():
+            full = torch.empty(self._shapes[name], dtype=dtype, device=device)
+            for rank, shards in senders.items():
+                message = self._pack(shards, select) if rank == self._ranks.rank else full.new_empty(_length(shards))
+                distributed.broadcast(message, rank)
+                _unpack(message, shards, full)
+            yield name, full
+
+    def gather_to_hosts(self, select: Select, hosts: ProcessGroup) -> dict[str, Tensor]:
+        """Gather each float32 tensor on one rank's host, over the gloo group `hosts`. Other ranks get zero rows."""
+        me = self._ranks.rank
+        gathered = {name: torch.empty(0, *shape[1:]) for name, shape in self._shapes.items()}
+        for owned in _rounds(self._shapes, self._ranks.count):
+            transfers, arriving, leaving = [], [], []
+            for owner, name in owned:
+                if owner == me:
+                    gathered[name] = torch.empty(self._shapes[name])
+                for rank, shards in self._senders[name].items():
+                    if owner == me:
+                        message = self._pack(shards, select).cpu() if rank == me else torch.empty(_length(shards))
+                        arriving.append((message, shards, gathered[name]))
+                        if rank != me:
+                            transfers.append(distributed.irecv(message, rank, hosts))
+                    elif rank == me:
+                        leaving.append(self._pack(shards, select).cpu())
+                        transfers.append(distributed.isend(leaving[-1], owner, hosts))
+            for transfer in filter(None, transfers):
+                transfer.wait()
+            for arrival in arriving:
+                _unpack(*arrival)
+        return gathered
+
+    def _pack(self, shards: Sequence[Shard], select: Select) -> Tensor:
+        held = (self._mine[shard.name, shard.box] for shard in shards)
+        return torch.cat([shard.within(select(local)).view(-1) for local, shard in held])
+
+
+def _rounds(shapes: Shapes, ranks: int) -> Iterator[list[tuple[int, str]]]:
+    """Assign one tensor to each rank per round. A round's largest tensor goes to the least loaded rank."""
+    names, loads = sorted(shapes, key=lambda name: -math.prod(shapes[name])), [0] * ranks
+    for first in range(0, len(names), ranks):
+        owned = list(zip(sorted(range(ranks), key=loads.__getitem__), names[first:], strict=False))
+        for owner, name in owned:
+            loads[owner] += math.prod(shapes[name])
+        yield owned
+
+
+def _length(message: Sequence[Shard]) -> int:
+    return message[-1].offset + message[-1].size if message else 0
+
+
+def _unpack(message: Tensor, shards: Sequence[Shard], full: Tensor) -> None:
+    for shard in shards:
+        full[shard.index] = shard.within(message)
