@@ -24,6 +24,8 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 @pytest.fixture(params=["cpu" if INTERPRETED else pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     monkeypatch.setattr(engine_module, "has_kernels", lambda _: True)
+    if INTERPRETED:  # It is slow for each row. Three running requests are still padded to four.
+        monkeypatch.setattr("relax_backends.engine.graph_decoder._MIN_BATCH_SIZE", 1)
     return request.param
 
 

@@ -167,9 +167,8 @@ class Checkpoint:
             metadata = json.loads((self._directory / name).read_bytes())
             is_newer = metadata["format_version"] > FORMAT_VERSION
         if is_newer:
-            raise InputError(
-                f"{self._directory} was written by a newer release (format {metadata['format_version']}). Upgrade."
-            )
+            version = metadata["format_version"]
+            raise InputError(f"{self._directory / name} was written by a newer release (format {version}). Upgrade.")
         with self._reading(name):
             checksums = dict(metadata.pop("checksums")) if "checksums" in metadata else None
             if unknown := metadata.keys() - _METADATA_KEYS:
