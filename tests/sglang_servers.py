@@ -18,6 +18,7 @@ from unittest.mock import patch
 
 from relax_backends import EngineConfig, ModelConfig, inspect_model
 from relax_backends.sglang import deployment, process
+from relax_backends.sglang.commands import Commands
 from relax_backends.sglang.config import SglangConfig
 from relax_backends.sglang.engine import SglangEngine
 from relax_backends.sglang.servers import Servers
@@ -107,7 +108,7 @@ def shared_deployment(folder, kinds=("regular",)):
         engine = EngineConfig(max_running_requests=64, kv_cache_gib=0.01)
         with forked_servers():
             _RUNNING[key] = deployment.launch(
-                spec_of(copy), config, engine, timeout=TIMEOUT, sleeps=True, threads=1, longest=None
+                Commands(spec=spec_of(copy), config=config, engine=engine, sleeps=True), TIMEOUT
             )
     return _RUNNING[key]
 

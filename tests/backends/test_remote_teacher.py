@@ -42,7 +42,7 @@ def test_remote_teacher_agrees_with_transformers(tiny_model, url):
     prompts = [rng.integers(VOCAB_SIZE, size=length).tolist() for length in (1, 7, 300)]
     shapes = [(), (1,), (20,), (5, 9, 4), (3, 2), (200, 1, 1)]
     samples = [episode(rng, prompt, shape) for prompt in prompts for shape in shapes * 3]
-    teacher = RemoteTeacher(url + "/generate", spec_of(tiny_model()), timeout=TIMEOUT)
+    teacher = RemoteTeacher(url + "/generate", timeout=TIMEOUT)
 
     for _ in ("cold", "cached"):
         for sample, found in zip(samples, teacher.log_probs(samples, 1.0), strict=True):
@@ -52,20 +52,13 @@ def test_remote_teacher_agrees_with_transformers(tiny_model, url):
             np.testing.assert_allclose(found, expected * sample.loss_mask, atol=1e-4, rtol=0)
 
 
-def test_remote_teacher_accepts_a_student_of_another_family_and_scores_with_its_own_weights(tiny_model, url):
+def test_remote_teacher_accepts_a_student_of_another_family_up_to_the_servers_limit(tiny_model, url):
     student = spec_of(tiny_model("gpt2"))
+    assert student.architecture.model_type != spec_of(tiny_model()).architecture.model_type
     limit = call_blocking(url, "/server_info", timeout=TIMEOUT)["max_req_input_len"]
     check_teacher(url, student, longest=limit - 1)
     with pytest.raises(InputError, match=f"takes {limit - 1} tokens"):
         check_teacher(url, student, longest=limit)
-
-    sample = episode(np.random.default_rng(0), [5], [12])
-    (found,) = RemoteTeacher(url, student, timeout=TIMEOUT).log_probs([sample], 1.0)
-    teachers, students = (
-        reference_log_probs(shared_reference(tiny_model(family)), sample.tokens)[0].detach().numpy()
-        for family in ("llama", "gpt2")
-    )
-    assert np.abs(found[1:] - teachers).max() < 1e-4 < np.abs(found[1:] - students).max()
 
 
 def swap_two_tokens(tokenizer):
@@ -101,4 +94,4 @@ def test_remote_teacher_never_scores_part_of_a_sample(tiny_model, url):
     with pytest.raises(InputError, match=f"a sample may have {2 * CONTEXT}"):
         check_teacher(url, spec, longest=2 * CONTEXT)
     with pytest.raises(RunError, match=f"{url}.*longer than"):
-        RemoteTeacher(url, spec, timeout=TIMEOUT).log_probs([episode(np.random.default_rng(0), [2], [2 * CONTEXT])], 1)
+        RemoteTeacher(url, timeout=TIMEOUT).log_probs([episode(np.random.default_rng(0), [2], [2 * CONTEXT])], 1)

@@ -1,8 +1,8 @@
 """What would be started, and which settings are refused. No server runs here."""
 
-import itertools
 import subprocess
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
@@ -29,10 +29,11 @@ def commands(tiny_model, tmp_path):
             longest=longest,
             environment=environment or {},
             folder=tmp_path,
-            new_port=itertools.count(4000).__next__,
+            reserved_ports=ports,
         )
 
-    return make
+    with ExitStack() as ports:
+        yield make
 
 
 def options_of(command):

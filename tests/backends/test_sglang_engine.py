@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from listeners import beyond_loopback
 from relax_backends import Policy, TorchTrainer, TrainerConfig
-from relax_backends.probe import ProbedSync
+from relax_backends.probe import with_probe
 from relax_backends.sglang import buckets, messages
 from relax_backends.sglang.api import call_blocking
 from relax_backends.sglang.engine import SglangEngine
@@ -53,25 +53,11 @@ def weights_of(folder):
     return list(shared_reference(folder).named_parameters())
 
 
-class Direct:
-    """A weight sync that leaves out the tensors whose names hold `lost`."""
-
-    def __init__(self, lost=None):
-        self.lost = lost
-
-    def subscribe(self, _name, receiver):
-        self.receiver = receiver
-
-    async def publish(self, version, stream):
-        kept = ((name, tensor) for name, tensor in stream() if not (self.lost and self.lost in name))
-        await self.receiver.update_weights(version, kept)
-
-
 async def publish(engine, folder, version=1, lost=None):
+    """Send the folder's weights and a probe, but leave out the tensors whose names hold `lost`."""
     trainer = TorchTrainer(Policy(spec_of(folder), trainable=True), TrainerConfig())
-    sync = ProbedSync(Direct(lost), trainer, spec_of(folder))
-    sync.subscribe("engine", engine)
-    await sync.publish(version, trainer.weights)
+    kept = [(name, tensor) for name, tensor in trainer.weights() if not (lost and lost in name)]
+    await engine.update_weights(version, with_probe(kept, trainer, spec_of(folder)))
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from backends.media_rows import Row, model_folder, rows
 from relax_backends import Policy, TorchTrainer, TrainerConfig
 from relax_backends.model.saving import save_model
-from relax_backends.probe import PROBE_NAME, Probe
+from relax_backends.probe import with_probe
 from relax_backends.sglang.config import unsupported_reason
 from relax_backends.sglang.engine import SglangEngine
 from relax_backends.sglang.media import position_problem
@@ -29,7 +29,7 @@ def family(request):
 async def publish(engine, folder, version=1, leave_out=()):
     trainer = TorchTrainer(Policy(spec_of(folder), trainable=True), TrainerConfig())
     kept = [(name, tensor) for name, tensor in trainer.weights() if not name.startswith(leave_out)]
-    await engine.update_weights(version, [*kept, (PROBE_NAME, Probe.measure(trainer, spec_of(folder)).to_tensor())])
+    await engine.update_weights(version, with_probe(kept, trainer, spec_of(folder)))
 
 
 def serve(folder, scenario):

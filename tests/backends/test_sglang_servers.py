@@ -3,7 +3,6 @@
 import asyncio
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -185,19 +184,8 @@ def test_sglang_servers_outlive_the_thread_that_started_them_but_not_its_process
 def test_sglang_plain_server_can_be_attached_and_is_watched(tiny_model, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(watchdog, "_PING_SECONDS", 0.2)
     new = tiny_model(seed=1)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    (command,) = Commands(
-        spec=spec_of(new),
-        config=sglang_config(),
-        engine=SMALL,
-        sleeps=False,
-        threads=1,
-        longest=None,
-        environment=os.environ,
-        folder=tmp_path,
-        new_port=lambda: port,
-    ).servers()
+    commands = Commands(spec=spec_of(new), config=sglang_config(), engine=SMALL, folder=tmp_path)
+    (command,) = commands.servers()
     python, _launcher, _what, *flags = command.arguments
     server = Process(replace(command, arguments=[python, "-m", "sglang.launch_server", *flags]), tmp_path)
 
@@ -223,6 +211,7 @@ def test_sglang_plain_server_can_be_attached_and_is_watched(tiny_model, tmp_path
                 time.sleep(0.3)
         asyncio.run(main())
     finally:
+        commands.reserved_ports.close()
         server.kill()
         server.wait(time.monotonic() + 4)
     assert "ignores seeds" in caplog.text

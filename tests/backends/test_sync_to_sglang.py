@@ -7,7 +7,7 @@ import pytest
 from torch import distributed
 
 from relax_backends import TrainerConfig
-from relax_backends.probe import ProbedSync
+from relax_backends.probe import with_probe
 from relax_backends.weight_sync import DcsSync
 from relax_core import Prompt, Request, Sample, SamplingParams
 from relax_dcs import Coordinator
@@ -36,7 +36,7 @@ def test_sglang_matches_megatron_after_a_sync_and_not_before(tiny_model, family)
 
     async def publish(rank, address):
         sync = DcsSync(address, leader=distributed.get_rank() == 0)
-        await ProbedSync(sync, rank, spec).publish(1, rank.weights)
+        await sync.publish(1, lambda: with_probe(rank.weights(), rank, spec))
         await sync.close()
 
     async def scenario(address):

@@ -13,8 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import tiny_multimodal
 from relax_backends import LoraConfig, ModelConfig, Policy, TorchCritic, TorchTrainer, TrainerConfig, inspect_model
-from relax_backends.disk import checkpoint_bytes, export_bytes
-from relax_backends.trainer.export import export_model
+from relax_backends.trainer.export import checkpoint_bytes, export_bytes, export_model
 from tiny_models import reference_log_probs
 from tiny_wrappers import WRAPPERS, save_tiny_wrapper
 from trainer_ranks import Likelihood

@@ -10,7 +10,7 @@ from torch.nn.attention import flex_attention
 from relax_backends import Policy, TorchTrainer, TrainerConfig
 from relax_backends.model.prefix_tree import PrefixTree
 from relax_backends.model.sparse_attention import visible_blocks
-from relax_backends.trainer import forward, head, tree_pass
+from relax_backends.trainer import forward, head
 from relax_core import AlgorithmConfig
 from relax_core.algorithms.objective import StepLoss
 from tiny_models import FAMILIES, VOCAB_SIZE, reference_log_probs, shared_reference
@@ -188,7 +188,7 @@ def test_forward_sparse_attention_gives_the_unpacked_gradient(spec_of, device, i
     # On a CPU torch runs its reference form, whose backward pass works although this check refuses it.
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     spec, loss = spec_of("qwen3", device=device), Weighted(instructed)
-    monkeypatch.delattr(tree_pass, "TreeAttention")  # The dense attention would give the same gradient.
+    monkeypatch.delattr(forward, "TreeAttention")  # The dense attention would give the same gradient.
     policy = Policy(spec, trainable=True)
     actual = packed_gradient(policy, instructed, loss, sparse_attention=True, max_tokens_per_gpu=budget)
     assert_same_gradient(actual, reference_gradient(spec, instructed, loss))

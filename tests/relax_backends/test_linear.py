@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from relax_backends.model.grad_accumulation import accumulate_in_place
-from relax_backends.model.linear import FastLinear
+from relax_backends.model.linear import FastLinear, accumulate_in_place
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -23,8 +23,7 @@ from relax_backends import (
     inspect_model,
 )
 from relax_backends.hardware import GIB
-from relax_backends.model.encoders import Encoders
-from relax_backends.model.feature_cache import FeatureCache
+from relax_backends.model.encoders import Encoders, FeatureCache
 from relax_backends.model.media_tokens import rotary_positions
 from relax_backends.model.saving import save_model
 from relax_backends.trainer.packing import pack

@@ -19,10 +19,9 @@ from relax_core.sample import Media
 from sglang_servers import spec_of
 
 
-@pytest.fixture
-def spec(tiny_model, monkeypatch):
+@pytest.fixture(autouse=True)
+def _retry_at_once(monkeypatch):
     monkeypatch.setattr(remote_teacher, "_RETRY_DELAYS", (0, 0))
-    return spec_of(tiny_model())
 
 
 @pytest.fixture
@@ -64,9 +63,9 @@ def scored(*rows):
     return 200, {"meta_info": {"input_token_logprobs": [(None, 3), *rows]}}
 
 
-def test_remote_teacher_tries_again_when_the_server_is_busy(spec, sample):
+def test_remote_teacher_tries_again_when_the_server_is_busy(sample):
     with answering((503, "busy"), (429, "busy"), scored((-1, 4), (-2, 5))) as url:
-        (found,) = RemoteTeacher(url, spec, timeout=30).log_probs([sample], 1.0)
+        (found,) = RemoteTeacher(url, timeout=30).log_probs([sample], 1.0)
     assert found.tolist() == [0, 0, -1, -2]
 
 
@@ -80,35 +79,34 @@ def test_remote_teacher_tries_again_when_the_server_is_busy(spec, sample):
         ([scored((-1, 4), (None, 5))], "not finite"),
     ],
 )
-def test_remote_teacher_names_its_url_in_a_failure(spec, sample, replies, cause):
+def test_remote_teacher_names_its_url_in_a_failure(sample, replies, cause):
     with answering(*replies) as url, pytest.raises(RunError, match=f"{url} .*{cause}"):
-        RemoteTeacher(url, spec, timeout=30).log_probs([sample], 1.0)
+        RemoteTeacher(url, timeout=30).log_probs([sample], 1.0)
 
 
 @pytest.mark.parametrize(("body", "length"), [("short", 2**40), ("long" * 300, None)], ids=["claimed", "streamed"])
-def test_remote_teacher_refuses_a_reply_past_the_limit(spec, sample, monkeypatch, body, length):
+def test_remote_teacher_refuses_a_reply_past_the_limit(sample, monkeypatch, body, length):
     monkeypatch.setattr(api, "MAX_REPLY_BYTES", 1000)
     with answering((200, body), length=length) as url, pytest.raises(RunError, match="more than 1000 bytes"):
-        RemoteTeacher(url, spec, timeout=30).log_probs([sample], 1.0)
+        RemoteTeacher(url, timeout=30).log_probs([sample], 1.0)
 
 
 @pytest.mark.parametrize(("listens", "cause"), [(False, "does not answer"), (True, "has not answered for 0.05 s")])
-def test_remote_teacher_that_is_gone_is_not_ours_to_restart(spec, sample, listens, cause):
+def test_remote_teacher_that_is_gone_is_not_ours_to_restart(sample, listens, cause):
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         if listens:
             port.listen()
         address = f"127.0.0.1:{port.getsockname()[1]}"
-        teacher = RemoteTeacher(
-            f"http://me:secret@{address}/generate?key=secret", spec, timeout=0.05 if listens else 30
-        )
+        teacher = RemoteTeacher(f"http://me:secret@{address}/generate?key=secret", timeout=0.05 if listens else 30)
         with pytest.raises(RunError, match=f"http://{address} {cause}") as caught:
             teacher.log_probs([sample], 1.0)
     assert type(caught.value) is RunError
     assert "secret" not in "".join(traceback.format_exception(caught.value.with_traceback(None)))
 
 
-def test_remote_teacher_check_refuses_what_is_not_a_teacher(spec):
+def test_remote_teacher_check_refuses_what_is_not_a_teacher(tiny_model):
+    spec = spec_of(tiny_model())
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{port.getsockname()[1]}"
@@ -120,7 +118,7 @@ def test_remote_teacher_check_refuses_what_is_not_a_teacher(spec):
         check_teacher(url, spec)
 
 
-def test_remote_teacher_refuses_media(spec, sample):
+def test_remote_teacher_refuses_media(sample):
     image = Media(kind="image", digest="0", positions=np.array([0]), inputs={}, file=b"")
     with answering() as url, pytest.raises(InputError, match="only text"):
-        RemoteTeacher(url, spec, timeout=30).log_probs([replace(sample, media=(image,))], 1.0)
+        RemoteTeacher(url, timeout=30).log_probs([replace(sample, media=(image,))], 1.0)

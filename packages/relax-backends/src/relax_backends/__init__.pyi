@@ -4,15 +4,13 @@ from .backend import TrainBackend as TrainBackend
 from .backend_config import LORA_LR as LORA_LR
 from .backend_config import BackendConfig as BackendConfig
 from .config import EngineConfig as EngineConfig
+from .config import LoraConfig as LoraConfig
 from .config import ModelConfig as ModelConfig
 from .config import TrainerConfig as TrainerConfig
-from .disk import checkpoint_bytes as checkpoint_bytes
-from .disk import export_bytes as export_bytes
 from .engine.engine import EmbeddedEngine as EmbeddedEngine
-from .export_folder import holds_a_model as holds_a_model
-from .export_folder import model_files_in as model_files_in
-from .lora_config import LoraConfig as LoraConfig
 from .megatron.config import MegatronConfig as MegatronConfig
+from .model.files import holds_a_model as holds_a_model
+from .model.files import model_files_in as model_files_in
 from .model.peft_adapter import adapter_settings as adapter_settings
 from .model.policy import Policy as Policy
 from .model.spec import ModelSpec as ModelSpec
@@ -32,6 +30,8 @@ from .trainer.checkpoint import Checkpoint as Checkpoint
 from .trainer.checkpoint import check_whole as check_whole
 from .trainer.checkpoint import verify_checksums as verify_checksums
 from .trainer.critic import TorchCritic as TorchCritic
+from .trainer.export import checkpoint_bytes as checkpoint_bytes
+from .trainer.export import export_bytes as export_bytes
 from .trainer.export import export_model as export_model
 from .trainer.sharded import ShardedTrainer as ShardedTrainer
 from .trainer.trainer import TorchTrainer as TorchTrainer

@@ -6,8 +6,7 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from relax_backends.backend import RolloutBackend, TrainBackend
-from relax_backends.config import EngineConfig, ModelConfig, TrainerConfig
-from relax_backends.lora_config import LoraConfig
+from relax_backends.config import EngineConfig, LoraConfig, ModelConfig, TrainerConfig
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.registry import ROLLOUT_BACKENDS, TRAIN_BACKENDS
 from relax_backends.sglang.config import SglangConfig

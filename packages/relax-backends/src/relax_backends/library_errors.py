@@ -11,7 +11,7 @@ from relax_core import InputError
 
 
 @contextmanager
-def blaming(cause: str) -> Iterator[None]:
+def as_input_error(cause: str) -> Iterator[None]:
     """Re-raise any error as a one-line InputError that starts with `cause`. A full disk or memory passes through."""
     try:
         yield

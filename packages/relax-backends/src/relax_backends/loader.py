@@ -1,6 +1,7 @@
 """Loads the models of one process, for the roles that live in it. Both classes implement `relax_core.ModelLoader`."""
 
 import os
+from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Protocol, cast, runtime_checkable
@@ -15,7 +16,7 @@ from relax_backends.memory import Workload, check_trainer_memory
 from relax_backends.model.policy import Policy
 from relax_backends.model.spec import ModelSpec
 from relax_backends.models import Models, model_for
-from relax_backends.probe import ProbedSync, without_probe
+from relax_backends.probe import with_probe, without_probe
 from relax_backends.remote_teacher import RemoteTeacher
 from relax_backends.trainer.checkpoint import Checkpoint
 from relax_backends.trainer.critic import TorchCritic
@@ -62,9 +63,8 @@ class Loader:
         config = self._config
         lr = config.lr if config.critic_lr is None else config.critic_lr
         training = config.with_derived(lr=lr, min_lr=min(lr, config.min_lr))
-        self._offloadable.append(
-            critic := TorchCritic(self.spec("critic"), training, self._steps * config.updates_per_step)
-        )
+        critic = TorchCritic(self.spec("critic"), training, self._steps * config.updates_per_step)
+        self._offloadable.append(critic)
         return critic
 
     def frozen(self, role: str) -> LogProbModel:
@@ -72,7 +72,7 @@ class Loader:
         if role == "reference" and config.refers_to_base_weights:
             return cast(TorchTrainer, self._trainer).base()
         if role == "teacher" and config.opd_teacher_url:
-            return RemoteTeacher(config.opd_teacher_url, self.spec(role), timeout=config.sync_timeout)
+            return RemoteTeacher(config.opd_teacher_url, timeout=config.sync_timeout)
         spec = self.spec(role)
         model = (
             config.trainer.open_frozen(config, spec) if self.is_sharded(role) else TorchForward(Policy(spec), config)
@@ -112,15 +112,14 @@ class Loader:
     async def publish(self, version: int, checkpoint: Path | None = None) -> None:
         spec, to_servers = self._policy_spec, self._config.engine.runs_servers
         merges = spec.lora and to_servers
+        weights: Callable[[], NamedTensors]
         if checkpoint:
-            saved = partial(merged_weights, spec, checkpoint) if merges else Checkpoint(checkpoint).weights
-            await self._sync.publish(version, saved)
-            return
-        # A server may report success for weights that it ignored, so each version brings log-probs to check it by.
-        sync = ProbedSync(self._sync, self._trainer, spec) if to_servers else self._sync
-        await sync.publish(
-            version, cast(TorchTrainer, self._trainer).merged_weights if merges else self._trainer.weights
-        )
+            weights = partial(merged_weights, spec, checkpoint) if merges else Checkpoint(checkpoint).weights
+        else:
+            weights = cast(TorchTrainer, self._trainer).merged_weights if merges else self._trainer.weights
+        # A server may report success for weights that it ignored, so a probe of log-probs verifies each version.
+        probed = to_servers and not checkpoint
+        await self._sync.publish(version, (lambda: with_probe(weights(), self._trainer, spec)) if probed else weights)
 
     def sleep(self) -> None:
         for model in self._offloadable if self._config.offload_train else ():
@@ -215,9 +214,5 @@ class WorkerLoader(Loader):
 
 
 class _Replica(TorchForward):
-    def __init__(self, policy: Policy, config: BackendConfig) -> None:
-        super().__init__(policy, config)
-        self._load = policy.load_weights
-
     def load_weights(self, tensors: NamedTensors) -> None:
-        self._load(without_probe(tensors))
+        self._policy.load_weights(without_probe(tensors))

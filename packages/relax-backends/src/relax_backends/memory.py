@@ -46,9 +46,9 @@ class MemoryEstimate:
     """In bytes. Generation and training take turns, so only the larger of the two counts."""
 
     resident: int
-    gradients: int
-    activations: int
-    cache: int
+    gradients: int = 0
+    activations: int = 0
+    cache: int = 0
 
     @property
     def peak(self) -> int:
@@ -57,7 +57,10 @@ class MemoryEstimate:
 
 def estimate_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfig, work: Workload) -> MemoryEstimate:
     """For one process in which the trainer and the engine share a model."""
-    return replace(trainer_estimate(spec, trainer, work), cache=_cache_bytes(spec, engine, work))
+    tokens = cache_tokens(spec, engine)
+    if spec.device.type == "cpu":  # A CPU commits only the pages that are used.
+        tokens = min(tokens, engine.max_running_requests * work.longest_generated)
+    return replace(trainer_estimate(spec, trainer, work), cache=tokens * spec.cache_bytes_per_token)
 
 
 def check_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfig, work: Workload) -> MemoryEstimate:
@@ -86,7 +89,7 @@ def trainer_estimate(spec: ModelSpec, trainer: TrainerConfig, work: Workload) ->
     frozen = [*filter(None, [work.reference]), *work.beside, *([] if work.trains else [spec])]
     resident = LIBRARIES + sum(model.dtype.itemsize * model.parameter_count for model in frozen)
     if not work.trains:
-        return MemoryEstimate(resident=resident, gradients=0, activations=0, cache=0)
+        return MemoryEstimate(resident=resident)
     parts = [_training_estimate(spec, trainer, work)]
     if work.critic:
         parts.append(_training_estimate(work.critic, trainer, replace(work, ranks=1), has_head=False))
@@ -117,7 +120,7 @@ def _training_estimate(
     elif itemsize < 4:
         weights += itemsize * trained
     activations = activation_bytes(spec, trainer, work)
-    return MemoryEstimate(resident=weights, gradients=gradients, activations=activations, cache=0)
+    return MemoryEstimate(resident=weights, gradients=gradients, activations=activations)
 
 
 def _gathered_parameters(spec: ModelSpec) -> int:
@@ -138,13 +141,6 @@ def _encoder_count(spec: ModelSpec) -> int:
         return 0
     encoders = map(spec.skeleton.get_submodule, spec.media_family.encoders)
     return sum(weight.numel() for encoder in encoders for weight in encoder.parameters())
-
-
-def _cache_bytes(spec: ModelSpec, engine: EngineConfig, work: Workload) -> int:
-    tokens = cache_tokens(spec, engine)
-    if spec.device.type == "cpu":
-        tokens = min(tokens, engine.max_running_requests * work.longest_generated)
-    return tokens * spec.cache_bytes_per_token
 
 
 def _check_cache(spec: ModelSpec, engine: EngineConfig, work: Workload) -> None:

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from relax_backends.backend_config import BackendConfig
-from relax_backends.config import ModelConfig
-from relax_backends.lora_config import LoraConfig
+from relax_backends.config import LoraConfig, ModelConfig
 from relax_backends.model.adapters import check_lora
 from relax_backends.model.files import ModelFiles
 from relax_backends.model.fingerprint import difference

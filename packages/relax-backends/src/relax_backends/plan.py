@@ -1,20 +1,26 @@
 """A job's models on their backends, checked against the task and the memory before any weights load."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from itertools import groupby
+
+import torch
 
 from relax_backends.backend import Unused
 from relax_backends.backend_config import BackendConfig
-from relax_backends.cluster_plan import describe_cluster
 from relax_backends.hardware import GIB
 from relax_backends.loader import Loader, WorkerLoader
 from relax_backends.memory import Workload, check_memory
 from relax_backends.model.spec import ModelSpec
 from relax_backends.models import Models
 from relax_backends.remote_teacher import check_teacher
-from relax_core import InputError, Task, Worker
+from relax_core import InputError, Layout, Placement, Task, Worker
 from relax_dcs import Coordinator, DcsError
+
+_NOUNS = {"actor": "trainer rank", "rollout": "engine"}
 
 
 class BackendPlan:
@@ -89,7 +95,7 @@ class BackendPlan:
             "Model": f"{model.description}, {model.parameter_count / 1e6:,.1f}M parameters",
             **{title: str(name) for title, name in named.items() if name},
             "Compute": self._place() + self._path(),
-            **(describe_cluster(config, config.layout, model, self._work) if config.layout else {}),
+            **(_describe_cluster(config, config.layout, model, self._work) if config.layout else {}),
             **({"Memory": f"about {self._memory.peak / GIB:.1f} GiB at most"} if self._memory else {}),
         }
 
@@ -123,3 +129,63 @@ def unused_settings(config: BackendConfig, model: ModelSpec) -> dict[str, str]:
         (not config.trainer.python(config), ["megatron_python"], "it needs --train-backend megatron"),
     ]
     return {name: reason for applies, names, reason in rules if applies for name in names}
+
+
+def _describe_cluster(config: BackendConfig, layout: Layout, model: ModelSpec, work: Workload) -> dict[str, str]:
+    """Where the processes of a run on Ray go and what each needs. This needs no cluster and no GPU."""
+    trainer, engines = layout.roles["actor"], layout.roles["rollout"]
+    memory = config.trainer.estimate_memory(config, _as_loaded(config, model, trainer.placement), work)
+    served = _as_loaded(config, model, engines.placement)
+    shards = config.engine.model_shards(config)
+    weights = served.parameter_count * served.dtype.itemsize / shards
+    sample = work.longest_generated * served.cache_bytes_per_token / min(shards, served.cache_shape[1])
+    return {
+        **_placement(config, layout),
+        "Trainer": f"{config.trainer.describe(config, trainer.count)}; about {memory.peak / GIB:.1f} GiB "
+        f"{_unit(trainer.placement)} ({memory.resident / GIB:.1f} weights and optimizer, "
+        f"{memory.gradients / GIB:.1f} gradients, {memory.activations / GIB:.1f} activations)",
+        "Engines": f"{config.engine.describe(config, shards)}; "
+        f"about {weights / GIB:.1f} GiB of weights {_unit(engines.placement)}, and {sample / 2**20:,.0f} MiB of cache "
+        f"for each sample of {work.longest_generated:,} tokens",
+    }
+
+
+def _unit(placement: Placement) -> str:
+    return "a GPU" if placement.gpus else "a process"
+
+
+def _as_loaded(config: BackendConfig, model: ModelSpec, placement: Placement) -> ModelSpec:
+    if not placement.gpus:
+        return model
+    dtype = torch.float32 if config.dtype == "float32" else torch.bfloat16
+    return replace(model, device=torch.device("cuda"), dtype=dtype)
+
+
+def _placement(config: BackendConfig, layout: Layout) -> dict[str, str]:
+    """On empty nodes as large as the largest replica in `resource`, each with every custom resource."""
+    assert config.resource is not None
+    size = max(layout.roles["rollout"].placement.gpus, *(gpus for _, gpus in config.resource.values()))
+    node = {"GPU": size} | dict.fromkeys(config.node_resources.values(), 1)
+    placed = layout.packed({str(index): node for index in range(layout.gpus())})
+    if layout.shares_gpus:
+        held = [(str(rank.node), str(index)) for index, rank in enumerate(placed["actor"])]
+        placed["rollout"] = layout.borrowing(held)[: layout.roles["rollout"].count]
+    taken: Counter[str] = Counter()
+    nodes: dict[str, list[str]] = {}
+    for role, placements in placed.items():
+        if role == "rollout" and layout.shares_gpus:
+            taken.clear()
+        each, first = layout.roles[role].placement.gpus, 0
+        for name, neighbours in groupby(placement.node for placement in placements):
+            if name is not None:
+                count = len(list(neighbours))
+                who = _numbered(_NOUNS[role], first, count) if role in _NOUNS else role
+                nodes.setdefault(name, []).append(f"{who} on {_numbered('GPU', taken[name], count * each)}")
+                first += count
+                taken[name] += count * each
+    joiner = ", taking turns with " if layout.shares_gpus else ", "
+    return {f"Node {name}": joiner.join(parts) for name, parts in nodes.items()}
+
+
+def _numbered(noun: str, first: int, count: int) -> str:
+    return f"{noun} {first}" if count == 1 else f"{noun}s {first}-{first + count - 1}"

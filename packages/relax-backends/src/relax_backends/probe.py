@@ -1,7 +1,7 @@
 """Verifies a weight sync: the trainer sends its log-probs of a fixed sequence, and the engine must reproduce them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from relax_backends.model.spec import ModelSpec
-from relax_core import LogProbModel, Media, NamedTensors, Prompt, RunError, Sample, WeightReceiver, WeightSync
+from relax_core import LogProbModel, Media, NamedTensors, Prompt, RunError, Sample
 
 PROBE_NAME = "relax.probe"
 # Natural text, because rounding errors change the log-probs of random tokens much more.
@@ -60,21 +60,10 @@ class Probe:
             )
 
 
-class ProbedSync:
-    """Implements `WeightSync`, and ends each stream with a probe. Every rank of `model` must publish."""
-
-    def __init__(self, sync: WeightSync, model: LogProbModel, spec: ModelSpec) -> None:
-        self._sync, self._model, self._spec = sync, model, spec
-
-    def subscribe(self, name: str, receiver: WeightReceiver) -> None:
-        self._sync.subscribe(name, receiver)
-
-    async def publish(self, version: int, stream: Callable[[], NamedTensors]) -> None:
-        def probed() -> Iterator[tuple[str, Tensor]]:
-            yield from stream()
-            yield PROBE_NAME, Probe.measure(self._model, self._spec).to_tensor()
-
-        await self._sync.publish(version, probed)
+def with_probe(tensors: NamedTensors, model: LogProbModel, spec: ModelSpec) -> NamedTensors:
+    """The weights, and then a probe. Every rank of `model` must read this to the end."""
+    yield from tensors
+    yield PROBE_NAME, Probe.measure(model, spec).to_tensor()
 
 
 def probe_media(spec: ModelSpec) -> tuple[list[int], tuple[Media, ...]]:

@@ -22,11 +22,10 @@ _SAMPLE_TEXT = "The 1234 naïve cafés' sum: x² ≤ 5,\n\n\tdef f():  你好 П
 
 
 class RemoteTeacher:
-    """Implements `LogProbModel`. `spec` is the student's, and `timeout` is the seconds that one request may take."""
+    """Implements `LogProbModel`. `timeout` is the seconds that one request may take."""
 
-    def __init__(self, url: str, spec: ModelSpec, *, timeout: float) -> None:
+    def __init__(self, url: str, *, timeout: float) -> None:
         self._server = _Server(url, timeout, _RETRY_DELAYS)
-        self._spec = spec
 
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
         if temperature != 1:

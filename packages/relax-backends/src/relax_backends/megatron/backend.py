@@ -30,12 +30,11 @@ class MegatronBackend(TrainBackend):
         return config.megatron_python
 
     def check(self, config: BackendConfig, models: Sequence[ModelSpec], *, dry_run: bool) -> None:
-        from relax_backends.megatron.families import unsupported_reason
+        from relax_backends.megatron.families import require_supported
         from relax_backends.megatron.layout import ParallelLayout
 
         for spec in models:
-            if reason := unsupported_reason(spec, config.megatron_options if spec is models[0] else None):
-                raise InputError(f"Megatron cannot run {spec.name}: {reason}. Use --train-backend torch.")
+            require_supported(spec, config.megatron_options if spec is models[0] else None)
             ParallelLayout.of(config).check(spec.architecture, config.trainer_ranks)
         if not find_spec("megatron"):
             if not dry_run:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
+from relax_core import InputError
+
 if TYPE_CHECKING:
     from relax_backends.model.spec import ModelSpec
 
@@ -100,6 +102,11 @@ def thinker_name(name: str) -> str:
     if name.startswith("model.language_model."):
         return name.replace("language_model.", "", 1)
     return name.removeprefix("model.")
+
+
+def require_supported(spec: ModelSpec, options: Mapping[str, Any] | None) -> None:
+    if reason := unsupported_reason(spec, options):
+        raise InputError(f"Megatron cannot run {spec.name}: {reason}. Use --train-backend torch.")
 
 
 def unsupported_reason(spec: ModelSpec, options: Mapping[str, Any] | None = None) -> str | None:

@@ -1,22 +1,27 @@
-"""Log-probs from a model that Megatron shards."""
+"""Runs micro-batches through Megatron's pipeline schedule, and computes log-probs with a frozen model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from relax_backends.config import TrainerConfig
 from relax_backends.hardware import has_kernels
 from relax_backends.megatron.config import MegatronConfig
-from relax_backends.megatron.library import parallel_state
+from relax_backends.megatron.library import get_forward_backward_func, parallel_state
 from relax_backends.megatron.micro_batch import MicroBatch
 from relax_backends.megatron.model import ModelShard
-from relax_backends.megatron.pipeline import run_pipeline
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.forward import align_log_probs, scored_samples
 from relax_backends.trainer.offload import Offload
 from relax_backends.trainer.packing import deal
-from relax_backends.trainer.reduction import all_reduce_log_probs
+from relax_backends.trainer.ranks import all_reduce_log_probs
 from relax_core import Floats, Sample
+
+Finish = Callable[[Tensor, MicroBatch], Tensor]
+"""From the last stage's hidden states to the scalar to differentiate."""
 
 
 class MegatronForward:
@@ -67,3 +72,34 @@ class MegatronForward:
         scored = scored_samples(self._model.spec, samples)
         data, length = self._groups.data, self._model.packer.length
         return deal(scored, data.size(), self._token_budget, self._max_samples, flat_length=length)[data.rank()]
+
+
+def run_pipeline(model: ModelShard, batches: Sequence[list[Sample]], finish: Finish, ddp: Any = None) -> None:
+    """Run the forward passes. Given the model's `ddp` wrapper, also run backward and reduce the gradients."""
+    if not batches:
+        return
+    trains = ddp is not None
+
+    def loss_func(batch: MicroBatch, hidden: Tensor) -> tuple[Tensor, int, None]:
+        # The schedule does not scale a loss that is returned with a token count.
+        return finish(hidden, batch), 0, None
+
+    def forward(packed: Iterator[MicroBatch], _module: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        batch = next(packed)
+        return model.forward(batch), partial(loss_func, batch)
+
+    # This switches only recomputation. The encoders, which may have dropout, stay in eval mode.
+    model.module.decoder.train(trains)
+    with torch.set_grad_enabled(trains):
+        get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=map(model.packer.pack, batches),
+            model=ddp if trains else model.module,
+            num_microbatches=len(batches),
+            # Unused, as the stages tell each other their shapes.
+            seq_length=1,
+            micro_batch_size=1,
+            forward_only=not trains,
+        )
+    # Otherwise the module would keep the last micro-batch's activations.
+    model.module.set_input_tensor(None)

@@ -132,14 +132,13 @@ def _recomputation(config: TrainerConfig, megatron: MegatronConfig) -> dict[str,
     }
 
 
-def _rms_norm(*, config: Any, hidden_size: int, eps: float) -> nn.Module:
+def _rms_norm(*, config: Any, hidden_size: int, eps: float) -> Any:
     """Megatron's wrapper of the same class refuses sequence parallelism, which needs only this attribute."""
     norm: Any = nn.RMSNorm(hidden_size, eps, dtype=config.params_dtype)
     norm.weight.sequence_parallel = config.sequence_parallel
     norm.weight.is_rmsnorm_weight = True
     norm.returns_residual = False
-    module: nn.Module = norm
-    return module
+    return norm
 
 
 def _with_bias(linear: Callable[..., nn.Module], bias: bool) -> Callable[..., nn.Module]:

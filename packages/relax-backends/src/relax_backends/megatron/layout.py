@@ -9,13 +9,14 @@ from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.families import deepstack_depth
 from relax_core import InputError
 
-_FLAGS = {
-    "tensor": "--tensor-model-parallel-size",
-    "pipeline": "--pipeline-model-parallel-size",
-    "context": "--context-parallel-size",
-    "expert": "--expert-model-parallel-size",
-    "expert_tensor": "--expert-tensor-parallel-size",
+SIZE_SETTINGS = {
+    "tensor": "tensor_model_parallel_size",
+    "pipeline": "pipeline_model_parallel_size",
+    "context": "context_parallel_size",
+    "expert": "expert_model_parallel_size",
+    "expert_tensor": "expert_tensor_parallel_size",
 }
+_FLAGS = {size: f"--{name.replace('_', '-')}" for size, name in SIZE_SETTINGS.items()}
 TOO_SHALLOW = "leaves the first stage, which has the encoders, fewer than the {depth} layers that take their features"
 
 
@@ -30,7 +31,7 @@ class ParallelLayout:
 
     @classmethod
     def of(cls, config: MegatronConfig) -> Self:
-        return cls(**{size: getattr(config, flag[2:].replace("-", "_")) for size, flag in _FLAGS.items()})
+        return cls(**{size: getattr(config, name) for size, name in SIZE_SETTINGS.items()})
 
     @property
     def expert_shards(self) -> int:

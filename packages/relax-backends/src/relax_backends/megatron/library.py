@@ -1,26 +1,11 @@
 """All that this package takes from Megatron Core, imported without its notices about optional parts."""
+# mypy: implicit-reexport
+# ruff: noqa: F401
 
 import logging
 import warnings
 
 from relax_core import InputError
-
-__all__ = [
-    "HAVE_TE",
-    "DistributedDataParallel",
-    "DistributedDataParallelConfig",
-    "GPTModel",
-    "OptimizerConfig",
-    "PackedSeqParams",
-    "TransformerConfig",
-    "finalize_model_grads",
-    "get_forward_backward_func",
-    "get_gpt_decoder_block_spec",
-    "get_megatron_optimizer",
-    "parallel_state",
-    "tensor_parallel",
-    "token_dispatcher",
-]
 
 logging.getLogger("megatron").setLevel(logging.ERROR)
 with warnings.catch_warnings(action="ignore"):

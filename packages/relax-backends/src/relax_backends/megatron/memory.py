@@ -38,7 +38,6 @@ def megatron_estimate(
         resident=LIBRARIES + itemsize * (dense + experts + frozen) + state * optimized,
         gradients=4 * (dense + experts),
         activations=activations // (layout.tensor if megatron.sequence_parallel or experts else 1),
-        cache=0,
     )
     if work.critic is None:
         return estimate

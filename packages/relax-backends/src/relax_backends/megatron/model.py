@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 
 from relax_backends.config import TrainerConfig
 from relax_backends.megatron.config import MegatronConfig
-from relax_backends.megatron.families import FAMILIES, HEAD, deepstack_depth, unsupported_reason
+from relax_backends.megatron.families import FAMILIES, HEAD, deepstack_depth, require_supported
 from relax_backends.megatron.head import gather_context_parallel, score_vocab_parallel
 from relax_backends.megatron.layers import block_spec, transformer_config
 from relax_backends.megatron.layout import TOO_SHALLOW
@@ -27,8 +27,7 @@ class ModelShard:
     """`shapes` are those of the whole model's trained parameters. `shard_map` has this rank's frozen ones too."""
 
     def __init__(self, spec: ModelSpec, config: TrainerConfig, megatron: MegatronConfig, *, trains: bool) -> None:
-        if reason := unsupported_reason(spec, megatron.megatron_options if trains else None):
-            raise InputError(f"Megatron cannot run {spec.name}: {reason}. Use --train-backend torch.")
+        require_supported(spec, megatron.megatron_options if trains else None)
         check_options(megatron.megatron_options)
         self.spec = spec
         self.groups = groups = init_process_groups(megatron, spec.device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from relax_backends.config import TrainerConfig
-from relax_backends.library_errors import blaming
+from relax_backends.library_errors import as_input_error
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.library import (
     DistributedDataParallel,
@@ -42,12 +42,13 @@ class MegatronOptimizer:
             "use_distributed_optimizer": is_distributed,
         }
         optimizer_config = configured(OptimizerConfig, settings, options)
-        with blaming("Megatron refuses its optimizer's settings"):
+        with as_input_error("Megatron refuses its optimizer's settings"):
             ddp_config.finalize()
             optimizer_config.validate()
         self.ddp = DistributedDataParallel(model.config, ddp_config, model.module)
         model.config.no_sync_func = self.ddp.no_sync
-        model.config.finalize_model_grads_func = _sum_gradients
+        # The token count is withheld, because Megatron would divide the gradients by it.
+        model.config.finalize_model_grads_func = lambda chunks, _, **rest: finalize_model_grads(chunks, None, **rest)
         self._chained = get_megatron_optimizer(optimizer_config, [self.ddp], use_gloo_process_groups=False)
         self.masters: dict[Tensor, list[Shard]] = {}
         """This rank's float32 weights: the parameters, copies of them, or slices of either."""
@@ -105,11 +106,6 @@ class MegatronOptimizer:
 
     def gradient_buffers(self) -> list[Tensor]:
         return [buffer.grad_data for buffer in (*self.ddp.buffers, *self.ddp.expert_parallel_buffers)]
-
-
-def _sum_gradients(chunks: list[Any], _tokens: Tensor, **options: Any) -> None:
-    # Given the count of tokens, Megatron would divide by it.
-    finalize_model_grads(chunks, None, **options)
 
 
 def _replicated_masters(wrapper: Any, model: ModelShard) -> Iterator[tuple[Tensor, list[Shard]]]:

@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from relax_backends.config import TrainerConfig
-from relax_backends.library_errors import blaming
+from relax_backends.library_errors import as_input_error
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.library import DistributedDataParallelConfig, OptimizerConfig, TransformerConfig
 from relax_core import InputError, suggest
@@ -68,7 +68,7 @@ def check_options(options: Mapping[str, Any]) -> None:
 def configured(config: Any, ours: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
     """One of Megatron's configs, from our values and then the checked options that are fields of it."""
     values = {**ours, **_values(config, options)}
-    with blaming(f"Megatron refuses its {config.__name__}"):
+    with as_input_error(f"Megatron refuses its {config.__name__}"):
         return config(**values)
 
 

@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from relax_backends.library_errors import blaming
+from relax_backends.library_errors import as_input_error
 from relax_backends.megatron.families import EMBEDDING, FUSED_EXPERTS, HEAD, thinker_name
 from relax_backends.model.files import WEIGHTS_INDEX
 from relax_backends.model.spec import ModelSpec
@@ -35,7 +35,7 @@ class Pretrained:
     def read(self, name: str, index: Sequence[slice]) -> Tensor:
         """A block that spans at most one projection of one expert."""
         shape = self.shapes[name]
-        with blaming(f"Cannot load the weights of {self._name}"):
+        with as_input_error(f"Cannot load the weights of {self._name}"):
             stem, _, last = name.rpartition(".")
             if last not in FUSED_EXPERTS or self._key(name):
                 return self._block(name, shape, index)

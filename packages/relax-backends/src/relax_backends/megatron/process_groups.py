@@ -9,6 +9,7 @@ from torch import distributed
 from torch.distributed import ProcessGroup
 
 from relax_backends.megatron.config import MegatronConfig
+from relax_backends.megatron.layout import SIZE_SETTINGS
 from relax_backends.megatron.library import parallel_state, tensor_parallel
 from relax_backends.megatron.without_cuda import patch_cuda_calls
 from relax_backends.trainer.ranks import Ranks
@@ -41,13 +42,8 @@ class ProcessGroups:
 
 
 def parallel_sizes(config: MegatronConfig) -> dict[str, int]:
-    return {
-        "tensor_model_parallel_size": config.tensor_model_parallel_size,
-        "pipeline_model_parallel_size": config.pipeline_model_parallel_size,
-        "context_parallel_size": config.context_parallel_size,
-        "expert_model_parallel_size": config.expert_model_parallel_size,
-        "expert_tensor_parallel_size": config.expert_tensor_parallel_size or config.tensor_model_parallel_size,
-    }
+    """By Megatron's names. An unset size for the experts' tensors follows that of the other layers."""
+    return {name: getattr(config, name) or config.tensor_model_parallel_size for name in SIZE_SETTINGS.values()}
 
 
 def init_process_groups(config: MegatronConfig, device: torch.device) -> ProcessGroups:

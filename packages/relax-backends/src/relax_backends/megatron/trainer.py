@@ -9,16 +9,15 @@ from torch import Tensor, distributed
 
 from relax_backends.config import TrainerConfig
 from relax_backends.megatron.config import MegatronConfig
-from relax_backends.megatron.forward import MegatronForward
+from relax_backends.megatron.forward import MegatronForward, run_pipeline
 from relax_backends.megatron.gather import WeightGatherer
 from relax_backends.megatron.micro_batch import MicroBatch
 from relax_backends.megatron.optimizer import ADAM_STATE, MegatronOptimizer
-from relax_backends.megatron.pipeline import run_pipeline
 from relax_backends.megatron.shards import load_shards
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, write_shard
 from relax_backends.trainer.optimizer import require_finite
-from relax_backends.trainer.reduction import LossAccumulator
+from relax_backends.trainer.ranks import LossAccumulator
 from relax_core import InputError, Loss, NamedTensors, Sample
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import Conv1D
 
-from relax_backends.library_errors import blaming
+from relax_backends.library_errors import as_input_error
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
 
@@ -26,7 +26,7 @@ _WRAPPERS = {"model", "language_model", "text_model", "thinker", "transformer"}
 
 def read_tensors(file: Path) -> dict[str, Tensor]:
     """A safetensors or torch file, memory-mapped so that a tensor is read only when it is used."""
-    with blaming(f"Cannot read {file}"):
+    with as_input_error(f"Cannot read {file}"):
         if file.suffix == ".safetensors":
             return load_file(file)
         return dict(torch.load(file, "cpu", weights_only=True, mmap=is_zipfile(file)))

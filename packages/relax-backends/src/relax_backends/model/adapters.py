@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, Conv1D
 
-from relax_backends.library_errors import blaming, writing
+from relax_backends.library_errors import as_input_error, writing
 from relax_backends.model.adapter_files import PREFIX, given_adapter, names_within, published_skeleton
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError, suggest
@@ -151,7 +151,7 @@ def _inject(spec: ModelSpec, module: nn.Module) -> None:
     from relax_backends.model.adapted_linear import AdaptedLinear
 
     config = _peft_config(spec, module, _targets(spec, module))
-    with blaming(f"lora_target_modules: peft cannot adapt these layers of {spec.name}. Name others"):
+    with as_input_error(f"lora_target_modules: peft cannot adapt these layers of {spec.name}. Name others"):
         inject_adapter_in_model(config, module)
     for layer in module.modules():
         if type(layer) is Linear:

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from relax_backends.library_errors import blaming
+from relax_backends.library_errors import as_input_error
 from relax_backends.model.adapters import merge_given_adapter
-from relax_backends.model.encoders import Encoders
-from relax_backends.model.feature_cache import FeatureCache
+from relax_backends.model.encoders import Encoders, FeatureCache
 from relax_backends.model.media_tokens import placements
 from relax_backends.model.spec import ModelSpec
 from relax_backends.model.tree_attention import to_device
@@ -100,7 +99,7 @@ def load_module(spec: ModelSpec, dtype: torch.dtype) -> Any:
     if spec.plain_path_reason is None:
         attention = {"text_config": "relax_packed"} if spec.media_family else "relax_packed"
     spec.files.fetch_weights()
-    with blaming(f"Cannot load the weights of {spec.name}"):
+    with as_input_error(f"Cannot load the weights of {spec.name}"):
         loaded: Any = spec.model_class.from_pretrained(
             spec.files.folder,
             config=spec.architecture,

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from relax_backends.model.grad_accumulation import grad_buffer
-from relax_backends.model.linear import FastLinear, project, weight_gradient
+from relax_backends.model.linear import FastLinear, grad_buffer, project, weight_gradient
 
 
 def use_efficient_layers(language_model: nn.Module, activation: str) -> None:

@@ -1,4 +1,4 @@
-"""Where a model's files are: in a folder, or at one commit of a hub repository. Imports without torch."""
+"""A model's files, in a folder or at one commit of a hub repository. Imports without torch."""
 
 import json
 import logging
@@ -14,7 +14,7 @@ from typing import Any, Self
 import huggingface_hub as hub
 from huggingface_hub import errors
 
-from relax_backends.library_errors import blaming
+from relax_backends.library_errors import as_input_error
 from relax_core import InputError
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,23 @@ VOCABULARY_FILES = (
 CODE_FILES = tuple(f"{kind}_*.py" for kind in ("configuration", "modeling", "tokenization", "processing"))
 """The remote code that a config's `auto_map` names. These are copied to an export, and never run."""
 
+NOT_A_MODEL = "{setting}: '{name}' is neither a model's folder nor a model that the Hugging Face hub serves"
 _MAX_DOWNLOADS = 8
+_COMMON_NAMES = ("config.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json")
+_SHARD = "-[0-9]*-of-[0-9]*"
+# Whatever transformers, peft or a server would read as part of the model.
+_MODEL_FILES = (
+    *(CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG),
+    *WEIGHT_ENTRIES,
+    *ADAPTER_WEIGHTS,
+    *TOKENIZER_FILES,
+    *VOCABULARY_FILES,
+    *TEMPLATE_FILES,
+    *PROCESSOR_FILES,
+    *(f"model{_SHARD}.safetensors", f"model.safetensors{_SHARD}.safetensors", f"pytorch_model{_SHARD}.bin"),
+    *("consolidated.safetensors*", f"consolidated{_SHARD}.safetensors", "audio_tokenizer_config.json"),
+    *("hf_quant_config.json", "quantize_config.json", "quant_config.json"),
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +70,7 @@ class ModelFiles:
         if name.startswith(("/", ".", "~")):
             raise InputError(f"{setting}: there is no folder {name}. If the model has moved, give {setting} again.")
         repository, _, revision = name.partition("@")
-        with blaming(f"{setting}: '{name}' is neither a model's folder nor a model that the Hugging Face hub serves"):
+        with as_input_error(NOT_A_MODEL.format(setting=setting, name=name)):
             snapshot = _snapshot(repository, revision or None)
         return cls(repository, snapshot, snapshot.name)
 
@@ -81,7 +97,7 @@ class ModelFiles:
         """Empty if the model has no such file."""
         if not self.find([name]):
             return {}
-        with blaming(f"Cannot read {name} of {self.name}"):
+        with as_input_error(f"Cannot read {name} of {self.name}"):
             return dict(json.loads((self.folder / name).read_bytes()))
 
     def has(self, name: str) -> bool:
@@ -92,7 +108,7 @@ class ModelFiles:
             return name in self._listing
         if self._is_known_absent(name) or self._trust_cache:
             return False
-        with blaming(f"Cannot ask the hub whether {self.name} has {name}"):
+        with as_input_error(f"Cannot ask the hub whether {self.name} has {name}"):
             return bool(hub.file_exists(self.name, name, revision=self.commit))
 
     def weight_names(self) -> list[str]:
@@ -101,7 +117,7 @@ class ModelFiles:
         entry = next(filter(self.has, [stated] if stated else WEIGHT_ENTRIES), None)
         if entry is None or not entry.endswith(".json"):
             return [entry] if entry else []
-        with blaming(f"Cannot read {entry} of {self.name}"):
+        with as_input_error(f"Cannot read {entry} of {self.name}"):
             return sorted(set(self.read_json(entry)["weight_map"].values()))
 
     def fetch_weights(self, names: Iterable[str] | None = None) -> list[Path]:
@@ -159,7 +175,8 @@ class ModelFiles:
                 )
             return
         unlisted = () if is_listed else (errors.RemoteEntryNotFoundError,)
-        with blaming(f"Cannot download {name} of {self.name}. Try again once the hub answers"), suppress(*unlisted):
+        cause = f"Cannot download {name} of {self.name}. Try again once the hub answers"
+        with as_input_error(cause), suppress(*unlisted):
             hub.hf_hub_download(self.name, name, revision=self.commit)
 
 
@@ -179,3 +196,20 @@ def _snapshot(repository: str, revision: str | None) -> Path:
     with suppress(errors.RemoteEntryNotFoundError):
         return Path(hub.hf_hub_download(repository, likely, revision=revision)).parent
     return Path(hub.hf_hub_download(repository, other, revision=revision)).parent
+
+
+def model_files_in(folder: Path) -> set[Path]:
+    found = {file for pattern in _MODEL_FILES for file in folder.glob(pattern)}
+    if any(file.name.startswith("consolidated") for file in found):
+        found.add(folder / "params.json")  # Mistral's own format has its config under this common name.
+    with suppress(InputError):  # An index may give its shards any names.
+        shards = ModelFiles(str(folder), folder).weight_names()
+        found |= {file for file in folder.glob("*.safetensors") if file.name in shards}
+    return {file for file in found if file.is_file() or file.is_symlink()}
+
+
+def holds_a_model(found: set[Path]) -> bool:
+    """Other programs, too, have a config.json or a vocab.txt."""
+    return any(
+        file.name not in _COMMON_NAMES or (file.is_file() and b'"model_type"' in file.read_bytes()) for file in found
+    )

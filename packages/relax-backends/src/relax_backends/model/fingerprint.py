@@ -8,7 +8,7 @@ from pathlib import Path
 
 from xxhash import xxh3_128
 
-from relax_backends.library_errors import blaming
+from relax_backends.library_errors import as_input_error
 from relax_backends.model.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -31,7 +31,7 @@ def fingerprint(files: ModelFiles) -> str:
     if files.commit:
         return _HUB + files.pinned_name
     weights = files.fetch_weights(files.weight_names() or files.find(ADAPTER_WEIGHTS))
-    with blaming(f"Cannot read the weights of {files.name}"):
+    with as_input_error(f"Cannot read the weights of {files.name}"):
         # The reference and the critic are often the policy's own files, which are then read once.
         stamps = tuple((file, (status := file.stat()).st_size, status.st_ctime_ns) for file in weights)
         hashed = _weights_hash(stamps)

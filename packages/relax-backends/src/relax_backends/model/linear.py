@@ -1,20 +1,34 @@
-"""Linear layers whose CPU matmuls go through oneDNN.
+"""Linear layers with oneDNN matmuls on the CPU, and with fused gradient accumulation.
 
-torch's default, MKL, is about half as fast on AMD processors.
+torch's default, MKL, is about half as fast on AMD processors. Autograd would allocate each micro-batch's weight
+gradient and then add it, which for a few hundred tokens costs nearly as much as the matmul that computed it.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from relax_backends.model.grad_accumulation import grad_buffer
-
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _BLOCK_ROWS = 2048
+
+
+def accumulate_in_place(weights: Iterable[Tensor]) -> None:
+    """Make backward passes add straight into `grad`. Autograd then sees no gradient, so hooks would not run."""
+    for weight in weights:
+        vars(weight)["accumulates_in_place"] = True
+
+
+def grad_buffer(weight: Tensor) -> Tensor | None:
+    """The tensor to add to, or None if the gradient must be returned to autograd."""
+    if not vars(weight).get("accumulates_in_place"):
+        return None
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
 
 
 def project(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

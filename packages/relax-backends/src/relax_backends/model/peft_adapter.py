@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from relax_backends.library_errors import blaming
-from relax_backends.lora_config import LoraConfig
+from relax_backends.config import LoraConfig
+from relax_backends.library_errors import as_input_error
 from relax_backends.model.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_ENTRIES, ModelFiles
 from relax_core import InputError
 
@@ -46,7 +46,7 @@ class PeftAdapter:
             )
         if not any(map(files.has, ADAPTER_WEIGHTS)):
             raise InputError(f"{setting}: the adapter {files.name} has no {ADAPTER_WEIGHTS[0]}.")
-        with blaming(f"{setting}: {ADAPTER_CONFIG} of {files.name} lacks a valid r or lora_alpha"):
+        with as_input_error(f"{setting}: {ADAPTER_CONFIG} of {files.name} lacks a valid r or lora_alpha"):
             rank, alpha = int(stated["r"]), float(stated["lora_alpha"])
             if rank <= 0 or not 0 < alpha < math.inf:
                 raise ValueError("both must be positive")

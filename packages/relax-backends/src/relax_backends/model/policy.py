@@ -12,14 +12,15 @@ from transformers import GradientCheckpointingLayer
 from relax_backends.model.adapters import add_adapters
 from relax_backends.model.body import Body, load_module
 from relax_backends.model.efficient_layers import use_efficient_layers
-from relax_backends.model.grad_accumulation import accumulate_in_place
-from relax_backends.model.linear import keep_few_kernels, use_fast_linear
+from relax_backends.model.linear import accumulate_in_place, keep_few_kernels, use_fast_linear
 from relax_backends.model.spec import ModelSpec
 from relax_core import NamedTensors
 
 
 class Policy:
     """The Hugging Face model of a spec. It stays in eval mode, so that dropout is off in training too."""
+
+    rank, world_size = 0, 1
 
     def __init__(self, spec: ModelSpec, *, trainable: bool = False) -> None:
         self.spec = spec
@@ -66,6 +67,13 @@ class Policy:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
+
+    @property
+    def rows(self) -> dict[str, range]:
+        """The rows of each trained parameter that this rank holds. As in `torch.chunk`, the last may get fewer."""
+        counts = {name: shape[0] if shape else 0 for name, shape in self.shapes.items()}
+        sizes = {name: -(-count // self.world_size) for name, count in counts.items()}
+        return {name: range(counts[name])[self.rank * size :][:size] for name, size in sizes.items()}
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, parameter.detach()) for name, parameter in self.parameters.items())

@@ -1,22 +1,38 @@
 """Saves a loaded model in the same Hugging Face layout as the folder that it came from."""
 
+import json
+import shutil
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from relax_backends.model.adapter_files import read_tensors
-from relax_backends.model.files import CODE_FILES, CONFIG, WEIGHTS_INDEX
+from relax_backends.model.files import (
+    CODE_FILES,
+    CONFIG,
+    GENERATION_CONFIG,
+    PROCESSOR_FILES,
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+    WEIGHTS_INDEX,
+    ModelFiles,
+    source_of,
+    tokenizer_source,
+)
 from relax_backends.model.spec import ModelSpec
-from relax_backends.model.tokenizer_files import save_tokenizer_files, write_json
 from relax_core import RunError
 
 _TYPE_KEYS = ("dtype", "torch_dtype")
+# These may hold a chat template too. Some tools read only these, and some read them first.
+_CONFIGS_WITH_TEMPLATE = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 
 
 def export_dtype(stored: torch.dtype, computed: torch.dtype | None) -> torch.dtype:
@@ -62,7 +78,7 @@ def save_model(
     if unplaced:
         raise RunError(f"The files of {spec.name} have no place for {min(unplaced.values())}, so it is not exported.")
     if len(sources) > 1:
-        write_json(directory / WEIGHTS_INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+        _write_json(directory / WEIGHTS_INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
     _save_config(spec, directory, dtype)
     save_tokenizer_files(spec, directory, stop_token_ids)
 
@@ -96,6 +112,44 @@ def _save_config(spec: ModelSpec, directory: Path, dtype: torch.dtype) -> None:
     name = str(dtype).removeprefix("torch.")
     config = retyped(spec.files.read_json(CONFIG))
     config.pop("transformers_weights", None)
-    write_json(directory / CONFIG, config)
+    _write_json(directory / CONFIG, config)
     for code in spec.files.find(CODE_FILES, needed=False) if "auto_map" in config else ():
         (directory / code).write_bytes((spec.files.folder / code).read_bytes())
+
+
+def save_tokenizer_files(spec: ModelSpec, directory: Path, stop_token_ids: Collection[int] = ()) -> None:
+    """Copy the original files, so that the same tools can read the export, and set the template and stop tokens."""
+    template = spec.tokenizer.chat_template
+    has_several = isinstance(template, dict)
+    templates = [name for name in TEMPLATE_FILES if has_several or "/" not in name]
+    _copy(tokenizer_source(spec.sources), [*TOKENIZER_FILES, *VOCABULARY_FILES, *templates], directory)
+    _copy(source_of(spec.sources, PROCESSOR_FILES), PROCESSOR_FILES, directory)
+    if template and not has_several:
+        (directory / "chat_template.jinja").write_text(template, encoding="utf-8")
+        for file in filter(Path.is_file, (directory / name for name in _CONFIGS_WITH_TEMPLATE)):
+            if (stated := json.loads(file.read_bytes())).get("chat_template", template) != template:
+                _write_json(file, stated | {"chat_template": template})
+    _write_json(directory / GENERATION_CONFIG, _generation_config(spec, stop_token_ids))
+
+
+def _write_json(file: Path, content: dict[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def _copy(files: ModelFiles, patterns: Iterable[str], directory: Path) -> None:
+    # The files that the run needs were downloaded by `inspect_model`, so the rest may be skipped while offline.
+    for name in files.find(patterns, needed=False):
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(files.folder / name, directory / name)
+
+
+def _generation_config(spec: ModelSpec, stop_token_ids: Collection[int]) -> dict[str, Any]:
+    stated = source_of(spec.sources, [GENERATION_CONFIG]).read_json(GENERATION_CONFIG)
+    stated = stated or GenerationConfig.from_model_config(spec.architecture).to_diff_dict()
+    own = stated.get("eos_token_id")
+    listed = own if isinstance(own, list) else [] if own is None else [own]
+    if added := sorted({*spec.stop_token_ids, *stop_token_ids} - set(listed)):
+        stated["eos_token_id"] = [*listed, *added]
+        # With this key set, transformers may rebuild the file's values from config.json.
+        stated.pop("_from_model_config", None)
+    return stated

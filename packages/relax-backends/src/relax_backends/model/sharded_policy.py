@@ -32,11 +32,9 @@ class ShardedPolicy(Policy):
     """`parameters` are float32 DTensors, split by rows. `masters` are this rank's rows of them, as plain tensors."""
 
     def __init__(self, spec: ModelSpec, group: ProcessGroup) -> None:
-        self._group = group
+        self._group, self.rank, self.world_size = group, group.rank(), group.size()
         self._gathered = False
         super().__init__(spec, trainable=True)
-        self.rows = {name: _rows(len(parameter), group) for name, parameter in self.parameters.items()}
-        """Which rows of each trained parameter this rank holds."""
 
     def _place(self, trainable: bool) -> None:
         """The model is on the host, and FSDP moves one layer at a time to the device and keeps its shard."""
@@ -88,9 +86,3 @@ class ShardedPolicy(Policy):
 def _local(tensor: Tensor) -> Tensor:
     assert isinstance(tensor, DTensor)
     return tensor.to_local().detach()
-
-
-def _rows(count: int, group: ProcessGroup) -> range:
-    """This rank's rows, as `torch.chunk` splits them, so the last ranks may hold fewer, or none."""
-    size = -(-count // group.size())
-    return range(count)[group.rank() * size : (group.rank() + 1) * size]

@@ -18,12 +18,12 @@ from transformers import (
     AutoTokenizer,
 )
 
-from relax_backends.config import ModelConfig
+from relax_backends.config import LoraConfig, ModelConfig
 from relax_backends.hardware import choose_device, choose_dtype
-from relax_backends.library_errors import blaming
-from relax_backends.lora_config import LoraConfig
+from relax_backends.library_errors import as_input_error
 from relax_backends.model.files import (
     GENERATION_CONFIG,
+    NOT_A_MODEL,
     PROCESSOR_FILES,
     TEMPLATE_FILES,
     TOKENIZER_FILES,
@@ -168,7 +168,7 @@ def inspect_model(config: ModelConfig, *, lora: LoraConfig | None = None, settin
         lora = _continuing(adapter, lora, setting)
     if not (files.commit or files.weight_names()):
         raise InputError(f"{setting}: {name} is not a folder with a model's weights (*.safetensors).")
-    with blaming(f"{setting}: '{name}' is neither a model's folder nor a model that the Hugging Face hub serves"):
+    with as_input_error(NOT_A_MODEL.format(setting=setting, name=name)):
         architecture = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
     if getattr(architecture, "quantization_config", None):
         remedy = "Name the unquantised model with --adapter-base" if adapter else "Use the unquantised model"
@@ -193,7 +193,7 @@ def inspect_model(config: ModelConfig, *, lora: LoraConfig | None = None, settin
             tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
             processor.tokenizer = tokenizer
     if config.chat_template:
-        with blaming(f"chat_template: cannot read {config.chat_template}"):
+        with as_input_error(f"chat_template: cannot read {config.chat_template}"):
             tokenizer.chat_template = Path(config.chat_template).expanduser().read_text(encoding="utf-8-sig")
     if processor is not None:
         processor.chat_template = tokenizer.chat_template
@@ -228,7 +228,7 @@ def _tokenizer(files: ModelFiles, architecture: Any, setting: str) -> Any:
     # Download first and load from the folder, since transformers would treat a failed download as a missing file.
     found = files.find([*TOKENIZER_FILES, *TEMPLATE_FILES])
     files.find(VOCABULARY_FILES, needed="tokenizer.json" not in found)
-    with blaming(f"{setting}: cannot read the tokenizer of {files.name}"):
+    with as_input_error(f"{setting}: cannot read the tokenizer of {files.name}"):
         tokenizer: Any = AutoTokenizer.from_pretrained(files.folder, config=architecture, trust_remote_code=False)
     if not tokenizer.encode("a", add_special_tokens=False):
         raise InputError(f"{setting}: {files.name} has no tokenizer files.")
@@ -244,7 +244,7 @@ def _processor(files: ModelFiles, setting: str) -> Any:
         raise InputError(f"{setting}: {name} needs {', '.join(missing)}. {install}")
     from transformers import AutoProcessor
 
-    with blaming(f"{setting}: cannot read the processor of {name}"):
+    with as_input_error(f"{setting}: cannot read the processor of {name}"):
         loader: Any = AutoProcessor
         processor = loader.from_pretrained(files.folder, trust_remote_code=False)
     if not hasattr(processor, "image_processor"):

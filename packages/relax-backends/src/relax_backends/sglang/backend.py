@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from relax_backends.backend import EngineContext, RolloutBackend, Unused
 from relax_backends.config import EngineConfig
-from relax_backends.sglang.config import SglangConfig
-from relax_backends.sglang.config import unsupported_reason as unservable
+from relax_backends.sglang.config import SglangConfig, require_supported
 from relax_core import InputError
 
 if TYPE_CHECKING:
@@ -43,8 +42,7 @@ class SglangBackend(RolloutBackend):
         if python and not shutil.which(os.path.expanduser(python)):  # noqa: PTH111
             raise InputError(f"sglang_python: there is no program {python}. In the repository, run: make backends")
         _check_heads_divide(config.rollout_num_gpus_per_engine, model)
-        if reason := unservable(model, config.rollout_num_gpus_per_engine):
-            raise InputError(f"SGLang cannot serve {model.name}: {reason}.")
+        require_supported(model, config.rollout_num_gpus_per_engine)
 
     def unused_settings(self, config: BackendConfig) -> Iterable[Unused]:
         if "genrm" in config.role_names:  # A judge always has an embedded engine, which reads these settings.

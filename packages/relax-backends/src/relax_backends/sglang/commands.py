@@ -1,10 +1,13 @@
-"""The command lines and environments of an engine's servers and router. Nothing is started here."""
+"""The command lines and environments of an engine's servers and router. It starts nothing."""
 
 import json
 import os
+import socket
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import JsonValue
@@ -41,29 +44,29 @@ class Command:
 
 @dataclass(frozen=True, kw_only=True)
 class Commands:
-    """`environment` is this process's own, `folder` holds scratch files, and `new_port` gives a free port."""
+    """`environment` is this process's own, and `folder` holds the logs. Close `reserved_ports` once all listen."""
 
     spec: ModelSpec
     config: SglangConfig
     engine: EngineConfig
-    sleeps: bool
-    threads: int
-    longest: int | None
-    environment: Mapping[str, str]
-    folder: Path
-    new_port: Callable[[], int]
+    sleeps: bool = False
+    threads: int = 1
+    longest: int | None = None
+    environment: Mapping[str, str] = field(default_factory=os.environ.copy)
+    folder: Path = field(default_factory=lambda: Path(tempfile.mkdtemp(prefix="relax-sglang-")))
+    reserved_ports: ExitStack = field(default_factory=ExitStack)
 
     def servers(self) -> list[Command]:
         kinds = self.config.sglang_engine_kinds
         return [self._server(index, kind) for index, kind in enumerate(kinds) if kind != "placeholder"]
 
     def router(self, servers: Sequence[Endpoint]) -> Command:
-        port = self.new_port()
+        port = self._reserve_port()
         options: dict[str, JsonValue] = {
             "host": HOST,
             "port": port,
             "prometheus_host": HOST,
-            "prometheus_port": self.new_port(),
+            "prometheus_port": self._reserve_port(),
             "worker_urls": [server.url for server in servers if server.kind == "regular"] or False,
             "pd_disaggregation": servers[0].kind != "regular",
             "worker_startup_check_interval": 1,
@@ -87,9 +90,16 @@ class Commands:
         # The path is not resolved, since a virtual environment's interpreter is a symlink.
         return str(Path(self.config.sglang_python or sys.executable).expanduser())
 
+    def _reserve_port(self) -> int:
+        """Bind a free port so that no one else gets it. The server can bind it too, as this socket never listens."""
+        holder = self.reserved_ports.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((HOST, 0))
+        return int(holder.getsockname()[1])
+
     def _server(self, index: int, kind: Kind) -> Command:
-        name, port = f"{kind}-{index}", self.new_port()
-        bootstrap_port = self.new_port() if kind == "prefill" else None
+        name, port = f"{kind}-{index}", self._reserve_port()
+        bootstrap_port = self._reserve_port() if kind == "prefill" else None
         options: dict[str, JsonValue] = {
             "model_path": self.spec.name,
             "revision": self.spec.files.commit or False,

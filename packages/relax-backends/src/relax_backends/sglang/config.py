@@ -64,6 +64,11 @@ class SglangConfig(Settings):
         return self
 
 
+def require_supported(spec: "ModelSpec", gpus: int = 1) -> None:
+    if reason := unsupported_reason(spec, gpus):
+        raise InputError(f"SGLang cannot serve {spec.name}: {reason}.")
+
+
 def unsupported_reason(spec: "ModelSpec", gpus: int = 1) -> str | None:
     """Why a server of so many GPUs cannot serve this multimodal model, or None if it can."""
     config = spec.architecture

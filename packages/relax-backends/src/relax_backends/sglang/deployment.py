@@ -1,22 +1,18 @@
 """Launches an engine's SGLang servers, or attaches to a running one."""
 
 import logging
-import os
 import shutil
-import socket
-import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from relax_backends.config import EngineConfig
 from relax_backends.model.spec import ModelSpec
 from relax_backends.sglang.api import Endpoint, RefusedError, call_blocking
-from relax_backends.sglang.commands import HOST, LAUNCHER, Commands
-from relax_backends.sglang.config import SglangConfig, unsupported_reason
+from relax_backends.sglang.commands import LAUNCHER, Commands
+from relax_backends.sglang.config import require_supported
 from relax_backends.sglang.media import NO_MEDIA
 from relax_backends.sglang.process import Process
 from relax_core import InputError, RunError, ServiceLostError, is_http_url, shown_url
@@ -48,19 +44,8 @@ class Deployment:
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def launch(
-    spec: ModelSpec,
-    config: SglangConfig,
-    engine: EngineConfig,
-    *,
-    timeout: float,
-    sleeps: bool,
-    threads: int,
-    longest: int | None,
-) -> Deployment:
-    config.check_listeners()
-    _require_supported(spec, config.rollout_num_gpus_per_engine)
-    deadline, folder = time.monotonic() + timeout, Path(tempfile.mkdtemp(prefix="relax-sglang-"))
+def launch(commands: Commands, timeout: float) -> Deployment:
+    deadline, folder, longest = time.monotonic() + timeout, commands.folder, commands.longest
     processes: list[Process] = []
 
     def await_ready(process: Process, ready: Callable[[str], bool]) -> None:
@@ -72,29 +57,21 @@ def launch(
             time.sleep(_POLL_SECONDS)
         process.record_workers()
 
+    def has_every_server(reply: Any) -> bool:
+        return bool(sum(worker["is_healthy"] for worker in reply["workers"]) == len(servers))
+
     try:
-        with ExitStack() as held:
-            commands = Commands(
-                spec=spec,
-                config=config,
-                engine=engine,
-                sleeps=sleeps,
-                threads=threads,
-                longest=longest,
-                environment=os.environ,
-                folder=folder,
-                new_port=lambda: _reserve_port(held),
-            )
+        with commands.reserved_ports:
             processes.extend(Process(command, folder) for command in commands.servers())
             for process in processes:
-                await_ready(process, lambda url: _answers(url, "/ready"))
+                await_ready(process, _answers)
             servers = [process.command.endpoint for process in processes]
             if len(servers) > 1:
                 processes.append(Process(commands.router(servers), folder))
-                await_ready(processes[-1], lambda url: _healthy_workers(url) == len(servers))
+                await_ready(processes[-1], lambda url: _answers(url, "/workers", has_every_server))
         infos = [call_blocking(server.url, "/server_info", timeout=timeout) for server in servers]
         capacity = min(info["max_req_input_len"] for info in infos)
-        if longest and capacity < min(longest, spec.context_length):
+        if longest and capacity < min(longest, commands.spec.context_length):
             raise InputError(
                 f"A sample of {longest} tokens does not fit in SGLang's {capacity}. Raise --kv-cache-gib, "
                 "--sglang-mem-fraction-static or --sglang-context-length, or lower --rollout-max-response-len."
@@ -107,16 +84,16 @@ def launch(
     return Deployment(
         servers=servers,
         url=processes[-1].command.endpoint.url,
-        tp_size=config.rollout_num_gpus_per_engine,
+        tp_size=commands.config.rollout_num_gpus_per_engine,
         capacity=capacity,
-        releasable=frozenset({WEIGHTS, CACHE} if sleeps else ()),
+        releasable=frozenset({WEIGHTS, CACHE} if commands.sleeps else ()),
         processes=processes,
         folder=folder,
     )
 
 
 def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
-    _require_supported(spec, 1)
+    require_supported(spec)
     url = url.rstrip("/")
     if not is_http_url(url):
         raise InputError("sglang_urls: one of them is not an address such as http://127.0.0.1:30000.")
@@ -134,7 +111,7 @@ def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
         with suppress(RefusedError):
             call_blocking(url, "/end_weight_update", {}, timeout=timeout)
         call_blocking(url, "/continue_generation", {"torch_empty_cache": False}, timeout=timeout)
-    while not _answers(url, "/ready"):
+    while not _answers(url):
         if time.monotonic() > deadline:
             # SGLang does not tell what it has released, and crashes when asked to resume anything else.
             raise RunError(
@@ -157,11 +134,6 @@ def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
         capacity=info["max_req_input_len"],
         releasable=frozenset(releasable),
     )
-
-
-def _require_supported(spec: ModelSpec, gpus: int) -> None:
-    if reason := unsupported_reason(spec, gpus):
-        raise InputError(f"SGLang cannot serve {spec.name}: {reason}.")
 
 
 def _require_media_plugin(url: str, timeout: float) -> None:
@@ -196,25 +168,10 @@ def _respects_seeds(url: str, timeout: float) -> bool:
     return bool(first == second)
 
 
-def _reserve_port(held: ExitStack) -> int:
-    """Bind a free port so that no one else gets it. The server can still bind it, since this socket never listens."""
-    holder = held.enter_context(socket.socket())
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind((HOST, 0))
-    return int(holder.getsockname()[1])
-
-
-def _answers(url: str, path: str) -> bool:
+def _answers(url: str, path: str = "/ready", accept: Callable[[Any], bool] = lambda _: True) -> bool:
     with suppress(RefusedError, ServiceLostError):
-        call_blocking(url, path, timeout=2)
-        return True
+        return accept(call_blocking(url, path, timeout=2))
     return False
-
-
-def _healthy_workers(router: str) -> int:
-    with suppress(RefusedError, ServiceLostError):
-        return sum(worker["is_healthy"] for worker in call_blocking(router, "/workers", timeout=2)["workers"])
-    return 0
 
 
 def _stop(processes: list[Process]) -> None:

@@ -15,7 +15,8 @@ from relax_backends.probe import Probe
 from relax_backends.sglang import deployment, messages
 from relax_backends.sglang.api import RefusedError
 from relax_backends.sglang.buckets import Buckets, parameter_shapes
-from relax_backends.sglang.config import SglangConfig
+from relax_backends.sglang.commands import Commands
+from relax_backends.sglang.config import SglangConfig, require_supported
 from relax_backends.sglang.media import media_fields, position_problem
 from relax_backends.sglang.servers import Servers
 from relax_core import (
@@ -91,9 +92,10 @@ class SglangEngine:
 
         The first request wakes an engine that has not been told to sleep. `longest` is the longest sample of the run.
         """
-        launched = deployment.launch(
-            spec, config, engine, timeout=start_timeout, sleeps=sleeps, threads=threads, longest=longest
-        )
+        config.check_listeners()
+        require_supported(spec, config.rollout_num_gpus_per_engine)
+        commands = Commands(spec=spec, config=config, engine=engine, sleeps=sleeps, threads=threads, longest=longest)
+        launched = deployment.launch(commands, start_timeout)
         servers = Servers(launched, _SILENCE_SECONDS)
         try:
             if sleeps:

@@ -14,7 +14,7 @@ from torch import Tensor
 from relax_backends.model.spec import ModelSpec
 from relax_backends.probe import Probe, probe_media
 from relax_backends.sglang import messages
-from relax_backends.sglang.api import Endpoint, RefusedError, call, call_blocking, in_background, new_session
+from relax_backends.sglang.api import Endpoint, RefusedError, call, in_background, new_session, run_blocking
 from relax_backends.sglang.deployment import Deployment
 from relax_backends.sglang.media import media_fields
 from relax_backends.sglang.update_group import UpdateGroup
@@ -41,15 +41,14 @@ class Servers:
 
     def start_asleep(self) -> None:
         """Put servers that have just started to sleep. This blocks, since there is no event loop yet."""
-        tags = self.deployment.releasable
-        for server in self.deployment.servers:
-            for path, body in (
-                ("/pause_generation", {"mode": "abort"}),
-                (f"/flush_cache?timeout={self._timeout}", {}),
-                ("/release_memory_occupation", {"tags": sorted(tags)}),
-            ):
-                call_blocking(server.url, path, dict(body), timeout=self._timeout)
-        self.paused, self.released = True, tags
+
+        async def fall_asleep(session: aiohttp.ClientSession) -> None:
+            self._session = session
+            await self.pause()
+            await self.set_released(self.deployment.releasable)
+            self._session = None
+
+        run_blocking(fall_asleep)
 
     async def generate(self, body: dict[str, Any]) -> Any:
         return await self.watchdog.guard(self._call(self.deployment.url, "/generate", body))

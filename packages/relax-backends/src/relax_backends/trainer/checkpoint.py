@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from xxhash import xxh3_64
 
-from relax_backends.library_errors import blaming, writing
+from relax_backends.library_errors import as_input_error, writing
 from relax_backends.model.adapters import adapter_shapes, is_adapter
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError, RunError
@@ -133,7 +133,7 @@ class Checkpoint:
     def read(self, key: str, index: Sequence[slice] = ()) -> Tensor:
         """A weight or one of the optimizer's tensors, or only the block that `index` selects."""
         shards = self._weights.get(key) or self._moments[key]
-        rows = all_rows(_full_shape(shards))
+        rows = range(next(iter(_full_shape(shards)), 0))
         with self._reading():
             return _read(shards, rows[index[0]] if index else rows, index[1:])
 
@@ -197,7 +197,7 @@ class Checkpoint:
             return {name: [file.get_slice(name) for file in files] for name in names}
 
     def _reading(self, name: str = "") -> AbstractContextManager[None]:
-        return blaming(f"Cannot read {name}{' of ' if name else ''}the checkpoint in {self._directory}")
+        return as_input_error(f"Cannot read {name}{' of ' if name else ''}the checkpoint in {self._directory}")
 
 
 def check_whole(directory: Path, *, critic: bool = False) -> None:
@@ -215,10 +215,6 @@ def verify_checksums(directory: Path) -> None:
     """Raise InputError if any of the trainer's or the critic's files fails its checksum. This reads them all."""
     for folder in (directory, *filter(Path.exists, [directory / _CRITIC])):
         Checkpoint(folder).verify()
-
-
-def all_rows(shape: Sequence[int]) -> range:
-    return range(shape[0] if shape else 0)
 
 
 def _checksum(file: Path, metadata: Mapping[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """The torch forward pass: log-probs and entropies of each sample's trained tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -8,12 +8,14 @@ from torch import Tensor
 
 from relax_backends.config import TrainerConfig
 from relax_backends.hardware import has_kernels
-from relax_backends.model.media_tokens import media_problem
+from relax_backends.model.media_tokens import media_problem, rotary_positions
 from relax_backends.model.policy import Policy
 from relax_backends.model.prefix_tree import PrefixTree
+from relax_backends.model.sparse_attention import SparseAttention
 from relax_backends.model.spec import ModelSpec
-from relax_backends.model.tree_attention import to_device
+from relax_backends.model.tree_attention import TreeAttention, to_device
 from relax_backends.trainer.head import score_hidden, score_logits
+from relax_backends.trainer.offload import Offload
 from relax_backends.trainer.packing import (
     Part,
     SharedPrefix,
@@ -23,8 +25,69 @@ from relax_backends.trainer.packing import (
     pack_with_shared_prefixes,
     predicting,
 )
-from relax_backends.trainer.tree_pass import ROOT, Prefix, TreePass
 from relax_core import Floats, InputError, Integers, Sample
+
+
+class Prefix:
+    """Each layer's keys and values of the first `length` tokens, as [tokens, 2 x heads, head size].
+
+    Later passes read `states`, which are detached leaves and so accumulate those passes' gradients.
+    """
+
+    def __init__(self, length: int, computed: Mapping[int, Tensor]) -> None:
+        self.length = length
+        self._computed = computed
+        self.states = {
+            layer: states.detach().float().requires_grad_(states.requires_grad) for layer, states in computed.items()
+        }
+
+    def backward(self) -> None:
+        """Backpropagate the accumulated gradients to the weights, and to any shorter prefix."""
+        if gradients := {layer: states.grad for layer, states in self.states.items() if states.grad is not None}:
+            torch.autograd.backward([self._computed[layer] for layer in gradients], list(gradients.values()))
+        # Free the activations now: the caller still holds a reference.
+        self._computed, self.states = {}, {}
+
+
+ROOT = Prefix(0, {})
+
+
+class TreePass:
+    """A forward pass over a prefix tree, whose first tokens an earlier pass may have computed."""
+
+    def __init__(self, policy: Policy, *, sparse: bool) -> None:
+        self._policy = policy
+        self._sparse = sparse
+
+    def extend(self, prefix: Prefix, sample: Sample, length: int) -> Prefix:
+        computed: dict[int, Tensor] = {}
+        self.states(prefix, PrefixTree([input_keys(sample)[:length]]), [sample], computed)
+        return Prefix(length, computed)
+
+    def states(
+        self, prefix: Prefix, tree: PrefixTree, samples: Sequence[Sample], kept: dict[int, Tensor] | None = None
+    ) -> Tensor:
+        """[nodes after the prefix, hidden] for the tree of `samples`. Keys and values are stored in `kept`."""
+        spec, new = self._policy.spec, np.arange(prefix.length, len(tree))
+        attention = (
+            SparseAttention(tree, prefix.length, spec.device)
+            if self._sparse
+            else TreeAttention(tree.tiles(new), spec.device, spec.dtype)
+        )
+        key_nodes = to_device(attention.key_nodes, spec.device)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            states = torch.cat([key.transpose(0, 1), value.transpose(0, 1)], dim=1)
+            if prefix.length:
+                states = torch.cat([prefix.states[layer].to(states.dtype), states])
+            if kept is not None:
+                kept.setdefault(layer, states)  # Gradient checkpointing calls this again.
+            return attention(query, *states.index_select(0, key_nodes).transpose(0, 1).chunk(2))
+
+        positions: Integers | Floats = tree.positions
+        if media := [item for sample in samples for item in sample.media]:
+            positions = tree.merge([rotary_positions(spec, sample.tokens, sample.media) for sample in samples])
+        return self._policy.body.hidden_states(tree.tokens[new], positions.take(new, axis=-1), attend, media)
 
 
 class TorchForward:
@@ -35,6 +98,7 @@ class TorchForward:
         self._device = policy.spec.device
         self._token_budget = config.token_budget(self._device.type)
         self._max_samples = config.micro_batch_size if policy.is_fast else 1
+        self._offload = Offload(pinned=config.pinned_offload and has_kernels(self._device))
         self._tree_pass = TreePass(policy, sparse=config.sparse_attention and has_kernels(self._device))
 
     @torch.no_grad()
@@ -50,6 +114,7 @@ class TorchForward:
         To train, run each backward pass before taking the next micro-batch, and exhaust the iterator: the backward
         pass of a shared prefix runs after the last micro-batch that uses it.
         """
+        self._offload.require_awake()
         pack_samples = pack_with_shared_prefixes if self._policy.is_fast else pack
         parts = pack_samples(scored_samples(self._policy.spec, samples), self._token_budget, self._max_samples)
         return self._run(parts, temperature, ROOT)

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from relax_backends.model.grad_accumulation import grad_buffer
-from relax_backends.model.linear import add_matmul, project
+from relax_backends.model.linear import add_matmul, grad_buffer, project
 
 KEPT_CHUNKS = 3
 """How many chunks keep their probabilities for the backward pass. The others are recomputed there."""

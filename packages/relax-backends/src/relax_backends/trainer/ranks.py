@@ -1,14 +1,16 @@
 """Collectives over a trainer's ranks. Every rank makes every call, in the same order."""
 
 import json
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from relax_core import InputError, RunError
+from relax_core import Floats, InputError, Loss, RunError, Sample
 
 
 class Ranks:
@@ -21,10 +23,6 @@ class Ranks:
         total = tensor.to(self._device, copy=True)
         distributed.all_reduce(total, group=self._group)
         return total
-
-    def norm(self, local: Tensor) -> Tensor:
-        """The norm of a vector, from the norm of each rank's part."""
-        return self.all_reduce(local.square()).sqrt()
 
     def all_gather_json(self, value: object) -> list[Any]:
         """Every rank's value. It is sent as JSON, because torch's object collectives use pickle."""
@@ -57,3 +55,51 @@ class Ranks:
                 if kind == InputError.__name__:
                     raise InputError(message)
                 raise RunError(message if kind == RunError.__name__ else f"Trainer rank {rank}: {kind}: {message}")
+
+
+class LossAccumulator:
+    """Accumulates one step's loss on one rank. A `replica` repeats another rank's samples, and is not counted."""
+
+    def __init__(self, loss: Loss, ranks: Ranks, device: torch.device, *, replica: bool = False) -> None:
+        self._loss = loss
+        self._ranks = ranks
+        self._replica = replica
+        self._totals = {"loss": torch.zeros((), device=device)}
+        self._failure: Exception | None = None
+
+    def add(self, batch: Sequence[Sample], log_probs: Tensor, entropy: Tensor) -> Tensor:
+        """Add a micro-batch's loss, and return the scalar to call `backward` on."""
+        # The other ranks wait for this one's backward pass, even if it has no samples or its loss fails.
+        value = log_probs[:0].sum()
+        if batch and self._failure is None:
+            try:
+                term, diagnostics = self._loss(batch, log_probs, entropy)
+                accumulate_metrics(self._totals, term, diagnostics)
+                value = value + term
+            except Exception as error:
+                self._failure = error
+        return value
+
+    def totals(self) -> dict[str, Tensor]:
+        """The loss and its diagnostics over all ranks. If the loss failed on any, this raises on all."""
+        self._ranks.raise_together(self._failure)
+        mine = {} if self._replica else {name: float(total) for name, total in self._totals.items()}
+        # Sum by name, because a rank with no samples does not know which diagnostics the loss returns.
+        summed: Counter[str] = Counter()
+        for totals in self._ranks.all_gather_json(mine):
+            summed.update(totals)
+        return {name: torch.tensor(total) for name, total in summed.items()}
+
+
+def accumulate_metrics(totals: dict[str, Tensor], loss: Tensor, diagnostics: dict[str, Tensor]) -> None:
+    for name, value in {"loss": loss.detach(), **diagnostics}.items():
+        totals[name] = totals.get(name, 0) + value
+
+
+def all_reduce_log_probs(ranks: Ranks, samples: Sequence[Sample], mine: Mapping[Sample, Floats]) -> list[Floats]:
+    """`mine` has every distinct sample, with zeros where another rank scored it, so summing over ranks is exact."""
+    if not mine:
+        return []
+    joined = ranks.all_reduce(torch.from_numpy(np.concatenate(list(mine.values())))).cpu()
+    aligned = dict(zip(mine, joined.split([len(array) for array in mine.values()]), strict=True))
+    return [aligned[sample].numpy() for sample in samples]

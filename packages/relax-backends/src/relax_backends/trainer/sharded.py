@@ -12,8 +12,7 @@ from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.checkpoint import TrainerState
 from relax_backends.trainer.forward import scored_samples
 from relax_backends.trainer.packing import deal
-from relax_backends.trainer.ranks import Ranks
-from relax_backends.trainer.reduction import LossAccumulator, all_reduce_log_probs
+from relax_backends.trainer.ranks import LossAccumulator, Ranks, all_reduce_log_probs
 from relax_backends.trainer.trainer import TorchTrainer
 from relax_core import Floats, Loss, Prompt, RunError, Sample
 
@@ -65,14 +64,8 @@ class ShardedTrainer(TorchTrainer):
             self._policy.finish()
         return accumulator.totals()
 
-    def _rank_and_count(self) -> tuple[int, int]:
-        return self._ranks.rank, self._ranks.count
-
     def _global_norm(self, local: Tensor) -> Tensor:
-        return self._ranks.norm(local)
-
-    def _rows(self) -> dict[str, range]:
-        return self._policy.rows
+        return self._ranks.all_reduce(local.square()).sqrt()
 
     def _read(self, directory: Path) -> TrainerState:
         # If one rank cannot read the checkpoint, no rank may load it.

@@ -1,19 +1,18 @@
 """The trainer for one device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from relax_backends.config import TrainerConfig
-from relax_backends.hardware import has_kernels
 from relax_backends.model.adapters import initial_adapters, merged_matrices
 from relax_backends.model.policy import Policy
-from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, all_rows, write_shard
+from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, write_shard
 from relax_backends.trainer.forward import TorchForward
-from relax_backends.trainer.offload import Offload
 from relax_backends.trainer.optimizer import Optimizer, require_finite
+from relax_backends.trainer.ranks import accumulate_metrics
 from relax_core import Floats, LogProbModel, Loss, NamedTensors, Sample
 
 
@@ -25,7 +24,6 @@ class TorchTrainer(TorchForward):
     def __init__(self, policy: Policy, config: TrainerConfig, total_updates: int = 1) -> None:
         super().__init__(policy, config)
         self._optimizer = Optimizer(policy, config, total_updates, self._global_norm, is_critic=self._is_critic)
-        self._offload = Offload(pinned=config.pinned_offload and has_kernels(self._device))
         if config.gradient_checkpointing:
             policy.enable_checkpointing()
 
@@ -45,12 +43,6 @@ class TorchTrainer(TorchForward):
             value.backward()
             accumulate_metrics(totals, value, diagnostics)
         return totals
-
-    def micro_batches(
-        self, samples: Sequence[Sample], temperature: float
-    ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
-        self._offload.require_awake()
-        return super().micro_batches(samples, temperature)
 
     def weights(self) -> NamedTensors:
         """The trained weights. Under LoRA, these are only the adapters."""
@@ -74,7 +66,7 @@ class TorchTrainer(TorchForward):
         self._offload.restore()
 
     def save(self, directory: Path) -> None:
-        write_shard(directory, self._state(), *self._rank_and_count())
+        write_shard(directory, self._state(), self._policy.rank, self._policy.world_size)
 
     def load(self, directory: Path) -> None:
         self._offload.require_awake()
@@ -97,16 +89,9 @@ class TorchTrainer(TorchForward):
 
     def _read(self, directory: Path) -> TrainerState:
         checkpoint = Checkpoint(directory)
-        checkpoint.verify(*self._rank_and_count())
+        checkpoint.verify(self._policy.rank, self._policy.world_size)
         checkpoint.check_fits(self._policy.spec, self._policy.shapes)
-        return checkpoint.state(self._rows())
-
-    def _rank_and_count(self) -> tuple[int, int]:
-        return 0, 1
-
-    def _rows(self) -> dict[str, range]:
-        """Which rows of each parameter this process trains."""
-        return {name: all_rows(master.shape) for name, master in self._policy.masters.items()}
+        return checkpoint.state(self._policy.rows)
 
     def _global_norm(self, local: Tensor) -> Tensor:
         """The gradient's norm, given that of this process's rows."""
@@ -128,8 +113,3 @@ class InitialPolicy:
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
         with initial_adapters(self._policy.module):
             return self._model.log_probs(samples, temperature)
-
-
-def accumulate_metrics(totals: dict[str, Tensor], loss: Tensor, diagnostics: dict[str, Tensor]) -> None:
-    for name, value in {"loss": loss.detach(), **diagnostics}.items():
-        totals[name] = totals.get(name, 0) + value
