@@ -1,6 +1,7 @@
 """Trainers of several ranks in long-lived worker processes, behind the interface of one trainer."""
 
 import atexit
+import gc
 import itertools
 import multiprocessing
 import os
@@ -10,6 +11,8 @@ import traceback
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
+from signal import SIGCONT, SIGSTOP
+from typing import ClassVar
 from unittest.mock import patch
 
 import cloudpickle
@@ -24,6 +27,7 @@ from relax_backends.trainer import offload
 from relax_backends.trainer.checkpoint import Checkpoint
 
 TIMEOUT = 300
+_IDLE_LAYOUTS = 4
 _KEYS = itertools.count()
 _MODEL_MODULES = [
     f"transformers.models.{family}.modeling_{family}"
@@ -73,6 +77,10 @@ class Workers:
             workers.cache_clear()
             raise
 
+    def signal(self, number):
+        for process in filter(lambda process: process.is_alive(), self._processes):
+            os.kill(process.pid, number)
+
     def close(self):
         self.closed = True
         for process in self._processes:
@@ -114,11 +122,11 @@ class RankedTrainer:
 class RankedMegatron(RankedTrainer):
     """A `MegatronTrainer` under `layout`, which holds fields of `MegatronConfig`. `frozen` gives a `MegatronForward`.
 
-    Building one ends all earlier ones that have other ranks or parallel sizes. Megatron has one layout a process,
-    and each of its many gloo groups keeps a polling thread, so idle workers would starve the busy ones.
+    Megatron has one layout a process, so each layout has its own workers. Building one suspends those of all other
+    layouts: each of Megatron's many gloo groups keeps a polling thread, so idle workers would starve the busy ones.
     """
 
-    _current = None, None
+    _pools: ClassVar = {}
 
     def __init__(self, spec, config, total_updates=1, *, ranks=2, frozen=False, **layout):
         from relax_backends.megatron.forward import MegatronForward
@@ -127,14 +135,18 @@ class RankedMegatron(RankedTrainer):
 
         megatron = MegatronConfig(train_backend="megatron", **layout)
         backend = "gloo" if spec.device.type == "cpu" else "nccl"
-        wanted, (running, self._workers) = (ranks, backend, parallel_sizes(megatron)), RankedMegatron._current
-        if wanted != running or self._workers.closed:
-            if self._workers:
-                self._workers.close()
+        wanted, pools = (ranks, backend, *parallel_sizes(megatron).values()), RankedMegatron._pools
+        self._workers = pools.pop(wanted, None)
+        for other in pools.values():
+            other.signal(SIGSTOP)
+        if len(pools) > _IDLE_LAYOUTS:
+            pools.pop(next(iter(pools))).close()
+        if self._workers is None or self._workers.closed:
             # TransformerEngine starts CUDA when it is imported, which a fork would not survive.
             preload = [] if torch.cuda.is_available() else [MegatronTrainer.__module__]
             self._workers = Workers(ranks, backend, *preload)
-            RankedMegatron._current = wanted, self._workers
+        pools[wanted] = self._workers
+        self._workers.signal(SIGCONT)
         self._key = key = next(_KEYS)
 
         def build(trainers):
@@ -199,6 +211,7 @@ def _plain(value):
 
 
 def _serve(pipe, folder, rank, count, backend):
+    gc.freeze()  # Otherwise each full collection would scan, and so copy, all that the fork server imported.
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     if backend == "nccl":
