@@ -69,9 +69,10 @@ def supervise(command, stdin, log, report):
     os.environ.update(command["environment"])
     try:
         run(command["arguments"])
-    except BaseException:
+    except Exception:
         traceback.print_exc()
-    os._exit(1)
+    finally:
+        os._exit(1)
 
 
 if __name__ == "__main__":
