@@ -61,11 +61,9 @@ class _ForkedServer:
 
 
 def forked_servers():
-    """While this is entered, servers that this process launches come from the fork server. Routers start as usual."""
+    """While this is entered, the servers and routers that this process launches come from the fork server."""
 
     def start(arguments, **options):
-        if "router" in arguments:
-            return subprocess.Popen(arguments, **options)
         return _ForkedServer(arguments, options["env"], options["stdout"])
 
     return patch.object(process, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": start}))
