@@ -51,7 +51,7 @@ test-oldest: setup
 	.tools/oldest/bin/pytest --numprocesses auto --dist loadfile
 
 test-ray: setup
-	$(OFFLINE) $(RUN) pytest -m 'ray and not backends'
+	$(OFFLINE) $(RUN) pytest -m 'ray and not backends' --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 test-backends: backends
 	$(OFFLINE) .backends/megatron/bin/python -m pytest --backends tests/contracts tests/backends
