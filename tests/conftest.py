@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,14 @@ from tiny_models import save_tiny_model
 # Torch reads these when it is first imported, here and in subprocesses. Threads only slow tiny models down.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 
-# What the fork server imports. The first list must not import Ray.
+# What the fork server imports. Only the last list may import Ray.
 PRELOADED = [
     *("torch.distributed.checkpoint", "torch._dynamo", "tensordict", "transformers.models.llama.modeling_llama"),
     *("transformers.models.auto.tokenization_auto", "transformers.models.auto.modeling_auto", "peft"),
     *("aiohttp.web", "fastapi", "grpc", "pandas", "pydantic_core", "requests", "rich.console", "uvicorn", "zmq"),
     *("relax_app.cli", "relax_app.actions", "tensorboardX"),
 ]
+PRELOADED_BACKENDS = ["relax_backends.megatron.trainer", "relax_backends.sglang.engine"]
 PRELOADED_ON_RAY = [
     *("ray.serve._private.controller", "ray.dashboard.modules.reporter.reporter_agent", "uvloop"),
     *("relax_core.cluster.runtime", "relax_core.cluster.store", "relax_app.cluster_wiring"),
@@ -91,9 +93,11 @@ def tiny_model(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
 
 
 @pytest.fixture(scope="session")
-def fork_servers() -> Iterator[ForkServers]:
+def fork_servers(pytestconfig: pytest.Config) -> Iterator[ForkServers]:
+    # On a GPU machine, importing Megatron starts CUDA, which a fork could then not use.
+    with_backends = pytestconfig.getoption("backends") and not shutil.which("nvidia-smi")
     with ForkServers() as servers:
-        servers.start(PRELOADED, ray_modules=PRELOADED_ON_RAY)
+        servers.start(PRELOADED + (PRELOADED_BACKENDS if with_backends else []), ray_modules=PRELOADED_ON_RAY)
         yield servers
 
 

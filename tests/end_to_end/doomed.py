@@ -1,35 +1,27 @@
 """Runs `train-llm` in a child process that sends itself real signals at a chosen moment."""
 
-import multiprocessing
 import os
+import subprocess
 import sys
 import threading
 import time
 from pathlib import Path
 from pkgutil import resolve_name
+from types import SimpleNamespace
 
-from end_to_end.jobs import Outcome
 from relax_app.cli import main
 from runkit.stop_signal import SAME_SIGNAL_SECONDS
-
-# Children are forked from one server, so torch and transformers are imported once for them all.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["relax_app.actions", "transformers.models.llama.modeling_llama"])
 
 
 def run_doomed(flags, *signals, after, call=1):
     """The signals come when the function `after` returns for the `call`th time. With two, it then hangs."""
-    child = _CONTEXT.Process(target=_child, args=(Path.cwd(), flags, signals, after, call))
-    child.start()
-    child.join(180)
-    code = child.exitcode
-    child.kill()
-    return Outcome(code, "", Path("child.log").read_text())
+    command = [sys.executable, "-P", __file__, flags, after, *(str(int(number)) for number in (call, *signals))]
+    with Path("child.log").open("w") as log:
+        code = subprocess.run(command, stderr=log, timeout=180).returncode
+    return SimpleNamespace(code=code, log=Path("child.log").read_text())
 
 
-def _child(folder, flags, signals, after, call):
-    os.chdir(folder)
-    os.dup2(os.open("child.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+def _child(flags, after, call, *signals):
     owner_name, _, name = after.rpartition(".")
     owner, calls = resolve_name(owner_name), []
     original = getattr(owner, name)
@@ -42,7 +34,7 @@ def _child(folder, flags, signals, after, call):
             for number in signals[1:]:
                 # Two of a kind merge into one unless the first has been handled.
                 while "A second one" not in Path("child.log").read_text():
-                    os.sched_yield()
+                    time.sleep(0.01)
                 time.sleep(SAME_SIGNAL_SECONDS)
                 os.kill(os.getpid(), number)
                 threading.Event().wait()
@@ -50,3 +42,7 @@ def _child(folder, flags, signals, after, call):
 
     setattr(owner, name, then_signal)
     sys.exit(main(flags.split()))
+
+
+if __name__ == "__main__":
+    _child(*sys.argv[1:3], *map(int, sys.argv[3:]))

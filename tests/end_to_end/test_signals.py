@@ -1,9 +1,13 @@
 from pathlib import Path
 from signal import SIGINT, SIGKILL, SIGTERM
 
+import pytest
+
 from end_to_end.doomed import run_doomed
 from end_to_end.jobs import checkpoint_file, column, figures, weights
 from runkit import Checkpoints, read_samples
+
+pytestmark = pytest.mark.usefixtures("warm_python")
 
 UPDATE = "relax_backends.TorchTrainer.step"
 SAVE = "relax_backends.TorchTrainer.save"

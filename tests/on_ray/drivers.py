@@ -56,6 +56,12 @@ class Drivers:
         if self.process:
             self.process.wait()
 
+    def disable_forking(self):
+        """From now on, every process imports what it needs itself, as a user's do."""
+        folders = self.environment["PYTHONPATH"].split(os.pathsep)
+        folders.remove(str(self.fork_servers.folder))
+        self.environment["PYTHONPATH"] = os.pathsep.join(folders)
+
     def start(self, flags, prefix=()):
         command = [*prefix, self.python, APP, *shlex.split(flags)]
         with self.log.open("w") as log:

@@ -27,6 +27,8 @@ WITH_EVERY_ROLE = "--kl-loss-coef 0.1 --kl-loss-type k3 --global-batch-size 4"
 def test_schedule_gives_the_embedded_gradient(job, drivers, tiny_model, objective, cluster):
     flags = f"{objective} --lr 1e-4 --clip-grad 0 --eval-prompt-data heldout heldout.jsonl"
     job.run(f"{flags} --save embedded")
+    if "--offload-train" in cluster:  # The smallest run also shows that nothing depends on a preloaded module.
+        drivers.disable_forking()
     log = drivers.run(f"{flags} {cluster} --save ray")
     assert "Traceback" not in log
     for step in (1, 2):
