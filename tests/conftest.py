@@ -19,12 +19,20 @@ PRELOADED = [
     *("torch.distributed.checkpoint", "torch._dynamo", "tensordict", "transformers.models.llama.modeling_llama"),
     *("transformers.models.auto.tokenization_auto", "transformers.models.auto.modeling_auto", "peft"),
     *("aiohttp.web", "fastapi", "grpc", "pandas", "pydantic_core", "requests", "rich.console", "uvicorn", "zmq"),
-    *("relax_app.cli", "relax_app.actions", "tensorboardX"),
+    *(
+        "relax_app.cli",
+        "relax_app.actions",
+        "relax_backends.loader",
+        "relax_rollout.task",
+        "relax_core.job",
+        "tensorboardX",
+    ),
+    *("relax_backends.engine.engine", "relax_backends.trainer.sharded", "relax_backends.weight_sync"),
 ]
 PRELOADED_BACKENDS = ["relax_backends.megatron.trainer", "relax_backends.sglang.engine"]
 PRELOADED_ON_RAY = [
     *("ray.serve._private.controller", "ray.dashboard.modules.reporter.reporter_agent", "uvloop"),
-    *("relax_core.cluster.runtime", "relax_core.cluster.store", "relax_app.cluster_wiring"),
+    *("relax_core.cluster.runtime", "relax_core.cluster.store", "relax_core.cluster.assembly"),
 ]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from end_to_end.jobs import assert_refused, column, succeeded
-from relax_app import model_defaults
+from relax_rollout import task
 from runkit import Checkpoints, read_config, read_samples
 
 ENVIRONMENT = """
@@ -72,7 +72,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(job, monkeypatch
     body = "{% for m in messages %}{{ m.content }}{% endfor %}"
     Path("dated.jinja").write_text("Today Date: {{ strftime_now('%d %b %Y') }}\n" + body)
     with monkeypatch.context() as earlier:
-        earlier.setattr(model_defaults, "date", type("Earlier", (date,), {"today": lambda: date(2025, 3, 9)}))
+        earlier.setattr(task, "date", type("Earlier", (date,), {"today": lambda: date(2025, 3, 9)}))
         job.run("--save run --chat-template dated.jinja --num-rollout 1")
     if not stores_date:
         lines = Path("run/config.yaml").read_text().splitlines(keepends=True)

@@ -11,8 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from end_to_end.jobs import assert_refused, weights
 from mock_hub import MockHub
-from relax_app.models import Models
-from relax_backends import ModelConfig, Policy, inspect_model
+from relax_backends import ModelConfig, Models, Policy, inspect_model
 from relax_core import InputError
 from tiny_models import CHAT_TEMPLATE
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from end_to_end.jobs import assert_refused
-from relax_app.models import Models
-from relax_backends import ModelConfig, inspect_model
+from relax_backends import ModelConfig, Models, inspect_model
 from relax_backends.model import fingerprint
 from relax_core import InputError
 

@@ -44,3 +44,15 @@ def test_fork_server_ends_a_fork_and_its_proxy_together(warm_python, target, num
         {"proxy": proxy, "fork": fork}[target].send_signal(number)
         assert proxy.wait(60) == -number
         fork.wait(60)
+
+
+def test_fork_server_imports_ray_with_each_clients_own_settings(warm_python):
+    pytest.importorskip("ray")
+    program = "import sys; print('ray' in sys.modules); import ray; print(ray._private.ray_constants.RAY_DEDUP_LOGS)"
+
+    def output(**settings):
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "TQ_"))}
+        return subprocess.check_output([sys.executable, "-c", program], env=environment | settings, text=True).split()
+
+    assert output(RAY_DEDUP_LOGS="0") == ["True", "False"]
+    assert output() == ["False", "True"]
