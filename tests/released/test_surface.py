@@ -1,7 +1,16 @@
-from released.surface import FILE, surface
+from released.surface import absent_from_docs, in_code, listed, must_be_listed
+
+REFRESH = "python tests/released/surface.py"
 
 
-def test_surface_is_as_promised():
-    promised, found = set(FILE.read_text().splitlines()), set(surface())
-    assert promised - found == set(), "Programs rely on these. A line may gain options or choices, and lose nothing."
-    assert found - promised == set(), "If these are to stay for good, run: python tests/released/surface.py"
+def test_surface_lists_nothing_that_the_code_lacks():
+    missing = set(listed().values()) - set(in_code().values())
+    assert missing == set(), f"Programs rely on these. A line may only gain options or choices. Then run: {REFRESH}"
+
+
+def test_surface_lists_nothing_that_the_docs_lack():
+    assert absent_from_docs(listed()) == set()
+
+
+def test_surface_lists_every_flag_and_route_and_what_the_docs_import():
+    assert must_be_listed(in_code()) - listed().keys() == set(), f"If these are to stay for good, run: {REFRESH}"
