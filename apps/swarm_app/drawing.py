@@ -9,6 +9,7 @@ import numpy as np
 from markupsafe import Markup
 
 from gsp_agents import Array
+from runkit import Section
 from swarm_sim import ARENA, Layout, Tick
 
 _MAX_FRAMES = 120
@@ -42,15 +43,8 @@ class Trajectory:
         )
 
 
-def animation(episode: Trajectory) -> Markup:
-    return Markup(_macros().animation(episode))
-
-
-def trajectories(episodes: Sequence[Trajectory]) -> Markup:
-    return Markup(_macros().trajectories(episodes))
-
-
-def _macros() -> Any:
+def draw(trajectories: Sequence[Trajectory]) -> list[Section]:
+    """An animation of one episode, blocked by an obstacle if any is, and the paths of all."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("swarm_app"),
         autoescape=True,
@@ -59,7 +53,12 @@ def _macros() -> Any:
         lstrip_blocks=True,
     )
     environment.filters["points"] = _points
-    return environment.get_template("episodes.html.jinja", globals={"arena": ARENA}).module
+    macros: Any = environment.get_template("episodes.html.jinja", globals={"arena": ARENA}).module
+    shown = next((each for each in trajectories if each.layout.blocked), trajectories[0])
+    return [
+        Section("A held-out episode", Markup(macros.animation(shown))),
+        Section("Trajectories", Markup(macros.trajectories(trajectories))),
+    ]
 
 
 def _points(rows: Array, separator: str = " ") -> str:

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
+from typing import cast
 
-from gsp_agents import Evaluator, ExperimentOver, SharedEnvironment, SimulatorError, StepError, TrainingLoop
-from runkit import RunFolder, read_metrics
-from swarm_app.config import SwarmConfig
-from swarm_app.trainer import Mirror, Trainer
+from gsp_agents import ExperimentOver, SharedEnvironment, SimulatorError, StepError
+from runkit import read_metrics
+from swarm_app.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -16,18 +16,11 @@ logger = logging.getLogger(__name__)
 class ExternalTrainer(Trainer):
     """A copy of each checkpoint's policy is evaluated alongside training. Its metrics are added to that row later."""
 
-    def __init__(
-        self,
-        config: SwarmConfig,
-        loop: TrainingLoop,
-        evaluator: Evaluator,
-        folder: RunFolder,
-        mirror: Mirror,
-        environment: SharedEnvironment,
-    ) -> None:
-        super().__init__(config, loop, evaluator, folder, mirror)
-        self._environment = environment
-        self._experiment_over = False
+    _experiment_over = False
+
+    @property
+    def _environment(self) -> SharedEnvironment:
+        return cast(SharedEnvironment, self._evaluator.environment)
 
     @property
     def finished(self) -> bool:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from gsp_agents import Actor, Environment, Evaluator, SharedEnvironment, SimulatorError, TrainingLoop
+from gsp_agents import Actor, Evaluator, SimulatorError, TrainingLoop
 from runkit import RunDescription, wandb_log
 from swarm_app.checkpoint import Checkpoint
 from swarm_app.config import SwarmConfig
@@ -18,30 +18,9 @@ from swarm_sim import TransportConfig
 logger = logging.getLogger(__name__)
 
 
-def checkpoint_to_load(config: SwarmConfig) -> Checkpoint | None:
-    """The checkpoint that this invocation continues, evaluates or exports."""
-    return None if config.baseline else Checkpoint.to_load(config)
-
-
-def checkpoint_to_fine_tune(config: SwarmConfig, start: Checkpoint | None) -> Checkpoint | None:
-    """The checkpoint whose networks a new run begins with."""
-    if config.fine_tune and config.trains and not start:
-        return Checkpoint.read(config.fine_tune, config.fine_tune_checkpoint)
-    return None
-
-
-def check_folders(config: SwarmConfig, start: Checkpoint | None) -> list[Path]:
-    """Refuses to overwrite files that are not the run's. Returns the checkpoints to copy into a new folder."""
-    if not config.trains:
-        return []
-    config.destination.check_room(start.step if start else None)
-    return start.to_copy(config) if start else []
-
-
 def run_training(
     config: SwarmConfig,
     loop: TrainingLoop,
-    environment: Environment,
     evaluator: Evaluator,
     plan: dict[str, str],
     start: Checkpoint | None,
@@ -51,11 +30,7 @@ def run_training(
     destination, actor, step = config.destination, loop.actor, start.step if start else None
     with destination.hold(step) as folder, wandb_log(config, folder.path) as mirror:
         destination.begin(folder, step, to_copy)
-        trainer = (
-            ExternalTrainer(config, loop, evaluator, folder, mirror, environment)
-            if isinstance(environment, SharedEnvironment)
-            else Trainer(config, loop, evaluator, folder, mirror)
-        )
+        trainer = (ExternalTrainer if config.is_external else Trainer)(config, loop, evaluator, folder, mirror)
         if trainer.finished:
             logger.info("The run is complete. To train on, raise --num-%ss.", config.length[1])
         description = RunDescription(storable(config), DERIVED, plan)

@@ -7,7 +7,7 @@ from collections import defaultdict
 import psutil
 
 from gsp_agents import Actor, ExternalSimulator, Parts, Spec, check_export, exported_files, replay_bytes
-from runkit import UsageError, check_disk, check_writable, checkpoints_at_once, spell
+from runkit import UsageError, check_writable, checkpoints_at_once, spell
 from swarm_app.checkpoint import Checkpoint
 from swarm_app.config import SwarmConfig
 from swarm_app.defaults import task_defaults
@@ -90,13 +90,6 @@ def checkpoint_bytes(config: SwarmConfig, actor: Actor, parts: Parts) -> int:
 def checkpoint_count(config: SwarmConfig) -> int:
     saves = math.ceil(expected_steps(config) / config.eval_interval)
     return checkpoints_at_once(saves, config.keep_checkpoints, keeps_best=bool(config.episodes_evaluated))
-
-
-def disk(config: SwarmConfig, actor: Actor, parts: Parts) -> dict[str, str]:
-    """The plan's line on disk space. Refuses a run whose checkpoints will not fit."""
-    if not config.trains:
-        return {}
-    return {"Disk": check_disk(config.destination, checkpoint_bytes(config, actor, parts), checkpoint_count(config))}
 
 
 def describe(config: SwarmConfig, spec: Spec) -> dict[str, str]:

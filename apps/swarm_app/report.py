@@ -10,7 +10,7 @@ from swarm_app.checkpoint import Checkpoint
 from swarm_app.config import SwarmConfig
 from swarm_app.custom import load_parts
 from swarm_app.diagnosis import HEADLINE, diagnose
-from swarm_app.drawing import Trajectory, animation, trajectories
+from swarm_app.drawing import Trajectory, draw
 from swarm_app.environments import open_environment, open_evaluator
 from swarm_app.errors import as_usage_errors
 
@@ -62,11 +62,8 @@ def _held_out_episodes(evaluator: Evaluator, actor: Actor) -> list[Section]:
         return []
     environment, scores, drawings = evaluator.environment, {"trained": evaluator.score(actor)}, []
     if isinstance(environment, BuiltinEnvironment):
-        episodes = [
-            Trajectory.of(environment.simulator.layout(n), ticks) for n, ticks in enumerate(environment.traces)
-        ]
-        shown = next((episode for episode in episodes if episode.layout.blocked), episodes[0])
-        drawings = [Section("A held-out episode", animation(shown)), Section("Trajectories", trajectories(episodes))]
+        layout = environment.simulator.layout
+        drawings = draw([Trajectory.of(layout(world), ticks) for world, ticks in enumerate(environment.traces)])
     if evaluator.simulator.scripted_policy(continuous=actor.config.continuous):
         scores["scripted"] = evaluator.score_baseline("scripted")
     scores["random"] = evaluator.score_baseline("random")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from gsp_agents import Environment, ExternalSimulator, SimulatorError
-from runkit import RunResult, StopSignal, explaining_out_of_memory, read_metrics
+from runkit import RunResult, StopSignal, check_disk, explaining_out_of_memory, read_metrics
 from swarm_app.config import SwarmConfig
 from swarm_app.custom import load_callbacks, load_parts
 from swarm_app.errors import as_usage_errors
@@ -24,16 +24,21 @@ def run_one(
     # Imported here, as they import torch: --help and a mistyped flag should not wait for it.
     from gsp_agents import Actor, SharedEnvironment, TrainingLoop, cpu_threads
     from swarm_app import modes, plan
+    from swarm_app.checkpoint import Checkpoint
     from swarm_app.environments import open_environment, open_evaluator
 
     with ExitStack() as stack:
         stack.enter_context(cpu_threads(config.threads))
         stack.enter_context(explaining_out_of_memory("Lower --mem-size, --num-worlds or --batch-size."))
         stop = StopSignal(owns_process=owns_process)
-        start = modes.checkpoint_to_load(config)
-        origin = modes.checkpoint_to_fine_tune(config, start)
+        start = None if config.baseline else Checkpoint.to_load(config)
+        origin = None
+        if config.fine_tune and config.trains and not start:
+            origin = Checkpoint.read(config.fine_tune, config.fine_tune_checkpoint)
         plan.check(config, start)
-        to_copy = modes.check_folders(config, start)
+        if config.trains:
+            config.destination.check_room(start.step if start else None)
+        to_copy = start.to_copy(config) if start and config.trains else []
         parts = load_parts(config)
         if config.trains:
             load_callbacks(config)
@@ -50,10 +55,11 @@ def run_one(
         with as_usage_errors():
             plan.check_memory(config, spec, parts)
             actor = Actor(config, spec, parts)
+        size_and_count = plan.checkpoint_bytes(config, actor, parts), plan.checkpoint_count(config)
         if on_sized:
-            on_sized(plan.checkpoint_bytes(config, actor, parts), plan.checkpoint_count(config))
-        else:
-            described |= plan.disk(config, actor, parts)
+            on_sized(*size_and_count)
+        elif config.trains:
+            described["Disk"] = check_disk(config.destination, *size_and_count)
         if origin:
             origin.load_networks(actor)
         loop = TrainingLoop(actor, environment) if environment and config.trains else None
@@ -77,9 +83,7 @@ def run_one(
             return RunResult(folder=config.save, metrics=[row], plan=described)
         assert loop
         with stop:
-            folder = modes.run_training(
-                config, loop, environment, evaluator, described, start, to_copy, lambda: stop.requested
-            )
+            folder = modes.run_training(config, loop, evaluator, described, start, to_copy, lambda: stop.requested)
         if isinstance(environment, SharedEnvironment) and (lost := environment.lost_endpoints) and not stop.requested:
             raise SimulatorError(f"the run is complete and saved, but it lost the simulator at {lost}")
         return RunResult(folder=folder, metrics=read_metrics(folder), plan=described, exit_code=stop.exit_code)

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from gsp_agents import ActorConfig
-from gsp_agents.radio import Radio
-from gsp_agents.topology import ring_neighbors
+from gsp_agents.communication import Radio, ring_neighbors
 
 WORLDS = np.arange(200)
 

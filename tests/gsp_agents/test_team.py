@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gsp_agents import Actor, ActorConfig, sensing
-from gsp_agents.topology import Topology
+from gsp_agents.communication import Topology
 
 ROBOTS = 8
 KINDS = [{}, {"recurrent": True}, {"attention": True}]

@@ -20,7 +20,6 @@ from .onnx_export import check_export as check_export
 from .onnx_export import exported_files as exported_files
 from .optimizer import Descent as Descent
 from .parts import Parts as Parts
-from .replay_memory import replay_bytes as replay_bytes
 from .shared_environment import SharedEnvironment as SharedEnvironment
 from .simulators.argos import ArgosSimulator as ArgosSimulator
 from .simulators.builtin import BuiltinEnvironment as BuiltinEnvironment
@@ -44,5 +43,6 @@ from .simulators.registry import simulator_names as simulator_names
 from .simulators.registry import simulator_prefix as simulator_prefix
 from .simulators.simulator import OpenOptions as OpenOptions
 from .simulators.simulator import Simulator as Simulator
+from .sizes import replay_bytes as replay_bytes
 from .threads import cpu_threads as cpu_threads
 from .training import TrainingLoop as TrainingLoop

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from gsp_agents import custom_modules, storage
 from gsp_agents.actions import in_task_units, random_indices
-from gsp_agents.config import ConfigSource, actor_config
+from gsp_agents.config import ActorConfig, ConfigSource, actor_config
 from gsp_agents.environment import Array, Spec, Step, StepError
 from gsp_agents.experience import Experience
 from gsp_agents.learners import build_learner
@@ -25,7 +25,6 @@ from gsp_agents.predictor_training import DdpgTrainer, RegressionTrainer
 from gsp_agents.predictors import build_predictor
 from gsp_agents.sizes import FLOAT_BYTES, Sizes
 from gsp_agents.team import Ablation, Team
-from gsp_agents.validation import check_compatible
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ class Actor:
     def __init__(self, config: ConfigSource, spec: Spec, parts: Parts = NO_PARTS) -> None:
         self.config = config = actor_config(config)
         self.spec = spec
-        check_compatible(config, spec, parts)
+        _check_compatible(config, spec, parts)
         self.device = device = _choose_device(config.device)
         self.steps = 0
         """Environment steps so far, summed over worlds."""
@@ -60,7 +59,7 @@ class Actor:
                 self._learner = build_learner(config, sizes.inputs, spec, device, rng)
             predictor = build_predictor(config, sizes, parts) if config.gsp else None
             if predictor is not None:
-                shared = (config, predictor, sizes, spec.streams, device, gsp_seed)
+                shared = (config, predictor, sizes, device, gsp_seed)
                 self._gsp = DdpgTrainer(*shared, rng) if config.gsp_training == "ddpg" else RegressionTrainer(*shared)
         self._has_custom_learner = parts.learner is not None
         self._custom_predictor = predictor if parts.predictor else None
@@ -305,3 +304,23 @@ def _require_same_shapes(path: storage.PathLike, ours: dict[str, Array], saved: 
         here, there = (arrays[name].shape if name in arrays else "absent" for arrays in (ours, saved))
         if here != there:
             raise ValueError(f"{path} does not fit these settings: {name} is {there} in it, and {here} here.")
+
+
+def _check_compatible(config: ActorConfig, spec: Spec, parts: Parts) -> None:
+    if config.continuous and spec.action_count:
+        raise ValueError(f"learning_scheme: {config.learning_scheme} needs continuous actions. Use DQN or DDQN here.")
+    if not config.continuous and not spec.action_count:
+        raise ValueError(f"learning_scheme: {config.learning_scheme} needs discrete actions. Use DDPG, TD3 or RDDPG.")
+    for_transport = {
+        "gsp": config.gsp and not (parts.message and parts.target),
+        "global_knowledge": config.global_knowledge,
+        "observation_scaling": config.observation_scaling == "transport",
+    }
+    for key, is_set in for_transport.items():
+        if is_set and not spec.transport:
+            way = " Give it a message and a target of your own." if key == "gsp" else ""
+            raise ValueError(
+                f"{key}: this needs the transport task's sensors and payload, which this task lacks.{way}"
+            )
+    if config.gsp and config.gsp_target == "velocity" and not (parts.target or config.neighbors or config.broadcast):
+        raise ValueError("gsp_target: each robot predicts the velocity in its own frame. Set broadcast or neighbors.")

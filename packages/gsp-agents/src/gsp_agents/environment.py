@@ -163,3 +163,16 @@ class Environment(Protocol):
     def restore(self, state: Mapping[str, Array]) -> None: ...
 
     def close(self) -> None: ...
+
+
+def check_step(step: Step, spec: Spec, worlds: int) -> None:
+    ids = step.world_ids
+    if ids.max(initial=0) >= worlds:
+        raise StepError(f"the step has world {ids.max()}, but this actor or team was made for {worlds} world(s)")
+    rows = (len(ids), spec.robots)
+    for name, shape in {"observation": (*rows, spec.observation_size), "reward": rows}.items():
+        values = getattr(step, name)
+        if values.shape != shape:
+            raise StepError(f"the step's {name} has the shape {values.shape}, not {shape}: worlds, then robots")
+        if not (np.isfinite(values).all() or np.isfinite(values[step.working]).all()):
+            raise StepError(f"the simulator's {name} is NaN or infinite")

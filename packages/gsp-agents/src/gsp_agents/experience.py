@@ -1,5 +1,7 @@
 """Turns consecutive steps into transitions, and adds them to the replay buffers."""
 
+from typing import Any
+
 import numpy as np
 
 from gsp_agents.actions import in_task_units
@@ -19,26 +21,14 @@ class Experience:
         self._target, self._custom_reward = team.target, team.policy.parts.reward
         self.horizon = Horizon(config.gsp_horizon, spec.streams, 2 * sizes.window + sizes.predicted, sizes.predicted)
         self._streams = np.arange(spec.streams).reshape(spec.worlds, spec.robots)
-        shape = (config.mem_size, self._sizes.inputs, spec.action_size)
+        shape = (config.mem_size, sizes.inputs, spec.action_size)
+        common: dict[str, Any] = {"streams": spec.streams, "priority_exponent": config.priority_exponent, "seed": seed}
         self.buffer: ReplayBuffer | SequenceBuffer
         if config.learning_scheme == "RDDPG":
-            self.buffer = SequenceBuffer(
-                *shape,
-                length=config.sequence_length,
-                streams=spec.streams,
-                priority_exponent=config.priority_exponent,
-                seed=seed,
-            )
+            self.buffer = SequenceBuffer(*shape, length=config.sequence_length, **common)
         else:
-            self.buffer = ReplayBuffer(
-                *shape,
-                gamma=config.gamma,
-                n_step=config.n_step,
-                streams=spec.streams,
-                priority_exponent=config.priority_exponent,
-                seed=seed,
-                mask_size=spec.action_count if spec.action_mask else None,
-            )
+            mask_size = spec.action_count if spec.action_mask else None
+            self.buffer = ReplayBuffer(*shape, gamma=config.gamma, n_step=config.n_step, mask_size=mask_size, **common)
         count = spec.streams
         self.last: dict[str, Array] = {
             "awaited": np.zeros(count, bool),

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gsp_agents.communication import Topology
 from gsp_agents.environment import Spec
 from gsp_agents.extras import requires_extra
 from gsp_agents.networks import require_finite
 from gsp_agents.policy import Policy
 from gsp_agents.sizes import ROBOT_STATE_SIZE
 from gsp_agents.storage import PathLike
-from gsp_agents.topology import Topology
 from gsp_buffers import write_atomically
 
 FORMAT_VERSION = 2

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
@@ -29,14 +30,14 @@ class LabelledPredictions(NamedTuple):
 
 class RegressionTrainer(nn.Module):
     def __init__(
-        self, config: ActorConfig, predictor: nn.Module, sizes: Sizes, streams: int, device: torch.device, seed: int
+        self, config: ActorConfig, predictor: nn.Module, sizes: Sizes, device: torch.device, seed: int
     ) -> None:
         super().__init__()
         self._config, self._heard, self._device = config, sizes.heard, device
         self.predictor = predictor.to(device)
         self.descent = Descent(predictor.parameters(), config.gsp_lr or config.lr, config)
         self.buffer = LabelledSequenceBuffer(
-            config.mem_size, sizes.heard, sizes.predicted, length=sizes.steps, streams=streams, seed=seed
+            config.mem_size, sizes.heard, sizes.predicted, length=sizes.steps, streams=sizes.streams, seed=seed
         )
 
     def record(self, rows: LabelledPredictions) -> None:
@@ -57,14 +58,7 @@ class DdpgTrainer(nn.Module):
     _MIN_REWARD = -2.0
 
     def __init__(
-        self,
-        config: ActorConfig,
-        predictor: nn.Module,
-        sizes: Sizes,
-        streams: int,
-        device: torch.device,
-        seed: int,
-        rng: np.random.Generator,
+        self, config: ActorConfig, predictor: nn.Module, sizes: Sizes, device: torch.device, seed: int, rng: Generator
     ) -> None:
         super().__init__()
         self._config, self._rng = config, rng
@@ -75,7 +69,7 @@ class DdpgTrainer(nn.Module):
             "lr": config.gsp_lr or config.lr,
         }
         self.agent = Ddpg(config.model_copy(update=overrides), *shape, device, rng, predictor)
-        self.buffer = ReplayBuffer(config.mem_size, *shape, gamma=config.gamma, streams=streams, seed=seed)
+        self.buffer = ReplayBuffer(config.mem_size, *shape, gamma=config.gamma, streams=sizes.streams, seed=seed)
 
     def record(self, rows: LabelledPredictions) -> None:
         # The reward of any action can be computed, so noise is added only here and the policy never sees it.

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from gsp_agents import sensing
+from gsp_agents.communication import Topology
 from gsp_agents.config import ActorConfig
 from gsp_agents.environment import Spec
 from gsp_agents.parts import Parts, require_shape
 from gsp_agents.targets import Target
-from gsp_agents.topology import Topology
 
 ROBOT_STATE_SIZE = 4
 FLOAT_BYTES = 4
@@ -18,6 +18,7 @@ PROBE_ROBOTS = 3
 
 @dataclass(frozen=True)
 class Sizes:
+    streams: int
     heard: int
     """The predictor's inputs for one step."""
     steps: int
@@ -54,4 +55,15 @@ class Sizes:
         steps = config.gsp_sequence_length if config.recurrent or config.attention or parts.predictor else 1
         others = spec.robots - 1 if config.global_knowledge else 0
         known = others * ROBOT_STATE_SIZE
-        return cls(heard, steps, predicted, others, observed + known + predicted, received + known)
+        return cls(spec.streams, heard, steps, predicted, others, observed + known + predicted, received + known)
+
+
+def replay_bytes(config: ActorConfig, spec: Spec, parts: Parts) -> int:
+    """The memory of an actor's full replay buffers, including each stream's pending n-step transitions."""
+    sizes = Sizes.of(config, spec, parts)
+    transition = 2 * sizes.inputs + (spec.action_size or 2) + 2 + spec.action_mask * (spec.action_count or 0)
+    prediction = sizes.window * (2 if config.gsp_training == "ddpg" else 1) + sizes.predicted
+    waiting = config.sequence_length if config.learning_scheme == "RDDPG" else config.n_step
+    return (
+        (config.mem_size + spec.streams * max(waiting, config.gsp_horizon)) * (transition + prediction) * FLOAT_BYTES
+    )

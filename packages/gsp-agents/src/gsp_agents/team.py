@@ -6,13 +6,11 @@ import numpy as np
 import torch
 
 from gsp_agents.actions import allowed_actions, in_task_units
-from gsp_agents.environment import Array, Step, StepError
+from gsp_agents.communication import Radio, Topology, ring_neighbors
+from gsp_agents.environment import Array, Step, StepError, check_step
 from gsp_agents.policy import Policy
-from gsp_agents.radio import Radio
 from gsp_agents.sizes import ROBOT_STATE_SIZE
 from gsp_agents.targets import Target
-from gsp_agents.topology import Topology, ring_neighbors
-from gsp_agents.validation import check_step
 
 Ablation = Literal["zeroed", "truth"]
 

@@ -1,0 +1,66 @@
+"""Messages between robots: who receives whose, and their loss and delay. Robots are numbered around the payload."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gsp_agents.config import ActorConfig, GspConfig
+from gsp_agents.environment import Array
+
+
+@dataclass(frozen=True)
+class Topology:
+    senders: Array
+    """[robots, k]: the robots whose messages each one receives, in the order of its predictor's inputs."""
+    with_predictions: bool
+    """Whether each sender's message is followed by its previous prediction."""
+
+    @classmethod
+    def of(cls, config: GspConfig, robots: int) -> "Topology":
+        if config.neighbors:
+            offsets = [0, *(side * hop for hop in range(1, config.neighbor_hops + 1) for side in (-1, 1))]
+            return cls(ring_neighbors(robots, np.array(offsets)), with_predictions=True)
+        if config.broadcast:
+            return cls(ring_neighbors(robots, np.arange(robots)), with_predictions=True)
+        return cls(np.tile(np.arange(robots), (robots, 1)), with_predictions=False)
+
+    def width(self, predicted: int) -> int:
+        """How many numbers each robot sends."""
+        return 1 + self.with_predictions * predicted
+
+    def outgoing(self, messages: Array, predictions: Array) -> Array:
+        """From [worlds, robots] and [worlds, robots, predicted] to [worlds, robots, width]."""
+        return np.dstack([messages, predictions]) if self.with_predictions else messages[..., None]
+
+
+def ring_neighbors(robots: int, offsets: Array) -> Array:
+    """[robots, offsets]: the robot at each of these offsets from each robot."""
+    places: Array = (np.arange(robots)[:, None] + offsets) % robots
+    return places
+
+
+class Radio:
+    """`senders` [robots, k] are the robots that each one receives from. Its own message always arrives at once."""
+
+    def __init__(self, config: ActorConfig, senders: Array, worlds: int, width: int) -> None:
+        self._senders, self._loss = senders, config.message_loss
+        self._is_perfect = not (config.message_loss or config.message_delay) or not width
+        self._is_own = (senders == np.arange(len(senders))[:, None])[..., None]
+        width = 0 if self._is_perfect else width
+        self.in_flight = np.zeros((worlds, config.message_delay, len(senders), width), np.float32)
+        self.last_received = np.zeros((worlds, *senders.shape, width), np.float32)
+
+    def transmit(self, world_ids: Array, outgoing: Array, rng: np.random.Generator) -> Array:
+        """From [worlds, robots, width] to [worlds, robots, k, width]. A lost message repeats the last one."""
+        immediate: Array = outgoing[:, self._senders]
+        if self._is_perfect:
+            return immediate
+        queue = np.concatenate([self.in_flight[world_ids], outgoing[:, None]], axis=1)
+        lost = rng.random((*immediate.shape[:3], 1)) < self._loss
+        received = np.where(lost, self.last_received[world_ids], queue[:, 0, self._senders])
+        self.in_flight[world_ids], self.last_received[world_ids] = queue[:, 1:], received
+        return np.where(self._is_own, immediate, received)
+
+    def reset(self, world_ids: Array) -> None:
+        if not self._is_perfect:
+            self.in_flight[world_ids], self.last_received[world_ids] = 0, 0
