@@ -9,7 +9,7 @@ from agent_runs import END, Harness
 from relax_core import InputError, Status
 from relax_core.errors import RewardError, ServiceLostError
 from relax_core.plugins import import_module
-from relax_core.roles import waves
+from relax_core.roles import turn_batcher
 
 ENVIRONMENTS = """
     import asyncio, threading
@@ -150,7 +150,7 @@ def test_agent_loop_in_lockstep_sends_the_same_batches_whatever_the_timing(user_
 
 
 def test_agent_loop_in_lockstep_lets_episodes_wait_for_each_other(user_file, monkeypatch):
-    monkeypatch.setattr(waves, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(turn_batcher, "PATIENCE_SECONDS", 0.05)
     result = Harness(agent_env=user_file(ENVIRONMENTS) + ":Locking", n_samples_per_prompt=3, lockstep=True).run(["a"])
 
     assert [sample.reward for sample in result.samples] == [2, 2, 2]

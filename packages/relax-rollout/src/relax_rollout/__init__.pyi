@@ -1,6 +1,6 @@
 from .agents.config import AgentConfig as AgentConfig
 from .agents.custom import AgentModel as AgentModel
-from .agents import LimitReachedError as LimitReachedError
+from .agents.custom import LimitReachedError as LimitReachedError
 from .chat.template import date_in as date_in
 from .data.config import DataConfig as DataConfig
 from .data.config import Source as Source
@@ -10,7 +10,7 @@ from .data.locations import EMPTY as EMPTY
 from .engines.pool import EnginePool as EnginePool
 from .filters import FilterConfig as FilterConfig
 from .filters import build_filter as build_filter
-from .media.previews import preview as preview
+from .media.decoding import preview as preview
 from .rewards.config import RewardConfig as RewardConfig
 from .rewards.config import RewardPart as RewardPart
 from .rewards.scorer import Rewards as Rewards

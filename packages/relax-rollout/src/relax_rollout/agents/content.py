@@ -35,11 +35,11 @@ def as_message(given: Mapping[str, Any]) -> Message:
     else:
         message["content"] = as_content(content)
     if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = list(map(as_call, calls))
+        message["tool_calls"] = list(map(_tool_call, calls))
     return message
 
 
-def as_call(given: Mapping[str, Any]) -> dict[str, Any]:
+def _tool_call(given: Mapping[str, Any]) -> dict[str, Any]:
     """Normalize a tool call. JSON text for its arguments is parsed, since templates expect an object."""
     function = function_of(given)
     if isinstance(arguments := function.get("arguments") or {}, str):

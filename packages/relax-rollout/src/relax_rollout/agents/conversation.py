@@ -16,7 +16,6 @@ from relax_rollout.chat.template import Tools
 class Reply(NamedTuple):
     message: Message
     parse_error: str | None
-    """Why a tool call in it could not be parsed."""
     status: Status
     input_length: int
     length: int
@@ -24,7 +23,6 @@ class Reply(NamedTuple):
 
 class _Turn(NamedTuple):
     rendered: str
-    """The input, as the template rendered it."""
     files: list[MediaItem]
     text: str
     """The reply, less its end token."""

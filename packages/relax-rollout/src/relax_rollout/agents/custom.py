@@ -1,17 +1,19 @@
-"""A custom generate function: the user's own episode loop, at the level of tokens."""
+"""A custom generate function, which is the user's own episode loop over tokens, and the guards for user code."""
 
 import inspect
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from relax_core import Episode, EpisodeError, InputError, Limits, Sample, Status, import_function, shared_length
+from relax_core import LimitReachedError as LimitReachedError
 from relax_rollout.agents.chat_format import ChatFormat
 from relax_rollout.agents.content import as_content, files_of
-from relax_rollout.agents.user_code import as_episode_error, checked_reward
+from relax_rollout.rewards.outcome import Failure, read_result
 from relax_rollout.rewards.signature import accepts, describe, is_async
 
 _ADJUSTABLE = ("max_new_tokens", "stop")
@@ -54,10 +56,9 @@ class CustomAgent:
     def __init__(self, path: str, chat: ChatFormat, limits: Limits, args: object) -> None:
         self.limits, self._chat, self._args = limits, chat, args
         self._function = function = import_function(path)
-        signature = inspect.signature(function)
-        self._takes_evaluation = "evaluation" in signature.parameters
+        self._takes_evaluation = "evaluation" in inspect.signature(function).parameters
         keywords = ("model", "evaluation") if self._takes_evaluation else ("model",)
-        if not (accepts(signature, 3, *keywords) and is_async(function)):
+        if not (accepts(function, 3, *keywords) and is_async(function)):
             raise InputError(
                 f"{describe(function)} must be an async function of (args, sample, sampling_params, model), and may "
                 "take evaluation too. It samples with `await model.generate(sample, sampling_params)`."
@@ -87,6 +88,24 @@ class CustomAgent:
 
     async def close(self) -> None:
         """There is nothing to release."""
+
+
+@contextmanager
+def as_episode_error() -> Iterator[None]:
+    """An exception becomes the episode's error, with the user's file and line."""
+    try:
+        yield
+    except (EpisodeError, LimitReachedError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise EpisodeError(str(Failure.from_exception(error))) from error
+
+
+def checked_reward(value: object, source: str) -> float:
+    reward = read_result(value, source, None)
+    if isinstance(reward, Failure):
+        raise EpisodeError(str(reward))
+    return reward
 
 
 def _keep_only_returned(branches: Sequence[Sample], returned: Sequence[Sample]) -> None:

@@ -5,8 +5,6 @@ import logging
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
-from typing import Any
 
 from aiohttp import web
 from pydantic import ValidationError
@@ -20,18 +18,7 @@ from relax_rollout.limits import too_large
 logger = logging.getLogger(__name__)
 
 _SHUTDOWN_SECONDS = 1
-
-
-class _RefusalError(Exception):
-    def __init__(self, status: int, code: str, message: str) -> None:
-        super().__init__(message)
-        self.status, self.code = status, code
-
-
-@dataclass
-class _Session:
-    conversation: Conversation
-    in_flight: set[asyncio.Task[Reply]] = field(default_factory=set)
+_UNAUTHORIZED = (401, "invalid_api_key", "Send the key in OPENAI_API_KEY. It holds for one episode.")
 
 
 class Endpoint:
@@ -39,7 +26,8 @@ class Endpoint:
 
     def __init__(self, tool_error: str | None) -> None:
         self._tool_error = tool_error
-        self._sessions: dict[str, _Session] = {}
+        self._sessions: dict[str, tuple[Conversation, set[asyncio.Task[Reply]]]] = {}
+        """By API key, an episode's conversation and its requests in flight."""
         self._starting: asyncio.Task[web.AppRunner] | None = None
         self._reported: set[str] = set()
 
@@ -48,14 +36,14 @@ class Endpoint:
         """The server's URL, and an API key that is valid until the block ends."""
         self._starting = self._starting or asyncio.create_task(self._start())
         host, port = (await asyncio.shield(self._starting)).addresses[0]
-        session = self._sessions[key := secrets.token_hex(24)] = _Session(conversation)
+        self._sessions[key := secrets.token_hex(24)] = conversation, set()
         try:
             yield f"http://{host}:{port}", key
         finally:
-            del self._sessions[key]
-            for task in session.in_flight:
+            _, in_flight = self._sessions.pop(key)
+            for task in in_flight:
                 task.cancel()
-            await asyncio.gather(*session.in_flight, return_exceptions=True)
+            await asyncio.gather(*in_flight, return_exceptions=True)
 
     async def close(self) -> None:
         if starting := self._starting:
@@ -74,17 +62,17 @@ class Endpoint:
         return runner
 
     async def _handle(self, request: web.Request) -> web.Response:
+        key = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        if key not in self._sessions:
+            return _error(*_UNAUTHORIZED)
         try:
-            self._session_of(request)
             match request.method, request.match_info["path"]:
                 case "POST", "chat/completions":
-                    return await self._complete(request)
+                    return await self._complete(key, ChatRequest.model_validate_json(await request.read()))
                 case "GET", "models":
                     model = {"id": "policy", "object": "model", "created": 0, "owned_by": "relax"}
                     return web.json_response({"object": "list", "data": [model]})
-            raise _RefusalError(404, "unknown_url", "Only POST /v1/chat/completions and GET /v1/models are served.")
-        except _RefusalError as error:
-            return _error(error.status, error.code, error)
+            return _error(404, "unknown_url", "Only POST /v1/chat/completions and GET /v1/models are served.")
         except web.HTTPRequestEntityTooLarge:
             return _error(413, "request_too_large", f"{too_large('The request', limits.MAX_AGENT_REQUEST_BYTES)}.")
         except ValidationError as error:
@@ -97,34 +85,29 @@ class Endpoint:
         except Exception as error:  # An engine's error also reaches the AgentLoop, which raises it.
             return _error(500, "server_error", f"{type(error).__name__}: {error}")
 
-    def _session_of(self, request: web.Request) -> _Session:
-        if session := self._sessions.get(request.headers.get("Authorization", "").removeprefix("Bearer ")):
-            return session
-        raise _RefusalError(401, "invalid_api_key", "Send the key in OPENAI_API_KEY. It holds for one episode.")
-
-    async def _complete(self, request: web.Request) -> web.Response:
-        body = ChatRequest.model_validate_json(await request.read())
-        if body.offered_tools and self._tool_error:
-            raise _RefusalError(400, "tools_unsupported", self._tool_error)
-        self._report_ignored(body.model_extra or {})
-        session = self._session_of(request)  # The episode may have ended while the body was on its way.
-        answer = session.conversation.reply(
+    async def _complete(self, key: str, body: ChatRequest) -> web.Response:
+        tools = [] if body.tool_choice == "none" else body.tools or []
+        if tools and self._tool_error:
+            return _error(400, "tools_unsupported", self._tool_error)
+        extra = {name for name, value in (body.model_extra or {}).items() if value is not None}
+        if names := sorted(extra - self._reported):
+            self._reported.update(names)
+            logger.warning("The agent's %s has no effect: the run's own settings decide sampling.", ", ".join(names))
+        if key not in self._sessions:  # The episode ended while the body was on its way.
+            return _error(*_UNAUTHORIZED)
+        conversation, in_flight = self._sessions[key]
+        answer = conversation.reply(
             [message.for_template() for message in body.messages],
-            body.offered_tools,
+            tools,
             max_new_tokens=body.max_completion_tokens or body.max_tokens or 0,
-            stop=body.stop_strings,
+            stop=[body.stop] if isinstance(body.stop, str) else body.stop or [],
         )
-        session.in_flight.add(task := asyncio.create_task(answer))
-        task.add_done_callback(session.in_flight.discard)
+        in_flight.add(task := asyncio.create_task(answer))
+        task.add_done_callback(in_flight.discard)
         whole = completion(body, await task, secrets.token_hex(12))
         if body.stream:
             return web.Response(text="".join(events(body, whole)), content_type="text/event-stream")
         return web.json_response(whole)
-
-    def _report_ignored(self, fields: dict[str, Any]) -> None:
-        if names := sorted({name for name, value in fields.items() if value is not None} - self._reported):
-            self._reported.update(names)
-            logger.warning("The agent's %s has no effect: the run's own settings decide sampling.", ", ".join(names))
 
 
 def _error(status: int, code: str, message: object) -> web.Response:

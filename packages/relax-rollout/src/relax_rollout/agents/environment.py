@@ -1,16 +1,20 @@
 """The model talks to the user's environment, which has `reset` and `step`."""
 
+import asyncio
 import inspect
 import reprlib
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from functools import partial
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any
 
 from relax_core import Episode, EpisodeError, InputError, Limits, Message, import_function
 from relax_rollout.agents.chat_format import ChatFormat
 from relax_rollout.agents.content import as_message, parts_of
 from relax_rollout.agents.conversation import Conversation
-from relax_rollout.agents.user_code import DaemonThread, as_episode_error, checked_reward
+from relax_rollout.agents.custom import as_episode_error, checked_reward
 from relax_rollout.rewards.signature import is_async, takes_args
 
 
@@ -27,7 +31,7 @@ class EnvironmentAgent:
         self._leading = (args,) if self._takes_sample and takes_args(kind, "sample") else ()
 
     async def play(self, episode: Episode) -> None:
-        environment = _Instance(None if is_async(self._class.step) else DaemonThread())
+        environment = _Instance(blocking=not is_async(self._class.step))
         try:
             sample = (episode.blank_sample(),) if self._takes_sample else ()
             await environment.make(partial(self._class, *self._leading, *sample))
@@ -61,11 +65,14 @@ class EnvironmentAgent:
 
 
 class _Instance:
-    """One episode's environment. All calls of a blocking one run on one thread of its own."""
+    """One episode's environment. All calls of a blocking one run in order on a thread of its own."""
 
-    def __init__(self, thread: DaemonThread | None) -> None:
-        self._thread, self._busy = thread, False
+    def __init__(self, *, blocking: bool) -> None:
+        self._blocking, self._busy = blocking, False
         self._environment: Any = None
+        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        if blocking:  # An executor's thread would be waited for when the process exits, even if it hangs.
+            Thread(target=self._serve, name="environment", daemon=True).start()
 
     async def make(self, factory: Callable[[], Any]) -> None:
         await self._run(lambda: setattr(self, "_environment", factory()))
@@ -87,26 +94,36 @@ class _Instance:
         def close() -> Any:
             return getattr(self._environment, "close", lambda: None)()
 
-        if self._thread and self._busy:  # The call under way may never return, so do not wait for it.
-            self._thread.end(close)
-            return
         try:
-            await self._run(close)
+            if self._blocking and self._busy:  # The call under way may never return, so do not wait for it.
+                self._calls.put((Future(), close))
+            else:
+                await self._run(close)
         finally:
-            if self._thread:
-                self._thread.end()
+            self._calls.put(None)
 
     async def _run(self, function: Callable[[], Any]) -> Any:
         self._busy = True
         try:
             with as_episode_error():
-                result = await self._thread.run(function) if self._thread else function()
+                if self._blocking:
+                    self._calls.put((future := Future[Any](), function))
+                result = await asyncio.wrap_future(future) if self._blocking else function()
                 result = await result if inspect.isawaitable(result) else result
         except EpisodeError:
             self._busy = False
             raise
         self._busy = False
         return result
+
+    def _serve(self) -> None:
+        for future, function in iter(self._calls.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    with as_episode_error():
+                        future.set_result(function())
+                except BaseException as error:
+                    future.set_exception(error)
 
 
 def _is_message(item: object) -> bool:

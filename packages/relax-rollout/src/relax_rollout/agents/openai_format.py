@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt, field_validator
 
 from relax_core import Message, Status
-from relax_rollout.agents.content import Content, as_call, decode_data_url
+from relax_rollout.agents.content import as_message, decode_data_url, files_of, text_of
 from relax_rollout.agents.conversation import Reply
 from relax_rollout.chat.fallbacks import function_of
 
@@ -58,21 +58,9 @@ class _Message(BaseModel):
     function_call: None = None
 
     def for_template(self) -> Message:
-        message = self.model_dump(include={"tool_call_id", "name", "reasoning_content"}, exclude_none=True)
-        if self.tool_calls:
-            message["tool_calls"] = [as_call(call.model_dump()) for call in self.tool_calls]
-        return {"role": self.role, "content": self._content(), **message}
-
-    def _content(self) -> Content:
-        if not isinstance(self.content, list):
-            return self.content or ""
-        parts: list[_Json] = [
-            part.model_dump()
-            if isinstance(part, _TextPart)
-            else {"type": "image", "file": decode_data_url(part.image_url.url)}
-            for part in self.content
-        ]
-        return parts if any("file" in part for part in parts) else "".join(part["text"] for part in parts)
+        fields = self.model_dump()
+        message = as_message(fields | {"content": fields["content"] or ""})
+        return message if files_of([message]) else {**message, "content": text_of(message["content"])}
 
 
 class _PlainText(BaseModel):
@@ -103,17 +91,8 @@ class ChatRequest(BaseModel):
     functions: None = None
     """The deprecated form of `tools`. It is declared so that it is refused and not ignored."""
 
-    @property
-    def offered_tools(self) -> list[_Json]:
-        return [] if self.tool_choice == "none" else self.tools or []
-
-    @property
-    def stop_strings(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or []
-
 
 def to_openai(messages: Sequence[Message]) -> list[Message]:
-    """A prompt's messages, as a client would send them."""
     converted: list[Message] = []
     for message in map(dict, messages):
         if not isinstance(message["content"], str):

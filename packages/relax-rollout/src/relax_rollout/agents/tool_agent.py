@@ -30,7 +30,7 @@ class ToolAgent:
                 messages.append({"role": "tool", "content": Result.error(reply.parse_error).content})
             for call in calls:
                 result = await self.toolbox.call(call["function"])
-                episode.counts["tool_errors"] += result.failed
+                episode.counts["tool_errors"] += bool(result.blame)
                 name = call["function"]["name"]
                 messages.append({"role": "tool", "tool_call_id": call["id"], "name": name, "content": result.content})
 

@@ -5,9 +5,8 @@ import logging
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, ValidationError, validate_call
 
@@ -28,21 +27,16 @@ _MAX_ERROR_LENGTH = 300
 _FAILURES_UNTIL_BROKEN = 8
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(NamedTuple):
     """What the model reads after a call."""
 
     content: Content
     blame: Literal["call", "tool", "either"] | None = None
-    """Whose fault a failure is."""
+    """Whose fault a failure is. None for a call that succeeded."""
 
     @classmethod
     def error(cls, reason: object, blame: Literal["call", "tool", "either"] = "call") -> "Result":
         return cls(as_content(f"Error: {reason}"[:_MAX_ERROR_LENGTH]), blame)
-
-    @property
-    def failed(self) -> bool:
-        return self.blame is not None
 
 
 class Toolbox:
@@ -63,7 +57,7 @@ class Toolbox:
             if (name := schema["function"]["name"]) in self._tools:
                 raise InputError(f"agent_tools has two functions called '{name}'.")
             in_worker = not is_async(function)
-            self._tools[name] = WorkerTask.of(name, partial(_load, path)) if in_worker else _validated(function)
+            self._tools[name] = WorkerTask(name, partial(_load, path)) if in_worker else _validated(function)
 
     async def call(self, call: Call) -> Result:
         """A call that fails gives an error for the model to read. A broken tool raises `EpisodeError`."""
@@ -80,7 +74,7 @@ class Toolbox:
                 outcome = Failure.timeout(name, self._timeout)
         result = Result.error(outcome.detail, "either") if isinstance(outcome, Failure) else outcome
         self._check_not_broken(name, arguments, result)
-        if result.failed and name not in self._reported:
+        if result.blame and name not in self._reported:
             self._reported.add(name)
             logger.warning("The tool %s failed. Later failures are only counted. %s", name, result.content)
         return result
@@ -93,7 +87,7 @@ class Toolbox:
         error = str(result.content).removeprefix("Error: ")
         if result.blame == "tool":
             raise EpisodeError(f"tool: {name} has a bug. {error}")
-        if not result.failed:
+        if not result.blame:
             self._working.add(name)
         elif result.blame == "either" and name not in self._working:
             tried = self._failing[name, error]
@@ -103,11 +97,6 @@ class Toolbox:
                     f"tool: {name} has never worked, and fails alike whatever it is given. {error}. If those calls "
                     "are at fault, have it raise ValueError"
                 )
-
-
-def load_tools(config: AgentConfig) -> Toolbox:
-    """Import and check the config's tools. Nothing is started."""
-    return Toolbox(config)
 
 
 def _import_tool(path: str) -> Any:
@@ -139,13 +128,10 @@ def _failed(error: BaseException) -> Result:
         return Result.error("; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()))
     # These errors are a bug in the tool, unless they come from code that it runs for the model with exec or eval.
     frames = traceback.extract_tb(error.__traceback__)
-    if isinstance(error, NameError | ImportError) and not any(map(_may_be_given_code, frames)):
+    runs_code = any(frame.name == "<module>" or frame.filename.startswith("<") for frame in frames)
+    if isinstance(error, NameError | ImportError) and not runs_code:
         return Result.error(Failure.from_exception(error), "tool")
     return Result.error(f"{type(error).__name__}: {error}", "call" if isinstance(error, ValueError) else "either")
-
-
-def _may_be_given_code(frame: traceback.FrameSummary) -> bool:
-    return frame.name == "<module>" or frame.filename.startswith("<")
 
 
 async def _call_async(tool: Callable[..., Any], arguments: Mapping[str, Any]) -> Result:

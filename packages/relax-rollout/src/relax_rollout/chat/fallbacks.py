@@ -63,7 +63,8 @@ def later_system_as_user(chat: Chat) -> Chat:
     """The message stays where it is, so that the turns before it render the same."""
     opening = _leading_system(chat)
     later = chat.messages[len(opening) :]
-    return chat._replace(messages=[*opening, *(_as_user(each) if each["role"] in _SYSTEM else each for each in later)])
+    later = [{"role": "user", "content": each["content"]} if each["role"] in _SYSTEM else each for each in later]
+    return chat._replace(messages=[*opening, *later])
 
 
 def orphan_results_as_user(chat: Chat) -> Chat:
@@ -78,7 +79,6 @@ def orphan_results_as_user(chat: Chat) -> Chat:
 
 
 def one_call_per_turn(chat: Chat) -> Chat:
-    """Each call is followed by its own result."""
     messages: list[Message] = []
     waiting: list[Mapping[str, Any]] = []
     for message in chat.messages:
@@ -111,7 +111,7 @@ def text_before_calls(chat: Chat) -> Chat:
 def tools_in_system(chat: Chat) -> Chat:
     if not chat.tools:
         return chat
-    lines = ["You can call these tools:", *(_json(function_of(tool)) for tool in chat.tools)]
+    lines = ["You can call these tools:", *(to_json(function_of(tool)) for tool in chat.tools)]
     text = "\n".join([*lines, HOW_TO_CALL] if chat.calls_are_text else lines)
     first, *rest = chat.messages
     if first["role"] in _SYSTEM:
@@ -124,7 +124,7 @@ def calls_as_text(chat: Chat) -> Chat:
     messages: list[Message] = []
     for message in chat.messages:
         if calls := calls_of(message):
-            text = "\n".join(f"<tool_call>{_json(_complete_call(call))}</tool_call>" for call in calls)
+            text = "\n".join(f"<tool_call>{to_json(_complete_call(call))}</tool_call>" for call in calls)
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
             message = rest | {"content": _joined(message["content"], text)}
         messages.append(message)
@@ -206,10 +206,6 @@ def _call_message(call: Mapping[str, Any]) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
-def _as_user(message: Message) -> Message:
-    return {"role": "user", "content": message["content"]}
-
-
 def _result_as_user(message: Message) -> Message:
     return {"role": "user", "content": _joined("<tool_response>", message["content"], "</tool_response>", gap="\n")}
 
@@ -225,5 +221,5 @@ def _joined(*contents: Any, gap: str = "\n\n") -> Any:
     ]
 
 
-def _json(value: object) -> str:
+def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)

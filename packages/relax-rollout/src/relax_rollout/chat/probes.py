@@ -4,7 +4,7 @@ What a template drops depends on a conversation's shape and not on its words, so
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from relax_core import Message
 from relax_rollout.chat.fallbacks import Chat, calls_of, function_of
@@ -12,58 +12,17 @@ from relax_rollout.chat.fallbacks import Chat, calls_of, function_of
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
-class _CallShape(NamedTuple):
-    wrapped: bool
-    typed: bool
-    id_length: int
-    arguments_are_text: bool
-
-
-class _MessageShape(NamedTuple):
-    role: str
-    content: bool | tuple[str, ...]
-    """Whether a text is non-empty, or the types of a list's parts."""
-    calls: tuple[_CallShape, ...]
-    has_name: bool
-    has_reasoning: bool
-    answers: int | None
-    """Which of the latest calls has the id that this message gives. -1 if none has, and None if it gives no id."""
-
-
-class Shape(NamedTuple):
-    messages: tuple[_MessageShape, ...]
-    tools: frozenset[bool]
-    """Whether some have OpenAI's wrapper, and whether some lack it."""
-
-    @classmethod
-    def of(cls, chat: Chat) -> "Shape":
-        messages = []
-        ids: list[object] = []
-        for message in chat.messages:
-            content, calls, answers = message["content"], calls_of(message), message.get("tool_call_id")
-            ids = [call.get("id") for call in calls] or ids
-            messages.append(
-                _MessageShape(
-                    message["role"],
-                    bool(content.strip()) if isinstance(content, str) else tuple(part["type"] for part in content),
-                    tuple(map(_call_shape, calls)),
-                    "name" in message,
-                    any(map(message.get, _REASONING_FIELDS)),
-                    None if answers is None else ids.index(answers) if answers in ids else -1,
-                )
-            )
-        return cls(tuple(messages), frozenset("function" in tool for tool in chat.tools))
-
-
 class Probe:
-    """A conversation of the given shape."""
+    """`chat` has the shape of the `original` conversation: its roles, parts, calls and optional fields."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, original: Chat) -> None:
         self._descriptions: dict[str, str] = {}
         self._arguments: list[str] = []
-        self._calls: list[dict[str, Any]] = []
-        messages = [self._message(number, message) for number, message in enumerate(shape.messages, start=1)]
-        self.chat = Chat(messages, [self._tool(wrapped) for wrapped in sorted(shape.tools)])
+        self._latest_ids: list[tuple[object, str]] = []
+        """For each call of the latest message that has any, its original id and its id in the probe."""
+        messages = [self._message(number, message) for number, message in enumerate(original.messages, start=1)]
+        wrappings = sorted({"function" in tool for tool in original.tools})
+        self.chat = Chat(messages, list(map(self._tool, wrappings)))
 
     def lost_in(self, text: str) -> str | None:
         """The first thing that a rendering lacks or garbles."""
@@ -78,44 +37,43 @@ class Probe:
         self._descriptions[word := f"probe{len(self._descriptions)}word"] = description
         return word
 
-    def _message(self, number: int, shape: _MessageShape) -> Message:
-        name = f"message {number} ({shape.role})"
-        message: dict[str, Any] = {"role": shape.role, "content": ""}
-        if isinstance(shape.content, tuple):
-            message["content"] = [
-                {"type": kind, "text": self._word(name)} if kind == "text" else {"type": kind}
-                for kind in shape.content
+    def _message(self, number: int, original: Message) -> Message:
+        name, content = f"message {number} ({original['role']})", original["content"]
+        if isinstance(content, str):
+            content = self._word(name) if content.strip() else ""
+        else:
+            kinds = [part["type"] for part in content]
+            content = [
+                {"type": kind, "text": self._word(name)} if kind == "text" else {"type": kind} for kind in kinds
             ]
-        elif shape.content:
-            message["content"] = self._word(name)
-        if shape.calls:
-            message["tool_calls"] = self._calls = [self._call(f"a tool call of {name}", call) for call in shape.calls]
-        if shape.has_reasoning:  # This may be dropped, as models are trained without the reasoning of earlier turns.
+        message = {"role": original["role"], "content": content}
+        if calls := calls_of(original):
+            self._latest_ids = []
+            message["tool_calls"] = [self._call(f"a tool call of {name}", call) for call in calls]
+        # Reasoning is not searched for, as models are trained without that of earlier turns.
+        if any(map(original.get, _REASONING_FIELDS)):
             message["reasoning_content"] = "A thought."
-        if shape.has_name:
+        if "name" in original:
             message["name"] = "probe_name"
-        if shape.answers is not None:
-            message["tool_call_id"] = self._calls[shape.answers].get("id", "") if shape.answers >= 0 else "unmatched"
+        if (answered := original.get("tool_call_id")) is not None:
+            message["tool_call_id"] = next((new for old, new in self._latest_ids if old == answered), "unmatched")
         return message
 
-    def _call(self, description: str, shape: _CallShape) -> dict[str, Any]:
+    def _call(self, description: str, original: Mapping[str, Any]) -> dict[str, Any]:
         name, value = self._word(description), self._word(f"the arguments of {description}")
-        function = {"name": name, "arguments": value if shape.arguments_are_text else {"argument": value}}
-        self._arguments += [] if shape.arguments_are_text else [value]
-        call: dict[str, Any] = {"function": function} if shape.wrapped else function
-        if shape.typed:
+        is_text = isinstance(function_of(original).get("arguments"), str)
+        function = {"name": name, "arguments": value if is_text else {"argument": value}}
+        self._arguments += [] if is_text else [value]
+        call: dict[str, Any] = {"function": function} if "function" in original else function
+        if "type" in original:
             call["type"] = "function"
-        if shape.id_length:
-            call["id"] = str(len(self._descriptions)).zfill(shape.id_length)
+        if original.get("id"):
+            call["id"] = str(len(self._descriptions)).zfill(len(str(original["id"])))
+        self._latest_ids.append((original.get("id"), call.get("id", "")))
         return call
 
     def _tool(self, wrapped: bool) -> Mapping[str, Any]:
-        # Only the name is looked for: how much of a schema to show is the template's choice.
+        # Only the name is searched for: how much of a schema to show is the template's choice.
         parameters = {"type": "object", "properties": {"argument": {"type": "string", "description": "A word."}}}
         function = {"name": self._word("the tools"), "description": "A probe.", "parameters": parameters}
         return {"type": "function", "function": function} if wrapped else function
-
-
-def _call_shape(call: Mapping[str, Any]) -> _CallShape:
-    arguments_are_text = isinstance(function_of(call).get("arguments"), str)
-    return _CallShape("function" in call, "type" in call, len(str(call.get("id") or "")), arguments_are_text)

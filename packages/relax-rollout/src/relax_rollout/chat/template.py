@@ -35,10 +35,7 @@ class ChatTemplate:
     """
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        arguments: Mapping[str, Any] | None = None,
-        date: datetime.date | None = None,
+        self, tokenizer: Tokenizer, arguments: Mapping[str, Any] | None = None, date: datetime.date | None = None
     ) -> None:
         self.tokenizer = tokenizer
         self.arguments = dict(arguments or {})
@@ -55,6 +52,12 @@ class ChatTemplate:
             arguments["tools"] = list(tools)
         conversation = [_with_parts(message) if self.reads_only_parts else dict(message) for message in messages]
         return self._apply(conversation, arguments)
+
+    def try_render(self, messages: Sequence[Message], *, reply: bool = True) -> str:
+        """Empty if the template refuses the messages."""
+        with suppress(InputError):
+            return self.render(messages, reply=reply)
+        return ""
 
     @cached_property
     def reads_only_parts(self) -> bool:

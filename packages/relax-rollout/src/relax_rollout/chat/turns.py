@@ -1,12 +1,10 @@
 """What a chat template writes around a turn, found by rendering short conversations."""
 
 import re
-from collections.abc import Collection
 from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from relax_core import InputError
 from relax_rollout.chat.template import ChatTemplate
 
 _QUESTION, _THOUGHT, _ANSWER, _NEXT = "Probe0Question", "Probe0Thought", "Probe0Answer", "Probe0Next"
@@ -20,10 +18,6 @@ class EndOfTurn(NamedTuple):
 
     token_ids: frozenset[int] = frozenset()
     text: str | None = None
-
-    def is_among(self, eos_token_ids: Collection[int]) -> bool:
-        """Whether these are EOS tokens of the model, which shows that it was tuned on the template."""
-        return bool(self.token_ids) and self.token_ids <= set(eos_token_ids)
 
 
 def end_of_turn(template: ChatTemplate) -> EndOfTurn:
@@ -100,10 +94,7 @@ def _rendered(template: ChatTemplate, *turns: str, reply: bool = True, system: b
     messages = [{"role": "assistant" if index % 2 else "user", "content": text} for index, text in enumerate(turns)]
     messages[-1] |= fields
     opening = [{"role": "system", "content": "Probe0System"}] if system else []
-    try:
-        return template.render([*opening, *messages], reply=reply) if template.source else ""
-    except InputError:
-        return ""
+    return template.try_render([*opening, *messages], reply=reply) if template.source else ""
 
 
 def _between(text: str, start: str, end: str | None = None) -> str:

@@ -14,8 +14,6 @@ from relax_rollout.data.row import Place, Row
 BATCH_ROWS = 1024
 _BATCH_BYTES = 64 * limits.MIB
 
-_Convert = Callable[[Any], Any]
-
 
 def read_parquet(path: Path, location: str) -> Iterator[Row]:
     import pyarrow
@@ -46,18 +44,14 @@ def read_batches(batches: Iterable[Any], location: str) -> Iterator[Row]:
             for index, place in enumerate(places):
                 place.check_size(batch.slice(index, 1).nbytes)
         batch = _widened(batch)
-        written, padded = (_row_converter(batch.schema, as_stored=as_stored) for as_stored in (False, True))
+        converters = [{each.name: _converter(each.type, stored) for each in batch.schema} for stored in (False, True)]
         for place, cells in zip(places, batch.to_pylist(maps_as_pydicts="lossy"), strict=True):
-            yield Row(place, written(cells), padded=padded(cells))
+            written, padded = ({name: cell and of[name](cell) for name, cell in cells.items()} for of in converters)
+            yield Row(place, written, padded=padded)
         first += batch.num_rows
 
 
-def _row_converter(schema: Any, *, as_stored: bool) -> _Convert:
-    columns = {column.name: _converter(column.type, as_stored) for column in schema}
-    return lambda cells: {name: cell and columns[name](cell) for name, cell in cells.items()}
-
-
-def _converter(kind: Any, as_stored: bool) -> _Convert:
+def _converter(kind: Any, as_stored: bool) -> Callable[[Any], Any]:
     """A function from a value of this type to the value that was written.
 
     A struct has the keys of every row's object, so its nulls are left out unless `as_stored`. `datasets` stores

@@ -24,10 +24,8 @@ def parse_files(cell: Any, folder: Path, place: Place, key: str) -> list[MediaFi
         cell = parse_json(cell, place, f"'{key}'")
     if cell is None or (isinstance(cell, str) and not cell.strip()):
         return []
-    try:
+    with place.in_errors(f"in '{key}', "):
         return [_file(value, folder) for value in (cell if isinstance(cell, list) else [cell])]
-    except InputError as error:
-        raise place.error(f"in '{key}', {error}") from None
 
 
 def parse_tools(cell: Any, place: Place, key: str) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ import ast
 import io
 import tokenize
 import warnings
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -40,13 +41,11 @@ def _parsed(text: str) -> Any:
     except (ValueError, RecursionError) as error:
         problem = str(error)
     if len(text) <= limits.MAX_PROMPT_CHARACTERS:
-        try:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError, tokenize.TokenError):
             with warnings.catch_warnings(action="error"):  # Python only warns of an escape that it does not know.
                 value = ast.literal_eval(_ArraysAsLists().visit(ast.parse(_with_commas(text.strip()), mode="eval")))
             if isinstance(value, list | dict) and _is_data(value):
                 return value
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, tokenize.TokenError):
-            pass
     raise ValueError(problem)
 
 

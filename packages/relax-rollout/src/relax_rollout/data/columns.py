@@ -10,7 +10,7 @@ from relax_rollout.data.cells import parse_if_json
 from relax_rollout.data.content_parts import MediaPart
 from relax_rollout.data.locations import HUB
 from relax_rollout.data.media_columns import MediaColumns
-from relax_rollout.data.messages import Message, Turn, is_sharegpt, messages_in_text, read_turns
+from relax_rollout.data.messages import Message, Turn, is_sharegpt, messages_in_text, read_turn
 from relax_rollout.data.row import Place, Row, type_of
 from relax_rollout.media.files import MediaFile
 
@@ -100,17 +100,11 @@ class Columns:
         }
         tools = self._tools(row)
         converted = _is_converted(row, key, prompt, has_objects=bool(tools) or isinstance(label, dict))
-        return Example(
-            row.place, prompt, label, self._metadata(row), media.files, tools, rest, stored_label, converted
-        )
-
-    def _required(self, row: Row, key: str, setting: str) -> Any:
-        if not row.has(key):
-            raise row.missing_column(key, self.setting_prefix + setting)
-        return row.get(key)
+        metadata = self._metadata(row)
+        return Example(row.place, prompt, label, metadata, media.files, tools, rest, stored_label, converted)
 
     def _prompt(self, row: Row, key: str) -> str | list[Any]:
-        prompt = self._required(row, key, "input_key")
+        prompt = row.require(key, f"{self.setting_prefix}input_key")
         if isinstance(prompt, list):
             return prompt
         if not isinstance(prompt, str):
@@ -127,8 +121,9 @@ class Columns:
 
     def _conversation(self, row: Row, key: str, values: list[Any]) -> tuple[list[Turn], Any]:
         """The turns that make the prompt, and the answer that followed them, if any."""
-        turns, answer = read_turns(values, self.media.folder, row.place, key), None
-        sharegpt = is_sharegpt([parse_if_json(value, row.place) for value in values[:1]])
+        folder, place, answer = self.media.folder, row.place, None
+        turns = [read_turn(value, folder, place, f"message {n} of '{key}'") for n, value in enumerate(values, 1)]
+        sharegpt = bool(values) and is_sharegpt(parse_if_json(values[0], place))
         is_whole = sharegpt or key.lower() in _CONVERSATION_KEYS
         if is_whole and not self.continues and turns and turns[-1].message["role"] == "assistant":
             closing = turns.pop().message
@@ -144,7 +139,7 @@ class Columns:
 
     def _label(self, row: Row) -> tuple[Any, Any]:
         key = self.label_key or "label"
-        label = self._required(row, key, "label_key") if self.label_key else row.get(key)
+        label = row.require(key, f"{self.setting_prefix}label_key") if self.label_key else row.get(key)
         if isinstance(label, float) and not math.isfinite(label):
             raise row.place.error(f"the label '{key}' is {label}, which no answer can match.")
         return label, row.get(key, as_stored=True)
@@ -158,14 +153,11 @@ class Columns:
     def _metadata(self, row: Row) -> dict[str, Any] | None:
         key = self.metadata_key or "metadata"
         metadata = parse_if_json(row.get(key), row.place)
-        if isinstance(metadata, str):
-            if metadata.strip() not in ("", "null"):
-                raise row.place.error(f"the metadata '{key}' must be an object, but is text and not JSON.")
-            return None
-        if metadata is None:
+        if metadata is None or (isinstance(metadata, str) and metadata.strip() in ("", "null")):
             return None
         if not isinstance(metadata, dict):
-            raise row.place.error(f"the metadata '{key}' must be an object, but is {type_of(metadata)}.")
+            found = "text and not JSON" if isinstance(metadata, str) else type_of(metadata)
+            raise row.place.error(f"the metadata '{key}' must be an object, but is {found}.")
         if metadata.get("custom_rm_path") is not None:
             raise row.place.error(
                 f"'{key}' sets custom_rm_path. That imports code, so only the config may set it. Remove it."

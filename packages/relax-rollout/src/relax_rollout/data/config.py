@@ -124,17 +124,13 @@ class DataConfig(Settings):
 
     def absolute_paths(self) -> dict[str, Any]:
         """`prompt_data` and `eval_prompt_data` with their paths made absolute."""
-        train: str | list[dict[str, Any]] | None = None
-        if isinstance(self.prompt_data, str):
-            train = absolute_location(self.prompt_data)
-        elif self.prompt_data is not None:
-            train = [_with_absolute_paths(source) for source in self.prompt_data]
         evals = {name: absolute_location(path) for name, path in self.eval_prompt_data.items()}
+        if isinstance(self.prompt_data, str):
+            return {"prompt_data": absolute_location(self.prompt_data), "eval_prompt_data": evals}
+        train = self.prompt_data and list(map(_with_absolute_paths, self.prompt_data))
         return {"prompt_data": train, "eval_prompt_data": evals}
 
 
 def _with_absolute_paths(source: Source) -> dict[str, Any]:
-    values = source.model_dump(exclude_none=True) | {"path": absolute_location(source.path)}
-    if source.custom_rm_path:
-        values["custom_rm_path"] = absolute_function(source.custom_rm_path)
-    return values
+    paths = {"path": absolute_location(source.path), "custom_rm_path": absolute_function(source.custom_rm_path)}
+    return source.model_copy(update=paths).model_dump(exclude_none=True)

@@ -31,10 +31,6 @@ def is_part(value: Any) -> bool:
     return isinstance(value, dict) and _part_type(value) in _TYPES
 
 
-def parse_parts(parts: list[Any], folder: Path, place: Place, message: str) -> list[Piece]:
-    return [_piece(part, folder, place, f"part {n} of {message}") for n, part in enumerate(parts, start=1)]
-
-
 def as_text(pieces: Sequence[Piece]) -> str:
     """Join the pieces, with a marker for each media part. Like chat templates, it puts nothing between them."""
     return "".join(piece if isinstance(piece, str) else f"<{piece.kind}>" for piece in pieces)
@@ -55,7 +51,7 @@ def _part_type(part: dict[str, Any]) -> Any:
     return part.get("type") or next((name for name in _TYPES if part.get(name) is not None), None)
 
 
-def _piece(part: Any, folder: Path, place: Place, name: str) -> Piece:
+def parse_part(part: Any, folder: Path, place: Place, name: str) -> Piece:
     if isinstance(part, str):
         return part
     if not isinstance(part, dict):

@@ -3,11 +3,12 @@
 import csv
 import re
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 from relax_rollout import limits
 from relax_rollout.data.row import Place, Row, first_repeated
-from relax_rollout.data.text_lines import BLANK, Lines, open_lines
+from relax_rollout.data.text_lines import BLANK, Lines
 
 _DELIMITERS = ",\t;|"
 _QUOTED = re.compile(r'"[^"]*"')
@@ -18,7 +19,7 @@ _EXCEL_DELIMITER_LINE = re.compile(r'"?sep=([^"\n ])"?\n')
 
 def read_csv(path: Path, location: str, delimiter: str | None) -> Iterator[Row]:
     """Cells stay text: guessing types would turn the label 007 into 7."""
-    with open_lines(path, location, limits.MAX_ROW_BYTES) as lines:
+    with closing(Lines(path, location, limits.MAX_ROW_BYTES)) as lines:
         yield from _rows(lines, delimiter)
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from relax_core import InputError, Media, MediaKind, Message, Prompt
@@ -32,7 +33,8 @@ class AttachedMedia(NamedTuple):
     digests: list[str]
 
     def decode(self, prompt: Prompt) -> tuple[Media, ...]:
-        tokens, media = _encode_row(self.encoder, self.place, prompt.text, self.items)
+        with self.place.in_errors():
+            tokens, media = self.encoder.encode(prompt.text, self.items)
         if [item.digest for item in media] != self.digests:
             raise self.place.error("a media file of this row has changed since the run began.")
         return tuple(item.shifted(len(prompt.tokens) - len(tokens)) for item in media)
@@ -47,9 +49,9 @@ class EncodedPrompt(NamedTuple):
     """Empty unless the template rendered them."""
     tools: tuple[Mapping[str, Any], ...] = ()
     pretemplated: bool = False
-    """Whether the row's text had been through the chat template already."""
 
 
+@dataclass
 class PromptEncoder:
     """Special tokens come from the template alone, or for plain text are the tokenizer's prefix, such as BOS.
 
@@ -57,28 +59,25 @@ class PromptEncoder:
     the user's `own_template`, if an agent `takes_turns`, or if anything else of the prompt needs it.
     """
 
-    def __init__(
-        self,
-        config: DataConfig,
-        tokenizer: Tokenizer,
-        *,
-        media: MediaEncoder | None,
-        tools: Sequence[Mapping[str, Any]],
-        eos_token_ids: Collection[int] = (),
-        own_template: bool = False,
-        takes_turns: bool = False,
-    ) -> None:
-        self.render = ChatRenderer(tokenizer, config.apply_chat_template_kwargs, config.chat_template_date)
+    config: DataConfig
+    tokenizer: Tokenizer
+    media: MediaEncoder | None
+    tools: tuple[Mapping[str, Any], ...]
+    eos_token_ids: Collection[int]
+    own_template: bool
+    takes_turns: bool
+
+    def __post_init__(self) -> None:
+        config, eos = self.config, self.eos_token_ids
+        self.render = ChatRenderer(self.tokenizer, config.apply_chat_template_kwargs, config.chat_template_date)
         self._templated = TemplatedText(self.render.template)
-        self._uses_template = takes_turns
-        asked = own_template or takes_turns or config.system_prompt or config.apply_chat_template_kwargs
-        self._wraps_text = bool(asked) or (bool(eos_token_ids) and self.render.end_of_turn.is_among(eos_token_ids))
-        self._config = config
-        self._tokenizer = tokenizer
-        self._media = media
-        self._tools = tools
-        self._bos = tokenizer.bos_token_id
-        self._prefix = self._prefix_tokens()
+        self._uses_template = self.takes_turns
+        asked = self.own_template or self.takes_turns or config.system_prompt or config.apply_chat_template_kwargs
+        # A model whose EOS tokens include the template's end of turn has been tuned on that template.
+        self._wraps_text = bool(asked or (eos and frozenset() < self.render.end_of_turn.token_ids <= set(eos)))
+        # The special tokens that the tokenizer puts before a text. Its EOS is left out, as the prompt goes on.
+        [bare], [wrapped] = self._tokenize(["a"]), self._tokenize(["a"], special=True)
+        self._prefix = wrapped[: wrapped.index(bare[0])] if bare and bare[0] in wrapped else []
 
     @property
     def end_of_turn(self) -> EndOfTurn:
@@ -89,10 +88,8 @@ class PromptEncoder:
         batch: list[EncodedPrompt] = []
         characters = 0
         for example in examples:
-            try:
+            with example.place.in_errors():
                 batch.append(self._render(example))
-            except InputError as error:
-                raise example.place.error(str(error)) from error
             characters += len(batch[-1].text)
             if characters >= _BATCH_CHARACTERS:
                 yield from self._encode_batch(batch)
@@ -101,24 +98,19 @@ class PromptEncoder:
             yield from self._encode_batch(batch)
 
     def _tokenize(self, texts: list[str], *, special: bool = False) -> list[list[int]]:
-        encoding = self._tokenizer(texts, add_special_tokens=special, return_attention_mask=False, verbose=False)
+        encoding = self.tokenizer(texts, add_special_tokens=special, return_attention_mask=False, verbose=False)
         return list(encoding["input_ids"])
 
-    def _prefix_tokens(self) -> list[int]:
-        """The special tokens that the tokenizer puts before a text. Its EOS is left out, as the prompt goes on."""
-        [bare], [wrapped] = self._tokenize(["a"]), self._tokenize(["a"], special=True)
-        return wrapped[: wrapped.index(bare[0])] if bare and bare[0] in wrapped else []
-
     def _takes_template(self, text: str, example: Example, has_tools: bool) -> bool:
-        if self._config.apply_chat_template is not None:
-            return self._config.apply_chat_template
+        if self.config.apply_chat_template is not None:
+            return self.config.apply_chat_template
         if kinds := [kind for kind, files in example.files.items() if files]:
             # A text with the model's own placeholders in place of markers needs no template.
             return any(f"<{kind}>" in text for kind in kinds)
         return self._wraps_text or has_tools
 
     def _check_plain_text(self, text: str, has_tools: bool, pretemplated: bool) -> None:
-        config = self._config
+        config = self.config
         setting = "system_prompt" if config.system_prompt else "a tool" if has_tools else None
         if pretemplated and config.apply_chat_template is not False:
             if config.apply_chat_template_kwargs and self._templated.generation_prompt.strip() not in text:
@@ -135,13 +127,14 @@ class PromptEncoder:
 
     def _render(self, example: Example) -> EncodedPrompt:
         """Render the prompt's text. `_encode_batch` fills in its tokens."""
-        tools = self._tools_for(example)
+        # If a row repeats one of the run's tools, the run's schema wins, since that is the tool that gets called.
+        tools = (*self.tools, *(own for own in example.tools if tool_name(own) not in map(tool_name, self.tools)))
         prompt = example.prompt
         pretemplated = isinstance(prompt, str) and self._templated.matches(prompt)
         if isinstance(prompt, str) and (pretemplated or not self._takes_template(prompt, example, bool(tools))):
             self._check_plain_text(prompt, bool(tools), pretemplated)
             text, messages = prompt, []
-            if pretemplated and self._config.apply_chat_template:
+            if pretemplated and self.config.apply_chat_template:
                 self.render.note("a text that has it already is not wrapped again")
         else:
             messages = self._messages(example)
@@ -155,32 +148,27 @@ class PromptEncoder:
             raise InputError(f"the prompt holds {text[error.start]!a}, which is half of a character.") from None
         return EncodedPrompt(example, text, [], None, tuple(messages), tools, pretemplated)
 
-    def _tools_for(self, example: Example) -> tuple[Mapping[str, Any], ...]:
-        """If a row repeats one of the run's tools, the run's schema wins, since that is the tool that gets called."""
-        return (*self._tools, *(own for own in example.tools if tool_name(own) not in map(tool_name, self._tools)))
-
     def _messages(self, example: Example) -> list[dict[str, Any]]:
-        prompt, system_prompt = example.prompt, self._config.system_prompt
+        messages, system_prompt = example.prompt, self.config.system_prompt
         if not self.render.has_template:
             raise InputError(
                 "this prompt needs a chat template, but the model's tokenizer has none. Use an instruct model, "
                 "or text prompts without apply_chat_template and system_prompt."
             )
-        if isinstance(prompt, str):
-            if self._templated.starts_with_bos and prompt.startswith(self._templated.bos):
+        if isinstance(messages, str):
+            if self._templated.starts_with_bos and messages.startswith(self._templated.bos):
                 self.render.note("the BOS token that opens a text is left out")
-                prompt = prompt.removeprefix(self._templated.bos)
-            prompt = [{"role": "user", "content": prompt}]
-        messages = prompt
+                messages = messages.removeprefix(self._templated.bos)
+            messages = [{"role": "user", "content": messages}]
         if messages[-1]["role"] == "assistant" and not self.render.continues:
             raise InputError(
                 "the prompt ends with an assistant message, so the model would see the answer. Remove it, or set "
                 "continue_final_message in apply_chat_template_kwargs to have the model go on from it."
             )
-        if self._media:
+        if self.media:
             # An empty column name says that the data has none of that kind, so its marker is plain text.
-            keys = self._config.multimodal_keys
-            kinds = [kind for kind in self._media.kinds if example.files.get(kind) or keys.get(kind) != ""]
+            keys = self.config.multimodal_keys
+            kinds = [kind for kind in self.media.kinds if example.files.get(kind) or keys.get(kind) != ""]
             messages = self._with_markers_as_parts(messages, example, kinds)
         if system_prompt and not any(message["role"] == "system" for message in messages):
             messages = [{"role": "system", "content": system_prompt}, *messages]
@@ -209,9 +197,9 @@ class PromptEncoder:
         ]
 
     def _with_media(self, encoded: EncodedPrompt) -> EncodedPrompt:
-        assert self._media is not None
-        example, kinds = encoded.example, self._media.kinds_in(encoded.text)
-        for kind in self._media.kinds:
+        assert self.media is not None
+        example, kinds = encoded.example, self.media.kinds_in(encoded.text)
+        for kind in self.media.kinds:
             if (found := kinds.count(kind)) != (files := len(example.files.get(kind, ()))):
                 if encoded.pretemplated:
                     fix = "It has the chat template already, so it needs the model's own placeholder for each."
@@ -229,18 +217,19 @@ class PromptEncoder:
             return encoded
         unused = {kind: iter(files) for kind, files in example.files.items()}
         items = [(kind, next(unused[kind])) for kind in kinds]
-        tokens, media = _encode_row(self._media, example.place, encoded.text, items)
-        attached = AttachedMedia(self._media, example.place, items, [item.digest for item in media])
+        with example.place.in_errors():
+            tokens, media = self.media.encode(encoded.text, items)
+        attached = AttachedMedia(self.media, example.place, items, [item.digest for item in media])
         return encoded._replace(tokens=tokens, attached=attached)
 
     def _takes_prefix(self, encoded: EncodedPrompt) -> bool:
         """Whether to prepend the prefix tokens. A text that is already templated gets the same as its messages."""
-        if encoded.pretemplated and self._config.apply_chat_template is not False:
+        if encoded.pretemplated and self.config.apply_chat_template is not False:
             return self._templated.starts_with_bos
         return not encoded.messages
 
     def _encode_batch(self, batch: list[EncodedPrompt]) -> Iterator[EncodedPrompt]:
-        if self._media:
+        if self.media:
             with ThreadPoolExecutor(_DECODING_THREADS) as pool:
                 batch = list(pool.map(self._with_media, batch))
         for encoded, of_text in zip(batch, self._tokenize([encoded.text for encoded in batch]), strict=True):
@@ -248,15 +237,6 @@ class PromptEncoder:
                 raise encoded.example.place.error("the prompt has no tokens under this model's tokenizer.")
             if self._takes_prefix(encoded):
                 tokens = self._prefix + tokens
-            while tokens[:2] == [self._bos, self._bos]:
+            while tokens[:2] == [self.tokenizer.bos_token_id] * 2:
                 del tokens[0]
             yield encoded._replace(tokens=tokens)
-
-
-def _encode_row(
-    encoder: MediaEncoder, place: Place, text: str, items: list[tuple[MediaKind, MediaFile]]
-) -> tuple[list[int], tuple[Media, ...]]:
-    try:
-        return encoder.encode(text, items)
-    except InputError as error:
-        raise place.error(str(error)) from error

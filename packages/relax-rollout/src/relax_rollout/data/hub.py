@@ -2,7 +2,7 @@
 
 import codecs
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,6 @@ from relax_rollout.data.json_formats import read_json, read_jsonl
 from relax_rollout.data.locations import HubLocation, local_path
 from relax_rollout.data.row import Place, Row
 
-_HELD_OUT_SPLITS = ("test", "validation")
 _NOT_ABOUT_PARSING = {"name", "version", "data_dir", "data_files", "description", "sep"}
 
 _Reader = Callable[[Path, str], Iterator[Row]]
@@ -35,19 +34,14 @@ def read_hub(location: str, *, csv_delimiter: str | None, held_out: bool) -> Ite
         raise InputError(f"{location}: cannot load the dataset ({one_line(error.__cause__ or error)})") from error
 
 
-def _split(asked: HubLocation, splits: Collection[str], held_out: bool) -> str:
-    return asked.split or next((name for name in _HELD_OUT_SPLITS if held_out and name in splits), "train")
-
-
 def _saved_dataset(folder: Path, asked: HubLocation, held_out: bool) -> Any:
-    """Load a dataset that `save_to_disk` wrote."""
     import datasets
 
     if asked.config:
         raise InputError("a folder made by save_to_disk has no configs")
     saved = datasets.load_from_disk(str(folder))
     splits = saved if isinstance(saved, datasets.DatasetDict) else {"train": saved}
-    if (split := _split(asked, splits, held_out)) not in splits:
+    if (split := asked.choose_split(splits, held_out)) not in splits:
         raise InputError(f"it has no split '{split}'. {suggest(split, splits)}")
     return splits[split]
 
@@ -57,7 +51,7 @@ def _published_rows(asked: HubLocation, location: str, csv_delimiter: str | None
 
     builder = datasets.load_dataset_builder(asked.repo, asked.config)
     files = {str(split): names for split, names in (builder.config.data_files or {}).items()}
-    split = _split(asked, files, held_out)
+    split = asked.choose_split(files, held_out)
     if split in files and (reader := _own_reader(builder, csv_delimiter)):
         manager = datasets.DownloadManager()
         paths = manager.iter_files(manager.download_and_extract(list(files[split])))

@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from relax_core import InputError
 from relax_rollout import limits
 from relax_rollout.data.row import Place, Row, WrittenNumber, first_repeated, type_of
-from relax_rollout.data.text_lines import BLANK, open_lines
+from relax_rollout.data.text_lines import BLANK, Lines
 
 _CONTEXT = 200
 _EVERYTHING = re.compile(".*", re.DOTALL)
@@ -24,7 +25,7 @@ _CAUSES = {
 
 
 def read_jsonl(path: Path, location: str) -> Iterator[Row]:
-    with open_lines(path, location, limits.MAX_ROW_BYTES) as lines:
+    with closing(Lines(path, location, limits.MAX_ROW_BYTES)) as lines:
         for place, line in lines:
             place.check_size(len(line.encode()))
             if line.isspace():
@@ -44,7 +45,7 @@ def read_json(path: Path, location: str) -> Iterator[Row]:
     if path.stat().st_size > limits.MAX_JSON_FILE_BYTES:
         problem = limits.too_large("the file", limits.MAX_JSON_FILE_BYTES)
         raise InputError(f"{location}: {problem} for .json. Save it as .jsonl or .parquet, which have none.")
-    with open_lines(path, location, limits.MAX_JSON_FILE_BYTES) as lines:
+    with closing(Lines(path, location, limits.MAX_JSON_FILE_BYTES)) as lines:
         text = "".join(lines.take_while(_EVERYTHING))
     if not text or text.isspace():
         return

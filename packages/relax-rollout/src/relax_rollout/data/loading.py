@@ -10,8 +10,10 @@ from typing import Any
 from relax_core import InputError, MediaKind, Prompt
 from relax_rollout.chat.template import Tokenizer
 from relax_rollout.chat.turns import EndOfTurn
+from relax_rollout.data import usage
 from relax_rollout.data.columns import Columns, Example
 from relax_rollout.data.config import DataConfig, Source
+from relax_rollout.data.content_parts import KINDS
 from relax_rollout.data.encoding import EncodedPrompt, PromptEncoder
 from relax_rollout.data.locations import BUILTIN, is_empty_task, media_folder
 from relax_rollout.data.media_columns import MediaColumns
@@ -21,7 +23,6 @@ from relax_rollout.data.row import Place, Row, first_repeated
 from relax_rollout.data.stream import PromptStream
 from relax_rollout.data.table import PromptTable
 from relax_rollout.data.tasks import media_keys
-from relax_rollout.data.usage import Usage
 from relax_rollout.media import MediaEncoder
 
 logger = logging.getLogger(__name__)
@@ -38,24 +39,20 @@ class Data:
     evals: dict[str, PromptTable]
     too_long: dict[str, int]
     render: ChatRenderer
-    """The renderer that made the prompts' texts."""
     end_of_turn: EndOfTurn
     """The stop tokens or string that end a reply. Empty if no prompt uses the chat template."""
     media: MediaEncoder | None
     """None for a text model."""
-    trained_media: frozenset[MediaKind] = frozenset()
-    """The kinds of media in the training prompts."""
-    empty: tuple[str, ...] = ()
+    trained_media: frozenset[MediaKind]
+    empty: tuple[str, ...]
     """The sources and evaluation sets whose prompts are empty, for an agent to fill."""
-    converted: bool = False
+    converted: bool
     """Whether normalizing changed a training row. Runs in folder format 1 did not normalize rows."""
 
     def prompts(self) -> Iterator[Prompt]:
         """Every kept prompt once, without its media: training first, then evaluation."""
-        if self.train is not None:
-            yield from self.train.prompts()
-        for prompts in self.evals.values():
-            yield from prompts.without_media()
+        for table in (*(self.train.tables if self.train else ()), *self.evals.values()):
+            yield from table.without_media()
 
 
 def load_data(
@@ -87,39 +84,27 @@ def load_data(
         raise InputError("prompt_data is empty. Give a path or at least one source.")
     if repeated := first_repeated(names):
         raise InputError(f"prompt_data has several sources called '{repeated}'. Give each its own name.")
-    eval_sets = _eval_sets(config)
+    eval_sets = []
+    for name, path in config.eval_prompt_data.items():
+        if not name or not path:
+            raise InputError(f"eval_prompt_data needs a name and a path for each set, but has '{name}': '{path}'.")
+        eval_sets += [Source(path=path, name=name, input_key=config.eval_input_key, label_key=config.eval_label_key)]
     empty = [source for source in (*sources, *eval_sets) if is_empty_task(source.path)]
     if empty and not takes_turns:
         raise InputError(f"{empty[0].path} has no prompts. It is for an agent that makes its own, such as agent_env.")
 
     media = MediaEncoder(processor, config) if processor is not None else None
     _check_model_takes_media(config, media)
-    encoder = PromptEncoder(
-        config,
-        tokenizer,
-        media=media,
-        tools=tools,
-        eos_token_ids=eos_token_ids,
-        own_template=own_template,
-        takes_turns=takes_turns,
-    )
-    loader = _Loader(config, encoder, media, tools, max_prompt_tokens)
-    too_long: dict[str, int] = {}
-    evals: dict[str, PromptTable] = {}
-    tables: list[PromptTable] = []
-    for source in sources:
-        table, too_long[source.name] = loader.load(source, held_out=False)
-        tables.append(table)
-    for source in eval_sets:
-        name = source.name
-        evals[name], too_long[f"eval/{name}" if name in names else name] = loader.load(source, held_out=True)
-    if chosen:
-        has_arguments = config.apply_chat_template_kwargs and encoder.render.has_template
-        loader.usage.refuse_unused(chosen, encoder.render.template.unread_arguments() if has_arguments else ())
+    encoder = PromptEncoder(config, tokenizer, media, tuple(tools), eos_token_ids, own_template, takes_turns)
+    loader = _Loader(encoder, max_prompt_tokens)
+    tables = [loader.load(source, held_out=False) for source in sources]
+    evals = {source.name: loader.load(source, held_out=True) for source in eval_sets}
+    usage.refuse_unused(config, loader.used, chosen, encoder.render.template)
+    named = [*zip(names, tables, strict=True), *((f"eval/{n}" if n in names else n, evals[n]) for n in evals)]
     return Data(
         train=PromptStream(tables, seed=seed, shuffle=config.rollout_shuffle) if tables else None,
         evals=evals,
-        too_long={name: count for name, count in too_long.items() if count},
+        too_long={name: len(table.too_long) for name, table in named if table.too_long},
         render=encoder.render,
         end_of_turn=encoder.end_of_turn,
         media=media,
@@ -127,16 +112,6 @@ def load_data(
         empty=tuple(source.name for source in empty),
         converted=loader.converted,
     )
-
-
-def _eval_sets(config: DataConfig) -> list[Source]:
-    for name, path in config.eval_prompt_data.items():
-        if not name or not path:
-            raise InputError(f"eval_prompt_data needs a name and a path for each set, but has '{name}': '{path}'.")
-    return [
-        Source(path=path, name=name, input_key=config.eval_input_key, label_key=config.eval_label_key)
-        for name, path in config.eval_prompt_data.items()
-    ]
 
 
 def _check_model_takes_media(config: DataConfig, media: MediaEncoder | None) -> None:
@@ -151,62 +126,48 @@ def _check_model_takes_media(config: DataConfig, media: MediaEncoder | None) -> 
 
 
 class _Loader:
-    def __init__(
-        self,
-        config: DataConfig,
-        encoder: PromptEncoder,
-        media: MediaEncoder | None,
-        tools: Sequence[Mapping[str, Any]],
-        max_prompt_tokens: int,
-    ) -> None:
-        self._config, self._encoder, self._media, self._tools = config, encoder, media, tuple(tools)
-        self.usage = Usage(config)
+    def __init__(self, encoder: PromptEncoder, max_prompt_tokens: int) -> None:
+        self._config, self._encoder = encoder.config, encoder
+        self.used: set[str] = set()
         self.converted = False
-        asked = config.rollout_max_prompt_len
+        asked = encoder.config.rollout_max_prompt_len
         if asked is not None and asked <= max_prompt_tokens:
             self._limit, self._limit_origin = asked, "rollout_max_prompt_len"
         else:
             self._limit, self._limit_origin = max_prompt_tokens, "what the model's context leaves for a prompt"
 
-    def load(self, source: Source, *, held_out: bool) -> tuple[PromptTable, int]:
-        """The prompts that fit, and how many did not."""
-        table = PromptTable(source)
+    def load(self, source: Source, *, held_out: bool) -> PromptTable:
         rows = self._rows(source, held_out)
-        first_row = next(rows)
-        columns = self._columns(source, held_out).with_detected_keys(first_row)
+        columns = self._columns(source, held_out).with_detected_keys(first_row := next(rows))
         rows = chain([first_row], rows)
         if is_empty_task(source.path):
             prompts: Iterator[EncodedPrompt] = map(self._empty_prompt, rows)
         else:
             prompts = self._encoder.encode(map(columns.pick, rows))
-        dropped: list[tuple[Place, int]] = []
-        unlabelled: list[int] = []
-        usage = Usage(self._config)
-        usage.add_source(source, held_out)
+        table, used = PromptTable(source), usage.used_by_source(source, held_out)
+        unlabelled: list[Place] = []
         for encoded in prompts:
-            example = encoded.example
-            usage.add_prompt(encoded)
+            example, place = encoded.example, encoded.example.place
+            used |= usage.used_by_prompt(encoded)
             self.converted |= example.converted and not held_out
-            if usage.media_kinds and example.place.number % _MEDIA_LOG_INTERVAL == 0:
-                logger.info("%s: media checked up to %s %d.", source.path, example.place.unit, example.place.number)
+            if place.number % _MEDIA_LOG_INTERVAL == 0 and used.intersection(KINDS):
+                logger.info("%s: media checked up to %s %d.", source.path, place.unit, place.number)
             if example.label in (None, ""):
-                unlabelled.append(example.place.number)
+                unlabelled.append(place)
             if len(encoded.tokens) <= self._limit:
                 table.append(encoded)
             else:
-                dropped.append((example.place, len(encoded.tokens)))
+                table.too_long.append((place, len(encoded.tokens)))
         if not source.path.startswith(BUILTIN):
-            usage.warn_of_absent_columns(source.path)
-        self.usage.include(usage)
-        if unlabelled and (columns.label_key or len(unlabelled) < len(table) + len(dropped)):
+            usage.warn_of_absent_columns(self._config, used, source.path)
+        self.used |= used
+        if (count := len(unlabelled)) and (columns.label_key or count < len(table) + len(table.too_long)):
             # Not an error: in a file that mixes rewards, some rows need no label.
-            first = ", ".join(f"{example.place.unit} {number}" for number in unlabelled[:_ROWS_SHOWN])
-            logger.warning(
-                "%s: rows with a missing or empty label: %d. First: %s.", source.path, len(unlabelled), first
-            )
-        if dropped:
-            self._report_dropped(source, dropped, kept=len(table))
-        return table, len(dropped)
+            first = ", ".join(f"{place.unit} {place.number}" for place in unlabelled[:_ROWS_SHOWN])
+            logger.warning("%s: rows with a missing or empty label: %d. First: %s.", source.path, count, first)
+        if table.too_long:
+            self._report_dropped(source, table.too_long, kept=len(table))
+        return table
 
     def _rows(self, source: Source, held_out: bool) -> Iterator[Row]:
         config = self._config
@@ -218,15 +179,15 @@ class _Loader:
         return stratified_rows(read, config.eval_max_prompts)
 
     def _columns(self, source: Source, held_out: bool) -> Columns:
-        config = self._config
+        config, media = self._config, self._encoder.media
         if source.path.startswith(BUILTIN):
-            return Columns(media=MediaColumns(keys=media_keys(source.path), encoder=self._media))
+            return Columns(media=MediaColumns(keys=media_keys(source.path), encoder=media))
         return Columns(
             input_key=source.input_key or config.input_key,
             label_key=source.label_key or config.label_key,
             metadata_key=config.metadata_key,
             setting_prefix="eval_" if held_out else "",
-            media=MediaColumns(keys=config.multimodal_keys, folder=media_folder(source.path), encoder=self._media),
+            media=MediaColumns(keys=config.multimodal_keys, folder=media_folder(source.path), encoder=media),
             tool_key=config.tool_key,
             continues=self._encoder.render.continues,
         )
@@ -236,7 +197,7 @@ class _Loader:
         system = self._config.system_prompt
         example = Example(row.place, [], None, row.columns, {}, [], {})
         messages = ({"role": "system", "content": system},) if system else ()
-        return EncodedPrompt(example, "", [], messages=messages, tools=self._tools)
+        return EncodedPrompt(example, "", [], messages=messages, tools=self._encoder.tools)
 
     def _report_dropped(self, source: Source, dropped: list[tuple[Place, int]], kept: int) -> None:
         limit = f"longer than {self._limit} tokens ({self._limit_origin})"

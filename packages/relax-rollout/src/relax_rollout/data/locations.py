@@ -1,10 +1,11 @@
 """The three ways to say where rows are: a file, `hf:OWNER/NAME[:CONFIG][@SPLIT]` and `builtin:NAME`."""
 
 import os.path
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from relax_core import plugins
+import relax_core
 
 BUILTIN = "builtin:"
 HUB = "hf:"
@@ -27,6 +28,9 @@ class HubLocation(NamedTuple):
         name, _, config = last.partition(":")
         return cls(parents + slash + name, config or None, split or None)
 
+    def choose_split(self, splits: Collection[str], held_out: bool) -> str:
+        return self.split or next((name for name in ("test", "validation") if held_out and name in splits), "train")
+
 
 def is_empty_task(location: str) -> bool:
     return location in (EMPTY, f"{EMPTY}/heldout")
@@ -39,7 +43,6 @@ def local_path(path: str) -> Path:
 
 
 def absolute_location(location: str) -> str:
-    """The same location, with any local path made absolute."""
     if location.startswith(BUILTIN) or "://" in location:
         return location
     if not location.startswith(HUB):
@@ -50,8 +53,7 @@ def absolute_location(location: str) -> str:
 
 
 def absolute_function(name: str | None) -> str | None:
-    """The same name of a user's function, with any local path made absolute."""
-    return name if not name or name.startswith(BUILTIN) else plugins.absolute_function(name)
+    return name if not name or name.startswith(BUILTIN) else relax_core.absolute_function(name)
 
 
 def media_folder(location: str) -> Path:
@@ -63,7 +65,6 @@ def media_folder(location: str) -> Path:
 
 
 def default_name(location: str) -> str:
-    """What to call a source that the user did not name."""
     if location.startswith(BUILTIN):
         return location.removeprefix(BUILTIN)
     if location.startswith(HUB):

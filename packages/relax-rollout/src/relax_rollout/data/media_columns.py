@@ -26,7 +26,6 @@ class RowMedia(NamedTuple):
     files: dict[MediaKind, list[MediaFile]]
     """In the order of the markers."""
     columns: list[str]
-    """The columns that the files came from."""
     missing_markers: str
     """The markers to prepend to the prompt, for files that it has no marker for."""
 
@@ -36,9 +35,12 @@ class MediaColumns:
     keys: Mapping[MediaKind, str] = field(default_factory=dict)
     """For a kind that has none, the default names are looked for in each row. An empty name stands for no column."""
     folder: Path = Path()
-    """Where relative paths start."""
     encoder: MediaEncoder | None = None
     """None for a text model."""
+
+    @property
+    def _supported(self) -> Collection[MediaKind]:
+        return self.encoder.kinds if self.encoder else ()
 
     def read(self, row: Row, pieces: Sequence[Piece]) -> RowMedia:
         """`pieces` are those of all the prompt's messages."""
@@ -64,16 +66,12 @@ class MediaColumns:
             self._refuse_unread_images(row)
         return RowMedia(files, columns, lacking)
 
-    @property
-    def _supported(self) -> Collection[MediaKind]:
-        return self.encoder.kinds if self.encoder else ()
-
     def _key(self, row: Row, kind: MediaKind, marked: bool) -> str | None:
         if (key := self.keys.get(kind)) is None:
             # If the user named any column, the kinds that the model cannot read were left out on purpose.
             return self._default_key(row, kind, marked) if kind in self._supported or not self.keys else None
         if key and not row.has(key) and self._default_key(row, kind, marked):
-            raise row.missing_column(key, "multimodal_keys")
+            row.require(key, "multimodal_keys")
         return key
 
     def _default_key(self, row: Row, kind: MediaKind, marked: bool) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from relax_core import suggest
 from relax_rollout.data.cells import parse_if_json, parse_json
-from relax_rollout.data.content_parts import Piece, as_text, is_part, parse_parts
+from relax_rollout.data.content_parts import Piece, as_text, is_part, parse_part
 from relax_rollout.data.row import Place, type_of
 
 Message = dict[str, Any]
@@ -44,13 +44,8 @@ def messages_in_text(text: str, place: Place, key: str) -> list[Any] | None:
     return values
 
 
-def is_sharegpt(values: list[Any]) -> bool:
-    return any(isinstance(value, dict) and value.get("role") is None and "from" in value for value in values)
-
-
-def read_turns(values: list[Any], folder: Path, place: Place, key: str) -> list[Turn]:
-    """Many templates skip a message they do not understand, so mistakes are caught before them."""
-    return [_turn(value, folder, place, f"message {n} of '{key}'") for n, value in enumerate(values, 1)]
+def is_sharegpt(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("role") is None and "from" in value
 
 
 def _has_trailing_text(text: str) -> bool:
@@ -61,10 +56,11 @@ def _has_trailing_text(text: str) -> bool:
     return end < len(text.strip())
 
 
-def _turn(value: Any, folder: Path, place: Place, name: str) -> Turn:
+def read_turn(value: Any, folder: Path, place: Place, name: str) -> Turn:
+    """Many templates skip a message they do not understand, so mistakes are caught before them."""
     if not isinstance(value := parse_if_json(value, place), dict):
         raise place.error(f"{name} must be an object with 'role' and 'content', but is {type_of(value)}.")
-    if is_sharegpt([value]):
+    if is_sharegpt(value):
         renamed = {new: value[old] for old, new in (("from", "role"), ("value", "content")) if old in value}
         value = {key: item for key, item in value.items() if key not in ("from", "value")} | renamed
     # A file saved from a table gives every message the keys of all the others, as nulls.
@@ -83,12 +79,12 @@ def _turn(value: Any, folder: Path, place: Place, name: str) -> Turn:
     elif role == "tool" and _is_structured_result(content):
         pieces = [json.dumps(content, ensure_ascii=False, default=str)]
     elif isinstance(content, list) or is_part(content):
-        pieces = parse_parts(content if isinstance(content, list) else [content], folder, place, name)
+        parts = content if isinstance(content, list) else [content]
+        pieces = [parse_part(part, folder, place, f"part {n} of {name}") for n, part in enumerate(parts, start=1)]
     else:
         pieces = [_text(value, "content", place, name)]
-    return Turn(
-        message | {"role": role, "content": as_text(pieces)} | ({"tool_calls": calls} if calls else {}), pieces
-    )
+    message |= {"role": role, "content": as_text(pieces)} | ({"tool_calls": calls} if calls else {})
+    return Turn(message, pieces)
 
 
 def _is_structured_result(content: Any) -> bool:

@@ -2,16 +2,15 @@
 
 import copy
 import datetime
-import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
 
 from relax_core import InputError, Message
-from relax_rollout.chat.fallbacks import FALLBACKS, Chat, Fallback, calls_of, fill_in_fields, function_of
-from relax_rollout.chat.probes import Probe, Shape
+from relax_rollout.chat.fallbacks import FALLBACKS, Chat, Fallback, calls_of, fill_in_fields, function_of, to_json
+from relax_rollout.chat.probes import Probe
 from relax_rollout.chat.template import ChatTemplate, Tokenizer, Tools
 from relax_rollout.chat.turns import EndOfTurn, end_of_turn
 
@@ -29,17 +28,14 @@ class ChatRenderer:
     """
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        arguments: Mapping[str, Any] | None = None,
-        date: datetime.date | None = None,
+        self, tokenizer: Tokenizer, arguments: Mapping[str, Any] | None = None, date: datetime.date | None = None
     ) -> None:
         self.template = ChatTemplate(tokenizer, arguments, date)
         self.continues = bool(self.template.arguments.get("continue_final_message"))
         self.has_template = bool(self.template.source)
         self.adaptations: set[str] = set()
         """How the conversations so far had to be changed for this template."""
-        self._fallbacks: dict[Shape, list[Fallback]] = {}
+        self._fallbacks: dict[str, list[Fallback]] = {}
         self._logs = True
 
     def __call__(
@@ -47,10 +43,11 @@ class ChatRenderer:
     ) -> str:
         """`add_generation_prompt` follows the arguments unless it is given. Raises `InputError`."""
         chat = Chat(list(map(self._normalized, messages)), [*(self.template.arguments.get("tools") or ()), *tools])
-        if (fallbacks := self._fallbacks.get(shape := Shape.of(chat))) is None:
+        probe = Probe(chat)
+        if (fallbacks := self._fallbacks.get(shape := repr(probe.chat))) is None:
             if len(self._fallbacks) >= _CACHED_SHAPES:
                 self._fallbacks.clear()
-            fallbacks = self._fallbacks[shape] = self._choose_fallbacks(shape)
+            fallbacks = self._fallbacks[shape] = self._choose_fallbacks(probe)
             for fallback in fallbacks:
                 self.note(FALLBACKS[fallback])
         try:
@@ -85,18 +82,15 @@ class ChatRenderer:
             return {**message, "role": "system", "content": content}
         return {**message, "content": content}
 
-    def _choose_fallbacks(self, shape: Shape) -> list[Fallback]:
+    def _choose_fallbacks(self, probe: Probe) -> list[Fallback]:
         """Add fallbacks until the probe renders in full, then remove those that are not needed."""
-        probe = Probe(shape)
+        if (cause := self._problem(probe, [])) is None:
+            return []
         chosen: list[Fallback] = []
-        if (cause := self._problem(probe, chosen)) is None:
-            return chosen
-        chat = probe.chat
-        for fallback in FALLBACKS:
-            if chat != (chat := fallback(chat)):
-                chosen.append(fallback)
-                if self._problem(probe, chosen) is None:
-                    return self._fewest(probe, chosen)
+        for fallback in _effective(FALLBACKS, probe.chat):
+            chosen.append(fallback)
+            if self._problem(probe, chosen) is None:
+                return self._fewest(probe, chosen)
         raise InputError(
             f"{cause.rstrip('.')}. It shows this conversation in no other form either. Give another template with "
             "--chat-template FILE."
@@ -107,11 +101,7 @@ class ChatRenderer:
             fewer = [fallback for fallback in chosen if fallback is not needless]
             if self._problem(probe, fewer) is None:
                 return self._fewest(probe, fewer)
-        chat, changing = probe.chat, []
-        for fallback in chosen:
-            if chat != (chat := fallback(chat)):
-                changing.append(fallback)
-        return changing
+        return list(_effective(chosen, probe.chat))
 
     def _problem(self, probe: Probe, fallbacks: list[Fallback]) -> str | None:
         try:
@@ -149,7 +139,7 @@ class ChatRenderer:
         """Whether the template takes a call's arguments as an object or as JSON text. None if it shows no calls."""
         called = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
         result = {"role": "tool", "content": "", "name": "probe", "tool_call_id": _CALL["id"]}
-        probe = Probe(Shape.of(Chat([{"role": "user", "content": "Call it."}, called, result], [])))
+        probe = Probe(Chat([{"role": "user", "content": "Call it."}, called, result], []))
         sent = probe.chat.messages
         for kind, messages in ((dict, sent), (str, list(map(_with_encoded_arguments, sent)))):
             with suppress(InputError):
@@ -160,16 +150,11 @@ class ChatRenderer:
     @cached_property
     def _has_developer_role(self) -> bool:
         """Whether the template handles the developer role. One that just prints any role's name does not."""
-
-        def rendered(role: str) -> str:
-            messages = [{"role": role, "content": "Probe0Rule"}, {"role": "user", "content": "Hello."}]
-            try:
-                return self.template.render(messages, reply=True).lower()
-            except InputError:
-                return ""
-
-        known = rendered("developer")
-        return "probe0rule" in known and known != rendered("stranger").replace("stranger", "developer")
+        known, unknown = (
+            self.template.try_render([{"role": role, "content": "Probe0Rule"}, {"role": "user", "content": "Hello."}])
+            for role in ("developer", "stranger")
+        )
+        return "probe0rule" in known.lower() and known.lower() != unknown.lower().replace("stranger", "developer")
 
     def note(self, adaptation: str) -> None:
         """Record a change made for the template's sake, and log it once."""
@@ -178,11 +163,16 @@ class ChatRenderer:
             logger.info("To fit the chat template, %s.", adaptation)
 
 
+def _effective(fallbacks: Iterable[Fallback], chat: Chat) -> Iterator[Fallback]:
+    """Those that change the conversation when they are applied in turn."""
+    return (fallback for fallback in fallbacks if chat != (chat := fallback(chat)))
+
+
 def _with_encoded_arguments(message: Message) -> Message:
     calls = []
     for call in calls_of(message):
         function = function_of(call)
         if not isinstance(arguments := function.get("arguments", {}), str):
-            function = {**function, "arguments": json.dumps(arguments, ensure_ascii=False, default=str)}
+            function = {**function, "arguments": to_json(arguments)}
         calls.append({**call, "function": function} if "function" in call else function)
     return {**message, "tool_calls": calls} if calls else message

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from relax_core import InputError, suggest
@@ -24,6 +25,14 @@ class Place(NamedTuple):
     def error(self, problem: str) -> InputError:
         # Column names and other libraries' messages can hold line breaks.
         return InputError(" ".join(f"{self.location}, {self.unit} {self.number}: {problem}".splitlines()))
+
+    @contextmanager
+    def in_errors(self, context: str = "") -> Iterator[None]:
+        """Put this position, and then `context`, before the message of any InputError from the block."""
+        try:
+            yield
+        except InputError as error:
+            raise self.error(f"{context}{error}") from error
 
     def check_size(self, size: int, hint: str = "") -> None:
         if size > limits.MAX_ROW_BYTES:
@@ -54,17 +63,18 @@ class Row(NamedTuple):
         return _look_up(self.as_stored, key) is not _ABSENT
 
     def get(self, key: str, *, as_stored: bool = False) -> Any:
-        """The cell, or None if there is none."""
         value = _look_up(self.as_stored if as_stored else self.columns, key)
         return None if value is _ABSENT else value
 
-    def missing_column(self, key: str, setting: str) -> InputError:
-        """The error for a column that `setting` names and the row does not have."""
+    def require(self, key: str, setting: str) -> Any:
+        """The cell of a column that `setting` names, which the row must have."""
+        if self.has(key):
+            return self.get(key)
         names = list(_dotted_names(self.as_stored))
         hint = suggest(key, names) if names else "The row is empty."
         if self.header:
             hint += f" Line {self.header.number} is read as the header, so remove any title above the column names."
-        return self.place.error(f"no column '{key}' ({setting}). {hint}")
+        raise self.place.error(f"no column '{key}' ({setting}). {hint}")
 
 
 class WrittenNumber(float):
@@ -77,9 +87,6 @@ class WrittenNumber(float):
 
     def __repr__(self) -> str:
         return self._text
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return type(self), (self._text,)
 
 
 def type_of(value: Any) -> str:

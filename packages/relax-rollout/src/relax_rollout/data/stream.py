@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
@@ -22,7 +22,7 @@ class PromptStream:
     """A `PromptSource`. It has no cursor: the seed and an index decide a prompt, so a resume needs no state."""
 
     def __init__(self, tables: Sequence[PromptTable], *, seed: int, shuffle: bool) -> None:
-        self._tables = list(tables)
+        self.tables = list(tables)
         self._seed = seed
         self._shuffle = shuffle
         weights = [Fraction(str(table.source.weight)) for table in tables]
@@ -32,31 +32,25 @@ class PromptStream:
 
     def __len__(self) -> int:
         """How many rows were kept, over all sources."""
-        return sum(map(len, self._tables))
-
-    def prompts(self) -> Iterator[Prompt]:
-        """Every kept row once, in file order and without its media."""
-        for table in self._tables:
-            yield from table.without_media()
+        return sum(map(len, self.tables))
 
     @property
     def longest(self) -> int:
         """The most tokens in any prompt."""
-        return max(table.longest for table in self._tables)
+        return max(table.longest for table in self.tables)
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal for streams that draw the same tokens, media and labels in the same order, whatever their paths."""
-        digests = [table.digest() for table in self._tables]
+        digests = [table.digest() for table in self.tables]
         facts = [digests, [str(share) for share in self._shares], self._shuffle, self._seed]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
     def draw(self, index: int) -> Prompt:
-        """Prompt number `index` of the stream."""
         if index < 0:
             raise IndexError(f"prompt index {index} is negative")
         position, earlier_draws = self._source_of(int(index))
-        table = self._tables[position]
+        table = self.tables[position]
         epoch, row = divmod(earlier_draws, len(table))
         prompt = table[int(self._order(position, epoch)[row]) if self._shuffle else row]
         if is_empty_task(table.source.path):  # An environment can make up a new task for every draw.
@@ -83,5 +77,5 @@ class PromptStream:
                 del orders[next(iter(orders))]
             # NumPy keeps a bit generator's raw output the same across versions, but not `permutation`'s.
             bits = np.random.PCG64(np.random.SeedSequence(self._seed % 2**64, spawn_key=(position, epoch)))
-            orders[epoch] = np.argsort(bits.random_raw(len(self._tables[position])), kind="stable")
+            orders[epoch] = np.argsort(bits.random_raw(len(self.tables[position])), kind="stable")
         return orders[epoch]

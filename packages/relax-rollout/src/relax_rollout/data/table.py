@@ -14,7 +14,7 @@ from relax_core import MediaKind, Prompt
 from relax_rollout.data.config import Source
 from relax_rollout.data.encoding import AttachedMedia, EncodedPrompt
 from relax_rollout.data.locations import HUB
-from relax_rollout.data.row import COLUMNS_KEY
+from relax_rollout.data.row import COLUMNS_KEY, Place
 
 
 class PromptTable(Sequence[Prompt]):
@@ -23,6 +23,8 @@ class PromptTable(Sequence[Prompt]):
     def __init__(self, source: Source) -> None:
         self.source = source
         self.longest = 0
+        self.too_long: list[tuple[Place, int]] = []
+        """The rows that were dropped, each with its number of tokens."""
         self._tokens = array("I")
         self._offsets = array("Q", [0])
         self._row_numbers = array("Q")
@@ -102,13 +104,10 @@ class PromptTable(Sequence[Prompt]):
 def _as_one_type(labels: list[Any]) -> list[Any]:
     """Stored fingerprints have a dataset's labels as `datasets` types them: 2 is 2.0 in a column that has 2.5."""
 
-    def items(label: Any) -> list[Any]:
-        return label if isinstance(label, list) else [label]
-
     def widened(label: Any) -> Any:
         if isinstance(label, list):
             return list(map(widened, label))
         return float(label) if type(label) is int and abs(label) <= sys.float_info.max else label
 
-    has_floats = any(isinstance(item, float) for label in labels for item in items(label))
-    return widened(labels) if has_floats else labels
+    items = (item for label in labels for item in (label if isinstance(label, list) else [label]))
+    return widened(labels) if any(isinstance(item, float) for item in items) else labels

@@ -1,7 +1,7 @@
 """Generated tasks, so that a first run needs no dataset. `NAME` trains, and `NAME/heldout` evaluates."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -32,11 +32,7 @@ def _long_sums() -> Iterator[_Family]:
         yield [(f"What is {a} + {b}?", a + b)]
 
 
-_TASKS: dict[str, Callable[[], Iterator[_Family]]] = {
-    "sums": _sums,
-    "long-sums": _long_sums,
-    "last-digit": _last_digits,
-}
+_TASKS = {"sums": _sums, "long-sums": _long_sums, "last-digit": _last_digits}
 
 
 def media_keys(location: str) -> dict[MediaKind, str]:

@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Self, TextIO
 
 from relax_rollout import limits
 from relax_rollout.data.row import Place
@@ -16,15 +14,17 @@ _BLOCK_CHARACTERS = limits.MIB
 BLANK = re.compile(r"\s*")
 
 
-class Lines:
+class Lines(Iterator[tuple[Place, str]]):
     """Lines end at LF, CRLF or CR, never at U+2028. One that is too long is cut soon past `longest` characters."""
 
-    def __init__(self, file: TextIO, location: str, longest: int) -> None:
-        self._file, self._location, self._longest = file, location, longest
+    def __init__(self, path: Path, location: str, longest: int) -> None:
+        # Escaping bad bytes delays the error until the line that holds them is known.
+        self._file = path.open(encoding="utf-8-sig", errors="surrogateescape")
+        self._location, self._longest = location, longest
         self._block, self._at, self._number = "", 0, 1
 
-    def __iter__(self) -> Self:
-        return self
+    def close(self) -> None:
+        self._file.close()
 
     def __next__(self) -> tuple[Place, str]:
         if not self._fill():
@@ -33,7 +33,6 @@ class Lines:
 
     @property
     def place(self) -> Place:
-        """The position of the next line."""
         return Place(self._location, "line", self._number)
 
     def take_while(self, pattern: re.Pattern[str]) -> Iterator[str]:
@@ -60,10 +59,3 @@ class Lines:
             raise self.place.error("this is not UTF-8 text, or it holds a NUL byte. Save the file as UTF-8.")
         self._number += text.count("\n")
         return text
-
-
-@contextmanager
-def open_lines(path: Path, location: str, longest: int) -> Iterator[Lines]:
-    # Escaping bad bytes delays the error until the line that holds them is known.
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        yield Lines(file, location, longest)

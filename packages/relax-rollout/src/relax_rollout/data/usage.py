@@ -4,7 +4,9 @@ import logging
 from collections.abc import Collection
 
 from relax_core import InputError
+from relax_rollout.chat.template import ChatTemplate
 from relax_rollout.data.config import DataConfig, Source
+from relax_rollout.data.content_parts import KINDS
 from relax_rollout.data.encoding import EncodedPrompt
 from relax_rollout.data.locations import BUILTIN, HUB, is_empty_task
 
@@ -24,64 +26,52 @@ _WITHOUT_EFFECT = {
 }
 
 
-class Usage:
-    def __init__(self, config: DataConfig) -> None:
-        self._config = config
-        self._used: set[str] = set()
-        self.media_kinds: set[str] = set()
+def used_by_source(source: Source, held_out: bool) -> set[str]:
+    used = {"csv_delimiter"} if source.path.startswith(HUB) or source.path.lower().endswith(".csv") else set()
+    if is_empty_task(source.path):
+        used |= {"apply_chat_template_kwargs", "system_prompt"}
+    if not source.path.startswith(BUILTIN):
+        used |= {key for key in ("input_key", "label_key") if not getattr(source, key)}
+        used |= {"eval_input_key", "eval_label_key"} if held_out else set()
+    return used
 
-    def add_source(self, source: Source, held_out: bool) -> None:
-        if source.path.startswith(HUB) or source.path.lower().endswith(".csv"):
-            self._used.add("csv_delimiter")
-        if is_empty_task(source.path):
-            self._used |= {"apply_chat_template_kwargs", "system_prompt"}
-        if not source.path.startswith(BUILTIN):
-            self._used |= {key for key in ("input_key", "label_key") if not getattr(source, key)}
-            self._used |= {"eval_input_key", "eval_label_key"} if held_out else set()
 
-    def add_prompt(self, encoded: EncodedPrompt) -> None:
-        example, is_text = encoded.example, isinstance(encoded.example.prompt, str)
-        roles = () if isinstance(example.prompt, str) else [message["role"] for message in example.prompt]
-        effects = {
-            "metadata_key": example.metadata is not None and example.columns,
-            "tool_key": example.tools,
-            "apply_chat_template": is_text,
-            "apply_chat_template_kwargs": encoded.messages,
-            "system_prompt": "system" not in roles,
-        }
-        self._used.update(name for name, effect in effects.items() if effect)
-        self.media_kinds.update(kind for kind, files in example.files.items() if files)
+def used_by_prompt(encoded: EncodedPrompt) -> set[str]:
+    """The settings that affect this prompt, and the kinds of media that it has."""
+    example, prompt = encoded.example, encoded.example.prompt
+    effects = {
+        "metadata_key": example.metadata is not None and example.columns,
+        "tool_key": example.tools,
+        "apply_chat_template": isinstance(prompt, str),
+        "apply_chat_template_kwargs": encoded.messages,
+        "system_prompt": isinstance(prompt, str) or all(message["role"] != "system" for message in prompt),
+    }
+    return {name for name, effect in (*effects.items(), *example.files.items()) if effect}
 
-    def include(self, other: "Usage") -> None:
-        self._used |= other._used
-        self.media_kinds |= other.media_kinds
 
-    def warn_of_absent_columns(self, location: str) -> None:
-        """A column that one source lacks is not an error, as one key serves every source and evaluation set."""
-        config = self._config
-        if config.metadata_key not in (None, "metadata") and "metadata_key" not in self._used:
-            logger.warning("%s: no row has the column '%s' (metadata_key).", location, config.metadata_key)
-        if config.tool_key and "tool_key" not in self._used:
-            logger.warning("%s: no row has tools in the column '%s' (tool_key).", location, config.tool_key)
-        if (keys := "' or '".join(filter(None, config.multimodal_keys.values()))) and not self.media_kinds:
-            logger.warning("%s: no row has files in the column '%s' (multimodal_keys).", location, keys)
+def warn_of_absent_columns(config: DataConfig, used: set[str], location: str) -> None:
+    """A column that one source lacks is not an error, as one key serves every source and evaluation set."""
+    if config.metadata_key not in (None, "metadata") and "metadata_key" not in used:
+        logger.warning("%s: no row has the column '%s' (metadata_key).", location, config.metadata_key)
+    if config.tool_key and "tool_key" not in used:
+        logger.warning("%s: no row has tools in the column '%s' (tool_key).", location, config.tool_key)
+    if (keys := "' or '".join(filter(None, config.multimodal_keys.values()))) and used.isdisjoint(KINDS):
+        logger.warning("%s: no row has files in the column '%s' (multimodal_keys).", location, keys)
 
-    def refuse_unused(self, chosen: Collection[str], unread_arguments: Collection[str]) -> None:
-        config, used = self._config, set(self._used)
-        if all(kind in self.media_kinds for kind, key in config.multimodal_keys.items() if key):
-            used.add("multimodal_keys")
-        for name, reason in _WITHOUT_EFFECT.items():
-            if name in chosen and getattr(config, name) and name not in used:
-                raise InputError(f"{name} has no effect, as {reason}. Correct it or remove it.")
-        if config.apply_chat_template is False and "apply_chat_template" in set(chosen) - used:
-            raise InputError(
-                "apply_chat_template is false, but every prompt is a list of messages, which needs the template. "
-                "Remove it."
-            )
-        if "apply_chat_template_kwargs" in chosen and unread_arguments:
-            raise InputError(
-                f"apply_chat_template_kwargs: the chat template never reads '{min(unread_arguments)}'. Remove it."
-            )
-        for source in config.sources():
-            if "prompt_data" in chosen and source.path.startswith(BUILTIN) and (source.input_key or source.label_key):
-                raise InputError(f"prompt_data: {source.path} has no columns to choose. Remove its keys.")
+
+def refuse_unused(config: DataConfig, used: set[str], chosen: Collection[str], template: ChatTemplate) -> None:
+    if all(kind in used for kind, key in config.multimodal_keys.items() if key):
+        used = used | {"multimodal_keys"}
+    for name, reason in _WITHOUT_EFFECT.items():
+        if name in chosen and getattr(config, name) and name not in used:
+            raise InputError(f"{name} has no effect, as {reason}. Correct it or remove it.")
+    if config.apply_chat_template is False and "apply_chat_template" in set(chosen) - used:
+        raise InputError(
+            "apply_chat_template is false, but every prompt is a list of messages, which needs the template. "
+            "Remove it."
+        )
+    if "apply_chat_template_kwargs" in chosen and template.source and (unread := template.unread_arguments()):
+        raise InputError(f"apply_chat_template_kwargs: the chat template never reads '{min(unread)}'. Remove it.")
+    for source in config.sources():
+        if "prompt_data" in chosen and source.path.startswith(BUILTIN) and (source.input_key or source.label_key):
+            raise InputError(f"prompt_data: {source.path} has no columns to choose. Remove its keys.")

@@ -1,6 +1,7 @@
 """From a file's bytes to pixels or samples. A file that cannot be used raises its library's error, or `ValueError`."""
 
 import io
+import wave
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
 from typing import Any
@@ -10,16 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from relax_core import MediaKind
 from relax_rollout import limits
 
 # Some of Pillow's other formats start outside programs.
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+_PREVIEW_EDGE, _PREVIEW_RATE, _PREVIEW_SECONDS = 256, 8000, 10
 
 
 def decode_image(file: bytes) -> Image.Image:
     """RGB as a viewer shows it: rotated by its EXIF tag, and on white where transparent. Only the first frame."""
     try:
-        image = Image.open(io.BytesIO(file), formats=_IMAGE_FORMATS)
+        image: Image.Image = Image.open(io.BytesIO(file), formats=_IMAGE_FORMATS)
     except UnidentifiedImageError:
         raise ValueError(f"it is none of {', '.join(_IMAGE_FORMATS)}") from None
     except Image.DecompressionBombError:  # Its message names Pillow's own, higher limit.
@@ -93,6 +96,26 @@ def decode_audio(file: bytes, rate: int) -> NDArray[np.float32]:
     if not np.isfinite(audio).all():
         raise ValueError("some of its samples are not finite")
     return audio
+
+
+def preview(kind: MediaKind, file: bytes) -> bytes:
+    """A JPEG thumbnail of an image, a JPEG grid of four frames of a video, or a WAV of the start of an audio clip."""
+    buffer = io.BytesIO()
+    if kind == "audio":
+        audio = decode_audio(file, _PREVIEW_RATE)[: _PREVIEW_RATE * _PREVIEW_SECONDS]
+        with wave.open(buffer, "wb") as clip:
+            clip.setparams((1, 2, _PREVIEW_RATE, 0, "NONE", ""))
+            clip.writeframes((audio.clip(-1, 1) * 32767).astype("<i2").tobytes())
+    else:
+        image = decode_image(file) if kind == "image" else _contact_sheet(file)
+        image.thumbnail((_PREVIEW_EDGE, _PREVIEW_EDGE))
+        image.save(buffer, "JPEG", quality=85)
+    return buffer.getvalue()
+
+
+def _contact_sheet(file: bytes) -> Image.Image:
+    frames, _ = decode_video(file, lambda known: np.linspace(0, known["total_num_frames"] - 1, 4))
+    return Image.fromarray(np.vstack([np.hstack(list(frames[:2])), np.hstack(list(frames[2:]))]))
 
 
 def _open(file: bytes) -> "av.container.InputContainer":

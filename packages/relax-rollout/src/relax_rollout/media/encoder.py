@@ -16,6 +16,7 @@ from relax_rollout.media.files import MediaFile, read_file
 from relax_rollout.media.processing import ItemProcessor, Processed
 
 _CACHE_BYTES = 512 * 2**20
+_KIND_ORDER = ("image", "video", "audio")  # As `get_text_with_replacements` takes them.
 _VISION_EXTRA = {"PIL": "pillow", "torchvision": "torchvision", "av": "av"}
 
 
@@ -28,7 +29,6 @@ class MediaEncoder:
         self._processor = processor
         self._items = ItemProcessor(processor, config.processor_kwargs)
         self.kinds = tuple(self._items.placeholders)
-        """The kinds of media that the model takes."""
         self._kind_of = {token: kind for kind, token in self._items.placeholders.items()}
         self._placeholder = re.compile("|".join(map(re.escape, self._kind_of)))
         self._placeholder_ids = processor.tokenizer.convert_tokens_to_ids(list(self._kind_of))
@@ -52,11 +52,9 @@ class MediaEncoder:
         if (found := self.kinds_in(text)) != kinds:
             raise InputError(f"the text has the model's placeholders for {found}, but the files given are {kinds}.")
         prepared = [self._prepare(kind, file, kinds[: at + 1].count(kind)) for at, (kind, file) in enumerate(items)]
-        expansions: dict[MediaKind, list[str]] = {"image": [], "video": [], "audio": []}
-        for kind, (_, _, processed) in zip(kinds, prepared, strict=True):
-            expansions[kind].append(processed.expansion)
+        expansions = [[each.expansion for *_, each in prepared if each.kind == kind] for kind in _KIND_ORDER]
         # Tokenized whole, as an expansion may begin with plain text that merges with what comes before it.
-        [expanded], _ = self._processor.get_text_with_replacements([text], *expansions.values())
+        [expanded], _ = self._processor.get_text_with_replacements([text], *expansions)
         tokens = self._processor.tokenizer(expanded, add_special_tokens=False, verbose=False)["input_ids"]
 
         ends = np.cumsum([len(self.kinds_in(processed.expansion)) for _, _, processed in prepared], dtype=np.int64)
@@ -80,11 +78,7 @@ class MediaEncoder:
             raise InputError(f"{name} {str(error).rstrip('.')}.") from error
         with self._lock:
             if self._cache.setdefault(digest, processed) is processed:
-                self._cached_bytes += _size(processed)
+                self._cached_bytes += processed.nbytes
             while self._cached_bytes > _CACHE_BYTES:
-                self._cached_bytes -= _size(self._cache.popitem(last=False)[1])
+                self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
         return file, digest, processed
-
-
-def _size(processed: Processed) -> int:
-    return sum(array.nbytes for array in processed.inputs.values())

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from relax_core import InputError, shown_url
@@ -17,11 +18,9 @@ def resolve_file(text: str, folder: Path) -> MediaFile:
     """The content of a data: URI, or else a path relative to `folder`."""
     if text.startswith("data:"):
         header, _, content = text.partition(",")
-        try:
-            if header.endswith(";base64"):
+        if header.endswith(";base64"):
+            with suppress(ValueError):
                 return base64.b64decode("".join(content.split()), validate=True)
-        except ValueError:
-            pass
         raise InputError("the data: URI is not valid. Write it as data:TYPE;base64,CONTENT.")
     text = text.removeprefix("file://")
     if _URL.match(text):

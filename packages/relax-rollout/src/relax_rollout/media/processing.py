@@ -21,9 +21,11 @@ _DEFAULT_FPS = 1
 
 
 class Processed(NamedTuple):
+    kind: MediaKind
     expansion: str
     """The text that takes the place of the item's placeholder."""
     inputs: dict[str, NDArray[Any]]
+    nbytes: int
 
 
 class ItemProcessor:
@@ -63,7 +65,7 @@ class ItemProcessor:
             raise ValueError(f"is refused by the model's processor{hint}: {error}") from error
         [[placed]] = outputs["text_replacement_offsets"]
         inputs = {name: np.asarray(value) for name, value in outputs.items() if name not in _TEXT_OUTPUTS}
-        return Processed(placed["replacement"], inputs)
+        return Processed(kind, placed["replacement"], inputs, sum(array.nbytes for array in inputs.values()))
 
     def _decoded(self, kind: MediaKind, file: bytes) -> dict[str, Any]:
         from transformers.video_utils import VideoMetadata

@@ -61,7 +61,9 @@ def boxes(text: str) -> list[Span]:
         elif token["bare"]:
             found.append(Span(token.start(), token.end(), token["bare"].rstrip(".,")))
     if opening is not None:  # A complete box may still follow the one that was never closed.
-        return _last_box_after(text, opening.end())
+        start = text.rfind("\\boxed", opening.end())
+        later = boxes(text[start:]) if start >= 0 else []
+        return [Span(box.start + start, box.end + start, box.contents) for box in later]
     return [box for box in found if not _is_placeholder(box.contents)]
 
 
@@ -162,12 +164,6 @@ def content_words(text: str) -> list[str]:
     pieces[::2] = [piece.translate(_NO_PUNCTUATION) for piece in pieces[::2]]
     words = "".join(pieces).split()
     return [word for word in words if word not in ("a", "an", "the")]
-
-
-def _last_box_after(text: str, position: int) -> list[Span]:
-    start = text.rfind("\\boxed", position)
-    found = boxes(text[start:]) if start >= 0 else []
-    return [Span(box.start + start, box.end + start, box.contents) for box in found]
 
 
 def _overrules(reply: str, boxed: str) -> bool:

@@ -2,14 +2,14 @@
 
 import inspect
 import math
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any
 
 from relax_core import InputError, Prompt, Sample, import_function, suggest
 from relax_rollout.data.row import COLUMNS_KEY
-from relax_rollout.rewards.outcome import SKIPPED, Failure, Outcome, read_result, read_results, with_extras
+from relax_rollout.rewards.outcome import SKIPPED, Failure, Outcome, read_result, with_extras
 from relax_rollout.rewards.signature import describe, takes_args
 from relax_rollout.rewards.worker import awaited
 
@@ -25,13 +25,16 @@ Logged = list[dict[str, Any]]
 """For each sample of a call, what the function logs about it. It starts empty."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Convention:
     """How to call a function and read its result. Workers do both, so only plain values come back."""
 
-    name: str
-    grouped: bool
-    key: str | None
+    grouped = True
+
+    def __init__(self, function: Callable[..., Any], config: "RewardConfig", args: object) -> None:
+        self.name, self._key = describe(function), config.reward_key
+        self._max_steps = getattr(args, "num_rollout", None)
+        self._keywords = _keywords(function)
+        self._required = {name for name, is_required in self._keywords.items() if is_required}
 
     def check(self, prompt: Prompt) -> None:
         """Raise InputError for a row that lacks what the function is known to need."""
@@ -40,9 +43,13 @@ class Convention:
         raise NotImplementedError
 
     def read(self, result: Any, logged: Logged) -> list[Outcome]:
-        if self.grouped:
-            return read_results(result, len(logged), self.name, self.key)
-        return [read_result(result, self.name, self.key)]
+        """An outcome for each sample. One bad entry of a group's result fails only its own sample."""
+        results, count = result if self.grouped else [result], len(logged)
+        if not isinstance(results, list | tuple) and getattr(results, "ndim", None) != 1:
+            return [Failure("invalid", f"{self.name} returned {reprlib.repr(results)}, not a list")] * count
+        if len(results) != count:
+            return [Failure("invalid", f"{self.name} returned {len(results)} rewards for {count} samples")] * count
+        return [read_result(each, self.name, self._key) for each in results]
 
     def load_in_worker(self, source: str | Callable[..., Any]) -> Callable[[list[Sample]], list[Outcome]]:
         function = import_function(source) if isinstance(source, str) else source
@@ -53,67 +60,55 @@ class Convention:
 
         return score
 
+    def _accepted(self, offered: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in offered.items() if name in self._keywords or "**" in self._keywords}
+
 
 def convention_of(function: Callable[..., Any], config: "RewardConfig", args: object) -> Convention:
-    name, key, keywords = describe(function), config.reward_key, _Keywords.of(function)
-    if not keywords.named.isdisjoint(("solution_str", "solution_strs")):
-        grouped = "solution_strs" in keywords.named
-        offered = [f"{each}s" if grouped else each for each in _VERL_NAMES]
-        if missing := sorted(keywords.required.difference(offered)):
-            raise InputError(
-                f"{name} needs '{missing[0]}', but a reward written for verl is given only {', '.join(offered)}. "
-                "Give it a default."
-            )
-        return _Verl(name=name, grouped=grouped, key=key, keywords=keywords)
-    if not keywords.named.isdisjoint(_TRL_NAMES[:3]):
-        return _Trl(name=name, grouped=True, key=key, keywords=keywords, steps=getattr(args, "num_rollout", None))
-    others = ", or have the parameter solution_str as in verl, or completions as in TRL"
-    leading = (args,) if takes_args(function, "samples" if config.group_rm else "sample", others) else ()
-    return _WithSamples(name=name, grouped=config.group_rm, key=key, leading=leading)
+    names = _keywords(function).keys()
+    if names & {"solution_str", "solution_strs"}:
+        return _Verl(function, config, args)
+    return (_Trl if names & _TRL_NAMES[:3] else _WithSamples)(function, config, args)
 
 
-class _Keywords(NamedTuple):
-    """The keyword arguments that a function takes."""
-
-    named: frozenset[str]
-    required: frozenset[str]
-    takes_any: bool
-
-    @classmethod
-    def of(cls, function: Callable[..., Any]) -> Self:
-        try:
-            parameters = list(inspect.signature(function).parameters.values())
-        except (TypeError, ValueError):
-            parameters = []
-        named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-        return cls(
-            frozenset(each.name for each in named),
-            frozenset(each.name for each in named if each.default is each.empty),
-            any(each.kind is each.VAR_KEYWORD for each in parameters),
-        )
-
-    def pick(self, offered: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in offered.items() if self.takes_any or name in self.named}
+def _keywords(function: Callable[..., Any]) -> dict[str, bool]:
+    """Whether each parameter that can be passed by name is required. `**kwargs` is under the key "**"."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return {}
+    named = {p.name: p.default is p.empty for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    return named | {"**": False} if any(p.kind is p.VAR_KEYWORD for p in parameters) else named
 
 
-@dataclass(frozen=True, kw_only=True)
 class _WithSamples(Convention):
-    leading: tuple[object, ...]
+    def __init__(self, function: Callable[..., Any], config: "RewardConfig", args: object) -> None:
+        super().__init__(function, config, args)
+        self.grouped = config.group_rm
+        others = ", or have the parameter solution_str as in verl, or completions as in TRL"
+        self._leading = (args,) if takes_args(function, "samples" if self.grouped else "sample", others) else ()
 
     def call(self, function: Callable[..., Any], samples: Sequence[Sample], logged: Logged) -> Any:
-        return function(*self.leading, list(samples) if self.grouped else samples[0])
+        return function(*self._leading, list(samples) if self.grouped else samples[0])
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Verl(Convention):
     """Calls a function as verl's naive reward manager does, or as its batch manager, whose names are plural."""
 
-    keywords: _Keywords
+    def __init__(self, function: Callable[..., Any], config: "RewardConfig", args: object) -> None:
+        super().__init__(function, config, args)
+        self.grouped = "solution_strs" in self._keywords
+        self._names = [f"{name}s" if self.grouped else name for name in _VERL_NAMES]
+        if missing := self._required.difference(self._names):
+            raise InputError(
+                f"{self.name} needs '{min(missing)}', but a reward written for verl is given only "
+                f"{', '.join(self._names)}. Give it a default."
+            )
 
     def call(self, function: Callable[..., Any], samples: Sequence[Sample], logged: Logged) -> Any:
-        rows = [dict(zip(_VERL_NAMES, _verl_values(sample), strict=True)) for sample in samples]
-        offered = {f"{name}s": [row[name] for row in rows] for name in _VERL_NAMES} if self.grouped else rows[0]
-        return function(**self.keywords.pick(offered))
+        rows = list(map(_verl_values, samples))
+        values = map(list, zip(*rows, strict=True)) if self.grouped else rows[0]
+        return function(**self._accepted(dict(zip(self._names, values, strict=True))))
 
 
 def _verl_values(sample: Sample) -> tuple[Any, ...]:
@@ -126,16 +121,12 @@ def _verl_values(sample: Sample) -> tuple[Any, ...]:
     return columns.get("data_source") or sample.source, sample.response, sample.label, extra_info
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Trl(Convention):
     """Calls a function as TRL's GRPOTrainer does, but with one group at a time."""
 
-    keywords: _Keywords
-    steps: int | None
-
     def check(self, prompt: Prompt) -> None:
         columns = _trl_columns(prompt)
-        if missing := sorted(self.keywords.required.difference(_TRL_NAMES, columns)):
+        if missing := sorted(self._required.difference(_TRL_NAMES, columns)):
             hint = suggest(missing[0], columns) if columns else "The row has no others."
             raise InputError(f"{self.name} takes the column '{missing[0]}', which the data lacks. {hint}")
 
@@ -150,11 +141,11 @@ class _Trl(Convention):
             "prompts": [list(sample.messages) or sample.prompt for sample in samples],
             "completions": [_completion(sample) for sample in samples],
             "completion_ids": [sample.tokens[sample.loss_mask.cumsum() > 0].tolist() for sample in samples],
-            "trainer_state": SimpleNamespace(global_step=step, max_steps=self.steps),
+            "trainer_state": SimpleNamespace(global_step=step, max_steps=self._max_steps),
             "log_extra": log_extra,
             "log_metric": lambda name, value: log_extra(name, [value] * len(logged)),
         }
-        return function(**self.keywords.pick(columns | own))
+        return function(**self._accepted(columns | own))
 
     def read(self, result: Any, logged: Logged) -> list[Outcome]:
         outcomes = [

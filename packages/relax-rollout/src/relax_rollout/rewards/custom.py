@@ -57,11 +57,13 @@ class CustomReward(Reward):
 def _pack(source: str | Callable[..., Any], convention: Convention) -> WorkerTask:
     # cloudpickle sends a module's functions by name, which fails for a module that was loaded from a path.
     module = None if isinstance(source, str) else inspect.getmodule(getattr(source, "func", source))
-    by_value = module is not None and module.__name__ != "__main__" and not _importable(module.__name__)
+    package = module.__name__.partition(".")[0] if module else "__main__"
+    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    by_value = package != "__main__" and not any(finder.find_spec(package, None) for finder in finders)
     if by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return WorkerTask.of(convention.name, partial(convention.load_in_worker, source))
+        return WorkerTask(convention.name, partial(convention.load_in_worker, source))
     except Exception as error:
         raise InputError(
             f"Cannot send the reward {convention.name} and its args to a worker process: {error}. "
@@ -70,8 +72,3 @@ def _pack(source: str | Callable[..., Any], convention: Convention) -> WorkerTas
     finally:
         if by_value:
             cloudpickle.unregister_pickle_by_value(module)
-
-
-def _importable(module_name: str) -> bool:
-    package = module_name.partition(".")[0]
-    return any(finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))

@@ -214,14 +214,11 @@ def _item(text: str) -> _Item:
         return _Item(text, *(_solved_inequality(sides) or (text, text)))
     sides = latex.split(text, _EQUALS)
     # Of 1/3 ≈ 0.33 the exact side counts, but x ≈ 0.33 has no other.
-    while len(sides) > 1 and sides[-2] == r"\approx" and (len(sides) > 3 or re.search(r"\d|\\pi", _bare(sides[0]))):
+    starts_with_value = re.search(r"\d|\\pi", _SUBSCRIPT_OR_ARGUMENT.sub("", sides[0]))
+    while len(sides) > 1 and sides[-2] == r"\approx" and (len(sides) > 3 or starts_with_value):
         sides = sides[:-2]
     value = r"(-\infty, \infty)" if sides[-1] == r"\mathbb{R}" else sides[-1]
     return _Item(text, sides[0] if len(sides) > 1 else "", value)
-
-
-def _bare(subject: str) -> str:
-    return _SUBSCRIPT_OR_ARGUMENT.sub("", subject)
 
 
 def _solved_inequality(sides: list[str]) -> tuple[str, str] | None:

@@ -36,18 +36,18 @@ def after_thinking(text: str) -> str:
     return "" if _THINKING_START.search(rest) else rest
 
 
-def left_thinking_open(prompt: str, text: str) -> bool:
-    """Whether the prompt began a thinking block that the response never ends."""
-    return prompt.rstrip().endswith(("<think>", "<seed:think>")) and not _THINKING_END.search(text)
+def outside_thinking(prompt: str, text: str) -> str:
+    """As `after_thinking`, but the block that is never closed may also have been opened by the prompt."""
+    is_open = prompt.rstrip().endswith(("<think>", "<seed:think>")) and not _THINKING_END.search(text)
+    return "" if is_open else after_thinking(text)
 
 
-def ended_thinking(prompt: str, text: str) -> bool:
-    """Whether the response ends its thinking, or the prompt does, as a template with thinking turned off does.
+def after_required_thinking(prompt: str, text: str) -> str:
+    """Empty unless the response ends its thinking, or the prompt does, as a template with thinking turned off does.
 
     A tag in the instructions or in an earlier turn does not count.
     """
     *earlier, own_turn = _ASSISTANT_HEADER.split(prompt[-_PROMPT_TAIL:])
     *closed, rest = _THINKING_END.split(own_turn)
-    if closed and not _THINKING_START.search(rest) and (earlier or not _PREFILL.sub("", rest).strip()):
-        return True
-    return _THINKING_END.search(text) is not None
+    by_prompt = closed and not _THINKING_START.search(rest) and (earlier or not _PREFILL.sub("", rest).strip())
+    return after_thinking(text) if by_prompt or _THINKING_END.search(text) else ""

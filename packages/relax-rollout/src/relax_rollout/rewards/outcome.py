@@ -71,21 +71,11 @@ def read_result(result: Any, name: str, key: str | None) -> Outcome:
 
 
 def with_extras(reward: float, extras: Mapping[Any, Any]) -> float:
-    """The reward, with `extras` added to any that it has."""
     if not extras:
         return reward
     score = Score(reward)
     score.extras = {**getattr(reward, "extras", {}), **_flatten(extras)}
     return score
-
-
-def read_results(results: Any, count: int, name: str, key: str | None) -> list[Outcome]:
-    """The numbers in what a group reward returned. One bad entry fails only its own sample."""
-    if not isinstance(results, list | tuple) and getattr(results, "ndim", None) != 1:
-        return [Failure("invalid", f"{name} returned {reprlib.repr(results)}, not a list")] * count
-    if len(results) != count:
-        return [Failure("invalid", f"{name} returned {len(results)} rewards for {count} samples")] * count
-    return [read_result(result, name, key) for result in results]
 
 
 def _flatten(extras: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -8,10 +8,9 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from threading import Event
 from types import CodeType
-from typing import Any, Self
+from typing import Any
 
 import cloudpickle
 
@@ -28,19 +27,12 @@ _CANCELLED = Failure("cancelled", "scoring was stopped")
 _task_ids = itertools.count()
 
 
-@dataclass(frozen=True)
 class WorkerTask:
     """A function for workers to call. Each worker runs `loader` once to get it, outside any call's timeout."""
 
-    id: int
-    name: str
-    loader: bytes
-
-    @classmethod
-    def of(cls, name: str, loader: Callable[[], Callable[[Any], Any]]) -> Self:
-        buffer = io.BytesIO()
-        _Pickler(buffer).dump(loader)
-        return cls(next(_task_ids), name, buffer.getvalue())
+    def __init__(self, name: str, loader: Callable[[], Callable[[Any], Any]]) -> None:
+        _Pickler(buffer := io.BytesIO()).dump(loader)
+        self.id, self.name, self.loader = next(_task_ids), name, buffer.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -56,7 +48,8 @@ class WorkerPool:
     """A thread waits on each busy worker, so timeouts hold even while the event loop is busy generating."""
 
     def __init__(self, size: int | None, timeout: float) -> None:
-        self._size = size or min(_usable_cores(), _MAX_DEFAULT_WORKERS)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._size = size or min(cores, _MAX_DEFAULT_WORKERS)
         self._timeout = timeout
         self._threads: ThreadPoolExecutor | None = None
         self._idle: list[WorkerProcess] = []
@@ -91,12 +84,12 @@ class WorkerPool:
         data = cloudpickle.dumps(argument)
         worker = self._take_worker()
         try:
-            if task.id not in worker.loaded:
+            if task.id not in worker.loaded_tasks:
                 worker.requests.send((LOAD, task.id, task.loader))
                 # The next call needs this worker loaded too, so loading is never abandoned.
                 if failure := self._receive(worker, f"loading {task.name}", _LOAD_SECONDS, Event()):
                     return failure
-                worker.loaded.add(task.id)
+                worker.loaded_tasks.add(task.id)
             if abandoned.is_set():
                 return _CANCELLED
             worker.requests.send((CALL, task.id, data))
@@ -129,7 +122,3 @@ class WorkerPool:
                 worker.kill()
                 return Failure.timeout(name, seconds)
         return worker.replies.recv()
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

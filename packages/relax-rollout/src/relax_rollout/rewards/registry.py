@@ -4,24 +4,16 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from relax_core import InputError, Message, RunError, suggest
-from relax_rollout.rewards.builtin import BuiltinReward
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.custom import CustomReward
-from relax_rollout.rewards.judge_config import JudgeConfig
 from relax_rollout.rewards.pool import WorkerPool
 from relax_rollout.rewards.reward import Ask, Reward
-from relax_rollout.rewards.rules import RULES
+from relax_rollout.rewards.rules import RULES, BuiltinReward
 
 _BOXED = "boxed_"
 _REMOTE = "remote_rm"
 _JUDGE = "genrm"
-_NO_JUDGE = "there is no judge without --genrm-model-path"
 _CHOICES = ("rm_type", "custom_rm_path", "reward_parts")
-_UNUSED = {
-    "group_rm": "it is for a reward of your own",
-    "rm_url": f"it needs --rm-type {_REMOTE}",
-    "reward_key": "no reward of this run returns a dict",
-}
 
 
 class Term(NamedTuple):
@@ -32,6 +24,10 @@ class Term(NamedTuple):
     weight: float = 1.0
 
 
+async def _no_judge(_: list[Message]) -> str:
+    raise RunError("no judge is running. Call Rewards.use_judge first")
+
+
 class RewardRegistry:
     """A run's rewards, and the worker pool that they share."""
 
@@ -39,10 +35,10 @@ class RewardRegistry:
         if len(given := [name for name in _CHOICES if getattr(config, name)]) > 1:
             first, second = (f"--{name.replace('_', '-')}" for name in given[:2])
             raise InputError(f"Both {first} and {second} are set. Choose one.")
-        self.ask: Ask | None = None
+        self.ask: Ask = _no_judge
         self._config = config
         self._args = args
-        self._pool = WorkerPool(config.reward_workers, config.reward_timeout)
+        self.pool = WorkerPool(config.reward_workers, config.reward_timeout)
         self._built: dict[tuple[str, str], Reward] = {}
         self._default = self._from_config()
         if function is not None:
@@ -53,20 +49,9 @@ class RewardRegistry:
         reward = self._from_fields(metadata)
         return [Term(reward)] if reward else self._default
 
-    def self_test(self) -> None:
-        for reward in self._built.values():
-            reward.self_test()
-
-    def unused_settings(self) -> dict[str, str]:
-        """The settings that none of the rewards built so far reads, each with the reason."""
-        rewards = [*self._built.values(), *(term.reward for term in self._default)]
-        unused = {} if self._config.genrm_model_path else dict.fromkeys(JudgeConfig.model_fields, _NO_JUDGE)
-        return unused | {name: why for name, why in _UNUSED.items() if all(name not in r.settings for r in rewards)}
-
-    async def close(self) -> None:
-        await self._pool.close()
-        for reward in self._built.values():
-            await reward.close()
+    @property
+    def rewards(self) -> list[Reward]:
+        return list(dict.fromkeys([*self._built.values(), *(term.reward for term in self._default)]))
 
     def _from_config(self) -> list[Term]:
         config, terms = self._config, []
@@ -82,11 +67,6 @@ class RewardRegistry:
         reward = self._from_fields(dict(config)) or self._from_fields({"rm_type": config.genrm_model_path and _JUDGE})
         return [Term(reward)] if reward else []
 
-    async def _ask_judge(self, messages: list[Message]) -> str:
-        if self.ask is None:
-            raise RunError("no judge is running. Call Rewards.use_judge first")
-        return await self.ask(messages)
-
     def _from_fields(self, fields: Mapping[str, Any]) -> Reward | None:
         for field in ("rm_type", "custom_rm_path"):
             name = fields.get(field)
@@ -100,7 +80,7 @@ class RewardRegistry:
         return None
 
     def _custom(self, source: str | Callable[..., Any]) -> Reward:
-        return CustomReward(source, self._config, self._args, self._pool)
+        return CustomReward(source, self._config, self._args, self.pool)
 
     def _builtin(self, rm_type: str) -> Reward:
         name = rm_type.removeprefix(_BOXED)
@@ -113,9 +93,9 @@ class RewardRegistry:
         if name == _JUDGE:
             from relax_rollout.rewards.judge import JudgeReward
 
-            return JudgeReward(self._config, self._ask_judge, boxed=boxed)
+            return JudgeReward(self._config, lambda messages: self.ask(messages), boxed=boxed)
         if name not in RULES:
             valid = [(_BOXED if boxed else "") + known for known in (*RULES, _REMOTE, _JUDGE)]
             raise InputError(f"Unknown rm_type '{rm_type}'. {suggest(rm_type, valid)}")
         stops = getattr(self._args, "rollout_stop", ())
-        return BuiltinReward(name, boxed=boxed, key=self._config.reward_key, pool=self._pool, stops=stops)
+        return BuiltinReward(name, boxed=boxed, key=self._config.reward_key, pool=self.pool, stops=stops)

@@ -5,7 +5,7 @@ import math
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -15,16 +15,21 @@ from typing import Self
 
 import numpy as np
 
-from relax_core import InputError
+from relax_core import InputError, Prompt, Sample
 from relax_rollout.data.row import WrittenNumber
 from relax_rollout.rewards import answers, framing
+from relax_rollout.rewards.algebra import checked_algebra, load_in_worker
 from relax_rollout.rewards.choices import read_choice, same_choice
 from relax_rollout.rewards.equivalence import Algebra, equivalent, plain_number
 from relax_rollout.rewards.final_number import final_number, marked_number
+from relax_rollout.rewards.outcome import Failure, Outcome, Score
+from relax_rollout.rewards.pool import WorkerPool, WorkerTask
+from relax_rollout.rewards.reward import Reward
 
 _BOX = r"\boxed{...}"
 
 _DAPO_TAIL = 300
+_MAX_INLINE_CHARACTERS = _MAX_STORED_ANSWER = 200
 _QUOTED_LIST = re.compile(r"""\[\s*(["']).*["']\s*\]""", re.DOTALL)
 
 
@@ -107,10 +112,6 @@ def _math_label(label: str) -> str | None:
     return bare if bare.strip("$ ") and answers.last_boxed(f"\\boxed{{{bare} }}") == bare else None
 
 
-def _number_label(label: str) -> str | None:
-    return plain_number(marked_number(label) or label)
-
-
 def _choice_label(label: str) -> str | None:
     choice = answers.last_tagged(label) if "answer>" in label else answers.last_boxed(label) or label
     return choice if choice and read_choice(choice) else None
@@ -131,10 +132,6 @@ def _word_f1(answer: str, expected: str, _: Algebra) -> float:
     return 2 * (given & wanted).total() / (given.total() + wanted.total())
 
 
-def _outside_thinking(prompt: str, text: str) -> str:
-    return "" if framing.left_thinking_open(prompt, text) else framing.after_thinking(text)
-
-
 _MATH = Rule(
     needs="a number or a LaTeX expression",
     read_label=_math_label,
@@ -149,7 +146,7 @@ RULES = {
     "deepscaler": replace(
         _MATH,
         looks_for=f"{_MATH.looks_for} after </think>",
-        scope=lambda prompt, text: framing.after_thinking(text) if framing.ended_thinking(prompt, text) else "",
+        scope=framing.after_required_thinking,
     ),
     "dapo": replace(
         _MATH,
@@ -159,7 +156,7 @@ RULES = {
     ),
     "gsm8k": Rule(
         needs="a number, alone, after #### or in a box",
-        read_label=_number_label,
+        read_label=lambda label: plain_number(marked_number(label) or label),
         looks_for="a number",
         find=final_number,
         compare=equivalent,
@@ -176,8 +173,62 @@ RULES = {
         needs="text with a word other than an article",
         read_label=lambda label: " ".join(answers.content_words(answers.last_tagged(label) or label)),
         looks_for="any text outside the thinking",
-        scope=_outside_thinking,
+        scope=framing.outside_thinking,
         find=_words,
         compare=_word_f1,
     ),
 }
+
+
+class _NeedsAlgebraError(Exception):
+    """The comparison has to be made again in a worker."""
+
+
+class BuiltinReward(Reward):
+    """Grades on the event loop, or in a worker when the comparison needs symbolic math."""
+
+    def __init__(self, name: str, *, boxed: bool, key: str | None, pool: WorkerPool, stops: Sequence[str]) -> None:
+        self._name = name
+        self._rule = RULES[name].boxed() if boxed else RULES[name]
+        if self._rule.signed and key not in (None, "score", "acc"):
+            raise InputError(f"The reward {name} has the keys 'score' and 'acc', but --reward-key is '{key}'.")
+        self.settings = ("reward_key",) if self._rule.signed else ()
+        self._signed = self._rule.signed and key != "acc"
+        self._pool = pool
+        self._stops = stops
+        self._algebra = WorkerTask("math-verify", load_in_worker)
+
+    def self_test(self) -> None:
+        if self._rule.uses_algebra:
+            checked_algebra()
+
+    def check(self, prompt: Prompt) -> None:
+        try:
+            self._rule.expected(prompt.label)
+        except InputError as error:
+            raise InputError(f"For the reward {self._name}, {error}.") from None
+
+    async def __call__(self, samples: Sequence[Sample]) -> list[Outcome] | Failure:
+        (sample,) = samples
+        expected = self._rule.expected(sample.label)
+        candidates = self._rule.read(sample.prompt, framing.without_stop(sample.response, self._stops))
+        credit = await self._credit(candidates, expected)
+        if isinstance(credit, Failure):
+            return credit
+        score = Score(2 * credit - 1 if self._signed else credit)
+        score.answer = candidates[0][:_MAX_STORED_ANSWER] if candidates else None
+        score.answer_format = self._rule.looks_for
+        return [score]
+
+    async def _credit(self, candidates: list[str], expected: list[str]) -> Outcome:
+        if not self._rule.uses_algebra:
+            return self._rule.credit(candidates, expected)
+        if sum(map(len, candidates)) <= _MAX_INLINE_CHARACTERS:
+            with suppress(_NeedsAlgebraError):
+                return self._rule.credit(candidates, expected, _defer)
+        outcome: Outcome = await self._pool.run(self._algebra, (candidates, expected))
+        return outcome
+
+
+def _defer(_answer: str, _label: str) -> bool:
+    raise _NeedsAlgebraError

@@ -7,12 +7,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from relax_core import InputError, Prompt, Sample, ServiceLostError, Status, together
-from relax_rollout.rewards.config import RewardConfig
+from relax_rollout.rewards.config import JudgeConfig, RewardConfig
 from relax_rollout.rewards.outcome import SKIPPED, Failure, Outcome, Score, read_result
 from relax_rollout.rewards.registry import RewardRegistry, Term
 from relax_rollout.rewards.reward import Ask, Reward
 
 logger = logging.getLogger(__name__)
+
+_NO_JUDGE = "there is no judge without --genrm-model-path"
+_UNUSED = {
+    "group_rm": "it is for a reward of your own",
+    "rm_url": "it needs --rm-type remote_rm",
+    "reward_key": "no reward of this run returns a dict",
+}
 
 
 @dataclass
@@ -72,7 +79,8 @@ class Rewards:
                 row = prompt.metadata.get("row")
                 place = (prompt.source or "The prompts") + ("" if row is None else f", row {row}")
                 raise InputError(f"{place}: {error}") from error
-        self._registry.self_test()
+        for reward in self._registry.rewards:
+            reward.self_test()
         if complete and self._config.genrm_model_path and not judged:
             raise InputError(
                 "genrm_model_path is set, but no reward asks the judge. Set --rm-type genrm, or give it a part in "
@@ -81,7 +89,9 @@ class Rewards:
 
     def unused_settings(self) -> dict[str, str]:
         """After `check`, the settings that no prompt's reward reads, each with the reason."""
-        return self._registry.unused_settings()
+        read = {name for reward in self._registry.rewards for name in reward.settings}
+        unused = {} if self._config.genrm_model_path else dict.fromkeys(JudgeConfig.model_fields, _NO_JUDGE)
+        return unused | {name: reason for name, reason in _UNUSED.items() if name not in read}
 
     async def score(self, group: Sequence[Awaitable[Sample]]) -> list[Sample]:
         """Return the samples in order, each with a `reward` or an `error`. One that has a reward keeps it.
@@ -107,7 +117,9 @@ class Rewards:
 
     async def close(self) -> None:
         """Stop the workers and close the connections."""
-        await self._registry.close()
+        await self._registry.pool.close()
+        for reward in self._registry.rewards:
+            await reward.close()
 
     def _choose(self, metadata: Mapping[str, Any], required: bool) -> list[Term]:
         terms = self._registry.choose(metadata)

@@ -21,32 +21,23 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 def takes_args(function: Callable[..., Any], subject: str, otherwise: str = "") -> bool:
     """True for `fn(args, subject)` and False for `fn(subject)`. `otherwise` is appended to the error."""
-    try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{describe(function)} is not a function of ({subject}) or (args, {subject}).") from error
-    one, two = accepts(signature, 1), accepts(signature, 2)
+    one, two = accepts(function, 1), accepts(function, 2)
+    if one is None:
+        raise InputError(f"{describe(function)} is not a function of ({subject}) or (args, {subject}).")
+    signature = inspect.signature(function)
     if not one and not two:
         raise InputError(
             f"{describe(function)} takes {signature}. It must take ({subject}) or (args, {subject}){otherwise}."
         )
     # When both fit, the name tells fn(sample, scale=2) from fn(args, sample=None).
-    return two and (not one or next(iter(signature.parameters)) == "args")
+    return bool(two) and (not one or next(iter(signature.parameters)) == "args")
 
 
-def check_parser(function: Callable[..., Any]) -> Callable[[str], Any]:
+def accepts(function: Callable[..., Any], count: int, *keywords: str) -> bool | None:
+    """Whether it takes `count` positional arguments and these keywords. None if it has no signature, like `int`."""
+    signature = None
     try:
-        fits = accepts(inspect.signature(function), 1)
-    except (TypeError, ValueError):  # Built-in functions may have no signature.
-        fits = True
-    if not fits or is_async(function):
-        raise InputError(f"genrm_parser_path: {describe(function)} must be a plain function of (reply).")
-    return function
-
-
-def accepts(signature: inspect.Signature, count: int, *keywords: str) -> bool:
-    try:
-        signature.bind(*[None] * count, **dict.fromkeys(keywords))
-    except TypeError:
-        return False
+        (signature := inspect.signature(function)).bind(*[None] * count, **dict.fromkeys(keywords))
+    except (TypeError, ValueError):
+        return None if signature is None else False
     return True

@@ -111,8 +111,9 @@ def _same(given: Any, wanted: Any) -> bool:
     if isinstance(given, Relational) and isinstance(wanted, Relational) and _is_multiple(given, wanted):
         return True
     # An inequality that is not solved may be the question, copied.
-    if isinstance(wanted, sympy.Set) and isinstance(given, Relational | sympy.And) and not _is_solved(given):
-        return False
+    if isinstance(wanted, sympy.Set) and isinstance(given, Relational | sympy.And):
+        is_solved = all(any(side.is_Symbol for side in part.args) for part in given.atoms(Relational))
+        return is_solved and _same_set(given, wanted)
     return _same_set(given, wanted)
 
 
@@ -174,10 +175,6 @@ def _is_multiple(given: Any, wanted: Any) -> bool:
         return False
     ratio = sympy.simplify(_exact(given.lhs - given.rhs) / _exact(wanted.lhs - wanted.rhs))
     return bool(ratio.is_number and (ratio.is_positive or (given.rel_op in ("==", "!=") and ratio.is_negative)))
-
-
-def _is_solved(relation: Any) -> bool:
-    return all(any(side.is_Symbol for side in part.args) for part in relation.atoms(Relational))
 
 
 def _same_set(given: Any, wanted: Any) -> bool:

@@ -29,8 +29,7 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 class WorkerProcess(ProcessGroup):
     def __init__(self) -> None:
-        self.loaded: set[int] = set()
-        """The ids of the tasks that it has loaded."""
+        self.loaded_tasks: set[int] = set()
         child_requests, self.requests = Pipe(duplex=False)
         self.replies, child_replies = Pipe(duplex=False)
         with child_requests, child_replies:
