@@ -1,10 +1,9 @@
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -74,30 +73,15 @@ def cluster(new_cluster):
     return new_cluster()
 
 
-@pytest.fixture(scope="session")
-def fork_server():
-    """Sends a command to `peer_process.py` and returns its answer."""
-    command = [sys.executable, Path(__file__).with_name("peer_process.py")]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
-
-        def request(*words):
-            print(*words, file=server.stdin, flush=True)
-            return int(server.stdout.readline())
-
-        yield request
-
-
 @pytest.fixture
-def spawn(fork_server):
-    """`spawn(role, cluster, ...)` starts a peer, which is killed when the test ends. It has an `exit_code()`."""
-    processes = []
+def spawn(warm_python):
+    """`spawn(cluster, role, ...)` runs `peer_process.py`. The process is killed when the test ends."""
+    with ExitStack() as stack:
 
-    def start(role, cluster, *arguments):
-        processes.append(process := psutil.Process(fork_server(role, cluster.address.url, *arguments)))
-        process.exit_code = lambda: fork_server("wait", process.pid)
-        return process
+        def start(cluster, *arguments):
+            command = [sys.executable, Path(__file__).with_name("peer_process.py"), cluster.address.url, *arguments]
+            process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+            stack.callback(process.kill)
+            return process
 
-    yield start
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
+        yield start

@@ -1,9 +1,5 @@
-"""Runs the peers that need a process of their own. Each is forked from this one, which imports torch only once.
+"""Peers that need a process of their own: `peer_process.py URL ROLE [ARGUMENT...]`."""
 
-A line on stdin is `ROLE URL [ARGUMENT]`, answered with a process id, or `wait ID`, answered with an exit code.
-"""
-
-import multiprocessing
 import os
 import signal
 import sys
@@ -11,9 +7,8 @@ import threading
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 
-from relax_dcs import Receiver, Sender, join_process_group
+from relax_dcs import Address, Receiver, Sender, join_process_group
 from relax_dcs.channel import Channel
 
 
@@ -31,6 +26,7 @@ def signal_in_mid_transfer(name):
 def receiver(address, signal_name):
     """Takes one version, and gets the signal during the next."""
     Receiver(address, "victim", lambda *_: signal_in_mid_transfer(signal_name))
+    print("ready", flush=True)
     threading.Event().wait(300)
 
 
@@ -43,7 +39,8 @@ def sender(address):
 
 
 def shard(address, rank):
-    os.environ.pop("GLOO_SOCKET_IFNAME", None)
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
     join_process_group(address, "trainer", int(rank), 2, backend="gloo", timeout=120)
     mesh = init_device_mesh("cpu", (2,))
     whole = torch.arange(35.0).reshape(7, 5)
@@ -60,21 +57,10 @@ def shard(address, rank):
         )
     total = torch.ones(1)
     dist.all_reduce(total, group=dist.new_group([0, 1]))
-    assert total == 2
-    assert os.environ["GLOO_SOCKET_IFNAME"] in ("lo", "lo0")
+    print(os.environ["GLOO_SOCKET_IFNAME"], int(total))
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    processes = {}
-    for role, *arguments in map(str.split, sys.stdin):
-        if role == "wait":
-            process = processes[int(arguments[0])]
-            process.join(240)
-            print(process.exitcode, flush=True)
-        else:
-            target = {"receiver": receiver, "sender": sender, "shard": shard}[role]
-            process = multiprocessing.get_context("fork").Process(target=target, args=arguments, daemon=True)
-            process.start()
-            processes[process.pid] = process
-            print(process.pid, flush=True)
+    url, role, *arguments = sys.argv[1:]
+    {"receiver": receiver, "sender": sender, "shard": shard}[role](Address(url), *arguments)

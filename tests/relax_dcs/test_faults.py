@@ -41,16 +41,17 @@ def skip_time(monkeypatch):
     ],
 )
 def test_faults_survivors_get_the_version_and_the_victim_is_named(
-    new_cluster, spawn, skip_time, monkeypatch, fault, cause
+    new_cluster, spawn, warm_python, skip_time, monkeypatch, fault, cause
 ):
     cluster, collect = new_cluster(heartbeat_timeout=300), attempt.Attempt._collect_replies
-    victim = spawn("receiver", cluster, fault)
-    eventually(lambda: cluster.names() == ["victim"])
+    process = spawn(cluster, "receiver", fault)
+    assert process.stdout.readline() == "ready\n"
+    victim = psutil.Process(warm_python.real_pid(process.pid))
     [entry] = cluster.coordinator._server.registry._peers.values()
 
     def collect_and_let_the_time_out_pass(self):
         collect(self)
-        if len(self._peers) == 4 and victim.status() == psutil.STATUS_STOPPED:
+        if fault == "SIGSTOP" and len(self._peers) == 4 and victim.status() == psutil.STATUS_STOPPED:
             if "heartbeat" in cause:
                 entry.last_seen -= 301
             elif not self.broken or len(self._outcomes) == 3:  # First the transfer stalls, then the victim's reply.
@@ -75,7 +76,7 @@ def test_faults_survivors_get_the_version_and_the_victim_is_named(
 
 def test_faults_a_receiver_outlives_a_sender_killed_in_mid_sync(cluster, spawn):
     model = cluster.model("engine")
-    assert spawn("sender", cluster).exit_code() == -signal.SIGKILL
+    assert spawn(cluster, "sender").wait(240) == -signal.SIGKILL
     model.assert_serves(1, weights(1))
     cluster.sender(delta=True).publish(0, weights(7).items())
     model.assert_serves(0, weights(7))

@@ -102,9 +102,12 @@ def test_sync_passes_to_a_new_sender(cluster):
     model.assert_serves(5, restored)
 
 
-def test_sync_gathers_shards_from_two_ranks(cluster, spawn):
-    model, ranks = cluster.model("engine"), [spawn("shard", cluster, rank) for rank in "01"]
-    assert [rank.exit_code() for rank in ranks] == [0, 0]
+def test_sync_gathers_shards_from_two_ranks(cluster, spawn, monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    model = cluster.model("engine")
+    for rank in [spawn(cluster, "shard", rank) for rank in "01"]:
+        assert rank.communicate(timeout=240)[0].split() in (["lo", "2"], ["lo0", "2"])
+        assert rank.returncode == 0
     whole = torch.arange(35.0).reshape(7, 5)
     expected = {"rows": whole, "columns": whole.bfloat16(), "one_row": whole[:1], "replicated": whole, "plain": whole}
     model.assert_serves(1, expected)

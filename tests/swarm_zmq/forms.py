@@ -1,4 +1,4 @@
-"""The protocol's messages, packed with `struct` alone, as a reference that owes nothing to the codec."""
+"""The protocol's messages, packed with `struct` alone, as a reference that is independent of the codec."""
 
 import struct
 from dataclasses import dataclass

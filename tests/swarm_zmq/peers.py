@@ -1,4 +1,4 @@
-"""Plain ZeroMQ sockets that stand at the far end."""
+"""Plain ZeroMQ sockets that act as the peer."""
 
 import socket
 import time
@@ -6,7 +6,7 @@ import time
 import pytest
 import zmq
 
-PATIENCE = 30
+TIMEOUT = 30
 """Seconds to wait for something that should happen."""
 
 
@@ -28,7 +28,7 @@ class Peers:
 
     def _socket(self, kind: int) -> zmq.Socket:
         self._open.append(peer := self._context.socket(kind))
-        peer.rcvtimeo, peer.linger = PATIENCE * 1000, 0
+        peer.rcvtimeo, peer.linger = TIMEOUT * 1000, 0
         return peer
 
 

@@ -1,4 +1,4 @@
-"""The makers' real client against the stand-in."""
+"""CoppeliaSim's official client against a mock server."""
 
 import gc
 import itertools
@@ -14,7 +14,7 @@ import pytest
 
 from coppelia_model import CONSTANTS, PAUSED, RUNNING, STOPPED, turned
 from coppelia_server import EXECUTED, REPEAT, WAIT, StandIn, transport_model, unserved_port
-from swarm_zmq.coppeliasim import CallError, Connection, Scene, SceneError, SceneNames
+from swarm_zmq import CoppeliaConnection, CoppeliaError, Scene, SceneError, SceneNames
 
 AHEAD = np.full((4, 2), 2.0)
 
@@ -27,8 +27,14 @@ def server():
 
 @pytest.fixture
 def connection(server):
-    with closing(Connection("127.0.0.1", server.port, timeout=60)) as connection:
+    with closing(CoppeliaConnection("127.0.0.1", server.port, timeout=60)) as connection:
         yield connection
+
+
+@pytest.fixture
+def no_grace(monkeypatch):
+    """A stop interrupts a call at once, instead of after a second."""
+    monkeypatch.setattr("swarm_zmq.coppeliasim.connection._GRACE_SECONDS", 0.0)
 
 
 def open_scene(connection, names=None, robots=4):
@@ -53,7 +59,7 @@ def test_connection_follows_repeats_and_waits(server, connection):
     ],
 )
 def test_connection_reports_a_refusal_and_goes_on(server, connection, call, reason):
-    with pytest.raises(CallError, match=f"{server.endpoint} refused {call[0]}: .*{reason}"):
+    with pytest.raises(CoppeliaError, match=f"{server.endpoint} refused {call[0]}: .*{reason}"):
         connection.call(*call)
     assert connection.call("sim.getSimulationState") == STOPPED
 
@@ -61,7 +67,7 @@ def test_connection_reports_a_refusal_and_goes_on(server, connection, call, reas
 @pytest.mark.parametrize("reply", [b"\xff\x00", b"\x01", {"success": False, "error": "version 1"}])
 def test_connection_names_a_peer_that_is_not_coppeliasim(server, connection, reply):
     server.meddle = lambda request: reply
-    with pytest.raises(CallError, match=f"{server.endpoint} answered sim.step, but not as CoppeliaSim does"):
+    with pytest.raises(CoppeliaError, match=f"{server.endpoint} answered sim.step, but not as CoppeliaSim does"):
         connection.call("sim.step")
 
 
@@ -69,26 +75,26 @@ def test_connection_takes_an_answer_within_the_limit_and_refuses_a_larger(server
     server.meddle = lambda request: {"ret": [bytes(2**22 - 100)]}
     assert len(connection.call("sim.step")) == 2**22 - 100
     server.meddle = lambda request: bytes(2**22 + 1)
-    with pytest.raises(CallError, match=f"{server.endpoint} answered with 4194305 bytes, and the limit is"):
+    with pytest.raises(CoppeliaError, match=f"{server.endpoint} answered with 4194305 bytes, and the limit is"):
         connection.call("sim.step")
 
 
 def test_connection_hangs_up_on_an_answer_too_large_to_read(peers):
     server, port = peers.trainer()
-    with closing(Connection("127.0.0.1", port, timeout=60)) as connection, ThreadPoolExecutor() as thread:
+    with closing(CoppeliaConnection("127.0.0.1", port, timeout=60)) as connection, ThreadPoolExecutor() as thread:
         call = thread.submit(connection.call, "sim.step")
         server.recv()
         server.send(bytes(2**24 + 1))
         connection.should_stop = lambda: True
-        assert isinstance(call.exception(), InterruptedError)  # Had it been read, a CallError would give its size.
+        assert isinstance(call.exception(), InterruptedError)  # Had it been read, a CoppeliaError would give its size.
 
 
 def test_connection_refuses_an_answer_of_several_frames(peers):
     server, port = peers.trainer()
-    with closing(Connection("127.0.0.1", port, timeout=60)) as connection, ThreadPoolExecutor() as thread:
+    with closing(CoppeliaConnection("127.0.0.1", port, timeout=60)) as connection, ThreadPoolExecutor() as thread:
         call = thread.submit(connection.call, "sim.step")
         server.send_multipart([*server.recv_multipart(), b""])
-        with pytest.raises(CallError, match="several frames"):
+        with pytest.raises(CoppeliaError, match="several frames"):
             call.result()
 
 
@@ -98,14 +104,14 @@ def test_connection_leaves_the_main_program_alone(server, monkeypatch):
     monkeypatch.setattr(program, "on_click", lambda: called.append(True), raising=False)
     replies = iter([{"func": "on_click", "args": []}, {"ret": [7]}])
     server.meddle = lambda request: next(replies)
-    with closing(Connection("127.0.0.1", server.port, timeout=60)) as connection:
+    with closing(CoppeliaConnection("127.0.0.1", server.port, timeout=60)) as connection:
         assert connection.call("sim.getSimulationTime") == 7
     assert (server.requests[-1], called, program.require) == (EXECUTED, [], "the user's")
 
 
 def test_connection_times_out_with_nobody_there_and_can_be_dropped():
     with unserved_port() as port:
-        connection = Connection("127.0.0.1", port, timeout=0.2)
+        connection = CoppeliaConnection("127.0.0.1", port, timeout=0.2)
         for _ in range(2):
             with pytest.raises(TimeoutError, match=f"tcp://127.0.0.1:{port} did not answer sim.step within 0.2 s"):
                 connection.call("sim.step")
@@ -120,20 +126,20 @@ def test_connection_times_out_when_put_off_for_ever(server, connection, answer):
         connection.call("sim.step")
 
 
-def test_connection_stops_waiting_when_told():
+def test_connection_stops_waiting_when_told(no_grace):
     with unserved_port() as port, pytest.raises(InterruptedError):
-        Connection("127.0.0.1", port, timeout=10**6, should_stop=lambda: True).call("sim.step")
+        CoppeliaConnection("127.0.0.1", port, timeout=10**6, should_stop=lambda: True).call("sim.step")
 
 
 def test_connection_without_the_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "coppeliasim_zmqremoteapi_client", None)
     with unserved_port() as port, pytest.raises(ModuleNotFoundError, match=r"pip install .*swarm-zmq\[coppeliasim\]"):
-        Connection("127.0.0.1", port, timeout=1)
+        CoppeliaConnection("127.0.0.1", port, timeout=1)
 
 
 def test_package_imports_without_the_client():
     absent = "import sys; sys.modules.update(coppeliasim_zmqremoteapi_client=None, cbor2=None)"
-    subprocess.run([sys.executable, "-c", f"{absent}; import swarm_zmq, swarm_zmq.coppeliasim"], check=True)
+    subprocess.run([sys.executable, "-c", f"{absent}; import swarm_zmq"], check=True)
 
 
 @pytest.mark.parametrize(("time_step", "steps"), [(0.1, 1), (0.05, 2), (0.02, 5)])
@@ -182,7 +188,7 @@ def test_scene_notices_lost_lockstep(server, connection, event):
         server.model.state = PAUSED
     for client in server.clients.values():
         client.stepping = 0
-    with pytest.raises(CallError, match=f"{server.endpoint} left lockstep"):
+    with pytest.raises(CoppeliaError, match=f"{server.endpoint} left lockstep"):
         scene.tick(AHEAD)
 
 
@@ -192,7 +198,7 @@ def test_scene_refuses_numbers_that_are_not_finite(server, connection):
     with pytest.raises(ValueError, match="finite numbers of shape"):
         scene.tick(AHEAD * math.nan)
     server.model["/Payload"].local[0, 3] = math.nan
-    with pytest.raises(CallError, match="not finite"):
+    with pytest.raises(CoppeliaError, match="not finite"):
         scene.tick(AHEAD)
 
 
@@ -200,7 +206,7 @@ def test_scene_refuses_numbers_that_are_not_finite(server, connection):
 def test_scene_refuses_a_reading_of_the_wrong_size(server, connection, results):
     scene = open_scene(connection)
     server.meddle = lambda request: {"ret": results} if request["args"][:1] == ["observe"] else None
-    with pytest.raises(CallError, match="not 112 numbers"):
+    with pytest.raises(CoppeliaError, match="not 112 numbers"):
         scene.restart((-7, 0, 0))
 
 
@@ -215,7 +221,7 @@ def test_scene_times_out_on_a_simulation_that_never_stops(server, connection):
 @pytest.mark.parametrize("history", ["plain", "a call timed out", "after a killed trainer"])
 def test_scene_is_left_as_it_was_found(server, connection, history):
     if history == "after a killed trainer":
-        with closing(Connection("127.0.0.1", server.port, timeout=60)) as killed:
+        with closing(CoppeliaConnection("127.0.0.1", server.port, timeout=60)) as killed:
             open_scene(killed).restart(server.model["/Payload"].pose)
     scene = open_scene(connection)
     scene.restart((-6, 2, 1))

@@ -9,7 +9,7 @@ import pytest
 from c_example import compile_c_example
 from swarm_zmq import EventKind, Handshake, TrainerEnd
 
-from .peers import PATIENCE
+from .peers import TIMEOUT
 
 EXAMPLE = Path(__file__).parents[2] / "packages" / "swarm-zmq" / "example.py"
 
@@ -24,7 +24,7 @@ def play(
 ) -> list[tuple[int, bool]]:
     """Each episode's ticks and outcome. Checks that the program applies the actions and scores them."""
     outcomes, ticks, expected = [], 0, None
-    with TrainerEnd([0], host=host[0] if host else "127.0.0.1", timeout=PATIENCE) as end:
+    with TrainerEnd([0], host=host[0] if host else "127.0.0.1", timeout=TIMEOUT) as end:
         process = subprocess.Popen(
             [program, str(end.ports[0]), str(episodes), *host], stdout=subprocess.PIPE, text=True
         )
@@ -40,7 +40,7 @@ def play(
                     outcomes.append((ticks, state.reached_goal))
                 ticks, expected = (0, None) if state.episode_done else (ticks + 1, errors - policy(errors))
             assert end.worlds[0].finished
-            output, _ = process.communicate(timeout=PATIENCE)
+            output, _ = process.communicate(timeout=TIMEOUT)
         finally:
             process.kill()
             process.wait()
@@ -70,7 +70,7 @@ def test_c_example_names_a_reply_of_the_wrong_size(program, peers):
             for _ in range(2):
                 trainer.recv_multipart()
                 trainer.send(b"ok")
-            _, errors = process.communicate(timeout=PATIENCE)
+            _, errors = process.communicate(timeout=TIMEOUT)
         finally:
             process.kill()
     assert (process.returncode, errors) == (1, f"tcp://127.0.0.1:{port}: the reply has 2 bytes, expected 24\n")
@@ -79,7 +79,7 @@ def test_c_example_names_a_reply_of_the_wrong_size(program, peers):
 @pytest.mark.parametrize("arguments", ["", "{port}", "0 1", "65536 1", "{port} 0", "{port} 1x"])
 def test_c_example_refuses_bad_arguments(program, vacant_port, arguments):
     command = [program, *arguments.format(port=vacant_port).split()]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    run = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)
     assert (run.returncode, run.stderr) == (2, f"usage: {program} PORT EPISODES [HOST]\n")
 
 

@@ -12,7 +12,7 @@ import zmq
 from swarm_zmq import Codec, EventKind, Handshake, ProtocolError, TrainerEnd
 
 from .forms import END, FORMS, Form, pack
-from .peers import PATIENCE, is_free
+from .peers import TIMEOUT, is_free
 
 
 def damage(frames: list[bytes], rng: random.Random) -> list[bytes]:
@@ -89,14 +89,14 @@ def test_fuzzing_handshakes_are_taken_exactly_when_valid():
     assert min(verdicts[True], verdicts[False]) > 200
 
 
-class Actor:
+class FlakySimulator:
     """A simulator that keeps to the protocol but is killed and started again at random, and what it expects."""
 
     def __init__(self, peers, port: int, form: Form) -> None:
         self._peers, self._port, self.form = peers, port, form
         self.socket, self.next, self.owed = None, "handshake", None
 
-    def speak(self, rng: random.Random) -> EventKind | None:
+    def send_next(self, rng: random.Random) -> EventKind | None:
         if self.next == "handshake" or self.owed or rng.random() < 0.1:
             earlier, self.socket, self.owed = self.socket, self._peers.simulator(self._port), None
             if earlier:
@@ -125,34 +125,34 @@ class Actor:
 @pytest.mark.parametrize("seed", range(4))
 def test_fuzzing_worlds_keep_in_step_through_restarts(peers, seed):
     rng, forms, seen = random.Random(seed), [Form(), Form(prisms=1), Form(robots=2, prisms=9, gate=1)], set()
-    with TrainerEnd([0] * len(forms), timeout=10 * PATIENCE) as end:
-        actors = [Actor(peers, port, form) for port, form in zip(end.ports, forms, strict=True)]
+    with TrainerEnd([0] * len(forms), timeout=10 * TIMEOUT) as end:
+        simulators = [FlakySimulator(peers, port, form) for port, form in zip(end.ports, forms, strict=True)]
         for _ in range(400):
-            actor = actors[world := rng.randrange(len(actors))]
-            if actor.owed and rng.random() < 0.9:
-                end.reply(world, actor.form.actions())
-                assert actor.socket.recv_multipart() == [actor.owed]
-                actor.owed = None
-            elif kind := actor.speak(rng):
-                assert [(event.world, event.kind) for event in end.receive(PATIENCE)] == [(world, kind)]
+            simulator = simulators[world := rng.randrange(len(simulators))]
+            if simulator.owed and rng.random() < 0.9:
+                end.reply(world, simulator.form.actions())
+                assert simulator.socket.recv_multipart() == [simulator.owed]
+                simulator.owed = None
+            elif kind := simulator.send_next(rng):
+                assert [(event.world, event.kind) for event in end.receive(TIMEOUT)] == [(world, kind)]
                 seen.add(kind)
-                if not actor.owed and kind is not EventKind.EXPERIMENT_END:
-                    assert actor.socket.recv_multipart() == [b"ok"]
+                if not simulator.owed and kind is not EventKind.EXPERIMENT_END:
+                    assert simulator.socket.recv_multipart() == [b"ok"]
             else:
-                while not actor.socket.poll(0):
+                while not simulator.socket.poll(0):
                     assert end.receive(0.001) == []
-                assert actor.socket.recv_multipart() == [b"ok"]
-            assert [world.awaits_reply for world in end.worlds] == [bool(actor.owed) for actor in actors]
+                assert simulator.socket.recv_multipart() == [b"ok"]
+            assert [world.awaits_reply for world in end.worlds] == [bool(simulator.owed) for simulator in simulators]
     assert seen == set(EventKind) - {EventKind.SILENCE}
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_fuzzing_disorder_ends_in_a_protocol_error_and_a_free_port(peers, seed):
-    rng, states_heard = random.Random(seed), 0
+    rng, states_received = random.Random(seed), 0
     for _ in range(60):
         form = rng.choice([Form(), Form(prisms=2, obstacles=1)])
         messages = [[form.handshake()], [pack([3, 3], "I")], [bytes(48)], [END], form.state(1), *[form.state()] * 10]
-        end = TrainerEnd([0], timeout=PATIENCE)
+        end = TrainerEnd([0], timeout=TIMEOUT)
         with peers.simulator(end.ports[0], zmq.DEALER) as simulator:
             simulator.send_multipart([b"", form.handshake()])
             for frames in rng.choices(messages, k=20):
@@ -163,6 +163,6 @@ def test_fuzzing_disorder_ends_in_a_protocol_error_and_a_free_port(peers, seed):
                     if state := events[0].state:
                         assert is_state(Codec(end.worlds[0].handshake).encode_state(state), form)
                         end.reply(0, form.actions())
-                        states_heard += 1
+                        states_received += 1
             assert is_free(end.ports[0])
-    assert states_heard > 60
+    assert states_received > 60

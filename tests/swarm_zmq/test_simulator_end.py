@@ -7,12 +7,12 @@ import zmq
 from swarm_zmq import Handshake, PeerTimeout, ProtocolError, Reply, SimulatorEnd, State, TrainerEnd
 
 from .forms import END, FORMS, Form, pack
-from .peers import PATIENCE, let_time_pass
+from .peers import TIMEOUT, let_time_pass
 
 CLASSIC = Form()
 
 
-def connect(ports: list[int], form: Form = CLASSIC, timeout: float = PATIENCE, **options) -> SimulatorEnd:
+def connect(ports: list[int], form: Form = CLASSIC, timeout: float = TIMEOUT, **options) -> SimulatorEnd:
     return SimulatorEnd(ports, Handshake.decode(form.handshake()), timeout=timeout, **options)
 
 
@@ -81,7 +81,7 @@ def test_simulator_end_sends_a_state_as_it_was_when_given(peers):
 
 
 def test_simulator_end_worlds_do_not_stall_each_other():
-    with TrainerEnd([0] * 3, timeout=PATIENCE) as trainer, connect(trainer.ports) as end:
+    with TrainerEnd([0] * 3, timeout=TIMEOUT) as trainer, connect(trainer.ports) as end:
         state, ticks = end.blank_state(), [0, 0, 0]
         for world in range(3):
             state.rewards[:] = world
@@ -113,13 +113,13 @@ def test_simulator_end_times_out_only_while_a_reply_is_due(peers, monkeypatch):
         next_message(end, trainer)
         trainer.send(pack(CLASSIC.actions()))
         assert len(end.receive()) == 1
-        let_time_pass(monkeypatch, 2 * PATIENCE)
+        let_time_pass(monkeypatch, 2 * TIMEOUT)
         assert end.receive(0) == []
 
         end.send(0, state)
         trainer.close()
         assert end.receive(0) == []
-        let_time_pass(monkeypatch, PATIENCE)
+        let_time_pass(monkeypatch, TIMEOUT)
         with pytest.raises(PeerTimeout, match=f"no word from the trainer at tcp://127.0.0.1:{port}"):
             end.receive(0)
 

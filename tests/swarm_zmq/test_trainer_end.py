@@ -13,7 +13,7 @@ import zmq
 from swarm_zmq import Codec, EndpointError, Event, EventKind, Handshake, PeerTimeout, ProtocolError, TrainerEnd
 
 from .forms import END, FORMS, Form, pack
-from .peers import PATIENCE, is_free, let_time_pass
+from .peers import TIMEOUT, is_free, let_time_pass
 
 CLASSIC = Form()
 SQUARE = [[0.0, 0.0], [1.0, 0.0], [1.0, 1.0], [0.0, 1.0]]
@@ -22,24 +22,24 @@ TRIANGLE = [[2.0, 0.5], [3.0, 0.5], [2.0, -1.5]]
 
 @pytest.fixture
 def end() -> Iterator[TrainerEnd]:
-    with TrainerEnd([0], timeout=PATIENCE) as end:
+    with TrainerEnd([0], timeout=TIMEOUT) as end:
         yield end
 
 
-def tell(end: TrainerEnd, simulator: zmq.Socket, *frames: bytes) -> Event:
+def exchange(end: TrainerEnd, simulator: zmq.Socket, *frames: bytes) -> Event:
     simulator.send_multipart(frames)
     (event,) = end.receive()
     return event
 
 
-def greet(end: TrainerEnd, simulator: zmq.Socket, form: Form = CLASSIC) -> Event:
-    event = tell(end, simulator, form.handshake())
+def handshake_with(end: TrainerEnd, simulator: zmq.Socket, form: Form = CLASSIC) -> Event:
+    event = exchange(end, simulator, form.handshake())
     assert simulator.recv_multipart() == [b"ok"]
     return event
 
 
 def tick(end: TrainerEnd, simulator: zmq.Socket, form: Form = CLASSIC, number: int = 0) -> None:
-    event = tell(end, simulator, *form.state(tick=number))
+    event = exchange(end, simulator, *form.state(tick=number))
     assert event.kind is EventKind.STATE
     assert {name: getattr(event.state, name).tolist() for name in form.fields()} == form.fields(number)
     end.reply(event.world, form.actions())
@@ -57,17 +57,17 @@ def send_counts(end: TrainerEnd, simulator: zmq.Socket, counts: list[int]) -> No
 def test_trainer_end_serves_an_experiment(end, peers, form):
     """The prism forms here skip the outline, as one version of the simulator does."""
     simulator, (world,) = peers.simulator(end.ports[0]), end.worlds
-    assert greet(end, simulator, form) == Event(0, EventKind.HANDSHAKE)
+    assert handshake_with(end, simulator, form) == Event(0, EventKind.HANDSHAKE)
     assert (world.handshake.robots, world.handshake.observation_size) == (form.robots, form.observed)
     for reached in (0, 1):
         for number in range(3):
             tick(end, simulator, form, number)
-        event = tell(end, simulator, *form.state(1, reached))
+        event = exchange(end, simulator, *form.state(1, reached))
         assert (event.kind, event.state.reached_goal) == (EventKind.EPISODE_END, bool(reached))
         end.reply(0, form.actions())
         assert simulator.recv_multipart() == [b"ok"]
     assert not world.finished
-    assert tell(end, simulator, END) == Event(0, EventKind.EXPERIMENT_END)
+    assert exchange(end, simulator, END) == Event(0, EventKind.EXPERIMENT_END)
     assert world.finished
     assert not simulator.poll(20)
 
@@ -79,9 +79,9 @@ def test_trainer_end_serves_an_experiment(end, peers, form):
 )
 def test_trainer_end_takes_the_outline(end, peers, outline):
     form, simulator = Form(prisms=len(outline)), peers.simulator(end.ports[0])
-    greet(end, simulator, form)
+    handshake_with(end, simulator, form)
     send_counts(end, simulator, [len(polygon) for polygon in outline])
-    assert tell(end, simulator, b"".join(map(pack, outline))) == Event(0, EventKind.OUTLINE)
+    assert exchange(end, simulator, b"".join(map(pack, outline))) == Event(0, EventKind.OUTLINE)
     assert simulator.recv_multipart() == [b"ok"]
     assert [polygon.tolist() for polygon in end.worlds[0].outline] == outline
     tick(end, simulator, form)
@@ -89,9 +89,9 @@ def test_trainer_end_takes_the_outline(end, peers, outline):
 
 def test_trainer_end_states_are_views_of_zeromqs_buffers_and_outlive_it(end, peers):
     simulator, states = peers.simulator(end.ports[0]), []
-    greet(end, simulator)
+    handshake_with(end, simulator)
     for number in range(50):
-        states.append(tell(end, simulator, *CLASSIC.state(tick=number)).state)
+        states.append(exchange(end, simulator, *CLASSIC.state(tick=number)).state)
         end.reply(0, CLASSIC.actions())
         simulator.recv()
     end.close()
@@ -105,9 +105,9 @@ def test_trainer_end_states_are_views_of_zeromqs_buffers_and_outlive_it(end, pee
 
 def test_trainer_end_episode_may_end_on_its_first_tick(end, peers):
     simulator = peers.simulator(end.ports[0])
-    greet(end, simulator)
+    handshake_with(end, simulator)
     for _ in range(2):
-        assert tell(end, simulator, *CLASSIC.state(1, 1)).kind is EventKind.EPISODE_END
+        assert exchange(end, simulator, *CLASSIC.state(1, 1)).kind is EventKind.EPISODE_END
         end.reply(0)
         assert simulator.recv_multipart() == [b"ok"]
     tick(end, simulator)
@@ -116,11 +116,11 @@ def test_trainer_end_episode_may_end_on_its_first_tick(end, peers):
 @pytest.mark.parametrize("ticks", [0, 1])
 def test_trainer_end_experiment_may_end_at_any_point(end, peers, monkeypatch, ticks):
     form, simulator = Form(prisms=2), peers.simulator(end.ports[0])
-    greet(end, simulator, form)
+    handshake_with(end, simulator, form)
     for _ in range(ticks):
         tick(end, simulator, form)
-    assert tell(end, simulator, END).kind is EventKind.EXPERIMENT_END
-    let_time_pass(monkeypatch, 2 * PATIENCE)
+    assert exchange(end, simulator, END).kind is EventKind.EXPERIMENT_END
+    let_time_pass(monkeypatch, 2 * TIMEOUT)
     assert end.receive(0) == []
     assert not is_free(end.ports[0])
     end.close()
@@ -129,8 +129,8 @@ def test_trainer_end_experiment_may_end_at_any_point(end, peers, monkeypatch, ti
 
 def test_trainer_end_last_reply_survives_an_immediate_close(end, peers):
     simulator = peers.simulator(end.ports[0])
-    greet(end, simulator)
-    tell(end, simulator, *CLASSIC.state(1))
+    handshake_with(end, simulator)
+    exchange(end, simulator, *CLASSIC.state(1))
     end.reply(0)
     end.close()
     assert simulator.recv() == b"ok"
@@ -150,43 +150,43 @@ def test_trainer_end_with_nobody_there_names_every_endpoint():
 @pytest.mark.parametrize("ports", [[0], [0, 0]])
 @pytest.mark.parametrize("wait", [-1, 0, 0.002, 0.05])
 def test_trainer_end_waits_as_long_as_it_is_asked_to(ports, wait):
-    with TrainerEnd(ports, timeout=2 * PATIENCE) as end:
+    with TrainerEnd(ports, timeout=2 * TIMEOUT) as end:
         start = time.monotonic()
         assert end.receive(wait) == []
-        assert wait <= time.monotonic() - start < PATIENCE
+        assert wait <= time.monotonic() - start < TIMEOUT
 
 
 @pytest.mark.parametrize("ports", [[0], [0, 0]])
 def test_trainer_end_wakes_for_a_late_message(peers, ports):
-    with TrainerEnd(ports, timeout=2 * PATIENCE) as end:
+    with TrainerEnd(ports, timeout=2 * TIMEOUT) as end:
         timer = threading.Timer(0.05, peers.simulator(end.ports[0]).send, [CLASSIC.handshake()])
         timer.start()
         start = time.monotonic()
         assert end.receive() == [Event(0, EventKind.HANDSHAKE)]
-        assert time.monotonic() - start < PATIENCE
+        assert time.monotonic() - start < TIMEOUT
         timer.join()
 
 
 def test_trainer_end_timeout_runs_from_the_last_reply(end, peers, monkeypatch):
     simulator = peers.simulator(end.ports[0])
-    greet(end, simulator)
+    handshake_with(end, simulator)
     for _ in range(2):
         tick(end, simulator)
-        let_time_pass(monkeypatch, 0.6 * PATIENCE)
+        let_time_pass(monkeypatch, 0.6 * TIMEOUT)
         assert end.receive(0) == []
-    let_time_pass(monkeypatch, 0.4 * PATIENCE)
+    let_time_pass(monkeypatch, 0.4 * TIMEOUT)
     with pytest.raises(PeerTimeout):
         end.receive(0)
 
 
 def test_trainer_end_times_out_when_the_simulator_dies_mid_step(end, peers, monkeypatch):
     simulator = peers.simulator(end.ports[0])
-    greet(end, simulator)
-    tell(end, simulator, *CLASSIC.state())
+    handshake_with(end, simulator)
+    exchange(end, simulator, *CLASSIC.state())
     simulator.close()
     end.reply(0, CLASSIC.actions())
     assert end.receive(0.01) == []
-    let_time_pass(monkeypatch, PATIENCE)
+    let_time_pass(monkeypatch, TIMEOUT)
     with pytest.raises(PeerTimeout, match=end.worlds[0].endpoint):
         end.receive(0)
     assert is_free(end.ports[0])
@@ -194,37 +194,41 @@ def test_trainer_end_times_out_when_the_simulator_dies_mid_step(end, peers, monk
 
 def test_trainer_end_does_not_blame_its_own_pauses_on_a_simulator(end, peers, monkeypatch):
     simulator = peers.simulator(end.ports[0])
-    greet(end, simulator)
-    tell(end, simulator, *CLASSIC.state())
-    let_time_pass(monkeypatch, 2 * PATIENCE)
+    handshake_with(end, simulator)
+    exchange(end, simulator, *CLASSIC.state())
+    let_time_pass(monkeypatch, 2 * TIMEOUT)
     assert end.receive(0) == []
     end.reply(0, CLASSIC.actions())
     assert end.receive(0) == []
 
     simulator.recv()
     simulator.send_multipart(CLASSIC.state())
-    assert end._sockets._each[0].poll(PATIENCE * 1000)
-    let_time_pass(monkeypatch, 2 * PATIENCE)
+    assert end._sockets._sockets[0].poll(TIMEOUT * 1000)
+    let_time_pass(monkeypatch, 2 * TIMEOUT)
     assert [event.kind for event in end.receive(0)] == [EventKind.STATE]
 
 
 def test_trainer_end_worlds_do_not_stall_each_other(peers, monkeypatch):
-    with TrainerEnd([0] * 4, timeout=PATIENCE) as end:
+    with TrainerEnd([0] * 4, timeout=TIMEOUT) as end:
         dead, unanswered, busy = (peers.simulator(port) for port in end.ports[1:])
         khepera = Form(robots=2, observed=15)
-        assert [greet(end, dead).world, greet(end, unanswered).world, greet(end, busy, khepera).world] == [1, 2, 3]
+        assert [
+            handshake_with(end, dead).world,
+            handshake_with(end, unanswered).world,
+            handshake_with(end, busy, khepera).world,
+        ] == [1, 2, 3]
         dead.close()
-        tell(end, unanswered, *CLASSIC.state())
-        let_time_pass(monkeypatch, PATIENCE / 2)
+        exchange(end, unanswered, *CLASSIC.state())
+        let_time_pass(monkeypatch, TIMEOUT / 2)
         for number in range(100):
             tick(end, busy, khepera, number)
 
         # A world that is never silent does not hide those that are.
-        let_time_pass(monkeypatch, PATIENCE / 2)
+        let_time_pass(monkeypatch, TIMEOUT / 2)
         busy.send_multipart(khepera.state())
-        assert end._sockets._each[3].poll(PATIENCE * 1000)
-        news, *silences = end.receive()
-        assert (news.world, silences) == (3, [Event(0, EventKind.SILENCE), Event(1, EventKind.SILENCE)])
+        assert end._sockets._sockets[3].poll(TIMEOUT * 1000)
+        event, *silences = end.receive()
+        assert (event.world, silences) == (3, [Event(0, EventKind.SILENCE), Event(1, EventKind.SILENCE)])
         assert [world.silent for world in end.worlds] == [True, True, False, False]
         end.reply(3, khepera.actions())
         assert busy.recv() == pack(khepera.actions())
@@ -232,12 +236,12 @@ def test_trainer_end_worlds_do_not_stall_each_other(peers, monkeypatch):
 
 @pytest.fixture
 def one_of_two_silent(peers, monkeypatch) -> Iterator[tuple[TrainerEnd, zmq.Socket, zmq.Socket]]:
-    with TrainerEnd([0, 0], timeout=PATIENCE) as end:
+    with TrainerEnd([0, 0], timeout=TIMEOUT) as end:
         silent, running = map(peers.simulator, end.ports)
-        greet(end, silent)
-        greet(end, running)
-        tell(end, running, *CLASSIC.state())
-        let_time_pass(monkeypatch, PATIENCE)
+        handshake_with(end, silent)
+        handshake_with(end, running)
+        exchange(end, running, *CLASSIC.state())
+        let_time_pass(monkeypatch, TIMEOUT)
         assert end.receive() == [Event(0, EventKind.SILENCE)]
         end.reply(1, CLASSIC.actions())
         running.recv()
@@ -249,11 +253,11 @@ def test_trainer_end_takes_a_silent_world_back(one_of_two_silent, peers, restart
     end, simulator, running = one_of_two_silent
     if restarts:
         simulator = peers.simulator(end.ports[0])
-        assert greet(end, simulator).kind is EventKind.RESTART
+        assert handshake_with(end, simulator).kind is EventKind.RESTART
     tick(end, simulator)
     assert not end.worlds[0].silent
-    tell(end, running, END)
-    tell(end, simulator, END)
+    exchange(end, running, END)
+    exchange(end, simulator, END)
     assert end.receive(0) == []
 
 
@@ -261,9 +265,9 @@ def test_trainer_end_takes_a_silent_world_back(one_of_two_silent, peers, restart
 def test_trainer_end_times_out_when_no_world_is_left_running(one_of_two_silent, monkeypatch, fate):
     end, _, running = one_of_two_silent
     if fate == "finishes":
-        assert tell(end, running, END) == Event(1, EventKind.EXPERIMENT_END)
+        assert exchange(end, running, END) == Event(1, EventKind.EXPERIMENT_END)
     else:
-        let_time_pass(monkeypatch, PATIENCE)
+        let_time_pass(monkeypatch, TIMEOUT)
     with pytest.raises(PeerTimeout) as silence:
         end.receive()
     assert silence.value.endpoints == tuple(world.endpoint for world in end.worlds[: 1 if fate == "finishes" else 2])
@@ -292,20 +296,20 @@ def test_trainer_end_wait_gives_way_to_ctrl_c(end):
 @pytest.mark.parametrize("moment", ["handshake", "counts", "reply owed", "replied", "ack owed", "finished"])
 def test_trainer_end_hears_a_restart_at_any_moment(end, peers, moment, identity):
     form, first = Form(prisms=1), peers.simulator(end.ports[0], identity=identity)
-    greet(end, first, form)
+    handshake_with(end, first, form)
     match moment:
         case "counts":
             send_counts(end, first, [4])
         case "reply owed" | "ack owed":
-            tell(end, first, *form.state(done=moment == "ack owed"))
+            exchange(end, first, *form.state(done=moment == "ack owed"))
         case "replied":
             tick(end, first, form)
         case "finished":
-            tell(end, first, END)
+            exchange(end, first, END)
     first.close()
 
     second = peers.simulator(end.ports[0], identity=identity)
-    assert greet(end, second, form) == Event(0, EventKind.RESTART)
+    assert handshake_with(end, second, form) == Event(0, EventKind.RESTART)
     assert not end.worlds[0].awaits_reply
     assert not end.worlds[0].finished
     with pytest.raises(RuntimeError, match="awaits no reply"):
@@ -315,15 +319,15 @@ def test_trainer_end_hears_a_restart_at_any_moment(end, peers, moment, identity)
 
 def test_trainer_end_tells_a_restart_from_counts_of_the_same_length(end, peers):
     form = Form(prisms=9)
-    greet(end, peers.simulator(end.ports[0]), form)
-    assert greet(end, peers.simulator(end.ports[0]), form).kind is EventKind.RESTART
+    handshake_with(end, peers.simulator(end.ports[0]), form)
+    assert handshake_with(end, peers.simulator(end.ports[0]), form).kind is EventKind.RESTART
 
 
 @pytest.mark.parametrize("leftover", [CLASSIC.state(tick=7), [END]], ids=["state", "end"])
 def test_trainer_end_ignores_a_simulator_that_was_replaced(end, peers, caplog, leftover):
     first, second = peers.simulator(end.ports[0]), peers.simulator(end.ports[0])
-    greet(end, first)
-    greet(end, second)
+    handshake_with(end, first)
+    handshake_with(end, second)
     first.send_multipart(leftover)
     while "ignored a message" not in caplog.text:
         assert end.receive(0.01) == []
@@ -341,10 +345,10 @@ def test_trainer_end_ignores_a_simulator_that_was_replaced(end, peers, caplog, l
     ],
 )
 def test_trainer_end_refuses_a_restart_with_other_sizes(end, peers, form, change):
-    greet(end, peers.simulator(end.ports[0]))
+    handshake_with(end, peers.simulator(end.ports[0]))
     second = peers.simulator(end.ports[0])
     with pytest.raises(ProtocolError, match=f"{end.worlds[0].endpoint}: .* restart has other sizes: {change}"):
-        tell(end, second, form.handshake())
+        exchange(end, second, form.handshake())
     assert not second.poll(20)
     assert is_free(end.ports[0])
 
@@ -385,26 +389,26 @@ def test_trainer_end_names_a_bad_message_and_frees_the_port(end, peers, messages
 
 def test_trainer_end_refuses_a_message_without_its_envelope(end, peers):
     with pytest.raises(ProtocolError, match="REQ socket"):
-        tell(end, peers.simulator(end.ports[0], zmq.DEALER), CLASSIC.handshake())
+        exchange(end, peers.simulator(end.ports[0], zmq.DEALER), CLASSIC.handshake())
 
 
 def test_trainer_end_takes_the_largest_state(end, peers):
     handshake = Handshake(robots=1024, observation_size=256, obstacles=1024)
     codec, simulator = Codec(handshake), peers.simulator(end.ports[0])
-    tell(end, simulator, handshake.encode())
+    exchange(end, simulator, handshake.encode())
     simulator.recv()
-    assert tell(end, simulator, *codec.encode_state(codec.blank_state())).state.observations.nbytes == 2**20
+    assert exchange(end, simulator, *codec.encode_state(codec.blank_state())).state.observations.nbytes == 2**20
 
 
 def test_trainer_end_hangs_up_on_a_frame_past_the_limit(end, peers):
     simulator = peers.simulator(end.ports[0])
-    greet(end, simulator)
+    handshake_with(end, simulator)
     with simulator.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
         simulator.send(bytes(2**24 + 1))
-        assert monitor.poll(PATIENCE * 1000)
+        assert monitor.poll(TIMEOUT * 1000)
         simulator.disable_monitor()
     assert end.receive(0.01) == []
-    assert greet(end, peers.simulator(end.ports[0])).kind is EventKind.RESTART
+    assert handshake_with(end, peers.simulator(end.ports[0])).kind is EventKind.RESTART
 
 
 @pytest.mark.parametrize(
@@ -420,15 +424,15 @@ def test_trainer_end_hangs_up_on_a_frame_past_the_limit(end, peers):
 def test_trainer_end_refuses_a_message_at_and_past_the_limits(end, peers, frames, said):
     """The count includes the empty frame that a REQ socket puts first."""
     simulator = peers.simulator(end.ports[0])
-    greet(end, simulator)
+    handshake_with(end, simulator)
     with pytest.raises(ProtocolError, match=said):
-        tell(end, simulator, *frames)
+        exchange(end, simulator, *frames)
 
 
 def test_trainer_end_keeps_a_world_waiting_when_its_actions_are_refused(end, peers):
     simulator = peers.simulator(end.ports[0])
-    greet(end, simulator)
-    tell(end, simulator, *CLASSIC.state())
+    handshake_with(end, simulator)
+    exchange(end, simulator, *CLASSIC.state())
     with pytest.raises(ProtocolError, match=r"actions frame .* holds nan"):
         end.reply(0, np.full((4, 3), np.nan))
     end.reply(0, CLASSIC.actions())
@@ -445,9 +449,9 @@ def test_trainer_end_names_a_port_in_use_and_frees_its_others(end):
 
 @pytest.mark.parametrize(("host", "bound"), [("localhost", "127.0.0.1"), ("127.0.0.2", "127.0.0.2")])
 def test_trainer_end_listens_where_it_is_told(peers, host, bound):
-    with TrainerEnd([0], host=host, timeout=PATIENCE) as end:
+    with TrainerEnd([0], host=host, timeout=TIMEOUT) as end:
         assert end.worlds[0].endpoint == f"tcp://{bound}:{end.ports[0]}"
-        greet(end, peers.simulator(end.ports[0], host=bound))
+        handshake_with(end, peers.simulator(end.ports[0], host=bound))
 
 
 @pytest.mark.parametrize(

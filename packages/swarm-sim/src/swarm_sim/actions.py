@@ -1,4 +1,4 @@
-"""From a policy's actions to changes of wheel speed, in cm/s a tick."""
+"""Converts a policy's actions to changes of wheel speed, in cm/s per tick."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ class WheelActions:
         return self.decode(given)
 
     def decode(self, given: NDArray[Any]) -> NDArray[np.float64]:
-        """The same for any number of worlds and robots."""
+        """Like `increments`, but for any number of worlds and robots."""
         if self._continuous:
             if given.dtype.kind not in "fiu" or not np.isfinite(given).all():
                 raise ValueError("continuous actions must be finite numbers")

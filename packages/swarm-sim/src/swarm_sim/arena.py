@@ -28,19 +28,19 @@ FULL_SLIP = 0.01
 
 RAYS = 24
 RAY_RANGE = 1.0
-# A reading is the scale over the sum of the offset and the distance from the robot's rim, and at most 1.
+# A proximity reading is min(1, SCALE / (distance from the robot's rim + OFFSET)).
 READING_SCALE, READING_OFFSET = 0.0100527, 0.000163
 
 SMALLEST_RING = 0.6
 GRIP_REACH = 0.1
 ROBOT_CLEARANCE = 0.005
-# The arena leaves a swarm of this radius room to start, among twelve obstacles and before a gate.
+# The largest swarm radius that always has room to start, even with twelve obstacles and a gate.
 LARGEST_SWARM = 2.5
 
 
 @dataclass(frozen=True)
 class Arena:
-    """What every episode shares, in metres. The walls are at plus and minus the half sizes."""
+    """The sizes that all episodes share, in metres. The walls are at ±`half_width` and ±`half_height`."""
 
     half_width: float
     half_height: float
@@ -54,12 +54,12 @@ ARENA = Arena(HALF_WIDTH, HALF_HEIGHT, (GOAL_X, GOAL_Y), GOAL_RADIUS, OBSTACLE_R
 
 
 def tightest_ring(robots: int) -> float:
-    """The radius at which they would touch each other."""
+    """The radius of the smallest ring on which the robots do not touch."""
     return (ROBOT_RADIUS + ROBOT_CLEARANCE / 2) / math.sin(math.pi / robots)
 
 
 def ring_radius(robots: int) -> float:
-    """From a disc's centre to a robot's."""
+    """The distance from a disc payload's centre to each robot's centre."""
     return max(SMALLEST_RING, tightest_ring(robots))
 
 

@@ -9,22 +9,22 @@ from swarm_sim import arena, outline
 _STRICT = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
 
-def _in_order(span: tuple[float, ...]) -> tuple[float, ...]:
-    if span[0] > span[-1]:
+def _in_order(ends: tuple[float, ...]) -> tuple[float, ...]:
+    if ends[0] > ends[-1]:
         raise ValueError("should give the lower end first")
-    return span
+    return ends
 
 
-def _listed(given: object) -> object:
+def _as_list(given: object) -> object:
     if isinstance(given, bool):
         raise ValueError("should be a number, or the two ends of a range")
     return [given] if isinstance(given, int | float | str) else given
 
 
-_Span = Annotated[
+_Range = Annotated[
     tuple[Annotated[float, Field(ge=0.01, le=10_000)], ...],
     Field(min_length=1, max_length=2),
-    BeforeValidator(_listed),
+    BeforeValidator(_as_list),
     AfterValidator(_in_order),
 ]
 _Corners = Annotated[tuple[tuple[float, float], ...], Field(min_length=3, max_length=32)]
@@ -55,7 +55,7 @@ class ScenarioConfig(BaseModel):
 
     @property
     def ring_radius(self) -> float:
-        """No robot's centre, and no part of the payload, is farther from the payload's centre."""
+        """The radius around the payload's centre that contains the payload and every robot's centre."""
         return arena.ring_radius(self.num_robots)
 
     @model_validator(mode="after")
@@ -96,11 +96,11 @@ class ConditionsConfig(BaseModel):
     """The same for each bearing, in degrees."""
     proximity_noise: float = Field(default=0.0, ge=0, le=10)
     """The same for the logarithm of each proximity reading: 0.1 is about 10%."""
-    payload_mass: _Span = (arena.PAYLOAD_MASS,)
+    payload_mass: _Range = (arena.PAYLOAD_MASS,)
     """In kilograms: one number, or a range from which each episode draws."""
-    ground_friction: _Span = (arena.GROUND_FORCE,)
+    ground_friction: _Range = (arena.GROUND_FORCE,)
     """The most that the ground holds the payload back, in newtons: one number or a range."""
-    wheel_traction: _Span = (arena.TRACTION,)
+    wheel_traction: _Range = (arena.TRACTION,)
     """The most that a robot pulls, in newtons: one number or a range."""
     payload_shape: Literal["disc", "prism", "wedge", "random"] | _Corners = "disc"
     """A name, or a polygon's corners as [x, y] pairs in metres. random is a new hexagon in each episode."""
@@ -129,13 +129,13 @@ class TransportConfig(ScenarioConfig, ConditionsConfig):
 
     @property
     def corners(self) -> outline.Corners:
-        """Of a payload with one fixed outline, before any growth."""
+        """The corners of a payload with a fixed outline, before scaling by `payload_growth`."""
         shape = self.payload_shape
         return outline.corners_of(outline.NAMED[shape] if isinstance(shape, str) else shape)
 
     @property
     def payload_growth(self) -> float:
-        """The factor by which a polygon grows, so that the robots fit around it."""
+        """The factor by which a polygon is scaled up, so that the robots fit around it."""
         nearest = outline.RANDOM_INRADIUS if self.payload_shape == "random" else outline.inradius(self.corners)
         return max(1.0, (arena.tightest_ring(self.num_robots) - arena.GRIP_REACH) / nearest)
 

@@ -3,18 +3,18 @@
 import math
 
 from swarm_sim.arena import HALF_HEIGHT, HALF_WIDTH, OBSTACLE_RADIUS, ROBOT_RADIUS, TICK
-from swarm_sim.compiling import kernel
+from swarm_sim.jit import kernel
 from swarm_sim.records import Floats, Record, Records
 
-# More than a tick's acceleration can add to the distance any part covers.
-SPARE_REACH = 0.02
-# A polygon touches this far outside its outline, so that a corner under load still has a side to be pushed out to.
+# An upper bound on the distance that acceleration adds to any part's motion in one tick.
+ACCELERATION_MARGIN = 0.02
+# A polygon's collision margin. It keeps a corner under load outside the surface, where the normal is defined.
 SKIN = 0.005
 
 
 @kernel
 def is_clear(x: float, y: float, reach: float, obstacles: Floats, gate_walls: Floats) -> bool:
-    """True only if nothing fixed lies within `reach` of the point."""
+    """True only if no wall, obstacle or gate lies within `reach` of the point."""
     clear = abs(x) + reach < HALF_WIDTH and abs(y) + reach < HALF_HEIGHT
     for i in range(len(obstacles)):
         clear &= (x - obstacles[i, 0]) ** 2 + (y - obstacles[i, 1]) ** 2 > (reach + OBSTACLE_RADIUS) ** 2
@@ -32,7 +32,7 @@ def from_rectangle(x: float, y: float, rectangles: Floats, i: int) -> tuple[floa
 
 @kernel
 def find_contacts(
-    rules: Record,
+    params: Record,
     world: Record,
     robots: Records,
     corners: Floats,
@@ -41,8 +41,8 @@ def find_contacts(
     contacts: Records,
 ) -> int:
     """Fills `contacts` and returns how many there are. A contact acts only if its gap would close."""
-    margin = SPARE_REACH + TICK * (abs(world.vx) + abs(world.vy) + abs(world.spin) * rules.ring_radius)
-    if is_clear(world.x, world.y, rules.ring_radius + ROBOT_RADIUS + margin, obstacles, gate_walls):
+    margin = ACCELERATION_MARGIN + TICK * (abs(world.vx) + abs(world.vy) + abs(world.spin) * params.ring_radius)
+    if is_clear(world.x, world.y, params.ring_radius + ROBOT_RADIUS + margin, obstacles, gate_walls):
         return 0
     count = 0
     for part in range(len(robots) + max(len(corners), 1)):
@@ -53,11 +53,11 @@ def find_contacts(
         elif len(corners):
             arm_x, arm_y, radius = corners[part - len(robots), 0], corners[part - len(robots), 1], SKIN
         else:
-            arm_x, arm_y, radius = 0.0, 0.0, rules.payload_radius
+            arm_x, arm_y, radius = 0.0, 0.0, params.payload_radius
         for surface in range(2 + len(obstacles) + len(gate_walls)):
             nx, ny, distance = _surface(surface, world.x + arm_x, world.y + arm_y, obstacles, gate_walls)
             if distance - radius < margin:
-                _fill(contacts[count], arm_x, arm_y, radius, nx, ny, distance)
+                _write(contacts[count], arm_x, arm_y, radius, nx, ny, distance)
                 count += 1
     for edge in range(len(corners)):
         x, y = corners[edge - 1, 0], corners[edge - 1, 1]
@@ -69,14 +69,14 @@ def find_contacts(
             to_x, to_y = post_x - world.x - x, post_y - world.y - y
             along, outside = (to_x * dx + to_y * dy) / (length * length), -to_x * nx - to_y * ny
             if 0 < along < 1 and 0 < outside < post_radius + SKIN + margin:
-                _fill(contacts[count], x + along * dx, y + along * dy, SKIN, nx, ny, outside - post_radius)
+                _write(contacts[count], x + along * dx, y + along * dy, SKIN, nx, ny, outside - post_radius)
                 count += 1
     return count
 
 
 @kernel
-def _fill(contact: Record, arm_x: float, arm_y: float, radius: float, nx: float, ny: float, distance: float) -> None:
-    """For a round part whose centre is `distance` from a surface."""
+def _write(contact: Record, arm_x: float, arm_y: float, radius: float, nx: float, ny: float, distance: float) -> None:
+    """Writes the contact of a round part whose centre is `distance` from a surface."""
     contact.nx, contact.ny = nx, ny
     contact.normal_lever = arm_x * ny - arm_y * nx
     contact.tangent_lever = arm_x * nx + arm_y * ny - radius
@@ -86,7 +86,7 @@ def _fill(contact: Record, arm_x: float, arm_y: float, radius: float, nx: float,
 
 @kernel
 def _post(index: int, obstacles: Floats, gate_walls: Floats) -> tuple[float, float, float]:
-    """The centre and radius of what an edge can meet between its corners: obstacles, then the gate's corners."""
+    """The centre and radius of a disc that a polygon's edge can hit: the obstacles, then the gate's corners."""
     if index < len(obstacles):
         return obstacles[index, 0], obstacles[index, 1], OBSTACLE_RADIUS
     wall, corner = divmod(index - len(obstacles), 4)
@@ -95,7 +95,7 @@ def _post(index: int, obstacles: Floats, gate_walls: Floats) -> tuple[float, flo
 
 @kernel
 def _surface(index: int, x: float, y: float, obstacles: Floats, gate_walls: Floats) -> tuple[float, float, float]:
-    """The outward normal of a surface and a point's distance from it: two nearest walls, obstacles, then the gate."""
+    """A surface's normal, and a point's distance from it. The order is two nearest walls, obstacles, gate walls."""
     if index == 0:
         return -math.copysign(1.0, x), 0.0, HALF_WIDTH - abs(x)
     if index == 1:

@@ -1,4 +1,4 @@
-"""How the gate narrows as training goes on."""
+"""The curriculum that narrows the gate during training."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from swarm_sim.config import TransportConfig
 
 WIDEST_GAP, NARROWING = 10.0, 0.5
-EPISODES_A_STAGE = 50
+EPISODES_PER_STAGE = 50
 WINDOW, SUCCESSES_NEEDED = 20, 16
 
 
@@ -34,7 +34,7 @@ class GateCurriculum:
     def _stage_is_over(self) -> bool:
         if self._kind == 2:
             return self._finished >= WINDOW and int(self._outcomes.sum()) >= SUCCESSES_NEEDED
-        return self._kind == 1 and self._finished == EPISODES_A_STAGE
+        return self._kind == 1 and self._finished == EPISODES_PER_STAGE
 
     def state(self) -> NDArray[np.int64]:
         return np.array([self._stage, self._finished, *self._outcomes], np.int64)

@@ -1,35 +1,35 @@
 """One implicit Euler step for the payload and its robots, as a single rigid body.
 
-The new velocity minimises a convex cost: the change in momentum, plus a Huber term for each friction (whose slope is
-regularised Coulomb friction), plus a stiff one-sided term for each contact. Each pass reweights the terms and solves a
-3x3 system (Newton's method). All robots enter one sum, so their order does not matter.
+The new velocity minimises a convex cost: the change in momentum, plus a Huber term for each friction (whose gradient
+is regularised Coulomb friction), plus a stiff one-sided term for each contact. Each Newton iteration solves a
+3x3 system. All robots enter one sum, so their order does not matter.
 """
 
 import math
 
 from swarm_sim.arena import CONTACT_FRICTION, FULL_SLIP, GROUND_FORCE, GROUND_TORQUE, ROBOT_MASS, TICK
-from swarm_sim.compiling import kernel
+from swarm_sim.jit import kernel
 from swarm_sim.records import Record, Records
 
-# Newtons for each m/s by which a contact is violated: a load of 1000 N sinks in by 0.1 mm.
+# Newtons per m/s by which a contact is violated: a load of 1000 N sinks in by 0.1 mm.
 CONTACT_STIFFNESS = 1e6
 SPEED_TOLERANCE = 1e-7
 FRICTION_TOLERANCE = 1e-2
-MAX_PASSES = 200
-MAX_FRICTION_ROUNDS = 8
+MAX_NEWTON_ITERATIONS = 200
+MAX_FRICTION_ITERATIONS = 8
 
 # vx, vy and spin, or a direction in that space.
 Twist = tuple[float, float, float]
-# The cost, its gradient (3) and the upper triangle of its Hessian (6).
+# A local quadratic model of the cost: its value, its gradient (3) and the upper triangle of its Hessian (6).
 Model = tuple[float, float, float, float, float, float, float, float, float, float]
 
 
 @kernel
-def next_velocity(rules: Record, world: Record, robots: Records, contacts: Records, count: int) -> Twist:
+def next_velocity(params: Record, world: Record, robots: Records, contacts: Records, count: int) -> Twist:
     velocity = (world.vx, world.vy, world.spin)
     # Friction at a contact is bounded by its load, which is known only after a solve.
-    for _ in range(MAX_FRICTION_ROUNDS):
-        velocity = _minimise(rules, world, robots, contacts, count, velocity)
+    for _ in range(MAX_FRICTION_ITERATIONS):
+        velocity = _minimise(params, world, robots, contacts, count, velocity)
         change = 0.0
         for i in range(count):
             friction = CONTACT_FRICTION * CONTACT_STIFFNESS * max(-_clearance(contacts[i], velocity), 0.0)
@@ -41,11 +41,11 @@ def next_velocity(rules: Record, world: Record, robots: Records, contacts: Recor
 
 
 @kernel
-def _minimise(rules: Record, world: Record, robots: Records, contacts: Records, count: int, best: Twist) -> Twist:
+def _minimise(params: Record, world: Record, robots: Records, contacts: Records, count: int, best: Twist) -> Twist:
     lowest, step = math.inf, (0.0, 0.0, 0.0)
-    for _ in range(MAX_PASSES):
+    for _ in range(MAX_NEWTON_ITERATIONS):
         trial = (best[0] + step[0], best[1] + step[1], best[2] + step[2])
-        model = _model(rules, world, robots, contacts, count, trial)
+        model = _model(params, world, robots, contacts, count, trial)
         if model[0] < lowest:
             best, lowest, step = trial, model[0], _newton_step(model)
         else:
@@ -56,10 +56,10 @@ def _minimise(rules: Record, world: Record, robots: Records, contacts: Records, 
 
 
 @kernel
-def _model(rules: Record, world: Record, robots: Records, contacts: Records, count: int, velocity: Twist) -> Model:
+def _model(params: Record, world: Record, robots: Records, contacts: Records, count: int, velocity: Twist) -> Model:
     vx, vy, spin = velocity
     dvx, dvy, dspin = vx - world.vx, vy - world.vy, spin - world.spin
-    radius = rules.payload_radius
+    radius = params.payload_radius
     model = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
     centripetal = world.spin * world.spin * TICK
     x, y = world.arm_x, world.arm_y
@@ -75,8 +75,8 @@ def _model(rules: Record, world: Record, robots: Records, contacts: Records, cou
             x, y = robot.arm_x, robot.arm_y
             gain_x, gain_y = dvx - dspin * y - centripetal * x, dvy + dspin * x - centripetal * y
             model = _add_planar_spring(model, x, y, gain_x, gain_y, ROBOT_MASS / TICK)
-            wanted = (robot.left + robot.right) * 0.005
-            slip_x, slip_y = vx - spin * y - wanted * robot.cos, vy + spin * x - wanted * robot.sin
+            drive_speed = (robot.left + robot.right) * 0.005
+            slip_x, slip_y = vx - spin * y - drive_speed * robot.cos, vy + spin * x - drive_speed * robot.sin
             model = _add_planar_friction(model, x, y, slip_x, slip_y, world.traction)
     for i in range(count):
         contact = contacts[i]
@@ -91,21 +91,21 @@ def _model(rules: Record, world: Record, robots: Records, contacts: Records, cou
 
 @kernel
 def _clearance(contact: Record, velocity: Twist) -> float:
-    """The gap left after the tick, divided by the tick."""
+    """The gap that would be left after the tick, divided by the tick's duration."""
     speed: float = contact.nx * velocity[0] + contact.ny * velocity[1] + contact.normal_lever * velocity[2]
     closing: float = contact.closing
     return closing + speed
 
 
 @kernel
-def _add(model: Model, along: Twist, cost: float, slope: float, curvature: float) -> Model:
+def _add(model: Model, along: Twist, cost: float, grad: float, curvature: float) -> Model:
     """Adds a term that depends on the velocity along one direction."""
     a, b, c = along
     return (
         model[0] + cost,
-        model[1] + slope * a,
-        model[2] + slope * b,
-        model[3] + slope * c,
+        model[1] + grad * a,
+        model[2] + grad * b,
+        model[3] + grad * c,
         model[4] + curvature * a * a,
         model[5] + curvature * a * b,
         model[6] + curvature * a * c,
@@ -129,7 +129,7 @@ def _add_friction(model: Model, along: Twist, slip: float, limit: float) -> Mode
 
 @kernel
 def _add_planar_spring(model: Model, x: float, y: float, speed_x: float, speed_y: float, weight: float) -> Model:
-    """A spring along each axis at the point (x, y) from the payload's centre, with the zeros left out."""
+    """A spring along each axis at the point (x, y) from the payload's centre, with the zero terms omitted."""
     return (
         model[0] + weight * (speed_x * speed_x + speed_y * speed_y) / 2,
         model[1] + weight * speed_x,

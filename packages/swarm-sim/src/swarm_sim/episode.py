@@ -30,7 +30,7 @@ class Episode:
 
 
 def draw_episode(config: TransportConfig, random: np.random.Generator, gap: float) -> Episode:
-    """The gap takes no part in the draws, so a curriculum changes nothing but the gate's walls."""
+    """The random draws do not depend on `gap`, so a curriculum changes only the gate's walls."""
     ring = config.ring_radius
     growth, reach = max(ring - SMALLEST_RING, 0.0), ring + ROBOT_RADIUS
     start = (random.uniform(START_X[0] + growth, START_X[1]), random.uniform(growth - START_Y, START_Y - growth))

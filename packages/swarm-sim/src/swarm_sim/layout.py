@@ -1,4 +1,4 @@
-"""Where things stand in one episode."""
+"""The positions of an episode's start, obstacles and gate."""
 
 import math
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ class Layout:
 
     @property
     def blocked(self) -> bool:
-        """Whether the swarm's outer circle would touch anything on a straight run from the start to success."""
+        """Whether the swarm's outer circle would touch anything on a straight line from the start to the goal."""
         start, to_goal = complex(*self.start), complex(*ARENA.goal) - complex(*self.start)
         end = start + to_goal * (1 - ARENA.goal_radius / max(abs(to_goal), ARENA.goal_radius))
         reach = self.ring_radius + ARENA.robot_radius

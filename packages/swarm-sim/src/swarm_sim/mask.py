@@ -1,4 +1,4 @@
-"""Which proximity readings a robot ignores. The rule needs only its own observation and a few constants."""
+"""Masks the proximity readings of the payload and teammates. It needs only a robot's own observation."""
 
 import math
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from swarm_sim.config import TransportConfig
 from swarm_sim.tick import FIRST_RAY, PAYLOAD_BEARING, PAYLOAD_DISTANCE
 
 PUBLISHED_DEGREES = 60.0
-# On a ring, a neighbour's centre lies under 90 degrees from the payload's, and its body spans 30 more if they touch.
+# On a ring, a neighbour's centre is within 90 degrees of the payload's bearing, and its body spans up to 30 more.
 RING_DEGREES = 120.0
 # Robots shift in their grip. In ARGoS, the rim of a teammate was seen up to 3.2 cm farther out than it should be.
 TEAM_MARGIN = ROBOT_RADIUS + 0.05
-_SPARE_DEGREES = 5.0
+_MARGIN_DEGREES = 5.0
 _KHEPERA_SENSORS = 8
 
 
@@ -28,9 +28,9 @@ class SensorMask:
     degrees: float
     """Every sensor within this angle is masked."""
     team_degrees: float = 0.0
-    """Within this angle, so is one whose ray ends among the team."""
+    """Within this angle, a sensor is also masked if its ray ends inside the team's circle."""
     team_radius: float = 0.0
-    """The team stands within this radius, or within the robot's own distance from the payload if that is more."""
+    """The radius of the team's circle. The robot's own distance from the payload is used if that is larger."""
 
     @classmethod
     def of(cls, config: TransportConfig) -> Self:
@@ -58,7 +58,7 @@ class SensorMask:
         # A Khepera IV's first sensor looks straight ahead. A foot-bot's looks half a spacing to the left.
         rays = (np.arange(sensors) + (0.0 if is_khepera else 0.5)) * (360 / sensors)
         angle = np.abs((rays - observation[..., PAYLOAD_BEARING, None] + 180) % 360 - 180)
-        if is_khepera:  # Its sensors reach only 12 cm, which never leads out of the team within these angles.
+        if is_khepera:  # Its sensors reach only 12 cm, so within these angles every ray ends inside the team.
             return np.asarray(angle < max(self.degrees, self.team_degrees))
         own = observation[..., PAYLOAD_DISTANCE, None].astype(np.float64)
         length = ROBOT_RADIUS + READING_SCALE / np.maximum(readings, 1e-9) - READING_OFFSET
@@ -68,12 +68,12 @@ class SensorMask:
 
 
 def _widest_angle(corners: outline.Corners, robots: int) -> float:
-    """The farthest from the payload's bearing that any robot sees a teammate or the payload, with some to spare."""
+    """The widest angle from the payload's bearing at which a robot sees its team or the payload, plus a margin."""
     directions = np.exp(1j * math.tau * np.arange(robots) / robots)
-    places = outline.stopping_distances(corners, directions, GRIP_REACH) * directions
+    positions = outline.grip_distances(corners, directions, GRIP_REACH) * directions
     inward = -directions[:, None]
-    to_corners = (corners - places[:, None]) / inward
-    to_others = ((places - places[:, None]) / inward)[~np.eye(robots, dtype=bool)]
+    to_corners = (corners - positions[:, None]) / inward
+    to_others = ((positions - positions[:, None]) / inward)[~np.eye(robots, dtype=bool)]
     to_rims = np.abs(np.angle(to_others)) + np.arcsin(np.minimum(ROBOT_RADIUS / np.abs(to_others), 1))
     widest = math.degrees(max(np.abs(np.angle(to_corners)).max(), to_rims.max(initial=0)))
-    return max(widest + _SPARE_DEGREES, RING_DEGREES)
+    return max(widest + _MARGIN_DEGREES, RING_DEGREES)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from swarm_sim.compiling import kernel
+from swarm_sim.jit import kernel
 from swarm_sim.records import Record
 from swarm_sim.tick import (
     FIRST_RAY,
@@ -19,24 +19,24 @@ from swarm_sim.tick import (
 
 
 @kernel
-def add_noise(rules: Record, world: Record, out: Tick, w: int) -> None:
-    seen = out.observation[w]
-    for i in range(len(seen)):
-        first = (world.tick * len(seen) + i) * OBSERVATION_SIZE
+def add_noise(params: Record, world: Record, out: Tick, w: int) -> None:
+    obs = out.observation[w]
+    for i in range(len(obs)):
+        first = (world.tick * len(obs) + i) * OBSERVATION_SIZE
         for entry in (GOAL_DISTANCE, PAYLOAD_DISTANCE, PAYLOAD_TO_GOAL):
-            seen[i, entry] = max(seen[i, entry] + rules.distance_noise * _normal(world.noise_key, first + entry), 0.0)
+            obs[i, entry] = max(obs[i, entry] + params.distance_noise * _normal(world.noise_key, first + entry), 0.0)
         for entry in (GOAL_BEARING, PAYLOAD_BEARING):
-            bearing = seen[i, entry] + rules.bearing_noise * _normal(world.noise_key, first + entry)
-            seen[i, entry] = 180 - (180 - bearing) % 360
+            bearing = obs[i, entry] + params.bearing_noise * _normal(world.noise_key, first + entry)
+            obs[i, entry] = 180 - (180 - bearing) % 360
         for entry in range(FIRST_RAY, OBSERVATION_SIZE):
-            if seen[i, entry] > 0:
-                factor = math.exp(rules.proximity_noise * _normal(world.noise_key, first + entry))
-                seen[i, entry] = min(seen[i, entry] * factor, 1.0)
+            if obs[i, entry] > 0:
+                factor = math.exp(params.proximity_noise * _normal(world.noise_key, first + entry))
+                obs[i, entry] = min(obs[i, entry] * factor, 1.0)
 
 
 @kernel
 def _normal(key: int, count: int) -> float:
-    """That draw of SplitMix64 (Steele et al., 2014), its two halves through the Box-Muller transform."""
+    """A standard normal: Box-Muller on the two halves of output `count` of SplitMix64 (Steele et al., 2014)."""
     bits = np.uint64(key) + np.uint64(count + 1) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -15,12 +15,12 @@ NAMED = {
 
 RANDOM_CORNERS = 6
 RANDOM_RADII = (0.4, 0.8)
-# A corner strays by up to a quarter of the even spacing, so no edge spans more than a right angle.
+# A corner's angle deviates by up to a quarter of the even spacing, so no edge spans more than a right angle.
 RANDOM_INRADIUS = RANDOM_RADII[0] * math.cos(math.pi / 4)
 
 
 def corners_of(points: object) -> Corners:
-    """From (x, y) pairs in either direction. Raises ValueError unless they go once around the centre."""
+    """Converts (x, y) pairs in either winding order. Raises ValueError unless they circle the centre once."""
     corners: Corners = np.asarray(points, np.float64) @ np.array([1, 1j])
     sweeps = np.roll(corners, -1) * corners.conj()
     one_way = (sweeps.imag > 0).all() or (sweeps.imag < 0).all()
@@ -43,13 +43,13 @@ def steepest_random_corners() -> Corners:
 
 
 def inradius(corners: Corners) -> float:
-    """From the centre to the nearest point of the outline."""
+    """The distance from the centre to the nearest point of the outline."""
     edges = np.roll(corners, -1) - corners
     return float(np.abs(corners + (-corners / edges).real.clip(0, 1) * edges).min())
 
 
 def centroid_and_gyration(corners: Corners) -> tuple[complex, float]:
-    """Of a uniform plate: its centre of mass, and its moment of inertia about that for each kilogram."""
+    """A uniform plate's centre of mass, and its moment of inertia per kilogram about that centre."""
     a, b = corners, np.roll(corners, -1)
     areas = (a.conj() * b).imag
     centroid = complex(np.average((a + b) / 3, weights=areas))
@@ -57,9 +57,9 @@ def centroid_and_gyration(corners: Corners) -> tuple[complex, float]:
     return centroid, float(about_centre) - abs(centroid) ** 2
 
 
-def stopping_distances(corners: Corners, directions: Corners, gap: float) -> NDArray[np.float64]:
-    """How far from the centre a point stops that comes in along each direction, until it is `gap` from the outline."""
-    a = corners / directions[:, None]  # Turned, so that each direction is the x axis.
+def grip_distances(corners: Corners, directions: Corners, gap: float) -> NDArray[np.float64]:
+    """Along each direction from the centre, the distance of the outermost point that is `gap` from the outline."""
+    a = corners / directions[:, None]  # Rotated so that each direction is the x axis.
     edges = np.roll(a, -1, axis=1) - a
     with np.errstate(invalid="ignore", divide="ignore"):
         at_corner = a.real + np.sqrt(gap**2 - a.imag**2)

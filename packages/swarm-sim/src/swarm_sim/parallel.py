@@ -1,4 +1,4 @@
-"""The way in to the PettingZoo environment, importable without PettingZoo."""
+"""Creates the PettingZoo environment. This module imports without PettingZoo."""
 
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any

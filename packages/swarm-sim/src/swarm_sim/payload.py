@@ -14,12 +14,12 @@ from swarm_sim.config import TransportConfig
 
 @dataclass(frozen=True, eq=False)
 class Payload:
-    """Lengths are from its centre, at zero yaw."""
+    """Positions are relative to its centre, at zero yaw."""
 
     corners: outline.Corners
     """Empty for a disc."""
     grips: NDArray[np.float64]
-    """[robots]: how far out each stands."""
+    """[robots]: each robot's distance from the centre."""
     centre_of_mass: complex
     mass: float
     inertia: float
@@ -28,10 +28,10 @@ class Payload:
 
 
 def draw_payload(config: TransportConfig, random: np.random.Generator) -> Payload:
-    spans = (config.payload_mass, config.ground_friction, config.wheel_traction)
-    *shares, direction = random.random(len(spans) + 1).tolist()
+    ranges = (config.payload_mass, config.ground_friction, config.wheel_traction)
+    *draws, direction = random.random(len(ranges) + 1).tolist()
     mass, friction, traction = (
-        span[0] + share * (span[-1] - span[0]) for span, share in zip(spans, shares, strict=True)
+        ends[0] + draw * (ends[-1] - ends[0]) for ends, draw in zip(ranges, draws, strict=True)
     )
     robots = config.num_robots
     if config.payload_shape == "disc":
@@ -40,7 +40,7 @@ def draw_payload(config: TransportConfig, random: np.random.Generator) -> Payloa
     else:
         corners = outline.random_corners(random) if config.payload_shape == "random" else config.corners
         corners = corners * config.payload_growth
-        grips = outline.stopping_distances(corners, np.exp(1j * math.tau * np.arange(robots) / robots), GRIP_REACH)
+        grips = outline.grip_distances(corners, np.exp(1j * math.tau * np.arange(robots) / robots), GRIP_REACH)
         centroid, gyration = outline.centroid_and_gyration(corners)
     centre_of_mass = centroid + cmath.rect(config.mass_offset, math.tau * direction)
     return Payload(corners, grips, centre_of_mass, mass, mass * gyration, friction, traction)

@@ -24,7 +24,7 @@ HIGH = np.array([FARTHEST, 180, MAX_WHEEL_CM, MAX_WHEEL_CM, FARTHEST, 180, FARTH
 
 
 class TransportEnv(ParallelEnv):  # type: ignore[misc]
-    """A robot that fails is terminated and leaves `agents`. Its info says whether it `failed` or saw `success`."""
+    """A robot that fails is terminated and leaves `agents`. Its info holds the flags `failed` and `success`."""
 
     def __init__(self, config: TransportConfig, *, continuous: bool = False) -> None:
         self.metadata = {"name": "swarm_transport_v0", "render_modes": []}
@@ -47,7 +47,7 @@ class TransportEnv(ParallelEnv):  # type: ignore[misc]
         return self.action_spaces[agent]
 
     def reset(self, seed: int | None = None, options: Mapping[str, Any] | None = None) -> tuple[Observations, Infos]:
-        """With no seed, the episode follows from the last seed given. The one option is `held_out`."""
+        """With no seed, the episode is derived from the last seed given. The only option is `held_out`."""
         held_out = bool(options and options.get("held_out"))
         tick = self.transport.reset(int(self._seeds.integers(2**63)) if seed is None else seed, held_out=held_out)
         if seed is not None:

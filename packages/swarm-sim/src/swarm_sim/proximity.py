@@ -14,20 +14,20 @@ from swarm_sim.arena import (
     READING_SCALE,
     ROBOT_RADIUS,
 )
-from swarm_sim.compiling import kernel
 from swarm_sim.contacts import from_rectangle
+from swarm_sim.jit import kernel
 from swarm_sim.mask import TEAM_MARGIN
 from swarm_sim.records import Floats, Record, Records
 
-# Rays are cast from the robot's centre, and its radius is taken off afterwards.
-SIGHT = ROBOT_RADIUS + RAY_RANGE
+# Rays are cast from the robot's centre, and its radius is subtracted afterwards.
+RAY_LENGTH = ROBOT_RADIUS + RAY_RANGE
 RAY_COS = np.cos((np.arange(RAYS) + 0.5) * math.tau / RAYS)
 RAY_SIN = np.sin((np.arange(RAYS) + 0.5) * math.tau / RAYS)
 
 
 @kernel
 def sense(
-    rules: Record,
+    params: Record,
     robots: Records,
     index: int,
     corners: Floats,
@@ -41,9 +41,9 @@ def sense(
     for k in range(RAYS):
         ranges[k] = math.inf
 
-    if HALF_WIDTH - abs(robot.x) <= SIGHT:
+    if HALF_WIDTH - abs(robot.x) <= RAY_LENGTH:
         _cast_at_wall(robot, math.copysign(1.0, robot.x), 0.0, HALF_WIDTH - abs(robot.x), ranges)
-    if HALF_HEIGHT - abs(robot.y) <= SIGHT:
+    if HALF_HEIGHT - abs(robot.y) <= RAY_LENGTH:
         _cast_at_wall(robot, 0.0, math.copysign(1.0, robot.y), HALF_HEIGHT - abs(robot.y), ranges)
     for i in range(len(obstacles)):
         _cast_at_disc(robot, obstacles[i, 0] - robot.x, obstacles[i, 1] - robot.y, OBSTACLE_RADIUS, ranges)
@@ -51,22 +51,22 @@ def sense(
         _cast_at_rectangle(robot, gate_walls, i, ranges)
     for i in range(len(corners)):
         _cast_at_edge(robot, corners, i, ranges)
-    if rules.sees_payload and not len(corners):
-        _cast_at_disc(robot, -robot.arm_x, -robot.arm_y, rules.payload_radius, ranges)
-    for hops in range(-rules.seen_neighbours, rules.seen_neighbours + 1):
+    if params.sees_payload and not len(corners):
+        _cast_at_disc(robot, -robot.arm_x, -robot.arm_y, params.payload_radius, ranges)
+    for hops in range(-params.seen_neighbours, params.seen_neighbours + 1):
         if hops:
             other = robots[(index + hops) % len(robots)]
             if other.alive:
                 _cast_at_disc(robot, other.x - robot.x, other.y - robot.y, ROBOT_RADIUS, ranges)
 
-    inward_x, inward_y = in_frame(robot, -robot.arm_x / robot.grip, -robot.arm_y / robot.grip)
-    own, team = robot.grip, max(robot.grip, rules.team_radius) + TEAM_MARGIN
+    inward_x, inward_y = to_robot_frame(robot, -robot.arm_x / robot.grip, -robot.arm_y / robot.grip)
+    own, team = robot.grip, max(robot.grip, params.team_radius) + TEAM_MARGIN
     total = 0.0
     for k in range(RAYS):
         reading, cos = 0.0, RAY_COS[k] * inward_x + RAY_SIN[k] * inward_y
-        if ranges[k] <= SIGHT and cos <= rules.mask_cos:
+        if ranges[k] <= RAY_LENGTH and cos <= params.mask_cos:
             length = max(ranges[k], ROBOT_RADIUS + READING_SCALE - READING_OFFSET)
-            if cos <= rules.team_cos or own * own + length * length - 2 * own * length * cos >= team * team:
+            if cos <= params.team_cos or own * own + length * length - 2 * own * length * cos >= team * team:
                 reading = READING_SCALE / max(ranges[k] - ROBOT_RADIUS + READING_OFFSET, READING_SCALE)
                 total += reading
         readings[k] = reading
@@ -74,14 +74,14 @@ def sense(
 
 
 @kernel
-def in_frame(robot: Record, x: float, y: float) -> tuple[float, float]:
-    """A vector as the robot sees it: ahead, and to the left."""
+def to_robot_frame(robot: Record, x: float, y: float) -> tuple[float, float]:
+    """Rotates a vector into the robot's frame, where x is ahead and y is to the left."""
     return x * robot.cos + y * robot.sin, y * robot.cos - x * robot.sin
 
 
 @kernel
 def _cast_at_wall(robot: Record, towards_x: float, towards_y: float, distance: float, ranges: Floats) -> None:
-    x, y = in_frame(robot, towards_x, towards_y)
+    x, y = to_robot_frame(robot, towards_x, towards_y)
     for k in range(RAYS):
         approach = RAY_COS[k] * x + RAY_SIN[k] * y
         ranges[k] = min(ranges[k], distance / approach if approach > 0 else math.inf)
@@ -90,9 +90,9 @@ def _cast_at_wall(robot: Record, towards_x: float, towards_y: float, distance: f
 @kernel
 def _cast_at_disc(robot: Record, dx: float, dy: float, radius: float, ranges: Floats) -> None:
     squared = dx * dx + dy * dy
-    if squared > (SIGHT + radius) ** 2:
+    if squared > (RAY_LENGTH + radius) ** 2:
         return
-    x, y = in_frame(robot, dx, dy)
+    x, y = to_robot_frame(robot, dx, dy)
     tangent = math.sqrt(max(squared - radius * radius, 0.0))
     for k in range(RAYS):
         along = RAY_COS[k] * x + RAY_SIN[k] * y
@@ -102,9 +102,9 @@ def _cast_at_disc(robot: Record, dx: float, dy: float, radius: float, ranges: Fl
 
 @kernel
 def _cast_at_edge(robot: Record, corners: Floats, i: int, ranges: Floats) -> None:
-    """The payload's edge that ends at corner i. Seen from outside it runs clockwise."""
-    x0, y0 = in_frame(robot, corners[i, 0] - robot.arm_x, corners[i, 1] - robot.arm_y)
-    x1, y1 = in_frame(robot, corners[i - 1, 0] - robot.arm_x, corners[i - 1, 1] - robot.arm_y)
+    """Casts at the payload's edge that ends at corner i, unless that edge faces away from the robot."""
+    x0, y0 = to_robot_frame(robot, corners[i, 0] - robot.arm_x, corners[i, 1] - robot.arm_y)
+    x1, y1 = to_robot_frame(robot, corners[i - 1, 0] - robot.arm_x, corners[i - 1, 1] - robot.arm_y)
     area = x0 * y1 - y0 * x1
     if area <= 0:
         return
@@ -117,7 +117,7 @@ def _cast_at_edge(robot: Record, corners: Floats, i: int, ranges: Floats) -> Non
 @kernel
 def _cast_at_rectangle(robot: Record, rectangles: Floats, i: int, ranges: Floats) -> None:
     dx, dy = from_rectangle(robot.x, robot.y, rectangles, i)
-    if dx * dx + dy * dy > SIGHT * SIGHT:
+    if dx * dx + dy * dy > RAY_LENGTH * RAY_LENGTH:
         return
     for k in range(RAYS):
         per_x = 1 / (RAY_COS[k] * robot.cos - RAY_SIN[k] * robot.sin)

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swarm_sim.arena import AXLE, GOAL_RADIUS, GOAL_X, GOAL_Y, MAX_WHEEL_CM, RAYS, TICK
-from swarm_sim.compiling import cached, kernel, source_digest
 from swarm_sim.contacts import find_contacts, is_clear
 from swarm_sim.dynamics import next_velocity
+from swarm_sim.jit import cached, kernel, source_digest
 from swarm_sim.noise import add_noise
-from swarm_sim.proximity import SIGHT, in_frame, sense
+from swarm_sim.proximity import RAY_LENGTH, sense, to_robot_frame
 from swarm_sim.records import SKIP, STEP, Floats, Record, Records
 from swarm_sim.tick import (
     FIRST_RAY,
@@ -41,13 +41,13 @@ def _length(x: float, y: float) -> float:
 
 @kernel
 def _bearing(robot: Record, x: float, y: float) -> np.float32:
-    ahead, left = in_frame(robot, x, y)
+    ahead, left = to_robot_frame(robot, x, y)
     degrees = np.float32(math.degrees(math.atan2(left, ahead)))
     return np.float32(180) if degrees == -180 else degrees
 
 
 @kernel
-def _drive(world: Record, robots: Records, increments: Floats) -> None:
+def _apply_actions(world: Record, robots: Records, increments: Floats) -> None:
     for i in range(len(robots)):
         robot = robots[i]
         if world.tick >= robot.fail_tick:
@@ -56,18 +56,18 @@ def _drive(world: Record, robots: Records, increments: Floats) -> None:
             robot.left = min(max(robot.left + increments[i, 0], -MAX_WHEEL_CM), MAX_WHEEL_CM)
             robot.right = min(max(robot.right + increments[i, 1], -MAX_WHEEL_CM), MAX_WHEEL_CM)
             if robot.left != robot.right:
-                _face(robot, robot.heading + (robot.right - robot.left) * (0.01 * TICK / AXLE))
+                _set_heading(robot, robot.heading + (robot.right - robot.left) * (0.01 * TICK / AXLE))
 
 
 @kernel
-def _face(robot: Record, heading: float) -> None:
+def _set_heading(robot: Record, heading: float) -> None:
     heading = _wrap(heading)
     robot.heading, robot.cos, robot.sin = heading, math.cos(heading), math.sin(heading)
 
 
 @kernel
-def _carry(world: Record, robots: Records, outline: Floats, corners: Floats) -> None:
-    """Puts the gripping robots, the centre of mass and the `corners` where the payload's pose says they are."""
+def _update_positions(world: Record, robots: Records, outline: Floats, corners: Floats) -> None:
+    """Updates the positions of the gripping robots, the centre of mass and the `corners` from the payload's pose."""
     cos, sin = math.cos(world.yaw), math.sin(world.yaw)
     world.arm_x, world.arm_y = world.slot_x * cos - world.slot_y * sin, world.slot_x * sin + world.slot_y * cos
     for i in range(len(outline)):
@@ -91,7 +91,7 @@ def _move(world: Record) -> float:
 
 
 @kernel
-def _report(world: Record, robots: Records, readings: Floats, out: Tick, w: int) -> None:
+def _observe(world: Record, robots: Records, readings: Floats, out: Tick, w: int) -> None:
     out.payload[w, 0], out.payload[w, 1], out.payload[w, 2] = world.x, world.y, world.yaw
     out.payload_velocity[w, 0], out.payload_velocity[w, 1] = world.vx, world.vy
     payload_to_goal = _length(GOAL_X - world.x, GOAL_Y - world.y)
@@ -115,7 +115,7 @@ def _report(world: Record, robots: Records, readings: Floats, out: Tick, w: int)
 
 @kernel
 def _sense_all(
-    rules: Record,
+    params: Record,
     world: Record,
     robots: Records,
     corners: Floats,
@@ -123,21 +123,23 @@ def _sense_all(
     gate_walls: Floats,
     readings: Floats,
 ) -> None:
-    """Sets each gripping robot's `proximity`. Its row of `readings` holds only where that is above 0."""
-    blind = not rules.senses_team and is_clear(world.x, world.y, rules.ring_radius + SIGHT, obstacles, gate_walls)
+    """Sets each gripping robot's `proximity`. Its row of `readings` is valid only if that is above 0."""
+    all_clear = not params.senses_team and is_clear(
+        world.x, world.y, params.ring_radius + RAY_LENGTH, obstacles, gate_walls
+    )
     for i in range(len(robots)):
         robot = robots[i]
         robot.proximity = 0.0
-        if robot.alive and not blind:
-            robot.proximity = sense(rules, robots, i, corners, obstacles, gate_walls, readings[i])
+        if robot.alive and not all_clear:
+            robot.proximity = sense(params, robots, i, corners, obstacles, gate_walls, readings[i])
 
 
 @kernel
-def _judge(rules: Record, world: Record, robots: Records, shared_reward: float, out: Tick, w: int) -> None:
-    """Closes a tick: the end of the episode, rewards and turns."""
+def _finish_tick(params: Record, world: Record, robots: Records, shared_reward: float, out: Tick, w: int) -> None:
+    """Records whether the episode has ended, and the tick's rewards and change of yaw."""
     arrived = (GOAL_X - world.x) ** 2 + (GOAL_Y - world.y) ** 2 < GOAL_RADIUS**2
     world.tick += 1
-    world.ended = arrived or world.tick >= rules.max_ticks
+    world.ended = arrived or world.tick >= params.max_ticks
     out.terminated[w], out.truncated[w] = arrived, world.ended and not arrived
     out.ticks[w] += 1
     out.last_turn[w] = world.spin * TICK
@@ -151,7 +153,7 @@ def _judge(rules: Record, world: Record, robots: Records, shared_reward: float, 
 def _compile(digest: str) -> Callable[..., None]:
     @cached
     def advance(
-        all_rules: Records,
+        all_params: Records,
         worlds: Records,
         all_robots: Records,
         outlines: Floats,
@@ -164,31 +166,31 @@ def _compile(digest: str) -> Callable[..., None]:
         readings: Floats,
         out: Tick,
     ) -> None:
-        """Steps or only observes each world, as `modes` says, into a Tick of zeros."""
-        _ = digest  # Held in the closure, it becomes part of the cache's key.
-        rules = all_rules[0]
+        """Steps, observes or skips each world according to `modes`, and fills `out`, which must be zeros."""
+        _ = digest  # Capturing it in the closure makes it part of numba's cache key.
+        params = all_params[0]
         for w in range(len(worlds)):
             if modes[w] == SKIP:
                 continue
             world, robots, obstacles, gate_walls = worlds[w], all_robots[w], all_obstacles[w], all_gate_walls[w]
             outline, corners = outlines[w], all_corners[w]
             if modes[w] == STEP:
-                while out.ticks[w] < rules.action_repeat and not world.ended:
-                    _drive(world, robots, increments[w])
-                    touching = find_contacts(rules, world, robots, corners, obstacles, gate_walls, contacts)
-                    world.vx, world.vy, world.spin = next_velocity(rules, world, robots, contacts, touching)
+                while out.ticks[w] < params.action_repeat and not world.ended:
+                    _apply_actions(world, robots, increments[w])
+                    touching = find_contacts(params, world, robots, corners, obstacles, gate_walls, contacts)
+                    world.vx, world.vy, world.spin = next_velocity(params, world, robots, contacts, touching)
                     shared_reward = _move(world)
-                    _carry(world, robots, outline, corners)
-                    _sense_all(rules, world, robots, corners, obstacles, gate_walls, readings)
-                    _judge(rules, world, robots, shared_reward, out, w)
+                    _update_positions(world, robots, outline, corners)
+                    _sense_all(params, world, robots, corners, obstacles, gate_walls, readings)
+                    _finish_tick(params, world, robots, shared_reward, out, w)
             else:
                 for i in range(len(robots)):
-                    _face(robots[i], robots[i].heading)
-                _carry(world, robots, outline, corners)
-                _sense_all(rules, world, robots, corners, obstacles, gate_walls, readings)
-            _report(world, robots, readings, out, w)
-            if rules.noisy:
-                add_noise(rules, world, out, w)
+                    _set_heading(robots[i], robots[i].heading)
+                _update_positions(world, robots, outline, corners)
+                _sense_all(params, world, robots, corners, obstacles, gate_walls, readings)
+            _observe(world, robots, readings, out, w)
+            if params.noisy:
+                add_noise(params, world, out, w)
 
     return advance
 

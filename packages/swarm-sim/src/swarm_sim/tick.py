@@ -1,4 +1,4 @@
-"""What the simulator returns."""
+"""The result of a step, and the layout of an observation."""
 
 from typing import NamedTuple, Self
 
@@ -13,7 +13,7 @@ OBSERVATION_SIZE = FIRST_RAY + RAYS
 
 
 class Tick(NamedTuple):
-    """W worlds of R robots after a step. The arrays belong to the caller."""
+    """W worlds of R robots after a step. Every step returns new arrays."""
 
     observation: NDArray[np.float32]
     """[W, R, 31]"""
@@ -36,7 +36,7 @@ class Tick(NamedTuple):
     payload: NDArray[np.float32]
     """[W, 3]: x, y, yaw."""
     payload_velocity: NDArray[np.float32]
-    """[W, 2]: its centre's, over the step's last tick."""
+    """[W, 2]: the velocity of the payload's centre over the step's last tick."""
 
     @classmethod
     def zeros(cls, worlds: int, robots: int) -> Self:

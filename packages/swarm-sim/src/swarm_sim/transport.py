@@ -14,7 +14,7 @@ from swarm_sim.curriculum import GateCurriculum
 from swarm_sim.episode import NEVER, draw_episode
 from swarm_sim.layout import Layout
 from swarm_sim.payload import Payload, draw_payload
-from swarm_sim.records import CONTACT, OBSERVE, ROBOT, SKIP, STEP, WORLD, Floats, rules_of
+from swarm_sim.records import CONTACT, OBSERVE, ROBOT, SKIP, STEP, WORLD, Floats, pack_params
 from swarm_sim.tick import OBSERVATION_SIZE, Tick
 
 STATE_VERSION = 1
@@ -34,7 +34,7 @@ class Transport:
         self.action_count = config.options_per_action**2
 
         self._actions = WheelActions(config, worlds, continuous)
-        self._rules = rules_of(config)
+        self._params = pack_params(config)
         self._curriculum = GateCurriculum(config)
         self._seed: int | None = None
         self._held_out = False
@@ -43,8 +43,8 @@ class Transport:
         self._obstacles = np.zeros((worlds, config.num_obstacles, 2))
         self._gate_walls = np.zeros((worlds, 2 * config.use_gate, 4))
         corners = len(draw_payload(config, np.random.default_rng(0)).corners)
-        self._outlines, self._turned_outlines = np.zeros((2, worlds, corners, 2))
-        # Working space for one world at a time: a part may touch each obstacle, and walls or the gate's corners.
+        self._outlines, self._rotated_outlines = np.zeros((2, worlds, corners, 2))
+        # Scratch space for one world at a time. Each part may touch every obstacle, and up to 8 walls or gate corners.
         self._scratch = (
             np.zeros((self.robots + 1 + 2 * corners) * (config.num_obstacles + 8), CONTACT),
             np.zeros((self.robots, RAYS)),
@@ -53,20 +53,20 @@ class Transport:
         self._slot_directions = np.cos(self._slots), np.sin(self._slots)
 
     def reset(self, seed: int, *, held_out: bool = False) -> Tick:
-        """Starts every world, and the curriculum, afresh. Held-out episodes come from a stream of their own."""
+        """Restarts every world and the curriculum. Held-out episodes use a separate random stream."""
         if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
             raise ValueError(f"seed must be an integer from 0 to 2**64 - 1, not {seed!r}")
         self._seed, self._held_out = int(seed), bool(held_out)
         self._curriculum = GateCurriculum(self.config)
         for world in range(self.worlds):
-            self._begin(world, episode=0)
+            self._start_episode(world, episode=0)
         return self._observe()
 
     def step(self, actions: ArrayLike, *, active: ArrayLike | None = None) -> Tick:
         """Applies integers [W, R], or wheel increments [W, R, 2] if continuous, on each of `action_repeat` ticks.
 
         A world whose episode ended on the last step ignores its action and begins the next. Worlds that are false in
-        `active` [W] are left as they are, and their rows of the result mean nothing.
+        `active` [W] are not stepped, and their rows of the result are meaningless.
         """
         self._require_reset()
         increments = self._actions.increments(actions)
@@ -77,7 +77,7 @@ class Transport:
                 raise ValueError(f"active must be {self.worlds} booleans, not {mask.dtype} of shape {mask.shape}")
             modes[~mask] = SKIP
         for world in (self._world["ended"] * modes).nonzero()[0].tolist():
-            self._begin(world, int(self._world["episode"][world]) + 1)
+            self._start_episode(world, int(self._world["episode"][world]) + 1)
             modes[world] = OBSERVE
         tick = self._advance(modes, increments)
         if self.config.gate_curriculum and not self._held_out:
@@ -100,7 +100,7 @@ class Transport:
 
     @property
     def headings(self) -> Floats:
-        """[W, R], where each robot's base points, in radians."""
+        """[W, R], each robot's heading in radians."""
         return np.array(self._robot["heading"], np.float64)
 
     def layout(self, world: int) -> Layout:
@@ -110,8 +110,8 @@ class Transport:
             start=(float(self._world["start_x"][world]), float(self._world["start_y"][world])),
             obstacles=self._obstacles[world].copy(),
             gate_walls=self._gate_walls[world].copy(),
-            payload_radius=float(self._rules["payload_radius"][0]),
-            ring_radius=float(self._rules["ring_radius"][0]),
+            payload_radius=float(self._params["payload_radius"][0]),
+            ring_radius=float(self._params["ring_radius"][0]),
             outline=self._outlines[world].copy(),
             centre_of_mass=(float(self._world["slot_x"][world]), float(self._world["slot_y"][world])),
         )
@@ -127,7 +127,7 @@ class Transport:
         gate_walls: ArrayLike | None = None,
         fail_ticks: ArrayLike | None = None,
     ) -> Tick:
-        """Changes the named parts of a running episode by hand, and observes all worlds. Overlaps are not checked.
+        """Overwrites the given parts of a running episode, and observes all worlds. Overlaps are not checked.
 
         `payload` is x, y and yaw, at rest; robot i grips it at yaw + 2 pi i / R. `headings` [R] are radians, `wheels`
         [R, 2] are cm/s, and `obstacles` and `gate_walls` are as in `Layout`. Robot i fails once `fail_ticks[i]` ticks
@@ -137,17 +137,17 @@ class Transport:
         row, robots = self._world[world], self._robot[world]
         if row["ended"]:
             raise ValueError(f"world {world} has ended its episode: step or reset before placing a scene")
-        pose = _checked("payload", payload, np.array([row["x"], row["y"], row["yaw"]]))
-        facing = _checked("headings", headings, robots["heading"])
-        speeds = _checked("wheels", wheels, np.stack([robots["left"], robots["right"]], axis=1))
-        centres = _checked("obstacles", obstacles, self._obstacles[world])
-        walls = _checked("gate_walls", gate_walls, self._gate_walls[world])
-        failures = _checked("fail_ticks", fail_ticks, robots["fail_tick"])
+        pose = _given_or_current("payload", payload, np.array([row["x"], row["y"], row["yaw"]]))
+        facing = _given_or_current("headings", headings, robots["heading"])
+        speeds = _given_or_current("wheels", wheels, np.stack([robots["left"], robots["right"]], axis=1))
+        centres = _given_or_current("obstacles", obstacles, self._obstacles[world])
+        walls = _given_or_current("gate_walls", gate_walls, self._gate_walls[world])
+        failures = _given_or_current("fail_ticks", fail_ticks, robots["fail_tick"])
         if np.abs(speeds).max() > MAX_WHEEL_CM:
             raise ValueError(f"wheels must be from {-MAX_WHEEL_CM} to {MAX_WHEEL_CM} cm/s")
 
         if payload is not None:
-            self._rest(world, pose[0], pose[1], math.remainder(pose[2], math.tau))
+            self._place_at_rest(world, pose[0], pose[1], math.remainder(pose[2], math.tau))
         robots["heading"], robots["left"], robots["right"] = facing, speeds[:, 0], speeds[:, 1]
         robots["fail_tick"] = np.where(failures < 0, NEVER, np.minimum(failures, NEVER))
         self._obstacles[world], self._gate_walls[world] = centres, walls
@@ -180,7 +180,7 @@ class Transport:
             **{f"world.{name}": self._world[name] for name in WORLD.names or ()},
             **{f"robot.{name}": self._robot[name] for name in ROBOT.names or ()},
             "outlines": self._outlines,
-            "turned_outlines": self._turned_outlines,
+            "turned_outlines": self._rotated_outlines,
             "obstacles": self._obstacles,
             "gate_walls": self._gate_walls,
         }
@@ -194,18 +194,18 @@ class Transport:
             **{name: array.copy() for name, array in self._arrays().items()},
         }
 
-    def _begin(self, world: int, episode: int) -> None:
+    def _start_episode(self, world: int, episode: int) -> None:
         stream = np.random.SeedSequence(self._seed, spawn_key=(self._held_out, world, episode))
         drawn = draw_episode(self.config, np.random.default_rng(stream), self.gate_gap)
-        self._rest(world, *drawn.start, drawn.yaw)
+        self._place_at_rest(world, *drawn.start, drawn.yaw)
         row, robots = self._world[world], self._robot[world]
         row["tick"], row["episode"], row["ended"], row["noise_key"] = 0, episode, False, drawn.noise_key
-        self._load(world, drawn.payload)
+        self._set_payload(world, drawn.payload)
         robots["heading"] = self._slots + (drawn.yaw + math.pi)
         robots["left"], robots["right"], robots["alive"], robots["fail_tick"] = 0, 0, True, drawn.fail_ticks
         self._obstacles[world].flat, self._gate_walls[world].flat = drawn.obstacles, drawn.gate_walls
 
-    def _load(self, world: int, payload: Payload) -> None:
+    def _set_payload(self, world: int, payload: Payload) -> None:
         row, robots = self._world[world], self._robot[world]
         row["mass"], row["inertia"] = payload.mass, payload.inertia
         row["friction"], row["traction"] = payload.friction, payload.traction
@@ -214,7 +214,7 @@ class Transport:
         robots["slot_x"], robots["slot_y"] = (payload.grips * axis for axis in self._slot_directions)
         self._outlines[world].flat = payload.corners.view(np.float64)
 
-    def _rest(self, world: int, x: float, y: float, yaw: float) -> None:
+    def _place_at_rest(self, world: int, x: float, y: float, yaw: float) -> None:
         row = self._world[world]
         row["x"], row["y"], row["yaw"], row["start_x"], row["start_y"] = x, y, yaw, x, y
         row["vx"] = row["vy"] = row["spin"] = 0
@@ -226,8 +226,8 @@ class Transport:
         from swarm_sim.stepping import advance  # Numba is slow to import.
 
         tick = Tick.zeros(self.worlds, self.robots)
-        scene = self._world, self._robot, self._outlines, self._turned_outlines, self._obstacles, self._gate_walls
-        advance(self._rules, *scene, modes, increments, *self._scratch, tick)
+        scene = self._world, self._robot, self._outlines, self._rotated_outlines, self._obstacles, self._gate_walls
+        advance(self._params, *scene, modes, increments, *self._scratch, tick)
         return tick
 
     def _require_reset(self) -> None:
@@ -240,7 +240,7 @@ class Transport:
             raise ValueError(f"world must be from 0 to {self.worlds - 1}, not {world}")
 
 
-def _checked(name: str, given: ArrayLike | None, current: NDArray[Any]) -> NDArray[Any]:
+def _given_or_current(name: str, given: ArrayLike | None, current: NDArray[Any]) -> NDArray[Any]:
     if given is None:
         return current
     values = np.asarray(given, np.float64)

@@ -1,4 +1,4 @@
-"""States and actions to and from frames, at the sizes that a handshake fixed."""
+"""Encodes and decodes states and actions, at the sizes given by a handshake."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -16,12 +16,12 @@ STATUS = FrameFormat("status", BYTE, 3)
 GATE = FrameFormat("gate", FLOAT, 4)
 EXPERIMENT_END = bytes([1, 1, 0])
 
-_view: Callable[..., Any] = np.frombuffer
+_frombuffer: Callable[..., Any] = np.frombuffer
 _STATE_FLAGS = {bytes([0, *flags]): flags for flags in itertools.product((False, True), repeat=2)}
 
 
 def state_formats(handshake: Handshake) -> dict[str, FrameFormat]:
-    """The frames after the status, in order, under the names of `State`'s fields."""
+    """The frames after the status, in order, keyed by the names of `State`'s fields."""
     robots = handshake.robots
     formats = [
         FrameFormat("observations", FLOAT, robots, handshake.observation_size),
@@ -68,21 +68,21 @@ class Codec:
         """The state's arrays share the frames' memory."""
         if [*map(len, frames)] != self._sizes:
             self._check(frames)
-        # One look at all the bytes clears nearly every state. Checking frame by frame would cost more than the trip.
+        # One scan of all the bytes accepts nearly every state. Checking each frame would cost more than the I/O.
         scratch = b"".join(frames)
         status = scratch[:3]
         if status not in _STATE_FLAGS or may_be_non_finite(scratch[6::4]):
             self._check(frames)
         if scratch[self._failures] != self._no_failures:
             self._arrays[1].read(frames[2])
-        state = State(*map(_view, frames[1:], self._row_dtypes))
+        state = State(*map(_frombuffer, frames[1:], self._row_dtypes))
         if self._ends_with_gate:
             state.obstacles, state.gate = None, state.obstacles
         state.episode_done, state.reached_goal = _STATE_FLAGS[status]
         return state
 
     def encode_actions(self, actions: ArrayLike | None) -> bytes:
-        """From [robots, 3]: the left and right wheels' increments, and nonzero to let go and stop."""
+        """Takes [robots, 3]: the left and right wheel increments, then nonzero to let go and stop."""
         return self._actions.write(actions)
 
     def decode_actions(self, frame: Bytes) -> Array:
@@ -90,14 +90,14 @@ class Codec:
 
     def _check(self, frames: Sequence[Bytes]) -> None:
         if len(frames) != len(self._formats):
-            raise self._miscounted([memoryview(frame).nbytes for frame in frames])
+            raise self._frame_count_error([memoryview(frame).nbytes for frame in frames])
         status, *_ = [form.read(frame) for form, frame in zip(self._formats, frames, strict=True)]
         if status[0]:
             raise ProtocolError(
                 f"the status frame ends the experiment, so it must come alone, not in {len(frames)} frames"
             )
 
-    def _miscounted(self, sizes: list[int]) -> ProtocolError:
+    def _frame_count_error(self, sizes: list[int]) -> ProtocolError:
         pairs = enumerate(itertools.zip_longest(sizes, self._sizes))
         first = next(index for index, (size, expected) in pairs if size != expected)
         if len(sizes) < len(self._sizes):

@@ -1,4 +1,4 @@
-"""What can go wrong between two ends."""
+"""The errors of the ARGoS protocol."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ class EndpointError(OSError):
 
 
 class PeerTimeout(TimeoutError):
-    """The far end of each of `endpoints` was silent for too long."""
+    """The peer at each of `endpoints` sent nothing within the timeout."""
 
     def __init__(self, message: str, endpoints: Sequence[str] = ()) -> None:
         super().__init__(message)

@@ -9,17 +9,16 @@ from numpy.typing import ArrayLike, NDArray
 from swarm_zmq.errors import ProtocolError
 
 Array: TypeAlias = NDArray[Any]
-Bytes: TypeAlias = bytes | bytearray | memoryview
-"""A `zmq.Frame` serves too, though its type stubs do not say that it is a buffer."""
+Bytes: TypeAlias = bytes | bytearray | memoryview  # A zmq.Frame also works, though its stubs do not say so.
 
 FLOAT, UINT, BYTE = np.dtype("<f4"), np.dtype("<u4"), np.dtype("u1")
 
 
 class FrameFormat:
-    """Floats must be finite. Integers must lie from 0 to `most`, which makes them flags by default."""
+    """Floats must be finite. Integers must lie from 0 to `maximum`, so by default they are flags."""
 
-    def __init__(self, name: str, dtype: np.dtype[Any], *shape: int, most: int = 1) -> None:
-        self.name, self.dtype, self.shape, self.most = name, dtype, shape, most
+    def __init__(self, name: str, dtype: np.dtype[Any], *shape: int, maximum: int = 1) -> None:
+        self.name, self.dtype, self.shape, self.maximum = name, dtype, shape, maximum
         self.size = math.prod(shape) * dtype.itemsize
         self._float = dtype if dtype.kind == "f" else None
 
@@ -27,7 +26,7 @@ class FrameFormat:
         return f"{self.size} bytes ({' x '.join(map(str, self.shape))} {self.dtype.name})"
 
     def read(self, frame: Bytes) -> Array:
-        """A checked view of the frame's own memory."""
+        """Validates the frame and returns a view of its memory."""
         data = memoryview(frame)
         if data.nbytes != self.size:
             raise ProtocolError(f"the {self.name} frame has {data.nbytes} bytes, expected {self}")
@@ -54,15 +53,15 @@ class FrameFormat:
         if self._float is None:
             self._check(array)
             return array.astype(self.dtype)
-        with np.errstate(over="ignore"):  # What float32 cannot hold becomes infinite, and is refused for that.
+        with np.errstate(over="ignore"):  # Values too large for float32 become infinite, and are refused later.
             return array.astype(self.dtype)
 
     def _check(self, values: Array) -> None:
         if self.dtype.kind == "f":
             valid, expected = np.isfinite(values), "finite numbers"
         else:
-            valid = (values >= 0) & (values <= self.most) & (values == np.floor(values))
-            expected = "0 or 1" if self.most == 1 else f"whole numbers from 0 to {self.most}"
+            valid = (values >= 0) & (values <= self.maximum) & (values == np.floor(values))
+            expected = "0 or 1" if self.maximum == 1 else f"whole numbers from 0 to {self.maximum}"
         if not valid.all():
             index = np.argwhere(~valid)[0].tolist()
             raise ProtocolError(
@@ -71,7 +70,7 @@ class FrameFormat:
 
 
 def may_be_non_finite(top_bytes: bytes) -> bool:
-    """Screens float32s by their last bytes, for a fraction of the cost of one numpy call.
+    """A cheap screen for non-finite float32s, given their most significant bytes. It avoids a numpy call.
 
     Only NaN, the infinities and magnitudes from 2**127 have all seven exponent bits of that byte set.
     """

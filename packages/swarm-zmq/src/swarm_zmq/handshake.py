@@ -23,11 +23,11 @@ class Handshake:
     obstacles: int = 0
     gate: bool = False
     prisms: int | None = None
-    """None in the classic and Khepera forms. Any count, 0 too, means the prism form."""
+    """None in the classic and Khepera forms. Any count, including 0, selects the prism form."""
     distance_scale: float = 15.338
     """Metres from the goal to the arena's farthest corner."""
     alphabet_size: int = 1
-    """Carried, and used by neither end."""
+    """Part of the message, but unused."""
 
     def __post_init__(self) -> None:
         for name, value, least, most in (
@@ -42,7 +42,7 @@ class Handshake:
                 raise ProtocolError(
                     f"the handshake frame gives {name} as {value:g}, expected a whole number from {least} to {most}"
                 )
-            if getattr(self, name) is not None:  # Counts travel as floats.
+            if getattr(self, name) is not None:  # Counts are sent as floats.
                 object.__setattr__(self, name, bool(value) if name == "gate" else int(value))
 
     @classmethod
@@ -50,7 +50,7 @@ class Handshake:
         size = memoryview(frame).nbytes
         if size not in _FORMATS:
             raise ProtocolError(f"the handshake frame has {size} bytes, expected {_CLASSIC} or {_PRISM}")
-        robots, obstacles, observed, actions, stats, alphabet, gate, scale, *prisms = (
+        robots, obstacles, obs_size, actions, stats, alphabet, gate, scale, *prisms = (
             _FORMATS[size].read(frame).tolist()
         )
         for name, value, expected in (("actions", actions, ACTIONS_PER_ROBOT), ("stats", stats, STATS_PER_ROBOT)):
@@ -58,7 +58,7 @@ class Handshake:
                 raise ProtocolError(f"the handshake frame gives {value:g} {name} a robot, expected {expected}")
         return cls(
             robots=robots,
-            observation_size=observed,
+            observation_size=obs_size,
             obstacles=obstacles,
             gate=gate,
             prisms=prisms[0] if prisms else None,

@@ -1,10 +1,10 @@
-"""The end that connects, and trades states for actions."""
+"""The simulator's side of the ARGoS protocol: it connects, sends states and receives actions."""
 
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import NamedTuple, Self
+from contextlib import AbstractContextManager, suppress
+from typing import NamedTuple
 
 import zmq
 
@@ -12,8 +12,8 @@ from swarm_zmq.codec import EXPERIMENT_END, Codec
 from swarm_zmq.errors import ProtocolError
 from swarm_zmq.frame import Array, Bytes
 from swarm_zmq.handshake import Handshake
-from swarm_zmq.prisms import Outline, encode_outline
-from swarm_zmq.sockets import LOOPBACK, MORE, NOT_DUE, Sockets
+from swarm_zmq.outline import Outline, encode_outline
+from swarm_zmq.sockets import LOOPBACK, MORE, NOT_WAITING, Sockets
 from swarm_zmq.state import State
 
 
@@ -29,10 +29,10 @@ class _Request(NamedTuple):
     wants_actions: bool = False
 
 
-class SimulatorEnd:
-    """Plays one simulator, a world, at each port. For use by one thread at a time.
+class SimulatorEnd(AbstractContextManager["SimulatorEnd"]):
+    """Acts as one simulator (a world) on each port. Not thread-safe.
 
-    The handshake, and the prisms' `outline` if one is given, go out by themselves ahead of the first state.
+    The handshake, and the prisms' `outline` if one is given, are sent automatically before the first state.
     """
 
     def __init__(
@@ -45,9 +45,9 @@ class SimulatorEnd:
         timeout: float = 600.0,
     ) -> None:
         self._codec = Codec(handshake)
-        greeting = [handshake.encode(), *(encode_outline(handshake.prisms or 0, outline) if len(outline) else ())]
+        preamble = [handshake.encode(), *(encode_outline(handshake.prisms or 0, outline) if len(outline) else ())]
         self._sockets = Sockets(ports, host, timeout, listen=False)
-        self._unanswered = [deque(_Request([frame]) for frame in greeting) for _ in ports]
+        self._unanswered = [deque(_Request([frame]) for frame in preamble) for _ in ports]
         self._finished = [False] * len(ports)
         for world in range(len(ports)):
             self._send_next(world)
@@ -57,30 +57,27 @@ class SimulatorEnd:
         return self._codec.blank_state()
 
     def send(self, world: int, state: State) -> None:
-        """Never waits. The state's arrays are free to change afterwards."""
+        """Does not block. The state is copied, so its arrays may be reused."""
         self._require_turn(world)
         self._queue(world, _Request(self._codec.encode_state(state), True, not state.episode_done))
 
     def receive(self, wait: float | None = None) -> list[Reply]:
-        """The replies to states that have come, or none after `wait` seconds (by default, the timeout).
+        """The replies that have arrived, or an empty list after `wait` seconds (by default, the timeout).
 
         Raises `PeerTimeout` once any reply is later than the timeout, and `ProtocolError` for a bad one. Either closes
         this end.
         """
-        return self._sockets.gather(self._hear, self._sockets.time_out, wait)
+        return self._sockets.receive(self._on_message, self._sockets.raise_timeout, wait)
 
     def finish(self, world: int) -> None:
-        """End this world's experiment, which gets no reply. Before any state, it goes out during a later `receive`."""
+        """End this world's experiment. There is no reply. If the handshake is pending, a later `receive` sends it."""
         self._require_turn(world)
         self._finished[world] = True
         self._queue(world, _Request([EXPERIMENT_END]))
 
     def close(self) -> None:
-        """Waits at most a second for messages still on their way out."""
+        """Waits at most a second for unsent messages."""
         self._sockets.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -103,15 +100,15 @@ class SimulatorEnd:
     def _send_next(self, world: int) -> None:
         *frames, last = self._unanswered[world][0].frames
         send = self._sockets.senders[world]
-        with suppress(zmq.Again):  # ZeroMQ has given up on this trainer, which the timeout will report.
+        with suppress(zmq.Again):  # ZeroMQ has dropped this trainer. The timeout will report that.
             for frame in frames:
                 send(frame, MORE)
             send(last)
         if last is not EXPERIMENT_END:
-            self._sockets.due_since[world] = time.monotonic()
+            self._sockets.waiting_since[world] = time.monotonic()
 
-    def _hear(self, world: int, _peer: bytes, frames: list[Bytes]) -> Reply | None:
-        self._sockets.due_since[world] = NOT_DUE
+    def _on_message(self, world: int, _peer: bytes, frames: list[Bytes]) -> Reply | None:
+        self._sockets.waiting_since[world] = NOT_WAITING
         request = self._unanswered[world].popleft()
         if len(frames) != 1:
             raise ProtocolError(f"a reply has {len(frames)} frames, expected 1")

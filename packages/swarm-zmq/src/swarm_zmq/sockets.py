@@ -1,4 +1,4 @@
-"""What both ends need: one socket a port, polled together, each with a deadline while its peer's word is due."""
+"""One ZeroMQ socket per port, polled together, each with a deadline while a message from its peer is expected."""
 
 import math
 import os
@@ -12,19 +12,18 @@ import zmq
 from swarm_zmq.errors import EndpointError, PeerTimeout, ProtocolError
 
 LOOPBACK = "127.0.0.1"
-MAX_FRAME_BYTES = 16 << 20  # Well above the largest valid frame, since ZeroMQ refuses a larger one without a word.
-MAX_FRAMES = 64  # In a message. A state has 7 or 8.
+MAX_FRAME_BYTES = 16 << 20  # Well above the largest valid frame, because ZeroMQ drops a larger one silently.
+MAX_FRAMES = 64  # Per message. A state has 7 or 8.
 MAX_PORTS = 512
-NOT_DUE = math.inf
+NOT_WAITING = math.inf
 MORE = int(zmq.SNDMORE)  # pyzmq takes a plain integer faster than its own enumeration.
 
-_LATER_FRAMES = range(MAX_FRAMES)
 _FLUSH_MILLISECONDS = 1000
 _LONGEST_POLL_SECONDS = 3600.0
+# A single socket is read for this long before it is polled, which saves system calls when the peer is fast.
 _DIRECT_SECONDS = 0.005
-"""A lone socket is read for this long before it is polled, which spares a quick peer the poll's system calls."""
 
-Heard = TypeVar("Heard")
+Result = TypeVar("Result")
 
 
 class Sockets:
@@ -34,10 +33,10 @@ class Sockets:
         _check_ports(ports, least=0 if listen else 1)
         _check_open_files(len(ports))
         self._timeout, self._peer_name = timeout, "simulator" if listen else "trainer"
-        # A context of our own, because only ending one waits until its ports are free.
+        # Use a private context, because only terminating a context waits until its ports are free.
         self._context = zmq.Context()
-        self.closed, self._listens, self._is_lone = False, listen, len(ports) == 1
-        self._each: list[zmq.Socket[bytes]] = []
+        self.closed, self._listens, self._single = False, listen, len(ports) == 1
+        self._sockets: list[zmq.Socket[bytes]] = []
         self.endpoints: list[str] = []
         try:
             for port in ports:
@@ -45,62 +44,62 @@ class Sockets:
         except BaseException:
             self.close()
             raise
-        self._indices: dict[object, int] = {socket: index for index, socket in enumerate(self._each)}
-        self._polled = [(socket, int(zmq.POLLIN)) for socket in self._each]
-        self._receivers: list[Callable[..., Any]] = [socket.recv for socket in self._each]
-        # Beneath pyzmq's own wrapper, which doubles the cost for the sake of options that no socket here has.
-        self.senders: list[Callable[..., object]] = [super(zmq.Socket, socket).send for socket in self._each]
-        self.due_since = [time.monotonic()] * len(ports)
-        """For each socket, when its peer's turn began, or `NOT_DUE`."""
-        self._next_check = self.due_since[0] + timeout
+        self._indices: dict[object, int] = {socket: index for index, socket in enumerate(self._sockets)}
+        self._polled = [(socket, int(zmq.POLLIN)) for socket in self._sockets]
+        self._receivers: list[Callable[..., Any]] = [socket.recv for socket in self._sockets]
+        # Bypass pyzmq's `send` wrapper, which doubles the cost to support options that these sockets do not use.
+        self.senders: list[Callable[..., object]] = [super(zmq.Socket, socket).send for socket in self._sockets]
+        self.waiting_since = [time.monotonic()] * len(ports)  # For each socket, a time or NOT_WAITING.
+        self._next_check = self.waiting_since[0] + timeout
 
-    def gather(
+    def receive(
         self,
-        hear: Callable[[int, bytes, list[Any]], Heard | None],
-        miss: Callable[[list[int]], list[Heard]],
+        on_message: Callable[[int, bytes, list[Any]], Result | None],
+        on_timeout: Callable[[list[int]], list[Result]],
         wait: float | None,
-    ) -> list[Heard]:
-        """Pass messages to `hear`, and overdue sockets to `miss`, until either returns something or `wait` is over.
+    ) -> list[Result]:
+        """Calls `on_message` and `on_timeout` until either returns a result or `wait` seconds pass.
 
-        `hear` gets the socket, the connection (if listening) and the frames. A bad message closes every socket.
+        `on_message` gets the socket's index, the peer's id (if listening) and the frames. `on_timeout` gets the
+        indices of the overdue sockets. A bad message closes every socket.
         """
         if self.closed:
             raise self.closed_error()
         now = time.monotonic()
         until = now + (self._timeout if wait is None or wait > self._timeout else wait)
-        skip_poll = self._is_lone
+        skip_poll = self._single
         while True:
             seconds = (until if until < self._next_check else self._next_check) - now
-            heard = []
+            results = []
             for index in (0,) if skip_poll and seconds > _DIRECT_SECONDS else self._poll(seconds):
                 receive = self._receivers[index]
                 try:
                     peer = receive() if self._listens else b""
                     frames = [frame := receive(0, False)]
-                except zmq.Again:  # Also after a poll: a REQ socket drops what is not a reply only once asked for it.
+                except zmq.Again:  # Possible even after a poll: a REQ socket drops a non-reply only when read.
                     continue
                 try:
-                    for _ in _LATER_FRAMES:
+                    for _ in range(MAX_FRAMES):
                         if not frame.more:
                             break
                         frames.append(frame := receive(0, False))
                     else:
                         raise ProtocolError(f"a message has more than {MAX_FRAMES} frames")
-                    if (news := hear(index, peer, frames)) is not None:
-                        heard.append(news)
+                    if (result := on_message(index, peer, frames)) is not None:
+                        results.append(result)
                 except ProtocolError as error:
                     self.close()
                     raise ProtocolError(f"the {self._peer_name} at {self.endpoints[index]}: {error}") from None
-            # Judged as of before the poll, so that a pause of our own is never blamed on a peer.
+            # Use the time from before the poll, so that a pause in this process never counts as a peer's timeout.
             if now >= self._next_check and (overdue := self._take_overdue(now)):
-                heard += miss(overdue)
-            if heard or not now < until:
-                return heard
+                results += on_timeout(overdue)
+            if results or not now < until:
+                return results
             now, skip_poll = time.monotonic(), False
 
-    def time_out(self, silent: list[int]) -> NoReturn:
+    def raise_timeout(self, silent: list[int]) -> NoReturn:
         for index in silent:
-            self._each[index].close(linger=0)
+            self._sockets[index].close(linger=0)
         self.close()
         endpoints = [self.endpoints[index] for index in silent]
         message = f"no word from the {self._peer_name} at {', '.join(endpoints)} for {self._timeout:g} s"
@@ -115,11 +114,11 @@ class Sockets:
 
     def _open(self, host: str, port: int) -> None:
         listen = self._listens
-        # A REP socket could not hear a restarted simulator while it owed the dead one a reply. A ROUTER can.
+        # Unlike REP, a ROUTER socket can receive from a restarted simulator while it owes the dead one a reply.
         socket = self._context.socket(zmq.ROUTER if listen else zmq.REQ)
-        self._each.append(socket)
+        self._sockets.append(socket)
         socket.maxmsgsize = MAX_FRAME_BYTES
-        socket.sndtimeo, socket.rcvtimeo = 0, int(_DIRECT_SECONDS * 1000) if self._is_lone else 0
+        socket.sndtimeo, socket.rcvtimeo = 0, int(_DIRECT_SECONDS * 1000) if self._single else 0
         if ":" in host:
             socket.ipv6, host = True, f"[{host.strip('[]')}]"
         endpoint = f"tcp://{LOOPBACK if host == 'localhost' else host}:{port}"
@@ -140,10 +139,10 @@ class Sockets:
         return [self._indices[socket] for socket, _ in zmq.zmq_poll(self._polled, milliseconds)]
 
     def _take_overdue(self, now: float) -> list[int]:
-        overdue = [index for index, since in enumerate(self.due_since) if now >= since + self._timeout]
+        overdue = [index for index, since in enumerate(self.waiting_since) if now >= since + self._timeout]
         for index in overdue:
-            self.due_since[index] = NOT_DUE
-        self._next_check = min(now, *self.due_since) + self._timeout  # A turn that begins later cannot end sooner.
+            self.waiting_since[index] = NOT_WAITING
+        self._next_check = min(now, *self.waiting_since) + self._timeout  # A later wait cannot expire sooner.
         return overdue
 
 
@@ -158,7 +157,7 @@ def _check_ports(ports: Sequence[int], least: int) -> None:
 
 
 def _check_open_files(ports: int) -> None:
-    """libzmq aborts the process if it runs out of them at the wrong moment."""
+    """Checks in advance, because libzmq may abort the process if it runs out of file descriptors."""
     needed = 3 * ports + 16  # A mailbox, a listener and a connection each, and the context's own.
     with ExitStack() as held:
         try:

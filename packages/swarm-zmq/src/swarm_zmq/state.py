@@ -7,7 +7,7 @@ from swarm_zmq.frame import Array
 
 @dataclass(slots=True)
 class State:
-    """Metres and degrees. A decoded state's arrays are views of its frames, which they keep alive."""
+    """Metres and degrees. A decoded state's arrays are views of its frames, and keep them alive."""
 
     observations: Array
     """[robots, observation_size]"""

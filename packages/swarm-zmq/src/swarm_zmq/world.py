@@ -1,4 +1,4 @@
-"""The trainer's side of the conversation with one simulator. It holds no socket and reads no clock."""
+"""The trainer's protocol state machine for one simulator. It holds no socket and reads no clock."""
 
 import enum
 import logging
@@ -12,7 +12,7 @@ from swarm_zmq.codec import STATUS, Codec
 from swarm_zmq.errors import ProtocolError
 from swarm_zmq.frame import Array, Bytes, FrameFormat
 from swarm_zmq.handshake import ACK, HANDSHAKE_SIZES, Handshake
-from swarm_zmq.prisms import counts_format, decode_outline, vertices_format
+from swarm_zmq.outline import counts_format, decode_outline, vertices_format
 from swarm_zmq.state import State
 
 logger = logging.getLogger(__name__)
@@ -21,14 +21,14 @@ logger = logging.getLogger(__name__)
 class EventKind(enum.Enum):
     HANDSHAKE = enum.auto()
     RESTART = enum.auto()
-    """A later handshake. The episode under way is lost, and a reply that was owed no longer is."""
+    """A new handshake. The current episode is lost, and its pending state needs no reply."""
     OUTLINE = enum.auto()
     """The payload's vertices have arrived."""
     STATE = enum.auto()
     EPISODE_END = enum.auto()
     EXPERIMENT_END = enum.auto()
     SILENCE = enum.auto()
-    """No word for the whole timeout, while other worlds go on. The port stays open, should the simulator come back."""
+    """The world timed out while others are still running. Its port stays open in case the simulator returns."""
 
 
 class Event(NamedTuple):
@@ -38,53 +38,47 @@ class Event(NamedTuple):
     """Present for STATE and EPISODE_END, which are the two kinds that await a reply."""
 
 
-# Made every tick, for which Event's constructor and a look-up in the enumeration are slow.
+# An event is made on every tick, so avoid the slow NamedTuple constructor and enum look-up.
 _new_event = partial(tuple.__new__, Event)
 _STATE_KINDS = (EventKind.STATE, EventKind.EPISODE_END)
 
 
 class World:
-    """What is known of the simulator at one port. Its attributes are for reading."""
+    """The state of the simulator on one port. Its public attributes are read-only."""
 
     def __init__(self, index: int, endpoint: str) -> None:
         self.index, self.endpoint = index, endpoint
         self.handshake: Handshake | None = None
-        self.outline: tuple[Array, ...] = ()
-        """Each prism's [vertices, 2], if the simulator sent them."""
+        self.outline: tuple[Array, ...] = ()  # Each prism's [vertices, 2], if the simulator sent them.
         self.awaits_reply = False
-        self.finished = False
-        """Whether the simulator has ended its experiment."""
-        self.silent = False
-        """Whether it has run past the timeout, and said nothing since."""
-        self.peer = b""
-        """The connection that the latest handshake came over."""
+        self.finished = False  # The simulator has ended its experiment.
+        self.silent = False  # It timed out, and has sent nothing since.
+        self.peer = b""  # The id of the connection that sent the latest handshake.
         self._codec: Codec | None = None
         self._handshake_size = 0
         self._episode_done = False
         self._outline_frame: FrameFormat | None = None
         self._vertex_counts: Array | None = None
 
-    def is_stray(self, peer: bytes, frames: Sequence[Bytes]) -> bool:
-        """Whether this is left over from a simulator that was replaced. Only a handshake takes a port over."""
-        stray = peer != self.peer and self.handshake is not None and (len(frames) > 1 or len(frames[0]) == STATUS.size)
-        if stray:
-            logger.warning(
-                "%s: ignored a message from a simulator that did not send the last handshake", self.endpoint
-            )
-        return stray
+    def is_stale(self, peer: bytes, frames: Sequence[Bytes]) -> bool:
+        """Whether a message comes from a simulator that has been replaced. Only a handshake can take over a port."""
+        stale = peer != self.peer and self.handshake is not None and (len(frames) > 1 or len(frames[0]) == STATUS.size)
+        if stale:
+            logger.warning("%s: ignored a message from a simulator that has been replaced", self.endpoint)
+        return stale
 
-    def hear(self, peer: bytes, frames: Sequence[Bytes]) -> Event | None:
-        """Take in a message. It is to be acknowledged at once unless `awaits_reply` or `finished` is then true."""
+    def on_message(self, peer: bytes, frames: Sequence[Bytes]) -> Event | None:
+        """Handles a message. The caller must acknowledge it at once, unless `awaits_reply` or `finished` is set."""
         self.silent = False
         if self._codec is None or peer != self.peer:
-            return self._hear_handshake(peer, frames)
+            return self._on_handshake(peer, frames)
         if len(frames) == 1:
             size, outline = len(frames[0]), self._outline_frame
-            # An outline's frame can be as long as a handshake, as one square is. The connection tells them apart.
+            # An outline frame can have a handshake's size (one square does), but a restart is a new connection.
             if outline and (size == outline.size or size not in (STATUS.size, self._handshake_size)):
-                return self._hear_outline(outline, frames[0])
+                return self._on_outline(outline, frames[0])
             if size in HANDSHAKE_SIZES:
-                return self._hear_handshake(peer, frames)
+                return self._on_handshake(peer, frames)
             if STATUS.read(frames[0])[0]:
                 self.finished, self.awaits_reply, self._outline_frame = True, False, None
                 return Event(self.index, EventKind.EXPERIMENT_END)
@@ -97,14 +91,14 @@ class World:
         self.awaits_reply, self._episode_done, self._outline_frame = True, state.episode_done, None
         return _new_event((self.index, _STATE_KINDS[state.episode_done], state))
 
-    def answer(self, actions: ArrayLike | None) -> bytes:
+    def encode_reply(self, actions: ArrayLike | None) -> bytes:
         if self._codec is None or not self.awaits_reply:
             raise RuntimeError(f"the simulator at {self.endpoint} awaits no reply")
         frame = ACK if self._episode_done else self._codec.encode_actions(actions)
         self.awaits_reply = False
         return frame
 
-    def _hear_handshake(self, peer: bytes, frames: Sequence[Bytes]) -> Event:
+    def _on_handshake(self, peer: bytes, frames: Sequence[Bytes]) -> Event:
         if len(frames) != 1:
             raise ProtocolError(
                 f"the handshake frame of 32 or 36 bytes is missing: the first message has {len(frames)} frames. "
@@ -120,7 +114,7 @@ class World:
         self._outline_frame = counts_format(handshake.prisms) if handshake.prisms else None
         return Event(self.index, EventKind.RESTART if earlier else EventKind.HANDSHAKE)
 
-    def _hear_outline(self, expected: FrameFormat, frame: Bytes) -> Event | None:
+    def _on_outline(self, expected: FrameFormat, frame: Bytes) -> Event | None:
         if self._vertex_counts is None:
             counts = expected.read(frame)
             self._outline_frame, self._vertex_counts = vertices_format(counts), counts

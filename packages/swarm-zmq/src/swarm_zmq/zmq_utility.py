@@ -19,7 +19,7 @@ _BEFORE_PROXIMITY = [
 
 
 class ZMQ_Utility:
-    """Opens no socket. Call `get_params` first. Unlike `Codec`'s, the arrays it returns are copies, free to change.
+    """Opens no socket. Call `get_params` first. Unlike `Codec`, it returns copies of the frames' data.
 
     The `*_FIELDS` and `*_FMT` attributes describe the frames, for labels and for `parse_msg`. The handshake alone
     decides how the other methods parse.
@@ -39,19 +39,19 @@ class ZMQ_Utility:
         self.ACTIONS_FIELDS, self.ACTIONS_FMT = _floats("lwheel", "rwheel", "failure")
         self.OBSTACLE_STATS_FIELDS: list[str] = []
         self._handshake: Handshake | None = None
-        self._describe(Handshake(robots=1))
+        self._set_fields(Handshake(robots=1))
 
     def get_params(self, msg: Bytes) -> None:
         self._handshake = handshake = Handshake.decode(msg)
-        self._describe(handshake)
+        self._set_fields(handshake)
         self.params: dict[str, Any] = _params(handshake)
 
     def set_obstacles_fields(self) -> None:
-        names = [f"obs_{index}_{axis}" for index in range(self._sizes().obstacles) for axis in "xy"]
+        names = [f"obs_{index}_{axis}" for index in range(self._require_handshake().obstacles) for axis in "xy"]
         self.OBSTACLE_STATS_FIELDS, self.OBSTACLE_STATS_FMT = _floats(*names)
 
     def parse_msg(self, msg: Bytes, msgtype: str, fields: Sequence[str], fmt: str) -> dict[str, Any]:
-        """Any `struct` format, by field name."""
+        """Unpacks any `struct` format into a dict keyed by `fields`."""
         data, size = memoryview(msg), struct.calcsize(fmt)
         if data.nbytes != size:
             raise ProtocolError(f"the {msgtype} frame has {data.nbytes} bytes, expected {size} bytes ({fmt})")
@@ -81,7 +81,7 @@ class ZMQ_Utility:
         return self._formats["payload"].read(msg).copy()
 
     def parse_obstacle_stats(self, msg: Bytes) -> Array:
-        return FrameFormat("obstacles", FLOAT, self._sizes().obstacles, 2).read(msg).flatten()
+        return FrameFormat("obstacles", FLOAT, self._require_handshake().obstacles, 2).read(msg).flatten()
 
     def parse_gate_stats(self, msg: Bytes) -> Array:
         return GATE.read(msg).copy()
@@ -89,9 +89,9 @@ class ZMQ_Utility:
     def serialize_actions(self, actions: Any) -> bytearray:
         """`actions[robot]` is any three numbers, such as a tensor that requires a gradient."""
         rows = [[float(value) for value in actions[robot]] for robot in range(len(actions))]
-        return bytearray(actions_format(self._sizes()).write(rows))
+        return bytearray(actions_format(self._require_handshake()).write(rows))
 
-    def _describe(self, handshake: Handshake) -> None:
+    def _set_fields(self, handshake: Handshake) -> None:
         self._formats = state_formats(handshake)
         self.PARAMS_FIELDS, self.PARAMS_FMT = _floats(*_params(handshake))
         observed = [*_BEFORE_PROXIMITY, *(f"ProxVal_{index}" for index in range(handshake.observation_size))]
@@ -100,10 +100,10 @@ class ZMQ_Utility:
         self.OBJ_STATS_FIELDS, self.OBJ_STATS_FMT = _floats(*_POSE, "cyl_angle2goal", *centre_of_mass)
 
     def _rows(self, name: str, msg: Bytes, dtype: type = np.float32) -> list[Array]:
-        robots = self._sizes().robots
+        robots = self._require_handshake().robots
         return list(self._formats[name].read(msg).astype(dtype).reshape(robots, -1))
 
-    def _sizes(self) -> Handshake:
+    def _require_handshake(self) -> Handshake:
         if self._handshake is None:
             raise RuntimeError("call get_params with the simulator's first message first")
         return self._handshake

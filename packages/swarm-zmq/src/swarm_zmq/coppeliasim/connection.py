@@ -1,4 +1,4 @@
-"""The makers' client, with every wait bounded."""
+"""CoppeliaSim's official remote API client, wrapped so that every wait has a timeout."""
 
 import sys
 import threading
@@ -11,20 +11,20 @@ import zmq
 
 from swarm_zmq.sockets import MAX_FRAME_BYTES
 
-MAX_ANSWER_BYTES = 4 << 20  # A reading of 64 robots takes 16 KB.
+MAX_REPLY_BYTES = 4 << 20  # The state of 64 robots takes 16 KB.
 
 _POLL_MS = 100
-# A request to stop spares calls younger than this, so that a simulator which is answering finishes its tick.
+# `should_stop` does not interrupt calls younger than this, so that a responsive simulator finishes its tick.
 _GRACE_SECONDS = 1.0
-_MAIN_PROGRAM = threading.Lock()
+_MAIN_MODULE_LOCK = threading.Lock()
 
 
-class CallError(ConnectionError):
-    """CoppeliaSim refused a call, or its answer makes no sense."""
+class CoppeliaError(ConnectionError):
+    """CoppeliaSim refused a call, or sent an invalid reply."""
 
 
-def client_class() -> Any:
-    """The makers' `RemoteAPIClient`. Without the extra, ModuleNotFoundError says how to install it."""
+def import_coppelia_client() -> Any:
+    """Returns the `RemoteAPIClient` class. Without the extra, ModuleNotFoundError says how to install it."""
     try:
         from coppeliasim_zmqremoteapi_client import RemoteAPIClient
     except ModuleNotFoundError as error:
@@ -35,11 +35,11 @@ def client_class() -> Any:
     return RemoteAPIClient
 
 
-class Connection:
-    """One CoppeliaSim. Nothing is sent before the first call.
+class CoppeliaConnection:
+    """A connection to one CoppeliaSim process. Nothing is sent before the first call.
 
     A call that takes over `timeout` seconds raises TimeoutError, and a long one raises InterruptedError once
-    `should_stop` is true. The next call then starts as a new client. One thread at a time may use a connection.
+    `should_stop` is true. The next call then reconnects as a new client. Not thread-safe.
     """
 
     def __init__(
@@ -58,13 +58,13 @@ class Connection:
         try:
             return client.call(function, arguments)
         except BaseException as error:
-            if type(error) is Exception:  # How the client raises the server's errors.
+            if type(error) is Exception:  # The client raises the server's errors as plain Exceptions.
                 reason = str(error).replace("_=NL=_", " ").replace("_=TB=_", " ")
-                raise CallError(f"CoppeliaSim at {self.endpoint} refused {function}: {reason}") from None
-            self.close()  # A request is still open, so this socket can send no other.
+                raise CoppeliaError(f"CoppeliaSim at {self.endpoint} refused {function}: {reason}") from None
+            self.close()  # A REQ socket with an unanswered request cannot send another.
             if isinstance(error, OSError) or not isinstance(error, Exception):
                 raise
-            raise CallError(
+            raise CoppeliaError(
                 f"{self.endpoint} answered {function}, but not as CoppeliaSim does ({error!r})."
             ) from error
 
@@ -75,11 +75,11 @@ class Connection:
             members = self.call("zmqRemoteApi.info", "sim")
             self._constants = {key: member["const"] for key, member in members.items() if "const" in member}
         if name not in self._constants:
-            raise CallError(f"CoppeliaSim at {self.endpoint} has no sim.{name}. This client is written for 4.10.")
+            raise CoppeliaError(f"CoppeliaSim at {self.endpoint} has no sim.{name}. This client is written for 4.10.")
         return self._constants[name]
 
     def watch(self, failure: str) -> Callable[[], None]:
-        """Begins a wait. The result raises once that wait must end, saying that CoppeliaSim `failure`."""
+        """Starts a timer, and returns a function that raises on a timeout or a stop. `failure` goes in the message."""
         began = time.monotonic()
 
         def check() -> None:
@@ -99,20 +99,20 @@ class Connection:
 
     def _new_client(self) -> Any:
         try:
-            with _keeping_require():
-                client = client_class()(*self._address, verbose=0)
+            with _preserve_require():
+                client = import_coppelia_client()(*self._address, verbose=0)
         except zmq.ZMQError as error:
             raise ValueError(f"{self.endpoint} is not an address: {error.strerror}") from None
-        client.socket = _WatchedSocket(client.socket, self.endpoint)
+        client.socket = _TimeoutSocket(client.socket, self.endpoint)
         client.callbackFuncs = _NoCallbacks()
         client.timeout = max(client.timeout, round(self.timeout))  # How long the server remembers an idle client.
         return client
 
 
 @contextmanager
-def _keeping_require() -> Iterator[None]:
-    """The client's constructor plants its own `require` in the main program."""
-    with _MAIN_PROGRAM:
+def _preserve_require() -> Iterator[None]:
+    """Restores `__main__.require`, which the client's constructor overwrites."""
+    with _MAIN_MODULE_LOCK:
         program = vars(sys.modules["__main__"])
         before = {"require": program["require"]} if "require" in program else {}
         try:
@@ -122,12 +122,12 @@ def _keeping_require() -> Iterator[None]:
             program.update(before)
 
 
-class _WatchedSocket:
-    """Stands in for the client's socket, whose waits have no end and whose answers have no limit."""
+class _TimeoutSocket:
+    """Replaces the client's socket, which has no timeout and no limit on a reply's size."""
 
     def __init__(self, socket: "zmq.Socket[bytes]", endpoint: str) -> None:
-        socket.linger = 0  # Or the client's destructor waits until an unsent request is delivered.
-        # The client has connected already, and a limit holds only for the connections that follow it.
+        socket.linger = 0  # Otherwise the client's destructor waits until an unsent request is delivered.
+        # Use a new socket: the client's is already connected, and a size limit applies only to later connections.
         self._socket: zmq.Socket[bytes] = socket.context.socket(zmq.REQ)
         self._socket.linger, self._socket.maxmsgsize = 0, MAX_FRAME_BYTES
         self._socket.connect(endpoint)
@@ -143,10 +143,10 @@ class _WatchedSocket:
     def recv(self) -> bytes:
         self._await(zmq.POLLIN)
         answer = self._socket.recv()
-        if len(answer) > MAX_ANSWER_BYTES or self._socket.rcvmore:
+        if len(answer) > MAX_REPLY_BYTES or self._socket.rcvmore:
             size = "several frames" if self._socket.rcvmore else f"{len(answer)} bytes"
-            raise CallError(
-                f"{self._endpoint} answered with {size}, and the limit is one frame of {MAX_ANSWER_BYTES} bytes."
+            raise CoppeliaError(
+                f"{self._endpoint} answered with {size}, and the limit is one frame of {MAX_REPLY_BYTES} bytes."
             )
         return answer
 

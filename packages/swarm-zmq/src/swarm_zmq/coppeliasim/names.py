@@ -1,13 +1,13 @@
-"""What the parts of the task are called in a scene, and how they are found."""
+"""The paths of the task's objects in a scene, and their look-up."""
 
 from dataclasses import dataclass
 
-from swarm_zmq.coppeliasim.connection import Connection
+from swarm_zmq.coppeliasim.connection import CoppeliaConnection
 
 
 @dataclass(frozen=True, kw_only=True)
 class SceneNames:
-    """Object paths, in which # stands for a number from 0. Those of motors and sensors start at their robot."""
+    """Object paths, in which # stands for a number from 0. Motor and sensor paths are relative to the robot."""
 
     robot: str = "/Robot#"
     left_motor: str = "/LeftMotor"
@@ -24,7 +24,7 @@ class SceneNames:
 
 
 class SceneError(ValueError):
-    """The scene does not fit. `key` is the field of `SceneNames` at fault, if one is."""
+    """The scene does not match the task. `key` is the field of `SceneNames` at fault, if any."""
 
     def __init__(self, key: str | None, problem: str) -> None:
         super().__init__(f"{key}: {problem}" if key else problem)
@@ -32,16 +32,16 @@ class SceneError(ValueError):
 
 
 class Finder:
-    """Turns names into handles. No object may play two parts."""
+    """Resolves paths to handles, and refuses an object that two paths resolve to."""
 
-    def __init__(self, connection: Connection, names: SceneNames) -> None:
+    def __init__(self, connection: CoppeliaConnection, names: SceneNames) -> None:
         self._connection, self._names = connection, names
         self._keys: dict[int, str] = {}
 
     def one(self, key: str, number: int = 0, *, under: str = "", kind: str | None = None) -> int:
         """`kind` is what follows sceneobject_ in the name of CoppeliaSim's constant."""
         connection, path = self._connection, under + self._names.path(key, number)
-        handle = find(connection, path)
+        handle = find_object(connection, path)
         if handle is None:
             raise SceneError(key, f"the scene at {connection.endpoint} has no {path}.")
         if handle in self._keys:
@@ -52,15 +52,15 @@ class Finder:
         return handle
 
     def exactly(self, count: int, key: str, *, under: str = "", kind: str | None = None) -> list[int]:
-        """One more is refused too, as it would take part unseen."""
+        """Finds `count` numbered objects. An extra one is refused, because it would silently affect the physics."""
         handles = [self.one(key, number, under=under, kind=kind) for number in range(count)]
-        spare = under + self._names.path(key, count)
-        if find(self._connection, spare) not in (None, *handles):
+        extra = under + self._names.path(key, count)
+        if find_object(self._connection, extra) not in (None, *handles):
             endpoint = self._connection.endpoint
-            raise SceneError(key, f"the scene at {endpoint} has {spare}, but the task has {count} of these.")
+            raise SceneError(key, f"the scene at {endpoint} has {extra}, but the task has {count} of these.")
         return handles
 
 
-def find(connection: Connection, path: str) -> int | None:
+def find_object(connection: CoppeliaConnection, path: str) -> int | None:
     handle = connection.call("sim.getObject", path, {"noError": True})
     return None if handle < 0 else int(handle)

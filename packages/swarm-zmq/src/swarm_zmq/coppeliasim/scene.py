@@ -1,4 +1,4 @@
-"""A scene that advances one tick when told to, and never otherwise."""
+"""A CoppeliaSim scene, stepped in lockstep with the trainer."""
 
 import logging
 import math
@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from swarm_zmq.coppeliasim.connection import CallError, Connection
-from swarm_zmq.coppeliasim.frames import get_frame, set_frame, upright, yaw_of
-from swarm_zmq.coppeliasim.names import Finder, SceneError, SceneNames, find
+from swarm_zmq.coppeliasim.connection import CoppeliaConnection, CoppeliaError
+from swarm_zmq.coppeliasim.names import Finder, SceneError, SceneNames, find_object
+from swarm_zmq.coppeliasim.poses import get_pose, make_pose, set_pose, yaw_of
 
 logger = logging.getLogger(__name__)
 
@@ -19,18 +19,15 @@ Point = tuple[float, float]
 
 _SCRIPT = "SwarmExchange"
 _CLOSING_SECONDS = 5.0
-_SAME_SECONDS = 1e-5
+_TIME_TOLERANCE = 1e-5
 
 
-class Reading(NamedTuple):
-    """A scene after a tick, in metres and radians."""
+class SceneState(NamedTuple):
+    """A scene's state after a tick, in metres and radians."""
 
-    payload: NDArray[np.float64]
-    """x, y, yaw."""
-    robots: NDArray[np.float64]
-    """[robots, 3]: x, y, heading."""
-    distances: NDArray[np.float64]
-    """[robots, sensors], from each sensor's origin. Infinite where it detects nothing."""
+    payload: NDArray[np.float64]  # x, y, yaw
+    robots: NDArray[np.float64]  # [robots, 3]: x, y, heading
+    distances: NDArray[np.float64]  # [robots, sensors], from each sensor's origin; infinite if it detects nothing
 
 
 class Scene:
@@ -42,7 +39,7 @@ class Scene:
 
     def __init__(
         self,
-        connection: Connection,
+        connection: CoppeliaConnection,
         names: SceneNames,
         *,
         robots: int,
@@ -64,62 +61,62 @@ class Scene:
             path = names.path("robot", number)
             self._motors += [finder.one(key, under=path, kind="joint") for key in ("left_motor", "right_motor")]
             self._sensors += finder.exactly(sensors, "sensor", under=path, kind="proximitysensor")
-        self._steps_a_tick = self._count_steps()
+        self._steps_per_tick = self._count_steps()
 
         self._stop()
         bodies = (self._payload, *self._robots, *self._props)
-        self._home = {handle: get_frame(connection, handle) for handle in bodies}
-        self._forwards = np.array([self._inspect(number, sensors) for number in range(robots)])
-        x, y = get_frame(connection, goal)[:2, 3]
+        self._initial = {handle: get_pose(connection, handle) for handle in bodies}
+        self._wheel_signs = np.array([self._check_robot(number, sensors) for number in range(robots)])
+        x, y = get_pose(connection, goal)[:2, 3]
         self.goal: Point = float(x), float(y)
 
-    def restart(self, payload: tuple[float, float, float], props: Sequence[Point] = ()) -> Reading:
-        """Begins a new simulation with the payload at rest at x, y and yaw, and the robots around it as they were.
+    def restart(self, payload: tuple[float, float, float], props: Sequence[Point] = ()) -> SceneState:
+        """Begins a new simulation with the payload at rest at x, y and yaw, and the robots in formation around it.
 
         `props` are the centres of the obstacles, then of the gate's walls.
         """
-        connection, home = self._connection, self._home[self._payload]
+        connection, initial = self._connection, self._initial[self._payload]
         if len(props) != len(self._props):
             raise ValueError(f"props must be {len(self._props)} points, not {len(props)}")
         self._stop()
         if self._script is None:
             self._install_script()
         x, y, yaw = payload
-        move = upright(x, y, yaw=yaw - yaw_of(home)) @ upright(-home[0, 3], -home[1, 3])
+        move = make_pose(x, y, yaw=yaw - yaw_of(initial)) @ make_pose(-initial[0, 3], -initial[1, 3])
         for handle in (self._payload, *self._robots):
-            set_frame(connection, handle, move @ self._home[handle])
+            set_pose(connection, handle, move @ self._initial[handle])
         for handle, centre in zip(self._props, props, strict=True):
-            frame = self._home[handle].copy()
-            frame[:2, 3] = centre
-            set_frame(connection, handle, frame)
+            pose = self._initial[handle].copy()
+            pose[:2, 3] = centre
+            set_pose(connection, handle, pose)
         for motor in self._motors:
             connection.call("sim.setJointTargetVelocity", motor, 0.0)
         connection.call("sim.setStepping", True)  # Every stop switches it off.
         connection.call("sim.startSimulation")
         connection.call("sim.step")  # The script can be called only once a first step has initialised it.
-        self._time, reading = self._observe()
-        return reading
+        self._time, state = self._observe()
+        return state
 
-    def tick(self, wheel_speeds: ArrayLike) -> Reading:
-        """Holds [robots, 2] speeds for one tick: left and right, in radians a second, positive ahead."""
+    def tick(self, wheel_speeds: ArrayLike) -> SceneState:
+        """Applies [robots, 2] wheel speeds for one tick: left and right, in radians per second, positive forwards."""
         connection, speeds = self._connection, np.asarray(wheel_speeds, np.float64)
-        if speeds.shape != self._forwards.shape or not np.isfinite(speeds).all():
-            raise ValueError(f"wheel_speeds must be finite numbers of shape {self._forwards.shape}")
+        if speeds.shape != self._wheel_signs.shape or not np.isfinite(speeds).all():
+            raise ValueError(f"wheel_speeds must be finite numbers of shape {self._wheel_signs.shape}")
         before, self._time = self._time, None
         if before is None:
             raise RuntimeError("call restart first, and again after a tick has failed")
-        signed = (speeds * self._forwards).ravel().tolist()
+        signed = (speeds * self._wheel_signs).ravel().tolist()
         connection.call("sim.callScriptFunction", "drive", self._script, self._motors, signed)
-        for _ in range(self._steps_a_tick):
+        for _ in range(self._steps_per_tick):
             connection.call("sim.step")
-        now, reading = self._observe()
-        if abs(now - before - self._tick) > _SAME_SECONDS:
-            raise CallError(
+        now, state = self._observe()
+        if abs(now - before - self._tick) > _TIME_TOLERANCE:
+            raise CoppeliaError(
                 f"CoppeliaSim at {connection.endpoint} left lockstep: a tick of {self._tick:g} s took its clock from "
                 f"{before:.3f} s to {now:.3f} s. Something else has paused, stopped or released the simulation."
             )
         self._time = now
-        return reading
+        return state
 
     def close(self) -> None:
         """Stops the simulation and puts the scene back as it was, if CoppeliaSim still answers."""
@@ -130,29 +127,31 @@ class Scene:
             if script is not None:
                 self._stop()
                 connection.call("sim.setStepping", False)
-                for handle, frame in self._home.items():
-                    set_frame(connection, handle, frame)
+                for handle, pose in self._initial.items():
+                    set_pose(connection, handle, pose)
                 self._remove_script()
         except OSError as error:
             logger.warning("The scene was left as it is. %s", error)
         finally:
             connection.close()
 
-    def _observe(self) -> tuple[float, Reading]:
+    def _observe(self) -> tuple[float, SceneState]:
         bodies, endpoint = [self._payload, *self._robots], self._connection.endpoint
         answer = self._connection.call("sim.callScriptFunction", "observe", self._script, bodies, self._sensors)
         expected = 1 + 3 * len(bodies) + len(self._sensors)
         if not isinstance(answer, list) or len(answer) != expected:
-            raise CallError(f"The script {_SCRIPT} at {endpoint} gave {answer!r:.60}, not {expected} numbers.")
+            raise CoppeliaError(f"The script {_SCRIPT} at {endpoint} gave {answer!r:.60}, not {expected} numbers.")
         numbers = np.array(answer, np.float64)
         if not np.isfinite(numbers).all():
-            raise CallError(f"CoppeliaSim at {endpoint} gave numbers that are not finite: its physics has diverged.")
+            raise CoppeliaError(
+                f"CoppeliaSim at {endpoint} gave numbers that are not finite: its physics has diverged."
+            )
         (now,), poses, distances = np.split(numbers, [1, 1 + 3 * len(bodies)])
         poses, distances = poses.reshape(-1, 3), distances.reshape(len(self._robots), -1)
-        return float(now), Reading(poses[0], poses[1:], np.where(distances < 0, np.inf, distances))
+        return float(now), SceneState(poses[0], poses[1:], np.where(distances < 0, np.inf, distances))
 
     def _stop(self) -> None:
-        """A stop also releases the stepping of every other client, such as a trainer that was killed."""
+        """Stopping also ends every other client's stepping mode, such as that of a trainer that was killed."""
         connection = self._connection
         self._time = None
         connection.call("sim.stopSimulation")
@@ -163,7 +162,7 @@ class Scene:
     def _count_steps(self) -> int:
         step = self._connection.call("sim.getSimulationTimeStep")
         steps: int = round(self._tick / step)
-        if abs(steps * step - self._tick) > _SAME_SECONDS / 2:
+        if abs(steps * step - self._tick) > _TIME_TOLERANCE / 2:
             raise SceneError(
                 None,
                 f"The scene at {self._connection.endpoint} has a simulation time step of {step:g} s, which does not "
@@ -171,24 +170,24 @@ class Scene:
             )
         return steps
 
-    def _inspect(self, number: int, sensors: int) -> list[float]:
-        """Checks a robot's build, and returns the sign of the speed that drives each of its wheels ahead."""
+    def _check_robot(self, number: int, sensors: int) -> list[float]:
+        """Validates a robot's motors and sensors. Returns the sign of the speed that drives each wheel forwards."""
         connection, names, path = self._connection, self._names, self._names.path("robot", number)
-        to_robot = np.linalg.inv(self._home[self._robots[number]])
+        to_robot = np.linalg.inv(self._initial[self._robots[number]])
         signs = []
         for wheel, (key, side) in enumerate({"left_motor": 1, "right_motor": -1}.items()):
             motor, where = self._motors[2 * number + wheel], f"{path}{names.path(key)} at {connection.endpoint}"
             control = connection.call("sim.getIntProperty", motor, "dynCtrlMode")
             if control != connection.constant("jointdynctrl_velocity"):
                 raise SceneError(key, f"{where} would ignore its speeds: set its control mode to Velocity.")
-            axis, offset = (to_robot @ get_frame(connection, motor))[1, 2:]  # A joint turns about its z axis.
+            axis, offset = (to_robot @ get_pose(connection, motor))[1, 2:]  # A joint turns about its z axis.
             if abs(axis) < 0.99 or offset * side <= 0:
                 raise SceneError(
                     key, f"{where} is no axle on that side of {path}, whose x axis must point ahead and z axis up."
                 )
             signs.append(math.copysign(1, axis))
         for ray in range(sensors):
-            ahead, left = (to_robot @ get_frame(connection, self._sensors[number * sensors + ray]))[:2, 2]
+            ahead, left = (to_robot @ get_pose(connection, self._sensors[number * sensors + ray]))[:2, 2]
             found, wanted = math.degrees(math.atan2(left, ahead)), (ray + 0.5) * 360 / sensors
             if abs(math.remainder(found - wanted, 360)) > 90 / sensors:
                 raise SceneError(
@@ -200,11 +199,11 @@ class Scene:
 
     def _install_script(self) -> None:
         connection = self._connection
-        self._remove_script()  # That of a trainer which was killed.
+        self._remove_script()  # A trainer that was killed may have left one behind.
         source = files(__package__).joinpath("exchange.lua").read_text(encoding="utf-8")
         self._script = connection.call("sim.createScript", connection.constant("scripttype_simulation"), source)
         connection.call("sim.setObjectAlias", self._script, _SCRIPT)
 
     def _remove_script(self) -> None:
-        if (handle := find(self._connection, f"/{_SCRIPT}")) is not None:
+        if (handle := find_object(self._connection, f"/{_SCRIPT}")) is not None:
             self._connection.call("sim.removeObjects", [handle])

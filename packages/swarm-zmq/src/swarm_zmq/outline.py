@@ -14,7 +14,7 @@ Outline: TypeAlias = Sequence[Array | Sequence[Sequence[float]]]
 
 
 def counts_format(prisms: int) -> FrameFormat:
-    return FrameFormat("vertex counts", UINT, prisms, most=MAX_VERTICES)
+    return FrameFormat("vertex counts", UINT, prisms, maximum=MAX_VERTICES)
 
 
 def vertices_format(counts: Array) -> FrameFormat:
@@ -25,12 +25,12 @@ def vertices_format(counts: Array) -> FrameFormat:
 
 
 def decode_outline(counts: Array, frame: Bytes) -> tuple[Array, ...]:
-    """One [vertices, 2] view a prism."""
+    """One [vertices, 2] view per prism."""
     return tuple(np.split(vertices_format(counts).read(frame), counts.cumsum()[:-1]))
 
 
 def encode_outline(prisms: int, outline: Outline) -> list[bytes]:
-    """The two messages."""
+    """The vertex counts message, then the vertices message."""
     counts = np.array([len(polygon) for polygon in outline])
     vertices = [vertex for polygon in outline for vertex in polygon]
     return [counts_format(prisms).write(counts), vertices_format(counts).write(vertices)]
