@@ -91,6 +91,7 @@ def test_physics_is_drawn_from_its_ranges_without_moving_the_starts():
         sim.place(world, payload=(-8, 0, 0), headings=np.zeros(4), wheels=np.full((4, 2), 10))
     first = (4 * traction - friction) / (mass + 4 * 1.6) * 0.1
     slipping = (first > 0.01) & (first < 0.09)
+    assert slipping.sum() > 100
     np.testing.assert_allclose(coast(sim).payload_velocity[slipping, 0], first[slipping], rtol=1e-5)
     np.testing.assert_allclose(
         coast(sim, 60).payload_velocity[:, 0], 0.1 - 0.01 * friction / (4 * traction), rtol=1e-5

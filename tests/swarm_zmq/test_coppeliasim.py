@@ -139,7 +139,7 @@ def test_connection_without_the_extra_says_how_to_install_it(monkeypatch):
 
 def test_package_imports_without_the_client():
     absent = "import sys; sys.modules.update(coppeliasim_zmqremoteapi_client=None, cbor2=None)"
-    subprocess.run([sys.executable, "-c", f"{absent}; import swarm_zmq"], check=True)
+    subprocess.run([sys.executable, "-c", f"{absent}; from swarm_zmq import *"], check=True)
 
 
 @pytest.mark.parametrize(("time_step", "steps"), [(0.1, 1), (0.05, 2), (0.02, 5)])

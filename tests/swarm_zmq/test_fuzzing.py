@@ -1,6 +1,7 @@
 """Seeded damage and disorder, judged by references written with `struct`."""
 
 import contextlib
+import functools
 import math
 import random
 import struct
@@ -40,8 +41,13 @@ def damage(frames: list[bytes], rng: random.Random) -> list[bytes]:
     return frames
 
 
+@functools.cache
+def frame_sizes(form: Form) -> list[int]:
+    return [len(frame) for frame in form.state()]
+
+
 def is_state(frames: list[bytes], form: Form) -> bool:
-    if [len(frame) for frame in frames] != [len(frame) for frame in form.state()]:
+    if [len(frame) for frame in frames] != frame_sizes(form):
         return False
     status, observations, failures, *others = frames
     flags = [*status, *(flag for (flag,) in struct.iter_unpack("<I", failures))]

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gsp_buffers.arguments import FRACTIONS
+from gsp_buffers.atomic import write_atomically
 from gsp_buffers.ring import Ring
 from gsp_buffers.sampler import Sampler
-from gsp_buffers.state import State, StateReader, read_state, write_state
+from gsp_buffers.state import State, StateReader
 
 FORMAT_VERSION = 2
 _ADDED_IN_VERSION = {"mask_size": 2}
@@ -53,12 +54,26 @@ class Buffer(ABC):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state to exactly `path`, atomically, as an npz archive with no pickle in it."""
-        write_state(Path(path), self._live_state())
+
+        def write(partial: Path) -> None:
+            arrays: dict[str, Any] = self._live_state()
+            with partial.open("wb") as file:  # Given a path, numpy would append ".npz" to it.
+                np.savez(file, **arrays)
+
+        write_atomically({Path(path): write})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        with Path(path).open("rb") as file:
+            try:
+                with np.load(file, allow_pickle=False) as archive:
+                    state = dict(archive)
+            except MemoryError:
+                raise
+            except Exception as error:  # zipfile and numpy raise many unrelated types for a corrupt file.
+                raise ValueError(f"cannot load {path}: it is damaged or is not a saved buffer") from error
         try:
-            return cls._from_saved(StateReader(read_state(Path(path))))
+            return cls._from_saved(StateReader(state))
         except ValueError as error:
             raise ValueError(f"cannot load {path}: {error}") from error
 

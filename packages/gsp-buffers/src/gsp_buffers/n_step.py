@@ -33,12 +33,9 @@ class NStepWindow:
         self._steps[streams * self._n + newest] = rows
         self._newest[streams] = newest
         self._waiting[streams] += 1
-        return self._release(streams, ended)
+        return self.release(streams, ended)
 
-    def flush(self, streams: NDArray[np.int64]) -> NDArray[np.float32]:
-        return self._release(streams, np.ones(len(streams), np.bool_))
-
-    def _release(self, streams: NDArray[np.int64], ended: NDArray[np.bool_]) -> NDArray[np.float32]:
+    def release(self, streams: NDArray[np.int64], ended: NDArray[np.bool_]) -> NDArray[np.float32]:
         n, layout = self._n, self._layout
         waiting = self._waiting[streams]
         due = (self._ages < waiting[:, None]) & (ended[:, None] | (self._ages == n - 1))

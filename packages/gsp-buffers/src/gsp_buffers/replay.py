@@ -89,7 +89,7 @@ class ReplayBuffer(Buffer):
         """End the current episode of these streams, as if the last step added to each had been truncated."""
         ids = arguments.stream_ids(streams, self._streams)
         if self._pending is not None and len(ids):
-            self._store(self._pending.flush(ids))
+            self._store(self._pending.release(ids, ended=np.ones(len(ids), np.bool_)))
 
     def sample(self, batch_size: int, *, importance_exponent: float = 1.0) -> Batch:
         """Draw with replacement. The arrays share no memory with the buffer, and may not be contiguous."""

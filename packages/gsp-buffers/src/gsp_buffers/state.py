@@ -1,13 +1,10 @@
-"""A buffer's saved state: named numeric arrays, and the file that holds them."""
+"""A buffer's saved state: named numeric arrays."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
-
-from gsp_buffers.atomic import write_atomically
 
 State: TypeAlias = dict[str, NDArray[Any]]
 
@@ -44,22 +41,3 @@ class StateReader:
         if name not in self._state:
             raise ValueError(f"the saved state has no {name!r}")
         return np.asarray(self._state[name])
-
-
-def write_state(path: Path, state: Mapping[str, Any]) -> None:
-    def write(partial: Path) -> None:
-        with partial.open("wb") as file:  # Given a path, numpy would append ".npz" to it.
-            np.savez(file, **state)
-
-    write_atomically({path: write})
-
-
-def read_state(path: Path) -> State:
-    with path.open("rb") as file:
-        try:
-            with np.load(file, allow_pickle=False) as archive:
-                return {name: archive[name] for name in archive.files}
-        except MemoryError:
-            raise
-        except Exception as error:  # zipfile and numpy raise many unrelated types for a corrupt file.
-            raise ValueError("it is damaged or is not a saved buffer") from error

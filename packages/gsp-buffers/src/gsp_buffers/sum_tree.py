@@ -19,10 +19,7 @@ class SumTree:
             size = -(-size // FANOUT)
             self._levels.append(np.zeros(size * FANOUT))
         self._levels.append(np.zeros(size))
-
-    @property
-    def leaves(self) -> NDArray[np.float64]:
-        return self._levels[0]
+        self.leaves = self._levels[0]
 
     def fill(self, run: slice, weights: float | NDArray[np.float64]) -> None:
         self.leaves[run] = weights

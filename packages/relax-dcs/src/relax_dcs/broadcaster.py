@@ -141,7 +141,7 @@ class Broadcaster:
                 for peer, outcome in (lost or self._broadcast(peers, snapshot, base)).items():
                     self._record(peer, names[peer], outcome, snapshot)
         except Exception as error:
-            member.fail(error if isinstance(error, DcsError) else DcsError(f"The weight sender failed: {error!r}"))
+            member.fail(error)
         finally:
             if self._channel:
                 self._channel.close()

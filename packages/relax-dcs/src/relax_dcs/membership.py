@@ -59,10 +59,10 @@ class Membership:
         """Update `peers` now, without waiting for the next heartbeat."""
         self._update(self.client.call("topology"), [])
 
-    def fail(self, error: DcsError) -> None:
+    def fail(self, error: Exception) -> None:
         with self.changed:
             if self.active:
-                self.error = error
+                self.error = error if isinstance(error, DcsError) else DcsError(f"'{self.name}' failed: {error!r}")
             self.changed.notify_all()
 
     def close(self) -> None:

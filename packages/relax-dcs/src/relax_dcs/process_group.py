@@ -31,27 +31,22 @@ def join_process_group(
         raise ValueError(f"rank must be from 0 to {world_size - 1}, not {rank}.")
     client = Client(address, timeout)
     client.await_coordinator()
-    store = CoordinatorStore(client, _rendezvous(client, name, rank, world_size))
+    ticket, deadline = secrets.token_hex(8), time.monotonic() + timeout
+    while not (reply := client.call("join", name=name, rank=rank, size=world_size, ticket=ticket))["prefix"]:
+        if time.monotonic() > deadline:
+            missing = tuple(f"{name} rank {other}" for other in range(world_size) if other not in reply["present"])
+            raise SyncError(
+                f"{', '.join(missing)} did not join the process group within {timeout:g} s. "
+                "Read that process's log, or raise the time-out if it is only slow to start.",
+                missing,
+            )
+    store = CoordinatorStore(client, reply["prefix"])
     _STORES.append(store)
     # Torch takes the interface for this group and its subgroups only from the environment.
     for variable in ["GLOO_SOCKET_IFNAME", *(["NCCL_SOCKET_IFNAME"] if "nccl" in backend else [])]:
         if variable not in os.environ:
             os.environ[variable] = _interface(client.local_ip(), variable)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout))
-
-
-def _rendezvous(client: Client, name: str, rank: int, size: int) -> str:
-    ticket = secrets.token_hex(8)
-    deadline = time.monotonic() + client.timeout
-    while not (reply := client.call("join", name=name, rank=rank, size=size, ticket=ticket))["prefix"]:
-        if time.monotonic() > deadline:
-            missing = tuple(f"{name} rank {other}" for other in range(size) if other not in reply["present"])
-            raise SyncError(
-                f"{', '.join(missing)} did not join the process group within {client.timeout:g} s. "
-                "Read that process's log, or raise the time-out if it is only slow to start.",
-                missing,
-            )
-    return str(reply["prefix"])
 
 
 def _interface(ip: str, variable: str) -> str:

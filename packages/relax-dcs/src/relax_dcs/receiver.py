@@ -85,7 +85,7 @@ class Receiver(AbstractContextManager["Receiver"]):
                     if member.active:
                         member.send([message["from"]], kind=kind, attempt=message["attempt"], cause=cause)
         except Exception as error:
-            member.fail(error if isinstance(error, DcsError) else DcsError(f"'{member.name}' failed: {error!r}"))
+            member.fail(error)
         finally:
             self._reset()
 

@@ -28,19 +28,16 @@ class Blocks:
     """Buffers that each hold whole tensors. Versions reuse them, as page faults cost more than the copy."""
 
     def __init__(self) -> None:
-        self._buffers: dict[int, Tensor] = {}
+        self.buffers: dict[int, Tensor] = {}
 
     def reserve(self, block: int, capacity: int) -> Tensor:
-        if block not in self._buffers or len(self._buffers[block]) != capacity:
+        if block not in self.buffers or len(self.buffers[block]) != capacity:
             # Allocate with numpy, which asks the kernel for huge pages. Torch does not.
-            self._buffers[block] = torch.from_numpy(np.empty(capacity, np.uint8))
-        return self._buffers[block]
+            self.buffers[block] = torch.from_numpy(np.empty(capacity, np.uint8))
+        return self.buffers[block]
 
     def span(self, bucket: Bucket) -> Tensor:
         return self.reserve(bucket.block, bucket.capacity)[bucket.start : bucket.stop]
-
-    def __getitem__(self, block: int) -> Tensor:
-        return self._buffers[block]
 
 
 class Snapshot:
@@ -132,6 +129,6 @@ def unpack(manifest: bytes, blocks: Blocks) -> tuple[int, list[tuple[str, Tensor
     for name, dtype_name, shape, block, offset in content["tensors"]:
         dtype = getattr(torch, dtype_name)
         size = torch.Size(shape).numel() * dtype.itemsize
-        data = blocks[block][offset : offset + size] if size else torch.empty(0, dtype=torch.uint8)
+        data = blocks.buffers[block][offset : offset + size] if size else torch.empty(0, dtype=torch.uint8)
         tensors.append((name, data.view(dtype).view(shape)))
     return content["version"], tensors

@@ -4,7 +4,7 @@ import math
 
 from swarm_sim.arena import HALF_HEIGHT, HALF_WIDTH, OBSTACLE_RADIUS, ROBOT_RADIUS, TICK
 from swarm_sim.jit import kernel
-from swarm_sim.records import Floats, Record, Records
+from swarm_sim.records import Floats, Record, Records, Shapes
 
 # An upper bound on the distance that acceleration adds to any part's motion in one tick.
 ACCELERATION_MARGIN = 0.02
@@ -13,8 +13,9 @@ SKIN = 0.005
 
 
 @kernel
-def is_clear(x: float, y: float, reach: float, obstacles: Floats, gate_walls: Floats) -> bool:
+def is_clear(x: float, y: float, reach: float, shapes: Shapes) -> bool:
     """True only if no wall, obstacle or gate lies within `reach` of the point."""
+    _, obstacles, gate_walls = shapes
     clear = abs(x) + reach < HALF_WIDTH and abs(y) + reach < HALF_HEIGHT
     for i in range(len(obstacles)):
         clear &= (x - obstacles[i, 0]) ** 2 + (y - obstacles[i, 1]) ** 2 > (reach + OBSTACLE_RADIUS) ** 2
@@ -31,18 +32,11 @@ def from_rectangle(x: float, y: float, rectangles: Floats, i: int) -> tuple[floa
 
 
 @kernel
-def find_contacts(
-    params: Record,
-    world: Record,
-    robots: Records,
-    corners: Floats,
-    obstacles: Floats,
-    gate_walls: Floats,
-    contacts: Records,
-) -> int:
+def find_contacts(params: Record, world: Record, robots: Records, shapes: Shapes, contacts: Records) -> int:
     """Fills `contacts` and returns how many there are. A contact acts only if its gap would close."""
+    corners, obstacles, gate_walls = shapes
     margin = ACCELERATION_MARGIN + TICK * (abs(world.vx) + abs(world.vy) + abs(world.spin) * params.ring_radius)
-    if is_clear(world.x, world.y, params.ring_radius + ROBOT_RADIUS + margin, obstacles, gate_walls):
+    if is_clear(world.x, world.y, params.ring_radius + ROBOT_RADIUS + margin, shapes):
         return 0
     count = 0
     for part in range(len(robots) + max(len(corners), 1)):

@@ -27,14 +27,11 @@ class GateCurriculum:
     def record(self, success: bool) -> None:
         self._outcomes[self._finished % WINDOW] = success
         self._finished += 1
-        if self._stage_is_over():
+        by_count = self._kind == 1 and self._finished == EPISODES_PER_STAGE
+        by_success = self._kind == 2 and self._finished >= WINDOW and self._outcomes.sum() >= SUCCESSES_NEEDED
+        if by_count or by_success:
             self._stage += 1
             self._finished = 0
-
-    def _stage_is_over(self) -> bool:
-        if self._kind == 2:
-            return self._finished >= WINDOW and int(self._outcomes.sum()) >= SUCCESSES_NEEDED
-        return self._kind == 1 and self._finished == EPISODES_PER_STAGE
 
     def state(self) -> NDArray[np.int64]:
         return np.array([self._stage, self._finished, *self._outcomes], np.int64)

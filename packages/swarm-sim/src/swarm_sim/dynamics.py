@@ -92,9 +92,8 @@ def _model(params: Record, world: Record, robots: Records, contacts: Records, co
 @kernel
 def _clearance(contact: Record, velocity: Twist) -> float:
     """The gap that would be left after the tick, divided by the tick's duration."""
-    speed: float = contact.nx * velocity[0] + contact.ny * velocity[1] + contact.normal_lever * velocity[2]
-    closing: float = contact.closing
-    return closing + speed
+    speed = contact.nx * velocity[0] + contact.ny * velocity[1] + contact.normal_lever * velocity[2]
+    return float(contact.closing + speed)
 
 
 @kernel

@@ -4,31 +4,23 @@ import math
 
 import numpy as np
 
+from swarm_sim import tick
 from swarm_sim.jit import kernel
 from swarm_sim.records import Record
-from swarm_sim.tick import (
-    FIRST_RAY,
-    GOAL_BEARING,
-    GOAL_DISTANCE,
-    OBSERVATION_SIZE,
-    PAYLOAD_BEARING,
-    PAYLOAD_DISTANCE,
-    PAYLOAD_TO_GOAL,
-    Tick,
-)
+from swarm_sim.tick import Tick
 
 
 @kernel
 def add_noise(params: Record, world: Record, out: Tick, w: int) -> None:
     obs = out.observation[w]
     for i in range(len(obs)):
-        first = (world.tick * len(obs) + i) * OBSERVATION_SIZE
-        for entry in (GOAL_DISTANCE, PAYLOAD_DISTANCE, PAYLOAD_TO_GOAL):
+        first = (world.tick * len(obs) + i) * tick.OBSERVATION_SIZE
+        for entry in (tick.GOAL_DISTANCE, tick.PAYLOAD_DISTANCE, tick.PAYLOAD_TO_GOAL):
             obs[i, entry] = max(obs[i, entry] + params.distance_noise * _normal(world.noise_key, first + entry), 0.0)
-        for entry in (GOAL_BEARING, PAYLOAD_BEARING):
+        for entry in (tick.GOAL_BEARING, tick.PAYLOAD_BEARING):
             bearing = obs[i, entry] + params.bearing_noise * _normal(world.noise_key, first + entry)
             obs[i, entry] = 180 - (180 - bearing) % 360
-        for entry in range(FIRST_RAY, OBSERVATION_SIZE):
+        for entry in range(tick.FIRST_RAY, tick.OBSERVATION_SIZE):
             if obs[i, entry] > 0:
                 factor = math.exp(params.proximity_noise * _normal(world.noise_key, first + entry))
                 obs[i, entry] = min(obs[i, entry] * factor, 1.0)

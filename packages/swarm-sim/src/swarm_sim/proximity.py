@@ -4,40 +4,25 @@ import math
 
 import numpy as np
 
-from swarm_sim.arena import (
-    HALF_HEIGHT,
-    HALF_WIDTH,
-    OBSTACLE_RADIUS,
-    RAY_RANGE,
-    RAYS,
-    READING_OFFSET,
-    READING_SCALE,
-    ROBOT_RADIUS,
-)
+from swarm_sim import arena
+from swarm_sim.arena import HALF_HEIGHT, HALF_WIDTH, RAYS, READING_OFFSET, READING_SCALE, ROBOT_RADIUS
 from swarm_sim.contacts import from_rectangle
 from swarm_sim.jit import kernel
 from swarm_sim.mask import TEAM_MARGIN
-from swarm_sim.records import Floats, Record, Records
+from swarm_sim.records import Floats, Record, Records, Shapes
 
 # Rays are cast from the robot's centre, and its radius is subtracted afterwards.
-RAY_LENGTH = ROBOT_RADIUS + RAY_RANGE
+RAY_LENGTH = ROBOT_RADIUS + arena.RAY_RANGE
 RAY_COS = np.cos((np.arange(RAYS) + 0.5) * math.tau / RAYS)
 RAY_SIN = np.sin((np.arange(RAYS) + 0.5) * math.tau / RAYS)
 
 
 @kernel
-def sense(
-    params: Record,
-    robots: Records,
-    index: int,
-    corners: Floats,
-    obstacles: Floats,
-    gate_walls: Floats,
-    readings: Floats,
-) -> float:
+def sense(params: Record, robots: Records, index: int, shapes: Shapes, readings: Floats) -> float:
     """Writes one robot's readings, masked as by `SensorMask.hides`, and returns their sum."""
+    corners, obstacles, gate_walls = shapes
     robot = robots[index]
-    ranges = readings
+    ranges = readings  # Holds each ray's distance until the last loop converts it.
     for k in range(RAYS):
         ranges[k] = math.inf
 
@@ -46,7 +31,7 @@ def sense(
     if HALF_HEIGHT - abs(robot.y) <= RAY_LENGTH:
         _cast_at_wall(robot, 0.0, math.copysign(1.0, robot.y), HALF_HEIGHT - abs(robot.y), ranges)
     for i in range(len(obstacles)):
-        _cast_at_disc(robot, obstacles[i, 0] - robot.x, obstacles[i, 1] - robot.y, OBSTACLE_RADIUS, ranges)
+        _cast_at_disc(robot, obstacles[i, 0] - robot.x, obstacles[i, 1] - robot.y, arena.OBSTACLE_RADIUS, ranges)
     for i in range(len(gate_walls)):
         _cast_at_rectangle(robot, gate_walls, i, ranges)
     for i in range(len(corners)):

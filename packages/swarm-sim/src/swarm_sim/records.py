@@ -14,6 +14,7 @@ from swarm_sim.mask import SensorMask
 Record: TypeAlias = Any
 Records: TypeAlias = NDArray[Any]
 Floats: TypeAlias = NDArray[np.float64]
+Shapes: TypeAlias = tuple[Floats, Floats, Floats]  # One world's rotated payload corners, obstacles and gate walls.
 
 # What `advance` does with each world.
 SKIP, OBSERVE, STEP = range(3)

@@ -6,24 +6,15 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from swarm_sim import tick
 from swarm_sim.arena import AXLE, GOAL_RADIUS, GOAL_X, GOAL_Y, MAX_WHEEL_CM, RAYS, TICK
 from swarm_sim.contacts import find_contacts, is_clear
 from swarm_sim.dynamics import next_velocity
 from swarm_sim.jit import cached, kernel, source_digest
 from swarm_sim.noise import add_noise
 from swarm_sim.proximity import RAY_LENGTH, sense, to_robot_frame
-from swarm_sim.records import SKIP, STEP, Floats, Record, Records
-from swarm_sim.tick import (
-    FIRST_RAY,
-    GOAL_BEARING,
-    GOAL_DISTANCE,
-    LEFT_WHEEL,
-    PAYLOAD_BEARING,
-    PAYLOAD_DISTANCE,
-    PAYLOAD_TO_GOAL,
-    RIGHT_WHEEL,
-    Tick,
-)
+from swarm_sim.records import SKIP, STEP, Floats, Record, Records, Shapes
+from swarm_sim.tick import Tick
 
 TICK_COST = 2.0
 STANDSTILL = 1e-4
@@ -98,40 +89,30 @@ def _observe(world: Record, robots: Records, readings: Floats, out: Tick, w: int
     observation, states = out.observation, out.robot_states
     for i in range(len(robots)):
         robot = robots[i]
-        observation[w, i, GOAL_DISTANCE] = _length(GOAL_X - robot.x, GOAL_Y - robot.y)
-        observation[w, i, GOAL_BEARING] = _bearing(robot, GOAL_X - robot.x, GOAL_Y - robot.y)
-        observation[w, i, LEFT_WHEEL], observation[w, i, RIGHT_WHEEL] = robot.left, robot.right
-        observation[w, i, PAYLOAD_DISTANCE] = _length(world.x - robot.x, world.y - robot.y)
-        observation[w, i, PAYLOAD_BEARING] = _bearing(robot, world.x - robot.x, world.y - robot.y)
-        observation[w, i, PAYLOAD_TO_GOAL] = payload_to_goal
+        observation[w, i, tick.GOAL_DISTANCE] = _length(GOAL_X - robot.x, GOAL_Y - robot.y)
+        observation[w, i, tick.GOAL_BEARING] = _bearing(robot, GOAL_X - robot.x, GOAL_Y - robot.y)
+        observation[w, i, tick.LEFT_WHEEL], observation[w, i, tick.RIGHT_WHEEL] = robot.left, robot.right
+        observation[w, i, tick.PAYLOAD_DISTANCE] = _length(world.x - robot.x, world.y - robot.y)
+        observation[w, i, tick.PAYLOAD_BEARING] = _bearing(robot, world.x - robot.x, world.y - robot.y)
+        observation[w, i, tick.PAYLOAD_TO_GOAL] = payload_to_goal
         states[w, i, 0], states[w, i, 1] = robot.x, robot.y
         if robot.alive:
             out.alive[w, i] = True
             states[w, i, 2], states[w, i, 3] = world.vx - world.spin * robot.arm_y, world.vy + world.spin * robot.arm_x
         if robot.proximity > 0:
             for k in range(RAYS):
-                observation[w, i, FIRST_RAY + k] = readings[i, k]
+                observation[w, i, tick.FIRST_RAY + k] = readings[i, k]
 
 
 @kernel
-def _sense_all(
-    params: Record,
-    world: Record,
-    robots: Records,
-    corners: Floats,
-    obstacles: Floats,
-    gate_walls: Floats,
-    readings: Floats,
-) -> None:
+def _sense_all(params: Record, world: Record, robots: Records, shapes: Shapes, readings: Floats) -> None:
     """Sets each gripping robot's `proximity`. Its row of `readings` is valid only if that is above 0."""
-    all_clear = not params.senses_team and is_clear(
-        world.x, world.y, params.ring_radius + RAY_LENGTH, obstacles, gate_walls
-    )
+    all_clear = not params.senses_team and is_clear(world.x, world.y, params.ring_radius + RAY_LENGTH, shapes)
     for i in range(len(robots)):
         robot = robots[i]
         robot.proximity = 0.0
         if robot.alive and not all_clear:
-            robot.proximity = sense(params, robots, i, corners, obstacles, gate_walls, readings[i])
+            robot.proximity = sense(params, robots, i, shapes, readings[i])
 
 
 @kernel
@@ -152,42 +133,30 @@ def _finish_tick(params: Record, world: Record, robots: Records, shared_reward: 
 
 def _compile(digest: str) -> Callable[..., None]:
     @cached
-    def advance(
-        all_params: Records,
-        worlds: Records,
-        all_robots: Records,
-        outlines: Floats,
-        all_corners: Floats,
-        all_obstacles: Floats,
-        all_gate_walls: Floats,
-        modes: NDArray[np.int8],
-        increments: Floats,
-        contacts: Records,
-        readings: Floats,
-        out: Tick,
-    ) -> None:
+    def advance(state: tuple[Records, ...], modes: NDArray[np.int8], increments: Floats, out: Tick) -> None:
         """Steps, observes or skips each world according to `modes`, and fills `out`, which must be zeros."""
         _ = digest  # Capturing it in the closure makes it part of numba's cache key.
+        all_params, worlds, all_robots, outlines, all_corners, obstacles, gate_walls, contacts, readings = state
         params = all_params[0]
         for w in range(len(worlds)):
             if modes[w] == SKIP:
                 continue
-            world, robots, obstacles, gate_walls = worlds[w], all_robots[w], all_obstacles[w], all_gate_walls[w]
-            outline, corners = outlines[w], all_corners[w]
+            world, robots, outline, corners = worlds[w], all_robots[w], outlines[w], all_corners[w]
+            shapes = (corners, obstacles[w], gate_walls[w])
             if modes[w] == STEP:
                 while out.ticks[w] < params.action_repeat and not world.ended:
                     _apply_actions(world, robots, increments[w])
-                    touching = find_contacts(params, world, robots, corners, obstacles, gate_walls, contacts)
+                    touching = find_contacts(params, world, robots, shapes, contacts)
                     world.vx, world.vy, world.spin = next_velocity(params, world, robots, contacts, touching)
                     shared_reward = _move(world)
                     _update_positions(world, robots, outline, corners)
-                    _sense_all(params, world, robots, corners, obstacles, gate_walls, readings)
+                    _sense_all(params, world, robots, shapes, readings)
                     _finish_tick(params, world, robots, shared_reward, out, w)
             else:
                 for i in range(len(robots)):
                     _set_heading(robots[i], robots[i].heading)
                 _update_positions(world, robots, outline, corners)
-                _sense_all(params, world, robots, corners, obstacles, gate_walls, readings)
+                _sense_all(params, world, robots, shapes, readings)
             _observe(world, robots, readings, out, w)
             if params.noisy:
                 add_noise(params, world, out, w)

@@ -227,7 +227,7 @@ class Transport:
 
         tick = Tick.zeros(self.worlds, self.robots)
         scene = self._world, self._robot, self._outlines, self._rotated_outlines, self._obstacles, self._gate_walls
-        advance(self._params, *scene, modes, increments, *self._scratch, tick)
+        advance((self._params, *scene, *self._scratch), modes, increments, tick)
         return tick
 
     def _require_reset(self) -> None:

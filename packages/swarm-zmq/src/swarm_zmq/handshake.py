@@ -10,9 +10,8 @@ MAX_ROBOTS, MAX_OBSERVATION_SIZE, MAX_OBSTACLES, MAX_PRISMS = 1024, 256, 1024, 2
 ACTIONS_PER_ROBOT, STATS_PER_ROBOT = 3, 4
 ACK = b"ok"
 
-_CLASSIC, _PRISM = FrameFormat("handshake", FLOAT, 8), FrameFormat("handshake", FLOAT, 9)
-_FORMATS = {form.size: form for form in (_CLASSIC, _PRISM)}
-HANDSHAKE_SIZES = frozenset(_FORMATS)
+_CLASSIC, PRISM_HANDSHAKE = FrameFormat("handshake", FLOAT, 8), FrameFormat("handshake", FLOAT, 9)
+HANDSHAKE_FORMATS = {form.size: form for form in (_CLASSIC, PRISM_HANDSHAKE)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,11 +47,10 @@ class Handshake:
     @classmethod
     def decode(cls, frame: Bytes) -> Self:
         size = memoryview(frame).nbytes
-        if size not in _FORMATS:
-            raise ProtocolError(f"the handshake frame has {size} bytes, expected {_CLASSIC} or {_PRISM}")
-        robots, obstacles, obs_size, actions, stats, alphabet, gate, scale, *prisms = (
-            _FORMATS[size].read(frame).tolist()
-        )
+        if size not in HANDSHAKE_FORMATS:
+            raise ProtocolError(f"the handshake frame has {size} bytes, expected {_CLASSIC} or {PRISM_HANDSHAKE}")
+        values = HANDSHAKE_FORMATS[size].read(frame).tolist()
+        robots, obstacles, obs_size, actions, stats, alphabet, gate, scale, *prisms = values
         for name, value, expected in (("actions", actions, ACTIONS_PER_ROBOT), ("stats", stats, STATS_PER_ROBOT)):
             if value != expected:
                 raise ProtocolError(f"the handshake frame gives {value:g} {name} a robot, expected {expected}")
@@ -69,7 +67,7 @@ class Handshake:
     def encode(self) -> bytes:
         counts = [self.robots, self.obstacles, self.observation_size, ACTIONS_PER_ROBOT, STATS_PER_ROBOT]
         values = [*counts, self.alphabet_size, self.gate, self.distance_scale]
-        return _CLASSIC.write(values) if self.prisms is None else _PRISM.write([*values, self.prisms])
+        return _CLASSIC.write(values) if self.prisms is None else PRISM_HANDSHAKE.write([*values, self.prisms])
 
     def size_changes(self, earlier: Self) -> list[str]:
         return [

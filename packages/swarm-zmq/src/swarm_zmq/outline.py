@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from swarm_zmq.errors import ProtocolError
-from swarm_zmq.frame import FLOAT, UINT, Array, Bytes, FrameFormat
+from swarm_zmq.frame import FLOAT, UINT, Array, FrameFormat
 
 MAX_VERTICES = 65_536
 
@@ -22,11 +22,6 @@ def vertices_format(counts: Array) -> FrameFormat:
     if total > MAX_VERTICES:
         raise ProtocolError(f"the vertex counts frame adds up to {total} vertices, expected at most {MAX_VERTICES}")
     return FrameFormat("vertices", FLOAT, total, 2)
-
-
-def decode_outline(counts: Array, frame: Bytes) -> tuple[Array, ...]:
-    """One [vertices, 2] view per prism."""
-    return tuple(np.split(vertices_format(counts).read(frame), counts.cumsum()[:-1]))
 
 
 def encode_outline(prisms: int, outline: Outline) -> list[bytes]:

@@ -83,8 +83,7 @@ class SimulatorEnd(AbstractContextManager["SimulatorEnd"]):
         self.close()
 
     def _require_turn(self, world: int) -> None:
-        if self._sockets.closed:
-            raise self._sockets.closed_error()
+        self._sockets.check_open()
         if not 0 <= world < len(self._finished):
             raise IndexError(f"there is no world {world} among {len(self._finished)}")
         if self._finished[world]:

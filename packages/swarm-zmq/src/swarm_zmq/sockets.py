@@ -63,8 +63,7 @@ class Sockets:
         `on_message` gets the socket's index, the peer's id (if listening) and the frames. `on_timeout` gets the
         indices of the overdue sockets. A bad message closes every socket.
         """
-        if self.closed:
-            raise self.closed_error()
+        self.check_open()
         now = time.monotonic()
         until = now + (self._timeout if wait is None or wait > self._timeout else wait)
         skip_poll = self._single
@@ -105,8 +104,9 @@ class Sockets:
         message = f"no word from the {self._peer_name} at {', '.join(endpoints)} for {self._timeout:g} s"
         raise PeerTimeout(message, endpoints)
 
-    def closed_error(self) -> RuntimeError:
-        return RuntimeError(f"the link to the {self._peer_name} at {', '.join(self.endpoints)} is closed")
+    def check_open(self) -> None:
+        if self.closed:
+            raise RuntimeError(f"the link to the {self._peer_name} at {', '.join(self.endpoints)} is closed")
 
     def close(self) -> None:
         self.closed = True

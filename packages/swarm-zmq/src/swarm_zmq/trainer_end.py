@@ -37,8 +37,7 @@ class TrainerEnd(AbstractContextManager["TrainerEnd"]):
 
         Does not block. If the actions are invalid, the world still awaits its reply.
         """
-        if self._sockets.closed:
-            raise self._sockets.closed_error()
+        self._sockets.check_open()
         self._send(self.worlds[world], self.worlds[world].encode_reply(actions))
 
     def close(self) -> None:

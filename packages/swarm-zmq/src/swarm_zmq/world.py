@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from swarm_zmq.codec import STATUS, Codec
 from swarm_zmq.errors import ProtocolError
 from swarm_zmq.frame import Array, Bytes, FrameFormat
-from swarm_zmq.handshake import ACK, HANDSHAKE_SIZES, Handshake
-from swarm_zmq.outline import counts_format, decode_outline, vertices_format
+from swarm_zmq.handshake import ACK, HANDSHAKE_FORMATS, PRISM_HANDSHAKE, Handshake
+from swarm_zmq.outline import counts_format, vertices_format
 from swarm_zmq.state import State
 
 logger = logging.getLogger(__name__)
@@ -55,7 +56,6 @@ class World:
         self.silent = False  # It timed out, and has sent nothing since.
         self.peer = b""  # The id of the connection that sent the latest handshake.
         self._codec: Codec | None = None
-        self._handshake_size = 0
         self._episode_done = False
         self._outline_frame: FrameFormat | None = None
         self._vertex_counts: Array | None = None
@@ -75,9 +75,9 @@ class World:
         if len(frames) == 1:
             size, outline = len(frames[0]), self._outline_frame
             # An outline frame can have a handshake's size (one square does), but a restart is a new connection.
-            if outline and (size == outline.size or size not in (STATUS.size, self._handshake_size)):
+            if outline and (size == outline.size or size not in (STATUS.size, PRISM_HANDSHAKE.size)):
                 return self._on_outline(outline, frames[0])
-            if size in HANDSHAKE_SIZES:
+            if size in HANDSHAKE_FORMATS:
                 return self._on_handshake(peer, frames)
             if STATUS.read(frames[0])[0]:
                 self.finished, self.awaits_reply, self._outline_frame = True, False, None
@@ -108,7 +108,6 @@ class World:
         if earlier and (changes := handshake.size_changes(earlier)):
             raise ProtocolError(f"the handshake frame of a restart has other sizes: {'; '.join(changes)}")
         self.handshake, self.peer, self._codec = handshake, peer, Codec(handshake)
-        self._handshake_size = len(frames[0])
         self.awaits_reply = self.finished = False
         self.outline, self._vertex_counts = (), None
         self._outline_frame = counts_format(handshake.prisms) if handshake.prisms else None
@@ -119,6 +118,6 @@ class World:
             counts = expected.read(frame)
             self._outline_frame, self._vertex_counts = vertices_format(counts), counts
             return None
-        self.outline = decode_outline(self._vertex_counts, frame)
+        self.outline = tuple(np.split(expected.read(frame), self._vertex_counts.cumsum()[:-1]))
         self._outline_frame = self._vertex_counts = None
         return Event(self.index, EventKind.OUTLINE)

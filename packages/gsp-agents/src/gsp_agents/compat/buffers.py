@@ -96,10 +96,10 @@ class ReplayBuffer(_Buffer):
 class _ChunkBuffer(_Buffer):
     """Stores chunks of `seq_len` consecutive steps, each from one robot and one episode."""
 
-    def __init__(self, chunks: int, num_observations: int, num_actions: int, seq_len: int) -> None:
+    def __init__(self, max_sequence: int, num_observations: int, num_actions: int, seq_len: int) -> None:
         if seq_len < 1:
             raise ValueError(f"seq_len must be 1 or more, not {seq_len}")
-        super().__init__(chunks * seq_len, num_observations, num_actions)
+        super().__init__(max_sequence * seq_len, num_observations, num_actions)
         self.seq_len = seq_len
         self._recent: dict[Hashable, deque[Transitions]] = {}
         self._unstored: dict[Hashable, int] = defaultdict(int)
@@ -135,9 +135,6 @@ class _ChunkBuffer(_Buffer):
 
 class SequenceReplayBuffer(_ChunkBuffer):
     """The last `max_sequence` chunks of transitions."""
-
-    def __init__(self, max_sequence: int, num_observations: int, num_actions: int, seq_len: int) -> None:
-        super().__init__(max_sequence, num_observations, num_actions, seq_len)
 
     def store_transition(
         self, s: ArrayLike, a: ArrayLike, r: ArrayLike, s_: ArrayLike, d: ArrayLike, *, robot: Hashable = 0

@@ -15,10 +15,6 @@ def make_pose(x: float, y: float, z: float = 0.0, yaw: float = 0.0) -> Pose:
     return np.array([[cos, -sin, 0, x], [sin, cos, 0, y], [0, 0, 1, z], [0, 0, 0, 1]], np.float64)
 
 
-def yaw_of(pose: Pose) -> float:
-    return math.atan2(pose[1, 0], pose[0, 0])
-
-
 def get_pose(connection: CoppeliaConnection, handle: int) -> Pose:
     """The pose is relative to the world."""
     rows = connection.call("sim.getObjectMatrix", handle, connection.constant("handle_world"))

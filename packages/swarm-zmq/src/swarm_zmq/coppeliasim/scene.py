@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from swarm_zmq.coppeliasim.connection import CoppeliaConnection, CoppeliaError
 from swarm_zmq.coppeliasim.names import Finder, SceneError, SceneNames, find_object
-from swarm_zmq.coppeliasim.poses import get_pose, make_pose, set_pose, yaw_of
+from swarm_zmq.coppeliasim.poses import get_pose, make_pose, set_pose
 
 logger = logging.getLogger(__name__)
 
@@ -80,9 +80,13 @@ class Scene:
             raise ValueError(f"props must be {len(self._props)} points, not {len(props)}")
         self._stop()
         if self._script is None:
-            self._install_script()
+            self._remove_script()  # A trainer that was killed may have left one behind.
+            source = files(__package__).joinpath("exchange.lua").read_text(encoding="utf-8")
+            self._script = connection.call("sim.createScript", connection.constant("scripttype_simulation"), source)
+            connection.call("sim.setObjectAlias", self._script, _SCRIPT)
         x, y, yaw = payload
-        move = make_pose(x, y, yaw=yaw - yaw_of(initial)) @ make_pose(-initial[0, 3], -initial[1, 3])
+        turn = yaw - math.atan2(initial[1, 0], initial[0, 0])
+        move = make_pose(x, y, yaw=turn) @ make_pose(-initial[0, 3], -initial[1, 3])
         for handle in (self._payload, *self._robots):
             set_pose(connection, handle, move @ self._initial[handle])
         for handle, centre in zip(self._props, props, strict=True):
@@ -196,13 +200,6 @@ class Scene:
                     f"anticlockwise from ahead, not {wanted:g}.",
                 )
         return signs
-
-    def _install_script(self) -> None:
-        connection = self._connection
-        self._remove_script()  # A trainer that was killed may have left one behind.
-        source = files(__package__).joinpath("exchange.lua").read_text(encoding="utf-8")
-        self._script = connection.call("sim.createScript", connection.constant("scripttype_simulation"), source)
-        connection.call("sim.setObjectAlias", self._script, _SCRIPT)
 
     def _remove_script(self) -> None:
         if (handle := find_object(self._connection, f"/{_SCRIPT}")) is not None:

@@ -1,0 +1,16 @@
+from .actor import Actor as Actor
+from .aids import NetworkAids as NetworkAids
+from .attention import AttentionEncoder as AttentionEncoder
+from .buffers import AttentionSequenceReplayBuffer as AttentionSequenceReplayBuffer
+from .buffers import ReplayBuffer as ReplayBuffer
+from .buffers import SequenceReplayBuffer as SequenceReplayBuffer
+from .hyperparameters import Hyperparameters as Hyperparameters
+from .mlps import DDQN as DDQN
+from .mlps import DQN as DQN
+from .mlps import DDPGActorNetwork as DDPGActorNetwork
+from .mlps import DDPGCriticNetwork as DDPGCriticNetwork
+from .mlps import TD3ActorNetwork as TD3ActorNetwork
+from .mlps import TD3CriticNetwork as TD3CriticNetwork
+from .recurrent import EnvironmentEncoder as EnvironmentEncoder
+from .recurrent import RDDPGActorNetwork as RDDPGActorNetwork
+from .recurrent import RDDPGCriticNetwork as RDDPGCriticNetwork
