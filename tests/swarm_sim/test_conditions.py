@@ -179,9 +179,10 @@ def test_polygon_touches_and_never_sinks_into_anything(shape):
     gaps = []
     for world in range(sim.worlds):
         layout = sim.layout(world)
-        gaps.append(
-            distance_to_anything(layout, pairs(np.array([rim(layout, t.payload[world], 100) for t in ticks]))).min()
-        )
+        poses = np.unique([tick.payload[world] for tick in ticks], axis=0)
+        # The whole outline lies within the ring, so no other pose can touch anything.
+        for pose in poses[distance_to_anything(layout, poses[:, :2]) < layout.ring_radius]:
+            gaps.append(distance_to_anything(layout, pairs(rim(layout, pose, 100))).min())
     assert 0.004 < min(gaps) < 0.0051, "a polygon has a skin of 5 mm"
 
 

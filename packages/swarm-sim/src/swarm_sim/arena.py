@@ -10,6 +10,8 @@ GOAL_X, GOAL_Y = 4.5, 0.0
 GOAL_RADIUS = 2.0
 OBSTACLE_RADIUS = 0.5
 GATE_THICKNESS = 0.5
+TICK_COST = 2.0  # Subtracted from every tick's reward.
+STANDSTILL = 1e-4  # A payload that moves less than this in a tick earns no reward for progress.
 
 PAYLOAD_MASS = 100.0
 GROUND_FORCE = 1.49

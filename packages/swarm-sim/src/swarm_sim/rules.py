@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from swarm_sim import arena, tick
-from swarm_sim.arena import READING_OFFSET, READING_SCALE
+from swarm_sim.arena import READING_OFFSET, READING_SCALE, STANDSTILL, TICK_COST
 from swarm_sim.config import TransportConfig
 from swarm_sim.mask import SensorMask
-from swarm_sim.stepping import STANDSTILL, TICK_COST
 from swarm_sim.tick import Tick
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swarm_sim import tick
-from swarm_sim.arena import AXLE, GOAL_RADIUS, GOAL_X, GOAL_Y, MAX_WHEEL_CM, RAYS, TICK
+from swarm_sim.arena import AXLE, GOAL_RADIUS, GOAL_X, GOAL_Y, MAX_WHEEL_CM, RAYS, STANDSTILL, TICK, TICK_COST
 from swarm_sim.contacts import find_contacts, is_clear
 from swarm_sim.dynamics import next_velocity
 from swarm_sim.jit import cached, kernel, source_digest
@@ -15,9 +15,6 @@ from swarm_sim.noise import add_noise
 from swarm_sim.proximity import RAY_LENGTH, sense, to_robot_frame
 from swarm_sim.records import SKIP, STEP, Floats, Record, Records, Shapes
 from swarm_sim.tick import Tick
-
-TICK_COST = 2.0
-STANDSTILL = 1e-4
 
 
 @kernel
