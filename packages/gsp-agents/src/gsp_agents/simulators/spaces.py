@@ -90,7 +90,7 @@ def _bounds(owner: str, box: Any) -> dict[str, Any]:
     return {"action_low": low, "action_high": high, "integer_actions": integers}
 
 
-def align_space(space: Any, model: Any) -> Any | None:
+def align_space(space: Any, model: Any) -> Any:
     """`space` with its Dict keys in the order of `model`'s, or None if the two flatten to different layouts."""
     if isinstance(space, spaces.Dict) and isinstance(model, spaces.Dict):
         if space.spaces.keys() != model.spaces.keys():
