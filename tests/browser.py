@@ -12,7 +12,7 @@ needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs 
 
 @contextmanager
 def opened(file):
-    """The page, which must ask for nothing else, run no script and fit a phone's width as well as a desk's."""
+    """Open the page. It must request nothing else, run no script, and fit both a phone and a desktop."""
     from playwright.sync_api import sync_playwright
 
     address, faults = Path(file).resolve().as_uri(), []

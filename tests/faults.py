@@ -18,7 +18,7 @@ def no_room_for(file):
 
 
 def make_read_only(folder, monkeypatch):
-    """Permissions do not bind root, so the answer that others would get is given in their place."""
+    """Root ignores permissions, so this patches `os.access` instead of changing them."""
     access = os.access
     monkeypatch.setattr(
         os, "access", lambda path, mode: access(path, mode) and Path(path).resolve() != Path(folder).resolve()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def everything_in(folder):
-    """Hidden files, links and empty directories too."""
+    """Includes hidden files, links and empty directories."""
     return {
         path: path.readlink() if path.is_symlink() else path.is_file() and path.read_bytes()
         for path in Path(folder).rglob("*")

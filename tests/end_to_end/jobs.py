@@ -26,7 +26,7 @@ class Outcome:
 
 
 class Job:
-    """Its paths are relative to the working directory."""
+    """Writes the job's files to the working directory, and runs `train-llm` in this process."""
 
     def __init__(self, model, capsys):
         self._capsys = capsys
@@ -85,8 +85,8 @@ def weights(run):
     return checkpoint_file(run).read_bytes()
 
 
-def figures(run):
-    """The metrics, less those that depend on the clock."""
+def seeded_metrics(run):
+    """The metrics that the seed decides, which leaves out timings."""
     return [
         {key: value for key, value in row.items() if key != "seconds" and not key.startswith("perf/")}
         for row in read_metrics(run)

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from agent_runs import TEMPLATES
-from end_to_end.jobs import assert_refused, column, figures, succeeded, weights, write_rows
+from end_to_end.jobs import assert_refused, column, seeded_metrics, succeeded, weights, write_rows
 from runkit.config_file import to_yaml
 from tiny_multimodal import tiny_multimodal, write_image
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-# A random model spells no call, so every reply with an even length counts as one.
+# A random model never writes a valid tool call, so every reply of even length counts as one.
 AGENT = '''
 import asyncio, random
 from pathlib import Path
@@ -97,7 +97,7 @@ def test_agents_resume_exactly_whatever_time_their_tools_take(job, monkeypatch):
 
     assert_trained_on_its_own_samples("whole")
     assert min(column("whole", "rollout/turns").values()) > 1
-    assert figures("parts") == figures("whole")
+    assert seeded_metrics("parts") == seeded_metrics("whole")
     assert weights("parts") == weights("whole")
 
 

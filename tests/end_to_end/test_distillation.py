@@ -15,7 +15,7 @@ RAW = "--no-apply-chat-template"
 
 @torch.no_grad()
 def exact_kl(student, teacher):
-    """Of the first token after held-out prompts, summed over the vocabulary."""
+    """The KL divergence at the first token after held-out prompts, summed over the vocabulary."""
     ids = torch.tensor(AutoTokenizer.from_pretrained(teacher)(["ad 8:", "Cb 9:", "ab 9:", "Cd 8:"])["input_ids"])
     own, taught = (load_reference(model)(ids).logits[:, -1].log_softmax(-1) for model in (student, teacher))
     return (own.exp() * (own - taught)).sum(-1).mean().item()

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from end_to_end.jobs import column, contents, figures, succeeded, weights
+from end_to_end.jobs import column, contents, seeded_metrics, succeeded, weights
 
 HELDOUT = "--eval-prompt-data heldout heldout.jsonl"
 
@@ -43,5 +43,5 @@ def test_evaluation_of_a_checkpoint_matches_the_run_and_repeats_from_its_config(
     job.load("run --eval-only --checkpoint 1 --save scored")
     assert column("scored", "eval/heldout") == {1: scores[1]}
     succeeded(job.command("--config scored/config.yaml --save again"))
-    assert figures("again") == figures("scored")
+    assert seeded_metrics("again") == seeded_metrics("scored")
     assert contents("run") == before

@@ -1,4 +1,4 @@
-"""Each gives one clear line, and the run then goes on to the weights of an unbroken one."""
+"""Each fault gives a one-line error, and the resumed run reaches the weights of an uninterrupted one."""
 
 from pathlib import Path
 

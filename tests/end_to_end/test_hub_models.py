@@ -1,4 +1,4 @@
-"""Models that are named on the hub, against one of our own."""
+"""Models given by their Hugging Face name, served by a mock hub."""
 
 import json
 import shutil

@@ -5,7 +5,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
-from end_to_end.jobs import assert_refused, checkpoint_file, column, figures, weights
+from end_to_end.jobs import assert_refused, checkpoint_file, column, seeded_metrics, weights
 from tiny_models import load_reference, reference_log_probs
 
 LORA = "--lora-rank 4 --lr 1e-2"
@@ -32,7 +32,7 @@ def test_lora_resumes_exactly_and_only_with_its_own_settings(job):
         assert_refused(job.command(f"--load run --num-rollout 4 {flags}"), "lora")
     job.load("run --num-rollout 4")
     assert weights("run") == weights("unbroken")
-    assert figures("run") == figures("unbroken")
+    assert seeded_metrics("run") == seeded_metrics("unbroken")
 
 
 def test_lora_kl_term_is_that_against_a_second_copy_of_the_base(job, tiny_model):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from end_to_end.jobs import assert_refused, checkpoint_file, column, figures, weights
+from end_to_end.jobs import assert_refused, checkpoint_file, column, seeded_metrics, weights
 
 PPO = "--advantage-estimator ppo --n-samples-per-prompt 1 --rollout-batch-size 16"
 HELDOUT = "--eval-prompt-data heldout heldout.jsonl"
@@ -33,7 +33,7 @@ def test_ppo_resumes_exactly_with_its_critic(job):
     job.run(f"{flags} --num-rollout 4 --save whole")
     job.run(f"{flags} --num-rollout 2 --save parts")
     job.load("parts --num-rollout 4")
-    assert figures("parts") == figures("whole")
+    assert seeded_metrics("parts") == seeded_metrics("whole")
     assert (weights("parts"), critic_weights("parts")) == (weights("whole"), critic_weights("whole"))
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from end_to_end.jobs import assert_refused, contents, figures, weights, write_rows
+from end_to_end.jobs import assert_refused, contents, seeded_metrics, weights, write_rows
 
 
 def test_resume_into_another_folder_matches_an_unbroken_run(job):
@@ -12,7 +12,7 @@ def test_resume_into_another_folder_matches_an_unbroken_run(job):
     before = contents("run")
     job.load("run --num-rollout 4 --save fork")
     assert weights("fork") == weights("unbroken")
-    assert figures("fork") == figures("unbroken")
+    assert seeded_metrics("fork") == seeded_metrics("unbroken")
     assert contents("run") == before
 
 
@@ -36,11 +36,11 @@ def test_resume_accepts_files_that_moved_and_says_what_changed(job, tiny_model):
     Path("train.jsonl").rename("renamed.jsonl")
     outcome = job.load("run --hf-checkpoint moved --prompt-data renamed.jsonl --num-rollout 3 --lr 0.5")
     assert "lr is 0.5, not 0.001" in outcome.log
-    assert figures("run")[-1]["train/lr"] == pytest.approx(0.5)
+    assert seeded_metrics("run")[-1]["train/lr"] == pytest.approx(0.5)
 
 
 def test_resume_of_a_complete_run_keeps_its_settings(job):
     job.run("--load run --save run")
-    before = Path("run/config.yaml").read_text(), figures("run")
+    before = Path("run/config.yaml").read_text(), seeded_metrics("run")
     assert "complete" in job.run("--load run --save run --lr 0.5").log
-    assert (Path("run/config.yaml").read_text(), figures("run")) == before
+    assert (Path("run/config.yaml").read_text(), seeded_metrics("run")) == before

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from end_to_end.jobs import assert_refused, column, contents, figures, succeeded, weights, write_rows
+from end_to_end.jobs import assert_refused, column, contents, seeded_metrics, succeeded, weights, write_rows
 from runkit import Checkpoints, read_metrics, read_samples
 
 STEP_KEYS = {"step", "seconds", "rollout/reward", "rollout/reward_errors", "perf/step_seconds", "eval/heldout"} | {
@@ -36,7 +36,7 @@ def test_run_folder_config_repeats_the_run_from_another_directory(job, monkeypat
     monkeypatch.chdir("elsewhere")
     succeeded(job.command("--config ../run/config.yaml --save again"))
     assert weights("again") == weights("../run")
-    assert figures("again") == figures("../run")
+    assert seeded_metrics("again") == seeded_metrics("../run")
 
 
 def test_run_folder_is_overwritten_only_when_asked(job):

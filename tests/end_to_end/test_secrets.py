@@ -47,7 +47,7 @@ def grader(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def forget(monkeypatch):
-    """Each command is a process of its own to a user."""
+    """Clear the secrets that runkit remembers, because a user runs each command in a new process."""
 
     def as_a_new_process():
         monkeypatch.setattr(secrets, "_secrets", set())

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from end_to_end.jobs import column, figures, weights, write_rows
+from end_to_end.jobs import column, seeded_metrics, weights, write_rows
 from runkit import read_config, read_samples
 
 
@@ -108,7 +108,7 @@ def test_training_uses_an_algorithm_and_a_reward_from_the_users_files(job):
         "--seed 5 --num-rollout 1 --save run"
     )
     assert {(row["reward"], row["advantage"]) for row in read_samples("run", 1)} == {(r, 2 * r) for r in range(5, 9)}
-    assert figures("run")[0]["train/mine"] == pytest.approx(3)
+    assert seeded_metrics("run")[0]["train/mine"] == pytest.approx(3)
 
 
 def test_training_never_scores_a_failed_reward(job):
@@ -134,4 +134,4 @@ def test_training_counts_and_reports_prompts_that_are_too_long(job):
 def test_training_runs_for_whole_epochs(job):
     job.run("--num-epoch 1 --rollout-batch-size 6 --save run")
     assert len({row["prompt"] for step in (1, 2, 3) for row in read_samples("run", step)}) == 16
-    assert figures("run")[-1]["step"] == 3
+    assert seeded_metrics("run")[-1]["step"] == 3

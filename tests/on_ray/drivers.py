@@ -38,7 +38,7 @@ def resource(ranks=1, engines=1):
 
 
 class Drivers:
-    """Every process that descends from one carries a mark in its environment, which finds any that is left."""
+    """Starts drivers. Their descendants inherit a marker variable, which finds any process that is left over."""
 
     def __init__(self, fork_servers):
         self.fork_servers = fork_servers
@@ -122,7 +122,7 @@ def mean_gradient(model, run):
 
 
 def assert_each_prompt_trained_once(run, *, prompts_a_step, staleness, failed=0):
-    """The samples, the metrics and the ledger of the final weights tell one story."""
+    """The samples, the metrics and the ledger of the final weights agree."""
     checkpoints = Checkpoints(run)
     steps = range(1, checkpoints.steps()[-1] + 1)
     directory, state = checkpoints.read(steps[-1])

@@ -30,7 +30,7 @@ def unhealthy():
 
 
 def assert_only_guarded_ports_are_open(processes):
-    """Each Serve replica has one, which turns away a call without Ray's token."""
+    """Each Serve replica has one open port, which rejects a call without Ray's token."""
     import grpc
 
     opened = beyond_loopback(processes)
@@ -50,7 +50,7 @@ def error_of(log):
 @pytest.mark.ray
 def test_run_survives_the_loss_of_everything_in_turn(job, drivers):
     def trains_on():
-        """Every service is up, and then steps are made."""
+        """Wait until every service is up, and then for two more steps."""
 
         def all_up():
             return engines() and all(service["state"] == "up" for service in status("run")["services"].values())

@@ -45,7 +45,7 @@ def every_model(job, tiny_model):
 
 
 def first_moments(run, folder=""):
-    """Adam's, which are a weighted sum of the run's gradients."""
+    """Adam's first moments, which are a weighted sum of the run's gradients."""
     checkpoint = Checkpoint(checkpoint_file(run).parent / folder)
     return torch.cat(
         [checkpoint.read(key).flatten() for key in sorted(checkpoint.moment_keys()) if key.endswith("/exp_avg")]

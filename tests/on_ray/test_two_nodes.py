@@ -1,4 +1,4 @@
-"""Two Ray nodes, each in a network namespace that has loopback and one cable to the other."""
+"""Two Ray nodes, each in a network namespace that has loopback and a veth link to the other."""
 
 import os
 import subprocess

@@ -13,7 +13,7 @@ from relax_app.cli import main
 from runkit.stop_signal import SAME_SIGNAL_SECONDS
 
 
-def run_doomed(flags, *signals, after, call=1):
+def run_interrupted(flags, *signals, after, call=1):
     """The signals come when the function `after` returns for the `call`th time. With two, it then hangs."""
     command = [sys.executable, "-P", __file__, flags, after, *(str(int(number)) for number in (call, *signals))]
     with Path("child.log").open("w") as log:
@@ -32,7 +32,7 @@ def _child(flags, after, call, *signals):
         if len(calls) == call:
             os.kill(os.getpid(), signals[0])
             for number in signals[1:]:
-                # Two of a kind merge into one unless the first has been handled.
+                # Two identical signals count as one unless the first has been handled.
                 while "A second one" not in Path("child.log").read_text():
                     time.sleep(0.01)
                 time.sleep(SAME_SIGNAL_SECONDS)
