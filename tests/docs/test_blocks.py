@@ -6,6 +6,7 @@ A command that needs Ray or an outside simulator has its settings checked and is
 import sys
 from itertools import islice
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -15,6 +16,9 @@ import swarm_app.api
 import swarm_app.cli
 from docs.pages import PAGES, ROOT, blocks, commands, files_made_by, name_of
 from end_to_end.jobs import write_rows
+from gsp_agents.simulators.registry import _SIMULATORS
+from relax_backends import TRAIN_BACKENDS
+from relax_core import ROLES
 from relax_rollout.data import tasks
 from runkit import RunResult
 from tiny_multimodal import save_tiny_multimodal
@@ -38,11 +42,18 @@ def small_llm(config):
 
 def small_swarm(config):
     run = {"num_steps": 48, "num_episodes": None, "warmup": 16, "batch_size": 4, "mem_size": 500, "eval_episodes": 2}
-    if config.is_outside:
+    if config.is_external:
         return {}
     tests = {name: changes | {"eval_episodes": 2} for name, changes in config.tests.items()}
     sweep = {"seeds": config.seeds[-1:], "grid": {}, "tests": tests} if config.is_sweep else {}
     return run | sweep | {"num_worlds": 2} | ({"max_ticks": 60} if config.simulator == "builtin" else {})
+
+
+@pytest.fixture(autouse=True)
+def own_registries():
+    """A role that a page registers would otherwise join every later run in this process."""
+    with patch.dict(ROLES), patch.dict(TRAIN_BACKENDS), patch.dict(_SIMULATORS):
+        yield
 
 
 @pytest.fixture
@@ -88,7 +99,7 @@ def checkout(tmp_path, monkeypatch, tiny_model, short_tasks, warm_python):
         monkeypatch.setattr(app.cli, "run", as_command)
 
     shrink(relax_app, small_llm, lambda config: config.resource)
-    shrink(swarm_app, small_swarm, lambda config: config.is_outside or config.ray_address)
+    shrink(swarm_app, small_swarm, lambda config: config.is_external or config.ray_address)
     monkeypatch.setattr(relax_app.cli, "relaunch_for_megatron", lambda *_: None)
     return unmade
 
