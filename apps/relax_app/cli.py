@@ -7,7 +7,7 @@ from relax_app.api import run
 from relax_app.config import TrainConfig
 from relax_app.layering import compose, is_beyond_the_schema
 from relax_app.relaunch import relaunch_for_megatron
-from relax_app.report import headline, write_run_report
+from relax_app.report import headline, redraw
 from relax_app.status import describe_run
 from relax_core import InputError, RunError
 from runkit import Layer, home_expanded, parse_flags, printed, report_command, run_main
@@ -20,7 +20,7 @@ _DESCRIPTION = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
-    return run_main(lambda: _run(arguments), mistakes=(InputError,), failures=(RunError,))
+    return run_main(lambda: _run(arguments), usage_errors=(InputError,), failures=(RunError,))
 
 
 def _run(argv: Sequence[str]) -> int:
@@ -30,13 +30,7 @@ def _run(argv: Sequence[str]) -> int:
         sys.stdout.write(describe_run(home_expanded(argv[1])))
         return 0
     if argv and argv[0] == "report":
-        report_command(
-            argv[1:],
-            prog="train-llm",
-            own_setting="hf_checkpoint",
-            redraw=lambda run: write_run_report(run.path),
-            headline=headline,
-        )
+        report_command(argv[1:], prog="train-llm", own_setting="hf_checkpoint", redraw=redraw, headline=headline)
         return 0
     flags = parse_flags(
         TrainConfig, argv, prog="train-llm", description=_DESCRIPTION, also_accepts=is_beyond_the_schema

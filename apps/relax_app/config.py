@@ -4,27 +4,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from pydantic import ConfigDict, Field, PrivateAttr, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from relax_backends import BackendConfig, ModelConfig
-from relax_core import Settings
 from relax_rollout import DataConfig, TaskConfig
-from runkit import CheckpointChoice, Destination, WandbConfig, home_expanded
+from runkit import CheckpointChoice, RunOptions, WandbConfig, home_expanded
+from runkit.sweep import SweepConfig
 
 
-class RunConfig(Settings):
+class RunConfig(RunOptions):
     """The run"""
 
-    model_config = ConfigDict(defer_build=True)  # --help needs the fields, but no validator.
+    folder_prefix = "llm"
 
     num_rollout: int | None = Field(None, gt=0)
     """Steps to train. A step samples --rollout-batch-size prompts and trains on them."""
     num_epoch: int | None = Field(None, gt=0)
     """Passes over the data, in place of --num-rollout. With neither: one."""
-    save: Path | None = None
-    """The run folder. Unset: the one given to --load, or a new one under runs/."""
-    load: Path | None = None
-    """A run folder to resume from its last checkpoint, with its settings."""
     overwrite: bool = False
     """Replace what --save and --save-hf already hold."""
     save_interval: int = Field(10, gt=0)
@@ -32,25 +28,15 @@ class RunConfig(Settings):
     keep_checkpoints: int | None = Field(3, gt=0)
     """Keep only this many of the newest checkpoints, and the best. none: keep all."""
     save_hf: Path | None = None
-    """A folder for the trained model, in the Hugging Face format."""
+    """A folder for the trained model, in the Hugging Face format. A sweep makes one inside it for each run."""
     checkpoint: CheckpointChoice = "last"
     """The checkpoint for --save-hf and --eval-only: last, best (by mean evaluation reward) or a step."""
     eval_only: bool = False
     """Evaluate --hf-checkpoint, or a checkpoint of --load, and do not train."""
     export_only: bool = False
     """Write a checkpoint of --load to --save-hf, and do not train."""
-    dry_run: bool = False
-    """Check the settings and data, print the plan and stop."""
 
-    @property
-    def trains(self) -> bool:
-        return not (self.eval_only or self.export_only)
-
-    @property
-    def destination(self) -> Destination:
-        return Destination("llm", self.save, self.load, self.overwrite)
-
-    @field_validator("save", "load", "save_hf")
+    @field_validator("save_hf")
     @classmethod
     def _expand_home(cls, path: Path | None) -> Path | None:
         return path and home_expanded(path)
@@ -70,13 +56,16 @@ class RunConfig(Settings):
 
 @dataclass(frozen=True)
 class _Inherited:
-    """Configs with the same values are equal, wherever those came from."""
+    """Left out of comparisons, so that configs with the same values are equal wherever those came from."""
 
     names: frozenset[str] = field(default=frozenset(), compare=False)
 
 
-class TrainConfig(RunConfig, TaskConfig, BackendConfig, ModelConfig, DataConfig, WandbConfig):
+class TrainConfig(RunConfig, SweepConfig, TaskConfig, BackendConfig, ModelConfig, DataConfig, WandbConfig):
     """Every setting of a run. The order of the bases is that of --help."""
+
+    jobs: int | None = Field(None, ge=1, le=4096)
+    """Runs at a time. Unset: one for each GPU, and one on the CPU, with --resource or with SGLang."""
 
     fills_implied_defaults = False
     _inherited: _Inherited = PrivateAttr(default_factory=_Inherited)

@@ -31,7 +31,7 @@ _Causes = create_model("_Causes", **_CAUSE_FIELDS)
 
 
 def with_derived(layers: list[Layer], *, resumes: bool) -> list[Layer]:
-    """A stored run keeps each value that it derived until a later layer changes what the value follows from."""
+    """Add the derived defaults. A stored run keeps its own, unless a later layer changes what they follow from."""
     plugins = _causes(layers)["plugins"]
     before = [_implied_by([layer], plugins) if layer.run_format else {} for layer in layers]
     layers = [
@@ -56,7 +56,7 @@ def _implied_by(layers: list[Layer], plugins: tuple[str, ...]) -> dict[str, Any]
 
 
 def _causes(layers: list[Layer]) -> dict[str, Any]:
-    """Checked apart from the rest, which may fit together only once the derived values are in."""
+    """Validate these on their own, because the other settings may be valid only with the derived values."""
     return dict(resolve(_Causes, *(layer.without(layer.values.keys() - set(_CAUSES)) for layer in layers)))
 
 
@@ -64,7 +64,7 @@ def _from_format_1(stored: Layer, implied: Mapping[str, Any]) -> Layer:
     """Format 1 does not say what was chosen, so a value counts as chosen unless it is what a run would get anyway."""
     values = stored.values | DataConfig.upgrade_format_1(stored.values)
     usual = {key: field.get_default(call_default_factory=True) for key, field in _FIELDS.items()} | dict(implied)
-    del usual["rollout_max_response_len"]  # It did not depend on the model, and must not begin to.
+    del usual["rollout_max_response_len"]  # In format 1 it did not depend on the model, so keep the stored value.
     usual = to_jsonable_python(usual, fallback=str)
     defaults = {key for key in usual if values.get(key) == usual[key]} | (values.keys() - stored.values.keys())
     return replace(stored, values=values, defaults=frozenset(defaults))

@@ -5,15 +5,14 @@ from statistics import fmean
 
 from relax_app.scores import eval_rewards
 from relax_core import MOSTLY_NO_ANSWER, no_answer_warning
-from runkit import SavedRun, read_samples
-from runkit.samples import sample_steps
+from runkit import SavedRun, read_samples, sample_steps
 
 _STEPS_AVERAGED = 5
 _MOSTLY_EQUAL = 0.9
 _MOSTLY_TRUNCATED = 0.5
 _COLLAPSED_ENTROPY_SHARE = 0.1
 _GAP_GROWTH = 3
-# In nats a token. bfloat16 alone stays near the first, and a ratio that is off by the second is half-way to its clip.
+# In nats per token. bfloat16 rounding alone stays near 0.02, and a gap of 0.1 takes a ratio half-way to the PPO clip.
 _NOTICEABLE_GAP, _LARGE_GAP = 0.02, 0.1
 _SEE_THE_LOG = "The run's log shows one of them, and what the grader looks for."
 
@@ -25,7 +24,7 @@ def diagnose(run: SavedRun) -> list[str]:
     return about_rewards + [warning for check in checks for warning in check(run)]
 
 
-def _ends(run: SavedRun, metric: str) -> tuple[float, float]:
+def _first_and_last(run: SavedRun, metric: str) -> tuple[float, float]:
     """The means of the first and the last few steps, which do not overlap. Zeros if it was never logged."""
     values = run.column(metric) or [0.0]
     count = max(1, min(_STEPS_AVERAGED, len(values) // 2))
@@ -33,7 +32,7 @@ def _ends(run: SavedRun, metric: str) -> tuple[float, float]:
 
 
 def _no_answer(run: SavedRun) -> Iterator[str]:
-    _, share = _ends(run, "rollout/no_answer")
+    _, share = _first_and_last(run, "rollout/no_answer")
     if share < MOSTLY_NO_ANSWER:
         return
     rows = (row for step in reversed(sample_steps(run.path)) for row in read_samples(run.path, step))
@@ -52,17 +51,17 @@ def _no_answer_in_evaluation(run: SavedRun) -> Iterator[str]:
 def _equal_rewards(run: SavedRun) -> Iterator[str]:
     settings = run.settings
     learns_otherwise = settings.get("opd_only_reward") or settings.get("advantage_estimator") == "ppo"
-    _, share = _ends(run, "rollout/groups_without_variance")
+    _, share = _first_and_last(run, "rollout/groups_without_variance")
     if share >= _MOSTLY_EQUAL and not learns_otherwise:
         yield (
             f"Rewards are all equal in {share:.0%} of the latest groups, and such groups teach nothing. The mean "
-            f"reward is {_ends(run, 'rollout/reward')[1]:.3g}. If that is the best there is, use harder prompts. "
-            "Otherwise check the reward against the samples, or raise --n-samples-per-prompt."
+            f"reward is {_first_and_last(run, 'rollout/reward')[1]:.3g}. If that is the best there is, use harder "
+            "prompts. Otherwise check the reward against the samples, or raise --n-samples-per-prompt."
         )
 
 
 def _truncation(run: SavedRun) -> Iterator[str]:
-    _, share = _ends(run, "rollout/truncated")
+    _, share = _first_and_last(run, "rollout/truncated")
     if share > _MOSTLY_TRUNCATED:
         yield (
             f"Responses are mostly truncated: {share:.0%} of the latest ones hit the length limit, so the reward sees "
@@ -71,7 +70,7 @@ def _truncation(run: SavedRun) -> Iterator[str]:
 
 
 def _entropy_collapse(run: SavedRun) -> Iterator[str]:
-    first, last = _ends(run, "train/entropy")
+    first, last = _first_and_last(run, "train/entropy")
     if last < _COLLAPSED_ENTROPY_SHARE * first:
         yield (
             f"Entropy has collapsed from {first:.3g} to {last:.3g}: the model now gives nearly the same response "
@@ -81,7 +80,7 @@ def _entropy_collapse(run: SavedRun) -> Iterator[str]:
 
 
 def _logprob_gap(run: SavedRun) -> Iterator[str]:
-    first, last = _ends(run, "train/logprob_gap")
+    first, last = _first_and_last(run, "train/logprob_gap")
     has_grown = last > max(_NOTICEABLE_GAP, _GAP_GROWTH * first)
     if has_grown or last > _LARGE_GAP:
         yield (

@@ -8,13 +8,10 @@ from tempfile import TemporaryDirectory
 import torch
 
 from relax_app.config import TrainConfig
-from relax_app.export_origin import ORIGIN, is_export_of, write_origin
+from relax_app.export_origin import ORIGIN, exported_step, write_origin
 from relax_app.saved_run import Checkpoint
 from relax_backends import (
-    Models,
     ModelSpec,
-    TrainerConfig,
-    checkpoint_bytes,
     export_bytes,
     export_model,
     holds_a_model,
@@ -22,7 +19,7 @@ from relax_backends import (
     model_settings,
 )
 from relax_core import InputError
-from runkit import check_writable, home_expanded, share_like
+from runkit import Checkpoints, check_writable, home_expanded, share_like
 
 logger = logging.getLogger(__name__)
 
@@ -48,33 +45,39 @@ def check_export_target(config: TrainConfig) -> None:
         raise InputError(f"save_hf: {target} is not empty. Choose another folder, or add --overwrite.")
 
 
-def disk_needs(config: TrainConfig, models: Models) -> tuple[int, int]:
-    """The bytes of one checkpoint, and of the export."""
-    checkpoint = checkpoint_bytes(models.policy, TrainerConfig.part_of(config), models.others.get("critic"))
-    return checkpoint, export_bytes(models.policy, _chosen_dtype(config)) if config.save_hf else 0
+def export_size(model: ModelSpec, config: TrainConfig) -> int:
+    return export_bytes(model, _chosen_dtype(config))
+
+
+def is_exported(run: Path, which: str, target: Path) -> bool:
+    """Whether `target` holds that checkpoint of the run. If the run's folder was deleted, any of its steps counts."""
+    if (step := exported_step(target, run)) is None or not holds_a_model(model_files_in(target)):
+        return False
+    checkpoints = Checkpoints(run)
+    return not checkpoints.steps() or step == checkpoints.choose(which, Checkpoint.best_step)
 
 
 def export(model: ModelSpec, checkpoint: Checkpoint, config: TrainConfig) -> None:
     target = config.save_hf
     assert target is not None
     target.mkdir(parents=True, exist_ok=True)
-    for left_by_a_kill in target.glob(f"{_PARTIAL}*"):
-        shutil.rmtree(left_by_a_kill)
-    # Written aside and then moved, so that a failure leaves an earlier export whole.
+    for leftover in target.glob(f"{_PARTIAL}*"):
+        shutil.rmtree(leftover)
+    # Write to a temporary folder and then move the files, so that a failure leaves an earlier export intact.
     with TemporaryDirectory(prefix=_PARTIAL, dir=target) as name:
-        aside, stops = Path(name), config.rollout_stop_token_ids
-        export_model(model, checkpoint.directory, aside, dtype=_chosen_dtype(config), stop_token_ids=stops)
-        write_origin(aside, checkpoint.run, checkpoint.state.step)
-        # The origin first, so that after a kill the same command may finish the job.
-        files = sorted(filter(Path.is_file, aside.rglob("*")), key=lambda file: file.name != ORIGIN)
+        staging, stops = Path(name), config.rollout_stop_token_ids
+        export_model(model, checkpoint.directory, staging, dtype=_chosen_dtype(config), stop_token_ids=stops)
+        write_origin(staging, checkpoint.run, checkpoint.step)
+        # Move the origin file first, so that after a kill the same command is allowed to finish the export.
+        files = sorted(filter(Path.is_file, staging.rglob("*")), key=lambda file: file.name != ORIGIN)
         share_like(target, files)
-        # All of the earlier model goes before any of this one comes, so a kill leaves no mix of them that loads.
+        # Delete the whole earlier model first, so that a kill cannot leave a loadable mix of the two.
         for file in model_files_in(target):
             file.unlink()
         for file in files:
-            (home := target / file.relative_to(aside)).parent.mkdir(exist_ok=True)
-            file.replace(home)
-    logger.info("Exported step %d to %s", checkpoint.state.step, target)
+            (final := target / file.relative_to(staging)).parent.mkdir(exist_ok=True)
+            file.replace(final)
+    logger.info("Exported step %d to %s", checkpoint.step, target)
 
 
 def _chosen_dtype(config: TrainConfig) -> torch.dtype | None:
@@ -83,4 +86,4 @@ def _chosen_dtype(config: TrainConfig) -> torch.dtype | None:
 
 def _continues_export(config: TrainConfig, target: Path) -> bool:
     resumes = config.trains and config.destination.resumes_in_place
-    return bool(config.load and resumes and is_export_of(target, config.load))
+    return bool(config.load and resumes and exported_step(target, config.load) is not None)

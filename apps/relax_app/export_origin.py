@@ -11,11 +11,13 @@ def write_origin(folder: Path, run: Path, step: int) -> None:
     (folder / ORIGIN).write_text(json.dumps({"format_version": 1, "run": _run_id(run), "step": step}))
 
 
-def is_export_of(folder: Path, run: Path) -> bool:
+def exported_step(folder: Path, run: Path) -> int | None:
+    """None unless the folder holds an export of this run."""
     try:
-        return bool(json.loads((folder / ORIGIN).read_bytes())["run"] == _run_id(run))
+        origin = json.loads((folder / ORIGIN).read_bytes())
+        return int(origin["step"]) if origin["run"] == _run_id(run) else None
     except (OSError, ValueError, KeyError, TypeError):
-        return False
+        return None
 
 
 def _run_id(run: Path) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 
 from relax_app.config import TrainConfig
 from relax_backends import MegatronConfig, SglangConfig
-from runkit import Layer, UsageError, flag_name
+from relax_core import InputError
+from runkit import Layer, flag_name
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +93,7 @@ def translated(layer: Layer, stated: dict[str, Any]) -> Layer:
     if not foreign:
         return replace(layer, values=values)
     if problems := _refusals(foreign, values):
-        raise UsageError("\n".join(f"{layer.origin}: {problem}" for problem in problems))
+        raise InputError("\n".join(f"{layer.origin}: {problem}" for problem in problems))
     for reason, pattern in _IGNORED.items():
         if ignored := [flag_name(name) for name in foreign if re.fullmatch(pattern, name)]:
             logger.warning("No meaning here, as %s: %s", reason, " ".join(ignored))
@@ -101,17 +102,17 @@ def translated(layer: Layer, stated: dict[str, Any]) -> Layer:
     if foreign.keys() & set(_PLACEMENT):
         implied |= _placement(foreign, stated)
     if "num_steps_per_rollout" in foreign:
-        implied["global_batch_size"] = _samples_an_update(foreign, stated)
-    # Both run on Megatron and SGLang alone, so their commands never name a backend.
+        implied["global_batch_size"] = _samples_per_update(foreign, stated)
+    # Relax and slime run only on Megatron and SGLang, so their commands never name a backend.
     if values.keys() & MegatronConfig.model_fields.keys() and "train_backend" not in stated:
         implied["train_backend"] = "megatron"
     if any(name.startswith("sglang_") or name in SglangConfig.model_fields for name in values):
         implied |= {} if "rollout_backend" in stated else {"rollout_backend": "sglang"}
-    if foreign.get("use_dynamic_batch_size"):  # There it overrides --micro-batch-size.
+    if foreign.get("use_dynamic_batch_size"):  # In Relax it overrides --micro-batch-size.
         values.pop("micro_batch_size", None)
     for name in implied.keys() & values.keys():
         if implied[name] != values[name]:
-            raise UsageError(f"{layer.origin}: {name} is {values[name]}, but other flags make it {implied[name]}")
+            raise InputError(f"{layer.origin}: {name} is {values[name]}, but other flags make it {implied[name]}")
     return replace(layer, values=implied | values)
 
 
@@ -142,14 +143,14 @@ def _placement(foreign: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any
     if stated.get("colocate"):
         return {"resource": {"actor": [nodes, each], "rollout": [nodes, each]}}
     if "rollout_num_gpus" not in foreign:
-        raise UsageError("--actor-num-gpus-per-node needs --colocate or --rollout-num-gpus")
+        raise InputError("--actor-num-gpus-per-node needs --colocate or --rollout-num-gpus")
     resource = {"actor": [nodes, each], "rollout": [1, foreign["rollout_num_gpus"]]}
     return {"resource": resource} | ({} if stated.get("fully_async") else {"hybrid": True})
 
 
-def _samples_an_update(foreign: dict[str, Any], stated: dict[str, Any]) -> int:
+def _samples_per_update(foreign: dict[str, Any], stated: dict[str, Any]) -> int:
     names, updates = ("rollout_batch_size", "n_samples_per_prompt"), foreign["num_steps_per_rollout"]
     prompts, samples = (stated.get(name, TrainConfig.model_fields[name].default) for name in names)
     if not (type(prompts) is int and type(samples) is int) or prompts * samples % updates:
-        raise UsageError(f"--num-steps-per-rollout {updates} does not divide {prompts} x {samples} samples")
+        raise InputError(f"--num-steps-per-rollout {updates} does not divide {prompts} x {samples} samples")
     return prompts * samples // int(updates)

@@ -9,89 +9,102 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from relax_app.config import TrainConfig
-from relax_app.derived import DERIVED, with_derived
+from relax_app.derived import with_derived
 from relax_app.foreign_flags import is_foreign, translated
+from relax_app.grid import set_by_every_arm, varied_keys, with_absolute_arms
 from relax_app.unused_settings import refuse_unused
 from relax_backends import ROLLOUT_BACKENDS, TRAIN_BACKENDS
 from relax_core import absolute_function, absolute_module
 from relax_rollout import EMPTY, AgentConfig, DataConfig, RewardConfig
-from runkit import Layer, home_expanded, read_config, resolve, resumed_config
-from runkit.layers import with_chosen
-from runkit.secrets import require_variables
-
-__all__ = ["DERIVED", "QUICKSTART", "compose", "is_beyond_the_schema", "storable"]
+from runkit import Layer, home_expanded, read_config, require_variables, resolve, resumed_config, with_chosen
 
 QUICKSTART = Path(__file__).parent / "quickstart.yaml"
 
 _QUICKSTART_LORA_LR = 3e-4
+_REQUIRED = ("hf_checkpoint", "prompt_data")
 # With any of these the job is the user's own, and inherits nothing from the quickstart.
 _OWN_TASK = ("prompt_data", "agent_tools", "agent_env", "custom_generate_function_path", "agent_command")
-# What suits a generated task and would quietly spoil training on other data.
+# These suit a generated task, and would silently spoil training on other data.
 _LENGTH_CAPS = ("rollout_max_prompt_len", "rollout_max_response_len", "eval_max_response_len")
 _TASK_SETTINGS = ("eval_prompt_data", "rm_type", *_LENGTH_CAPS)
-# Giving one of these withdraws an earlier layer's others.
+# Giving one setting of a group drops the group's others from earlier layers.
 _ALTERNATIVES = (
     ("num_rollout", "num_epoch"),
     ("rm_type", "custom_rm_path", "reward_parts"),
     ("opd_teacher_load", "opd_teacher_url"),
 )
 _FUNCTIONS = ("custom_rm_path", "dynamic_sampling_filter_path", "on_unhealthy")
-# Other keys that begin so go to that library, by way of `PREFIXoptions`.
+# Unknown keys with these prefixes are passed to that library, through megatron_options or sglang_options.
 _PASSED_THROUGH = ("megatron_", "sglang_")
 _TRAINING_ADDRESSES = {"opd_teacher_url", "ray_address", "bus_options"}
 # A flag that changes one of these may leave a file's other settings with nothing to act on.
-_WHAT_A_FILE_ASSUMES = {
+FILE_PREMISES = {
     *("hf_checkpoint", "lora_rank", "prompt_data", "eval_prompt_data", "eval_only", "rm_type", "custom_rm_path"),
     *("device", "resource", "train_backend", "rollout_backend", "sglang_urls", "tensor_model_parallel_size"),
 }
-# What to do this time, as opposed to what the run is.
-_INVOCATION = ("save", "load", "overwrite", "save_hf", "checkpoint", "eval_only", "export_only", "dry_run")
+# These say what this invocation does, and are not stored with the run.
+INVOCATION = ("save", "load", "overwrite", "save_hf", "checkpoint", "eval_only", "export_only", "dry_run")
 
 
 def is_beyond_the_schema(name: str) -> bool:
-    """Whether `compose` knows what to do with a setting of this name."""
+    """Whether `compose` handles a setting of this name although the schema lacks it."""
     return name.startswith(_PASSED_THROUGH) or is_foreign(name)
 
 
-def compose(file: Path | Layer | None, given: Layer) -> TrainConfig:
+def compose(file: Path | Layer | None, given: Layer, *, strict: bool = True) -> TrainConfig:
+    """If `strict`, a chosen setting that has no effect is refused, and so is a secret that is missing."""
     layers = [read_config(home_expanded(file)) if isinstance(file, Path) else file, given] if file else [given]
     # Another trainer's script may hold settings that do nothing, there or here.
     written_elsewhere = {str(QUICKSTART), *(layer.origin for layer in layers if any(map(is_foreign, layer.values)))}
     layers = [translated(layer, _merged(layers)) for layer in layers]
     stated = _merged(layers)
-    if resumed := resumed_config(stated):
-        layers.insert(0, read_config(resumed))
-    elif not file and not _is_own_job(stated):
+    # A sweep's own config must be valid too, so it borrows the required settings that it leaves to the grid.
+    from_grid = {key: value for key, value in set_by_every_arm(stated.get("grid")).items() if key in _REQUIRED}
+    stored = read_config(path) if (path := resumed_config(stated)) else None
+    if stored:
+        layers.insert(0, stored)
+    elif not file and not _is_own_job(from_grid | stated):
         layers.insert(0, _quickstart(stated))
+    layers.insert(0, Layer.of_defaults(from_grid, "grid"))
     layers = [_with_options_gathered(layer) for layer in layers]
     layers = [_without_superseded(layer, _merged(layers[index + 1 :])) for index, layer in enumerate(layers)]
-    layers = with_derived(layers, resumes=resumed is not None)
+    layers = with_derived(layers, resumes=stored is not None)
     config = resolve(TrainConfig, *layers, *_merged_options(layers))
+    if not strict:
+        return config.inheriting(config.model_fields_set)
+    if stored and config.trains:
+        config.check_same_kind(loads_a_sweep=any(map(stored.values.get, ("seeds", "grid", "tests"))))
     inherited = _inherited(config, layers, written_elsewhere)
-    refuse_unused(config.inheriting(inherited), layers)
-    if file and given.values.keys() & _WHAT_A_FILE_ASSUMES:
+    refuse_unused(config.inheriting(inherited), layers, varied_keys(config))
+    if file and given.values.keys() & FILE_PREMISES:
         inherited |= layers[-2].values.keys() - given.values.keys()
     if not config.export_only:
         require_variables(config.model_dump(mode="json", exclude=None if config.trains else _TRAINING_ADDRESSES))
-    return config.inheriting(inherited)
+    return (with_absolute_arms(config, _absolute_paths) if config.is_sweep else config).inheriting(inherited)
 
 
 def storable(config: TrainConfig) -> TrainConfig:
     """The settings that repeat the run from any working directory, into any folder."""
-    changes: dict[str, Any] = {name: TrainConfig.model_fields[name].default for name in _INVOCATION}
+    changes = _absolute_paths(config) | {name: TrainConfig.model_fields[name].default for name in INVOCATION}
+    stored = TrainConfig.model_validate(config.model_dump() | changes)
+    return with_chosen(stored, config.model_fields_set - set(INVOCATION))
+
+
+def _absolute_paths(config: TrainConfig) -> dict[str, Any]:
+    """Every setting that may hold a path, with the value that means the same from any working directory."""
+    changes: dict[str, Any] = {}
     for part in (DataConfig, RewardConfig, AgentConfig):
         changes |= part.part_of(config).absolute_paths()
     for name in ("hf_checkpoint", "adapter_base", "ref_load", "critic_load", "opd_teacher_load", "chat_template"):
-        if (value := getattr(config, name)) and home_expanded(value).exists():  # Or else it is a name on the hub.
-            changes[name] = str(home_expanded(value).resolve())
+        is_local = (value := getattr(config, name)) and home_expanded(value).exists()  # If not, it is a hub name.
+        changes[name] = str(home_expanded(value).resolve()) if is_local else value
     for name in _FUNCTIONS:
         changes[name] = (value := getattr(config, name)) and absolute_function(value)
     for name in ("megatron_python", "sglang_python"):
-        if (python := getattr(config, name)) and "/" in python:
-            changes[name] = str(home_expanded(python).absolute())  # Resolving its link would leave its environment.
-    changes["plugins"] = [absolute_module(plugin) for plugin in config.plugins]
-    stored = TrainConfig.model_validate(config.model_dump() | changes)
-    return with_chosen(stored, config.model_fields_set - set(_INVOCATION))
+        # Do not resolve the link, because its target is outside the virtual environment.
+        python = getattr(config, name)
+        changes[name] = str(home_expanded(python).absolute()) if python and "/" in python else python
+    return changes | {"plugins": [absolute_module(plugin) for plugin in config.plugins]}
 
 
 def _inherited(config: TrainConfig, layers: list[Layer], written_elsewhere: set[str]) -> set[str]:
@@ -132,7 +145,7 @@ def _with_options_gathered(layer: Layer) -> Layer:
 
 
 def _merged_options(layers: list[Layer]) -> Iterator[Layer]:
-    """Options override each other one by one, as settings do, and null withdraws one."""
+    """Options override each other one by one, as settings do, and null removes one."""
     for key in (f"{prefix}options" for prefix in _PASSED_THROUGH):
         giving = [layer for layer in layers if key in layer.values]
         if giving and all(isinstance(layer.values[key], dict) for layer in giving):
@@ -146,7 +159,7 @@ def _without_superseded(layer: Layer, later: dict[str, Any]) -> Layer:
     if "hf_checkpoint" in later and "adapter_base" in layer.defaults:
         dropped.add("adapter_base")
     for key, backends in (("train_backend", TRAIN_BACKENDS), ("rollout_backend", ROLLOUT_BACKENDS)):
-        # Choosing a backend withdraws the settings of the others.
+        # Choosing a backend drops the settings of the others.
         others = [backend for backend in backends.values() if backend.name != later.get(key, backend.name)]
         dropped.update(name for backend in others for name in backend.settings)
     if _is_generated(task := layer.values.get("prompt_data")):

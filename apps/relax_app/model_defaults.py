@@ -5,13 +5,11 @@ from datetime import date
 from relax_app.config import TrainConfig
 from relax_backends import LORA_LR, adapter_settings, model_settings, pinned_names
 from relax_rollout import date_in
-from runkit import Layer, read_config, read_samples, resolve
-from runkit.ownership import CONFIG
-from runkit.samples import sample_steps
+from runkit import CONFIG, Layer, read_config, read_samples, resolve, sample_steps
 
 
 def pinned(config: TrainConfig) -> TrainConfig:
-    """With each hub model named by its commit, for every process and for a resume. A loaded run keeps its own."""
+    """Pin each hub model to a commit, so that every process and a resume get the same. A loaded run keeps its own."""
     file = config.load / CONFIG if config.load else None
     earlier = read_config(file).values if file and file.is_file() else {}
     used = ("hf_checkpoint", "adapter_base") if config.export_only else model_settings()
@@ -20,13 +18,13 @@ def pinned(config: TrainConfig) -> TrainConfig:
 
 
 def with_adapter_defaults(config: TrainConfig) -> TrainConfig:
-    """Training goes on from an adapter at its own rank and scale."""
+    """If the model is a LoRA adapter, train at its rank and alpha."""
     if config.destination.loads_a_run or ("lora_rank" in config.model_fields_set and not config.lora_rank):
         return config
     if not (implied := adapter_settings(config.hf_checkpoint)):
         return config
     changes = {key: value for key, value in (implied | {"lr": LORA_LR}).items() if key not in config.model_fields_set}
-    if changes:  # They must fit the other settings too.
+    if changes:  # Validate them against the other settings.
         resolve(TrainConfig, Layer(dict(config), "the settings"), Layer(changes, config.hf_checkpoint))
     return config.with_derived(**changes)
 

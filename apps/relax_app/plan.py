@@ -7,14 +7,13 @@ from functools import cached_property
 from typing import Any, cast
 
 from relax_app.config import TrainConfig
-from relax_app.export import disk_needs
+from relax_app.export import export_size
 from relax_app.model_defaults import with_adapter_defaults, with_stored_date
 from relax_app.unused_settings import refuse_unused_with_model
-from relax_backends import BackendPlan, Models, unused_settings
+from relax_backends import BackendPlan, Models, TrainerConfig, checkpoint_bytes, unused_settings
 from relax_core import InputError, Job, check_cluster_settings
 from relax_rollout import EnginePool, Task
-from runkit import check_disk, checkpoints_at_once
-from runkit.secrets import scrubbed
+from runkit import check_disk, checkpoints_at_once, scrubbed
 
 
 @dataclass(frozen=True)
@@ -25,18 +24,24 @@ class Plan:
     backends: BackendPlan
     job: Job
 
-    @cached_property
-    def disk(self) -> str:
-        """What the checkpoints and the export need, in words. Refuses what will not fit."""
-        config, steps, (checkpoint, export) = self.config, self.job.steps, disk_needs(self.config, self.models)
+    @property
+    def checkpoint_needs(self) -> tuple[int, int]:
+        """The bytes of one checkpoint, and the most checkpoints that the run holds at a time."""
+        config, steps = self.config, self.job.steps
+        size = checkpoint_bytes(self.models.policy, TrainerConfig.part_of(config), self.models.others.get("critic"))
         # Any evaluated step may be the best so far, and is then saved.
         intervals = filter(None, [config.save_interval, config.eval_interval])
         saves = len({steps}.union(*(range(interval, steps, interval) for interval in intervals)))
-        count = checkpoints_at_once(saves, config.keep_checkpoints, keeps_best=bool(config.eval_prompt_data))
+        return size, checkpoints_at_once(saves, config.keep_checkpoints, keeps_best=bool(config.eval_prompt_data))
+
+    @cached_property
+    def disk(self) -> str:
+        """A description of the space that the checkpoints and the export need. Refuses what will not fit."""
+        config, (checkpoint, count) = self.config, self.checkpoint_needs
         if config.dry_run and config.layout and not (config.save or config.load):
-            # A cluster's job is often tried elsewhere first, and this one has no folder yet.
+            # A cluster job is often dry-run on another machine, whose disk says nothing about the real one.
             return f"up to {checkpoint * count / 1e9:,.1f} GB for {count} checkpoint(s), where --save will point"
-        exported = (config.save_hf, export) if config.save_hf else None
+        exported = (config.save_hf, export_size(self.models.policy, config)) if config.save_hf else None
         return check_disk(config.destination, checkpoint, count, export=exported)
 
     def describe(self) -> dict[str, str]:
@@ -62,17 +67,21 @@ class Plan:
         return scrubbed(lines)
 
 
-def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> Plan:
-    """The plan's own `config` also has the defaults that follow from the model."""
+def load_task(config: TrainConfig, reward: Callable[..., Any] | None = None) -> tuple[Models, Task]:
+    """Read the models' files and the data. The task's `config` also has the defaults that follow from the model."""
     config = with_adapter_defaults(config)
     if config.resource and config.trains:
         check_cluster_settings(config)
     models = Models.of(config)
+    config = with_stored_date(config, models.policy.tokenizer.chat_template)
+    return models, Task(config, models, reward, resumed=config.destination.loads_a_run)
+
+
+def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> Plan:
+    models, task = load_task(config, reward)
+    config = cast(TrainConfig, task.config)
     if models.policy.adapter and config.engine.runs_servers and not (config.trains or config.load):
         raise InputError("SGLang gets an adapter only from a run. Evaluate it with --rollout-backend embedded.")
-    config = with_stored_date(config, models.policy.tokenizer.chat_template)
-    task = Task(config, models, reward, resumed=config.destination.loads_a_run)
-    config = cast(TrainConfig, task.config)
     refuse_unused_with_model(config, unused_settings(config, models.policy) | task.rewards.unused_settings())
     backends = BackendPlan(models, task, dry_run=config.dry_run)
     prompts = (config.num_epoch or 1) * len(task.prompts or ())

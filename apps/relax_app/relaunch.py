@@ -1,4 +1,4 @@
-"""`--megatron-python`. The whole command moves there, as a Ray driver and its workers need one version of Python."""
+"""`--megatron-python`: restarts the command there, because a Ray driver and its workers need the same Python."""
 
 import os
 import shutil

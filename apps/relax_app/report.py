@@ -8,10 +8,12 @@ from typing import Any
 
 from markupsafe import Markup
 
+from relax_app.config import TrainConfig
 from relax_app.diagnosis import diagnose
 from relax_app.sample_rows import shown_rows
 from relax_app.scores import eval_rewards
-from runkit import SavedRun, Section, read_preview, read_samples, table, write_report
+from runkit import CONFIG, SavedRun, Section, read_config, read_preview, read_samples, resolve, table, write_report
+from runkit.sweep import Results, runs_of, write_sweep_report
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +43,18 @@ def write_run_report(path: Path) -> list[str]:
         config=run.settings,
     )
     return warnings
+
+
+def redraw(run: SavedRun) -> list[str]:
+    """`train-llm report`: write a run's or a sweep's report again. Returns its warnings."""
+    if not any(map(run.settings.get, ("seeds", "grid", "tests"))):
+        return write_run_report(run.path)
+    from relax_app.sweep import LlmSweep  # It brings in torch.
+
+    app = LlmSweep()
+    runs = runs_of(app, resolve(TrainConfig, read_config(run.path / CONFIG)))
+    write_sweep_report(app, run.path, runs, Results(run.path))
+    return []
 
 
 def headline(run: SavedRun) -> list[str]:

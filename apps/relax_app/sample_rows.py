@@ -17,21 +17,21 @@ Row = dict[str, Any]
 
 _TRAJECTORIES_SHOWN = 16
 _BRANCHES_SHOWN = 4
-_PREVIEWS_A_SAMPLE = 8
+_PREVIEWS_PER_SAMPLE = 8
 
 
 def write_samples(folder: RunFolder, step: int, samples: Sequence[Sample]) -> None:
-    """Only what a report would show gets previews, which bounds their room and time whatever the batch."""
+    """Only the rows that a report shows get previews, which bounds their cost at any batch size."""
     rows = [_row(sample) for sample in samples]
     for branches in _trajectories(rows):
         for index in branches[-_BRANCHES_SHOWN:]:
-            for entry, item in zip(rows[index]["media"][:_PREVIEWS_A_SAMPLE], samples[index].media, strict=False):
+            for entry, item in zip(rows[index]["media"][:_PREVIEWS_PER_SAMPLE], samples[index].media, strict=False):
                 entry["preview"] = _stored_preview(folder, item)
     folder.write_samples(step, rows)
 
 
 def shown_rows(rows: Sequence[Row]) -> list[Row]:
-    """Those for the report, each with a `branch` if its trajectory has several."""
+    """The rows for the report, each with a `branch` if its trajectory has several."""
     return [
         rows[index] | ({"branch": f"{number} of {len(branches)}"} if len(branches) > 1 else {})
         for branches in _trajectories(rows)
@@ -78,7 +78,7 @@ def _stored_preview(folder: RunFolder, item: Media) -> str | None:
     name = hashlib.sha256(item.file).hexdigest() + (".wav" if item.kind == "audio" else ".jpg")
     try:
         folder.write_preview(name, lambda: preview(item.kind, item.file))
-    except Exception as error:  # A user's generate function may give any bytes, and no preview is worth a run.
+    except Exception as error:  # A user's generate function may give any bytes, and that must not end the run.
         logger.warning("No preview of %s %s: %s", item.kind, item.digest, error)
         return None
     return name

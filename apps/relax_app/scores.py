@@ -8,8 +8,8 @@ from runkit import read_metrics
 
 
 def eval_rewards(row: dict[str, Any]) -> dict[str, float]:
-    """A metrics row's `eval/NAME` figures. Each has a length beside it, which its other figures do not."""
-    # A reward may have an extra key of that name too.
+    """The `eval/NAME` rewards in a row of metrics, recognised by the `eval/NAME/response_length` beside each."""
+    # A reward's extra keys may include `response_length` too, so skip them.
     names = [key for key in row if key.startswith("eval/") and "/reward/" not in key]
     return {key: row[key] for key in names if f"{key}/response_length" in row and row[key] is not None}
 

@@ -1,13 +1,12 @@
-"""A run folder's `status.json`, and `train-llm status RUN`, which puts it in words."""
+"""A run folder's `status.json`, and `train-llm status RUN`, which describes it."""
 
 import json
 import time
 from pathlib import Path
 from typing import Any
 
-from runkit import Checkpoints, check_is_run, read_metrics, write_atomically
-from runkit.ownership import has_signature
-from runkit.secrets import scrubbed
+from relax_core import InputError
+from runkit import Checkpoints, check_is_run, has_signature, read_metrics, scrubbed, write_atomically
 
 STATUS = "status.json"
 FORMAT_VERSION = 1
@@ -21,6 +20,8 @@ def write_status(run: Path, status: dict[str, Any]) -> None:
 
 def describe_run(run: Path) -> str:
     check_is_run(run)
+    if has_signature(run / "summary.csv"):
+        raise InputError(f"{run} holds a sweep. See its summary.csv, or name one of the folders in its runs/.")
     rows, saved = read_metrics(run), Checkpoints(run).steps()
     lines = [
         f"Last step logged: {rows[-1]['step'] if rows else 'none'}. Last checkpoint: {max(saved, default='none')}."

@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from relax_app.config import TrainConfig
+from relax_app.grid import set_by_every_arm
 from relax_backends import LoraConfig, MegatronConfig, TrainerConfig
-from relax_core import BUILT_IN, CRITIC_SETTINGS, AlgorithmConfig, ClusterConfig, EvalConfig
+from relax_core import BUILT_IN, CRITIC_SETTINGS, AlgorithmConfig, ClusterConfig, EvalConfig, InputError
 from relax_rollout import FilterConfig
-from runkit import Layer, UsageError, WandbConfig
+from runkit import Layer, WandbConfig
 
 logger = logging.getLogger(__name__)
 
@@ -46,19 +47,19 @@ class _Unused:
     """The settings that decide it. If a later layer gives one of them, an earlier layer's `names` are inherited."""
 
 
-def refuse_unused(config: TrainConfig, layers: list[Layer]) -> None:
-    """Check what the settings alone decide."""
+def refuse_unused(config: TrainConfig, layers: list[Layer], varied: Collection[str] = ()) -> None:
+    """Check what the settings alone decide. `varied` names the settings that a sweep's arms or tests change."""
     refused, inherited = {}, {}
     for unused in _unused(config):
         for name in _changed(config, unused.names):
             index = max(index for index, layer in enumerate(layers) if name in layer.values)
-            overruled = any(cause in later.values for later in layers[index + 1 :] for cause in unused.causes)
+            later = {*varied, *(key for layer in layers[index + 1 :] for key in layer.values)}
             message = f"{layers[index].origin}: {name} {unused.reason}"
-            if name in config.chosen_for_this_run and not overruled:
+            if name in config.chosen_for_this_run and later.isdisjoint(unused.causes):
                 refused[name] = message
-            elif unused.causes != _MODES:  # Evaluating a job leaves its training settings unused, as anyone expects.
+            elif unused.causes != _MODES:  # That an evaluation ignores training settings needs no warning.
                 inherited[name] = message
-    _report(refused, inherited)
+    _report(refused, {} if config.is_sweep else inherited)  # A sweep warns for each arm instead.
 
 
 def refuse_unused_with_model(config: TrainConfig, reasons: Mapping[str, str]) -> None:
@@ -76,7 +77,7 @@ def _changed(config: TrainConfig, names: Collection[str]) -> set[str]:
 
 def _report(refused: Mapping[str, str], inherited: Mapping[str, str]) -> None:
     if refused:
-        raise UsageError("\n".join(refused[name] for name in sorted(refused)))
+        raise InputError("\n".join(refused[name] for name in sorted(refused)))
     for name in sorted(inherited):
         logger.warning("%s", inherited[name])
 
@@ -88,6 +89,7 @@ def _unused(config: TrainConfig) -> Iterator[_Unused]:
         if not config.lora_rank:
             yield _Unused(["lora_export"], "has no effect, as the run trained no adapters.", _MODES)
         return
+    yield from _in_a_sweep(config)
     yield from _in_evaluation(config)
     yield from _in_the_engine(config)
     if config.eval_only:
@@ -95,6 +97,12 @@ def _unused(config: TrainConfig) -> Iterator[_Unused]:
         return
     yield from _in_the_objective(config)
     yield from _in_the_loop(config)
+
+
+def _in_a_sweep(config: TrainConfig) -> Iterator[_Unused]:
+    if config.seeds:
+        yield _Unused(["seed"], "has no effect, as seeds takes its place.", ["seeds"])
+    yield _Unused(set_by_every_arm(config.grid), "has no effect, as every arm of the grid sets it.", ["grid"])
 
 
 def _in_evaluation(config: TrainConfig) -> Iterator[_Unused]:

@@ -131,7 +131,7 @@ class Checkpoints:
                 raise DamagedError(f"{directory / STATE} is damaged or misplaced, as it is of step {record.step}")
             record.verify(directory)
         except DamagedError as error:
-            raise DamagedError(f"{error}{self.way_out(step)}") from None
+            raise DamagedError(f"{error}{self.recovery_hint(step)}") from None
         return directory, record.state
 
     def check_none_lost(self, *, needed: Callable[[int], bool] | None = None) -> None:
@@ -181,7 +181,7 @@ class Checkpoints:
         for step in self._listed(_PARTIAL):
             _delete(self._directory(step, _PARTIAL))
 
-    def way_out(self, damaged: int) -> str:
+    def recovery_hint(self, damaged: int) -> str:
         """A sentence to append to an error about this step, which says how to resume from an earlier one."""
         earlier = [step for step in self.steps() if step < damaged]
         return f". To go on from step {earlier[-1]}, move {self._directory(damaged)} away" if earlier else ""

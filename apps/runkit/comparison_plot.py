@@ -7,8 +7,8 @@ from typing import Any
 
 from markupsafe import Markup
 
-from runkit.bootstrap import Estimate
 from runkit.chart import Axis, step_ticks, value_ticks
+from runkit.confidence_intervals import Estimate
 from runkit.report import template
 
 Series = Mapping[str, Mapping[Any, Estimate]]

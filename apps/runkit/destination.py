@@ -2,7 +2,7 @@
 
 import logging
 import os.path
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -81,18 +81,6 @@ class Destination:
         if self.save or self.load:
             after = start if self.resumes_in_place else None
             folder_checks.check_room(self.path, after=after, last=last, samples=samples, names=names)
-
-    def earlier_best(
-        self, start: int | None, best: Callable[[Path, list[int]], int | None], *, exported: bool
-    ) -> list[Path]:
-        """The loaded run's best checkpoint, found whole, if it is to be `exported` or to move to a new folder."""
-        if self.load is None or start is None or (self.resumes_in_place and not exported):
-            return []
-        checkpoints = Checkpoints(self.load)
-        if best(self.load, checkpoints.steps()) is None:
-            return []
-        step = checkpoints.choose("best", best)
-        return [] if step == start else [checkpoints.read(step)[0]]
 
     def hold(self, start: int | None = None) -> RunFolder:
         """Lock the folder, and change nothing in it yet. `start` is the step that the run resumes from."""

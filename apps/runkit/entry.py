@@ -13,9 +13,7 @@ from runkit.streams import guarded_streams
 _OUR_LOGGERS = ("relax_", "gsp_", "swarm_", "runkit")
 _MAKE_ROOM = "A run keeps its last checkpoint: make room, continue it with --load, and consider --keep-checkpoints."
 _DISK_ADVICE = {
-    errno.ENOSPC: _MAKE_ROOM,
-    errno.EDQUOT: _MAKE_ROOM,
-    errno.EFBIG: _MAKE_ROOM,
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), _MAKE_ROOM),
     errno.EROFS: "Write to another folder.",
 }
 
@@ -23,27 +21,24 @@ _DISK_ADVICE = {
 def run_main(
     body: Callable[[], int | None],
     *,
-    mistakes: tuple[type[Exception], ...] = (),
+    usage_errors: tuple[type[Exception], ...] = (),
     failures: tuple[type[Exception], ...] = (),
 ) -> int:
     """Run `body` and return an exit code: 2 for a usage error, 1 for a failure, 130 for an interrupt.
 
     Any other exception is a bug and keeps its traceback.
     """
-    all_mistakes: tuple[type[Exception], ...] = (UsageError, *mistakes)
-    all_failures: tuple[type[Exception], ...] = (OSError, MemoryError, *failures)
+    usage_errors += (UsageError,)
+    expected = (OSError, MemoryError, *failures, *usage_errors)
     sys.excepthook = print_scrubbed_traceback
     with guarded_streams(), _logging_to_stderr():
         try:
             code = body() or 0
             sys.stdout.flush()
             return code
-        except all_mistakes as error:
+        except expected as error:
             _print_error(error)
-            return 2
-        except all_failures as error:
-            _print_error(error)
-            return 1
+            return 2 if isinstance(error, usage_errors) else 1
         except KeyboardInterrupt:
             sys.stderr.write("interrupted\n")
             return 130

@@ -2,8 +2,8 @@
 
 import json
 import os.path
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,13 +12,13 @@ from pydantic import BaseModel
 from runkit.atomic import PARTIAL_SUFFIX, write_atomically
 from runkit.checkpoints import Checkpoints
 from runkit.config_file import FORMAT_PREFIX, settings_text
-from runkit.folder_checks import check_available, check_writable, in_use
+from runkit.folder_checks import in_use
 from runkit.json_lines import to_lines
 from runkit.manifest import FORMAT_VERSION, MANIFEST
 from runkit.metrics_log import MetricsLog, read_metrics
-from runkit.ownership import CHECKPOINTS, CONFIG, LOCK, PLAN, check_is_run, manifest_of
+from runkit.ownership import CHECKPOINTS, CONFIG, LOCK, PLAN, manifest_of
 from runkit.samples import PREVIEWS, SAMPLES, sample_name, sample_steps
-from runkit.secrets import redacted, scrubbed, without_known_secrets
+from runkit.secrets import scrubbed, without_known_secrets
 
 
 class RunFolder:
@@ -39,23 +39,6 @@ class RunFolder:
         self._manifest = manifest_of(path)
         self._metrics = MetricsLog(self._manifest)
         self.checkpoints = Checkpoints(path, self._manifest)
-
-    @classmethod
-    def create(cls, path: str | Path, *, overwrite: bool = False) -> Self:
-        """Start a run. `overwrite` removes an earlier run's files, and no others."""
-        check_writable(Path(path), "save")
-        with cls(Path(path))._closed_on_failure() as folder:
-            check_available(folder.path, overwrite=overwrite)
-            folder.start()
-        return folder
-
-    @classmethod
-    def open(cls, path: str | Path) -> Self:
-        """Continue an existing run."""
-        check_is_run(Path(path))
-        with cls(Path(path))._closed_on_failure() as folder:
-            folder.resume()
-        return folder
 
     @property
     def holds_a_run(self) -> bool:
@@ -83,7 +66,7 @@ class RunFolder:
 
     def write_config(self, config: BaseModel, derived: Collection[str] = ()) -> None:
         """`derived` names the settings that follow from others unless they are chosen."""
-        values = redacted(config.model_dump(mode="json", round_trip=True))
+        values = config.model_dump(mode="json", round_trip=True)
         text = settings_text(values, chosen=config.model_fields_set, derived=derived)
         self._write(CONFIG, f"{FORMAT_PREFIX}{FORMAT_VERSION}\n{text}")
         self._manifest.record(started=True)
@@ -134,14 +117,6 @@ class RunFolder:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    @contextmanager
-    def _closed_on_failure(self) -> Iterator[Self]:
-        try:
-            yield self
-        except BaseException:
-            self.close()
-            raise
 
     def _write(self, name: str, content: str | bytes) -> None:
         self._manifest.claim(name)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from runkit.checkpoint_record import STATE, CheckpointRecord, DamagedError
 from runkit.checkpoints import Checkpoints
 from runkit.run_options import RunOptions
 
@@ -35,6 +36,15 @@ class SavedCheckpoint(ABC):
         if not config.load or (config.trains and not config.destination.has_checkpoint()):
             return None
         return cls.read(config.load, "last" if config.trains else config.checkpoint)
+
+    @property
+    def has_checksums(self) -> bool:
+        """False for a checkpoint of format 1."""
+        return CheckpointRecord.read(self.directory).checksums is not None
+
+    def damaged_state(self) -> DamagedError:
+        """The error to raise if `saved` turns out to be invalid."""
+        return DamagedError(f"{self.directory / STATE} is damaged{Checkpoints(self.run).recovery_hint(self.step)}")
 
     def to_copy(self, config: RunOptions) -> list[Path]:
         """The checkpoints that a run takes along if it resumes in a new folder: this one and the best.

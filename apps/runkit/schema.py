@@ -119,3 +119,16 @@ def spell(value: object) -> str:
     if isinstance(value, str) and value and value.isprintable() and value == value.strip():
         return value
     return json.dumps(value, ensure_ascii=False)
+
+
+def config_reference(schema: type[BaseModel]) -> str:
+    """The settings reference for the docs: one Markdown table for each group of flags."""
+    lines = []
+    for title, fields in field_groups(schema).items():
+        lines += [f"## {title}", "", "| Flag | Default | Meaning |", "|---|---|---|"]
+        for name, field in fields.items():
+            default = default_text(field)
+            cells = [f"`{flag_name(name)}`", "required" if default is None else f"`{default}`", help_text(field)]
+            lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
+        lines.append("")
+    return "\n".join(lines)

@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from urllib.parse import quote, unquote
 
 from runkit.errors import UsageError
@@ -56,11 +56,7 @@ def redacted(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def masked(settings: Mapping[str, Any]) -> dict[str, Any]:
     """With `***` for each secret, so that settings which differ only in their secrets are equal."""
-
-    def mask(path: KeyPath, text: str) -> str:
-        return _with_references(path, _redact(path, text), lambda _: MASK)
-
-    return dict(_mapped(settings, mask))
+    return dict(_mapped(settings, lambda path, text: _with_references(path, _redact(path, text), _mask)))
 
 
 def variables_in(settings: Mapping[str, Any]) -> list[str]:
@@ -78,22 +74,21 @@ def variables_in(settings: Mapping[str, Any]) -> list[str]:
 def scrubbed(value: Value) -> Value:
     """Mask known secrets, and anything that looks like one, in a message or a structure of messages."""
 
-    def scrub(_: KeyPath, text: str) -> str:
-        return _without_known(_replaced(text, spans_in_text(text), lambda _: MASK))
-
-    result: Value = _mapped(value, scrub)
-    return result
+    return cast(Value, _mapped(value, lambda _, text: _without_known(_replaced(text, spans_in_text(text), _mask))))
 
 
 def without_known_secrets(value: Value) -> Value:
     """As `scrubbed`, for a model's or a dataset's text, where something that only looks like a secret must stay."""
-    result: Value = _mapped(value, lambda _, text: _without_known(text)) if _secrets else value
-    return result
+    return cast(Value, _mapped(value, lambda _, text: _without_known(text))) if _secrets else value
 
 
 def print_scrubbed_traceback(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
     """For `sys.excepthook`."""
     sys.stderr.write(scrubbed("".join(traceback.format_exception(kind, error, trace))))
+
+
+def _mask(found: object) -> str:
+    return MASK
 
 
 def _listed(names: list[str]) -> str:

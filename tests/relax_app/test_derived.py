@@ -2,9 +2,11 @@ from pathlib import Path
 
 import pytest
 
-from relax_app.layering import DERIVED, compose, storable
+from relax_app.derived import DERIVED
+from relax_app.layering import compose, storable
 from relax_rollout.task import with_template_defaults
-from runkit import Layer, RunFolder, UsageError, read_config
+from run_folders import new_run
+from runkit import Layer, UsageError, read_config
 
 JOB = {"hf_checkpoint": "model", "prompt_data": "own.jsonl"}
 ASYNC = {"resource": {"actor": [1, 0], "rollout": [1, 0]}, "fully_async": True}
@@ -20,7 +22,7 @@ def again(request, tmp_path):
     """Store a run with some settings, then give others over it."""
 
     def over(first, **later):
-        with RunFolder.create(tmp_path) as run:
+        with new_run(tmp_path) as run:
             run.write_config(storable(composed(**JOB, **first)), derived=DERIVED)
         return (
             composed(load=tmp_path, **later)

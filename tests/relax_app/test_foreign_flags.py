@@ -7,6 +7,7 @@ import pytest
 from relax_app.config import TrainConfig
 from relax_app.foreign_flags import is_foreign
 from relax_app.layering import compose, is_beyond_the_schema
+from relax_core import InputError
 from runkit import Layer, UsageError, parse_flags
 
 JOB = "--hf-checkpoint model --prompt-data own.jsonl --rm-type math --rollout-batch-size 6 --n-samples-per-prompt 4"
@@ -71,7 +72,7 @@ def test_foreign_flags_that_would_change_the_training_are_all_refused(tmp_path, 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "converted").mkdir()
     (tmp_path / "converted/latest_checkpointed_iteration.txt").touch()
-    with pytest.raises(UsageError) as refusal:
+    with pytest.raises((InputError, UsageError)) as refusal:
         composed(flags)
     assert [words for words in said if words not in str(refusal.value)] == []
     assert "hunter2" not in str(refusal.value)

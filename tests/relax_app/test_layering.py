@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from relax_app.layering import QUICKSTART, compose, storable
-from runkit import Layer, RunFolder, UsageError, read_config
+from run_folders import new_run
+from runkit import Layer, UsageError, read_config
 
 RECIPES = sorted((Path(__file__).parents[2] / "recipes").glob("*.yaml"))
 USUAL_LENGTH = 512
@@ -14,7 +15,7 @@ def composed(file=None, **given):
 
 
 def saved(folder, config):
-    with RunFolder.create(folder) as run:
+    with new_run(folder) as run:
         run.write_config(storable(config))
     return folder / "config.yaml"
 

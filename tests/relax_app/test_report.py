@@ -12,7 +12,8 @@ from PIL import Image
 from relax_app.report import write_run_report
 from relax_app.sample_rows import write_samples
 from relax_core.sample import Media, Prompt, Sample
-from runkit import RunFolder, read_samples
+from run_folders import new_run
+from runkit import read_samples
 from tiny_multimodal import write_media
 
 HOSTILE = '"><script>go()</script><img src=x onerror=go()>'
@@ -37,7 +38,7 @@ class Page(HTMLParser):
 
 @pytest.fixture
 def folder(tmp_path):
-    with RunFolder.create(tmp_path / "run") as folder:
+    with new_run(tmp_path / "run") as folder:
         (folder.path / "config.yaml").write_text("seed: 0\n")
         folder.log(1, {"rollout/reward": 1})
         yield folder
@@ -69,7 +70,7 @@ def test_report_shows_pictures_videos_and_sounds(folder, tmp_path):
     assert (len(page.files), page.text.count("(image)")) == (6, 2)
 
     folder.close()
-    RunFolder.create(folder.path, overwrite=True).close()
+    new_run(folder.path, overwrite=True).close()
     assert not (folder.path / "previews").exists()
 
 

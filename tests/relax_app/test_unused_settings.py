@@ -1,7 +1,9 @@
 import pytest
 
 from relax_app.layering import compose, storable
-from runkit import Layer, RunFolder, UsageError
+from relax_core import InputError
+from run_folders import new_run
+from runkit import Layer
 
 JOB = {"hf_checkpoint": "model", "prompt_data": "own.jsonl"}
 EVALS = {"eval_prompt_data": {"test": "test.jsonl"}}
@@ -37,14 +39,14 @@ def composed(file=None, **given):
 )
 def test_a_chosen_setting_takes_effect_or_is_refused(setting, idle_under, used_under):
     ((name, value),) = setting.items()
-    with pytest.raises(UsageError, match=f"command line: {name} "):
+    with pytest.raises(InputError, match=f"command line: {name} "):
         composed(**JOB, **idle_under, **setting)
     assert getattr(composed(**JOB, **used_under, **setting), name) == value
 
 
 def test_a_files_setting_is_refused_unless_a_flag_made_it_idle(tmp_path, caplog):
     (file := tmp_path / "job.yaml").write_text("lambd: 0.9\n")
-    with pytest.raises(UsageError, match=r"job\.yaml: lambd needs a critic"):
+    with pytest.raises(InputError, match=r"job\.yaml: lambd needs a critic"):
         composed(file, **JOB)
     file.write_text("advantage_estimator: ppo\nlambd: 0.9\n")
     composed(file, **JOB, advantage_estimator="grpo")
@@ -57,10 +59,10 @@ def test_another_trainers_script_gets_a_warning(caplog):
 
 
 def test_an_export_takes_the_runs_own_settings_and_refuses_new_ones(tmp_path, caplog):
-    with RunFolder.create(tmp_path) as run:
+    with new_run(tmp_path) as run:
         run.write_config(storable(composed(**JOB, lr=0.1)))
     export = {"load": tmp_path, "export_only": True, "save_hf": "out"}
     assert composed(**export, lr=0.1, dtype="bfloat16").dtype == "bfloat16"
     assert not caplog.text
-    with pytest.raises(UsageError, match="lr has no effect on an export"):
+    with pytest.raises(InputError, match="lr has no effect on an export"):
         composed(**export, lr=0.2)

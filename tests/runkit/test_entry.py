@@ -24,7 +24,7 @@ def raising(error):
     ],
 )
 def test_entry_turns_errors_into_a_line_and_a_code(capsys, error, code, line):
-    assert run_main(raising(error), mistakes=(FileNotFoundError,), failures=(RuntimeError,)) == code
+    assert run_main(raising(error), usage_errors=(FileNotFoundError,), failures=(RuntimeError,)) == code
     assert capsys.readouterr().err == line + "\n"
 
 

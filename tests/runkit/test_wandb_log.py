@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-CHECK = "from runkit.wandb_log import WandbConfig, check_wandb; check_wandb(WandbConfig(use_wandb=True))"
+CHECK = "from runkit import WandbConfig, check_wandb; check_wandb(WandbConfig(use_wandb=True))"
 
 
 @pytest.mark.parametrize(("mode", "is_refused"), [("online", True), ("offline", False)])

@@ -3,33 +3,15 @@
 An app subclasses `SweepApp` and passes it to `run_sweep`.
 """
 
+# Every name imported here is for the apps.
+# mypy: implicit-reexport
+# ruff: noqa: F401
+
 from runkit.sweep.app import ReportColumns, SweepApp
 from runkit.sweep.arms import Arm, arms_of
-from runkit.sweep.config import SWEEP_KEYS, Settings, SweepConfig
+from runkit.sweep.config import Settings, SweepConfig
 from runkit.sweep.driver import run_sweep
 from runkit.sweep.grid import runs_of
 from runkit.sweep.process import POLL_SECONDS, Job, Launch, cpu_count, run_in_process
 from runkit.sweep.report import write_sweep_report
 from runkit.sweep.results import Metrics, Outcome, Result, Results
-
-__all__ = [
-    "POLL_SECONDS",
-    "SWEEP_KEYS",
-    "Arm",
-    "Job",
-    "Launch",
-    "Metrics",
-    "Outcome",
-    "ReportColumns",
-    "Result",
-    "Results",
-    "Settings",
-    "SweepApp",
-    "SweepConfig",
-    "arms_of",
-    "cpu_count",
-    "run_in_process",
-    "run_sweep",
-    "runs_of",
-    "write_sweep_report",
-]

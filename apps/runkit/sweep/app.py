@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Generic, TypeVar
 
+from runkit.errors import UsageError
 from runkit.layers import Layer
 from runkit.result import RunResult
 from runkit.sweep.config import Settings, SweepConfig
@@ -32,6 +34,8 @@ class ReportColumns:
 class SweepApp(ABC, Generic[Config]):
     """Each run's process makes its own instance, by the class's name and with no arguments."""
 
+    input_error: type[ValueError] = UsageError
+    """What the app raises for invalid input."""
     derived: Collection[str]
     """The settings that follow from others unless they are chosen. Each arm works them out anew."""
     fixed: Collection[str]
@@ -46,10 +50,6 @@ class SweepApp(ABC, Generic[Config]):
     @abstractmethod
     def compose(self, base: Layer | None, changes: Layer) -> Config:
         """The config of one run or test. Another arm may use a setting that this one does not."""
-
-    def check_test(self, trained: Layer, test: Layer) -> None:
-        """Refuse a test that could not follow a run with these settings."""
-        self.compose(trained, test)
 
     @abstractmethod
     def settings_of(self, result: Result) -> Settings:
@@ -78,6 +78,21 @@ class SweepApp(ABC, Generic[Config]):
     @abstractmethod
     def columns(self, metrics: Metrics) -> ReportColumns:
         """What to show of runs that have these metrics."""
+
+    def export_size(self, config: Config, sweep: Config) -> tuple[Path, int] | None:
+        """If the sweep exports its runs: the folder for all of them, and the bytes that this run will add."""
+        return None
+
+    def export_settings(self, run: Path, sweep: Config) -> Settings:
+        """The settings that export the run in this folder. Empty if the sweep asks for no export, or it is there.
+
+        Refuses a target that is in use.
+        """
+        return {}
+
+    def export_flags(self, sweep: Config) -> list[str]:
+        """The flags that a resumed sweep must be given again."""
+        return []
 
     def curves(self, metrics: Metrics) -> Collection[str]:
         """The metrics whose value at every step is kept in the sweep's record."""

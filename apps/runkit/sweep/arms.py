@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from runkit.bootstrap import Estimate, bootstrap
-from runkit.sweep.results import Result, Results
-from runkit.sweep.run import Run
+from runkit.confidence_intervals import Estimate, bootstrap
+from runkit.sweep.results import Result, Results, Run
 
 
 class Arm:

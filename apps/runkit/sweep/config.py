@@ -1,9 +1,10 @@
 """A sweep's settings."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
+from runkit.errors import UsageError
 from runkit.run_options import RunOptions
 
 SWEEP_KEYS = frozenset({"seeds", "grid", "tests", "jobs"})
@@ -28,6 +29,23 @@ class SweepConfig(RunOptions):
     @property
     def is_sweep(self) -> bool:
         return bool(self.seeds or self.grid or self.tests)
+
+    def check_same_kind(self, *, loads_a_sweep: bool) -> None:
+        """Refuse to resume a sweep as one run, or one run as a sweep."""
+        if self.is_sweep != loads_a_sweep:
+            raise UsageError(
+                f"load: {self.load} holds {'a sweep' if loads_a_sweep else 'one run'}, and cannot go on as the other "
+                f"kind. To start anew with its settings, use --config {self.load}/config.yaml in place of --load."
+            )
+
+    @model_validator(mode="after")
+    def _check_sweep_settings(self) -> Self:
+        if self.is_sweep and not self.trains:
+            key = "eval_only" if self.eval_only else "export_only"
+            raise ValueError(f"{key} is for one run. Give --load one of the folders in the sweep's runs/.")
+        if self.jobs and not self.is_sweep:
+            raise ValueError("jobs is for a sweep: set seeds or grid.")
+        return self
 
     @field_validator("seeds", mode="before")
     @classmethod

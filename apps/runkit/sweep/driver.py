@@ -18,12 +18,11 @@ from runkit.progress import Progress
 from runkit.result import RunResult
 from runkit.stop_signal import StopSignal
 from runkit.sweep.app import Config, SweepApp
-from runkit.sweep.config import SweepConfig
+from runkit.sweep.config import Settings, SweepConfig
 from runkit.sweep.grid import runs_of
 from runkit.sweep.process import Job, Launch
 from runkit.sweep.report import PLOT, write_sweep_report
-from runkit.sweep.results import RESULTS, Outcome, Results
-from runkit.sweep.run import Run
+from runkit.sweep.results import RESULTS, Outcome, Results, Run
 from runkit.sweep.summary import SUMMARY, summary_rows, write_summary
 
 logger = logging.getLogger(__name__)
@@ -49,7 +48,8 @@ def run_sweep(app: SweepApp[Config], config: Config, *, owns_process: bool = Fal
         destination.store_config(folder, app.storable(config), app.derived)
         folder.write_plan(plan)
         results = Results(path)
-        waiting = [run for run in runs if not results.is_done(run)]
+        exports = {run.name: app.export_settings(path / "runs" / run.name, config) for run in runs}
+        waiting = [run for run in runs if exports[run.name] or not results.is_done(run)]
         folder.claim(*(name for run in waiting for name in _files_of(run, destination)))
         logger.info("Sweep folder: %s. %d of %d runs to do, %d at a time.", path, len(waiting), len(runs), at_a_time)
 
@@ -58,7 +58,7 @@ def run_sweep(app: SweepApp[Config], config: Config, *, owns_process: bool = Fal
             write_sweep_report(app, path, runs, results)
 
         publish()
-        done, jobs = len(runs) - len(waiting), [(run, _job(app, path, run)) for run in waiting]
+        done, jobs = len(runs) - len(waiting), [(run, _job(app, path, run, exports[run.name])) for run in waiting]
         with (
             Progress(len(runs), start=done, unit="run") as progress,
             _outcomes(launch, at_a_time, jobs, lambda: stop.requested) as outcomes,
@@ -72,7 +72,8 @@ def run_sweep(app: SweepApp[Config], config: Config, *, owns_process: bool = Fal
                 progress.update(count, {key: value for key, value in scores.items() if value is not None})
     logger.info("Report: %s", path / REPORT)
     if left := sum(not results.is_done(run) for run in runs):
-        logger.info("%d run(s) are not done. Continue with --load %s", left, shlex.quote(str(path)))
+        flags = shlex.join(["--load", str(path), *app.export_flags(config)])
+        logger.info("%d run(s) are not done. Continue with %s", left, flags)
     return RunResult(
         folder=path, metrics=summary_rows(runs, results), plan=plan, exit_code=stop.exit_code or int(left > 0)
     )
@@ -90,7 +91,7 @@ def _check_folder(app: SweepApp[Any], destination: Destination, runs: list[Run])
     destination.check_room(None, names=[RESULTS, SUMMARY, PLOT, *names])
 
 
-def _check_unchanged(run: Run, trained_with: dict[str, Any]) -> None:
+def _check_unchanged(run: Run, trained_with: Settings) -> None:
     # Chosen settings come first, so that the message names the cause and not a default that follows from it.
     for key in sorted(run.settings, key=lambda key: key not in run.config.model_fields_set):
         if trained_with[key] != run.settings[key]:
@@ -102,11 +103,11 @@ def _check_unchanged(run: Run, trained_with: dict[str, Any]) -> None:
 
 def _check_arms(app: SweepApp[Config], config: Config, runs: list[Run]) -> str:
     """Dry-run each arm, so that a mistake is found now and not hours in. Returns the plan's line on disk space."""
-    sizes = {}
+    sizes, exports = {}, {}
     for label, run in {run.label: run for run in runs}.items():
         try:
-            sizes[label] = app.dry_run(run.config, config)
-        except UsageError as error:
+            sizes[label], exports[label] = app.dry_run(run.config, config), app.export_size(run.config, config)
+        except (UsageError, app.input_error) as error:
             raise UsageError(f"grid ({label}): {error}" if run.arm else str(error)) from None
     destination, at_a_time = config.destination, app.most_jobs(config)
     results = Results(destination.path) if destination.resumes_in_place else None
@@ -117,7 +118,15 @@ def _check_arms(app: SweepApp[Config], config: Config, runs: list[Run]) -> str:
         # `most` counts the checkpoint that is being written, which only the runs under way have.
         more = max(most - held - (index >= at_a_time), 1)
         total, count = total + size * more, count + more
-    return check_disk(destination, total // count, count) if count else "nothing more, as every run is done"
+    to_export = [
+        export
+        for run in runs
+        if app.export_settings(destination.path / "runs" / run.name, config) and (export := exports[run.label])
+    ]
+    if not (count or to_export):
+        return "nothing more, as every run is done"
+    all_exports = (to_export[0][0], sum(size for _, size in to_export)) if to_export else None
+    return check_disk(destination, total // max(count, 1), count, export=all_exports)
 
 
 def _describe(config: SweepConfig, runs: list[Run]) -> dict[str, str]:
@@ -149,12 +158,12 @@ def _outcomes(
             exited.set()
 
 
-def _job(app: SweepApp[Any], sweep: Path, run: Run) -> Job:
+def _job(app: SweepApp[Any], sweep: Path, run: Run, export: Settings) -> Job:
     sweep = sweep.resolve()
     return Job(
         app=f"{type(app).__module__}:{type(app).__qualname__}",
-        settings=run.config.model_dump(mode="json") | {"wandb_group": run.config.wandb_group or sweep.name},
-        chosen=sorted(run.config.model_fields_set),
+        settings=run.config.model_dump(mode="json") | {"wandb_group": run.config.wandb_group or sweep.name} | export,
+        chosen=sorted({*run.config.model_fields_set, *export}),
         tests=run.tests,
         folder=sweep / "runs" / run.name,
         log=_log_of(sweep, run),

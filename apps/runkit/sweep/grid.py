@@ -3,8 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -16,8 +15,8 @@ from runkit.schema import spell
 from runkit.secrets import masked
 from runkit.sweep.app import Config, SweepApp
 from runkit.sweep.config import SWEEP_KEYS, Settings
-from runkit.sweep.run import Run
-from runkit.wandb_log import WandbConfig
+from runkit.sweep.results import Run
+from runkit.wandb_logging import WandbConfig
 
 MAX_RUNS = 10_000
 _LONGEST_NAME = 100
@@ -95,20 +94,17 @@ def _arm_config(
             raise UsageError(f"grid: two axes set {shared[0]}.")
         settings |= choice.settings
     origin = f"grid ({', '.join(choice.label for choice in choices)})" if choices else base.origin
-    with _errors_from(origin):
-        arm = app.compose(base, Layer(settings, origin))
+    arm = _composed(app, base, Layer(settings, origin))
     for name, test in tests.items():
-        with _errors_from(f"tests: {name}"):
-            app.check_test(Layer.of_config(arm, origin, app.derived), Layer(test, f"tests: {name}"))
+        _composed(app, Layer.of_config(arm, origin, app.derived), Layer(test, f"tests: {name}"))
     return arm
 
 
-@contextmanager
-def _errors_from(origin: str) -> Iterator[None]:
+def _composed(app: SweepApp[Config], base: Layer, changes: Layer) -> Config:
     try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{origin}: {str(error).removeprefix(f'{origin}: ')}") from None
+        return app.compose(base, changes)
+    except (UsageError, app.input_error) as error:
+        raise UsageError(f"{changes.origin}: {str(error).removeprefix(f'{changes.origin}: ')}") from None
 
 
 def _folder_name(labels: list[str], seed: int) -> str:

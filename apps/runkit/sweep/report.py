@@ -8,15 +8,14 @@ from typing import Any
 from markupsafe import Markup
 
 from runkit.atomic import write_atomically
-from runkit.bootstrap import Estimate
 from runkit.comparison_plot import comparison_plot
+from runkit.confidence_intervals import Estimate
 from runkit.ownership import REPORT, may_replace
 from runkit.report import Section, table, write_report
 from runkit.saved_run import SavedRun
 from runkit.sweep.app import ReportColumns, SweepApp
 from runkit.sweep.arms import Arm, arms_of
-from runkit.sweep.results import Results
-from runkit.sweep.run import Run
+from runkit.sweep.results import Results, Run
 
 PLOT = "plot.svg"
 _TRAINED = "as trained"

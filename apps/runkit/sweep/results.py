@@ -1,5 +1,6 @@
 """`results.jsonl`: the outcome of each run. It alone decides which runs of a sweep are finished."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,26 @@ from runkit.errors import UsageError
 from runkit.json_lines import read_lines, to_lines
 from runkit.secrets import masked
 from runkit.sweep.config import Settings
-from runkit.sweep.run import Run
 
 FORMAT_VERSION = 2
 RESULTS = "results.jsonl"
 _STORED_AS = {"metrics": "figures", "test_metrics": "test_figures"}
 
 Metrics = dict[str, int | float | None]
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    arm: dict[str, str]
+    """Its value on each axis of the grid."""
+    label: str
+    """The arm in words. Runs that differ only in their seed share it."""
+    config: Any
+    """An instance of the app's own config class."""
+    settings: Settings
+    """The part of `config` that decides its results, with secrets masked."""
+    tests: dict[str, Settings]
 
 
 class Outcome(BaseModel):

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from runkit.atomic import write_atomically
-from runkit.sweep.results import Results
-from runkit.sweep.run import Run
+from runkit.sweep.results import Results, Run
 
 SUMMARY = "summary.csv"
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")

@@ -8,9 +8,9 @@ from pathlib import Path
 from markupsafe import Markup
 from pydantic_core import to_jsonable_python
 
-from runkit.bootstrap import Estimate
 from runkit.chart import downsampled
 from runkit.comparison_plot import comparison_plot
+from runkit.confidence_intervals import Estimate
 from runkit.destination import home_expanded
 from runkit.errors import UsageError
 from runkit.flags import Parser
