@@ -33,11 +33,16 @@ READERS_FILES = {
 }
 
 
+def one_run_of_a_sweep(config):
+    return {"seeds": config.seeds[-1:], "grid": {}} if config.is_sweep else {}
+
+
 def small_llm(config):
     updates = config.updates_per_step
     sizes = {"rollout_batch_size": updates, "n_samples_per_prompt": 2, "global_batch_size": 2, "eval_max_prompts": 2}
     lengths = {"rollout_max_response_len": 4, "eval_max_response_len": 4, "rollout_max_context_len": None}
-    return sizes | lengths | {"num_rollout": min(config.num_rollout or 2, 2), "num_epoch": None}
+    steps = {"num_rollout": min(config.num_rollout or 2, 2), "num_epoch": None}
+    return sizes | lengths | steps | one_run_of_a_sweep(config)
 
 
 def small_swarm(config):
@@ -45,7 +50,7 @@ def small_swarm(config):
     if config.is_external:
         return {}
     tests = {name: changes | {"eval_episodes": 2} for name, changes in config.tests.items()}
-    sweep = {"seeds": config.seeds[-1:], "grid": {}, "tests": tests} if config.is_sweep else {}
+    sweep = one_run_of_a_sweep(config) | {"tests": tests}
     return run | sweep | {"num_worlds": 2} | ({"max_ticks": 60} if config.simulator == "builtin" else {})
 
 
