@@ -58,10 +58,6 @@ class SwarmConfig(
         return issubclass(self.simulator_type, ExternalSimulator)
 
     @property
-    def is_outside(self) -> bool:
-        return self.is_external
-
-    @property
     def episodes_evaluated(self) -> int:
         return self.eval_episodes or (0 if self.is_external and self.trains else _DEFAULT_EVAL_EPISODES)
 
@@ -96,8 +92,8 @@ class SwarmConfig(
 
     @model_validator(mode="after")
     def _check_sweep(self) -> Self:
-        if self.is_sweep and (keys := self.changed(["eval_only", "export_onnx"])):
-            raise ValueError(f"{keys[0]} is for one run. Give --load one of the folders in the sweep's runs/.")
-        if not self.is_sweep and (keys := self.changed(["jobs", "ray_address"])):
-            raise ValueError(f"{keys[0]} is for a sweep: set seeds or grid.")
+        if self.is_sweep and self.export_onnx:
+            raise ValueError("export_onnx is for one run. Give --load one of the folders in the sweep's runs/.")
+        if not self.is_sweep and self.ray_address is not None:
+            raise ValueError("ray_address is for a sweep: set seeds or grid.")
         return self

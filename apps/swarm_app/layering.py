@@ -180,11 +180,7 @@ def _inherited_value(key: str, config: SwarmConfig, earlier: list[Layer]) -> Any
 
 
 def _check_resumable(config: SwarmConfig, before: SwarmConfig) -> None:
-    if config.is_sweep != before.is_sweep:
-        raise UsageError(
-            f"load: {config.load} holds {'a sweep' if before.is_sweep else 'one run'}, and cannot go on as the other "
-            f"kind. To start anew with its settings, use --config {config.load}/config.yaml in place of --load."
-        )
+    config.check_same_kind(loads_a_sweep=before.is_sweep)
     if config.is_sweep:  # Its runs are checked one by one.
         return
     now, then = (masked(absolute_paths(each.model_dump(mode="json"))) for each in (config, before))
