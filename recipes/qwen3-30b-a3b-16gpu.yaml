@@ -1,5 +1,5 @@
 # NOT RUN. Qwen3-30B-A3B on two nodes of 8 GPUs with 80 GB each. Megatron and SGLang take turns on all of them.
-# GSM8K stands in for your own, harder problems. See docs/gpu-cluster.md.
+# GSM8K stands in for your own, harder problems. See docs/llm/guides/gpu-cluster.md.
 hf_checkpoint: Qwen/Qwen3-30B-A3B
 
 prompt_data: hf:openai/gsm8k:main
