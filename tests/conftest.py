@@ -21,7 +21,7 @@ PRELOADED = [
     *("aiohttp.web", "fastapi", "grpc", "pandas", "pydantic_core", "requests", "rich.console", "uvicorn", "zmq"),
     *(
         "relax_app.cli",
-        "relax_app.actions",
+        "relax_app.single_run",
         "relax_backends.loader",
         "relax_rollout.task",
         "relax_core.job",

@@ -1,17 +1,19 @@
 """The `train-llm` command."""
 
+import os
+import shutil
 import sys
 from collections.abc import Sequence
 
 from relax_app.api import run
 from relax_app.config import TrainConfig
 from relax_app.layering import compose, is_beyond_the_schema
-from relax_app.relaunch import relaunch_for_megatron
 from relax_app.report import headline, redraw
 from relax_app.status import describe_run
 from relax_core import InputError, RunError
 from runkit import Layer, home_expanded, parse_flags, printed, report_command, run_main
 
+_RELAUNCHED = "RELAX_RELAUNCHED"
 _DESCRIPTION = (
     "RL post-training for language models. Without --config or --prompt-data it runs the quickstart. "
     "`train-llm status RUN` shows what a run is doing, and `train-llm report RUN...` redraws and compares reports."
@@ -40,3 +42,17 @@ def _run(argv: Sequence[str]) -> int:
     result = run(config, owns_process=True)
     sys.stdout.write(printed(result, dry_run=config.dry_run, eval_only=config.eval_only))
     return result.exit_code
+
+
+def relaunch_for_megatron(config: TrainConfig, argv: Sequence[str]) -> None:
+    """Restart the command under --megatron-python, because a Ray driver and its workers need the same Python."""
+    wanted = config.trains and config.trainer.python(config)
+    if os.environ.pop(_RELAUNCHED, None) or not wanted:
+        return
+    if not (found := shutil.which(home_expanded(wanted))):
+        if config.dry_run:
+            return
+        raise InputError(f"megatron_python: there is no program {wanted}. In the repository, run: make backends")
+    # Not resolved: a virtual environment's interpreter is a link to one that lacks its packages.
+    if (python := os.path.abspath(found)) != sys.executable:  # noqa: PTH100
+        os.execve(python, [python, "-P", "-m", "relax_app", *argv], os.environ | {_RELAUNCHED: "1"})

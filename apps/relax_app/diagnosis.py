@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from relax_app.scores import eval_rewards
+from relax_app.scores import eval_names
 from relax_core import MOSTLY_NO_ANSWER, no_answer_warning
 from runkit import SavedRun, read_samples, sample_steps
 
@@ -43,7 +43,7 @@ def _no_answer(run: SavedRun) -> Iterator[str]:
 
 
 def _no_answer_in_evaluation(run: SavedRun) -> Iterator[str]:
-    for name in dict.fromkeys(name for row in run.metrics for name in eval_rewards(row)):
+    for name in eval_names(run):
         if (shares := run.column(f"{name}/no_answer")) and shares[-1] >= MOSTLY_NO_ANSWER:
             yield f"The grader found no answer in {shares[-1]:.0%} of the responses of {name}. {_SEE_THE_LOG}"
 

@@ -7,17 +7,9 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+from relax_app.checkpoint import ORIGIN, Checkpoint, exported_step
 from relax_app.config import TrainConfig
-from relax_app.export_origin import ORIGIN, exported_step, write_origin
-from relax_app.saved_run import Checkpoint
-from relax_backends import (
-    ModelSpec,
-    export_bytes,
-    export_model,
-    holds_a_model,
-    model_files_in,
-    model_settings,
-)
+from relax_backends import ModelSpec, export_bytes, export_model, holds_a_model, model_files_in, model_settings
 from relax_core import InputError
 from runkit import Checkpoints, check_writable, home_expanded, share_like
 
@@ -67,7 +59,7 @@ def export(model: ModelSpec, checkpoint: Checkpoint, config: TrainConfig) -> Non
     with TemporaryDirectory(prefix=_PARTIAL, dir=target) as name:
         staging, stops = Path(name), config.rollout_stop_token_ids
         export_model(model, checkpoint.directory, staging, dtype=_chosen_dtype(config), stop_token_ids=stops)
-        write_origin(staging, checkpoint.run, checkpoint.step)
+        checkpoint.write_origin(staging)
         # Move the origin file first, so that after a kill the same command is allowed to finish the export.
         files = sorted(filter(Path.is_file, staging.rglob("*")), key=lambda file: file.name != ORIGIN)
         share_like(target, files)

@@ -35,8 +35,9 @@ def with_absolute_arms(config: TrainConfig, absolute_paths: Callable[[TrainConfi
     def absolute(key: str, value: Any) -> Any:
         if (name := setting_name(key)) not in path_keys:
             return value
+        annotation: Any = TrainConfig.model_fields[name].annotation
         try:
-            typed = TypeAdapter(TrainConfig.model_fields[name].annotation).validate_python(value)
+            typed = TypeAdapter(annotation).validate_python(value)
         except ValidationError:
             return value  # The arm's own config reports it, with a better message.
         return to_jsonable_python(absolute_paths(config.model_copy(update={name: typed}))[name]) or value

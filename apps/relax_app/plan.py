@@ -3,17 +3,37 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 from typing import Any, cast
 
 from relax_app.config import TrainConfig
 from relax_app.export import export_size
-from relax_app.model_defaults import with_adapter_defaults, with_stored_date
 from relax_app.unused_settings import refuse_unused_with_model
-from relax_backends import BackendPlan, Models, TrainerConfig, checkpoint_bytes, unused_settings
+from relax_backends import (
+    LORA_LR,
+    BackendPlan,
+    Models,
+    TrainerConfig,
+    adapter_settings,
+    checkpoint_bytes,
+    model_settings,
+    pinned_names,
+    unused_settings,
+)
 from relax_core import InputError, Job, check_cluster_settings
-from relax_rollout import EnginePool, Task
-from runkit import check_disk, checkpoints_at_once, scrubbed
+from relax_rollout import EnginePool, Task, date_in
+from runkit import (
+    CONFIG,
+    Layer,
+    check_disk,
+    checkpoints_at_once,
+    read_config,
+    read_samples,
+    resolve,
+    sample_steps,
+    scrubbed,
+)
 
 
 @dataclass(frozen=True)
@@ -69,11 +89,11 @@ class Plan:
 
 def load_task(config: TrainConfig, reward: Callable[..., Any] | None = None) -> tuple[Models, Task]:
     """Read the models' files and the data. The task's `config` also has the defaults that follow from the model."""
-    config = with_adapter_defaults(config)
+    config = _with_adapter_defaults(config)
     if config.resource and config.trains:
         check_cluster_settings(config)
     models = Models.of(config)
-    config = with_stored_date(config, models.policy.tokenizer.chat_template)
+    config = _with_stored_date(config, models.policy.tokenizer.chat_template)
     return models, Task(config, models, reward, resumed=config.destination.loads_a_run)
 
 
@@ -87,3 +107,34 @@ def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> 
     prompts = (config.num_epoch or 1) * len(task.prompts or ())
     steps = config.num_rollout or math.ceil(prompts / config.rollout_batch_size)
     return Plan(config, models, task, backends, Job(task, backends, steps, EnginePool))
+
+
+def pinned(config: TrainConfig) -> TrainConfig:
+    """Pin each hub model to a commit, so that every process and a resume get the same. A loaded run keeps its own."""
+    file = config.load / CONFIG if config.load else None
+    earlier = read_config(file).values if file and file.is_file() else {}
+    used = ("hf_checkpoint", "adapter_base") if config.export_only else model_settings()
+    names = {setting: name for setting in used if (name := getattr(config, setting, None))}
+    return config.with_derived(**pinned_names(names, earlier))
+
+
+def _with_adapter_defaults(config: TrainConfig) -> TrainConfig:
+    """If the model is a LoRA adapter, train at its rank and alpha."""
+    if config.destination.loads_a_run or ("lora_rank" in config.model_fields_set and not config.lora_rank):
+        return config
+    if not (implied := adapter_settings(config.hf_checkpoint)):
+        return config
+    changes = {key: value for key, value in (implied | {"lr": LORA_LR}).items() if key not in config.model_fields_set}
+    if changes:  # Validate them against the other settings.
+        resolve(TrainConfig, Layer(dict(config), "the settings"), Layer(changes, config.hf_checkpoint))
+    return config.with_derived(**changes)
+
+
+def _with_stored_date(config: TrainConfig, chat_template: object) -> TrainConfig:
+    """A run in format 1 did not store the date, but its samples hold the prompts that were rendered with it."""
+    run = config.load if config.destination.loads_a_run else None
+    if not run or config.chat_template_date or "strftime_now" not in str(chat_template):
+        return config
+    rows = [row for step in sample_steps(run)[:1] for row in read_samples(run, step)]
+    found = filter(None, (date_in(str(row.get("prompt"))) for row in rows))
+    return config.with_derived(chat_template_date=next(found, date.fromtimestamp((run / CONFIG).stat().st_mtime)))

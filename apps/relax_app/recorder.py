@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from relax_app.checkpoint import Checkpoint, Identity
 from relax_app.config import RunConfig
 from relax_app.sample_rows import write_samples
-from relax_app.saved_run import Checkpoint, Identity
 from relax_app.scores import best_step, eval_rewards
 from relax_backends import check_whole
 from relax_core import Group, Metrics, RunState

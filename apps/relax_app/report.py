@@ -11,7 +11,7 @@ from markupsafe import Markup
 from relax_app.config import TrainConfig
 from relax_app.diagnosis import diagnose
 from relax_app.sample_rows import shown_rows
-from relax_app.scores import eval_rewards
+from relax_app.scores import eval_names
 from runkit import CONFIG, SavedRun, Section, read_config, read_preview, read_samples, resolve, table, write_report
 from runkit.sweep import Results, runs_of, write_sweep_report
 
@@ -26,7 +26,7 @@ def write_run_report(path: Path) -> list[str]:
     run = SavedRun.read(path)
     results = {
         name: f"{values[0]:.3f} at first, {values[-1]:.3f} at last"
-        for name in _evaluated(run)
+        for name in eval_names(run)
         if (values := run.column(name))
     }
     steps = [row["step"] for row in run.metrics if (path / "samples" / f"{row['step']}.jsonl").exists()]
@@ -58,11 +58,7 @@ def redraw(run: SavedRun) -> list[str]:
 
 
 def headline(run: SavedRun) -> list[str]:
-    return [*_evaluated(run), "rollout/reward"]
-
-
-def _evaluated(run: SavedRun) -> list[str]:
-    return list(dict.fromkeys(name for row in run.metrics for name in eval_rewards(row)))
+    return [*eval_names(run), "rollout/reward"]
 
 
 def _samples(run: Path, step: int) -> Section:

@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from runkit import read_metrics
+from runkit import SavedRun, read_metrics
 
 
 def eval_rewards(row: dict[str, Any]) -> dict[str, float]:
@@ -12,6 +12,10 @@ def eval_rewards(row: dict[str, Any]) -> dict[str, float]:
     # A reward's extra keys may include `response_length` too, so skip them.
     names = [key for key in row if key.startswith("eval/") and "/reward/" not in key]
     return {key: row[key] for key in names if f"{key}/response_length" in row and row[key] is not None}
+
+
+def eval_names(run: SavedRun) -> list[str]:
+    return list(dict.fromkeys(name for row in run.metrics for name in eval_rewards(row)))
 
 
 def best_step(run: Path, among: list[int]) -> int | None:

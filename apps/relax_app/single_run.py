@@ -2,18 +2,40 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+import shlex
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from transformers.utils.logging import disable_progress_bar
 
-from relax_app.actions import check_folder, run_evaluation, run_export, run_training, starting_point
-from relax_app.config import TrainConfig
-from relax_app.export import check_export_target
-from relax_app.model_defaults import pinned
-from relax_app.plan import make_plan
-from runkit import RunResult, StopSignal, explaining_out_of_memory, read_metrics
+from relax_app.checkpoint import Checkpoint
+from relax_app.config import RunConfig, TrainConfig
+from relax_app.derived import DERIVED
+from relax_app.export import check_export_target, export
+from relax_app.layering import storable
+from relax_app.plan import Plan, make_plan, pinned
+from relax_app.recorder import FolderRecorder
+from relax_app.report import write_run_report
+from relax_app.scores import eval_rewards
+from relax_app.status import write_status
+from relax_backends import Models, model_for
+from relax_core import InputError, Metrics, RunState, on_device
+from runkit import (
+    VIEWS,
+    Progress,
+    RunDescription,
+    RunFolder,
+    RunResult,
+    StopSignal,
+    UsageError,
+    explaining_out_of_memory,
+    read_metrics,
+    wandb_log,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -30,23 +52,155 @@ def run_one(config: TrainConfig, reward: Callable[..., Any] | None = None, *, ow
     check_export_target(config)
     if config.export_only:
         with explaining_out_of_memory(_TO_SAVE_MEMORY):
-            return RunResult(folder=config.load, plan={"Export": run_export(config)})
+            return RunResult(folder=config.load, plan={"Export": _run_export(config)})
     plan = make_plan(config, reward)
     config = plan.config
-    start, described = starting_point(plan), plan.describe()
-    carried = check_folder(plan, start) if config.trains else []
+    start, described = _starting_point(plan), plan.describe()
+    if config.trains:
+        names = VIEWS if config.layout else ()
+        config.destination.check_room(start.step if start else None, plan.job.steps, samples=True, names=names)
+    carried = start.to_copy(config) if start and config.trains else []
     if config.dry_run:
         return RunResult(plan=described)
     for title, text in described.items():
         logger.info("%s: %s", title, text)
     with StopSignal(owns_process=owns_process) as stop, explaining_out_of_memory(_TO_SAVE_MEMORY):
         if config.eval_only:
-            scores = _run_coroutine(run_evaluation(plan, start, lambda: stop.requested))
+            scores = _run_coroutine(_run_evaluation(plan, start, lambda: stop.requested))
             folder, metrics = config.save, [{"step": start.step if start else 0, **scores}] if scores else []
         else:
-            folder = _run_coroutine(run_training(plan, start, carried, lambda: stop.requested))
+            folder = _run_coroutine(_run_training(plan, start, carried, lambda: stop.requested))
             metrics = read_metrics(folder)
     return RunResult(folder=folder, metrics=metrics, plan=described, exit_code=stop.exit_code)
+
+
+def check_checkpoint_choice(plan: Plan) -> None:
+    which = plan.config.checkpoint
+    if plan.config.trains and which.isdigit() and not 0 < int(which) <= plan.job.steps:
+        raise InputError(f"checkpoint: the run has steps 1 to {plan.job.steps}, not {which}.")
+
+
+def _starting_point(plan: Plan) -> Checkpoint | None:
+    """The checkpoint that this invocation resumes or evaluates, checked against the plan."""
+    check_checkpoint_choice(plan)
+    if checkpoint := Checkpoint.to_load(plan.config):
+        checkpoint.require(plan.models, plan.task.data)
+        if plan.config.trains:
+            _check_schedule(plan, checkpoint)
+    return checkpoint
+
+
+def _check_schedule(plan: Plan, start: Checkpoint) -> None:
+    config, step = plan.config, start.step
+    if plan.job.steps < step:
+        raise InputError(
+            f"num_rollout: {start.run} is already at step {step}, past {plan.job.steps}. Ask for more steps."
+        )
+    if config.checkpoint.isdigit() and int(config.checkpoint) < step:
+        if not config.destination.resumes_in_place:
+            raise InputError(f"checkpoint: a new --save folder begins at step {step}, after {config.checkpoint}.")
+        Checkpoint.read(start.run, config.checkpoint)  # Fail now if it is missing, not after training.
+
+
+async def _run_training(
+    plan: Plan, start: Checkpoint | None, carried: Sequence[Path], should_stop: Callable[[], bool]
+) -> Path:
+    config, state = plan.config, start.state if start else RunState()
+    lacks_evaluation = start is not None and _lacks_evaluation(plan, start.run, state.step)
+    has_work = state.step < plan.job.steps or lacks_evaluation
+    launcher = plan.job.launcher(config.destination.path, config.load, storable(config))
+    with launcher as launch, config.destination.hold(state.step if start else None) as folder:
+        try:
+            # On Ray, `status` must find a new run while its services start.
+            if not has_work or (config.layout and not folder.holds_a_run):
+                _begin(plan, folder, start, carried)
+            if has_work:
+                async with AsyncExitStack() as stack:
+                    running = launch(folder.path, should_stop, partial(write_status, folder.path))
+                    controller = await stack.enter_async_context(running)
+                    if start or plan.backends.engines_start_stale:
+                        await controller.restore(state, start.directory if start else None)
+                    # These two may be slow, so they run in threads and do not block the heartbeats.
+                    mirror = await asyncio.to_thread(stack.enter_context, wandb_log(config, folder.path))
+                    if not folder.has_begun:
+                        await asyncio.to_thread(_begin, plan, folder, start, carried)
+                    if lacks_evaluation and (metrics := await controller.evaluate()):
+                        folder.amend(state.step, metrics)
+                    with Progress(plan.job.steps, start=state.step) as progress:
+                        recorder = FolderRecorder(folder, config, plan.job.identity, progress, mirror)
+                        state = await controller.train(state, plan.job.schedule, recorder)
+                del controller, running  # The export below needs the memory.
+            else:
+                logger.info("The run is complete. To train on, raise --num-rollout.")
+        except BaseException:
+            if folder.has_begun:
+                with suppress(OSError, UsageError):  # On a full disk this fails too. Show the first error.
+                    write_run_report(folder.path)
+            raise
+        write_run_report(folder.path)
+        if should_stop():
+            flags = shlex.join(["--load", str(folder.path), *export_flags(config)])
+            logger.info("Stopped after step %d. Continue with %s", state.step, flags)
+        elif config.save_hf:
+            await on_device(export, plan.models.policy, Checkpoint.read(folder.path, config.checkpoint), config)
+        logger.info("Report: %s", folder.path / "report.html")
+        return folder.path
+
+
+def _begin(plan: Plan, folder: RunFolder, start: Checkpoint | None, carried: Sequence[Path]) -> None:
+    """Make the first change to the folder. This waits until the models have loaded, so a failed load loses nothing."""
+    destination, step = plan.config.destination, start.step if start else None
+    destination.begin(folder, step, carried)
+    _description(plan).store_for_training(destination, folder, start, finished=step == plan.job.steps)
+
+
+def _description(plan: Plan) -> RunDescription:
+    return RunDescription(storable(plan.config), DERIVED, plan.describe())
+
+
+async def _run_evaluation(plan: Plan, start: Checkpoint | None, should_stop: Callable[[], bool]) -> Metrics:
+    """The metrics go to a run folder only if --save names a new one."""
+    config = plan.config
+    if config.save and not config.destination.resumes_in_place:
+        with config.destination.hold() as folder:
+            if metrics := await _evaluate(plan, start, should_stop):
+                _description(plan).store_evaluation(folder, start, metrics)
+                write_run_report(folder.path)
+        return metrics
+    return await _evaluate(plan, start, should_stop)
+
+
+def _run_export(config: TrainConfig) -> str:
+    """Returns a description of the export."""
+    assert config.load is not None
+    assert config.save_hf is not None
+    model, checkpoint = model_for("actor", config), Checkpoint.read(config.load, config.checkpoint)
+    checkpoint.require(Models(policy=model))
+    if not config.dry_run:
+        export(model, checkpoint, config)
+    return f"step {checkpoint.step} of {config.load} to {config.save_hf}"
+
+
+async def _evaluate(plan: Plan, start: Checkpoint | None, should_stop: Callable[[], bool]) -> Metrics:
+    async with plan.job.running(should_stop) as controller:
+        if start:
+            await controller.restore(start.state, start.directory)
+        metrics = await controller.evaluate()
+    if start and plan.config.save_hf and not should_stop():
+        await on_device(export, plan.models.policy, start, plan.config)
+    return metrics
+
+
+def _lacks_evaluation(plan: Plan, run: Path, step: int) -> bool:
+    """Whether the step's evaluation is missing, because a stop request saves without waiting for it."""
+    is_due = step > 0 and bool(plan.task.data.evals) and plan.job.schedule.evaluates_at(step)
+    return is_due and not any(eval_rewards(row) for row in read_metrics(run) if row["step"] == step)
+
+
+def export_flags(config: RunConfig) -> list[str]:
+    """These are not stored with the run, so a resume must give them again."""
+    flags = ["--save-hf", str(config.save_hf)] if config.save_hf else []
+    return flags if config.checkpoint == "last" else [*flags, "--checkpoint", config.checkpoint]
 
 
 def _run_coroutine(coroutine: Coroutine[Any, Any, Result]) -> Result:

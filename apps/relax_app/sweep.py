@@ -11,16 +11,14 @@ from queue import SimpleQueue
 
 import torch
 
-from relax_app.actions import check_checkpoint_choice, export_flags
 from relax_app.config import TrainConfig
 from relax_app.derived import DERIVED
 from relax_app.export import check_export_target, export_size, is_exported
 from relax_app.grid import grid_keys, varied_keys
 from relax_app.layering import FILE_PREMISES, INVOCATION, compose, storable
-from relax_app.model_defaults import pinned
-from relax_app.plan import load_task, make_plan
+from relax_app.plan import load_task, make_plan, pinned
 from relax_app.scores import eval_rewards
-from relax_app.single_run import run_one
+from relax_app.single_run import check_checkpoint_choice, export_flags, run_one
 from relax_app.unused_settings import refuse_unused
 from relax_backends import LoraConfig, model_for
 from relax_core import InputError
@@ -50,14 +48,8 @@ class LlmSweep(SweepApp[TrainConfig]):
     derived = DERIVED
     fixed = INVOCATION
     incidental = (
-        *(
-            "device",
-            "save_interval",
-            "keep_checkpoints",
-            "max_tokens_per_gpu",
-            "gradient_checkpointing",
-            "kv_cache_gib",
-        ),
+        *("device", "save_interval", "keep_checkpoints"),
+        *("max_tokens_per_gpu", "gradient_checkpointing", "kv_cache_gib"),
         *("ray_address", "service_host", "service_port", "sglang_urls", "sglang_python", "megatron_python"),
     )
 
@@ -68,7 +60,7 @@ class LlmSweep(SweepApp[TrainConfig]):
         return compose(base and _as_stored(base), changes, strict=False)
 
     def settings_of(self, result: Result) -> Settings:
-        return TrainConfig.model_construct().model_dump(mode="json") | result.settings
+        return TrainConfig.model_construct(hf_checkpoint="").model_dump(mode="json") | result.settings
 
     def dry_run(self, config: TrainConfig, sweep: TrainConfig) -> tuple[int, int]:
         if config.trainer.python(config) not in (None, sweep.trainer.python(storable(sweep))):

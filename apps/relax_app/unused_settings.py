@@ -32,10 +32,7 @@ _FOR_TRAINING = {
 } - {"plugins", "service_start_timeout"}
 _FOR_EVALUATION_SETS = {
     *EvalConfig.model_fields,
-    "eval_input_key",
-    "eval_label_key",
-    "eval_max_prompts",
-    "eval_subset",
+    *("eval_input_key", "eval_label_key", "eval_max_prompts", "eval_subset"),
 }
 
 
@@ -47,7 +44,7 @@ class _Unused:
     """The settings that decide it. If a later layer gives one of them, an earlier layer's `names` are inherited."""
 
 
-def refuse_unused(config: TrainConfig, layers: list[Layer], varied: Collection[str] = ()) -> None:
+def refuse_unused(config: TrainConfig, layers: list[Layer], varied: Collection[str]) -> None:
     """Check what the settings alone decide. `varied` names the settings that a sweep's arms or tests change."""
     refused, inherited = {}, {}
     for unused in _unused(config):

@@ -6,29 +6,25 @@
 
 from runkit.atomic import share_like, write_atomically
 from runkit.checkpoints import CheckpointChoice, Checkpoints
-from runkit.confidence_intervals import Estimate, bootstrap
+from runkit.comparison_plot import Estimate
 from runkit.config_file import read_config, setting_name
-from runkit.destination import Destination, home_expanded, resumed_config
+from runkit.destination import Destination, check_writable, home_expanded, resumed_config
 from runkit.disk import check_disk, checkpoints_at_once
 from runkit.entry import run_main
 from runkit.errors import UsageError, did_you_mean, explaining_out_of_memory
 from runkit.flags import parse_flags
-from runkit.folder_checks import check_writable
 from runkit.json_lines import read_lines
 from runkit.layers import Layer, resolve, with_chosen
 from runkit.manifest import FORMAT_VERSION
-from runkit.metrics_log import read_metrics
-from runkit.ownership import CONFIG, VIEWS, check_is_run, has_signature
+from runkit.ownership import CONFIG, VIEWS, check_is_run, has_signature, sample_steps
 from runkit.progress import Progress
 from runkit.report import Section, table, write_report
 from runkit.report_cli import report_command
-from runkit.result import RunResult, printed
 from runkit.run_description import RunDescription
 from runkit.run_folder import RunFolder
-from runkit.run_options import RunOptions, api_layers
-from runkit.samples import read_preview, read_samples, sample_steps
+from runkit.run_options import RunOptions, RunResult, api_layers, printed
 from runkit.saved_checkpoint import SavedCheckpoint
-from runkit.saved_run import SavedRun
+from runkit.saved_run import SavedRun, read_metrics, read_preview, read_samples
 from runkit.schema import config_reference, flag_name, spell
 from runkit.secrets import masked, require_variables, scrubbed
 from runkit.stop_signal import StopSignal

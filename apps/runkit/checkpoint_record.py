@@ -34,10 +34,16 @@ class CheckpointRecord:
     """XXH3-128 of each. Format 1 has none."""
 
     @classmethod
-    def of(cls, directory: Path, step: int, state: Mapping[str, Any]) -> Self:
+    def write(cls, directory: Path, step: int, state: Mapping[str, Any]) -> Self:
+        """Record the files that `directory` holds, in a `state.json` beside them."""
         files = sorted(path for path in directory.rglob("*") if path.is_file())
         sizes = {file.relative_to(directory).as_posix(): file.stat().st_size for file in files}
-        return cls(step, dict(state), sizes, _checksums(directory, sizes))
+        record = cls(step, dict(state), sizes, _checksums(directory, sizes))
+        # Round-trip through JSON, so that the checksum is of what a reader will see.
+        stored = json.loads(json.dumps({"format_version": FORMAT_VERSION, **vars(record)}))
+        with (directory / STATE).open("x", encoding="utf-8") as file:
+            json.dump(stored | {"checksum": _checksum_of(stored)}, file)
+        return record
 
     @classmethod
     def read(cls, directory: Path) -> Self:
@@ -53,12 +59,6 @@ class CheckpointRecord:
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, KeyError, TypeError):
             raise DamagedError(f"{file} is missing, truncated or damaged") from None
         raise UsageError(f"{file} has format {version}, newer than this release's {FORMAT_VERSION}; upgrade")
-
-    def write(self, directory: Path) -> None:
-        # Round-trip through JSON, so that the checksum is of what a reader will see.
-        stored = json.loads(json.dumps({"format_version": FORMAT_VERSION, **vars(self)}))
-        with (directory / STATE).open("x", encoding="utf-8") as file:
-            json.dump(stored | {"checksum": _checksum_of(stored)}, file)
 
     def verify(self, directory: Path) -> None:
         for name, size in self.files.items():

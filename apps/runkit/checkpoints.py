@@ -4,7 +4,7 @@ import logging
 import os.path
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,8 +15,8 @@ from runkit.atomic import share_like, sync
 from runkit.checkpoint_record import STATE, CheckpointRecord, DamagedError
 from runkit.errors import UsageError
 from runkit.manifest import Manifest, in_the_way
-from runkit.metrics_log import read_metrics
 from runkit.ownership import CHECKPOINT_NAME, CHECKPOINTS, CONFIG, manifest_of
+from runkit.saved_run import read_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -47,17 +47,12 @@ class Checkpoints:
     def _manifest(self) -> Manifest:
         return manifest_of(self.root.parent)
 
-    def writing(self, step: int, state: Mapping[str, Any]) -> AbstractContextManager[Path]:
-        """A directory to fill. On a clean exit it becomes the step's checkpoint, replacing any earlier one."""
-
-        def make_record(directory: Path) -> CheckpointRecord:
-            (record := CheckpointRecord.of(directory, step, state)).write(directory)
-            return record
-
-        return self._committing(step, make_record)
-
     @contextmanager
-    def _committing(self, step: int, make_record: Callable[[Path], CheckpointRecord]) -> Iterator[Path]:
+    def writing(self, step: int, state: Mapping[str, Any], copied: CheckpointRecord | None = None) -> Iterator[Path]:
+        """A directory to fill. On a clean exit it becomes the step's checkpoint, replacing any earlier one.
+
+        A caller that copies a `state.json` in gives its record as `copied`.
+        """
         self.clean_up()
         final, partial = self._directory(step), self._directory(step, _PARTIAL)
         if os.path.lexists(final) and not self._is_ours(step):
@@ -65,7 +60,7 @@ class Checkpoints:
         partial.mkdir(parents=True)
         try:
             yield partial
-            record = make_record(partial)
+            record = copied or CheckpointRecord.write(partial, step, state)
             share_like(partial, (partial / name for name in record.files))
             for path in (*partial.rglob("*"), partial):
                 sync(path)
@@ -82,7 +77,7 @@ class Checkpoints:
     def copy_in(self, source: Path) -> None:
         """Copy another run's checkpoint, which `read` has verified. It keeps its format and its checksums."""
         record = CheckpointRecord.read(source)
-        with self._committing(record.step, lambda _: record) as directory:
+        with self.writing(record.step, record.state, copied=record) as directory:
             for name in (STATE, *record.files):
                 (directory / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source / name, directory / name)
@@ -160,8 +155,6 @@ class Checkpoints:
 
     def prune(self, keep: int, protect: Collection[int] = ()) -> None:
         """Delete all but the newest `keep` checkpoints and those in `protect`. A link's target is kept."""
-        if keep < 0:
-            raise ValueError(f"keep must be at least 0, got {keep}")
         self.clean_up()
         for step in self.steps()[::-1][keep:] if keep else self._listed():
             if step not in protect and self._is_ours(step):

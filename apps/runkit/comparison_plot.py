@@ -3,13 +3,19 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
 from runkit.chart import Axis, step_ticks, value_ticks
-from runkit.confidence_intervals import Estimate
 from runkit.report import template
+
+
+class Estimate(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
 
 Series = Mapping[str, Mapping[Any, Estimate]]
 """By name, and then by step or by category."""

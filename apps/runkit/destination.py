@@ -1,7 +1,7 @@
-"""What `--save`, `--load` and `--overwrite` mean together."""
+"""What `--save`, `--load` and `--overwrite` mean together, and whether the folder that they name can be used."""
 
 import logging
-import os.path
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import count
@@ -11,17 +11,35 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from runkit import folder_checks
 from runkit.checkpoints import Checkpoints
 from runkit.config_file import read_config
 from runkit.errors import UsageError
-from runkit.metrics_log import read_metrics
-from runkit.ownership import CONFIG, check_is_run, is_run
-from runkit.run_folder import RunFolder
-from runkit.schema import spell
+from runkit.manifest import MANIFEST, Manifest, in_the_way
+from runkit.ownership import (
+    CHECKPOINTS,
+    CONFIG,
+    LOCK,
+    METRICS,
+    PLAN,
+    PREVIEWS,
+    REPORT,
+    SAMPLES,
+    TENSORBOARD,
+    check_is_run,
+    is_run,
+    manifest_of,
+    sample_name,
+    sample_steps,
+)
+from runkit.run_folder import RunFolder, check_unlocked
+from runkit.saved_run import read_metrics
+from runkit.schema import flag_name, spell
 from runkit.secrets import masked, redacted, variables_in
 
 logger = logging.getLogger(__name__)
+
+# A folder with only these counts as empty. W&B makes its folder even if it fails, and format 1 left the last one.
+_IGNORED_NAMES = {LOCK, "wandb", ".runkit-starting"}
 
 
 @dataclass(frozen=True)
@@ -60,7 +78,7 @@ class Destination:
     def check(self, *, trains: bool) -> None:
         """Refuse a folder that cannot be used. It writes nothing, so --dry-run can call it too."""
         if self.save and not self.resumes_in_place:
-            folder_checks.check_available(self.save, overwrite=self.overwrite)
+            self._check_available(self.save)
             if self.load and self.loads_a_run:
                 read_metrics(self.load)
                 if self.overwrite and self.load.resolve().is_relative_to(self.save.resolve()):
@@ -68,19 +86,25 @@ class Destination:
         elif not trains:
             return
         elif self.load:
-            folder_checks.check_resumable(self.load)
+            check_is_run(self.load)
+            check_writable(self.load, "save")
+            Checkpoints(self.load).check_none_lost()
+            _check_names(manifest_of(self.load), (PLAN, METRICS, REPORT))
+            read_metrics(self.load)  # It refuses a damaged file.
         else:
-            folder_checks.check_writable(self.path, "save")
+            check_writable(self.path, "save")
         if self.save or self.load:
-            folder_checks.check_unlocked(self.path)
+            check_unlocked(self.path)
 
     def check_room(
         self, start: int | None, last: int | None = None, *, samples: bool = False, names: Collection[str] = ()
     ) -> None:
         """Refuse a user's file where the run will write: in `names`, or for the steps from checkpoint `start` on."""
         if self.save or self.load:
-            after = start if self.resumes_in_place else None
-            folder_checks.check_room(self.path, after=after, last=last, samples=samples, names=names)
+            after, manifest = start if self.resumes_in_place else None, manifest_of(self.path)
+            steps = (step for step in sample_steps(self.path) if samples and (after or 0) < step <= (last or step))
+            _check_names(manifest, [*names, *map(sample_name, steps)])
+            Checkpoints(self.path, manifest).check_room(after, last)
 
     def hold(self, start: int | None = None) -> RunFolder:
         """Lock the folder, and change nothing in it yet. `start` is the step that the run resumes from."""
@@ -88,7 +112,7 @@ class Destination:
         try:
             # Another process may have used the folder since it was checked.
             if not self.resumes_in_place:
-                folder_checks.check_available(folder.path, overwrite=self.overwrite)
+                self._check_available(folder.path)
             elif max(folder.checkpoints.steps(), default=None) != start:
                 raise UsageError(f"{folder.path} was changed by another run just now. Try again")
         except BaseException:
@@ -124,6 +148,26 @@ class Destination:
             logger.info("Secrets are not stored. A resume reads them from %s.", ", ".join(names))
         folder.write_config(config, derived)
 
+    def _check_available(self, path: Path) -> None:
+        """Refuse a folder in which a new run cannot start."""
+        check_writable(path, "save")
+        if not path.exists():
+            return
+        manifest = manifest_of(path)
+        if not self.overwrite and (manifest.started or is_run(path)):
+            resume = f"resume it with --load {path}, " if (path / CONFIG).is_file() else ""
+            raise UsageError(
+                f"{path} already holds a run; {resume}replace it with --overwrite, or choose another --save"
+            )
+        _check_names(manifest, (CONFIG, PLAN, METRICS, REPORT))
+        names = {entry.name for entry in path.iterdir()} - _IGNORED_NAMES
+        # A manifest means that an interrupted start has already claimed this folder.
+        if names and not self.overwrite and MANIFEST not in names:
+            raise UsageError(
+                f"{path} holds other files, such as {min(names)}, and no run to --load; "
+                "use it anyway with --overwrite, which leaves them alone, or choose another --save"
+            )
+
     def _unused_folder(self) -> Path:
         name = strftime(f"{self.prefix}-%Y%m%d-%H%M%S")
         candidates = (Path("runs", f"{name}-{number}" if number > 1 else name) for number in count(1))
@@ -146,3 +190,23 @@ def resumed_config(stated: Mapping[str, Any]) -> Path | None:
 def home_expanded(path: str | Path) -> Path:
     """Expand `~` in a path that no shell has seen. Path.expanduser would raise on `~no-such-user`."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def check_writable(folder: Path, key: str) -> None:
+    """Refuse a folder that could not be made or written to. `key` is the setting that names another."""
+    nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
+    if not nearest.exists():
+        raise UsageError(f"{key}: {nearest} links to {nearest.readlink()}, which is not there")
+    if not nearest.is_dir():
+        raise UsageError(f"{key}: {folder} cannot be a folder, as a file is in the way; choose another")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise UsageError(f"{key}: {nearest} is read-only; name another folder with {flag_name(key)}")
+
+
+def _check_names(manifest: Manifest, names: Collection[str]) -> None:
+    for name in filter(manifest.is_foreign, names):
+        raise in_the_way(manifest.folder / name)
+    directories = {CHECKPOINTS, SAMPLES, PREVIEWS, TENSORBOARD, *(str(Path(name).parent) for name in names)}
+    for directory in directories:
+        if os.path.lexists(manifest.folder / directory):
+            check_writable(manifest.folder / directory, "save")

@@ -1,44 +1,23 @@
-"""`metrics.jsonl` and the run's clock."""
+"""Writes `metrics.jsonl` and its copy for TensorBoard, and keeps the run's clock."""
 
+import math
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from runkit.atomic import write_atomically
-from runkit.errors import UsageError
-from runkit.json_lines import read_lines, to_lines
+from runkit.json_lines import to_lines
 from runkit.manifest import Manifest
-from runkit.tensorboard_log import TensorBoardLog
-
-METRICS = "metrics.jsonl"
-
-
-def read_metrics(path: str | Path) -> list[dict[str, Any]]:
-    """The rows logged so far in the run folder at `path`. Needs no lock."""
-    if not Path(path).is_dir():
-        raise UsageError(f"{path} is not a run folder")
-    try:
-        rows = read_lines(file := Path(path) / METRICS)
-    except FileNotFoundError:
-        return []
-    for number, row in enumerate(rows, start=1):
-        if not (isinstance(row.get("step"), int) and isinstance(row.get("seconds", 0), int | float)):
-            raise UsageError(f"{file}, row {number}: its step or seconds is damaged; repair or delete the line")
-    return rows
+from runkit.ownership import METRICS, TENSORBOARD
 
 
 class MetricsLog:
     def __init__(self, manifest: Manifest) -> None:
-        self._manifest, self._folder = manifest, manifest.folder
+        self._manifest = manifest
         self._file = manifest.folder / METRICS
-        self._tensorboard = TensorBoardLog(manifest)
+        self._tensorboard: Any = None
         self._opened_at = time.monotonic()
         self._earlier_seconds = 0.0
-
-    def resume(self) -> None:
-        """Continue the clock, and drop an incomplete last line, which would corrupt the next one too."""
-        self._keep(read_metrics(self._folder))
 
     def append(self, step: int, metrics: Mapping[str, float]) -> None:
         seconds = self._earlier_seconds + time.monotonic() - self._opened_at
@@ -49,30 +28,48 @@ class MetricsLog:
         self._manifest.claim(METRICS)
         with self._file.open("a", encoding="utf-8") as file:
             file.write(to_lines([row]))
-        self._tensorboard.add(row, time.time())
-        self._tensorboard.flush()
+        self._add_to_tensorboard([row])
 
-    def rewind(self, step: int | None) -> None:
-        self.replace([] if step is None else [row for row in read_metrics(self._folder) if row["step"] <= step])
-
-    def amend(self, step: int, metrics: Mapping[str, float]) -> None:
-        self.replace([{**row, **metrics} if row["step"] == step else row for row in read_metrics(self._folder)])
-
-    def close(self) -> None:
-        self._tensorboard.close()
-
-    def replace(self, rows: list[dict[str, Any]]) -> None:
-        self._keep(rows)
-        self._tensorboard.clear()
-        began = time.time() - self._earlier_seconds
-        for row in rows:
-            self._tensorboard.add(row, began + row.get("seconds", 0))
-        self._tensorboard.flush()
-
-    def _keep(self, rows: list[dict[str, Any]]) -> None:
+    def resume(self, rows: list[dict[str, Any]]) -> None:
+        """Continue the clock from these rows, and rewrite them: an incomplete last line would corrupt the next."""
         self._earlier_seconds = rows[-1].get("seconds", 0) if rows else 0.0
         if rows:
             self._manifest.claim(METRICS)
             write_atomically(self._file, to_lines(rows))
         else:
             self._manifest.remove([METRICS])
+
+    def replace(self, rows: list[dict[str, Any]]) -> None:
+        """As `resume`, and rebuild TensorBoard's files too."""
+        self.resume(rows)
+        self.close()
+        self._manifest.remove(self._manifest.within(TENSORBOARD))
+        if rows:
+            self._add_to_tensorboard(rows)
+
+    def close(self) -> None:
+        writer, self._tensorboard = self._tensorboard, None
+        if writer is not None:
+            writer.close()
+
+    def _add_to_tensorboard(self, rows: list[dict[str, Any]]) -> None:
+        # SummaryWriter is not used, because its background thread would hide a full disk and lose points to a kill.
+        from tensorboardX import RecordWriter
+        from tensorboardX.proto.event_pb2 import Event
+
+        began = time.time() - rows[-1].get("seconds", 0)
+        if self._tensorboard is None:
+            self._manifest.claim(file_name := f"{TENSORBOARD}/events.out.tfevents.{time.time_ns()}.runkit")
+            # An absolute path, as tensorboardX takes a relative one that begins "s3:" for a bucket.
+            file = self._manifest.folder.absolute() / file_name
+            file.parent.mkdir(exist_ok=True)
+            self._tensorboard = RecordWriter(str(file))
+            header = Event(wall_time=began + rows[0].get("seconds", 0), file_version="brain.Event:2")
+            self._tensorboard.write(header.SerializeToString())
+        for row in rows:
+            event = Event(wall_time=began + row.get("seconds", 0), step=row["step"])
+            for name, value in row.items():
+                if name not in ("step", "seconds") and isinstance(value, int | float) and math.isfinite(value):
+                    event.summary.value.add(tag=name, simple_value=value)
+            self._tensorboard.write(event.SerializeToString())
+        self._tensorboard.flush()

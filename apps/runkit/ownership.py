@@ -1,4 +1,4 @@
-"""Whether a folder is a run, and which of its files the run wrote.
+"""The names of a run's files, whether a folder is a run, and which of its files the run wrote.
 
 A folder of format 1 has no manifest, nor has a copy made without hidden files. Their files are recognised by content.
 """
@@ -7,20 +7,21 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from runkit.checkpoint_record import STATE, CheckpointRecord
 from runkit.config_file import FORMAT_PREFIX, read_config
 from runkit.errors import UsageError
 from runkit.json_lines import read_lines
 from runkit.manifest import FORMAT_VERSION, MANIFEST, Manifest
-from runkit.metrics_log import METRICS
-from runkit.samples import PREVIEW_NAME, PREVIEWS, SAMPLES, sample_name, sample_steps
-from runkit.tensorboard_log import TENSORBOARD
 
 CONFIG = "config.yaml"
 PLAN = "plan.json"
 REPORT = "report.html"
+METRICS = "metrics.jsonl"
+TENSORBOARD = "tensorboard"
+SAMPLES = "samples"
+PREVIEWS = "previews"
+PREVIEW_NAME = re.compile(r"[0-9a-f]{64}\.(jpg|wav)")
 CHECKPOINTS = "checkpoints"
 CHECKPOINT_NAME = re.compile(r"step-([0-9]{6}|[1-9][0-9]{6,})")
 LOCK = ".runkit-lock"
@@ -44,6 +45,15 @@ _SWEEP_FILES = ("results.jsonl", "summary.csv", "plot.svg")
 _SWEEP_RUN = re.compile(r"(.*_)?seed-[0-9]+")
 _TRAINER_FILES = ("trainer.json", "loop.safetensors")
 _BYTES_READ = 1 << 20
+
+
+def sample_name(step: int) -> str:
+    return f"{SAMPLES}/{step}.jsonl"
+
+
+def sample_steps(folder: Path) -> list[int]:
+    stems = (file.stem for file in (folder / SAMPLES).glob("*.jsonl"))
+    return sorted(int(stem) for stem in stems if re.fullmatch("0|[1-9][0-9]*", stem))
 
 
 def is_run(path: Path) -> bool:
@@ -72,10 +82,8 @@ def manifest_of(path: Path) -> Manifest:
     if not (path / MANIFEST).is_file():
         if not is_run(path):
             return Manifest(path)
-        names = set(_recognised(path))
-        manifest = Manifest(
-            path, names | {CONFIG}, started=True, saved=any(_checkpoints(path)) or _checkpoint_was_due(path)
-        )
+        names = {CONFIG, *_recognised(path)}
+        manifest = Manifest(path, names, started=True, saved=any(_checkpoints(path)) or _checkpoint_was_due(path))
     elif (manifest := Manifest.read(path)).started and not is_run(path):
         # `rm RUN/*` leaves hidden files, so the folder may have been put to another use since.
         manifest.names &= set(_recognised(path))
@@ -113,14 +121,11 @@ def _recognised(path: Path) -> Iterator[str]:
     yield from (f"{PREVIEWS}/{file.name}" for file in path.glob(f"{PREVIEWS}/*") if PREVIEW_NAME.fullmatch(file.name))
     yield from (f"{TENSORBOARD}/{file.name}" for file in path.glob(f"{TENSORBOARD}/events.out.tfevents.*.runkit"))
     if any(has_signature(path / name) for name in _SWEEP_FILES):
-        yield from (f"runs/{run.name}/" for run in path.glob("runs/*") if _is_of_a_sweep(run))
+        for run in path.glob("runs/*"):
+            if _SWEEP_RUN.fullmatch(run.name) and (is_run(run) or (run / LOCK).exists()):
+                yield from (f"runs/{run.name}/", f"logs/{run.name}.log")
         for lock in path.glob("logs/.*seed-*.lock"):
             yield from (f"logs/{lock.name}", f"logs/{lock.stem[1:]}.log")
-        yield from (f"logs/{run.name}.log" for run in path.glob("runs/*") if _is_of_a_sweep(run))
-
-
-def _is_of_a_sweep(run: Path) -> bool:
-    return bool(_SWEEP_RUN.fullmatch(run.name)) and (is_run(run) or (run / LOCK).exists())
 
 
 def _checkpoints(path: Path) -> Iterator[str]:
@@ -140,7 +145,7 @@ def _checkpoint_was_due(path: Path) -> bool:
     """Whether a run that has no checkpoint got far enough that it must have had one."""
     if any(path.glob(f"{CHECKPOINTS}/.partial-*")) or not (last := max(_logged_steps(path), default=0)):
         return False
-    settings: dict[str, Any] = read_config(path / CONFIG).values
+    settings = read_config(path / CONFIG).values
     intervals = ("save_interval", "eval_interval", "num_rollout", "num_steps")
     first = min((settings[key] for key in intervals if isinstance(settings.get(key), int)), default=0)
     # A run writes its report as it ends, after saving.

@@ -8,8 +8,8 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
 from runkit.chart import format_number
+from runkit.entry import pipe_closed
 from runkit.stop_signal import StopSignal
-from runkit.streams import pipe_closed
 
 if TYPE_CHECKING:
     import rich.progress

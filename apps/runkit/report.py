@@ -20,6 +20,8 @@ from runkit.secrets import redacted, scrubbed
 if TYPE_CHECKING:
     import jinja2
 
+_TABLE = Markup('<div class="table"><table><thead><tr>{}</tr></thead><tbody>{}</tbody></table></div>')
+
 
 @dataclass(frozen=True)
 class Section:
@@ -32,9 +34,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
     """A table whose cells are escaped, unless they are Markup, and keep their line breaks."""
     head = Markup().join(Markup("<th>{}</th>").format(column) for column in columns)
     body = Markup().join(Markup("<tr>{}</tr>\n").format(Markup().join(map(_cell, row))) for row in rows)
-    return Markup('<div class="table"><table><thead><tr>{}</tr></thead><tbody>{}</tbody></table></div>').format(
-        head, body
-    )
+    return _TABLE.format(head, body)
 
 
 def _cell(value: object) -> Markup:

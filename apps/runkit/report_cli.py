@@ -1,6 +1,5 @@
 """`report RUN...`: redraws each run's report, and writes a page that compares several runs."""
 
-import argparse
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -9,8 +8,7 @@ from markupsafe import Markup
 from pydantic_core import to_jsonable_python
 
 from runkit.chart import downsampled
-from runkit.comparison_plot import comparison_plot
-from runkit.confidence_intervals import Estimate
+from runkit.comparison_plot import Estimate, comparison_plot
 from runkit.destination import home_expanded
 from runkit.errors import UsageError
 from runkit.flags import Parser
@@ -33,7 +31,12 @@ def report_command(
     headline: Callable[[SavedRun], Sequence[str]],
 ) -> None:
     """`own_setting` is one that all runs of this app have. `redraw` returns the run's warnings."""
-    arguments = _parse(argv, prog)
+    parser = Parser(prog=f"{prog} report", description=_DESCRIPTION)
+    parser.add_argument("runs", metavar="RUN", nargs="+", type=home_expanded, help="A run folder.")
+    parser.add_argument("--output", metavar="FILE", type=home_expanded, help="(default: comparison.html)")
+    arguments = parser.parse_intermixed_args(argv)
+    if arguments.output and arguments.output.suffix != ".html":  # So that a typo cannot replace a run's data.
+        raise UsageError(f"--output: {arguments.output} should end in .html")
     runs = {name: SavedRun.read(path) for name, path in _named(arguments.runs).items()}
     for run in runs.values():
         if own_setting not in run.settings:
@@ -50,16 +53,6 @@ def report_command(
     if len(runs) > 1:
         _write_comparison(output, runs, [name for run in runs.values() for name in headline(run)], warnings)
         logger.info("Comparison: %s", output)
-
-
-def _parse(argv: Sequence[str], prog: str) -> argparse.Namespace:
-    parser = Parser(prog=f"{prog} report", description=_DESCRIPTION)
-    parser.add_argument("runs", metavar="RUN", nargs="+", type=home_expanded, help="A run folder.")
-    parser.add_argument("--output", metavar="FILE", type=home_expanded, help="(default: comparison.html)")
-    arguments = parser.parse_intermixed_args(argv)
-    if arguments.output and arguments.output.suffix != ".html":  # So that a typo cannot replace a run's data.
-        raise UsageError(f"--output: {arguments.output} should end in .html")
-    return arguments
 
 
 def _named(paths: Sequence[Path]) -> dict[str, Path]:
@@ -81,15 +74,10 @@ def _write_comparison(path: Path, runs: Mapping[str, SavedRun], headline: list[s
         }
         for metric in logged
     }
-    plots = {
-        "Scores": {metric: curves[metric] for metric in first},
-        "Other metrics": {metric: curves[metric] for metric in logged if metric not in first},
-    }
-    sections = [
-        Section("Latest metrics", _latest(runs, first)),
-        Section("Settings that differ", _differences(runs)),
-        *(Section(title, comparison_plot(panels, {}, names=list(runs))) for title, panels in plots.items() if panels),
-    ]
+    sections = [Section("Latest metrics", _latest(runs, first)), Section("Settings that differ", _differences(runs))]
+    for title, metrics in (("Scores", first), ("Other metrics", [name for name in logged if name not in first])):
+        if panels := {metric: curves[metric] for metric in metrics}:
+            sections.append(Section(title, comparison_plot(panels, {}, names=list(runs))))
     write_report(path, title=f"{len(runs)} runs compared", summary={}, warnings=warnings, sections=sections)
 
 

@@ -1,5 +1,6 @@
 """The folder that holds one run, and the lock that keeps a second run out of it."""
 
+import fcntl
 import json
 import os.path
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -12,12 +13,12 @@ from pydantic import BaseModel
 from runkit.atomic import PARTIAL_SUFFIX, write_atomically
 from runkit.checkpoints import Checkpoints
 from runkit.config_file import FORMAT_PREFIX, settings_text
-from runkit.folder_checks import in_use
+from runkit.errors import UsageError
 from runkit.json_lines import to_lines
 from runkit.manifest import FORMAT_VERSION, MANIFEST
-from runkit.metrics_log import MetricsLog, read_metrics
-from runkit.ownership import CHECKPOINTS, CONFIG, LOCK, PLAN, manifest_of
-from runkit.samples import PREVIEWS, SAMPLES, sample_name, sample_steps
+from runkit.metrics_log import MetricsLog
+from runkit.ownership import CHECKPOINTS, CONFIG, LOCK, PLAN, PREVIEWS, SAMPLES, manifest_of, sample_name, sample_steps
+from runkit.saved_run import read_metrics
 from runkit.secrets import scrubbed, without_known_secrets
 
 
@@ -35,7 +36,7 @@ class RunFolder:
         try:
             self._lock.acquire(blocking=False)
         except Timeout:
-            raise in_use(path) from None
+            raise _in_use(path) from None
         self._manifest = manifest_of(path)
         self._metrics = MetricsLog(self._manifest)
         self.checkpoints = Checkpoints(path, self._manifest)
@@ -52,7 +53,7 @@ class RunFolder:
 
     def resume(self) -> None:
         """Remove what a killed run left half written. A folder of format 1 gets its manifest here."""
-        self._metrics.resume()
+        self._metrics.resume(read_metrics(self.path))
         self.has_begun = True
         self._clean_up()
         # Release the names of deleted files, unless they are behind a link whose disk may just be unmounted.
@@ -81,7 +82,7 @@ class RunFolder:
 
     def amend(self, step: int, metrics: Mapping[str, float]) -> None:
         """Add metrics to the row that `step` already has."""
-        self._metrics.amend(step, metrics)
+        self._metrics.replace([{**row, **metrics} if row["step"] == step else row for row in read_metrics(self.path)])
 
     def write_samples(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         self._write(sample_name(step), to_lines(map(without_known_secrets, rows)))
@@ -93,13 +94,13 @@ class RunFolder:
 
     def begin_from(self, run: Path, step: int, checkpoints: Sequence[Path]) -> None:
         """Copy in another run's metrics up to `step`, and these of its checkpoints."""
-        self._metrics.replace([row for row in read_metrics(run) if row["step"] <= step])
+        self._metrics.replace(_metrics_until(run, step))
         for directory in checkpoints:
             self.checkpoints.copy_in(directory)
 
     def rewind(self, step: int | None) -> None:
         """Drop the metrics and samples after `step`, or all of them for None. Checkpoints stay."""
-        self._metrics.rewind(step)
+        self._metrics.replace([] if step is None else _metrics_until(self.path, step))
         self._manifest.remove(sample_name(later) for later in sample_steps(self.path) if step is None or later > step)
 
     def close(self) -> None:
@@ -143,6 +144,26 @@ class RunFolder:
             with suppress(OSError):  # It is absent, or still holds files of the user's.
                 (self.path / directory).rmdir()
         manifest.store()
+
+
+def check_unlocked(path: Path) -> None:
+    """Refuse a folder that a run is using, or one of whose nested runs is."""
+    for run in (path, *(path / name for name in manifest_of(path).names if name.endswith("/"))):
+        try:
+            with (run / LOCK).open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _in_use(run) from None
+        except OSError:  # There is no lock file, or this file system has no such locks.
+            continue
+
+
+def _in_use(path: Path) -> UsageError:
+    return UsageError(f"{path} is in use by another run; wait for it to end or choose another --save")
+
+
+def _metrics_until(run: Path, step: int) -> list[dict[str, Any]]:
+    return [row for row in read_metrics(run) if row["step"] <= step]
 
 
 def _erase_nested_run(path: Path) -> bool:

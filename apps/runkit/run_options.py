@@ -1,6 +1,8 @@
-"""The settings that every app has: where a run is saved, and what this invocation does with it."""
+"""What every app's `train` takes and returns: where a run is saved, what to do with it, and the result."""
 
+import json
 import os
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, field_validator
 from runkit.checkpoints import CheckpointChoice
 from runkit.destination import Destination, home_expanded
 from runkit.layers import Layer
+from runkit.secrets import scrubbed
 
 
 class RunOptions(BaseModel):
@@ -45,6 +48,25 @@ class RunOptions(BaseModel):
     @classmethod
     def _expand_home_in_run_folders(cls, path: Path | None) -> Path | None:
         return path and home_expanded(path)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    folder: Path | None = None
+    """The run's or the sweep's folder, if there is one."""
+    metrics: list[dict[str, Any]] = field(default_factory=list)
+    """The rows of `metrics.jsonl`, the one row of an evaluation alone, or the rows of a sweep's `summary.csv`."""
+    plan: dict[str, str] = field(default_factory=dict)
+    """The description of the run that --dry-run prints."""
+    exit_code: int = 0
+    """128 plus the signal's number if one stopped it early, or 1 if a run of a sweep failed."""
+
+
+def printed(result: RunResult, *, dry_run: bool, eval_only: bool) -> str:
+    """What a command writes to stdout. Training writes nothing there."""
+    if dry_run:
+        return "".join(f"{title}: {text}\n" for title, text in scrubbed(result.plan).items())
+    return "".join(json.dumps(row) + "\n" for row in result.metrics) if eval_only else ""
 
 
 def api_layers(

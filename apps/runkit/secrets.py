@@ -73,7 +73,6 @@ def variables_in(settings: Mapping[str, Any]) -> list[str]:
 
 def scrubbed(value: Value) -> Value:
     """Mask known secrets, and anything that looks like one, in a message or a structure of messages."""
-
     return cast(Value, _mapped(value, lambda _, text: _without_known(_replaced(text, spans_in_text(text), _mask))))
 
 

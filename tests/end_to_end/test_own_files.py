@@ -49,7 +49,7 @@ def test_own_files_a_resume_checks_everything_before_it_writes(job):
 
 @pytest.mark.parametrize(
     ("failing", "error"),
-    [("relax_backends.TorchTrainer.load", InputError), ("relax_app.actions.wandb_log", UsageError)],
+    [("relax_backends.TorchTrainer.load", InputError), ("relax_app.single_run.wandb_log", UsageError)],
 )
 def test_own_files_a_failure_after_the_models_load_changes_nothing(job, monkeypatch, failing, error):
     def refuse(*_):

@@ -16,8 +16,8 @@ import relax_app
 import swarm_app
 from folder_contents import everything_in, flip_last_byte, put_own_files
 from gsp_agents import Actor, compat
+from relax_app.checkpoint import Checkpoint
 from relax_app.cli import main as train_llm
-from relax_app.saved_run import Checkpoint
 from relax_backends import ModelConfig, export_model, inspect_model
 from run_folders import new_run
 from runkit import read_config, read_metrics

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from runkit import bootstrap
+from runkit.sweep.arms import bootstrap
 
 
 def test_bootstrap_of_many_values_is_the_normal_interval():

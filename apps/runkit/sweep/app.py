@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from runkit.errors import UsageError
 from runkit.layers import Layer
-from runkit.result import RunResult
+from runkit.run_options import RunResult
 from runkit.sweep.config import Settings, SweepConfig
 from runkit.sweep.process import Launch
 from runkit.sweep.results import Metrics, Result

@@ -2,8 +2,20 @@
 
 from collections.abc import Sequence
 
-from runkit.confidence_intervals import Estimate, bootstrap
+from runkit.comparison_plot import Estimate
 from runkit.sweep.results import Result, Results, Run
+
+_RESAMPLES = 10_000
+
+
+def bootstrap(values: Sequence[float], minus: Sequence[float] = (0.0,)) -> Estimate:
+    """The mean of `values` minus that of another sample, with a seeded 95% percentile interval (Efron, 1979)."""
+    import numpy as np
+
+    rng = np.random.default_rng(0)
+    ours, theirs = (rng.choice(each, (_RESAMPLES, len(each))).mean(axis=1) for each in (values, minus))
+    low, high = np.quantile(ours - theirs, [0.025, 0.975]).tolist()
+    return Estimate(float(np.mean(values) - np.mean(minus)), low, high)
 
 
 class Arm:

@@ -15,15 +15,14 @@ from runkit.disk import check_disk
 from runkit.errors import UsageError
 from runkit.ownership import REPORT, is_run
 from runkit.progress import Progress
-from runkit.result import RunResult
+from runkit.run_options import RunResult
 from runkit.stop_signal import StopSignal
 from runkit.sweep.app import Config, SweepApp
 from runkit.sweep.config import Settings, SweepConfig
 from runkit.sweep.grid import runs_of
 from runkit.sweep.process import Job, Launch
 from runkit.sweep.report import PLOT, write_sweep_report
-from runkit.sweep.results import RESULTS, Outcome, Results, Run
-from runkit.sweep.summary import SUMMARY, summary_rows, write_summary
+from runkit.sweep.results import RESULTS, SUMMARY, Outcome, Results, Run, summary_rows, write_summary
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,7 @@ from typing import Any
 from markupsafe import Markup
 
 from runkit.atomic import write_atomically
-from runkit.comparison_plot import comparison_plot
-from runkit.confidence_intervals import Estimate
+from runkit.comparison_plot import Estimate, comparison_plot
 from runkit.ownership import REPORT, may_replace
 from runkit.report import Section, table, write_report
 from runkit.saved_run import SavedRun

@@ -1,12 +1,13 @@
-"""Reading what a run has saved."""
+"""An LLM run's checkpoints, and the `training_run.json` that says which one an export came from."""
 
+import hashlib
+import json
 import logging
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import TypeAdapter
 
-from relax_app.export_origin import exported_step
 from relax_app.scores import best_step
 from relax_backends import Checkpoint as TrainerFiles
 from relax_backends import Models, verify_checksums
@@ -16,13 +17,13 @@ from runkit import SavedCheckpoint
 
 logger = logging.getLogger(__name__)
 
+ORIGIN = "training_run.json"
+
 Identity = dict[str, str | None]
 
 
 class Checkpoint(SavedCheckpoint):
-    @staticmethod
-    def best_step(run: Path, among: list[int]) -> int | None:
-        return best_step(run, among)
+    best_step = staticmethod(best_step)
 
     @classmethod
     def read(cls, run: Path, which: str = "last") -> Self:
@@ -40,6 +41,9 @@ class Checkpoint(SavedCheckpoint):
     @property
     def identity(self) -> Identity:
         return dict(self.saved["identity"])
+
+    def write_origin(self, export: Path) -> None:
+        (export / ORIGIN).write_text(json.dumps({"format_version": 1, "run": _run_id(self.run), "step": self.step}))
 
     def require(self, models: Models, data: Data | None = None) -> None:
         """Refuse models or training data that differ from those it was trained with."""
@@ -60,6 +64,20 @@ class Checkpoint(SavedCheckpoint):
                 "now, so its checkpoints do not fit. For a new run from its weights, first export them: "
                 f"--load {self.run} --export-only --save-hf OUT"
             )
+
+
+def exported_step(folder: Path, run: Path) -> int | None:
+    """None unless the folder holds an export of this run."""
+    try:
+        origin = json.loads((folder / ORIGIN).read_bytes())
+        return int(origin["step"]) if origin["run"] == _run_id(run) else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _run_id(run: Path) -> str:
+    """Tells apart folders of the same name, without putting a local path in a model that may be published."""
+    return hashlib.sha256(bytes(run.resolve())).hexdigest()[:16]
 
 
 def _ledger_balances(saved: dict[str, Any]) -> bool:
