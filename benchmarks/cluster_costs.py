@@ -14,12 +14,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
 import numpy as np
 
 from relax_app.sample_rows import write_samples
 from relax_backends.trainer.packing import deal
-from relax_core import AlgorithmConfig, Generation, Group, Prompt, Request, Sample, SamplingParams, Status
+from relax_core import AlgorithmConfig, Generation, Group, JobConfig, Prompt, Request, Sample, SamplingParams, Status
 from relax_core.algorithms.objective import StepLoss
 from relax_core.cluster.bus import transfer_queue_bus
 from relax_core.cluster.runtime import RayRuntime
@@ -75,7 +76,7 @@ async def through_the_bus(bus, step: int, groups: list[Group]) -> tuple[float, l
             await bus.put(step, group)
         await bus.seal(step)
     with timed(f"{count} samples: advantages are read and written", count):
-        await Advantages(AlgorithmConfig(), bus=bus, max_response_len=RESPONSE).process(step)
+        await Advantages(SimpleNamespace(config=JobConfig(rollout_max_response_len=RESPONSE), bus=bus)).process(step)
     with timed(f"{count} samples: one reader reads them all", count):
         read = await read_step(bus, step, "actor", ["advantages"])
     await bus.clear(step)

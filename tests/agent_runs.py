@@ -5,8 +5,9 @@ import json
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
-from relax_core import EvalConfig, Generation, RolloutConfig, Status
+from relax_core import Generation, JobConfig, RolloutConfig, Status
 from relax_core.embedded.bus import MemoryBus
 from relax_core.roles.rollout import Rollout
 from relax_core.seams.bus import read_step
@@ -190,15 +191,17 @@ class Harness:
             return float(sample.label in sample.response)
 
         async def main():
-            rollout = Rollout(
-                self._rollout,
-                EvalConfig(),
-                engine=engine,
-                scorer=Rewards(RewardConfig(), function=reward),
-                bus=bus,
+            task = SimpleNamespace(
                 prompts=self.data.train,
                 eval_sets={"heldout": [self.data.train.draw(0)]},
+                rewards=Rewards(RewardConfig(), function=reward),
+                group_filter=None,
                 agent=self.agent,
+                connect=lambda runtime: None,
+            )
+            config = JobConfig.model_construct(**dict(self._rollout))
+            rollout = Rollout(
+                SimpleNamespace(config=config, bus=bus, runtime=None, task=lambda: task, engine=lambda: engine)
             )
             try:
                 async with asyncio.timeout(240):

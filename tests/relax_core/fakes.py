@@ -13,6 +13,7 @@ from relax_core.controller import Controller, RunState, Schedule
 from relax_core.embedded.bus import MemoryBus
 from relax_core.embedded.runtime import EmbeddedRuntime
 from relax_core.embedded.weights import InProcessSync
+from relax_core.roles.advantages import Advantages
 from relax_core.roles.table import ACTOR, ROLLOUT
 from relax_core.service import Service
 
@@ -231,6 +232,11 @@ class Run:
 
     def rewind(self):
         return (self.saved[-1], self.folder / str(self.saved[-1].step)) if self.saved else (RunState(), None)
+
+
+def advantages_role(bus, **settings):
+    # Unvalidated, so that only the given settings apply, and not the algorithm's defaults.
+    return Advantages(SimpleNamespace(config=JobConfig.model_construct(**settings), bus=bus))
 
 
 def group_of(request):

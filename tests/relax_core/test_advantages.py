@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from relax_core import AlgorithmConfig, Group, Prompt, RunError, Sample, get_algorithm, register_algorithm
+from relax_core import Group, Prompt, RunError, Sample, get_algorithm, register_algorithm
 from relax_core.embedded.bus import MemoryBus
-from relax_core.roles.advantages import Advantages
 from relax_core.seams.bus import read_step
 
+from .fakes import advantages_role
 from .paper_objectives import group_advantages, overlong_penalty
 
 
@@ -33,7 +33,7 @@ def advantages(*groups, **settings):
             await bus.put(1, one)
             await bus.write(1, one.id, "ref_log_probs", [s.rollout_log_probs * 1.5 for s in one.samples])
         await bus.seal(1)
-        await Advantages(AlgorithmConfig(**settings), bus=bus, max_response_len=20).process(1)
+        await advantages_role(bus, rollout_max_response_len=20, **settings).process(1)
         return await read_step(bus, 1, "test", ["advantages"])
 
     done = asyncio.run(job())

@@ -12,11 +12,10 @@ from relax_core.embedded.bus import MemoryBus
 from relax_core.errors import ServiceLostError
 from relax_core.health import HealthMonitor
 from relax_core.pipeline import Pacing
-from relax_core.roles.advantages import Advantages
 from relax_core.sample import sampled_values
 from relax_core.seams.bus import read_step
 
-from .fakes import Run
+from .fakes import Run, advantages_role
 from .paper_objectives import group_advantages
 
 FIELDS = ("values", "ref_log_probs", "teacher_log_probs")
@@ -46,7 +45,7 @@ def processed(**settings):
         await bus.seal(1)
         for field in FIELDS:
             await bus.write(1, 0, field, [getattr(sample, field) for sample in samples])
-        await Advantages(AlgorithmConfig(**settings), bus=bus, max_response_len=16).process(1)
+        await advantages_role(bus, rollout_max_response_len=16, **settings).process(1)
         return (await read_step(bus, 1, "test", ["advantages"]))[0].samples
 
     bus = MemoryBus()

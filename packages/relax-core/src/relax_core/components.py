@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 class PromptSource(Protocol):
     def draw(self, index: int) -> Prompt:
         """Prompt number `index` of an endless stream. The same index always gives the same prompt."""
-        ...
 
 
 class Scorer(Protocol):
@@ -33,7 +32,6 @@ class Scorer(Protocol):
         A reward that fails sets `error`, and leaves `reward` as None or as the user's penalty. Only the loss
         of a service, such as the judge, raises. A sample that an agent has scored keeps its reward.
         """
-        ...
 
     async def close(self) -> None: ...
 
@@ -41,7 +39,6 @@ class Scorer(Protocol):
 class GroupFilter(Protocol):
     def __call__(self, samples: Sequence[Sample]) -> str | None:
         """The reason to drop a group, given its scored samples, or None to keep it."""
-        ...
 
 
 class Agent(Protocol):
@@ -50,7 +47,6 @@ class Agent(Protocol):
 
     async def play(self, episode: Episode) -> None:
         """Take the episode's turns. Many episodes are played at once, and any may be cancelled."""
-        ...
 
     async def close(self) -> None: ...
 
@@ -58,7 +54,6 @@ class Agent(Protocol):
 class ModelSpecs(Protocol):
     def spec(self, role: str) -> Any:
         """A role's model without its weights, as a `relax_backends.ModelSpec`."""
-        ...
 
 
 class Task(Protocol):

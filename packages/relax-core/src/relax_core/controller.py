@@ -18,7 +18,7 @@ from relax_core.roles.role import Learner, LearnerRole, Role
 from relax_core.roles.table import ACTOR, ROLLOUT, stages
 from relax_core.sample import Group
 from relax_core.seams.bus import SampleBus, read_step
-from relax_core.service import Service, together
+from relax_core.service import Service, cancel_all, together
 
 logger = logging.getLogger(__name__)
 
@@ -50,15 +50,12 @@ class Recorder(Protocol):
 
     def wants_checkpoint(self, step: int) -> bool:
         """Asked after the step has been recorded."""
-        ...
 
     def checkpoint(self, state: RunState) -> AbstractContextManager[Path]:
         """A directory for the trainer's files, committed with `state` when the block ends cleanly."""
-        ...
 
     def rewind(self) -> tuple[RunState, Path | None]:
         """Forget the steps after the last checkpoint, and return it. With none, that is the start of the run."""
-        ...
 
 
 class _StoppedError(Exception):
@@ -87,7 +84,7 @@ class Controller:
         self._services, self._bus, self._should_stop, self._health = services, bus, should_stop, health
         self._pacing = pacing = pacing or Pacing()
         self._rollout, self._actor = ROLLOUT.client(services[ROLLOUT]), ACTOR.client(services[ACTOR])
-        stage_roles = stages(list(services))
+        stage_roles = stages(services)
         learner_roles = [role for role in stage_roles if isinstance(role, LearnerRole)]
         self._in_turn = [role for role in stage_roles if role.name not in pacing.streamed]
         self._learners: list[Learner] = [role.client(services[role]) for role in learner_roles]
@@ -268,5 +265,4 @@ class Controller:
                         raise service.failure
             raise _StoppedError
         finally:
-            call.cancel()
-            await asyncio.gather(call, return_exceptions=True)
+            await cancel_all([call])

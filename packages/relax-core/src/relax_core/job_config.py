@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 from pydantic import model_validator
 
 from relax_core.algorithms.config import AlgorithmConfig
+from relax_core.algorithms.interface import Algorithm
 from relax_core.algorithms.registry import get_algorithm
 from relax_core.cluster_config import ClusterConfig
 from relax_core.config import EvalConfig, RolloutConfig
@@ -14,6 +15,7 @@ from relax_core.layout import Layout
 from relax_core.plugins import import_module
 from relax_core.roles.role import Role, StageRole
 from relax_core.roles.table import ACTOR, ROLES, ROLLOUT, needed_roles
+from relax_core.seams.bus import SampleField
 
 
 class JobConfig(RolloutConfig, AlgorithmConfig, EvalConfig, ClusterConfig):
@@ -39,6 +41,30 @@ class JobConfig(RolloutConfig, AlgorithmConfig, EvalConfig, ClusterConfig):
     def chosen_for_this_run(self) -> set[str]:
         """The settings that must take effect."""
         return self.model_fields_set
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return get_algorithm(self.advantage_estimator, self.plugins)
+
+    @property
+    def loss_fields(self) -> list[SampleField]:
+        """The fields of a sample that the loss reads."""
+        wanted: dict[SampleField, bool] = {
+            "ref_log_probs": self.has_kl_term,
+            "teacher_log_probs": self.distills,
+            "log_probs": self.updates_per_step > 1 and not self.use_rollout_logprobs,
+        }
+        return sorted({"advantages", *self.algorithm.needs, *filter(wanted.get, wanted)})
+
+    @property
+    def advantage_fields(self) -> list[SampleField]:
+        """The fields of a sample that its advantages are computed from."""
+        wanted: dict[SampleField, bool] = {
+            "ref_log_probs": self.kl_coef > 0,
+            "teacher_log_probs": self.distills,
+            "values": "values" in self.algorithm.needs,
+        }
+        return list(filter(wanted.get, wanted))
 
     @property
     def roles(self) -> list[Role[Any]]:

@@ -14,7 +14,7 @@ from relax_core.roles.role import Stage
 from relax_core.roles.rollout import Rollout
 from relax_core.roles.table import streamed_roles
 from relax_core.seams.bus import SampleBus
-from relax_core.service import together
+from relax_core.service import cancel_all, together
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,9 +58,7 @@ class Pipeline:
     async def drop(self) -> None:
         """Give up the steps under way. Their prompts were never committed, so they are issued again."""
         tasks, self._tasks = self._tasks.values(), {}
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
 
     async def _sample(self, step: int) -> tuple[Settlement, Metrics]:
         (settlement, metrics), *others = await together(

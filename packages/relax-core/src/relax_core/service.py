@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -65,8 +65,7 @@ class Service:
                 raise failure.result()
             return calls.result()[0]
         finally:
-            calls.cancel()
-            await asyncio.gather(calls, return_exceptions=True)
+            await cancel_all([calls])
 
     def fail(self, error: RunError) -> None:
         """Make the calls under way, and later ones, raise `error`. A frozen process would never answer them."""
@@ -119,7 +118,12 @@ async def together(calls: Iterable[Awaitable[Any]]) -> list[Any]:
     try:
         return await asyncio.gather(*tasks)
     finally:
-        for task in tasks:
-            if not task.cancelling():  # A second cancellation would cut its cleaning up short.
-                task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
+
+
+async def cancel_all(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """Cancel the tasks, and wait until they have ended."""
+    for task in tasks:
+        if not task.cancelling():  # A second cancellation would cut its cleaning up short.
+            task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,12 +1,13 @@
 """The whole loss of an optimizer step: the algorithm's term, KL, entropy, and the normalisers."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.interface import Algorithm, LossInputs, TokenLoss
@@ -15,6 +16,9 @@ from relax_core.algorithms.ppo import clipped_value_loss
 from relax_core.algorithms.registry import get_algorithm
 from relax_core.errors import RunError
 from relax_core.sample import Sample, sampled_values
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def has_gradient(sample: Sample, algorithm: Algorithm, config: AlgorithmConfig) -> bool:
@@ -39,7 +43,7 @@ class _Reduction:
 
     def __call__(self, samples: Sequence[Sample], terms: TokenLoss) -> tuple[Tensor, dict[str, Tensor]]:
         weights = np.repeat([self._weight(sample) for sample in samples], [s.response_length for s in samples])
-        loss = (terms.loss * torch.from_numpy(weights).to(terms.loss, non_blocking=True)).sum()
+        loss = (terms.loss * _tensor(weights).to(terms.loss, non_blocking=True)).sum()
         return loss, {name: value.detach().sum() / self._forwarded_tokens for name, value in terms.diagnostics.items()}
 
     def _weight(self, sample: Sample) -> float:
@@ -75,9 +79,7 @@ class StepLoss:
         self._config = config
         self._algorithm = get_algorithm(config.advantage_estimator, config.plugins)
         # One sample always goes through, to measure the gap between engine and trainer.
-        self.forwarded = [sample for sample in samples if has_gradient(sample, self._algorithm, config)] or [
-            samples[0]
-        ]
+        self.forwarded = [s for s in samples if has_gradient(s, self._algorithm, config)] or [samples[0]]
         self._reduce = _Reduction(samples, self.forwarded, config)
 
     def __call__(
@@ -129,11 +131,13 @@ class StepLoss:
             ref_log_probs=None if samples[0].ref_log_probs is None else column("ref_log_probs"),
             entropy=entropy,
             advantages=column("advantages"),
-            sample_index=torch.from_numpy(sample_index).to(log_probs.device, non_blocking=True),
+            sample_index=_tensor(sample_index).to(log_probs.device, non_blocking=True),
         )
 
 
 def _check_terms(terms: object, log_probs: Tensor, algorithm: str) -> None:
+    from torch import Tensor
+
     if not isinstance(terms, TokenLoss):
         raise RunError(f"The loss of '{algorithm}' returned a {type(terms).__name__}. Return TokenLoss(loss).")
     if taken := terms.diagnostics.keys() & {"loss", "grad_norm", "lr"}:
@@ -150,5 +154,11 @@ def _check_terms(terms: object, log_probs: Tensor, algorithm: str) -> None:
             )
 
 
+def _tensor(array: np.ndarray) -> Tensor:
+    import torch
+
+    return torch.from_numpy(array)
+
+
 def _column(samples: Sequence[Sample], field: str, like: Tensor) -> Tensor:
-    return torch.from_numpy(sampled_values(samples, field)).to(like, non_blocking=True)
+    return _tensor(sampled_values(samples, field)).to(like, non_blocking=True)

@@ -5,26 +5,24 @@ from pathlib import Path
 from statistics import fmean
 
 from relax_core.algorithms.objective import StepLoss
-from relax_core.components import ModelLoader
 from relax_core.config import RolloutConfig
 from relax_core.device import on_device
 from relax_core.errors import RunError
-from relax_core.job_config import JobConfig
 from relax_core.metrics import Metrics, prefixed
-from relax_core.roles.fields import loss_fields
+from relax_core.roles.role import RoleContext
 from relax_core.sample import Group, Sample, oldest_version, trainable_trajectories
-from relax_core.seams.bus import SampleBus, read_step
+from relax_core.seams.bus import read_step
 
 
 class Actor:
-    def __init__(self, config: JobConfig, models: ModelLoader, bus: SampleBus) -> None:
-        self._config, self._models, self._bus = config, models, bus
-        self._trainer = models.trainer()
+    def __init__(self, context: RoleContext) -> None:
+        self._config, self._models, self._bus = context.config, context.models, context.bus
+        self._trainer = self._models.trainer()
         self._version = 0
-        models.sleep()  # A run begins with the engines' turn.
+        self._models.sleep()  # A run begins with the engines' turn.
 
     async def process(self, step: int) -> Metrics:
-        groups = await read_step(self._bus, step, "actor", loss_fields(self._config, self._config))
+        groups = await read_step(self._bus, step, "actor", self._config.loss_fields)
         trainable = [sample for group in groups for sample in group.samples if sample.trainable]
         staleness = step - 1 - oldest_version(trainable, step - 1)
         assert 0 <= staleness <= self._config.max_staleness, f"step {step} has tokens of staleness {staleness}"
@@ -71,8 +69,8 @@ class Actor:
 class SavedActor:
     """Takes the Actor's place in a job that only evaluates: it publishes a checkpoint without loading a trainer."""
 
-    def __init__(self, models: ModelLoader) -> None:
-        self._models = models
+    def __init__(self, context: RoleContext) -> None:
+        self._models = context.models
 
     async def load(self, directory: Path) -> None:
         self._checkpoint = directory
@@ -98,4 +96,4 @@ def update_batches(groups: Sequence[Group], config: RolloutConfig) -> Iterator[l
 
 
 def mean_metrics(updates: Sequence[Metrics]) -> Metrics:
-    return {name: fmean(update[name] for update in updates) for name in updates[0]} if updates else {}
+    return {name: fmean(update[name] for update in updates) for name in updates[0]}

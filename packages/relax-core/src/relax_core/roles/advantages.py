@@ -3,19 +3,15 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.dapo import overlong_penalty
 from relax_core.algorithms.ppo import generalised_advantages
-from relax_core.algorithms.registry import get_algorithm
 from relax_core.errors import RunError
 from relax_core.metrics import Metrics
-from relax_core.roles.fields import advantage_fields
 from relax_core.roles.log_probs import kl_to_teacher
+from relax_core.roles.role import RoleContext
 from relax_core.sample import Floats, Group, Sample, sampled_values, trainable_trajectories
-from relax_core.seams.bus import SampleBus, SampleField, read_step
+from relax_core.seams.bus import SampleField, read_step
 
 
 @dataclass
@@ -28,15 +24,12 @@ class _Trajectory:
 
 
 class Advantages:
-    def __init__(self, config: AlgorithmConfig, *, bus: SampleBus, max_response_len: int) -> None:
-        self._config = config
-        self._algorithm = get_algorithm(config.advantage_estimator, config.plugins)
+    def __init__(self, context: RoleContext) -> None:
+        self._config, self._bus, self._algorithm = context.config, context.bus, context.config.algorithm
         self._has_critic = "values" in self._algorithm.needs
-        self._bus = bus
-        self._max_response_len = max_response_len
 
     async def process(self, step: int) -> Metrics:
-        fields = advantage_fields(self._config)
+        fields = self._config.advantage_fields
         if self._config.normalize_advantages:
             await self._write(step, await read_step(self._bus, step, "advantages", fields))
         else:
@@ -76,10 +69,10 @@ class Advantages:
         return found
 
     def _estimate(self, rewards: list[float]) -> list[float]:
+        import torch
+
         advantages = self._algorithm.advantage(torch.tensor(rewards, dtype=torch.float64), self._config)
-        if not (
-            isinstance(advantages, Tensor) and advantages.shape == (len(rewards),) and advantages.isfinite().all()
-        ):
+        if not (torch.is_tensor(advantages) and advantages.shape == (len(rewards),) and advantages.isfinite().all()):
             raise RunError(
                 f"'{self._config.advantage_estimator}' turned the rewards {rewards} into {advantages}. "
                 "Its advantage function must return a tensor with one finite number for each."
@@ -90,7 +83,7 @@ class Advantages:
         reward = 0.0 if self._config.opd_only_reward else branches[0].reward
         assert reward is not None
         length = sum(sample.response_length for sample in branches)
-        return reward - overlong_penalty(length, self._max_response_len, self._config)
+        return reward - overlong_penalty(length, self._config.rollout_max_response_len, self._config)
 
     def _kl_penalty(self, branches: list[Sample]) -> Floats:
         policy = sampled_values(branches, "rollout_log_probs")

@@ -5,15 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.objective import ValueLoss
-from relax_core.config import RolloutConfig
 from relax_core.device import on_device
 from relax_core.metrics import Metrics, prefixed
 from relax_core.roles.actor import mean_metrics, update_batches
+from relax_core.roles.role import RoleContext
 from relax_core.sample import Sample, sampled_values
-from relax_core.seams.bus import SampleBus, read_step
-from relax_core.seams.trainer import ValueTrainer
+from relax_core.seams.bus import read_step
 
 logger = logging.getLogger(__name__)
 
@@ -23,13 +21,8 @@ _FOLDER = "critic"
 class Critic:
     """`process` comes before the Advantages role, and `learn` beside the Actor's update."""
 
-    def __init__(
-        self, config: AlgorithmConfig, batches: RolloutConfig, *, trainer: ValueTrainer, bus: SampleBus
-    ) -> None:
-        self._config = config
-        self._batches = batches
-        self._trainer = trainer
-        self._bus = bus
+    def __init__(self, context: RoleContext) -> None:
+        self._config, self._bus, self._trainer = context.config, context.bus, context.models.critic()
 
     async def process(self, step: int) -> Metrics:
         groups = await read_step(self._bus, step, "critic")
@@ -42,7 +35,7 @@ class Critic:
 
     async def learn(self, step: int) -> Metrics:
         groups = await read_step(self._bus, step, "critic_learning", ["values", "returns"])
-        if not (batches := list(update_batches(groups, self._batches))):
+        if not (batches := list(update_batches(groups, self._config))):
             return {}
         updates = [await on_device(self._trainer.step, batch, ValueLoss(batch, self._config)) for batch in batches]
         return prefixed("critic", mean_metrics(updates) | _fit([sample for batch in batches for sample in batch]))

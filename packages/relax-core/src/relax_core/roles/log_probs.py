@@ -3,22 +3,20 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.objective import has_gradient
-from relax_core.algorithms.registry import get_algorithm
 from relax_core.device import on_device
 from relax_core.metrics import Metrics
+from relax_core.roles.role import RoleContext
 from relax_core.sample import Floats, Group, Sample, sampled_values
-from relax_core.seams.bus import SampleBus, SampleField, read_step
-from relax_core.seams.trainer import LogProbModel, PolicyReplica
+from relax_core.seams.bus import SampleField, read_step
+from relax_core.seams.trainer import LogProbModel
 from relax_core.seams.weights import NamedTensors
 
 
 class _LogProbRole:
-    def __init__(self, *, model: LogProbModel, bus: SampleBus, temperature: float) -> None:
-        self._model = model
-        self._bus = bus
-        self._temperature = temperature
+    def __init__(self, context: RoleContext, model: LogProbModel, temperature: float | None = None) -> None:
+        self._config, self._bus, self._model = context.config, context.bus, model
+        self._temperature = temperature or context.config.rollout_temperature
 
     async def _add(self, field: SampleField, step: int, groups: list[Group], wanted: Callable[[Sample], bool]) -> None:
         samples = [sample for group in groups for sample in group.samples if wanted(sample)]
@@ -34,6 +32,9 @@ class _LogProbRole:
 class Reference(_LogProbRole):
     """Log-probs under frozen weights, for KL terms."""
 
+    def __init__(self, context: RoleContext) -> None:
+        super().__init__(context, context.models.frozen("reference"))
+
     async def process(self, step: int) -> Metrics:
         groups = await read_step(self._bus, step, "reference")
         await self._add("ref_log_probs", step, groups, lambda sample: sample.trainable)
@@ -43,8 +44,8 @@ class Reference(_LogProbRole):
 class Teacher(_LogProbRole):
     """Log-probs to distil. They are at temperature 1, the only one at which a server scores given tokens."""
 
-    def __init__(self, *, model: LogProbModel, bus: SampleBus) -> None:
-        super().__init__(model=model, bus=bus, temperature=1.0)
+    def __init__(self, context: RoleContext) -> None:
+        super().__init__(context, context.models.frozen("teacher"), temperature=1.0)
 
     async def process(self, step: int) -> Metrics:
         groups = await read_step(self._bus, step, "teacher")
@@ -61,10 +62,9 @@ def kl_to_teacher(samples: Sequence[Sample]) -> Floats:
 class ActorFwd(_LogProbRole):
     """The policy's log-probs before a step's first update, for the ratios of its later ones."""
 
-    def __init__(self, config: AlgorithmConfig, *, model: LogProbModel, bus: SampleBus, temperature: float) -> None:
-        super().__init__(model=model, bus=bus, temperature=temperature)
-        self._config = config
-        self._algorithm = get_algorithm(config.advantage_estimator, config.plugins)
+    def __init__(self, context: RoleContext, replica: LogProbModel | None = None) -> None:
+        super().__init__(context, context.models.trainer() if replica is None else replica)
+        self._algorithm = context.config.algorithm
 
     async def process(self, step: int) -> Metrics:
         groups = await read_step(self._bus, step, "actor_fwd", ["advantages"])
@@ -76,9 +76,10 @@ class ActorFwd(_LogProbRole):
 class ReplicaActorFwd(ActorFwd):
     """ActorFwd in a process of its own, on a copy of the policy that the weight sync keeps current."""
 
-    def __init__(self, config: AlgorithmConfig, *, model: PolicyReplica, bus: SampleBus, temperature: float) -> None:
-        super().__init__(config, model=model, bus=bus, temperature=temperature)
-        self._replica, self._version, self._changed = model, 0, asyncio.Condition()
+    def __init__(self, context: RoleContext) -> None:
+        self._replica, self._version, self._changed = context.models.replica(), 0, asyncio.Condition()
+        super().__init__(context, self._replica)
+        context.models.subscribe("actor_fwd", self)
 
     async def update_weights(self, version: int, tensors: NamedTensors) -> None:
         async with self._changed:

@@ -26,17 +26,14 @@ StageCalls = TypeVar("StageCalls", bound="Stage", covariant=True)
 class Stage(Protocol):
     async def process(self, step: int, /) -> Metrics:
         """Read the step's groups from the bus, and add the role's fields to them."""
-        ...
 
 
 class Learner(Stage, Protocol):
     async def learn(self, step: int, /) -> Metrics:
         """Called beside the Actor's update, once every stage has processed the step."""
-        ...
 
     async def save(self, directory: Path, /) -> None:
         """`directory` is the step's checkpoint, which all the learners share."""
-        ...
 
     async def load(self, directory: Path, /) -> None: ...
 

@@ -2,13 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from copy import deepcopy
 from dataclasses import replace
 
-from relax_core.components import Agent, GroupFilter, PromptSource, Scorer
-from relax_core.config import EvalConfig, RolloutConfig
 from relax_core.errors import InputError, RewardError
 from relax_core.ledger import Ledger, Settlement
 from relax_core.metrics import (
@@ -22,9 +20,9 @@ from relax_core.metrics import (
     share_without_variance,
 )
 from relax_core.roles.group_sampler import GroupSampler
+from relax_core.roles.role import RoleContext
 from relax_core.sample import Group, Prompt, Sample, oldest_version, trainable_trajectories
-from relax_core.seams.bus import SampleBus
-from relax_core.seams.engine import Engine
+from relax_core.service import cancel_all
 
 logger = logging.getLogger(__name__)
 
@@ -34,47 +32,29 @@ _EVAL_PROMPTS_WITH_MEDIA = 64
 class Rollout:
     """Holds nothing that a restart would lose: the Controller commits the ledger, and `begin` takes it up."""
 
-    def __init__(
-        self,
-        config: RolloutConfig,
-        eval_config: EvalConfig,
-        *,
-        engine: Engine,
-        scorer: Scorer,
-        bus: SampleBus,
-        prompts: PromptSource | None,
-        eval_sets: Mapping[str, Sequence[Prompt]],
-        group_filter: GroupFilter | None = None,
-        agent: Agent | None = None,
-    ) -> None:
-        if agent and config.partial_rollout:
+    def __init__(self, context: RoleContext) -> None:
+        config, task = context.config, context.task()
+        if task.agent and config.partial_rollout:
             raise InputError("partial_rollout cannot pause an agent's episode. Use --fully-async instead.")
-        self._config = config
-        self._eval_config = eval_config
-        self._bus = bus
-        self._prompts = prompts
-        self._eval_sets = eval_sets
-        self._filter = group_filter
-        self._what_fails = "episodes or their rewards" if agent else "rewards"
+        task.connect(context.runtime)
+        self._config, self._task, self._bus = config, task, context.bus
+        self._what_fails = "episodes or their rewards" if task.agent else "rewards"
         self._issuer = Ledger()
         self._warned_of_no_answer: set[str] = set()
         self._partial: dict[int, list[Sample]] = {}
         self._producing: set[asyncio.Task[tuple[Settlement, Metrics]]] = set()
         self._sampler = GroupSampler(
-            engine=engine,
-            scorer=scorer,
+            engine=context.engine(),
+            scorer=task.rewards,
             sampling=config.sampling,
             group_size=config.n_samples_per_prompt,
             stream=f"train/{config.seed}",
-            agent=agent,
+            agent=task.agent,
         )
 
     async def begin(self, ledger: Ledger) -> None:
         """Issue prompts from where the committed ledger stands, once any step that was given up has ended."""
-        for task in self._producing:
-            if not task.cancelling():
-                task.cancel()
-        await asyncio.gather(*self._producing, return_exceptions=True)
+        await cancel_all(self._producing)
         if (ledger.issued, ledger.waiting) != (self._issuer.issued, self._issuer.waiting):
             self._partial.clear()  # Those tokens may come from weights that a restore has undone.
         self._issuer = deepcopy(ledger)
@@ -88,7 +68,7 @@ class Rollout:
     async def _produce(self, step: int) -> tuple[Settlement, Metrics]:
         config, settlement = self._config, Settlement()
         seen: list[Group] = []
-        for _ in range(config.max_sampling_rounds if self._filter else 1):
+        for _ in range(config.max_sampling_rounds if self._task.group_filter else 1):
             await self._sample_round(step, settlement, seen)
             self._check_errors(seen, f"step {step}")
             if settlement.trained == config.rollout_batch_size:
@@ -108,13 +88,13 @@ class Rollout:
         return settlement, prefixed("rollout", metrics)
 
     async def evaluate(self, version: int = 0) -> Metrics:
-        config, metrics = self._eval_config, {}
-        for name, prompts in self._eval_sets.items():
+        config, metrics = self._config, {}
+        for name, prompts in self._task.eval_sets.items():
             sampler = replace(
                 self._sampler,
-                sampling=config.eval_sampling(self._config.sampling),
+                sampling=config.eval_sampling(config.sampling),
                 group_size=config.n_samples_per_eval_prompt,
-                stream=f"eval/{self._config.seed}/{name}",
+                stream=f"eval/{config.seed}/{name}",
                 min_version=version,
                 evaluation=True,
             )
@@ -148,8 +128,8 @@ class Rollout:
                     closing.push_async_callback(part.close)
 
     async def _sample_round(self, step: int, settlement: Settlement, seen: list[Group]) -> None:
-        assert self._prompts is not None
-        config = self._config
+        config, prompts = self._config, self._task.prompts
+        assert prompts is not None
         numbers = self._issuer.issue(config.over_sampling_batch_size or config.rollout_batch_size)
         settlement.issued = max(settlement.issued, max(numbers) + 1)
         sampler = replace(self._sampler, min_version=max(0, step - 1 - config.max_staleness))
@@ -157,9 +137,7 @@ class Rollout:
         fresh_enough = {
             number: own for number, own in carried.items() if oldest_version(own, step) >= sampler.min_version
         }
-        async with sampler.launch(
-            ((number, self._prompts.draw(number)) for number in numbers), fresh_enough
-        ) as launch:
+        async with sampler.launch(((number, prompts.draw(number)) for number in numbers), fresh_enough) as launch:
             left = dict(launch.groups)
             while left and settlement.trained < config.rollout_batch_size:
                 # Take groups in issue order: the first to finish are the short ones, and differ between runs. Partial
@@ -179,7 +157,7 @@ class Rollout:
         scored = [branches[-1] for branches in trainable_trajectories([group])]
         if not scored:
             settlement.failed[(group.samples[0].error or "no response").partition(":")[0]] += 1
-        elif self._filter and (reason := self._filter(scored)):
+        elif self._task.group_filter and (reason := self._task.group_filter(scored)):
             settlement.filtered[reason] += 1
             return
         else:

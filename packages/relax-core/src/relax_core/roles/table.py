@@ -1,101 +1,49 @@
 """The table of roles. Both runtimes, the layout and the Controller read it.
 
-The factories import their roles, so that settings can be checked against the table without torch.
+Settings are checked against the table, so no role's module may import torch at its top.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from relax_core.errors import InputError
-from relax_core.roles.fields import advantage_fields, loss_fields
-from relax_core.roles.role import Learner, LearnerRole, Role, RoleContext, Stage, StageRole
+from relax_core.roles.actor import Actor, SavedActor
+from relax_core.roles.advantages import Advantages
+from relax_core.roles.critic import Critic
+from relax_core.roles.log_probs import ActorFwd, Reference, ReplicaActorFwd, Teacher
+from relax_core.roles.role import LearnerRole, Role, Stage, StageRole
+from relax_core.roles.rollout import Rollout
 
 if TYPE_CHECKING:
     from relax_core.job_config import JobConfig
-    from relax_core.roles.actor import Actor, SavedActor
-    from relax_core.roles.rollout import Rollout
 
-
-def _rollout(context: RoleContext) -> Rollout:
-    from relax_core.roles.rollout import Rollout
-
-    task = context.task()
-    task.connect(context.runtime)
-    return Rollout(
-        context.config,
-        context.config,
-        engine=context.engine(),
-        scorer=task.rewards,
-        bus=context.bus,
-        prompts=task.prompts,
-        eval_sets=task.eval_sets,
-        group_filter=task.group_filter,
-        agent=task.agent,
-    )
-
-
-def _reference(context: RoleContext) -> Stage:
-    from relax_core.roles.log_probs import Reference
-
-    model = context.models.frozen("reference")
-    return Reference(model=model, bus=context.bus, temperature=context.config.rollout_temperature)
-
-
-def _teacher(context: RoleContext) -> Stage:
-    from relax_core.roles.log_probs import Teacher
-
-    return Teacher(model=context.models.frozen("teacher"), bus=context.bus)
-
-
-def _critic(context: RoleContext) -> Learner:
-    from relax_core.roles.critic import Critic
-
-    return Critic(context.config, context.config, trainer=context.models.critic(), bus=context.bus)
-
-
-def _advantages(context: RoleContext) -> Stage:
-    from relax_core.roles.advantages import Advantages
-
-    return Advantages(context.config, bus=context.bus, max_response_len=context.config.rollout_max_response_len)
-
-
-def _actor_fwd(context: RoleContext) -> Stage:
-    from relax_core.roles.log_probs import ActorFwd, ReplicaActorFwd
-
-    config, models = context.config, context.models
-    if not config.fully_async:
-        return ActorFwd(config, model=models.trainer(), bus=context.bus, temperature=config.rollout_temperature)
-    role = ReplicaActorFwd(config, model=models.replica(), bus=context.bus, temperature=config.rollout_temperature)
-    models.subscribe("actor_fwd", role)
-    return role
-
-
-def _actor(context: RoleContext) -> Actor | SavedActor:
-    from relax_core.roles.actor import Actor, SavedActor
-
-    return Actor(context.config, context.models, context.bus) if context.config.trains else SavedActor(context.models)
-
-
-ROLLOUT = Role(name="rollout", build=_rollout)
-ACTOR = Role(name="actor", build=_actor)
+ROLLOUT = Role(name="rollout", build=Rollout)
+ACTOR: Role[Actor | SavedActor] = Role(
+    name="actor", build=lambda context: Actor(context) if context.config.trains else SavedActor(context)
+)
 _BUILT_IN: list[Role[Any]] = [
     ROLLOUT,
-    StageRole(name="reference", build=_reference, writes=("ref_log_probs",), streams=True, model_setting="ref_load"),
+    StageRole(name="reference", build=Reference, writes=("ref_log_probs",), streams=True, model_setting="ref_load"),
     StageRole(
-        name="teacher", build=_teacher, writes=("teacher_log_probs",), streams=True, model_setting="opd_teacher_load"
+        name="teacher", build=Teacher, writes=("teacher_log_probs",), streams=True, model_setting="opd_teacher_load"
     ),
-    LearnerRole(name="critic", build=_critic, writes=("values",), model_setting="critic_load"),
+    LearnerRole(name="critic", build=Critic, writes=("values",), model_setting="critic_load"),
     StageRole(
         name="advantages",
-        build=_advantages,
-        reads=advantage_fields,
+        build=Advantages,
+        reads=lambda config: config.advantage_fields,
         writes=("advantages", "returns"),
         streams=True,
         has_model=False,
     ),
-    StageRole(name="actor_fwd", build=_actor_fwd, reads=lambda _: ["advantages"], writes=("log_probs",)),
+    StageRole(
+        name="actor_fwd",
+        build=lambda context: ReplicaActorFwd(context) if context.config.fully_async else ActorFwd(context),
+        reads=lambda _: ["advantages"],
+        writes=("log_probs",),
+    ),
     ACTOR,
 ]
 ROLES = {role.name: role for role in _BUILT_IN}
@@ -105,20 +53,20 @@ def register_role(role: Role[Any]) -> None:
     """Add a role to the table. Stages run in the order of their registration, and a known name keeps its place."""
     if role.name in (ROLLOUT.name, ACTOR.name) or not role.name.isidentifier():
         raise InputError(f"A role of your own cannot be named '{role.name}'.")
-    for other in stages(list(ROLES.values())):
+    for other in stages(ROLES.values()):
         if isinstance(role, StageRole) and other.name != role.name and set(role.writes) & set(other.writes):
             raise InputError(f"{other.name} already writes {other.writes}. To replace it, give your role its name.")
     ROLES[role.name] = role
 
 
-def stages(roles: Sequence[Role[Any]]) -> list[StageRole[Stage]]:
+def stages(roles: Iterable[Role[Any]]) -> list[StageRole[Stage]]:
     return [role for role in roles if isinstance(role, StageRole)]
 
 
 def needed_roles(config: JobConfig) -> list[Role[Any]]:
     """In the order in which a sample meets them: the Rollout, the roles that it calls, the stages and the Actor."""
-    read, needed = set(loss_fields(config, config)), []  # This also imports the plugins, which may register roles.
-    for stage in reversed(stages(list(ROLES.values())) if config.trains else []):
+    read, needed = set(config.loss_fields), []  # This also imports the plugins, which may register roles.
+    for stage in reversed(stages(ROLES.values()) if config.trains else []):
         if not stage.writes or read.intersection(stage.writes):
             read.update(stage.reads(config))
             needed.append(stage)

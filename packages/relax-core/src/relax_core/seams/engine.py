@@ -54,15 +54,12 @@ class Generation:
 class Engine(WeightReceiver, Protocol):
     async def generate(self, request: Request) -> Generation:
         """Cancelling the call drops the request."""
-        ...
 
     async def abort(self, request_id: str) -> None:
         """Make that request's `generate` return what it has so far, as aborted."""
-        ...
 
     async def sleep(self) -> None:
         """Give up the cache's memory. Requests wait until `wake`."""
-        ...
 
     async def wake(self) -> None: ...
 

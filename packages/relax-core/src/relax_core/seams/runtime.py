@@ -21,7 +21,6 @@ class Placement:
 class Runtime(Protocol):
     async def start(self, name: str, factory: Callable[[], object], placement: Placement) -> None:
         """Build a role by calling `factory` where the role will live. A name runs once at a time."""
-        ...
 
     async def call(self, name: str, method: str, *args: Any) -> Any:
         """Await one of the role's async methods. Arguments and results are serialisable values.
@@ -29,11 +28,9 @@ class Runtime(Protocol):
         The method's exceptions keep their type. Calls may overlap, and cancelling one cancels the method.
         Raises ServiceLostError if the role's process has died.
         """
-        ...
 
     async def stop(self, name: str) -> None:
         """Await the role's `close`, if it has one, and discard the role. Does nothing if it is not running.
 
         A process that is dead or frozen is discarded too, without a long wait.
         """
-        ...

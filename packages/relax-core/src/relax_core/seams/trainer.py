@@ -26,13 +26,11 @@ class Loss(Protocol):
 
         `log_probs` and `entropy` are [tokens]: each sample's masked tokens in turn.
         """
-        ...
 
 
 class LogProbModel(Protocol):
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
         """For each sample, an array aligned with its tokens: log-probs where it is masked in, and 0 elsewhere."""
-        ...
 
 
 class PolicyReplica(LogProbModel, Protocol):
@@ -44,19 +42,16 @@ class Trainer(LogProbModel, Protocol):
 
     def step(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
         """One optimizer step. Returns `loss`, `grad_norm`, `lr` and the loss's diagnostics."""
-        ...
 
     def weights(self) -> NamedTensors: ...
 
     def sleep(self) -> None:
         """Move weights and optimizer state off the accelerator, until `wake`. Only `save` works meanwhile."""
-        ...
 
     def wake(self) -> None: ...
 
     def save(self, directory: Path) -> None:
         """Write weights and optimizer state, as safetensors and JSON."""
-        ...
 
     def load(self, directory: Path) -> None: ...
 
@@ -66,7 +61,6 @@ class ValueTrainer(Protocol):
 
     def values(self, samples: Sequence[Sample]) -> list[Floats]:
         """Aligned as `log_probs` are. A token's value is that of the tokens before it."""
-        ...
 
     def step(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]: ...
 

@@ -14,14 +14,11 @@ NamedTensors = Iterable[tuple[str, "Tensor"]]
 class WeightReceiver(Protocol):
     async def update_weights(self, version: int, tensors: NamedTensors) -> None:
         """Apply tensors, named as in the Hugging Face model class, between two decode steps."""
-        ...
 
 
 class WeightSync(Protocol):
     def subscribe(self, name: str, receiver: WeightReceiver) -> None:
         """Send later versions to `receiver`, in place of any earlier receiver of that name."""
-        ...
 
     async def publish(self, version: int, stream: Callable[[], NamedTensors]) -> None:
         """Return once every receiver serves `version`. `stream` may be called more than once."""
-        ...
