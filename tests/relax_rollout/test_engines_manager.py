@@ -133,17 +133,17 @@ async def test_manager_replaces_nothing_when_the_run_is_aborted():
 @run
 async def test_manager_scales_from_1_to_3_to_1_one_request_at_a_time():
     async with managed(1, drain_timeout=0.1) as (manager, driver):
-        request = manager.scale_out(3)
-        assert manager.scale_out(3) is request
+        request = manager.scale("scale_out", 3)
+        assert manager.scale("scale_out", 3) is request
         with pytest.raises(ScalingConflictError):
-            manager.scale_in(1)
+            manager.scale("scale_in", 1)
         assert (await ended(request), driver.serving) == ("ACTIVE", [0, 1, 2])
-        assert manager.scale_out(3).state == manager.scale_in(4).state == "NOOP"
+        assert manager.scale("scale_out", 3).state == manager.scale("scale_in", 4).state == "NOOP"
         with pytest.raises(InputError, match="at least 1"):
-            manager.scale_in(0)
+            manager.scale("scale_in", 0)
         endless = Request(id="a", tokens=[1], sampling=SamplingParams(max_new_tokens=1))
         busy = asyncio.create_task(driver.runtime.call("engine-2", "generate", endless))
-        request = manager.scale_in(1)
+        request = manager.scale("scale_in", 1)
         await until(lambda: driver.membership.draining == ("engine-1", "engine-2"))
         assert (await ended(request), driver.serving, driver.watched) == ("COMPLETED", [0], {"engine-0"})
         assert driver.membership.draining == driver.membership.lost == ()
@@ -154,17 +154,17 @@ async def test_manager_scales_from_1_to_3_to_1_one_request_at_a_time():
 async def test_manager_rolls_back_a_failed_or_cancelled_scale_out():
     async with managed(1) as (manager, driver):
         driver.version, driver.unbuildable = 1, {"engine-2"}
-        assert await ended(failed := manager.scale_out(3)) == "FAILED"
+        assert await ended(failed := manager.scale("scale_out", 3)) == "FAILED"
         assert failed.error == "out of memory"
-        manager.cancel(request := manager.scale_out(2))
+        manager.cancel(request := manager.scale("scale_out", 2))
         assert await ended(request) == "CANCELLED"
-        request = manager.scale_out(3)
+        request = manager.scale("scale_out", 3)
         await until(lambda: request.state == "WEIGHT_SYNCING")
         manager.cancel(request)
         assert await ended(request) == "CANCELLED"
         assert (driver.serving, driver.watched, driver.restarts) == ([0], {"engine-0"}, [])
         assert [name for name, service in driver.services.items() if service.running] == ["engine-0"]
-        request = manager.scale_out(2)
+        request = manager.scale("scale_out", 2)
     assert request.state == "CANCELLED"
 
 
@@ -174,7 +174,7 @@ async def test_manager_scale_in_keeps_the_engine_that_serves():
         driver.version = 1
         driver.services["engine-0"].fail(ServiceLostError("died"))
         await until(lambda: "engine-2" in driver.watched)
-        assert await ended(manager.scale_in(1)) == "COMPLETED"
+        assert await ended(manager.scale("scale_in", 1)) == "COMPLETED"
         assert manager.engines() == [{"name": "engine-1", "status": "ACTIVE"}]
 
 
@@ -195,7 +195,7 @@ async def test_api_scales_reports_and_cancels():
         async def scale(direction, count):
             return (await client.post(direction, json={"num_replicas": count})).json()["request_id"]
 
-        await ended(manager.request(out := await scale("scale_out", 2)))
+        await ended(manager.requests.get(out := await scale("scale_out", 2)))
         assert (await client.get(f"scale_out/{out}")).json()["status"] == "ACTIVE"
         assert (await client.get(f"scale_in/{out}")).status_code == 404
         assert (await client.post(f"scale_out/{out}/cancel", json={})).status_code == 409
@@ -203,8 +203,8 @@ async def test_api_scales_reports_and_cancels():
         out = await scale("scale_out", 3)
         assert (await client.post("scale_in", json={"num_replicas": 1})).status_code == 409
         assert (await client.post(f"scale_out/{out}/cancel", json={})).status_code == 200
-        assert await ended(manager.request(out)) == "CANCELLED"
-        await ended(manager.request(back := await scale("scale_in", 1)))
+        assert await ended(manager.requests.get(out)) == "CANCELLED"
+        await ended(manager.requests.get(back := await scale("scale_in", 1)))
         assert (await client.get(f"scale_in/{back}")).json()["status"] == "COMPLETED"
         assert (await client.get("engines")).json() == {"engines": [{"name": "engine-0", "status": "ACTIVE"}]}
 

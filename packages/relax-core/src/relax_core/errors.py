@@ -1,4 +1,4 @@
-"""The two ways a run ends early with a message instead of a traceback."""
+"""The errors that end a run with a message instead of a traceback, and helpers that word them."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -32,5 +32,5 @@ def suggest(name: str, valid: Iterable[str]) -> str:
 
 
 def nearest_divisor(total: int, wanted: int) -> int:
-    """The larger of two that are as near."""
+    """The divisor of `total` that is nearest to `wanted`. Of two that are equally near, the larger."""
     return min((size for size in range(total, 0, -1) if total % size == 0), key=lambda size: abs(size - wanted))

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from relax_core.errors import RunError, ServiceLostError
@@ -16,24 +17,20 @@ logger = logging.getLogger(__name__)
 _HEARTBEAT_SECONDS = 1.0
 
 
+@dataclass(kw_only=True, eq=False)
 class HealthMonitor:
-    """Finds dead and frozen services and fails them. Whoever owns a service restarts it.
+    """Finds dead and frozen services and fails them. Whoever owns a service restarts it."""
 
-    `on_report` gets what each role's `heartbeat` returns. `on_unhealthy` gets a name and a cause before each restart.
-    """
+    timeout: float
+    max_restarts: int
+    on_report: Callable[[str, dict[str, Any]], None] = lambda name, report: None
+    """Gets what each role's `heartbeat` returns."""
+    on_unhealthy: Callable[[str, str], object] = lambda name, cause: None
+    """Gets a name and a cause before each restart."""
 
-    def __init__(
-        self,
-        *,
-        timeout: float,
-        max_restarts: int,
-        on_report: Callable[[str, dict[str, Any]], None] = lambda name, report: None,
-        on_unhealthy: Callable[[str, str], object] = lambda name, cause: None,
-    ) -> None:
+    def __post_init__(self) -> None:
         self.causes: list[str] = []
         """Why each restart so far was needed."""
-        self._timeout, self._max_restarts = timeout, max_restarts
-        self._on_report, self._on_unhealthy = on_report, on_unhealthy
         self._watched: dict[Service, asyncio.Task[None]] = {}
         self._fatal: BaseException | None = None
 
@@ -70,18 +67,18 @@ class HealthMonitor:
         """Raises RunError if the budget is spent."""
         self.causes.append(f"{name}: {error}")
         try:
-            result = await asyncio.to_thread(self._on_unhealthy, name, str(error))
+            result = await asyncio.to_thread(self.on_unhealthy, name, str(error))
             if inspect.isawaitable(result):
                 await result
         except Exception as failure:
             logger.warning("on_unhealthy raised %r.", failure)
-        if len(self.causes) > self._max_restarts:
+        if len(self.causes) > self.max_restarts:
             raise RunError(
-                f"{name} was lost, and all {self._max_restarts} restarts of --max-restarts are used. "
+                f"{name} was lost, and all {self.max_restarts} restarts of --max-restarts are used. "
                 f"The first cause was {self.causes[0].rstrip('.')}. Fix that, and continue with --load. "
                 "A process that dies with no message has most often run out of memory."
             )
-        logger.warning("Restart %d of %d, for %s", len(self.causes), self._max_restarts, self.causes[-1])
+        logger.warning("Restart %d of %d, for %s", len(self.causes), self.max_restarts, self.causes[-1])
 
     def abort(self, error: BaseException) -> None:
         """End the run from a background task: the Controller's calls raise `error`."""
@@ -98,10 +95,10 @@ class HealthMonitor:
         if not service.running or service.failure:
             return
         try:
-            async with asyncio.timeout(self._timeout):
-                self._on_report(service.name, await client(Host, service.call).heartbeat())
+            async with asyncio.timeout(self.timeout):
+                self.on_report(service.name, await client(Host, service.call).heartbeat())
         except TimeoutError:
-            cause = f"no heartbeat for {self._timeout:g} s (--heartbeat-timeout)"
+            cause = f"no heartbeat for {self.timeout:g} s (--heartbeat-timeout)"
             service.fail(ServiceLostError(cause, tuple(service.members)))
         except Exception as error:
             service.fail(ServiceLostError(str(error), tuple(service.members)))

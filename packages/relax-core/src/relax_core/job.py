@@ -14,10 +14,14 @@ from relax_core.algorithms.registry import BUILT_IN
 from relax_core.checkpoint_folder import CheckpointFolder
 from relax_core.components import Backends, Task
 from relax_core.controller import Controller, Schedule
-from relax_core.embedded.assembly import embedded_controller
+from relax_core.embedded.bus import MemoryBus
+from relax_core.embedded.runtime import EmbeddedRuntime
 from relax_core.errors import InputError
 from relax_core.job_config import JobConfig
 from relax_core.metrics import Metrics
+from relax_core.roles.role import RoleContext
+from relax_core.seams.engine import Engine
+from relax_core.service import Service
 
 if TYPE_CHECKING:
     from relax_core.cluster.assembly import EnginePool
@@ -89,7 +93,15 @@ class Job:
         """Start the roles in this process, for a loop of your own over `Controller.step` and `evaluate`."""
         if self.config.layout:
             raise InputError("resource: a job on Ray starts through `Job.train` or `Job.launcher`.")
-        async with embedded_controller(self, should_stop).running() as controller:
+        bus, runtime, models = MemoryBus(), EmbeddedRuntime(), self.backends.in_process(self.steps)
+
+        def open_engine() -> Engine:
+            models.subscribe("rollout", engine := models.policy_engine())
+            return engine
+
+        context = RoleContext(self.config, self.steps, bus, runtime, models, lambda: self.task, open_engine)
+        services = {role: Service(role.name, partial(role.build, context), runtime) for role in self.config.roles}
+        async with Controller(services, bus, should_stop).running() as controller:
             yield controller
 
     @contextmanager

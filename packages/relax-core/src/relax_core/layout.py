@@ -39,7 +39,7 @@ class Layout:
             role, is_stage = declared.name, isinstance(declared, StageRole)
             if is_stage and not config.fully_async:
                 continue
-            has_model = declared.has_model if isinstance(declared, StageRole) else True
+            has_model = not isinstance(declared, StageRole) or declared.has_model
             if role not in config.resource and has_model and config.resource["actor"][1]:
                 otherwise = "use --hybrid" if is_stage else "[1, 0] for the CPU"
                 raise InputError(f"resource: this job also needs {role}. Give it [1, 1], or {otherwise}.")

@@ -1,9 +1,8 @@
 """Metrics of scored samples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from math import comb
 from statistics import fmean
-from typing import Any
 
 from relax_core.episode import COUNTS_KEY
 from relax_core.sample import Group, Sample, Status
@@ -31,7 +30,7 @@ def describe(groups: Sequence[Group]) -> Metrics:
     }
     if rewards := [reward for group in groups for reward in _rewards(group)]:
         metrics["reward"] = fmean(rewards)
-    parts = [reward_breakdown(sample.rewards, sample.reward_extras) for sample in trajectories]
+    parts = [_reward_breakdown(sample) for sample in trajectories]
     for name in sorted({name for own in parts for name in own}):
         metrics[f"reward/{name}"] = fmean(own[name] for own in parts if name in own)
     if graded := [sample for sample in trajectories if sample.answer_format]:
@@ -43,9 +42,10 @@ def describe(groups: Sequence[Group]) -> Metrics:
     return metrics
 
 
-def reward_breakdown(parts: Mapping[str, float], extras: Mapping[str, Any]) -> Metrics:
+def _reward_breakdown(sample: Sample) -> Metrics:
     """A sample's reward parts, and those of its extra keys that are numbers."""
-    return {name: float(value) for name, value in {**extras, **parts}.items() if isinstance(value, int | float)}
+    parts = sample.reward_extras | sample.rewards
+    return {name: float(value) for name, value in parts.items() if isinstance(value, int | float)}
 
 
 def no_answer_warning(share: float, answer_format: str, response: str) -> str:
@@ -79,6 +79,5 @@ def prefixed(prefix: str, metrics: Metrics) -> Metrics:
 
 
 def _rewards(group: Group) -> list[float]:
-    return list(
-        {sample.trajectory_id: sample.reward for sample in group.samples if sample.reward is not None}.values()
-    )
+    by_trajectory = {sample.trajectory_id: sample.reward for sample in group.samples if sample.reward is not None}
+    return list(by_trajectory.values())

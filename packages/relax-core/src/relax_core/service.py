@@ -15,24 +15,21 @@ Watcher = Callable[[str, str, tuple[Any, ...]], AbstractContextManager[None]]
 """Entered around each call, with the service's name, the method's and its arguments."""
 
 
+@dataclass(eq=False)
 class Service:
-    """Places, starts, restarts and stops the role that `factory` builds."""
+    """Places, starts, restarts and stops the role that `factory` builds, with a process for each placement."""
 
-    def __init__(
-        self,
-        name: str,
-        factory: Callable[..., object],
-        runtime: Runtime,
-        placement: Placement | None = None,
-        watcher: Watcher = lambda *_: nullcontext(),
-    ) -> None:
-        self.name = name
-        self.members = [name]
+    name: str
+    factory: Callable[..., object]
+    runtime: Runtime
+    placements: Sequence[Placement] = (Placement(),)
+    watcher: Watcher = lambda *_: nullcontext()
+
+    def __post_init__(self) -> None:
+        self.members = [self.name, *(f"{self.name}-{index}" for index in range(1, len(self.placements)))]
         """The names of its processes in the runtime."""
         self.running = False
         self.after_restart: Callable[[], Awaitable[None]] | None = None
-        self.runtime, self.watcher, self._factory = runtime, watcher, factory
-        self._placements = [placement or Placement()]
         self._failure: asyncio.Future[RunError] | None = None
 
     @property
@@ -41,7 +38,7 @@ class Service:
         return self._failure.result() if self._failure and self._failure.done() else None
 
     async def start(self) -> None:
-        starts = zip(self.members, self._factories(), self._placements, strict=True)
+        starts = zip(self.members, self._factories(), self.placements, strict=True)
         try:
             await together(self.runtime.start(*start) for start in starts)
         except BaseException:
@@ -88,7 +85,7 @@ class Service:
             await self.after_restart()
 
     def _factories(self) -> list[Callable[[], object]]:
-        return [self._factory]
+        return [self.factory]
 
 
 @dataclass(frozen=True)
@@ -102,14 +99,9 @@ class Rank:
 class RankedService(Service):
     """A role that runs in lockstep on several processes. `factory` takes a `Rank`."""
 
-    def __init__(self, placements: Sequence[Placement], *args: Any, **keywords: Any) -> None:
-        super().__init__(*args, **keywords)
-        self._placements = list(placements)
-        self.members += [f"{self.name}-{index}" for index in range(1, len(placements))]
-
     def _factories(self) -> list[Callable[[], object]]:
         count, group = len(self.members), f"{self.name}-{uuid.uuid4().hex[:8]}"
-        return [partial(self._factory, Rank(index, count, group)) for index in range(count)]
+        return [partial(self.factory, Rank(index, count, group)) for index in range(count)]
 
 
 async def together(calls: Iterable[Awaitable[Any]]) -> list[Any]:

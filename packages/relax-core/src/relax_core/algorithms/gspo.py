@@ -1,8 +1,10 @@
 """GSPO (Zheng et al., 2025, "Group Sequence Policy Optimization")."""
 
+from dataclasses import replace
+
 from relax_core.algorithms.config import AlgorithmConfig
-from relax_core.algorithms.grpo import clipped_surrogate, group_advantage
-from relax_core.algorithms.interface import Algorithm, LossInputs, TokenLoss
+from relax_core.algorithms.grpo import GRPO, clipped_surrogate
+from relax_core.algorithms.interface import LossInputs, TokenLoss
 
 
 def sequence_ratio_loss(inputs: LossInputs, config: AlgorithmConfig) -> TokenLoss:
@@ -11,9 +13,4 @@ def sequence_ratio_loss(inputs: LossInputs, config: AlgorithmConfig) -> TokenLos
 
 
 # A mean over a sequence moves far less than one token does, hence the narrow range.
-GSPO = Algorithm(
-    advantage=group_advantage,
-    loss=sequence_ratio_loss,
-    skip_zero_advantage=True,
-    defaults={"eps_clip": 3e-4, "eps_clip_high": 4e-4},
-)
+GSPO = replace(GRPO, loss=sequence_ratio_loss, defaults={"eps_clip": 3e-4, "eps_clip_high": 4e-4})

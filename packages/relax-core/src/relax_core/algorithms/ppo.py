@@ -31,12 +31,8 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, conf
     return TokenLoss(clipped.where(clipped > plain, plain), {"clip_fraction": (clipped > plain).float()})
 
 
-def _as_they_are(rewards: Tensor, config: AlgorithmConfig) -> Tensor:
-    return rewards
-
-
 PPO = Algorithm(
-    advantage=_as_they_are,
+    advantage=lambda rewards, config: rewards,
     loss=token_ratio_loss,
     needs=["values"],
     skip_zero_advantage=True,

@@ -5,20 +5,21 @@ from __future__ import annotations
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
+from relax_core.activity import Activity
 from relax_core.cluster import checks
 from relax_core.cluster.bus import transfer_queue_bus
 from relax_core.cluster.runtime import RayRuntime
 from relax_core.cluster.session import Cluster, ray_session
 from relax_core.cluster.status import StatusReporter
-from relax_core.components import ModelLoader, ModelSpecs, Task, Worker
+from relax_core.components import ModelLoader, Worker
 from relax_core.controller import Controller
 from relax_core.health import HealthMonitor
-from relax_core.host import Host, build_roles
+from relax_core.host import Host
 from relax_core.job_config import JobConfig
 from relax_core.layout import Layout
 from relax_core.pipeline import Pacing
@@ -77,38 +78,25 @@ def joined_cluster(config: JobConfig, save: Path, load: Path | None) -> Iterator
         yield cluster
 
 
-@dataclass(frozen=True, kw_only=True)
-class _HostFactory:
-    """It is pickled, and called in each process of the run, which reads the models and the data for itself."""
+def _host_factory(
+    job: Job, config: JobConfig, bus: SampleBus, runtime: Runtime, open_models: Callable[[Worker], ModelLoader]
+) -> Callable[..., Host]:
+    """The result is pickled, and called in each process of the run, which reads the models and the data for itself."""
+    assert job.engine_pool is not None
+    # Taken out here, so that the job and its data are not pickled with the function.
+    steps, open_task, open_router = job.steps, job.task.factory(config), job.engine_pool.router
 
-    config: JobConfig
-    steps: int
-    bus: SampleBus
-    runtime: Runtime
-    models: Callable[[Worker], ModelLoader]
-    task: Callable[[ModelSpecs], Task]
-    router: Callable[[Runtime], Engine]
+    def open_host(worker: Worker, rank: Rank | None = None) -> Host:
+        roles = [role for role in config.roles if _owner(role, config) == worker.role]
+        worker = replace(worker, rank=rank or worker.rank)
+        models, router = open_models(worker), cache(partial(open_router, runtime))
+        context = RoleContext(config, steps, bus, runtime, models, partial(open_task, models), router)
+        host = Host(worker.role, roles, context, worker.rank.index)
+        if worker.role == ROLLOUT.name:
+            host.parts["router"] = router()
+        return host
 
-    def __call__(self, worker: Worker, rank: Rank | None = None) -> Host:
-        roles = [role for role in self.config.roles if _owner(role, self.config) == worker.role]
-        models = self.models(replace(worker, rank=rank) if rank else worker)
-        built: dict[str, object] = {}
-
-        def open_router() -> Engine:
-            built["router"] = router = self.router(self.runtime)
-            return router
-
-        context = RoleContext(
-            config=self.config,
-            steps=self.steps,
-            bus=self.bus,
-            runtime=self.runtime,
-            models=models,
-            task=partial(self.task, models),
-            engine=open_router,
-        )
-        built |= build_roles(roles, context, rank.index if rank else 0)
-        return Host(worker.role, built, models)
+    return open_host
 
 
 def _owner(role: Role[Any], config: JobConfig) -> str:
@@ -137,31 +125,21 @@ async def running_on(
         # Gloo listens on the address that reaches the coordinator, and a private cluster has no other node.
         host = config.service_host if config.ray_address else "127.0.0.1"
         models = stack.enter_context(job.backends.on_cluster(config, job.steps, host, token))
-        status = StatusReporter(folder, runtime, bus, on_status, steps_in_flight=pacing.lookahead + 1)
+        activity = Activity(folder / "trace.json")
         health = HealthMonitor(
             timeout=config.heartbeat_timeout,
             max_restarts=config.max_restarts,
-            on_report=status.activity.report,
+            on_report=activity.report,
             on_unhealthy=import_function(config.on_unhealthy) if config.on_unhealthy else lambda name, cause: None,
         )
-        factory = _HostFactory(
-            config=config,
-            steps=job.steps,
-            bus=bus,
-            runtime=runtime,
-            models=models,
-            task=job.task.factory(config),
-            router=job.engine_pool.router,
-        )
+        factory = _host_factory(job, config, bus, runtime, models)
         placements, workers = layout.packed(cluster.nodes), _workers(layout, len(cluster.nodes))
 
         def service(name: str) -> Service:
-            watch = status.activity.watch
-            if name == ACTOR.name:
-                return RankedService(placements[name], name, partial(factory, workers[name]), runtime, watcher=watch)
             if name == ROLLOUT.name:  # Its entry in the layout is for the engines. The role itself needs no GPU.
-                return Service(name, partial(factory, Worker(role=name)), runtime, Placement(), watch)
-            return Service(name, partial(factory, workers[name]), runtime, placements[name][0], watch)
+                return Service(name, partial(factory, Worker(role=name)), runtime, watcher=activity.watch)
+            kind = RankedService if name == ACTOR.name else Service
+            return kind(name, partial(factory, workers[name]), runtime, placements[name], activity.watch)
 
         services = {name: service(name) for name in layout.roles}
         rollout, actor = services[ROLLOUT.name], services[ACTOR.name]
@@ -176,7 +154,8 @@ async def running_on(
             check_capacity=partial(layout.require, cluster.resources),
         )
         rollout.after_restart = engines.announce
-        await stack.enter_async_context(status.running(controller, health))
+        status = StatusReporter(controller, health, activity, runtime, bus, on_status, pacing.lookahead + 1)
+        await stack.enter_async_context(status.running())
 
         logger.info("Starting %s.", layout.describe())
         for stop in (*(service.stop for service in services.values()), engines.stop):

@@ -17,7 +17,7 @@ class Address:
     born: float
     """When the process began. With `pid`, it tells the process from those of other machines and other times."""
     gpus: str
-    """The ids of those that Ray gave it, with commas between."""
+    """The ids of the GPUs that Ray gave the process, separated by commas."""
 
 
 def publish(scope: str, name: str, address: Address) -> None:

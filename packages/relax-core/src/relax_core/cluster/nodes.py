@@ -47,16 +47,11 @@ def _ask(placements: Iterable[Placement], question: Callable[[], Result]) -> lis
     """Every node that fits is asked, as a process that restarts may land on any of them."""
     needs = [bundle(placement) for placement in placements]
     task: Any = ray.remote(lambda: question())
-    asked = [
-        (
-            node["NodeManagerAddress"],
-            task.options(
-                num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            ).remote(),
-        )
-        for node in ray.nodes()  # type: ignore[no-untyped-call]
-        if node["Alive"] and any(_fits(need, node["Resources"]) for need in needs)
-    ]
+    asked = []
+    for node in ray.nodes():  # type: ignore[no-untyped-call]
+        if node["Alive"] and any(_fits(need, node["Resources"]) for need in needs):
+            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            asked.append((node["NodeManagerAddress"], task.options(num_cpus=0, scheduling_strategy=there).remote()))
     answers = []
     for address, reply in asked:
         try:

@@ -17,6 +17,7 @@ from relax_core.errors import ServiceLostError
 from relax_core.imports import importing_torch
 
 _OVERTAKING_SECONDS = 300
+"""How long a cancellation that arrived before its call is remembered."""
 
 
 class Replica:

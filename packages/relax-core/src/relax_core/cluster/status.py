@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 from relax_core.activity import Activity
@@ -12,60 +12,57 @@ from relax_core.cluster.runtime import RayRuntime
 from relax_core.controller import Controller
 from relax_core.health import HealthMonitor
 from relax_core.seams.bus import SampleBus
-from relax_core.service import Service
+from relax_core.service import Service, cancel_all
 
 _PERIOD_SECONDS = 1.0
 
 
+@dataclass
 class StatusReporter:
-    def __init__(
-        self,
-        folder: Path,
-        runtime: RayRuntime,
-        bus: SampleBus,
-        on_status: Callable[[dict[str, Any]], None],
-        *,
-        steps_in_flight: int,
-    ) -> None:
-        self.activity = Activity(folder / "trace.json")
-        self.url: str | None = None
-        """The scaling API's. It is unset until every service has started."""
-        self._on_status, self._runtime, self._bus, self._steps_in_flight = on_status, runtime, bus, steps_in_flight
+    controller: Controller
+    health: HealthMonitor
+    activity: Activity
+    runtime: RayRuntime
+    bus: SampleBus
+    on_status: Callable[[dict[str, Any]], None]
+    steps_in_flight: int
+    url: str | None = None
+    """The scaling API's. It is unset until every service has started."""
 
     @asynccontextmanager
-    async def running(self, controller: Controller, health: HealthMonitor) -> AsyncIterator[None]:
-        async def keep_current() -> None:
-            while True:
-                # A full disk or a dead bus ends the run through the Controller, with a better message.
-                with suppress(OSError, RuntimeError):
-                    self._report(controller, health, await self._details(controller, health))
-                await asyncio.sleep(_PERIOD_SECONDS)
-
-        task = asyncio.create_task(keep_current())
+    async def running(self) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._keep_current())
         try:
             yield
         finally:
-            task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
+            await cancel_all([task])
             with suppress(OSError):  # An error here would hide why the run ended.
-                self._report(controller, health, {"state": "ended"})
+                self._report({"state": "ended"})
 
-    def _report(self, controller: Controller, health: HealthMonitor, details: dict[str, Any]) -> None:
-        self._on_status({"time": time.time(), "version": controller.version, "restarts": health.causes} | details)
+    async def _keep_current(self) -> None:
+        while True:
+            # A full disk or a dead bus ends the run through the Controller, with a better message.
+            with suppress(OSError, RuntimeError):
+                self._report(await self._details())
+            await asyncio.sleep(_PERIOD_SECONDS)
+
+    def _report(self, details: dict[str, Any]) -> None:
+        common = {"time": time.time(), "version": self.controller.version, "restarts": self.health.causes}
+        self.on_status(common | details)
         self.activity.flush()
 
-    async def _details(self, controller: Controller, health: HealthMonitor) -> dict[str, Any]:
-        steps = range(controller.version + 1, controller.version + 1 + self._steps_in_flight)
+    async def _details(self) -> dict[str, Any]:
+        first = self.controller.version + 1
         return {
             "state": "running" if self.url else "starting",
             "url": self.url,
-            "bus": {step: await self._bus.count(step) for step in steps},
-            "services": {service.name: await self._service(service) for service in health.services},
+            "bus": {step: await self.bus.count(step) for step in range(first, first + self.steps_in_flight)},
+            "services": {service.name: await self._service(service) for service in self.health.services},
         }
 
     async def _service(self, service: Service) -> dict[str, Any]:
         if service.failure or not service.running:
             return {"state": "restarting", "pids": [], "doing": []}
-        pids = [await self._runtime.pid(member) for member in service.members]
+        pids = [await self.runtime.pid(member) for member in service.members]
         report = self.activity.reports.get(service.name, {})
         return {"state": "up", "pids": pids, "doing": self.activity.doing(service.name), **report}

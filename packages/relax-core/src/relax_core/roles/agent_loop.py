@@ -1,4 +1,4 @@
-"""The AgentLoop role: from a prompt to a trajectory of several turns."""
+"""The agent loop: from a prompt to a trajectory of several turns."""
 
 import asyncio
 from functools import partial
@@ -62,9 +62,8 @@ class AgentLoop:
             if not isinstance(fault.result(), EpisodeError):
                 raise fault.result()
             return episode.samples(str(fault.result()))
-        return episode.samples(
-            "cancelled: the agent raised CancelledError" if playing.cancelled() else playing.result()
-        )
+        error = "cancelled: the agent raised CancelledError" if playing.cancelled() else playing.result()
+        return episode.samples(error)
 
     async def _play(self, episode: Episode) -> str | None:
         """The error, if there is one."""

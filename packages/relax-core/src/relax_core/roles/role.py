@@ -38,7 +38,7 @@ class Learner(Stage, Protocol):
     async def load(self, directory: Path, /) -> None: ...
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RoleContext:
     """What a role is built from, in the process where it will live."""
 

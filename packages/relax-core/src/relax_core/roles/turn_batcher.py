@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from itertools import islice
 
-# After this long a batch goes without the episodes that are late, which may be waiting for a lock that a held one has.
+# After this long a batch goes without its late episodes, which may be waiting for a lock that a held episode owns.
 PATIENCE_SECONDS = 10.0
 
 

@@ -1,1 +1,1 @@
-"""The five protocols behind which the embedded parts and their at-scale peers are interchangeable."""
+"""The five protocols that the parts of a one-process run and those of a run on Ray both implement."""

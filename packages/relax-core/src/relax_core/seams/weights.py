@@ -1,7 +1,5 @@
 """How new weights reach the engines."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Protocol
 

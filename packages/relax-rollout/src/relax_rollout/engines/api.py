@@ -4,24 +4,18 @@ import hmac
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, cast
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from relax_core import InputError, is_loopback
 from relax_rollout.engines.manager import RolloutManager
-from relax_rollout.engines.scaling import ScaleRequest, ScalingConflictError
+from relax_rollout.engines.scaling import Direction, ScaleRequest, ScalingConflictError
 from relax_rollout.limits import MAX_SCALING_REQUEST_BYTES
 
 MAX_REPLICAS = 1024
 _SHUTDOWN_SECONDS = 1
-
-
-class _RefusalError(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 @asynccontextmanager
@@ -52,7 +46,7 @@ def _application(manager: RolloutManager, token: str | None) -> web.Application:
         try:
             _admit(request, token)
             return await handler(request)
-        except (_RefusalError, web.HTTPClientError) as error:
+        except web.HTTPClientError as error:
             status, message = error.status, str(error)
         except InputError as error:
             status, message = 400, str(error)
@@ -62,14 +56,14 @@ def _application(manager: RolloutManager, token: str | None) -> web.Application:
         return web.json_response({"error": message}, status=status, headers=headers)
 
     def named(request: web.Request, direction: str) -> ScaleRequest:
-        found = manager.request(request.match_info["id"])
+        found = manager.requests.get(request.match_info["id"])
         if found is None or found.direction != direction:
-            raise _RefusalError(404, f"No {direction} request has that id.")
+            raise web.HTTPNotFound(reason=f"No {direction} request has that id.")
         return found
 
     async def scale(request: web.Request) -> web.Response:
-        submit = manager.scale_out if request.match_info["direction"] == "scale_out" else manager.scale_in
-        return web.json_response(submit(_target(await request.read())).describe())
+        direction = cast(Direction, request.match_info["direction"])
+        return web.json_response(manager.scale(direction, _target(await request.read())).describe())
 
     async def progress(request: web.Request) -> web.Response:
         return web.json_response(named(request, request.match_info["direction"]).describe())
@@ -82,14 +76,10 @@ def _application(manager: RolloutManager, token: str | None) -> web.Application:
         return web.json_response({"engines": manager.engines()})
 
     application = web.Application(middlewares=[guard], client_max_size=MAX_SCALING_REQUEST_BYTES)
-    application.add_routes(
-        [
-            web.post("/rollout/{direction:scale_out|scale_in}", scale),
-            web.get("/rollout/{direction:scale_out|scale_in}/{id}", progress),
-            web.post("/rollout/scale_out/{id}/cancel", cancel),
-            web.get("/rollout/engines", engines),
-        ]
-    )
+    application.router.add_post("/rollout/{direction:scale_out|scale_in}", scale)
+    application.router.add_get("/rollout/{direction:scale_out|scale_in}/{id}", progress)
+    application.router.add_post("/rollout/scale_out/{id}/cancel", cancel)
+    application.router.add_get("/rollout/engines", engines)
     return application
 
 
@@ -98,13 +88,13 @@ def _admit(request: web.Request, token: str | None) -> None:
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
         matches = hmac.compare_digest(*(text.encode(errors="surrogateescape") for text in (given, token)))
         if scheme.lower() != "bearer" or not matches:
-            raise _RefusalError(401, "Send the token in the header 'Authorization: Bearer TOKEN'.")
+            raise web.HTTPUnauthorized(reason="Send the token in the header 'Authorization: Bearer TOKEN'.")
     elif not is_loopback(_without_port(request.host)):
         # A web page can point a name of its own at loopback, and the browser then lets it send anything.
-        raise _RefusalError(403, "Without a token, address this API as localhost or by a loopback address.")
+        raise web.HTTPForbidden(reason="Without a token, address this API as localhost or by a loopback address.")
     # A page can post a form or plain text to any address, but not JSON.
     if request.method == "POST" and request.content_type != "application/json":
-        raise _RefusalError(415, "Send the header 'Content-Type: application/json'.")
+        raise web.HTTPUnsupportedMediaType(reason="Send the header 'Content-Type: application/json'.")
 
 
 def _target(body: bytes) -> int:

@@ -1,4 +1,4 @@
-"""Keeps the wanted number of engines running, and the router told of them."""
+"""Keeps the wanted number of engines running, and tells the router which they are."""
 
 import asyncio
 import itertools
@@ -43,7 +43,7 @@ class RolloutManager:
         self._serials = itertools.count()
         self._slots: list[Slot] = []
         self._lost: list[str] = []
-        self._requests: dict[str, ScaleRequest] = {}
+        self.requests: dict[str, ScaleRequest] = {}
         self._latest: ScaleRequest | None = None
         self._preparing: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -80,17 +80,6 @@ class RolloutManager:
     def engines(self) -> list[dict[str, str]]:
         return [{"name": slot.service.name, "status": slot.state.value} for slot in self._slots]
 
-    def scale_out(self, target: int) -> ScaleRequest:
-        """Begin to grow to `target` engines. Either all the new ones join or none does."""
-        return self._submit("scale_out", target)
-
-    def scale_in(self, target: int) -> ScaleRequest:
-        """Begin to shrink to `target` engines."""
-        return self._submit("scale_in", target)
-
-    def request(self, request_id: str) -> ScaleRequest | None:
-        return self._requests.get(request_id)
-
     def cancel(self, request: ScaleRequest) -> None:
         """Begin to roll a scale-out back."""
         if request is self._latest and self._preparing and not self._preparing.done():
@@ -99,7 +88,8 @@ class RolloutManager:
         elif request.state is not ScaleState.CANCELLED:
             raise ScalingConflictError(f"Request {request.id} is {request.state}, and can no longer be cancelled.")
 
-    def _submit(self, direction: Direction, target: int) -> ScaleRequest:
+    def scale(self, direction: Direction, target: int) -> ScaleRequest:
+        """Begin to grow or shrink to `target` engines. Either all the new ones join or none does."""
         _at_least_one(target)
         if not self._running:
             raise ScalingConflictError("The engines are not running.")
@@ -120,9 +110,9 @@ class RolloutManager:
             self._spawn(self._shrink(request))
         else:
             request.end(ScaleState.NOOP)
-        self._latest = self._requests[request.id] = request
-        if len(self._requests) > _MAX_REMEMBERED_REQUESTS:
-            del self._requests[next(iter(self._requests))]
+        self._latest = self.requests[request.id] = request
+        if len(self.requests) > _MAX_REMEMBERED_REQUESTS:
+            del self.requests[next(iter(self.requests))]
         return request
 
     async def _prepare(self, request: ScaleRequest, slots: list[Slot]) -> None:

@@ -72,7 +72,7 @@ class EnginePool(RolloutManager):
         slot = self._free.pop(0) if self._free else self._spare
         assert slot is not None
         factory = partial(_served_engine, self._models, name, slot.url)
-        service = _EngineService(name, factory, self._rollout.runtime, slot.placement, self._rollout.watcher)
+        service = _EngineService(name, factory, self._rollout.runtime, [slot.placement], self._rollout.watcher)
         service.release = partial(self._free.append, slot)
         return service
 
@@ -91,7 +91,7 @@ class _EngineService(Service):
 
     async def start(self) -> None:
         await super().start()
-        if self._placements[0].borrowed_gpus:
+        if self.placements[0].borrowed_gpus:
             # It may be the trainer's turn on these GPUs. The router wakes the engine when it is not.
             await client(ServedEngine, self.call).sleep()
 
