@@ -33,8 +33,16 @@ def check_export_target(config: TrainConfig) -> None:
         raise InputError(
             f"save_hf: {target} holds no model, and its {min(found).name} would be lost. Choose another folder."
         )
-    if any(target.glob("[!.]*")) and not (config.overwrite or _continues_export(config, target)):
+    resumed = config.load if config.trains and config.destination.resumes_in_place else None
+    is_its_export = resumed is not None and exported_step(target, resumed) is not None
+    if any(target.glob("[!.]*")) and not (config.overwrite or is_its_export):
         raise InputError(f"save_hf: {target} is not empty. Choose another folder, or add --overwrite.")
+
+
+def export_flags(config: TrainConfig) -> list[str]:
+    """These are not stored with the run, so a resume must give them again."""
+    flags = ["--save-hf", str(config.save_hf)] if config.save_hf else []
+    return flags if config.checkpoint == "last" else [*flags, "--checkpoint", config.checkpoint]
 
 
 def export_size(model: ModelSpec, config: TrainConfig) -> int:
@@ -74,8 +82,3 @@ def export(model: ModelSpec, checkpoint: Checkpoint, config: TrainConfig) -> Non
 
 def _chosen_dtype(config: TrainConfig) -> torch.dtype | None:
     return {"float32": torch.float32, "bfloat16": torch.bfloat16}.get(config.dtype)
-
-
-def _continues_export(config: TrainConfig, target: Path) -> bool:
-    resumes = config.trains and config.destination.resumes_in_place
-    return bool(config.load and resumes and exported_step(target, config.load) is not None)

@@ -5,7 +5,7 @@ import logging
 import shlex
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 from transformers.utils.logging import disable_progress_bar
 
 from relax_app.checkpoint import Checkpoint
-from relax_app.config import RunConfig, TrainConfig
+from relax_app.config import TrainConfig
 from relax_app.derived import DERIVED
-from relax_app.export import check_export_target, export
+from relax_app.export import check_export_target, export, export_flags
 from relax_app.layering import storable
 from relax_app.plan import Plan, make_plan, pinned
 from relax_app.recorder import FolderRecorder
@@ -83,23 +83,18 @@ def check_checkpoint_choice(plan: Plan) -> None:
 def _starting_point(plan: Plan) -> Checkpoint | None:
     """The checkpoint that this invocation resumes or evaluates, checked against the plan."""
     check_checkpoint_choice(plan)
-    if checkpoint := Checkpoint.to_load(plan.config):
-        checkpoint.require(plan.models, plan.task.data)
-        if plan.config.trains:
-            _check_schedule(plan, checkpoint)
-    return checkpoint
-
-
-def _check_schedule(plan: Plan, start: Checkpoint) -> None:
-    config, step = plan.config, start.step
-    if plan.job.steps < step:
-        raise InputError(
-            f"num_rollout: {start.run} is already at step {step}, past {plan.job.steps}. Ask for more steps."
-        )
+    config, steps = plan.config, plan.job.steps
+    if start := Checkpoint.to_load(config):
+        start.require(plan.models, plan.task.data)
+    if not (start and config.trains):
+        return start
+    if (step := start.step) > steps:
+        raise InputError(f"num_rollout: {start.run} is already at step {step}, past {steps}. Ask for more steps.")
     if config.checkpoint.isdigit() and int(config.checkpoint) < step:
         if not config.destination.resumes_in_place:
             raise InputError(f"checkpoint: a new --save folder begins at step {step}, after {config.checkpoint}.")
         Checkpoint.read(start.run, config.checkpoint)  # Fail now if it is missing, not after training.
+    return start
 
 
 async def _run_training(
@@ -161,19 +156,23 @@ def _description(plan: Plan) -> RunDescription:
 async def _run_evaluation(plan: Plan, start: Checkpoint | None, should_stop: Callable[[], bool]) -> Metrics:
     """The metrics go to a run folder only if --save names a new one."""
     config = plan.config
-    if config.save and not config.destination.resumes_in_place:
-        with config.destination.hold() as folder:
-            if metrics := await _evaluate(plan, start, should_stop):
-                _description(plan).store_evaluation(folder, start, metrics)
-                write_run_report(folder.path)
-        return metrics
-    return await _evaluate(plan, start, should_stop)
+    has_folder = config.save and not config.destination.resumes_in_place
+    with config.destination.hold() if has_folder else nullcontext() as folder:
+        async with plan.job.running(should_stop) as controller:
+            if start:
+                await controller.restore(start.state, start.directory)
+            metrics = await controller.evaluate()
+        if start and config.save_hf and not should_stop():
+            await on_device(export, plan.models.policy, start, config)
+        if folder and metrics:
+            _description(plan).store_evaluation(folder, start, metrics)
+            write_run_report(folder.path)
+    return metrics
 
 
 def _run_export(config: TrainConfig) -> str:
     """Returns a description of the export."""
     assert config.load is not None
-    assert config.save_hf is not None
     model, checkpoint = model_for("actor", config), Checkpoint.read(config.load, config.checkpoint)
     checkpoint.require(Models(policy=model))
     if not config.dry_run:
@@ -181,26 +180,10 @@ def _run_export(config: TrainConfig) -> str:
     return f"step {checkpoint.step} of {config.load} to {config.save_hf}"
 
 
-async def _evaluate(plan: Plan, start: Checkpoint | None, should_stop: Callable[[], bool]) -> Metrics:
-    async with plan.job.running(should_stop) as controller:
-        if start:
-            await controller.restore(start.state, start.directory)
-        metrics = await controller.evaluate()
-    if start and plan.config.save_hf and not should_stop():
-        await on_device(export, plan.models.policy, start, plan.config)
-    return metrics
-
-
 def _lacks_evaluation(plan: Plan, run: Path, step: int) -> bool:
     """Whether the step's evaluation is missing, because a stop request saves without waiting for it."""
     is_due = step > 0 and bool(plan.task.data.evals) and plan.job.schedule.evaluates_at(step)
     return is_due and not any(eval_rewards(row) for row in read_metrics(run) if row["step"] == step)
-
-
-def export_flags(config: RunConfig) -> list[str]:
-    """These are not stored with the run, so a resume must give them again."""
-    flags = ["--save-hf", str(config.save_hf)] if config.save_hf else []
-    return flags if config.checkpoint == "last" else [*flags, "--checkpoint", config.checkpoint]
 
 
 def _run_coroutine(coroutine: Coroutine[Any, Any, Result]) -> Result:

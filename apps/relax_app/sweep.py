@@ -13,12 +13,12 @@ import torch
 
 from relax_app.config import TrainConfig
 from relax_app.derived import DERIVED
-from relax_app.export import check_export_target, export_size, is_exported
+from relax_app.export import check_export_target, export_flags, export_size, is_exported
 from relax_app.grid import grid_keys, varied_keys
 from relax_app.layering import FILE_PREMISES, INVOCATION, compose, storable
 from relax_app.plan import load_task, make_plan, pinned
 from relax_app.scores import eval_rewards
-from relax_app.single_run import check_checkpoint_choice, export_flags, run_one
+from relax_app.single_run import check_checkpoint_choice, run_one
 from relax_app.unused_settings import refuse_unused
 from relax_backends import LoraConfig, model_for
 from relax_core import InputError

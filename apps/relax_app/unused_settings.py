@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from relax_app.config import TrainConfig
 from relax_app.grid import set_by_every_arm
@@ -36,8 +36,7 @@ _FOR_EVALUATION_SETS = {
 }
 
 
-@dataclass(frozen=True)
-class _Unused:
+class _Unused(NamedTuple):
     names: Collection[str]
     reason: str
     causes: Collection[str]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
@@ -15,20 +16,20 @@ FORMAT_VERSION = 2
 """The version of the run folder as a whole."""
 
 
+@dataclass
 class Manifest:
     """An append-only log. A name is recorded before its file is written, so a kill leaves no file unaccounted for.
 
     Names are relative to the folder. One that ends in `/` is a run folder inside it, with a manifest of its own.
     """
 
-    def __init__(self, folder: Path, names: Iterable[str] = (), *, started: bool = False, saved: bool = False) -> None:
-        self.folder = folder
-        self.names = set(names)
-        self.started = started
-        """Whether the run got as far as storing its settings. Before that, it has nothing to lose."""
-        self.saved = saved
-        """Whether the run has ever completed a checkpoint."""
-        self._is_stored = False
+    folder: Path
+    names: set[str] = field(default_factory=set)
+    started: bool = False
+    """Whether the run got as far as storing its settings. Before that, it has nothing to lose."""
+    saved: bool = False
+    """Whether the run has ever completed a checkpoint."""
+    _is_stored: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -23,11 +23,9 @@ class Progress:
         self._start = start
         self._unit = unit
         self._began = time.monotonic()
-        self._bar: rich.progress.Progress | None = None
+        self._bar = _terminal_bar()
 
     def __enter__(self) -> Self:
-        self._began = time.monotonic()
-        self._bar = _terminal_bar()
         if self._bar is not None:
             self._bar.add_task(self._count(self._start), total=self._total, completed=self._start, details="")
             self._bar.start()

@@ -47,7 +47,7 @@ class SavedCheckpoint(ABC):
         return DamagedError(f"{self.directory / STATE} is damaged{Checkpoints(self.run).recovery_hint(self.step)}")
 
     def to_copy(self, config: RunOptions) -> list[Path]:
-        """The checkpoints that a run takes along if it resumes in a new folder: this one and the best.
+        """The checkpoints that a run copies if it resumes in a new folder: this one and the best.
 
         The best is also verified if it will be exported, so that damage is found before the training.
         """
