@@ -18,6 +18,7 @@ from pettingzoo import ParallelEnv
 from gsp_agents import Actor, Head, Learner, Parts, PettingZooEnvironment, StepError, TrainingLoop, Update, evaluate
 from gsp_agents.actions import random_policy
 from gsp_agents.learners.dqn import Dqn
+from gsp_agents.networks import Mlp, frozen_copy
 from gsp_buffers import Batch
 from swarm_app import train
 
@@ -135,7 +136,8 @@ def test_masks_random_actions_are_uniform_over_those_allowed(gym):
 @pytest.mark.parametrize("weight", [None, np.float32([1, 0.5, 0.2])])
 def test_masks_target_is_the_best_allowed_value(small, gym, scheme, weight):
     config = Actor(small | {"learning_scheme": scheme}, gym(Doors).spec).config
-    learner, rng = Dqn(config, 2, 4, torch.device("cpu")), np.random.default_rng(0)
+    q = Mlp(2, config.widths, 4)
+    learner, rng = Dqn(config, torch.device("cpu"), q, frozen_copy(q)), np.random.default_rng(0)
     with torch.no_grad():
         learner.head.q.layers[-1].bias += torch.tensor([0, 10, 20, 30])
         learner.target.layers[-1].bias += torch.tensor([20, 10, 0, 30])

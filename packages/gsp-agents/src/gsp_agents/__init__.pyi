@@ -36,13 +36,13 @@ from .simulators.external import SimulatorError as SimulatorError
 from .simulators.external import format_address as format_address
 from .simulators.gymnasium import GymnasiumEnvironment as GymnasiumEnvironment
 from .simulators.pettingzoo import PettingZooEnvironment as PettingZooEnvironment
+from .simulators.registry import OpenOptions as OpenOptions
+from .simulators.registry import Simulator as Simulator
 from .simulators.registry import find_simulator as find_simulator
 from .simulators.registry import make_simulator as make_simulator
 from .simulators.registry import register_simulator as register_simulator
 from .simulators.registry import simulator_names as simulator_names
 from .simulators.registry import simulator_prefix as simulator_prefix
-from .simulators.simulator import OpenOptions as OpenOptions
-from .simulators.simulator import Simulator as Simulator
 from .sizes import replay_bytes as replay_bytes
-from .threads import cpu_threads as cpu_threads
 from .training import TrainingLoop as TrainingLoop
+from .training import cpu_threads as cpu_threads

@@ -11,7 +11,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
-from gsp_agents import custom_modules, storage
+from gsp_agents import storage
 from gsp_agents.actions import in_task_units, random_indices
 from gsp_agents.config import ActorConfig, ConfigSource, actor_config
 from gsp_agents.environment import Array, Spec, Step, StepError
@@ -19,10 +19,9 @@ from gsp_agents.experience import Experience
 from gsp_agents.learners import build_learner
 from gsp_agents.learners.learner import Learner
 from gsp_agents.networks import require_finite
-from gsp_agents.parts import NO_PARTS, Parts
+from gsp_agents.parts import NO_PARTS, Parts, optimizer_arrays, restore_optimizers, seeded_update
 from gsp_agents.policy import Policy
-from gsp_agents.predictor_training import DdpgTrainer, RegressionTrainer
-from gsp_agents.predictors import build_predictor
+from gsp_agents.predictors import DdpgTrainer, RegressionTrainer, build_predictor
 from gsp_agents.sizes import FLOAT_BYTES, Sizes
 from gsp_agents.team import Ablation, Team
 
@@ -129,7 +128,7 @@ class Actor:
         self.updates += 1
         if not self._has_custom_learner and self._custom_predictor is None:
             return self._update()
-        with custom_modules.updating(self._custom_predictor, self.device, config.seed, self.updates):
+        with seeded_update(self._custom_predictor, self.device, config.seed, self.updates):
             return self._update()
 
     def team(
@@ -138,7 +137,7 @@ class Actor:
         """The current policy without exploration, with its own recurrent state. It adds nothing to replay.
 
         An `ablation` gives the learner zero, or the target's newest true value, in place of the prediction.
-        `seed` chooses which messages are interruption.
+        `seed` chooses which messages are lost.
         """
         return Team(self._policy, worlds or self.spec.worlds, np.random.default_rng(seed), ablation)
 
@@ -170,9 +169,9 @@ class Actor:
             "policy": _arrays(self._policy),
             "trained": _arrays(self._trained),
             "episodes": self._episode_state(),
+            **{name: buffer.state(copy=False) for name, buffer in self._buffers().items()},
+            "optimizers": optimizer_arrays(self._learner),
         }
-        groups |= {name: buffer.state(copy=False) for name, buffer in self._buffers().items()}
-        groups["optimizers"] = custom_modules.optimizer_arrays(self._learner)
         storage.write(path, "actor", header, groups)
 
     @classmethod
@@ -221,7 +220,7 @@ class Actor:
 
     def _restore_trained(self, groups: storage.Groups) -> None:
         _load(self._trained, groups["trained"])
-        custom_modules.restore_optimizers(self._learner, groups.get("optimizers", {}))
+        restore_optimizers(self._learner, groups.get("optimizers", {}))
 
     def _restore_experience(self, path: storage.PathLike, groups: storage.Groups) -> None:
         buffers = {name: copy(buffer) for name, buffer in self._buffers().items()}

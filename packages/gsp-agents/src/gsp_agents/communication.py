@@ -35,8 +35,7 @@ class Topology:
 
 def ring_neighbors(robots: int, offsets: Array) -> Array:
     """[robots, offsets]: the robot at each of these offsets from each robot."""
-    places: Array = (np.arange(robots)[:, None] + offsets) % robots
-    return places
+    return (np.arange(robots)[:, None] + offsets) % robots
 
 
 class Radio:

@@ -14,11 +14,11 @@ _Width = Annotated[int, Field(ge=1, le=8192)]
 _BatchSize = Annotated[int, Field(ge=1, le=2**18)]
 
 
-class _Settings(BaseModel):
+class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
 
-class LearnerConfig(_Settings):
+class LearnerConfig(Settings):
     """Learning"""
 
     learning_scheme: Literal["DQN", "DDQN", "DDPG", "TD3", "RDDPG"] = "DDQN"
@@ -92,7 +92,7 @@ class LearnerConfig(_Settings):
         return self
 
 
-class ExplorationConfig(_Settings):
+class ExplorationConfig(Settings):
     """Exploration"""
 
     warmup: int = Field(1000, ge=0)
@@ -109,7 +109,7 @@ class ExplorationConfig(_Settings):
     """The standard deviation of the noise on continuous actions, as a share of their bound."""
 
 
-class EncoderConfig(_Settings):
+class EncoderConfig(Settings):
     """The LSTM of RDDPG and of the recurrent predictor"""
 
     recurrent_embedding_size: _Width = 256
@@ -122,7 +122,7 @@ class EncoderConfig(_Settings):
     """The width of the linear layer after the LSTM."""
 
 
-class GspConfig(_Settings):
+class GspConfig(Settings):
     """Global State Prediction"""
 
     gsp: bool = False
@@ -173,7 +173,7 @@ class GspConfig(_Settings):
         return self
 
 
-class RadioConfig(_Settings):
+class RadioConfig(Settings):
     """Messages between robots, under GSP or global knowledge"""
 
     message_loss: float = Field(0.0, ge=0, le=1)

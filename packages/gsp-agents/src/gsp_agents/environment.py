@@ -122,14 +122,12 @@ class Step:
 
     @property
     def ended(self) -> Array:
-        ended: Array = self.terminated | self.truncated | self.interrupted
-        return ended
+        return self.terminated | self.truncated | self.interrupted
 
     @property
     def working(self) -> Array:
         """[worlds, robots]: the robots whose observation and reward are valid."""
-        working: Array = self.alive & ~self.interrupted[:, None]
-        return working
+        return self.alive & ~self.interrupted[:, None]
 
     @property
     def acting(self) -> Array:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gsp_agents.environment import Array, Environment, Step
-from gsp_agents.horizon import Horizon
-from gsp_agents.targets import Target
+from gsp_agents.targets import Horizon, Target
 from gsp_agents.team import Team
 
 

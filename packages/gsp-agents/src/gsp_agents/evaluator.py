@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Literal, get_args
 
@@ -11,12 +12,13 @@ from gsp_agents.environment import Array, Environment, Step
 from gsp_agents.evaluation import evaluate
 from gsp_agents.shared_environment import SharedEnvironment
 from gsp_agents.simulators.external import ExperimentOver, SimulatorError
-from gsp_agents.simulators.simulator import Simulator
+from gsp_agents.simulators.registry import Simulator
 from gsp_agents.team import Ablation
 
 _ABLATION_METRICS = ("eval/success_rate", "eval/return")
 
 
+@dataclass(eq=False)
 class Evaluator:
     """Plays one episode in each world of `environment`, which `simulator` opened and the caller closes.
 
@@ -25,26 +27,20 @@ class Evaluator:
     Scoring raises InterruptedError once `should_stop` is true.
     """
 
-    def __init__(
-        self,
-        simulator: Simulator,
-        environment: Environment,
-        *,
-        episodes: int | None = None,
-        seed: int = 0,
-        ablations: bool = False,
-        should_stop: Callable[[], bool] = lambda: False,
-    ) -> None:
-        self.simulator, self.environment = simulator, environment
-        self._episodes = episodes or environment.spec.worlds
-        self._seed, self._ablations, self._should_stop = seed, ablations, should_stop
+    simulator: Simulator
+    environment: Environment
+    _: KW_ONLY
+    episodes: int | None = None
+    seed: int = 0
+    ablations: bool = False
+    should_stop: Callable[[], bool] = lambda: False
 
     def score(self, actor: Actor) -> dict[str, float]:
         spec, gsp = self.environment.spec, actor.config.gsp
-        team = partial(actor.team, spec.worlds, seed=self._seed)
+        team = partial(actor.team, spec.worlds, seed=self.seed)
         extra: dict[str, float] = {}
         # Ablations run first, so that the trajectories left in the environment are those of the real policy.
-        for ablation in get_args(Ablation) if self._ablations and gsp else ():
+        for ablation in get_args(Ablation) if self.ablations and gsp else ():
             scores = self._score(partial(team, ablation=ablation))
             extra |= {f"{name}_{ablation}": scores[name] for name in _ABLATION_METRICS if name in scores}
         if spec.transport or gsp:
@@ -54,7 +50,7 @@ class Evaluator:
     def score_baseline(self, name: Literal["scripted", "random"]) -> dict[str, float]:
         spec = self.environment.spec
         if name == "random":
-            policy = random_policy(spec, self._seed)
+            policy = random_policy(spec, self.seed)
         elif scripted := self.simulator.scripted_policy(continuous=not spec.action_count):
             policy = scripted
         else:
@@ -64,10 +60,10 @@ class Evaluator:
     def _score(self, make_policy: Callable[[], Callable[[Step], Array]]) -> dict[str, float]:
         environment = self.environment
         if not isinstance(environment, SharedEnvironment):
-            result = evaluate(make_policy(), environment, seed=self._seed, should_stop=self._should_stop)
+            result = evaluate(make_policy(), environment, seed=self.seed, should_stop=self.should_stop)
             return result.metrics | self.simulator.extra_metrics(environment, result)
         metrics: dict[str, float] = {}
-        environment.queue_evaluation(make_policy(), self._episodes, metrics.update)
+        environment.queue_evaluation(make_policy(), self.episodes or environment.spec.worlds, metrics.update)
         with suppress(ExperimentOver):
             environment.finish_evaluations(make_policy())
         if not metrics:

@@ -6,8 +6,8 @@ import numpy as np
 
 from gsp_agents.actions import in_task_units
 from gsp_agents.environment import Array, Step, StepError
-from gsp_agents.horizon import Horizon
-from gsp_agents.predictor_training import DdpgTrainer, LabelledPredictions, RegressionTrainer
+from gsp_agents.predictors import DdpgTrainer, LabelledPredictions, RegressionTrainer
+from gsp_agents.targets import Horizon
 from gsp_agents.team import Choices, Team
 from gsp_buffers import ReplayBuffer, SequenceBuffer
 
@@ -63,12 +63,8 @@ class Experience:
             masks = {} if choices.allowed is None else {"next_action_mask": choices.allowed[completed]}
             self.buffer.add(inputs, action, reward, choices.inputs[completed], *ends, streams=rows, **masks)
             if self._target:
-                label = self._target.label(step)[completed]
-                self._add_labels(
-                    LabelledPredictions(
-                        rows, last["window"][rows], last["prediction"][rows], label, window[completed], *ends
-                    )
-                )
+                held = np.hstack([last["window"][rows], last["prediction"][rows], window[completed]])
+                self._add_labels(rows, held, self._target.label(step)[completed], *ends)
         last["awaited"][streams] = step.acting
         last["inputs"][streams], last["action"][streams] = choices.inputs, choices.action
         last["window"][streams], last["prediction"][streams] = window, choices.prediction
@@ -87,14 +83,13 @@ class Experience:
                 )
             if not np.isfinite(reward[completed]).all():
                 raise StepError("Your reward gave NaN or an infinity.")
-        rewards: Array = reward[completed]
-        return rewards
+        return reward[completed]
 
-    def _add_labels(self, rows: LabelledPredictions) -> None:
+    def _add_labels(self, streams: Array, held: Array, label: Array, terminated: Array, truncated: Array) -> None:
+        """`held` is each row's window, prediction and next window, which wait in the horizon for their label."""
         assert self._gsp is not None
-        held = np.hstack([rows.window, rows.prediction, rows.next_window])
-        ready, held, label = self.horizon.add(rows.streams, held, rows.label, rows.terminated | rows.truncated)
+        ready, held, label = self.horizon.add(streams, held, label, terminated | truncated)
         if ready.any():
             window, prediction, next_window = np.hsplit(held, [self._sizes.window, -self._sizes.window])
-            ends = rows.terminated[ready], rows.truncated[ready]
-            self._gsp.record(LabelledPredictions(rows.streams[ready], window, prediction, label, next_window, *ends))
+            ends = terminated[ready], truncated[ready]
+            self._gsp.record(LabelledPredictions(streams[ready], window, prediction, label, next_window, *ends))

@@ -1,10 +1,12 @@
-"""The training loop."""
+"""The training loop, and the CPU settings that suit it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 
 from gsp_agents import storage
 from gsp_agents.actor import Actor
@@ -90,3 +92,17 @@ class TrainingLoop:
 def _require_finite(metrics: dict[str, float]) -> None:
     if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
         raise FloatingPointError(f"{broken[0]} is no longer finite")
+
+
+@contextmanager
+def cpu_threads(count: int) -> Iterator[None]:
+    """Within the block, torch uses `count` threads and flushes denormal numbers to zero."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    # The weights and Adam state of dead units decay into denormals, which a CPU multiplies many times slower.
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(before)

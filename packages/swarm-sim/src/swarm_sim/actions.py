@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from swarm_sim.config import TransportConfig
 
@@ -11,23 +11,14 @@ DISCRETE_INCREMENT = 0.1
 
 
 class WheelActions:
-    def __init__(self, config: TransportConfig, worlds: int, continuous: bool) -> None:
-        self._shape = (worlds, config.num_robots, 2) if continuous else (worlds, config.num_robots)
+    def __init__(self, config: TransportConfig, continuous: bool) -> None:
         self._continuous = continuous
         self._bound = config.min_max_action
         levels = np.linspace(-DISCRETE_INCREMENT, DISCRETE_INCREMENT, config.options_per_action)
         self._table = np.array([(left, right) for left in levels for right in levels])
 
-    def increments(self, actions: ArrayLike) -> NDArray[np.float64]:
-        """[worlds, robots, 2], left then right."""
-        given = np.asarray(actions)
-        if given.shape != self._shape:
-            axes = "worlds, robots, wheels" if self._continuous else "worlds, robots"
-            raise ValueError(f"actions must have shape {self._shape} ({axes}), not {given.shape}")
-        return self.decode(given)
-
     def decode(self, given: NDArray[Any]) -> NDArray[np.float64]:
-        """Like `increments`, but for any number of worlds and robots."""
+        """[..., 2], left then right, from indices [...] or continuous actions [..., 2]."""
         if self._continuous:
             if given.dtype.kind not in "fiu" or not np.isfinite(given).all():
                 raise ValueError("continuous actions must be finite numbers")

@@ -1,13 +1,15 @@
 """The random part of an episode: its start, obstacles, gate, failures and payload."""
 
+import cmath
 import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
+from swarm_sim import arena, outline
 from swarm_sim.arena import GATE_THICKNESS, HALF_HEIGHT, OBSTACLE_RADIUS, ROBOT_RADIUS, SMALLEST_RING
 from swarm_sim.config import TransportConfig
-from swarm_sim.payload import Payload, draw_payload
 
 START_X, START_Y = (-9.1, -5.9), 4.1
 HAZARD_X, OBSTACLE_Y = (-5.0, 0.0), 4.5
@@ -16,6 +18,21 @@ NEVER = 2**62
 
 Point = tuple[float, float]
 Rectangle = tuple[float, float, float, float]
+
+
+@dataclass(frozen=True, eq=False)
+class Payload:
+    """Its outline, its mass, and where the robots grip it. Positions are relative to its centre, at zero yaw."""
+
+    corners: outline.Corners
+    """Empty for a disc."""
+    grips: NDArray[np.float64]
+    """[robots]: each robot's distance from the centre."""
+    centre_of_mass: complex
+    mass: float
+    inertia: float
+    friction: float
+    traction: float
 
 
 @dataclass(frozen=True)
@@ -43,6 +60,25 @@ def draw_episode(config: TransportConfig, random: np.random.Generator, gap: floa
         noise_key=int(random.random() * 2**53),
         payload=draw_payload(config, random),
     )
+
+
+def draw_payload(config: TransportConfig, random: np.random.Generator) -> Payload:
+    ranges = (config.payload_mass, config.ground_friction, config.wheel_traction)
+    *draws, direction = random.random(len(ranges) + 1).tolist()
+    mass, friction, traction = (
+        ends[0] + draw * (ends[-1] - ends[0]) for ends, draw in zip(ranges, draws, strict=True)
+    )
+    robots = config.num_robots
+    if config.payload_shape == "disc":
+        corners, grips = np.empty(0, np.complex128), np.full(robots, arena.ring_radius(robots))
+        centroid, gyration = 0j, arena.payload_radius(robots) ** 2 / 2
+    else:
+        corners = outline.random_corners(random) if config.payload_shape == "random" else config.corners
+        corners = corners * config.payload_growth
+        grips = outline.grip_distances(corners, np.exp(1j * math.tau * np.arange(robots) / robots), arena.GRIP_REACH)
+        centroid, gyration = outline.centroid_and_gyration(corners)
+    centre_of_mass = centroid + cmath.rect(config.mass_offset, math.tau * direction)
+    return Payload(corners, grips, centre_of_mass, mass, mass * gyration, friction, traction)
 
 
 def _draw_obstacles(random: np.random.Generator, count: int, start: Point, reach: float) -> list[Point]:

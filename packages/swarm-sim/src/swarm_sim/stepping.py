@@ -11,9 +11,8 @@ from swarm_sim.arena import AXLE, GOAL_RADIUS, GOAL_X, GOAL_Y, MAX_WHEEL_CM, RAY
 from swarm_sim.contacts import find_contacts, is_clear
 from swarm_sim.dynamics import next_velocity
 from swarm_sim.jit import cached, kernel, source_digest
-from swarm_sim.noise import add_noise
-from swarm_sim.proximity import RAY_LENGTH, sense, to_robot_frame
 from swarm_sim.records import SKIP, STEP, Floats, Record, Records, Shapes
+from swarm_sim.sensors import RAY_LENGTH, add_noise, sense, to_robot_frame
 from swarm_sim.tick import Tick
 
 

@@ -11,9 +11,8 @@ from swarm_sim.actions import WheelActions
 from swarm_sim.arena import MAX_WHEEL_CM, RAYS
 from swarm_sim.config import TransportConfig
 from swarm_sim.curriculum import GateCurriculum
-from swarm_sim.episode import NEVER, draw_episode
+from swarm_sim.episode import NEVER, Payload, draw_episode, draw_payload
 from swarm_sim.layout import Layout
-from swarm_sim.payload import Payload, draw_payload
 from swarm_sim.records import CONTACT, OBSERVE, ROBOT, SKIP, STEP, WORLD, Floats, pack_params
 from swarm_sim.tick import OBSERVATION_SIZE, Tick
 
@@ -33,7 +32,7 @@ class Transport:
         self.observation_size = OBSERVATION_SIZE
         self.action_count = config.options_per_action**2
 
-        self._actions = WheelActions(config, worlds, continuous)
+        self._actions = WheelActions(config, continuous)
         self._params = pack_params(config)
         self._curriculum = GateCurriculum(config)
         self._seed: int | None = None
@@ -69,7 +68,11 @@ class Transport:
         `active` [W] are not stepped, and their rows of the result are meaningless.
         """
         self._require_reset()
-        increments = self._actions.increments(actions)
+        given, shape = np.asarray(actions), (self.worlds, self.robots, 2) if self.continuous else self._robot.shape
+        if given.shape != shape:
+            axes = "worlds, robots, wheels" if self.continuous else "worlds, robots"
+            raise ValueError(f"actions must have shape {shape} ({axes}), not {given.shape}")
+        increments = self._actions.decode(given)
         modes = np.full(self.worlds, STEP, np.int8)
         if active is not None:
             mask = np.asarray(active)

@@ -1,10 +1,10 @@
 from .actor import Actor as Actor
+from .aids import Hyperparameters as Hyperparameters
 from .aids import NetworkAids as NetworkAids
 from .attention import AttentionEncoder as AttentionEncoder
 from .buffers import AttentionSequenceReplayBuffer as AttentionSequenceReplayBuffer
 from .buffers import ReplayBuffer as ReplayBuffer
 from .buffers import SequenceReplayBuffer as SequenceReplayBuffer
-from .hyperparameters import Hyperparameters as Hyperparameters
 from .mlps import DDQN as DDQN
 from .mlps import DQN as DQN
 from .mlps import DDPGActorNetwork as DDPGActorNetwork

@@ -1,4 +1,4 @@
-"""GSP-RL's `NetworkAids`: methods that build, run and train the networks of a `networks` dict."""
+"""GSP-RL's `Hyperparameters`, and its `NetworkAids`: methods that build, run and train a `networks` dict."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,15 +10,38 @@ from torch import Tensor
 
 from gsp_agents.compat.attention import AttentionEncoder
 from gsp_agents.compat.buffers import Transitions
-from gsp_agents.compat.hyperparameters import Hyperparameters
 from gsp_agents.compat.learning import TRAINED, LearnerCache, NetworkOptimizers, Networks, with_targets
 from gsp_agents.compat.mlps import DDQN, DQN, DDPGActorNetwork, DDPGCriticNetwork, TD3ActorNetwork, TD3CriticNetwork
 from gsp_agents.compat.recurrent import EnvironmentEncoder, RDDPGActorNetwork, RDDPGCriticNetwork
+from gsp_agents.config import actor_config
 from gsp_agents.environment import Array
 from gsp_agents.learners.learner import value_loss
 from gsp_agents.networks import TargetUpdater
 
+_KEYS = (
+    *("GAMMA", "TAU", "ALPHA", "BETA", "LR", "EPSILON", "EPS_MIN", "EPS_DEC", "NOISE", "WARMUP", "UPDATE_ACTOR_ITER"),
+    *("BATCH_SIZE", "MEM_SIZE", "REPLACE_TARGET_COUNTER", "GSP_LEARNING_FREQUENCY", "GSP_BATCH_SIZE"),
+)
+
 Arguments = Mapping[str, Any]
+
+
+class Hyperparameters:
+    """Numbers may be strings, because PyYAML reads `3e-05` as one. Keys other than GSP-RL's 16 are ignored."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        given = {key: value for key, value in config.items() if str(key).upper() in _KEYS}
+        if missing := [key for key in _KEYS if key not in map(str.upper, given)]:
+            raise KeyError(f"the config lacks {', '.join(missing)}")
+        checked = actor_config(given)
+        self.gamma, self.tau = checked.gamma, checked.tau
+        self.lr, self.alpha, self.beta = checked.lr, checked.alpha, checked.beta
+        self.epsilon, self.eps_min, self.eps_dec = checked.epsilon, checked.eps_min, checked.eps_dec
+        self.noise, self.warmup = checked.noise, checked.warmup
+        self.batch_size, self.mem_size = checked.batch_size, checked.mem_size
+        self.replace_target_ctr, self.update_actor_iter = checked.replace_target_counter, checked.update_actor_iter
+        self.gsp_learning_offset, self.gsp_batch_size = checked.gsp_learning_frequency, checked.gsp_batch_size
+        self.time_step = 0  # Counts TD3's noisy actions, for its warm-up.
 
 
 class NetworkAids(Hyperparameters):

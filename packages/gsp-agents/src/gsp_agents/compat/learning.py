@@ -18,7 +18,7 @@ from gsp_agents.config import ActorConfig
 from gsp_agents.learners.ddpg import ActorCritics, Ddpg
 from gsp_agents.learners.dqn import Dqn
 from gsp_agents.learners.learner import Learner
-from gsp_agents.learners.rddpg import EncoderHead, Rddpg, RecurrentNetworks
+from gsp_agents.learners.rddpg import EncoderHead, Rddpg
 from gsp_agents.optimizer import Descent, LrShare
 from gsp_buffers import Batch, Sequences
 
@@ -112,25 +112,22 @@ class LearnerCache:
 def _build(config: ActorConfig, pairs: list[tuple[Any, Any]]) -> Learner:
     (target, online), *critic_pairs = pairs
     device = next(online.parameters()).device
-    # The learners use their size arguments only to build networks, so 0 will do.
     if not config.continuous:
         _require_plain(DQN, online, target)
-        dqn = Dqn(config, 0, 0, device, (online, target))
+        dqn = Dqn(config, device, online, target)
         dqn.descent = NetworkOptimizers(online.parameters(), online)
         return dqn
     target_critics, critics = zip(*critic_pairs, strict=True)
     learner: Ddpg | Rddpg
     if config.learning_scheme == "RDDPG":
-        recurrent = RecurrentNetworks(
-            _EncoderActor(online), _EncoderActor(target), critics[0].critic, target_critics[0].critic
-        )
         if critics[0].ee is not online.ee:
             raise ValueError("the actor and the critic of RDDPG must share one encoder")
-        learner = Rddpg(config, 0, 0, device, recurrent)
+        heads = _EncoderActor(online), _EncoderActor(target)
+        learner = Rddpg(config, device, heads, (critics[0].critic, target_critics[0].critic))
     else:
         _require_plain(CriticNetwork, *critics, *target_critics)
         networks = ActorCritics(online, target, critics, target_critics, online.min_max_action)
-        learner = Ddpg(config, 0, 0, device, global_generator(), networks=networks)
+        learner = Ddpg(config, device, networks, global_generator())
     learner.actor_descent = NetworkOptimizers(learner.head.actor.parameters(), online)
     learner.critic_descent = NetworkOptimizers(
         (weight for critic in critics for weight in critic.parameters()), *critics

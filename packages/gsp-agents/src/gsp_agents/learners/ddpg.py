@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from torch import Tensor, nn
 
 from gsp_agents.backprop import Backprop
@@ -30,7 +31,7 @@ class DeterministicHead(Head):
 
 
 class ActorCritics(NamedTuple):
-    """Networks that the caller has built. The critics must be MLPs."""
+    """The critics must be MLPs."""
 
     actor: nn.Module
     target_actor: nn.Module
@@ -39,31 +40,23 @@ class ActorCritics(NamedTuple):
     bound: float
     """The largest action that these networks give and take."""
 
+    @classmethod
+    def build(cls, config: LearnerConfig, inputs: int, actions: int, actor: nn.Module | None = None) -> Self:
+        td3 = config.learning_scheme == "TD3"
+        actor = actor or BoundedMlp(inputs, config.widths, actions, small_output=not td3)
+        critics = [Critic(inputs, actions, config.widths, small_output=not td3) for _ in range(2 if td3 else 1)]
+        return cls(actor, frozen_copy(actor), critics, [frozen_copy(critic) for critic in critics], 1.0)
+
 
 class Ddpg(Learner):
     head: DeterministicHead
 
-    def __init__(
-        self,
-        config: LearnerConfig,
-        inputs: int,
-        actions: int,
-        device: torch.device,
-        rng: np.random.Generator,
-        actor: nn.Module | None = None,
-        *,
-        networks: ActorCritics | None = None,
-    ) -> None:
-        """`actor` replaces the default MLP actor. `networks` replaces every network."""
+    def __init__(self, config: LearnerConfig, device: torch.device, networks: ActorCritics, rng: Generator) -> None:
         super().__init__(device)
-        if config.cuda_graphs and actor is None:
+        if config.cuda_graphs:
             self._enable_cuda_graphs()
         self._config, self._rng = config, rng
         self._td3 = td3 = config.learning_scheme == "TD3"
-        if networks is None:
-            actor = actor or BoundedMlp(inputs, config.widths, actions, small_output=not td3)
-            new = [Critic(inputs, actions, config.widths, small_output=not td3) for _ in range(2 if td3 else 1)]
-            networks = ActorCritics(actor, frozen_copy(actor), new, [frozen_copy(critic) for critic in new], 1.0)
         actor, target_actor, critics, target_critics, self._bound = networks
         self.head = DeterministicHead(actor.to(device))
         self.critics = nn.ModuleList(critics).to(device)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from gsp_agents.backprop import Backprop
 from gsp_agents.config import LearnerConfig
 from gsp_agents.learners.learner import Head, Learner, Update, value_loss_and_grad
-from gsp_agents.networks import Mlp, TargetUpdater, frozen_copy
+from gsp_agents.networks import TargetUpdater
 from gsp_agents.optimizer import Descent, LrShare
 from gsp_buffers import Batch
 
@@ -25,24 +25,16 @@ class GreedyHead(Head):
 class Dqn(Learner):
     head: GreedyHead
 
-    def __init__(
-        self,
-        config: LearnerConfig,
-        inputs: int,
-        actions: int,
-        device: torch.device,
-        networks: tuple[nn.Module, nn.Module] | None = None,
-    ) -> None:
-        """`networks` are an MLP and its target that the caller has built."""
+    def __init__(self, config: LearnerConfig, device: torch.device, q: nn.Module, target: nn.Module) -> None:
+        """Both networks must be MLPs that are on the device already."""
         super().__init__(device)
         if config.cuda_graphs:
             self._enable_cuda_graphs()
         self._config = config
-        self.head = GreedyHead(networks[0] if networks else Mlp(inputs, config.widths, actions).to(device))
-        self.target = networks[1] if networks else frozen_copy(self.head.q)
+        self.head, self.target = GreedyHead(q), target
         self.descent = Descent(self.head.parameters(), config.lr, config)
-        self._q, self._target = Backprop(self.head.q), Backprop(self.target)
-        self._target_updater = TargetUpdater((self.target, self.head.q))
+        self._q, self._target = Backprop(q), Backprop(target)
+        self._target_updater = TargetUpdater((target, q))
 
     @torch.inference_mode()
     def update(self, batch: Batch, number: int, lr_share: float = 1.0) -> Update:

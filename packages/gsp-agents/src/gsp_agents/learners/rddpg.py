@@ -1,14 +1,15 @@
 """DDPG with an LSTM's memory (Heess et al., 2015), trained on sequences after a burn-in (Kapturowski et al., 2019)."""
 
+from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gsp_agents.config import ActorConfig
 from gsp_agents.learners.learner import Head, Learner, Update, value_loss
-from gsp_agents.networks import BoundedMlp, Critic, RecurrentEncoder, TargetUpdater, frozen_copy
+from gsp_agents.networks import BoundedMlp, RecurrentEncoder, TargetUpdater
 from gsp_agents.optimizer import Descent
 from gsp_buffers import Sequences
 
@@ -43,37 +44,21 @@ class LstmHead(EncoderHead):
         return torch.cat([sequences, self.encoder(sequences)], dim=-1)
 
 
-class RecurrentNetworks(NamedTuple):
-    """Networks that the caller has built. A critic has the `value` method of a `Critic`."""
-
-    head: EncoderHead
-    target_head: EncoderHead
-    critic: Any
-    target_critic: Any
-
-
 class Rddpg(Learner):
     """Only the critic's loss trains the shared encoder. The actor's could raise Q by distorting the features."""
 
     head: EncoderHead
 
     def __init__(
-        self,
-        config: ActorConfig,
-        inputs: int,
-        actions: int,
-        device: torch.device,
-        networks: RecurrentNetworks | None = None,
+        self, config: ActorConfig, device: torch.device, heads: Sequence[EncoderHead], critics: Sequence[Any]
     ) -> None:
+        """`heads` and `critics` are each the online network and its target. A critic has `Critic`'s `value` method."""
         super().__init__(device)
         self._config = config
-        if networks is None:
-            new = LstmHead(config, inputs, actions)
-            critic = Critic(inputs + config.meta_param_size, actions, config.widths, small_output=True)
-            networks = RecurrentNetworks(new, frozen_copy(new), critic, frozen_copy(critic))
-        self.target_head = networks.target_head.to(device)  # Moved after copying, so that cuDNN packs both LSTMs.
-        self.head = head = networks.head.to(device)
-        self.critic, self.target_critic = networks.critic.to(device), networks.target_critic.to(device)
+        head, target_head = heads
+        self.target_head = target_head.to(device)  # Moved after copying, so that cuDNN packs both LSTMs.
+        self.head = head.to(device)
+        self.critic, self.target_critic = (critic.to(device) for critic in critics)
         self.actor_descent = Descent(head.actor.parameters(), config.lr, config)
         self.critic_descent = Descent(chain(self.critic.parameters(), head.encoder.parameters()), config.lr, config)
         self._target_updater = TargetUpdater((self.target_head, head), (self.target_critic, self.critic))

@@ -12,7 +12,7 @@ import numpy as np
 from gsp_agents.environment import Array, Spec, Step
 from gsp_agents.simulators.argos_steps import step_from_states
 from gsp_agents.simulators.external import ExperimentOver, ExternalSimulator, SimulatorError
-from gsp_agents.simulators.simulator import OpenOptions
+from gsp_agents.simulators.registry import OpenOptions
 from gsp_agents.simulators.transport import TransportSimulator, transport_spec
 from swarm_sim import GRIP_REACH, ConditionsConfig, SensorMask, WheelActions
 from swarm_zmq import (
@@ -99,7 +99,7 @@ class ArgosEnvironment:
             self._end.close()
             raise
         self.spec: Spec = config.expected_spec(continuous=options.continuous, saved=self._first_handshake)
-        self._wheels: WheelActions = WheelActions(config, 1, options.continuous)
+        self._wheels: WheelActions = WheelActions(config, options.continuous)
         self._no_change: Array = np.zeros((self.spec.robots, 3), np.float32)
         self._no_failures: bytes = bytes(4 * self.spec.robots)
 

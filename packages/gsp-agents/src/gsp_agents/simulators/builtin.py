@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from gsp_agents.environment import Array, Environment, Step
-from gsp_agents.simulators.simulator import OpenOptions
+from gsp_agents.simulators.registry import OpenOptions
 from gsp_agents.simulators.transport import TransportSimulator, step_from_tick, transport_spec
 from swarm_sim import Tick, Transport, TransportConfig, check_feasible, drive_to_goal
 

@@ -3,10 +3,11 @@
 from abc import abstractmethod
 from typing import Annotated, ClassVar, Protocol
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
+from gsp_agents.config import Settings
 from gsp_agents.environment import Array, Environment, Spec, Step
-from gsp_agents.simulators.simulator import OpenOptions, Simulator
+from gsp_agents.simulators.registry import OpenOptions, Simulator
 
 
 class SimulatorError(ConnectionError):
@@ -66,10 +67,8 @@ def format_address(host: str, ports: tuple[int, ...]) -> str:
     return f"{host}:{ports[0]}-{ports[-1]}" if is_range else f"{host}:{','.join(map(str, ports))}"
 
 
-class ExternalConfig(BaseModel):
+class ExternalConfig(Settings):
     """External simulators"""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
     port: Ports | None = None
     """One port for each world. Unset: 55555 for argos, 23000 for coppeliasim."""

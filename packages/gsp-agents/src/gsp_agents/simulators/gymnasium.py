@@ -7,9 +7,8 @@ import gymnasium
 from pydantic import JsonValue, NonNegativeInt
 
 from gsp_agents.environment import Array, Spec
-from gsp_agents.simulators.registry import simulator_names
+from gsp_agents.simulators.registry import OpenOptions, Simulator, simulator_names
 from gsp_agents.simulators.seeded_environment import FALLBACK_TIME_LIMIT, Row, SeededEnvironment
-from gsp_agents.simulators.simulator import OpenOptions, Simulator
 from gsp_agents.simulators.spaces import MASK, Spaces, as_flag, as_reward
 
 _MASK_METHOD = "action_masks"  # How tasks written for Stable-Baselines3's MaskablePPO give their mask.

@@ -9,8 +9,8 @@ from pydantic import JsonValue, NonNegativeInt
 
 from gsp_agents.environment import Array, Spec, StepError
 from gsp_agents.extras import requires_extra
+from gsp_agents.simulators.registry import OpenOptions, Simulator
 from gsp_agents.simulators.seeded_environment import FALLBACK_TIME_LIMIT, Row, SeededEnvironment
-from gsp_agents.simulators.simulator import OpenOptions, Simulator
 from gsp_agents.simulators.spaces import Spaces, align_space, as_flag, as_reward
 
 
@@ -55,11 +55,9 @@ class PettingZooEnvironment(SeededEnvironment):
     def _begin(self, world: int, seed: int) -> Row:
         task = self._worlds[world]
         observations, infos = task.reset(seed=seed)
-        present, all_false = set(task.agents), [False] * len(self._agents)
+        present = set(task.agents)
         flat, masks = self._observe(present, observations, infos or {})
-        return Row(
-            flat, [0.0] * len(all_false), [agent in present for agent in self._agents], all_false, all_false, masks
-        )
+        return Row.without_outcome(flat, [agent in present for agent in self._agents], masks)
 
     def _step(self, world: int, actions: Array) -> Row:
         task, agents = self._worlds[world], self._agents

@@ -1,10 +1,93 @@
-"""The simulators by name."""
+"""The base class that declares a simulator, and the registry that finds one by name."""
 
 import pkgutil
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from pydantic import BaseModel, ConfigDict
+
+from gsp_agents.environment import Array, Environment, Spec, Step
 from gsp_agents.extras import requires_extra
-from gsp_agents.simulators.simulator import Simulator
+
+if TYPE_CHECKING:
+    from gsp_agents.evaluation import Evaluation
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenOptions:
+    """What the caller asks of an environment. A simulator ignores the options that do not apply to it."""
+
+    worlds: int = 1
+    """Parallel copies of the task. An external simulator has one for each port instead."""
+    continuous: bool = False
+    """The kind of actions, in a task that offers both."""
+    traced: int = 0
+    """How many worlds record their trajectories."""
+    seed: int | None = 0
+    """Seeds the start states of an external simulator, which cannot be reset. None draws a fresh seed."""
+    held_out: bool = False
+    """Whether those are the start states for evaluation."""
+    should_stop: Callable[[], bool] = lambda: False
+    """Polled during long waits. Once it is true, the wait raises InterruptedError."""
+    settings_for: Callable[[Spec], Any] | None = None
+    """Gives the final settings of a simulator that learns its task only from the handshake."""
+    load_code: Callable[[str], Callable[..., Any]] = pkgutil.resolve_name
+    """Turns a `module:name` within the simulator's name into the function or class."""
+
+
+class Simulator(BaseModel, ABC):
+    """Subclass it, implement `open`, and pass the class to `register_simulator`. The fields are its settings.
+
+    `train-swarm` fills each field that is named like one of its own settings. For settings that it lacks, declare a
+    `simulator_arguments` field, as a dict or as a pydantic model.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    is_transport: ClassVar[bool] = False
+    """Whether it plays the payload transport task, whose actions may be discrete or continuous."""
+    decides_scenario: ClassVar[bool] = False
+    """Whether start states, obstacles and failures are set up in the simulator itself."""
+    unsupported: ClassVar[Collection[str]] = ()
+    """Inherited fields that must stay at their defaults."""
+    ignored: ClassVar[Collection[str]] = ()
+    """Inherited fields that have no effect, but that a run may carry over from another simulator."""
+    training_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Defaults for `train-swarm` that suit the cost of this simulator's steps."""
+
+    simulator: str = ""
+    """The name that selected it."""
+
+    @abstractmethod
+    def open(self, options: OpenOptions) -> Environment:
+        """Raises ValueError if the settings do not suit the task."""
+
+    def check(self, *, continuous: bool) -> None:
+        """Raises ValueError or ModuleNotFoundError for a problem that can be found without opening it."""
+
+    def warnings(self) -> list[str]:
+        """Messages about settings that are allowed but probably unintended."""
+        return []
+
+    def describe(self) -> str:
+        """The task in a few words."""
+        return self.simulator
+
+    @property
+    def ticks_per_step(self) -> int:
+        """For how many simulator ticks each action is repeated."""
+        return 1
+
+    def scripted_policy(self, *, continuous: bool) -> Callable[[Step], Array] | None:
+        """A hand-written baseline, if the simulator has one."""
+        return None
+
+    def extra_metrics(self, environment: Environment, evaluation: "Evaluation") -> dict[str, float]:
+        """Task-specific metrics of an evaluation that has just run in `environment`."""
+        return {}
+
 
 # Ours are given as (class, extra) and imported on first use, because their libraries are optional or slow to import.
 _SIMULATORS: dict[str, type[Simulator] | tuple[str, str]] = {

@@ -5,7 +5,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -31,6 +31,12 @@ class Row(NamedTuple):
     truncated: bool = False
     success: bool | None = None
     interrupted: bool = False
+
+    @classmethod
+    def without_outcome(cls, observation: Array, alive: Sequence[bool], action_mask: Array | None = None) -> Self:
+        """A row that follows no action, so that no robot has a reward or an end."""
+        nobody = [False] * len(alive)
+        return cls(observation, [0.0] * len(alive), alive, nobody, nobody, action_mask)
 
 
 class SeededEnvironment(ABC):
@@ -110,17 +116,8 @@ class SeededEnvironment(ABC):
     def _advance(self, world: int, actions: Any) -> Row:
         if world in self._interrupted:
             self._interrupted.remove(world)
-            robots = self.spec.robots
-            all_false = [False] * robots
-            row = Row(
-                self._latest[world].observation,
-                [0.0] * robots,
-                all_false,
-                all_false,
-                all_false,
-                None,
-                interrupted=True,
-            )
+            absent = [False] * self.spec.robots
+            row = Row.without_outcome(self._latest[world].observation, absent)._replace(interrupted=True)
         elif self._ended[world]:
             self._episodes[world] += 1
             self._actions[world] = []

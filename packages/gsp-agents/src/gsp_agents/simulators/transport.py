@@ -3,7 +3,7 @@
 import numpy as np
 
 from gsp_agents.environment import Array, Spec, Step
-from gsp_agents.simulators.simulator import Simulator
+from gsp_agents.simulators.registry import Simulator
 from swarm_sim import MIN_TICKS_TO_GOAL, OBSERVATION_SIZE, SensorMask, Tick, TransportConfig
 
 

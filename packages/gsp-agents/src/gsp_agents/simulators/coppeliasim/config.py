@@ -2,8 +2,9 @@
 
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, Field
 
+from gsp_agents.config import Settings
 from swarm_zmq import SceneNames
 
 WHEEL_RADIUS = 0.03
@@ -26,10 +27,8 @@ _Path = Annotated[str, AfterValidator(_require_absolute)]
 _NumberedPath = Annotated[_Path, AfterValidator(_require_number)]
 
 
-class CoppeliaConfig(BaseModel):
+class CoppeliaConfig(Settings):
     """CoppeliaSim"""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
     coppelia_robot: _NumberedPath = SceneNames.robot
     """The robots' path in the scene. # stands for a number from 0."""

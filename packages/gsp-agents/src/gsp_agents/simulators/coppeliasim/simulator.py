@@ -12,7 +12,7 @@ from gsp_agents.environment import Array, Spec, Step
 from gsp_agents.simulators.coppeliasim.config import CoppeliaConfig
 from gsp_agents.simulators.coppeliasim.world import CoppeliaWorld
 from gsp_agents.simulators.external import ExternalSimulator, SimulatorError
-from gsp_agents.simulators.simulator import OpenOptions
+from gsp_agents.simulators.registry import OpenOptions
 from gsp_agents.simulators.transport import TransportSimulator, step_from_tick, transport_spec
 from swarm_sim import ConditionsConfig, Episode, Tick, TransportConfig, WheelActions, draw_episode
 from swarm_zmq import CoppeliaConnection, import_coppelia_client
@@ -53,7 +53,7 @@ class CoppeliaEnvironment:
     def __init__(self, config: CoppeliaSimulator, options: OpenOptions) -> None:
         self.spec = config.expected_spec(continuous=options.continuous)
         self._should_stop, self._closing = options.should_stop, False
-        self._actions = WheelActions(config, 1, options.continuous)
+        self._actions = WheelActions(config, options.continuous)
         self._episodes = _episodes(config, options.seed, options.held_out)
         self._ended = np.zeros(self.spec.worlds, bool)
         self._threads = ThreadPoolExecutor(self.spec.worlds, "coppeliasim")
