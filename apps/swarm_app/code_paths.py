@@ -2,14 +2,15 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from gsp_agents import simulator_prefix
-from runkit import UsageError, home_expanded, setting_name
-from swarm_app.custom import CustomConfig
+from runkit import Layer, UsageError, home_expanded, setting_name
+from swarm_app.user_code import CustomConfig
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ def absolute_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: _absolute_setting(setting_name(key), value) for key, value in settings.items()}
 
 
-def absolute_arms(settings: Mapping[str, Any]) -> dict[str, Any]:
+def absolute_arms(layer: Layer) -> Layer:
     """`absolute_paths` for the settings within a sweep's `grid` and `tests`."""
 
     def named(sets: Any) -> Any:
@@ -29,15 +30,17 @@ def absolute_arms(settings: Mapping[str, Any]) -> dict[str, Any]:
             return sets
         return {name: absolute_paths(each) if isinstance(each, dict) else each for name, each in sets.items()}
 
-    changes = {"tests": named(settings["tests"])} if "tests" in settings else {}
+    settings = dict(layer.values)
+    if "tests" in settings:
+        settings["tests"] = named(settings["tests"])
     if isinstance(grid := settings.get("grid"), dict):
-        changes["grid"] = {
+        settings["grid"] = {
             axis: [_absolute_setting(setting_name(axis), each) for each in arms]
             if isinstance(arms, list)
             else named(arms)
             for axis, arms in grid.items()
         }
-    return {**settings, **changes}
+    return replace(layer, values=settings)
 
 
 def locate_near(run: Path, key: str, value: Any) -> Any:

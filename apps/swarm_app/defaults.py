@@ -1,4 +1,4 @@
-"""Tuned defaults for each task and learner. The schema's own defaults are GSP-RL's, and apply only to its files."""
+"""Tuned defaults for each task, learner and run length. The schema's own are GSP-RL's, and apply only to its files."""
 
 from contextlib import closing
 from copy import copy
@@ -9,7 +9,6 @@ from pydantic import create_model
 from gsp_agents import ExternalSimulator
 from runkit import Layer, require_variables, resolve
 from swarm_app.config import SwarmConfig
-from swarm_app.schedules import schedules_for
 
 Settings = dict[str, Any]
 
@@ -58,6 +57,16 @@ _RDDPG: Settings = {"batch_size": 32}  # Its batches are of sequences.
 TASK_KEYS = frozenset(
     {*_EVERY_TASK, *_TRANSPORT, *_OTHER_TASKS, *_IN_PROCESS, *_OTHER_DISCRETE_TASKS, "learning_scheme"}
 )
+SCHEDULE_KEYS = frozenset(
+    {"warmup", "eps_dec", "eps_decay_episodes", "lr_decay_steps", "lr_decay_episodes", "log_interval", "eval_interval"}
+)
+
+_EXPLORATION_FRACTION = 0.38
+_EVALUATIONS, _ROWS_PER_EVALUATION, _SHORTEST_INTERVAL = 10, 2, 1000
+_LONGEST_WARMUP = 1000
+# Roughly the quickstart's mean episode length. It only sets the intervals of a run that is counted in episodes.
+_STEPS_PER_EPISODE = 100
+_MIN_EPISODES_PER_WORLD = 8
 
 
 def task_defaults(config: SwarmConfig, *, transport: bool | None = None) -> Settings:
@@ -72,6 +81,32 @@ def task_defaults(config: SwarmConfig, *, transport: bool | None = None) -> Sett
     if transport == kind.is_transport:
         task.update(kind.training_defaults)
     return _EVERY_TASK | task | (_RDDPG if config.learning_scheme == "RDDPG" else {})
+
+
+def expected_steps(config: SwarmConfig) -> int:
+    amount, unit = config.length
+    return amount if unit == "step" else amount * _STEPS_PER_EPISODE
+
+
+def schedules_for(config: SwarmConfig) -> Settings:
+    """Learning rates decay over the whole run, and epsilon over a little more than its first third."""
+    (amount, unit), steps, chosen = config.length, expected_steps(config), config.model_fields_set
+    between_evaluations = max(steps // _EVALUATIONS, _SHORTEST_INTERVAL)
+    values: Settings = {
+        "eval_interval": between_evaluations,
+        "log_interval": between_evaluations // _ROWS_PER_EVALUATION,
+        "warmup": min(steps // 10, _LONGEST_WARMUP),
+    }
+    if not chosen & {"lr_decay_steps", "lr_decay_episodes"}:
+        values[f"lr_decay_{unit}s"] = amount
+    if unit == "episode":
+        # More worlds than this would play all the episodes at once, before anything had been learned.
+        values["num_worlds"] = min(config.num_worlds, max(amount // _MIN_EPISODES_PER_WORLD, 1))
+        if "eps_dec" not in chosen:
+            values["eps_decay_episodes"] = max(round(amount * _EXPLORATION_FRACTION), 1)
+    elif (decay := config.epsilon - config.eps_min) > 0:
+        values["eps_dec"] = float(f"{decay * config.learn_every / (steps * _EXPLORATION_FRACTION):.3g}")
+    return values
 
 
 def default_learner(config: SwarmConfig) -> str:

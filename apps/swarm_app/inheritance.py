@@ -9,7 +9,7 @@ from gsp_agents import ExternalConfig, ExternalSimulator
 from runkit import CONFIG, Layer, UsageError, home_expanded, read_config, resolve
 from swarm_app.code_paths import CODE_KEYS, absolute_paths, function_names, locate_near
 from swarm_app.config import SwarmConfig
-from swarm_app.schedules import SCHEDULE_KEYS
+from swarm_app.defaults import SCHEDULE_KEYS
 from swarm_app.task import canonical_name, foreign_keys, simulator_type
 
 TD3_RATES = frozenset({"alpha", "beta"})

@@ -1,7 +1,6 @@
 """Merges a run's settings. From the lowest priority: the task's defaults, an earlier run, a file, the caller."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +21,10 @@ from runkit import (
 )
 from swarm_app import gsp_rl
 from swarm_app.code_paths import CODE_KEYS, absolute_arms, absolute_paths, was_moved
-from swarm_app.config import SwarmConfig
-from swarm_app.defaults import TASK_KEYS, default_learner, task_defaults
+from swarm_app.config import RunConfig, SwarmConfig
+from swarm_app.defaults import SCHEDULE_KEYS, TASK_KEYS, default_learner, schedules_for, task_defaults
 from swarm_app.errors import as_usage_errors
 from swarm_app.inheritance import TD3_RATES, from_fine_tuned_run, from_loaded_run, from_repeated_run
-from swarm_app.run_config import RunConfig
-from swarm_app.schedules import SCHEDULE_KEYS, schedules_for
 from swarm_app.unused import unused_settings
 
 DERIVED = TASK_KEYS | SCHEDULE_KEYS | TD3_RATES
@@ -58,7 +55,7 @@ _MAY_CHANGE_ON_RESUME = {
 def compose(file: Path | Layer | None, given: Layer, *, strict: bool = True) -> SwarmConfig:
     """If `strict`, a setting that was chosen for this invocation and has no effect is refused."""
     written = read_config(home_expanded(file)) if isinstance(file, Path) else file or Layer({}, "no file")
-    given, stated = _with_absolute_arms(given), written.values | given.values
+    given, stated = absolute_arms(given), written.values | given.values
     earlier: list[Layer] = []
     if resumed := resumed_config(stated):
         earlier = [from_loaded_run(resumed, stated)]
@@ -69,7 +66,7 @@ def compose(file: Path | Layer | None, given: Layer, *, strict: bool = True) -> 
     elif written.run_format or written.derived:
         written = from_repeated_run(written, given.values, resumes=bool(resumed))
     else:
-        written = _with_absolute_arms(written)
+        written = absolute_arms(written)
 
     layers = [*earlier, written, given]
     if is_gsp_rl:
@@ -111,10 +108,6 @@ def storable(config: SwarmConfig) -> SwarmConfig:
     """The settings that repeat the run from any working directory, into any folder."""
     changes = absolute_paths(dict(config)) | {key: SwarmConfig.model_fields[key].default for key in INVOCATION}
     return with_chosen(config.model_copy(update=changes), config.model_fields_set - INVOCATION)
-
-
-def _with_absolute_arms(layer: Layer) -> Layer:
-    return replace(layer, values=absolute_arms(layer.values))
 
 
 def _with_defaults(layers: list[Layer], *, transport: bool | None = None) -> SwarmConfig:

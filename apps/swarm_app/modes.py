@@ -9,10 +9,9 @@ from gsp_agents import Actor, Evaluator, SimulatorError, TrainingLoop
 from runkit import RunDescription, wandb_log
 from swarm_app.checkpoint import Checkpoint
 from swarm_app.config import SwarmConfig
-from swarm_app.external_trainer import ExternalTrainer
 from swarm_app.layering import DERIVED, storable
 from swarm_app.report import write_run_report
-from swarm_app.trainer import Trainer
+from swarm_app.trainer import ExternalTrainer, Trainer
 from swarm_sim import TransportConfig
 
 logger = logging.getLogger(__name__)

@@ -7,11 +7,10 @@ from collections import defaultdict
 import psutil
 
 from gsp_agents import Actor, ExternalSimulator, Parts, Spec, check_export, exported_files, replay_bytes
-from runkit import UsageError, check_writable, checkpoints_at_once, spell
+from runkit import CONFIG, UsageError, check_writable, checkpoints_at_once, read_config, spell
 from swarm_app.checkpoint import Checkpoint
 from swarm_app.config import SwarmConfig
-from swarm_app.defaults import task_defaults
-from swarm_app.schedules import check_schedules, expected_steps
+from swarm_app.defaults import expected_steps, task_defaults
 from swarm_app.unused import unused_settings
 from swarm_sim import ConditionsConfig
 
@@ -60,8 +59,31 @@ def check(config: SwarmConfig, start: Checkpoint | None) -> None:
     if config.custom_predictor and (config.recurrent or config.attention):
         raise UsageError("custom_predictor replaces the predictor that recurrent or attention chooses. Set one.")
     if config.trains:
-        check_schedules(config, start.step if start and config.destination.loads_a_run else None)
+        _check_schedules(config, start.step if start and config.destination.loads_a_run else None)
     _warn_of_unused(config)
+
+
+def _check_schedules(config: SwarmConfig, resumed_at: int | None) -> None:
+    """Refuses a change to a phase that is over, and warns of a schedule that does not fit the run."""
+    by_steps = not (config.continuous or config.eps_decay_episodes) and config.eps_dec
+
+    def explores_until(epsilon: float) -> float:
+        return config.warmup + max(epsilon - config.eps_min, 0) / config.eps_dec * config.learn_every
+
+    if resumed_at and config.load:
+        before = read_config(config.load / CONFIG).values
+        changed = {key for key in config.asked & {"warmup", "epsilon"} if before[key] != getattr(config, key)}
+        if "warmup" in changed and config.warmup <= resumed_at >= before["warmup"]:
+            raise UsageError(f"warmup has no effect, as the run is at step {resumed_at:,}. Leave it out.")
+        lowest, highest = sorted([before["epsilon"], config.epsilon])
+        if "epsilon" in changed and by_steps and lowest >= config.eps_min and explores_until(highest) <= resumed_at:
+            raise UsageError("epsilon has no effect, as it has already fallen to eps_min. Set --eps-min instead.")
+    if not config.num_steps:
+        return
+    if by_steps and not resumed_at and (end := explores_until(config.epsilon)) > config.num_steps:
+        logger.warning("Epsilon falls until step %d, past the run's end. Raise --eps-dec.", end)
+    if config.lr_decay_steps and config.num_steps > 2 * config.lr_decay_steps:
+        logger.warning("Most of the run comes after its rates have fallen. Raise --lr-decay-steps.")
 
 
 def _warn_of_unused(config: SwarmConfig) -> None:
@@ -76,20 +98,16 @@ def _warn_of_unused(config: SwarmConfig) -> None:
         logger.warning("These have no effect %s: %s", reason, ", ".join(keys))
 
 
-def checkpoint_bytes(config: SwarmConfig, actor: Actor, parts: Parts) -> int:
-    """An upper bound. Most of it is the replay buffer, which is taken to be full unless num_steps is too small."""
-    spec = actor.spec
-    rows = (
-        min(config.mem_size, (config.num_steps + spec.worlds) * spec.robots) if config.num_steps else config.mem_size
-    )
+def checkpoint_size_and_count(config: SwarmConfig, actor: Actor, parts: Parts) -> tuple[int, int]:
+    """Upper bounds. Most of the size is the replay buffer, which is taken to be full unless num_steps is too small."""
+    spec, rows = actor.spec, config.mem_size
+    if config.num_steps:
+        rows = min(rows, (config.num_steps + spec.worlds) * spec.robots)
     weights = sum(tensor.nbytes for tensor in actor.policy.parameters())
     copies = _COPIES_CONTINUOUS if config.continuous or config.gsp_training == "ddpg" else _COPIES_DISCRETE
-    return replay_bytes(config.model_copy(update={"mem_size": rows}), spec, parts) + copies * weights
-
-
-def checkpoint_count(config: SwarmConfig) -> int:
+    size = replay_bytes(config.model_copy(update={"mem_size": rows}), spec, parts) + copies * weights
     saves = math.ceil(expected_steps(config) / config.eval_interval)
-    return checkpoints_at_once(saves, config.keep_checkpoints, keeps_best=bool(config.episodes_evaluated))
+    return size, checkpoints_at_once(saves, config.keep_checkpoints, keeps_best=bool(config.episodes_evaluated))
 
 
 def describe(config: SwarmConfig, spec: Spec) -> dict[str, str]:
@@ -108,10 +126,11 @@ def describe(config: SwarmConfig, spec: Spec) -> dict[str, str]:
         plan["Task"] += "".join(f"; {key.removeprefix('custom_')} from {getattr(config, key)}" for key in own)
     if config.fine_tune:
         plan["Learner"] += f", starting from {config.fine_tune}"
-    left_out = ([] if config.trains else ["Training", "Schedule"]) + (
-        ["Learner", "Prediction"] if config.baseline else []
-    )
-    return {title: text for title, text in plan.items() if title not in left_out}
+    if not config.trains:
+        del plan["Training"], plan["Schedule"]
+    if config.baseline:
+        del plan["Learner"], plan["Prediction"]
+    return plan
 
 
 def _schedule(config: SwarmConfig) -> str:

@@ -8,11 +8,11 @@ from gsp_agents import Actor, BuiltinEnvironment, Evaluator, SharedEnvironment, 
 from runkit import Checkpoints, SavedRun, Section, UsageError, table, write_report
 from swarm_app.checkpoint import Checkpoint
 from swarm_app.config import SwarmConfig
-from swarm_app.custom import load_parts
 from swarm_app.diagnosis import HEADLINE, diagnose
 from swarm_app.drawing import Trajectory, draw
 from swarm_app.environments import open_environment, open_evaluator
 from swarm_app.errors import as_usage_errors
+from swarm_app.user_code import load_parts
 
 logger = logging.getLogger(__name__)
 

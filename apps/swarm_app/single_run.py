@@ -7,9 +7,9 @@ from contextlib import ExitStack, closing
 from gsp_agents import Environment, ExternalSimulator, SimulatorError
 from runkit import RunResult, StopSignal, check_disk, explaining_out_of_memory, read_metrics
 from swarm_app.config import SwarmConfig
-from swarm_app.custom import load_callbacks, load_parts
 from swarm_app.errors import as_usage_errors
 from swarm_app.layering import fitted
+from swarm_app.user_code import load_callbacks, load_parts
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def run_one(
         with as_usage_errors():
             plan.check_memory(config, spec, parts)
             actor = Actor(config, spec, parts)
-        size_and_count = plan.checkpoint_bytes(config, actor, parts), plan.checkpoint_count(config)
+        size_and_count = plan.checkpoint_size_and_count(config, actor, parts)
         if on_sized:
             on_sized(*size_and_count)
         elif config.trains:

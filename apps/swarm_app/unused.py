@@ -15,8 +15,8 @@ from gsp_agents import (
 )
 from runkit import WandbConfig
 from swarm_app.config import SwarmConfig
-from swarm_app.custom import CustomConfig
 from swarm_app.task import foreign_keys
+from swarm_app.user_code import CustomConfig
 
 _EPSILON = ("epsilon", "eps_min", "eps_dec", "eps_decay_episodes")
 _PREDICTOR_TRAINING = ("gsp_training", "gsp_lr", "gsp_batch_size", "gsp_learning_frequency")
