@@ -127,7 +127,7 @@ class DataConfig(Settings):
         evals = {name: absolute_location(path) for name, path in self.eval_prompt_data.items()}
         if isinstance(self.prompt_data, str):
             return {"prompt_data": absolute_location(self.prompt_data), "eval_prompt_data": evals}
-        train = self.prompt_data and list(map(_with_absolute_paths, self.prompt_data))
+        train = None if self.prompt_data is None else list(map(_with_absolute_paths, self.prompt_data))
         return {"prompt_data": train, "eval_prompt_data": evals}
 
 
