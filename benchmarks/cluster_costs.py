@@ -19,7 +19,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from relax_app.sample_rows import write_samples
-from relax_backends.trainer.packing import deal
+from relax_backends.trainer.packing import pack_for_ranks
 from relax_core import AlgorithmConfig, Generation, Group, JobConfig, Prompt, Request, Sample, SamplingParams, Status
 from relax_core.algorithms.objective import StepLoss
 from relax_core.cluster.bus import transfer_queue_bus
@@ -102,7 +102,7 @@ async def measure(bus) -> float:
     quarter, _ = await through_the_bus(bus, 1, groups_of(GROUPS // 4))
     whole, samples = await through_the_bus(bus, 2, groups_of(GROUPS))
     with timed("a trainer rank builds the loss and deals the step", len(samples)):
-        deal(StepLoss(samples, AlgorithmConfig(), 1.0).forwarded, 8, 8192)
+        pack_for_ranks(StepLoss(samples, AlgorithmConfig(), 1.0).forwarded, 8, 8192)
     with TemporaryDirectory() as folder, timed("the driver writes samples/STEP.jsonl", len(samples)):
         write_samples(RunFolder(Path(folder)), 1, samples)
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from relax_backends.engine.engine import EmbeddedEngine
-from relax_backends.model.linear import project
+from relax_backends.model.linear import fast_linear
 from relax_backends.model.prefix_tree import PrefixTree
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.optimizer import Optimizer
@@ -40,7 +40,7 @@ def measure_machine(device: str, dtype: str) -> Machine:
     """The best seen, by either of torch's two libraries for products, and by a read or an update in place."""
     size = 2048 if device == "cpu" else 8192
     square = torch.randn(size, size, device=device, dtype=getattr(torch, dtype))
-    product = min(_fastest(lambda: square @ square), _fastest(lambda: project(square, square)))
+    product = min(_fastest(lambda: square @ square), _fastest(lambda: fast_linear(square, square)))
     large = torch.ones(2**28, device=device)
     bandwidth = max(large.nbytes / _fastest(large.sum), 2 * large.nbytes / _fastest(large.neg_))
     return Machine(2 * size**3 / product, bandwidth)

@@ -87,7 +87,8 @@ def exhaust_a_gpu(*_):
 
 
 @pytest.mark.parametrize(
-    ("where", "exhaust"), [("TorchTrainer.step", exhaust_the_cpu), ("model.body.Body.hidden_states", exhaust_a_gpu)]
+    ("where", "exhaust"),
+    [("TorchTrainer.step", exhaust_the_cpu), ("model.backbone.Backbone.hidden_states", exhaust_a_gpu)],
 )
 def test_mistakes_running_out_of_memory_ends_in_a_plain_message(job, monkeypatch, where, exhaust):
     monkeypatch.setattr(f"relax_backends.{where}", exhaust)

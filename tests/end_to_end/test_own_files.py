@@ -95,7 +95,7 @@ def test_own_files_a_checkpoint_that_lacks_a_shard_is_not_committed(job, monkeyp
     from relax_backends.trainer.checkpoint import TrainerState, write_shard
 
     job.run("--save run --keep-checkpoints 1")
-    half = TrainerState(weights={"weight": torch.ones(2)}, moments={}, updates=3)
+    half = TrainerState(weights={"weight": torch.ones(2)}, optimizer={}, updates=3)
     monkeypatch.setattr("relax_backends.TorchTrainer.save", lambda _, directory: write_shard(directory, half, 0, 2))
     outcome = job.command(RESUME)
     assert (outcome.code, "00002-of-00002" in outcome.log, Checkpoints("run").steps()) == (1, True, [2])

@@ -48,7 +48,7 @@ def first_moments(run, folder=""):
     """Adam's first moments, which are a weighted sum of the run's gradients."""
     checkpoint = Checkpoint(checkpoint_file(run).parent / folder)
     return torch.cat(
-        [checkpoint.read(key).flatten() for key in sorted(checkpoint.moment_keys()) if key.endswith("/exp_avg")]
+        [checkpoint.read(key).flatten() for key in sorted(checkpoint.optimizer_keys()) if key.endswith("/exp_avg")]
     )
 
 

@@ -61,4 +61,4 @@ def test_unfrozen_encoders_have_optimizer_state_after_a_step_of_text_alone(spec,
     trainer.step([sample_of([5, 6], [7, 8])], Likelihood())
     trainer.save(tmp_path)
     checkpoint = Checkpoint(tmp_path)
-    assert {key.partition("/")[0] for key in checkpoint.moment_keys()} == checkpoint.shapes.keys()
+    assert {key.partition("/")[0] for key in checkpoint.optimizer_keys()} == checkpoint.shapes.keys()

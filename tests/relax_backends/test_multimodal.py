@@ -111,7 +111,7 @@ def engine_of(policy, cache_tokens=4096, **settings):
 def watch_encoders(policy):
     """A list that gains the digest of each item that is encoded."""
     encoded = []
-    policy.body.encoders.register_forward_pre_hook(lambda _, inputs: encoded.append(inputs[0].digest))
+    policy.backbone.encoders.register_forward_pre_hook(lambda _, inputs: encoded.append(inputs[0].digest))
     return encoded
 
 
@@ -316,7 +316,7 @@ def test_multimodal_encoders_stand_alone(family, scenes_of):
     whole, alone = Policy(spec_for(family)), Encoders(spec_for(family))
     alone.load_state_dict({name: whole.module.get_parameter(name) for name in alone.state_dict()})
     for item in scenes_of(family)[-1].media:
-        torch.testing.assert_close(alone(item), whole.body.encoders(item), atol=1e-4, rtol=0)
+        torch.testing.assert_close(alone(item), whole.backbone.encoders(item), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -350,7 +350,7 @@ def test_multimodal_padded_tile_is_masked_as_transformers_masks_it(scene_of):
     inputs = {**item.inputs, "pixel_attention_mask": seen}
     model = load_reference(tiny_multimodal("smolvlm"))
     expected = model.get_image_features(**{name: torch.tensor(array) for name, array in inputs.items()}).pooler_output
-    actual = Policy(spec_for("smolvlm")).body.encoders(replace(item, inputs=inputs))
+    actual = Policy(spec_for("smolvlm")).backbone.encoders(replace(item, inputs=inputs))
     torch.testing.assert_close(actual[0], expected[0], atol=1e-4, rtol=0)
 
 

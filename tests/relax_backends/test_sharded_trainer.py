@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from relax_backends import Policy, ShardedTrainer, TorchTrainer, TrainerConfig
 from relax_backends.model import sharded_policy
 from relax_backends.trainer.export import export_model
-from relax_backends.trainer.packing import deal
+from relax_backends.trainer.packing import pack_for_ranks
 from relax_core import InputError, RunError
 from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.objective import StepLoss
@@ -207,11 +207,11 @@ def test_sharded_needs_a_process_group(spec_of):
 def test_packing_deals_even_shares_and_keeps_groups_together(sample_of):
     groups = [[sample_of([first] * 40, [last, 2], group_id=first) for last in range(4)] for first in range(4)]
     mixed = [sample for same_place in zip(*groups, strict=True) for sample in same_place]
-    assert deal(mixed, 2, 1000) == [[groups[0] + groups[1]], [groups[2] + groups[3]]]
-    assert deal(mixed, 2, 50) == [[groups[0], groups[2]], [groups[1], groups[3]]]
+    assert pack_for_ranks(mixed, 2, 1000) == [[groups[0] + groups[1]], [groups[2] + groups[3]]]
+    assert pack_for_ranks(mixed, 2, 50) == [[groups[0], groups[2]], [groups[1], groups[3]]]
 
 
 def test_packing_evens_out_the_counts_with_empty_micro_batches(samples):
-    assert deal([], 2, 100) == [[], []]
-    assert deal(samples[:1], 3, 100) == [[samples[:1]], [[]], [[]]]
-    assert deal(samples[:3], 2, 100, 1) == [[[samples[2]], [samples[0]]], [[samples[1]], []]]
+    assert pack_for_ranks([], 2, 100) == [[], []]
+    assert pack_for_ranks(samples[:1], 3, 100) == [[samples[:1]], [[]], [[]]]
+    assert pack_for_ranks(samples[:3], 2, 100, 1) == [[[samples[2]], [samples[0]]], [[samples[1]], []]]

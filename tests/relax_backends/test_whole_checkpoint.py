@@ -4,7 +4,7 @@ import torch
 from relax_backends.trainer.checkpoint import TrainerState, check_whole, verify_checksums, write_shard
 from relax_core import InputError, RunError
 
-STATE = TrainerState(weights={"w": torch.ones(2, 2)}, moments={"w/exp_avg": torch.ones(2, 2)}, updates=1)
+STATE = TrainerState(weights={"w": torch.ones(2, 2)}, optimizer={"w/exp_avg": torch.ones(2, 2)}, updates=1)
 
 
 @pytest.mark.parametrize("elsewhere", ["rank 0", "rank 1", "critic"])

@@ -107,7 +107,7 @@ def _decode(policy: Policy, pool: KvPool, table: Tensor, inputs: Tensor, positio
         cache.index_copy_(2, write_slots, torch.stack([key, value]))
         return paged_attention(query.transpose(0, 1), cache, table, table_rows, lengths)
 
-    return policy.body.run(tokens, positions, attend)
+    return policy.backbone.run(tokens, positions, attend)
 
 
 def _captured(run: Callable[[], Tensor]) -> Callable[[], Tensor]:

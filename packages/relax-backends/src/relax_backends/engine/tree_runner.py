@@ -60,7 +60,7 @@ class TreeRunner:
         axes = max(len(part.positions) for part in parts)
         positions = np.hstack([np.broadcast_to(part.positions, (axes, len(part.keys))) for part in parts])
         media = [item for job in batch.prefill for item in job.request.media]
-        hidden = self._policy.body.hidden_states(keys, positions, attend, media)
+        hidden = self._policy.backbone.hidden_states(keys, positions, attend, media)
         rows = np.concatenate([part.row_of_job + sum(sizes[:index]) for index, part in enumerate(parts)])
         distinct, of_job = np.unique(rows, return_inverse=True)
         if len(distinct) == len(rows):

@@ -16,7 +16,7 @@ from relax_backends.megatron.model import ModelShard
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.forward import align_log_probs, scored_samples
 from relax_backends.trainer.offload import Offload
-from relax_backends.trainer.packing import deal
+from relax_backends.trainer.packing import pack_for_ranks
 from relax_backends.trainer.ranks import all_reduce_log_probs
 from relax_core import Floats, Sample
 
@@ -71,7 +71,8 @@ class MegatronForward:
         self._offload.require_awake()
         scored = scored_samples(self._model.spec, samples)
         data, length = self._groups.data, self._model.packer.length
-        return deal(scored, data.size(), self._token_budget, self._max_samples, flat_length=length)[data.rank()]
+        by_rank = pack_for_ranks(scored, data.size(), self._token_budget, self._max_samples, flat_length=length)
+        return by_rank[data.rank()]
 
 
 def run_pipeline(model: ModelShard, batches: Sequence[list[Sample]], finish: Finish, ddp: Any = None) -> None:

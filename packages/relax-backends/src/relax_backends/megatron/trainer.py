@@ -83,7 +83,7 @@ class MegatronTrainer(MegatronForward):
                 gathered = self._masters.gather_to_hosts(partial(self._readable_state, kind), self._hosts)
                 adam |= {f"{name}/{kind}": tensor for name, tensor in gathered.items()}
         with world.failing_together():
-            state = TrainerState(weights=weights, moments=adam, updates=optimizer.updates, computed_dtype=dtype)
+            state = TrainerState(weights=weights, optimizer=adam, updates=optimizer.updates, computed_dtype=dtype)
             write_shard(directory, state, world.rank, world.count)
 
     def load(self, directory: Path) -> None:
@@ -94,7 +94,7 @@ class MegatronTrainer(MegatronForward):
             checkpoint = Checkpoint(directory)
             checkpoint.verify(self._groups.world.rank, self._groups.world.count)
             checkpoint.check_fits(model.spec, model.shapes)
-            keys = set(checkpoint.moment_keys())
+            keys = set(checkpoint.optimizer_keys())
             if keys and keys != {f"{name}/{kind}" for name in model.shapes for kind in (*ADAM_STATE, "step")}:
                 raise InputError(f"{directory} has Adam's state for only some of its weights.")
             adam_steps = max((int(checkpoint.read(key)) for key in keys if key.endswith("/step")), default=0)

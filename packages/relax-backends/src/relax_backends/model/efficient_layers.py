@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from relax_backends.model.linear import FastLinear, grad_buffer, project, weight_gradient
+from relax_backends.model.linear import FastLinear, fast_linear, grad_buffer, weight_gradient
 
 
 def use_efficient_layers(language_model: nn.Module, activation: str) -> None:
@@ -91,7 +91,7 @@ class _SwiGLU(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         gate, up = self.gate_proj(hidden), self.up_proj(hidden)
         if not torch.is_grad_enabled():
-            return project(functional.silu(gate, inplace=True).mul_(up), self.down_proj.weight)
+            return fast_linear(functional.silu(gate, inplace=True).mul_(up), self.down_proj.weight)
         apply: Callable[..., Tensor] = _SwiGLUFunction.apply
         return apply(gate, up, self.down_proj.weight)
 
@@ -103,13 +103,13 @@ class _SwiGLUFunction(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
         ctx.weight = weight
-        return project(functional.silu(gate).mul_(up), weight)
+        return fast_linear(functional.silu(gate).mul_(up), weight)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
         activated = functional.silu(gate)
         grad_weight = weight_gradient(ctx.weight, gradients[0], activated * up) if ctx.needs_input_grad[2] else None
-        grad_hidden = project(gradients[0], ctx.weight.T)
+        grad_hidden = fast_linear(gradients[0], ctx.weight.T)
         grad_up = activated.mul_(grad_hidden)
         return torch.ops.aten.silu_backward(grad_hidden.mul_(up), gate), grad_up, grad_weight

@@ -31,7 +31,7 @@ def grad_buffer(weight: Tensor) -> Tensor | None:
     return weight.grad
 
 
-def project(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def fast_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`functional.linear`, for use where no gradient is needed."""
     if _suits_onednn(weight) and weight.numel():
         result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
@@ -45,7 +45,7 @@ def add_matmul(total: Tensor, grad_output: Tensor, inputs: Tensor) -> None:
         # oneDNN cannot add in place, so it multiplies in blocks that are small enough to stay in the CPU cache.
         for part, columns in zip(total.split(_BLOCK_ROWS), grad_output.split(_BLOCK_ROWS, dim=1), strict=True):
             # Transpose as a batch of one, since torch transposes a plain matrix on a single thread.
-            part.add_(project(columns.T[None].contiguous()[0], inputs.T))
+            part.add_(fast_linear(columns.T[None].contiguous()[0], inputs.T))
     elif total.dtype is inputs.dtype:
         total.addmm_(grad_output.T, inputs)
     else:
@@ -56,7 +56,7 @@ def weight_gradient(weight: Tensor, grad_output: Tensor, inputs: Tensor) -> Tens
     """The weight gradient of `inputs @ weight.T`, or None if it has been accumulated in place."""
     grad_output, inputs = grad_output.flatten(0, -2), inputs.flatten(0, -2)
     if (total := grad_buffer(weight)) is None:
-        return project(grad_output.T, inputs.T)
+        return fast_linear(grad_output.T, inputs.T)
     add_matmul(total, grad_output, inputs)
     return None
 
@@ -70,14 +70,14 @@ class _LinearFunction(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None)
         ctx.weight = weight  # With save_for_backward, gradient checkpointing would return a copy.
-        return project(inputs, weight, bias)
+        return fast_linear(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (inputs,), weight = ctx.saved_tensors, ctx.weight
         wants_inputs, wants_weight, wants_bias = ctx.needs_input_grad
         return (
-            project(gradients[0], weight.T) if wants_inputs else None,
+            fast_linear(gradients[0], weight.T) if wants_inputs else None,
             weight_gradient(weight, gradients[0], inputs) if wants_weight else None,
             gradients[0].flatten(0, -2).sum(0) if wants_bias else None,
         )
@@ -87,11 +87,11 @@ class FastLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not _suits_onednn(self.weight):
             return super().forward(input)
-        apply: Callable[..., Tensor] = _LinearFunction.apply if torch.is_grad_enabled() else project
+        apply: Callable[..., Tensor] = _LinearFunction.apply if torch.is_grad_enabled() else fast_linear
         return apply(input, self.weight, self.bias)
 
 
-def keep_few_kernels(count: int) -> None:
+def limit_kernel_cache(count: int) -> None:
     """Limit oneDNN's kernel cache, which costs a few milliseconds for each new shape. Call before any matmul.
 
     oneDNN, and torch above it, would each keep kernels for the last 1,024 shapes, which take half a GiB and fragment

@@ -10,9 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 
 from relax_backends.model.adapters import add_adapters
-from relax_backends.model.body import Body, load_module
+from relax_backends.model.backbone import Backbone, load_module
 from relax_backends.model.efficient_layers import use_efficient_layers
-from relax_backends.model.linear import accumulate_in_place, keep_few_kernels, use_fast_linear
+from relax_backends.model.linear import accumulate_in_place, limit_kernel_cache, use_fast_linear
 from relax_backends.model.spec import ModelSpec
 from relax_core import NamedTensors
 
@@ -28,10 +28,10 @@ class Policy:
         trained_dtype = torch.float32 if trainable else spec.dtype
         self.module = load_module(spec, spec.dtype if spec.lora else trained_dtype)
         self.module.eval().requires_grad_(True)
-        self.body = Body(spec, self.module)
+        self.backbone = Backbone(spec, self.module)
         if spec.lora:
             add_adapters(spec, self.module, trained_dtype)
-        keep_few_kernels(32 if spec.lora else 128)
+        limit_kernel_cache(32 if spec.lora else 128)
         self._replace_head()
         use_fast_linear(self.module)
         if self.is_fast:
@@ -81,7 +81,7 @@ class Policy:
     @torch.no_grad()
     def load_weights(self, tensors: NamedTensors) -> None:
         """Copy tensors into the parameters, skipping any that already shares its parameter's memory."""
-        self.body.weights_changed()
+        self.backbone.weights_changed()
         parameters = dict(self.module.named_parameters(remove_duplicate=False))
         for name, tensor in tensors:
             if name not in parameters or parameters[name].shape != tensor.shape:

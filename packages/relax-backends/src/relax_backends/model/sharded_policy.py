@@ -77,7 +77,7 @@ class ShardedPolicy(Policy):
 
     def sync_from_masters(self) -> None:
         """There is nothing to copy, as each gather casts from the masters."""
-        self.body.weights_changed()
+        self.backbone.weights_changed()
 
     def tensors(self) -> list[Tensor]:
         return [*map(_local, self.module.parameters()), *self.module.buffers()]

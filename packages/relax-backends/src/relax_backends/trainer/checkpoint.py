@@ -36,7 +36,7 @@ class TrainerState:
     """float32 weights, Adam's tensors as `PARAMETER/KIND`, and how many updates made them."""
 
     weights: dict[str, Tensor]
-    moments: dict[str, Tensor]
+    optimizer: dict[str, Tensor]
     updates: int
     lora_alpha: float | None = None
     computed_dtype: torch.dtype = torch.float32
@@ -56,7 +56,7 @@ def write_shard(directory: Path, state: TrainerState, rank: int = 0, ranks: int 
     manifest = directory / f"trainer{suffix}.json"
     manifest.unlink(missing_ok=True)
     checksums, header = {}, {"computed_dtype": str(state.computed_dtype)}
-    for kind, tensors in zip(_KINDS, (state.weights, state.moments), strict=True):
+    for kind, tensors in zip(_KINDS, (state.weights, state.optimizer), strict=True):
         with writing(file := directory / f"{kind}{suffix}.safetensors"):
             save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, file, header)
         checksums[kind] = _checksum(file, metadata)
@@ -126,33 +126,33 @@ class Checkpoint:
         self.verify(kinds=["model"])
         return ((name, self.read(name)) for name in self._weights)
 
-    def moment_keys(self) -> list[str]:
+    def optimizer_keys(self) -> list[str]:
         """`PARAMETER/KIND` of each of the optimizer's tensors, whose shapes this checks."""
-        return list(self._moments)
+        return list(self._optimizer_shards)
 
     def read(self, key: str, index: Sequence[slice] = ()) -> Tensor:
         """A weight or one of the optimizer's tensors, or only the block that `index` selects."""
-        shards = self._weights.get(key) or self._moments[key]
+        shards = self._weights.get(key) or self._optimizer_shards[key]
         rows = range(next(iter(_full_shape(shards)), 0))
         with self._reading():
             return _read(shards, rows[index[0]] if index else rows, index[1:])
 
     def state(self, rows: Mapping[str, range]) -> TrainerState:
         """These rows of each parameter and of its optimizer state."""
-        stored = self._moments.items()
+        stored = self._optimizer_shards.items()
         with self._reading():
             weights = {name: _read(shards, rows[name]) for name, shards in self._weights.items()}
-            moments = {key: _read(shards, rows[key.rpartition("/")[0]]) for key, shards in stored}
-        return TrainerState(weights=weights, moments=moments, updates=self.updates)
+            optimizer = {key: _read(shards, rows[key.rpartition("/")[0]]) for key, shards in stored}
+        return TrainerState(weights=weights, optimizer=optimizer, updates=self.updates)
 
     @cached_property
-    def _moments(self) -> dict[str, list[Any]]:
-        moments = self._open("optimizer")
+    def _optimizer_shards(self) -> dict[str, list[Any]]:
+        optimizer = self._open("optimizer")
         with self._reading():
-            for key, shards in moments.items():
+            for key, shards in optimizer.items():
                 if _full_shape(shards) not in ((), self.shapes[key.rpartition("/")[0]]):
                     raise ValueError(f"{key} has another shape than its parameter")
-        return moments
+        return optimizer
 
     def _lora_settings(self) -> str:
         if not (adapters := sorted(filter(is_adapter, self.shapes))):
@@ -206,7 +206,7 @@ def check_whole(directory: Path, *, critic: bool = False) -> None:
         try:
             if not (folder / _HEADER).is_file():
                 raise InputError(f"The checkpoint in {folder} lacks {_HEADER}. {_SHARED_FOLDER_HINT}")
-            Checkpoint(folder).moment_keys()
+            Checkpoint(folder).optimizer_keys()
         except InputError as error:
             raise RunError(f"{error} This checkpoint is dropped, and the earlier ones are kept.") from error
 

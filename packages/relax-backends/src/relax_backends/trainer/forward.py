@@ -87,7 +87,7 @@ class TreePass:
         positions: Integers | Floats = tree.positions
         if media := [item for sample in samples for item in sample.media]:
             positions = tree.merge([rotary_positions(spec, sample.tokens, sample.media) for sample in samples])
-        return self._policy.body.hidden_states(tree.tokens[new], positions.take(new, axis=-1), attend, media)
+        return self._policy.backbone.hidden_states(tree.tokens[new], positions.take(new, axis=-1), attend, media)
 
 
 class TorchForward:

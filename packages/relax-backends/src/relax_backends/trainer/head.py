@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from relax_backends.model.linear import add_matmul, grad_buffer, project
+from relax_backends.model.linear import add_matmul, fast_linear, grad_buffer
 
 KEPT_CHUNKS = 3
 """How many chunks keep their probabilities for the backward pass. The others are recomputed there."""
@@ -51,7 +51,7 @@ class _ChunkedHead(torch.autograd.Function):
         scores = []
         kept: list[Tensor] = []
         for states, wanted in zip(hidden.split(rows), targets.split(rows), strict=True):
-            values = project(states, weight).float()
+            values = fast_linear(states, weight).float()
             scores += _to_probabilities(values, wanted, temperature)
             if needs_grad and len(kept) < KEPT_CHUNKS:
                 kept.append(values)
@@ -75,7 +75,7 @@ class _ChunkedHead(torch.autograd.Function):
             if ctx.kept:
                 probabilities = ctx.kept.pop(0)
             else:
-                probabilities = project(hidden[chunk], weight).float().div_(ctx.temperature).softmax(-1)
+                probabilities = fast_linear(hidden[chunk], weight).float().div_(ctx.temperature).softmax(-1)
             # For scaled logits z: d log p(target) / dz = onehot - p, dH / dz = -p (log p + H), d logsumexp / dz = p.
             factor = grad_log_prob[chunk, None]
             if grad_logsumexp is not None:
@@ -86,7 +86,7 @@ class _ChunkedHead(torch.autograd.Function):
             grad_logit = probabilities.mul_(factor / -ctx.temperature)
             grad_logit.scatter_add_(1, targets[chunk, None], grad_log_prob[chunk, None] / ctx.temperature)
             grad_logit = grad_logit.to(weight.dtype)
-            grad_hidden[chunk] = project(grad_logit, weight.T)
+            grad_hidden[chunk] = fast_linear(grad_logit, weight.T)
             if grad_weight is not None:
                 add_matmul(grad_weight, grad_logit, hidden[chunk])
         return grad_hidden, returned, None, None, None

@@ -97,7 +97,7 @@ def pack_with_shared_prefixes(
     return parts_after(0, _branches(samples))
 
 
-def deal(
+def pack_for_ranks(
     samples: Sequence[Sample],
     ranks: int,
     token_budget: int,

@@ -76,16 +76,18 @@ class TorchTrainer(TorchForward):
             for name, master in self._policy.masters.items():
                 master.copy_(state.weights[name])
         self._policy.sync_from_masters()
-        self._optimizer.restore(state.moments, state.updates)
+        self._optimizer.restore(state.optimizer, state.updates)
 
     def _state(self) -> TrainerState:
-        weights, moments = (
+        weights, optimizer = (
             {name: self._offload.readable(tensor) for name, tensor in tensors.items()}
             for tensors in (self._policy.masters, self._optimizer.state())
         )
         alpha = lora.adapter_alpha if (lora := self._policy.spec.lora) else None
         updates, dtype = self._optimizer.updates, self._policy.spec.dtype
-        return TrainerState(weights=weights, moments=moments, updates=updates, lora_alpha=alpha, computed_dtype=dtype)
+        return TrainerState(
+            weights=weights, optimizer=optimizer, updates=updates, lora_alpha=alpha, computed_dtype=dtype
+        )
 
     def _read(self, directory: Path) -> TrainerState:
         checkpoint = Checkpoint(directory)

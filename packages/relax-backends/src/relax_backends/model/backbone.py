@@ -29,7 +29,7 @@ def _packed_attention(
 AttentionInterface.register("relax_packed", _packed_attention)
 
 
-class Body:
+class Backbone:
     """The embeddings, encoders and decoder layers: everything before the LM head."""
 
     def __init__(self, spec: ModelSpec, module: Any) -> None:
