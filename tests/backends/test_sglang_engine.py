@@ -10,7 +10,7 @@ import torch.distributed as dist
 from listeners import beyond_loopback
 from relax_backends import Policy, TorchTrainer, TrainerConfig
 from relax_backends.probe import with_probe
-from relax_backends.sglang import buckets, messages
+from relax_backends.sglang import messages, weight_update
 from relax_backends.sglang.api import call_blocking
 from relax_backends.sglang.engine import SglangEngine
 from relax_core import Request, RunError, SamplingParams, Status
@@ -65,7 +65,7 @@ async def publish(engine, folder, version=1, lost=None):
     [("llama", ("regular",)), ("qwen3", ("regular",)), ("qwen3_moe", ("regular",)), ("llama", SPLIT)],
 )
 def test_sglang_probe_passes_after_a_sync_and_fails_without_some_tensors(tiny_model, monkeypatch, family, kinds):
-    monkeypatch.setattr(buckets, "BUCKET_BYTES", 20_000)
+    monkeypatch.setattr(weight_update, "BUCKET_BYTES", 20_000)
     old, new = tiny_model(family), tiny_model(family, seed=1)
 
     async def scenario(engine):
@@ -108,7 +108,7 @@ def test_sglang_probe_of_a_sleeping_engine_comes_before_any_request(tiny_model):
 
 
 def test_sglang_refuses_unknown_tensors_and_serves_no_half_of_a_stream(tiny_model, monkeypatch):
-    monkeypatch.setattr(buckets, "BUCKET_BYTES", 1)
+    monkeypatch.setattr(weight_update, "BUCKET_BYTES", 1)
     new = tiny_model(seed=1)
 
     async def scenario(engine):

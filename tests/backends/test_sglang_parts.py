@@ -12,7 +12,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from relax_backends import EngineConfig
 from relax_backends.probe import PROBE_NAME, Probe, without_probe
-from relax_backends.sglang import buckets
+from relax_backends.sglang import weight_update
 from relax_backends.sglang.engine import SglangEngine
 from relax_backends.sglang.inside.seeded_sampler import pick, truncated, uniform
 from relax_core import InputError, RunError
@@ -50,10 +50,12 @@ def test_sampler_never_picks_a_dropped_token():
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_buckets_hold_what_a_checkpoint_of_experts_does(tiny_model, monkeypatch, tied):
-    monkeypatch.setattr(buckets, "BUCKET_BYTES", 20_000)
+    monkeypatch.setattr(weight_update, "BUCKET_BYTES", 20_000)
     folder = tiny_model("qwen3_moe", tie_word_embeddings=tied)
     spec = spec_of(folder)
-    stream = buckets.Buckets(shared_reference(folder).named_parameters(), spec, buckets.parameter_shapes(spec))
+    stream = weight_update.Buckets(
+        shared_reference(folder).named_parameters(), spec, weight_update.parameter_shapes(spec)
+    )
     taken = list(iter(stream.take, []))
     expected = load_file(folder / "model.safetensors")
     expected.setdefault("lm_head.weight", expected["model.embed_tokens.weight"])

@@ -9,7 +9,7 @@ from torch.nn.attention import flex_attention
 
 from relax_backends import Policy, TorchTrainer, TrainerConfig
 from relax_backends.model.prefix_tree import PrefixTree
-from relax_backends.model.sparse_attention import visible_blocks
+from relax_backends.model.tree_attention import visible_blocks
 from relax_backends.trainer import forward, head
 from relax_core import AlgorithmConfig
 from relax_core.algorithms.objective import StepLoss

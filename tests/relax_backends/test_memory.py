@@ -13,6 +13,7 @@ from relax_backends.memory import (
     check_memory,
     check_trainer_memory,
     estimate_memory,
+    trainer_estimate,
 )
 from relax_core import InputError
 
@@ -74,8 +75,10 @@ def test_memory_more_ranks_fit_what_one_cannot(spec, monkeypatch):
     monkeypatch.setattr(memory, "total_memory", lambda _: 12 * GIB)
     config = TrainerConfig(gradient_checkpointing=True)
     with pytest.raises(InputError, match=r"Each trainer rank.*more GPUs"):
-        check_trainer_memory(spec, config, WORK)
-    estimate = check_trainer_memory(spec, config, replace(WORK, ranks=4))
+        check_trainer_memory(spec, config, WORK, trainer_estimate(spec, config, WORK))
+    sharded = replace(WORK, ranks=4)
+    estimate = trainer_estimate(spec, config, sharded)
+    check_trainer_memory(spec, config, sharded, estimate)
     assert (estimate.resident, estimate.cache) == (GIB // 2 + 3 * spec.parameter_count, 0)
     assert estimate.gradients > spec.parameter_count
 

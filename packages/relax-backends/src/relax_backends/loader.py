@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Protocol, cast, runtime_checkable
+from typing import Any, cast
 
 import torch
 from transformers.utils.logging import disable_progress_bar
@@ -24,25 +24,8 @@ from relax_backends.trainer.export import merged_weights
 from relax_backends.trainer.forward import TorchForward
 from relax_backends.trainer.trainer import TorchTrainer
 from relax_backends.weight_sync import DcsSync
-from relax_core import (
-    Engine,
-    InProcessSync,
-    LogProbModel,
-    NamedTensors,
-    Trainer,
-    WeightReceiver,
-    WeightSync,
-    Worker,
-    role_loop,
-)
+from relax_core import Engine, InProcessSync, LogProbModel, NamedTensors, Trainer, WeightReceiver, Worker, role_loop
 from relax_dcs import Address, join_process_group
-
-
-@runtime_checkable
-class _Offloadable(Protocol):
-    def sleep(self) -> None: ...
-
-    def wake(self) -> None: ...
 
 
 class Loader:
@@ -50,8 +33,8 @@ class Loader:
 
     def __init__(self, config: BackendConfig, work: Workload, steps: int, planned: Models | None = None) -> None:
         self._config, self._work, self._steps, self._planned = config, work, steps, planned
-        self._sync: WeightSync = InProcessSync()
-        self._offloadable: list[_Offloadable] = []
+        self._sync: InProcessSync | DcsSync = InProcessSync()
+        self._offloadable: list[Any] = []
 
     def spec(self, role: str) -> ModelSpec:
         return self._planned.spec(role) if self._planned else model_for(role, self._config)
@@ -73,11 +56,10 @@ class Loader:
             return cast(TorchTrainer, self._trainer).base()
         if role == "teacher" and config.opd_teacher_url:
             return RemoteTeacher(config.opd_teacher_url, timeout=config.sync_timeout)
-        spec = self.spec(role)
-        model = (
-            config.trainer.open_frozen(config, spec) if self.is_sharded(role) else TorchForward(Policy(spec), config)
-        )
-        if isinstance(model, _Offloadable):
+        if not self.is_sharded(role):
+            return TorchForward(Policy(self.spec(role)), config)
+        model = config.trainer.open_frozen(config, self.spec(role))
+        if hasattr(model, "sleep"):
             self._offloadable.append(model)
         return model
 
@@ -163,7 +145,8 @@ class WorkerLoader(Loader):
         super().__init__(config, work, steps)
         layout = config.layout  # This also imports the plugins, which may register a backend.
         assert layout is not None
-        self._worker, self._shares_gpus, self._engine = worker, layout.shares_gpus, cast(Engine | None, None)
+        self._worker, self._shares_gpus = worker, layout.shares_gpus
+        self._engine: Engine | None = None
         disable_progress_bar()
         if worker.threads:
             torch.set_num_threads(worker.threads)

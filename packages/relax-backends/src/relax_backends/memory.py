@@ -69,12 +69,9 @@ def check_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfig, 
     return _check_fit(estimate_memory(spec, trainer, engine, work), spec, trainer, work, "This job")
 
 
-def check_trainer_memory(
-    spec: ModelSpec, trainer: TrainerConfig, work: Workload, estimate: MemoryEstimate | None = None
-) -> MemoryEstimate:
-    """`check_memory` for one of `work.ranks` trainer processes. `estimate` defaults to the torch trainer's."""
-    estimate = estimate or trainer_estimate(spec, trainer, work)
-    return _check_fit(estimate, spec, trainer, work, "Each trainer rank", can_shard=True)
+def check_trainer_memory(spec: ModelSpec, trainer: TrainerConfig, work: Workload, estimate: MemoryEstimate) -> None:
+    """`check_memory` for one of `work.ranks` trainer processes, given its backend's `estimate`."""
+    _check_fit(estimate, spec, trainer, work, "Each trainer rank", ", or give the actor more GPUs in --resource")
 
 
 def check_engine_memory(spec: ModelSpec, engine: EngineConfig, work: Workload) -> MemoryEstimate:
@@ -152,14 +149,9 @@ def _check_cache(spec: ModelSpec, engine: EngineConfig, work: Workload) -> None:
 
 
 def _check_fit(
-    estimate: MemoryEstimate,
-    spec: ModelSpec,
-    trainer: TrainerConfig,
-    work: Workload,
-    subject: str,
-    *,
-    can_shard: bool = False,
+    estimate: MemoryEstimate, spec: ModelSpec, trainer: TrainerConfig, work: Workload, subject: str, or_else: str = ""
 ) -> MemoryEstimate:
+    """`or_else` is further advice for when the weights alone are too large."""
     available = total_memory(spec.device)
     if estimate.peak <= available:
         return estimate
@@ -167,7 +159,7 @@ def _check_fit(
         kept = ", with what training keeps for each," if work.trains else ""
         advice = f"The weights{kept} are too large alone: choose a smaller --hf-checkpoint"
         advice += ", or train adapters with --lora-rank" if work.trains and not spec.lora else ""
-        advice += ", or give the actor more GPUs in --resource" if can_shard else ""
+        advice += or_else
         advice += ", or drop the KL term and so the reference model" if work.reference else ""
     elif estimate.resident + estimate.cache > available:
         advice = "Lower --kv-cache-gib"

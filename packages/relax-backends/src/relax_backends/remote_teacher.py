@@ -22,16 +22,25 @@ _SAMPLE_TEXT = "The 1234 naïve cafés' sum: x² ≤ 5,\n\n\tdef f():  你好 П
 
 
 class RemoteTeacher:
-    """Implements `LogProbModel`. `timeout` is the seconds that one request may take."""
+    """Implements `LogProbModel`. `timeout` is the seconds that one request may take.
 
-    def __init__(self, url: str, *, timeout: float) -> None:
-        self._server = _Server(url, timeout, _RETRY_DELAYS)
+    It raises RunError and never ServiceLostError, because the run cannot restart a server that it does not own.
+    """
+
+    def __init__(self, url: str, *, timeout: float, retries: bool = True) -> None:
+        if not is_http_url(url):
+            raise InputError("The teacher's address is not a URL. Write http://HOST:PORT.")
+        parts = urlsplit(url)
+        self._url = parts._replace(path=parts.path.rstrip("/").removesuffix("/generate")).geturl()
+        self.name = f"The teacher at {shown_url(self._url)}"
+        self._timeout = timeout
+        self._retry_delays = _RETRY_DELAYS if retries else ()
 
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
         if temperature != 1:
             raise ValueError("SGLang scores a prompt at temperature 1 only.")
         if any(sample.media for sample in samples):
-            raise InputError(f"{self._server.name} takes only text, and a sample has media. Load the teacher instead.")
+            raise InputError(f"{self.name} takes only text, and a sample has media. Load the teacher instead.")
 
         async def score_all(session: aiohttp.ClientSession) -> list[Floats]:
             semaphore = asyncio.Semaphore(_MAX_CONCURRENCY)
@@ -50,20 +59,40 @@ class RemoteTeacher:
         body = messages.scoring(tokens, new_tokens=0) | {"logprob_start_len": first - 1}
         del body["rid"]  # The server would refuse a retry with the same id while the first attempt still runs.
         async with semaphore:
-            rows = await self._server.ask(session, "/generate", body, "meta_info", "input_token_logprobs")
+            rows = await self.ask(session, "/generate", body, "meta_info", "input_token_logprobs")
         # Only the count is checked, since SGLang reports the id of the vocabulary's last token as 0.
         if len(rows) != end - first + 1:
-            raise RunError(f"{self._server.name} did not score all {len(tokens)} tokens. Is its context shorter?")
+            raise RunError(f"{self.name} did not score all {len(tokens)} tokens. Is its context shorter?")
         log_probs[first:end] = [np.nan if row[0] is None else row[0] for row in rows[1:]]
         log_probs[~sample.loss_mask] = 0
         if not np.isfinite(log_probs).all():
-            raise RunError(f"{self._server.name} gave log-probs that are not finite.")
+            raise RunError(f"{self.name} gave log-probs that are not finite.")
         return log_probs
+
+    async def ask(self, session: aiohttp.ClientSession, path: str, body: dict[str, Any] | None, *keys: str) -> Any:
+        """Send a request, with retries, and return the value at the path `keys` in its reply."""
+        reply = await self._call(session, path, body)
+        for key in keys:
+            if not isinstance(reply, dict) or reply.get(key) is None:
+                raise RunError(f"{self.name} answered {path} without {key}.")
+            reply = reply[key]
+        return reply
+
+    async def _call(self, session: aiohttp.ClientSession, path: str, body: dict[str, Any] | None) -> Any:
+        for delay in (0, *self._retry_delays):
+            await asyncio.sleep(delay)
+            try:
+                return await call(session, self._url, path, body, self._timeout)
+            except (ServiceLostError, RefusedError) as error:
+                problem = str(error).removeprefix(f"{server_name(self._url)} ")
+                if isinstance(error, RefusedError) and error.status < 500 and error.status not in _BUSY_STATUSES:
+                    break
+        raise RunError(f"{self.name} {problem}")
 
 
 def check_teacher(url: str, spec: ModelSpec, *, longest: int = 0) -> None:
     """Raise InputError unless the server answers, has the student's tokenizer and takes `longest` tokens."""
-    server, tokenizer = _Server(url, _CHECK_SECONDS, ()), spec.tokenizer
+    server, tokenizer = RemoteTeacher(url, timeout=_CHECK_SECONDS, retries=False), spec.tokenizer
     # The id past the student's last has no text, unless the teacher has more tokens.
     ids = [[token] for token in range(max(tokenizer.get_vocab().values()) + 2)]
 
@@ -89,36 +118,3 @@ def check_teacher(url: str, spec: ModelSpec, *, longest: int = 0) -> None:
             f"{server.name} takes {limit - 1} tokens, and a sample may have {longest}. "
             "Lower --rollout-max-response-len or --rollout-max-prompt-len."
         )
-
-
-class _Server:
-    """It raises RunError and never ServiceLostError, because the run cannot restart a server that it does not own."""
-
-    def __init__(self, url: str, timeout: float, retry_delays: Sequence[float]) -> None:
-        if not is_http_url(url):
-            raise InputError("The teacher's address is not a URL. Write http://HOST:PORT.")
-        parts = urlsplit(url)
-        self._url = parts._replace(path=parts.path.rstrip("/").removesuffix("/generate")).geturl()
-        self.name = f"The teacher at {shown_url(self._url)}"
-        self._timeout = timeout
-        self._retry_delays = retry_delays
-
-    async def ask(self, session: aiohttp.ClientSession, path: str, body: dict[str, Any] | None, *keys: str) -> Any:
-        """Send a request, with retries, and return the value at the path `keys` in its reply."""
-        reply = await self._call(session, path, body)
-        for key in keys:
-            if not isinstance(reply, dict) or reply.get(key) is None:
-                raise RunError(f"{self.name} answered {path} without {key}.")
-            reply = reply[key]
-        return reply
-
-    async def _call(self, session: aiohttp.ClientSession, path: str, body: dict[str, Any] | None) -> Any:
-        for delay in (0, *self._retry_delays):
-            await asyncio.sleep(delay)
-            try:
-                return await call(session, self._url, path, body, self._timeout)
-            except (ServiceLostError, RefusedError) as error:
-                problem = str(error).removeprefix(f"{server_name(self._url)} ")
-                if isinstance(error, RefusedError) and error.status < 500 and error.status not in _BUSY_STATUSES:
-                    break
-        raise RunError(f"{self.name} {problem}")

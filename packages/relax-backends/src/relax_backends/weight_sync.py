@@ -3,30 +3,17 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from typing import Any
 
 from relax_core import NamedTensors, RunError, ServiceLostError, WeightReceiver, on_device
-from relax_dcs import BUCKET_BYTES, Address, DcsError, Receiver, Sender, SyncError
+from relax_dcs import Address, DcsError, Receiver, Sender, SyncError
 
 
 class DcsSync:
     """The sending or the receiving end of a `WeightSync`. Every trainer rank publishes, and one is the `leader`."""
 
-    def __init__(
-        self,
-        address: Address,
-        *,
-        backend: str = "gloo",
-        bucket_bytes: int = BUCKET_BYTES,
-        delta: bool = False,
-        timeout: float = 120.0,
-        leader: bool = True,
-    ) -> None:
-        self._address = address
-        self._timeout = timeout
-        self._new_sender = partial(
-            Sender, address, backend=backend, bucket_bytes=bucket_bytes, delta=delta, timeout=timeout, leader=leader
-        )
+    def __init__(self, address: Address, *, timeout: float = 120.0, **sender_options: Any) -> None:
+        self._address, self._timeout, self._sender_options = address, timeout, sender_options
         self._sender: Sender | None = None
         self._receivers: dict[str, Receiver] = {}
 
@@ -68,7 +55,7 @@ class DcsSync:
         await asyncio.gather(*(asyncio.to_thread(end.close) for end in ends if end))
 
     def _start(self, version: int, stream: Callable[[], NamedTensors]) -> Sender:
-        self._sender = sender = self._sender or self._new_sender()
+        self._sender = sender = self._sender or Sender(self._address, timeout=self._timeout, **self._sender_options)
         sender.start(version, stream())
         return sender
 

@@ -40,17 +40,13 @@ class DecodeAttention:
         self._shared_rows = pool.locate(prompt_slots[0, :shared]) if shared else None
         response_slots, in_response = _padded([job.slots[job.prompt_length :] for job in jobs])
         self._prompt_rows = pool.locate(prompt_slots[:, shared:])
-        self._response_keys, response_values = pool.locate(response_slots).view(
-            2, pool.heads * len(jobs), response_slots.shape[1]
-        )
-        self._response_values = response_values.repeat_interleave(
-            spec.text_config.num_attention_heads // pool.heads, dim=0
-        )
+        keys, values = pool.locate(response_slots).view(2, pool.heads * len(jobs), response_slots.shape[1])
+        queries_per_key = spec.text_config.num_attention_heads // pool.heads
+        self._response_keys, self._response_values = keys, values.repeat_interleave(queries_per_key, dim=0)
         self._widths = [shared, prompt_slots.shape[1] - shared, response_slots.shape[1]]
         in_prompt = np.arange(prompt_slots.shape[1]) < np.array([job.prompt_length for job in jobs])[:, None]
-        self._mask = additive_mask(np.concatenate([in_prompt, in_response], axis=1), spec.device, torch.float32)[
-            :, None
-        ]
+        visible = np.concatenate([in_prompt, in_response], axis=1)
+        self._mask = additive_mask(visible, spec.device, torch.float32)[:, None]
 
     def __call__(self, layer: int, query: Tensor) -> Tensor:
         """[heads, jobs, head size] to [jobs, heads, head size]."""

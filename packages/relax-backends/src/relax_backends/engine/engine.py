@@ -6,11 +6,10 @@ import itertools
 import torch
 
 from relax_backends.config import EngineConfig
-from relax_backends.engine.plain_runner import PlainRunner
 from relax_backends.engine.requests import finish_status, generation_of, new_job
+from relax_backends.engine.runners import PlainRunner, TreeRunner
 from relax_backends.engine.sampler import sample
 from relax_backends.engine.scheduler import Batch, Job, Scheduler
-from relax_backends.engine.tree_runner import TreeRunner
 from relax_backends.hardware import has_kernels
 from relax_backends.memory import cache_tokens
 from relax_backends.model.policy import Policy
@@ -28,9 +27,8 @@ class EmbeddedEngine:
         # On the plain path each job has a cache of its own, so it gets its own root and shares no slots.
         self._roots = itertools.repeat(-1) if policy.is_fast else itertools.count(-1, -1)
         self._runner: TreeRunner | PlainRunner | None = None
-        self._graph_batch_size = (
-            config.max_running_requests if config.cuda_graphs and has_kernels(self._spec.device) else 0
-        )
+        uses_graphs = config.cuda_graphs and has_kernels(self._spec.device)
+        self._graph_batch_size = config.max_running_requests if uses_graphs else 0
         self._version = 0
         self._partly_updated: set[str] = set()
         """The parameters that a failed update overwrote. Nothing is served until a complete update replaces them."""
@@ -59,8 +57,7 @@ class EmbeddedEngine:
 
     async def abort(self, request_id: str) -> None:
         if request_id in self._open:
-            job = self._open[request_id][0]
-            self._finish(job, Status.ABORTED)
+            self._finish(self._open[request_id][0], Status.ABORTED)
 
     async def update_weights(self, version: int, tensors: NamedTensors) -> None:
         """If the stream fails part-way, requests wait for the next one."""
@@ -120,7 +117,9 @@ class EmbeddedEngine:
                 try:
                     await self._step()
                 except Exception as error:
-                    self._fail_all(error)
+                    for job, _ in list(self._open.values()):
+                        if not (result := self._retire(job)).done():
+                            result.set_exception(error)
 
     async def _step(self) -> None:
         batch = self._scheduler.schedule()
@@ -134,11 +133,9 @@ class EmbeddedEngine:
 
     @torch.inference_mode()
     def _forward(self, batch: Batch) -> list[tuple[int, float]]:
+        policy, capacity, graphs = self._policy, self._scheduler.cache.capacity, self._graph_batch_size
         if self._runner is None:
-            policy, capacity = self._policy, self._scheduler.cache.capacity
-            self._runner = (
-                TreeRunner(policy, capacity, self._graph_batch_size) if policy.is_fast else PlainRunner(policy)
-            )
+            self._runner = TreeRunner(policy, capacity, graphs) if policy.is_fast else PlainRunner(policy)
         return sample(self._runner.next_logits(batch), batch.jobs)
 
     def _is_open(self, job: Job) -> bool:
@@ -152,8 +149,3 @@ class EmbeddedEngine:
     def _finish(self, job: Job, status: Status) -> None:
         if not (result := self._retire(job)).done():
             result.set_result(generation_of(job, status, self._spec))
-
-    def _fail_all(self, error: Exception) -> None:
-        for job, _ in list(self._open.values()):
-            if not (result := self._retire(job)).done():
-                result.set_exception(error)

@@ -60,9 +60,8 @@ class Packer:
             tokens[start : start + len(inputs)] = inputs
             targets[start + predicting(sample)] = sample.tokens[sample.loss_mask]
         is_trained = targets >= 0
-        mine = np.concatenate(
-            [start + self._positions(length) for start, length in zip(bounds, lengths, strict=False)]
-        )
+        spans = zip(bounds, lengths, strict=False)
+        mine = np.concatenate([start + self._positions(length) for start, length in spans])
         rows = np.flatnonzero(is_trained[mine])
         return MicroBatch(
             samples=samples,
@@ -89,12 +88,11 @@ class Packer:
         """For the longest sequence, or with media for the whole pack. Megatron tells the two apart by length."""
         if not any(sample.media for sample in samples):
             return rotary_positions(self.spec, range(max(lengths)), ())
-        return np.hstack(
-            [
-                rotary_positions(self.spec, range(max(length, len(sample.tokens))), sample.media)[:, :length]
-                for sample, length in zip(samples, lengths, strict=True)
-            ]
-        )
+        positions = [
+            rotary_positions(self.spec, range(max(length, len(sample.tokens))), sample.media)[:, :length]
+            for sample, length in zip(samples, lengths, strict=True)
+        ]
+        return np.hstack(positions)
 
     def _packing(self, lengths: list[int], bounds: Integers) -> Any:
         starts = self._tensor(bounds).int()

@@ -17,8 +17,8 @@ from relax_backends.megatron.media import MediaStage
 from relax_backends.megatron.micro_batch import MicroBatch, Packer
 from relax_backends.megatron.options import check_options
 from relax_backends.megatron.pretrained import Pretrained
-from relax_backends.megatron.process_groups import init_process_groups
-from relax_backends.megatron.shards import GroupRank, ShardMap, WeightMapper, load_shards, unsharded
+from relax_backends.megatron.process_groups import ProcessGroups
+from relax_backends.megatron.shards import GroupRank, ShardMap, WeightMapper, load_shards
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
 
@@ -30,7 +30,7 @@ class ModelShard:
         require_supported(spec, megatron.megatron_options if trains else None)
         check_options(megatron.megatron_options)
         self.spec = spec
-        self.groups = groups = init_process_groups(megatron, spec.device)
+        self.groups = groups = ProcessGroups(megatron, spec.device)
         self._source = source = Pretrained(spec)
         frozen = spec.media_family.encoders if spec.media_family and spec.freeze_encoders else ()
         self.shapes = {name: shape for name, shape in source.shapes.items() if not name.startswith(frozen)}
@@ -90,18 +90,10 @@ class ModelShard:
         weight = self.module.output_layer.weight
         if weight is None:
             weight = self.module.shared_embedding_or_output_weight()
-        # Greedy log-probs are unscaled, as in the engine.
-        log_probs, entropy = score_vocab_parallel(
-            hidden[:, 0].index_select(0, batch.rows),
-            weight,
-            batch.targets,
-            temperature or 1.0,
-            self._vocabulary,
-            group,
-        )
-        return gather_context_parallel(log_probs, batch, self.groups.context), gather_context_parallel(
-            entropy, batch, self.groups.context
-        )
+        hidden, context = hidden[:, 0].index_select(0, batch.rows), self.groups.context
+        temperature = temperature or 1.0  # Greedy log-probs are unscaled, as in the engine.
+        log_probs, entropy = score_vocab_parallel(hidden, weight, batch.targets, temperature, self._vocabulary, group)
+        return gather_context_parallel(log_probs, batch, context), gather_context_parallel(entropy, batch, context)
 
     def _embed(self, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
         """The first layer's input, and any features that are added after it."""
@@ -137,12 +129,7 @@ class ModelShard:
             expert_tensor=_group_rank(self.groups.expert_tensor),
             body=self.spec.language_model,
         )
-        return {
-            parameter: unsharded(name.removeprefix("encoders."), parameter.shape)
-            if name.startswith("encoders.")
-            else mapper.shards(name, parameter.shape)
-            for name, parameter in self.module.named_parameters()
-        }
+        return {parameter: mapper.shards(name, parameter.shape) for name, parameter in self.module.named_parameters()}
 
 
 def _group_rank(group: ProcessGroup) -> GroupRank:

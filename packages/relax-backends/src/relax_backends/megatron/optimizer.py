@@ -8,14 +8,8 @@ from torch import Tensor
 
 from relax_backends.config import TrainerConfig
 from relax_backends.library_errors import as_input_error
+from relax_backends.megatron import library
 from relax_backends.megatron.config import MegatronConfig
-from relax_backends.megatron.library import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    OptimizerConfig,
-    finalize_model_grads,
-    get_megatron_optimizer,
-)
 from relax_backends.megatron.model import ModelShard
 from relax_backends.megatron.options import configured
 from relax_backends.megatron.shards import Shard, slice_shards
@@ -33,7 +27,7 @@ class MegatronOptimizer:
         self._total_updates = total_updates
         options, is_distributed = megatron.megatron_options, megatron.use_distributed_optimizer
         buffers = {"use_distributed_optimizer": is_distributed, "grad_reduce_in_fp32": True}
-        ddp_config = configured(DistributedDataParallelConfig, buffers, options)
+        ddp_config = configured(library.DistributedDataParallelConfig, buffers, options)
         settings = {
             **config.model_dump(include={"optimizer", "lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps"}),
             "sgd_momentum": 0.0,
@@ -41,23 +35,23 @@ class MegatronOptimizer:
             "params_dtype": model.config.params_dtype,
             "use_distributed_optimizer": is_distributed,
         }
-        optimizer_config = configured(OptimizerConfig, settings, options)
+        optimizer_config = configured(library.OptimizerConfig, settings, options)
         with as_input_error("Megatron refuses its optimizer's settings"):
             ddp_config.finalize()
             optimizer_config.validate()
-        self.ddp = DistributedDataParallel(model.config, ddp_config, model.module)
+        self.ddp = library.DistributedDataParallel(model.config, ddp_config, model.module)
         model.config.no_sync_func = self.ddp.no_sync
         # The token count is withheld, because Megatron would divide the gradients by it.
-        model.config.finalize_model_grads_func = lambda chunks, _, **rest: finalize_model_grads(chunks, None, **rest)
-        self._chained = get_megatron_optimizer(optimizer_config, [self.ddp], use_gloo_process_groups=False)
+        finalize = library.finalize_model_grads
+        model.config.finalize_model_grads_func = lambda chunks, _, **rest: finalize(chunks, None, **rest)
+        self._chained = library.get_megatron_optimizer(optimizer_config, [self.ddp], use_gloo_process_groups=False)
         self.masters: dict[Tensor, list[Shard]] = {}
         """This rank's float32 weights: the parameters, copies of them, or slices of either."""
         self._optimizers: dict[Tensor, Any] = {}
         # Experts that are split unlike the other layers have an optimizer of their own.
+        masters_of = _distributed_masters if is_distributed else _replicated_masters
         for wrapper in (wrapper for wrapper in self._chained.chained_optimizers if not wrapper.is_stub_optimizer):
-            for master, shards in (
-                _distributed_masters(wrapper, model) if is_distributed else _replicated_masters(wrapper, model)
-            ):
+            for master, shards in masters_of(wrapper, model):
                 self.masters[master], self._optimizers[master] = shards, wrapper.optimizer
 
     def zero_grad(self) -> None:

@@ -1,6 +1,7 @@
 """A Hugging Face model that stays on disk: its shapes, its rotary frequencies, and any block of its weights."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from relax_backends.library_errors import as_input_error
 from relax_backends.megatron.families import EMBEDDING, FUSED_EXPERTS, HEAD, thinker_name
-from relax_backends.model.files import WEIGHTS_INDEX
+from relax_backends.model.file_names import WEIGHTS_INDEX
 from relax_backends.model.spec import ModelSpec
 
 _SINGLE = "model.safetensors"
@@ -29,7 +30,6 @@ class Pretrained:
         """For each frequency, the M-RoPE axis whose positions it uses."""
         self.rotary_scale: float = rotary.attention_scaling
         self.padding_token: int | None = skeleton.get_input_embeddings().padding_idx
-        self._weight_map: dict[str, str] = {}
         self._files: dict[str, Any] = {}
 
     def read(self, name: str, index: Sequence[slice]) -> Tensor:
@@ -63,15 +63,14 @@ class Pretrained:
         return block
 
     def _key(self, name: str) -> str | None:
-        if not self._weight_map:
-            self._weight_map = self._list()
         # A base model saved alone has no prefix, and tied weights may be saved under either name.
         names = [name, *([HEAD] if name == self.embedding and HEAD not in self.shapes else [])]
         spellings = ((each, each.removeprefix("model."), thinker_name(each)) for each in names)
         keys = (prefix + key for keys in spellings for key in keys for prefix in ("", "thinker."))
         return next((key for key in keys if key in self._weight_map), None)
 
-    def _list(self) -> dict[str, str]:
+    @cached_property
+    def _weight_map(self) -> dict[str, str]:
         if self._source.has(_SINGLE):
             return dict.fromkeys(self._open(_SINGLE).keys(), _SINGLE)
         if index := self._source.read_json(WEIGHTS_INDEX):

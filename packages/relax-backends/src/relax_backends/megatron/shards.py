@@ -66,6 +66,8 @@ class WeightMapper:
     body: str = "model"
 
     def shards(self, name: str, shape: Sequence[int]) -> list[Shard]:
+        if name.startswith("encoders."):  # Each rank that has the encoders has all of them.
+            return [Shard(name.removeprefix("encoders."), tuple((0, size) for size in shape), 0)]
         rule, numbers = self._match(name)
         # A tied head loads from the embedding, of which the last pipeline stage has its own copy.
         sources = [EMBEDDING if source == HEAD and HEAD not in self.shapes else source for source in rule.sources]
@@ -99,11 +101,6 @@ class WeightMapper:
                 if match := re.fullmatch(template.format(layer=r"(?P<layer>\d+)", expert=r"(?P<expert>\d+)"), name):
                     return rule, {key: int(number) for key, number in match.groupdict().items()}
         raise InputError(f"megatron_options: they give the model a parameter that its checkpoint lacks, {name}.")
-
-
-def unsharded(name: str, shape: Sequence[int]) -> list[Shard]:
-    """The single shard of a parameter that is not split."""
-    return [Shard(name, tuple((0, size) for size in shape), 0)]
 
 
 def slice_shards(shards: Sequence[Shard], start: int, stop: int) -> list[Shard]:

@@ -51,10 +51,8 @@ class MegatronTrainer(MegatronForward):
 
     def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, Tensor]:
         """Give the master weights the gradient of `loss`, and return the loss and its diagnostics."""
-        batches = self._micro_batches(samples)
-        accumulator = LossAccumulator(
-            loss, self._groups.world, self._model.spec.device, replica=self._groups.is_replica
-        )
+        batches, groups = self._micro_batches(samples), self._groups
+        accumulator = LossAccumulator(loss, groups.world, self._model.spec.device, replica=groups.is_replica)
 
         def finish(hidden: Tensor, batch: MicroBatch) -> Tensor:
             return accumulator.add(batch.samples, *self._model.score(hidden, batch, loss.temperature))

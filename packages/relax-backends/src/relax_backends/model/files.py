@@ -15,43 +15,14 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from relax_backends.library_errors import as_input_error
+from relax_backends.model import file_names
+from relax_backends.model.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHT_ENTRIES
 from relax_core import InputError
 
 logger = logging.getLogger(__name__)
 
-CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
-WEIGHTS_INDEX = "model.safetensors.index.json"
-WEIGHT_ENTRIES = ("model.safetensors", WEIGHTS_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
-"""In the order that transformers tries them."""
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-VOCABULARY_FILES = (
-    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.tiktoken"),
-    *("tokenizer.model", "tokenizer.model.v[0-9]*", "spiece.model", "sentencepiece.bpe.model", "sentencepiece.model"),
-)
-"""The files that tokenizer.json is converted from, which some other tools read instead."""
-CODE_FILES = tuple(f"{kind}_*.py" for kind in ("configuration", "modeling", "tokenization", "processing"))
-"""The remote code that a config's `auto_map` names. These are copied to an export, and never run."""
-
 NOT_A_MODEL = "{setting}: '{name}' is neither a model's folder nor a model that the Hugging Face hub serves"
 _MAX_DOWNLOADS = 8
-_COMMON_NAMES = ("config.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json")
-_SHARD = "-[0-9]*-of-[0-9]*"
-# Whatever transformers, peft or a server would read as part of the model.
-_MODEL_FILES = (
-    *(CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG),
-    *WEIGHT_ENTRIES,
-    *ADAPTER_WEIGHTS,
-    *TOKENIZER_FILES,
-    *VOCABULARY_FILES,
-    *TEMPLATE_FILES,
-    *PROCESSOR_FILES,
-    *(f"model{_SHARD}.safetensors", f"model.safetensors{_SHARD}.safetensors", f"pytorch_model{_SHARD}.bin"),
-    *("consolidated.safetensors*", f"consolidated{_SHARD}.safetensors", "audio_tokenizer_config.json"),
-    *("hf_quant_config.json", "quantize_config.json", "quant_config.json"),
-)
 
 
 @dataclass(frozen=True)
@@ -199,7 +170,7 @@ def _snapshot(repository: str, revision: str | None) -> Path:
 
 
 def model_files_in(folder: Path) -> set[Path]:
-    found = {file for pattern in _MODEL_FILES for file in folder.glob(pattern)}
+    found = {file for pattern in file_names.ALL for file in folder.glob(pattern)}
     if any(file.name.startswith("consolidated") for file in found):
         found.add(folder / "params.json")  # Mistral's own format has its config under this common name.
     with suppress(InputError):  # An index may give its shards any names.
@@ -209,7 +180,7 @@ def model_files_in(folder: Path) -> set[Path]:
 
 
 def holds_a_model(found: set[Path]) -> bool:
-    """Other programs, too, have a config.json or a vocab.txt."""
-    return any(
-        file.name not in _COMMON_NAMES or (file.is_file() and b'"model_type"' in file.read_bytes()) for file in found
-    )
+    """Whether any of these files can only be a model's."""
+    if any(file.name not in file_names.COMMON for file in found):
+        return True
+    return any(file.is_file() and b'"model_type"' in file.read_bytes() for file in found)

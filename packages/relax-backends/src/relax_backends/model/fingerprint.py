@@ -9,16 +9,8 @@ from pathlib import Path
 from xxhash import xxh3_128
 
 from relax_backends.library_errors import as_input_error
-from relax_backends.model.files import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    CONFIG,
-    GENERATION_CONFIG,
-    PROCESSOR_FILES,
-    TOKENIZER_FILES,
-    VOCABULARY_FILES,
-    ModelFiles,
-)
+from relax_backends.model import file_names
+from relax_backends.model.files import ModelFiles
 
 _HUB, _FOLDER = "hub:", "xxh3:"
 _SPAN, _BLOCK, _READERS = 2**28, 2**22, 8
@@ -30,7 +22,7 @@ def fingerprint(files: ModelFiles) -> str:
     """A repository's commit, or hashes of every byte of a folder's weights and of its config and tokenizer."""
     if files.commit:
         return _HUB + files.pinned_name
-    weights = files.fetch_weights(files.weight_names() or files.find(ADAPTER_WEIGHTS))
+    weights = files.fetch_weights(files.weight_names() or files.find(file_names.ADAPTER_WEIGHTS))
     with as_input_error(f"Cannot read the weights of {files.name}"):
         # The reference and the critic are often the policy's own files, which are then read once.
         stamps = tuple((file, (status := file.stat()).st_size, status.st_ctime_ns) for file in weights)
@@ -73,12 +65,12 @@ def _span_hash(file: Path, start: int) -> bytes:
 
 
 def _settings_hash(files: ModelFiles) -> str:
-    names = (CONFIG, ADAPTER_CONFIG, *TOKENIZER_FILES, *PROCESSOR_FILES)
+    names = (file_names.CONFIG, file_names.ADAPTER_CONFIG, *file_names.TOKENIZER, *file_names.PROCESSOR)
     stated = [{k: v for k, v in files.read_json(name).items() if k not in _IGNORED_KEYS} for name in names]
-    stop_tokens = files.read_json(GENERATION_CONFIG).get("eos_token_id")
+    stop_tokens = files.read_json(file_names.GENERATION_CONFIG).get("eos_token_id")
     digest = xxh3_128(json.dumps([stated, stop_tokens], sort_keys=True).encode())
     if not files.has("tokenizer.json"):
-        for name in files.find(VOCABULARY_FILES):
+        for name in files.find(file_names.VOCABULARY):
             digest.update((files.folder / name).read_bytes())
     return digest.hexdigest()
 

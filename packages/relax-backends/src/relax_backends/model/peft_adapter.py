@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from relax_backends.config import LoraConfig
 from relax_backends.library_errors import as_input_error
-from relax_backends.model.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_ENTRIES, ModelFiles
+from relax_backends.model.file_names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_ENTRIES
+from relax_backends.model.files import ModelFiles
 from relax_core import InputError
 
 # With any of these set, a layer computes more than its own output plus scale * B @ A @ x, or more is trained.

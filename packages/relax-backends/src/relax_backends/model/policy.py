@@ -42,7 +42,9 @@ class Policy:
         """float32 weights for the optimizer: the parameters themselves, unless they are of a narrower type."""
         self._checkpointing = False
         if trainable:
-            _cast_frozen(self.module, spec.dtype)
+            for parameter in self.module.parameters():
+                if not parameter.requires_grad:
+                    parameter.data = parameter.data.to(spec.dtype)
         self._place(trainable)
 
     def _replace_head(self) -> None:
@@ -69,11 +71,10 @@ class Policy:
         return {name: tuple(parameter.shape) for name, parameter in self.parameters.items()}
 
     @property
-    def rows(self) -> dict[str, range]:
+    def rows(self) -> dict[str, slice]:
         """The rows of each trained parameter that this rank holds. As in `torch.chunk`, the last may get fewer."""
-        counts = {name: shape[0] if shape else 0 for name, shape in self.shapes.items()}
-        sizes = {name: -(-count // self.world_size) for name, count in counts.items()}
-        return {name: range(counts[name])[self.rank * size :][:size] for name, size in sizes.items()}
+        sizes = {name: -(-shape[0] // self.world_size) if shape else 0 for name, shape in self.shapes.items()}
+        return {name: slice(self.rank * size, (self.rank + 1) * size) for name, size in sizes.items()}
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, parameter.detach()) for name, parameter in self.parameters.items())
@@ -112,12 +113,6 @@ def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 
 def layers_of(module: nn.Module) -> list[nn.Module]:
     return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
-
-
-def _cast_frozen(module: nn.Module, dtype: torch.dtype) -> None:
-    for parameter in module.parameters():
-        if not parameter.requires_grad:
-            parameter.data = parameter.data.to(dtype)
 
 
 def _accumulate_in_float32(master: Tensor, parameter: Tensor) -> None:

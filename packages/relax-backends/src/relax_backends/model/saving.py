@@ -13,20 +13,9 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
+from relax_backends.model import file_names
 from relax_backends.model.adapter_files import read_tensors
-from relax_backends.model.files import (
-    CODE_FILES,
-    CONFIG,
-    GENERATION_CONFIG,
-    PROCESSOR_FILES,
-    TEMPLATE_FILES,
-    TOKENIZER_FILES,
-    VOCABULARY_FILES,
-    WEIGHTS_INDEX,
-    ModelFiles,
-    source_of,
-    tokenizer_source,
-)
+from relax_backends.model.files import ModelFiles, source_of, tokenizer_source
 from relax_backends.model.spec import ModelSpec
 from relax_core import RunError
 
@@ -78,7 +67,8 @@ def save_model(
     if unplaced:
         raise RunError(f"The files of {spec.name} have no place for {min(unplaced.values())}, so it is not exported.")
     if len(sources) > 1:
-        _write_json(directory / WEIGHTS_INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        _write_json(directory / file_names.WEIGHTS_INDEX, index)
     _save_config(spec, directory, dtype)
     save_tokenizer_files(spec, directory, stop_token_ids)
 
@@ -110,10 +100,10 @@ def _save_config(spec: ModelSpec, directory: Path, dtype: torch.dtype) -> None:
         return {key: name if value and key in _TYPE_KEYS else retyped(value) for key, value in stated.items()}
 
     name = str(dtype).removeprefix("torch.")
-    config = retyped(spec.files.read_json(CONFIG))
+    config = retyped(spec.files.read_json(file_names.CONFIG))
     config.pop("transformers_weights", None)
-    _write_json(directory / CONFIG, config)
-    for code in spec.files.find(CODE_FILES, needed=False) if "auto_map" in config else ():
+    _write_json(directory / file_names.CONFIG, config)
+    for code in spec.files.find(file_names.CODE, needed=False) if "auto_map" in config else ():
         (directory / code).write_bytes((spec.files.folder / code).read_bytes())
 
 
@@ -121,15 +111,15 @@ def save_tokenizer_files(spec: ModelSpec, directory: Path, stop_token_ids: Colle
     """Copy the original files, so that the same tools can read the export, and set the template and stop tokens."""
     template = spec.tokenizer.chat_template
     has_several = isinstance(template, dict)
-    templates = [name for name in TEMPLATE_FILES if has_several or "/" not in name]
-    _copy(tokenizer_source(spec.sources), [*TOKENIZER_FILES, *VOCABULARY_FILES, *templates], directory)
-    _copy(source_of(spec.sources, PROCESSOR_FILES), PROCESSOR_FILES, directory)
+    templates = [name for name in file_names.TEMPLATE if has_several or "/" not in name]
+    _copy(tokenizer_source(spec.sources), [*file_names.TOKENIZER, *file_names.VOCABULARY, *templates], directory)
+    _copy(source_of(spec.sources, file_names.PROCESSOR), file_names.PROCESSOR, directory)
     if template and not has_several:
         (directory / "chat_template.jinja").write_text(template, encoding="utf-8")
         for file in filter(Path.is_file, (directory / name for name in _CONFIGS_WITH_TEMPLATE)):
             if (stated := json.loads(file.read_bytes())).get("chat_template", template) != template:
                 _write_json(file, stated | {"chat_template": template})
-    _write_json(directory / GENERATION_CONFIG, _generation_config(spec, stop_token_ids))
+    _write_json(directory / file_names.GENERATION_CONFIG, _generation_config(spec, stop_token_ids))
 
 
 def _write_json(file: Path, content: dict[str, Any]) -> None:
@@ -144,7 +134,7 @@ def _copy(files: ModelFiles, patterns: Iterable[str], directory: Path) -> None:
 
 
 def _generation_config(spec: ModelSpec, stop_token_ids: Collection[int]) -> dict[str, Any]:
-    stated = source_of(spec.sources, [GENERATION_CONFIG]).read_json(GENERATION_CONFIG)
+    stated = source_of(spec.sources, [file_names.GENERATION_CONFIG]).read_json(file_names.GENERATION_CONFIG)
     stated = stated or GenerationConfig.from_model_config(spec.architecture).to_diff_dict()
     own = stated.get("eos_token_id")
     listed = own if isinstance(own, list) else [] if own is None else [own]

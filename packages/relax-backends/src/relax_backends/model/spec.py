@@ -9,29 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_MASKED_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    AutoTokenizer,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
 from relax_backends.config import LoraConfig, ModelConfig
 from relax_backends.hardware import choose_device, choose_dtype
 from relax_backends.library_errors import as_input_error
-from relax_backends.model.files import (
-    GENERATION_CONFIG,
-    NOT_A_MODEL,
-    PROCESSOR_FILES,
-    TEMPLATE_FILES,
-    TOKENIZER_FILES,
-    VOCABULARY_FILES,
-    ModelFiles,
-    source_of,
-    tokenizer_source,
-)
+from relax_backends.model import file_names
+from relax_backends.model.files import NOT_A_MODEL, ModelFiles, source_of, tokenizer_source
 from relax_backends.model.fingerprint import fingerprint
 from relax_backends.model.media_families import MEDIA_FAMILIES, MediaFamily
 from relax_backends.model.peft_adapter import PeftAdapter, locate_model
@@ -184,9 +169,9 @@ def inspect_model(config: ModelConfig, *, lora: LoraConfig | None = None, settin
     if config.freeze_encoders and not multimodal and setting == "hf_checkpoint":
         raise InputError(f"freeze_encoders: {name} is trained on text only, so it has no encoders to freeze.")
     tokenizer = _tokenizer(tokenizer_source(sources), architecture, setting)
-    processor = _processor(source_of(sources, PROCESSOR_FILES), setting) if multimodal else None
+    processor = _processor(source_of(sources, file_names.PROCESSOR), setting) if multimodal else None
     if processor is not None:
-        if source_of(sources, PROCESSOR_FILES) == tokenizer_source(sources):
+        if source_of(sources, file_names.PROCESSOR) == tokenizer_source(sources):
             tokenizer = processor.tokenizer
             tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
         else:
@@ -226,8 +211,8 @@ def _continuing(adapter: PeftAdapter, lora: LoraConfig, setting: str) -> LoraCon
 
 def _tokenizer(files: ModelFiles, architecture: Any, setting: str) -> Any:
     # Download first and load from the folder, since transformers would treat a failed download as a missing file.
-    found = files.find([*TOKENIZER_FILES, *TEMPLATE_FILES])
-    files.find(VOCABULARY_FILES, needed="tokenizer.json" not in found)
+    found = files.find([*file_names.TOKENIZER, *file_names.TEMPLATE])
+    files.find(file_names.VOCABULARY, needed="tokenizer.json" not in found)
     with as_input_error(f"{setting}: cannot read the tokenizer of {files.name}"):
         tokenizer: Any = AutoTokenizer.from_pretrained(files.folder, config=architecture, trust_remote_code=False)
     if not tokenizer.encode("a", add_special_tokens=False):
@@ -238,7 +223,7 @@ def _tokenizer(files: ModelFiles, architecture: Any, setting: str) -> Any:
 
 def _processor(files: ModelFiles, setting: str) -> Any:
     name = files.name
-    files.find([*PROCESSOR_FILES, *TOKENIZER_FILES, *TEMPLATE_FILES])
+    files.find([*file_names.PROCESSOR, *file_names.TOKENIZER, *file_names.TEMPLATE])
     if missing := [module for module in ("PIL", "torchvision") if find_spec(module) is None]:
         install = "Install the extra: pip install 'relax-backends[vision]'"
         raise InputError(f"{setting}: {name} needs {', '.join(missing)}. {install}")
@@ -260,5 +245,5 @@ def _is_causal(architecture: Any) -> bool:
 
 def _stop_token_ids(sources: list[ModelFiles], architecture: Any, tokenizer: Any) -> frozenset[int]:
     listed = [tokenizer.eos_token_id, getattr(architecture.get_text_config(), "eos_token_id", None)]
-    listed += [files.read_json(GENERATION_CONFIG).get("eos_token_id") for files in sources]
+    listed += [files.read_json(file_names.GENERATION_CONFIG).get("eos_token_id") for files in sources]
     return frozenset(i for ids in listed for i in (ids if isinstance(ids, list) else [ids]) if i is not None)

@@ -1,6 +1,7 @@
 """Attention in which each node of a prefix tree sees its ancestors and itself."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from relax_backends.model.prefix_tree import Tile
+from relax_backends.model.prefix_tree import PrefixTree, Tile
+
+_BLOCK = 128
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -44,3 +48,49 @@ class TreeAttention:
             for q, k, v, mask in zip(queries, keys, values, self._masks, strict=True)
         ]
         return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).squeeze(0)
+
+
+class SparseAttention:
+    """`TreeAttention` as one block-sparse FlexAttention kernel, for the nodes from `first` on. It copies no keys."""
+
+    def __init__(self, tree: PrefixTree, first: int, device: torch.device) -> None:
+        self.key_nodes = np.arange(len(tree))
+        # Pad, because the kernel evaluates the mask at every index of its last block.
+        end = to_device(np.pad(tree.end, (0, -len(tree) % _BLOCK)), device)
+        offset = torch.tensor(first, device=device)  # A Python int would be compiled in as a constant.
+
+        def mask_mod(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key <= query + offset) & (query + offset < end[key])
+
+        touched, whole = visible_blocks(tree, first, _BLOCK)
+        self._mask = BlockMask.from_kv_blocks(
+            *_block_lists(touched & ~whole, device),
+            *_block_lists(whole, device),
+            BLOCK_SIZE=_BLOCK,
+            mask_mod=mask_mod,
+            seq_lengths=(len(tree) - first, len(tree)),
+        )
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        kernel: Any = flex_attention if query.is_cpu else _compiled()
+        output: Tensor = kernel(query[None], key[None], value[None], block_mask=self._mask, enable_gqa=True)
+        return output[0].transpose(0, 1)
+
+
+def visible_blocks(tree: PrefixTree, first: int, size: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """[query blocks, key blocks]: where some query may see some key, and where all see all."""
+    query_low, key_low = np.arange(first, len(tree), size)[:, None], np.arange(0, len(tree), size)
+    query_high, key_high = query_low + size - 1, key_low + size - 1
+    touched = (key_low <= query_high) & (query_low < np.maximum.reduceat(tree.end, key_low))
+    return touched, (key_high <= query_low) & (query_high < np.minimum.reduceat(tree.end, key_low))
+
+
+def _block_lists(blocks: NDArray[np.bool_], device: torch.device) -> tuple[Tensor, Tensor]:
+    """For each row, how many blocks are set, and their columns ahead of the others."""
+    counts, columns = blocks.sum(axis=1, dtype=np.int32), np.argsort(~blocks, axis=1, kind="stable").astype(np.int32)
+    return to_device(counts, device)[None, None], to_device(columns, device)[None, None]
+
+
+@cache
+def _compiled() -> Callable[..., Any]:
+    return torch.compile(flex_attention, dynamic=True)

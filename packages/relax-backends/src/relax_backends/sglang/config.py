@@ -85,3 +85,16 @@ def unsupported_reason(spec: "ModelSpec", gpus: int = 1) -> str | None:
         if count % gpus:
             return f"--rollout-num-gpus-per-engine {gpus} does not divide the {encoder} encoder's {count} heads"
     return None
+
+
+def check_heads_divide(model: "ModelSpec", gpus: int) -> None:
+    if gpus == 1:
+        return
+    heads, kv_heads = model.text_config.num_attention_heads, model.cache_shape[1]
+    # SGLang copies key-value heads where it has more ranks than there are.
+    fitting = [size for size in range(heads, 0, -1) if heads % size == 0 and 0 in (kv_heads % size, size % kv_heads)]
+    if gpus not in fitting:
+        raise InputError(
+            f"rollout_num_gpus_per_engine ({gpus}) does not divide the model's {heads} attention heads and {kv_heads} "
+            f"key-value heads. The nearest that does is {min(fitting, key=lambda size: abs(size - gpus))}."
+        )

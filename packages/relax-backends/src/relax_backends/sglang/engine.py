@@ -13,23 +13,13 @@ from relax_backends.engine.scheduler import Job
 from relax_backends.model.spec import ModelSpec
 from relax_backends.probe import Probe
 from relax_backends.sglang import deployment, messages
-from relax_backends.sglang.api import RefusedError
-from relax_backends.sglang.buckets import Buckets, parameter_shapes
+from relax_backends.sglang.api import RefusedError, server_name
 from relax_backends.sglang.commands import Commands
 from relax_backends.sglang.config import SglangConfig, require_supported
 from relax_backends.sglang.media import media_fields, position_problem
 from relax_backends.sglang.servers import Servers
-from relax_core import (
-    Generation,
-    InputError,
-    NamedTensors,
-    Request,
-    RunError,
-    ServiceLostError,
-    Status,
-    on_device,
-    shown_url,
-)
+from relax_backends.sglang.weight_update import Buckets, parameter_shapes
+from relax_core import Generation, InputError, NamedTensors, Request, RunError, ServiceLostError, Status, on_device
 
 logger = logging.getLogger(__name__)
 
@@ -159,7 +149,7 @@ class SglangEngine:
             if attached:
                 await asyncio.wait_for(self._servers.detach(), _DETACH_SECONDS)
         except (RunError, TimeoutError) as error:
-            logger.warning("SGLang at %s may need a restart: %r", shown_url(self._servers.deployment.url), error)
+            logger.warning("%s may need a restart: %r", server_name(self._servers.deployment.url), error)
         finally:
             await self._servers.close()
 

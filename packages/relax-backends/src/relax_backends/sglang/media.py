@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,12 +18,6 @@ from relax_core import Media
 _PREFIX = "relax:"
 NO_MEDIA = {"image_data": [_PREFIX + json.dumps({"items": []})]}
 """A server that was not started by our launcher refuses this."""
-
-
-class _EncodedArray(NamedTuple):
-    dtype: str
-    shape: list[int]
-    data: str
 
 
 def position_problem(spec: ModelSpec, tokens: int, media: Sequence[Media]) -> str | None:
@@ -49,21 +43,21 @@ def media_fields(spec: ModelSpec, tokens: Sequence[int], media: Sequence[Media],
     # The schemas of SGLang and its router let only strings through. The first describes the arrays that follow it.
     blobs: list[str] = []
 
-    def add_blob(array: _EncodedArray) -> dict[str, Any]:
-        blobs.append(array.data)
-        return {"dtype": array.dtype, "shape": array.shape, "blob": len(blobs)}
+    def add_blob(dtype: str, shape: list[int], data: str) -> dict[str, Any]:
+        blobs.append(data)
+        return {"dtype": dtype, "shape": shape, "blob": len(blobs)}
 
     items = [
         {
             "kind": item.kind,
             "identity": hashlib.sha256(f"{weights_id} {item.digest}".encode()).hexdigest(),
             "spans": [[int(run[0]), int(run[-1])] for run in _runs(item)],
-            "inputs": {name: add_blob(_input(item, name, spec.dtype)) for name in spec.media_family.inputs[item.kind]},
+            "inputs": {key: add_blob(*_input(item, key, spec.dtype)) for key in spec.media_family.inputs[item.kind]},
         }
         for item in sorted(media, key=lambda item: item.positions[0])
     ]
     positions = torch.from_numpy(rotary_positions(spec, tokens, media)).round().long()
-    description = json.dumps({"items": items, "positions": add_blob(_encode(positions))})
+    description = json.dumps({"items": items, "positions": add_blob(*_encode(positions))})
     return {"image_data": [_PREFIX + description, *blobs]}
 
 
@@ -72,11 +66,11 @@ def _runs(item: Media) -> list[Any]:
 
 
 @lru_cache(maxsize=32)  # A group's requests arrive together, and share their media.
-def _input(item: Media, name: str, dtype: torch.dtype) -> _EncodedArray:
+def _input(item: Media, name: str, dtype: torch.dtype) -> tuple[str, list[int], str]:
     tensor = torch.tensor(item.inputs[name])
     return _encode(tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
-def _encode(tensor: Tensor) -> _EncodedArray:
+def _encode(tensor: Tensor) -> tuple[str, list[int], str]:
     data = base64.b64encode(tensor.reshape(-1).view(torch.uint8).numpy().data).decode()
-    return _EncodedArray(str(tensor.dtype).removeprefix("torch."), list(tensor.shape), data)
+    return str(tensor.dtype).removeprefix("torch."), list(tensor.shape), data

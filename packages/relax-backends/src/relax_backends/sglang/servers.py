@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import cycle
+from itertools import cycle, islice
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,8 +17,8 @@ from relax_backends.sglang import messages
 from relax_backends.sglang.api import Endpoint, RefusedError, call, in_background, new_session, run_blocking
 from relax_backends.sglang.deployment import Deployment
 from relax_backends.sglang.media import media_fields
-from relax_backends.sglang.update_group import UpdateGroup
 from relax_backends.sglang.watchdog import Watchdog
+from relax_backends.sglang.weight_update import UpdateGroup
 from relax_core import ServiceLostError, shown_url, together
 
 _IDLE_POLL_SECONDS = 0.02
@@ -132,8 +132,7 @@ class Servers:
         """Servers that take prompts, each with a decode server if it needs one, so that all of them appear."""
         prefills = [server for server in self.deployment.servers if server.kind != "decode"]
         decoders = [server for server in self.deployment.servers if server.kind == "decode"]
-        rounds = range(max(len(prefills), len(decoders)))
-        return [pair for _, pair in zip(rounds, zip(cycle(prefills), cycle(decoders or [None])), strict=False)]
+        return list(islice(zip(cycle(prefills), cycle(decoders or [None])), max(len(prefills), len(decoders))))
 
     async def _confirm(self, prefill: Endpoint, decoder: Endpoint | None, probe: Probe, spec: ModelSpec) -> None:
         prefix, media = probe_media(spec)

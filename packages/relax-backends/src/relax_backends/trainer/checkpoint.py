@@ -137,12 +137,10 @@ class Checkpoint:
         with self._reading():
             return _read(shards, rows[index[0]] if index else rows, index[1:])
 
-    def state(self, rows: Mapping[str, range]) -> TrainerState:
+    def state(self, rows: Mapping[str, slice]) -> TrainerState:
         """These rows of each parameter and of its optimizer state."""
-        stored = self._optimizer_shards.items()
-        with self._reading():
-            weights = {name: _read(shards, rows[name]) for name, shards in self._weights.items()}
-            optimizer = {key: _read(shards, rows[key.rpartition("/")[0]]) for key, shards in stored}
+        optimizer = {key: self.read(key, [rows[key.rpartition("/")[0]]]) for key in self._optimizer_shards}
+        weights = {name: self.read(name, [rows[name]]) for name in self._weights}
         return TrainerState(weights=weights, optimizer=optimizer, updates=self.updates)
 
     @cached_property
@@ -233,7 +231,7 @@ def _full_shape(shards: list[Any]) -> tuple[int, ...]:
     return (sum(shape[0] for shape in shapes), *shapes[0][1:]) if shapes[0] else ()
 
 
-def _read(shards: list[Any], rows: range, within: Sequence[slice] = ()) -> Tensor:
+def _read(shards: list[Any], rows: range, within: Sequence[slice]) -> Tensor:
     if not (shape := shards[0].get_shape()):
         # Every shard has the same copy of a scalar, such as Adam's step count.
         scalar: Tensor = shards[0][...]

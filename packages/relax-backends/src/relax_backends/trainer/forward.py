@@ -11,20 +11,12 @@ from relax_backends.hardware import has_kernels
 from relax_backends.model.media_tokens import media_problem, rotary_positions
 from relax_backends.model.policy import Policy
 from relax_backends.model.prefix_tree import PrefixTree
-from relax_backends.model.sparse_attention import SparseAttention
 from relax_backends.model.spec import ModelSpec
-from relax_backends.model.tree_attention import TreeAttention, to_device
+from relax_backends.model.tree_attention import SparseAttention, TreeAttention, to_device
+from relax_backends.trainer import packing
 from relax_backends.trainer.head import score_hidden, score_logits
 from relax_backends.trainer.offload import Offload
-from relax_backends.trainer.packing import (
-    Part,
-    SharedPrefix,
-    input_keys,
-    model_input,
-    pack,
-    pack_with_shared_prefixes,
-    predicting,
-)
+from relax_backends.trainer.packing import Part, SharedPrefix, input_keys, model_input, predicting
 from relax_core import Floats, InputError, Integers, Sample
 
 
@@ -52,19 +44,70 @@ class Prefix:
 ROOT = Prefix(0, {})
 
 
-class TreePass:
-    """A forward pass over a prefix tree, whose first tokens an earlier pass may have computed."""
+class TorchForward:
+    """Implements `LogProbModel`."""
 
-    def __init__(self, policy: Policy, *, sparse: bool) -> None:
+    def __init__(self, policy: Policy, config: TrainerConfig) -> None:
         self._policy = policy
-        self._sparse = sparse
+        self._device = policy.spec.device
+        self._token_budget = config.token_budget(self._device.type)
+        self._max_samples = config.micro_batch_size if policy.is_fast else 1
+        self._offload = Offload(pinned=config.pinned_offload and has_kernels(self._device))
+        self._sparse = config.sparse_attention and has_kernels(self._device)
 
-    def extend(self, prefix: Prefix, sample: Sample, length: int) -> Prefix:
+    @torch.no_grad()
+    def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
+        batches = [(batch, log_probs) for batch, log_probs, _ in self.micro_batches(samples, temperature) if batch]
+        return align_log_probs(samples, batches)
+
+    def micro_batches(
+        self, samples: Sequence[Sample], temperature: float
+    ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
+        """Each micro-batch's samples, with the log-probs and entropies of their trained tokens.
+
+        To train, run each backward pass before taking the next micro-batch, and exhaust the iterator: the backward
+        pass of a shared prefix runs after the last micro-batch that uses it.
+        """
+        self._offload.require_awake()
+        pack_samples = packing.pack_with_shared_prefixes if self._policy.is_fast else packing.pack
+        parts = pack_samples(scored_samples(self._policy.spec, samples), self._token_budget, self._max_samples)
+        return self._run(parts, temperature, ROOT)
+
+    def _run(
+        self, parts: Sequence[Part], temperature: float, prefix: Prefix
+    ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
+        for part in parts:
+            if isinstance(part, SharedPrefix):
+                longer = self._extend(prefix, part)
+                yield from self._run(part.parts, temperature, longer)
+                longer.backward()
+            else:
+                yield part, *self._score(part, temperature, prefix)
+
+    def _extend(self, prefix: Prefix, part: SharedPrefix) -> Prefix:
         computed: dict[int, Tensor] = {}
-        self.states(prefix, PrefixTree([input_keys(sample)[:length]]), [sample], computed)
-        return Prefix(length, computed)
+        self._hidden_states(prefix, PrefixTree([input_keys(part.sample)[: part.length]]), [part.sample], computed)
+        return Prefix(part.length, computed)
 
-    def states(
+    def _score(self, samples: list[Sample], temperature: float, prefix: Prefix = ROOT) -> tuple[Tensor, Tensor]:
+        # Greedy log-probs are unscaled, as in the engine.
+        if self._policy.is_fast:
+            return self._score_tree(samples, temperature or 1.0, prefix)
+        return self._score_plain(samples, temperature or 1.0)
+
+    def _score_tree(self, samples: list[Sample], temperature: float, prefix: Prefix) -> tuple[Tensor, Tensor]:
+        tree = PrefixTree([input_keys(sample) for sample in samples])
+        hidden = self._hidden_states(prefix, tree, samples)
+        nodes = np.concatenate([path[predicting(sample)] for sample, path in zip(samples, tree.paths, strict=True)])
+        targets = np.concatenate([sample.tokens[sample.loss_mask] for sample in samples])
+        # Samples with a shared prefix repeat some (node, target) pairs, and each pair is scored only once.
+        pairs, pair_of_token = np.unique(np.stack([nodes, targets]), axis=1, return_inverse=True)
+        rows = self._tensor(pairs[0] - prefix.length)
+        log_probs, entropy = self._head(hidden.index_select(0, rows), self._tensor(pairs[1]), temperature)
+        spread = self._tensor(pair_of_token.ravel())
+        return log_probs.index_select(0, spread), entropy.index_select(0, spread)
+
+    def _hidden_states(
         self, prefix: Prefix, tree: PrefixTree, samples: Sequence[Sample], kept: dict[int, Tensor] | None = None
     ) -> Tensor:
         """[nodes after the prefix, hidden] for the tree of `samples`. Keys and values are stored in `kept`."""
@@ -88,66 +131,6 @@ class TreePass:
         if media := [item for sample in samples for item in sample.media]:
             positions = tree.merge([rotary_positions(spec, sample.tokens, sample.media) for sample in samples])
         return self._policy.backbone.hidden_states(tree.tokens[new], positions.take(new, axis=-1), attend, media)
-
-
-class TorchForward:
-    """Implements `LogProbModel`."""
-
-    def __init__(self, policy: Policy, config: TrainerConfig) -> None:
-        self._policy = policy
-        self._device = policy.spec.device
-        self._token_budget = config.token_budget(self._device.type)
-        self._max_samples = config.micro_batch_size if policy.is_fast else 1
-        self._offload = Offload(pinned=config.pinned_offload and has_kernels(self._device))
-        self._tree_pass = TreePass(policy, sparse=config.sparse_attention and has_kernels(self._device))
-
-    @torch.no_grad()
-    def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
-        batches = [(batch, log_probs) for batch, log_probs, _ in self.micro_batches(samples, temperature) if batch]
-        return align_log_probs(samples, batches)
-
-    def micro_batches(
-        self, samples: Sequence[Sample], temperature: float
-    ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
-        """Each micro-batch's samples, with the log-probs and entropies of their trained tokens.
-
-        To train, run each backward pass before taking the next micro-batch, and exhaust the iterator: the backward
-        pass of a shared prefix runs after the last micro-batch that uses it.
-        """
-        self._offload.require_awake()
-        pack_samples = pack_with_shared_prefixes if self._policy.is_fast else pack
-        parts = pack_samples(scored_samples(self._policy.spec, samples), self._token_budget, self._max_samples)
-        return self._run(parts, temperature, ROOT)
-
-    def _run(
-        self, parts: Sequence[Part], temperature: float, prefix: Prefix
-    ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
-        for part in parts:
-            if isinstance(part, SharedPrefix):
-                longer = self._tree_pass.extend(prefix, part.sample, part.length)
-                yield from self._run(part.parts, temperature, longer)
-                longer.backward()
-            else:
-                yield part, *self._score(part, temperature, prefix)
-
-    def _score(self, samples: list[Sample], temperature: float, prefix: Prefix = ROOT) -> tuple[Tensor, Tensor]:
-        # Greedy log-probs are unscaled, as in the engine.
-        if self._policy.is_fast:
-            return self._score_tree(samples, temperature or 1.0, prefix)
-        return self._score_plain(samples, temperature or 1.0)
-
-    def _score_tree(self, samples: list[Sample], temperature: float, prefix: Prefix) -> tuple[Tensor, Tensor]:
-        tree = PrefixTree([input_keys(sample) for sample in samples])
-        hidden = self._tree_pass.states(prefix, tree, samples)
-        nodes = np.concatenate([path[predicting(sample)] for sample, path in zip(samples, tree.paths, strict=True)])
-        targets = np.concatenate([sample.tokens[sample.loss_mask] for sample in samples])
-        # Samples with a shared prefix repeat some (node, target) pairs, and each pair is scored only once.
-        pairs, pair_of_token = np.unique(np.stack([nodes, targets]), axis=1, return_inverse=True)
-        log_probs, entropy = self._head(
-            hidden.index_select(0, self._tensor(pairs[0] - prefix.length)), self._tensor(pairs[1]), temperature
-        )
-        spread = self._tensor(pair_of_token.ravel())
-        return log_probs.index_select(0, spread), entropy.index_select(0, spread)
 
     def _head(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         return score_hidden(hidden, self._policy.module.lm_head.weight, targets, temperature)[:2]

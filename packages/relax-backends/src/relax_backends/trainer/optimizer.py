@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -41,52 +43,40 @@ def clip_gradients(
     return grad_norm
 
 
+@dataclass(eq=False)
 class Optimizer:
-    """`global_norm` turns the gradient norm of this rank's shards into the norm over all ranks."""
+    policy: Policy
+    config: TrainerConfig
+    total_updates: int
+    global_norm: Callable[[Tensor], Tensor]
+    """Turns the gradient norm of this rank's shards into the norm over all ranks."""
+    is_critic: bool
+    updates: int = 0
 
-    def __init__(
-        self,
-        policy: Policy,
-        config: TrainerConfig,
-        total_updates: int,
-        global_norm: Callable[[Tensor], Tensor],
-        *,
-        is_critic: bool,
-    ) -> None:
-        self.updates = 0
-        self._policy = policy
-        self._config = config
-        self._total_updates = total_updates
-        self._global_norm = global_norm
-        self._is_critic = is_critic
-        masters = list(policy.masters.values())
+    def __post_init__(self) -> None:
+        config, masters = self.config, list(self.policy.masters.values())
         groups = [
             {"params": [master for master in masters if master.ndim > 1], "weight_decay": config.weight_decay},
             {"params": [master for master in masters if master.ndim <= 1], "weight_decay": 0.0},
         ]
-        self._optimizer = (
-            torch.optim.SGD(groups)
-            if config.optimizer == "sgd"
-            else torch.optim.AdamW(
-                groups, betas=(config.adam_beta1, config.adam_beta2), eps=config.adam_eps, fused=True
-            )
-        )
+        adam = partial(torch.optim.AdamW, betas=(config.adam_beta1, config.adam_beta2), eps=config.adam_eps)
+        self._optimizer = torch.optim.SGD(groups) if config.optimizer == "sgd" else adam(groups, fused=True)
 
     def step(self) -> dict[str, float]:
         """Apply the gradients that have been accumulated."""
-        masters = self._policy.masters
+        masters = self.policy.masters
         gradients = [master.grad for master in masters.values() if master.grad is not None]
         for master in masters.values():
             # An unused encoder gets a zero gradient, so that all parameters share one Adam step count, as in Megatron.
             if gradients and master.grad is None:
                 master.grad = torch.zeros_like(master)
-        norm = self._global_norm(torch.nn.utils.get_total_norm(gradients))
-        grad_norm = clip_gradients(masters.values(), norm, self._config, self.updates, is_critic=self._is_critic)
-        rate = learning_rate(self._config, self.updates, self._total_updates)
+        norm = self.global_norm(torch.nn.utils.get_total_norm(gradients))
+        grad_norm = clip_gradients(masters.values(), norm, self.config, self.updates, is_critic=self.is_critic)
+        rate = learning_rate(self.config, self.updates, self.total_updates)
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         self._optimizer.step()
-        self._policy.sync_from_masters()
+        self.policy.sync_from_masters()
         self.updates += 1
         return {"grad_norm": grad_norm, "lr": rate}
 
@@ -97,16 +87,16 @@ class Optimizer:
         """The optimizer state, keyed by `PARAMETER/KIND`."""
         return {
             f"{name}/{kind}": tensor
-            for name, master in self._policy.masters.items()
+            for name, master in self.policy.masters.items()
             for kind, tensor in self._optimizer.state.get(master, {}).items()
         }
 
     def restore(self, tensors: dict[str, Tensor], updates: int) -> None:
         self.updates = updates
         self._optimizer.state.clear()
-        if self._config.optimizer == "sgd":
+        if self.config.optimizer == "sgd":
             return
         for key, tensor in tensors.items():
             name, _, kind = key.rpartition("/")
-            master = self._policy.masters[name]
+            master = self.policy.masters[name]
             self._optimizer.state[master][kind] = tensor.to(master.device, copy=True)

@@ -79,13 +79,9 @@ def pack_with_shared_prefixes(
             added = sum(branch.new for branch in group)
             members = [branch.sample for branch in group]
             limit = max_samples or len(branches)
-            if (
-                parts
-                and isinstance(parts[-1], list)
-                and nodes + added <= room
-                and len(parts[-1]) + len(members) <= limit
-            ):
-                parts[-1] += members
+            last = parts[-1] if parts else None
+            if isinstance(last, list) and nodes + added <= room and len(last) + len(members) <= limit:
+                last.extend(members)
                 nodes += added
             elif len(members) == 1 or (alone <= room and len(members) <= limit):
                 parts.append(members)
@@ -116,9 +112,8 @@ def pack_for_ranks(
     budget = bisect_left(
         range(token_budget), True, key=lambda size: len(_fill_batches(branches, size, max_samples)) <= count
     )
-    batches = [
-        batch.samples for batch in sorted(_fill_batches(branches, budget, max_samples), key=lambda batch: -batch.nodes)
-    ]
+    largest_first = sorted(_fill_batches(branches, budget, max_samples), key=lambda batch: -batch.nodes)
+    batches = [batch.samples for batch in largest_first]
     batches += [[] for _ in range(count - len(batches))]
     return [batches[rank::ranks] for rank in range(ranks)]
 

@@ -1,10 +1,11 @@
 """The trainer for one device."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from relax_backends.config import TrainerConfig
 from relax_backends.model.adapters import initial_adapters, merged_matrices
@@ -56,7 +57,9 @@ class TorchTrainer(TorchForward):
 
     def base(self) -> LogProbModel:
         """The model as it was before LoRA training, as a reference model that shares this trainer's weights."""
-        return InitialPolicy(self._policy, self)
+        if self._policy.spec.lora is None:
+            raise ValueError("Without LoRA, training changes the base model's own weights.")
+        return _InitialPolicy(self._policy.module, self)
 
     def sleep(self) -> None:
         """Offload the weights and optimizer state. An engine that shares the policy must not run until `wake`."""
@@ -66,7 +69,15 @@ class TorchTrainer(TorchForward):
         self._offload.restore()
 
     def save(self, directory: Path) -> None:
-        write_shard(directory, self._state(), self._policy.rank, self._policy.world_size)
+        policy, lora = self._policy, self._policy.spec.lora
+        state = TrainerState(
+            weights={name: self._offload.readable(master) for name, master in policy.masters.items()},
+            optimizer={key: self._offload.readable(tensor) for key, tensor in self._optimizer.state().items()},
+            updates=self._optimizer.updates,
+            lora_alpha=lora.adapter_alpha if lora else None,
+            computed_dtype=policy.spec.dtype,
+        )
+        write_shard(directory, state, policy.rank, policy.world_size)
 
     def load(self, directory: Path) -> None:
         self._offload.require_awake()
@@ -77,17 +88,6 @@ class TorchTrainer(TorchForward):
                 master.copy_(state.weights[name])
         self._policy.sync_from_masters()
         self._optimizer.restore(state.optimizer, state.updates)
-
-    def _state(self) -> TrainerState:
-        weights, optimizer = (
-            {name: self._offload.readable(tensor) for name, tensor in tensors.items()}
-            for tensors in (self._policy.masters, self._optimizer.state())
-        )
-        alpha = lora.adapter_alpha if (lora := self._policy.spec.lora) else None
-        updates, dtype = self._optimizer.updates, self._policy.spec.dtype
-        return TrainerState(
-            weights=weights, optimizer=optimizer, updates=updates, lora_alpha=alpha, computed_dtype=dtype
-        )
 
     def _read(self, directory: Path) -> TrainerState:
         checkpoint = Checkpoint(directory)
@@ -100,18 +100,13 @@ class TorchTrainer(TorchForward):
         return local
 
 
-class InitialPolicy:
-    """Implements `LogProbModel` with the policy's initial adapters, given a `model` that computes with `policy`.
+@dataclass(frozen=True)
+class _InitialPolicy:
+    """The adapters are reset only within a call, so others may share the module if they share the device's thread."""
 
-    The adapters are reset only within a call, so others may share the policy if they share the device's thread.
-    """
-
-    def __init__(self, policy: Policy, model: LogProbModel) -> None:
-        if policy.spec.lora is None:
-            raise ValueError("Without LoRA, training changes the base model's own weights.")
-        self._policy = policy
-        self._model = model
+    module: nn.Module
+    model: LogProbModel
 
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
-        with initial_adapters(self._policy.module):
-            return self._model.log_probs(samples, temperature)
+        with initial_adapters(self.module):
+            return self.model.log_probs(samples, temperature)

@@ -1,7 +1,8 @@
-"""The fast path's forward pass: decoding and prefill together, each distinct token once."""
+"""The engine's forward pass, on the fast path and on the plain one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,6 +31,8 @@ class _Part:
 
 
 class TreeRunner:
+    """The fast path: decoding and prefill together, each distinct token once."""
+
     def __init__(self, policy: Policy, cache_tokens: int, graph_batch_size: int = 0) -> None:
         """With `graph_batch_size`, the most jobs that run at once, decode-only steps go to a `GraphDecoder`."""
         self._policy = policy
@@ -73,13 +76,11 @@ class TreeRunner:
         for job in jobs:
             distinct.setdefault(job.slots[-1], job)
         row_of_slot = {slot: row for row, slot in enumerate(distinct)}
-        discard = self._pool.discard_slot
+        is_new = [job.cached < len(job.tokens) for job in distinct.values()]
         return _Part(
             keys=np.array([job.tokens[-1] for job in distinct.values()]),
             positions=np.array([[len(job.tokens) - 1 + job.position_shift for job in distinct.values()]], np.float32),
-            write_slots=np.array(
-                [slot if job.cached < len(job.tokens) else discard for slot, job in distinct.items()]
-            ),
+            write_slots=np.where(is_new, list(distinct), self._pool.discard_slot),
             row_of_job=np.array([row_of_slot[job.slots[-1]] for job in jobs]),
             attend=DecodeAttention(list(distinct.values()), self._pool, self._spec),
         )
@@ -102,3 +103,27 @@ class TreeRunner:
             row_of_job=np.searchsorted(queries, last_nodes),
             attend=lambda layer, query: attention(query, *self._pool.read(layer, read_rows)),
         )
+
+
+class PlainRunner:
+    """The plain path: one job at a time, through the model's own attention and cache."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._caches: dict[Job, Any] = {}
+
+    def next_logits(self, batch: Batch) -> Tensor:
+        """[jobs, vocabulary]."""
+        self._caches = {job: self._caches[job] for job in batch.decode}
+        return torch.stack([self._advance(job) for job in batch.jobs])
+
+    def _advance(self, job: Job) -> Tensor:
+        cache = self._caches.get(job)
+        # A model that returns no cache gets the whole sequence each time.
+        tokens = torch.tensor([job.tokens if cache is None else job.tokens[-1:]], device=self._policy.spec.device)
+        # Pass no mask with a cache, or recurrent layers would broadcast the new token over the mask's length.
+        context = {"attention_mask": torch.ones_like(tokens)} if cache is None else {"cache": cache}
+        output = self._policy.module(input_ids=tokens, use_cache=True, logits_to_keep=1, **context)
+        self._caches[job] = output.get("cache")
+        logits: Tensor = output.logits[0, -1]
+        return logits
