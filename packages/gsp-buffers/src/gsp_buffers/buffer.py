@@ -11,12 +11,48 @@ from numpy.typing import NDArray
 
 from gsp_buffers.arguments import FRACTIONS
 from gsp_buffers.atomic import write_atomically
-from gsp_buffers.ring import Ring
 from gsp_buffers.sampler import Sampler
-from gsp_buffers.state import State, StateReader
+from gsp_buffers.state import Entry, State, StateReader
 
 FORMAT_VERSION = 2
 _ADDED_IN_VERSION = {"mask_size": 2}
+
+
+class Ring:
+    """Rows of float32 in one block, so that a batch is one gather whatever fields a row holds.
+
+    Rows are numbered in the order written, and the row with serial number `s` lives in slot `s % capacity`.
+    """
+
+    def __init__(self, capacity: int, width: int) -> None:
+        self.capacity = capacity
+        self.written = 0
+        self._rows = np.zeros((capacity, width), np.float32)
+
+    def __len__(self) -> int:
+        return min(self.written, self.capacity)
+
+    def append(self, rows: NDArray[np.float32]) -> list[slice]:
+        """Overwrite the oldest rows. Returns the slices of slots that changed."""
+        kept = rows[-self.capacity :]
+        self.written += len(rows)
+        start = (self.written - len(kept)) % self.capacity
+        fits = min(len(kept), self.capacity - start)
+        self._rows[start : start + fits] = kept[:fits]
+        if fits == len(kept):
+            return [slice(start, start + fits)]
+        self._rows[: len(kept) - fits] = kept[fits:]
+        return [slice(start, self.capacity), slice(0, len(kept) - fits)]
+
+    def take(self, slots: NDArray[np.int64]) -> NDArray[np.float32]:
+        return self._rows.take(slots, axis=0)
+
+    def state(self) -> State:
+        return {"written": np.array([self.written], np.int64), "rows": self._rows[: len(self)]}
+
+    def restore(self, saved: StateReader) -> None:
+        self.written = saved.count("written")
+        self._rows[: len(self)] = saved.array("rows", (len(self), self._rows.shape[1]), np.float32)
 
 
 class Buffer(ABC):
@@ -81,11 +117,8 @@ class Buffer(ABC):
         self._sampler.on_insert(self._ring.append(rows))
 
     @abstractmethod
-    def _stream_state(self) -> State:
+    def _stream_state(self) -> dict[str, Entry]:
         """The per-stream state that is carried from one add to the next."""
-
-    @abstractmethod
-    def _restore_streams(self, saved: StateReader) -> None: ...
 
     def _live_state(self) -> State:
         header: State = {
@@ -94,7 +127,8 @@ class Buffer(ABC):
         }
         for name, value in self._settings.items():
             header[name] = np.array([value or 0], np.float64 if name in FRACTIONS else np.int64)
-        return header | self._ring.state() | self._sampler.state(len(self)) | self._stream_state()
+        streams = {name: entry.array for name, entry in self._stream_state().items()}
+        return header | self._ring.state() | self._sampler.state(len(self)) | streams
 
     @classmethod
     def _saved_settings(cls, saved: StateReader) -> dict[str, Any]:
@@ -111,5 +145,6 @@ class Buffer(ABC):
         buffer = cls(**cls._saved_settings(saved))
         buffer._ring.restore(saved)
         buffer._sampler.restore(saved, len(buffer))
-        buffer._restore_streams(saved)
+        for name, (array, low, high) in buffer._stream_state().items():
+            array[:] = saved.array(name, array.shape, array.dtype, low, high)
         return buffer

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from gsp_buffers import arguments
 from gsp_buffers.buffer import Buffer
-from gsp_buffers.state import State, StateReader
+from gsp_buffers.state import Entry
 
 
 class LabelledBatch(NamedTuple):
@@ -80,9 +80,5 @@ class LabelledSequenceBuffer(Buffer):
         windows = rows[:, : self._window_size].reshape(-1, self._length, self._input_size)
         return LabelledBatch(windows, rows[:, self._window_size :])
 
-    def _stream_state(self) -> State:
-        return {"history": self._history} if self._length > 1 else {}
-
-    def _restore_streams(self, saved: StateReader) -> None:
-        if self._length > 1:
-            self._history[:] = saved.array("history", self._history.shape, np.float32)
+    def _stream_state(self) -> dict[str, Entry]:
+        return {"history": Entry(self._history)} if self._length > 1 else {}

@@ -11,11 +11,11 @@ from gsp_buffers import arguments
 class StepLayout:
     """The columns of a row. `discount` is the factor on the next observation's value: 0 after termination."""
 
-    def __init__(self, observation_size: int, action_size: int | None, mask_size: int | None = None) -> None:
+    def __init__(self, observation_size: int, action_size: int | None, mask_size: int | None, gamma: float) -> None:
         if mask_size and action_size:
             raise ValueError("mask_size is for discrete actions, and action_size for real ones; give one of them")
         size = self.observation_size = observation_size
-        self.action_size, self.mask_size = action_size, mask_size
+        self.action_size, self.mask_size, self._gamma = action_size, mask_size, gamma
         self.observation = slice(0, size)
         self.next_observation = slice(size, 2 * size)
         self.reward = 2 * size
@@ -33,7 +33,6 @@ class StepLayout:
         next_observation: ArrayLike,
         terminated: ArrayLike,
         truncated: ArrayLike,
-        gamma: float,
         next_action_mask: ArrayLike | None = None,
     ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """Validates and packs the steps. Returns the rows, and which of them end an episode."""
@@ -48,7 +47,7 @@ class StepLayout:
         rows[:, self.observation] = observation
         rows[:, self.next_observation] = arguments.shaped("next_observation", next_observation, *observation.shape)
         rows[:, self.reward] = arguments.shaped("reward", reward, count)
-        rows[:, self.discount] = np.where(terminated, 0.0, gamma)
+        rows[:, self.discount] = np.where(terminated, 0.0, self._gamma)
         rows[:, self.action] = action
         if self.mask_size or next_action_mask is not None:
             self._pack_mask(rows, next_action_mask)

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gsp_buffers.layout import StepLayout
-from gsp_buffers.state import State, StateReader
+from gsp_buffers.state import Entry
 
 
 class NStepWindow:
@@ -54,10 +54,9 @@ class NStepWindow:
         rows[:, layout.discount] = np.where(last[:, layout.discount], self._discounts[age], 0.0)
         return rows
 
-    def state(self) -> State:
-        return {"pending_steps": self._steps, "pending_newest": self._newest, "pending_count": self._waiting}
-
-    def restore(self, saved: StateReader) -> None:
-        self._steps[:] = saved.array("pending_steps", self._steps.shape, np.float32)
-        self._newest[:] = saved.array("pending_newest", self._newest.shape, np.int64, 0, self._n - 1)
-        self._waiting[:] = saved.array("pending_count", self._waiting.shape, np.int64, 0, self._n - 1)
+    def state(self) -> dict[str, Entry]:
+        return {
+            "pending_steps": Entry(self._steps),
+            "pending_newest": Entry(self._newest, 0, self._n - 1),
+            "pending_count": Entry(self._waiting, 0, self._n - 1),
+        }

@@ -10,7 +10,7 @@ from gsp_buffers import arguments
 from gsp_buffers.buffer import Buffer
 from gsp_buffers.layout import StepLayout
 from gsp_buffers.n_step import NStepWindow
-from gsp_buffers.state import State, StateReader
+from gsp_buffers.state import Entry
 
 
 @dataclass(slots=True, eq=False)
@@ -53,10 +53,10 @@ class ReplayBuffer(Buffer):
         settings = arguments.settings(capacity=capacity, observation_size=observation_size, action_size=action_size)
         settings |= arguments.settings(gamma=gamma, n_step=n_step, streams=streams)
         settings |= arguments.settings(priority_exponent=priority_exponent, mask_size=mask_size)
-        self._gamma, n_step = settings["gamma"], settings["n_step"]
-        self._layout = StepLayout(settings["observation_size"], settings["action_size"], settings["mask_size"])
+        gamma, n_step = settings["gamma"], settings["n_step"]
+        self._layout = StepLayout(settings["observation_size"], settings["action_size"], settings["mask_size"], gamma)
         super().__init__(settings, self._layout.width, seed)
-        self._pending = NStepWindow(self._layout, self._streams, n_step, self._gamma) if n_step > 1 else None
+        self._pending = NStepWindow(self._layout, self._streams, n_step, gamma) if n_step > 1 else None
 
     def add(
         self,
@@ -77,7 +77,7 @@ class ReplayBuffer(Buffer):
         A row of `next_action_mask` that allows no action gets a discount of 0.
         """
         rows, ended = self._layout.pack(
-            observation, action, reward, next_observation, terminated, truncated, self._gamma, next_action_mask
+            observation, action, reward, next_observation, terminated, truncated, next_action_mask
         )
         if self._pending is not None:
             rows = self._pending.push(arguments.streams_of_rows(streams, len(rows), self._streams), rows, ended)
@@ -116,9 +116,5 @@ class ReplayBuffer(Buffer):
         """Set a batch's priorities from its TD errors. Call it before the next add. No effect without priorities."""
         self._sampler.update(len(self), index, errors)
 
-    def _stream_state(self) -> State:
+    def _stream_state(self) -> dict[str, Entry]:
         return {} if self._pending is None else self._pending.state()
-
-    def _restore_streams(self, saved: StateReader) -> None:
-        if self._pending is not None:
-            self._pending.restore(saved)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from gsp_buffers import arguments
 from gsp_buffers.buffer import Buffer
 from gsp_buffers.layout import StepLayout
-from gsp_buffers.state import State, StateReader
+from gsp_buffers.state import Entry
 
 NO_STEP = -1
 
@@ -51,7 +51,7 @@ class SequenceBuffer(Buffer):
         settings = arguments.settings(capacity=capacity, observation_size=observation_size, action_size=action_size)
         settings |= arguments.settings(length=length, streams=streams, priority_exponent=priority_exponent)
         self._length: int = settings["length"]
-        self._layout = StepLayout(settings["observation_size"], settings["action_size"])
+        self._layout = StepLayout(settings["observation_size"], settings["action_size"], mask_size=None, gamma=1.0)
         super().__init__(settings, self._layout.width, seed)
         # Links are serial numbers, not slots, so a link to an overwritten step is simply one that is too old.
         self._previous = np.zeros(capacity, np.int64)
@@ -72,7 +72,7 @@ class SequenceBuffer(Buffer):
 
         At an episode's end `next_observation` is its final observation, not the next episode's first.
         """
-        rows, ended = self._layout.pack(observation, action, reward, next_observation, terminated, truncated, 1.0)
+        rows, ended = self._layout.pack(observation, action, reward, next_observation, terminated, truncated)
         ids = arguments.streams_of_rows(streams, len(rows), self._streams)
         capacity = self._ring.capacity
         serial = self._ring.written + np.arange(len(rows))
@@ -120,10 +120,6 @@ class SequenceBuffer(Buffer):
         from_end = steps[:, None] - 1 - np.arange(self._length)
         return np.take_along_axis(trail.T, np.maximum(from_end, 0), axis=1), from_end >= 0
 
-    def _stream_state(self) -> State:
-        return {"previous": self._previous[: len(self)], "latest": self._latest}
-
-    def _restore_streams(self, saved: StateReader) -> None:
-        newest = self._ring.written - 1
-        self._previous[: len(self)] = saved.array("previous", (len(self),), np.int64, NO_STEP, newest)
-        self._latest[:] = saved.array("latest", self._latest.shape, np.int64, NO_STEP, newest)
+    def _stream_state(self) -> dict[str, Entry]:
+        links = {"previous": self._previous[: len(self)], "latest": self._latest}
+        return {name: Entry(serials, NO_STEP, self._ring.written - 1) for name, serials in links.items()}

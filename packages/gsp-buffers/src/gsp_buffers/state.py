@@ -1,12 +1,20 @@
 """A buffer's saved state: named numeric arrays."""
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 State: TypeAlias = dict[str, NDArray[Any]]
+
+
+class Entry(NamedTuple):
+    """An array that is saved as it is and restored in place. Its saved values must lie from `low` to `high`."""
+
+    array: NDArray[Any]
+    low: float = -np.inf
+    high: float = np.inf
 
 
 class StateReader:
