@@ -1,7 +1,8 @@
-"""Encodes and decodes states and actions, at the sizes given by a handshake."""
+"""States and actions, and their encoding at the sizes given by a handshake."""
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ from numpy.typing import ArrayLike
 from swarm_zmq.errors import ProtocolError
 from swarm_zmq.frame import BYTE, FLOAT, UINT, Array, Bytes, FrameFormat, may_be_non_finite
 from swarm_zmq.handshake import ACTIONS_PER_ROBOT, STATS_PER_ROBOT, Handshake
-from swarm_zmq.state import State
 
 STATUS = FrameFormat("status", BYTE, 3)
 GATE = FrameFormat("gate", FLOAT, 4)
@@ -18,6 +18,30 @@ EXPERIMENT_END = bytes([1, 1, 0])
 
 _frombuffer: Callable[..., Any] = np.frombuffer
 _STATE_FLAGS = {bytes([0, *flags]): flags for flags in itertools.product((False, True), repeat=2)}
+
+
+@dataclass(slots=True)
+class State:
+    """Metres and degrees. A decoded state's arrays are views of its frames, and keep them alive."""
+
+    observations: Array
+    """[robots, observation_size]"""
+    failures: Array
+    """[robots]: 1 for a robot that has failed."""
+    rewards: Array
+    """[robots], without the proximity penalty."""
+    stats: Array
+    """[robots, 4]: |position - delta|, yaw, and delta's x and y, where delta is the velocity the wheels ask for."""
+    poses: Array
+    """[robots, 6]: x, y, z, and the angles about them, of which the last is yaw."""
+    payload: Array
+    """[7]: its pose and its angle to the goal. The prism form adds the centre of mass's x and y."""
+    obstacles: Array | None = None
+    """[obstacles, 2], if there are any."""
+    gate: Array | None = None
+    """[4]: x and length of the wall at negative y, then of the other. Sent only if there are no obstacles."""
+    episode_done: bool = False
+    reached_goal: bool = False
 
 
 def state_formats(handshake: Handshake) -> dict[str, FrameFormat]:

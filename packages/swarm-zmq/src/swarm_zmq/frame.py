@@ -52,7 +52,6 @@ class FrameFormat:
             raise ProtocolError(f"the {self.name} frame was given {given}, expected {self}")
         if self._float is None:
             self._check(array)
-            return array.astype(self.dtype)
         with np.errstate(over="ignore"):  # Values too large for float32 become infinite, and are refused later.
             return array.astype(self.dtype)
 

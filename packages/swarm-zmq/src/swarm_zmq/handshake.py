@@ -1,17 +1,23 @@
-"""A simulator's first message, which fixes the size of every later one."""
+"""A simulator's first messages: the handshake, which fixes every later size, and the prism form's payload outline."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeAlias
+
+import numpy as np
 
 from swarm_zmq.errors import ProtocolError
-from swarm_zmq.frame import FLOAT, Bytes, FrameFormat
+from swarm_zmq.frame import FLOAT, UINT, Array, Bytes, FrameFormat
 
 MAX_ROBOTS, MAX_OBSERVATION_SIZE, MAX_OBSTACLES, MAX_PRISMS = 1024, 256, 1024, 256
+MAX_VERTICES = 65_536
 ACTIONS_PER_ROBOT, STATS_PER_ROBOT = 3, 4
 ACK = b"ok"
 
 _CLASSIC, PRISM_HANDSHAKE = FrameFormat("handshake", FLOAT, 8), FrameFormat("handshake", FLOAT, 9)
 HANDSHAKE_FORMATS = {form.size: form for form in (_CLASSIC, PRISM_HANDSHAKE)}
+
+Outline: TypeAlias = Sequence[Array | Sequence[Sequence[float]]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,9 +75,20 @@ class Handshake:
         values = [*counts, self.alphabet_size, self.gate, self.distance_scale]
         return _CLASSIC.write(values) if self.prisms is None else PRISM_HANDSHAKE.write([*values, self.prisms])
 
-    def size_changes(self, earlier: Self) -> list[str]:
-        return [
-            f"{name} {getattr(self, name)}, expected {getattr(earlier, name)}"
-            for name in ("robots", "observation_size", "obstacles", "gate", "prisms")
-            if getattr(self, name) != getattr(earlier, name)
-        ]
+
+def counts_format(prisms: int) -> FrameFormat:
+    return FrameFormat("vertex counts", UINT, prisms, maximum=MAX_VERTICES)
+
+
+def vertices_format(counts: Array) -> FrameFormat:
+    total = int(counts.sum())
+    if total > MAX_VERTICES:
+        raise ProtocolError(f"the vertex counts frame adds up to {total} vertices, expected at most {MAX_VERTICES}")
+    return FrameFormat("vertices", FLOAT, total, 2)
+
+
+def encode_outline(prisms: int, outline: Outline) -> list[bytes]:
+    """The vertex counts message, then the vertices message."""
+    counts = np.array([len(polygon) for polygon in outline])
+    vertices = [vertex for polygon in outline for vertex in polygon]
+    return [counts_format(prisms).write(counts), vertices_format(counts).write(vertices)]

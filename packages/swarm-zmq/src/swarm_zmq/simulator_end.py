@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 import zmq
 
-from swarm_zmq.codec import EXPERIMENT_END, Codec
+from swarm_zmq.codec import EXPERIMENT_END, Codec, State
 from swarm_zmq.errors import ProtocolError
 from swarm_zmq.frame import Array, Bytes
-from swarm_zmq.handshake import Handshake
-from swarm_zmq.outline import Outline, encode_outline
+from swarm_zmq.handshake import Handshake, Outline, encode_outline
 from swarm_zmq.sockets import LOOPBACK, MORE, NOT_WAITING, Sockets
-from swarm_zmq.state import State
 
 
 class Reply(NamedTuple):

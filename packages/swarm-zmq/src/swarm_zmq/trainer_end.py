@@ -1,16 +1,20 @@
 """The trainer's side of the ARGoS protocol: it listens, and answers states with actions."""
 
+import logging
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from numpy.typing import ArrayLike
 
+from swarm_zmq.codec import STATUS
 from swarm_zmq.errors import ProtocolError
 from swarm_zmq.frame import Bytes
 from swarm_zmq.handshake import ACK
 from swarm_zmq.sockets import LOOPBACK, MORE, NOT_WAITING, Sockets
 from swarm_zmq.world import Event, EventKind, World
+
+logger = logging.getLogger(__name__)
 
 
 class TrainerEnd(AbstractContextManager["TrainerEnd"]):
@@ -51,7 +55,9 @@ class TrainerEnd(AbstractContextManager["TrainerEnd"]):
         world = self.worlds[index]
         if len(frames.pop(0)) or not frames:
             raise ProtocolError("a message lacks the empty frame that a REQ socket puts first")
-        if peer != world.peer and world.is_stale(peer, frames):
+        # Only a handshake can take over a port, so a state or status from another peer is from a replaced simulator.
+        if peer != world.peer and world.handshake and (len(frames) > 1 or len(frames[0]) == STATUS.size):
+            logger.warning("%s: ignored a message from a simulator that has been replaced", world.endpoint)
             return None
         event = world.on_message(peer, frames)
         if world.awaits_reply or world.finished:

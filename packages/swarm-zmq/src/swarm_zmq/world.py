@@ -1,7 +1,6 @@
 """The trainer's protocol state machine for one simulator. It holds no socket and reads no clock."""
 
 import enum
-import logging
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -9,14 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from swarm_zmq.codec import STATUS, Codec
+from swarm_zmq.codec import STATUS, Codec, State
 from swarm_zmq.errors import ProtocolError
 from swarm_zmq.frame import Array, Bytes, FrameFormat
-from swarm_zmq.handshake import ACK, HANDSHAKE_FORMATS, PRISM_HANDSHAKE, Handshake
-from swarm_zmq.outline import counts_format, vertices_format
-from swarm_zmq.state import State
-
-logger = logging.getLogger(__name__)
+from swarm_zmq.handshake import ACK, HANDSHAKE_FORMATS, PRISM_HANDSHAKE, Handshake, counts_format, vertices_format
 
 
 class EventKind(enum.Enum):
@@ -60,13 +55,6 @@ class World:
         self._outline_frame: FrameFormat | None = None
         self._vertex_counts: Array | None = None
 
-    def is_stale(self, peer: bytes, frames: Sequence[Bytes]) -> bool:
-        """Whether a message comes from a simulator that has been replaced. Only a handshake can take over a port."""
-        stale = peer != self.peer and self.handshake is not None and (len(frames) > 1 or len(frames[0]) == STATUS.size)
-        if stale:
-            logger.warning("%s: ignored a message from a simulator that has been replaced", self.endpoint)
-        return stale
-
     def on_message(self, peer: bytes, frames: Sequence[Bytes]) -> Event | None:
         """Handles a message. The caller must acknowledge it at once, unless `awaits_reply` or `finished` is set."""
         self.silent = False
@@ -105,7 +93,11 @@ class World:
                 "A simulator left over from an earlier run must be started again"
             )
         handshake, earlier = Handshake.decode(frames[0]), self.handshake
-        if earlier and (changes := handshake.size_changes(earlier)):
+        if changes := [
+            f"{name} {getattr(handshake, name)}, expected {getattr(earlier, name)}"
+            for name in ("robots", "observation_size", "obstacles", "gate", "prisms")
+            if earlier and getattr(handshake, name) != getattr(earlier, name)
+        ]:
             raise ProtocolError(f"the handshake frame of a restart has other sizes: {'; '.join(changes)}")
         self.handshake, self.peer, self._codec = handshake, peer, Codec(handshake)
         self.awaits_reply = self.finished = False

@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from swarm_zmq.coppeliasim.connection import CoppeliaConnection, CoppeliaError
-from swarm_zmq.coppeliasim.names import Finder, SceneError, SceneNames, find_object
-from swarm_zmq.coppeliasim.poses import get_pose, make_pose, set_pose
+from swarm_zmq.coppeliasim.objects import Finder, SceneError, SceneNames, find_object, get_pose, make_pose, set_pose
 
 logger = logging.getLogger(__name__)
 
