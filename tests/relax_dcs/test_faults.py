@@ -123,7 +123,7 @@ def test_faults_a_corrupt_delta_is_never_applied_and_the_whole_is_sent(cluster, 
 def test_faults_lasting_corruption_is_reported(cluster):
     def flipped_after_hashing():
         yield from weights(1).items()
-        sender._broadcaster._newest.blocks.buffers[1][0] ^= 1
+        sender._broadcaster._newest.blocks[1][0] ^= 1
 
     sender = cluster.sender()
     sender.start(1, flipped_after_hashing())

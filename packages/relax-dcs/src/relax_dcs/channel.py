@@ -14,7 +14,7 @@ from torch import Tensor
 
 from relax_dcs.client import Client
 from relax_dcs.errors import TransferError
-from relax_dcs.store import CoordinatorStore
+from relax_dcs.process_group import CoordinatorStore
 
 _POLL_INTERVAL = timedelta(seconds=0.1)
 

@@ -24,17 +24,14 @@ class Bucket(NamedTuple):
     stop: int
 
 
-class Blocks:
-    """Buffers that each hold whole tensors. Versions reuse them, as page faults cost more than the copy."""
-
-    def __init__(self) -> None:
-        self.buffers: dict[int, Tensor] = {}
+class Blocks(dict[int, Tensor]):
+    """Numbered buffers that each hold whole tensors. Versions reuse them, as page faults cost more than the copy."""
 
     def reserve(self, block: int, capacity: int) -> Tensor:
-        if block not in self.buffers or len(self.buffers[block]) != capacity:
+        if block not in self or len(self[block]) != capacity:
             # Allocate with numpy, which asks the kernel for huge pages. Torch does not.
-            self.buffers[block] = torch.from_numpy(np.empty(capacity, np.uint8))
-        return self.buffers[block]
+            self[block] = torch.from_numpy(np.empty(capacity, np.uint8))
+        return self[block]
 
     def span(self, bucket: Bucket) -> Tensor:
         return self.reserve(bucket.block, bucket.capacity)[bucket.start : bucket.stop]
@@ -129,6 +126,6 @@ def unpack(manifest: bytes, blocks: Blocks) -> tuple[int, list[tuple[str, Tensor
     for name, dtype_name, shape, block, offset in content["tensors"]:
         dtype = getattr(torch, dtype_name)
         size = torch.Size(shape).numel() * dtype.itemsize
-        data = blocks.buffers[block][offset : offset + size] if size else torch.empty(0, dtype=torch.uint8)
+        data = blocks[block][offset : offset + size] if size else torch.empty(0, dtype=torch.uint8)
         tensors.append((name, data.view(dtype).view(shape)))
     return content["version"], tensors
