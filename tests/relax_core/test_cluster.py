@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from relax_core import Group, InputError, Prompt, RunError, Sample
+from relax_core import ClusterConfig, Group, Prompt, RunError, Sample
 from relax_core.cluster.loop import role_loop
 from relax_core.errors import ServiceLostError
 from relax_core.seams.runtime import Placement
@@ -150,8 +150,6 @@ def test_cluster_bus_outlives_a_role_frees_its_storage_and_names_a_dead_actor(ru
         run(scenario)
 
 
-def test_cluster_bus_suggests_the_nearest_storage():
-    from relax_core.cluster.bus import transfer_queue_bus
-
-    with pytest.raises(InputError, match="Did you mean 'RayStore'"), transfer_queue_bus(storage="Raystore"):
-        pass
+def test_cluster_bus_refuses_an_unknown_storage_and_lists_the_known():
+    with pytest.raises(ValueError, match="'SimpleStorage', 'RayStore'"):
+        ClusterConfig(bus_storage="Raystore")

@@ -21,6 +21,7 @@ from relax_core.seams.runtime import Placement
 _CPUS = 0.01
 _QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
 _YEAR = 365 * 24 * 3600
+_client: Any = _get_global_client
 _client_lock = threading.Lock()
 """Serve's client is not thread-safe, even in building a config."""
 
@@ -113,7 +114,3 @@ def delete_all(session: str) -> None:
             for application in ours:
                 delete(application)
             time.sleep(0.2)
-
-
-def _client() -> Any:
-    return _get_global_client()

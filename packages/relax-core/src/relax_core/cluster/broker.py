@@ -5,6 +5,7 @@ atomic, so a role that dies leaves no half-written row and, with RayStore, takes
 """
 
 import asyncio
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -39,7 +40,7 @@ class _Cursor:
 
 @dataclass
 class _Partition:
-    serial: int
+    serial: int = field(default_factory=itertools.count(1).__next__)
     """Distinguishes this partition from those of the same step before and after a clear."""
     rows: dict[int, _Row] = field(default_factory=dict)
     cursors: dict[str, _Cursor] = field(default_factory=lambda: defaultdict(_Cursor))
@@ -60,8 +61,7 @@ class Delivery:
 
 class Broker:
     def __init__(self) -> None:
-        self._partitions: dict[int, _Partition] = {}
-        self._serial = 0
+        self._partitions: dict[int, _Partition] = defaultdict(_Partition)
         self._changed = asyncio.Condition()
 
     async def do(self, operation: str, *args: Any) -> Outcome:
@@ -99,17 +99,17 @@ class Broker:
         await asyncio.to_thread(self._store.close)
 
     async def _put(self, step: int, group_id: int, lengths: list[int], group: bytes) -> None:
-        partition = self._partition(step)
+        partition = self._partitions[step]
         if partition.sealed or group_id in partition.rows:
             raise ValueError(f"Step {step} is sealed or already holds group {group_id}")
         index = await self._in_store(self._store.put, step, group_id, GROUP, group)
         partition.rows[group_id] = _Row(index, lengths, {GROUP})
 
     async def _seal(self, step: int) -> None:
-        self._partition(step).sealed = True
+        self._partitions[step].sealed = True
 
     async def _write(self, step: int, group_id: int, name: str, lengths: list[int], values: bytes) -> None:
-        row = self._partition(step).rows[group_id]
+        row = self._partitions[step].rows[group_id]
         if lengths != row.lengths:
             raise ValueError(f"{name} of group {group_id} needs one array a sample, as long as its tokens")
         await self._in_store(self._store.put, step, group_id, name, values)
@@ -145,12 +145,6 @@ class Broker:
     async def _clear(self, step: int) -> None:
         if (partition := self._partitions.pop(step, None)) and partition.rows:
             await self._in_store(self._store.clear, step)
-
-    def _partition(self, step: int) -> _Partition:
-        if step not in self._partitions:
-            self._serial += 1
-            self._partitions[step] = _Partition(self._serial)
-        return self._partitions[step]
 
     async def _in_store(self, operation: Callable[..., Result], *args: Any) -> Result:
         work = asyncio.ensure_future(asyncio.to_thread(operation, *args))

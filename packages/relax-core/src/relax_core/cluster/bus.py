@@ -2,7 +2,7 @@
 
 import asyncio
 import pickle
-from collections.abc import Collection, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -10,15 +10,12 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from relax_core.cluster.broker import GROUP, Broker, Delivery, actor_lost
+from relax_core.cluster.broker import GROUP, Broker, actor_lost
 from relax_core.cluster.outcome import dumps
 from relax_core.cluster.session import current_cluster
-from relax_core.errors import InputError, RunError, suggest
+from relax_core.errors import RunError
 from relax_core.sample import Floats, Group
 from relax_core.seams.bus import SampleField
-
-STORAGES = ("SimpleStorage", "RayStore", "MooncakeStore", "Yuanrong")
-SAMPLERS = ("group", "rank-aware", "sequential")
 
 _WAIT_SECONDS = 20
 """A waiting reader asks again this often, so that the broker soon drops the request of a reader that has died."""
@@ -37,9 +34,6 @@ def transfer_queue_bus(
 
     Keys other than its sections (`backend`, `controller`, `metrics`) are taken as settings of `storage`.
     """
-    for kind, name, valid in (("storage", storage, STORAGES), ("sampler", sampler, SAMPLERS)):
-        if name not in valid:
-            raise InputError(f"The sample bus has no {kind} '{name}'. {suggest(name, valid)}")
     seconds = current_cluster().start_timeout
     # The broker runs on the driver's node, so that the run can survive the loss of any other node.
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
@@ -68,6 +62,19 @@ def _open(broker: Any, seconds: float, *settings: Any) -> None:
         raise RunError(f"The sample bus's actor Broker died while starting: {error}") from error
 
 
+async def _answer(reply: Any) -> Any:
+    try:
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            return await reply
+    except RayError as error:
+        raise actor_lost("Broker") from error
+    except TimeoutError:
+        raise RunError(
+            f"The sample bus's actor Broker has not answered for {_ANSWER_SECONDS} s. "
+            "Check its node and the storage, then resume with --load."
+        ) from None
+
+
 class TransferQueueBus:
     """A pickled copy is the same bus, in any process of the cluster."""
 
@@ -84,7 +91,11 @@ class TransferQueueBus:
         await self._do("write", step, group_id, field, [len(value) for value in values], dumps(list(values)))
 
     async def get(self, step: int, reader: str, fields: Collection[SampleField] = ()) -> list[Group]:
-        while (delivery := await self._take(step, reader, list(fields))) is None:
+        async def requeue(reply: Any) -> None:
+            if unread := (await _answer(reply)).unwrap():
+                await self._do("requeue", step, reader, unread.serial, list(unread.rows))
+
+        while (delivery := await self._do("take", step, reader, list(fields), if_cancelled=requeue)) is None:
             await _answer(self._broker.wait.remote(step, reader, list(fields), _WAIT_SECONDS))
         return [_group(delivery.rows[group_id]) for group_id in sorted(delivery.rows)]
 
@@ -94,39 +105,13 @@ class TransferQueueBus:
     async def clear(self, step: int) -> None:
         await self._do("clear", step)
 
-    async def _do(self, *request: Any) -> Any:
+    async def _do(self, *request: Any, if_cancelled: Callable[[Any], Coroutine[Any, Any, Any]] = _answer) -> Any:
         reply = self._broker.do.remote(*request)
         try:
             return (await _answer(reply)).unwrap()
         except asyncio.CancelledError:
-            await _settle(_answer(reply))  # Otherwise it could run after the caller's next operation.
+            await _settle(if_cancelled(reply))  # Otherwise the request could run after the caller's next one.
             raise
-
-    async def _take(self, step: int, reader: str, fields: list[SampleField]) -> Delivery | None:
-        async def requeue() -> None:
-            if unread := (await _answer(reply)).unwrap():
-                await self._do("requeue", step, reader, unread.serial, list(unread.rows))
-
-        reply = self._broker.do.remote("take", step, reader, fields)
-        try:
-            delivery: Delivery | None = (await _answer(reply)).unwrap()
-        except asyncio.CancelledError:
-            await _settle(requeue())
-            raise
-        return delivery
-
-
-async def _answer(reply: Any) -> Any:
-    try:
-        async with asyncio.timeout(_ANSWER_SECONDS):
-            return await reply
-    except RayError as error:
-        raise actor_lost("Broker") from error
-    except TimeoutError:
-        raise RunError(
-            f"The sample bus's actor Broker has not answered for {_ANSWER_SECONDS} s. "
-            "Check its node and the storage, then resume with --load."
-        ) from None
 
 
 async def _settle(work: Coroutine[Any, Any, Any]) -> None:

@@ -15,7 +15,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "MooncakeStore": {"auto_init": False},
     "RayStore": {},
 }
-_ON_RAYS_NODES = ("SimpleStorage", "RayStore")
 
 
 def queue_config(storage: str, options: Mapping[str, Any]) -> Any:
@@ -33,7 +32,7 @@ def check_bus_options(storage: str, options: Mapping[str, Any]) -> None:
         raise InputError(f"bus_options: {unused[0]} cannot be set, as the run builds TransferQueue's controller.")
     if not isinstance(backend, dict) or backend.keys() - {storage} or not isinstance(backend.get(storage, {}), dict):
         raise InputError(f"bus_options: backend can hold only the settings of {storage}. See --bus-storage.")
-    if storage in _ON_RAYS_NODES:  # The other stores read keys that their defaults do not list.
+    if storage in ("SimpleStorage", "RayStore"):  # The other stores read keys that their defaults do not list.
         known = [key for key in _library_defaults().backend[storage] or () if key != "zmq_info"]
         for key in (*options, *backend.get(storage, ())):
             if key != "backend" and key not in known:

@@ -17,10 +17,8 @@ class RemoteTracebackError(Exception):
     """The `__cause__` of an exception from another process: where it was raised there."""
 
 
-def dumps(value: object) -> bytes:
-    """Bytes, unlike Ray's own encoding, come back as writable arrays that pin no shared memory."""
-    pickler: Callable[[object], bytes] = cloudpickle.dumps
-    return pickler(value)
+dumps: Callable[[object], bytes] = cloudpickle.dumps
+"""Bytes, unlike Ray's own encoding, come back as writable arrays that pin no shared memory."""
 
 
 @dataclass(frozen=True)

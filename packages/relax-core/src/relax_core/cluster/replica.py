@@ -16,7 +16,7 @@ from relax_core.device import on_device
 from relax_core.errors import ServiceLostError
 from relax_core.imports import importing_torch
 
-_OVERTAKING_SECONDS = 300
+_EARLY_CANCEL_SECONDS = 300
 """How long a cancellation that arrived before its call is remembered."""
 
 
@@ -65,7 +65,7 @@ class Replica:
             self._calls[call_id].cancel()
         else:  # It may have overtaken its call, or have come just after its end.
             self._cancelled_early.add(call_id)
-            asyncio.get_running_loop().call_later(_OVERTAKING_SECONDS, self._cancelled_early.discard, call_id)
+            asyncio.get_running_loop().call_later(_EARLY_CANCEL_SECONDS, self._cancelled_early.discard, call_id)
 
     async def close(self) -> Outcome:
         role, self._role = self._role, None
@@ -73,7 +73,7 @@ class Replica:
         return await _outcome(close) if close else Outcome.of_value(None)
 
     async def wait_forever(self) -> None:
-        """Never returns, so its caller hears of the process's death."""
+        """Never returns, so the call fails exactly when the process dies."""
         await asyncio.Event().wait()
 
 

@@ -37,7 +37,7 @@ class _Link:
 
 @dataclass
 class _Launch:
-    """How far a start has come."""
+    """The progress of one role's start, for cleaning up and for explaining a time-out."""
 
     application: str
     has_process: bool = False
@@ -49,7 +49,7 @@ class RayRuntime:
 
     def __init__(self, *, start_timeout: float) -> None:
         self.__setstate__((f"{current_cluster().name}-{uuid.uuid4().hex[:4]}", start_timeout))
-        # Serve's controller takes seconds to start, which the bus can use too.
+        # Serve's controller takes seconds to start, so start it while the bus is starting.
         threading.Thread(target=_start_serve_early, daemon=True).start()
 
     def __getstate__(self) -> tuple[str, float]:
@@ -86,7 +86,7 @@ class RayRuntime:
             raise
         finally:
             if not reply.cancel() and not reply.cancelled():
-                reply.exception()  # Or asyncio would log it as never retrieved.
+                reply.exception()  # Retrieve it, or asyncio would log that it was never retrieved.
 
     async def stop(self, name: str) -> None:
         address = await asyncio.to_thread(directory.withdraw, self._scope, name)

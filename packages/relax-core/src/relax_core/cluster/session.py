@@ -53,7 +53,6 @@ def ray_session(address: str | None, *, start_timeout: float) -> Iterator[Cluste
     import ray
 
     from relax_core.cluster.joined import joined_cluster
-    from relax_core.cluster.output import role_output_only
     from relax_core.cluster.overrides import driver_overrides
     from relax_core.cluster.private import private_cluster
 
@@ -65,9 +64,7 @@ def ray_session(address: str | None, *, start_timeout: float) -> Iterator[Cluste
     else:
         connection = joined_cluster(address, start_timeout, name, environment, logging_level=logging.ERROR)
 
-    with ExitStack() as connected:
-        connected.enter_context(role_output_only(name))
-        connected.enter_context(driver_overrides())
+    with driver_overrides(name), ExitStack() as connected:
         try:
             with _preserving_signal_handlers():
                 connected.enter_context(connection)

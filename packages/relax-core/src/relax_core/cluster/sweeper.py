@@ -24,9 +24,9 @@ def process_tree(roots: set[psutil.Process]) -> set[psutil.Process]:
     return found
 
 
-def kill(processes: set[psutil.Process], seconds: float = 10) -> None:
-    """Kill them and their descendants, and wait until they are gone."""
-    deadline = time.monotonic() + seconds
+def kill(processes: set[psutil.Process]) -> None:
+    """Kill them and their descendants, and wait up to ten seconds until they are gone."""
+    deadline = time.monotonic() + 10
     while (processes := process_tree(processes)) and time.monotonic() < deadline:
         for process in processes:
             with suppress(psutil.Error):
