@@ -14,6 +14,7 @@ from relax_app.layering import compose
 from relax_backends import EmbeddedEngine, EngineConfig, ModelConfig, Policy, inspect_model
 from relax_core import Prompt, Sample
 from relax_rollout import RewardConfig, Rewards
+from relax_rollout.chat.template import ChatTemplate
 from relax_rollout.data.tasks import generate_rows
 from relax_rollout.genrm import GenRM
 from runkit import Layer
@@ -38,7 +39,8 @@ def answers(questions: int) -> list[Sample]:
 
 async def verdicts(config: RewardConfig, samples: list[Sample]) -> list[float | None]:
     spec = inspect_model(ModelConfig(hf_checkpoint=config.genrm_model_path), setting="genrm_model_path")
-    judge = GenRM(EmbeddedEngine(Policy(spec), EngineConfig()), spec.tokenizer, config.judge_sampling)
+    engine = EmbeddedEngine(Policy(spec), EngineConfig())
+    judge = GenRM(engine, spec.tokenizer, config.judge_sampling, ChatTemplate(spec.tokenizer).render)
     rewards = Rewards(config.model_copy(update={"rm_type": "genrm", "custom_rm_path": None, "reward_parts": []}))
     rewards.use_judge(judge.judge)
     try:

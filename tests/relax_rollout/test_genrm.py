@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 
 from relax_backends import EmbeddedEngine, EngineConfig, ModelConfig, Policy, inspect_model
 from relax_core import InputError, SamplingParams
+from relax_rollout.chat.template import ChatTemplate
 from relax_rollout.genrm import GenRM, check_judge
 from tiny_models import BOS_ID, CONTEXT, EOS_ID, shared_reference
 
@@ -38,7 +39,8 @@ def user(text):
 def judge_all(folder, tokenizer, texts, temperature=0.0):
     async def run():
         engine = WatchedEngine(folder)
-        role = GenRM(engine, tokenizer, SamplingParams(max_new_tokens=8, temperature=temperature))
+        sampling = SamplingParams(max_new_tokens=8, temperature=temperature)
+        role = GenRM(engine, tokenizer, sampling, ChatTemplate(tokenizer).render)
         replies = await asyncio.gather(*(role.judge(user(text)) for text in texts), return_exceptions=True)
         await role.close()
         return replies, engine
@@ -97,7 +99,7 @@ def test_genrm_refuses_only_the_prompt_that_is_too_long(tiny_model, tokenizer):
     ],
 )
 def test_genrm_check_refuses_an_unfit_chat_template(tokenizer, template, cause):
-    check_judge(tokenizer, ["system", "user"])
+    check_judge(tokenizer, ["system", "user"], ChatTemplate(tokenizer).render)
     tokenizer.chat_template = template
     with pytest.raises(InputError, match=cause):
-        check_judge(tokenizer, ["system", "user"])
+        check_judge(tokenizer, ["system", "user"], ChatTemplate(tokenizer).render)

@@ -11,8 +11,9 @@ from relax_rollout.agents.config import AgentConfig
 from relax_rollout.agents.toolbox import Toolbox
 from relax_rollout.data.config import DataConfig
 from relax_rollout.data.loading import load_data
+from relax_rollout.data.rendering import ChatRenderer
 from relax_rollout.filters import FilterConfig, build_filter
-from relax_rollout.genrm import GENRM, check_judge, judge_renderer
+from relax_rollout.genrm import GENRM, check_judge
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.scorer import Rewards
 from relax_rollout.task_config import TaskConfig
@@ -42,7 +43,7 @@ class Task:
                 raise InputError(f"multimodal_keys: {refusal}.")
         if config.genrm_model_path:
             judge = models.spec(GENRM.name).tokenizer
-            check_judge(judge, config.judge_roles, judge_renderer(judge, config))
+            check_judge(judge, config.judge_roles, ChatRenderer(judge, date=config.chat_template_date))
         self._reward = reward
         self._context = min(config.rollout_max_context_len or model.context_length, model.context_length)
         self.rewards = Rewards(
@@ -53,7 +54,8 @@ class Task:
             agent_may_reward=config.agent_may_reward,
         )
         self.group_filter = build_filter(FilterConfig.part_of(config), args=config)
-        toolbox = Toolbox(AgentConfig.part_of(config)) if config.uses_agent else None
+        agent_config = AgentConfig.part_of(config)
+        toolbox = Toolbox(agent_config)
         self.data = data = load_data(
             DataConfig.part_of(config if config.trains else config.with_derived(prompt_data=None)),
             model.tokenizer,
@@ -64,21 +66,19 @@ class Task:
             own_template=bool(getattr(config, "chat_template", None)),
             takes_turns=config.agent_takes_turns,
             chosen=config.chosen_for_this_run,
-            tools=toolbox.schemas if toolbox else (),
+            tools=toolbox.schemas,
         )
         self.prompts, self.eval_sets, self.trained_media = data.train, data.evals, data.trained_media
-        self.agent = None
-        if toolbox is not None:
-            self.agent = build_agent(
-                AgentConfig.part_of(config),
-                toolbox=toolbox,
-                data=data,
-                tokenizer=model.tokenizer,
-                stop_token_ids=model.stop_token_ids | set(config.rollout_stop_token_ids),
-                context_length=model.context_length,
-                args=config,
-                lockstep=not config.layout and model.device.type == "cpu" and not config.max_staleness,
-            )
+        self.agent = build_agent(
+            agent_config,
+            toolbox=toolbox,
+            data=data,
+            tokenizer=model.tokenizer,
+            stop_token_ids=model.stop_token_ids | set(config.rollout_stop_token_ids),
+            context_length=model.context_length,
+            args=config,
+            lockstep=not config.layout and model.device.type == "cpu" and not config.max_staleness,
+        )
         self.config = self._with_end_of_turn(config, model)
         self.rewards.check(data.prompts(), complete=config.trains)
 
