@@ -13,7 +13,7 @@ import pytest
 
 from relax_core import InputError
 from relax_rollout import DataConfig, limits, load_data
-from relax_rollout.media import encoder, processing
+from relax_rollout.media import encoder
 from tiny_models import _tokenizer
 from tiny_multimodal import FAMILIES, load_processor, tiny_multimodal, write_image, write_media
 
@@ -253,8 +253,8 @@ def test_media_are_decoded_when_drawn_and_must_not_change(monkeypatch):
     monkeypatch.setattr(encoder, "_CACHE_BYTES", 0)
     rows = [{"input": "<image>", "images": f"{name}.png"} for name in "ab"]
     data = load(rows, eval_prompt_data={"heldout": "data/rows.jsonl"})
-    decoded, process = [], processing.ItemProcessor.process
-    monkeypatch.setattr(processing.ItemProcessor, "process", lambda *given: decoded.append(given) or process(*given))
+    decoded, process = [], encoder.MediaEncoder._process
+    monkeypatch.setattr(encoder.MediaEncoder, "_process", lambda *given: decoded.append(given) or process(*given))
     assert (len(list(data.prompts())), len(decoded)) == (4, 0)
     assert data.evals["heldout"][1].media[0].file == content("b")
     assert len(decoded) == 1
