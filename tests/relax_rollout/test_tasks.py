@@ -5,8 +5,7 @@ import pytest
 from PIL import Image
 
 from relax_core import InputError
-from relax_rollout.data.image_task import _COLOURS
-from relax_rollout.data.tasks import generate_rows
+from relax_rollout.data.tasks import _COLOURS, generate_rows
 
 
 def numbers(row):

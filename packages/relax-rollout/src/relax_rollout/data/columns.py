@@ -5,12 +5,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from relax_core import MediaKind
-from relax_rollout.data.attachments import holds_bytes, holds_tools, parse_tools
 from relax_rollout.data.cells import parse_if_json
-from relax_rollout.data.content_parts import MediaPart
+from relax_rollout.data.content_parts import MediaPart, holds_bytes
 from relax_rollout.data.locations import HUB
 from relax_rollout.data.media_columns import MediaColumns
-from relax_rollout.data.messages import Message, Turn, is_sharegpt, messages_in_text, read_turn
+from relax_rollout.data.messages import (
+    Message,
+    Turn,
+    holds_tools,
+    is_sharegpt,
+    messages_in_text,
+    parse_tools,
+    read_turn,
+)
 from relax_rollout.data.row import Place, Row, type_of
 from relax_rollout.media.files import MediaFile
 

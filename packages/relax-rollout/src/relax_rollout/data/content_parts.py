@@ -1,19 +1,22 @@
-"""Message content as a list of parts, as in transformers and OpenAI's API, or as text with markers such as <image>."""
+"""A row's media: files in a cell, content parts as in transformers and OpenAI's API, and markers such as <image>."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from relax_core import MediaKind, suggest
-from relax_rollout.data.attachments import FILE_KEYS, parse_files
+from relax_core import InputError, MediaKind, suggest
+from relax_rollout.data.cells import parse_json
 from relax_rollout.data.row import Place, type_of
-from relax_rollout.media.files import MediaFile
+from relax_rollout.media.files import MediaFile, resolve_file
 
 KINDS: tuple[MediaKind, ...] = get_args(MediaKind)
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _MEDIA_TYPES: dict[str, MediaKind] = {name: kind for kind in KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
 _TYPES = (*_TEXT_TYPES, *_MEDIA_TYPES)
+_STRUCTURE_OPENINGS = ('["', "['", "[]", "[ ", "[{", "[\n", '{"', "{'")
+# `datasets` stores a file under the first two, verl under its kind, and chat APIs as a URL.
+FILE_KEYS = ("bytes", "path", "image", "video", "audio", "url", "image_url", "video_url", "audio_url")
 
 
 class MediaPart(NamedTuple):
@@ -76,3 +79,32 @@ def _payload(part: dict[str, Any]) -> Any:
     if isinstance(value, dict) and value.get("data"):
         return f"data:;base64,{value['data']}"
     return value
+
+
+def parse_files(cell: Any, folder: Path, place: Place, key: str) -> list[MediaFile]:
+    """Paths are relative to `folder`. An empty cell has no files."""
+    if isinstance(cell, str) and cell.lstrip().startswith(_STRUCTURE_OPENINGS):
+        cell = parse_json(cell, place, f"'{key}'")
+    if cell is None or (isinstance(cell, str) and not cell.strip()):
+        return []
+    with place.in_errors(f"in '{key}', "):
+        return [_file(value, folder) for value in (cell if isinstance(cell, list) else [cell])]
+
+
+def holds_bytes(cell: Any) -> bool:
+    """Whether a cell has the content of files, in any of the forms that `parse_files` reads."""
+    if isinstance(cell, list) and cell:
+        cell = cell[0]
+    return isinstance(cell.get("bytes") if isinstance(cell, dict) else cell, bytes)
+
+
+def _file(value: Any, folder: Path) -> MediaFile:
+    if isinstance(value, dict):
+        value = next(filter(None, map(value.get, FILE_KEYS)), value)
+    if isinstance(value, dict):
+        value = value.get("url", value)
+    if isinstance(value, bytes):
+        return value
+    if isinstance(value, str):
+        return resolve_file(value.strip(), folder)
+    raise InputError(f"each file must be a path, bytes, a data: URI or {{bytes, path}}, but one is {type_of(value)}.")

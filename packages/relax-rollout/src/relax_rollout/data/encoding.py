@@ -10,10 +10,10 @@ from relax_core import InputError, Media, MediaKind, Message, Prompt
 from relax_rollout import limits
 from relax_rollout.chat.template import Tokenizer
 from relax_rollout.chat.turns import EndOfTurn, TemplatedText
-from relax_rollout.data.attachments import tool_name
 from relax_rollout.data.columns import Example
 from relax_rollout.data.config import DataConfig
 from relax_rollout.data.content_parts import as_parts
+from relax_rollout.data.messages import tool_name
 from relax_rollout.data.rendering import ChatRenderer
 from relax_rollout.data.row import Place
 from relax_rollout.media import MediaEncoder

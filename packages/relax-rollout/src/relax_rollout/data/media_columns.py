@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from relax_core import MediaKind
-from relax_rollout.data.attachments import FILE_KEYS, parse_files
 from relax_rollout.data.cells import parse_if_json
-from relax_rollout.data.content_parts import KINDS, MediaPart, Piece, as_text
+from relax_rollout.data.content_parts import FILE_KEYS, KINDS, MediaPart, Piece, as_text, parse_files
 from relax_rollout.data.row import Place, Row
 from relax_rollout.media import MediaEncoder
 from relax_rollout.media.files import MediaFile

@@ -1,4 +1,4 @@
-"""Normalize a conversation in any of the common layouts.
+"""Normalize a conversation and its tool schemas, in any of the common layouts.
 
 A normalized message has a `role` from `ROLES`, text for `content` with a marker for each media file, and `tool_calls`
 in the form that chat templates expect. Other keys stay as they are.
@@ -25,6 +25,9 @@ _ROLE_ALIASES = {
 }
 _LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*["']?\{""")
 _SPEAKER = re.compile(rf"""["'](role|from)\\?["']\s*:\s*\\?["']({"|".join([*ROLES, *_ROLE_ALIASES])})\\?["']""", re.I)
+_OBJECT_OPENING = re.compile(r"""\s*(\[\s*["']?)?\{\s*\\?["']""")
+_NESTED = ("function", "parameters", "properties", "items")
+_LITERAL = ("default", "const", "enum", "examples")
 
 
 class Turn(NamedTuple):
@@ -128,3 +131,44 @@ def _tool_call(value: Any, place: Place, name: str) -> dict[str, Any]:
 
 def _without_nulls(value: Any) -> dict[str, Any]:
     return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else {}
+
+
+def parse_tools(cell: Any, place: Place, key: str) -> list[dict[str, Any]]:
+    if isinstance(cell, str):
+        cell = parse_json(cell, place, f"'{key}'") if cell.strip() else None
+    if not isinstance(cell, list | None):
+        raise place.error(f"the tools '{key}' must be a list of JSON schemas, but are {type_of(cell)}.")
+    tools = [parse_if_json(tool, place) for tool in cell or ()]
+    for number, tool in enumerate(tools, start=1):
+        if not tool_name(tool):
+            raise place.error(f"tool {number} of '{key}' must be an object with 'function.name' or 'name'.")
+    return [_schema(tool, place) for tool in tools]
+
+
+def holds_tools(cell: Any) -> bool:
+    """Whether a cell that no setting named is meant as tool schemas, and is not, say, a list of names."""
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    if isinstance(first, str):
+        return bool(_OBJECT_OPENING.match(first))
+    return isinstance(first, dict)
+
+
+def tool_name(tool: Any) -> str | None:
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    name = function.get("name") if isinstance(function, dict) else None
+    return name if isinstance(name, str) else None
+
+
+def _schema(value: Any, place: Place) -> Any:
+    """Undo what storing a schema in an Arrow table does to it, which files exported from a table keep.
+
+    Nested objects may be JSON text, and the parameters of all the other tools may be listed, as nulls.
+    """
+    if isinstance(value, list):
+        return [_schema(item, place) for item in value]
+    if not isinstance(value, dict):
+        return value
+    schema = {key: parse_if_json(item, place) if key in _NESTED else item for key, item in value.items()}
+    if isinstance(properties := schema.get("properties"), dict):
+        schema["properties"] = {key: parse_if_json(own, place) for key, own in properties.items() if own is not None}
+    return {key: item if key in _LITERAL else _schema(item, place) for key, item in schema.items()}

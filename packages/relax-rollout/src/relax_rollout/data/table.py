@@ -27,8 +27,6 @@ class PromptTable(Sequence[Prompt]):
         """The rows that were dropped, each with its number of tokens."""
         self._tokens = array("I")
         self._offsets = array("Q", [0])
-        self._row_numbers = array("Q")
-        self._texts: list[str] = []
         # Pickling is compact and gives each draw its own copy, so a reward's edits do not reach the next epoch.
         self._values: list[bytes] = []
         self._stored_labels: list[bytes] = []
@@ -45,15 +43,14 @@ class PromptTable(Sequence[Prompt]):
         example = encoded.example
         self._tokens.extend(encoded.tokens)
         self._offsets.append(len(self._tokens))
-        self._row_numbers.append(example.place.number)
-        self._texts.append(encoded.text)
-        self._values.append(pickle.dumps((example.label, example.metadata, example.columns, encoded.messages)))
+        values = example.place.number, encoded.text, encoded.messages, example.label, example.metadata, example.columns
+        self._values.append(pickle.dumps(values))
         self._stored_labels.append(pickle.dumps(example.stored_label))
         self._empty_columns |= dict.fromkeys(example.columns)
         self.longest = max(self.longest, len(encoded.tokens))
 
     def __len__(self) -> int:
-        return len(self._texts)
+        return len(self._values)
 
     @overload
     def __getitem__(self, index: int) -> Prompt: ...
@@ -73,14 +70,14 @@ class PromptTable(Sequence[Prompt]):
         return map(self._without_media, range(len(self)))
 
     def _without_media(self, index: int) -> Prompt:
-        label, metadata, columns, messages = pickle.loads(self._values[index])
+        number, text, messages, label, metadata, columns = pickle.loads(self._values[index])
         metadata = metadata or {}
         if "rm_type" not in metadata:
             metadata |= self._reward
-        metadata |= {"row": self._row_numbers[index], COLUMNS_KEY: self._empty_columns | columns}
+        metadata |= {"row": number, COLUMNS_KEY: self._empty_columns | columns}
         return Prompt(
             tokens=self._tokens[self._offsets[index] : self._offsets[index + 1]].tolist(),
-            text=self._texts[index],
+            text=text,
             label=label,
             metadata=metadata,
             source=self.source.name,

@@ -1,8 +1,9 @@
 """Generated tasks, so that a first run needs no dataset. `NAME` trains, and `NAME/heldout` evaluates."""
 
+import io
 import random
 from collections.abc import Iterator
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, permutations
 from typing import Any
 
 from relax_core import InputError, MediaKind, suggest
@@ -11,6 +12,21 @@ from relax_rollout.data.locations import BUILTIN
 _HELD_OUT = 200
 _EMPTY_ROWS = 1000
 _IMAGE_TASKS = ("pictures", "pictures/heldout", "pictures/shuffled")
+_COLOURS = {
+    "red": (220, 30, 30),
+    "green": (30, 160, 50),
+    "blue": (30, 70, 220),
+    "yellow": (245, 215, 20),
+    "purple": (140, 40, 180),
+    "black": (15, 15, 15),
+}
+_CELLS = ((0, 0), (0, 1), (1, 0), (1, 1))
+_CELL_PIXELS = 128
+# An encoder takes seconds for an image on a CPU, so there are few images, with eight questions each.
+_TRAINING_IMAGES, _HELD_OUT_IMAGES = 48, 25
+
+_Layout = dict[tuple[int, int], str]
+"""The colour at each row and column."""
 
 # Problems with the same content, such as 12 + 34 and 34 + 12, form a family and land on the same side of the split.
 _Family = list[tuple[str, int]]
@@ -47,9 +63,7 @@ def generate_rows(name: str) -> list[dict[str, Any]]:
         raise InputError(f"There is no built-in task '{name}'. {suggest(name, names)}")
     task, _, split = name.partition("/")
     if name in _IMAGE_TASKS:
-        from relax_rollout.data.image_task import image_rows
-
-        return image_rows(split)
+        return _image_rows(split)
     if task == "empty":
         seeds = range(_HELD_OUT) if split else range(_HELD_OUT, _HELD_OUT + _EMPTY_ROWS)
         return [{"seed": seed} for seed in seeds]
@@ -62,3 +76,41 @@ def generate_rows(name: str) -> list[dict[str, Any]]:
         problems = [problem for family in families[_HELD_OUT:] for problem in family]
         rng.shuffle(problems)
     return [{"input": question, "label": str(answer)} for question, answer in problems]
+
+
+def _image_rows(split: str) -> list[dict[str, Any]]:
+    """Questions on where four coloured shapes are. No layout repeats, so a held-out one cannot be memorized."""
+    count = _HELD_OUT_IMAGES + _TRAINING_IMAGES
+    arrangements = random.Random(0).sample(list(permutations(_COLOURS, len(_CELLS))), count)
+    rows = []
+    for colours in arrangements[:_HELD_OUT_IMAGES] if split else arrangements[_HELD_OUT_IMAGES:]:
+        layout, rng = dict(zip(_CELLS, colours, strict=True)), random.Random(" ".join(colours))
+        image = _draw(layout, rng)
+        for question, answer in _questions(layout, rng):
+            rows.append({"input": f"<image>{question} Answer with one word.", "label": answer, "image": image})
+    if split == "shuffled":
+        images = random.Random(0).sample([row["image"] for row in rows], len(rows))
+        rows = [row | {"image": image} for row, image in zip(rows, images, strict=True)]
+    return rows
+
+
+def _questions(layout: _Layout, rng: random.Random) -> Iterator[tuple[str, str]]:
+    for (row, column), colour in layout.items():
+        yield f"What color is the shape {'above' if row else 'below'} the {colour} one?", layout[1 - row, column]
+        if rng.random() < 0.5:
+            yield f"Is the {colour} shape on the left or the right?", "right" if column else "left"
+        else:
+            yield f"Is the {colour} shape at the top or the bottom?", "bottom" if row else "top"
+
+
+def _draw(layout: _Layout, rng: random.Random) -> bytes:
+    from PIL import Image, ImageDraw
+
+    image = Image.new("RGB", (2 * _CELL_PIXELS, 2 * _CELL_PIXELS), "white")
+    pen = ImageDraw.Draw(image)
+    for cell, colour in layout.items():
+        y, x = ((index + 0.5) * _CELL_PIXELS + rng.randint(-12, 12) for index in cell)
+        pen.regular_polygon((x, y, rng.randint(36, 50)), n_sides=rng.choice([3, 4, 64]), fill=_COLOURS[colour])
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return file.getvalue()
