@@ -6,11 +6,11 @@ from dataclasses import replace
 from relax_core import Agent, InputError, Limits
 from relax_rollout.agents.chat_format import ChatFormat
 from relax_rollout.agents.config import AgentConfig
-from relax_rollout.agents.content import parts_of
 from relax_rollout.agents.custom import CustomAgent
 from relax_rollout.agents.environment import EnvironmentAgent
 from relax_rollout.agents.tool_agent import ToolAgent
 from relax_rollout.agents.toolbox import Toolbox
+from relax_rollout.chat.fallbacks import parts_of
 from relax_rollout.chat.template import Tokenizer
 from relax_rollout.data.loading import Data
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from relax_core import MediaKind, Message, Prompt
-from relax_rollout.chat.fallbacks import function_of
+from relax_rollout.chat.fallbacks import function_of, parts_of
 
 Content = str | list[dict[str, Any]]
 MediaItem = tuple[MediaKind, bytes]
@@ -49,10 +49,6 @@ def _tool_call(given: Mapping[str, Any]) -> dict[str, Any]:
     return {"id": given["id"], **call} if given.get("id") else call
 
 
-def parts_of(content: Content) -> list[dict[str, Any]]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
 def text_of(content: Content) -> str:
     return "".join(part["text"] if part["type"] == "text" else f"<{part['type']}>" for part in parts_of(content))
 
@@ -76,12 +72,10 @@ def _with_files(content: Content, files: Iterator[bytes]) -> Content:
 
 def _is_part(value: object) -> bool:
     match value:
-        case {"type": "text", "text": str()}:
+        case {"type": "text", "text": str()} | {"type": "image_url", "image_url": {"url": str()}}:
             return True
         case {"type": "image", "image": image}:
             return _is_image(image)
-        case {"type": "image_url", "image_url": {"url": str()}}:
-            return True
     return False
 
 

@@ -12,9 +12,10 @@ from typing import Any
 
 from relax_core import Episode, EpisodeError, InputError, Limits, Message, import_function
 from relax_rollout.agents.chat_format import ChatFormat
-from relax_rollout.agents.content import as_message, parts_of
+from relax_rollout.agents.content import as_message
 from relax_rollout.agents.conversation import Conversation
 from relax_rollout.agents.custom import as_episode_error, checked_reward
+from relax_rollout.chat.fallbacks import parts_of
 from relax_rollout.rewards.signature import is_async, takes_args
 
 

@@ -34,6 +34,10 @@ def calls_of(message: Message) -> list[Mapping[str, Any]]:
     return list(message.get("tool_calls") or ())
 
 
+def parts_of(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 def fill_in_fields(chat: Chat) -> Chat:
     """Give tools, calls and results all of OpenAI's fields, as some templates fail on a missing one."""
     messages: list[Message] = []
@@ -51,20 +55,20 @@ def fill_in_fields(chat: Chat) -> Chat:
     return chat._replace(messages=messages, tools=[_complete_tool(function_of(tool)) for tool in chat.tools])
 
 
-def merge_opening_system(chat: Chat) -> Chat:
-    opening = _leading_system(chat)
-    if len(opening) < 2:
+def merge_leading_system(chat: Chat) -> Chat:
+    system = _leading_system(chat)
+    if len(system) < 2:
         return chat
-    merged = {"role": "system", "content": _joined(*(message["content"] for message in opening))}
-    return chat._replace(messages=[merged, *chat.messages[len(opening) :]])
+    merged = {"role": "system", "content": _joined(*(message["content"] for message in system))}
+    return chat._replace(messages=[merged, *chat.messages[len(system) :]])
 
 
 def later_system_as_user(chat: Chat) -> Chat:
     """The message stays where it is, so that the turns before it render the same."""
-    opening = _leading_system(chat)
-    later = chat.messages[len(opening) :]
+    system = _leading_system(chat)
+    later = chat.messages[len(system) :]
     later = [{"role": "user", "content": each["content"]} if each["role"] in _SYSTEM else each for each in later]
-    return chat._replace(messages=[*opening, *later])
+    return chat._replace(messages=[*system, *later])
 
 
 def orphan_results_as_user(chat: Chat) -> Chat:
@@ -136,10 +140,10 @@ def results_as_user(chat: Chat) -> Chat:
 
 
 def system_as_user(chat: Chat) -> Chat:
-    if not (opening := _leading_system(chat)):
+    if not (system := _leading_system(chat)):
         return chat
-    folded = chat.messages[: len(opening) + 1]
-    folded = folded if folded[-1]["role"] == "user" else opening
+    folded = chat.messages[: len(system) + 1]
+    folded = folded if folded[-1]["role"] == "user" else system
     first = {"role": "user", "content": _joined(*(message["content"] for message in folded))}
     return chat._replace(messages=[first, *chat.messages[len(folded) :]])
 
@@ -157,16 +161,16 @@ def merge_adjacent(chat: Chat) -> Chat:
 
 
 def user_speaks_first(chat: Chat) -> Chat:
-    opening = _leading_system(chat)
-    rest = chat.messages[len(opening) :]
+    system = _leading_system(chat)
+    rest = chat.messages[len(system) :]
     if rest and rest[0]["role"] == "user":
         return chat
-    return chat._replace(messages=[*opening, {"role": "user", "content": ""}, *rest])
+    return chat._replace(messages=[*system, {"role": "user", "content": ""}, *rest])
 
 
 FALLBACKS: dict[Fallback, str] = {
     fill_in_fields: "tools, calls and results are given all of OpenAI's fields",
-    merge_opening_system: "the opening system messages are joined",
+    merge_leading_system: "the opening system messages are joined",
     later_system_as_user: "a system message after the start is shown as the user's",
     orphan_results_as_user: "a tool's result that follows no call is shown as the user's",
     one_call_per_turn: "each tool call gets a turn of its own",
@@ -216,9 +220,7 @@ def _joined(*contents: Any, gap: str = "\n\n") -> Any:
     if all(isinstance(content, str) for content in present):
         return gap.join(present)
     pieces = [piece for content in present for piece in (gap, content)][1:]
-    return [
-        part for piece in pieces for part in ([{"type": "text", "text": piece}] if isinstance(piece, str) else piece)
-    ]
+    return [part for piece in pieces for part in parts_of(piece)]
 
 
 def to_json(value: object) -> str:

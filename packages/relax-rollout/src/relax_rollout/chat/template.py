@@ -10,6 +10,7 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from relax_core import InputError, Message
+from relax_rollout.chat.fallbacks import parts_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -101,5 +102,4 @@ def date_in(prompt: str) -> datetime.date | None:
 
 
 def _with_parts(message: Message) -> dict[str, Any]:
-    content = message.get("content") or ""
-    return {**message, "content": [{"type": "text", "text": content}] if isinstance(content, str) else content}
+    return {**message, "content": parts_of(message.get("content") or "")}

@@ -93,8 +93,8 @@ def _rendered(template: ChatTemplate, *turns: str, reply: bool = True, system: b
     """Render alternating user and assistant turns, with `fields` in the last. Empty if the template refuses."""
     messages = [{"role": "assistant" if index % 2 else "user", "content": text} for index, text in enumerate(turns)]
     messages[-1] |= fields
-    opening = [{"role": "system", "content": "Probe0System"}] if system else []
-    return template.try_render([*opening, *messages], reply=reply) if template.source else ""
+    leading = [{"role": "system", "content": "Probe0System"}] if system else []
+    return template.try_render([*leading, *messages], reply=reply) if template.source else ""
 
 
 def _between(text: str, start: str, end: str | None = None) -> str:
