@@ -165,9 +165,8 @@ def _compact(text: str) -> str:
 
 def _join_thousands(text: str) -> str:
     def join(run: re.Match[str]) -> str:
-        enclosed = text[: run.start()].rstrip(" -").endswith(("(", "[", "\\{", ",")) and text[
-            run.end() :
-        ].lstrip().startswith((")", "]", "\\}"))
+        before, after = text[: run.start()].rstrip(" -"), text[run.end() :].lstrip()
+        enclosed = before.endswith(("(", "[", "\\{", ",")) and after.startswith((")", "]", "\\}"))
         if _THOUSANDS.fullmatch(run[0]) and (not enclosed or ",0" in run[0]):
             return run[0].replace(",", "")
         return run[0].replace(",", ".") if re.fullmatch(r"0,\d{3,}", text) else run[0]

@@ -101,9 +101,8 @@ def _last_number(text: str) -> str | None:
     # In "She needs **24** eggs for 3 cakes" the model has marked its answer.
     line_start = text.rfind("\n", 0, numbers[-1].start())
     bold = [n for n in numbers if n.start() > line_start and text.endswith(" **", 0, n.start())]
-    if len(bold) == 1 and not answers.is_revised(text[bold[0].end() :]):
-        return _hedged_pair(text, *numbers[-2:]) or bold[0][0]
-    return _hedged_pair(text, *numbers[-2:]) or numbers[-1][0]
+    is_marked = len(bold) == 1 and not answers.is_revised(text[bold[0].end() :])
+    return _hedged_pair(text, *numbers[-2:]) or (bold[0] if is_marked else numbers[-1])[0]
 
 
 def _hedged_pair(text: str, first: re.Match[str], second: re.Match[str] | None = None) -> str | None:

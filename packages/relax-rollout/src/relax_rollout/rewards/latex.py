@@ -29,46 +29,43 @@ _DELIMITERS = r"\\?\$|\\[()\[\]]"
 _FUNCTIONS = "sqrt|(?:arc)?(?:sin|cos|tan)|log|ln|exp|pi"
 # These apply in order. Some match a matrix's row break first, so that it is not read as the start of a command.
 _REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"(?<!\\)\\\\(?=[a-z]{2,}\b)(?!.*\\end)", r"\\"),  # A command that was escaped twice.
-        (rf"(\\\\)|{_DELIMITERS}|[\u20ac\u00a3\u00a5]|\\(?:displaystyle|euro|pounds)", r"\1"),
-        (r"\\(?:left|right|[bB]igg?[lr]?)(?![A-Za-z])\.?", ""),
-        (r"\\[dtc](frac|binom)", r"\\\1"),
-        (r"(\\(?:frac|binom)) *(\d|\\pi)", r"\1{\2}"),
-        (r"(\\(?:frac|binom) *\{[^{}]+\}) *(\d|\\pi)", r"\1{\2}"),
-        (rf"\\operatorname\{{({_FUNCTIONS})\}}", r"\\\1 "),
-        (r"\\sqrt +(\d+)", r"\\sqrt{\1}"),
-        (r"(?<=\d) *(?:\{, ?\}|,\\!) *(?=\d{3}(?!\d))", r"\\,"),
-        (r"(?<=\d)\{,\}(?=\d)", "."),
-        (r"(\\\\)|\\!", r"\1"),
-        (rf"(\\\\)|{_SPACING}", r"\1 "),
-        (r"\s+", " "),
-        (r"\{\\rm\b ?", r"\\text{"),
-        (_TEXT, r"\\text{"),
-        (r"\\text\{ ?\}", " "),
-        (r"\^ ?\{?(\\text\{(?:st|nd|rd|th)\})\}?$", r"\1"),
-        (r"\\text\{ ?\\AA ?\}|\\AA\b", r"\\text{angstrom}"),
-        (r"\\text\{([ei])\}", r" \1"),
-        (r"\\text\{ ?(,? ?(?:and|or)|,) ?\}", r" \1 "),
-        (r"\\text\{ ?(?:\\?%|per ?cent) ?\}|\\%|(?<![A-Za-z])(?:per ?cent(?:age)?|pct)\b", "%"),
-        (r"\^ ?\\circ|\^ ?\{ ?\\circ ?\}|\\(?:text)?degree", "\N{DEGREE SIGN}"),
-        (r"\\leq(?:slant)?|<=", r"\\le "),
-        (r"\\geq(?:slant)?|>=", r"\\ge "),
-        (r"\\neq", r"\\ne "),
-        (r"\\lt(?![a-z])", "<"),
-        (r"\\gt(?![a-z])", ">"),
-        (r"\\[lr]?vert|(?<!\\)\\\|", "|"),
-        (r"\\langle", "("),
-        (r"\\rangle", ")"),
-        (r"\\varnothing|\\\{ ?\\\}", r"\\emptyset"),
-        (r"(?<![\\A-Za-z])(?:[Ii]nfinity|inf)\b", r"\\infty"),
-        (r"\b(?:np|numpy|math)\.(?=[a-z])", ""),
-        (r"\\?sqrt ?\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
-        (rf"(?<![\\A-Za-z])({_FUNCTIONS})(?![A-Za-z])", r"\\\1"),
-        (r"\*\*", "^"),
-        (r"(?<=\d)\.(?![\d.]|\\overline|\\bar|\\dot)", ""),
-    ]
+    (r"(?<!\\)\\\\(?=[a-z]{2,}\b)(?!.*\\end)", r"\\"),  # A command that was escaped twice.
+    (rf"(\\\\)|{_DELIMITERS}|[\u20ac\u00a3\u00a5]|\\(?:displaystyle|euro|pounds)", r"\1"),
+    (r"\\(?:left|right|[bB]igg?[lr]?)(?![A-Za-z])\.?", ""),
+    (r"\\[dtc](frac|binom)", r"\\\1"),
+    (r"(\\(?:frac|binom)) *(\d|\\pi)", r"\1{\2}"),
+    (r"(\\(?:frac|binom) *\{[^{}]+\}) *(\d|\\pi)", r"\1{\2}"),
+    (rf"\\operatorname\{{({_FUNCTIONS})\}}", r"\\\1 "),
+    (r"\\sqrt +(\d+)", r"\\sqrt{\1}"),
+    (r"(?<=\d) *(?:\{, ?\}|,\\!) *(?=\d{3}(?!\d))", r"\\,"),
+    (r"(?<=\d)\{,\}(?=\d)", "."),
+    (r"(\\\\)|\\!", r"\1"),
+    (rf"(\\\\)|{_SPACING}", r"\1 "),
+    (r"\s+", " "),
+    (r"\{\\rm\b ?", r"\\text{"),
+    (_TEXT, r"\\text{"),
+    (r"\\text\{ ?\}", " "),
+    (r"\^ ?\{?(\\text\{(?:st|nd|rd|th)\})\}?$", r"\1"),
+    (r"\\text\{ ?\\AA ?\}|\\AA\b", r"\\text{angstrom}"),
+    (r"\\text\{([ei])\}", r" \1"),
+    (r"\\text\{ ?(,? ?(?:and|or)|,) ?\}", r" \1 "),
+    (r"\\text\{ ?(?:\\?%|per ?cent) ?\}|\\%|(?<![A-Za-z])(?:per ?cent(?:age)?|pct)\b", "%"),
+    (r"\^ ?\\circ|\^ ?\{ ?\\circ ?\}|\\(?:text)?degree", "\N{DEGREE SIGN}"),
+    (r"\\leq(?:slant)?|<=", r"\\le "),
+    (r"\\geq(?:slant)?|>=", r"\\ge "),
+    (r"\\neq", r"\\ne "),
+    (r"\\lt(?![a-z])", "<"),
+    (r"\\gt(?![a-z])", ">"),
+    (r"\\[lr]?vert|(?<!\\)\\\|", "|"),
+    (r"\\langle", "("),
+    (r"\\rangle", ")"),
+    (r"\\varnothing|\\\{ ?\\\}", r"\\emptyset"),
+    (r"(?<![\\A-Za-z])(?:[Ii]nfinity|inf)\b", r"\\infty"),
+    (r"\b(?:np|numpy|math)\.(?=[a-z])", ""),
+    (r"\\?sqrt ?\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
+    (rf"(?<![\\A-Za-z])({_FUNCTIONS})(?![A-Za-z])", r"\\\1"),
+    (r"\*\*", "^"),
+    (r"(?<=\d)\.(?![\d.]|\\overline|\\bar|\\dot)", ""),
 ]
 _SUPERSCRIPT = re.compile("[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
 _VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
@@ -88,7 +85,7 @@ def normalize(text: str) -> str:
     text = unicodedata.normalize("NFKC", _VULGAR_FRACTION.sub(r" \g<0>", text)).translate(str.maketrans(_SYMBOLS))
     text = " ".join(text.split())
     for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
+        text = re.sub(pattern, replacement, text)
     text = _SPACED_DIGITS.sub(lambda match: match[0].replace(" ", ""), " ".join(text.split()))
     return text.rstrip(" .,;")
 

@@ -22,20 +22,17 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 _NORMALIZATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none")
 _INTEGER_FACTOR = r"(?<![_^\d.])\d+|\\frac\{\d+\}\{\d+\}|(?<![A-Za-z])\(\d+\)"
 _REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        # The grammar that is generated for antlr 4.9.3 fails on these two, which the others read.
-        (r"%", r"\\cdot\\frac{1}{100}"),
-        (r"\\([gG])amma(?! ?\()", r"\\text{\1ammaletter}"),
-        (r"([\d.]+) ?\N{DEGREE SIGN}", r"(\1\\cdot\\frac{\\pi}{180})"),
-        # The parser takes the e of 3e8 for Euler's number.
-        (r"(?<=\d)e(?=[+-]\d\d|-?\d+(?![\w.^]))", "E"),
-        # It adds two numbers that stand side by side, as if 2(3) were a mixed number.
-        (rf"({_INTEGER_FACTOR}) ?(?=[(\[{{]|\\binom)", r"\1\\cdot "),
-        (r"(\\frac\{\d+\}\{\d+\}|\(\d+\)) ?(?=\\frac|\d)", r"\1\\cdot "),
-        (r"(?<![A-Za-z])E(?=_)", r"\\text{E}"),
-        (r"'", r"_{prime}"),
-    ]
+    # The grammar that is generated for antlr 4.9.3 fails on these two, which the others read.
+    (r"%", r"\\cdot\\frac{1}{100}"),
+    (r"\\([gG])amma(?! ?\()", r"\\text{\1ammaletter}"),
+    (r"([\d.]+) ?\N{DEGREE SIGN}", r"(\1\\cdot\\frac{\\pi}{180})"),
+    # The parser takes the e of 3e8 for Euler's number.
+    (r"(?<=\d)e(?=[+-]\d\d|-?\d+(?![\w.^]))", "E"),
+    # It adds two numbers that stand side by side, as if 2(3) were a mixed number.
+    (rf"({_INTEGER_FACTOR}) ?(?=[(\[{{]|\\binom)", r"\1\\cdot "),
+    (r"(\\frac\{\d+\}\{\d+\}|\(\d+\)) ?(?=\\frac|\d)", r"\1\\cdot "),
+    (r"(?<![A-Za-z])E(?=_)", r"\\text{E}"),
+    (r"'", r"_{prime}"),
 ]
 _SIDE_BY_SIDE = re.compile(r"(?<![_^\d.])\d+ +\d")
 # What SymPy raises for an expression that has no value, or for a question that it cannot decide.
@@ -89,7 +86,7 @@ def _has_both_cases(text: str) -> bool:
 @lru_cache(maxsize=1024)
 def _parse(text: str, ignore_case: bool) -> Any:
     for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
+        text = re.sub(pattern, replacement, text)
     text = normalize_latex(text, _NORMALIZATION)
     if _SIDE_BY_SIDE.search(text):
         return None
