@@ -54,8 +54,7 @@ class Task:
             agent_may_reward=config.agent_may_reward,
         )
         self.group_filter = build_filter(FilterConfig.part_of(config), args=config)
-        agent_config = AgentConfig.part_of(config)
-        toolbox = Toolbox(agent_config)
+        toolbox = Toolbox(AgentConfig.part_of(config)) if config.uses_agent else None
         self.data = data = load_data(
             DataConfig.part_of(config if config.trains else config.with_derived(prompt_data=None)),
             model.tokenizer,
@@ -66,19 +65,21 @@ class Task:
             own_template=bool(getattr(config, "chat_template", None)),
             takes_turns=config.agent_takes_turns,
             chosen=config.chosen_for_this_run,
-            tools=toolbox.schemas,
+            tools=toolbox.schemas if toolbox else (),
         )
         self.prompts, self.eval_sets, self.trained_media = data.train, data.evals, data.trained_media
-        self.agent = build_agent(
-            agent_config,
-            toolbox=toolbox,
-            data=data,
-            tokenizer=model.tokenizer,
-            stop_token_ids=model.stop_token_ids | set(config.rollout_stop_token_ids),
-            context_length=model.context_length,
-            args=config,
-            lockstep=not config.layout and model.device.type == "cpu" and not config.max_staleness,
-        )
+        self.agent = None
+        if toolbox is not None:
+            self.agent = build_agent(
+                AgentConfig.part_of(config),
+                toolbox=toolbox,
+                data=data,
+                tokenizer=model.tokenizer,
+                stop_token_ids=model.stop_token_ids | set(config.rollout_stop_token_ids),
+                context_length=model.context_length,
+                args=config,
+                lockstep=not config.layout and model.device.type == "cpu" and not config.max_staleness,
+            )
         self.config = self._with_end_of_turn(config, model)
         self.rewards.check(data.prompts(), complete=config.trains)
 

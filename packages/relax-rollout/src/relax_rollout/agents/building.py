@@ -28,13 +28,11 @@ def build_agent(
     context_length: int,
     args: object = None,
     lockstep: bool = False,
-) -> Agent | None:
+) -> Agent:
     """The agent that the config asks for, checked and with nothing started.
 
     `args` is the first argument of the user's code. For `lockstep`, see `Limits`.
     """
-    if not config.uses_agent:
-        return None
     if (config.rollout_max_context_len or 0) > context_length:
         raise InputError(
             f"rollout_max_context_len ({config.rollout_max_context_len}) is more than the model's context "

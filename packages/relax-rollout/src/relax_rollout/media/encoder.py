@@ -95,7 +95,9 @@ class MediaEncoder:
 
     def _prepare(self, kind: MediaKind, given: MediaFile, number: int) -> tuple[bytes, str, _Processed]:
         file = read_file(given)
-        digest = hashlib.sha256(self._salts[kind] + file).hexdigest()
+        hasher = hashlib.sha256(self._salts[kind])
+        hasher.update(file)
+        digest = hasher.hexdigest()
         with self._lock:
             if (processed := self._cache.get(digest)) is not None:
                 self._cache.move_to_end(digest)
