@@ -46,19 +46,19 @@ class MediaEncoder:
             raise InputError(f"Media need {', '.join(missing)}. Install the `vision` extra of relax-rollout.")
         self._processor = processor
         parts: dict[MediaKind, Any] = {kind: getattr(processor, name, None) for kind, name in _PARTS.items()}
-        self._placeholders: dict[MediaKind, str] = {
+        self._token_of: dict[MediaKind, str] = {
             kind: str(token)
             for kind, part in parts.items()
             if part is not None and (token := getattr(processor, f"{kind}_token", None))
         }
         """For each kind that the model takes, the token that stands for an item of it."""
-        self._settings = _settings_by_kind(config.processor_kwargs, {kind: parts[kind] for kind in self._placeholders})
+        self._settings = _settings_by_kind(config.processor_kwargs, {kind: parts[kind] for kind in self._token_of})
         self._salts = {
             kind: json.dumps([kind, parts[kind].to_json_string(), own], sort_keys=True, default=str).encode()
             for kind, own in self._settings.items()
         }
-        self.kinds = tuple(self._placeholders)
-        self._kind_of = {token: kind for kind, token in self._placeholders.items()}
+        self.kinds = tuple(self._token_of)
+        self._kind_of = {token: kind for kind, token in self._token_of.items()}
         self._placeholder = re.compile("|".join(map(re.escape, self._kind_of)))
         self._placeholder_ids = processor.tokenizer.convert_tokens_to_ids(list(self._kind_of))
         self._lock = threading.Lock()
@@ -122,7 +122,7 @@ class MediaEncoder:
             raise ValueError(f"cannot be read as {kind}: {getattr(error, 'strerror', None) or error}") from error
         try:
             outputs = self._processor(
-                text=[self._placeholders[kind]], return_tensors="pt", return_text_replacement_offsets=True, **arguments
+                text=[self._token_of[kind]], return_tensors="pt", return_text_replacement_offsets=True, **arguments
             )
         except Exception as error:
             hint = " (check processor_kwargs)" if self._settings[kind] else ""
