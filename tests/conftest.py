@@ -19,14 +19,8 @@ PRELOADED = [
     *("torch.distributed.checkpoint", "torch._dynamo", "tensordict", "transformers.models.llama.modeling_llama"),
     *("transformers.models.auto.tokenization_auto", "transformers.models.auto.modeling_auto", "peft"),
     *("aiohttp.web", "fastapi", "grpc", "pandas", "pydantic_core", "requests", "rich.console", "uvicorn", "zmq"),
-    *(
-        "relax_app.cli",
-        "relax_app.single_run",
-        "relax_backends.loader",
-        "relax_rollout.task",
-        "relax_core.job",
-        "tensorboardX",
-    ),
+    *("relax_app.cli", "relax_app.single_run", "relax_backends.loader", "relax_rollout.task", "relax_core.job"),
+    *("swarm_app.cli", "swarm_app.single_run", "swarm_sim.transport", "tensorboardX"),
     *("relax_backends.engine.engine", "relax_backends.trainer.sharded", "relax_backends.weight_sync"),
 ]
 PRELOADED_BACKENDS = ["relax_backends.megatron.trainer", "relax_backends.sglang.engine"]

@@ -5,18 +5,13 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-_TRL = find_spec("trl")  # Importing it takes seconds.
-_FOLDER = Path(_TRL.origin).parent / "chat_templates" if _TRL else None
+_FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"  # Importing it would take seconds.
 # TRL's own variants for training are nobody's published template.
-NAMES = sorted(file.stem for file in _FOLDER.glob("*.jinja") if "_training" not in file.stem) if _FOLDER else []
+NAMES = sorted(file.stem for file in _FOLDER.glob("*.jinja") if "_training" not in file.stem)
 BOS, EOS = "<bos>", "<eos>"
 
 
 def source(name):
-    import pytest
-
-    if not _FOLDER:
-        pytest.skip("needs TRL, of the peers group")
     return (_FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
 
 

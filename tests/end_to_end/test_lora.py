@@ -64,7 +64,7 @@ def test_lora_exports_agree_and_each_replaces_the_other(job, tiny_model):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [("--lora-alpha 8", "--lora-rank"), ("--lora-rank 4 --lora-target-modules q_proj vproj", "mean v_proj")],
+    [("--lora-alpha 8", "--lora-rank"), ("--lora-rank 4 --lora-target-modules q_proj vproj", "mean 'v_proj'")],
 )
 def test_lora_mistakes_are_found_by_a_dry_run(job, flags, cause):
     assert_refused(job.attempt(f"{flags} --dry-run"), cause)

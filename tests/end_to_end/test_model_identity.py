@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from end_to_end.jobs import assert_refused
+from relax_app.checkpoint import Checkpoint
 from relax_backends import ModelConfig, Models, inspect_model
 from relax_backends.model import fingerprint
 from relax_core import InputError
@@ -27,10 +28,12 @@ def test_identity_a_merged_export_is_not_the_model_that_its_adapter_was_trained_
     assert_refused(job.command("--load run --num-rollout 3 --hf-checkpoint elsewhere"), "other weights")
     # The first release hashed only the ends of the file, which are the same here.
     old = fingerprint._first_format(policy_of(base).policy.files)
+    checkpoint = Checkpoint.read(Path("run"))
+    checkpoint.saved["identity"] = {"model": old}
     for accepted in (base, "elsewhere"):
-        policy_of(accepted).require_same({"model": old}, Path("run"))
+        checkpoint.require(policy_of(accepted))
     with pytest.raises(InputError, match="an export of that run"):
-        policy_of("merged").require_same({"model": old}, Path("run"))
+        checkpoint.require(policy_of("merged"))
 
 
 def test_identity_covers_each_span_of_the_weights(tiny_model, tmp_path, monkeypatch):

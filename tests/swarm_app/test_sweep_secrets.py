@@ -14,7 +14,7 @@ def message(observations, api_key):
 """
 
 
-def test_sweep_gives_its_runs_and_tests_a_secret_and_keeps_it_nowhere(cli, quick, monkeypatch):
+def test_sweep_gives_its_runs_and_tests_a_secret_and_keeps_it_nowhere(cli, quick, monkeypatch, warm_python):
     Path("parts.py").write_text(PARTS)
     arm = f"{{reward: {{api_key: {KEY}, scale: 2}}, message: {{api_key: {KEY}}}}}"
     Path("sweep.yaml").write_text(

@@ -34,7 +34,7 @@ WATCHED = ["--callbacks", "watcher.py:watch", "--save", "sweep"]
 
 
 @pytest.fixture(autouse=True)
-def watcher(in_scratch_folder):
+def watcher(in_scratch_folder, warm_python):
     Path("watcher.py").write_text(WATCHER)
     Path("trained.txt").touch()
 
