@@ -43,6 +43,8 @@ class ForkServers(ExitStack):
     def enable(self, monkeypatch):
         monkeypatch.setenv("PYTHONPATH", str(self.folder), prepend=os.pathsep)
         monkeypatch.syspath_prepend(self.folder)  # Ray's workers get their PYTHONPATH from the driver's sys.path.
+        # Wait for the server's imports here, where they count towards no time-out of Ray's or of a test's.
+        subprocess.run([sys.executable, "-c", ""], check=True)
 
     def real_pid(self, pid):
         """The id of the fork that does this process's work, or its own id if it is not a proxy."""
