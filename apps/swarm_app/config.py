@@ -152,7 +152,9 @@ class SwarmConfig(
         # GSP-RL's files and stored runs give the published angle explicitly, whatever their task.
         if keys := [key for key in keys if (key, getattr(self, key)) != ("prox_filter_angle_deg", PUBLISHED_DEGREES)]:
             hint = f" Any name but {', '.join(simulator_names())} is taken for a Gymnasium id."
-            if name in simulator_names() or ":" in name:
+            if keys[0] == "simulator_arguments" and registering_module(name):
+                hint = " Its Simulator class needs a field of that name."
+            elif name in simulator_names() or ":" in name:
                 hint = ""
             raise UsageError(f"{keys[0]} has no meaning for the simulator {name}.{hint}")
         scripted = self.make_simulator().scripted_policy(continuous=self.continuous)

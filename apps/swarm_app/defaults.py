@@ -80,6 +80,11 @@ def task_defaults(config: SwarmConfig, *, transport: bool | None = None) -> Sett
         task = _OTHER_TASKS | place | ({} if config.continuous else _OTHER_DISCRETE_TASKS)
     if transport == kind.is_transport:
         task.update(kind.training_defaults)
+    # A user's simulator may give one of our settings a default of its own.
+    for key in kind.model_fields.keys() & SwarmConfig.model_fields.keys() - {"simulator", "simulator_arguments"}:
+        field = kind.model_fields[key]
+        if not field.is_required() and field.default != SwarmConfig.model_fields[key].default:
+            task[key] = field.get_default(call_default_factory=True)
     return _EVERY_TASK | task | (_RDDPG if config.learning_scheme == "RDDPG" else {})
 
 

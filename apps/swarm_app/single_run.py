@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from gsp_agents import Environment, ExternalSimulator, SimulatorError
-from runkit import RunResult, StopSignal, check_disk, explaining_out_of_memory, read_metrics
+from runkit import RunResult, StopSignal, UsageError, check_disk, explaining_out_of_memory, read_metrics
 from swarm_app.config import SwarmConfig
 from swarm_app.errors import as_usage_errors
 from swarm_app.layering import fitted
@@ -50,6 +50,8 @@ def run_one(
         else:
             environment = open_environment(config, config.num_worlds if config.trains else 1, lambda: stop.requested)
             spec = stack.enter_context(closing(environment)).spec
+            if config.trains and not (hasattr(environment, "state") and hasattr(environment, "restore")):
+                raise UsageError(f"simulator: {config.simulator} needs state() and restore(state) for checkpoints.")
         config = fitted(config, spec)
         described = plan.describe(config, spec)
         with as_usage_errors():

@@ -12,17 +12,16 @@ from relax_core import ROLES, InputError, StageRole, register_role
 ROLE = """
 import json
 
-from relax_core import LearnerRole, read_step, register_role
+from relax_core import LearnerRole, register_role
 
 
 class TokenCounter:
     def __init__(self, context):
-        self.bus, self.total = context.bus, 0
+        self.context, self.total = context, 0
 
     async def process(self, step):
-        groups = await read_step(self.bus, step, "counter", ["ref_log_probs"])
+        groups = await self.context.read_step("counter", step)
         self.seen = sum(int((sample.ref_log_probs < 0).sum()) for group in groups for sample in group.samples)
-        return {}
 
     async def learn(self, step):
         self.total += self.seen
@@ -116,6 +115,11 @@ def test_a_role_from_outside_can_have_processes_of_its_own(job):
     Path("counter.py").write_text(ROLE)
     resource = json.dumps({"actor": [1, 0], "rollout": [1, 0], "counter": [1, 0]}, separators=",:")
     assert "1 counter on CPU" in job.run(f"--plugins counter.py --fully-async --resource {resource} --dry-run").out
+
+
+def test_a_role_that_reads_an_unknown_field_is_refused(job):
+    Path("counter.py").write_text(ROLE.replace('["ref_log_probs"]', '["advantage"]'))
+    assert_refused(job.attempt("--plugins counter.py"), "counter reads 'advantage'", "Did you mean 'advantages'")
 
 
 def test_a_role_cannot_write_a_field_that_another_writes():

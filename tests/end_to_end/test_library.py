@@ -34,7 +34,7 @@ def train(job, tiny_model):
         )
         models = Models.of(config)
         task = Task(config, models)
-        return untimed(asyncio.run(Job(task, BackendPlan(models, task), steps).train(Path(folder))))
+        return untimed(asyncio.run(Job(task, BackendPlan(models, task), steps).train(folder)))
 
     return run
 

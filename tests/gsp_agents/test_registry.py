@@ -4,6 +4,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,9 @@ from gsp_agents import (
     ExternalSimulator,
     OpenOptions,
     Spec,
+    StepError,
     TrainingLoop,
+    evaluate,
     make_simulator,
     register_simulator,
 )
@@ -66,6 +69,29 @@ def test_registry_new_simulator_trains_and_resumes_through_the_command(capsys):
     }.items():
         assert main([task[0], mistake, "--dry-run"]) == 2
         assert said in capsys.readouterr().err
+
+
+def test_registry_new_simulator_keeps_its_own_defaults_and_needs_a_state(capsys):
+    source, flags = (
+        EXAMPLE.read_text(),
+        ["--simulator=my_simulator.py:corridor", "--num-steps=64", "--eval-episodes=1"],
+    )
+    Path("my_simulator.py").write_text(source.replace("num_robots: int = 4", "num_robots: int = 3"))
+    assert main([*flags, *FLAGS, "--save=run"]) == 0
+    assert Actor.saved_spec("run/checkpoints/step-000064/actor.safetensors").robots == 3
+    del sys.modules["my_simulator"].Corridor.state
+    assert main([*flags, "--save=other"]) == 2
+    assert "needs state()" in capsys.readouterr().err
+    assert not Path("other").exists()
+
+
+def test_evaluation_refuses_a_simulator_whose_finished_worlds_do_not_wait():
+    environment = runpy.run_path("my_simulator.py")["Corridor"](2, 2, 6)
+    environment.reset(0)
+    first_has_ended = replace(environment.receive(), terminated=np.array([True, False]))
+    environment.receive = lambda: first_has_ended
+    with pytest.raises(StepError, match="must wait"):
+        evaluate(lambda step: np.zeros((2, 2), int), environment)
 
 
 def test_registry_new_external_simulator_gets_the_port_and_shares_its_episodes(capsys):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gsp_agents.environment import Array, Environment, Step
+from gsp_agents.environment import Array, Environment, Step, StepError, check_step
 from gsp_agents.targets import Horizon, Target
 from gsp_agents.team import Team
 
@@ -40,11 +40,15 @@ def evaluate(
     """
     recorder = EpisodeRecorder(policy, environment.spec.worlds)
     environment.reset(seed, held_out=True)
+    waiting = np.zeros(environment.spec.worlds, bool)
     while len(recorder) < environment.spec.worlds:
         if should_stop():
             raise InterruptedError("the evaluation was stopped")
         step = environment.receive()
         actions, running = recorder.act(step), ~(step.terminated | step.truncated)
+        if (waiting[step.world_ids] & ~step.interrupted).any():
+            raise StepError("receive returned a world that was sent no action. Such a world must wait")
+        waiting[step.world_ids] = ~running
         environment.send(step.world_ids[running], actions[running])
     return recorder.result()
 
@@ -69,6 +73,8 @@ class EpisodeRecorder:
     def act(self, step: Step) -> Array:
         """The policy's actions. An episode that is interrupted does not count."""
         ids, returns, steps = step.world_ids, self._returns, self._steps
+        if isinstance(self._policy, Team):  # The score reads the step before the team has checked it.
+            check_step(step, self._policy.policy.spec, len(self._policy.states))
         returns[ids] += step.reward.mean(axis=1)
         steps[ids] += 1
         if self._score:

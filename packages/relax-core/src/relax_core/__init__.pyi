@@ -66,7 +66,6 @@ from .sample import Message as Message
 from .sample import Prompt as Prompt
 from .sample import Sample as Sample
 from .sample import Status as Status
-from .seams.bus import read_step as read_step
 from .seams.engine import Engine as Engine
 from .seams.engine import Generation as Generation
 from .seams.engine import Request as Request

@@ -171,12 +171,12 @@ class Controller:
             # If this call fails on one rank, the others may be left waiting in a collective, where they cannot save.
             self._is_updating |= self._services[role] is self._services[ACTOR]
             role_began = perf_counter()
-            metrics |= await role.client(self._services[role]).process(step)
+            metrics |= await role.client(self._services[role]).process(step) or {}
             metrics[f"perf/{role.name}_seconds"] = perf_counter() - role_began
         role_began = perf_counter()
         self._is_updating = True
         for result in await together([self._actor.process(step), *(role.learn(step) for role in self._learners)]):
-            metrics |= result
+            metrics |= result or {}
         sync_began = perf_counter()
         metrics["perf/actor_seconds"] = sync_began - role_began
         await self._publish(step)

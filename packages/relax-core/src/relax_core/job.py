@@ -75,8 +75,9 @@ class Job:
         eval_first, interval = not self.config.skip_eval_before_train, self.config.eval_interval
         return Schedule(steps=self.steps, eval_first=eval_first, eval_interval=interval)
 
-    async def train(self, folder: Path, *, save_interval: int = 10) -> dict[int, Metrics]:
+    async def train(self, folder: Path | str, *, save_interval: int = 10) -> dict[int, Metrics]:
         """Train and evaluate, from the last checkpoint in `folder` if it has one. Returns every step's metrics."""
+        folder = Path(folder)
         checkpoints = CheckpointFolder(folder, self.identity, save_interval)
         state, checkpoint = checkpoints.rewind()
         if state.step > self.steps:

@@ -64,7 +64,7 @@ class Pipeline:
         (settlement, metrics), *others = await together(
             [self._produce(step), *(stage.process(step) for stage in self._streamed)]
         )
-        return settlement, metrics | {name: value for other in others for name, value in other.items()}
+        return settlement, metrics | {name: value for other in others if other for name, value in other.items()}
 
     async def _produce(self, step: int) -> tuple[Settlement, Metrics]:
         began = perf_counter()

@@ -20,8 +20,8 @@ from relax_backends.trainer.checkpoint import Checkpoint
 
 def export_model(
     spec: ModelSpec,
-    checkpoint: Path,
-    directory: Path,
+    checkpoint: Path | str,
+    directory: Path | str,
     *,
     dtype: torch.dtype | None = None,
     stop_token_ids: Collection[int] = (),
@@ -31,6 +31,7 @@ def export_model(
     Without `dtype`, a model keeps its own type if training computed in it, and is float32 otherwise.
     `stop_token_ids` join the model's own in its generation config.
     """
+    checkpoint, directory = Path(checkpoint), Path(directory)
     if spec.lora and spec.lora.lora_export == "adapter":
         adapters = {name: weight.to(dtype) for name, weight in _saved_adapters(spec, checkpoint).items()}
         with writing(directory):

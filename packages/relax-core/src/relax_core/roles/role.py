@@ -8,7 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar, cast
 
+from relax_core.errors import InputError, suggest
 from relax_core.proxy import Proxy
+from relax_core.sample import Group
+from relax_core.seams.bus import read_step
 
 if TYPE_CHECKING:
     from relax_core.components import ModelLoader, Task
@@ -24,12 +27,12 @@ StageCalls = TypeVar("StageCalls", bound="Stage", covariant=True)
 
 
 class Stage(Protocol):
-    async def process(self, step: int, /) -> Metrics:
+    async def process(self, step: int, /) -> Metrics | None:
         """Read the step's groups from the bus, and add the role's fields to them."""
 
 
 class Learner(Stage, Protocol):
-    async def learn(self, step: int, /) -> Metrics:
+    async def learn(self, step: int, /) -> Metrics | None:
         """Called beside the Actor's update, once every stage has processed the step."""
 
     async def save(self, directory: Path, /) -> None:
@@ -50,6 +53,13 @@ class RoleContext:
     task: Callable[[], Task]
     engine: Callable[[], Engine]
     """Opens what the policy is sampled from: an engine in this process, or the router of a cluster's."""
+
+    async def read_step(self, role: str, step: int) -> list[Group]:
+        """All of a step's groups, once they have the fields that the stage of this name `reads`."""
+        stages = {each.name: each for each in self.config.roles if isinstance(each, StageRole)}
+        if role not in stages:
+            raise InputError(f"The run has no stage '{role}'. {suggest(role, stages)}")
+        return await read_step(self.bus, step, role, stages[role].reads(self.config))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

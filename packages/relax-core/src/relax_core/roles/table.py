@@ -6,15 +6,16 @@ Settings are checked against the table, so no role's module may import torch at 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
-from relax_core.errors import InputError
+from relax_core.errors import InputError, suggest
 from relax_core.roles.actor import Actor, SavedActor
 from relax_core.roles.advantages import Advantages
 from relax_core.roles.critic import Critic
 from relax_core.roles.log_probs import ActorFwd, Reference, ReplicaActorFwd, Teacher
 from relax_core.roles.role import LearnerRole, Role, Stage, StageRole
 from relax_core.roles.rollout import Rollout
+from relax_core.seams.bus import SampleField
 
 if TYPE_CHECKING:
     from relax_core.job_config import JobConfig
@@ -70,6 +71,12 @@ def needed_roles(config: JobConfig) -> list[Role[Any]]:
         if not stage.writes or read.intersection(stage.writes):
             read.update(stage.reads(config))
             needed.append(stage)
+    written: set[str] = set()
+    for stage in reversed(needed):  # A stage would wait for ever for a field that no earlier one writes.
+        if missing := sorted(set(stage.reads(config)) - written):
+            hint = suggest(missing[0], get_args(SampleField))
+            raise InputError(f"The role {stage.name} reads '{missing[0]}', which no earlier stage writes. {hint}")
+        written.update(stage.writes)
     called = [
         role
         for role in ROLES.values()
