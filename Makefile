@@ -10,9 +10,6 @@ endif
 DEVICE ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null),cuda,cpu)
 # Runs a command in a network namespace that has only loopback.
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' -
-BACKEND_TESTS := $(OFFLINE) .backends/megatron/bin/python -m pytest --backends
-# The tests that launch servers and clusters of their own.
-LAUNCHING := tests/backends/test_whole_stack.py tests/backends/test_sglang_servers.py
 
 .PHONY: setup backends quickstart quickstart-swarm dist test test-ray test-backends test-learning test-dist test-oldest lint format lock
 
@@ -56,11 +53,9 @@ test-oldest: setup
 test-ray: setup
 	$(OFFLINE) $(RUN) pytest -m 'ray and not backends' --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-# In two halves side by side, because much of their time is spent waiting for one process.
+# One at a time: beside other work on two cores, SGLang's prefill and decode servers stall.
 test-backends: backends
-	$(BACKEND_TESTS) $(LAUNCHING) & launching=$$!; \
-	$(BACKEND_TESTS) tests/contracts tests/backends $(addprefix --ignore ,$(LAUNCHING)); others=$$?; \
-	wait $$launching && exit $$others
+	$(OFFLINE) .backends/megatron/bin/python -m pytest --backends tests/contracts tests/backends
 
 lint: setup
 	$(RUN) ruff check
