@@ -8,7 +8,7 @@ import pytest
 
 from end_to_end.jobs import assert_refused
 from relax_app.checkpoint import Checkpoint
-from relax_backends import ModelConfig, Models, inspect_model
+from relax_backends import LoraConfig, ModelConfig, Models, inspect_model
 from relax_backends.model import fingerprint
 from relax_core import InputError
 
@@ -16,8 +16,8 @@ from relax_core import InputError
 WIDE = {"hidden_size": 512, "head_dim": 128, "intermediate_size": 8, "vocab_size": 600, "num_hidden_layers": 1}
 
 
-def policy_of(folder):
-    return Models(policy=inspect_model(ModelConfig(hf_checkpoint=str(folder), device="cpu")))
+def policy_of(folder, lora=None):
+    return Models(policy=inspect_model(ModelConfig(hf_checkpoint=str(folder), device="cpu"), lora=lora))
 
 
 def test_identity_a_merged_export_is_not_the_model_that_its_adapter_was_trained_on(job, tiny_model):
@@ -30,10 +30,11 @@ def test_identity_a_merged_export_is_not_the_model_that_its_adapter_was_trained_
     old = fingerprint._first_format(policy_of(base).policy.files)
     checkpoint = Checkpoint.read(Path("run"))
     checkpoint.saved["identity"] = {"model": old}
+    as_trained = LoraConfig(lora_rank=2, lora_target_modules=["up_proj"])
     for accepted in (base, "elsewhere"):
-        checkpoint.require(policy_of(accepted))
+        checkpoint.require(policy_of(accepted, as_trained))
     with pytest.raises(InputError, match="an export of that run"):
-        checkpoint.require(policy_of("merged"))
+        checkpoint.require(policy_of("merged", as_trained))
 
 
 def test_identity_covers_each_span_of_the_weights(tiny_model, tmp_path, monkeypatch):

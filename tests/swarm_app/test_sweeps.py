@@ -34,7 +34,7 @@ WATCHED = ["--callbacks", "watcher.py:watch", "--save", "sweep"]
 
 
 @pytest.fixture(autouse=True)
-def watcher(in_scratch_folder, warm_python):
+def watcher(in_scratch_folder):
     Path("watcher.py").write_text(WATCHER)
     Path("trained.txt").touch()
 
@@ -55,7 +55,7 @@ def until(condition):
         time.sleep(0.02)
 
 
-def test_sweep_equals_its_runs_alone_and_goes_on_past_failures(cli, quick):
+def test_sweep_equals_its_runs_alone_and_goes_on_past_failures(cli, quick, warm_python):
     arms = {"=<b>ring": {"NEIGHBORS": True}, "all": None, "crashes": {}, "diverges": {"reward_scale": 1e30}}
     tests = {"more": {"num-robots": 6, "eval_ablations": True}}
     grid = json.dumps({"arm": arms, "LR": [3e-4]})
@@ -128,7 +128,7 @@ def test_sweep_killed_half_way_finishes_and_repeats_nothing(cli, quick, number, 
     assert interval in Path("sweep/report.html").read_text()
 
 
-def test_sweep_is_mirrored_to_wandb_and_overwritten_whole(cli, quick, monkeypatch):
+def test_sweep_is_mirrored_to_wandb_and_overwritten_whole(cli, quick, monkeypatch, warm_python):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     flags = [*quick, "--seeds", 1, "--save", "my-sweep", "--num-steps", 100]
     assert cli(*flags, "--use-wandb", "--wandb-mode", "offline")[0] == 0
