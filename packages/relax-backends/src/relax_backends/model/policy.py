@@ -42,9 +42,7 @@ class Policy:
         """float32 weights for the optimizer: the parameters themselves, unless they are of a narrower type."""
         self._checkpointing = False
         if trainable:
-            for parameter in self.module.parameters():
-                if not parameter.requires_grad:
-                    parameter.data = parameter.data.to(spec.dtype)
+            _cast_frozen(self.module, spec.dtype)
         self._place(trainable)
 
     def _replace_head(self) -> None:
@@ -113,6 +111,13 @@ def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 
 def layers_of(module: nn.Module) -> list[nn.Module]:
     return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
+def _cast_frozen(module: nn.Module, dtype: torch.dtype) -> None:
+    """A loop in the caller would keep its last parameter alive, whole, while FSDP shards the model."""
+    for parameter in module.parameters():
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
 
 
 def _accumulate_in_float32(master: Tensor, parameter: Tensor) -> None:
