@@ -61,8 +61,9 @@ def test_run_spans_two_nodes(drivers, tmp_path_factory):
     services = status("run")["services"]
     places = [network_of(services[name]["pids"][0]) for name in ("actor", "engine-0")]
     assert places == [network_of(holder.pid) for holder in holders]
-    # The bus unpickles what it receives. Its one open port is that of every Ray worker, behind the token.
     (broker,) = (process for process in drivers.descendants() if process.name().startswith("ray::Broker"))
+    assert network_of(broker.pid) == network_of(holders[0].pid)  # Losing the other node must not lose the bus.
+    # The bus unpickles what it receives. Its one open port is that of every Ray worker, behind the token.
     count = f"import listeners, psutil; print(len(listeners.beyond_loopback([psutil.Process({broker.pid})])))"
     assert int(subprocess.check_output([*head, sys.executable, "-c", count], env=drivers.environment)) == 1
     drivers.finish()

@@ -36,7 +36,8 @@ def transfer_queue_bus(
     """
     seconds = current_cluster().start_timeout
     # The broker runs on the driver's node, so that the run can survive the loss of any other node.
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    # The affinity must be hard: Ray ignores a soft one for an actor with no resources, and picks a node at random.
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     actor_class: Any = ray.remote(Broker)
     broker = actor_class.options(num_cpus=0, max_concurrency=100_000, scheduling_strategy=here).remote()
     try:

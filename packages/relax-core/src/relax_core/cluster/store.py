@@ -10,7 +10,9 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
+import ray
 import transfer_queue as tq
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tensordict import NonTensorStack, TensorDict
 from transfer_queue import controller
 from transfer_queue.storage import simple_storage
@@ -100,7 +102,9 @@ class Store:
 
 def _private_ray_store() -> Any:
     """Start an unnamed index actor for RayStore. Jobs that shared the named one would overwrite each other's rows."""
-    index = ray_storage_client.RayObjectRefStorage.options(num_cpus=0).remote()
+    # It stays on the broker's node, since losing it would end the run.
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    index = ray_storage_client.RayObjectRefStorage.options(num_cpus=0, scheduling_strategy=here).remote()
 
     class PrivateClient(ray_storage_client.RayStorageClient):  # type: ignore[misc]
         def __init__(self, config: object = None) -> None:
