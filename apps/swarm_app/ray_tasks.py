@@ -1,5 +1,6 @@
 """A sweep's runs as tasks on a Ray cluster that is already running."""
 
+import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -49,7 +50,7 @@ def _command_line_hidden() -> Iterator[None]:
 def run_as_task(job: Job, should_stop: Callable[[], bool]) -> Outcome | None:
     """Run the job on any node. Ray starts it again if that node is lost."""
     needs = {"num_cpus": job.settings["threads"], "num_gpus": int(job.settings["device"].startswith("cuda"))}
-    remote: Any = ray.remote(run_locally)
+    remote: Any = ray.remote(_run_on_a_node)
     task = remote.options(name=job.folder.name, **needs).remote(job)
     while not ray.wait([task], timeout=POLL_SECONDS)[0]:
         if should_stop():
@@ -61,3 +62,9 @@ def run_as_task(job: Job, should_stop: Callable[[], bool]) -> Outcome | None:
         cause = str(error).strip().rpartition("\n")[2]
         return None if should_stop() else Outcome(error=f"{type(error).__name__}: {cause}")
     return outcome
+
+
+def _run_on_a_node(job: Job) -> Outcome | None:
+    # Ray cancels a task through SIGINT's handler. A node that a script started in the background ignores that signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    return run_locally(job)

@@ -168,8 +168,11 @@ def become(request, files):
     set_by_imports = dict(os.environ.items() - FIRST_ENVIRONMENT.items())
     os.environ.clear()
     os.environ.update(set_by_imports | request["environment"])
-    for number in request["ignored"]:
-        signal.signal(number, signal.SIG_IGN)
+    for number in range(1, 32):
+        if number in request["ignored"]:
+            signal.signal(number, signal.SIG_IGN)
+        elif signal.getsignal(number) == signal.SIG_IGN:  # The server inherited that, from nohup for example.
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, request["blocked"])
     sys.executable, sys.orig_argv, sys.path[:] = request["executable"], request["command"], request["path"]
     tempfile.tempdir = None

@@ -3,12 +3,14 @@
 import json
 import os
 import shlex
+import signal
 import socket
 import subprocess
 import sys
 import time
 import uuid
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -64,11 +66,13 @@ class Drivers:
 
     def start(self, flags, prefix=()):
         command = [*prefix, self.python, APP, *shlex.split(flags)]
+        # Under nohup the driver would inherit an ignored SIGHUP, and rightly go on through a hang-up.
+        options = {"process_group": 0, "preexec_fn": partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)}
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self.environment, process_group=0)
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self.environment, **options)
 
     def start_head(self, home, port):
-        """A cluster of one node, as `ray start` makes it, with the cloud probes off."""
+        """A cluster of one node, as `ray start &` in a script makes it, with the cloud probes off."""
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         flags = (
             f"start --head --port={port} --num-cpus=3 --include-dashboard=false --object-store-memory=200000000 "
@@ -76,7 +80,14 @@ class Drivers:
             f"--ray-client-server-port={free_port()} --dashboard-agent-listen-port=0 --dashboard-port={free_port()} "
             "--min-worker-port=0 --max-worker-port=0"
         )
-        command = [Path(sys.executable).with_name("ray"), *flags.split()]
+        command = [
+            "sh",
+            "-c",
+            'trap "" INT QUIT && exec "$@"',
+            "-",
+            Path(sys.executable).with_name("ray"),
+            *flags.split(),
+        ]
         subprocess.check_call(command, env=self.environment | {"HOME": str(home)}, stdout=subprocess.DEVNULL, cwd=home)
 
     def finish(self, code=0):
