@@ -58,6 +58,10 @@ class TrainBackend(Backend):
 
         return trainer_estimate(spec, config, work)
 
+    def fit_memory(self, config: BackendConfig, spec: ModelSpec, work: Workload, available: int) -> BackendConfig:
+        """The config with any unset memory settings chosen, for ranks that each have `available` bytes."""
+        return config
+
     @abstractmethod
     def open(
         self, config: BackendConfig, spec: ModelSpec, *, ranks: int, updates: int, policy: Callable[[], Policy]
@@ -88,6 +92,10 @@ class RolloutBackend(Backend):
 
     def gpus_per_engine(self, config: BackendConfig) -> int:
         return 1
+
+    def memory_asleep(self, spec: ModelSpec) -> int:
+        """The bytes that an engine keeps on a GPU while a trainer uses it."""
+        return 0
 
     def model_shards(self, config: BackendConfig) -> int:
         """How many GPUs one copy of the model is split over."""

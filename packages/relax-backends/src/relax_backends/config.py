@@ -23,6 +23,8 @@ class ModelConfig(Settings):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The type that the model computes in and is exported in. auto is bfloat16 on GPUs that have it. Master weights
     are float32."""
+    kernels: Literal["auto", "reference"] = "auto"
+    """auto takes the fast path's tuned kernels, and on a GPU CUDA graphs. reference is plain torch, and slower."""
     freeze_encoders: bool = False
     """Train a multimodal model's language model alone. The encoders' features are then kept across steps."""
     feature_cache_gib: float = Field(2.0, ge=0, allow_inf_nan=False)
@@ -53,15 +55,13 @@ class TrainerConfig(Settings):
     clip_grad: float = Field(1.0, ge=0)
     """The largest gradient norm. 0: no clipping."""
     max_tokens_per_gpu: int | None = Field(None, gt=0)
-    """Tokens a micro-batch, shared prefixes counted once. A longer sample goes alone. Unset: CPU 768, GPU 8192."""
+    """Tokens a micro-batch, shared prefixes counted once. A longer sample goes alone. Unset: 768 on a CPU, and on a
+    GPU the most that fit, up to 16,384 (Megatron: 8,192)."""
     micro_batch_size: int | None = Field(None, gt=0)
     """The most samples in a micro-batch. Unset: as many as the token budget holds."""
-    gradient_checkpointing: bool = False
-    """Recompute each layer in the backward pass: far less memory for a third more time."""
-    sparse_attention: bool = False
-    """On a GPU, attend over the prefix tree with one block-sparse kernel. It has never run on one."""
-    pinned_offload: bool = False
-    """On a GPU, offload through page-locked host memory, with copies queued together. It has never run on one."""
+    gradient_checkpointing: bool | None = None
+    """Recompute each layer in the backward pass: far less memory for a third more time. Unset: only if the
+    longest sample would not fit without (Megatron: off)."""
 
     def token_budget(self, device_type: str) -> int:
         return self.max_tokens_per_gpu or (768 if device_type == "cpu" else 8192)
@@ -79,11 +79,10 @@ class EngineConfig(Settings):
     max_running_requests: int = Field(256, gt=0)
     """The most responses generated at once."""
     max_prefill_tokens: int = Field(2048, gt=0)
-    """New prompt tokens in one forward pass. A longer prompt goes alone."""
+    """New prompt tokens in one forward pass. A longer prompt is spread over several."""
     kv_cache_gib: float | None = Field(None, gt=0)
-    """The cache's memory budget, past which requests wait or are pre-empted. Unset: 15% of the device's memory."""
-    cuda_graphs: bool = False
-    """On a GPU, decode with a paged-attention kernel, replayed from CUDA graphs. It has never run on one."""
+    """The cache's memory budget, past which requests wait or are pre-empted. Unset: on a GPU what the weights and the
+    optimizer leave, and on a CPU 15% of the memory."""
 
 
 class LoraConfig(Settings):

@@ -1,5 +1,6 @@
 """The device that a run uses, and its memory."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -24,6 +25,16 @@ def choose_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if use_bfloat16 else torch.float32
 
 
+def choose_kernels(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> str:
+    """The name of a form of the fast path's kernels."""
+    if config.kernels == "reference":
+        return "reference"
+    if device.type == "cpu":
+        return "cpu" if dtype is torch.float32 else "reference"
+    # Triton supports NVIDIA's GPUs from Ampere on.
+    return "cuda" if find_spec("triton") and torch.cuda.get_device_capability(device) >= (8, 0) else "reference"
+
+
 def total_memory(device: torch.device) -> int:
     """Total bytes rather than free bytes, so that a resumed run derives the same settings from it."""
     if device.type == "cuda":
@@ -32,6 +43,17 @@ def total_memory(device: torch.device) -> int:
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
-def has_kernels(device: torch.device) -> bool:
-    """Whether the optional GPU kernels can run on this device."""
-    return device.type == "cuda"
+def host_memory_per_gpu() -> int:
+    """One process's share, if every GPU of the machine has a process. Ray hides the other GPUs from torch."""
+    return total_memory(torch.device("cpu")) // max(1, len(list(Path("/dev").glob("nvidia[0-9]*"))))
+
+
+def release_memory(device: torch.device) -> None:
+    """Hand back what torch's allocator holds unused, so that another process or a large tensor can have it."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def free_gpu_memory(device: torch.device) -> int:
+    release_memory(device)
+    return int(torch.cuda.mem_get_info(device)[0])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
@@ -12,6 +13,7 @@ from transformers.utils.logging import disable_progress_bar
 from relax_backends.backend import EngineContext
 from relax_backends.backend_config import BackendConfig
 from relax_backends.engine.engine import EmbeddedEngine
+from relax_backends.hardware import release_memory, total_memory
 from relax_backends.memory import Workload, check_trainer_memory
 from relax_backends.model.policy import Policy
 from relax_backends.model.spec import ModelSpec
@@ -106,6 +108,8 @@ class Loader:
     def sleep(self) -> None:
         for model in self._offloadable if self._config.offload_train else ():
             model.sleep()
+        if self._offloadable and self._config.takes_turns:
+            release_memory(self._policy_spec.device)  # The engines may be other processes on the same GPU.
 
     def wake(self) -> None:
         for model in self._offloadable if self._config.offload_train else ():
@@ -188,11 +192,17 @@ class WorkerLoader(Loader):
         config, rank = self._config, self._worker.rank
         for name, value in config.trainer.environment.items():
             os.environ.setdefault(name, value)
-        spec = self._policy_spec
-        check_trainer_memory(spec, config, self._work, config.trainer.estimate_memory(config, spec, self._work))
+        spec, work = self._policy_spec, self._work
+        available = torch.tensor(total_memory(spec.device))
         if config.trainer.needs_cluster or rank.count > 1:
             backend, timeout = "nccl" if spec.device.type == "cuda" else "gloo", config.service_start_timeout
             join_process_group(coordinator, rank.group, rank.index, rank.count, backend=backend, timeout=timeout)
+            # All ranks must pack alike, so they plan for the smallest device.
+            torch.distributed.all_reduce(available := available.to(spec.device), torch.distributed.ReduceOp.MIN)
+        if self._shares_gpus and spec.device.type == "cuda":
+            work = replace(work, reserved=config.engine.memory_asleep(spec))
+        self._config = config = config.trainer.fit_memory(config, spec, work, int(available))
+        check_trainer_memory(spec, config, work, config.trainer.estimate_memory(config, spec, work))
         self.trainer()
 
 

@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 
+from relax_backends.activations import fast_path_bytes, generic_bytes
 from relax_backends.config import EngineConfig, TrainerConfig
-from relax_backends.hardware import GIB, total_memory
+from relax_backends.hardware import GIB, free_gpu_memory, total_memory
 from relax_backends.model.adapters import adapter_shapes
+from relax_backends.model.policy import is_packed
 from relax_backends.model.spec import ModelSpec
-from relax_backends.trainer.head import chunk_rows
 from relax_core import InputError
 
 _DEFAULT_CACHE_FRACTION = 0.15
@@ -20,17 +21,39 @@ def cache_tokens(spec: ModelSpec, config: EngineConfig) -> int:
     return min(int(budget) // spec.cache_bytes_per_token, config.max_running_requests * spec.context_length)
 
 
+def cache_tokens_now(spec: ModelSpec, config: EngineConfig) -> int:
+    """`cache_tokens`, or fewer if a GPU has less free than was planned. Any request that was accepted still fits."""
+    tokens = cache_tokens(spec, config)
+    if spec.device.type != "cuda":
+        return tokens
+    free = free_gpu_memory(spec.device) - engine_workspace(spec, config) - LIBRARIES
+    return min(tokens, max(free // spec.cache_bytes_per_token, spec.context_length))
+
+
+def engine_workspace(spec: ModelSpec, config: EngineConfig) -> int:
+    """What generating takes besides the weights and the cache."""
+    if spec.device.type == "cpu":
+        return spec.parameter_count * spec.dtype.itemsize if is_packed(spec) else 0
+    text = spec.text_config
+    width = getattr(text, "num_experts_per_tok", 2) * 4 * text.hidden_size
+    # Top-p sorts a float32 copy of the logits, both in the graphs and after a prefill.
+    sampling = config.max_running_requests * (48 * text.vocab_size + 4 * spec.context_length)
+    return int(sampling + 2 * config.max_prefill_tokens * width * spec.dtype.itemsize)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     """Lengths are in tokens, prompt included. `longest_trained` is 0 in a run that only evaluates.
 
     `ranks` is how many processes the trainer is sharded over. `beside` are other frozen models in the same process,
-    such as a teacher or a judge, and `critic` is trained there.
+    such as a teacher or a judge, and `critic` is trained there. `reserved` is what else stays on the device, in bytes.
     """
 
     longest_trained: int
     longest_generated: int
     samples_per_step: int
+    longest_prompt: int = 0
+    reserved: int = 0
     reference: ModelSpec | None = None
     beside: tuple[ModelSpec, ...] = ()
     critic: ModelSpec | None = None
@@ -39,6 +62,10 @@ class Workload:
     @property
     def trains(self) -> bool:
         return self.longest_trained > 0
+
+    def without_training(self) -> "Workload":
+        """The part of it that a process with only an engine has."""
+        return replace(self, longest_trained=0, reference=None, beside=(), critic=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +87,8 @@ def estimate_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfi
     tokens = cache_tokens(spec, engine)
     if spec.device.type == "cpu":  # A CPU commits only the pages that are used.
         tokens = min(tokens, engine.max_running_requests * work.longest_generated)
-    return replace(trainer_estimate(spec, trainer, work), cache=tokens * spec.cache_bytes_per_token)
+    generating = tokens * spec.cache_bytes_per_token + engine_workspace(spec, engine)
+    return replace(trainer_estimate(spec, trainer, work), cache=generating)
 
 
 def check_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfig, work: Workload) -> MemoryEstimate:
@@ -77,14 +105,14 @@ def check_trainer_memory(spec: ModelSpec, trainer: TrainerConfig, work: Workload
 def check_engine_memory(spec: ModelSpec, engine: EngineConfig, work: Workload) -> MemoryEstimate:
     """`check_memory` for a process that only generates."""
     _check_cache(spec, engine, work)
-    work, unused = replace(work, longest_trained=0, reference=None, beside=(), critic=None), TrainerConfig()
+    work, unused = work.without_training(), TrainerConfig()
     return _check_fit(estimate_memory(spec, unused, engine, work), spec, unused, work, "Each engine")
 
 
 def trainer_estimate(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> MemoryEstimate:
     """For one process of the torch trainer, with the frozen models and the critic that `work` puts beside it."""
     frozen = [*filter(None, [work.reference]), *work.beside, *([] if work.trains else [spec])]
-    resident = LIBRARIES + sum(model.dtype.itemsize * model.parameter_count for model in frozen)
+    resident = LIBRARIES + work.reserved + sum(model.dtype.itemsize * model.parameter_count for model in frozen)
     if not work.trains:
         return MemoryEstimate(resident=resident)
     parts = [_training_estimate(spec, trainer, work)]
@@ -164,7 +192,7 @@ def _check_fit(
     elif estimate.resident + estimate.cache > available:
         advice = "Lower --kv-cache-gib"
     else:
-        by_budget = _micro_batch_tokens(spec, trainer, work) > work.longest_trained
+        by_budget = micro_batch_tokens(spec, trainer, work) > work.longest_trained
         advice = "Lower " + ("--max-tokens-per-gpu" if by_budget else "--rollout-max-response-len")
         advice += "" if trainer.gradient_checkpointing else ", or set --gradient-checkpointing"
     raise InputError(
@@ -173,20 +201,16 @@ def _check_fit(
     )
 
 
-def _micro_batch_tokens(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> int:
+def micro_batch_tokens(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> int:
     samples = 1 if spec.plain_path_reason else trainer.micro_batch_size or work.samples_per_step
     return max(work.longest_trained, min(trainer.token_budget(spec.device.type), samples * work.longest_trained))
 
 
 def activation_bytes(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> int:
-    config, tokens = spec.text_config, _micro_batch_tokens(spec, trainer, work)
-    hidden, layers = config.hidden_size, config.num_hidden_layers
-    inner = getattr(config, "intermediate_size", None) or 4 * hidden
-    if experts := getattr(config, "num_experts_per_tok", None):
-        inner = experts * (getattr(config, "moe_intermediate_size", inner) + hidden)
-    # The backward pass keeps four tensors of the feed-forward width, and about ten of the hidden one.
-    # Our layers save a third of that, which covers the extra half budget of tokens that a shared prefix may add.
-    layer = 4 * inner + 10 * hidden
-    kept = layers * hidden + layer if trainer.gradient_checkpointing else layers * layer
-    logit_rows = tokens if spec.plain_path_reason else min(tokens, chunk_rows(config.vocab_size, spec.device.type))
-    return int(tokens * kept * spec.dtype.itemsize + 16 * logit_rows * config.vocab_size)
+    tokens, checkpointing = micro_batch_tokens(spec, trainer, work), bool(trainer.gradient_checkpointing)
+    if spec.plain_path_reason:
+        return generic_bytes(spec, tokens, checkpointing=checkpointing)
+    # The micro-batches that continue a shared prompt get half of the budget, however long the prompt is.
+    after_a_prompt = work.longest_prompt + trainer.token_budget(spec.device.type) // 2
+    tokens = max(tokens, min(after_a_prompt, work.samples_per_step * work.longest_trained))
+    return fast_path_bytes(spec, tokens, work.longest_trained, checkpointing=checkpointing)

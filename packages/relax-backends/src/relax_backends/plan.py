@@ -11,9 +11,10 @@ import torch
 
 from relax_backends.backend import Unused
 from relax_backends.backend_config import BackendConfig
-from relax_backends.hardware import GIB
+from relax_backends.hardware import GIB, total_memory
 from relax_backends.loader import Loader, WorkerLoader
-from relax_backends.memory import Workload, check_memory
+from relax_backends.memory import Workload, cache_tokens, check_memory, engine_workspace, trainer_estimate
+from relax_backends.memory_plan import fit_cache
 from relax_backends.model.spec import ModelSpec
 from relax_backends.models import Models
 from relax_backends.remote_teacher import check_teacher
@@ -42,10 +43,14 @@ class BackendPlan:
         if config.layout:
             beside.pop("genrm", None)
         frozen = [beside[role] for role in ("reference", "teacher") if role in beside]
+        # A judge's engine never sleeps. On a CPU its cache takes memory only as it is used.
+        judge = beside.get("genrm") if policy.device.type != "cpu" else None
         self._work = Workload(
             longest_trained=trained,
             longest_generated=max(trained, evaluated),
             samples_per_step=config.samples_per_step,
+            longest_prompt=max(0, trained - config.rollout_max_response_len),
+            reserved=_engine_bytes(judge, config) if judge else 0,
             reference=beside.pop("reference", None),
             critic=beside.pop("critic", None),
             beside=tuple(beside.values()),
@@ -53,7 +58,14 @@ class BackendPlan:
         )
         # On Ray, each process checks its own device when it starts.
         elsewhere = config.layout or (config.engine.runs_servers and not config.trains)
-        self._memory = None if elsewhere else check_memory(policy, config, config, self._work)
+        self._memory = None
+        if not elsewhere:
+            available = total_memory(policy.device)
+            self._config = self._fitted = config.trainer.fit_memory(config, policy, self._work, available)
+            if config.engine.has_fast_path:
+                resident = trainer_estimate(policy, config, self._work).resident
+                self._fitted = fit_cache(policy, self._config, self._work, resident, available)
+            self._memory = check_memory(policy, self._fitted, self._fitted, self._work)
         config.engine.check(config, [policy], dry_run=dry_run)
         if config.trains:
             config.trainer.check(config, [policy, *frozen], dry_run=dry_run)
@@ -96,8 +108,18 @@ class BackendPlan:
             **{title: str(name) for title, name in named.items() if name},
             "Compute": self._place() + self._path(),
             **(_describe_cluster(config, config.layout, model, self._work) if config.layout else {}),
-            **({"Memory": f"about {self._memory.peak / GIB:.1f} GiB at most"} if self._memory else {}),
+            **(
+                {"Memory": f"about {self._memory.peak / GIB:.1f} GiB at most{self._choices()}"} if self._memory else {}
+            ),
         }
+
+    def _choices(self) -> str:
+        config, model = self._fitted, self._models.policy
+        chosen = ["gradient checkpointing"] if config.trains and config.gradient_checkpointing else []
+        if model.device.type != "cpu":
+            batches = [f"micro-batches of {config.token_budget(model.device.type):,} tokens"] if config.trains else []
+            chosen = [*batches, *chosen, f"a cache of {cache_tokens(model, config):,} tokens"]
+        return f", with {', '.join(chosen)}" if chosen else ""
 
     def _path(self) -> str:
         if not (self._config.trainer.has_fast_path or self._config.engine.has_fast_path):
@@ -113,19 +135,22 @@ class BackendPlan:
         return f"{schedule} on Ray at staleness {config.max_staleness}, {config.layout.describe()}"
 
 
+def _engine_bytes(model: ModelSpec, config: BackendConfig) -> int:
+    return cache_tokens(model, config) * model.cache_bytes_per_token + engine_workspace(model, config)
+
+
 def unused_settings(config: BackendConfig, model: ModelSpec) -> dict[str, str]:
     """The backends' settings that have no effect in this run, whatever their values, each with the reason."""
-    on_cpu = model.device.type == "cpu"
-    if config.resource and config.trains:  # The driver's own device says nothing of a cluster's.
-        on_cpu = not any(gpus for _, gpus in config.resource.values())
+    runs_ours = config.engine.has_fast_path or (config.trains and config.trainer.has_fast_path)
+    others = any(role.model_setting for role in config.roles)
     plain = f"{model.name} takes the plain path, as {model.plain_path_reason}"
     rules: list[Unused] = [
         (not model.media_family, ["feature_cache_gib"], f"{model.name} is trained on text only"),
-        (model.plain_path_reason, ["sparse_attention", "micro_batch_size"], plain),
-        (model.plain_path_reason and "genrm" not in config.role_names, ["cuda_graphs"], plain),
+        (model.plain_path_reason, ["micro_batch_size"], plain),
+        (model.plain_path_reason and not others, ["kernels"], plain),
+        (not (runs_ours or others), ["kernels"], "it is for --train-backend torch and --rollout-backend embedded"),
         *config.engine.unused_settings(config),
         *config.trainer.unused_settings(config),
-        (on_cpu, ["cuda_graphs", "sparse_attention", "pinned_offload"], "it needs a GPU"),
         (not config.trainer.python(config), ["megatron_python"], "it needs --train-backend megatron"),
     ]
     return {name: reason for applies, names, reason in rules if applies for name in names}
@@ -158,7 +183,8 @@ def _as_loaded(config: BackendConfig, model: ModelSpec, placement: Placement) ->
     if not placement.gpus:
         return model
     dtype = torch.float32 if config.dtype == "float32" else torch.bfloat16
-    return replace(model, device=torch.device("cuda"), dtype=dtype)
+    kernels = "reference" if config.kernels == "reference" else "cuda"
+    return replace(model, device=torch.device("cuda"), dtype=dtype, kernels=kernels)
 
 
 def _placement(config: BackendConfig, layout: Layout) -> dict[str, str]:

@@ -42,6 +42,11 @@ class TorchBackend(TrainBackend):
     has_fast_path = True
     supports_lora = True
 
+    def fit_memory(self, config: BackendConfig, spec: ModelSpec, work: Workload, available: int) -> BackendConfig:
+        from relax_backends.memory_plan import fit_trainer
+
+        return fit_trainer(spec, config, work, available)
+
     def open(
         self, config: BackendConfig, spec: ModelSpec, *, ranks: int, updates: int, policy: Callable[[], Policy]
     ) -> Trainer:
@@ -84,8 +89,6 @@ class MegatronBackend(TrainBackend):
         whole_layers = config.gradient_checkpointing or config.recompute_granularity == "full"
         overridden = config.gradient_checkpointing and config.recompute_granularity == "selective"
         return [
-            # Under --fully-async the frozen models have processes of their own, where torch runs them.
-            (not config.fully_async, ["sparse_attention"], "it is for --train-backend torch"),
             (config.tensor_model_parallel_size == 1, ["sequence_parallel"], "it needs --tensor-model-parallel-size"),
             (not whole_layers, ["recompute_method", "recompute_num_layers"], "it needs --recompute-granularity full"),
             (overridden, ["recompute_granularity"], "--gradient-checkpointing recomputes whole layers"),
@@ -116,14 +119,27 @@ class EmbeddedBackend(RolloutBackend):
     name = "embedded"
     has_fast_path = True
 
+    def memory_asleep(self, spec: ModelSpec) -> int:
+        from relax_backends.memory import LIBRARIES
+
+        return 2 * LIBRARIES + spec.parameter_count * spec.dtype.itemsize
+
     def open(self, config: BackendConfig, spec: ModelSpec, context: EngineContext) -> Engine:
         from relax_backends.engine.engine import EmbeddedEngine
-        from relax_backends.memory import check_engine_memory
+        from relax_backends.hardware import total_memory
+        from relax_backends.memory import LIBRARIES, check_engine_memory, trainer_estimate
+        from relax_backends.memory_plan import fit_cache
         from relax_backends.model.policy import Policy
 
+        work = context.work if context.policy else context.work.without_training()
+        resident = trainer_estimate(spec, config, work).resident
+        if context.shares_gpus and not context.policy:
+            trainer = config.trainer.estimate_memory(config, spec, context.work)
+            resident += LIBRARIES if config.offload_train else trainer.resident
+        config = fit_cache(spec, config, work, resident, total_memory(spec.device))
         if context.policy:
             return EmbeddedEngine(context.policy(), config)
-        check_engine_memory(spec, config, context.work)
+        check_engine_memory(spec, config, work)
         return EmbeddedEngine(Policy(spec), config)
 
 
@@ -157,8 +173,7 @@ class SglangBackend(RolloutBackend):
         if "genrm" in config.role_names:  # A judge always has an embedded engine, which reads these settings.
             return ()
         return [
-            (True, ["cuda_graphs"], "it is for the embedded engine, and SGLang has its own"),
-            (config.sglang_urls, EngineConfig.model_fields, "the servers of --sglang-urls keep their own settings"),
+            (config.sglang_urls, EngineConfig.model_fields, "the servers of --sglang-urls keep their own settings")
         ]
 
     def describe(self, config: BackendConfig, ranks: int) -> str:

@@ -8,10 +8,9 @@ import torch
 from relax_backends.config import EngineConfig
 from relax_backends.engine.requests import finish_status, generation_of, new_job
 from relax_backends.engine.runners import PlainRunner, TreeRunner
-from relax_backends.engine.sampler import sample
 from relax_backends.engine.scheduler import Batch, Job, Scheduler
-from relax_backends.hardware import has_kernels
-from relax_backends.memory import cache_tokens
+from relax_backends.hardware import release_memory
+from relax_backends.memory import cache_tokens, cache_tokens_now
 from relax_backends.model.policy import Policy
 from relax_core import Generation, InputError, NamedTensors, Request, RunError, Status, on_device
 
@@ -22,13 +21,14 @@ class EmbeddedEngine:
     def __init__(self, policy: Policy, config: EngineConfig) -> None:
         self._policy = policy
         self._spec = policy.spec
-        capacity = cache_tokens(policy.spec, config)
-        self._scheduler = Scheduler(capacity, config.max_running_requests, config.max_prefill_tokens)
+        self._config, self._capacity = config, cache_tokens(policy.spec, config)
+        self._scheduler = Scheduler(
+            self._capacity, config.max_running_requests, config.max_prefill_tokens, chunked=policy.is_fast
+        )
         # On the plain path each job has a cache of its own, so it gets its own root and shares no slots.
         self._roots = itertools.repeat(-1) if policy.is_fast else itertools.count(-1, -1)
         self._runner: TreeRunner | PlainRunner | None = None
-        uses_graphs = config.cuda_graphs and has_kernels(self._spec.device)
-        self._graph_batch_size = config.max_running_requests if uses_graphs else 0
+        self._has_cache = False
         self._version = 0
         self._partly_updated: set[str] = set()
         """The parameters that a failed update overwrote. Nothing is served until a complete update replaces them."""
@@ -44,7 +44,7 @@ class EmbeddedEngine:
             raise RunError("The engine is closed.")
         if request.id in self._open:
             raise InputError(f"Request {request.id} is already under way.")
-        job = new_job(request, self._spec, self._scheduler.cache.capacity, next(self._roots))
+        job = new_job(request, self._spec, self._capacity, next(self._roots))
         result: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
         self._open[request.id] = job, result
         self._scheduler.add(job)
@@ -68,10 +68,8 @@ class EmbeddedEngine:
         self._awake = False
         async with self._step_lock:
             self._scheduler.preempt_all()
-            self._runner = None
-            if self._spec.device.type == "cuda":
-                # Otherwise torch's allocator keeps the KV cache's block, and one small tensor could pin all of it.
-                await on_device(torch.cuda.empty_cache)
+            self._has_cache = False
+            await on_device(self._free)
 
     async def wake(self) -> None:
         self._awake = True
@@ -82,6 +80,7 @@ class EmbeddedEngine:
         for request_id in list(self._open):
             await self.abort(request_id)
         await self.sleep()
+        self._runner = None
 
     async def _update(self, version: int, tensors: NamedTensors) -> None:
         written: set[str] = set()
@@ -122,6 +121,9 @@ class EmbeddedEngine:
                             result.set_exception(error)
 
     async def _step(self) -> None:
+        if not self._has_cache:
+            self._scheduler.resize(await on_device(self._allocate))
+            self._has_cache = True
         batch = self._scheduler.schedule()
         for job, (token, log_prob) in zip(batch.jobs, await on_device(self._forward, batch), strict=True):
             if self._is_open(job):
@@ -131,12 +133,24 @@ class EmbeddedEngine:
                 if status := finish_status(job, self._spec):
                     self._finish(job, status)
 
+    def _allocate(self) -> int:
+        """Allocate the cache, and return how many tokens it holds."""
+        if self._runner is None:
+            policy, longest = self._policy, min(self._spec.context_length, self._capacity)
+            running = self._config.max_running_requests
+            self._runner = TreeRunner(policy, running, longest) if policy.is_fast else PlainRunner(policy)
+        self._runner.allocate(tokens := cache_tokens_now(self._spec, self._config))
+        return tokens
+
+    def _free(self) -> None:
+        if self._runner:
+            self._runner.free()
+        release_memory(self._spec.device)
+
     @torch.inference_mode()
     def _forward(self, batch: Batch) -> list[tuple[int, float]]:
-        policy, capacity, graphs = self._policy, self._scheduler.cache.capacity, self._graph_batch_size
-        if self._runner is None:
-            self._runner = TreeRunner(policy, capacity, graphs) if policy.is_fast else PlainRunner(policy)
-        return sample(self._runner.next_logits(batch), batch.jobs)
+        assert self._runner is not None
+        return self._runner.next_tokens(batch)
 
     def _is_open(self, job: Job) -> bool:
         return job.request.id in self._open and self._open[job.request.id][0] is job

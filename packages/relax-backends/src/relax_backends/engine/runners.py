@@ -1,108 +1,74 @@
-"""The engine's forward pass, on the fast path and on the plain one."""
+"""The engine's forward passes, on the fast path and on the plain one."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from relax_backends.engine.decode_attention import DecodeAttention
-from relax_backends.engine.kv_pool import KvPool
+from relax_backends.engine.decoder import Decoder
+from relax_backends.engine.page_table import PageTable
+from relax_backends.engine.sampler import sample_for
 from relax_backends.engine.scheduler import Batch, Job
+from relax_backends.kernels.tables import KvCache, to_device
 from relax_backends.model.media_tokens import rotary_positions
 from relax_backends.model.policy import Policy
 from relax_backends.model.prefix_tree import PrefixTree
-from relax_backends.model.tree_attention import TreeAttention, to_device
-from relax_core import Floats, Integers
-
-
-@dataclass(frozen=True)
-class _Part:
-    """The decode rows or the prefill rows of a forward pass."""
-
-    keys: Integers
-    positions: Floats
-    """[axes, rows], where a single axis is broadcast to all."""
-    write_slots: Integers
-    row_of_job: Integers
-    attend: Callable[[int, Tensor], Tensor]
 
 
 class TreeRunner:
-    """The fast path: decoding and prefill together, each distinct token once."""
+    """The fast path, which computes each distinct token once."""
 
-    def __init__(self, policy: Policy, cache_tokens: int, graph_batch_size: int = 0) -> None:
-        """With `graph_batch_size`, the most jobs that run at once, decode-only steps go to a `GraphDecoder`."""
-        self._policy = policy
-        self._spec = policy.spec
-        self._pool = KvPool(policy.spec, cache_tokens)
-        self._graphs = None
-        if graph_batch_size:
-            from relax_backends.engine.graph_decoder import GraphDecoder  # It needs Triton.
+    def __init__(self, policy: Policy, max_jobs: int, max_length: int) -> None:
+        self._policy, spec = policy, policy.spec
+        self._cache = KvCache(*spec.cache_shape, spec.dtype, spec.device)
+        self._page_table = PageTable(max_jobs, max_length, spec.device)
+        self._decoder = Decoder(policy, self._cache, self._page_table)
 
-            self._graphs = GraphDecoder(policy, self._pool, graph_batch_size)
+    def allocate(self, cache_tokens: int) -> None:
+        self._cache.allocate(cache_tokens)
+        self._page_table.slots[self._page_table.spare_row, :1].fill_(self._cache.discard_slot)
 
-    def next_logits(self, batch: Batch) -> Tensor:
-        """[jobs, vocabulary]."""
-        head: Callable[[Tensor], Tensor] = self._policy.module.lm_head
-        if self._graphs and not batch.prefill:
-            return head(self._graphs.hidden_states(batch.decode))
-        plans = ((self._decode_part, batch.decode), (self._prefill_part, batch.prefill))
-        parts = [plan(jobs) for plan, jobs in plans if jobs]
-        sizes = [len(part.keys) for part in parts]
-        write_rows = self._pool.locate(np.concatenate([part.write_slots for part in parts]))
+    def free(self) -> None:
+        self._cache.free()
+        self._policy.unpack_weights()
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            self._pool.write(layer, write_rows, key, value)
-            queries = query.split(sizes, dim=1)
-            return torch.cat([part.attend(layer, own) for part, own in zip(parts, queries, strict=True)])
+    def next_tokens(self, batch: Batch) -> list[tuple[int, float]]:
+        """The next token of each of `batch.jobs`, and its log-prob."""
+        self._policy.pack_weights()
+        self._page_table.keep(batch.decode)
+        # Decode first, because a prefill may read the slots that it fills.
+        chosen = self._decoder.step(batch.decode) if batch.decode else []
+        return chosen + (self._prefill(batch.prefill) if batch.prefill else [])
 
-        keys = np.concatenate([part.keys for part in parts])
-        axes = max(len(part.positions) for part in parts)
-        positions = np.hstack([np.broadcast_to(part.positions, (axes, len(part.keys))) for part in parts])
-        media = [item for job in batch.prefill for item in job.request.media]
-        hidden = self._policy.backbone.hidden_states(keys, positions, attend, media)
-        rows = np.concatenate([part.row_of_job + sum(sizes[:index]) for index, part in enumerate(parts)])
-        distinct, of_job = np.unique(rows, return_inverse=True)
-        if len(distinct) == len(rows):
-            return head(hidden[to_device(rows, hidden.device)])
-        return head(hidden[to_device(distinct, hidden.device)]).index_select(0, to_device(of_job, hidden.device))
-
-    def _decode_part(self, jobs: list[Job]) -> _Part:
-        # Jobs with identical tokens share their last slot, and are decoded as one row until they diverge.
-        distinct: dict[int, Job] = {}
-        for job in jobs:
-            distinct.setdefault(job.slots[-1], job)
-        row_of_slot = {slot: row for row, slot in enumerate(distinct)}
-        is_new = [job.cached < len(job.tokens) for job in distinct.values()]
-        return _Part(
-            keys=np.array([job.tokens[-1] for job in distinct.values()]),
-            positions=np.array([[len(job.tokens) - 1 + job.position_shift for job in distinct.values()]], np.float32),
-            write_slots=np.where(is_new, list(distinct), self._pool.discard_slot),
-            row_of_job=np.array([row_of_slot[job.slots[-1]] for job in jobs]),
-            attend=DecodeAttention(list(distinct.values()), self._pool, self._spec),
-        )
-
-    def _prefill_part(self, jobs: list[Job]) -> _Part:
-        tree = PrefixTree([np.array(job.keys(), dtype=np.int64) for job in jobs])
+    def _prefill(self, jobs: list[Job]) -> list[tuple[int, float]]:
+        policy, spec, kernels, cache = self._policy, self._policy.spec, self._policy.kernels, self._cache
+        tree = PrefixTree([np.array(job.keys()[: len(job.slots)], dtype=np.int64) for job in jobs])
         slots, is_new = np.empty(len(tree), dtype=np.int64), np.zeros(len(tree), dtype=np.bool_)
         for job, path in zip(jobs, tree.paths, strict=True):
             slots[path] = job.slots
             is_new[path[job.cached :]] = True
-        last_nodes = np.array([path[-1] for path in tree.paths])
-        queries = np.union1d(np.flatnonzero(is_new), last_nodes)
-        attention = TreeAttention(tree.tiles(queries), self._spec.device, self._spec.dtype)
-        read_rows = self._pool.locate(slots[attention.key_nodes])
-        positions = tree.merge([rotary_positions(self._spec, job.tokens, job.request.media) for job in jobs])
-        return _Part(
-            keys=tree.tokens[queries],
-            positions=positions[:, queries],
-            write_slots=np.where(is_new, slots, self._pool.discard_slot)[queries],
-            row_of_job=np.searchsorted(queries, last_nodes),
-            attend=lambda layer, query: attention(query, *self._pool.read(layer, read_rows)),
-        )
+        last_nodes = {job: path[-1] for job, path in zip(jobs, tree.paths, strict=True) if job.is_prefilled}
+        ends, end_of_job = np.unique(np.array(list(last_nodes.values()), dtype=np.int64), return_inverse=True)
+        queries = np.union1d(np.flatnonzero(is_new), ends)
+        attention = kernels.prefill_attention(tree, queries, slots, spec.device, spec.dtype)
+        written = np.full(kernels.padded(len(queries)), cache.discard_slot)
+        written[: len(queries)] = np.where(is_new, slots, cache.discard_slot)[queries]
+        write_slots = to_device(written, spec.device)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            kernels.store(key, value, cache, layer, write_slots)
+            return attention(query, cache, layer)
+
+        positions = tree.merge([rotary_positions(spec, job.tokens, job.request.media) for job in jobs])
+        media = [item for job in jobs for item in job.request.media]
+        hidden = policy.backbone.hidden_states(tree.tokens[queries], positions[:, queries], attend, media)
+        if not last_nodes:
+            return []
+        self._page_table.add(list(last_nodes))
+        rows = np.pad(np.searchsorted(queries, ends), (0, kernels.padded(len(ends)) - len(ends)))
+        logits = policy.module.lm_head(hidden.index_select(0, to_device(rows, spec.device)))
+        return sample_for(kernels, logits, end_of_job.tolist(), list(last_nodes))
 
 
 class PlainRunner:
@@ -112,10 +78,16 @@ class PlainRunner:
         self._policy = policy
         self._caches: dict[Job, Any] = {}
 
-    def next_logits(self, batch: Batch) -> Tensor:
-        """[jobs, vocabulary]."""
+    def allocate(self, cache_tokens: int) -> None:
+        """Each job's cache grows as it needs to."""
+
+    def free(self) -> None:
+        self._caches = {}
+
+    def next_tokens(self, batch: Batch) -> list[tuple[int, float]]:
         self._caches = {job: self._caches[job] for job in batch.decode}
-        return torch.stack([self._advance(job) for job in batch.jobs])
+        logits = torch.stack([self._advance(job) for job in batch.jobs])
+        return sample_for(self._policy.kernels, logits, range(len(logits)), batch.jobs)
 
     def _advance(self, job: Job) -> Tensor:
         cache = self._caches.get(job)

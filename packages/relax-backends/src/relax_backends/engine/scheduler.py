@@ -34,6 +34,11 @@ class Job:
     def prompt_length(self) -> int:
         return len(self.request.tokens) - self.request.resumed
 
+    @property
+    def is_prefilled(self) -> bool:
+        """Whether the coming forward pass reaches its last token."""
+        return len(self.slots) == len(self.tokens)
+
     def keys(self, start: int = 0) -> list[int]:
         """The radix cache's keys for the tokens from `start` on."""
         return self.request_keys[start:] + self.tokens[max(start, len(self.request_keys)) :]
@@ -41,25 +46,31 @@ class Job:
 
 @dataclass(frozen=True)
 class Batch:
-    """One forward pass, which gives each job its next token. `decode` jobs bring one new token each."""
+    """One step. `decode` jobs bring one new token each, and `prefill` jobs the tokens that they have slots for."""
 
     decode: list[Job]
     prefill: list[Job]
-
-    @property
-    def jobs(self) -> list[Job]:
-        return self.decode + self.prefill
+    jobs: list[Job]
+    """Those that get their next token: all but one whose prefill goes on in the next step."""
 
 
 class Scheduler:
-    """First come, first served. When the cache is full the newest job is pre-empted, and recomputed later."""
+    """First come, first served. When the cache is full the newest job is pre-empted, and recomputed later.
 
-    def __init__(self, cache_tokens: int, max_running: int, max_prefill_tokens: int) -> None:
+    With `chunked`, a prompt that exceeds the step's prefill budget is spread over several steps. Otherwise it goes alone.
+    """
+
+    def __init__(self, cache_tokens: int, max_running: int, max_prefill_tokens: int, *, chunked: bool = True) -> None:
         self.cache = RadixCache(cache_tokens)
         self._max_running = max_running
         self._max_prefill_tokens = max_prefill_tokens
+        self._chunked = chunked
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []
+        self._unfinished: Job | None = None
+        """The newest running job, if its prefill is not complete."""
+        self._too_large: Job | None = None
+        """The first waiting job, if it did not fit. Its prompt is not looked up again until slots are released."""
 
     @property
     def busy(self) -> bool:
@@ -77,33 +88,51 @@ class Scheduler:
         while self._running:
             self._preempt_newest()
 
+    def resize(self, cache_tokens: int) -> None:
+        self.preempt_all()
+        self.cache, self._too_large = RadixCache(cache_tokens), None
+
     def schedule(self) -> Batch:
         while self.cache.free < len(self._running):
             self._preempt_newest()
-        decode = list(self._running)
+        decode = [job for job in self._running if job is not self._unfinished]
         for job in decode:
-            self._allocate_slots(job)
-        return Batch(decode, self._admit())
+            self._allocate_slots(job, 1)
+        prefill = self._admit()
+        self._unfinished = prefill[-1] if prefill and not prefill[-1].is_prefilled else None
+        return Batch(decode, prefill, decode + [job for job in prefill if job is not self._unfinished])
 
     def _admit(self) -> list[Job]:
         admitted: list[Job] = []
         budget = self._max_prefill_tokens
-        while self._waiting and len(self._running) < self._max_running:
+        if self._unfinished:
+            budget -= self._allocate_slots(self._unfinished, min(budget, self.cache.free))
+            admitted.append(self._unfinished)
+        while self._waiting and len(self._running) < self._max_running and self._waiting[0] is not self._too_large:
+            if admitted and not admitted[-1].is_prefilled:
+                break
             job = self._waiting[0]
             new = len(job.tokens) - self.cache.match_prefix(job.root, job.keys())
-            if new + _HEADROOM_TOKENS * len(self._running) > self.cache.free or (admitted and new > max(budget, 0)):
+            if new + _HEADROOM_TOKENS * len(self._running) > self.cache.free:
+                self._too_large = job
                 break
-            budget -= new
-            self._allocate_slots(job)
+            if admitted and new > max(budget, 0) and not (self._chunked and budget > 0):
+                break
+            budget -= self._allocate_slots(job, max(budget, 1) if self._chunked else len(job.tokens))
             self._running.append(self._waiting.popleft())
             admitted.append(job)
         return admitted
 
-    def _allocate_slots(self, job: Job) -> None:
-        free = self.cache.free
-        for key in job.keys(len(job.slots)):
-            job.slots.append(self.cache.acquire(job.slots[-1] if job.slots else job.root, key))
-        job.cached = len(job.tokens) - (free - self.cache.free)
+    def _allocate_slots(self, job: Job, most: int) -> int:
+        """Give the job's next tokens their slots, until `most` of them are new. Returns how many are."""
+        cache, slots = self.cache, job.slots
+        free, new = cache.free, 0
+        for key in job.keys(len(slots)):
+            slots.append(cache.acquire(slots[-1] if slots else job.root, key))
+            if (new := free - cache.free) == most:
+                break
+        job.cached = len(slots) - new
+        return new
 
     def _preempt_newest(self) -> None:
         job = self._running.pop()
@@ -112,4 +141,6 @@ class Scheduler:
 
     def _release(self, job: Job) -> None:
         self.cache.release(job.slots)
-        job.slots = array("q")
+        job.slots, self._too_large = array("q"), None
+        if job is self._unfinished:
+            self._unfinished = None

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from relax_backends.config import TrainerConfig
-from relax_backends.hardware import has_kernels
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.library import get_forward_backward_func, parallel_state
 from relax_backends.megatron.micro_batch import MicroBatch
@@ -38,7 +37,7 @@ class MegatronForward:
         self._groups = self._model.groups
         self._token_budget = config.token_budget(spec.device.type) * self._groups.context.size()
         self._max_samples = config.micro_batch_size
-        self._offload = Offload(pinned=config.pinned_offload and has_kernels(spec.device))
+        self._offload = Offload()
 
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
         distinct = list(dict.fromkeys(samples))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from relax_backends.kernels.reference import Kernels
 from relax_backends.megatron.library import tensor_parallel
 from relax_backends.megatron.micro_batch import MicroBatch
 from relax_backends.trainer.head import score_hidden
@@ -14,14 +15,15 @@ def score_vocab_parallel(
 ) -> tuple[Tensor, Tensor]:
     """`score_hidden` with this rank's rows of the head. The ranks' gradients of `hidden` must then be summed."""
     if group.size() == 1:
-        return score_hidden(hidden, weight, targets, temperature)[:2]
+        log_probs, entropy, _ = score_hidden(Kernels(), hidden, weight, targets, temperature)
+        return log_probs, entropy
     first = group.rank() * len(weight)
     if first + len(weight) > vocabulary:
         weight = weight[: vocabulary - first]
     local = (targets - first).clamp(0, len(weight) - 1)
     # Each rank scores as if its rows were the whole vocabulary, and the log-sum-exps give each shard's probability.
     log_probs, entropy, logsumexps = (
-        _all_gather(values, group) for values in score_hidden(hidden, weight, local, temperature)
+        _all_gather(values, group) for values in score_hidden(Kernels(), hidden, weight, local, temperature)
     )
     log_mass = logsumexps.log_softmax(0)
     owners = targets // -(-vocabulary // group.size())

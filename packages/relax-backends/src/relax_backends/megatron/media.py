@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from relax_backends.kernels.tables import to_device
 from relax_backends.megatron.families import deepstack_depth
 from relax_backends.model.encoders import Encoders, FeatureCache
 from relax_backends.model.media_tokens import Placement
 from relax_backends.model.spec import ModelSpec
-from relax_backends.model.tree_attention import to_device
 
 
 class MediaStage:

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from relax_backends.activations import generic_bytes
 from relax_backends.config import TrainerConfig
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.families import HEAD
 from relax_backends.megatron.layout import ParallelLayout
-from relax_backends.memory import LIBRARIES, MemoryEstimate, Workload, activation_bytes, trainer_estimate
+from relax_backends.memory import LIBRARIES, MemoryEstimate, Workload, micro_batch_tokens, trainer_estimate
 from relax_backends.model.spec import ModelSpec
 
 
@@ -29,20 +30,21 @@ def megatron_estimate(
     recomputes = trainer.gradient_checkpointing or (
         megatron.recompute_granularity == "full" and megatron.recompute_method == "uniform"
     )
-    activations = activation_bytes(
-        spec,
-        trainer.model_copy(update={"gradient_checkpointing": recomputes}),
-        replace(work, longest_trained=-(-work.longest_trained // layout.context)),
+    tokens = micro_batch_tokens(
+        spec, trainer, replace(work, longest_trained=-(-work.longest_trained // layout.context))
     )
+    activations = generic_bytes(spec, tokens, checkpointing=recomputes)
     estimate = MemoryEstimate(
-        resident=LIBRARIES + itemsize * (dense + experts + frozen) + state * optimized,
+        resident=LIBRARIES + work.reserved + itemsize * (dense + experts + frozen) + state * optimized,
         gradients=4 * (dense + experts),
         activations=activations // (layout.tensor if megatron.sequence_parallel or experts else 1),
     )
     if work.critic is None:
         return estimate
     # The first rank trains the whole critic with torch, while Megatron's gradient buffers stay in place.
-    critic = trainer_estimate(work.critic, trainer, replace(work, reference=None, beside=(), critic=None, ranks=1))
+    critic = trainer_estimate(
+        work.critic, trainer, replace(work, reference=None, beside=(), critic=None, ranks=1, reserved=0)
+    )
     return replace(
         estimate,
         resident=estimate.resident + critic.resident - LIBRARIES,

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from relax_backends.kernels.tables import to_device
 from relax_backends.megatron.library import PackedSeqParams
 from relax_backends.megatron.shards import GroupRank
 from relax_backends.model.media_tokens import Placement, placements, rotary_positions
 from relax_backends.model.spec import ModelSpec
-from relax_backends.model.tree_attention import to_device
 from relax_backends.trainer.packing import input_keys, model_input, predicting
 from relax_core import Floats, Integers, Sample
 

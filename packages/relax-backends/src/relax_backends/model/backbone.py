@@ -1,39 +1,28 @@
 """Runs a Hugging Face model's decoder layers with our attention."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers import AttentionInterface
+from torch import Tensor
 
+from relax_backends.kernels.reference import Kernels
+from relax_backends.kernels.tables import to_device
 from relax_backends.library_errors import as_input_error
 from relax_backends.model.adapters import merge_given_adapter
 from relax_backends.model.encoders import Encoders, FeatureCache
+from relax_backends.model.fused_layers import Attend
 from relax_backends.model.media_tokens import placements
 from relax_backends.model.spec import ModelSpec
-from relax_backends.model.tree_attention import to_device
 from relax_core import Floats, InputError, Integers, Media
-
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-"""A layer's index, queries, keys and values, each [heads, tokens, head size], to [tokens, heads, head size]."""
-
-
-def _packed_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, attend: Attend, **_: Any
-) -> tuple[Tensor, None]:
-    layer: Any = module.layer_idx
-    return attend(layer, query[0], key[0], value[0])[None], None
-
-
-AttentionInterface.register("relax_packed", _packed_attention)
 
 
 class Backbone:
     """The embeddings, encoders and decoder layers: everything before the LM head."""
 
-    def __init__(self, spec: ModelSpec, module: Any) -> None:
-        self._module = module
+    def __init__(self, spec: ModelSpec, module: Any, kernels: Kernels) -> None:
+        self._module, self._kernels = module, kernels
         self._language_model = spec.language_model
         # Adapters go on the language model alone.
         self._frozen = spec.freeze_encoders or spec.lora is not None
@@ -45,13 +34,15 @@ class Backbone:
     def hidden_states(
         self, keys: Integers, positions: Integers | Floats, attend: Attend, media: Iterable[Media] = ()
     ) -> Tensor:
-        """The fast path: `token_keys` in any arrangement that `attend` understands, to [tokens, hidden].
+        """The fast path: `token_keys` in any arrangement that `attend` understands, to [rows, hidden].
 
-        `positions` are [tokens], or [axes, tokens].
+        `positions` are [tokens], or [axes, tokens]. The rows are the tokens, and then the kernels' padding.
         """
         device = self._module.get_submodule(self._language_model).norm.weight.device
         levels = self._media_levels(keys, media, device)
-        return self.run(to_device(keys.clip(min=0), device), to_device(positions, device), attend, levels)
+        padding = (0, self._kernels.padded(len(keys)) - len(keys))
+        tokens, positions = np.pad(keys.clip(min=0), padding), np.pad(np.atleast_2d(positions), ((0, 0), padding))
+        return self.run(to_device(tokens, device), to_device(positions, device), attend, levels)
 
     def run(
         self, tokens: Tensor, positions: Tensor, attend: Attend, levels: list[tuple[Tensor, Tensor]] | None = None
@@ -62,12 +53,13 @@ class Backbone:
         if levels:
             hidden = hidden.index_copy(1, *levels.pop(0))
         position_ids = positions.view(1, -1) if positions.numel() == len(tokens) else positions[:, None]
-        rotation = body.rotary_emb(hidden, position_ids)
+        # Both halves of a head have the same angles.
+        rotation = tuple(part[0].chunk(2, dim=-1)[0].contiguous() for part in body.rotary_emb(hidden, position_ids))
         for layer in body.layers:
             hidden = layer(hidden, position_embeddings=rotation, attend=attend)
             if levels:
                 hidden = hidden.index_add(1, *levels.pop(0))
-        normed: Tensor = body.norm(hidden[0])
+        normed: Tensor = body.norm(hidden.squeeze(0))
         return normed
 
     def weights_changed(self) -> None:
@@ -95,16 +87,12 @@ class Backbone:
 
 def load_module(spec: ModelSpec, dtype: torch.dtype) -> Any:
     """Load the model without LoRA layers. A given adapter that is not trained further is merged into the weights."""
-    attention: str | dict[str, str] | None = None
-    if spec.plain_path_reason is None:
-        attention = {"text_config": "relax_packed"} if spec.media_family else "relax_packed"
     spec.files.fetch_weights()
     with as_input_error(f"Cannot load the weights of {spec.name}"):
         loaded: Any = spec.model_class.from_pretrained(
             spec.files.folder,
             config=spec.architecture,
             dtype=dtype,
-            attn_implementation=attention,
             output_loading_info=True,
         )
     module, report = loaded

@@ -14,21 +14,23 @@ from torch.nn import functional
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _BLOCK_ROWS = 2048
+_PACKED_ROWS = 32
 
 
-def accumulate_in_place(weights: Iterable[Tensor]) -> None:
-    """Make backward passes add straight into `grad`. Autograd then sees no gradient, so hooks would not run."""
-    for weight in weights:
-        vars(weight)["accumulates_in_place"] = True
+def accumulate_in_place(weight: Tensor, master: Tensor) -> None:
+    """Make our layers add `weight`'s gradient straight into `master.grad`. Autograd then sees no gradient."""
+    # A weight that is its own master must not refer to itself, or only the garbage collector could free it.
+    vars(weight)["master"] = None if master is weight else master
 
 
 def grad_buffer(weight: Tensor) -> Tensor | None:
     """The tensor to add to, or None if the gradient must be returned to autograd."""
-    if not vars(weight).get("accumulates_in_place"):
+    if "master" not in vars(weight):
         return None
-    if weight.grad is None:
-        weight.grad = torch.zeros_like(weight)
-    return weight.grad
+    master: Tensor = weight if vars(weight)["master"] is None else vars(weight)["master"]
+    if master.grad is None:
+        master.grad = torch.zeros_like(master)
+    return master.grad
 
 
 def fast_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -84,11 +86,25 @@ class _LinearFunction(torch.autograd.Function):
 
 
 class FastLinear(nn.Linear):
+    packed: Tensor | None = None
+    """The weight in oneDNN's own layout, for the engine. Otherwise oneDNN would convert it in every call."""
+
     def forward(self, input: Tensor) -> Tensor:
+        if self.packed is not None and torch.is_inference_mode_enabled():
+            result: Tensor = torch.ops.mkldnn._linear_pointwise.default(input, self.packed, self.bias, "none", [], "")
+            return result
         if not _suits_onednn(self.weight):
             return super().forward(input)
         apply: Callable[..., Tensor] = _LinearFunction.apply if torch.is_grad_enabled() else fast_linear
         return apply(input, self.weight, self.bias)
+
+
+def pack_weights(modules: Iterable[nn.Module], *, packed: bool) -> None:
+    for layer in (layer for module in modules for layer in module.modules()):
+        if type(layer) is FastLinear and _suits_onednn(layer.weight):
+            layer.packed = (
+                torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _PACKED_ROWS) if packed else None
+            )
 
 
 def limit_kernel_cache(count: int) -> None:

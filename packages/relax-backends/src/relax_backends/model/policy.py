@@ -9,10 +9,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 
+from relax_backends.hardware import total_memory
+from relax_backends.kernels.loading import load_kernels
+from relax_backends.kernels.reference import Kernels
 from relax_backends.model.adapters import add_adapters
 from relax_backends.model.backbone import Backbone, load_module
-from relax_backends.model.efficient_layers import use_efficient_layers
-from relax_backends.model.linear import accumulate_in_place, limit_kernel_cache, use_fast_linear
+from relax_backends.model.fused_layers import use_fused_layers
+from relax_backends.model.linear import accumulate_in_place, limit_kernel_cache, pack_weights, use_fast_linear
 from relax_backends.model.spec import ModelSpec
 from relax_core import NamedTensors
 
@@ -25,22 +28,23 @@ class Policy:
     def __init__(self, spec: ModelSpec, *, trainable: bool = False) -> None:
         self.spec = spec
         self.is_fast = spec.plain_path_reason is None
+        limit_kernel_cache(32 if spec.lora else 128)
+        self.kernels = load_kernels(spec, trains=trainable) if self.is_fast else Kernels()
         trained_dtype = torch.float32 if trainable else spec.dtype
         self.module = load_module(spec, spec.dtype if spec.lora else trained_dtype)
         self.module.eval().requires_grad_(True)
-        self.backbone = Backbone(spec, self.module)
+        self.backbone = Backbone(spec, self.module, self.kernels)
         if spec.lora:
             add_adapters(spec, self.module, trained_dtype)
-        limit_kernel_cache(32 if spec.lora else 128)
         self._replace_head()
         use_fast_linear(self.module)
         if self.is_fast:
-            use_efficient_layers(self.module.get_submodule(spec.language_model), spec.text_config.hidden_act)
+            use_fused_layers(self.module.get_submodule(spec.language_model), self.kernels, spec.text_config.hidden_act)
         self.parameters: dict[str, nn.Parameter] = {}
         """The parameters that training changes, even if this copy only receives them. The rest stay as loaded."""
         self.masters: dict[str, Tensor] = {}
         """float32 weights for the optimizer: the parameters themselves, unless they are of a narrower type."""
-        self._checkpointing = False
+        self._checkpointing = self._packed = False
         if trainable:
             _cast_frozen(self.module, spec.dtype)
         self._place(trainable)
@@ -56,12 +60,14 @@ class Policy:
             self.module.requires_grad_(False)
         elif self.spec.dtype is torch.float32:
             self.masters.update(self.parameters)
-            accumulate_in_place(self.parameters.values())
+            for parameter in self.parameters.values():
+                accumulate_in_place(parameter, parameter)
         else:
             for name, parameter in self.parameters.items():
                 self.masters[name] = master = parameter.data
                 # Cast each parameter, because module.to(dtype) would also round the rotary frequencies.
                 parameter.data = master.to(self.spec.dtype)
+                accumulate_in_place(parameter, master)
                 parameter.register_post_accumulate_grad_hook(partial(_accumulate_in_float32, master))
 
     @property
@@ -81,6 +87,7 @@ class Policy:
     def load_weights(self, tensors: NamedTensors) -> None:
         """Copy tensors into the parameters, skipping any that already shares its parameter's memory."""
         self.backbone.weights_changed()
+        self.unpack_weights()
         parameters = dict(self.module.named_parameters(remove_duplicate=False))
         for name, tensor in tensors:
             if name not in parameters or parameters[name].shape != tensor.shape:
@@ -91,6 +98,18 @@ class Policy:
     def sync_from_masters(self) -> None:
         """Copy the master weights into the parameters that the model computes with."""
         self.load_weights(self.masters.items())
+
+    def pack_weights(self) -> None:
+        """On a CPU, copy the matrices into the layout that is fastest for generating, if memory is plentiful."""
+        if self.kernels.name == "cpu" and not self._packed:
+            self._packed = True
+            if is_packed(self.spec):
+                pack_weights([self.module.get_submodule(self.spec.language_model), self.module.lm_head], packed=True)
+
+    def unpack_weights(self) -> None:
+        if self._packed:
+            self._packed = False
+            pack_weights([self.module], packed=False)
 
     def tensors(self) -> list[Tensor]:
         """Every tensor that the policy keeps on its device."""
@@ -103,6 +122,11 @@ class Policy:
         self._checkpointing = True
         for layer in layers_of(self.module):
             layer.forward = partial(_checkpointed, layer.forward)
+
+
+def is_packed(spec: ModelSpec) -> bool:
+    """Whether the engine keeps a second copy of the weights while it is awake."""
+    return spec.kernels == "cpu" and spec.parameter_count * spec.dtype.itemsize < total_memory(spec.device) / 8
 
 
 def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -121,9 +145,9 @@ def _cast_frozen(module: nn.Module, dtype: torch.dtype) -> None:
 
 
 def _accumulate_in_float32(master: Tensor, parameter: Tensor) -> None:
-    assert parameter.grad is not None
-    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
-    parameter.grad = None
+    if parameter.grad is not None:  # Otherwise the layer has added to the master's gradient itself.
+        master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+        parameter.grad = None
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
 from relax_backends.config import LoraConfig, ModelConfig
-from relax_backends.hardware import choose_device, choose_dtype
+from relax_backends.hardware import choose_device, choose_dtype, choose_kernels
 from relax_backends.library_errors import as_input_error
 from relax_backends.model import file_names
 from relax_backends.model.files import NOT_A_MODEL, ModelFiles, source_of, tokenizer_source
@@ -44,6 +44,8 @@ class ModelSpec:
     feature_cache_bytes: int = 0
     adapter: PeftAdapter | None = None
     """A peft adapter on `files` that was given as the model. It is trained further, or else merged on loading."""
+    kernels: str = "reference"
+    """The form of the fast path's kernels: reference, cpu or cuda."""
 
     @property
     def name(self) -> str:
@@ -183,18 +185,20 @@ def inspect_model(config: ModelConfig, *, lora: LoraConfig | None = None, settin
     if processor is not None:
         processor.chat_template = tokenizer.chat_template
     device = choose_device(config)
+    dtype = choose_dtype(config, device)
     return ModelSpec(
         files,
         architecture,
         tokenizer,
         _stop_token_ids(sources, architecture, tokenizer),
         device,
-        choose_dtype(config, device),
+        dtype,
         processor,
         freeze_encoders=config.freeze_encoders and multimodal,
         lora=lora,
         feature_cache_bytes=int(config.feature_cache_gib * 2**30),
         adapter=adapter,
+        kernels=choose_kernels(config, device, dtype),
     )
 
 

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from relax_backends.config import TrainerConfig
-from relax_backends.hardware import has_kernels
+from relax_backends.kernels.tables import KeysAndValues, to_device
 from relax_backends.model.media_tokens import media_problem, rotary_positions
 from relax_backends.model.policy import Policy
 from relax_backends.model.prefix_tree import PrefixTree
 from relax_backends.model.spec import ModelSpec
-from relax_backends.model.tree_attention import SparseAttention, TreeAttention, to_device
 from relax_backends.trainer import packing
 from relax_backends.trainer.head import score_hidden, score_logits
 from relax_backends.trainer.offload import Offload
@@ -21,24 +20,34 @@ from relax_core import Floats, InputError, Integers, Sample
 
 
 class Prefix:
-    """Each layer's keys and values of the first `length` tokens, as [tokens, 2 x heads, head size].
+    """Each layer's keys and values of the first `length` tokens.
 
-    Later passes read `states`, which are detached leaves and so accumulate those passes' gradients.
+    Later passes read `states`, which are detached leaves. Their gradients are summed here, in float32.
     """
 
-    def __init__(self, length: int, computed: Mapping[int, Tensor]) -> None:
+    def __init__(self, length: int, computed: Mapping[int, KeysAndValues]) -> None:
         self.length = length
-        self._computed = computed
-        self.states = {
-            layer: states.detach().float().requires_grad_(states.requires_grad) for layer, states in computed.items()
-        }
+        self._gradients: dict[Tensor, Tensor] = {}
+        self.states = {layer: (self._leaf(key), self._leaf(value)) for layer, (key, value) in computed.items()}
 
     def backward(self) -> None:
         """Backpropagate the accumulated gradients to the weights, and to any shorter prefix."""
-        if gradients := {layer: states.grad for layer, states in self.states.items() if states.grad is not None}:
-            torch.autograd.backward([self._computed[layer] for layer in gradients], list(gradients.values()))
-        # Free the activations now: the caller still holds a reference.
-        self._computed, self.states = {}, {}
+        self.states = {}  # The caller still holds a reference, so free the activations here.
+        if self._gradients:
+            torch.autograd.backward(list(self._gradients), list(self._gradients.values()))
+            self._gradients.clear()
+
+    def _leaf(self, computed: Tensor) -> Tensor:
+        gradients, leaf = self._gradients, computed.detach()
+
+        def accumulate(leaf: Tensor) -> None:
+            assert leaf.grad is not None
+            gradients[computed] = gradients[computed].add_(leaf.grad) if computed in gradients else leaf.grad.float()
+            leaf.grad = None
+
+        if computed.requires_grad:
+            leaf.requires_grad_().register_post_accumulate_grad_hook(accumulate)
+        return leaf
 
 
 ROOT = Prefix(0, {})
@@ -52,8 +61,7 @@ class TorchForward:
         self._device = policy.spec.device
         self._token_budget = config.token_budget(self._device.type)
         self._max_samples = config.micro_batch_size if policy.is_fast else 1
-        self._offload = Offload(pinned=config.pinned_offload and has_kernels(self._device))
-        self._sparse = config.sparse_attention and has_kernels(self._device)
+        self._offload = Offload()
 
     @torch.no_grad()
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
@@ -85,7 +93,7 @@ class TorchForward:
                 yield part, *self._score(part, temperature, prefix)
 
     def _extend(self, prefix: Prefix, part: SharedPrefix) -> Prefix:
-        computed: dict[int, Tensor] = {}
+        computed: dict[int, KeysAndValues] = {}
         self._hidden_states(prefix, PrefixTree([input_keys(part.sample)[: part.length]]), [part.sample], computed)
         return Prefix(part.length, computed)
 
@@ -102,30 +110,25 @@ class TorchForward:
         targets = np.concatenate([sample.tokens[sample.loss_mask] for sample in samples])
         # Samples with a shared prefix repeat some (node, target) pairs, and each pair is scored only once.
         pairs, pair_of_token = np.unique(np.stack([nodes, targets]), axis=1, return_inverse=True)
-        rows = self._tensor(pairs[0] - prefix.length)
-        log_probs, entropy = self._head(hidden.index_select(0, rows), self._tensor(pairs[1]), temperature)
+        padding = (0, self._policy.kernels.padded(pairs.shape[1]) - pairs.shape[1])
+        rows, wanted = (self._tensor(np.pad(part, padding)) for part in (pairs[0] - prefix.length, pairs[1]))
+        log_probs, entropy = self._head(hidden.index_select(0, rows), wanted, temperature)
         spread = self._tensor(pair_of_token.ravel())
         return log_probs.index_select(0, spread), entropy.index_select(0, spread)
 
     def _hidden_states(
-        self, prefix: Prefix, tree: PrefixTree, samples: Sequence[Sample], kept: dict[int, Tensor] | None = None
+        self, prefix: Prefix, tree: PrefixTree, samples: Sequence[Sample], kept: dict[int, KeysAndValues] | None = None
     ) -> Tensor:
         """[nodes after the prefix, hidden] for the tree of `samples`. Keys and values are stored in `kept`."""
         spec, new = self._policy.spec, np.arange(prefix.length, len(tree))
-        attention = (
-            SparseAttention(tree, prefix.length, spec.device)
-            if self._sparse
-            else TreeAttention(tree.tiles(new), spec.device, spec.dtype)
-        )
-        key_nodes = to_device(attention.key_nodes, spec.device)
+        attention = self._policy.kernels.tree_attention(tree, prefix.length, spec.device, spec.dtype)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            states = torch.cat([key.transpose(0, 1), value.transpose(0, 1)], dim=1)
-            if prefix.length:
-                states = torch.cat([prefix.states[layer].to(states.dtype), states])
-            if kept is not None:
-                kept.setdefault(layer, states)  # Gradient checkpointing calls this again.
-            return attention(query, *states.index_select(0, key_nodes).transpose(0, 1).chunk(2))
+            earlier = prefix.states.get(layer)
+            if kept is not None and layer not in kept:  # Gradient checkpointing calls this again.
+                own = key[: len(new)], value[: len(new)]
+                kept[layer] = (torch.cat([earlier[0], own[0]]), torch.cat([earlier[1], own[1]])) if earlier else own
+            return attention(query, key, value, earlier)
 
         positions: Integers | Floats = tree.positions
         if media := [item for sample in samples for item in sample.media]:
@@ -133,7 +136,8 @@ class TorchForward:
         return self._policy.backbone.hidden_states(tree.tokens[new], positions.take(new, axis=-1), attend, media)
 
     def _head(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        return score_hidden(hidden, self._policy.module.lm_head.weight, targets, temperature)[:2]
+        scores = score_hidden(self._policy.kernels, hidden, self._policy.module.lm_head.weight, targets, temperature)
+        return scores[0], scores[1]
 
     def _score_plain(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         # Use the model's own logits, since some families scale or cap them.

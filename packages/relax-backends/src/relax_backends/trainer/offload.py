@@ -5,7 +5,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, UntypedStorage
 
+from relax_backends.hardware import host_memory_per_gpu
 from relax_core import RunError
+
+_PINNED_MARGIN = 3
 
 
 def on_accelerator(tensor: Tensor) -> bool:
@@ -18,8 +21,7 @@ class Offload:
     An offloaded tensor has no memory, and may be read only through `readable`.
     """
 
-    def __init__(self, *, pinned: bool = False) -> None:
-        self._pinned = pinned
+    def __init__(self) -> None:
         self._host_copies: dict[UntypedStorage, UntypedStorage] = {}
         self._discarded: dict[UntypedStorage, int] = {}
 
@@ -28,17 +30,22 @@ class Offload:
             raise RunError("The trainer is asleep, and can only save. Call wake() first.")
 
     def to_host(self, tensors: Iterable[Tensor]) -> None:
+        tensors = list(filter(on_accelerator, tensors))
+        # Page-locked memory is several times faster to copy to. It cannot be swapped out, and torch rounds each
+        # block of it up to a power of two, so it is used only where the host has plenty.
+        needed = sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})
+        pinned = any(tensor.is_cuda for tensor in tensors) and needed * _PINNED_MARGIN < host_memory_per_gpu()
         try:
-            for tensor in filter(on_accelerator, tensors):
+            for tensor in tensors:
                 storage = tensor.untyped_storage()
                 if storage not in self._host_copies:
-                    host = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=self._pinned).untyped_storage()
-                    host.copy_(storage, non_blocking=self._pinned)
+                    host = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=pinned).untyped_storage()
+                    host.copy_(storage, non_blocking=pinned)
                     # Freeing before the copy ends is safe, because CUDA reuses memory in stream order.
                     storage.resize_(0)
                     self._host_copies[storage] = host
         finally:
-            if self._pinned:
+            if pinned:
                 torch.cuda.synchronize()
         # Otherwise torch's allocator would keep the freed memory for this process.
         torch.cuda.empty_cache()
@@ -57,7 +64,7 @@ class Offload:
             del self._discarded[storage]
         for storage in list(self._host_copies):
             storage.resize_(self._host_copies[storage].nbytes())
-            storage.copy_(self._host_copies[storage], non_blocking=self._pinned)
+            storage.copy_(self._host_copies[storage], non_blocking=True)
             del self._host_copies[storage]
 
     def readable(self, tensor: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from relax_backends.config import TrainerConfig
+from relax_backends.hardware import release_memory
 from relax_backends.model.policy import Policy
 from relax_core import RunError
 
@@ -75,6 +76,9 @@ class Optimizer:
         rate = learning_rate(self.config, self.updates, self.total_updates)
         for group in self._optimizer.param_groups:
             group["lr"] = rate
+        if self.config.optimizer == "adam" and not self._optimizer.state:
+            # Adam's state would otherwise be scattered over the activations' blocks, which could then never be freed.
+            release_memory(self.policy.spec.device)
         self._optimizer.step()
         self.policy.sync_from_masters()
         self.updates += 1

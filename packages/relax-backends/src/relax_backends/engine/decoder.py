@@ -1,0 +1,96 @@
+"""A decode step, from the jobs' last tokens to their next ones. The host's work does not grow with the context."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from relax_backends.engine.decode_graphs import DecodeGraphs
+from relax_backends.engine.page_table import PageTable
+from relax_backends.engine.sampler import ranked_tokens, read_tokens, sample, sampling_settings
+from relax_backends.engine.scheduler import Job
+from relax_backends.kernels.tables import TILE_HEADER, DecodeTables, KvCache, tile_members, to_device
+from relax_backends.model.policy import Policy
+
+
+class Decoder:
+    def __init__(self, policy: Policy, cache: KvCache, page_table: PageTable) -> None:
+        self._policy, self._cache, self._page_table = policy, cache, page_table
+        config = policy.spec.text_config
+        self._vocabulary, self._members = config.vocab_size, tile_members(config.num_attention_heads, cache.heads)
+        self._graphs = None
+        if policy.kernels.has_graphs:
+            self._graphs = DecodeGraphs(policy, self._run, partial(self._inputs, []), page_table.spare_row)
+
+    def step(self, jobs: Sequence[Job]) -> list[tuple[int, float]]:
+        """Each job's next token and its log-prob."""
+        inputs = self._inputs(jobs, self._graphs.batch_size(len(jobs)) if self._graphs else 0)
+        ranked = ranked_tokens(inputs[-1], self._vocabulary)
+        if self._graphs:
+            return read_tokens(self._graphs.replay(inputs, ranked), len(jobs))
+        return read_tokens(
+            self._run([to_device(part, self._policy.spec.device) for part in inputs], ranked), len(jobs)
+        )
+
+    def _inputs(self, jobs: Sequence[Job], size: int) -> list[NDArray[Any]]:
+        """The arrays that `_run` takes. With a `size`, their shapes depend on nothing else."""
+        table, discard = self._page_table, self._cache.discard_slot
+        width = table.slots.shape[1]
+        # Jobs with identical tokens share their last slot, and are decoded as one row until they diverge.
+        row_of_slot: dict[int, int] = {}
+        rows: list[Job] = []
+        by_job = []
+        for job in jobs:
+            row = row_of_slot.setdefault(slot := job.slots[-1], len(rows))
+            if row == len(rows):
+                rows.append(job)
+            by_job.append((table.rows[job] * width + len(job.slots) - 1, slot, row))
+        own, shared = self._tiles(rows)
+        by_row = [(job.tokens[-1], job.slots[-1] if job.cached < len(job.tokens) else discard) for job in rows]
+        positions = [len(job.tokens) - 1 + job.position_shift for job in rows]
+        # A row of padding writes to the discard slot, and attends to that alone.
+        own += [[table.spare_row, 0, 1, row] for row in range(len(rows), size)]
+        shared += [[0] * TILE_HEADER + [-1] * self._members] * (size // 2 - len(shared))
+        by_row += [(0, discard)] * (size - len(rows))
+        by_job += [(table.spare_row * width, discard, 0)] * (size - len(jobs))
+        return [
+            np.ascontiguousarray(np.array(by_row).T),
+            np.array(positions + [0] * (size - len(rows)), dtype=np.float32),
+            np.array(own, dtype=np.int32),
+            np.array(shared, dtype=np.int32).reshape(-1, TILE_HEADER + self._members),
+            np.ascontiguousarray(np.array(by_job).T),
+            sampling_settings(jobs, self._vocabulary, len(by_job)),
+        ]
+
+    def _tiles(self, rows: Sequence[Job]) -> tuple[list[list[int]], list[list[int]]]:
+        """The `DecodeTables`' own and shared tiles."""
+        own = [[self._page_table.rows[job], 0, len(job.slots), row] for row, job in enumerate(rows)]
+        rows_by_prompt: dict[int, list[int]] = {}
+        for row, job in enumerate(rows):
+            rows_by_prompt.setdefault(job.slots[job.prompt_length - 1], []).append(row)
+        shared = []
+        for group in rows_by_prompt.values():
+            length = rows[group[0]].prompt_length
+            # A last row that would be alone in its tile reads the prompt by itself.
+            for start in range(0, len(group) - 1, self._members):
+                members = group[start : start + self._members]
+                shared.append([own[members[0]][0], 0, length, *members, *[-1] * (self._members - len(members))])
+                for row in members:
+                    own[row][1] = length
+        return own, shared
+
+    def _run(self, inputs: Sequence[Tensor], ranked: int) -> Tensor:
+        (tokens, write_slots), positions, own, shared, (cells, new_slots, row_of_job), settings = inputs
+        policy, kernels, cache = self._policy, self._policy.kernels, self._cache
+        tables = DecodeTables(self._page_table.slots, own, shared)
+        tables.page_table.view(-1).index_copy_(0, cells, new_slots.int())
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            kernels.store(key, value, cache, layer, write_slots)
+            return kernels.decode_attention(query, cache, layer, tables)
+
+        logits = policy.module.lm_head(policy.backbone.run(tokens, positions, attend))
+        return sample(kernels, logits, row_of_job, settings, ranked)

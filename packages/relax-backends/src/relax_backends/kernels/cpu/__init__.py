@@ -1,0 +1,1 @@
+"""The float32 kernels for CPUs, compiled with numba."""
