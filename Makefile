@@ -11,7 +11,7 @@ DEVICE ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null),cuda,cpu)
 # Runs a command in a network namespace that has only loopback.
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' -
 
-.PHONY: setup backends quickstart quickstart-swarm dist test test-ray test-backends test-learning test-dist test-oldest lint format lock
+.PHONY: setup backends quickstart quickstart-swarm dist test test-ray test-backends test-learning test-dist test-oldest gpu-check lint format lock
 
 setup: $(UV)
 	$(UV) sync --group dev --compile-bytecode
@@ -56,6 +56,10 @@ test-ray: setup
 # One at a time: beside other work on two cores, SGLang's prefill and decode servers stall.
 test-backends: backends
 	$(OFFLINE) .backends/megatron/bin/python -m pytest --backends tests/contracts tests/backends
+
+# With no network and nothing installed: it uses .venv if there is one, else python3, or the PYTHON given.
+gpu-check:
+	PYTHON=$(PYTHON) scripts/gpu_check.sh
 
 lint: setup
 	$(RUN) ruff check

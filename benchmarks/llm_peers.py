@@ -1,14 +1,15 @@
 """GRPO as others run it: TRL's trainer, and a plain transformers loop for machines without TRL."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from importlib.util import find_spec
 from tempfile import TemporaryDirectory
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 
-from llm_limit import now
 from llm_workloads import GROUP, Setup, Workload
+from relax_backends.doctor.limits import now
 
 Reward = Callable[[list[str], list[str]], list[float]]
 """Questions and their responses to rewards."""
@@ -46,6 +47,7 @@ def train_with_trl(
             gradient_accumulation_steps=work.prompts_a_step * GROUP // micro_batch,
             num_generations=GROUP,
             max_completion_length=work.new_tokens,
+            generation_kwargs={"min_new_tokens": work.new_tokens} if work.ignores_eos else None,
             max_steps=work.steps,
             learning_rate=lr,
             lr_scheduler_type="constant",
@@ -68,6 +70,7 @@ def train_plainly(
 ) -> None:
     """`generate`, then padded micro-batches with logits for the responses alone. Weights are float32, as ours are."""
     torch.manual_seed(seed)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would build a plan for each length of the cache.
     model = AutoModelForCausalLM.from_pretrained(setup.model, dtype=torch.float32).to(setup.device)
     tokenizer = AutoTokenizer.from_pretrained(setup.model)
     optimizer = torch.optim.AdamW(model.parameters(), lr, weight_decay=0, fused=True)
@@ -76,8 +79,7 @@ def train_plainly(
         began = now()
         questions = [text for text in work.questions[start : start + work.prompts_a_step] for _ in range(GROUP)]
         prompts = padded_prompts(tokenizer, questions).to(setup.device)
-        with narrow:
-            tokens = model.generate(**prompts, **sampling(work.new_tokens), pad_token_id=tokenizer.pad_token_id)
+        tokens = generate(model, prompts, work, setup, tokenizer.pad_token_id)
         responses = tokens[:, prompts.input_ids.shape[1] :]
         ends = responses == tokenizer.eos_token_id
         sampled = ends.cumsum(1) - ends.long() == 0
@@ -97,6 +99,21 @@ def train_plainly(
         optimizer.zero_grad()
         if after_step(model, now() - began, int(prompts.attention_mask.sum()), int(sampled.sum())):
             return
+
+
+def generate(model, prompts, work: Workload, setup: Setup, pad: int) -> torch.Tensor:
+    """On a GPU, from a bfloat16 copy of the model, in as few equal batches as have room for their cache."""
+    settings = sampling(work.new_tokens) | {"pad_token_id": pad, "min_new_tokens": work.new_tokens * work.ignores_eos}
+    if setup.device == "cpu":
+        return model.generate(**prompts, **settings)
+    model, config = deepcopy(model).bfloat16(), model.config
+    rows, length = prompts.input_ids.shape[0], prompts.input_ids.shape[1] + work.new_tokens
+    needed = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * rows * length
+    torch.cuda.empty_cache()
+    batches = 1 + int(needed / (0.75 * torch.cuda.mem_get_info()[0]))
+    parts = zip(prompts.input_ids.chunk(batches), prompts.attention_mask.chunk(batches), strict=True)
+    outputs = [model.generate(tokens, attention_mask=mask, **settings) for tokens, mask in parts]
+    return torch.cat([torch.nn.functional.pad(part, (0, length - part.shape[1]), value=pad) for part in outputs])
 
 
 def padded_prompts(tokenizer, questions: list[str]):

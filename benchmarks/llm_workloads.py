@@ -16,16 +16,6 @@ from relax_rollout.data.tasks import generate_rows
 GROUP = 8
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANDOM_MODEL = "random-qwen3"
-_QWEN3_06B = {
-    "vocab_size": 151_936,
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "tie_word_embeddings": True,
-}
 
 
 @dataclass(frozen=True)
@@ -45,6 +35,8 @@ class Workload:
     questions: list[str]
     prompts_a_step: int
     new_tokens: int
+    ignores_eos: bool = False
+    """Every response then has `new_tokens`, so both sides do the same work."""
 
     @property
     def steps(self) -> int:
@@ -55,9 +47,11 @@ def parser_with_model(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument(
-        "--model", help=f"Unset: {SMALL_MODEL}, or on a GPU {RANDOM_MODEL}, which has Qwen3-0.6B's shape."
+        "--model", help=f"Unset: {SMALL_MODEL}, or on a GPU {RANDOM_MODEL}, which has Qwen3-1.7B's shape."
     )
-    parser.add_argument("--settings", type=json.loads, default={}, help="""For our side: '{"cuda_graphs": true}'.""")
+    parser.add_argument(
+        "--settings", type=json.loads, default={}, help="""For our side: '{"kernels": "reference"}'."""
+    )
     return parser
 
 
@@ -66,7 +60,7 @@ def setup_of(args: argparse.Namespace) -> Iterator[Setup]:
     model = args.model or (SMALL_MODEL if args.device == "cpu" else RANDOM_MODEL)
     with TemporaryDirectory() as folder:
         if model == RANDOM_MODEL:
-            model = alone(save_random_model, folder, _QWEN3_06B)
+            model = alone(save_random_model, folder, None, args.device)
         yield Setup(model, args.device, args.settings)
 
 
@@ -76,18 +70,14 @@ def alone(function: Callable, *args):
         return process.submit(function, *args).result()
 
 
-def save_random_model(folder: str, shape: dict) -> str:
+def save_random_model(folder: str, shape: dict | None, device: str = "cpu") -> str:
     """A Qwen3 with random weights, and a tokenizer trained on the built-in tasks."""
     import torch
-    from transformers import Qwen2Tokenizer, Qwen3Config, Qwen3ForCausalLM
+
+    from relax_backends.doctor import random_model
 
     texts = [row["input"] for task in ("sums", "last-digit") for row in generate_rows(task)]
-    tokenizer = Qwen2Tokenizer().train_new_from_iterator(texts, 512, show_progress=False)
-    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
-    tokenizer.save_pretrained(folder)
-    torch.manual_seed(0)
-    Qwen3ForCausalLM(Qwen3Config(**shape, eos_token_id=tokenizer.eos_token_id)).save_pretrained(folder)
-    return folder
+    return random_model.save_random_model(Path(folder), shape or random_model.QWEN3_1_7B, torch.device(device), texts)
 
 
 def sums(count: int) -> list[str]:

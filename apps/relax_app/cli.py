@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from relax_app.api import run
 from relax_app.config import TrainConfig
+from relax_app.doctor import doctor_command
 from relax_app.layering import compose, is_beyond_the_schema
 from relax_app.report import headline, redraw
 from relax_app.status import describe_run
@@ -16,6 +17,7 @@ from runkit import Layer, home_expanded, parse_flags, printed, report_command, r
 _RELAUNCHED = "RELAX_RELAUNCHED"
 _DESCRIPTION = (
     "RL post-training for language models. Without --config or --prompt-data it runs the quickstart. "
+    "`train-llm doctor` checks this machine, "
     "`train-llm status RUN` shows what a run is doing, and `train-llm report RUN...` redraws and compares reports."
 )
 
@@ -34,6 +36,8 @@ def _run(argv: Sequence[str]) -> int:
     if argv and argv[0] == "report":
         report_command(argv[1:], prog="train-llm", own_setting="hf_checkpoint", redraw=redraw, headline=headline)
         return 0
+    if argv and argv[0] == "doctor":
+        return doctor_command(argv[1:])
     flags = parse_flags(
         TrainConfig, argv, prog="train-llm", description=_DESCRIPTION, also_accepts=is_beyond_the_schema
     )

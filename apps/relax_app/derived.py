@@ -14,10 +14,13 @@ from runkit import Layer, resolve
 
 # The plan works these out, from the model and its chat template.
 FROM_THE_MODEL = frozenset(
-    {"lora_rank", "lora_alpha", "adapter_base", "rollout_max_response_len", "rollout_stop_token_ids", "rollout_stop"}
+    {
+        *("lora_rank", "lora_alpha", "adapter_base", "use_tis"),
+        *("rollout_max_response_len", "rollout_stop_token_ids", "rollout_stop"),
+    }
 )
 DERIVED = FROM_THE_MODEL.union(
-    ["use_tis", "lr", "offload_train", "prompt_data", "chat_template_date"],
+    ["lr", "offload_train", "prompt_data", "chat_template_date"],
     *(algorithm.defaults for algorithm in BUILT_IN.values()),
 )
 

@@ -14,7 +14,7 @@ from relax_app.foreign_flags import is_foreign, translated
 from relax_app.grid import set_by_every_arm, varied_keys, with_absolute_arms
 from relax_app.unused_settings import refuse_unused
 from relax_backends import ROLLOUT_BACKENDS, TRAIN_BACKENDS
-from relax_core import absolute_function, absolute_module
+from relax_core import InputError, absolute_function, absolute_module
 from relax_rollout import EMPTY, AgentConfig, DataConfig, RewardConfig
 from runkit import Layer, home_expanded, read_config, require_variables, resolve, resumed_config, with_chosen
 
@@ -37,10 +37,13 @@ _FUNCTIONS = ("custom_rm_path", "dynamic_sampling_filter_path", "on_unhealthy")
 # Unknown keys with these prefixes are passed to that library, through megatron_options or sglang_options.
 _PASSED_THROUGH = ("megatron_", "sglang_")
 _TRAINING_ADDRESSES = {"opd_teacher_url", "ray_address", "bus_options"}
+# Runs of 0.1.0 stored these switches.
+_RETIRED = {"cuda_graphs", "sparse_attention", "pinned_offload"}
 # A flag that changes one of these may leave a file's other settings with nothing to act on.
 FILE_PREMISES = {
     *("hf_checkpoint", "lora_rank", "prompt_data", "eval_prompt_data", "eval_only", "rm_type", "custom_rm_path"),
     *("device", "resource", "train_backend", "rollout_backend", "sglang_urls", "tensor_model_parallel_size"),
+    *("dtype", "use_tis", "max_staleness", "use_rollout_logprobs"),
 }
 # These say what this invocation does, and are not stored with the run.
 INVOCATION = ("save", "load", "overwrite", "save_hf", "checkpoint", "eval_only", "export_only", "dry_run")
@@ -48,19 +51,20 @@ INVOCATION = ("save", "load", "overwrite", "save_hf", "checkpoint", "eval_only",
 
 def is_beyond_the_schema(name: str) -> bool:
     """Whether `compose` handles a setting of this name although the schema lacks it."""
-    return name.startswith(_PASSED_THROUGH) or is_foreign(name)
+    return name.startswith(_PASSED_THROUGH) or is_foreign(name) or name in _RETIRED
 
 
 def compose(file: Path | Layer | None, given: Layer, *, strict: bool = True) -> TrainConfig:
     """If `strict`, a chosen setting that has no effect is refused, and so is a secret that is missing."""
     layers = [read_config(home_expanded(file)) if isinstance(file, Path) else file, given] if file else [given]
+    layers = list(map(without_retired, layers))
     # Another trainer's script may hold settings that do nothing, there or here.
     written_elsewhere = {str(QUICKSTART), *(layer.origin for layer in layers if any(map(is_foreign, layer.values)))}
     layers = [translated(layer, _merged(layers)) for layer in layers]
     stated = _merged(layers)
     # A sweep's own config must be valid too, so it borrows the required settings that it leaves to the grid.
     from_grid = {key: value for key, value in set_by_every_arm(stated.get("grid")).items() if key in _REQUIRED}
-    stored = read_config(path) if (path := resumed_config(stated)) else None
+    stored = without_retired(read_config(path)) if (path := resumed_config(stated)) else None
     if stored:
         layers.insert(0, stored)
     elif not file and not _is_own_job(from_grid | stated):
@@ -117,6 +121,12 @@ def _inherited(config: TrainConfig, layers: list[Layer], written_elsewhere: set[
         if changes_nothing or layer.run_format or layer.origin in written_elsewhere:
             names.add(name)
     return names
+
+
+def without_retired(layer: Layer) -> Layer:
+    if (named := sorted(_RETIRED & layer.values.keys())) and not layer.run_format:
+        raise InputError(f"{layer.origin}: leave out {named[0]}. A GPU does that by default.")
+    return layer.without(_RETIRED)
 
 
 def _is_own_job(stated: dict[str, Any]) -> bool:

@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from relax_app.config import TrainConfig
 from relax_app.diagnosis import diagnose
+from relax_app.layering import without_retired
 from relax_app.sample_rows import shown_rows
 from relax_app.scores import eval_names
 from runkit import CONFIG, SavedRun, Section, read_config, read_preview, read_samples, resolve, table, write_report
@@ -52,7 +53,7 @@ def redraw(run: SavedRun) -> list[str]:
     from relax_app.sweep import LlmSweep  # It brings in torch.
 
     app = LlmSweep()
-    runs = runs_of(app, resolve(TrainConfig, read_config(run.path / CONFIG)))
+    runs = runs_of(app, resolve(TrainConfig, without_retired(read_config(run.path / CONFIG))))
     write_sweep_report(app, run.path, runs, Results(run.path))
     return []
 

@@ -49,7 +49,7 @@ class LlmSweep(SweepApp[TrainConfig]):
     fixed = INVOCATION
     incidental = (
         *("device", "save_interval", "keep_checkpoints"),
-        *("max_tokens_per_gpu", "gradient_checkpointing", "kv_cache_gib"),
+        *("max_tokens_per_gpu", "gradient_checkpointing", "kv_cache_gib", "kernels"),
         *("ray_address", "service_host", "service_port", "sglang_urls", "sglang_python", "megatron_python"),
     )
 

@@ -62,6 +62,8 @@ def refuse_unused_with_model(config: TrainConfig, reasons: Mapping[str, str]) ->
     """Check what only the plan can tell. `reasons` says why each of some settings has no effect."""
     if not config.lora_rank:  # An adapter given as the model sets the rank, so the settings alone cannot tell.
         reasons = {**reasons, **dict.fromkeys(LoraConfig.model_fields, "it needs --lora-rank, such as 16")}
+    if not config.use_tis and config.advantage_estimator in BUILT_IN:  # A run in bfloat16 turns it on.
+        reasons = {**reasons, **dict.fromkeys(["tis_clip", "tis_clip_low"], "it needs --use-tis")}
     messages = {name: f"{name} has no effect: {reasons[name].rstrip('.')}." for name in _changed(config, reasons)}
     refused = {name: message for name, message in messages.items() if name in config.chosen_for_this_run}
     _report(refused, messages if config.trains else {})
@@ -144,9 +146,6 @@ def _in_the_objective(config: TrainConfig) -> Iterator[_Unused]:
         yield _Unused(["sapo_tau_pos", "sapo_tau_neg"], "needs --advantage-estimator sapo.", algorithm)
     if name == "ppo":
         yield _Unused(["disable_grpo_std_normalization"], "has no effect, as ppo has no group baseline.", algorithm)
-    if not config.use_tis:
-        causes = ["use_tis", "max_staleness", "use_rollout_logprobs"]
-        yield _Unused(["tis_clip", "tis_clip_low"], "needs --use-tis.", causes)
     if not config.overlong_penalty_factor:
         causes = ["overlong_penalty_factor", *algorithm]
         yield _Unused(["overlong_buffer_len"], "needs --overlong-penalty-factor.", causes)

@@ -13,9 +13,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 
 from relax_backends import EmbeddedEngine, EngineConfig, Policy, TorchTrainer, TrainerConfig
-from relax_backends.engine.kv_pool import KvPool
 from relax_backends.engine.requests import finish_status, new_job
 from relax_backends.hardware import GIB
+from relax_backends.kernels.tables import KvCache
 from relax_core import InputError, Request, RunError, SamplingParams, Status
 from tiny_models import FAMILIES, VOCAB_SIZE, reference_log_probs, shared_reference
 
@@ -66,14 +66,15 @@ def spec_of(spec_of):
 @pytest.fixture(autouse=True)
 def _poison_unwritten_slots(monkeypatch):
     """A slot that is read before it is written gives NaN, whatever the allocator left there."""
-    create = KvPool.__init__
+    allocate = KvCache.allocate
 
-    def poisoned(pool, *args):
-        create(pool, *args)
-        for layer in pool._layers:
-            layer.fill_(torch.nan)
+    def poisoned(cache, capacity):
+        allocate(cache, capacity)
+        for keys, values in cache.layers:
+            keys.fill_(torch.nan)
+            values.fill_(torch.nan)
 
-    monkeypatch.setattr(KvPool, "__init__", poisoned)
+    monkeypatch.setattr(KvCache, "allocate", poisoned)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gemma2", "mamba"])
@@ -123,19 +124,32 @@ def test_engine_offload_keeps_every_parameter_and_buffer(spec_of, device, sample
     asyncio.run(scenario())
 
 
-@pytest.mark.parametrize("chunk_bytes", [1, 1000])
-def test_engine_reads_long_responses_in_chunks(spec_of, generate, sample_of, monkeypatch, chunk_bytes):
-    monkeypatch.setattr("relax_backends.engine.kv_pool._CHUNK_BYTES", chunk_bytes)
-    policy = Policy(spec_of("qwen3"), trainable=True)
+@pytest.mark.parametrize("elements", [1, 1000])
+def test_engine_reference_kernels_read_the_cache_in_chunks(
+    spec_of, device, generate, sample_of, monkeypatch, elements
+):
+    monkeypatch.setattr("relax_backends.kernels.reference._GATHERED_ELEMENTS", elements)
+    policy = Policy(replace(spec_of("qwen3", device=device), kernels="reference"), trainable=True)
     requests = [ask(seed, PROMPT[: 5 + seed % 2]) for seed in range(5)]
     results = generate(engine_of(policy), requests)
     assert largest_gap(TorchTrainer(policy, TrainerConfig()), sample_of, requests, results) < 1e-4
 
 
+def test_engine_prefills_a_long_prompt_in_chunks_between_decode_steps(spec_of, device, generate, watch_tokens):
+    policy, rng = Policy(spec := spec_of(device=device)), random.Random(0)
+    passes, long = watch_tokens(policy), rng.choices(range(VOCAB_SIZE), k=50)
+    requests = [ask(0, new=5), ask(1, long, new=2), ask(2, long, new=2)]
+    for request, result in zip(requests, generate(engine_of(policy, max_prefill_tokens=20), requests), strict=True):
+        expected, _ = reference_log_probs(shared_reference(Path(spec.name)), request.tokens + result.tokens)
+        assert result.log_probs == pytest.approx(expected[len(request.tokens) - 1 :].tolist(), abs=1e-4)
+    if device == "cpu":  # A GPU pads its passes.
+        assert passes == [20, 1, 20, 1, 17, 3, 1]
+
+
 def test_engine_sleep_frees_the_cache(spec_of, generate):
     engine = engine_of(Policy(spec_of()))
     generate(engine, [ask(new=2)])
-    pool = weakref.ref(engine._runner._pool)
+    pool = weakref.ref(engine._runner._cache.layers[0][0])
     asyncio.run(engine.sleep())
     assert pool() is None
 

@@ -5,29 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention import flex_attention
 
+from gradients import Weighted, assert_same_gradient, packed_gradient, reference_gradient
 from relax_backends import Policy, TorchTrainer, TrainerConfig
 from relax_backends.model.prefix_tree import PrefixTree
-from relax_backends.model.tree_attention import visible_blocks
-from relax_backends.trainer import forward, head
+from relax_backends.trainer import head
 from relax_core import AlgorithmConfig
 from relax_core.algorithms.objective import StepLoss
 from tiny_models import FAMILIES, VOCAB_SIZE, reference_log_probs, shared_reference
-
-
-class Weighted:
-    """Every token has a weight of its own, so a log-prob in the wrong place changes the gradient."""
-
-    def __init__(self, samples, temperature=0.7, on_log_probs=1.0, on_entropy=0.3):
-        random = np.random.default_rng(0)
-        self.weights = {sample: random.normal(size=sample.response_length) for sample in samples}
-        self.temperature, self.coefficients = temperature, (on_log_probs, on_entropy)
-
-    def __call__(self, samples, log_probs, entropy):
-        weights = torch.tensor(np.concatenate([self.weights[sample] for sample in samples])).to(log_probs)
-        terms = zip(self.coefficients, (log_probs, entropy), strict=True)
-        return sum(scale * (weights * values).sum() for scale, values in terms if scale), {}
 
 
 @pytest.fixture
@@ -44,30 +29,6 @@ def forest(sample_of):
         sample_of(prompt, first[:9]),
         sample_of(prompt + first[:5], first[5:12]),
     ]
-
-
-def reference_gradient(spec, samples, loss):
-    model = shared_reference(Path(spec.name))
-    model.zero_grad()
-    for sample in samples:
-        log_probs, distributions = reference_log_probs(model, sample.tokens, loss.temperature)
-        entropy = -(distributions.exp() * distributions).sum(-1)
-        loss([sample], log_probs[sample.loss_mask[1:]], entropy[sample.loss_mask[1:]])[0].backward()
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
-
-
-def packed_gradient(policy, samples, loss, **settings):
-    TorchTrainer(policy, TrainerConfig(**settings)).backward(samples, loss)
-    gradient = {name: master.grad.cpu() for name, master in policy.masters.items()}
-    for master in policy.masters.values():
-        master.grad = None
-    return gradient
-
-
-def assert_same_gradient(actual, expected, tolerance=2e-4):
-    assert actual.keys() == expected.keys()
-    for name, gradient in expected.items():
-        assert (actual[name] - gradient).norm() < tolerance * gradient.norm(), name
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gemma2", "mamba"])
@@ -181,27 +142,17 @@ def test_forward_leaves_the_padding_row_without_a_lookup_gradient(spec_of, sampl
     assert not actual["model.embed_tokens.weight"][7].any()
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-@pytest.mark.parametrize("budget", [48, 768])
-def test_forward_sparse_attention_gives_the_unpacked_gradient(spec_of, device, instructed, budget, monkeypatch):
-    monkeypatch.setattr(forward, "has_kernels", lambda _: True)
-    # On a CPU torch runs its reference form, whose backward pass works although this check refuses it.
-    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    spec, loss = spec_of("qwen3", device=device), Weighted(instructed)
-    monkeypatch.delattr(forward, "TreeAttention")  # The dense attention would give the same gradient.
-    policy = Policy(spec, trainable=True)
-    actual = packed_gradient(policy, instructed, loss, sparse_attention=True, max_tokens_per_gpu=budget)
-    assert_same_gradient(actual, reference_gradient(spec, instructed, loss))
-
-
 @pytest.mark.parametrize("first", [0, 21])
-def test_sparse_blocks_cover_exactly_the_ancestors(instructed, first):
+def test_block_lists_cover_exactly_the_ancestors(instructed, first):
+    block_lists = pytest.importorskip("relax_backends.kernels.cuda.tree_attention").block_lists
     tree = PrefixTree([sample.tokens for sample in instructed[:-1]])
+    size = len(tree) // 8 * 8
     sees = np.zeros((len(tree), len(tree)), dtype=bool)
     for path in tree.paths:
         sees[np.ix_(path, path)] |= np.tri(len(path), dtype=bool)
-    touched, whole = visible_blocks(tree, first, 8)
-    for (row, column), is_touched in np.ndenumerate(touched):
-        block = sees[first + 8 * row :, 8 * column :][:8, :8]
-        assert is_touched == block.any()
-        assert whole[row, column] == (block.all() and block.shape == (8, 8))
+    queries = np.arange(first, size)[::2][: (size - first) // 16 * 8]
+    listed, offsets = block_lists(queries, tree.end[:size], 8)
+    for index, blocks in enumerate(sees[queries, :size].reshape(-1, 8, size // 8, 8)):
+        whole, partial = (listed[offsets[2 * index + kind] : offsets[2 * index + kind + 1]] for kind in (0, 1))
+        assert whole.tolist() == np.flatnonzero(blocks.all(axis=(0, 2))).tolist()
+        assert sorted([*whole, *partial]) == np.flatnonzero(blocks.any(axis=(0, 2))).tolist()

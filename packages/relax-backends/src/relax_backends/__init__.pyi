@@ -7,6 +7,8 @@ from .config import EngineConfig as EngineConfig
 from .config import LoraConfig as LoraConfig
 from .config import ModelConfig as ModelConfig
 from .config import TrainerConfig as TrainerConfig
+from .doctor.checkup import diagnose as diagnose
+from .doctor.config import DoctorConfig as DoctorConfig
 from .engine.engine import EmbeddedEngine as EmbeddedEngine
 from .megatron.config import MegatronConfig as MegatronConfig
 from .model.files import holds_a_model as holds_a_model

@@ -24,6 +24,14 @@ class BackendConfig(ModelConfig, JobConfig, TrainerConfig, LoraConfig, EngineCon
         implied = engines.implied_defaults(given) if engines else {}
         return implied | ({"lr": LORA_LR} if given.get("lora_rank") else {}) | later
 
+    def with_model_defaults(self, model: Any) -> Self:
+        """In bfloat16 the engine's and the trainer's log-probs differ enough to bias the gradient, so correct it."""
+        # The driver of a run on Ray reads the model on its CPU.
+        on_gpus = any(gpus for _, gpus in (self.resource or {}).values())
+        rounds = model.dtype.itemsize < 4 or (on_gpus and self.dtype == "auto")
+        is_open = self.trains and not self.use_rollout_logprobs and "use_tis" not in self.model_fields_set
+        return self.with_derived(use_tis=True) if rounds and is_open else self
+
     @property
     def trainer(self) -> TrainBackend:
         return TRAIN_BACKENDS[self.train_backend]

@@ -32,6 +32,10 @@ class JobConfig(RolloutConfig, AlgorithmConfig, EvalConfig, ClusterConfig):
         algorithm = get_algorithm(given.get("advantage_estimator", "grpo"), given.get("plugins", ()))
         return implied | dict(algorithm.defaults)
 
+    def with_model_defaults(self, model: Any) -> Self:
+        """This config with the defaults that follow from the policy's spec."""
+        return self
+
     @property
     def trains(self) -> bool:
         """An application overrides it for a job that only evaluates."""

@@ -25,7 +25,7 @@ _THINKING = ("<think>", "</think>", "[THINK]", "<|channel|>analysis")
 class Task:
     """Implements `relax_core.Task`. It reads and checks all the data, and loads no weights.
 
-    `reward` is `[async] fn(sample)` or `fn(args, sample)`. A `resumed` run keeps the response limit that it has.
+    `reward` is `[async] fn(sample)` or `fn(args, sample)`. A `resumed` run keeps the defaults that it has.
     """
 
     def __init__(
@@ -38,6 +38,7 @@ class Task:
     ) -> None:
         model = models.spec("actor")
         config = with_template_defaults(config, model.tokenizer.chat_template, resumed=resumed)
+        config = config if resumed else config.with_model_defaults(model)
         for kind, key in config.multimodal_keys.items():
             if key and (refusal := model.media_refusal(kind)):
                 raise InputError(f"multimodal_keys: {refusal}.")

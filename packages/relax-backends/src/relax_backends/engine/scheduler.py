@@ -57,7 +57,7 @@ class Batch:
 class Scheduler:
     """First come, first served. When the cache is full the newest job is pre-empted, and recomputed later.
 
-    With `chunked`, a prompt that exceeds the step's prefill budget is spread over several steps. Otherwise it goes alone.
+    With `chunked`, a prompt that exceeds the step's prefill budget is spread over several. Otherwise it goes alone.
     """
 
     def __init__(self, cache_tokens: int, max_running: int, max_prefill_tokens: int, *, chunked: bool = True) -> None:

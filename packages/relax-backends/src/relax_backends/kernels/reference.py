@@ -80,7 +80,7 @@ class Kernels:
         return result.scatter_add_(1, targets[:, None], on_log_prob).to(logits.dtype)
 
     def draw(self, logits: Tensor, rows: Tensor, temperatures: Tensor, draws: Tensor) -> Tensor:
-        """[2, draws] in float32: the token at which a row's cumulative distribution reaches each draw, and its log-prob.
+        """[2, draws] in float32: the token where a row's cumulative distribution reaches a draw, and its log-prob.
 
         `rows` say which row of `logits` each draw is from. A temperature of 0 is greedy, with unscaled log-probs.
         """

@@ -54,7 +54,8 @@ class AlgorithmConfig(Settings):
     use_rollout_logprobs: bool = False
     """Take the engine's log-probs as the old policy's instead of the trainer's own."""
     use_tis: bool = False
-    """Truncated importance sampling: correct for the gap between engine and trainer."""
+    """Truncated importance sampling: correct for the gap between engine and trainer. On in bfloat16, and with
+    --max-staleness."""
     tis_clip: float = Field(2.0, gt=0)
     """The largest importance weight."""
     tis_clip_low: float = Field(0.0, ge=0)

@@ -30,5 +30,5 @@ def head_constants(heads: int, key_heads: int, size: int) -> dict[str, Any]:
 
 
 def key_block(size: int, itemsize: int) -> int:
-    """How many keys an attention kernel reads at once, so that it fits in the 99 KiB of a small GPU's shared memory."""
+    """How many keys an attention kernel reads at once, to fit the 99 KiB of a small GPU's shared memory."""
     return min(64, max(MIN_DOT_SIZE, 2**14 // (power_of_two(size) * itemsize)))

@@ -188,7 +188,7 @@ def query_gradient_kernel(
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """Walks the blocks as `forward_kernel` does. It also writes `delta`, each output's dot product with its gradient."""
+    """Walks the blocks as `forward_kernel` does. It also writes `delta`: each output times its gradient."""
     index, head = tl.program_id(0), tl.program_id(1)
     key_head, within, everyone = head // (heads // key_heads), tl.arange(0, block), tl.full([block], 1, tl.int1)
     own = index * block + within
