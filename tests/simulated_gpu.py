@@ -8,6 +8,7 @@ import weakref
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -20,7 +21,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 from relax_backends.kernels import loading
 from relax_backends.kernels.cuda.kernels import CudaKernels
 from relax_backends.kernels.graphs import Graphs
-from relax_backends.model import policy
+from relax_backends.model import adapters, policy
 
 aten = torch.ops.aten
 META = torch.device("meta")
@@ -65,6 +66,7 @@ class SimulatedGpu(TorchDispatchMode):
         monkeypatch.setattr(Graphs, "capture", lambda _, run: self._capture(run))
         monkeypatch.setattr(loading, "_checked", lambda *_: CudaKernels())
         monkeypatch.setattr(policy, "load_module", _without_weights)
+        monkeypatch.setattr(policy, "add_adapters", _add_adapters_without_weights)
         # On meta tensors torch composes these of smaller operations. On a GPU each is one.
         monkeypatch.setattr(CudaKernels, "norm", lambda _, x, *__: (x.new_empty(x.shape), x[..., :1].float()))
         monkeypatch.setattr(CudaKernels, "norm_backward", lambda _, grad, x, weight, __: (x.clone(), weight.clone()))
@@ -102,8 +104,8 @@ class SimulatedGpu(TorchDispatchMode):
         self.peak = max(self.peak, self.in_use)
 
     def _launch(self, kernel, *args, grid, warmup, **kwargs):
-        _, specialization, options = _binder(kernel, 90)[1](*args, **kwargs)
-        self.compiled.setdefault((kernel.__name__, str(specialization), str(options)), (kernel, args, kwargs))
+        _, specialization, options = _binder(kernel, 90)[1](*(pointers := list(map(_as_pointer, args))), **kwargs)
+        self.compiled.setdefault((kernel.__name__, str(specialization), str(options)), (kernel, pointers, kwargs))
         assert all(tensor.is_contiguous() for tensor in tensors_in(args)), kernel.__name__
         assert min(grid) > 0, kernel.__name__
         assert max(grid[1:], default=0) < 2**16, kernel.__name__
@@ -122,6 +124,14 @@ class SimulatedGpu(TorchDispatchMode):
         return replay
 
 
+def _as_pointer(argument):
+    """All that Triton reads of a tensor. It does not keep the tensor alive."""
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    address = argument.storage_offset() * argument.itemsize
+    return SimpleNamespace(dtype=argument.dtype, data_ptr=lambda: address)
+
+
 def _names_the_cpu(args, kwargs):
     return any(isinstance(value, torch.device) and value.type == "cpu" for value in (*args[1:], *kwargs.values()))
 
@@ -131,6 +141,13 @@ def _without_weights(spec, dtype):
     for parameter in module.parameters():
         parameter.data = parameter.data.to(dtype)
     return module
+
+
+def _add_adapters_without_weights(spec, module, dtype):
+    with META:
+        adapters._inject(spec, module)
+    for parameter in policy.trained_parameters(module).values():
+        parameter.data = parameter.data.to(dtype)
 
 
 def names(calls):
@@ -146,7 +163,7 @@ def compile_for(capability, kernel, args, kwargs):
 
 
 class Tape(TorchDispatchMode):
-    """Like a CUDA graph, a replay repeats the recorded operations on the recorded tensors, and runs no other Python."""
+    """Like a CUDA graph, a replay repeats the recorded operations on the recorded tensors, and nothing else."""
 
     recording = None
 

@@ -25,7 +25,7 @@ def test_training_learns_a_reward_on_held_out_prompts(job, algorithm):
     [
         "--device cpu",
         pytest.param("--device cuda", marks=pytest.mark.gpu),
-        pytest.param("--device cuda --cuda-graphs --sparse-attention", marks=pytest.mark.gpu),
+        pytest.param("--device cuda --kernels reference", marks=pytest.mark.gpu),
     ],
 )
 def test_training_learns_in_bfloat16(job, where):

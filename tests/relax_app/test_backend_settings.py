@@ -10,10 +10,8 @@ MEGATRON = {**GPUS, "train_backend": "megatron"}
 @pytest.mark.parametrize(
     ("name", "used", "unused"),
     [
-        ("cuda_graphs", GPUS, {}),
-        ("cuda_graphs", GPUS, {**GPUS, "rollout_backend": "sglang"}),
-        ("pinned_offload", GPUS, {"resource": {"actor": (1, 0), "rollout": (1, 0)}}),
-        ("sparse_attention", GPUS, MEGATRON),
+        ("kernels", MEGATRON, {**MEGATRON, "rollout_backend": "sglang"}),
+        ("kernels", {}, {"family": "gpt2"}),
         ("micro_batch_size", {}, {"family": "gpt2"}),
         ("kv_cache_gib", {"rollout_backend": "sglang"}, {"rollout_backend": "sglang", "sglang_urls": ["http://a"]}),
         ("sequence_parallel", {**MEGATRON, "tensor_model_parallel_size": 2}, MEGATRON),

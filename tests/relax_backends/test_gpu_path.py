@@ -1,6 +1,7 @@
 """What the GPU path asks of a device, recorded on meta tensors. See `simulated_gpu`."""
 
 import asyncio
+import gc
 import sys
 
 import numpy as np
@@ -210,10 +211,11 @@ def test_gpu_path_memory_plan_is_within_a_tenth_of_the_tensors(
     trainer = TorchTrainer(Policy(spec, trainable=True), config)
     # The second micro-batch meets the gradients of the first.
     samples = [sample_of([first] * 100, [1] * (tokens - 99)) for first in (1, 2)]
+    plan = trainer_estimate(spec, config, Workload(longest_trained=tokens, longest_generated=0, samples_per_step=2))
+    gc.collect()  # The plan leaves a skeleton of the model.
     gpu.peak = weights = gpu.in_use
     trainer.backward(samples, Likelihood())
-    plan = trainer_estimate(spec, config, Workload(longest_trained=tokens, longest_generated=0, samples_per_step=2))
-    assert plan.activations == pytest.approx(gpu.peak - weights - gpu.in_use + weights, rel=0.1)
+    assert plan.activations == pytest.approx(gpu.peak - gpu.in_use, rel=0.1)
     assert plan.gradients == pytest.approx(gpu.in_use - weights, rel=0.01)
 
 

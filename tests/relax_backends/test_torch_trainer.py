@@ -234,8 +234,9 @@ def test_offload_leaves_a_cpu_trainer_working(spec_of, step):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("pinned", [False, True])
-def test_offload_returns_the_gpus_memory(spec_of, step, pinned):
-    trainer, policy = trainer_of(spec_of(device="cuda", dtype="bfloat16"), pinned_offload=pinned)
+def test_offload_returns_the_gpus_memory(spec_of, step, pinned, monkeypatch):
+    monkeypatch.setattr("relax_backends.trainer.offload.host_memory_per_gpu", lambda: 2**40 * pinned)
+    trainer, policy = trainer_of(spec_of(device="cuda", dtype="bfloat16"))
     step(trainer)
     before = {name: weight.cpu() for name, weight in policy.masters.items()}
     awake = torch.cuda.memory_allocated()

@@ -82,7 +82,7 @@ def test_triton_kernels_give_the_unpacked_gradient(spec_of, sample_of, family, c
 
 @pytest.mark.parametrize(("family", "cache_tokens"), [("qwen3_moe", 512), ("llama", 33)])
 def test_triton_engine_follows_transformers_through_sleep_and_new_weights(spec_of, generate, family, cache_tokens):
-    """Twins share slots, prompts come in chunks, late requests take finished ones' rows, and the small cache pre-empts."""
+    """Twins share slots, prompts come in chunks, a late request takes a freed row, and the small cache pre-empts."""
     spec, newer, rng = spec_of(family), spec_of(family, seed=1), random.Random(0)
     first, second = (rng.choices(range(VOCAB_SIZE), k=size) for size in (14, 3))
     requests = [

@@ -12,7 +12,7 @@ def fast_path_bytes(spec: ModelSpec, tokens: int, longest: int, *, checkpointing
     config, itemsize = spec.text_config, spec.dtype.itemsize
     layers, layer = config.num_hidden_layers, _layer_bytes(spec, longest)
     stream = config.hidden_size * itemsize
-    kept = (layers * stream if checkpointing else layers * layer) + 3 * stream
+    kept = layers * (stream if checkpointing else layer)
     # The peak comes either in the head, or while the last layer's gradients are computed.
     in_a_layer = tokens * (_backward_bytes(spec) + (layer if checkpointing else 0))
     return int(tokens * kept + max(_head_bytes(spec, tokens), in_a_layer))
@@ -43,7 +43,7 @@ def _layer_bytes(spec: ModelSpec, longest: int) -> float:
     if config.model_type.startswith("qwen3"):  # These also normalise each query and key.
         elements, scalars = elements + (heads + key_heads) * size, scalars + heads + key_heads
     if chosen := getattr(config, "num_experts_per_tok", None):
-        elements += chosen * (2 * hidden + 4 * config.moe_intermediate_size)
+        elements += chosen * (3 * hidden + 4 * config.moe_intermediate_size)
         scalars += config.num_experts + 8 * chosen
     else:
         elements += (3 if spec.lora else 2) * config.intermediate_size
@@ -62,7 +62,7 @@ def _backward_bytes(spec: ModelSpec) -> int:
     config = spec.text_config
     if chosen := getattr(config, "num_experts_per_tok", None):
         return int(3 * chosen * config.hidden_size * spec.dtype.itemsize)
-    return int((3 * config.intermediate_size + 2 * config.hidden_size) * spec.dtype.itemsize)
+    return int((3 * config.intermediate_size + config.hidden_size) * spec.dtype.itemsize)
 
 
 def _head_bytes(spec: ModelSpec, tokens: int) -> int:
@@ -72,4 +72,4 @@ def _head_bytes(spec: ModelSpec, tokens: int) -> int:
     copies = 3 * _FLOAT32 * rows if spec.kernels == "reference" else 0
     # A GPU computes the head's weight gradient whole, before adding it in float32.
     weight = config.hidden_size * itemsize if itemsize < _FLOAT32 and not spec.lora else 0
-    return int((logits + copies + weight) * config.vocab_size + tokens * config.hidden_size * itemsize)
+    return int((logits + copies + weight) * config.vocab_size + 3 * tokens * config.hidden_size * itemsize)
