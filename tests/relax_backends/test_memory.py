@@ -85,7 +85,7 @@ def test_memory_more_ranks_fit_what_one_cannot(spec, monkeypatch):
 
 def test_memory_engine_alone_holds_its_weights_and_cache(spec):
     estimate = check_engine_memory(spec, EngineConfig(kv_cache_gib=1), replace(WORK, reference=spec, ranks=4))
-    assert estimate.peak == GIB // 2 + 2 * spec.parameter_count + GIB
+    assert estimate.peak == GIB // 2 + 2 * spec.parameter_count + GIB + memory.engine_workspace(spec, EngineConfig())
     for cache_gib, advice in ((0.01, "Raise --kv-cache-gib"), (39, "Each engine.*Lower --kv-cache-gib")):
         with pytest.raises(InputError, match=advice):
             check_engine_memory(spec, EngineConfig(kv_cache_gib=cache_gib), WORK)

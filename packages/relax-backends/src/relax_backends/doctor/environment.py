@@ -9,7 +9,6 @@ import sysconfig
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
@@ -144,7 +143,7 @@ def _version(python: str | None, module: str, package: str | None = None) -> tup
 
 
 def _expanded(python: str | None) -> str:
-    return str(Path(python).expanduser()) if python else sys.executable
+    return os.path.expanduser(python) if python else sys.executable  # noqa: PTH111
 
 
 def _run(command: list[str], given: str = "") -> tuple[bool, str]:
