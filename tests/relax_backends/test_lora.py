@@ -131,7 +131,7 @@ def test_lora_base_is_the_untrained_model_and_leaves_the_adapters_on(spec_of, sa
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_lora_policies_start_alike_and_hold_the_base_once(spec_of, dtype):
-    spec = adapted(replace(spec_of(), dtype=dtype))
+    spec = adapted(spec_of(dtype=str(dtype).removeprefix("torch.")))
     torch.manual_seed(1)
     learner = Policy(spec, trainable=True)
     torch.manual_seed(2)

@@ -17,17 +17,22 @@ def _rows(*tensors: Tensor) -> list[np.ndarray]:
     return [tensor.numpy(force=True).reshape(-1, tensor.shape[-1]) for tensor in tensors]
 
 
+def _copied(weight: Tensor) -> Tensor:
+    """FSDP frees a weight by resizing its storage, which torch forbids once numpy has seen it."""
+    return weight.detach().clone()
+
+
 class CpuKernels(Kernels):
     name = "cpu"
 
     def norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
         output, scale = torch.empty_like(hidden), hidden.new_empty((*hidden.shape[:-1], 1))
-        row_kernels.norm(*_rows(hidden), weight, epsilon, *_rows(output, scale))
+        row_kernels.norm(*_rows(hidden), _copied(weight), epsilon, *_rows(output, scale))
         return output, scale
 
     def norm_backward(self, grad: Tensor, hidden: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         grad_hidden, grad_weights = torch.empty_like(hidden), hidden.new_zeros((_GRADIENT_SHARES, len(weight)))
-        row_kernels.norm_backward(*_rows(grad, hidden), weight, *_rows(scale, grad_hidden), grad_weights)
+        row_kernels.norm_backward(*_rows(grad, hidden), _copied(weight), *_rows(scale, grad_hidden), grad_weights)
         return grad_hidden, grad_weights.sum(0)
 
     def rotate(self, states: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> Tensor:
