@@ -13,6 +13,12 @@ if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; 
     exit 2
 fi
 
+# An image made for deep learning usually has every other library that is needed.
+if ! "$python" -c 'import pydantic, ruamel.yaml, tensorboardX, pytest, xdist'; then
+    echo "Put pydantic, ruamel.yaml, tensorboardX and pytest-xdist on PYTHONPATH, or run: make setup" >&2
+    exit 2
+fi
+
 doctor() { "$python" apps/train_llm.py doctor --device cuda; }
 
 tests() {

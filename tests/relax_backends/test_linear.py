@@ -11,7 +11,7 @@ def test_linear_gradients_add_up_over_passes(rows, inputs, outputs, in_place):
     torch.manual_seed(0)
     layer = FastLinear(inputs, outputs)
     if in_place:
-        accumulate_in_place(layer.weight, layer.weight)
+        accumulate_in_place(layer.parameters())
     values, grads = torch.randn(2, rows, inputs), torch.randn(2, rows, outputs)
     for value, grad in zip(values, grads, strict=True):
         layer(value).backward(grad)

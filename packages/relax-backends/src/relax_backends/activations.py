@@ -70,6 +70,6 @@ def _head_bytes(spec: ModelSpec, tokens: int) -> int:
     rows = min(tokens, chunk_rows(config.vocab_size, spec.kernels, spec.device.type))
     logits = min(tokens, (KEPT_CHUNKS + 1) * rows) * itemsize
     copies = 3 * _FLOAT32 * rows if spec.kernels == "reference" else 0
-    # A GPU computes the head's weight gradient whole, before adding it in float32.
-    weight = config.hidden_size * itemsize if itemsize < _FLOAT32 and not spec.lora else 0
+    # In mixed precision the head's weight gradient is computed whole for each chunk, and summed in float32.
+    weight = config.hidden_size * (itemsize + _FLOAT32) if itemsize < _FLOAT32 and not spec.lora else 0
     return int((logits + copies + weight) * config.vocab_size + 3 * tokens * config.hidden_size * itemsize)

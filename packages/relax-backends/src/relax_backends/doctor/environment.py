@@ -96,7 +96,7 @@ def nccl() -> Finding:
         failures = [output for works, output in threads.map(_run, commands) if not works]
     if failures:
         return Finding("fault" if count > 1 else "note", "NCCL", f"an all-reduce failed: {failures[0]}")
-    version = ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
+    version = ".".join(map(str, torch.cuda.nccl.version()))
     return Finding("ok", "NCCL", f"{version} summed over {count} GPU(s)")
 
 

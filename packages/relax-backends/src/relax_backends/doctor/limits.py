@@ -18,7 +18,7 @@ _OPTIMIZER_BYTES = 8 * 4
 
 def now() -> float:
     """The time, once the GPU has done what it was given."""
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return perf_counter()
 

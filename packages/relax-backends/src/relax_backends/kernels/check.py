@@ -177,7 +177,8 @@ def _padded(kernels: Kernels, states: Tensor) -> Tensor:
 
 
 def _tree_attention(kernels: Kernels, make: _Inputs, *, backward: bool = False) -> list[Tensor]:
-    tree, results = _tree(), []
+    tree = _tree()
+    results: list[Tensor] = []
     for first in (0, 67):
         leaves = make.heads(len(tree) - first) + (make.heads(first)[1:] if first else [])
         query, key, value = (_padded(kernels, leaf.requires_grad_(backward)) for leaf in leaves[:3])

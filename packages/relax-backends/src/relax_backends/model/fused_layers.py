@@ -62,7 +62,7 @@ class _EmbeddingFunction(torch.autograd.Function):
         if ctx.padding is not None:
             grad_rows = grad_rows * (ctx.tokens != ctx.padding)[:, None]
         assert buffer is not None
-        buffer.index_add_(0, ctx.tokens, grad_rows.to(buffer.dtype))
+        buffer.index_add_(0, ctx.tokens, grad_rows)
         return None, None, None
 
 
@@ -135,9 +135,8 @@ class _SwiGLU(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         gate, up, down = self.gate_proj(hidden), self.up_proj(hidden), self.down_proj
-        output: Tensor
         if not torch.is_grad_enabled():
-            output = down(self.kernels.swiglu(gate, up))
+            output: Tensor = down(self.kernels.swiglu(gate, up))
         elif type(down) is FastLinear and down.bias is None:
             output = _apply(_SwiGLUFunction, self.kernels, gate, up, down.weight)
         else:
@@ -176,4 +175,5 @@ def _run_experts(
     gate, up = kernels.grouped_linear(hidden[order // chosen.shape[1]], experts.gate_up_proj, ends).chunk(2, dim=-1)
     outputs = kernels.grouped_linear(experts.act_fn(gate) * up, experts.down_proj, ends)
     by_token = torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, chosen.shape)
-    return (by_token * weights[..., None]).sum(1).to(hidden.dtype)
+    mixed: Tensor = (by_token * weights[..., None]).sum(1).to(hidden.dtype)
+    return mixed

@@ -17,20 +17,19 @@ _BLOCK_ROWS = 2048
 _PACKED_ROWS = 32
 
 
-def accumulate_in_place(weight: Tensor, master: Tensor) -> None:
-    """Make our layers add `weight`'s gradient straight into `master.grad`. Autograd then sees no gradient."""
-    # A weight that is its own master must not refer to itself, or only the garbage collector could free it.
-    vars(weight)["master"] = None if master is weight else master
+def accumulate_in_place(weights: Iterable[Tensor]) -> None:
+    """Make backward passes add straight into `grad`. Autograd then sees no gradient, so hooks would not run."""
+    for weight in weights:
+        vars(weight)["accumulates_in_place"] = True
 
 
 def grad_buffer(weight: Tensor) -> Tensor | None:
     """The tensor to add to, or None if the gradient must be returned to autograd."""
-    if "master" not in vars(weight):
+    if not vars(weight).get("accumulates_in_place"):
         return None
-    master: Tensor = weight if vars(weight)["master"] is None else vars(weight)["master"]
-    if master.grad is None:
-        master.grad = torch.zeros_like(master)
-    return master.grad
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
 
 
 def fast_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -60,14 +60,12 @@ class Policy:
             self.module.requires_grad_(False)
         elif self.spec.dtype is torch.float32:
             self.masters.update(self.parameters)
-            for parameter in self.parameters.values():
-                accumulate_in_place(parameter, parameter)
+            accumulate_in_place(self.parameters.values())
         else:
             for name, parameter in self.parameters.items():
                 self.masters[name] = master = parameter.data
                 # Cast each parameter, because module.to(dtype) would also round the rotary frequencies.
                 parameter.data = master.to(self.spec.dtype)
-                accumulate_in_place(parameter, master)
                 parameter.register_post_accumulate_grad_hook(partial(_accumulate_in_float32, master))
 
     @property
@@ -145,9 +143,9 @@ def _cast_frozen(module: nn.Module, dtype: torch.dtype) -> None:
 
 
 def _accumulate_in_float32(master: Tensor, parameter: Tensor) -> None:
-    if parameter.grad is not None:  # Otherwise the layer has added to the master's gradient itself.
-        master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
-        parameter.grad = None
+    assert parameter.grad is not None
+    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
+    parameter.grad = None
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

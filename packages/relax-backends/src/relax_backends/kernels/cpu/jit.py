@@ -26,7 +26,7 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 
     def call(*arguments: Any) -> None:
         if getattr(_threads, "count", None) != (count := torch.get_num_threads()):
-            numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+            numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
             torch.set_num_threads(count)  # Starting numba's threads resets the number that OpenMP uses.
             _threads.count = count
         compiled(*[part.numpy(force=True) if isinstance(part, Tensor) else part for part in arguments])
