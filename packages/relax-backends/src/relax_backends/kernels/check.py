@@ -49,8 +49,8 @@ class Shapes:
 
     @property
     def tolerance(self) -> float:
-        """The largest relative error that rounding explains."""
-        return 1e-4 if self.dtype is torch.float32 else 3e-2
+        """The largest relative error that rounding explains. In float32, most is in torch's sums over a vocabulary."""
+        return 5e-4 if self.dtype is torch.float32 else 3e-2
 
 
 class _Inputs:
