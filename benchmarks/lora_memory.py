@@ -14,7 +14,6 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-from relax_backends.model.linear import limit_kernel_cache
 from runkit import read_metrics
 
 ROOT = Path(__file__).parents[1]
@@ -46,7 +45,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1)
     args, flags = parser.parse_known_args()
-    limit_kernel_cache(32)  # LoRA's own number. Through the environment, full training gets the saving too.
 
     print(f"{'side':<6}{'peak GiB':>10}{'checkpoint MiB':>16}{'s a step':>10}{'heldout before':>16}{'after':>8}")
     trials = [{side: peak_gib(side, flags) for side in SIDES} for _ in range(args.trials)]

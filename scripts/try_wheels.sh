@@ -63,7 +63,7 @@ env/bin/python "$root/examples/llm_library.py" "$model"
 install gsp-{agents,buffers} swarm-sim; lacks 'relax-gsp|swarm-zmq'
 env/bin/python "$root/examples/swarm_library.py"
 
-install relax-{gsp,core,backends,rollout,dcs}; lacks 'numba|gymnasium|pyzmq'
+install relax-{gsp,core,backends,rollout,dcs}; lacks 'gymnasium|pyzmq'
 env/bin/train-llm --hf-checkpoint "$model" --num-rollout 1 --eval-max-prompts 2 --save llm
 refuses train-swarm
 refuses serve-swarm

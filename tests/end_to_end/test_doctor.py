@@ -48,7 +48,7 @@ def test_doctor_reports_each_fault_and_goes_on(job, monkeypatch):
     faults = [subject for subject, verdict in verdicts(outcome) if verdict == "fault"]
     assert (outcome.code, faults) == (1, ["Disk", "Megatron", "SGLang", "Kernel", "Learning", "Speed"])
     assert "0.4.1, but we support" in outcome.out
-    assert re.search("SwiGLU is 0.01 from its reference.*--kernels reference", outcome.out)
+    assert re.search("SwiGLU: 0.01 from the reference.*--kernels reference", outcome.out)
 
 
 def test_doctor_tells_a_missing_compiler(monkeypatch):

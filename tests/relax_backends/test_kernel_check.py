@@ -13,6 +13,7 @@ from relax_backends.kernels.check import Shapes, kernel_errors
 from relax_backends.kernels.cpu.jit import exp, maximum
 from relax_backends.kernels.cpu.kernels import CpuKernels
 from relax_backends.kernels.graphs import Graphs
+from relax_backends.model.spec import ModelSpec
 from relax_core import Request, RunError, SamplingParams
 
 
@@ -25,7 +26,7 @@ def test_cpu_kernels_each_match_their_reference():
     widths = {"hidden": 50, "inner": 73, "heads": 6, "key_heads": 2, "head_size": 8, "vocabulary": 5000}
     shapes = Shapes(**widths, has_experts=False, dtype=torch.float32, device=torch.device("cpu"))
     errors = dict(kernel_errors(CpuKernels(), shapes))
-    assert len(errors) == 12
+    assert len(errors) == 13
     assert all(error < 1e-5 for error in errors.values()), errors
 
 
@@ -61,6 +62,14 @@ def test_check_names_the_cause_if_a_kernel_cannot_run(spec_of, monkeypatch):
 
     monkeypatch.setattr(CpuKernels, "rotate", fail)
     with pytest.raises(RunError, match=r"(?s)rotary embedding cannot run here: Failed to find C.*--kernels reference"):
+        Policy(spec_of())
+
+
+def test_check_covers_the_matmuls_of_the_plain_path(spec_of, monkeypatch):
+    monkeypatch.setattr(loading, "_checked_matmuls", loading._checked_matmuls.__wrapped__)
+    monkeypatch.setattr(ModelSpec, "plain_path_reason", "it is a test")
+    monkeypatch.setattr(CpuKernels, "add_weight_gradient", lambda *_: None)
+    with pytest.raises(RunError, match="cpu kernel for matmuls differs"):
         Policy(spec_of())
 
 

@@ -49,7 +49,7 @@ def _layer_bytes(spec: ModelSpec, longest: int) -> float:
         elements += (3 if spec.lora else 2) * config.intermediate_size
     if spec.lora:
         elements += spec.lora.lora_rank * len(adapter_shapes(spec)) / 2 / layers
-    if spec.kernels != "cuda":
+    if spec.kernels == "reference":
         # Tiled attention copies each tile's ancestors, on a GPU once for each query head, and then its output.
         copies = min(longest / 256, 4) + 1
         elements += 2 * size * (copies * (key_heads if spec.device.type == "cpu" else heads) - key_heads)

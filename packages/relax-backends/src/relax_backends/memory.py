@@ -7,7 +7,6 @@ from relax_backends.activations import fast_path_bytes, generic_bytes
 from relax_backends.config import EngineConfig, TrainerConfig
 from relax_backends.hardware import GIB, free_gpu_memory, total_memory
 from relax_backends.model.adapters import adapter_shapes
-from relax_backends.model.policy import is_packed
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
 
@@ -33,7 +32,7 @@ def cache_tokens_now(spec: ModelSpec, config: EngineConfig) -> int:
 def engine_workspace(spec: ModelSpec, config: EngineConfig) -> int:
     """What generating takes besides the weights and the cache."""
     if spec.device.type == "cpu":
-        return spec.parameter_count * spec.dtype.itemsize if is_packed(spec) else 0
+        return 0
     text = spec.text_config
     width = getattr(text, "num_experts_per_tok", 2) * 4 * text.hidden_size
     # Top-p sorts a float32 copy of the logits, both in the graphs and after a prefill.

@@ -96,6 +96,6 @@ def _kernels(name: str, device: torch.device, dtype: torch.dtype) -> Iterator[Fi
     )
     for kernel, error in kernel_errors(kernels_named(name), shapes):
         if error <= shapes.tolerance:
-            yield Finding("ok", "Kernel", f"{kernel} is within {error:.1g} of its reference")
+            yield Finding("ok", "Kernel", f"{kernel}: within {error:.1g} of the reference")
         else:
-            yield Finding("fault", "Kernel", f"{kernel} is {error:.2g} from its reference. {USE_THE_REFERENCE}")
+            yield Finding("fault", "Kernel", f"{kernel}: {error:.2g} from the reference. {USE_THE_REFERENCE}")

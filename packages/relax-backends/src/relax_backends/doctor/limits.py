@@ -7,7 +7,7 @@ from time import perf_counter
 import numpy as np
 import torch
 
-from relax_backends.model.linear import fast_linear
+from relax_backends.kernels.loading import kernels_named
 from relax_backends.model.prefix_tree import PrefixTree
 from relax_backends.model.spec import ModelSpec
 from relax_core import Sample
@@ -34,10 +34,11 @@ class Machine:
 
 
 def measure_machine(device: str, dtype: torch.dtype) -> Machine:
-    """The best seen, by either of torch's two libraries for matmuls, and by a read or an update in place."""
+    """The best seen, by torch's matmul or on a CPU by ours, and by a read or an update in place."""
     size = 8192 if device != "cpu" else 2048 if dtype is torch.float32 else 512
     square = torch.randn(size, size, device=device, dtype=dtype)
-    matmul = min(_fastest(lambda: square @ square), _fastest(lambda: fast_linear(square, square)))
+    kernels = kernels_named("cpu" if device == "cpu" else "reference")
+    matmul = min(_fastest(lambda: square @ square), _fastest(lambda: kernels.linear(square, square)))
     large = torch.ones(2**28, device=device)
     bandwidth = max(large.nbytes / _fastest(large.sum), 2 * large.nbytes / _fastest(large.neg_))
     return Machine(2 * size**3 / matmul, bandwidth)

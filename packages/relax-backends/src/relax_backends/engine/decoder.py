@@ -21,22 +21,31 @@ class Decoder:
         self._policy, self._cache, self._page_table = policy, cache, page_table
         config = policy.spec.text_config
         self._vocabulary, self._members = config.vocab_size, tile_members(config.num_attention_heads, cache.heads)
-        self._graphs = None
+        self._graphs = self._recorded = None
         if policy.kernels.has_graphs:
             self._graphs = DecodeGraphs(policy, self._run, partial(self._inputs, []), page_table.spare_row)
+        elif policy.kernels.name == "cpu" and not getattr(config, "num_experts_per_tok", None):
+            # Which matmuls the experts make depends on the tokens, so they cannot be recorded.
+            from relax_backends.engine.recorded_steps import RecordedSteps
+
+            self._recorded = RecordedSteps(self._logits)
+
+    def interrupt(self) -> None:
+        """Call this before a prefill, which follows each weight update, and when the cache is freed."""
+        if self._recorded:
+            self._recorded.forget()
 
     def step(self, jobs: Sequence[Job]) -> list[tuple[int, float]]:
         """Each job's next token and its log-prob."""
-        inputs = self._inputs(jobs, self._graphs.batch_size(len(jobs)) if self._graphs else 0)
-        ranked = ranked_tokens(inputs[-1], self._vocabulary)
         if self._graphs:
-            return read_tokens(self._graphs.replay(inputs, ranked), len(jobs))
-        return read_tokens(
-            self._run([to_device(part, self._policy.spec.device) for part in inputs], ranked), len(jobs)
-        )
+            inputs = self._inputs(jobs, self._graphs.batch_size(len(jobs)))
+            return read_tokens(self._graphs.replay(inputs, ranked_tokens(inputs[-1], self._vocabulary)), len(jobs))
+        inputs = self._inputs(jobs, 0, multiple=8 if self._recorded else 1)
+        tensors = [to_device(part, self._policy.spec.device) for part in inputs]
+        return read_tokens(self._run(tensors, ranked_tokens(inputs[-1], self._vocabulary)), len(jobs))
 
-    def _inputs(self, jobs: Sequence[Job], size: int) -> list[NDArray[Any]]:
-        """The arrays that `_run` takes. With a `size`, their shapes depend on nothing else."""
+    def _inputs(self, jobs: Sequence[Job], size: int, multiple: int = 1) -> list[NDArray[Any]]:
+        """The arrays that `_run` takes, padded to `size` rows and jobs, or else to a `multiple` of rows."""
         table, discard = self._page_table, self._cache.discard_slot
         width = table.slots.shape[1]
         # Jobs with identical tokens share their last slot, and are decoded as one row until they diverge.
@@ -51,11 +60,12 @@ class Decoder:
         own, shared = self._tiles(rows)
         by_row = [(job.tokens[-1], job.slots[-1] if job.cached < len(job.tokens) else discard) for job in rows]
         positions = [len(job.tokens) - 1 + job.position_shift for job in rows]
+        by_job += [(table.spare_row * width, discard, 0)] * (size - len(jobs))
+        size = size or -(-len(rows) // multiple) * multiple
         # A row of padding writes to the discard slot, and attends to that alone.
         own += [[table.spare_row, 0, 1, row] for row in range(len(rows), size)]
         shared += [[0] * TILE_HEADER + [-1] * self._members] * (size // 2 - len(shared))
         by_row += [(0, discard)] * (size - len(rows))
-        by_job += [(table.spare_row * width, discard, 0)] * (size - len(jobs))
         return [
             np.ascontiguousarray(np.array(by_row).T),
             np.array(positions + [0] * (size - len(rows)), dtype=np.float32),
@@ -83,14 +93,19 @@ class Decoder:
         return own, shared
 
     def _run(self, inputs: Sequence[Tensor], ranked: int) -> Tensor:
-        (tokens, write_slots), positions, own, shared, (cells, new_slots, row_of_job), settings = inputs
+        *by_row, (cells, new_slots, row_of_job), settings = inputs
+        self._page_table.slots.view(-1).index_copy_(0, cells, new_slots.int())
+        logits = self._recorded.run(by_row) if self._recorded else self._logits(by_row)
+        return sample(self._policy.kernels, logits, row_of_job, settings, ranked)
+
+    def _logits(self, inputs: Sequence[Tensor]) -> Tensor:
+        (tokens, write_slots), positions, own, shared = inputs
         policy, kernels, cache = self._policy, self._policy.kernels, self._cache
         tables = DecodeTables(self._page_table.slots, own, shared)
-        tables.page_table.view(-1).index_copy_(0, cells, new_slots.int())
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             kernels.store(key, value, cache, layer, write_slots)
             return kernels.decode_attention(query, cache, layer, tables)
 
-        logits = policy.module.lm_head(policy.backbone.run(tokens, positions, attend))
-        return sample(kernels, logits, row_of_job, settings, ranked)
+        logits: Tensor = policy.module.lm_head(policy.backbone.run(tokens, positions, attend))
+        return logits

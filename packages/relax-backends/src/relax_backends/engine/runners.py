@@ -30,12 +30,11 @@ class TreeRunner:
         self._page_table.slots[self._page_table.spare_row, :1].fill_(self._cache.discard_slot)
 
     def free(self) -> None:
+        self._decoder.interrupt()
         self._cache.free()
-        self._policy.unpack_weights()
 
     def next_tokens(self, batch: Batch) -> list[tuple[int, float]]:
         """The next token of each of `batch.jobs`, and its log-prob."""
-        self._policy.pack_weights()
         self._page_table.keep(batch.decode)
         # Decode first, because a prefill may read the slots that it fills.
         chosen = self._decoder.step(batch.decode) if batch.decode else []
@@ -43,6 +42,7 @@ class TreeRunner:
 
     def _prefill(self, jobs: list[Job]) -> list[tuple[int, float]]:
         policy, spec, kernels, cache = self._policy, self._policy.spec, self._policy.kernels, self._cache
+        self._decoder.interrupt()
         tree = PrefixTree([np.array(job.keys()[: len(job.slots)], dtype=np.int64) for job in jobs])
         slots, is_new = np.empty(len(tree), dtype=np.int64), np.zeros(len(tree), dtype=np.bool_)
         for job, path in zip(jobs, tree.paths, strict=True):

@@ -82,6 +82,10 @@ Case = Callable[[Kernels, _Inputs], Sequence[Tensor]]
 def kernel_errors(kernels: Kernels, shapes: Shapes, *, trains: bool = True) -> Iterator[tuple[str, float]]:
     """Each kernel's name, and the largest relative error of its outputs."""
     cases = _FORWARD | (_BACKWARD if trains else {}) | ({"experts": _experts} if shapes.has_experts else {})
+    return _errors(kernels, shapes, (_MATMULS if kernels.name == "cpu" else {}) | cases)
+
+
+def _errors(kernels: Kernels, shapes: Shapes, cases: dict[str, Case]) -> Iterator[tuple[str, float]]:
     for name, case in cases.items():
         with torch.enable_grad():
             expected = case(Kernels(), _Inputs(shapes, for_reference=True))
@@ -98,12 +102,31 @@ def kernel_errors(kernels: Kernels, shapes: Shapes, *, trains: bool = True) -> I
 
 
 def require_agreement(kernels: Kernels, shapes: Shapes, *, trains: bool) -> None:
-    for name, error in kernel_errors(kernels, shapes, trains=trains):
+    _require_small(kernels, shapes, kernel_errors(kernels, shapes, trains=trains))
+
+
+def require_matmuls_agree(kernels: Kernels) -> None:
+    """For a CPU, whatever the model is."""
+    unused = dict.fromkeys(("heads", "key_heads", "head_size", "vocabulary"), 1)
+    shapes = Shapes(hidden=64, inner=200, **unused, has_experts=False, dtype=torch.float32, device=torch.device("cpu"))
+    _require_small(kernels, shapes, _errors(kernels, shapes, _MATMULS))
+
+
+def _require_small(kernels: Kernels, shapes: Shapes, errors: Iterator[tuple[str, float]]) -> None:
+    for name, error in errors:
         if not error <= shapes.tolerance:
             raise RunError(
                 f"The {kernels.name} kernel for {name} differs from its reference by {error:.2g}, and "
                 f"{shapes.tolerance:g} is allowed. {USE_THE_REFERENCE}"
             )
+
+
+def _matmuls(kernels: Kernels, make: _Inputs) -> list[Tensor]:
+    hidden, inner = make.shapes.hidden, min(make.shapes.inner, 700)
+    weight, total, inputs = make.normal(inner, hidden), make.normal(inner, hidden), make.normal(263, hidden)
+    outputs = kernels.linear(inputs, weight, make.normal(inner))
+    kernels.add_weight_gradient(total, outputs, inputs)
+    return [outputs, total, kernels.linear(inputs[:_ROWS], weight), kernels.linear(outputs, weight.T)]
 
 
 def _norm(kernels: Kernels, make: _Inputs) -> list[Tensor]:
@@ -228,6 +251,7 @@ def _experts(kernels: Kernels, make: _Inputs) -> list[Tensor]:
     return [kernels.grouped_linear(make.normal(40, shape[1]), make.normal(3, *shape), ends) for shape in shapes]
 
 
+_MATMULS: dict[str, Case] = {"matmuls": _matmuls}
 _FORWARD: dict[str, Case] = {
     "RMSNorm": _norm,
     "the rotary embedding": _rotary,

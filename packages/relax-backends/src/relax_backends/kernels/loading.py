@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from relax_backends.kernels.check import Shapes, require_agreement
+from relax_backends.kernels.check import Shapes, require_agreement, require_matmuls_agree
 from relax_backends.kernels.reference import Kernels
 from relax_backends.model.spec import ModelSpec
 
@@ -23,6 +23,17 @@ def kernels_named(name: str) -> Kernels:
 def load_kernels(spec: ModelSpec, *, trains: bool) -> Kernels:
     """The spec's kernels, once each has agreed with its reference at this model's shapes."""
     return Kernels() if spec.kernels == "reference" else _checked(spec.kernels, Shapes.of(spec), trains)
+
+
+def load_matmuls(spec: ModelSpec) -> Kernels:
+    """For the plain path, which uses no other kernel. A GPU's matmuls are torch's own."""
+    return _checked_matmuls() if spec.kernels == "cpu" else Kernels()
+
+
+@cache
+def _checked_matmuls() -> Kernels:
+    require_matmuls_agree(kernels := kernels_named("cpu"))
+    return kernels
 
 
 @cache

@@ -31,6 +31,17 @@ class Kernels:
         """How many rows a pass over this many tokens has."""
         return tokens
 
+    def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`inputs @ weight.T + bias`, for any strides."""
+        return functional.linear(inputs, weight, bias)
+
+    def add_weight_gradient(self, total: Tensor, grad_output: Tensor, inputs: Tensor) -> None:
+        """`total += grad_output.T @ inputs`, where `total` may be of a wider type."""
+        if total.dtype is inputs.dtype:
+            total.addmm_(grad_output.T, inputs)
+        else:
+            total.add_(grad_output.T @ inputs)
+
     def norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
         """RMSNorm and each row's float32 scale, rounded at the same points as in transformers."""
         wide = hidden.float()

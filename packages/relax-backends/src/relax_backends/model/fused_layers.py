@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from relax_backends.kernels.reference import Kernels
-from relax_backends.model.linear import FastLinear, fast_linear, grad_buffer, weight_gradient
+from relax_backends.model.linear import FastLinear, grad_buffer, weight_gradient
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 """A layer's index, queries, keys and values, each [tokens, heads, head size], to an output like the queries."""
@@ -152,15 +152,15 @@ class _SwiGLUFunction(torch.autograd.Function):
         ctx.save_for_backward(gate, up)
         ctx.kernels, ctx.weight = kernels, weight
         activated = kernels.swiglu(gate, up)
-        return activated if weight is None else fast_linear(activated, weight)
+        return activated if weight is None else kernels.linear(activated, weight)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (grad,), weight = gradients, ctx.weight
-        own = grad.clone(memory_format=torch.contiguous_format) if weight is None else fast_linear(grad, weight.T)
-        grad_gate, grad_up, activated = ctx.kernels.swiglu_backward(own, *ctx.saved_tensors)
+        (grad,), kernels, weight = gradients, ctx.kernels, ctx.weight
+        own = grad.clone(memory_format=torch.contiguous_format) if weight is None else kernels.linear(grad, weight.T)
+        grad_gate, grad_up, activated = kernels.swiglu_backward(own, *ctx.saved_tensors)
         trains_weight = weight is not None and ctx.needs_input_grad[3]
-        return None, grad_gate, grad_up, weight_gradient(weight, grad, activated) if trains_weight else None
+        return None, grad_gate, grad_up, weight_gradient(kernels, weight, grad, activated) if trains_weight else None
 
 
 def _run_experts(

@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 
-from relax_backends.hardware import total_memory
-from relax_backends.kernels.loading import load_kernels
+from relax_backends.kernels.loading import load_kernels, load_matmuls
 from relax_backends.kernels.reference import Kernels
 from relax_backends.model.adapters import add_adapters
 from relax_backends.model.backbone import Backbone, load_module
 from relax_backends.model.fused_layers import use_fused_layers
-from relax_backends.model.linear import accumulate_in_place, limit_kernel_cache, pack_weights, use_fast_linear
+from relax_backends.model.linear import accumulate_in_place, use_fast_linear
 from relax_backends.model.spec import ModelSpec
 from relax_core import NamedTensors
 
@@ -28,7 +27,6 @@ class Policy:
     def __init__(self, spec: ModelSpec, *, trainable: bool = False) -> None:
         self.spec = spec
         self.is_fast = spec.plain_path_reason is None
-        limit_kernel_cache(32 if spec.lora else 128)
         self.kernels = load_kernels(spec, trains=trainable) if self.is_fast else Kernels()
         trained_dtype = torch.float32 if trainable else spec.dtype
         self.module = load_module(spec, spec.dtype if spec.lora else trained_dtype)
@@ -37,14 +35,14 @@ class Policy:
         if spec.lora:
             add_adapters(spec, self.module, trained_dtype)
         self._replace_head()
-        use_fast_linear(self.module)
+        use_fast_linear(self.module, self.kernels if self.is_fast else load_matmuls(spec))
         if self.is_fast:
             use_fused_layers(self.module.get_submodule(spec.language_model), self.kernels, spec.text_config.hidden_act)
         self.parameters: dict[str, nn.Parameter] = {}
         """The parameters that training changes, even if this copy only receives them. The rest stay as loaded."""
         self.masters: dict[str, Tensor] = {}
         """float32 weights for the optimizer: the parameters themselves, unless they are of a narrower type."""
-        self._checkpointing = self._packed = False
+        self._checkpointing = False
         if trainable:
             _cast_frozen(self.module, spec.dtype)
         self._place(trainable)
@@ -85,7 +83,6 @@ class Policy:
     def load_weights(self, tensors: NamedTensors) -> None:
         """Copy tensors into the parameters, skipping any that already shares its parameter's memory."""
         self.backbone.weights_changed()
-        self.unpack_weights()
         parameters = dict(self.module.named_parameters(remove_duplicate=False))
         for name, tensor in tensors:
             if name not in parameters or parameters[name].shape != tensor.shape:
@@ -96,18 +93,6 @@ class Policy:
     def sync_from_masters(self) -> None:
         """Copy the master weights into the parameters that the model computes with."""
         self.load_weights(self.masters.items())
-
-    def pack_weights(self) -> None:
-        """On a CPU, copy the matrices into the layout that is fastest for generating, if memory is plentiful."""
-        if self.kernels.name == "cpu" and not self._packed:
-            self._packed = True
-            if is_packed(self.spec):
-                pack_weights([self.module.get_submodule(self.spec.language_model), self.module.lm_head], packed=True)
-
-    def unpack_weights(self) -> None:
-        if self._packed:
-            self._packed = False
-            pack_weights([self.module], packed=False)
 
     def tensors(self) -> list[Tensor]:
         """Every tensor that the policy keeps on its device."""
@@ -120,11 +105,6 @@ class Policy:
         self._checkpointing = True
         for layer in layers_of(self.module):
             layer.forward = partial(_checkpointed, layer.forward)
-
-
-def is_packed(spec: ModelSpec) -> bool:
-    """Whether the engine keeps a second copy of the weights while it is awake."""
-    return spec.kernels == "cpu" and spec.parameter_count * spec.dtype.itemsize < total_memory(spec.device) / 8
 
 
 def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from relax_backends.kernels.reference import Kernels
-from relax_backends.model.linear import add_matmul, fast_linear, grad_buffer
+from relax_backends.model.linear import grad_buffer
 
 KEPT_CHUNKS = 3
 """How many chunks keep their logits for the backward pass. The others are recomputed there."""
@@ -40,7 +40,7 @@ class _ChunkedHead(torch.autograd.Function):
         rows = chunk_rows(len(weight), kernels.name, weight.device.type)
         ctx.scores, ctx.kept = [], []
         for states, wanted in zip(hidden.split(rows), targets.split(rows), strict=True):
-            logits = fast_linear(states, weight)
+            logits = kernels.linear(states, weight)
             ctx.scores.append(kernels.score(logits, wanted, temperature))
             if trains and len(ctx.kept) < KEPT_CHUNKS:
                 ctx.kept.append(logits)
@@ -57,11 +57,11 @@ class _ChunkedHead(torch.autograd.Function):
             grad_weight = returned = torch.zeros_like(weight, dtype=torch.float32)
         for index, scores in enumerate(ctx.scores):
             chunk = slice(index * ctx.rows, (index + 1) * ctx.rows)
-            logits = ctx.kept.pop(0) if ctx.kept else fast_linear(hidden[chunk], weight)
+            logits = ctx.kept.pop(0) if ctx.kept else ctx.kernels.linear(hidden[chunk], weight)
             grad = gradients[0][:, chunk].clone(memory_format=torch.contiguous_format)
             logits = ctx.kernels.score_backward(grad, logits, targets[chunk], ctx.temperature, scores)
-            grad_hidden[chunk] = fast_linear(logits, weight.T)
+            grad_hidden[chunk] = ctx.kernels.linear(logits, weight.T)
             if grad_weight is not None:
-                add_matmul(grad_weight, logits, hidden[chunk])
+                ctx.kernels.add_weight_gradient(grad_weight, logits, hidden[chunk])
             del logits
         return grad_hidden, returned, None, None, None, None

@@ -1,12 +1,17 @@
-"""Attention for decoding, which reads the KV cache in place, and a prompt once for all the rows that share it."""
+"""Attention for decoding, which reads the KV cache in place, and a prompt once for all the rows that share it.
+
+A row's softmax state for one head is the weighted sum of values, then the largest score and the sum of weights.
+"""
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numba import prange
 
 from relax_backends.kernels.cpu.jit import Array, exp, f32, helper, kernel, maximum
+from relax_backends.kernels.cpu.micro_kernel import floats_at, prefetch
 from relax_backends.kernels.tables import TILE_HEADER
 
 _BLOCK = 32
@@ -14,59 +19,82 @@ _BLOCK = 32
 
 
 @helper
+def _address(states: Array, row: int, head: int) -> int:
+    return np.int64(states.ctypes.data) + row * states.strides[0] + head * states.strides[1]  # type: ignore[no-any-return]
+
+
+@helper
+def _fetch_ahead(first: int, offsets: Array, index: int, share: tuple[int, int], size: int) -> None:
+    """Slots are scattered, so the CPU cannot foresee the next block's. Each head asks for a share of them."""
+    for ahead in range(_BLOCK + index + share[0], _BLOCK + index + 4, share[1]):
+        for line in range(0, 4 * size, 64):
+            prefetch(first + offsets[ahead] + line)
+
+
+@helper
 def _attend_to_block(
-    query: Array, keys: Array, values: Array, slots: Array, head: int, size: int, weights: Array, state: Array
+    query: Any, keys: int, values: int, offsets: Array, count: int, share: Any, size: int, weights: Array, state: Any
 ) -> None:
-    """One step of the online softmax. `state` holds the weighted sum, then the maximum and the sum of weights."""
-    for index in range(len(slots)):
-        slot, product = np.uint32(slots[index]), f32(0)
+    """One step of the online softmax, over `count` keys and values that are `offsets` bytes past the first."""
+    for index in range(0, _BLOCK, 4):
+        _fetch_ahead(keys, offsets, index, share, size)
+        a, b = floats_at(keys + offsets[index]), floats_at(keys + offsets[index + 1])
+        c, d = floats_at(keys + offsets[index + 2]), floats_at(keys + offsets[index + 3])
+        on_a = on_b = on_c = on_d = f32(0)
         for channel in range(size):
-            product += query[channel] * keys[slot, head, channel]
-        weights[index] = product * f32(size**-0.5)
-    top = max(state[size], maximum(weights[: len(slots)]))
+            on_a, on_b = on_a + query[channel] * a[channel], on_b + query[channel] * b[channel]
+            on_c, on_d = on_c + query[channel] * c[channel], on_d + query[channel] * d[channel]
+        weights[index], weights[index + 1], weights[index + 2], weights[index + 3] = on_a, on_b, on_c, on_d
+    for index in range(_BLOCK):
+        weights[index] = weights[index] * f32(size**-0.5) if index < count else f32(-np.inf)
+    top = max(state[size], maximum(weights))
     rescale, total = exp(state[size] - top), f32(0)
-    for index in range(len(slots)):
+    for index in range(_BLOCK):
         weights[index] = exp(weights[index] - top)
         total += weights[index]
     state[size], state[size + 1] = top, state[size + 1] * rescale + total
-    for channel in range(size):
-        state[channel] *= rescale
-    # Four keys at a time, so that the sums are read and written a quarter as often.
-    whole = len(slots) // 4 * 4
-    for index in range(0, whole, 4):
-        a, b, c, d = (
-            values[slots[index], head],
-            values[slots[index + 1], head],
-            values[slots[index + 2], head],
-            values[slots[index + 3], head],
-        )
+    for index in range(0, _BLOCK, 4):
+        _fetch_ahead(values, offsets, index, share, size)
+        a, b = floats_at(values + offsets[index]), floats_at(values + offsets[index + 1])
+        c, d = floats_at(values + offsets[index + 2]), floats_at(values + offsets[index + 3])
         on_a, on_b, on_c, on_d = weights[index], weights[index + 1], weights[index + 2], weights[index + 3]
         for channel in range(size):
-            state[channel] += on_a * a[channel] + on_b * b[channel] + on_c * c[channel] + on_d * d[channel]
-    for index in range(whole, len(slots)):
-        a, on_a = values[slots[index], head], weights[index]
-        for channel in range(size):
-            state[channel] += on_a * a[channel]
+            added = on_a * a[channel] + on_b * b[channel] + on_c * c[channel] + on_d * d[channel]
+            state[channel] = state[channel] * rescale + added
+        rescale = f32(1)
+
+
+@helper
+def _attend_to_tile(
+    query: Array, keys: Array, values: Array, slots: Array, rows: Array, heads: range, size: int, states: Array
+) -> None:
+    group = query.shape[1] // keys.shape[1]
+    weights, offsets = np.empty(_BLOCK, np.float32), np.empty(2 * _BLOCK, np.int64)
+    for start in range(0, len(slots), _BLOCK):
+        # The last block is filled up with its last key.
+        for index in range(2 * _BLOCK):
+            offsets[index] = slots[min(start + index, len(slots) - 1)] * keys.strides[0]
+        for head in heads:
+            first_key, first_value = _address(keys, 0, head // group), _address(values, 0, head // group)
+            for row in rows:
+                if row >= 0:
+                    own, state = floats_at(_address(query, row, head)), floats_at(_address(states, row, head))
+                    count, share = len(slots) - start, (head % group if row == rows[0] else 4, group)
+                    _attend_to_block(own, first_key, first_value, offsets, count, share, size, weights, state)
 
 
 @cache
 def attend_to_tiles(size: int) -> Callable[..., None]:
-    """A kernel that adds the tiles' keys to the softmax `states` of their rows. The head size is compiled in."""
+    """A kernel that adds the tiles' keys to the `states` of their rows, with each tile's heads in `parts` jobs."""
 
-    def attend(query: Array, keys: Array, values: Array, page_table: Array, tiles: Array, states: Array) -> None:
-        key_heads = keys.shape[1]
-        group = query.shape[1] // key_heads
-        for job in prange(len(tiles) * key_heads):
-            # Neighbouring jobs are different tiles, so that each thread gets long and short ones alike.
-            tile, key_head = tiles[np.int64(job) % len(tiles)], np.int64(job) // len(tiles)
-            weights = np.empty(_BLOCK, np.float32)
-            for start in range(tile[1], tile[2], _BLOCK):
-                slots = page_table[tile[0], start : min(start + _BLOCK, tile[2])]
-                for row in tile[TILE_HEADER:]:
-                    if row >= 0:
-                        for head in range(key_head * group, (key_head + 1) * group):
-                            _attend_to_block(
-                                query[row, head], keys, values, slots, key_head, size, weights, states[row, head]
-                            )
+    def attend(
+        query: Array, keys: Array, values: Array, page_table: Array, tiles: Array, parts: int, states: Array
+    ) -> None:
+        share = query.shape[1] // parts
+        # Neighbouring jobs are different tiles, so that each thread gets long and short ones alike.
+        for job in prange(len(tiles) * parts):
+            tile, first = tiles[np.int64(job) % len(tiles)], np.int64(job) // len(tiles) * share
+            slots, heads = page_table[tile[0], tile[1] : tile[2]], range(first, first + share)
+            _attend_to_tile(query, keys, values, slots, tile[TILE_HEADER:], heads, size, states)
 
     return kernel(attend)

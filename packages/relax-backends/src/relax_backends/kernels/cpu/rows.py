@@ -1,4 +1,4 @@
-"""RMSNorm, the rotary embedding and SwiGLU, each in one pass over memory. Arrays are [rows, columns]."""
+"""RMSNorm, the rotary embedding, SwiGLU and cache writes, each in one pass. Arrays are [rows, columns]."""
 
 import numpy as np
 from numba import prange
@@ -66,3 +66,13 @@ def swiglu_backward(grad: Array, gate: Array, up: Array, grad_up: Array, output:
             grad[row, column] = own * other * sigmoid * (f32(1) + value * (f32(1) - sigmoid))
             grad_up[row, column] = own * value * sigmoid
             output[row, column] = value * sigmoid * other
+
+
+@kernel
+def store(key: Array, value: Array, keys: Array, values: Array, slots: Array) -> None:
+    """Arrays are [rows or slots, heads, head size]."""
+    for row in prange(len(slots)):
+        for head in range(key.shape[1]):
+            for channel in range(key.shape[2]):
+                keys[slots[row], head, channel] = key[row, head, channel]
+                values[slots[row], head, channel] = value[row, head, channel]

@@ -1,0 +1,101 @@
+"""The CPU's matmul, attention and recorded steps, on shapes that the check at start-up does not try."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from relax_backends import EmbeddedEngine, EngineConfig, Policy
+from relax_backends.engine import recorded_steps
+from relax_backends.kernels.cpu.graph import CpuGraph
+from relax_backends.kernels.cpu.kernels import CpuKernels
+from relax_backends.kernels.cpu.matmul import matmul
+from relax_backends.model.prefix_tree import PrefixTree
+from relax_core import Request, SamplingParams
+
+SIZES = [1, 5, 6, 8, 17, 48, 64, 161, 333, 700]
+
+
+def inside_a_border(random, rows, columns):
+    """A strided matrix, and the larger one of NaN that holds it."""
+    whole = torch.full(
+        (rows + 2, columns + 9) if (plain := random.random() < 0.5) else (columns + 9, rows + 2), np.nan
+    )
+    part = (whole if plain else whole.T)[1:-1, 1:-8]
+    return part.copy_(torch.from_numpy(random.normal(size=(rows, columns)))), whole
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_matmul_follows_numpy_and_stays_within_its_output(seed):
+    random = np.random.default_rng(seed)
+    for _ in range(40):
+        rows, depth, columns = random.choice(SIZES), random.choice([*SIZES, 2500]), random.choice(SIZES)
+        (left, _), (right, _) = inside_a_border(random, rows, depth), inside_a_border(random, columns, depth)
+        (output, whole), adds = inside_a_border(random, rows, columns), bool(random.integers(2))
+        expected = left.double().numpy() @ right.double().numpy().T + adds * output.numpy()
+        np.testing.assert_allclose(matmul(output, left, right, adds=adds), expected, atol=1e-5 * depth**0.5, rtol=0)
+        assert whole.isnan().sum() == whole.numel() - output.numel()
+
+
+@pytest.mark.parametrize("rows", [8, 400])
+def test_matmul_gives_the_same_bits_on_any_number_of_threads(rows):
+    left, right, results, before = torch.randn(rows, 900), torch.randn(500, 900), [], torch.get_num_threads()
+    try:
+        for threads in (1, 2, 6):
+            torch.set_num_threads(threads)
+            results.append(matmul(torch.empty(rows, 500), left, right))
+    finally:
+        torch.set_num_threads(before)
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.parametrize("right", [torch.ones(3, 5), torch.ones(2, 4), torch.ones(3, 4, dtype=torch.bfloat16)])
+def test_matmul_refuses_operands_that_it_would_misread(right):
+    with pytest.raises(ValueError, match=r"Cannot multiply|Expected float32"):
+        matmul(torch.empty(2, 3), torch.ones(2, 4), right)
+
+
+@pytest.mark.parametrize(("seed", "size", "first"), [(0, 8, 0), (1, 20, 3), (2, 64, 70), (3, 128, 0)])
+def test_tree_attention_follows_dense_attention_in_float64(seed, size, first):
+    random = np.random.default_rng(seed)
+    torch.manual_seed(seed)
+    tree = PrefixTree(
+        [np.r_[[0] * first, random.integers(2, size=random.integers(1, 90))].astype(int) for _ in range(9)]
+    )
+    query, key, value = leaves = [torch.randn(len(tree), heads, size, requires_grad=True) for heads in (4, 2, 2)]
+    visible = torch.zeros(len(tree), len(tree), dtype=torch.bool)
+    for path in tree.paths:
+        visible[np.ix_(path, path)] = torch.ones(len(path), len(path), dtype=torch.bool).tril()
+    scores = torch.einsum("qhd,khd->hqk", query.double(), key.double().repeat_interleave(2, 1)) / size**0.5
+    weights = scores.masked_fill(~visible, -np.inf).softmax(-1)
+    expected = torch.einsum("hqk,khd->qhd", weights, value.double().repeat_interleave(2, 1))[first:].float()
+
+    attend = CpuKernels().tree_attention(tree, first, torch.device("cpu"), torch.float32)
+    actual = attend(query[first:], key[first:], value[first:], (key[:first], value[:first]) if first else None)
+    torch.testing.assert_close(actual, expected)
+    grad = torch.randn_like(actual)
+    torch.testing.assert_close(torch.autograd.grad(actual, leaves, grad), torch.autograd.grad(expected, leaves, grad))
+
+
+def test_recorded_steps_give_the_same_bits_as_unrecorded_ones(spec_of, generate, monkeypatch):
+    policy = Policy(replace(spec_of(), stop_token_ids=frozenset()))
+    requests = [
+        Request(
+            id=str(seed), tokens=[5, 6 + seed % 3], seed=seed, sampling=SamplingParams(max_new_tokens=4 + 2 * seed)
+        )
+        for seed in range(12)
+    ]
+    replays, replay = [], CpuGraph.replay
+    monkeypatch.setattr(CpuGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+
+    def results():
+        engine = EmbeddedEngine(policy, EngineConfig(max_running_requests=10))
+        return [(list(result.tokens), list(result.log_probs)) for result in generate(engine, requests)]
+
+    recorded = results()
+    assert len(replays) > 15
+    monkeypatch.setattr(recorded_steps, "_MOST_ROWS", 0)
+    replays.clear()
+    assert results() == recorded
+    assert not replays
