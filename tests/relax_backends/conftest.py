@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from relax_backends import ModelConfig, inspect_model
+from relax_backends.engine.decoder import Decoder
 from relax_core import Prompt, Sample
 
 
@@ -46,13 +47,37 @@ def generate():
 
 
 @pytest.fixture
-def watch_tokens():
+def before_each_pass(monkeypatch):
+    """`before_each_pass(policy, action)` calls `action` with the number of tokens in each forward pass."""
+
+    def install(policy, action):
+        if not policy.is_fast:
+            policy.module.get_input_embeddings().register_forward_pre_hook(lambda _, given: action(given[0].numel()))
+            return
+        # A replayed decode step runs no hook of the model's.
+        tiles, hidden_states = Decoder._tiles, policy.backbone.hidden_states
+
+        def decode(decoder, rows):
+            if rows and decoder._policy is policy:
+                action(len(rows))
+            return tiles(decoder, rows)
+
+        def other(keys, *rest):
+            action(len(keys))
+            return hidden_states(keys, *rest)
+
+        monkeypatch.setattr(Decoder, "_tiles", decode)
+        monkeypatch.setattr(policy.backbone, "hidden_states", other)
+
+    return install
+
+
+@pytest.fixture
+def watch_tokens(before_each_pass):
     """`watch_tokens(policy)` is a list that gains the number of tokens in each forward pass."""
 
     def watch(policy):
-        passes = []
-        embedding = policy.module.get_input_embeddings()
-        embedding.register_forward_pre_hook(lambda _, inputs: passes.append(inputs[0].numel()))
+        before_each_pass(policy, (passes := []).append)
         return passes
 
     return watch

@@ -45,16 +45,20 @@ def largest_gap(trainer, sample_of, requests, results):
     return np.abs(trained - np.concatenate([result.log_probs for result in results])).max()
 
 
-def during_pass(policy, number, action):
-    """Await `action()` on the running loop while the model's forward pass of that number is held open."""
-    loop, passes = asyncio.get_running_loop(), []
+@pytest.fixture
+def during_pass(before_each_pass):
+    def install(policy, number, action):
+        """Await `action()` on the running loop while the model's forward pass of that number is held open."""
+        loop, passes = asyncio.get_running_loop(), []
 
-    def hook(*_):
-        passes.append(1)
-        if len(passes) == number:
-            asyncio.run_coroutine_threadsafe(action(), loop).result(60)
+        def hook(tokens):
+            passes.append(tokens)
+            if len(passes) == number:
+                asyncio.run_coroutine_threadsafe(action(), loop).result(60)
 
-    policy.module.get_input_embeddings().register_forward_pre_hook(hook)
+        before_each_pass(policy, hook)
+
+    return install
 
 
 @pytest.fixture
@@ -142,8 +146,7 @@ def test_engine_prefills_a_long_prompt_in_chunks_between_decode_steps(spec_of, d
     for request, result in zip(requests, generate(engine_of(policy, max_prefill_tokens=20), requests), strict=True):
         expected, _ = reference_log_probs(shared_reference(Path(spec.name)), request.tokens + result.tokens)
         assert result.log_probs == pytest.approx(expected[len(request.tokens) - 1 :].tolist(), abs=1e-4)
-    if device == "cpu":  # A GPU pads its passes.
-        assert passes == [20, 1, 20, 1, 17, 3, 1]
+    assert passes == [20, 1, 20, 1, 17, 3, 1]
 
 
 def test_engine_sleep_frees_the_cache(spec_of, generate):
@@ -155,7 +158,7 @@ def test_engine_sleep_frees_the_cache(spec_of, generate):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_engine_partial_rollout_continues_to_the_unbroken_result(spec_of, family):
+def test_engine_partial_rollout_continues_to_the_unbroken_result(spec_of, family, during_pass):
     policy = Policy(spec_of(family))
     engine = engine_of(policy)
 
@@ -187,7 +190,7 @@ def test_engine_plain_path_uses_the_models_cache(spec_of, generate, watch_tokens
     assert passes == [len(PROMPT), 1, 1]
 
 
-def test_engine_stops_computing_for_a_cancelled_request(spec_of, watch_tokens):
+def test_engine_stops_computing_for_a_cancelled_request(spec_of, watch_tokens, during_pass):
     policy = Policy(spec_of())
     engine, passes = engine_of(policy), watch_tokens(policy)
 
@@ -219,7 +222,7 @@ def test_engine_small_cache_preempts_and_gives_the_same_outputs(spec_of, device,
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_engine_requests_join_mid_decode(spec_of, device, generate, seed):
+def test_engine_requests_join_mid_decode(spec_of, device, generate, seed, during_pass):
     """Prompts are cut from a running request's own sequence, so they meet its slots behind, at and ahead of it."""
     spec, rng = spec_of(device=device), random.Random(seed)
     policy, prompt = Policy(spec), rng.choices(range(2, VOCAB_SIZE), k=150 if seed == 0 else 6)

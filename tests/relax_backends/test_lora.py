@@ -142,7 +142,9 @@ def test_lora_policies_start_alike_and_hold_the_base_once(spec_of, dtype):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_lora_engine_drops_what_it_cached_under_earlier_adapters(spec_of, samples, sample_of, family):
+def test_lora_engine_drops_what_it_cached_under_earlier_adapters(
+    spec_of, samples, sample_of, before_each_pass, family
+):
     spec = replace(adapted(spec_of(family)), stop_token_ids=frozenset())
     trainer, served = trained(spec, samples), Policy(spec)
     engine = EmbeddedEngine(served, EngineConfig(kv_cache_gib=0.01))
@@ -156,7 +158,7 @@ def test_lora_engine_drops_what_it_cached_under_earlier_adapters(spec_of, sample
             if len(passes) == 3:
                 asyncio.run_coroutine_threadsafe(engine.update_weights(1, trainer.weights()), loop)
 
-        served.module.get_input_embeddings().register_forward_pre_hook(update)
+        before_each_pass(served, update)
         return await asyncio.wait_for(engine.generate(request), 120)
 
     result = asyncio.run(updated_midway())

@@ -53,7 +53,7 @@ def spec_of(spec_of, device):
 @pytest.mark.skipif(INTERPRETED, reason="It starts the interpreter.")
 def test_triton_kernels_pass_under_the_interpreter():
     # Triton chooses between compiling and interpreting as it is imported.
-    command = [sys.executable, "-m", "pytest", "-q", __file__]
+    command = [sys.executable, "-m", "pytest", "-q", "--numprocesses", "2", __file__]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert "5 passed, 1 skipped" in done.stdout, done.stdout
 
