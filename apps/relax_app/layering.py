@@ -125,7 +125,9 @@ def _inherited(config: TrainConfig, layers: list[Layer], written_elsewhere: set[
 
 def without_retired(layer: Layer) -> Layer:
     if (named := sorted(_RETIRED & layer.values.keys())) and not layer.run_format:
-        raise InputError(f"{layer.origin}: leave out {named[0]}. A GPU does that by default.")
+        raise InputError(
+            f"{layer.origin}: leave out {named[0]}. It is on by default on a GPU, unless --kernels is reference."
+        )
     return layer.without(_RETIRED)
 
 

@@ -79,7 +79,7 @@ class Plan:
             lines["Training"] = (
                 f"{config.advantage_estimator}, {self.job.steps} steps of {config.rollout_batch_size} prompts x "
                 f"{config.n_samples_per_prompt} samples of up to {config.rollout_max_response_len} new tokens, "
-                f"{config.updates_per_step} update(s) a step"
+                f"{config.updates_per_step} update(s) a step" + ", with --use-tis" * config.use_tis
             )
             lines["Roles"] = ", ".join(config.role_names)
         if too_long := [f"{count} in {name}" for name, count in data.too_long.items() if count]:

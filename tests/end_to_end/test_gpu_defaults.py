@@ -33,6 +33,10 @@ def test_bfloat16_run_keeps_its_correction_on_a_resume_and_a_float32_repeat_drop
     assert not column("again", "train/tis_weight")
 
 
+def test_tis_clip_is_refused_where_nothing_is_corrected(job):
+    assert_refused(job.attempt("--tis-clip 3"), "tis_clip", "needs --use-tis")
+
+
 @pytest.mark.parametrize("flag", ["cuda-graphs", "sparse-attention", "pinned-offload"])
 def test_switch_that_became_the_default_says_so(job, flag):
     assert_refused(job.attempt(f"--{flag}"), f"leave out {flag.replace('-', '_')}", "by default")
@@ -40,6 +44,6 @@ def test_switch_that_became_the_default_says_so(job, flag):
 
 def test_reference_kernels_train_alike(job):
     job.run("--save tuned")
-    job.run("--kernels reference --save plain")
+    assert "reference kernels" in job.run("--kernels reference --save plain").log
     for metric in ("rollout/reward", "train/grad_norm"):
         assert column("plain", metric) == pytest.approx(column("tuned", metric), rel=1e-3)

@@ -17,7 +17,6 @@ def composed(file=None, **given):
 @pytest.mark.parametrize(
     ("setting", "idle_under", "used_under"),
     [
-        ({"tis_clip": 3}, {}, {"use_tis": True}),
         ({"kl_loss_type": "k3"}, {}, {"kl_loss_coef": 0.1}),
         ({"ref_load": "other"}, {}, {"kl_coef": 0.1}),
         ({"lambd": 0.9}, {}, {"advantage_estimator": "ppo"}),

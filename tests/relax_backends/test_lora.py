@@ -142,9 +142,7 @@ def test_lora_policies_start_alike_and_hold_the_base_once(spec_of, dtype):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_lora_engine_drops_what_it_cached_under_earlier_adapters(
-    spec_of, samples, sample_of, before_each_pass, family
-):
+def test_lora_engine_drops_its_cache_of_earlier_adapters(spec_of, samples, sample_of, before_each_pass, family):
     spec = replace(adapted(spec_of(family)), stop_token_ids=frozenset())
     trainer, served = trained(spec, samples), Policy(spec)
     engine = EmbeddedEngine(served, EngineConfig(kv_cache_gib=0.01))

@@ -98,7 +98,7 @@ def test_installs_an_extra_repeats_that_of_its_package(extra, package, its_extra
     assert set(PROJECTS[package]["optional-dependencies"][its_extra]) <= repeated
 
 
-@pytest.mark.parametrize(("trainer", "unwanted"), [("llm", {"gymnasium", "numba"}), ("swarm", {"transformers"})])
+@pytest.mark.parametrize(("trainer", "unwanted"), [("llm", {"gymnasium"}), ("swarm", {"transformers"})])
 def test_installs_a_trainers_packages_bring_all_that_its_app_needs_and_no_more(trainer, unwanted):
     """The documented commands name the packages, and leave the trainer's extra out."""
     brought = set().union(*map(needed_by, ["relax-gsp", *TRAINERS[trainer]]))

@@ -124,8 +124,13 @@ class BackendPlan:
     def _path(self) -> str:
         if not (self._config.trainer.has_fast_path or self._config.engine.has_fast_path):
             return ""
-        reason = self._models.policy.plain_path_reason
-        return f", plain path (one sequence at a time), as {reason}" if reason else ", fast path (shared prefixes)"
+        if reason := self._models.policy.plain_path_reason:
+            return f", plain path (one sequence at a time), as {reason}"
+        # On Ray this process may not have the device that the workers choose their kernels for.
+        is_untuned = self._config.kernels == "reference" or (
+            self._models.policy.kernels == "reference" and not self._config.layout
+        )
+        return ", fast path (shared prefixes)" + ", reference kernels" * is_untuned
 
     def _place(self) -> str:
         config, model = self._config, self._models.policy

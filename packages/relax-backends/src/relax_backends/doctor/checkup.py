@@ -52,6 +52,8 @@ def diagnose(config: DoctorConfig) -> Iterator[Finding]:
             return asyncio.run(trial(inspect_model(model.model_copy(update={"hf_checkpoint": saved}))))
 
     def speed() -> list[Finding]:
+        if device.type == "cpu" and dtype is not torch.float32:
+            return [Finding("note", "Speed", "not measured. On most CPUs bfloat16 is many times slower than float32")]
         is_large = device.type == "cuda" and total_memory(device) > 20 * GIB
         shape, prompts, response = (QWEN3_0_6B, 32, 512) if is_large else (_SMALL, 4, 32)
         findings: list[Finding] = on_a_random_model(shape, lambda spec: trials.speed(spec, prompts, response))

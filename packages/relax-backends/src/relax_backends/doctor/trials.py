@@ -109,14 +109,19 @@ async def speed(spec: ModelSpec, prompts: int, response: int) -> list[Finding]:
     least = least_seconds(spec, samples, machine)
     findings = [
         Finding(
-            "ok", "Hardware", f"{machine.flops / 1e12:,.3g} TFLOP/s, and {machine.bandwidth / 1e9:,.0f} GB/s of memory"
+            "ok",
+            "Hardware",
+            f"{machine.flops / 1e12:,.3g} TFLOP/s, and {machine.bandwidth / 1e9:,.0f} GB/s of memory bandwidth",
         )
     ]
     for subject, spent, limit in (
         ("Generation", sampled - began, least["prefill"] + least["decode"]),
         ("Training", trained - sampled, least["backward"] + least["optimizer"]),
     ):
-        detail = f"{len(samples) * response / spent:,.0f} tokens a second, which is {limit / spent:.2f} of the limit"
+        detail = (
+            f"{len(samples) * response / spent:,.0f} tokens a second for {spec.parameter_count / 1e6:,.0f}M parameters"
+        )
+        detail += f", which is {limit / spent:.2f} of what the hardware allows"
         if limit / spent < _USUAL_SHARE:
             findings.append(Finding("note", subject, f"{detail}. Is something else using the machine?"))
         else:

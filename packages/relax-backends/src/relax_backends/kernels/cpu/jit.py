@@ -56,7 +56,7 @@ class _Announcer(event.Listener):
         pass
 
 
-event.register("numba:compile", _Announcer())  # type: ignore[no-untyped-call]
+event.register("numba:compile", _Announcer())
 
 
 def parallel(function: Callable[..., None]) -> Callable[..., None]:

@@ -19,8 +19,8 @@ _BLOCK = 32
 
 
 @helper
-def _address(states: Array, row: int, head: int) -> int:
-    return np.int64(states.ctypes.data) + row * states.strides[0] + head * states.strides[1]  # type: ignore[no-any-return]
+def _address(states: Array, row: int, head: int) -> Any:
+    return np.int64(states.ctypes.data) + row * states.strides[0] + head * states.strides[1]
 
 
 @helper
