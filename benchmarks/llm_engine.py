@@ -21,7 +21,8 @@ from relax_backends import EmbeddedEngine, EngineConfig, ModelConfig, Policy, in
 from relax_backends.doctor.limits import now
 
 QUESTIONS, NEW_TOKENS = 8, 256
-BUILT_SGLANG = Path(__file__).parents[1] / ".backends/sglang/bin/python"
+BUILT_SGLANG = str(Path(__file__).parents[1] / ".backends/sglang/bin/python")
+PEERS = ["transformers", "SGLang", "llama.cpp"]
 
 
 def ours(setup: Setup, prompts: list[list[int]], new_tokens: int) -> tuple[float, list[int]]:
@@ -67,20 +68,20 @@ def main() -> None:
     parser.add_argument("--sglang-python", default=shutil.which(BUILT_SGLANG), help="Unset: that of `make backends`.")
     parser.add_argument("--llama-server", default=shutil.which("llama-server"), help="llama.cpp's server, for a CPU.")
     parser.add_argument("--only", nargs="+", choices=["generate"])
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     args = parser.parse_args()
     questions = gsm8k_questions(args.gsm8k, QUESTIONS) if args.gsm8k else sums(QUESTIONS)
 
-    sides = [
-        ("ours", ours),
-        ("transformers", padded),
-        ("transformers, continuous", continuous, 32, 256),
-        ("ours", ours),
-    ]
-    if args.sglang_python:
+    sides = [("ours", ours)]
+    if "transformers" in args.peers:
+        sides += [("transformers", padded), ("transformers, continuous", continuous, 32, 256), ("ours", ours)]
+    if "SGLang" in args.peers and args.sglang_python:
         sides.append(("SGLang", sglang, args.sglang_python))
-    if args.llama_server and args.device == "cpu":
+    if "llama.cpp" in args.peers and args.llama_server and args.device == "cpu":
         for flags in ("--no-kv-unified --flash-attn off", "--kv-unified --flash-attn on"):
             sides.append((f"llama.cpp {flags}", llama_cpp, args.llama_server, flags))
+    if len(sides) == 1:
+        parser.error("none of these peers is installed")
     rates: dict[str, list[float]] = {}
     print(f"{'side':<44}{'seconds':>9}{'tokens':>8}{'shortest':>10}{'longest':>9}{'tokens a second':>17}")
     with setup_of(args) as setup:

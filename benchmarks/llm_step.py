@@ -120,7 +120,7 @@ def run_peer(peer: str, setup: Setup, work: Workload, micro_batch: int) -> Trial
 
 def shown(name: str, side: str, trial: Trial) -> Trial:
     print(
-        f"{name:<13}{side:<28}{trial.seconds:>9.2f}{trial.prompt_tokens:>15.0f}"
+        f"{name:<15}{side:<28}{trial.seconds:>9.2f}{trial.prompt_tokens:>15.0f}"
         f"{trial.response_tokens:>17.0f}{trial.peak_gib:>10.2f}",
         flush=True,
     )
@@ -141,7 +141,7 @@ def compare(name: str, peer: str, setup: Setup, work: Workload, machine: Machine
         try:
             theirs[size] = shown(name, side, alone(run_peer, peer, setup, work, size))
         except (BrokenProcessPool, torch.OutOfMemoryError):
-            print(f"{name:<13}{side} was ended, which is taken as not fitting in memory")
+            print(f"{name:<15}{side} was ended, which is taken as not fitting in memory")
             theirs[size] = None
         fitting = {size: trial for size, trial in theirs.items() if trial}
         best = min(fitting, key=lambda size: fitting[size].seconds, default=best // 2)
@@ -152,11 +152,11 @@ def compare(name: str, peer: str, setup: Setup, work: Workload, machine: Machine
 
 def show_limits(typical: dict[str, Trial], machine: Machine) -> None:
     print(f"\nSeconds spent / the least at {machine.flops / 1e9:,.0f} GFLOP/s and {machine.bandwidth / 1e9:,.0f} GB/s")
-    print(f"{'workload':<13}" + "".join(f"{title:>16}" for title in (*PHASES, "whole step", "log-prob gap")))
+    print(f"{'workload':<15}" + "".join(f"{title:>16}" for title in (*PHASES, "whole step", "log-prob gap")))
     for name, trial in typical.items():
         pairs = [(trial.spent[phase], trial.least[phase]) for phase in PHASES]
         cells = [f"{spent:.2f} / {least:.2f}" for spent, least in [*pairs, (trial.seconds, sum(trial.least.values()))]]
-        print(f"{name:<13}" + "".join(f"{cell:>16}" for cell in [*cells, f"{trial.log_prob_gap:.1e}"]))
+        print(f"{name:<15}" + "".join(f"{cell:>16}" for cell in [*cells, f"{trial.log_prob_gap:.1e}"]))
 
 
 def main() -> None:
@@ -180,7 +180,7 @@ def main() -> None:
             parser.error("gsm8k and limit need --gsm8k")
 
         print(
-            f"{'workload':<13}{'side':<28}{'s a step':>9}{'prompt tokens':>15}{'response tokens':>17}{'peak GiB':>10}"
+            f"{'workload':<15}{'side':<28}{'s a step':>9}{'prompt tokens':>15}{'response tokens':>17}{'peak GiB':>10}"
         )
         ratios, typical = {}, {}
         for name, work in workloads.items():
