@@ -1,5 +1,8 @@
 """The CPU's matmul, attention and recorded steps, on shapes that the check at start-up does not try."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -76,6 +79,31 @@ def test_tree_attention_follows_dense_attention_in_float64(seed, size, first):
     torch.testing.assert_close(actual, expected)
     grad = torch.randn_like(actual)
     torch.testing.assert_close(torch.autograd.grad(actual, leaves, grad), torch.autograd.grad(expected, leaves, grad))
+
+
+HASH_EACH_KERNEL = """
+import hashlib, torch
+from relax_backends.kernels import check
+from relax_backends.kernels.cpu.kernels import CpuKernels
+
+sizes = dict(hidden=100, inner=200, heads=4, key_heads=2, head_size=32, vocabulary=1100)
+shapes = check.Shapes(**sizes, has_experts=False, dtype=torch.float32, device=torch.device("cpu"))
+for name, case in (check._MATMULS | check._FORWARD | check._BACKWARD).items():
+    results = case(CpuKernels(), check._Inputs(shapes, for_reference=False))
+    print(name, hashlib.sha256(b"".join(part.detach().numpy().tobytes() for part in results)).hexdigest())
+"""
+
+
+def test_kernels_give_the_same_bits_when_just_compiled_and_when_read_from_disk(tmp_path):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+
+    def hashes():
+        return subprocess.check_output([sys.executable, "-c", HASH_EACH_KERNEL], env=environment).splitlines()
+
+    compiled = hashes()
+    assert len(compiled) > 10
+    assert len(list(tmp_path.rglob("*.nbc"))) > 10
+    assert hashes() == compiled
 
 
 def test_recorded_steps_give_the_same_bits_as_unrecorded_ones(spec_of, generate, monkeypatch):

@@ -21,7 +21,7 @@ _HAS_AVX2 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def _rows(*tensors: Tensor) -> list[np.ndarray]:
-    return [tensor.numpy(force=True).reshape(-1, tensor.shape[-1]) for tensor in tensors]
+    return [tensor.contiguous().numpy(force=True).reshape(-1, tensor.shape[-1]) for tensor in tensors]
 
 
 def _copied(weight: Tensor) -> Tensor:
@@ -46,12 +46,12 @@ class CpuKernels(Kernels):
             super().add_weight_gradient(total, grad_output, inputs)
 
     def norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-        output, scale = torch.empty_like(hidden), hidden.new_empty((*hidden.shape[:-1], 1))
+        output, scale = hidden.new_empty(hidden.shape), hidden.new_empty((*hidden.shape[:-1], 1))
         row_kernels.norm(*_rows(hidden), _copied(weight), epsilon, *_rows(output, scale))
         return output, scale
 
     def norm_backward(self, grad: Tensor, hidden: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        grad_hidden, grad_weights = torch.empty_like(hidden), hidden.new_zeros((_GRADIENT_SHARES, len(weight)))
+        grad_hidden, grad_weights = hidden.new_empty(hidden.shape), hidden.new_zeros((_GRADIENT_SHARES, len(weight)))
         row_kernels.norm_backward(*_rows(grad, hidden), _copied(weight), *_rows(scale, grad_hidden), grad_weights)
         return grad_hidden, grad_weights.sum(0)
 
@@ -62,11 +62,11 @@ class CpuKernels(Kernels):
         return output
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        row_kernels.swiglu(*_rows(gate, up, output := torch.empty_like(gate)))
+        row_kernels.swiglu(*_rows(gate, up, output := gate.new_empty(gate.shape)))
         return output
 
     def swiglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        grad_up, output = torch.empty_like(gate), torch.empty_like(gate)
+        grad, grad_up, output = grad.contiguous(), gate.new_empty(gate.shape), gate.new_empty(gate.shape)
         row_kernels.swiglu_backward(*_rows(grad, gate, up, grad_up, output))
         return grad, grad_up, output
 

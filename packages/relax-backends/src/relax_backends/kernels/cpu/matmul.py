@@ -8,7 +8,8 @@ from numba import prange
 from torch import Tensor
 
 from relax_backends.kernels.cpu.jit import f32, helper, macro, parallel, subroutine, use_torch_threads
-from relax_backends.kernels.cpu.micro_kernel import COLUMNS, LANES, ROWS, floats_at, multiply_tile
+from relax_backends.kernels.cpu.micro_kernel import COLUMNS, ROWS, multiply_tile
+from relax_backends.kernels.cpu.vectors import LANES, floats_at
 
 Matrix = tuple[int, int, int]
 """An address, and the row and column strides in bytes."""

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from relax_backends.kernels.cpu.jit import Array, exp, f32, helper, kernel, maximum
-from relax_backends.kernels.cpu.micro_kernel import floats_at, prefetch
+from relax_backends.kernels.cpu.arithmetic import address, exp, maximum
+from relax_backends.kernels.cpu.jit import Array, f32, helper, kernel
+from relax_backends.kernels.cpu.vectors import dot, floats_at, multiply_add, prefetch
 from relax_backends.kernels.tables import TILE_HEADER
 
 _BLOCK = 32
@@ -20,7 +21,7 @@ _BLOCK = 32
 
 @helper
 def _address(states: Array, row: int, head: int) -> Any:
-    return np.int64(states.ctypes.data) + row * states.strides[0] + head * states.strides[1]
+    return address(states, row) + head * states.strides[1]
 
 
 @helper
@@ -33,17 +34,13 @@ def _fetch_ahead(first: int, offsets: Array, index: int, share: tuple[int, int],
 
 @helper
 def _attend_to_block(
-    query: Any, keys: int, values: int, offsets: Array, count: int, share: Any, size: int, weights: Array, state: Any
+    query: int, keys: int, values: int, offsets: Array, count: int, share: Any, size: int, weights: Array, state: Any
 ) -> None:
     """One step of the online softmax, over `count` keys and values that are `offsets` bytes past the first."""
     for index in range(0, _BLOCK, 4):
         _fetch_ahead(keys, offsets, index, share, size)
-        a, b = floats_at(keys + offsets[index]), floats_at(keys + offsets[index + 1])
-        c, d = floats_at(keys + offsets[index + 2]), floats_at(keys + offsets[index + 3])
-        on_a = on_b = on_c = on_d = f32(0)
-        for channel in range(size):
-            on_a, on_b = on_a + query[channel] * a[channel], on_b + query[channel] * b[channel]
-            on_c, on_d = on_c + query[channel] * c[channel], on_d + query[channel] * d[channel]
+        on_a, on_b = dot(query, keys + offsets[index], size), dot(query, keys + offsets[index + 1], size)
+        on_c, on_d = dot(query, keys + offsets[index + 2], size), dot(query, keys + offsets[index + 3], size)
         weights[index], weights[index + 1], weights[index + 2], weights[index + 3] = on_a, on_b, on_c, on_d
     for index in range(_BLOCK):
         weights[index] = weights[index] * f32(size**-0.5) if index < count else f32(-np.inf)
@@ -51,7 +48,8 @@ def _attend_to_block(
     rescale, total = exp(state[size] - top), f32(0)
     for index in range(_BLOCK):
         weights[index] = exp(weights[index] - top)
-        total += weights[index]
+    for index in range(0, _BLOCK, 4):
+        total += (weights[index] + weights[index + 1]) + (weights[index + 2] + weights[index + 3])
     state[size], state[size + 1] = top, state[size + 1] * rescale + total
     for index in range(0, _BLOCK, 4):
         _fetch_ahead(values, offsets, index, share, size)
@@ -59,8 +57,8 @@ def _attend_to_block(
         c, d = floats_at(values + offsets[index + 2]), floats_at(values + offsets[index + 3])
         on_a, on_b, on_c, on_d = weights[index], weights[index + 1], weights[index + 2], weights[index + 3]
         for channel in range(size):
-            added = on_a * a[channel] + on_b * b[channel] + on_c * c[channel] + on_d * d[channel]
-            state[channel] = state[channel] * rescale + added
+            added = multiply_add(on_c, c[channel], multiply_add(on_b, b[channel], on_a * a[channel]))
+            state[channel] = multiply_add(state[channel], rescale, multiply_add(on_d, d[channel], added))
         rescale = f32(1)
 
 
@@ -78,7 +76,7 @@ def _attend_to_tile(
             first_key, first_value = _address(keys, 0, head // group), _address(values, 0, head // group)
             for row in rows:
                 if row >= 0:
-                    own, state = floats_at(_address(query, row, head)), floats_at(_address(states, row, head))
+                    own, state = _address(query, row, head), floats_at(_address(states, row, head))
                     count, share = len(slots) - start, (head % group if row == rows[0] else 4, group)
                     _attend_to_block(own, first_key, first_value, offsets, count, share, size, weights, state)
 

@@ -1,18 +1,18 @@
-"""RMSNorm, the rotary embedding, SwiGLU and cache writes, each in one pass. Arrays are [rows, columns]."""
+"""RMSNorm, the rotary embedding, SwiGLU and cache writes, each in one pass. Arrays are [rows, columns], contiguous."""
 
 import numpy as np
 from numba import prange
 
-from relax_backends.kernels.cpu.jit import Array, exp, f32, kernel
+from relax_backends.kernels.cpu.arithmetic import address, exp
+from relax_backends.kernels.cpu.jit import Array, f32, kernel
+from relax_backends.kernels.cpu.vectors import dot
 
 
 @kernel
 def norm(hidden: Array, weight: Array, epsilon: float, output: Array, scales: Array) -> None:
     rows, columns = hidden.shape
     for row in prange(rows):
-        squares = f32(0)
-        for column in range(columns):
-            squares += hidden[row, column] * hidden[row, column]
+        squares = dot(address(hidden, row), address(hidden, row), columns)
         scales[row, 0] = scale = f32(1) / np.sqrt(squares / f32(columns) + f32(epsilon))
         for column in range(columns):
             output[row, column] = hidden[row, column] * scale * weight[column]
@@ -26,14 +26,13 @@ def norm_backward(
     (rows, columns), shares = hidden.shape, len(grad_weights)
     for share in prange(shares):
         for row in range(np.int64(share) * rows // shares, (np.int64(share) + 1) * rows // shares):
-            scale, product = scales[row, 0], f32(0)
+            scale = scales[row, 0]
             for column in range(columns):
-                product += grad[row, column] * hidden[row, column] * weight[column]
-            correction = product * scale * scale / f32(columns)
+                grad_hidden[row, column] = grad[row, column] * weight[column]
+                grad_weights[share, column] += grad[row, column] * hidden[row, column] * scale
+            correction = dot(address(grad_hidden, row), address(hidden, row), columns) * scale * scale / f32(columns)
             for column in range(columns):
-                own, value = grad[row, column], hidden[row, column]
-                grad_hidden[row, column] = (own * weight[column] - value * correction) * scale
-                grad_weights[share, column] += own * value * scale
+                grad_hidden[row, column] = (grad_hidden[row, column] - hidden[row, column] * correction) * scale
 
 
 @kernel

@@ -7,9 +7,11 @@ or from `own`: `sources` has its row in `own`, or -1 minus its row in `prefix`.
 import numpy as np
 from numba import prange
 
-from relax_backends.kernels.cpu.jit import Array, exp, f32, kernel, macro, subroutine
+from relax_backends.kernels.cpu.arithmetic import exp
+from relax_backends.kernels.cpu.jit import Array, f32, kernel, macro, subroutine
 from relax_backends.kernels.cpu.matmul import multiply_block, round_up
-from relax_backends.kernels.cpu.micro_kernel import COLUMNS, LANES, ROWS, floats_at
+from relax_backends.kernels.cpu.micro_kernel import COLUMNS, ROWS
+from relax_backends.kernels.cpu.vectors import LANES, floats_at
 
 _QUERIES, _KEYS = 64, 48
 _NOTHING_SEEN = f32(-1e30)

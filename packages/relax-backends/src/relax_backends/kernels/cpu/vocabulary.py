@@ -5,30 +5,36 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from relax_backends.kernels.cpu.jit import Array, exp, f32, helper, kernel, maximum
+from relax_backends.kernels.cpu.arithmetic import address, exp, maximum
+from relax_backends.kernels.cpu.jit import Array, f32, helper, kernel
+from relax_backends.kernels.cpu.vectors import dot
 
 _BLOCK = 512
 """Sums are float32 within a block of tokens, and float64 over the blocks."""
 
 
 @helper
-def _moments(logits: Array, top: Any, scale: Any) -> tuple[Any, Any]:
-    """For z = (logits - top) * scale, the sums of exp(z) and of z exp(z)."""
-    total, weighted = f32(0), f32(0)
+def _moments(logits: Array, top: Any, scale: Any, terms: Array) -> tuple[Any, Any]:
+    """For z = (logits - top) * scale, the sums of exp(z) and of z exp(z). `terms` is [3, block], and starts as ones."""
     for token in range(len(logits)):
-        scaled = (logits[token] - top) * scale
-        weight = exp(scaled)
-        total += weight
-        weighted += weight * scaled
-    return np.float64(total), np.float64(weighted)
+        terms[2, token] = scaled = (logits[token] - top) * scale
+        terms[1, token] = exp(scaled)
+    ones, weights, exponents = address(terms, 0), address(terms, 1), address(terms, 2)
+    return np.float64(dot(weights, ones, len(logits))), np.float64(dot(weights, exponents, len(logits)))
+
+
+@helper
+def _new_terms() -> Array:
+    return np.ones((3, _BLOCK), np.float32)
 
 
 @kernel
 def score(logits: Array, targets: Array, temperature: float, scores: Array) -> None:
     for row in prange(len(logits)):
         top, scale, total, weighted = maximum(logits[row]), f32(1 / temperature), 0.0, 0.0
+        terms = _new_terms()
         for start in range(0, logits.shape[1], _BLOCK):
-            own_total, own_weighted = _moments(logits[row, start : start + _BLOCK], top, scale)
+            own_total, own_weighted = _moments(logits[row, start : start + _BLOCK], top, scale, terms)
             total, weighted = total + own_total, weighted + own_weighted
         scores[0, row] = (logits[row, targets[row]] - top) * scale - np.log(total)
         scores[1, row] = np.log(total) - weighted / total
@@ -68,10 +74,11 @@ def draw(logits: Array, rows: Array, temperatures: Array, draws: Array, drawn: A
     for index in prange(len(rows)):
         own, greedy = logits[rows[index]], temperatures[index] == 0
         top, scale = maximum(own), f32(1) if greedy else f32(1) / temperatures[index]
-        before = np.empty(blocks + 1)
+        before, terms = np.empty(blocks + 1), _new_terms()
         before[0] = 0
         for block in range(blocks):
-            before[block + 1] = before[block] + _moments(own[block * _BLOCK : (block + 1) * _BLOCK], top, scale)[0]
+            weight, _ = _moments(own[block * _BLOCK : (block + 1) * _BLOCK], top, scale, terms)
+            before[block + 1] = before[block] + weight
         token, wanted, chosen = 0, draws[index] * before[blocks], 0
         if greedy:
             while token < len(own) - 1 and own[token] != top:
