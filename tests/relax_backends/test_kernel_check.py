@@ -10,7 +10,7 @@ import torch
 from relax_backends import EmbeddedEngine, EngineConfig, Policy
 from relax_backends.kernels import loading
 from relax_backends.kernels.check import Shapes, kernel_errors
-from relax_backends.kernels.cpu.jit import exp, maximum
+from relax_backends.kernels.cpu.arithmetic import exp, maximum
 from relax_backends.kernels.cpu.kernels import CpuKernels
 from relax_backends.kernels.graphs import Graphs
 from relax_backends.model.spec import ModelSpec

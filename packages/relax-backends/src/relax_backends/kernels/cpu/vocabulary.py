@@ -15,7 +15,7 @@ _BLOCK = 512
 
 @helper
 def _moments(logits: Array, top: Any, scale: Any, terms: Array) -> tuple[Any, Any]:
-    """For z = (logits - top) * scale, the sums of exp(z) and of z exp(z). `terms` is [3, block], and starts as ones."""
+    """For z = (logits - top) * scale, the sums of exp(z) and of z exp(z). `terms` is scratch space."""
     for token in range(len(logits)):
         terms[2, token] = scaled = (logits[token] - top) * scale
         terms[1, token] = exp(scaled)
