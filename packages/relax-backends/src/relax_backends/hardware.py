@@ -1,15 +1,19 @@
 """The device that a run uses, and its memory."""
 
+import ctypes
+import mmap
 from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
 
 from relax_backends.config import ModelConfig
 from relax_core import InputError
 
 GIB = 2**30
+_HUGE_PAGE = 2**21
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -46,6 +50,15 @@ def total_memory(device: torch.device) -> int:
 def host_memory_per_gpu() -> int:
     """One process's share, if every GPU of the machine has a process. Ray hides the other GPUs from torch."""
     return total_memory(torch.device("cpu")) // max(1, len(list(Path("/dev").glob("nvidia[0-9]*"))))
+
+
+def on_huge_pages(tensor: Tensor) -> Tensor:
+    """Ask Linux for huge pages for a new CPU tensor. Filling it then takes one page fault instead of 512."""
+    if tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE and (advice := getattr(mmap, "MADV_HUGEPAGE", None)):
+        skipped = -tensor.data_ptr() % _HUGE_PAGE
+        length = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(length), advice)
+    return tensor
 
 
 def release_memory(device: torch.device) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from relax_backends.hardware import on_huge_pages
 from relax_backends.kernels.reference import Kernels
 
 
@@ -24,7 +25,7 @@ def grad_buffer(weight: Tensor) -> Tensor | None:
     if not vars(weight).get("accumulates_in_place"):
         return None
     if weight.grad is None:
-        weight.grad = torch.zeros_like(weight)
+        weight.grad = on_huge_pages(torch.empty_like(weight)).zero_()
     return weight.grad
 
 

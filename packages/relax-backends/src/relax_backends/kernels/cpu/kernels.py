@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from relax_backends.hardware import on_huge_pages
 from relax_backends.kernels.cpu import rows as row_kernels
 from relax_backends.kernels.cpu import tree_attention, vocabulary
 from relax_backends.kernels.cpu.matmul import matmul
@@ -36,7 +37,7 @@ class CpuKernels(Kernels):
         if not (_HAS_AVX2 and inputs.dtype is weight.dtype is torch.float32 and weight.numel()):
             return super().linear(inputs, weight, bias)
         rows, output = inputs.reshape(-1, inputs.shape[-1]), inputs.new_empty((*inputs.shape[:-1], weight.shape[0]))
-        matmul(output.view(-1, weight.shape[0]), rows, weight)
+        matmul(on_huge_pages(output).view(-1, weight.shape[0]), rows, weight)
         return output if bias is None else output.add_(bias)
 
     def add_weight_gradient(self, total: Tensor, grad_output: Tensor, inputs: Tensor) -> None:
