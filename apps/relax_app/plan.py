@@ -77,7 +77,8 @@ class Plan:
             if data.empty and not data.train.longest:
                 lines["Data"] = "none, as the agent makes its own tasks"
             lines["Training"] = (
-                f"{config.advantage_estimator}, {self.job.steps} steps of {config.rollout_batch_size} prompts x "
+                f"{config.advantage_estimator}, {self.job.steps} step{'s' * (self.job.steps != 1)} of "
+                f"{config.rollout_batch_size} prompts x "
                 f"{config.n_samples_per_prompt} samples of up to {config.rollout_max_response_len} new tokens, "
                 f"{config.updates_per_step} update(s) a step" + ", with --use-tis" * config.use_tis
             )

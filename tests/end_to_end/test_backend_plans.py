@@ -93,7 +93,7 @@ def test_cluster_recipe_prints_its_placement_and_fits_its_gpus(dry_run, recipe, 
 def test_megatron_estimate_is_the_published_bytes_a_parameter(dry_run, flags, replicas):
     """Megatron documents 18 for bfloat16 with float32 gradients, and 6 + 12 / d with its distributed optimizer."""
     plan = succeeded(dry_run("qwen3-4b-8gpu-colocate", flags)).out
-    held = gib(plan, "weights and optimizer") + gib(plan, "gradients") - 2**29
+    held = gib(plan, "weights and optimizer") + gib(plan, "gradients") - 2**30
     assert held == pytest.approx((6 + 12 / replicas) * 4.0225e9 / 2, rel=0.01)
 
 

@@ -11,7 +11,8 @@ from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
 
 _DEFAULT_CACHE_FRACTION = 0.15
-LIBRARIES = GIB // 2
+LIBRARIES = GIB
+"""What the libraries and compiled kernels take, with the gaps between allocations."""
 
 
 def cache_tokens(spec: ModelSpec, config: EngineConfig) -> int:

@@ -37,8 +37,9 @@ def measure_machine(device: str, dtype: torch.dtype) -> Machine:
     """The best seen, by torch's matmul or on a CPU by ours, and by a read or an update in place."""
     size = 8192 if device != "cpu" else 2048 if dtype is torch.float32 else 512
     square = torch.randn(size, size, device=device, dtype=dtype)
-    kernels = kernels_named("cpu" if device == "cpu" else "reference")
-    matmul = min(_fastest(lambda: square @ square), _fastest(lambda: kernels.linear(square, square)))
+    matmul = _fastest(lambda: square @ square)
+    if device == "cpu":
+        matmul = min(matmul, _fastest(lambda: kernels_named("cpu").linear(square, square)))
     large = torch.ones(2**28, device=device)
     bandwidth = max(large.nbytes / _fastest(large.sum), 2 * large.nbytes / _fastest(large.neg_))
     return Machine(2 * size**3 / matmul, bandwidth)
