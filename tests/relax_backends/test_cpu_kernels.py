@@ -1,14 +1,17 @@
 """The CPU's matmul, attention and recorded steps, on shapes that the check at start-up does not try."""
 
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+import relax_backends
 from relax_backends import EmbeddedEngine, EngineConfig, Policy
 from relax_backends.engine import recorded_steps
 from relax_backends.kernels.cpu.graph import CpuGraph
@@ -104,6 +107,26 @@ def test_kernels_give_the_same_bits_when_just_compiled_and_when_read_from_disk(t
     assert len(compiled) > 10
     assert len(list(tmp_path.rglob("*.nbc"))) > 10
     assert hashes() == compiled
+
+
+def test_kernel_on_disk_is_replaced_when_a_file_that_it_calls_changes(tmp_path):
+    package = Path(relax_backends.__file__).parent
+    copy = shutil.copytree(package, tmp_path / package.name, ignore=shutil.ignore_patterns("__pycache__"))
+    program = """
+import numpy as np
+from relax_backends.kernels.cpu.rows import swiglu
+
+swiglu(*(arrays := np.ones((3, 1, 1), np.float32)))
+print(arrays[2].item())
+"""
+
+    def swiglu_of_one():
+        return float(subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path))
+
+    assert swiglu_of_one() == pytest.approx(1 / (1 + np.exp(-1)))
+    with (copy / "kernels/cpu/arithmetic.py").open("a") as file:
+        file.write("exp = helper(lambda value: f32(3))")
+    assert swiglu_of_one() == 0.25
 
 
 def test_recorded_steps_give_the_same_bits_as_unrecorded_ones(spec_of, generate, monkeypatch):

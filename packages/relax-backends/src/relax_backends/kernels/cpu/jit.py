@@ -3,11 +3,13 @@
 None uses `fastmath`. With it, numba's fresh code rounds unlike its cached copy, and a resumed run would drift.
 """
 
+import hashlib
 import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -23,6 +25,7 @@ f32 = np.float32
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _threads = threading.local()
+_SOURCES = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
 
 
 def use_torch_threads() -> int:
@@ -63,6 +66,8 @@ event.register("numba:compile", _Announcer())
 
 def parallel(function: Callable[..., None]) -> Callable[..., None]:
     """Compile a function with `prange` loops, and keep the result on disk."""
+    # numba names its cache files after the function, and would not notice a change to another file that it calls.
+    function.__qualname__ += "_" + hashlib.sha256(_SOURCES).hexdigest()[:8]
     compiled: Any = numba.njit(parallel=True, nogil=True, error_model="numpy")(function)
     with suppress(RuntimeError):  # There may be no folder to write to.
         compiled.enable_caching()
