@@ -3,6 +3,7 @@
 import os
 import shlex
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -62,10 +63,21 @@ def test_megatron_with_sglang_async_replaces_a_server_killed_mid_generation(driv
 
     drivers.until(lambda: status("run").get("version"))
     servers = psutil.Process(engine("engine-0")["pids"][0]).children(recursive=True)
-    # Frozen first, so that requests are certain to be open when it dies.
-    for process in servers:
-        process.suspend()
-    drivers.until(lambda: engine("engine-0").get("requests"))
+
+    def freeze_with_open_requests():
+        """Frozen in a weight update it gets no request, so it is thawed before the watchdog gives up on it."""
+        for process in servers:
+            process.suspend()
+        time.sleep(3)
+        if engine("engine-0").get("requests"):
+            return True
+        frozen_at = status("run")["version"]
+        for process in servers:
+            process.resume()
+        drivers.until(lambda: status("run")["version"] > frozen_at + 1)
+        return False
+
+    drivers.until(freeze_with_open_requests)
     version = status("run")["version"]
     for process in servers:
         process.kill()
