@@ -41,7 +41,7 @@ def test_memory_cache_holds_what_its_budget_pays_for(spec):
 @pytest.mark.parametrize(("longest_trained", "bytes_per_parameter"), [(1024, 14), (0, 2)])
 def test_memory_counts_master_weights_only_in_training(spec, longest_trained, bytes_per_parameter):
     estimate = check_memory(spec, TrainerConfig(), EngineConfig(), replace(WORK, longest_trained=longest_trained))
-    assert estimate.resident == memory.LIBRARIES + bytes_per_parameter * spec.parameter_count
+    assert estimate.resident == GIB + bytes_per_parameter * spec.parameter_count
 
 
 @pytest.mark.parametrize(
@@ -79,15 +79,13 @@ def test_memory_more_ranks_fit_what_one_cannot(spec, monkeypatch):
     sharded = replace(WORK, ranks=4)
     estimate = trainer_estimate(spec, config, sharded)
     check_trainer_memory(spec, config, sharded, estimate)
-    assert (estimate.resident, estimate.cache) == (memory.LIBRARIES + 3 * spec.parameter_count, 0)
+    assert (estimate.resident, estimate.cache) == (GIB + 3 * spec.parameter_count, 0)
     assert estimate.gradients > spec.parameter_count
 
 
 def test_memory_engine_alone_holds_its_weights_and_cache(spec):
     estimate = check_engine_memory(spec, EngineConfig(kv_cache_gib=1), replace(WORK, reference=spec, ranks=4))
-    assert estimate.peak == memory.LIBRARIES + 2 * spec.parameter_count + GIB + memory.engine_workspace(
-        spec, EngineConfig()
-    )
+    assert estimate.peak == GIB + 2 * spec.parameter_count + GIB + memory.engine_workspace(spec, EngineConfig())
     for cache_gib, advice in ((0.01, "Raise --kv-cache-gib"), (39, "Each engine.*Lower --kv-cache-gib")):
         with pytest.raises(InputError, match=advice):
             check_engine_memory(spec, EngineConfig(kv_cache_gib=cache_gib), WORK)

@@ -25,7 +25,7 @@ f32 = np.float32
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _threads = threading.local()
-_SOURCES = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+_SOURCE_HASH = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()
 
 
 def use_torch_threads() -> int:
@@ -67,7 +67,7 @@ event.register("numba:compile", _Announcer())
 def parallel(function: Callable[..., None]) -> Callable[..., None]:
     """Compile a function with `prange` loops, and keep the result on disk."""
     # numba names its cache files after the function, and would not notice a change to another file that it calls.
-    function.__qualname__ += "_" + hashlib.sha256(_SOURCES).hexdigest()[:8]
+    function.__qualname__ += "_" + _SOURCE_HASH[:8]
     compiled: Any = numba.njit(parallel=True, nogil=True, error_model="numpy")(function)
     with suppress(RuntimeError):  # There may be no folder to write to.
         compiled.enable_caching()
