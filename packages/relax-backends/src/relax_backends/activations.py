@@ -29,7 +29,7 @@ def generic_bytes(spec: ModelSpec, tokens: int, *, checkpointing: bool) -> int:
     layer = 4 * inner + 10 * hidden
     kept = layers * hidden + layer if checkpointing else layers * layer
     chunk = chunk_rows(config.vocab_size, "reference", spec.device.type)
-    logit_rows = tokens if spec.plain_path_reason else min(tokens, chunk)
+    logit_rows = min(tokens, chunk)
     return int(tokens * kept * spec.dtype.itemsize + 16 * logit_rows * config.vocab_size)
 
 

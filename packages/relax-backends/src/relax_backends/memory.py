@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from relax_backends.activations import fast_path_bytes, generic_bytes
+from relax_backends import plain_memory
+from relax_backends.activations import fast_path_bytes
 from relax_backends.config import EngineConfig, TrainerConfig
 from relax_backends.hardware import GIB, free_gpu_memory, total_memory
 from relax_backends.model.adapters import adapter_shapes
@@ -209,7 +210,7 @@ def micro_batch_tokens(spec: ModelSpec, trainer: TrainerConfig, work: Workload) 
 def activation_bytes(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> int:
     tokens, checkpointing = micro_batch_tokens(spec, trainer, work), bool(trainer.gradient_checkpointing)
     if spec.plain_path_reason:
-        return generic_bytes(spec, tokens, checkpointing=checkpointing)
+        return plain_memory.training_bytes(spec, tokens, work.longest_trained, checkpointing=checkpointing)
     # The micro-batches that continue a shared prompt get half of the budget, however long the prompt is.
     after_a_prompt = work.longest_prompt + trainer.token_budget(spec.device.type) // 2
     tokens = max(tokens, min(after_a_prompt, work.samples_per_step * work.longest_trained))

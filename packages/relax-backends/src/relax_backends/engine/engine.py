@@ -6,8 +6,9 @@ import itertools
 import torch
 
 from relax_backends.config import EngineConfig
+from relax_backends.engine.plain_runner import PlainRunner
 from relax_backends.engine.requests import finish_status, generation_of, new_job
-from relax_backends.engine.runners import PlainRunner, TreeRunner
+from relax_backends.engine.runners import TreeRunner
 from relax_backends.engine.scheduler import Batch, Job, Scheduler
 from relax_backends.hardware import release_memory
 from relax_backends.memory import cache_tokens, cache_tokens_now

@@ -1,9 +1,6 @@
-"""The engine's forward passes, on the fast path and on the plain one."""
-
-from typing import Any
+"""The engine's forward passes on the fast path."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from relax_backends.engine.decoder import Decoder
@@ -69,33 +66,3 @@ class TreeRunner:
         rows = np.pad(np.searchsorted(queries, ends), (0, kernels.padded(len(ends)) - len(ends)))
         logits = policy.module.lm_head(hidden.index_select(0, to_device(rows, spec.device)))
         return sample_for(kernels, logits, end_of_job.tolist(), list(last_nodes))
-
-
-class PlainRunner:
-    """The plain path: one job at a time, through the model's own attention and cache."""
-
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-        self._caches: dict[Job, Any] = {}
-
-    def allocate(self, cache_tokens: int) -> None:
-        """Each job's cache grows as it needs to."""
-
-    def free(self) -> None:
-        self._caches = {}
-
-    def next_tokens(self, batch: Batch) -> list[tuple[int, float]]:
-        self._caches = {job: self._caches[job] for job in batch.decode}
-        logits = torch.stack([self._advance(job) for job in batch.jobs])
-        return sample_for(self._policy.kernels, logits, range(len(logits)), batch.jobs)
-
-    def _advance(self, job: Job) -> Tensor:
-        cache = self._caches.get(job)
-        # A model that returns no cache gets the whole sequence each time.
-        tokens = torch.tensor([job.tokens if cache is None else job.tokens[-1:]], device=self._policy.spec.device)
-        # Pass no mask with a cache, or recurrent layers would broadcast the new token over the mask's length.
-        context = {"attention_mask": torch.ones_like(tokens)} if cache is None else {"cache": cache}
-        output = self._policy.module(input_ids=tokens, use_cache=True, logits_to_keep=1, **context)
-        self._caches[job] = output.get("cache")
-        logits: Tensor = output.logits[0, -1]
-        return logits

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from relax_backends.config import TrainerConfig
 from relax_backends.model.policy import Policy
 from relax_backends.model.spec import ModelSpec
-from relax_backends.trainer.packing import model_input, predicting
+from relax_backends.trainer import plain
 from relax_backends.trainer.trainer import TorchTrainer
 from relax_core import Floats, Sample
 
@@ -42,10 +41,6 @@ class TorchCritic(TorchTrainer):
         return values[:, 0], values.new_zeros(len(values))
 
     def _score_plain(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
-        (sample,) = samples
-        tokens = self._tensor(model_input(sample))[None]
-        # Capture the head's input, since some families scale or cap its output.
-        head_inputs: list[Tensor] = []
-        with self._value_head.register_forward_pre_hook(lambda _, inputs: head_inputs.extend(inputs)):
-            self._policy.module(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
-        return self._head(head_inputs[0][0, self._tensor(predicting(sample))], tokens, temperature)
+        # Take the head's input, since some families scale or cap its output.
+        hidden = plain.head_inputs(self._policy, samples)
+        return self._head(hidden, hidden.new_empty(0), temperature)

@@ -12,10 +12,10 @@ from relax_backends.model.media_tokens import media_problem, rotary_positions
 from relax_backends.model.policy import Policy
 from relax_backends.model.prefix_tree import PrefixTree
 from relax_backends.model.spec import ModelSpec
-from relax_backends.trainer import packing
-from relax_backends.trainer.head import score_hidden, score_logits
+from relax_backends.trainer import packing, plain
+from relax_backends.trainer.head import score_hidden
 from relax_backends.trainer.offload import Offload
-from relax_backends.trainer.packing import Part, SharedPrefix, input_keys, model_input, predicting
+from relax_backends.trainer.packing import Part, SharedPrefix, input_keys, predicting
 from relax_core import Floats, InputError, Integers, Sample
 
 
@@ -60,7 +60,7 @@ class TorchForward:
         self._policy = policy
         self._device = policy.spec.device
         self._token_budget = config.token_budget(self._device.type)
-        self._max_samples = config.micro_batch_size if policy.is_fast else 1
+        self._max_samples = config.micro_batch_size
         self._offload = Offload()
 
     @torch.no_grad()
@@ -77,9 +77,10 @@ class TorchForward:
         pass of a shared prefix runs after the last micro-batch that uses it.
         """
         self._offload.require_awake()
-        pack_samples = packing.pack_with_shared_prefixes if self._policy.is_fast else packing.pack
-        parts = pack_samples(scored_samples(self._policy.spec, samples), self._token_budget, self._max_samples)
-        return self._run(parts, temperature, ROOT)
+        scored, limits = scored_samples(self._policy.spec, samples), (self._token_budget, self._max_samples)
+        if not self._policy.is_fast:
+            return self._run(plain.pack_for_ranks(self._policy.spec, scored, 1, *limits)[0], temperature, ROOT)
+        return self._run(packing.pack_with_shared_prefixes(scored, *limits), temperature, ROOT)
 
     def _run(
         self, parts: Sequence[Part], temperature: float, prefix: Prefix
@@ -140,12 +141,7 @@ class TorchForward:
         return scores[0], scores[1]
 
     def _score_plain(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
-        # Use the model's own logits, since some families scale or cap them.
-        (sample,) = samples
-        tokens = self._tensor(model_input(sample))[None]
-        logits = self._policy.module(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
-        targets = self._tensor(sample.tokens[sample.loss_mask])
-        return score_logits(logits[0, self._tensor(predicting(sample))], targets, temperature)
+        return plain.score(self._policy, samples, temperature)
 
     def _tensor(self, array: Integers) -> Tensor:
         return to_device(np.ascontiguousarray(array), self._device)

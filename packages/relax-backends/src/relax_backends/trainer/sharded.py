@@ -9,6 +9,7 @@ from torch import Tensor, distributed
 from relax_backends.config import TrainerConfig
 from relax_backends.model.sharded_policy import ShardedPolicy
 from relax_backends.model.spec import ModelSpec
+from relax_backends.trainer import plain
 from relax_backends.trainer.checkpoint import TrainerState
 from relax_backends.trainer.forward import scored_samples
 from relax_backends.trainer.packing import pack_for_ranks
@@ -49,7 +50,8 @@ class ShardedTrainer(TorchTrainer):
         """This rank's micro-batches. It runs a dummy one in any round in which only other ranks have work."""
         self._offload.require_awake()
         scored = scored_samples(self._policy.spec, samples)
-        by_rank = pack_for_ranks(scored, self._ranks.count, self._token_budget, self._max_samples)
+        pack = pack_for_ranks if self._policy.is_fast else partial(plain.pack_for_ranks, self._policy.spec)
+        by_rank = pack(scored, self._ranks.count, self._token_budget, self._max_samples)
         for batch in by_rank[self._ranks.rank]:
             log_probs, entropy = self._policy.run(partial(self._score, batch or [self._dummy], temperature))
             kept = slice(None if batch else 0)
