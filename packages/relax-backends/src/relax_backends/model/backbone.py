@@ -9,13 +9,11 @@ from torch import Tensor
 
 from relax_backends.kernels.reference import Kernels
 from relax_backends.kernels.tables import to_device
-from relax_backends.library_errors import as_input_error
-from relax_backends.model.adapters import merge_given_adapter
 from relax_backends.model.encoders import Encoders, FeatureCache
 from relax_backends.model.fused_layers import Attend
 from relax_backends.model.media_tokens import placements
 from relax_backends.model.spec import ModelSpec
-from relax_core import Floats, InputError, Integers, Media
+from relax_core import Floats, Integers, Media
 
 
 class Backbone:
@@ -83,21 +81,3 @@ class Backbone:
             (torch.cat([rows for rows, _ in parts]), torch.cat([chosen for _, chosen in parts])[None])
             for parts in levels.values()
         ]
-
-
-def load_module(spec: ModelSpec, dtype: torch.dtype) -> Any:
-    """Load the model without LoRA layers. A given adapter that is not trained further is merged into the weights."""
-    spec.files.fetch_weights()
-    with as_input_error(f"Cannot load the weights of {spec.name}"):
-        loaded: Any = spec.model_class.from_pretrained(
-            spec.files.folder,
-            config=spec.architecture,
-            dtype=dtype,
-            output_loading_info=True,
-        )
-    module, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{spec.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
-    if spec.adapter and not spec.continues_adapter:
-        merge_given_adapter(spec, module)
-    return module

@@ -12,9 +12,10 @@ from transformers import GradientCheckpointingLayer
 from relax_backends.kernels.loading import load_kernels, load_matmuls
 from relax_backends.kernels.reference import Kernels
 from relax_backends.model.adapters import add_adapters
-from relax_backends.model.backbone import Backbone, load_module
+from relax_backends.model.backbone import Backbone
 from relax_backends.model.fused_layers import use_fused_layers
 from relax_backends.model.linear import accumulate_in_place, use_fast_linear
+from relax_backends.model.loading import load_module
 from relax_backends.model.spec import ModelSpec
 from relax_core import NamedTensors
 

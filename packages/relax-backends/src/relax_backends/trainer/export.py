@@ -11,7 +11,7 @@ from relax_backends.config import TrainerConfig
 from relax_backends.library_errors import writing
 from relax_backends.memory import trained_count, untied_head_count
 from relax_backends.model.adapters import merged_matrices, save_adapter
-from relax_backends.model.backbone import load_module
+from relax_backends.model.loading import load_module
 from relax_backends.model.policy import Policy
 from relax_backends.model.saving import export_dtype, save_model, save_tokenizer_files
 from relax_backends.model.spec import ModelSpec
