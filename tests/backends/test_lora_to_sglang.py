@@ -11,9 +11,10 @@ SGLANG = f"--rollout-backend sglang --sglang-python {SGLANG_PYTHON}"
 
 
 @pytest.mark.usefixtures("fork_server")
-def test_lora_sglang_follows_the_trainer_and_evaluates_its_checkpoint(job):
-    # Only some of the matrices that SGLang fuses into one.
-    lora = "--lora-rank 4 --lora-target-modules q_proj v_proj up_proj --lr 3e-2"
+@pytest.mark.parametrize(("family", "targets"), [("llama", "q_proj v_proj up_proj"), ("qwen3_moe", "experts")])
+def test_lora_sglang_follows_the_trainer_and_evaluates_its_checkpoint(job, tiny_model, family, targets):
+    # Llama's are only some of the matrices that SGLang fuses into one.
+    lora = f"--hf-checkpoint {tiny_model(family)} --lora-rank 4 --lora-target-modules {targets} --lr 3e-2"
     job.run(f"{SGLANG} {lora} --eval-prompt-data heldout heldout.jsonl --num-rollout 3 --save run")
     assert min(column("run", "train/grad_norm").values()) > 0
     assert max(column("run", "train/logprob_gap").values()) < 1e-3

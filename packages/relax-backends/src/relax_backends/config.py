@@ -93,7 +93,8 @@ class LoraConfig(Settings):
     lora_alpha: float | None = Field(None, gt=0)
     """An adapter's output is scaled by alpha / rank. Unset: twice the rank."""
     lora_target_modules: tuple[str, ...] = ()
-    """Which linear layers get adapters, by the ends of their names, such as q_proj. Unset: the language model's."""
+    """Which layers get adapters, by the ends of their names, such as q_proj, or experts for fused experts. Unset:
+    all-linear, which is the language model's linear layers."""
     lora_export: Literal["adapter", "merged"] = "adapter"
     """What --save-hf writes: an adapter for peft, or a whole model with the adapters added to its weights."""
 

@@ -1,5 +1,6 @@
-"""LoRA (Hu et al., 2021) on a language model's linear layers. peft is imported only when adapters are used."""
+"""LoRA (Hu et al., 2021) on a language model's linear layers and experts. peft is imported only when it is used."""
 
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,17 +14,20 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, Conv1D
 
 from relax_backends.library_errors import as_input_error, writing
-from relax_backends.model.adapter_files import PREFIX, given_adapter, names_within, published_skeleton
+from relax_backends.model.adapter_files import given_adapter, names_within, peft_tensors, published_skeleton
+from relax_backends.model.adapter_targets import adaptable, chosen_targets
+from relax_backends.model.expert_adapters import MATRICES, ExpertAdapter, add_expert_adapter, is_fused_experts
 from relax_backends.model.spec import ModelSpec
-from relax_core import InputError, suggest
+from relax_core import InputError
 
-_DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
+_LINEAR_KEY = re.compile(r"(.+)\.lora_[AB]\.default\.weight")
+_EXPERT_KEY = re.compile(rf"(.+)\.lora_({'|'.join(MATRICES)})\.(?:down|up)")
 
 
 def check_lora(spec: ModelSpec) -> None:
     """Check `spec.lora` and any given adapter against the model, without loading its weights."""
     if spec.adapter and not spec.continues_adapter:
-        given_adapter(spec, _adaptable(spec, spec.skeleton))
+        given_adapter(spec, adaptable(spec, spec.skeleton))
     if spec.lora:
         adapter_shapes(spec)
 
@@ -37,28 +41,28 @@ def adapter_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
 
 def add_adapters(spec: ModelSpec, module: nn.Module, dtype: torch.dtype) -> None:
     """Freeze the model and add adapters, initialised alike in every process: as the given one, or with B = 0."""
-    given = given_adapter(spec, _adaptable(spec, module)) if spec.continues_adapter else {}
-    _inject(spec, module)
-    for name, weight in module.named_parameters():
-        if name.endswith(_DOWN):
+    given = given_adapter(spec, adaptable(spec, module)) if spec.continues_adapter else {}
+    for name, layer in _inject(spec, module).items():
+        keys = _keys(name, layer)
+        down, up = map(module.get_parameter, keys)
+        if name in given:
+            down.data, up.data = (matrix.to(dtype, copy=True) for matrix in given[name])
+            holder: Any = module.get_submodule(_parent(keys[0]) if is_fused_experts(layer) else name)
+            holder.save_initial(*(matrix.to(spec.dtype, copy=True) for matrix in given[name]))
+        else:
             # This is peft's distribution, seeded by the layer's name rather than by the global generator.
-            generator, bound = torch.Generator().manual_seed(zlib.crc32(name.encode())), weight.shape[1] ** -0.5
-            weight.data = torch.empty(weight.shape).uniform_(-bound, bound, generator=generator).to(dtype)
-        elif name.endswith(_UP):
-            weight.data = torch.zeros(weight.shape, dtype=dtype)
-    for name, (down, up) in given.items():
-        module.get_parameter(name + _DOWN).data = down.to(dtype, copy=True)
-        module.get_parameter(name + _UP).data = up.to(dtype, copy=True)
-        layer: Any = module.get_submodule(name)
-        layer.save_initial(down.to(spec.dtype, copy=True), up.to(spec.dtype, copy=True))
+            generator, bound = torch.Generator().manual_seed(zlib.crc32(keys[0].encode())), down.shape[-1] ** -0.5
+            down.data = torch.empty(down.shape).uniform_(-bound, bound, generator=generator).to(dtype)
+            up.data = torch.zeros(up.shape, dtype=dtype)
 
 
 @torch.no_grad()
 def merge_given_adapter(spec: ModelSpec, module: nn.Module) -> None:
     assert spec.adapter is not None
-    layers: dict[str, Any] = _adaptable(spec, module)
+    layers = adaptable(spec, module)
     for name, (down, up) in given_adapter(spec, layers).items():
-        layers[name].weight.copy_(_merged(layers[name], down, up, spec.adapter.scale))
+        weight = module.get_parameter(name if is_fused_experts(layers[name]) else f"{name}.weight")
+        weight.copy_(_merged(layers[name], weight, down, up, spec.adapter.scale, weight.dtype))
 
 
 @contextmanager
@@ -69,7 +73,7 @@ def initial_adapters(module: nn.Module) -> Iterator[None]:
     """
     from relax_backends.model.adapted_linear import AdaptedLinear
 
-    layers = [layer for layer in module.modules() if isinstance(layer, AdaptedLinear)]
+    layers = [layer for layer in module.modules() if isinstance(layer, AdaptedLinear | ExpertAdapter)]
     for layer in layers:
         layer.use_initial = True
     try:
@@ -88,23 +92,27 @@ def merged_matrices(
     """
     assert spec.lora is not None
     scale = spec.lora.adapter_alpha / spec.lora.lora_rank
-    for name in (key.removesuffix(_DOWN) for key in adapters if key.endswith(_DOWN)):
-        layer: Any = module.get_submodule(name)
+    for name in dict.fromkeys(filter(None, map(_target_of, adapters))):
+        has_experts = is_fused_experts(parent := module.get_submodule(_parent(name)))
+        layer: Any = parent if has_experts else module.get_submodule(name)
         layer = getattr(layer, "base_layer", layer)
-        yield f"{name}.weight", _merged(layer, adapters[name + _DOWN], adapters[name + _UP], scale).to(spec.dtype)
+        weight = module.get_parameter(name) if has_experts else layer.weight
+        down, up = (adapters[key] for key in _keys(name, layer))
+        yield name if has_experts else f"{name}.weight", _merged(layer, weight, down, up, scale, spec.dtype)
 
 
 def save_adapter(spec: ModelSpec, adapters: Mapping[str, Tensor], directory: Path) -> None:
     """Write a folder that `PeftModel.from_pretrained` loads onto the class that the model's config names."""
     model = spec.skeleton
-    targets = _targets(spec, model)
+    targets = chosen_targets(spec, model)
     namings = [{name: name for name in targets}]
     config = _peft_config(spec, model, targets)
     if wrapper := published_skeleton(spec):
         # Qwen3-Omni's thinker is also used alone, so its adapter holds both names of each layer.
         namings = [*(namings if hasattr(wrapper, "thinker") else ()), names_within(wrapper, targets)]
         # With full names, peft refuses the wrong class. With short ones, it would silently load no adapter.
-        config.target_modules = set(namings[0].values())
+        config.target_modules = {namings[0][name] for name in _linear(targets)}
+    config.target_parameters = [namings[0][name] for name in targets if is_fused_experts(targets[name])] or None
     config.base_model_name_or_path, config.revision, config.inference_mode = spec.name, spec.files.commit, True
     if wrapper or spec.model_class is not AutoModelForCausalLM:
         # For the CAUSAL_LM task, peft would load a different class, which does not have these layer names.
@@ -114,23 +122,55 @@ def save_adapter(spec: ModelSpec, adapters: Mapping[str, Tensor], directory: Pat
     if spec.adapter and spec.adapter.use_rslora:
         config.use_rslora, config.lora_alpha = True, _int_if_whole(spec.adapter.alpha)
     config.save_pretrained(str(directory))
-    tensors = {
-        f"{PREFIX}{theirs}{end.replace('.default', '')}": adapters[ours + end].clone()
-        for naming in namings
-        for ours, theirs in naming.items()
-        for end in (_DOWN, _UP)
-    }
+    pairs = {name: [adapters[key] for key in _keys(name, layer)] for name, layer in targets.items()}
+    tensors = peft_tensors({theirs: pairs[ours] for naming in namings for ours, theirs in naming.items()})
     with writing(file := directory / "adapter_model.safetensors"):
         save_file(tensors, file, {"format": "pt"})
 
 
 def is_adapter(name: str) -> bool:
-    return name.endswith((_DOWN, _UP))
+    return _target_of(name) is not None
 
 
-def _merged(layer: Any, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    weight, down, up = map(_full_tensor, (layer.weight, down, up))
-    return torch.addmm(weight, *((down.T, up.T) if isinstance(layer, Conv1D) else (up, down)), alpha=scale)
+def rank_and_targets(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, list[str]]:
+    """The settings that give adapters of these names and shapes, if every layer has the same ones."""
+    targets = {name: _target_of(name) or "" for name in shapes}
+    ends = {".".join(target.split(".")[-2 if len(shapes[name]) == 3 else -1 :]) for name, target in targets.items()}
+    # In both kinds of layer, the first name is that of a down matrix.
+    return shapes[min(shapes)][-2], sorted(ends)
+
+
+def _keys(name: str, layer: nn.Module) -> tuple[str, str]:
+    """The names of the down and up matrices of a target's adapter."""
+    if not is_fused_experts(layer):
+        return f"{name}.lora_A.default.weight", f"{name}.lora_B.default.weight"
+    experts, _, matrix = name.rpartition(".")
+    return f"{experts}.lora_{matrix}.down", f"{experts}.lora_{matrix}.up"
+
+
+def _target_of(key: str) -> str | None:
+    """The inverse of `_keys`. None for any other parameter."""
+    match = _LINEAR_KEY.fullmatch(key) or _EXPERT_KEY.fullmatch(key)
+    return ".".join(match.groups()) if match else None
+
+
+def _merged(layer: nn.Module, weight: Tensor, down: Tensor, up: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    weight, down, up = map(_full_tensor, (weight, down, up))
+    is_transposed = isinstance(layer, Conv1D) or getattr(layer, "is_transposed", False)
+    left, right = (down.mT, up.mT) if is_transposed else (up, down)
+    merged = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+    # Merge one expert at a time, since a float32 copy of them all can take tens of gigabytes.
+    for index in range(len(weight)) if weight.ndim == 3 else [...]:
+        merged[index] = torch.addmm(weight[index].float(), left[index].float(), right[index].float(), alpha=scale)
+    return merged
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _linear(targets: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    return {name: layer for name, layer in targets.items() if not is_fused_experts(layer)}
 
 
 def _int_if_whole(number: float) -> Any:
@@ -139,10 +179,11 @@ def _int_if_whole(number: float) -> Any:
 
 def _full_tensor(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).float()
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def _inject(spec: ModelSpec, module: nn.Module) -> None:
+def _inject(spec: ModelSpec, module: nn.Module) -> dict[str, nn.Module]:
+    """Freeze the model, add adapters that are yet to be initialised, and return their targets."""
     if find_spec("peft") is None:
         raise InputError("--lora-rank needs peft. Install the extra: pip install 'relax-backends[lora]'")
     from peft import inject_adapter_in_model
@@ -150,19 +191,30 @@ def _inject(spec: ModelSpec, module: nn.Module) -> None:
 
     from relax_backends.model.adapted_linear import AdaptedLinear
 
-    config = _peft_config(spec, module, _targets(spec, module))
-    with as_input_error(f"lora_target_modules: peft cannot adapt these layers of {spec.name}. Name others"):
-        inject_adapter_in_model(config, module)
+    assert spec.lora is not None
+    targets = chosen_targets(spec, module)
+    module.requires_grad_(False)
+    if _linear(targets):
+        config = _peft_config(spec, module, targets)
+        with as_input_error(f"lora_target_modules: peft cannot adapt these layers of {spec.name}. Name others"):
+            inject_adapter_in_model(config, module)
     for layer in module.modules():
         if type(layer) is Linear:
             layer.__class__ = AdaptedLinear
+    rank = spec.lora.lora_rank
+    for name, layer in targets.items():
+        if is_fused_experts(layer):
+            add_expert_adapter(layer, name.rpartition(".")[2], rank, spec.lora.adapter_alpha / rank)
     module.eval()
+    return targets
 
 
 def _peft_config(spec: ModelSpec, module: nn.Module, targets: Mapping[str, nn.Module]) -> Any:
+    """peft's settings for the linear layers among the targets."""
     import peft
 
     assert spec.lora is not None
+    targets = _linear(targets)
     ends = {name.rpartition(".")[2] for name in targets}
     # Use short names, unless they would also match in an encoder, or peft would take them to mean fused experts.
     reached = {name for name, _ in module.named_modules() if name.rpartition(".")[2] in ends}
@@ -174,42 +226,6 @@ def _peft_config(spec: ModelSpec, module: nn.Module, targets: Mapping[str, nn.Mo
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in targets.values()),
         task_type=None if spec.media_family else "CAUSAL_LM",
     )
-
-
-def _adaptable(spec: ModelSpec, module: Any) -> dict[str, nn.Module]:
-    language_model = module if spec.text_config is spec.architecture else module.get_decoder()
-    allowed = set(language_model.modules()) - {module.get_output_embeddings()}
-    return {
-        name: layer
-        for name, layer in module.named_modules()
-        if layer in allowed and isinstance(layer, nn.Linear | Conv1D)
-    }
-
-
-def _targets(spec: ModelSpec, module: Any) -> dict[str, nn.Module]:
-    assert spec.lora is not None
-    linear = _adaptable(spec, module)
-    chosen = {} if spec.lora.lora_target_modules else linear
-    for target in spec.lora.lora_target_modules:
-        if not (matches := {name: layer for name, layer in linear.items() if f".{name}".endswith(f".{target}")}):
-            ends = sorted({name.rpartition(".")[2] for name in linear})
-            hint = suggest(target, linear if "." in target else ends)
-            raise InputError(
-                f"lora_target_modules: '{target}' matches no linear layer in the language model of {spec.name}. "
-                + (f"{hint} " if hint.endswith("?") else "")
-                + f"It has {', '.join(ends)}. Embeddings, the head, encoders and fused experts take no adapters."
-            )
-        chosen |= matches
-    if not spec.continues_adapter:
-        return chosen
-    given = given_adapter(spec, linear).keys()
-    if spec.lora.lora_target_modules and (differing := given ^ chosen.keys()):
-        name = min(differing)
-        raise InputError(
-            f"lora_target_modules: the given adapter {'adapts' if name in given else 'does not adapt'} {name}. "
-            "Leave it unset to train the adapter's own layers."
-        )
-    return {name: layer for name, layer in linear.items() if name in given}
 
 
 def _has_fused_experts(module: nn.Module) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from relax_backends.kernels.reference import Kernels
+from relax_backends.model.expert_adapters import expert_adapter
 from relax_backends.model.linear import FastLinear, grad_buffer, weight_gradient
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -172,8 +173,16 @@ def _run_experts(
     ascending, order = chosen.flatten().sort()
     everyone = torch.arange(len(experts.down_proj), device=hidden.device)
     ends = torch.searchsorted(ascending, everyone, right=True, out_int32=True)
-    gate, up = kernels.grouped_linear(hidden[order // chosen.shape[1]], experts.gate_up_proj, ends).chunk(2, dim=-1)
-    outputs = kernels.grouped_linear(experts.act_fn(gate) * up, experts.down_proj, ends)
+
+    def project(name: str, rows: Tensor) -> Tensor:
+        outputs = kernels.grouped_linear(rows, getattr(experts, name), ends)
+        if adapter := expert_adapter(experts, name):
+            down, up, scale = adapter
+            outputs.add_(kernels.grouped_linear(kernels.grouped_linear(rows, down, ends), up, ends), alpha=scale)
+        return outputs
+
+    gate, up = project("gate_up_proj", hidden[order // chosen.shape[1]]).chunk(2, dim=-1)
+    outputs = project("down_proj", experts.act_fn(gate) * up)
     by_token = torch.empty_like(outputs).index_copy_(0, order, outputs).unflatten(0, chosen.shape)
     mixed: Tensor = (by_token * weights[..., None]).sum(1).to(hidden.dtype)
     return mixed

@@ -14,7 +14,7 @@ from relax_core import InputError
 # With any of these set, a layer computes more than its own output plus scale * B @ A @ x, or more is trained.
 _UNSUPPORTED = """
     use_dora lora_bias modules_to_save rank_pattern alpha_pattern trainable_token_indices layer_replication
-    target_parameters alora_invocation_tokens use_qalora use_bdlora arrow_config kasa_config monteclora_config
+    alora_invocation_tokens use_qalora use_bdlora arrow_config kasa_config monteclora_config
 """
 # These change the base model's weights as they initialise the adapter.
 _BASE_CHANGING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")

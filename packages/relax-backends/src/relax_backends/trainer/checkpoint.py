@@ -19,7 +19,7 @@ from torch import Tensor
 from xxhash import xxh3_64
 
 from relax_backends.library_errors import as_input_error, writing
-from relax_backends.model.adapters import adapter_shapes, is_adapter
+from relax_backends.model.adapters import adapter_shapes, is_adapter, rank_and_targets
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError, RunError
 
@@ -153,11 +153,10 @@ class Checkpoint:
         return optimizer
 
     def _lora_settings(self) -> str:
-        if not (adapters := sorted(filter(is_adapter, self.shapes))):
+        if not (adapters := {name: shape for name, shape in self.shapes.items() if is_adapter(name)}):
             return "without --lora-rank"
-        targets = " ".join(sorted({name.partition(".lora_")[0].rpartition(".")[2] for name in adapters}))
-        rank = self.shapes[adapters[0]][0]
-        return f"with --lora-rank {rank} --lora-alpha {self._lora_alpha:g} --lora-target-modules {targets}"
+        rank, targets = rank_and_targets(adapters)
+        return f"with --lora-rank {rank} --lora-alpha {self._lora_alpha:g} --lora-target-modules {' '.join(targets)}"
 
     def _read_json(self, name: str) -> tuple[dict[str, Any], dict[str, str] | None]:
         """The file's metadata, and its checksums if it has any."""
