@@ -1,7 +1,8 @@
-"""Two-layer models with random weights and a character tokenizer, made on the spot, and plain references for them."""
+"""Tiny models with random weights and a character tokenizer, made on the spot, and plain references for them."""
 
 import string
 from collections.abc import Sequence
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -28,10 +29,77 @@ _DECODER = {
     "max_position_embeddings": CONTEXT,
     "attention_dropout": 0.3,
 }
+_WINDOWED = {**_DECODER, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_TOP_2 = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_HYBRID = {
+    **_DECODER,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_SHARED_EXPERT = {**_TOP_2, "num_experts": 4, "shared_expert_intermediate_size": 16}
+_GROUPED = {**_DECODER, **_TOP_2, "n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+_GEMMA4 = {
+    **_WINDOWED,
+    "num_hidden_layers": 4,
+    "layer_types": _WINDOWED["layer_types"] * 2,
+    "global_head_dim": 16,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 4.0,
+}
+_CONVOLVED = {**_DECODER, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 128.0, "original_max_position_embeddings": 8}
 _SHAPES: dict[str, dict[str, Any]] = {
     "qwen3_moe": {**_DECODER, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "mistral": {**_DECODER, "sliding_window": 4},
     "gemma2": {**_DECODER, "sliding_window": 4, "query_pre_attn_scalar": 8, "final_logit_softcapping": 2.0},
+    "gemma3_text": {**_WINDOWED, "query_pre_attn_scalar": 12, "final_logit_softcapping": 4.0},
+    "gemma4_text": {
+        **_GEMMA4,
+        "hidden_size_per_layer_input": 4,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 16,
+    },
+    "gemma4_unified_text": _GEMMA4,
+    "gpt_oss": {
+        **_WINDOWED,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 32,
+        "swiglu_limit": 2.0,
+    },
+    "ministral": _WINDOWED,
+    "ministral3": {**_DECODER, "rope_parameters": {**_YARN, "llama_4_scaling_beta": 0.3}},
+    "mixtral": {**_DECODER, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "olmo3": _WINDOWED,
+    "smollm3": {**_DECODER, "no_rope_layers": [1, 0]},
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID | _SHARED_EXPERT,
+    "qwen3_next": _HYBRID | _SHARED_EXPERT | {"norm_topk_prob": False},
+    "glm4_moe": {**_GROUPED, "use_qk_norm": True, "attention_bias": True},
+    "deepseek_v3": {
+        **_GROUPED,
+        "head_dim": 4,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 12,
+        "kv_lora_rank": 16,
+        "qk_nope_head_dim": 8,
+        "qk_rope_head_dim": 4,
+        "v_head_dim": 6,
+        "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "lfm2": {**_CONVOLVED, "conv_bias": True, "block_multiple_of": 8},
+    "lfm2_moe": {**_CONVOLVED, **_TOP_2, "num_experts": 4, "num_dense_layers": 1},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT, "resid_pdrop": 0.3},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
@@ -47,7 +115,7 @@ def save_tiny_model(folder: Path, family: str = "llama", *, seed: int = 0, **con
         "bos_token_id": BOS_ID,
         "eos_token_id": EOS_ID,
         "pad_token_id": EOS_ID,
-        **_SHAPES.get(family, _DECODER),
+        **deepcopy(_SHAPES.get(family, _DECODER)),
         **config_overrides,
     }
     with torch.random.fork_rng(devices=[]), torch.no_grad():
@@ -59,6 +127,11 @@ def save_tiny_model(folder: Path, family: str = "llama", *, seed: int = 0, **con
                 parameter.normal_(std=0.25)
             else:
                 parameter.add_(0.1 * torch.randn_like(parameter))
+        for name, tensor in model.state_dict().items():
+            if name.endswith("linear_attn.A_log"):  # Most heads would forget their state at once, which hides a leak.
+                tensor.copy_(torch.linspace(-4, 1, len(tensor)))
+            elif name.endswith(("e_score_correction_bias", "expert_bias", "layer_scalar")):
+                tensor.add_(torch.linspace(-0.1, 0.1, len(tensor)))  # Not trained, so the same for every seed.
     model.save_pretrained(folder)
     _tokenizer().save_pretrained(folder)
     return folder

@@ -100,7 +100,7 @@ class RankedTrainer:
         self._key = key = next(_KEYS)
 
         def build(trainers):
-            with patch.object(model_spec, "_FAST_FAMILIES", () if plain else model_spec._FAST_FAMILIES):
+            with patch.dict(model_spec.FAMILIES, clear=plain):
                 trainers[key] = ShardedTrainer(spec, config, total_updates)
 
         _agreed(self._workers.each(build))

@@ -38,7 +38,7 @@ def embedded(folder, max_running, device="cpu"):
 
 
 def embedded_plain(folder, max_running):
-    with patch.object(model_spec, "_FAST_FAMILIES", ()):
+    with patch.dict(model_spec.FAMILIES, clear=True):
         return embedded(folder, max_running)
 
 

@@ -25,7 +25,7 @@ def torch_trainer(folder, config, total_updates, device="cpu"):
 
 
 def torch_plain(*args):
-    with patch.object(model_spec, "_FAST_FAMILIES", ()):
+    with patch.dict(model_spec.FAMILIES, clear=True):
         return torch_trainer(*args)
 
 

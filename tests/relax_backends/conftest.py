@@ -6,6 +6,7 @@ import pytest
 
 from relax_backends import ModelConfig, inspect_model
 from relax_backends.engine.decoder import Decoder
+from relax_backends.kernels.tables import KvCache, StateCache
 from relax_core import Prompt, Sample
 
 
@@ -22,6 +23,24 @@ def spec_of(tiny_model):
         return inspect_model(ModelConfig(hf_checkpoint=str(folder), device=device, dtype=dtype))
 
     return spec
+
+
+@pytest.fixture
+def poisoned_caches(monkeypatch):
+    """What is read before it is written gives NaN, whatever the allocator left there."""
+
+    def poison(kind, tensors):
+        allocate = kind.allocate
+
+        def poisoned(cache, size):
+            allocate(cache, size)
+            for tensor in tensors(cache):
+                tensor.fill_(np.nan)
+
+        monkeypatch.setattr(kind, "allocate", poisoned)
+
+    poison(KvCache, lambda cache: [states for layer in cache.layers for states in layer])
+    poison(StateCache, lambda cache: [cache.rows])
 
 
 @pytest.fixture

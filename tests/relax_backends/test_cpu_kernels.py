@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import relax_backends
+from layer_shapes import attention_shape
 from relax_backends import EmbeddedEngine, EngineConfig, Policy
 from relax_backends.engine import recorded_steps
 from relax_backends.kernels.cpu.graph import CpuGraph
@@ -62,8 +63,10 @@ def test_matmul_refuses_operands_that_it_would_misread(right):
         matmul(torch.empty(2, 3), torch.ones(2, 4), right)
 
 
-@pytest.mark.parametrize(("seed", "size", "first"), [(0, 8, 0), (1, 20, 3), (2, 64, 70), (3, 128, 0)])
-def test_tree_attention_follows_dense_attention_in_float64(seed, size, first):
+@pytest.mark.parametrize(
+    ("seed", "size", "first", "window"), [(0, 8, 0, 0), (1, 20, 3, 0), (2, 64, 70, 0), (3, 128, 0, 0), (4, 8, 70, 75)]
+)
+def test_tree_attention_follows_dense_attention_in_float64(seed, size, first, window):
     random = np.random.default_rng(seed)
     torch.manual_seed(seed)
     tree = PrefixTree(
@@ -72,33 +75,36 @@ def test_tree_attention_follows_dense_attention_in_float64(seed, size, first):
     query, key, value = leaves = [torch.randn(len(tree), heads, size, requires_grad=True) for heads in (4, 2, 2)]
     visible = torch.zeros(len(tree), len(tree), dtype=torch.bool)
     for path in tree.paths:
-        visible[np.ix_(path, path)] = torch.ones(len(path), len(path), dtype=torch.bool).tril()
+        visible[np.ix_(path, path)] = (
+            torch.ones(len(path), len(path), dtype=torch.bool).tril().triu(1 - (window or 999))
+        )
     scores = torch.einsum("qhd,khd->hqk", query.double(), key.double().repeat_interleave(2, 1)) / size**0.5
     weights = scores.masked_fill(~visible, -np.inf).softmax(-1)
     expected = torch.einsum("hqk,khd->qhd", weights, value.double().repeat_interleave(2, 1))[first:].float()
 
-    attend = CpuKernels().tree_attention(tree, first, torch.device("cpu"), torch.float32)
-    actual = attend(query[first:], key[first:], value[first:], (key[:first], value[:first]) if first else None)
+    mask, shape = tree.mask(np.arange(first, len(tree)), window), attention_shape(4, 2, size, window=window)
+    attend = CpuKernels().tree_attention(mask, torch.device("cpu"), torch.float32)
+    prefix = (key[:first], value[:first]) if first else None
+    actual = attend(shape, query[first:], (key[first:], value[first:]), prefix, None)
     torch.testing.assert_close(actual, expected)
     grad = torch.randn_like(actual)
     torch.testing.assert_close(torch.autograd.grad(actual, leaves, grad), torch.autograd.grad(expected, leaves, grad))
 
 
 HASH_EACH_KERNEL = """
-import hashlib, torch
-from relax_backends.kernels import check
+import hashlib
+from layer_shapes import small_shapes
+from relax_backends.kernels.cases import Inputs, cases, matmuls
 from relax_backends.kernels.cpu.kernels import CpuKernels
 
-sizes = dict(hidden=100, inner=200, heads=4, key_heads=2, head_size=32, vocabulary=1100)
-shapes = check.Shapes(**sizes, has_experts=False, dtype=torch.float32, device=torch.device("cpu"))
-for name, case in (check._MATMULS | check._FORWARD | check._BACKWARD).items():
-    results = case(CpuKernels(), check._Inputs(shapes, for_reference=False))
+for name, case in [("matmuls", matmuls), *cases(small_shapes(), trains=True)]:
+    results = case(CpuKernels(), Inputs(small_shapes(), for_reference=False))
     print(name, hashlib.sha256(b"".join(part.detach().numpy().tobytes() for part in results)).hexdigest())
 """
 
 
 def test_kernels_give_the_same_bits_when_just_compiled_and_when_read_from_disk(tmp_path):
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
 
     def hashes():
         return subprocess.check_output([sys.executable, "-c", HASH_EACH_KERNEL], env=environment).splitlines()
@@ -116,8 +122,9 @@ def test_kernel_on_disk_is_replaced_when_a_file_that_it_calls_changes(tmp_path):
 import numpy as np
 from relax_backends.kernels.cpu.rows import swiglu
 
-swiglu(*(arrays := np.ones((3, 1, 1), np.float32)))
-print(arrays[2].item())
+gate, up, output = np.ones((3, 1, 1), np.float32)
+swiglu(gate, up, np.float32([1, 0, 0, np.inf]), output)
+print(output.item())
 """
 
     def swiglu_of_one():

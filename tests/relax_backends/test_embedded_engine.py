@@ -15,9 +15,10 @@ from tokenizers import Tokenizer, decoders, models
 from relax_backends import EmbeddedEngine, EngineConfig, Policy, TorchTrainer, TrainerConfig
 from relax_backends.engine.requests import finish_status, new_job
 from relax_backends.hardware import GIB
-from relax_backends.kernels.tables import KvCache
 from relax_core import InputError, Request, RunError, SamplingParams, Status
 from tiny_models import FAMILIES, VOCAB_SIZE, reference_log_probs, shared_reference
+
+pytestmark = pytest.mark.usefixtures("poisoned_caches")
 
 PROMPT = [5, 17, 40, 8, 61, 33, 12]
 
@@ -65,20 +66,6 @@ def during_pass(before_each_pass):
 def spec_of(spec_of):
     """With no end token, so that every response runs to its limit."""
     return lambda *args, **settings: replace(spec_of(*args, **settings), stop_token_ids=frozenset())
-
-
-@pytest.fixture(autouse=True)
-def _poison_unwritten_slots(monkeypatch):
-    """A slot that is read before it is written gives NaN, whatever the allocator left there."""
-    allocate = KvCache.allocate
-
-    def poisoned(cache, capacity):
-        allocate(cache, capacity)
-        for keys, values in cache.layers:
-            keys.fill_(torch.nan)
-            values.fill_(torch.nan)
-
-    monkeypatch.setattr(KvCache, "allocate", poisoned)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gemma2", "mamba"])

@@ -1,5 +1,6 @@
 """Packed gradients against transformers run on one sequence at a time."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -142,16 +143,16 @@ def test_forward_leaves_the_padding_row_without_a_lookup_gradient(spec_of, sampl
     assert not actual["model.embed_tokens.weight"][7].any()
 
 
-@pytest.mark.parametrize("first", [0, 21])
-def test_block_lists_cover_exactly_the_ancestors(instructed, first):
-    block_lists = pytest.importorskip("relax_backends.kernels.cuda.tree_attention").block_lists
+@pytest.mark.parametrize(("first", "window"), [(0, 0), (21, 0), (0, 20)])
+def test_block_lists_cover_exactly_the_ancestors(instructed, first, window):
+    block_lists = pytest.importorskip("relax_backends.kernels.cuda.block_sparse").block_lists
     tree = PrefixTree([sample.tokens for sample in instructed[:-1]])
     size = len(tree) // 8 * 8
     sees = np.zeros((len(tree), len(tree)), dtype=bool)
     for path in tree.paths:
-        sees[np.ix_(path, path)] |= np.tri(len(path), dtype=bool)
+        sees[np.ix_(path, path)] |= np.triu(np.tri(len(path), dtype=bool), 1 - (window or 999))
     queries = np.arange(first, size)[::2][: (size - first) // 16 * 8]
-    listed, offsets = block_lists(queries, tree.end[:size], 8)
+    listed, offsets, *_ = block_lists(replace(tree.mask(queries, window), ends=tree.end[:size]), 8, 0)
     for index, blocks in enumerate(sees[queries, :size].reshape(-1, 8, size // 8, 8)):
         whole, partial = (listed[offsets[2 * index + kind] : offsets[2 * index + kind + 1]] for kind in (0, 1))
         assert whole.tolist() == np.flatnonzero(blocks.all(axis=(0, 2))).tolist()

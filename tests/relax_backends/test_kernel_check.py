@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from layer_shapes import KERNEL_COUNT, small_shapes
 from relax_backends import EmbeddedEngine, EngineConfig, Policy
 from relax_backends.kernels import loading
-from relax_backends.kernels.check import Shapes, kernel_errors
+from relax_backends.kernels.check import kernel_errors
 from relax_backends.kernels.cpu.arithmetic import exp, maximum
 from relax_backends.kernels.cpu.kernels import CpuKernels
 from relax_backends.kernels.graphs import Graphs
@@ -23,11 +24,9 @@ def _check_again(monkeypatch):
 
 
 def test_cpu_kernels_each_match_their_reference():
-    widths = {"hidden": 50, "inner": 73, "heads": 6, "key_heads": 2, "head_size": 8, "vocabulary": 5000}
-    shapes = Shapes(**widths, has_experts=False, dtype=torch.float32, device=torch.device("cpu"))
-    errors = dict(kernel_errors(CpuKernels(), shapes))
-    assert len(errors) == 13
-    assert all(error < 1e-5 for error in errors.values()), errors
+    errors = list(kernel_errors(CpuKernels(), small_shapes()))
+    assert len(dict(errors)) == KERNEL_COUNT + 1
+    assert all(error < 1e-5 for _, error in errors), errors
 
 
 def test_cpu_exp_and_maximum_follow_numpy():

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, Gemma3Config, LlavaConfig
+from transformers import AutoConfig, AutoModelForImageTextToText, Gemma4Config, LlavaConfig
 
 from relax_backends import (
     EmbeddedEngine,
@@ -395,10 +395,9 @@ def test_multimodal_spec_refuses_what_it_cannot_do(tiny_model, tmp_path):
         inspect(tiny_model(), freeze_encoders=True)
     folder = shutil.copytree(tiny_multimodal("qwen3_vl"), tmp_path / "model")
     (folder / "processor_config.json").unlink()
-    with pytest.raises(InputError, match=r"^hf_checkpoint: .*processor"):
-        inspect(folder)
-    Gemma3Config().save_pretrained(folder)
-    assert "gemma3 model, which is trained on text only" in inspect(folder).media_refusal("image")
+    assert "processor" in inspect(folder).media_refusal("image")
+    Gemma4Config().save_pretrained(folder)
+    assert "gemma4 model, which is trained on text only" in inspect(folder).media_refusal("image")
     LlavaConfig().save_pretrained(folder)
-    with pytest.raises(InputError, match=r"llava.*SmolVLM"):
+    with pytest.raises(InputError, match=r"llava.*smolvlm"):
         inspect(folder)

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
+import torch
 
+from relax_backends.kernels.tiled_attention import TiledAttention
 from relax_backends.model.prefix_tree import PrefixTree
 from relax_backends.trainer.packing import model_input, pack
 
@@ -13,6 +15,13 @@ def branching_sequences(random, count, longest):
         tail = random.choice([1, 2, 256, 257], size=random.integers(1, longest))
         sequences.append(np.concatenate([parent[: random.integers(len(parent) + 1)], tail]))
     return sequences
+
+
+def seen_by(mask):
+    return [
+        [key for key in range(lowest, node + 1) if node < mask.ends[key]]
+        for node, lowest in zip(mask.nodes, mask.lowest, strict=True)
+    ]
 
 
 def prefixes(sequences):
@@ -30,14 +39,21 @@ def test_prefix_tree_nodes_are_prefixes_and_see_exactly_their_ancestors(seed):
         assert tree.positions[path].tolist() == list(range(len(sequence)))
         ancestors |= {node: path[: index + 1].tolist() for index, node in enumerate(path)}
     for queries in (np.arange(len(tree)), np.flatnonzero(random.random(len(tree)) < 0.5)):
-        seen = [tile.keys[row].tolist() for tile in tree.tiles(queries) for row in tile.visible]
-        assert seen == [ancestors[node] for node in queries]
+        assert seen_by(tree.mask(queries)) == [ancestors[node] for node in queries]
+        assert seen_by(tree.mask(queries, 3)) == [ancestors[node][-3:] for node in queries]
+
+
+def test_prefix_tree_image_tokens_see_all_of_their_image_and_no_later_text():
+    tree = PrefixTree([np.array([5, 6, -9, -8, -7, -30, -29, 4])], bidirectional_media=True)
+    assert [seen[-1] for seen in seen_by(tree.mask(np.arange(8)))] == [0, 1, 4, 4, 4, 6, 6, 7]
+    assert seen_by(tree.mask(np.array([2, 4]), 2)) == [[1, 2, 3, 4], [3, 4]]
 
 
 def test_prefix_tree_attention_cost_is_linear_in_the_pack():
     def scores_per_node(count):
         tree = PrefixTree([np.array([0] * 50 + [index + 1] * 100) for index in range(count)])
-        return sum(tile.visible.size for tile in tree.tiles(np.arange(len(tree)))) / len(tree)
+        tiled = TiledAttention(tree.mask(np.arange(len(tree))), torch.device("cpu"), torch.float32)
+        return sum(mask.numel() for mask in tiled._masks) / len(tree)
 
     assert scores_per_node(200) < 1.2 * scores_per_node(10)
 

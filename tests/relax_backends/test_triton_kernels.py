@@ -13,10 +13,11 @@ import pytest
 import torch
 
 from gradients import Weighted, assert_same_gradient, packed_gradient, reference_gradient
+from layer_shapes import KERNEL_COUNT, small_shapes
 from relax_backends import EmbeddedEngine, EngineConfig, Policy
 from relax_backends.hardware import GIB
 from relax_backends.kernels import loading
-from relax_backends.kernels.check import Shapes, kernel_errors
+from relax_backends.kernels.check import kernel_errors
 from relax_core import Request, SamplingParams
 from tiny_models import VOCAB_SIZE, reference_log_probs, shared_reference
 
@@ -59,15 +60,12 @@ def test_triton_kernels_pass_under_the_interpreter():
 
 
 def test_triton_kernels_each_match_their_reference(device):
-    """No width is a power of two, and the vocabulary is more than one block."""
-    widths = {"hidden": 80, "inner": 72, "heads": 6, "key_heads": 2, "head_size": 24, "vocabulary": 5000}
-    shapes = Shapes(**widths, has_experts=True, dtype=torch.float32, device=torch.device(device))
-    errors = dict(kernel_errors(loading.kernels_named("cuda"), shapes))
-    assert len(errors) == 13
-    assert all(error < 1e-5 for error in errors.values()), errors
+    errors = list(kernel_errors(loading.kernels_named("cuda"), small_shapes(device)))
+    assert len(dict(errors)) == KERNEL_COUNT
+    assert all(error < 1e-5 for _, error in errors), errors
 
 
-@pytest.mark.parametrize(("family", "checkpointing"), [("qwen3", False), ("llama", True)])
+@pytest.mark.parametrize(("family", "checkpointing"), [("qwen3_5_text", False), ("gpt_oss", True)])
 def test_triton_kernels_give_the_unpacked_gradient(spec_of, sample_of, family, checkpointing):
     """Two prompts continue one instruction, and the budget gives both kinds of prefix a pass of their own."""
     draw = lambda size, rng=np.random.default_rng(0): rng.integers(VOCAB_SIZE, size=size).tolist()  # noqa: B008, E731
@@ -80,7 +78,7 @@ def test_triton_kernels_give_the_unpacked_gradient(spec_of, sample_of, family, c
     assert_same_gradient(actual, reference_gradient(spec, samples, loss))
 
 
-@pytest.mark.parametrize(("family", "cache_tokens"), [("qwen3_moe", 512), ("llama", 33)])
+@pytest.mark.parametrize(("family", "cache_tokens"), [("qwen3_5_moe_text", 512), ("llama", 33)])
 def test_triton_engine_follows_transformers_through_sleep_and_new_weights(spec_of, generate, family, cache_tokens):
     """Twins share slots, prompts come in chunks, a late request takes a freed row, and the small cache pre-empts."""
     spec, newer, rng = spec_of(family), spec_of(family, seed=1), random.Random(0)

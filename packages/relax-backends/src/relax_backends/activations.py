@@ -1,5 +1,7 @@
 """How much memory a micro-batch takes in the trainer, computed from the model's config."""
 
+from relax_backends.kernels.delta_rule import WORKSPACE_BYTES, workspace_bytes
+from relax_backends.kernels.shapes import AttentionShape, DeltaRuleShape, ExpertsShape, MlpShape
 from relax_backends.model.adapters import adapter_shapes
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.head import KEPT_CHUNKS, chunk_rows
@@ -9,12 +11,10 @@ _FLOAT32 = 4
 
 def fast_path_bytes(spec: ModelSpec, tokens: int, longest: int, *, checkpointing: bool) -> int:
     """The peak of a forward and backward pass over `tokens`, in sequences of up to `longest`."""
-    config, itemsize = spec.text_config, spec.dtype.itemsize
-    layers, layer = config.num_hidden_layers, _layer_bytes(spec, longest)
-    stream = config.hidden_size * itemsize
-    kept = layers * (stream if checkpointing else layer)
+    layers, stream = _layer_bytes(spec, longest), spec.text_config.hidden_size * spec.dtype.itemsize
+    kept = len(layers) * stream if checkpointing else sum(layers)
     # The peak comes either in the head, or while the last layer's gradients are computed.
-    in_a_layer = tokens * (_backward_bytes(spec) + (layer if checkpointing else 0))
+    in_a_layer = _backward_bytes(spec, tokens) + (tokens * max(layers) if checkpointing else 0)
     return int(tokens * kept + max(_head_bytes(spec, tokens), in_a_layer))
 
 
@@ -33,42 +33,39 @@ def generic_bytes(spec: ModelSpec, tokens: int, *, checkpointing: bool) -> int:
     return int(tokens * kept * spec.dtype.itemsize + 16 * logit_rows * config.vocab_size)
 
 
-def _layer_bytes(spec: ModelSpec, longest: int) -> float:
-    """What one layer keeps of one token for the backward pass."""
-    config, (layers, key_heads, size) = spec.text_config, spec.cache_shape
-    hidden, heads = config.hidden_size, config.num_attention_heads
-    # Each norm's input and output, then attention's inputs and output.
-    elements: float = 4 * hidden + 2 * (heads + key_heads) * size
-    scalars = 2 + heads
-    if config.model_type.startswith("qwen3"):  # These also normalise each query and key.
-        elements, scalars = elements + (heads + key_heads) * size, scalars + heads + key_heads
-    if chosen := getattr(config, "num_experts_per_tok", None):
-        elements += chosen * (3 * hidden + 4 * config.moe_intermediate_size)
-        scalars += config.num_experts + 8 * chosen
-    else:
-        elements += (3 if spec.lora else 2) * config.intermediate_size
+def _layer_bytes(spec: ModelSpec, longest: int) -> list[float]:
+    """What each layer keeps of one token for the backward pass."""
+    layout, further = spec.layout, 0.0
     if spec.lora:
-        elements += spec.lora.lora_rank * len(adapter_shapes(spec)) / 2 / layers
-    if spec.kernels == "reference":
+        further += spec.lora.lora_rank * len(adapter_shapes(spec)) / 2
+    for shape in layout.of(AttentionShape) if spec.kernels == "reference" else ():
         # Tiled attention copies each tile's ancestors, on a GPU once for each query head, and then its output.
-        copies = min(longest / 256, 4) + 1
-        elements += 2 * size * (copies * (key_heads if spec.device.type == "cpu" else heads) - key_heads)
-        elements += heads * size + (longest / 2 + max(128, longest / 8)) / layers
-    return float(elements * spec.dtype.itemsize + scalars * _FLOAT32)
+        seen = min(longest, 2 * shape.window or longest)
+        copies, masked = min(seen / 256, 4) + 1, seen / 2 + max(128, longest / 8)
+        is_plain = not (shape.softcap or shape.has_sinks)
+        heads = shape.key_heads if spec.device.type == "cpu" and is_plain else shape.heads
+        further += 2 * shape.size * (copies * heads - shape.key_heads) + shape.heads * shape.size
+        further += masked / len(layout.saved) if is_plain else 3 * shape.heads * masked
+    further /= len(layout.saved)
+    return [(values + further) * spec.dtype.itemsize + floats * _FLOAT32 for values, floats in layout.saved]
 
 
-def _backward_bytes(spec: ModelSpec) -> int:
-    """The temporary gradients of one token in a feed-forward layer."""
-    config = spec.text_config
-    if chosen := getattr(config, "num_experts_per_tok", None):
-        return int(3 * chosen * config.hidden_size * spec.dtype.itemsize)
-    return int((3 * config.intermediate_size + config.hidden_size) * spec.dtype.itemsize)
+def _backward_bytes(spec: ModelSpec, tokens: int) -> int:
+    """The temporary tensors of the part whose gradients need the most."""
+    hidden, itemsize, layout = spec.text_config.hidden_size, spec.dtype.itemsize, spec.layout
+    widths = [3 * shape.inner + hidden for shape in layout.of(MlpShape)]
+    widths += [3 * shape.top_k * max(hidden, shape.inner) for shape in layout.of(ExpertsShape)]
+    in_chunks = [
+        min(WORKSPACE_BYTES, shape.heads * workspace_bytes(tokens // 64, 64, shape.size, shape.value_size, itemsize))
+        for shape in (layout.of(DeltaRuleShape) if spec.kernels != "cpu" else ())
+    ]
+    return int(max([tokens * max(widths, default=0) * itemsize, *in_chunks]))
 
 
 def _head_bytes(spec: ModelSpec, tokens: int) -> int:
     config, itemsize = spec.text_config, spec.dtype.itemsize
     rows = min(tokens, chunk_rows(config.vocab_size, spec.kernels, spec.device.type))
-    logits = min(tokens, (KEPT_CHUNKS + 1) * rows) * itemsize
+    logits = min(tokens, (KEPT_CHUNKS + 1) * rows) * itemsize + bool(spec.logit_cap) * rows * itemsize
     copies = 3 * _FLOAT32 * rows if spec.kernels == "reference" else 0
     # In mixed precision the head's weight gradient is computed whole for each chunk, and summed in float32.
     weight = config.hidden_size * (itemsize + _FLOAT32) if itemsize < _FLOAT32 and not spec.lora else 0

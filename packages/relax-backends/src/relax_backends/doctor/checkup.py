@@ -7,15 +7,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.utils.logging import disable_progress_bar
 
 from relax_backends.config import ModelConfig
 from relax_backends.doctor import environment, trials
 from relax_backends.doctor.config import DoctorConfig, Finding
-from relax_backends.doctor.random_model import QWEN3_0_6B, QWEN3_1_7B, save_random_model
+from relax_backends.doctor.random_model import LAYER_KINDS, QWEN3_0_6B, QWEN3_1_7B, save_random_model
 from relax_backends.hardware import GIB, choose_device, choose_dtype, choose_kernels, total_memory
-from relax_backends.kernels.check import USE_THE_REFERENCE, Shapes, kernel_errors
+from relax_backends.kernels.cases import Shapes
+from relax_backends.kernels.check import USE_THE_REFERENCE, kernel_errors
 from relax_backends.kernels.loading import kernels_named
 from relax_backends.model.spec import ModelSpec, inspect_model
 
@@ -84,19 +86,13 @@ def _kernels(name: str, device: torch.device, dtype: torch.dtype) -> Iterator[Fi
             "note", "Kernels", "plain torch. The tuned ones need float32 on a CPU, or Triton and an Ampere GPU"
         )
         return
-    shape = QWEN3_1_7B
-    shapes = Shapes(
-        hidden=shape["hidden_size"],
-        inner=shape["intermediate_size"],
-        heads=shape["num_attention_heads"],
-        key_heads=shape["num_key_value_heads"],
-        head_size=shape["head_dim"],
-        vocabulary=shape["vocab_size"],
-        has_experts=name == "cuda",
-        dtype=dtype,
-        device=device,
-    )
+    hidden, vocabulary = QWEN3_1_7B["hidden_size"], QWEN3_1_7B["vocab_size"]
+    shapes = Shapes(hidden=hidden, vocabulary=vocabulary, layers=LAYER_KINDS, dtype=dtype, device=device)
+    errors: dict[str, list[float]] = {}
     for kernel, error in kernel_errors(kernels_named(name), shapes):
+        errors.setdefault(kernel, []).append(error)
+    for kernel, found in errors.items():
+        error = float(np.max(found))
         if error <= shapes.tolerance:
             yield Finding("ok", "Kernel", f"{kernel}: within {error:.1g} of the reference")
         else:

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from relax_backends.engine.decode_graphs import DecodeGraphs
+from relax_backends.engine.decode_pass import DecodePass
 from relax_backends.engine.page_table import PageTable
+from relax_backends.engine.recurrent_states import RecurrentStates
 from relax_backends.engine.sampler import ranked_tokens, read_tokens, sample, sampling_settings
 from relax_backends.engine.scheduler import Job
 from relax_backends.kernels.tables import TILE_HEADER, DecodeTables, KvCache, tile_members, to_device
@@ -17,15 +19,13 @@ from relax_backends.model.policy import Policy
 
 
 class Decoder:
-    def __init__(self, policy: Policy, cache: KvCache, page_table: PageTable) -> None:
-        self._policy, self._cache, self._page_table = policy, cache, page_table
-        config = policy.spec.text_config
-        self._vocabulary, self._members = config.vocab_size, tile_members(config.num_attention_heads, cache.heads)
+    def __init__(self, policy: Policy, cache: KvCache, page_table: PageTable, states: RecurrentStates) -> None:
+        self._policy, self._cache, self._page_table, self._states = policy, cache, page_table, states
+        self._vocabulary, self._members = policy.spec.text_config.vocab_size, tile_members(policy.spec.layout.cached)
         self._graphs = self._recorded = None
         if policy.kernels.has_graphs:
             self._graphs = DecodeGraphs(policy, self._run, partial(self._inputs, []), page_table.spare_row)
-        elif policy.kernels.name == "cpu" and not getattr(config, "num_experts_per_tok", None):
-            # Which matmuls the experts make depends on the tokens, so they cannot be recorded.
+        elif policy.kernels.name == "cpu":
             from relax_backends.engine.recorded_steps import RecordedSteps
 
             self._recorded = RecordedSteps(self._logits)
@@ -58,14 +58,18 @@ class Decoder:
                 rows.append(job)
             by_job.append((table.rows[job] * width + len(job.slots) - 1, slot, row))
         own, shared = self._tiles(rows)
-        by_row = [(job.tokens[-1], job.slots[-1] if job.cached < len(job.tokens) else discard) for job in rows]
+        state_rows = self._states.fork(jobs, [row for _, _, row in by_job], rows)
+        by_row = [
+            (job.tokens[-1], job.slots[-1] if job.cached < len(job.tokens) else discard, state_row)
+            for job, state_row in zip(rows, state_rows, strict=True)
+        ]
         positions = [len(job.tokens) - 1 + job.position_shift for job in rows]
         by_job += [(table.spare_row * width, discard, 0)] * (size - len(jobs))
         size = size or -(-len(rows) // multiple) * multiple
         # A row of padding writes to the discard slot, and attends to that alone.
         own += [[table.spare_row, 0, 1, row] for row in range(len(rows), size)]
         shared += [[0] * TILE_HEADER + [-1] * self._members] * (size // 2 - len(shared))
-        by_row += [(0, discard)] * (size - len(rows))
+        by_row += [(0, discard, -1)] * (size - len(rows))
         return [
             np.ascontiguousarray(np.array(by_row).T),
             np.array(positions + [0] * (size - len(rows)), dtype=np.float32),
@@ -99,13 +103,9 @@ class Decoder:
         return sample(self._policy.kernels, logits, row_of_job, settings, ranked)
 
     def _logits(self, inputs: Sequence[Tensor]) -> Tensor:
-        (tokens, write_slots), positions, own, shared = inputs
-        policy, kernels, cache = self._policy, self._policy.kernels, self._cache
-        tables = DecodeTables(self._page_table.slots, own, shared)
-
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            kernels.store(key, value, cache, layer, write_slots)
-            return kernels.decode_attention(query, cache, layer, tables)
-
-        logits: Tensor = policy.module.lm_head(policy.backbone.run(tokens, positions, attend))
-        return logits
+        (tokens, write_slots, state_rows), positions, own, shared = inputs
+        tables, backbone = DecodeTables(self._page_table.slots, own, shared), self._policy.backbone
+        forward_pass = DecodePass(
+            self._policy.kernels, self._cache, write_slots, tables, self._states.cache, state_rows
+        )
+        return backbone.logits(backbone.run(tokens, positions, forward_pass))

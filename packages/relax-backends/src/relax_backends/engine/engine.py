@@ -8,8 +8,8 @@ import torch
 from relax_backends.config import EngineConfig
 from relax_backends.engine.plain_runner import PlainRunner
 from relax_backends.engine.requests import finish_status, generation_of, new_job
-from relax_backends.engine.runners import TreeRunner
 from relax_backends.engine.scheduler import Batch, Job, Scheduler
+from relax_backends.engine.tree_runner import TreeRunner
 from relax_backends.hardware import release_memory
 from relax_backends.memory import cache_tokens, cache_tokens_now
 from relax_backends.model.policy import Policy
@@ -138,8 +138,7 @@ class EmbeddedEngine:
         """Allocate the cache, and return how many tokens it holds."""
         if self._runner is None:
             policy, longest = self._policy, min(self._spec.context_length, self._capacity)
-            running = self._config.max_running_requests
-            self._runner = TreeRunner(policy, running, longest) if policy.is_fast else PlainRunner(policy)
+            self._runner = TreeRunner(policy, self._config, longest) if policy.is_fast else PlainRunner(policy)
         self._runner.allocate(tokens := cache_tokens_now(self._spec, self._config))
         return tokens
 

@@ -45,6 +45,7 @@ def new_job(
             job.request_keys = token_keys(np.array(tokens, dtype=np.int64), request.media).tolist()
             next_position = rotary_positions(spec, range(len(tokens) + 1), request.media)[0, -1]
             job.position_shift = float(next_position) - len(tokens)
+            job.longest_image = spec.has_bidirectional_media * max(len(item.positions) for item in request.media)
         return job
     raise InputError(f"Request {request.id} {problem}.")
 

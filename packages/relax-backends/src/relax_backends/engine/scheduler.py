@@ -3,6 +3,7 @@
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from relax_backends.engine.radix_cache import RadixCache
 from relax_core import Request
@@ -23,6 +24,8 @@ class Job:
     """The `token_keys` of a request with media."""
     position_shift: float = 0
     """A sampled token's rotary position minus its index. Images and videos take fewer positions than tokens."""
+    longest_image: int = 0
+    """In tokens, if an image's tokens attend both ways and so must be in one forward pass."""
     log_probs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     slots: "array[int]" = field(default_factory=lambda: array("q"))
@@ -93,7 +96,7 @@ class Scheduler:
         self.cache, self._too_large = RadixCache(cache_tokens), None
 
     def schedule(self) -> Batch:
-        while self.cache.free < len(self._running):
+        while self.cache.free < len(self._running) + self._overshoot():
             self._preempt_newest()
         decode = [job for job in self._running if job is not self._unfinished]
         for job in decode:
@@ -106,7 +109,7 @@ class Scheduler:
         admitted: list[Job] = []
         budget = self._max_prefill_tokens
         if self._unfinished:
-            budget -= self._allocate_slots(self._unfinished, min(budget, self.cache.free))
+            budget -= self._allocate_slots(self._unfinished, min(budget, self.cache.free - self._overshoot()))
             admitted.append(self._unfinished)
         while self._waiting and len(self._running) < self._max_running and self._waiting[0] is not self._too_large:
             if admitted and not admitted[-1].is_prefilled:
@@ -123,13 +126,18 @@ class Scheduler:
             admitted.append(job)
         return admitted
 
+    def _overshoot(self) -> int:
+        """How many more slots than it is offered the unfinished prefill may take, to reach the end of an image."""
+        job = self._unfinished
+        return max(0, min(job.longest_image, len(job.tokens) - len(job.slots)) - 1) if job else 0
+
     def _allocate_slots(self, job: Job, most: int) -> int:
         """Give the job's next tokens their slots, until `most` of them are new. Returns how many are."""
         cache, slots = self.cache, job.slots
         free, new = cache.free, 0
-        for key in job.keys(len(slots)):
+        for key, following in pairwise([*job.keys(len(slots)), 0]):
             slots.append(cache.acquire(slots[-1] if slots else job.root, key))
-            if (new := free - cache.free) == most:
+            if (new := free - cache.free) >= most and not (job.longest_image and key + 1 == following < 0):
                 break
         job.cached = len(slots) - new
         return new

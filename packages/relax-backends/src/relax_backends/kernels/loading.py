@@ -2,7 +2,8 @@
 
 from functools import cache
 
-from relax_backends.kernels.check import Shapes, require_agreement, require_matmuls_agree
+from relax_backends.kernels.cases import Shapes
+from relax_backends.kernels.check import require_agreement, require_matmuls_agree
 from relax_backends.kernels.reference import Kernels
 from relax_backends.model.spec import ModelSpec
 

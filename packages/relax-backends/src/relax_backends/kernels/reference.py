@@ -1,27 +1,29 @@
 """Each operation of the fast path in plain torch. The tuned forms subclass this, and are checked against it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from relax_backends.kernels.tables import DecodeTables, KeysAndValues, KvCache, to_device
+from relax_backends.kernels.chains import Chains
+from relax_backends.kernels.delta_rule import chunked_delta_rule, scan
+from relax_backends.kernels.shapes import SILU, AttentionShape, Gating
+from relax_backends.kernels.tables import DecodeTables, KeysAndValues, KvCache, StateCache, to_device
 from relax_backends.kernels.tiled_attention import TiledAttention, attention
-from relax_backends.model.prefix_tree import PrefixTree
+from relax_backends.model.prefix_tree import TreeMask
 from relax_core import Integers
 
-TreeAttention = Callable[[Tensor, Tensor, Tensor, KeysAndValues | None], Tensor]
-"""The new nodes' queries, keys and values, and the keys and values of the prefix before them, to the output."""
-CachedAttention = Callable[[Tensor, KvCache, int], Tensor]
-"""Queries, the cache and a layer's index, to the output."""
+TreeAttention = Callable[[AttentionShape, Tensor, KeysAndValues, KeysAndValues | None, Tensor | None], Tensor]
+"""A layer's shape, the new nodes' queries, their keys and values, those of the prefix, and sinks, to the output."""
+CachedAttention = Callable[[AttentionShape, Tensor, KeysAndValues, Tensor | None], Tensor]
+"""A layer's shape, queries, the keys and values in every slot, and sinks, to the output."""
 
 _GATHERED_ELEMENTS = 2**26
 
 
 class Kernels:
-    """Tensors are [tokens, ...] and contiguous. Only `tree_attention` is differentiated by autograd."""
+    """Tensors are [tokens, ...] and contiguous. Autograd differentiates those with no `_backward`."""
 
     name = "reference"
     has_graphs = False
@@ -58,18 +60,27 @@ class Kernels:
         return normalized.mul_(correction).addcmul_(grad, weight).mul_(scale).to(hidden.dtype), grad_weight
 
     def rotate(self, states: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> Tensor:
-        """The rotary embedding of [tokens, heads, head size]. `cos` and `sin` are [tokens, head size / 2]."""
-        first, second = states.chunk(2, dim=-1)
+        """Rotate the first channels of [tokens, heads, head size]: twice as many as `cos` and `sin` have columns."""
+        half = cos.shape[1]
+        first, second, rest = states.split([half, half, states.shape[2] - 2 * half], dim=-1)
         cos, sin = cos[:, None], -sin[:, None] if inverse else sin[:, None]
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(states.dtype)
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return functional.silu(gate).mul_(up)
+    def swiglu(self, gate: Tensor, up: Tensor, gating: Gating = SILU) -> Tensor:
+        if gating == SILU:
+            return functional.silu(gate) * up
+        wide, up = gate.float().clamp(max=gating.limit), up.clamp(-gating.limit, gating.limit)
+        return (wide * torch.sigmoid(gating.slope * wide + gating.cubic * wide**3)).to(up.dtype) * (up + gating.offset)
 
-    def swiglu_backward(self, grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def swiglu_backward(
+        self, grad: Tensor, gate: Tensor, up: Tensor, gating: Gating = SILU
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of `gate` and of `up`, and `swiglu` again. It may overwrite `grad`."""
-        activated = functional.silu(gate)
-        return torch.ops.aten.silu_backward(grad * up, gate), activated * grad, activated.mul_(up)
+        with torch.enable_grad():
+            inputs = gate.detach().requires_grad_(), up.detach().requires_grad_()
+            output = self.swiglu(*inputs, gating)
+        grad_gate, grad_up = torch.autograd.grad(output, inputs, grad)
+        return grad_gate, grad_up, output.detach()
 
     def score(self, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """[3, rows] in float32: the target's log-prob, the entropy and the log-sum-exp of the scaled logits."""
@@ -102,46 +113,126 @@ class Kernels:
         tokens = torch.where(greedy, log_probs.argmax(-1, keepdim=True), drawn)
         return torch.stack([tokens[:, 0].float(), log_probs.gather(1, tokens)[:, 0]])
 
-    def tree_attention(self, tree: PrefixTree, first: int, device: torch.device, dtype: torch.dtype) -> TreeAttention:
-        """For training on the nodes from `first` on, in `padded` rows. All of them descend from the earlier ones."""
-        tiled = TiledAttention(tree.tiles(np.arange(first, len(tree))), device, dtype)
-        key_nodes = to_device(tiled.key_nodes, device)
+    def tree_attention(self, mask: TreeMask, device: torch.device, dtype: torch.dtype) -> TreeAttention:
+        """For training on a tree's last nodes, in `padded` rows. All of them descend from the earlier ones."""
+        tiled = TiledAttention(mask, device, dtype)
+        read = to_device(tiled.key_nodes, device)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, prefix: KeysAndValues | None) -> Tensor:
-            if prefix is not None:
-                key, value = torch.cat([prefix[0], key]), torch.cat([prefix[1], value])
-            return tiled(query, key.index_select(0, key_nodes), value.index_select(0, key_nodes))
+        def attend(
+            shape: AttentionShape,
+            query: Tensor,
+            own: KeysAndValues,
+            prefix: KeysAndValues | None,
+            sinks: Tensor | None,
+        ) -> Tensor:
+            key, value = (torch.cat(pair) for pair in zip(prefix, own, strict=True)) if prefix else own
+            return tiled(shape, query, key.index_select(0, read), value.index_select(0, read), sinks)
 
         return attend
 
     def prefill_attention(
-        self, tree: PrefixTree, queries: Integers, slots: Integers, device: torch.device, dtype: torch.dtype
+        self, mask: TreeMask, slots: Integers, device: torch.device, dtype: torch.dtype
     ) -> CachedAttention:
-        """For the ascending nodes `queries`, in `padded` rows. `slots` has each node's slot in the cache."""
-        tiled = TiledAttention(tree.tiles(queries), device, dtype)
+        """For any of a tree's nodes, in `padded` rows. `slots` has each node's slot."""
+        tiled = TiledAttention(mask, device, dtype)
         read = to_device(slots[tiled.key_nodes], device)
-        return lambda query, cache, layer: tiled(query, *(part.index_select(0, read) for part in cache.layers[layer]))
+        return lambda shape, query, stored, sinks: tiled(shape, query, stored[0][read], stored[1][read], sinks)
 
     def store(self, key: Tensor, value: Tensor, cache: KvCache, layer: int, slots: Tensor) -> None:
         for stored, new in zip(cache.layers[layer], (key, value), strict=True):
             stored.index_copy_(0, slots, new)
 
-    def decode_attention(self, query: Tensor, cache: KvCache, layer: int, tables: DecodeTables) -> Tensor:
-        """Each row of [rows, heads, head size] attends to its whole sequence."""
-        keys, values = cache.layers[layer]
-        sequences, lengths = tables.own[:, 0], tables.own[:, 2]
-        longest = int(lengths.max())
-        visible = torch.arange(longest, device=query.device) < lengths[:, None]
-        slots = tables.page_table[sequences, :longest]
-        slots = torch.where(visible, slots, slots[:, :1])  # An unused slot may hold NaN.
+    def decode_attention(
+        self,
+        shape: AttentionShape,
+        query: Tensor,
+        cache: KvCache,
+        layer: int,
+        tables: DecodeTables,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Each row of [rows, heads, head size] attends to its sequence. `shape` is the layer's `cached` one."""
+        keys, values = cache.layers[layer][0], cache.layers[layer][1][..., : shape.value_size]
+        sequences, lengths = tables.own[:, :1], tables.own[:, 2:3]
+        longest = min(int(lengths.max()), shape.window or 2**31)
+        positions = (lengths - longest).clamp(min=0) + torch.arange(longest, device=query.device)
+        visible = positions < lengths
+        slots = tables.page_table[sequences, positions * visible]  # An unused slot may hold NaN.
         rows = max(1, _GATHERED_ELEMENTS // (longest * query[0].numel()))
         outputs = [
-            attention(own[:, None], keys[read], values[read], mask[:, None, None])[:, 0]
+            attention(shape, own[:, None], keys[read], values[read], mask[:, None, None], sinks)[:, 0]
             for own, read, mask in zip(query.split(rows), slots.split(rows), visible.split(rows), strict=True)
         ]
         return torch.cat(outputs)
 
+    def convolve(self, inputs: Tensor, taps: Tensor, weight: Tensor, bias: Tensor | None, has_silu: bool) -> Tensor:
+        """Output row r filters the rows `taps[r]` of `inputs`. `weight` is [channels, taps]."""
+        output = sum(inputs.index_select(0, rows) * own.float() for rows, own in zip(taps.T, weight.T, strict=True))
+        assert isinstance(output, Tensor)
+        output = output if bias is None else output + bias
+        return (functional.silu(output) if has_silu else output).to(inputs.dtype)
+
+    def convolve_backward(
+        self, grad: Tensor, inputs: Tensor, taps: Tensor, weight: Tensor, bias: Tensor | None, has_silu: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of `inputs`, `weight` and `bias`, even if there is no bias."""
+        with torch.enable_grad():
+            given = inputs, weight, weight.new_zeros(len(weight)) if bias is None else bias
+            leaves = [part.detach().requires_grad_() for part in given]
+            output = self.convolve(leaves[0], taps, leaves[1], leaves[2], has_silu)
+        grad_inputs, grad_weight, grad_bias = torch.autograd.grad(output, leaves, grad)
+        return grad_inputs, grad_weight, grad_bias
+
+    def convolve_step(
+        self,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        has_silu: bool,
+        cache: StateCache,
+        layer: int,
+        rows: Tensor,
+    ) -> Tensor:
+        """Each input continues one of the cache's `rows`, which is updated. Padding has row -1, and no history."""
+        seen = torch.cat([_read_states(cache, layer, rows).to(inputs.dtype), inputs[:, None]], dim=1)
+        cache.layer(layer)[rows[rows >= 0]] = seen[rows >= 0, 1:].float()
+        taps = torch.arange(seen.shape[:2].numel(), device=inputs.device).view(len(seen), -1)
+        return self.convolve(seen.flatten(0, 1), taps, weight, bias, has_silu)
+
+    def delta_rule(self, inputs: Sequence[Tensor], initial: Tensor, chains: Chains) -> tuple[Tensor, Tensor]:
+        """The outputs, and the states after `chains.kept`, of the rule in `delta_rule_step`."""
+        return chunked_delta_rule(scan, inputs, initial, chains)
+
+    def delta_rule_step(self, inputs: Sequence[Tensor], cache: StateCache, layer: int, rows: Tensor) -> Tensor:
+        """As `convolve_step`, for queries, keys and values, and the float32 [rows, heads] log-decay and rate."""
+        query, key, value, log_decay, rate = (part.float() for part in inputs)
+        query, key = (
+            part.repeat_interleave(value.shape[1] // key.shape[1], dim=1)[..., None] for part in (query, key)
+        )
+        state = _read_states(cache, layer, rows) * log_decay.exp()[..., None, None]
+        error = value - (key * state).sum(2)
+        state += key * (rate[..., None] * error)[:, :, None]
+        cache.layer(layer)[rows[rows >= 0]] = state[rows >= 0]
+        return (query * state).sum(2).to(inputs[2].dtype)
+
     def grouped_linear(self, inputs: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        """The rows from `ends[e - 1]` to `ends[e]` go through the layer `weights[e]`, which is [outputs, inputs]."""
-        groups = inputs.tensor_split(ends[:-1].tolist())
+        """The rows from `ends[e - 1]` to `ends[e]` go through `weights[e]`, [outputs, inputs] with any strides."""
+        groups = inputs.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
         return torch.cat([functional.linear(rows, weight) for rows, weight in zip(groups, weights, strict=True)])
+
+    def add_grouped_gradient(self, total: Tensor, grad_output: Tensor, inputs: Tensor, ends: Tensor) -> None:
+        """`add_weight_gradient` for each group."""
+        groups = (part.tensor_split(ends[:-1].tolist()) for part in (grad_output, inputs))
+        for own in zip(total, *groups, strict=True):
+            self.add_weight_gradient(*own)
+
+
+def sink_gradient(sinks: Tensor | None, logsumexp: Tensor, deltas: Tensor) -> Tensor | None:
+    """From each query's log-sum-exp and its output times that output's gradient, both [heads, queries]."""
+    return None if sinks is None else -((sinks[:, None] - logsumexp).exp() * deltas).sum(1).to(sinks.dtype)
+
+
+def _read_states(cache: StateCache, layer: int, rows: Tensor) -> Tensor:
+    states = cache.layer(layer)[rows]
+    states[rows < 0] = 0
+    return states

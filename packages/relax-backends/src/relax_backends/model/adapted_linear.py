@@ -20,6 +20,13 @@ class AdaptedLinear(Linear):
         self.register_buffer("initial_down", down, persistent=False)
         self.register_buffer("initial_up", up, persistent=False)
 
+    def merged_weight(self) -> Tensor:
+        """The one matrix that the layer computes with."""
+        weight: Any = self.base_layer.weight
+        return torch.addmm(
+            weight, self.lora_B[ADAPTER].weight, self.lora_A[ADAPTER].weight, alpha=self.scaling[ADAPTER]
+        )
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         output: Tensor = self.base_layer(x)
         down: Any

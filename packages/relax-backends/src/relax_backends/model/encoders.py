@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError, Media
@@ -18,7 +17,8 @@ class Encoders(nn.Module):
     def __init__(self, spec: ModelSpec, module: nn.Module | None = None) -> None:
         super().__init__()
         assert spec.media_family is not None
-        self._name, self._inputs = spec.name, spec.media_family.inputs
+        assert spec.media_family.encode is not None
+        self._name, self._encode = spec.name, spec.media_family.encode
         whole = module or spec.skeleton
         parts = {name.removeprefix("model."): whole.get_submodule(name) for name in spec.media_family.encoders}
         if module is None:
@@ -27,40 +27,13 @@ class Encoders(nn.Module):
         self.eval()
 
     def forward(self, item: Media) -> Tensor:
-        """[levels, tokens, hidden]. Level 0 replaces the tokens' embeddings.
-
-        Any level i after it is added to the output of layer i - 1 (DeepStack, Meng et al., 2024).
-        """
-        inputs = [self._tensor(item, name) for name in self._inputs[item.kind]]
-        if item.kind == "audio":
-            features = self._audio(*inputs)
-        elif "visual" in self.model:
-            features = self._patches(*inputs[:2])
-        else:
-            masked = "pixel_attention_mask" in item.inputs and not item.inputs["pixel_attention_mask"].all()
-            features = self._tiles(inputs[0], self._tensor(item, "pixel_attention_mask") if masked else None)
+        """See `Encode`."""
+        features = self._encode(self.model, item.kind, {name: self._tensor(item, name) for name in item.inputs})
         if features.shape[1] != len(item.positions):
             raise InputError(
                 f"{self._name} makes {features.shape[1]} features of one {item.kind} that has {len(item.positions)} "
                 "tokens. Every model that reads a sample must have the policy's processor."
             )
-        return features
-
-    def _patches(self, patches: Tensor, grid: Tensor) -> Tensor:
-        output = self.model.visual(patches, grid_thw=grid.view(1, 3))
-        return torch.stack([output.pooler_output, *output.deepstack_features])
-
-    def _audio(self, spectrum: Tensor, frame_mask: Tensor) -> Tensor:
-        output = self.model.audio_tower(spectrum[0][:, frame_mask[0].bool()], feature_lens=frame_mask.sum(1))
-        features: Tensor = output.last_hidden_state[None]
-        return features
-
-    def _tiles(self, pixels: Tensor, pixel_mask: Tensor | None) -> Tensor:
-        tower = self.model.vision_model
-        if pixel_mask is not None:
-            pixel_mask = functional.max_pool2d(pixel_mask.flatten(0, -3).float(), tower.patch_size).bool()
-        hidden = tower(pixel_values=pixels.flatten(0, -4), patch_attention_mask=pixel_mask).last_hidden_state
-        features: Tensor = self.model.connector(hidden).flatten(0, 1)[None]
         return features
 
     def _tensor(self, item: Media, name: str) -> Tensor:

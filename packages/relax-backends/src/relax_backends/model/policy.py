@@ -13,7 +13,7 @@ from relax_backends.kernels.loading import load_kernels, load_matmuls
 from relax_backends.kernels.reference import Kernels
 from relax_backends.model.adapters import add_adapters
 from relax_backends.model.backbone import Backbone
-from relax_backends.model.fused_layers import use_fused_layers
+from relax_backends.model.layout import use_parts
 from relax_backends.model.linear import accumulate_in_place, use_fast_linear
 from relax_backends.model.loading import load_module
 from relax_backends.model.spec import ModelSpec
@@ -38,7 +38,9 @@ class Policy:
         self._replace_head()
         use_fast_linear(self.module, self.kernels if self.is_fast else load_matmuls(spec))
         if self.is_fast:
-            use_fused_layers(self.module.get_submodule(spec.language_model), self.kernels, spec.text_config.hidden_act)
+            use_parts(
+                self.module.get_submodule(spec.language_model), spec.family, self.kernels, has_adapters=bool(spec.lora)
+            )
         self.parameters: dict[str, nn.Parameter] = {}
         """The parameters that training changes, even if this copy only receives them. The rest stay as loaded."""
         self.masters: dict[str, Tensor] = {}

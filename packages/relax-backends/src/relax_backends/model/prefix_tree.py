@@ -1,6 +1,6 @@
 """Token sequences merged so that each distinct prefix appears once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,23 +20,33 @@ def shared_length(first: Integers, second: Integers) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-@dataclass(frozen=True)
-class Tile:
-    """The attention of a run of query nodes: the key nodes that any of them sees, and the [queries, keys] mask."""
+def continues_media(keys: Integers) -> NDArray[np.bool_]:
+    """For each of these `token_keys`, whether it and the one before it are placeholders of one item."""
+    return np.concatenate([[False], (keys[:-1] < -1) & (keys[1:] == keys[:-1] + 1)])
 
-    keys: Integers
-    visible: NDArray[np.bool_]
+
+@dataclass(frozen=True)
+class TreeMask:
+    """Query q sees node k exactly when `lowest[q] <= k <= nodes[q] < ends[k]`. `nodes` never fall."""
+
+    nodes: Integers
+    lowest: Integers
+    ends: Integers
 
 
 class PrefixTree:
-    """Nodes are numbered depth first, so node i is node j or its ancestor exactly when i <= j < end[i]."""
+    """Nodes are numbered depth first, so node i is node j or its ancestor exactly when i <= j < end[i].
 
-    def __init__(self, sequences: Sequence[Integers]) -> None:
+    With `bidirectional_media`, the tokens of an image all see each other. No sequence may then end inside one.
+    """
+
+    def __init__(self, sequences: Sequence[Integers], *, bidirectional_media: bool = False) -> None:
+        self._bidirectional_media = bidirectional_media
         empty = np.empty(0, dtype=np.int64)
         self.paths = [empty] * len(sequences)
         """For each sequence, the node of each of its tokens."""
         most = sum(map(len, sequences))
-        tokens, positions, end, owner = (np.empty(most, dtype=np.int64) for _ in range(4))
+        tokens, positions, end = (np.empty(most, dtype=np.int64) for _ in range(3))
         size, previous, path = 0, empty, empty
         for index in tree_order(sequences):
             sequence = sequences[index]
@@ -44,10 +54,10 @@ class PrefixTree:
             new = np.arange(size, size + len(sequence) - shared)
             size += len(new)
             self.paths[index] = path = np.concatenate([path[:shared], new])
-            tokens[new], positions[new], owner[new] = sequence[shared:], np.arange(shared, len(sequence)), index
+            tokens[new], positions[new] = sequence[shared:], np.arange(shared, len(sequence))
             end[path] = size
             previous = sequence
-        self.tokens, self.positions, self.end, self._owner = tokens[:size], positions[:size], end[:size], owner[:size]
+        self.tokens, self.positions, self.end = tokens[:size], positions[:size], end[:size]
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -59,16 +69,19 @@ class PrefixTree:
             merged[:, path] = own[:, : len(path)]
         return merged
 
-    def tiles(self, queries: Integers) -> Iterator[Tile]:
-        """Split ascending queries into tiles. Each sees only its first node's ancestors and the nodes that it spans.
+    def ancestors(self, distance: int) -> Integers:
+        """Each node's ancestor that many tokens before it, or -1."""
+        found = np.full(len(self), -1)
+        for path in self.paths:
+            found[path[distance:]] = path[: max(0, len(path) - distance)]
+        return found
 
-        So the cost of attention follows the length of a sequence, not the size of the tree.
-        """
-        # Deep trees get larger tiles, as each tile holds a copy of its ancestors' keys.
-        size = max(128, int(self.positions.max()) // 8)
-        for start in range(0, len(queries), size):
-            run = queries[start : start + size]
-            first, last = run[0], run[-1]
-            ancestors = self.paths[self._owner[first]][: self.positions[first]]
-            keys = np.concatenate([ancestors, np.arange(first, last + 1)])
-            yield Tile(keys, (keys <= run[:, None]) & (run[:, None] < self.end[keys]))
+    def mask(self, queries: Integers, window: int = 0) -> TreeMask:
+        """What the ascending nodes `queries` attend to: the last `window` tokens, or with 0 all of them."""
+        nodes = queries
+        if self._bidirectional_media:
+            # A token of an image sees what the image's last one sees.
+            last_nodes = np.flatnonzero(~np.append(continues_media(self.tokens)[1:], False))
+            nodes = last_nodes[np.searchsorted(last_nodes, queries)]
+        lowest = self.ancestors(window - 1)[queries].clip(min=0) if window else np.zeros_like(queries)
+        return TreeMask(nodes, lowest, self.end)

@@ -45,7 +45,7 @@ class ShardedPolicy(Policy):
         precision = MixedPrecisionPolicy(spec.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         # FSDP needs inner modules first. The root takes the embeddings and the head, so tied ones stay one parameter.
         # It also takes the encoders, since ranks call them unequally often and so could not gather them together.
-        language_model = self.module.get_decoder() if spec.media_family else self.module
+        language_model = self.module.get_decoder() if spec.wrapper else self.module
         for module in (*reversed(layers_of(language_model)), root):
             unit: Any = fully_shard(module, mesh=mesh, mp_policy=precision)
             # Sum the gradients rather than average them, since the loss is already normalised over the whole step.

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
@@ -13,19 +14,19 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
 
 from relax_backends.config import LoraConfig, ModelConfig
+from relax_backends.families.family import Family, Wrapper
+from relax_backends.families.registry import FAMILIES, WRAPPERS
 from relax_backends.hardware import choose_device, choose_dtype, choose_kernels
+from relax_backends.kernels.reference import Kernels
+from relax_backends.kernels.tables import StateCache
 from relax_backends.library_errors import as_input_error
 from relax_backends.model import file_names
 from relax_backends.model.files import NOT_A_MODEL, ModelFiles, source_of, tokenizer_source
 from relax_backends.model.fingerprint import fingerprint
-from relax_backends.model.media_families import MEDIA_FAMILIES, MediaFamily
+from relax_backends.model.layout import Layout, use_parts
 from relax_backends.model.peft_adapter import PeftAdapter, locate_model
 from relax_core import InputError, MediaKind
 
-_FAST_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
-_FAST_WITHIN_MULTIMODAL = ("qwen3_vl_text", "qwen3_vl_moe_text", "qwen3_omni_moe_text")
-# transformers gives these no causal class, though their own class runs on text alone.
-_TEXT_ONLY_WRAPPERS = ("mistral3",)
 _UNSTATED_CONTEXT = 2**20
 
 
@@ -39,6 +40,8 @@ class ModelSpec:
     dtype: torch.dtype
     processor: Any = None
     """A multimodal model's processor, whose tokenizer and chat template are `tokenizer`'s."""
+    processor_problem: str | None = None
+    """Why a multimodal model has no processor. It can still be trained on text."""
     freeze_encoders: bool = False
     lora: LoraConfig | None = None
     feature_cache_bytes: int = 0
@@ -67,31 +70,42 @@ class ModelSpec:
         return [self.adapter.files, self.files] if self.adapter else [self.files]
 
     @property
-    def media_family(self) -> MediaFamily | None:
-        return MEDIA_FAMILIES.get(self.architecture.model_type)
+    def family(self) -> Family:
+        """On the fast path."""
+        return FAMILIES[self.text_config.model_type]
+
+    @property
+    def wrapper(self) -> Wrapper | None:
+        return WRAPPERS.get(self.architecture.model_type)
+
+    @property
+    def media_family(self) -> Wrapper | None:
+        """The wrapper, if it is trained with media."""
+        return self.wrapper if self.wrapper and self.wrapper.inputs else None
+
+    @property
+    def has_bidirectional_media(self) -> bool:
+        return bool(self.wrapper and self.wrapper.is_bidirectional)
 
     @property
     def model_class(self) -> Any:
-        is_wrapper = self.media_family or self.architecture.model_type in _TEXT_ONLY_WRAPPERS
-        return AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
+        return AutoModelForImageTextToText if self.wrapper else AutoModelForCausalLM
 
     @property
     def language_model(self) -> str:
         """On the fast path, the name of the submodule with the embeddings, the layers and the last norm."""
-        return self.media_family.language_model if self.media_family else "model"
+        return self.wrapper.language_model if self.wrapper else "model"
 
     def media_refusal(self, kind: MediaKind) -> str | None:
         """Why the model cannot be given this kind of media, or None if it can."""
         if self.media_family is None:
-            return (
-                f"{self.name} is a {self.architecture.model_type} model, which is trained on text only. "
-                "Media need Qwen3-VL, Qwen3-Omni or SmolVLM"
-            )
+            model_type = self.architecture.model_type
+            return f"{self.name} is a {model_type} model, which is trained on text only. {_media_hint()}"
         if self.plain_path_reason:
             return f"{self.name} is trained on text only, as {self.plain_path_reason}"
         if kind not in self.media_family.inputs:
             return f"{self.name} reads {' and '.join(self.media_family.inputs)}, not {kind}"
-        return None
+        return self.processor_problem
 
     @property
     def text_config(self) -> Any:
@@ -104,27 +118,47 @@ class ModelSpec:
     @property
     def plain_path_reason(self) -> str | None:
         """Why prefixes cannot be shared in this model, or None on the fast path."""
-        config = self.text_config if self.media_family else self.architecture
-        if config.model_type not in _FAST_FAMILIES + _FAST_WITHIN_MULTIMODAL:
-            return f"{config.model_type} is not one of {', '.join(_FAST_FAMILIES)}"
-        if getattr(config, "sliding_window", None) is not None:
-            return "it has a sliding window"
-        if config.rope_parameters["rope_type"] in ("dynamic", "longrope"):
+        config = self.text_config if self.wrapper else self.architecture
+        if config.model_type not in FAMILIES:
+            return f"no family is declared for {config.model_type}"
+        rope = config.rope_parameters
+        by_layer_type = [rope] if "rope_type" in rope else filter(None, rope.values())
+        if any(own["rope_type"] in ("dynamic", "longrope") for own in by_layer_type):
             return "its rotary embedding changes with the sequence's length"
-        return None
+        return self.family.refusal(config)
+
+    @cached_property
+    def layout(self) -> Layout:
+        """On the fast path."""
+        language_model = self.skeleton.get_submodule(self.language_model)
+        return use_parts(language_model, self.family, Kernels(), has_adapters=self.lora is not None)
+
+    @property
+    def logit_cap(self) -> float:
+        """On the fast path, logits become `cap * tanh(logits / cap)`, unless this is 0."""
+        applies = self.wrapper is None or self.wrapper.caps_logits
+        return float((applies and getattr(self.text_config, "final_logit_softcapping", None)) or 0)
 
     @property
     def cache_shape(self) -> tuple[int, int, int]:
-        """Layers, key-value heads and head size."""
+        """Layers, key-value heads and head size, for a model whose layers are all alike."""
         config = self.text_config
+        if not self.plain_path_reason and self.layout.cached:
+            return config.num_hidden_layers, self.layout.cached[0].key_heads, self.layout.cached[0].size
         heads = getattr(config, "num_attention_heads", 1)
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
         return config.num_hidden_layers, getattr(config, "num_key_value_heads", None) or heads, head_size
 
     @property
     def cache_bytes_per_token(self) -> int:
-        layers, heads, head_size = self.cache_shape
-        return 2 * layers * heads * head_size * self.dtype.itemsize
+        if self.plain_path_reason:
+            return 2 * math.prod(self.cache_shape) * self.dtype.itemsize
+        return max(1, sum(shape.cached_elements for shape in self.layout.cached)) * self.dtype.itemsize
+
+    @property
+    def state_bytes(self) -> int:
+        """On the fast path, what the recurrent layers keep for each sequence."""
+        return 0 if self.plain_path_reason else 4 * StateCache(self.layout.recurrent, torch.device("cpu")).width
 
     @property
     def skeleton(self) -> Any:
@@ -163,15 +197,15 @@ def inspect_model(config: ModelConfig, *, lora: LoraConfig | None = None, settin
     if architecture.model_type == "qwen3_omni_moe":
         # The talker only turns the thinker's text into speech.
         architecture = architecture.thinker_config
-    multimodal = architecture.model_type in MEDIA_FAMILIES
-    if not (multimodal or architecture.model_type in _TEXT_ONLY_WRAPPERS or _is_causal(architecture)):
-        has_vision = hasattr(architecture, "vision_config")
-        hint = " Of models that read media, Qwen3-VL, Qwen3-Omni and SmolVLM can be trained." if has_vision else ""
+    wrapper = WRAPPERS.get(architecture.model_type)
+    multimodal = bool(wrapper and wrapper.inputs)
+    if not (wrapper or _is_causal(architecture)):
+        hint = f" {_media_hint()}." if hasattr(architecture, "vision_config") else ""
         raise InputError(f"{setting}: {name} is a {architecture.model_type} model, not a causal language model.{hint}")
     if config.freeze_encoders and not multimodal and setting == "hf_checkpoint":
         raise InputError(f"freeze_encoders: {name} is trained on text only, so it has no encoders to freeze.")
     tokenizer = _tokenizer(tokenizer_source(sources), architecture, setting)
-    processor = _processor(source_of(sources, file_names.PROCESSOR), setting) if multimodal else None
+    processor, problem = _processor(source_of(sources, file_names.PROCESSOR)) if multimodal else (None, None)
     if processor is not None:
         if source_of(sources, file_names.PROCESSOR) == tokenizer_source(sources):
             tokenizer = processor.tokenizer
@@ -194,12 +228,17 @@ def inspect_model(config: ModelConfig, *, lora: LoraConfig | None = None, settin
         device,
         dtype,
         processor,
+        problem,
         freeze_encoders=config.freeze_encoders and multimodal,
         lora=lora,
         feature_cache_bytes=int(config.feature_cache_gib * 2**30),
         adapter=adapter,
         kernels=choose_kernels(config, device, dtype),
     )
+
+
+def _media_hint() -> str:
+    return f"Media need one of {', '.join(sorted(name for name, wrapper in WRAPPERS.items() if wrapper.inputs))}"
 
 
 def _continuing(adapter: PeftAdapter, lora: LoraConfig, setting: str) -> LoraConfig:
@@ -225,20 +264,25 @@ def _tokenizer(files: ModelFiles, architecture: Any, setting: str) -> Any:
     return tokenizer
 
 
-def _processor(files: ModelFiles, setting: str) -> Any:
-    name = files.name
+def _processor(files: ModelFiles) -> tuple[Any, str | None]:
+    """The processor, or why there is none."""
     files.find([*file_names.PROCESSOR, *file_names.TOKENIZER, *file_names.TEMPLATE])
     if missing := [module for module in ("PIL", "torchvision") if find_spec(module) is None]:
-        install = "Install the extra: pip install 'relax-backends[vision]'"
-        raise InputError(f"{setting}: {name} needs {', '.join(missing)}. {install}")
+        return (
+            None,
+            f"{files.name} needs {', '.join(missing)}. Install the extra: pip install 'relax-backends[vision]'",
+        )
     from transformers import AutoProcessor
 
-    with as_input_error(f"{setting}: cannot read the processor of {name}"):
-        loader: Any = AutoProcessor
-        processor = loader.from_pretrained(files.folder, trust_remote_code=False)
-    if not hasattr(processor, "image_processor"):
-        raise InputError(f"{setting}: {name} has no processor files.")
-    return processor
+    try:
+        with as_input_error(f"the processor of {files.name} cannot be read"):
+            loader: Any = AutoProcessor
+            processor = loader.from_pretrained(files.folder, trust_remote_code=False)
+    except InputError as error:
+        return None, str(error).rstrip(".")
+    return (
+        (processor, None) if hasattr(processor, "image_processor") else (None, f"{files.name} has no processor files")
+    )
 
 
 def _is_causal(architecture: Any) -> bool:

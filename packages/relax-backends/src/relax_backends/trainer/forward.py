@@ -1,13 +1,13 @@
 """The torch forward pass: log-probs and entropies of each sample's trained tokens."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from relax_backends.config import TrainerConfig
-from relax_backends.kernels.tables import KeysAndValues, to_device
+from relax_backends.kernels.tables import to_device
 from relax_backends.model.media_tokens import media_problem, rotary_positions
 from relax_backends.model.policy import Policy
 from relax_backends.model.prefix_tree import PrefixTree
@@ -16,41 +16,8 @@ from relax_backends.trainer import packing, plain
 from relax_backends.trainer.head import score_hidden
 from relax_backends.trainer.offload import Offload
 from relax_backends.trainer.packing import Part, SharedPrefix, input_keys, predicting
+from relax_backends.trainer.tree_pass import ROOT, Prefix, TreePass
 from relax_core import Floats, InputError, Integers, Sample
-
-
-class Prefix:
-    """Each layer's keys and values of the first `length` tokens.
-
-    Later passes read `states`, which are detached leaves. Their gradients are summed here, in float32.
-    """
-
-    def __init__(self, length: int, computed: Mapping[int, KeysAndValues]) -> None:
-        self.length = length
-        self._gradients: dict[Tensor, Tensor] = {}
-        self.states = {layer: (self._leaf(key), self._leaf(value)) for layer, (key, value) in computed.items()}
-
-    def backward(self) -> None:
-        """Backpropagate the accumulated gradients to the weights, and to any shorter prefix."""
-        self.states = {}  # The caller still holds a reference, so free the activations here.
-        if self._gradients:
-            torch.autograd.backward(list(self._gradients), list(self._gradients.values()))
-            self._gradients.clear()
-
-    def _leaf(self, computed: Tensor) -> Tensor:
-        gradients, leaf = self._gradients, computed.detach()
-
-        def accumulate(leaf: Tensor) -> None:
-            assert leaf.grad is not None
-            gradients[computed] = gradients[computed].add_(leaf.grad) if computed in gradients else leaf.grad.float()
-            leaf.grad = None
-
-        if computed.requires_grad:
-            leaf.requires_grad_().register_post_accumulate_grad_hook(accumulate)
-        return leaf
-
-
-ROOT = Prefix(0, {})
 
 
 class TorchForward:
@@ -94,9 +61,13 @@ class TorchForward:
                 yield part, *self._score(part, temperature, prefix)
 
     def _extend(self, prefix: Prefix, part: SharedPrefix) -> Prefix:
-        computed: dict[int, KeysAndValues] = {}
-        self._hidden_states(prefix, PrefixTree([input_keys(part.sample)[: part.length]]), [part.sample], computed)
-        return Prefix(part.length, computed)
+        tree = self._tree([input_keys(part.sample)[: part.length]])
+        forward_pass = TreePass(self._policy, tree, prefix, keeps_states=True)
+        self._hidden_states(forward_pass, [part.sample])
+        return Prefix(part.length, forward_pass.take_states())
+
+    def _tree(self, sequences: Sequence[Integers]) -> PrefixTree:
+        return PrefixTree(sequences, bidirectional_media=self._policy.spec.has_bidirectional_media)
 
     def _score(self, samples: list[Sample], temperature: float, prefix: Prefix = ROOT) -> tuple[Tensor, Tensor]:
         # Greedy log-probs are unscaled, as in the engine.
@@ -105,8 +76,8 @@ class TorchForward:
         return self._score_plain(samples, temperature or 1.0)
 
     def _score_tree(self, samples: list[Sample], temperature: float, prefix: Prefix) -> tuple[Tensor, Tensor]:
-        tree = PrefixTree([input_keys(sample) for sample in samples])
-        hidden = self._hidden_states(prefix, tree, samples)
+        tree = self._tree([input_keys(sample) for sample in samples])
+        hidden = self._hidden_states(TreePass(self._policy, tree, prefix), samples)
         nodes = np.concatenate([path[predicting(sample)] for sample, path in zip(samples, tree.paths, strict=True)])
         targets = np.concatenate([sample.tokens[sample.loss_mask] for sample in samples])
         # Samples with a shared prefix repeat some (node, target) pairs, and each pair is scored only once.
@@ -117,27 +88,19 @@ class TorchForward:
         spread = self._tensor(pair_of_token.ravel())
         return log_probs.index_select(0, spread), entropy.index_select(0, spread)
 
-    def _hidden_states(
-        self, prefix: Prefix, tree: PrefixTree, samples: Sequence[Sample], kept: dict[int, KeysAndValues] | None = None
-    ) -> Tensor:
-        """[nodes after the prefix, hidden] for the tree of `samples`. Keys and values are stored in `kept`."""
-        spec, new = self._policy.spec, np.arange(prefix.length, len(tree))
-        attention = self._policy.kernels.tree_attention(tree, prefix.length, spec.device, spec.dtype)
-
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            earlier = prefix.states.get(layer)
-            if kept is not None and layer not in kept:  # Gradient checkpointing calls this again.
-                own = key[: len(new)], value[: len(new)]
-                kept[layer] = (torch.cat([earlier[0], own[0]]), torch.cat([earlier[1], own[1]])) if earlier else own
-            return attention(query, key, value, earlier)
-
+    def _hidden_states(self, forward_pass: TreePass, samples: Sequence[Sample]) -> Tensor:
+        """[nodes after the prefix, hidden] for the tree of `samples`."""
+        spec, tree, new = self._policy.spec, forward_pass.tree, forward_pass.nodes
         positions: Integers | Floats = tree.positions
         if media := [item for sample in samples for item in sample.media]:
             positions = tree.merge([rotary_positions(spec, sample.tokens, sample.media) for sample in samples])
-        return self._policy.backbone.hidden_states(tree.tokens[new], positions.take(new, axis=-1), attend, media)
+        return self._policy.backbone.hidden_states(tree.tokens[new], positions.take(new, axis=-1), forward_pass, media)
 
     def _head(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        scores = score_hidden(self._policy.kernels, hidden, self._policy.module.lm_head.weight, targets, temperature)
+        policy = self._policy
+        scores = score_hidden(
+            policy.kernels, hidden, policy.module.lm_head.weight, targets, temperature, policy.spec.logit_cap
+        )
         return scores[0], scores[1]
 
     def _score_plain(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:

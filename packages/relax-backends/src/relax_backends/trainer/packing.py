@@ -130,7 +130,7 @@ def _branches(samples: Sequence[Sample]) -> list[_Branch]:
 
 def _prefix_groups(branches: Sequence[_Branch], min_shared: int) -> list[tuple[Sequence[_Branch], int]]:
     """Runs of branches that share at least `min_shared` untrained tokens, each with its shared length."""
-    untrained = [int(predicting(branch.sample)[0]) for branch in branches]
+    untrained = [_shareable_length(branch.sample) for branch in branches]
     overlaps = [
         min(branch.length - branch.new, *pair) for branch, pair in zip(branches[1:], pairwise(untrained), strict=True)
     ]
@@ -138,6 +138,12 @@ def _prefix_groups(branches: Sequence[_Branch], min_shared: int) -> list[tuple[S
     return [
         (branches[low:high], min(overlaps[low : high - 1], default=0)) for low, high in pairwise(cuts) if high > low
     ]
+
+
+def _shareable_length(sample: Sample) -> int:
+    """A shared prefix ends before the first token that predicts a trained one, and never inside an image."""
+    first = int(predicting(sample)[0])
+    return min([first, *(int(item.positions[0]) for item in sample.media if first in item.positions)])
 
 
 def _unshared(samples: Sequence[Sample], length: Callable[[Sample], int]) -> list[_Branch]:

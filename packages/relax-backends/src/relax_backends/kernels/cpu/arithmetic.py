@@ -24,6 +24,17 @@ def exp(value: Any) -> Any:
 
 
 @helper
+def sigmoid(value: Any) -> Any:
+    return f32(1) / (f32(1) + exp(-value))
+
+
+@helper
+def capped(score: Any, softcap: Any) -> Any:
+    """`softcap * tanh(score / softcap)`."""
+    return softcap * (f32(2) * sigmoid(score * (f32(2) / softcap)) - f32(1))
+
+
+@helper
 def maximum(values: Array) -> Any:
     """Compares the floats' bits as integers, since that vectorises."""
     bits, best = values.view(np.int32), np.int32(-(2**31))

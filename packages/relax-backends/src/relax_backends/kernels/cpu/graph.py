@@ -1,6 +1,6 @@
 """What a CUDA graph is to a GPU: a recording of kernel calls, which replays without the Python that made them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -39,13 +39,18 @@ class CpuGraph(TorchDispatchMode):
         result = call()
         self._kept.append(result)
         inputs = {part.untyped_storage().data_ptr() for part in args if isinstance(part, Tensor)}
-        outputs = result if isinstance(result, list | tuple) else [result]
+        outputs = _listed(result)
         if func._schema.is_mutable:
             self._calls.append(call)
         elif func.overloadpacket not in _ALLOCATIONS and outputs[0].untyped_storage().data_ptr() not in inputs:
-            self._calls.append(partial(_call_into, call, result))
+            self._calls.append(partial(_call_into, call, outputs))
         return result
 
 
-def _call_into(call: Callable[[], Tensor], output: Tensor) -> None:
-    output.copy_(call())
+def _call_into(call: Callable[[], Any], outputs: Sequence[Tensor]) -> None:
+    for output, value in zip(outputs, _listed(call()), strict=True):
+        output.copy_(value)
+
+
+def _listed(result: Any) -> Sequence[Tensor]:
+    return result if isinstance(result, list | tuple) else [result]

@@ -21,6 +21,7 @@ from torch import Tensor
 logger = logging.getLogger(__name__)
 
 Array = np.ndarray[Any, Any]
+Arrays = tuple[Array, ...]
 f32 = np.float32
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -86,9 +87,15 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
 
     def call(*arguments: Any) -> None:
         use_torch_threads()
-        compiled(*[part.numpy(force=True) if isinstance(part, Tensor) else part for part in arguments])
+        compiled(*map(_as_arrays, arguments))
 
     return call
+
+
+def _as_arrays(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        return argument.numpy(force=True)
+    return tuple(map(_as_arrays, argument)) if isinstance(argument, tuple) else argument
 
 
 helper: _Decorator = numba.njit(error_model="numpy", forceinline=True)

@@ -7,7 +7,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from relax_backends.kernels.cpu.jit import f32, helper, macro, parallel, subroutine, use_torch_threads
+from relax_backends.kernels.cpu.jit import Array, f32, helper, macro, parallel, subroutine, use_torch_threads
 from relax_backends.kernels.cpu.micro_kernel import COLUMNS, ROWS, multiply_tile
 from relax_backends.kernels.cpu.vectors import LANES, floats_at
 
@@ -21,6 +21,8 @@ _BLOCK_ELEMENTS = 72 * 1024
 _BLOCK_COLUMNS = 320
 _BLOCK_ROWS = 8 * ROWS
 _FEW_ROWS = 160
+_WHOLE = np.array([2**31 - 1], dtype=np.int32)
+"""The ends of a single group."""
 
 
 def matmul(output: Tensor, left: Tensor, right_transposed: Tensor, *, adds: bool = False) -> Tensor:
@@ -29,22 +31,40 @@ def matmul(output: Tensor, left: Tensor, right_transposed: Tensor, *, adds: bool
     # The kernel gets bare addresses, so it cannot check them.
     if depth != other_depth or output.shape != (rows, columns) or not depth:
         raise ValueError(f"Cannot multiply {left.shape} by {right_transposed.shape} into {output.shape}.")
-    threads = use_torch_threads()
-    if rows <= _FEW_ROWS and right_transposed.stride(1) == 1:
-        # Compute the transpose, so that a layer's weights are read in place and the few rows are what is copied.
-        operands = _matrix(right_transposed), _matrix(left, transposed=True), _matrix(output, transposed=True)
-        _multiply(*operands, (columns, depth, rows), adds, threads)
-    else:
-        operands = _matrix(left), _matrix(right_transposed, transposed=True), _matrix(output)
-        _multiply(*operands, (rows, depth, columns), adds, threads)
+    operands = _matrix(left), _matrix(right_transposed.T), _matrix(output)
+    _multiply(*operands, (rows, depth, columns), adds, _WHOLE, (0, 0), use_torch_threads())
     return output
 
 
-def _matrix(tensor: Tensor, *, transposed: bool = False) -> Matrix:
+def grouped_matmul(output: Tensor, left: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """The rows of `left` from `ends[g - 1]` to `ends[g]` are multiplied by `weights[g].T`."""
+    (rows, depth), (groups, columns, other_depth) = left.shape, weights.shape
+    if depth != other_depth or output.shape != (rows, columns) or groups != len(ends):
+        raise ValueError(f"Cannot multiply {left.shape} by {weights.shape} into {output.shape}.")
+    operands, steps = (_matrix(left), _matrix(weights[0].T), _matrix(output)), (4 * weights.stride(0), 0)
+    _multiply(*operands, (rows, depth, columns), False, ends.numpy(), steps, use_torch_threads())
+    return output
+
+
+def add_grouped_products(totals: Tensor, left: Tensor, right: Tensor, ends: Tensor) -> None:
+    """`totals[g] += left[rows].T @ right[rows]`, for the rows from `ends[g - 1]` to `ends[g]`."""
+    if totals.shape != (len(ends), left.shape[1], right.shape[1]) or len(left) != len(right):
+        raise ValueError(f"Cannot multiply {left.shape} by {right.shape} into {totals.shape}.")
+    if totals.stride(2) != 1:
+        totals, left, right = totals.mT, right, left
+    operands, steps = (_matrix(left.T), _matrix(right), _matrix(totals[0])), (0, 4 * totals.stride(0))
+    _multiply(*operands, (left.shape[1], len(left), right.shape[1]), True, ends.numpy(), steps, use_torch_threads())
+
+
+def _matrix(tensor: Tensor) -> Matrix:
     if tensor.dtype is not torch.float32 or not tensor.is_cpu:
         raise ValueError(f"Expected float32 on the CPU, and got {tensor.dtype} on {tensor.device}.")
-    rows, columns = tensor.stride()
-    return (tensor.data_ptr(), 4 * columns, 4 * rows) if transposed else (tensor.data_ptr(), 4 * rows, 4 * columns)
+    return tensor.data_ptr(), 4 * tensor.stride(0), 4 * tensor.stride(1)
+
+
+@helper
+def _transposed(matrix: Matrix) -> Matrix:
+    return matrix[0], matrix[2], matrix[1]
 
 
 @helper
@@ -153,7 +173,35 @@ def _multiply_share(left: Matrix, right: Matrix, output: Matrix, shape: Shape, a
         _multiply_part(_corner(left, row, 0), _corner(right, 0, column), _corner(output, row, column), own, adds, step)
 
 
+@subroutine
+def _multiply_groups(
+    left: Matrix, right: Matrix, output: Matrix, shape: Shape, adds: bool, ends: Array, steps: Any, thread: Any
+) -> None:
+    start = 0
+    for group in range(len(ends)):
+        other, target = (right[0] + group * steps[0], right[1], right[2]), output
+        if steps[1]:
+            end, target = min(ends[group], shape[1]), (output[0] + group * steps[1], output[1], output[2])
+            own, other, sizes = _corner(left, 0, start), _corner(other, start, 0), (shape[0], end - start, shape[2])
+        else:
+            end, target = min(ends[group], shape[0]), _corner(output, start, 0)
+            own, sizes = _corner(left, start, 0), (end - start, shape[1], shape[2])
+        if sizes[0] <= _FEW_ROWS and other[1] == 4:
+            # Compute the transpose, so that a layer's weights are read in place and the few rows are what is copied.
+            own, other, target = _transposed(other), _transposed(own), _transposed(target)
+            sizes = sizes[2], sizes[1], sizes[0]
+        if end > start:
+            _multiply_share(own, other, target, sizes, adds, thread)
+        start = end
+
+
 @parallel
-def _multiply(left: Matrix, right: Matrix, output: Matrix, shape: Shape, adds: bool, threads: int) -> None:
+def _multiply(
+    left: Matrix, right: Matrix, output: Matrix, shape: Shape, adds: bool, ends: Array, steps: Any, threads: int
+) -> None:
+    """`steps` are the bytes from one group's `right` to the next, and the same for `output`.
+
+    If groups have outputs of their own, `ends` split the terms. Otherwise they split the rows.
+    """
     for index in prange(threads):
-        _multiply_share(left, right, output, shape, adds, (np.int64(index), threads))
+        _multiply_groups(left, right, output, shape, adds, ends, steps, (np.int64(index), threads))

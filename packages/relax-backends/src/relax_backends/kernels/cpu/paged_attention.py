@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from relax_backends.kernels.cpu.arithmetic import address, exp, maximum
+from relax_backends.kernels.cpu.arithmetic import address, capped, exp, maximum
 from relax_backends.kernels.cpu.jit import Array, f32, helper, kernel
 from relax_backends.kernels.cpu.vectors import dot, floats_at, multiply_add, prefetch
 from relax_backends.kernels.tables import TILE_HEADER
@@ -34,29 +34,35 @@ def _fetch_ahead(first: int, offsets: Array, index: int, share: tuple[int, int],
 
 @helper
 def _attend_to_block(
-    query: int, keys: int, values: int, offsets: Array, count: int, share: Any, size: int, weights: Array, state: Any
+    query: int, keys: int, values: int, offsets: Array, count: int, share: Any, shape: Any, weights: Array, state: Any
 ) -> None:
     """One step of the online softmax, over `count` keys and values that are `offsets` bytes past the first."""
+    size, value_size, scale, softcap = shape
     for index in range(0, _BLOCK, 4):
         _fetch_ahead(keys, offsets, index, share, size)
         on_a, on_b = dot(query, keys + offsets[index], size), dot(query, keys + offsets[index + 1], size)
         on_c, on_d = dot(query, keys + offsets[index + 2], size), dot(query, keys + offsets[index + 3], size)
         weights[index], weights[index + 1], weights[index + 2], weights[index + 3] = on_a, on_b, on_c, on_d
     for index in range(_BLOCK):
-        weights[index] = weights[index] * f32(size**-0.5) if index < count else f32(-np.inf)
-    top = max(state[size], maximum(weights))
-    rescale, total = exp(state[size] - top), f32(0)
+        weights[index] *= scale
+    if softcap:
+        for index in range(_BLOCK):
+            weights[index] = capped(weights[index], softcap)
+    for index in range(_BLOCK):
+        weights[index] = weights[index] if index < count else f32(-np.inf)
+    top = max(state[value_size], maximum(weights))
+    rescale, total = exp(state[value_size] - top), f32(0)
     for index in range(_BLOCK):
         weights[index] = exp(weights[index] - top)
     for index in range(0, _BLOCK, 4):
         total += (weights[index] + weights[index + 1]) + (weights[index + 2] + weights[index + 3])
-    state[size], state[size + 1] = top, state[size + 1] * rescale + total
+    state[value_size], state[value_size + 1] = top, state[value_size + 1] * rescale + total
     for index in range(0, _BLOCK, 4):
-        _fetch_ahead(values, offsets, index, share, size)
+        _fetch_ahead(values, offsets, index, share, value_size)
         a, b = floats_at(values + offsets[index]), floats_at(values + offsets[index + 1])
         c, d = floats_at(values + offsets[index + 2]), floats_at(values + offsets[index + 3])
         on_a, on_b, on_c, on_d = weights[index], weights[index + 1], weights[index + 2], weights[index + 3]
-        for channel in range(size):
+        for channel in range(value_size):
             added = multiply_add(on_c, c[channel], multiply_add(on_b, b[channel], on_a * a[channel]))
             state[channel] = multiply_add(state[channel], rescale, multiply_add(on_d, d[channel], added))
         rescale = f32(1)
@@ -64,7 +70,7 @@ def _attend_to_block(
 
 @helper
 def _attend_to_tile(
-    query: Array, keys: Array, values: Array, slots: Array, rows: Array, heads: range, size: int, states: Array
+    query: Array, keys: Array, values: Array, slots: Array, rows: Array, heads: range, shape: Any, states: Array
 ) -> None:
     group = query.shape[1] // keys.shape[1]
     weights, offsets = np.empty(_BLOCK, np.float32), np.empty(2 * _BLOCK, np.int64)
@@ -78,21 +84,34 @@ def _attend_to_tile(
                 if row >= 0:
                     own, state = _address(query, row, head), floats_at(_address(states, row, head))
                     count, share = len(slots) - start, (head % group if row == rows[0] else 4, group)
-                    _attend_to_block(own, first_key, first_value, offsets, count, share, size, weights, state)
+                    _attend_to_block(own, first_key, first_value, offsets, count, share, shape, weights, state)
 
 
 @cache
-def attend_to_tiles(size: int) -> Callable[..., None]:
+def attend_to_tiles(size: int, value_size: int) -> Callable[..., None]:
     """A kernel that adds the tiles' keys to the `states` of their rows, with each tile's heads in `parts` jobs."""
 
     def attend(
-        query: Array, keys: Array, values: Array, page_table: Array, tiles: Array, parts: int, states: Array
+        query: Array,
+        keys: Array,
+        values: Array,
+        page_table: Array,
+        tiles: Array,
+        parts: int,
+        window: int,
+        scale: float,
+        softcap: float,
+        states: Array,
     ) -> None:
         share = query.shape[1] // parts
         # Neighbouring jobs are different tiles, so that each thread gets long and short ones alike.
         for job in prange(len(tiles) * parts):
             tile, first = tiles[np.int64(job) % len(tiles)], np.int64(job) // len(tiles) * share
-            slots, heads = page_table[tile[0], tile[1] : tile[2]], range(first, first + share)
-            _attend_to_tile(query, keys, values, slots, tile[TILE_HEADER:], heads, size, states)
+            start, shape = (
+                max(0, tile[2] - window) if window else tile[1],
+                (size, value_size, f32(scale), f32(softcap)),
+            )
+            slots, heads = page_table[tile[0], start : tile[2]], range(first, first + share)
+            _attend_to_tile(query, keys, values, slots, tile[TILE_HEADER:], heads, shape, states)
 
     return kernel(attend)

@@ -1,10 +1,12 @@
 """RMSNorm, the rotary embedding, SwiGLU and cache writes, each in one pass. Arrays are [rows, columns], contiguous."""
 
+from typing import Any
+
 import numpy as np
 from numba import prange
 
-from relax_backends.kernels.cpu.arithmetic import address, exp
-from relax_backends.kernels.cpu.jit import Array, f32, kernel
+from relax_backends.kernels.cpu.arithmetic import address, sigmoid
+from relax_backends.kernels.cpu.jit import Array, f32, helper, kernel
 from relax_backends.kernels.cpu.vectors import dot
 
 
@@ -37,34 +39,49 @@ def norm_backward(
 
 @kernel
 def rotate(states: Array, cos: Array, sin: Array, direction: float, output: Array) -> None:
-    """`states` is [tokens, heads, 2, head size / 2]."""
-    tokens, heads, _, half = states.shape
+    """`states` is [tokens, heads, head size]."""
+    (tokens, heads, size), half = states.shape, cos.shape[1]
     for token in prange(tokens):
         for head in range(heads):
+            own, rotated = states[token, head], output[token, head]
+            seconds, rotated_seconds = own[half:], rotated[half:]
             for channel in range(half):
-                first, second = states[token, head, 0, channel], states[token, head, 1, channel]
                 cosine, sine = cos[token, channel], sin[token, channel] * f32(direction)
-                output[token, head, 0, channel] = first * cosine - second * sine
-                output[token, head, 1, channel] = second * cosine + first * sine
+                rotated[channel] = own[channel] * cosine - seconds[channel] * sine
+                rotated_seconds[channel] = seconds[channel] * cosine + own[channel] * sine
+            for channel in range(2 * half, size):
+                rotated[channel] = own[channel]
+
+
+@helper
+def _gated(gate: Any, up: Any, gating: Any) -> tuple[Any, Any, Any]:
+    """The clamped gate, its sigmoid, and the other factor. `gating` holds the fields of a `Gating`."""
+    slope, cubic, offset, limit = gating
+    value, other = limit if gate > limit else gate, limit if up > limit else -limit if up < -limit else up
+    return value, sigmoid(value * (slope + cubic * value * value)), other + offset
 
 
 @kernel
-def swiglu(gate: Array, up: Array, output: Array) -> None:
+def swiglu(gate: Array, up: Array, gating: Array, output: Array) -> None:
     for row in prange(len(gate)):
+        fields = gating[0], gating[1], gating[2], gating[3]
         for column in range(gate.shape[1]):
-            output[row, column] = gate[row, column] / (f32(1) + exp(-gate[row, column])) * up[row, column]
+            value, share, other = _gated(gate[row, column], up[row, column], fields)
+            output[row, column] = value * share * other
 
 
 @kernel
-def swiglu_backward(grad: Array, gate: Array, up: Array, grad_up: Array, output: Array) -> None:
+def swiglu_backward(grad: Array, gate: Array, up: Array, gating: Array, grad_up: Array, output: Array) -> None:
     """Overwrites `grad` with the gate's gradient."""
     for row in prange(len(gate)):
+        slope, cubic, offset, limit = gating[0], gating[1], gating[2], gating[3]
         for column in range(gate.shape[1]):
-            own, value, other = grad[row, column], gate[row, column], up[row, column]
-            sigmoid = f32(1) / (f32(1) + exp(-value))
-            grad[row, column] = own * other * sigmoid * (f32(1) + value * (f32(1) - sigmoid))
-            grad_up[row, column] = own * value * sigmoid
-            output[row, column] = value * sigmoid * other
+            own, given_gate, given_up = grad[row, column], gate[row, column], up[row, column]
+            value, share, other = _gated(given_gate, given_up, (slope, cubic, offset, limit))
+            bend = value * (f32(1) - share) * (slope + f32(3) * cubic * value * value)
+            grad[row, column] = f32(0) if given_gate > limit else own * other * share * (f32(1) + bend)
+            grad_up[row, column] = f32(0) if abs(given_up) > limit else own * value * share
+            output[row, column] = value * share * other
 
 
 @kernel

@@ -1,10 +1,14 @@
 """How the Triton kernels are declared and launched."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import triton
 
+from relax_backends.kernels.shapes import AttentionShape
+
+LOG2_E = math.log2(math.e)
 MIN_DOT_SIZE = 16
 """`tl.dot` takes no smaller dimension."""
 
@@ -24,11 +28,25 @@ def blocks(size: int, block: int) -> int:
     return -(-size // block)
 
 
-def head_constants(heads: int, key_heads: int, size: int) -> dict[str, Any]:
-    """What every attention kernel is compiled for."""
-    return {"heads": heads, "key_heads": key_heads, "size": size, "width": power_of_two(size, MIN_DOT_SIZE)}
+def head_constants(shape: AttentionShape) -> dict[str, Any]:
+    """What every attention kernel is compiled for. Scores are in units of log 2."""
+    return {
+        "heads": shape.heads,
+        "key_heads": shape.key_heads,
+        "size": shape.size,
+        "width": power_of_two(shape.size, MIN_DOT_SIZE),
+        "value_size": shape.value_size,
+        "value_width": power_of_two(shape.value_size, MIN_DOT_SIZE),
+        "scale": shape.scale * LOG2_E,
+        "softcap": shape.softcap * LOG2_E,
+    }
 
 
 def key_block(size: int, itemsize: int) -> int:
     """How many keys an attention kernel reads at once, to fit the 99 KiB of a small GPU's shared memory."""
     return min(64, max(MIN_DOT_SIZE, 2**14 // (power_of_two(size) * itemsize)))
+
+
+def stages(size: int, itemsize: int, most: int) -> int:
+    """How many blocks of keys are fetched at once. The widest heads leave room for one."""
+    return most if power_of_two(size) * itemsize < 1024 else 1

@@ -1,0 +1,1 @@
+"""The model families on the fast path, each declared once."""

@@ -1,0 +1,118 @@
+"""A training pass over a prefix tree, and the states that a shared prefix hands to the passes that continue it."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relax_backends.kernels.chains import Chains
+from relax_backends.kernels.shapes import ConvolutionShape
+from relax_backends.kernels.tables import KeysAndValues
+from relax_backends.layers.forward_pass import AttentionLayer, ForwardPass, LatentLayer
+from relax_backends.layers.recurrent import convolve_chains
+from relax_backends.model.policy import Policy
+from relax_backends.model.prefix_tree import PrefixTree
+
+Name = tuple[str, int]
+"""One of "keys", "values" and "state", and a layer's index."""
+
+
+class Prefix:
+    """Each layer's keys and values of the first `length` tokens, or its recurrent state after them.
+
+    Later passes read `states`, which are detached leaves. Their gradients are summed here, in float32.
+    """
+
+    def __init__(self, length: int, computed: Mapping[Name, Tensor]) -> None:
+        self.length = length
+        self._gradients: dict[Tensor, Tensor] = {}
+        self.states = {name: self._leaf(state) for name, state in computed.items()}
+
+    def backward(self) -> None:
+        """Backpropagate the accumulated gradients to the weights, and to any shorter prefix."""
+        self.states = {}  # The caller still holds a reference, so free the activations here.
+        if self._gradients:
+            torch.autograd.backward(list(self._gradients), list(self._gradients.values()))
+            self._gradients.clear()
+
+    def _leaf(self, computed: Tensor) -> Tensor:
+        gradients, leaf = self._gradients, computed.detach()
+
+        def accumulate(leaf: Tensor) -> None:
+            assert leaf.grad is not None
+            gradients[computed] = gradients[computed].add_(leaf.grad) if computed in gradients else leaf.grad.float()
+            leaf.grad = None
+
+        if computed.requires_grad:
+            leaf.requires_grad_().register_post_accumulate_grad_hook(accumulate)
+        return leaf
+
+
+ROOT = Prefix(0, {})
+
+
+class TreePass(ForwardPass):
+    """Its rows are the tree's nodes after the prefix. With `keeps_states`, the tree is a longer prefix."""
+
+    def __init__(self, policy: Policy, tree: PrefixTree, prefix: Prefix, *, keeps_states: bool = False) -> None:
+        self.tree, self.nodes = tree, np.arange(prefix.length, len(tree))
+        self._kernels, self._spec, self._prefix, self._keeps_states = policy.kernels, policy.spec, prefix, keeps_states
+        layout = self._spec.layout
+        self._attention = {
+            window: self._kernels.tree_attention(tree.mask(self.nodes, window), self._spec.device, self._spec.dtype)
+            for window in {shape.window for shape in layout.cached}
+        }
+        self._shared: dict[int, KeysAndValues | None] = dict.fromkeys(layout.shared)
+        self._kept: dict[Name, Tensor] | None = {} if keeps_states else None
+
+    def take_states(self) -> dict[Name, Tensor]:
+        """Call this after the forward pass. Layers that gradient checkpointing runs again keep nothing."""
+        kept, self._kept = self._kept, None
+        assert kept is not None
+        return kept
+
+    def attend(self, layer: AttentionLayer, query: Tensor, own: KeysAndValues | None, sinks: Tensor | None) -> Tensor:
+        names, states = (("keys", layer.index), ("values", layer.index)), self._prefix.states
+        earlier = (states[names[0]], states[names[1]]) if self._prefix.length else None
+        if own is None:
+            own = self._shared[layer.index]
+        elif self._shared.get(layer.index, ()) is None:
+            self._shared[layer.index] = own
+        assert own is not None
+        if self._kept is not None and names[0] not in self._kept:
+            for name, new in zip(names, own, strict=True):
+                self._kept[name] = (
+                    torch.cat([states[name], new[: len(self.nodes)]]) if earlier else new[: len(self.nodes)]
+                )
+        return self._attention[layer.shape.window](layer.shape, query, own, earlier, sinks)
+
+    def attend_latent(self, layer: LatentLayer, query: Tensor, latent: Tensor) -> Tensor:
+        return self.attend(layer, query, layer.expand(latent), None)
+
+    def convolve(
+        self, index: int, shape: ConvolutionShape, inputs: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        return self._keep(
+            index, *convolve_chains(self._kernels, self._chains, shape, self._initial(index), inputs, weight, bias)
+        )
+
+    def delta_rule(self, index: int, inputs: Sequence[Tensor]) -> Tensor:
+        return self._keep(index, *self._kernels.delta_rule(inputs, self._initial(index), self._chains))
+
+    @cached_property
+    def _chains(self) -> Chains:
+        parents = (self.tree.ancestors(1)[self.nodes] - self._prefix.length).clip(min=-1)
+        kept = np.array([len(parents) - 1] * self._keeps_states, dtype=np.int64)
+        return Chains(parents, kept, self._kernels.padded(len(parents)), self._spec.device)
+
+    def _initial(self, index: int) -> Tensor:
+        if self._prefix.length:
+            return self._prefix.states["state", index]
+        return torch.zeros((1, *self._spec.layout.recurrent[index].state), device=self._spec.device)
+
+    def _keep(self, index: int, output: Tensor, final: Tensor) -> Tensor:
+        if self._kept is not None:
+            self._kept["state", index] = final
+        return output
