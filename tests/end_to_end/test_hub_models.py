@@ -9,11 +9,12 @@ import pytest
 from huggingface_hub import constants, hf_api
 from transformers import AutoModelForCausalLM
 
-from end_to_end.jobs import assert_refused, weights
+from end_to_end.jobs import assert_refused, column, weights
 from mock_hub import MockHub
-from relax_backends import ModelConfig, Models, Policy, inspect_model
+from relax_backends import ModelConfig, Models, Policy, export_bytes, inspect_model
 from relax_core import InputError
 from tiny_models import CHAT_TEMPLATE
+from tiny_quantised import save_quantised, tensors_in
 
 NAME = "owner/model"
 
@@ -106,3 +107,16 @@ def test_hub_a_run_of_the_first_release_knows_its_model_by_name(hub):
     Models(policy=inspect()).require_same({"model": NAME}, Path("run"))
     with pytest.raises(InputError, match="another model"):
         Models(policy=inspect()).require_same({"model": "owner/other"}, Path("run"))
+
+
+def test_hub_an_fp8_model_is_sized_before_its_download_and_trains_as_its_twin(hub, job, tiny_model, tmp_path):
+    quantised, twin = save_quantised(tiny_model("qwen3_moe"), tmp_path, "blocks")
+    hub.push(NAME, quantised)
+    planned = export_bytes(inspect())
+    assert not any(name.endswith(".safetensors") for name in hub.downloaded)
+    assert_refused(job.attempt(f"--hf-checkpoint {NAME} --rollout-backend sglang"), "in fp8")
+    job.run(f"--hf-checkpoint {NAME} --save run --save-hf out")
+    job.run(f"--hf-checkpoint {twin} --save twin-run")
+    assert weights("run") == weights("twin-run")
+    assert min(column("run", "train/grad_norm").values()) > 0
+    assert 1 <= planned / sum(tensor.nbytes for tensor in tensors_in(Path("out")).values()) < 2

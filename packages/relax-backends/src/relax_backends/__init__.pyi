@@ -48,6 +48,7 @@ from .trainer.checkpoint import verify_checksums as verify_checksums
 from .trainer.critic import TorchCritic as TorchCritic
 from .trainer.export import checkpoint_bytes as checkpoint_bytes
 from .trainer.export import export_bytes as export_bytes
+from .trainer.export import export_dequantised as export_dequantised
 from .trainer.export import export_model as export_model
 from .trainer.sharded import ShardedTrainer as ShardedTrainer
 from .trainer.trainer import TorchTrainer as TorchTrainer

@@ -12,6 +12,7 @@ from relax_backends.library_errors import as_input_error
 from relax_backends.megatron.families import EMBEDDING, FUSED_EXPERTS, HEAD, thinker_name
 from relax_backends.model.file_names import WEIGHTS_INDEX
 from relax_backends.model.spec import ModelSpec
+from relax_backends.model.stored_weights import quantised_weights
 
 _SINGLE = "model.safetensors"
 
@@ -31,6 +32,7 @@ class Pretrained:
         self.rotary_scale: float = rotary.attention_scaling
         self.padding_token: int | None = skeleton.get_input_embeddings().padding_idx
         self._files: dict[str, Any] = {}
+        self._quantised = quantised_weights(spec)
 
     def read(self, name: str, index: Sequence[slice]) -> Tensor:
         """A block that spans at most one projection of one expert."""
@@ -48,11 +50,12 @@ class Pretrained:
 
     def close(self) -> None:
         self._files.clear()
+        self._quantised.clear()
 
     def _block(self, name: str, shape: tuple[int, ...], index: Sequence[slice]) -> Tensor:
         if (key := self._key(name)) is None:
             raise ValueError(f"it lacks {name}")
-        stored = self._open(self._weight_map[key]).get_slice(key)
+        stored = self._quantised.get(key) or self._open(self._weight_map[key]).get_slice(key)
         if len(shape) == 3 and tuple(stored.get_shape()) == (shape[0], shape[2], shape[1]) != shape:
             # Qwen3-VL's files have each expert transposed.
             transposed: Tensor = stored[index[0], index[2], index[1]]

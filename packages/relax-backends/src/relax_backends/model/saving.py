@@ -1,4 +1,4 @@
-"""Saves a loaded model in the same Hugging Face layout as the folder that it came from."""
+"""Saves a loaded model in the same Hugging Face layout as the folder that it came from, but never quantised."""
 
 import json
 import shutil
@@ -11,12 +11,13 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.core_model_loading import MergeModulelist, revert_weight_conversion
 
 from relax_backends.model import file_names
-from relax_backends.model.adapter_files import read_tensors
 from relax_backends.model.files import ModelFiles, source_of, tokenizer_source
+from relax_backends.model.quantisation import CONFIG_KEY
 from relax_backends.model.spec import ModelSpec
+from relax_backends.model.stored_weights import StoredWeight, stored_shards
 from relax_core import RunError
 
 _TYPE_KEYS = ("dtype", "torch_dtype")
@@ -31,58 +32,76 @@ def export_dtype(stored: torch.dtype, computed: torch.dtype | None) -> torch.dty
 
 def save_model(
     spec: ModelSpec,
-    module: Any,
+    module: Any | None,
     directory: Path,
     *,
     dtype: torch.dtype | None = None,
     computed: torch.dtype | None = None,
     stop_token_ids: Collection[int] = (),
 ) -> None:
-    """Rewrite the model's own files one at a time, which keeps parts that `module` never loaded.
+    """Rewrite the model's own files one at a time, which keeps parts that `module` never loaded, or all if it is None.
 
     `computed` is the dtype that training computed in. `dtype` defaults to the choice of `export_dtype`.
     """
-    sources = spec.files.fetch_weights()
-    stored = _stored_dtype(sources)
+    shards = stored_shards(spec)
+    stored = _stored_dtype(shards)
     dtype = dtype or export_dtype(stored, computed)
-    current = revert_weight_conversion(module, dict(module.named_parameters(remove_duplicate=False)))
-    # Track weights by address, because the files may store tied weights under any one of their names.
-    unplaced = {(weight.data_ptr(), weight.numel()): name for name, weight in current.items()}
+    current = {} if module is None else _by_stored_key(spec, module, shards)
     directory.mkdir(parents=True, exist_ok=True)
     weight_map: dict[str, str] = {}
-    total = 0
-    for number, source in enumerate(sources, 1):
-        tensors = read_tensors(source)
-        for key, old in tensors.items():
-            new = _counterpart(key, old, current, module.base_model_prefix)
-            unplaced.pop((new.data_ptr(), new.numel()), None)
+    total, count = 0, len(shards)
+    for number in range(1, count + 1):
+        tensors = {}
+        # Let go of each shard once it is written, which unmaps its file.
+        for key, old in shards.pop(0).items():
+            new = current[key] if key in current else old[...]
             # If the dtype is unchanged, each tensor keeps its own: a router's bias, say, may be stored wider.
-            kind = dtype if old.is_floating_point() and dtype is not stored else old.dtype
+            kind = old.dtype if isinstance(old, Tensor) and (dtype is stored or not old.is_floating_point()) else dtype
             # Copy, because safetensors refuses tied weights that share memory.
             tensors[key] = new.detach().to(kind, copy=True, memory_format=torch.contiguous_format)
-        name = f"model-{number:05}-of-{len(sources):05}.safetensors" if len(sources) > 1 else "model.safetensors"
+        name = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
         save_file(tensors, directory / name, {"format": "pt"})
         weight_map |= dict.fromkeys(tensors, name)
         total += sum(tensor.nbytes for tensor in tensors.values())
-    if unplaced:
-        raise RunError(f"The files of {spec.name} have no place for {min(unplaced.values())}, so it is not exported.")
-    if len(sources) > 1:
+    if count > 1:
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         _write_json(directory / file_names.WEIGHTS_INDEX, index)
     _save_config(spec, directory, dtype)
     save_tokenizer_files(spec, directory, stop_token_ids)
 
 
-def _stored_dtype(files: list[Path]) -> torch.dtype:
+def _stored_dtype(shards: list[dict[str, StoredWeight]]) -> torch.dtype:
+    """The commonest dtype among the weights that are not quantised."""
     counts: Counter[torch.dtype] = Counter()
-    for file in files:
-        for tensor in read_tensors(file).values():
-            counts[tensor.dtype] += tensor.numel()
+    for weight in (weight for shard in shards for weight in shard.values() if isinstance(weight, Tensor)):
+        counts[weight.dtype] += weight.numel()
     return counts.most_common(1)[0][0]
 
 
-def _counterpart(key: str, old: Tensor, current: Mapping[str, Tensor], prefix: str) -> Tensor:
-    """The module's tensor for `key`, or else `old`. transformers may add or drop `prefix` when it loads a file."""
+def _by_stored_key(spec: ModelSpec, module: Any, shards: list[dict[str, StoredWeight]]) -> dict[str, Tensor]:
+    """The module's weights as the files name and shape them. Every weight must have a place there."""
+    used = getattr(module, "_weight_conversions", None)
+    # transformers undoes every conversion that any key matched, even a key that it dropped. Qwen3.5's MTP layer has
+    # a tensor for each expert, which would make it split the model's own experts, though they are stored fused.
+    fused = [each for each in used or () if MergeModulelist not in map(type, getattr(each, "operations", ()))]
+    for conversions in (used, fused):
+        module._weight_conversions = conversions
+        current = revert_weight_conversion(module, dict(module.named_parameters(remove_duplicate=False)))
+        found = {
+            key: new
+            for shard in shards
+            for key, old in shard.items()
+            if (new := _counterpart(key, old, current, module.base_model_prefix)) is not None
+        }
+        # Track weights by address, because the files may store tied weights under any one of their names.
+        placed = {(weight.data_ptr(), weight.numel()) for weight in found.values()}
+        if not (unplaced := [name for name, new in current.items() if (new.data_ptr(), new.numel()) not in placed]):
+            return found
+    raise RunError(f"The files of {spec.name} have no place for {min(unplaced)}, so it is not exported.")
+
+
+def _counterpart(key: str, old: StoredWeight, current: Mapping[str, Tensor], prefix: str) -> Tensor | None:
+    """The module's tensor for `key`, if any. transformers may add or drop `prefix` when it loads a file."""
     for name in (key, f"{prefix}.{key}", key.removeprefix(f"{prefix}.")):
         if (new := current.get(name)) is None:
             continue
@@ -90,14 +109,15 @@ def _counterpart(key: str, old: Tensor, current: Mapping[str, Tensor], prefix: s
             new = new.mT
         if new.shape == old.shape:
             return new
-    return old
+    return None
 
 
 def _save_config(spec: ModelSpec, directory: Path, dtype: torch.dtype) -> None:
     def retyped(stated: Any) -> Any:
         if not isinstance(stated, dict):
             return stated
-        return {key: name if value and key in _TYPE_KEYS else retyped(value) for key, value in stated.items()}
+        kept = {key: value for key, value in stated.items() if key != CONFIG_KEY}
+        return {key: name if value and key in _TYPE_KEYS else retyped(value) for key, value in kept.items()}
 
     name = str(dtype).removeprefix("torch.")
     config = retyped(spec.files.read_json(file_names.CONFIG))

@@ -25,6 +25,7 @@ from relax_backends.model.files import NOT_A_MODEL, ModelFiles, source_of, token
 from relax_backends.model.fingerprint import fingerprint
 from relax_backends.model.layout import Layout, use_parts
 from relax_backends.model.peft_adapter import PeftAdapter, locate_model
+from relax_backends.model.quantisation import Quantisation, take_quantisation
 from relax_core import InputError, MediaKind
 
 _UNSTATED_CONTEXT = 2**20
@@ -49,6 +50,8 @@ class ModelSpec:
     """A peft adapter on `files` that was given as the model. It is trained further, or else merged on loading."""
     kernels: str = "reference"
     """The form of the fast path's kernels: reference, cpu or cuda."""
+    quantisation: Quantisation | None = None
+    """How `files` store the weights. They are dequantised on loading, and `architecture` does not mention it."""
 
     @property
     def name(self) -> str:
@@ -191,9 +194,8 @@ def inspect_model(config: ModelConfig, *, lora: LoraConfig | None = None, settin
         raise InputError(f"{setting}: {name} is not a folder with a model's weights (*.safetensors).")
     with as_input_error(NOT_A_MODEL.format(setting=setting, name=name)):
         architecture = AutoConfig.from_pretrained(files.folder, trust_remote_code=False)
-    if getattr(architecture, "quantization_config", None):
-        remedy = "Name the unquantised model with --adapter-base" if adapter else "Use the unquantised model"
-        raise InputError(f"{setting}: {name} is quantised, and its weights cannot be trained. {remedy}.")
+    remedy = "Name the unquantised model with --adapter-base" if adapter else "Use the unquantised model"
+    quantisation = take_quantisation(architecture, f"{setting}: {name}", remedy)
     if architecture.model_type == "qwen3_omni_moe":
         # The talker only turns the thinker's text into speech.
         architecture = architecture.thinker_config
@@ -233,6 +235,7 @@ def inspect_model(config: ModelConfig, *, lora: LoraConfig | None = None, settin
         lora=lora,
         feature_cache_bytes=int(config.feature_cache_gib * 2**30),
         adapter=adapter,
+        quantisation=quantisation,
         kernels=choose_kernels(config, device, dtype),
     )
 

@@ -65,6 +65,12 @@ class SglangConfig(Settings):
 
 
 def require_supported(spec: "ModelSpec", gpus: int = 1) -> None:
+    if spec.quantisation:
+        raise InputError(
+            f"SGLang cannot serve {spec.name}: it would keep the weights in {spec.quantisation.method}, and the "
+            "trainer's are not quantised. Use the unquantised model, which relax_backends.export_dequantised writes, "
+            "or --rollout-backend embedded."
+        )
     if reason := unsupported_reason(spec, gpus):
         raise InputError(f"SGLang cannot serve {spec.name}: {reason}.")
 

@@ -15,7 +15,9 @@ from relax_backends.model.loading import load_module
 from relax_backends.model.policy import Policy
 from relax_backends.model.saving import export_dtype, save_model, save_tokenizer_files
 from relax_backends.model.spec import ModelSpec
+from relax_backends.model.stored_weights import stored_weights
 from relax_backends.trainer.checkpoint import Checkpoint
+from relax_core import InputError
 
 
 def export_model(
@@ -53,6 +55,17 @@ def export_model(
         save_model(spec, policy.module, directory, dtype=dtype, computed=computed, stop_token_ids=stop_token_ids)
 
 
+def export_dequantised(spec: ModelSpec, directory: Path | str, *, dtype: torch.dtype = torch.bfloat16) -> None:
+    """Write an FP8 or MXFP4 model unquantised, for SGLang or as an adapter's base. It holds one shard at a time."""
+    directory = Path(directory)
+    if spec.quantisation is None or spec.adapter:
+        raise InputError(f"{spec.sources[0].name} is not a quantised model.")
+    if any(directory.glob("*")):
+        raise InputError(f"{directory} is not empty. Choose another folder.")
+    with writing(directory):
+        save_model(spec, None, directory, dtype=dtype)
+
+
 def merged_weights(spec: ModelSpec, checkpoint: Path) -> Iterator[tuple[str, Tensor]]:
     """`TorchTrainer.merged_weights` as it was at a checkpoint. The base model is loaded on the host."""
     adapters = _saved_adapters(spec, checkpoint)
@@ -80,6 +93,9 @@ def export_bytes(spec: ModelSpec, dtype: torch.dtype | None = None) -> int:
     if spec.lora and spec.lora.lora_export == "adapter":
         return trained_count(spec) * (dtype or torch.float32).itemsize
     stored = spec.architecture.dtype or spec.text_config.dtype or torch.float32
-    # The files may hold more than the class that is trained, such as a vision tower.
-    count = max(spec.parameter_count, spec.files.weight_bytes() // stored.itemsize)
+    if spec.quantisation and all((spec.files.folder / name).is_file() for name in spec.files.weight_names()):
+        count = sum(weight.shape.numel() for weight in stored_weights(spec).values())
+    else:
+        # The files may hold more than the class that is trained, such as a vision tower. In FP8 a weight is a byte.
+        count = max(spec.parameter_count, spec.files.weight_bytes() // (1 if spec.quantisation else stored.itemsize))
     return int(count * (dtype or export_dtype(stored, None if spec.lora else spec.dtype)).itemsize)
