@@ -18,7 +18,7 @@ def adaptable(spec: ModelSpec, module: Any) -> dict[str, nn.Module]:
     """Every possible target's module. A linear layer goes by its own name, and experts by their parameter's."""
     language_model = module if spec.text_config is spec.architecture else module.get_decoder()
     allowed = set(language_model.modules()) - {module.get_output_embeddings(), *_linear_routers(language_model)}
-    found = {}
+    found: dict[str, nn.Module] = {}
     for name, layer in module.named_modules():
         if layer in allowed and isinstance(layer, nn.Linear | Conv1D):
             found[name] = layer

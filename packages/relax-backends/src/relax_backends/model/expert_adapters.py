@@ -66,7 +66,8 @@ def _forward(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> T
     gate_up = _project(experts, "gate_up_proj", hidden[order // chosen.shape[1]], counts)
     outputs = _project(experts, "down_proj", experts._apply_gate(gate_up), counts)
     by_token = torch.empty_like(outputs).index_copy(0, order, outputs).unflatten(0, chosen.shape)
-    return (by_token * weights[..., None]).sum(1).to(hidden.dtype)
+    mixed: Tensor = (by_token * weights[..., None]).sum(1)
+    return mixed.to(hidden.dtype)
 
 
 def _project(experts: Any, name: str, rows: Tensor, counts: list[int]) -> Tensor:
