@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from agent_runs import END, OTHER_END, TEMPLATES, Harness, hermes_call
+from published_templates import published
 from relax_core import Status
 from relax_core.episode import Limits
 from relax_rollout import limits
@@ -82,7 +83,7 @@ class InProcess:
 
 def converse(talk, script, template="chatml"):
     harness = Harness(template)
-    ends = harness.tokenizer.convert_tokens_to_ids([END, OTHER_END])
+    ends = harness.tokenizer.convert_tokens_to_ids([END, OTHER_END] if isinstance(template, str) else [])
     harness.agent = InProcess(ChatFormat(harness.data, harness.tokenizer, ends, "auto"), talk)
     result = harness.run(script)
     assert result.samples[-1].error is None
@@ -128,6 +129,44 @@ def test_endpoint_keeps_sampled_ids_when_the_client_reformats_calls(template, ca
         assert (await ask(client, history, tools=TOOLS)).message.content == "7"
 
     assert len(converse(talk, [call, "7"], template).samples) == branches
+
+
+@pytest.mark.parametrize(("sent_back", "branches"), [({}, 1), ({"reasoning_content": ""}, 2)])
+@pytest.mark.parametrize(
+    ("name", "call", "answer"),
+    [
+        (
+            "qwen3_5_think",
+            "Hm.\n</think>\n\n<tool_call>\n<function=add>\n<parameter=a>\n4\n</parameter>\n</function>\n</tool_call>",
+            "So.\n</think>\n\n7",
+        ),
+        (
+            "gptoss",
+            [
+                "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant",
+                '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a":4}<|call|>',
+            ],
+            "<|channel|>analysis<|message|>So.<|end|><|start|>assistant<|channel|>final<|message|>7",
+        ),
+    ],
+)
+def test_endpoint_gives_thinking_apart_and_restores_it_unless_it_is_cleared(name, call, answer, sent_back, branches):
+    async def talk(client):
+        parameters = {"type": "object", "properties": {"a": {"type": "integer"}}}
+        tools = [{"type": "function", "function": {"name": "add", "description": "Add.", "parameters": parameters}}]
+        message = (await ask(client, [ASKED], tools=tools)).message
+        [made] = message.tool_calls
+        assert (message.content, message.reasoning_content, made.function.arguments) == (None, "Hm.", '{"a": 4}')
+        history = [
+            ASKED,
+            {"role": "assistant", "tool_calls": [made.model_dump()], **sent_back},
+            {"role": "tool", "tool_call_id": made.id, "content": "7"},
+        ]
+        async with client.chat.completions.stream(model="any", messages=history, tools=tools) as stream:
+            message = (await stream.get_final_completion()).choices[0].message
+        assert (message.content, message.reasoning_content) == ("7", "So.")
+
+    assert len(converse(talk, [call, answer], published(name)).samples) == branches
 
 
 def test_endpoint_streams_what_it_would_answer_whole():

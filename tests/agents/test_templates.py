@@ -85,9 +85,19 @@ def test_tools_work_under_published_templates(name, arguments, call):
 
 
 @pytest.mark.parametrize("parser", ["auto", "hermes", "llama3"])
-@pytest.mark.parametrize("name", ["qwen3_coder", "glm4moe", "gptoss", "deepseekv3"])
+@pytest.mark.parametrize("name", ["deepseekv4_1_flash", "inkling", "muse_spark"])
 def test_tools_are_refused_if_the_parser_cannot_read_the_templates_own_call(name, parser):
     with pytest.raises(InputError, match=r"read a tool call as the chat template writes it.*probe_word.*of your own"):
+        Harness(published(name), agent_tools=CALCULATOR, tool_call_parser=parser)
+
+
+@pytest.mark.parametrize("parser", ["hermes", "llama3"])
+@pytest.mark.parametrize(
+    ("name", "fix"),
+    [("qwen3_coder", "qwen3_coder"), ("glm4moe", "glm45"), ("gptoss", "gpt-oss"), ("deepseekv3", "deepseekv3")],
+)
+def test_tools_are_refused_with_another_familys_parser(name, fix, parser):
+    with pytest.raises(InputError, match=rf"{parser} cannot read a tool call.*probe_word.*parser to {fix}\."):
         Harness(published(name), agent_tools=CALCULATOR, tool_call_parser=parser)
 
 

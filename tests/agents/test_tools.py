@@ -9,7 +9,7 @@ from agent_runs import TEMPLATES, Harness, hermes_call
 from relax_core import InputError, Status
 from relax_rollout import AgentConfig
 from relax_rollout.agents.calculator import calculator
-from relax_rollout.agents.tool_parsers import hermes, llama3
+from relax_rollout.agents.tool_parsers import built_in
 from relax_rollout.agents.toolbox import Toolbox
 
 CALCULATOR = ["builtin:calculator"]
@@ -180,8 +180,8 @@ def test_config_refuses_what_would_be_dropped(settings, cause):
 
 
 def test_calls_in_thinking_and_plain_json_answers_are_not_calls():
-    assert hermes(text := f"<think>{CALL}</think>No need.") == (text, [])
-    assert llama3(text := '{"name": "Ada", "age": 36}') == (text, [])
+    assert built_in("hermes")(text := f"<think>{CALL}</think>No need.") == (text, "", ())
+    assert built_in("llama3")(text := '{"name": "Ada", "age": 36}') == (text, "", ())
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,7 @@ def test_calls_in_thinking_and_plain_json_answers_are_not_calls():
 )
 def test_calls_that_cannot_be_read_raise_value_error(body):
     with pytest.raises(ValueError, match="call"):
-        hermes(f"<tool_call>{body}</tool_call>")
+        built_in("hermes")(f"<tool_call>{body}</tool_call>")
 
 
 @pytest.mark.parametrize(

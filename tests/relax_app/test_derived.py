@@ -80,6 +80,8 @@ def test_adapters_get_a_higher_rate_in_the_quickstart_too():
         ("<think>\n\n</think>", {"rollout_max_response_len": 512}, 512),
         ("<think>\n\n</think>", {"apply_chat_template_kwargs": {"enable_thinking": False}}, 512),
         ("<think>\n\n</think>", {"apply_chat_template": False}, 512),
+        ("<|channel>thought", {}, 512),
+        ("<|channel>thought", {"apply_chat_template_kwargs": {"enable_thinking": True}}, 8192),
     ],
 )
 def test_a_model_that_thinks_gets_room_to_answer(template, given, limit):

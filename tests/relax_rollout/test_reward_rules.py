@@ -104,6 +104,22 @@ def test_rules_grade_without_a_process(rm_type, monkeypatch):
     assert [(sample.response, sample.label, sample.reward) for sample in samples] == cases
 
 
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [
+        ("<|channel>thought\n", "<channel|>"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final <|constrain|>json<|message|>"),
+        ("[THINK]", "[/THINK]"),
+    ],
+)
+def test_rules_leave_out_each_familys_thinking(opening, closing):
+    cases = [(f"{opening}Rome? No.{closing}Paris", "Paris"), (f"{opening}Paris", "Paris")]
+    assert [sample.reward for sample in grade("f1", cases)] == [1, 0]
+    cases = [(rf"{opening}Hm.{closing}\boxed{{7}}", 7), (rf"{opening}\boxed{{7}}{closing}Done.", 7)]
+    assert [sample.reward for sample in grade("deepscaler", cases)] == [1, 0]
+
+
 def test_rules_math_compares_by_value_in_a_worker():
     cases = [
         (r"\boxed{\dfrac{1}{2}}", 0.5, 1),

@@ -19,6 +19,7 @@ from relax_core import (
     Status,
     seed_of,
 )
+from relax_rollout.chat.thinking import THINKING_END, opens_thinking
 from relax_rollout.data.rendering import ChatRenderer
 
 if TYPE_CHECKING:
@@ -56,7 +57,8 @@ class GenRM:
             raise InputError(f"the judge cannot read a prompt of {len(tokens)} tokens. {error}") from error
         if reply.status in (Status.FAILED, Status.ABORTED):
             raise RunError(f"the judge's engine ended the request as {reply.status}")
-        if reply.status is Status.TRUNCATED and "</think>" not in reply.text and self._opens_thinking(tokens):
+        cut_short = reply.status is Status.TRUNCATED and not THINKING_END.search(reply.text)
+        if cut_short and opens_thinking(self._tokenizer.decode(tokens[-16:])):
             return f"<think>{reply.text}"  # Otherwise a thought that begins with "Yes," would pass for the verdict.
         return reply.text
 
@@ -73,9 +75,6 @@ class GenRM:
         pieces = self._render(marked).split(self._cut)
         encoded = self._tokenizer(pieces, add_special_tokens=False, verbose=False)["input_ids"]
         return [token for piece in encoded for token in piece]
-
-    def _opens_thinking(self, tokens: Sequence[int]) -> bool:
-        return bool(self._tokenizer.decode(tokens[-16:]).rstrip().endswith("<think>"))
 
 
 def _build(context: RoleContext) -> GenRM:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from relax_core import InputError, ModelSpecs, Runtime
 from relax_rollout.agents.building import build_agent
+from relax_rollout.agents.chat_format import call_end_tokens
 from relax_rollout.agents.config import AgentConfig
 from relax_rollout.agents.toolbox import Toolbox
 from relax_rollout.data.config import DataConfig
@@ -107,11 +108,12 @@ class Task:
         return partial(type(self), config, reward=self._reward, resumed=True)
 
     def _with_end_of_turn(self, config: TaskConfig, model: Any) -> TaskConfig:
-        """The template's end of turn stops a reply, besides any stops that the user chose."""
+        """The template's end of turn, and of an agent's calls, stops a reply, besides the user's own stops."""
         end, size = self.data.end_of_turn, model.text_config.vocab_size
         if unknown := [token for token in config.rollout_stop_token_ids if not 0 <= token < size]:
             raise InputError(f"rollout_stop_token_ids: {model.name} has ids 0 to {size - 1}, and no {unknown[0]}.")
-        ids = sorted(end.token_ids - model.stop_token_ids - set(config.rollout_stop_token_ids))
+        call_ends = call_end_tokens(self.data.render.template) if config.agent_takes_turns else set()
+        ids = sorted((end.token_ids | call_ends) - model.stop_token_ids - set(config.rollout_stop_token_ids))
         texts = [end.text] if end.text and end.text not in config.rollout_stop else []
         return config.with_derived(
             rollout_stop_token_ids=(*config.rollout_stop_token_ids, *ids), rollout_stop=(*config.rollout_stop, *texts)
@@ -122,9 +124,12 @@ def with_template_defaults(config: TaskConfig, chat_template: object, *, resumed
     template = str(chat_template)
     if config.chat_template_date is None and "strftime_now" in template:
         config = config.with_derived(chat_template_date=date.today())
-    turned_off = False in (config.apply_chat_template, config.apply_chat_template_kwargs.get("enable_thinking"))
+    enabled = config.apply_chat_template_kwargs.get("enable_thinking")
+    turned_off = False in (config.apply_chat_template, enabled)
+    # Gemma 4 thinks only if it is asked to.
+    thinks = any(marker in template for marker in _THINKING) or (enabled and "<|channel>thought" in template)
     is_settled = resumed or "rollout_max_response_len" in config.model_fields_set
-    if any(marker in template for marker in _THINKING) and not (turned_off or is_settled):
+    if thinks and not (turned_off or is_settled):
         # Within the usual limit such a model would reach no answer, and so earn no reward.
         config = config.with_derived(rollout_max_response_len=THINKING_RESPONSE_LEN)
     return config

@@ -1,31 +1,25 @@
-"""A model's chat format for agents: render and tokenize messages, and parse tool calls out of replies."""
+"""A model's chat format for agents: render and tokenize messages, and parse replies."""
 
 import re
 from collections.abc import Collection, Sequence
-from functools import partial
 
 from relax_core import EpisodeError, InputError, Media, Message, on_device
-from relax_rollout.agents import tool_parsers
 from relax_rollout.agents.content import MediaItem, files_of
-from relax_rollout.agents.tool_parsers import Call
-from relax_rollout.chat.fallbacks import HOW_TO_CALL
-from relax_rollout.chat.template import Tokenizer, Tools
-from relax_rollout.chat.turns import common_prefix
+from relax_rollout.agents.parser_choice import choose_parsers
+from relax_rollout.agents.response_templates import CALL_ENDS
+from relax_rollout.agents.tool_parsers import Parsed
+from relax_rollout.chat.template import ChatTemplate, Tokenizer, Tools
 from relax_rollout.data.loading import Data
 from relax_rollout.media import MediaEncoder
 
-_PROBE_CALL = {"name": "probe_tool", "arguments": {"word": "probe_word"}}
-_PROBE_SCHEMA = {
-    "name": "probe_tool",
-    "description": "A probe.",
-    "parameters": {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}},
-}
-_PROBE_TOOL = {"type": "function", "function": _PROBE_SCHEMA}
-_UNKNOWN_SYNTAX = (
-    "Cannot tell from the chat template how the model writes a tool call. Set --tool-call-parser to hermes, llama3 "
-    "or your own function."
-)
 _THINKING_TAG = re.compile(r"\s*(</?think>)\s*")
+
+
+def call_end_tokens(template: ChatTemplate) -> set[int]:
+    """The tokens that end a turn with tool calls, where the template has others for that than its end of turn."""
+    markers = [marker for marker in CALL_ENDS if marker in template.source]
+    added = template.tokenizer.get_added_vocab() if markers else {}
+    return {added[marker] for marker in markers if marker in added}
 
 
 class ChatFormat:
@@ -38,14 +32,14 @@ class ChatFormat:
         self._data, self.tokenizer = data, tokenizer
         # A stop token that stays in the reply's text, such as Qwen's </tool_call>, does not end the message.
         silent = [token for token in stop_token_ids if not tokenizer.decode([token], skip_special_tokens=True)]
-        ending = {*silent, *data.render.end_of_turn.token_ids}
+        self._call_ends = call_end_tokens(data.render.template)
+        ending = {*silent, *data.render.end_of_turn.token_ids, *self._call_ends}
         self.end_tokens = {token: str(tokenizer.decode([token])) for token in ending}
         self._ends_in_text = [*self.end_tokens.values(), *filter(None, [data.render.end_of_turn.text])]
         ends = sorted(filter(None, self.end_tokens.values()), key=len, reverse=True)
         self.end_of_turn = re.compile("|".join(map(re.escape, ends)) or "(?!)")
-        self._parse = tool_parsers.load_parser(parser) if parser and parser != "auto" else tool_parsers.no_calls
         self._renders_calls = data.render.renders_tool_calls
-        self.tool_error = self._probe_tools(parser) if parser else None
+        self._parse, self._parse_text, self.tool_error = choose_parsers(data.render, self.end_of_turn, parser)
 
     def render(self, messages: Sequence[Message], tools: Tools) -> str:
         if files_of(messages):
@@ -70,80 +64,45 @@ class ChatFormat:
         """Strip an end of turn that is not a special token, and so was decoded into the reply's text."""
         return next((text.removesuffix(end) for end in self._ends_in_text if end and text.endswith(end)), text)
 
-    def read(self, text: str) -> tuple[str, Sequence[Call]]:
-        """Split a reply into content and tool calls. Raises ValueError for a malformed call."""
-        content, found = self._parse(text)
-        return content if found and self._renders_calls else text, found
+    def same_end(self, sampled: int, rendered: int) -> bool:
+        """Whether one end token can stand for another. One that ends a call also says whose turn is next."""
+        return sampled == rendered or (rendered in self.end_tokens and self._call_ends.isdisjoint([sampled, rendered]))
 
-    def same_reply(self, one: str, other: str) -> bool:
-        """Whether two replies differ at most in the formatting of their calls, and in spaces that templates trim."""
-        return self._normalized(one) == self._normalized(other)
+    def read(self, text: str, prompt: str, tools: Tools) -> Parsed:
+        """Split the reply to a rendered prompt into content, thinking and calls. A bad call raises ValueError."""
+        parsed = self._parse(text, prompt, tools)
+        if parsed.calls and self._renders_calls:
+            return parsed
+        return self.read_text(text, prompt)._replace(calls=parsed.calls)
+
+    def read_text(self, text: str, prompt: str) -> Parsed:
+        """As `read`, but any calls stay in the content."""
+        try:
+            return self._parse_text(text, prompt)
+        except ValueError:  # A tokenizer's response template may require a field.
+            return Parsed(text)
+
+    def same_reply(self, one: str, other: str, prompt: str, tools: Tools) -> bool:
+        """Whether two replies differ at most in formatting, such as that of their calls or trimmed spaces."""
+        return one == other or self._normalized(one, prompt, tools) == self._normalized(other, prompt, tools)
 
     def _media_encoder(self) -> MediaEncoder:
         if self._data.media is None:
             raise EpisodeError("media: a message holds an image, and this model reads only text")
         return self._data.media
 
-    def _normalized(self, text: str) -> tuple[str, Sequence[Call]]:
+    def _normalized(self, text: str, prompt: str = "", tools: Tools = ()) -> Parsed:
         try:
-            content, found = self.read(text)
+            content, thinking, calls = self.read(text, prompt, tools)
         except ValueError:
-            content, found = text, []
-        return _THINKING_TAG.sub(r"\1", content).strip(), found
+            content, thinking, calls = self.read_text(text, prompt)
+        return Parsed(_THINKING_TAG.sub(r"\1", content).strip(), thinking, list(calls))
 
     def _without_repeated_calls(self, message: Message) -> Message:
         """Where the template has no syntax for calls, the model's own stay in its text as it wrote them."""
         content = message["content"]
         if self._renders_calls or not message.get("tool_calls") or not isinstance(content, str):
             return message
-        if not self._normalized(content)[1]:
+        if not self._normalized(content).calls:
             return message
         return {key: value for key, value in message.items() if key != "tool_calls"}
-
-    def _probe_tools(self, parser: str) -> str | None:
-        """Have the template render a tool call, and check that the parser reads it back. Returns the error, if any."""
-        render = partial(self._data.render.for_probes(), tools=[_PROBE_TOOL], add_generation_prompt=True)
-        asked = {"role": "user", "content": "Hello."}
-        call = {"id": "probe0000", "type": "function", "function": _PROBE_CALL}
-        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
-        result = {"role": "tool", "tool_call_id": call["id"], "name": "probe_tool", "content": "probe_result"}
-        try:
-            prompt, whole = render([asked]), render([asked, reply, result])
-        except InputError as error:
-            return f"Tools cannot be used: {error}"
-        if not self._renders_calls and HOW_TO_CALL not in prompt:
-            # The template shows the tools, and says in its own words how to call them.
-            if parser == "auto" and "<tool_call>" in prompt:
-                self._parse = tool_parsers.hermes
-            return _UNKNOWN_SYNTAX if self._parse is tool_parsers.no_calls else None
-        written = self._written_call(prompt, whole)
-        readers = [name for name, parse in tool_parsers.BUILT_IN.items() if _reads_probe(parse, written)]
-        if parser == "auto" and readers:
-            self._parse = tool_parsers.BUILT_IN[readers[0]]
-        elif parser == "auto" or not _reads_probe(self._parse, written):
-            who = "No built-in parser can" if parser == "auto" else f"tool_call_parser {parser} cannot"
-            fix = readers[0] if readers else "a function of your own that reads this, as file.py:function"
-            return (
-                f"{who} read a tool call as the chat template writes it, so every call would fail: {written!r}. "
-                f"Set --tool-call-parser to {fix}."
-            )
-        return None
-
-    def _written_call(self, prompt: str, whole: str) -> str:
-        """What the model would have to write after `prompt`."""
-        # Some templates move the system message to the last turn, so only what follows the question is compared.
-        prompt, whole = (text.partition("Hello.")[2] for text in (prompt, whole))
-        reply = whole.removeprefix(common_prefix(prompt, whole)).partition("probe_result")[0]
-        before, argument, after = reply.partition("probe_word")
-        after = self.end_of_turn.split(after)[0]
-        if text := self._data.render.end_of_turn.text:
-            after = after.partition(text)[0]
-        return before + argument + after
-
-
-def _reads_probe(parse: tool_parsers.Parser, text: str) -> bool:
-    try:
-        found = parse(text)[1]
-    except Exception:  # The user's parser can raise anything, and then it does not read the call.
-        return False
-    return [{key: call[key] for key in _PROBE_CALL} for call in found] == [_PROBE_CALL]

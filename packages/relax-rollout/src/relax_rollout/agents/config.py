@@ -37,8 +37,8 @@ class AgentConfig(Settings):
     agent_cwd: str | None = None
     """The folder in which --agent-command runs. Unset: the working directory."""
     tool_call_parser: str = "auto"
-    """The syntax of a tool call: hermes (Qwen's <tool_call>), llama3 (bare JSON), or your own as file.py:function.
-    auto goes by the chat template."""
+    """The syntax of a tool call: a family's, such as hermes, qwen3_coder or gpt-oss, or your own as file.py:function.
+    auto takes the one that reads the chat template's own calls."""
     max_turns: int = Field(8, gt=0)
     """The most replies in an episode. Together they may have --rollout-max-response-len tokens."""
     rollout_max_context_len: int | None = Field(None, gt=1)

@@ -57,7 +57,7 @@ class EnvironmentAgent:
         while True:
             reply = await conversation.reply(messages, episode.prompt.tools)
             messages.append(reply.message)
-            observation, done = _apply_step(await environment.call("step", reply.message["content"]), episode)
+            observation, done = _apply_step(await environment.call("step", reply.text), episode)
             if done:
                 return
             if not (observed := await environment.messages(observation)):

@@ -128,7 +128,7 @@ def events(request: ChatRequest, whole: _Json) -> Iterator[str]:
     [choice] = whole["choices"]
     message = choice["message"]
     deltas = [
-        {"role": "assistant", "content": message["content"]},
+        {key: value for key, value in message.items() if key != "tool_calls"},
         *({"tool_calls": [{"index": index, **call}]} for index, call in enumerate(message.get("tool_calls", ()))),
         {},
     ]

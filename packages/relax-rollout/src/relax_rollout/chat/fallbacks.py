@@ -112,6 +112,18 @@ def text_before_calls(chat: Chat) -> Chat:
     return chat._replace(messages=messages)
 
 
+def text_before_results(chat: Chat) -> Chat:
+    """For templates that show the text beside a call after its result, and then close the assistant's turn."""
+    messages: list[Message] = []
+    for message in chat.messages:
+        if calls_of(message) and message["content"]:
+            said = {key: value for key, value in message.items() if key != "tool_calls"}
+            messages += [said, {"role": message["role"], "content": "", "tool_calls": calls_of(message)}]
+        else:
+            messages.append(message)
+    return chat._replace(messages=messages)
+
+
 def tools_in_system(chat: Chat) -> Chat:
     if not chat.tools:
         return chat

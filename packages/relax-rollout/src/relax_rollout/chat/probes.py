@@ -9,7 +9,7 @@ from typing import Any
 from relax_core import Message
 from relax_rollout.chat.fallbacks import Chat, calls_of, function_of
 
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 class Probe:
@@ -51,7 +51,7 @@ class Probe:
             self._latest_ids = []
             message["tool_calls"] = [self._call(f"a tool call of {name}", call) for call in calls]
         # Reasoning is not searched for, as models are trained without that of earlier turns.
-        if any(map(original.get, _REASONING_FIELDS)):
+        if any(map(original.get, REASONING_FIELDS)):
             message["reasoning_content"] = "A thought."
         if "name" in original:
             message["name"] = "probe_name"

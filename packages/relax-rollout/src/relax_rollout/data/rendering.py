@@ -9,7 +9,16 @@ from functools import cached_property
 from typing import Any, Self
 
 from relax_core import InputError, Message
-from relax_rollout.chat.fallbacks import FALLBACKS, Chat, Fallback, calls_of, fill_in_fields, function_of, to_json
+from relax_rollout.chat.fallbacks import (
+    FALLBACKS,
+    Chat,
+    Fallback,
+    calls_of,
+    fill_in_fields,
+    function_of,
+    text_before_results,
+    to_json,
+)
 from relax_rollout.chat.probes import Probe
 from relax_rollout.chat.template import ChatTemplate, Tokenizer, Tools
 from relax_rollout.chat.turns import EndOfTurn, end_of_turn
@@ -43,6 +52,9 @@ class ChatRenderer:
     ) -> str:
         """`add_generation_prompt` follows the arguments unless it is given. Raises `InputError`."""
         chat = Chat(list(map(self._normalized, messages)), [*(self.template.arguments.get("tools") or ()), *tools])
+        if (split := text_before_results(chat)) != chat and self._shows_text_after_results:
+            self.note("the text beside a tool call is shown before the call")
+            chat = split
         probe = Probe(chat)
         if (fallbacks := self._fallbacks.get(shape := repr(probe.chat))) is None:
             if len(self._fallbacks) >= _CACHED_SHAPES:
@@ -146,6 +158,14 @@ class ChatRenderer:
                 if "tool call" not in (probe.lost_in(self.template.render(messages, reply=True)) or ""):
                     return kind
         return None
+
+    @cached_property
+    def _shows_text_after_results(self) -> bool:
+        """Gemma 4's template takes the text beside a call for the answer, after which the model would get no turn."""
+        called = {"role": "assistant", "content": "Probe0Text", "tool_calls": [_CALL]}
+        result = {"role": "tool", "content": "Probe0Result", "name": "probe", "tool_call_id": _CALL["id"]}
+        text = self.template.try_render([{"role": "user", "content": "Call it."}, called, result])
+        return "Probe0Text" in text.partition("Probe0Result")[2]
 
     @cached_property
     def _has_developer_role(self) -> bool:

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterable
 
-# DeepSeek and Qwen, Seed-OSS, Magistral, gpt-oss.
-_THINKING_START = re.compile(r"<think>|<seed:think>|\[THINK\]|<\|channel\|>analysis")
-_THINKING_END = re.compile(r"</think>|</seed:think>|\[/THINK\]|<\|channel\|>final<\|message\|>")
-_CONTROL_TOKEN = re.compile(r"<[|\uff5c][^\s<>]{1,40}[|\uff5c]>|<(?:unused|extra_id_|SPECIAL_)\d+>|<end_of_turn>")
-_ASSISTANT_HEADER = re.compile(r"assistant[|\uff5c]?[>:\n<]|<start_of_turn>model|\[/INST\]", re.IGNORECASE)
+from relax_rollout.chat.thinking import THINKING_END, THINKING_START, opens_thinking
+
+_CONTROL_TOKEN = re.compile(
+    r"<[|\uff5c][^\s<>]{1,40}[|\uff5c]>|<(?:unused|extra_id_|SPECIAL_)\d+>|<end_of_turn>|<turn\|>"
+)
+_ASSISTANT_HEADER = re.compile(r"assistant[|\uff5c]?[>:\n<]|<(?:start_of_|\|)turn>model|\[/INST\]", re.IGNORECASE)
 _PREFILL = re.compile(r"(?:(?:<answer>|\\boxed\{|####|answer\*{0,2}:)[\s*$(]{0,4}){1,2}\Z", re.IGNORECASE)
 _PROMPT_TAIL = 2000
 _MAX_TOKEN_LENGTH = 16
@@ -16,7 +17,7 @@ _MAX_TOKEN_LENGTH = 16
 def with_prefill(prompt: str, response: str) -> str:
     r"""The response less control tokens, after a prefill: the prompt's closing `<answer>`, `\boxed{` or the like."""
     prefill = _PREFILL.search(prompt[-40:])
-    response = _CONTROL_TOKEN.sub(" ", _THINKING_START.sub("<think>", _THINKING_END.sub("</think>", response)))
+    response = _CONTROL_TOKEN.sub(" ", THINKING_START.sub("<think>", THINKING_END.sub("</think>", response)))
     return (prefill[0] if prefill else "") + response
 
 
@@ -32,13 +33,13 @@ def without_stop(response: str, stops: Iterable[str]) -> str:
 
 def after_thinking(text: str) -> str:
     """What follows the last thinking block. Empty if that block is never closed."""
-    rest = _THINKING_END.split(text)[-1]
-    return "" if _THINKING_START.search(rest) else rest
+    rest = THINKING_END.split(text)[-1]
+    return "" if THINKING_START.search(rest) else rest
 
 
 def outside_thinking(prompt: str, text: str) -> str:
     """As `after_thinking`, but the block that is never closed may also have been opened by the prompt."""
-    is_open = prompt.rstrip().endswith(("<think>", "<seed:think>")) and not _THINKING_END.search(text)
+    is_open = opens_thinking(prompt) and not THINKING_END.search(text)
     return "" if is_open else after_thinking(text)
 
 
@@ -48,6 +49,6 @@ def after_required_thinking(prompt: str, text: str) -> str:
     A tag in the instructions or in an earlier turn does not count.
     """
     *earlier, own_turn = _ASSISTANT_HEADER.split(prompt[-_PROMPT_TAIL:])
-    *closed, rest = _THINKING_END.split(own_turn)
-    by_prompt = closed and not _THINKING_START.search(rest) and (earlier or not _PREFILL.sub("", rest).strip())
-    return after_thinking(text) if by_prompt or _THINKING_END.search(text) else ""
+    *closed, rest = THINKING_END.split(own_turn)
+    by_prompt = closed and not THINKING_START.search(rest) and (earlier or not _PREFILL.sub("", rest).strip())
+    return after_thinking(text) if by_prompt or THINKING_END.search(text) else ""
