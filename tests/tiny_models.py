@@ -8,6 +8,16 @@ from pathlib import Path
 from typing import Any
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "gpt2", "mistral")
+WITH_EXPERTS = (
+    "qwen3_moe",
+    "qwen3_5_moe_text",
+    "qwen3_next",
+    "glm4_moe",
+    "deepseek_v3",
+    "gemma4_text",
+    "lfm2_moe",
+    "gpt_oss",
+)
 EOS, BOS = "<|end|>", "<|start|>"
 EOS_ID, BOS_ID = 0, 1
 CHARACTERS = string.digits + string.ascii_letters + string.punctuation + " \n"

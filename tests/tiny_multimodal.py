@@ -13,8 +13,12 @@ import numpy as np
 
 from tiny_models import BOS_ID, EOS_ID, _tokenizer
 
-FAMILIES = ("qwen3_vl", "qwen3_omni_moe", "smolvlm")
-KINDS = {"qwen3_vl": ("image", "video"), "qwen3_omni_moe": ("image", "video", "audio"), "smolvlm": ("image",)}
+FAMILIES = ("qwen3_vl", "qwen3_omni_moe", "smolvlm", "qwen3_5", "gemma3", "mistral3")
+KINDS = dict.fromkeys(FAMILIES, ("image",)) | {
+    "qwen3_vl": ("image", "video"),
+    "qwen3_5": ("image", "video"),
+    "qwen3_omni_moe": ("image", "video", "audio"),
+}
 CONTEXT = 2048
 SAMPLE_RATE = 16_000
 
@@ -23,7 +27,11 @@ _QWEN_PLACEHOLDERS = {
     "video": "<|vision_start|><|video_pad|><|vision_end|>",
     "audio": "<|audio_start|><|audio_pad|><|audio_end|>",
 }
-PLACEHOLDERS = {"qwen3_vl": _QWEN_PLACEHOLDERS, "qwen3_omni_moe": _QWEN_PLACEHOLDERS, "smolvlm": {"image": "<image>"}}
+PLACEHOLDERS = dict.fromkeys(FAMILIES, _QWEN_PLACEHOLDERS) | {
+    "smolvlm": {"image": "<image>"},
+    "gemma3": {"image": "<start_of_image>"},
+    "mistral3": {"image": "[IMG]"},
+}
 """What each family's chat template writes for one item, before the processor expands it."""
 
 _QWEN_TOKENS = {
@@ -58,6 +66,14 @@ _QWEN_VISION = {
     "num_position_embeddings": 64,
     "deepstack_visual_indexes": [0, 1],
 }
+_TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 32,
+    "patch_size": 8,
+}
 _PIXELS = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 
@@ -68,13 +84,15 @@ def save_tiny_multimodal(folder: Path, family: str, *, seed: int = 0, **text_ove
     """
     import torch
 
-    build = {"qwen3_vl": _qwen3_vl, "qwen3_omni_moe": _qwen3_omni, "smolvlm": _smolvlm}[family]
+    build = dict(zip(FAMILIES, (_qwen3_vl, _qwen3_omni, _smolvlm, _qwen3_5, _gemma3, _mistral3), strict=True))[family]
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         model, processor = build({**_TEXT, **text_overrides})
         # The usual initialisation gives nearly uniform outputs, which hide a wrong position or picture.
         for name, parameter in model.named_parameters():
-            if parameter.ndim == 1:
+            if name.endswith("A_log"):
+                parameter.copy_(torch.linspace(-4, 1, len(parameter)))
+            elif parameter.ndim == 1:
                 parameter.add_(0.1 * torch.randn_like(parameter))
             else:
                 inputs = parameter.shape[-1] if ".experts." in name else parameter[0].numel()
@@ -130,6 +148,14 @@ def write_audio(
 def write_media(folder: Path, kind: str, *, seed: int = 0) -> Path:
     write, suffix = {"image": (write_image, "png"), "video": (write_video, "mp4"), "audio": (write_audio, "wav")}[kind]
     return write(folder / f"{kind}-{seed}.{suffix}", seed=seed)
+
+
+def feature_token_id(family: str, kind: str) -> int:
+    """The token that the model replaces with features of this kind."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(tiny_multimodal(family))
+    return getattr(getattr(config, "thinker_config", config), f"{kind}_token_id")
 
 
 def load_processor(folder: Path) -> Any:
@@ -305,16 +331,63 @@ def _smolvlm(text: dict[str, Any]) -> tuple[Any, Any]:
     )
     config = Idefics3Config(
         text_config={"model_type": "llama", **text},
-        vision_config={
-            "hidden_size": 32,
-            "intermediate_size": 64,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 2,
-            "image_size": 32,
-            "patch_size": 8,
-        },
+        vision_config=dict(_TOWER),
         scale_factor=2,
         image_token_id=processor.image_token_id,
         pad_token_id=EOS_ID,
     )
     return Idefics3ForConditionalGeneration(config), processor
+
+
+def _qwen3_5(text: dict[str, Any]) -> tuple[Any, Any]:
+    from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration, Qwen3VLProcessor, Qwen3VLVideoProcessor
+
+    processor = Qwen3VLProcessor(**_qwen_parts("qwen3_5", Qwen3VLVideoProcessor))
+    hybrid = {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "rope_parameters": {**_MROPE, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5},
+    }
+    config = _qwen_config(processor.tokenizer, hybrid | text)
+    del config["vision_config"]["deepstack_visual_indexes"]
+    return Qwen3_5ForConditionalGeneration(Qwen3_5Config(**config)), processor
+
+
+def _gemma3(text: dict[str, Any]) -> tuple[Any, Any]:
+    """The window is shorter than an image."""
+    from transformers import Gemma3Config, Gemma3ForConditionalGeneration, Gemma3ImageProcessor, Gemma3Processor
+
+    named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokenizer = _multimodal_tokenizer("gemma3", named)
+    images = Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    processor = Gemma3Processor(images, tokenizer, _chat_template("gemma3"), image_seq_length=16)
+    config = Gemma3Config(
+        text_config={"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 10, **text},
+        vision_config={**_TOWER, "patch_size": 4, "vision_use_head": False},
+        mm_tokens_per_image=16,
+        boi_token_index=tokenizer.boi_token_id,
+        eoi_token_index=tokenizer.eoi_token_id,
+        image_token_index=tokenizer.image_token_id,
+    )
+    return Gemma3ForConditionalGeneration(config), processor
+
+
+def _mistral3(text: dict[str, Any]) -> tuple[Any, Any]:
+    from transformers import Mistral3Config, Mistral3ForConditionalGeneration, PixtralImageProcessor, PixtralProcessor
+
+    processor = PixtralProcessor(
+        PixtralImageProcessor(size={"longest_edge": 48}, patch_size=8),
+        _multimodal_tokenizer("mistral3", {}, ["[IMG]", "[IMG_BREAK]", "[IMG_END]"]),
+        patch_size=8,
+        spatial_merge_size=2,
+        chat_template=_chat_template("mistral3"),
+    )
+    config = Mistral3Config(
+        text_config={"model_type": "mistral", "sliding_window": None, **text},
+        vision_config={**_TOWER, "model_type": "pixtral", "image_size": 48, "head_dim": 16},
+        image_token_index=processor.image_token_id,
+    )
+    return Mistral3ForConditionalGeneration(config), processor

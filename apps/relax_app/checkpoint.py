@@ -49,7 +49,7 @@ class Checkpoint(SavedCheckpoint):
         """Refuse models or training data that differ from those it was trained with."""
         is_its_export = exported_step(models.policy.files.folder, self.run) is not None
         models.require_same(self.identity, self.run, is_its_export=is_its_export)
-        TrainerFiles(self.directory).check_settings(models.policy)
+        TrainerFiles(self.directory, models.policy).check_settings(models.policy)
         if not data or not data.train or self.identity["data"] == data.train.fingerprint:
             return
         if not self.has_checksums and (data.converted or data.render.adaptations):

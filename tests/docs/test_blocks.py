@@ -21,7 +21,6 @@ from relax_backends import TRAIN_BACKENDS
 from relax_core import ROLES
 from relax_rollout.data import tasks
 from runkit import RunResult
-from tiny_experts import EXPERTS
 from tiny_multimodal import save_tiny_multimodal
 from tiny_quantised import save_quantised
 
@@ -81,7 +80,7 @@ def checkout(tmp_path, monkeypatch, tiny_model, short_tasks, warm_python):
     Path("HuggingFaceTB").mkdir()
     for name in HUB_MODELS:
         Path(name).symlink_to(tiny_model())
-    quantised, _ = save_quantised(tiny_model("gpt_oss", **EXPERTS["gpt_oss"]), Path("openai"), "mxfp4")
+    quantised, _ = save_quantised(tiny_model("gpt_oss"), Path("openai"), "mxfp4")
     quantised.rename("openai/gpt-oss-20b")
     for name, text in READERS_FILES.items():
         Path(name).write_text(text)

@@ -25,8 +25,7 @@ from relax_backends.model.adapters import adapter_shapes, check_lora, initial_ad
 from relax_backends.model.expert_adapters import expert_adapter
 from relax_backends.trainer.export import export_bytes, export_model, merged_weights
 from relax_core import InputError, Request, SamplingParams
-from tiny_experts import EXPERTS
-from tiny_models import load_reference, reference_log_probs
+from tiny_models import WITH_EXPERTS, load_reference, reference_log_probs
 from tiny_wrappers import save_tiny_wrapper
 from trainer_ranks import Likelihood, RankedTrainer, gradient
 
@@ -81,13 +80,13 @@ def samples(sample_of):
 
 @pytest.fixture
 def model(tiny_model):
-    return lambda family="qwen3_moe": tiny_model(family, **EXPERTS[family])
+    return lambda family="qwen3_moe": tiny_model(family)
 
 
 @pytest.mark.parametrize(
     ("family", "targets"),
     [
-        *((family, EVERYTHING) for family in EXPERTS),
+        *((family, EVERYTHING) for family in WITH_EXPERTS),
         ("qwen3_moe", ["experts"]),
         ("gpt_oss", ["layers.0.mlp.experts.gate_up_proj", "layers.1.mlp.experts.down_proj"]),
     ],

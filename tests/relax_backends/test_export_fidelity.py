@@ -207,3 +207,24 @@ def test_disk_estimate_is_what_a_checkpoint_with_a_critic_holds(spec_of, sample,
         trainer.save(tmp_path / name)
     held = [tensor for name in trainers for tensor in tensors_in(tmp_path / name).values() if tensor.ndim]
     assert checkpoint_bytes(spec, config, spec) == sum(tensor.nbytes for tensor in held)
+
+
+@pytest.mark.parametrize("lora", [None, LoraConfig(lora_rank=2, lora_export="merged")])
+def test_checkpoint_of_qwen3_5_without_its_wrapper_resumes_and_exports(tmp_path, sample_of, lora):
+    """Release 0.1 trained the text-only class, as a folder that names that class still does."""
+    folder, sample = save_tiny_wrapper(tmp_path / "model", "qwen3_5"), sample_of([5, 6, 7], [8, 9])
+    text_only = shutil.copytree(folder, tmp_path / "text")
+    (text_only / "config.json").write_text(json.dumps(stated(folder) | {"architectures": ["Qwen3_5ForCausalLM"]}))
+    old, new = (TorchTrainer(Policy(inspect(own, lora), trainable=True), CONFIG) for own in (text_only, folder))
+    assert all(name.startswith(("model.layers", "model.embed", "model.norm", "lm_head")) for name, _ in old.weights())
+    old.step([sample], Likelihood())
+    old.save(tmp_path / "old")
+    export_model(inspect(folder, lora), tmp_path / "old", tmp_path / "out")
+    assert_scores_as(published(tmp_path / "out"), old, sample)
+    for name, weight in tensors_in(folder).items():
+        assert "visual" not in name or torch.equal(tensors_in(tmp_path / "out")[name], weight)
+
+    new.load(tmp_path / "old")
+    for trainer in (old, new):
+        trainer.step([sample], Likelihood())
+    np.testing.assert_allclose(new.log_probs([sample], 1.0), old.log_probs([sample], 1.0), atol=1e-5)

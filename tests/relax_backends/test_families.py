@@ -168,3 +168,30 @@ def test_family_engine_trainer_and_export_agree_after_training(
     exported = load_reference(tmp_path / "export")
     assert type(exported) is type(shared_reference(Path(spec.name)))
     assert_follows(exported, requests, results)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2"])
+def test_family_recurrent_state_of_a_prompt_is_computed_once_for_a_group(spec_of, generate, watch_tokens, family):
+    policy, prompt = Policy(spec := spec_of(family)), draw(random.Random(0), 100)
+    passes, requests = watch_tokens(policy), requests_of(*((prompt, seed, 3 + seed) for seed in range(8)))
+    generate(engine_of(policy, max_prefill_tokens=40), requests)
+    assert passes[:3] == [40, 40, 20]
+    assert max(passes[3:]) <= 8
+
+    # Those that start late need the state again. The first of them computes it, in passes within the budget.
+    passes.clear()
+    results = generate(engine_of(policy, max_prefill_tokens=40, max_running_requests=2), requests)
+    assert [tokens for tokens in passes if tokens > 2] == [40, 40, 20, 40, 40, 19]
+    assert_follows(shared_reference(Path(spec.name)), requests, results)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_family_recurrent_states_are_right_in_any_schedule(spec_of, generate, seed):
+    """More prompts are in the cache than there are snapshots, and they continue each other."""
+    spec, rng = spec_of("qwen3_5_text"), random.Random(seed)
+    prompts = [draw(rng, 40) for _ in range(6)]
+    prompts += [rng.choice(prompts)[: rng.randint(30, 40)] + draw(rng, rng.randint(0, 40)) for _ in range(6)]
+    rows = [(rng.choice(prompts), rng.randrange(3), rng.choice([1, 2, 5, 30])) for _ in range(60)]
+    settings = {"max_running_requests": rng.choice([5, 16]), "max_prefill_tokens": rng.choice([7, 300])}
+    results = generate(engine_of(Policy(spec), [200, 900][seed % 2], **settings), requests := requests_of(*rows))
+    assert_follows(shared_reference(Path(spec.name)), requests, results)

@@ -17,12 +17,30 @@ pytest.importorskip("triton")
 from simulated_gpu import SHARED_MEMORY, SimulatedGpu, compile_for, names, on_meta
 
 QWEN3 = {"vocab_size": 151_936, "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": True}
+MOONLIGHT = {
+    "hidden_size": 2048,
+    "intermediate_size": 11_264,
+    "moe_intermediate_size": 1408,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "n_routed_experts": 64,
+    "first_k_dense_replace": 1,
+}
 SHAPES = {
     "0.6B": ("qwen3", QWEN3 | {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}, 28),
     "4B": ("qwen3", QWEN3 | {"hidden_size": 2560, "intermediate_size": 9728, "num_attention_heads": 32}, 36),
     "llama": ("llama", {"hidden_size": 2048, "intermediate_size": 8192, "num_key_value_heads": 8}, 16),
     "experts": ("qwen3_moe", QWEN3 | {"num_experts": 32, "num_key_value_heads": 4}, 12),
+    "qwen3_5": ("qwen3_5_text", {"hidden_size": 2560, "intermediate_size": 9216, "tie_word_embeddings": True}, 32),
+    "gemma2": ("gemma2", {}, 26),
+    "gemma4": ("gemma4_text", {"num_kv_shared_layers": 0, "final_logit_softcapping": 30.0}, 12),
+    "gpt_oss": ("gpt_oss", {"num_local_experts": 32}, 6),
+    "deepseek": ("deepseek_v3", MOONLIGHT, 12),
+    "lfm2": ("lfm2", {"hidden_size": 2048}, 16),
 }
+NEW_KINDS = ["qwen3_5", "gemma2", "gemma4", "gpt_oss", "deepseek", "lfm2"]
+FIRST_LAYER = {"qwen3_5": "linear_attention", "gemma4": "sliding_attention", "lfm2": "conv"}
+"""These alternate with full attention, so that two layers have both kinds."""
 
 
 class Likelihood:
@@ -46,6 +64,8 @@ def gpu(monkeypatch):
 def model(spec_of):
     def shaped(name, layers=None, **changes):
         family, shape, all_layers = SHAPES[name]
+        if name in FIRST_LAYER:
+            shape = shape | {"layer_types": [FIRST_LAYER[name], "full_attention"] * ((layers or all_layers) // 2)}
         config = AutoConfig.for_model(
             family, **shape, num_hidden_layers=layers or all_layers, max_position_embeddings=2**15
         )
@@ -86,7 +106,7 @@ def rl_step(engine, trainer, generate, requests, samples):
     asyncio.run(train())
 
 
-@pytest.mark.parametrize("name", ["0.6B", "experts"])
+@pytest.mark.parametrize("name", ["0.6B", "experts", *NEW_KINDS])
 def test_gpu_path_compiles_and_captures_nothing_after_its_first_step(gpu, model, generate, sample_of, name):
     policy, rng = Policy(model(name, layers=2), trainable=True), np.random.default_rng(0)
     trainer = TorchTrainer(policy, TrainerConfig(max_tokens_per_gpu=8192))
@@ -145,7 +165,7 @@ def host_work(action):
     return lines
 
 
-@pytest.mark.parametrize("name", ["0.6B", "experts"])
+@pytest.mark.parametrize("name", ["0.6B", "experts", *NEW_KINDS])
 def test_gpu_path_decode_step_does_the_same_work_at_any_context(gpu, model, name):
     from relax_backends.engine.requests import new_job
 
@@ -176,13 +196,24 @@ def test_gpu_path_decode_step_does_the_same_work_at_any_context(gpu, model, name
     assert [name for name, _ in long_graph] == [name for name, _ in short_graph]
     assert names(long_calls) == {"from host": 6, "replay": 1, "to host": 1}
     in_graph = names(gpu.graphs[-1])
-    assert (in_graph["draw_kernel"], in_graph["grouped_linear_kernel"]) == (1, 4 if name == "experts" else 0)
+    grouped = {"experts": 4, "gpt_oss": 4, "deepseek": 2}.get(name, 0)
+    assert (in_graph["draw_kernel"], in_graph["grouped_linear_kernel"]) == (1, grouped)
     assert not in_graph.keys() & {"from host", "to host"}
 
 
-@pytest.mark.parametrize("sampling", [{}, {"top_p": 0.9}, {"top_k": 20}])
-def test_gpu_path_never_copies_cached_keys(gpu, model, generate, sampling):
-    engine = EmbeddedEngine(Policy(model("0.6B", layers=2)), EngineConfig(kv_cache_gib=1, max_running_requests=16))
+@pytest.mark.parametrize(
+    ("name", "sampling"),
+    [
+        ("0.6B", {}),
+        ("0.6B", {"top_p": 0.9}),
+        ("0.6B", {"top_k": 20}),
+        ("qwen3_5", {}),
+        ("gemma4", {}),
+        ("gpt_oss", {}),
+    ],
+)
+def test_gpu_path_never_copies_cached_keys(gpu, model, generate, name, sampling):
+    engine = EmbeddedEngine(Policy(model(name, layers=2)), EngineConfig(kv_cache_gib=1, max_running_requests=16))
     generate(engine, requests_of(np.random.default_rng(0), 3, (2500, 5000), (2, 9), **sampling))
     stored = {tuple(states.shape) for layer in engine._runner._cache.layers for states in layer}
     calls = [*gpu.taken(), *(call for graph in gpu.graphs for call in graph)]
@@ -201,6 +232,8 @@ def test_gpu_path_never_copies_cached_keys(gpu, model, generate, sampling):
         ("llama", 8192, True, 0),
         ("llama", 20_480, False, 32),
         ("experts", 8192, False, 0),
+        *((name, 8192, False, 0) for name in NEW_KINDS),
+        ("qwen3_5", 20_480, True, 0),
     ],
 )
 def test_gpu_path_memory_plan_is_within_a_tenth_of_the_tensors(
@@ -223,15 +256,14 @@ def test_gpu_path_memory_plan_is_within_a_tenth_of_the_tensors(
 def test_gpu_path_kernels_compile(gpu, model, generate, sample_of, capability):
     """Triton keeps what it has compiled on the disk, so only the first run is slow."""
     rng = np.random.default_rng(0)
-    for name in ("0.6B", "experts"):
-        policy = Policy(model(name, layers=1), trainable=True)
+    for name in ("0.6B", "experts", *NEW_KINDS):
+        policy = Policy(model(name, layers=2), trainable=True)
         engine = EmbeddedEngine(policy, EngineConfig(kv_cache_gib=1, max_running_requests=8))
         generate(engine, requests_of(rng, 1, (9, 10), (2, 3)))
-        if name == "0.6B":
-            TorchTrainer(policy, TrainerConfig()).backward(
-                samples_of(sample_of, rng, 1, (9, 10), (2, 3)), Likelihood()
-            )
-    assert len({name for name, *_ in gpu.compiled}) == 13
+        if name != "experts":
+            samples = samples_of(sample_of, rng, 1, (9, 10), (2, 3))
+            TorchTrainer(policy, TrainerConfig()).backward(samples, Likelihood())
+    assert len({name for name, *_ in gpu.compiled}) == 17
     for (name, *_), launch in gpu.compiled.items():
         compiled = compile_for(capability, *launch)
         assert compiled.asm["cubin"]

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from transformers import Qwen3Config
+from transformers import AutoConfig, Qwen3Config
 
 from relax_backends import EngineConfig, TrainerConfig, memory
 from relax_backends.doctor.random_model import QWEN3_1_7B
@@ -96,3 +96,16 @@ def test_memory_cache_shrinks_to_what_is_free_but_holds_any_request(spec, planne
     assert sizes[0] == cache_tokens(spec, engine)
     assert 16 * GIB < sizes[1] * spec.cache_bytes_per_token < 18 * GIB
     assert sizes[2] == 40_960
+
+
+def test_memory_plan_runs_fewer_requests_when_recurrent_states_would_not_fit(spec):
+    """Qwen3.5-27B has 48 recurrent layers of 48 heads."""
+    config = AutoConfig.for_model("qwen3_5_text", num_hidden_layers=64, linear_num_value_heads=48)
+    spec, resident = replace(spec, architecture=config), 55 * GIB
+    assert spec.state_bytes == 48 * 4 * (48 * 128 * 128 + 3 * (48 + 2 * 16) * 128)
+    assert spec.cache_bytes_per_token == 16 * 2 * 4 * 256 * 2
+    engine = fit_cache(spec, EngineConfig(), WORK, resident, H100)
+    assert 32 <= engine.max_running_requests < 64
+    assert cache_tokens(spec, engine) >= engine.max_running_requests * WORK.longest_generated // 2
+    assert resident + engine.kv_cache_gib * GIB + memory.engine_workspace(spec, engine) < 0.95 * H100
+    assert fit_cache(spec, EngineConfig(max_running_requests=99), WORK, resident, H100).max_running_requests == 99

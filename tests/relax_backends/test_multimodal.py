@@ -63,7 +63,8 @@ class Scene:
         encoder = MediaEncoder(spec.processor, DataConfig(processor_kwargs=processing))
         self.tokens, self.media = encoder.encode(self.text, self.files)
         self.sample = Sample.from_prompt(Prompt(tokens=self.tokens, media=self.media))
-        self.sample.loss_mask[:] = [token.isupper() for token in spec.tokenizer.convert_ids_to_tokens(self.tokens)]
+        pieces = spec.tokenizer.convert_ids_to_tokens(self.tokens)
+        self.sample.loss_mask[:] = [len(piece) == 1 and piece.isupper() and piece != "Ċ" for piece in pieces]
 
     def ask(self, seed=0, new=6):
         sampling = SamplingParams(max_new_tokens=new)
@@ -210,12 +211,14 @@ def test_multimodal_sampled_placeholder_is_an_ordinary_token(family, scene_of, g
     np.testing.assert_allclose(result.log_probs, expected[3:], atol=1e-4)
 
 
-def test_multimodal_preemption_and_sleep_change_no_result(scenes_of, generate, watch_tokens):
-    policy, scenes = Policy(spec_for("qwen3_vl")), scenes_of("qwen3_vl")
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma3"])
+def test_multimodal_preemption_and_sleep_change_no_result(family, scenes_of, generate, watch_tokens):
+    """Prompts come in chunks that are shorter than an image."""
+    policy, scenes = Policy(spec_for(family)), scenes_of(family)
     requests = [scene.ask(seed, new=24) for scene in scenes for seed in range(2)]
     passes = watch_tokens(policy)
     expected, unhindered = generate(engine_of(policy), requests), sum(passes)
-    engine = engine_of(policy, cache_tokens=len(scenes[-1].tokens) + 24)
+    engine = engine_of(policy, cache_tokens=len(scenes[-1].tokens) + 24, max_prefill_tokens=5)
 
     async def with_a_sleep():
         passes.clear()

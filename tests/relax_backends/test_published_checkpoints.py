@@ -25,8 +25,7 @@ from relax_backends.model.loading import load_module
 from relax_backends.sglang.config import require_supported
 from relax_backends.trainer.export import export_bytes, export_model
 from relax_core import InputError
-from tiny_experts import EXPERTS
-from tiny_models import reference_log_probs
+from tiny_models import WITH_EXPERTS, reference_log_probs
 from tiny_quantised import save_quantised, tensors_in
 from tiny_wrappers import save_tiny_wrapper
 from trainer_ranks import Likelihood
@@ -90,9 +89,9 @@ def train_and_export(sample, tmp_path):
 @pytest.fixture
 def quantised(tiny_model, tmp_path):
     def save(family):
-        if family in EXPERTS:
+        if family in WITH_EXPERTS:
             # gpt-oss gets two blocks of inputs in down_proj.
-            source = tiny_model(family, **EXPERTS[family] | {"intermediate_size": 64})
+            source = tiny_model(family, intermediate_size=64)
         else:
             source = save_tiny_wrapper(tmp_path / "source", family)
         dropped = {"deepseek_v3": "model.layers.61", "qwen3_5_moe": "mtp.layers.0"}.get(family)
@@ -224,8 +223,8 @@ def test_export_keeps_qwen3_5s_mtp_layer_however_experts_are_stored(
 ):
     """Qwen3.5's own files fuse the model's experts, and keep those of the MTP layer apart."""
     folder = tmp_path / "model"
-    if family in EXPERTS:
-        shutil.copytree(tiny_model(family, **EXPERTS[family]), folder)
+    if family in WITH_EXPERTS:
+        shutil.copytree(tiny_model(family), folder)
     else:
         save_tiny_wrapper(folder, family)
     parts = {"model": tensors_in(folder)}

@@ -15,7 +15,7 @@ from relax_core import InputError
 from relax_rollout import DataConfig, limits, load_data
 from relax_rollout.media import encoder
 from tiny_models import _tokenizer
-from tiny_multimodal import FAMILIES, load_processor, tiny_multimodal, write_image, write_media
+from tiny_multimodal import FAMILIES, feature_token_id, load_processor, tiny_multimodal, write_image, write_media
 
 KEYS = {"image": "images"}
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {"type": "number"}}}}}
@@ -189,7 +189,7 @@ def test_media_rows_share_a_file_with_text_rows(family):
     prompt = data.train.draw(2)
     assert data.render(prompt.messages) == prompt.text
     assert data.train.longest == len(prompt.tokens)
-    image_token = processor_of(family).image_token_id
+    image_token = feature_token_id(family, "image")
     assert prompt.media[0].positions.tolist() == [at for at, token in enumerate(prompt.tokens) if token == image_token]
 
 

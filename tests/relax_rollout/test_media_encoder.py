@@ -15,6 +15,7 @@ from tiny_multimodal import (
     FAMILIES,
     KINDS,
     PLACEHOLDERS,
+    feature_token_id,
     load_processor,
     reference_inputs,
     tiny_multimodal,
@@ -41,13 +42,13 @@ def test_encoder_matches_the_processor(family, tmp_path):
     tokens, media = encoder_of(family).encode(text, items)
     expected = reference_inputs(tiny_multimodal(family), text, items)
     assert tokens == expected["input_ids"][0].tolist()
-    for name in expected.keys() - {"input_ids", "attention_mask", "mm_token_type_ids"}:
+    for name in expected.keys() - {"input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids"}:
         ours = np.concatenate([item.inputs[name] for item in media if name in item.inputs])
         assert np.array_equal(ours.ravel(), expected[name].numpy().ravel()), name
 
     assert [(item.kind, item.file) for item in media] == [(kind, path.read_bytes()) for kind, path in items]
     for kind in KINDS[family]:
-        places = np.flatnonzero(np.array(tokens) == getattr(processor_of(family), f"{kind}_token_id"))
+        places = np.flatnonzero(np.array(tokens) == feature_token_id(family, kind))
         assert [item.positions.tolist() for item in media if item.kind == kind] == places.reshape(2, -1).tolist()
 
 

@@ -98,7 +98,7 @@ class Loader:
         merges = spec.lora and to_servers
         weights: Callable[[], NamedTensors]
         if checkpoint:
-            weights = partial(merged_weights, spec, checkpoint) if merges else Checkpoint(checkpoint).weights
+            weights = partial(merged_weights, spec, checkpoint) if merges else Checkpoint(checkpoint, spec).weights
         else:
             weights = cast(TorchTrainer, self._trainer).merged_weights if merges else self._trainer.weights
         # A server may report success for weights that it ignored, so a probe of log-probs verifies each version.

@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 from relax_backends import plain_memory
 from relax_backends.activations import fast_path_bytes
 from relax_backends.config import EngineConfig, TrainerConfig
+from relax_backends.engine.recurrent_states import SNAPSHOTS
 from relax_backends.hardware import GIB, free_gpu_memory, total_memory
+from relax_backends.kernels.delta_rule import WORKSPACE_BYTES
+from relax_backends.kernels.shapes import DeltaRuleShape
 from relax_backends.model.adapters import adapter_shapes
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
@@ -32,14 +35,16 @@ def cache_tokens_now(spec: ModelSpec, config: EngineConfig) -> int:
 
 
 def engine_workspace(spec: ModelSpec, config: EngineConfig) -> int:
-    """What generating takes besides the weights and the cache."""
+    """What generating takes besides the weights and the KV cache."""
+    states = (config.max_running_requests + SNAPSHOTS) * spec.state_bytes
     if spec.device.type == "cpu":
-        return 0
+        return states
     text = spec.text_config
     width = getattr(text, "num_experts_per_tok", 2) * 4 * text.hidden_size
+    states += WORKSPACE_BYTES // 2 if states and spec.layout.of(DeltaRuleShape) else 0
     # Top-p sorts a float32 copy of the logits, both in the graphs and after a prefill.
     sampling = config.max_running_requests * (48 * text.vocab_size + 4 * spec.context_length)
-    return int(sampling + 2 * config.max_prefill_tokens * width * spec.dtype.itemsize)
+    return int(states + sampling + 2 * config.max_prefill_tokens * width * spec.dtype.itemsize)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,7 +196,7 @@ def _check_fit(
         advice += or_else
         advice += ", or drop the KL term and so the reference model" if work.reference else ""
     elif estimate.resident + estimate.cache > available:
-        advice = "Lower --kv-cache-gib"
+        advice = "Lower --kv-cache-gib" + (" or --max-running-requests" if spec.state_bytes else "")
     else:
         by_budget = micro_batch_tokens(spec, trainer, work) > work.longest_trained
         advice = "Lower " + ("--max-tokens-per-gpu" if by_budget else "--rollout-max-response-len")

@@ -12,6 +12,7 @@ Engine = TypeVar("Engine", bound=EngineConfig)
 
 # The rest is for the allocator's fragmentation, and for what the estimates miss.
 _TRAINING_SHARE, _GENERATING_SHARE = 0.88, 0.93
+_CPU_STATE_SHARE = 0.15
 _GPU_TOKEN_BUDGETS = (16384, 12288, 8192, 6144, 4096, 2048)
 
 
@@ -33,6 +34,7 @@ def fit_trainer(spec: ModelSpec, config: Trainer, work: Workload, available: int
 
 def fit_cache(spec: ModelSpec, config: Engine, work: Workload, resident: int, available: int) -> Engine:
     """On a GPU, give the cache what is not `resident` while the engine runs, up to what the job can use."""
+    config = _fit_requests(spec, config, work, resident, available)
     if config.kv_cache_gib or spec.device.type == "cpu" or not work.longest_generated:
         return config
     tokens = (
@@ -43,3 +45,16 @@ def fit_cache(spec: ModelSpec, config: Engine, work: Workload, resident: int, av
     # The engine keeps a few slots free for each running request.
     tokens = max(work.longest_generated, min(tokens, config.max_running_requests * (work.longest_generated + 8)))
     return config.with_derived(kv_cache_gib=tokens * spec.cache_bytes_per_token / GIB)
+
+
+def _fit_requests(spec: ModelSpec, config: Engine, work: Workload, resident: int, available: int) -> Engine:
+    """Each running request of a recurrent model has a large state, so fewer may fit than the default."""
+    if not spec.state_bytes or "max_running_requests" in config.model_fields_set:
+        return config
+    one, two = (engine_workspace(spec, config.with_derived(max_running_requests=count)) for count in (1, 2))
+    room, each = _CPU_STATE_SHARE * available, two - one
+    if spec.device.type != "cpu":
+        room = _GENERATING_SHARE * available - resident - (config.kv_cache_gib or 0) * GIB
+        # Responses are on average half way to their end, or less.
+        each += 0 if config.kv_cache_gib else spec.cache_bytes_per_token * work.longest_generated // 2
+    return config.with_derived(max_running_requests=max(1, min(config.max_running_requests, int(room - one) // each)))

@@ -75,7 +75,8 @@ def _hidden_tokens(spec: ModelSpec, stop_token_ids: Iterable[int]) -> set[int]:
     """The special tokens that a response's text leaves out. Rewards and agents need the others, such as </think>."""
     tokenizer = spec.tokenizer
     # A placeholder in an agent's reply would be taken for an image when the conversation is encoded again.
-    placeholders = (getattr(spec.processor, f"{kind}_token", None) for kind in ("image", "video", "audio"))
+    owners = (spec.processor, tokenizer) if spec.processor else ()
+    placeholders = (getattr(owner, f"{kind}_token", None) for owner in owners for kind in ("image", "video", "audio"))
     candidates = {
         *spec.stop_token_ids,
         *stop_token_ids,

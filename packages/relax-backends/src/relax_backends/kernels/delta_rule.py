@@ -15,6 +15,7 @@ from relax_backends.kernels.chains import Chains, Chunks
 
 Scan = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
+LONGEST_CHUNK = 64
 WORKSPACE_BYTES = 2**31
 """Heads take turns if their temporary tensors would be larger than this."""
 
@@ -27,7 +28,7 @@ def workspace_bytes(chunks: int, chunk_size: int, size: int, value_size: int, it
 
 def chunked_delta_rule(scan: Scan, inputs: Sequence[Tensor], initial: Tensor, chains: Chains) -> tuple[Tensor, Tensor]:
     """`Kernels.delta_rule`. It keeps only its inputs for the backward pass."""
-    chunks = chains.chunks(64 if chains.mean_length > 32 else 16)
+    chunks = chains.chunks(LONGEST_CHUNK if chains.mean_length > LONGEST_CHUNK / 2 else LONGEST_CHUNK // 4)
     (_, key_heads, size), (_, heads, value_size) = inputs[1].shape, inputs[2].shape
     needed = heads * workspace_bytes(*chunks.rows.shape, size, value_size, inputs[2].itemsize)  # type: ignore[call-arg]
     divisors = [count for count in range(1, key_heads + 1) if key_heads % count == 0]

@@ -218,13 +218,14 @@ def _peft_config(spec: ModelSpec, module: nn.Module, targets: Mapping[str, nn.Mo
     ends = {name.rpartition(".")[2] for name in targets}
     # Use short names, unless they would also match in an encoder, or peft would take them to mean fused experts.
     reached = {name for name, _ in module.named_modules() if name.rpartition(".")[2] in ends}
-    is_short = reached == targets.keys() and not _has_fused_experts(module)
+    # With them, a wrapper's adapter would also load onto its text-only class, and change nothing there.
+    is_short = reached == targets.keys() and not (_has_fused_experts(module) or spec.wrapper)
     return peft.LoraConfig(
         r=spec.lora.lora_rank,
         lora_alpha=_int_if_whole(spec.lora.adapter_alpha),
         target_modules=sorted(ends if is_short else targets),
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in targets.values()),
-        task_type=None if spec.media_family else "CAUSAL_LM",
+        task_type=None if spec.wrapper else "CAUSAL_LM",
     )
 
 

@@ -12,6 +12,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from relax_backends.config import LoraConfig, ModelConfig
 from relax_backends.families.family import Family, Wrapper
@@ -199,6 +203,8 @@ def inspect_model(config: ModelConfig, *, lora: LoraConfig | None = None, settin
     if architecture.model_type == "qwen3_omni_moe":
         # The talker only turns the thinker's text into speech.
         architecture = architecture.thinker_config
+    if architecture.model_type in WRAPPERS and _names_the_text_only_class(architecture):
+        architecture = architecture.get_text_config()
     wrapper = WRAPPERS.get(architecture.model_type)
     multimodal = bool(wrapper and wrapper.inputs)
     if not (wrapper or _is_causal(architecture)):
@@ -286,6 +292,13 @@ def _processor(files: ModelFiles) -> tuple[Any, str | None]:
     return (
         (processor, None) if hasattr(processor, "image_processor") else (None, f"{files.name} has no processor files")
     )
+
+
+def _names_the_text_only_class(architecture: Any) -> bool:
+    """Such a folder has a wrapper's config, and no encoders."""
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(architecture.model_type)
+    whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(architecture.model_type)
+    return causal != whole and architecture.architectures == [causal]
 
 
 def _is_causal(architecture: Any) -> bool:

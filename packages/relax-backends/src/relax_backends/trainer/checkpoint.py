@@ -21,6 +21,7 @@ from xxhash import xxh3_64
 from relax_backends.library_errors import as_input_error, writing
 from relax_backends.model.adapters import adapter_shapes, is_adapter, rank_and_targets
 from relax_backends.model.spec import ModelSpec
+from relax_backends.trainer.migration import text_only_migration
 from relax_core import InputError, RunError
 
 FORMAT_VERSION = 2
@@ -68,9 +69,12 @@ def write_shard(directory: Path, state: TrainerState, rank: int = 0, ranks: int 
 
 
 class Checkpoint:
-    """A checkpoint of any number of ranks. Opening it checks that every shard is there, and reads no tensor."""
+    """A checkpoint of any number of ranks. Opening it checks that every shard is there, and reads no tensor.
 
-    def __init__(self, directory: Path) -> None:
+    With a `spec`, its tensors have the names that the spec's model gives them.
+    """
+
+    def __init__(self, directory: Path, spec: ModelSpec | None = None) -> None:
         self._directory = directory
         self._metadata, checksums = self._read_json(_HEADER)
         with self._reading(_HEADER):
@@ -79,6 +83,9 @@ class Checkpoint:
         self._suffixes = [_suffix(rank, ranks) for rank in range(max(ranks, 1))]
         self._checksums = {suffix: self._shard_checksums(suffix) if suffix else checksums for suffix in self._suffixes}
         self._weights = self._open("model")
+        self._migration = spec and text_only_migration(spec, self._weights)
+        if self._migration:
+            self._weights = self._migration.weights(self._weights)
         with self._reading():
             self.shapes = {name: _full_shape(shards) for name, shards in self._weights.items()}
 
@@ -146,6 +153,8 @@ class Checkpoint:
     @cached_property
     def _optimizer_shards(self) -> dict[str, list[Any]]:
         optimizer = self._open("optimizer")
+        if self._migration:
+            optimizer = self._migration.optimizer(optimizer)
         with self._reading():
             for key, shards in optimizer.items():
                 if _full_shape(shards) not in ((), self.shapes[key.rpartition("/")[0]]):

@@ -40,7 +40,7 @@ def export_model(
             save_adapter(spec, adapters, directory)
             save_tokenizer_files(spec, directory, stop_token_ids)
         return
-    spec, saved = replace(spec, device=torch.device("cpu"), dtype=torch.float32), Checkpoint(checkpoint)
+    spec, saved = replace(spec, device=torch.device("cpu"), dtype=torch.float32), Checkpoint(checkpoint, spec)
     # A given adapter is not loaded, because the checkpoint already includes its changes.
     policy = Policy(replace(spec, lora=None, adapter=None))
     if spec.lora:
@@ -73,7 +73,7 @@ def merged_weights(spec: ModelSpec, checkpoint: Path) -> Iterator[tuple[str, Ten
 
 
 def _saved_adapters(spec: ModelSpec, checkpoint: Path) -> dict[str, Tensor]:
-    saved = Checkpoint(checkpoint)
+    saved = Checkpoint(checkpoint, spec)
     adapters = saved.weights()
     saved.check_settings(spec)
     return dict(adapters)

@@ -90,7 +90,7 @@ class TorchTrainer(TorchForward):
         self._optimizer.restore(state.optimizer, state.updates)
 
     def _read(self, directory: Path) -> TrainerState:
-        checkpoint = Checkpoint(directory)
+        checkpoint = Checkpoint(directory, self._policy.spec)
         checkpoint.verify(self._policy.rank, self._policy.world_size)
         checkpoint.check_fits(self._policy.spec, self._policy.shapes)
         return checkpoint.state(self._policy.rows)

@@ -58,9 +58,14 @@ class MediaEncoder:
             for kind, own in self._settings.items()
         }
         self.kinds = tuple(self._token_of)
-        self._kind_of = {token: kind for kind, token in self._token_of.items()}
+        # Gemma's placeholder expands to a run of another token, which is the one that features replace.
+        self._feature_token_of = {
+            kind: str(getattr(processor.tokenizer, f"{kind}_token", None) or token)
+            for kind, token in self._token_of.items()
+        }
+        self._kind_of = {token: kind for kind, token in (*self._token_of.items(), *self._feature_token_of.items())}
         self._placeholder = re.compile("|".join(map(re.escape, self._kind_of)))
-        self._placeholder_ids = processor.tokenizer.convert_tokens_to_ids(list(self._kind_of))
+        self._feature_ids = processor.tokenizer.convert_tokens_to_ids(list(self._feature_token_of.values()))
         self._lock = threading.Lock()
         self._cache: OrderedDict[str, _Processed] = OrderedDict()
         self._cached_bytes = 0
@@ -86,8 +91,8 @@ class MediaEncoder:
         [expanded], _ = self._processor.get_text_with_replacements([text], *expansions)
         tokens = self._processor.tokenizer(expanded, add_special_tokens=False, verbose=False)["input_ids"]
 
-        ends = np.cumsum([len(self.kinds_in(processed.expansion)) for _, _, processed in prepared], dtype=np.int64)
-        places = np.split(np.flatnonzero(np.isin(tokens, self._placeholder_ids)), ends)[:-1]
+        counts = [each.expansion.count(self._feature_token_of[each.kind]) for *_, each in prepared]
+        places = np.split(np.flatnonzero(np.isin(tokens, self._feature_ids)), np.cumsum(counts, dtype=np.int64))[:-1]
         return tokens, tuple(
             Media(kind=kind, digest=digest, positions=positions, inputs=processed.inputs, file=file)
             for kind, positions, (file, digest, processed) in zip(kinds, places, prepared, strict=True)

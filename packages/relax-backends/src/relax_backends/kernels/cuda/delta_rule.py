@@ -13,6 +13,7 @@ from triton import language as tl
 from relax_backends.kernels.cuda.launch import MIN_DOT_SIZE, blocks, kernel, power_of_two
 from relax_backends.kernels.cuda.paged_attention import cached
 from relax_backends.kernels.cuda.softmax import dot, load_channels
+from relax_backends.kernels.delta_rule import LONGEST_CHUNK
 from relax_backends.kernels.tables import StateCache
 
 _COLUMNS = 32
@@ -64,16 +65,16 @@ class _Scan(torch.autograd.Function):
 
 
 def _launch(*tensors: Tensor, is_backward: bool) -> None:
-    (chunks, heads, height, value_size), size = tensors[0].shape, tensors[1].shape[3]
+    (chunks, heads, length, value_size), size = tensors[0].shape, tensors[1].shape[3]
     # With more stages, a state could be fetched before an earlier turn of the loop has written it.
     scan_kernel[heads, blocks(value_size, _COLUMNS)](
-        *(*tensors, chunks, len(tensors[5]) - chunks, heads),
-        *(height, size, power_of_two(size, MIN_DOT_SIZE), value_size, _COLUMNS, is_backward),
+        *(*tensors, chunks, len(tensors[5]) - chunks, heads, length),
+        *(LONGEST_CHUNK, size, power_of_two(size, MIN_DOT_SIZE), value_size, _COLUMNS, is_backward),
         num_stages=1,
     )
 
 
-@kernel("chunks", "first", "heads")
+@kernel("chunks", "first", "heads", "length")
 def scan_kernel(
     fresh: tl.tensor,
     reading: tl.tensor,
@@ -85,6 +86,7 @@ def scan_kernel(
     chunks: int,
     first: int,
     heads: int,
+    length: int,
     height: tl.constexpr,
     size: tl.constexpr,
     width: tl.constexpr,
@@ -97,17 +99,17 @@ def scan_kernel(
     It walks up the tree, and adds each chunk's gradient to that of the state which it started from.
     """
     head, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)[None, :]
-    channel, everyone = tl.arange(0, width)[:, None], tl.full([height], 1, tl.int1)
+    channel, in_chunk = tl.arange(0, width)[:, None], tl.arange(0, height) < length
     cells, present = states + (head * size + channel) * value_size + column, (channel < size) & (column < value_size)
-    stride = heads.to(tl.int64) * size * value_size
+    stride, filled = heads.to(tl.int64) * size * value_size, in_chunk[:, None] & (column < value_size)
     for turn in range(chunks):
         chunk = chunks - 1 - turn if is_backward else turn
         before, after = cells + tl.load(table + 3 * chunk + 2) * stride, cells + (first + chunk) * stride
-        rows = (chunk * heads + head) * height + tl.arange(0, height)
-        reads = load_channels(reading, rows * size, everyone, size, width)
-        writes = load_channels(writing, rows * size, everyone, size, width)
+        rows = (chunk * heads + head) * length + tl.arange(0, height)
+        reads = load_channels(reading, rows * size, in_chunk, size, width)
+        writes = load_channels(writing, rows * size, in_chunk, size, width)
         own, decay = rows[:, None] * value_size + column, tl.load(decays + chunk * heads + head)
-        update = tl.load(fresh + own, mask=column < value_size, other=0.0).to(tl.float32)
+        update = tl.load(fresh + own, mask=filled, other=0.0).to(tl.float32)
         if is_backward:
             state = tl.load(after, mask=present, other=0.0)
             update = (update + dot(writes, state.to(writes.dtype))).to(writes.dtype)
@@ -118,7 +120,7 @@ def scan_kernel(
             state = tl.load(before, mask=present, other=0.0)
             update = (update - dot(reads, state.to(reads.dtype))).to(reads.dtype)
             tl.store(after, decay * state + dot(tl.trans(writes), update), mask=present)
-        tl.store(updates + own, update, mask=column < value_size)
+        tl.store(updates + own, update, mask=filled)
         tl.debug_barrier()  # Other threads read this state in a later turn.
 
 

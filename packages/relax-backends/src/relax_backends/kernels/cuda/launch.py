@@ -48,5 +48,5 @@ def key_block(size: int, itemsize: int) -> int:
 
 
 def stages(size: int, itemsize: int, most: int) -> int:
-    """How many blocks of keys are fetched at once. The widest heads leave room for one."""
-    return most if power_of_two(size) * itemsize < 1024 else 1
+    """How many blocks of keys are fetched at once. Wide heads leave room for fewer."""
+    return max(1, min(most, 2048 // (power_of_two(size) * itemsize)))
