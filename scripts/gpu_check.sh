@@ -25,7 +25,7 @@ tests() {
     # Only files with GPU tests are collected, as the others import libraries that a GPU machine may lack.
     # Most of the time goes into compiling kernels, which the workers do side by side.
     "$python" -m pytest -q -m 'gpu and not ray' --numprocesses 8 \
-        tests/relax_backends/test_{triton_kernels,embedded_engine,forward,torch_trainer,lora}.py \
+        tests/relax_backends/test_{triton_kernels,families,embedded_engine,forward,torch_trainer,lora}.py \
         tests/contracts/test_{engine,trainer}.py tests/end_to_end/test_training.py
 }
 

@@ -113,6 +113,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT, "resid_pdrop": 0.3},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
+FAST_FAMILIES = ("llama", "qwen2", "qwen3", *(name for name in _SHAPES if name not in ("gpt2", "mamba")))
 
 
 def save_tiny_model(folder: Path, family: str = "llama", *, seed: int = 0, **config_overrides: Any) -> Path:

@@ -31,14 +31,20 @@ def test_doctor_finds_this_machine_ready_and_writes_nothing(job):
     assert {"Versions", "Memory", "Disk", "Megatron", "SGLang", "Hardware", "Generation", "Training"} < dict(
         found
     ).keys()
-    first, last = map(float, re.search(r"held-out score went from (\S+) to (\S+)", outcome.out).groups())
-    assert first < 0.6 < 0.9 <= last
+    scores = re.findall(r"(\S+) in float32: a held-out score went from (\S+) to (\S+)", outcome.out)
+    assert [family for family, *_ in scores] == ["qwen3", "qwen3_5_text", "gemma3_text", "gpt_oss"]
+    for _, first, last in scores:
+        assert float(first) < 0.6 < 0.9 <= float(last)
+    for kind in ("windowed capped attention", "attention with sinks", "latent attention", "delta rule", "convolution"):
+        assert re.search(f"^ok +Kernel: .*{kind}'s gradient|^ok +Kernel: .*{kind}' gradient", outcome.out, re.M)
     assert sorted(os.listdir()) == before  # noqa: PTH208
 
 
 def test_doctor_reports_each_fault_and_goes_on(job, monkeypatch):
     right = CpuKernels.swiglu
     monkeypatch.setattr(CpuKernels, "swiglu", lambda *args: right(*args) * 1.01)
+    monkeypatch.setattr(checkup, "LAYER_KINDS", checkup.LAYER_KINDS[:2])
+    monkeypatch.setattr(checkup, "_LEARNERS", checkup._LEARNERS[:1])
     monkeypatch.setattr(Optimizer, "step", lambda _: {})
     monkeypatch.setattr(trials, "_LEARNING_STEPS", 2)
     monkeypatch.setattr(trials, "measure_machine", lambda *_: 1 / 0)

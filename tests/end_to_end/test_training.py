@@ -1,9 +1,11 @@
+import re
 from pathlib import Path
 
 import pytest
 
 from end_to_end.jobs import column, seeded_metrics, weights, write_rows
 from runkit import read_config, read_samples
+from tiny_models import FAST_FAMILIES
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "dapo", "gspo", "sapo"])
@@ -18,6 +20,18 @@ def test_training_learns_a_reward_on_held_out_prompts(job, algorithm):
     heldout = column("run", "eval/heldout")
     assert heldout[0] < 0.3
     assert heldout[16] > 0.7
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text", "gpt_oss"])
+def test_training_teaches_each_kind_of_layer(job, tiny_model, family):
+    job.run(
+        f"--hf-checkpoint {tiny_model(family)} --custom-rm-path my_rewards.py:digits --lr 1e-2 --num-rollout 24 "
+        "--rollout-batch-size 4 --n-samples-per-prompt 8 --global-batch-size 16 "
+        "--eval-prompt-data heldout heldout.jsonl --n-samples-per-eval-prompt 8 --save run"
+    )
+    heldout = column("run", "eval/heldout")
+    assert heldout[0] < 0.3
+    assert heldout[24] > 0.7
 
 
 @pytest.mark.parametrize(
@@ -41,13 +55,13 @@ def test_training_learns_in_bfloat16(job, where):
 
 
 @pytest.mark.parametrize(
-    ("family", "path"), [("llama", "fast path"), ("qwen3_moe", "fast path"), ("gpt2", "plain path")]
+    ("family", "path"), [*((family, "fast path") for family in FAST_FAMILIES), ("gpt2", "plain path")]
 )
 def test_training_names_its_path_and_agrees_with_the_engine(job, tiny_model, family, path):
     outcome = job.run(
         f"--hf-checkpoint {tiny_model(family)} --rollout-temperature 0.7 --apply-chat-template --save run"
     )
-    assert path in outcome.log
+    assert re.search(f"Compute: .*{path}", outcome.log)
     assert max(column("run", "train/logprob_gap").values()) < 1e-4
     assert min(column("run", "train/grad_norm").values()) > 0
 

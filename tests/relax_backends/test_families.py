@@ -15,14 +15,12 @@ from relax_backends.families.registry import FAMILIES
 from relax_backends.hardware import GIB
 from relax_backends.kernels.shapes import ExpertsShape
 from relax_core import Request, SamplingParams
-from tiny_models import VOCAB_SIZE, load_reference, reference_log_probs, shared_reference
+from tiny_models import FAST_FAMILIES, VOCAB_SIZE, load_reference, reference_log_probs, shared_reference
 
 pytestmark = pytest.mark.usefixtures("poisoned_caches")
 
-# The language models of Qwen3-VL and Qwen3-Omni exist only inside them, and `test_multimodal` has those.
-ALONE = [name for name in FAMILIES if not name.startswith(("qwen3_vl", "qwen3_omni"))]
 EACH_KIND = ["qwen3_5_moe_text", "gemma2", "gemma4_text", "gpt_oss", "deepseek_v3", "lfm2"]
-every_family = pytest.mark.parametrize("family", ALONE)
+every_family = pytest.mark.parametrize("family", FAST_FAMILIES)
 
 
 @pytest.fixture
@@ -63,6 +61,11 @@ def forking(sample_of):
     responses = [opening + draw(rng, 3), opening + draw(rng, 1), opening[:2], draw(rng, 1), draw(rng, 70)]
     pairs = [*((first, response) for response in responses), (second, opening), (second, draw(rng, 6)), ([7], opening)]
     return [sample_of(*pair) for pair in pairs]
+
+
+def test_family_list_here_is_complete():
+    """The language models of Qwen3-VL and Qwen3-Omni exist only inside them, and `test_multimodal` has those."""
+    assert set(FAMILIES) - set(FAST_FAMILIES) == {"qwen3_vl_text", "qwen3_vl_moe_text", "qwen3_omni_moe_text"}
 
 
 @every_family

@@ -30,6 +30,21 @@ _LEARNER = {
     "head_dim": 16,
     "num_hidden_layers": 2,
 }
+_WINDOWED = {**_LEARNER, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 3}
+_LEARNERS = (
+    _LEARNER,
+    {
+        **_LEARNER,
+        "model_type": "qwen3_5_text",
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    {**_WINDOWED, "model_type": "gemma3_text", "query_pre_attn_scalar": 16, "tie_word_embeddings": False},
+    {**_WINDOWED, "model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2},
+)
 _SMALL = {
     **_HEADS,
     "vocab_size": 32_768,
@@ -69,7 +84,7 @@ def diagnose(config: DoctorConfig) -> Iterator[Finding]:
         "Megatron": lambda: environment.megatron(config.megatron_python, device),
         "SGLang": lambda: environment.sglang(config.sglang_python, device),
         "Kernels": lambda: _kernels(kernels, device, dtype),
-        "Learning": lambda: [on_a_random_model(_LEARNER, trials.learning)],
+        "Learning": lambda: (on_a_random_model(shape, trials.learning) for shape in _LEARNERS),
         "Speed": speed,
     }
     for subject, check in checks.items():

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, Qwen2Tokenizer, Qwen3Config
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Tokenizer
 
 from relax_backends.kernels.shapes import (
     GELU_TANH,
@@ -61,12 +61,15 @@ LAYER_KINDS = (
 def save_random_model(
     folder: Path, shape: Mapping[str, Any], device: torch.device, texts: Sequence[str] = ("",)
 ) -> str:
-    """Save a Qwen3 of this shape, with a tokenizer trained on `texts`. `device` only makes the weights sooner."""
+    """Save a model of this shape, by default a Qwen3, with a tokenizer trained on `texts`.
+
+    `device` only makes the weights sooner.
+    """
     untrained: Any = Qwen2Tokenizer()
     tokenizer = untrained.train_new_from_iterator(texts, 512, show_progress=False)
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
     tokenizer.save_pretrained(folder)
-    config = Qwen3Config(**shape, eos_token_id=tokenizer.eos_token_id)
+    config = AutoConfig.for_model(**{"model_type": "qwen3", **shape}, eos_token_id=tokenizer.eos_token_id)
     with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
         torch.manual_seed(0)
         loader: Any = AutoModelForCausalLM

@@ -86,8 +86,8 @@ async def learning(spec: ModelSpec) -> Finding:
     return Finding(
         "ok" if score >= _LEARNED and agrees else "fault",
         "Learning",
-        f"in {str(spec.dtype).removeprefix('torch.')}, a held-out score went from {before:.2f} to {score:.2f} in "
-        f"{steps} steps; the engine's and the trainer's log-probs differ by {gap:.1g}",
+        f"{spec.architecture.model_type} in {str(spec.dtype).removeprefix('torch.')}: a held-out score went from "
+        f"{before:.2f} to {score:.2f} in {steps} steps; the engine's and the trainer's log-probs differ by {gap:.1g}",
     )
 
 
