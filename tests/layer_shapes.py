@@ -26,7 +26,7 @@ LAYERS = (
     attention_shape(2, 2, 24, value_size=12, rotary_size=6, latent_size=40),
     ConvolutionShape(channels=300, width=4, has_bias=False, has_silu=True),
     ConvolutionShape(channels=20, width=3, has_bias=True, has_silu=False),
-    DeltaRuleShape(heads=2, key_heads=1, size=18, value_size=36),
+    DeltaRuleShape(heads=2, key_heads=1, size=18, value_size=70),
     MlpShape(inner=73, gating=GELU_TANH),
     ExpertsShape(count=3, top_k=2, inner=73, gating=SILU),
     ExpertsShape(count=3, top_k=2, inner=20, gating=Gating(1.702, 0.0, 1.0, 3.0), is_transposed=True),

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from relax_backends.hardware import on_huge_pages
 from relax_backends.kernels.shapes import AttentionShape, RecurrentShape
 
 KeysAndValues = tuple[Tensor, Tensor]
@@ -68,7 +69,7 @@ class StateCache:
         self.allocate(0)
 
     def allocate(self, rows: int) -> None:
-        self.rows = self.address.new_empty((rows, self.width), dtype=torch.float32)
+        self.rows = on_huge_pages(self.address.new_empty((rows, self.width), dtype=torch.float32))
         self.address.fill_(self.rows.data_ptr())
 
     def layer(self, index: int) -> Tensor:

@@ -7,6 +7,7 @@ from numba import prange
 
 from relax_backends.kernels.cpu.arithmetic import address, exp, sigmoid
 from relax_backends.kernels.cpu.jit import Array, Arrays, f32, helper, kernel, subroutine
+from relax_backends.kernels.cpu.rank_one import sweep
 from relax_backends.kernels.cpu.vectors import dot, floats_at, multiply_add
 
 
@@ -86,38 +87,23 @@ def convolve_step(
 
 
 @subroutine
-def _read(state: int, factors: int, shape: tuple[int, int], result: Array) -> None:
-    """`result = factors @ state`."""
-    (size, columns), weights = shape, floats_at(factors)
-    for column in range(columns):
-        result[column] = 0
-    for row in range(0, size - size % 4, 4):
-        a, b = floats_at(state + 4 * row * columns), floats_at(state + 4 * (row + 1) * columns)
-        c, d = floats_at(state + 4 * (row + 2) * columns), floats_at(state + 4 * (row + 3) * columns)
-        on_a, on_b, on_c, on_d = weights[row], weights[row + 1], weights[row + 2], weights[row + 3]
-        for column in range(columns):
-            added = multiply_add(on_b, b[column], multiply_add(on_a, a[column], result[column]))
-            result[column] = multiply_add(on_d, d[column], multiply_add(on_c, c[column], added))
-    for row in range(size - size % 4, size):
-        for column in range(columns):
-            result[column] = multiply_add(weights[row], floats_at(state)[row * columns + column], result[column])
+def _sweep(state: int, shape: tuple[int, int], decay: Any, left: int, right: int, reader: int, result: Array) -> None:
+    sweep(state, shape, decay, left, right, reader, address(result, 0))
 
 
 @subroutine
-def _write(state: int, decay: Any, left: int, right: int, shape: tuple[int, int]) -> None:
-    """`state = decay * state + outer(left, right)`."""
-    (size, columns), values = shape, floats_at(right)
-    for row in range(size):
-        cells, factor = floats_at(state + 4 * row * columns), floats_at(left)[row]
-        for column in range(columns):
-            cells[column] = multiply_add(factor, values[column], decay * cells[column])
-
-
-@subroutine
-def _add_dots(state: int, vector: int, factor: Any, shape: tuple[int, int], total: Array) -> Any:
+def _add_dots(state: int, vector: int, factor: Any, shape: tuple[int, int], total: Array) -> None:
     """`total += factor * state @ vector`."""
     for row in range(shape[0]):
         total[row] += factor * dot(state + 4 * row * shape[1], vector, shape[1])
+
+
+@subroutine
+def _aligned(rows: int, columns: int) -> Array:
+    """numba aligns to 32 bytes, so each of the widest vectors might span two cache lines."""
+    room = np.empty(rows * columns + 16, np.float32)
+    skipped = -address(room, 0) % 64 // 4
+    return room[skipped : skipped + rows * columns].reshape(rows, columns)
 
 
 @helper
@@ -136,12 +122,11 @@ def _advance(inputs: Any, row: int, head: int, state: int, error: Array, update:
     query, key, value, log_decay, rate = inputs
     shape, key_head = (key.shape[2], value.shape[2]), head // (value.shape[1] // key.shape[1])
     decay = _decay(log_decay[row, head])
-    _read(state, _head(key, row, key_head), shape, error)
+    _sweep(state, shape, decay, np.int64(0), np.int64(0), _head(key, row, key_head), error)
     for column in range(shape[1]):
         error[column] = value[row, head, column] - decay * error[column]
         update[column] = rate[row, head] * error[column]
-    _write(state, decay, _head(key, row, key_head), address(update, 0), shape)
-    _read(state, _head(query, row, key_head), shape, output)
+    _sweep(state, shape, decay, _head(key, row, key_head), address(update, 0), _head(query, row, key_head), output)
 
 
 @kernel
@@ -175,7 +160,7 @@ def delta_rule(inputs: Arrays, initial: Array, chunks: Array, kept: Array, outpu
 @subroutine
 def _forward_head(inputs: Arrays, initial: Array, chunks: Array, kept: Array, outputs: Arrays, head: int) -> None:
     (first, _, cells), (output, errors, finals) = initial.shape, outputs
-    states, update = np.empty((first + len(chunks), cells), np.float32), np.empty(output.shape[2], np.float32)
+    states, update = _aligned(first + len(chunks), cells), np.empty(output.shape[2], np.float32)
     for index in range(first):
         _copy(_head(initial, index, head), address(states, index), cells)
     for index in range(len(chunks)):
@@ -217,8 +202,8 @@ def _backward_head(
     """
     first, _, cells = initial.shape
     # A chunk's row holds the gradient of its last state, and after the walk up, that of its first.
-    by_state = np.zeros((first + len(chunks), cells), np.float32)
-    states = np.empty_like(by_state)
+    by_state, states = _aligned(first + len(chunks), cells), _aligned(first + len(chunks), cells)
+    by_state.fill(0)
     for index in range(len(kept)):
         for cell in range(cells):
             by_state[kept[index], cell] += grad_finals[index, head, cell]
@@ -244,16 +229,15 @@ def _walk_up(inputs: Any, grads: Any, chunk: Array, head: int, grad_state: int) 
     grad_update = np.empty(shape[1], np.float32)
     for row in range(chunk[1] - 1, chunk[0] - 1, -1):
         own_key, error, decay = _head(key, row, key_head), _head(errors, row, head), _decay(log_decay[row, head])
-        _write(grad_state, f32(1), _head(query, row, key_head), _head(grad_output, row, head), shape)
-        _read(grad_state, own_key, shape, grad_update)
+        own_query, own_grad = _head(query, row, key_head), _head(grad_output, row, head)
+        _sweep(grad_state, shape, f32(1), own_query, own_grad, own_key, grad_update)
         _add_dots(grad_state, error, rate[row, head], shape, grad_key[row, head])
         grad_rate[row, head] = dot(address(grad_update, 0), error, shape[1])
         for column in range(shape[1]):
             grad_value[row, head, column] = rate[row, head] * grad_update[column]
             grad_update[column] = -decay * grad_value[row, head, column]
-        _write(grad_state, decay, own_key, address(grad_update, 0), shape)
+        _sweep(grad_state, shape, decay, own_key, address(grad_update, 0), own_key, grad_update)
         grad_log_decay[row, head] = dot(own_key, _head(grad_key, row, head), shape[0])
-    grad_update[0] = 0
 
 
 @subroutine
@@ -268,10 +252,9 @@ def _walk_down(inputs: Any, grads: Any, chunk: Array, head: int, state: int, gra
         _add_dots(state, _head(grad_value, row, head), -decay, shape, grad_key[row, head])
         for column in range(shape[1]):
             update[column] = rate[row, head] * errors[row, head, column]
-        _write(state, decay, own_key, address(update, 0), shape)
+        _sweep(state, shape, decay, own_key, address(update, 0), own_key, update)
         _add_dots(state, _head(grad_output, row, head), f32(1), shape, grad_query[row, head])
         # The walk up left here the key times its gradient through the write.
         change = f32(2) * grad_log_decay[row, head] - dot(own_key, _head(grad_key, row, head), shape[0])
         grad_log_decay[row, head] = grad_decay if decay else f32(0)
         grad_decay += change - dot(_head(query, row, key_head), _head(grad_query, row, head), shape[0])
-    update[0] = 0
