@@ -11,8 +11,7 @@ MEGATRON = {**GPUS, "train_backend": "megatron"}
     ("name", "used", "unused"),
     [
         ("kernels", MEGATRON, {**MEGATRON, "rollout_backend": "sglang"}),
-        ("kernels", {}, {"family": "gpt2"}),
-        ("micro_batch_size", {}, {"family": "gpt2"}),
+        ("kernels", {"family": "gpt2"}, {**MEGATRON, "rollout_backend": "sglang"}),
         ("kv_cache_gib", {"rollout_backend": "sglang"}, {"rollout_backend": "sglang", "sglang_urls": ["http://a"]}),
         ("sequence_parallel", {**MEGATRON, "tensor_model_parallel_size": 2}, MEGATRON),
         ("recompute_num_layers", {**MEGATRON, "recompute_granularity": "full"}, MEGATRON),

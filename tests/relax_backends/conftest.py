@@ -6,6 +6,7 @@ import pytest
 
 from relax_backends import ModelConfig, inspect_model
 from relax_backends.engine.decoder import Decoder
+from relax_backends.engine.plain_probe import PlainProbe
 from relax_backends.kernels.tables import KvCache, StateCache
 from relax_core import Prompt, Sample
 
@@ -67,11 +68,24 @@ def generate():
 
 @pytest.fixture
 def before_each_pass(monkeypatch):
-    """`before_each_pass(policy, action)` calls `action` with the number of tokens in each forward pass."""
+    """`before_each_pass(policy, action)` calls `action` with the number of tokens in each forward pass.
+
+    The passes with which the plain path probes a model are left out.
+    """
+    probing, fault = [], PlainProbe._fault
+
+    def probe(*arguments):
+        probing.append(True)
+        found = fault(*arguments)
+        probing.pop()
+        return found
+
+    monkeypatch.setattr(PlainProbe, "_fault", probe)
 
     def install(policy, action):
         if not policy.is_fast:
-            policy.module.get_input_embeddings().register_forward_pre_hook(lambda _, given: action(given[0].numel()))
+            embeddings = policy.module.get_input_embeddings()
+            embeddings.register_forward_pre_hook(lambda _, given: None if probing else action(given[0].numel()))
             return
         # A replayed decode step runs no hook of the model's.
         tiles, hidden_states = Decoder._tiles, policy.backbone.hidden_states

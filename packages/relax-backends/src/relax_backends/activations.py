@@ -19,7 +19,7 @@ def fast_path_bytes(spec: ModelSpec, tokens: int, longest: int, *, checkpointing
 
 
 def generic_bytes(spec: ModelSpec, tokens: int, *, checkpointing: bool) -> int:
-    """A rough estimate for layers that are not ours: those of the plain path and of Megatron."""
+    """A rough estimate for layers that are not ours: Megatron's."""
     config = spec.text_config
     hidden, layers = config.hidden_size, config.num_hidden_layers
     inner = getattr(config, "intermediate_size", None) or 4 * hidden

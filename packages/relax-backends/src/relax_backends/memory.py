@@ -34,8 +34,10 @@ def cache_tokens_now(spec: ModelSpec, config: EngineConfig) -> int:
     return min(tokens, max(free // spec.cache_bytes_per_token, spec.context_length))
 
 
-def engine_workspace(spec: ModelSpec, config: EngineConfig) -> int:
-    """What generating takes besides the weights and the KV cache."""
+def engine_workspace(spec: ModelSpec, config: EngineConfig, tokens: int | None = None) -> int:
+    """What generating takes besides the weights and the KV cache, which holds `tokens` or else is full."""
+    if spec.plain_path_reason:
+        return plain_memory.generating_bytes(spec, config, tokens or cache_tokens(spec, config))
     states = (config.max_running_requests + SNAPSHOTS) * spec.state_bytes
     if spec.device.type == "cpu":
         return states
@@ -93,7 +95,7 @@ def estimate_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfi
     tokens = cache_tokens(spec, engine)
     if spec.device.type == "cpu":  # A CPU commits only the pages that are used.
         tokens = min(tokens, engine.max_running_requests * work.longest_generated)
-    generating = tokens * spec.cache_bytes_per_token + engine_workspace(spec, engine)
+    generating = tokens * spec.cache_bytes_per_token + engine_workspace(spec, engine, tokens)
     return replace(trainer_estimate(spec, trainer, work), cache=generating)
 
 
@@ -208,8 +210,9 @@ def _check_fit(
 
 
 def micro_batch_tokens(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> int:
-    samples = 1 if spec.plain_path_reason else trainer.micro_batch_size or work.samples_per_step
-    return max(work.longest_trained, min(trainer.token_budget(spec.device.type), samples * work.longest_trained))
+    samples = trainer.micro_batch_size or work.samples_per_step
+    row = plain_memory.row_tokens(spec, work.longest_trained) if spec.plain_path_reason else work.longest_trained
+    return max(row, min(trainer.token_budget(spec.device.type), samples * row))
 
 
 def activation_bytes(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> int:

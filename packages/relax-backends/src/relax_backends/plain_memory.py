@@ -1,12 +1,112 @@
-"""How much memory the plain path takes, computed from the model's config."""
+"""How much memory the plain path takes, computed from the model's config.
 
-from relax_backends.activations import generic_bytes
+Layers are counted as transformers runs them in plain torch. Optional kernels for recurrent layers take less.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from relax_backends.config import EngineConfig
+from relax_backends.model.plain import short_rope_length
 from relax_backends.model.spec import ModelSpec
-from relax_backends.trainer.head import chunk_rows
+from relax_backends.trainer.head import KEPT_CHUNKS, chunk_rows
+
+MOST_PADDED, FREE_PADDING = 2, 16
+"""In the engine, rows are padded to at most `MOST_PADDED` times their mean length, and `FREE_PADDING` tokens more."""
+_FLOAT32 = 4
+
+
+@dataclass(frozen=True)
+class _Recurrence:
+    """A model's recurrent layers. Each has `width` channels with `state` numbers, and scans `chunk` tokens at once."""
+
+    layers: int
+    width: int
+    state: int
+    chunk: int
+
+    @classmethod
+    def of(cls, config: Any) -> Self:
+        kinds = getattr(config, "layer_types", None) or ()
+        layers = sum(any(word in kind for word in ("linear", "mamba", "hybrid")) for kind in kinds)
+        width = _first(config, "mamba_d_ssm") or config.hidden_size * (_first(config, "mamba_expand", "expand") or 2)
+        state = _first(config, "mamba_d_state", "ssm_state_size", "state_size")
+        # A layer that is not Mamba's is taken for a gated delta rule of the usual size.
+        chunk = _first(config, "mamba_chunk_size", "chunk_size") or (1 if state else 64)
+        return cls(layers, int(width), state or _first(config, "linear_key_head_dim") or 128, chunk if layers else 1)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence, with its convolutions' last inputs."""
+        return self.layers * self.width * (self.state + 8) * _FLOAT32
+
+    @property
+    def scan_bytes(self) -> int:
+        """What one layer keeps of one token for the backward pass."""
+        if self.chunk == 1:
+            return self.width * (3 * self.state + 12) * _FLOAT32
+        return self.width * ((3 * self.chunk + 6 * self.state) // 64 + 16) * _FLOAT32
+
+
+def scanned_length(spec: ModelSpec, length: int) -> int:
+    """Recurrent layers pad a row to whole chunks."""
+    chunk = _Recurrence.of(spec.text_config).chunk
+    return -(-length // chunk) * chunk
+
+
+def row_tokens(spec: ModelSpec, length: int) -> int:
+    """What a row of this length takes of a micro-batch's budget. Past longrope's short length it has two passes."""
+    short = short_rope_length(spec)
+    return scanned_length(spec, length) + (short if short < min(length, spec.context_length) else 0)
+
+
+def most_running(spec: ModelSpec, config: EngineConfig, cache_tokens: int) -> int:
+    """How many requests may run at once. Their recurrent states may take as much as the cache does."""
+    state = _Recurrence.of(spec.text_config).state_bytes
+    return min(config.max_running_requests, max(1, cache_tokens * spec.cache_bytes_per_token // max(state, 1)))
+
+
+def generating_bytes(spec: ModelSpec, config: EngineConfig, cache_tokens: int) -> int:
+    """What the engine takes besides the weights and `cache_tokens` of keys and values."""
+    text, running = spec.text_config, most_running(spec, config, cache_tokens)
+    padded = MOST_PADDED * cache_tokens + FREE_PADDING * running
+    # A layer's keys and values are copied as they grow, and again for each query head.
+    copies = 4 * padded * text.hidden_size * spec.dtype.itemsize
+    states = running * _Recurrence.of(text).state_bytes
+    prefill = config.max_prefill_tokens * max(_layer_bytes(spec, config.max_prefill_tokens))
+    sampling = 48 * running * text.vocab_size
+    return int((padded - cache_tokens) * spec.cache_bytes_per_token + states + max(copies, prefill) + sampling)
 
 
 def training_bytes(spec: ModelSpec, tokens: int, longest: int, *, checkpointing: bool) -> int:
-    """The peak of a forward and backward pass over `tokens`, in sequences of up to `longest`."""
-    vocabulary = spec.text_config.vocab_size
-    beyond_a_chunk = max(0, longest - chunk_rows(vocabulary, "reference", spec.device.type))
-    return int(generic_bytes(spec, longest, checkpointing=checkpointing) + 16 * beyond_a_chunk * vocabulary)
+    """The peak of a forward and backward pass over `tokens`, padding included, in rows of up to `longest`."""
+    config, layers = spec.text_config, _layer_bytes(spec, longest)
+    kept = len(layers) * config.hidden_size * spec.dtype.itemsize + max(layers) if checkpointing else sum(layers)
+    # The peak comes either in the head, or while a layer's gradients are computed.
+    rows = chunk_rows(config.vocab_size, spec.kernels if spec.kernels == "cpu" else "reference", spec.device.type)
+    logits = (min(tokens, KEPT_CHUNKS * rows) + 3 * min(tokens, rows)) * _FLOAT32
+    weight = 0 if spec.lora else config.hidden_size * (spec.dtype.itemsize + _FLOAT32)
+    return int(tokens * kept + max((logits + weight) * config.vocab_size, tokens * max(layers) // 2))
+
+
+def _layer_bytes(spec: ModelSpec, longest: int) -> list[int]:
+    """What each layer keeps of one token for the backward pass."""
+    config, recurrence = spec.text_config, _Recurrence.of(spec.text_config)
+    hidden = config.hidden_size
+    inner = _first(config, "intermediate_size", "ffn_dim", "n_inner", "decoder_ffn_dim") or 4 * hidden
+    if experts := _first(config, "num_experts_per_tok"):
+        inner = max(inner, experts * ((_first(config, "moe_intermediate_size") or inner) + hidden))
+    # An activation that is written out in torch, as GPT-2's is, keeps five tensors of the feed-forward width.
+    layer = (5 * inner + 10 * hidden) * spec.dtype.itemsize
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if model_class and not model_class._supports_sdpa:
+        layer += _first(config, "num_attention_heads") * longest * (_FLOAT32 + spec.dtype.itemsize)
+    return [layer + recurrence.scan_bytes * (index < recurrence.layers) for index in range(config.num_hidden_layers)]
+
+
+def _first(config: Any, *names: str) -> int:
+    """The first of these settings that the config has, or 0. Of one that is given by layer, the largest."""
+    value = next(filter(None, (getattr(config, name, None) for name in names)), 0)
+    return max(value) if isinstance(value, list | tuple) else value

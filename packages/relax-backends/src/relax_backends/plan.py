@@ -125,7 +125,7 @@ class BackendPlan:
         if not (self._config.trainer.has_fast_path or self._config.engine.has_fast_path):
             return ""
         if reason := self._models.policy.plain_path_reason:
-            return f", plain path (one sequence at a time), as {reason}"
+            return f", plain path (padded batches), as {reason}"
         # On Ray this process may not have the device that the workers choose their kernels for.
         is_untuned = self._config.kernels == "reference" or (
             self._models.policy.kernels == "reference" and not self._config.layout
@@ -151,8 +151,7 @@ def unused_settings(config: BackendConfig, model: ModelSpec) -> dict[str, str]:
     plain = f"{model.name} takes the plain path, as {model.plain_path_reason}"
     rules: list[Unused] = [
         (not model.media_family, ["feature_cache_gib"], f"{model.name} is trained on text only"),
-        (model.plain_path_reason, ["micro_batch_size"], plain),
-        (model.plain_path_reason and not others, ["kernels"], plain),
+        (model.plain_path_reason and model.device.type != "cpu" and not others, ["kernels"], plain),
         (not (runs_ours or others), ["kernels"], "it is for --train-backend torch and --rollout-backend embedded"),
         *config.engine.unused_settings(config),
         *config.trainer.unused_settings(config),

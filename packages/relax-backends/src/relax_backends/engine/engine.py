@@ -6,7 +6,7 @@ import itertools
 import torch
 
 from relax_backends.config import EngineConfig
-from relax_backends.engine.plain_runner import PlainRunner
+from relax_backends.engine.plain_runner import PlainRunner, plain_scheduler
 from relax_backends.engine.requests import finish_status, generation_of, new_job
 from relax_backends.engine.scheduler import Batch, Job, Scheduler
 from relax_backends.engine.tree_runner import TreeRunner
@@ -23,8 +23,10 @@ class EmbeddedEngine:
         self._policy = policy
         self._spec = policy.spec
         self._config, self._capacity = config, cache_tokens(policy.spec, config)
-        self._scheduler = Scheduler(
-            self._capacity, config.max_running_requests, config.max_prefill_tokens, chunked=policy.is_fast
+        self._scheduler = (
+            Scheduler(self._capacity, config.max_running_requests, config.max_prefill_tokens)
+            if policy.is_fast
+            else plain_scheduler(policy.spec, config, self._capacity)
         )
         # On the plain path each job has a cache of its own, so it gets its own root and shares no slots.
         self._roots = itertools.repeat(-1) if policy.is_fast else itertools.count(-1, -1)
@@ -138,7 +140,8 @@ class EmbeddedEngine:
         """Allocate the cache, and return how many tokens it holds."""
         if self._runner is None:
             policy, longest = self._policy, min(self._spec.context_length, self._capacity)
-            self._runner = TreeRunner(policy, self._config, longest) if policy.is_fast else PlainRunner(policy)
+            config = self._config
+            self._runner = TreeRunner(policy, config, longest) if policy.is_fast else PlainRunner(policy, config)
         self._runner.allocate(tokens := cache_tokens_now(self._spec, self._config))
         return tokens
 

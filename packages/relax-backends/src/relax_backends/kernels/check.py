@@ -37,9 +37,10 @@ def require_agreement(kernels: Kernels, shapes: Shapes, *, trains: bool) -> None
 
 
 def require_matmuls_agree(kernels: Kernels) -> None:
-    """For a CPU, whatever the model is."""
-    shapes = Shapes(hidden=64, vocabulary=1, layers=(), dtype=torch.float32, device=torch.device("cpu"))
-    _require_small(kernels, shapes, _errors(kernels, shapes, [("matmuls", matmuls)]))
+    """For a CPU, whatever the model is. The log-probs' kernels are checked with them."""
+    shapes = Shapes(hidden=64, vocabulary=300, layers=(), dtype=torch.float32, device=torch.device("cpu"))
+    log_probs = [(name, case) for name, case in cases(shapes, trains=True) if name.startswith("log-probs")]
+    _require_small(kernels, shapes, _errors(kernels, shapes, [("matmuls", matmuls), *log_probs]))
 
 
 def _require_small(kernels: Kernels, shapes: Shapes, errors: Iterator[tuple[str, float]]) -> None:

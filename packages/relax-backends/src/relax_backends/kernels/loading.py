@@ -27,7 +27,7 @@ def load_kernels(spec: ModelSpec, *, trains: bool) -> Kernels:
 
 
 def load_matmuls(spec: ModelSpec) -> Kernels:
-    """For the plain path, which uses no other kernel. A GPU's matmuls are torch's own."""
+    """For the plain path, which uses no other kernel but the log-probs'. A GPU's matmuls are torch's own."""
     return _checked_matmuls() if spec.kernels == "cpu" else Kernels()
 
 

@@ -16,6 +16,7 @@ from relax_backends.model.backbone import Backbone
 from relax_backends.model.layout import use_parts
 from relax_backends.model.linear import accumulate_in_place, use_fast_linear
 from relax_backends.model.loading import load_module
+from relax_backends.model.plain import keep_weights_as_loaded
 from relax_backends.model.spec import ModelSpec
 from relax_core import NamedTensors
 
@@ -31,6 +32,7 @@ class Policy:
         self.kernels = load_kernels(spec, trains=trainable) if self.is_fast else Kernels()
         trained_dtype = torch.float32 if trainable else spec.dtype
         self.module = load_module(spec, spec.dtype if spec.lora else trained_dtype)
+        keep_weights_as_loaded(self.module)
         self.module.eval().requires_grad_(True)
         self.backbone = Backbone(spec, self.module, self.kernels)
         if spec.lora:

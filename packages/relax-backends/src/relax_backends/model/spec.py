@@ -32,6 +32,8 @@ from relax_backends.model.peft_adapter import PeftAdapter, locate_model
 from relax_backends.model.quantisation import Quantisation, take_quantisation
 from relax_core import InputError, MediaKind
 
+# These have a causal class, but a token's logits depend on the tokens after it.
+_NOT_CAUSAL = ("cpmant", "prophetnet", "xlnet")
 _UNSTATED_CONTEXT = 2**20
 
 
@@ -302,6 +304,8 @@ def _names_the_text_only_class(architecture: Any) -> bool:
 
 
 def _is_causal(architecture: Any) -> bool:
+    if architecture.model_type in _NOT_CAUSAL:
+        return False
     # BERT-like families have a causal class too, which attends both ways unless the config says otherwise.
     masked = type(architecture) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(architecture, "is_decoder", False)
     return type(architecture) in MODEL_FOR_CAUSAL_LM_MAPPING and not masked and not architecture.is_encoder_decoder
