@@ -29,6 +29,8 @@ LEARNING_RATE = 1e-6
 SEARCH_SECONDS = {"cpu": 600, "cuda": 0}
 """How long to go on trying other micro-batch sizes for the peer. On a GPU the first that fits is taken."""
 FIRST_MICRO_BATCH = {"short": 8, "gsm8k": 4, "long_prompt": 2, "long_response": 2}
+SHORT = Workload(sums(16), 8, 16)
+"""Two steps, because only the second holds Adam's moments and activations at once."""
 LIMITS = {"limit": "gsm8k", "decode_limit": "long_response", "train_limit": "long_response"}
 """The ratios to the least possible time, each with its workload."""
 
@@ -54,7 +56,8 @@ def peak_gib(device: str) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
-def run_ours(setup: Setup, work: Workload, machine: Machine) -> Trial:
+def run_ours(setup: Setup, work: Workload, machine: Machine | None) -> Trial:
+    """With no `machine`, the least possible times are not worked out."""
     from relax_app import TrainConfig
     from relax_app.plan import make_plan
     from relax_backends.engine import engine
@@ -78,7 +81,9 @@ def run_ours(setup: Setup, work: Workload, machine: Machine) -> Trial:
             seconds = now() - began
         responses = sum(sample.response_length for batch in batches for sample in batch)
         prompts = sum(len(sample.tokens) for batch in batches for sample in batch) - responses
-        least = sum((Counter(least_seconds(plan.models.policy, batch, machine)) for batch in batches), Counter())
+        least = Counter()
+        for batch in batches if machine else ():
+            least.update(least_seconds(plan.models.policy, batch, machine))
         return Trial(
             *(total / work.steps for total in (seconds, prompts, responses)),
             peak_gib(setup.device),
@@ -118,6 +123,10 @@ def run_peer(peer: str, setup: Setup, work: Workload, micro_batch: int) -> Trial
     return Trial(*(sum(column) / work.steps for column in zip(*steps, strict=True)), peak_gib(setup.device))
 
 
+def show_header() -> None:
+    print(f"{'workload':<15}{'side':<28}{'s a step':>9}{'prompt tokens':>15}{'response tokens':>17}{'peak GiB':>10}")
+
+
 def shown(name: str, side: str, trial: Trial) -> Trial:
     print(
         f"{name:<15}{side:<28}{trial.seconds:>9.2f}{trial.prompt_tokens:>15.0f}"
@@ -127,11 +136,13 @@ def shown(name: str, side: str, trial: Trial) -> Trial:
     return trial
 
 
-def compare(name: str, peer: str, setup: Setup, work: Workload, machine: Machine) -> tuple[list[Trial], Trial]:
+def compare(
+    name: str, peer: str, setup: Setup, work: Workload, machine: Machine | None, first_micro_batch: int
+) -> tuple[list[Trial], Trial]:
     """Our trials and the peer's fastest, taking turns. Its micro-batch is halved and doubled until both are slower."""
     ours: list[Trial] = []
     theirs: dict[int, Trial | None] = {}
-    best, began = FIRST_MICRO_BATCH[name] * (2 if setup.device == "cuda" else 1), now()
+    best, began = first_micro_batch * (2 if setup.device == "cuda" else 1), now()
     while untried := [
         size for size in (best, best // 2, best * 2) if size not in theirs and 1 <= size <= work.prompts_a_step * GROUP
     ]:
@@ -168,8 +179,7 @@ def main() -> None:
 
     with setup_of(args) as setup:
         machine = alone(measure_machine, setup.device, getattr(torch, setup.dtype))
-        # Two steps, because only the second holds Adam's moments and activations at once.
-        workloads = {"short": Workload(sums(16), 8, 16)}
+        workloads = {"short": SHORT}
         if args.gsm8k:
             workloads["gsm8k"] = Workload(gsm8k_questions(args.gsm8k, 4), 4, 128, ignores_eos=True)
         workloads["long_prompt"] = Workload(instructed(setup.model, 1000, 4), 4, 32)
@@ -179,14 +189,12 @@ def main() -> None:
         if wanted - workloads.keys():
             parser.error("gsm8k and limit need --gsm8k")
 
-        print(
-            f"{'workload':<15}{'side':<28}{'s a step':>9}{'prompt tokens':>15}{'response tokens':>17}{'peak GiB':>10}"
-        )
+        show_header()
         ratios, typical = {}, {}
         for name, work in workloads.items():
             if name not in wanted:
                 continue
-            ours, theirs = compare(name, args.peer, setup, work, machine)
+            ours, theirs = compare(name, args.peer, setup, work, machine, FIRST_MICRO_BATCH[name])
             typical[name] = sorted(ours, key=lambda trial: trial.seconds)[len(ours) // 2]
             ratios[name] = theirs.seconds / median(trial.seconds for trial in ours)
             if name == "short":

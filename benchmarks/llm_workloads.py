@@ -43,14 +43,19 @@ class Workload:
         return len(self.questions) // self.prompts_a_step
 
 
-def parser_with_model(description: str) -> argparse.ArgumentParser:
+def parser_with_device(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument(
-        "--model", help=f"Unset: {SMALL_MODEL}, or on a GPU {RANDOM_MODEL}, which has Qwen3-1.7B's shape."
-    )
-    parser.add_argument(
         "--settings", type=json.loads, default={}, help="""For our side: '{"kernels": "reference"}'."""
+    )
+    return parser
+
+
+def parser_with_model(description: str) -> argparse.ArgumentParser:
+    parser = parser_with_device(description)
+    parser.add_argument(
+        "--model", help=f"Unset: {SMALL_MODEL}, or on a GPU {RANDOM_MODEL}, which has Qwen3-1.7B's shape."
     )
     return parser
 

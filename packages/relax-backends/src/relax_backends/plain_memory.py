@@ -29,8 +29,7 @@ class _Recurrence:
 
     @classmethod
     def of(cls, config: Any) -> Self:
-        kinds = getattr(config, "layer_types", None) or ()
-        layers = sum(any(word in kind for word in ("linear", "mamba", "hybrid")) for kind in kinds)
+        layers = sum(map(_is_recurrent, getattr(config, "layer_types", None) or ()))
         width = _first(config, "mamba_d_ssm") or config.hidden_size * (_first(config, "mamba_expand", "expand") or 2)
         state = _first(config, "mamba_d_state", "ssm_state_size", "state_size")
         # A layer that is not Mamba's is taken for a gated delta rule of the usual size.
@@ -46,7 +45,7 @@ class _Recurrence:
     def scan_bytes(self) -> int:
         """What one layer keeps of one token for the backward pass."""
         if self.chunk == 1:
-            return self.width * (3 * self.state + 12) * _FLOAT32
+            return self.width * (4 * self.state + 12) * _FLOAT32
         return self.width * ((3 * self.chunk + 6 * self.state) // 64 + 16) * _FLOAT32
 
 
@@ -87,23 +86,46 @@ def training_bytes(spec: ModelSpec, tokens: int, longest: int, *, checkpointing:
     # The peak comes either in the head, or while a layer's gradients are computed.
     rows = chunk_rows(config.vocab_size, spec.kernels if spec.kernels == "cpu" else "reference", spec.device.type)
     logits = (min(tokens, KEPT_CHUNKS * rows) + 3 * min(tokens, rows)) * _FLOAT32
-    weight = 0 if spec.lora else config.hidden_size * (spec.dtype.itemsize + _FLOAT32)
-    return int(tokens * kept + max((logits + weight) * config.vocab_size, tokens * max(layers) // 2))
+    head = logits * config.vocab_size
+    in_a_layer = tokens * max(layers) // 2
+    if not spec.lora:  # The gradient of the head, or of a layer's experts, is computed whole before it is added.
+        head += config.vocab_size * config.hidden_size * (spec.dtype.itemsize + _FLOAT32)
+        experts = _first(config, "num_local_experts", "num_experts", "n_routed_experts")
+        in_a_layer += experts * 3 * _expert_width(config) * config.hidden_size * spec.dtype.itemsize
+    return int(tokens * kept + max(head, in_a_layer))
 
 
 def _layer_bytes(spec: ModelSpec, longest: int) -> list[int]:
     """What each layer keeps of one token for the backward pass."""
-    config, recurrence = spec.text_config, _Recurrence.of(spec.text_config)
-    hidden = config.hidden_size
-    inner = _first(config, "intermediate_size", "ffn_dim", "n_inner", "decoder_ffn_dim") or 4 * hidden
-    if experts := _first(config, "num_experts_per_tok"):
-        inner = max(inner, experts * ((_first(config, "moe_intermediate_size") or inner) + hidden))
+    config, itemsize = spec.text_config, spec.dtype.itemsize
+    hidden, scan = config.hidden_size, _Recurrence.of(config).scan_bytes
     # An activation that is written out in torch, as GPT-2's is, keeps five tensors of the feed-forward width.
-    layer = (5 * inner + 10 * hidden) * spec.dtype.itemsize
+    dense = 5 * _dense_width(config) * itemsize
+    sparse = 5 * _first(config, "num_experts_per_tok") * (_expert_width(config) + hidden) * itemsize
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    if model_class and not model_class._supports_sdpa:
-        layer += _first(config, "num_attention_heads") * longest * (_FLOAT32 + spec.dtype.itemsize)
-    return [layer + recurrence.scan_bytes * (index < recurrence.layers) for index in range(config.num_hidden_layers)]
+    # On a CPU, latent attention's unequal head sizes rule out the fused kernel too.
+    keeps_scores = (model_class and not model_class._supports_sdpa) or _first(config, "kv_lora_rank")
+    scores = _first(config, "num_attention_heads") * longest * (_FLOAT32 + itemsize) if keeps_scores else 0
+    kinds = getattr(config, "layer_types", None) or ["attention"] * config.num_hidden_layers
+    # In some hybrids the feed-forward blocks are layers of their own.
+    alone = {"mlp": dense, "moe": sparse}
+    feed_forward = 0 if alone.keys() & set(kinds) else max(dense, sparse)
+    return [
+        14 * hidden * itemsize + alone.get(kind, feed_forward + (scan if _is_recurrent(kind) else scores))
+        for kind in kinds
+    ]
+
+
+def _is_recurrent(layer_type: str) -> bool:
+    return any(word in layer_type for word in ("linear", "mamba", "hybrid"))
+
+
+def _dense_width(config: Any) -> int:
+    return _first(config, "intermediate_size", "ffn_dim", "n_inner", "decoder_ffn_dim") or 4 * int(config.hidden_size)
+
+
+def _expert_width(config: Any) -> int:
+    return _first(config, "moe_intermediate_size") or _dense_width(config)
 
 
 def _first(config: Any, *names: str) -> int:
