@@ -89,7 +89,8 @@ def train_plainly(
         mask = torch.cat([prompts.attention_mask, sampled], dim=1)
         for rows in torch.arange(len(tokens), device=setup.device).split(micro_batch):
             with narrow:
-                output = model(tokens[rows, :-1], mask[rows, :-1], logits_to_keep=responses.shape[1], use_cache=False)
+                inputs = {"input_ids": tokens[rows, :-1], "attention_mask": mask[rows, :-1]}
+                output = model(**inputs, logits_to_keep=responses.shape[1], use_cache=False)
             logits = output.logits.flatten(0, 1).float()
             surprise = torch.nn.functional.cross_entropy(logits, responses[rows].flatten(), reduction="none")
             means = (surprise.view(len(rows), -1) * sampled[rows]).sum(1) / sampled[rows].sum(1)

@@ -76,9 +76,10 @@ def before_each_pass(monkeypatch):
 
     def probe(*arguments):
         probing.append(True)
-        found = fault(*arguments)
-        probing.pop()
-        return found
+        try:
+            return fault(*arguments)
+        finally:
+            probing.pop()
 
     monkeypatch.setattr(PlainProbe, "_fault", probe)
 

@@ -62,6 +62,7 @@ def assert_one_gradient(sharded, single, samples, loss, tolerance=1e-5):
         ("llama", False, {"micro_batch_size": 2, "gradient_checkpointing": True}),
         ("qwen3_moe", False, {"micro_batch_size": 4}),
         ("gpt2", True, {"gradient_checkpointing": True}),
+        ("phi3", False, {"micro_batch_size": 2}),  # Only some ranks' samples reach its long rotary frequencies.
     ],
 )
 def test_sharded_gradient_equals_the_single_trainers(spec_of, samples, family, tied, settings):

@@ -9,7 +9,7 @@ from typing import Any, Self
 from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from relax_backends.config import EngineConfig
-from relax_backends.model.plain import short_rope_length
+from relax_backends.model.plain import largest_setting, short_rope_length
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.head import KEPT_CHUNKS, chunk_rows
 
@@ -30,11 +30,15 @@ class _Recurrence:
     @classmethod
     def of(cls, config: Any) -> Self:
         layers = sum(map(_is_recurrent, getattr(config, "layer_types", None) or ()))
-        width = _first(config, "mamba_d_ssm") or config.hidden_size * (_first(config, "mamba_expand", "expand") or 2)
-        state = _first(config, "mamba_d_state", "ssm_state_size", "state_size")
+        width = largest_setting(config, "mamba_d_ssm") or config.hidden_size * (
+            largest_setting(config, "mamba_expand", "expand") or 2
+        )
+        state = largest_setting(config, "mamba_d_state", "ssm_state_size", "state_size")
         # A layer that is not Mamba's is taken for a gated delta rule of the usual size.
-        chunk = _first(config, "mamba_chunk_size", "chunk_size") or (1 if state else 64)
-        return cls(layers, int(width), state or _first(config, "linear_key_head_dim") or 128, chunk if layers else 1)
+        chunk = largest_setting(config, "mamba_chunk_size", "chunk_size") or (1 if state else 64)
+        return cls(
+            layers, int(width), state or largest_setting(config, "linear_key_head_dim") or 128, chunk if layers else 1
+        )
 
     @property
     def state_bytes(self) -> int:
@@ -90,7 +94,7 @@ def training_bytes(spec: ModelSpec, tokens: int, longest: int, *, checkpointing:
     in_a_layer = tokens * max(layers) // 2
     if not spec.lora:  # The gradient of the head, or of a layer's experts, is computed whole before it is added.
         head += config.vocab_size * config.hidden_size * (spec.dtype.itemsize + _FLOAT32)
-        experts = _first(config, "num_local_experts", "num_experts", "n_routed_experts")
+        experts = largest_setting(config, "num_local_experts", "num_experts", "n_routed_experts")
         in_a_layer += experts * 3 * _expert_width(config) * config.hidden_size * spec.dtype.itemsize
     return int(tokens * kept + max(head, in_a_layer))
 
@@ -101,11 +105,11 @@ def _layer_bytes(spec: ModelSpec, longest: int) -> list[int]:
     hidden, scan = config.hidden_size, _Recurrence.of(config).scan_bytes
     # An activation that is written out in torch, as GPT-2's is, keeps five tensors of the feed-forward width.
     dense = 5 * _dense_width(config) * itemsize
-    sparse = 5 * _first(config, "num_experts_per_tok") * (_expert_width(config) + hidden) * itemsize
+    sparse = 5 * largest_setting(config, "num_experts_per_tok") * (_expert_width(config) + hidden) * itemsize
     model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     # On a CPU, latent attention's unequal head sizes rule out the fused kernel too.
-    keeps_scores = (model_class and not model_class._supports_sdpa) or _first(config, "kv_lora_rank")
-    scores = _first(config, "num_attention_heads") * longest * (_FLOAT32 + itemsize) if keeps_scores else 0
+    keeps_scores = (model_class and not model_class._supports_sdpa) or largest_setting(config, "kv_lora_rank")
+    scores = largest_setting(config, "num_attention_heads") * longest * (_FLOAT32 + itemsize) if keeps_scores else 0
     kinds = getattr(config, "layer_types", None) or ["attention"] * config.num_hidden_layers
     # In some hybrids the feed-forward blocks are layers of their own.
     alone = {"mlp": dense, "moe": sparse}
@@ -121,14 +125,10 @@ def _is_recurrent(layer_type: str) -> bool:
 
 
 def _dense_width(config: Any) -> int:
-    return _first(config, "intermediate_size", "ffn_dim", "n_inner", "decoder_ffn_dim") or 4 * int(config.hidden_size)
+    return largest_setting(config, "intermediate_size", "ffn_dim", "n_inner", "decoder_ffn_dim") or 4 * int(
+        config.hidden_size
+    )
 
 
 def _expert_width(config: Any) -> int:
-    return _first(config, "moe_intermediate_size") or _dense_width(config)
-
-
-def _first(config: Any, *names: str) -> int:
-    """The first of these settings that the config has, or 0. Of one that is given by layer, the largest."""
-    value = next(filter(None, (getattr(config, name, None) for name in names)), 0)
-    return max(value) if isinstance(value, list | tuple) else value
+    return largest_setting(config, "moe_intermediate_size") or _dense_width(config)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Conv1D
 
 from relax_backends.hardware import on_huge_pages
 from relax_backends.kernels.reference import Kernels
@@ -70,8 +71,19 @@ class FastLinear(nn.Linear):
         return apply(self.kernels, input, self.weight, self.bias)
 
 
+class FastConv1D(Conv1D):
+    """GPT-2's linear layer, whose weight is transposed."""
+
+    kernels = Kernels()
+
+    def forward(self, x: Tensor) -> Tensor:
+        apply: Callable[..., Tensor] = _LinearFunction.apply
+        return apply(self.kernels, x, self.weight.T, self.bias)
+
+
 def use_fast_linear(model: nn.Module, kernels: Kernels) -> None:
+    faster: dict[type, type] = {nn.Linear: FastLinear} | ({Conv1D: FastConv1D} if kernels.name == "cpu" else {})
     for module in model.modules():
-        if type(module) is nn.Linear:
-            module.__class__ = FastLinear
+        if type(module) in faster:
+            module.__class__ = faster[type(module)]
             vars(module)["kernels"] = kernels

@@ -1,8 +1,19 @@
-"""What the engine and the trainer must both know of a model on the plain path."""
+"""What the engine, the trainer and the memory plan must all know of a model on the plain path."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from relax_backends.model.spec import ModelSpec
+if TYPE_CHECKING:
+    from relax_backends.model.spec import ModelSpec
+
+
+def largest_setting(config: Any, *names: str) -> int:
+    """The first of these sizes that the config has, or 0. If its layers differ in it, the largest."""
+    layers = config.per_layer_config if config.is_heterogeneous else [config]
+    for name in names:
+        given = [getattr(layer, name, None) or 0 for layer in layers]
+        if size := max(max(each) if isinstance(each, list | tuple) else each for each in given):
+            return int(size)
+    return 0
 
 
 def keep_weights_as_loaded(module: Any) -> None:
@@ -11,7 +22,7 @@ def keep_weights_as_loaded(module: Any) -> None:
         module.config.rescale_every = 0
 
 
-def short_rope_length(spec: ModelSpec) -> int:
+def short_rope_length(spec: "ModelSpec") -> int:
     """The longest input that keeps the rotary frequencies of a short one. For most models that is the context.
 
     Past it, longrope changes them at every position and in every row of a batch. Dynamic scaling starts only past the

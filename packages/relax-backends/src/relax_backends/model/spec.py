@@ -29,6 +29,7 @@ from relax_backends.model.files import NOT_A_MODEL, ModelFiles, source_of, token
 from relax_backends.model.fingerprint import fingerprint
 from relax_backends.model.layout import Layout, use_parts
 from relax_backends.model.peft_adapter import PeftAdapter, locate_model
+from relax_backends.model.plain import largest_setting
 from relax_backends.model.quantisation import Quantisation, take_quantisation
 from relax_core import InputError, MediaKind
 
@@ -154,9 +155,9 @@ class ModelSpec:
         config = self.text_config
         if not self.plain_path_reason and self.layout.cached:
             return config.num_hidden_layers, self.layout.cached[0].key_heads, self.layout.cached[0].size
-        heads = getattr(config, "num_attention_heads", 1)
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        return config.num_hidden_layers, getattr(config, "num_key_value_heads", None) or heads, head_size
+        heads = largest_setting(config, "num_attention_heads") or 1
+        head_size = largest_setting(config, "head_dim") or config.hidden_size // heads
+        return config.num_hidden_layers, largest_setting(config, "num_key_value_heads") or heads, head_size
 
     @property
     def cache_bytes_per_token(self) -> int:

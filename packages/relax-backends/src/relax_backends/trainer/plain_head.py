@@ -62,9 +62,9 @@ class PlainHead:
         """[tokens, features] and [tokens] to the targets' log-probs and the entropies."""
         head, finish = self._head, self._finish
         is_matmul = type(head) is FastLinear and head.bias is None
-        if is_matmul and finish and finish.size == head.out_features and not finish.cap:
-            weight = head.weight
-            scores = score_hidden(head.kernels, features.to(weight.dtype), weight, targets, temperature / finish.scale)
+        if is_matmul and finish and finish.size == head.out_features:
+            temperature, cap = temperature / finish.scale, (finish.cap or 0) / finish.scale
+            scores = score_hidden(head.kernels, features.to(head.weight.dtype), head.weight, targets, temperature, cap)
             return scores[0], scores[1]
 
         def score_chunk(chunk: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
