@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from relax_backends.doctor.limits import now
 from relax_backends.engine.decoder import Decoder
-from relax_backends.engine.runners import TreeRunner
+from relax_backends.engine.tree_runner import TreeRunner
 from relax_backends.trainer.optimizer import Optimizer
 from relax_backends.trainer.trainer import TorchTrainer
 

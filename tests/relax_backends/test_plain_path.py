@@ -22,7 +22,6 @@ from relax_backends import (
     plain_memory,
 )
 from relax_backends.engine.plain_probe import PlainProbe
-from relax_backends.hardware import GIB
 from relax_backends.trainer import head, plain, plain_head
 from relax_backends.trainer.packing import model_input
 from relax_core import InputError, Request, RunError, SamplingParams
@@ -169,11 +168,15 @@ def test_plain_engine_concludes_nothing_from_logits_that_are_not_finite(policy_o
     assert passes == [5, 2]
 
 
-def test_plain_engine_runs_no_more_requests_than_their_states_have_room_for(policy_of, generate, watch_tokens):
+@pytest.mark.parametrize(("settings", "expected"), [({}, [1, 3, 1, 3]), ({"max_running_requests": 6}, [1, 6])])
+def test_plain_engine_runs_no_more_requests_than_their_states_have_room_for(
+    policy_of, generate, watch_tokens, monkeypatch, settings, expected
+):
     passes = watch_tokens(policy := policy_of("mamba", state_size=64))
     state = 2 * 64 * (64 + 4) * 4
-    generate(EmbeddedEngine(policy, EngineConfig(kv_cache_gib=3.5 * state / GIB)), requests_of([1], lambda _: 2, 6))
-    assert passes == [1, 3, 1, 3]
+    monkeypatch.setattr(plain_memory, "total_memory", lambda _: 3.5 * state / 0.15)
+    generate(EmbeddedEngine(policy, EngineConfig(**settings)), requests_of([1], lambda _: 2, copies=6))
+    assert passes == expected
 
 
 def test_plain_longrope_predicts_each_token_from_its_own_prefix(policy_of, generate, sample_of):
@@ -191,7 +194,7 @@ def test_plain_longrope_predicts_each_token_from_its_own_prefix(policy_of, gener
     assert_same_gradient(packed_gradient(policy, samples, loss, gradient_checkpointing=True), gradient)
 
 
-@pytest.mark.parametrize("family", [family for family in MODELS if family != "trocr"])
+@pytest.mark.parametrize("family", [family for family in MODELS if family != "trocr"])  # It has unused weights.
 def test_plain_trainer_gradient_equals_the_unbatched_one(policy_of, samples, watch_tokens, monkeypatch, family):
     for module in (head, plain_head):
         monkeypatch.setattr(module, "chunk_rows", lambda *_: 4)

@@ -9,12 +9,14 @@ from typing import Any, Self
 from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from relax_backends.config import EngineConfig
+from relax_backends.hardware import total_memory
 from relax_backends.model.plain import largest_setting, short_rope_length
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.head import KEPT_CHUNKS, chunk_rows
 
 MOST_PADDED, FREE_PADDING = 2, 16
 """In the engine, rows are padded to at most `MOST_PADDED` times their mean length, and `FREE_PADDING` tokens more."""
+_STATE_SHARE = 0.15
 _FLOAT32 = 4
 
 
@@ -65,15 +67,17 @@ def row_tokens(spec: ModelSpec, length: int) -> int:
     return scanned_length(spec, length) + (short if short < min(length, spec.context_length) else 0)
 
 
-def most_running(spec: ModelSpec, config: EngineConfig, cache_tokens: int) -> int:
-    """How many requests may run at once. Their recurrent states may take as much as the cache does."""
+def most_running(spec: ModelSpec, config: EngineConfig) -> int:
+    """How many requests may run at once. Unless that was chosen, their recurrent states get a share of the memory."""
     state = _Recurrence.of(spec.text_config).state_bytes
-    return min(config.max_running_requests, max(1, cache_tokens * spec.cache_bytes_per_token // max(state, 1)))
+    if not state or "max_running_requests" in config.model_fields_set:
+        return config.max_running_requests
+    return min(config.max_running_requests, max(1, int(_STATE_SHARE * total_memory(spec.device)) // state))
 
 
 def generating_bytes(spec: ModelSpec, config: EngineConfig, cache_tokens: int) -> int:
     """What the engine takes besides the weights and `cache_tokens` of keys and values."""
-    text, running = spec.text_config, most_running(spec, config, cache_tokens)
+    text, running = spec.text_config, most_running(spec, config)
     padded = MOST_PADDED * cache_tokens + FREE_PADDING * running
     # A layer's keys and values are copied as they grow, and again for each query head.
     copies = 4 * padded * text.hidden_size * spec.dtype.itemsize

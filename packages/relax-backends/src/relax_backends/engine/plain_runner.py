@@ -21,9 +21,7 @@ _PADDED_AT_FIRST = 1.5
 
 def plain_scheduler(spec: ModelSpec, config: EngineConfig, cache_tokens: int) -> Scheduler:
     """It admits all that fit at once, since the runner finds the equal prompts and divides the prefill itself."""
-    return Scheduler(
-        cache_tokens, most_running(spec, config, cache_tokens), max_prefill_tokens=cache_tokens, chunked=False
-    )
+    return Scheduler(cache_tokens, most_running(spec, config), max_prefill_tokens=cache_tokens, chunked=False)
 
 
 class PlainRunner:
