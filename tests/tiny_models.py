@@ -66,6 +66,11 @@ _GEMMA4 = {
 }
 _CONVOLVED = {**_DECODER, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 _YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 128.0, "original_max_position_embeddings": 8}
+LONGROPE = {
+    "original_max_position_embeddings": 12,
+    "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0, 3.0, 5.0, 9.0]},
+}
+"""Settings under which Phi-3's rotary frequencies change past 12 tokens."""
 _SHAPES: dict[str, dict[str, Any]] = {
     "qwen3_moe": {**_DECODER, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "mistral": {**_DECODER, "sliding_window": 4},
@@ -112,14 +117,6 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "lfm2_moe": {**_CONVOLVED, **_TOP_2, "num_experts": 4, "num_dense_layers": 1},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT, "resid_pdrop": 0.3},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
-    "bamba": {**_DECODER, "attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_state": 4, "mamba_chunk_size": 8},
-    "recurrent_gemma": {**_DECODER, "block_types": ["recurrent", "attention"], "attention_window_size": 4},
-    "llama4_text": {**_DECODER, "intermediate_size_mlp": 32, "moe_layers": [], "no_rope_layers": [1, 0]},
-    "phi3": {
-        **_DECODER,
-        "original_max_position_embeddings": 12,
-        "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0, 3.0, 5.0, 9.0]},
-    },
 }
 FAST_FAMILIES = ("llama", "qwen2", "qwen3", *(name for name in _SHAPES if name not in ("gpt2", "mamba")))
 

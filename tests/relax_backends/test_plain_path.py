@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,7 +26,7 @@ from relax_backends.engine.plain_probe import PlainProbe
 from relax_backends.trainer import head, plain, plain_head
 from relax_backends.trainer.packing import model_input
 from relax_core import InputError, Request, RunError, SamplingParams
-from tiny_models import VOCAB_SIZE, load_reference, reference_log_probs, shared_reference
+from tiny_models import LONGROPE, VOCAB_SIZE, load_reference, reference_log_probs, save_tiny_model, shared_reference
 
 MODELS = {
     "gpt2": {},  # Learned positions.
@@ -36,17 +37,22 @@ MODELS = {
     "phi": {},  # A bias in the head.
     "mamba": {},
     "rwkv": {"rescale_every": 0},  # It ignores masks.
-    "bamba": {},  # A hybrid, which does not take positions from its cache.
-    "recurrent_gemma": {},  # Its layers keep its state.
+    # A hybrid, which does not take positions from its cache.
+    "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_state": 4, "mamba_chunk_size": 8},
+    # A hybrid whose layers keep its state.
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"], "attention_window_size": 4},
     "trocr": {"decoder_ffn_dim": 32},  # Its positions are columns, so padding changes its logits.
     "openai-gpt": {},  # No cache.
 }
 
 
 @pytest.fixture
-def policy_of(spec_of):
-    def policy(family, **settings):
-        spec = spec_of(family, **MODELS.get(family, {}) | settings)
+def policy_of(tmp_path_factory):
+    def policy(family, dtype="float32", **settings):
+        folder = save_tiny_model(
+            tmp_path_factory.mktemp(family), family, **deepcopy(MODELS.get(family, {}) | settings)
+        )
+        spec = inspect_model(ModelConfig(hf_checkpoint=str(folder), device="cpu", dtype=dtype))
         assert spec.plain_path_reason
         return Policy(replace(spec, stop_token_ids=frozenset()), trainable=True)
 
@@ -124,7 +130,8 @@ def test_plain_engine_runs_rows_of_any_length_to_the_end_of_the_context(policy_o
 
 def test_plain_engine_stops_padding_at_the_width_where_it_changes_the_logits(policy_of, generate):
     """Llama 4 scales its queries by their columns, from `floor_scale` on."""
-    policy = policy_of("llama4_text", floor_scale=70, attn_scale=1.0)
+    shape = {"intermediate_size_mlp": 32, "moe_layers": [], "no_rope_layers": [1, 0]}
+    policy = policy_of("llama4_text", **shape, floor_scale=70, attn_scale=1.0)
     with torch.inference_mode():
         assert [PlainProbe(policy).joins(width) for width in (64, 65)] == [True, False]
     requests = requests_of([60, 50], lambda _: 14, copies=1)
@@ -180,7 +187,7 @@ def test_plain_engine_runs_no_more_requests_than_their_states_have_room_for(
 
 
 def test_plain_longrope_predicts_each_token_from_its_own_prefix(policy_of, generate, sample_of):
-    policy = policy_of("phi3")  # Its frequencies change past 12 tokens.
+    policy = policy_of("phi3", **LONGROPE)
     requests = requests_of([3, 8, 10, 14], lambda _: 7, copies=1)
     results = generate(EmbeddedEngine(policy, EngineConfig()), requests)
     samples = [sample_of(request.tokens, result.tokens) for request, result in zip(requests, results, strict=True)]

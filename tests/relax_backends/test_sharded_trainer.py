@@ -2,6 +2,7 @@
 
 import shutil
 import weakref
+from copy import deepcopy
 from unittest.mock import patch
 
 import numpy as np
@@ -10,13 +11,14 @@ import torch
 from torch.distributed.tensor import DTensor, Shard
 from transformers import AutoModelForCausalLM
 
-from relax_backends import Policy, ShardedTrainer, TorchTrainer, TrainerConfig
+from relax_backends import ModelConfig, Policy, ShardedTrainer, TorchTrainer, TrainerConfig, inspect_model
 from relax_backends.model import sharded_policy
 from relax_backends.trainer.export import export_model
 from relax_backends.trainer.packing import pack_for_ranks
 from relax_core import InputError, RunError
 from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.objective import StepLoss
+from tiny_models import LONGROPE, save_tiny_model
 from trainer_ranks import Likelihood, RankedTrainer, gradient, host_as_accelerator, saved_weights, workers
 
 # With a large epsilon, rounding in a gradient near zero does not become a whole step.
@@ -62,7 +64,6 @@ def assert_one_gradient(sharded, single, samples, loss, tolerance=1e-5):
         ("llama", False, {"micro_batch_size": 2, "gradient_checkpointing": True}),
         ("qwen3_moe", False, {"micro_batch_size": 4}),
         ("gpt2", True, {"gradient_checkpointing": True}),
-        ("phi3", False, {"micro_batch_size": 2}),  # Only some ranks' samples reach its long rotary frequencies.
     ],
 )
 def test_sharded_gradient_equals_the_single_trainers(spec_of, samples, family, tied, settings):
@@ -75,6 +76,13 @@ def test_sharded_gradient_equals_the_single_trainers(spec_of, samples, family, t
         (samples[2:3], {"kl_loss_coef": 0.1, "entropy_coef": 0.1, "use_tis": True}),
     ]:
         assert_one_gradient(sharded, single, batch, StepLoss(batch, AlgorithmConfig(**algorithm), 0.8))
+
+
+def test_sharded_gradient_when_only_one_rank_reaches_longropes_long_frequencies(samples, tmp_path):
+    folder = save_tiny_model(tmp_path, "phi3", **deepcopy(LONGROPE))
+    spec = inspect_model(ModelConfig(hf_checkpoint=str(folder), device="cpu"))
+    sharded = trainer_of(spec, 2, TrainerConfig(micro_batch_size=2))
+    assert_one_gradient(sharded, trainer_of(spec, 0), samples, Likelihood())
 
 
 def test_sharded_bfloat16_computes_narrow_and_keeps_float32_masters(spec_of, samples, device, tmp_path):
