@@ -110,7 +110,7 @@ def _layer_bytes(spec: ModelSpec, longest: int) -> list[int]:
     # An activation that is written out in torch, as GPT-2's is, keeps five tensors of the feed-forward width.
     dense = 5 * _dense_width(config) * itemsize
     sparse = 5 * largest_setting(config, "num_experts_per_tok") * (_expert_width(config) + hidden) * itemsize
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     # On a CPU, latent attention's unequal head sizes rule out the fused kernel too.
     keeps_scores = (model_class and not model_class._supports_sdpa) or largest_setting(config, "kv_lora_rank")
     scores = largest_setting(config, "num_attention_heads") * longest * (_FLOAT32 + itemsize) if keeps_scores else 0
