@@ -16,7 +16,7 @@ fi
 case $backend-$device in
 megatron-cuda)
     create 3.12
-    install --editable '.[agents,llm,lora,megatron,ray,vision,wandb]' pytest setuptools
+    install --editable '.[agents,llm,lora,megatron,ray,vision,wandb]' pytest setuptools flash-linear-attention==0.5.1
     install --no-build-isolation 'transformer-engine[pytorch,core-cu13]==2.21.0' ||
         echo "TransformerEngine did not build, so Megatron will use its plain torch layers." >&2
     ;;

@@ -76,7 +76,7 @@ def test_mapping_narrows_to_any_run_of_a_padded_parameter():
 @pytest.mark.parametrize(
     ("family", "architecture", "reason"),
     [
-        ("mistral", {}, "mistral is not one of"),
+        ("gemma2", {}, "gemma2 is not one of"),
         ("qwen3", {"use_sliding_window": True, "sliding_window": 4}, "sliding window"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic"),
         ("llama", {"hidden_act": "gelu"}, "gelu"),

@@ -2,21 +2,32 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
 from relax_backends.config import TrainerConfig
 from relax_backends.megatron.config import MegatronConfig
-from relax_backends.megatron.families import normalises_experts
-from relax_backends.megatron.library import HAVE_TE, TransformerConfig, get_gpt_decoder_block_spec, tensor_parallel
+from relax_backends.megatron.families import is_qwen3_5, normalises_experts
+from relax_backends.megatron.library import (
+    HAVE_TE,
+    GatedDeltaNet,
+    GatedDeltaNetSubmodules,
+    ModuleSpec,
+    TransformerConfig,
+    get_gpt_decoder_block_spec,
+    get_transformer_layer_offset,
+    tensor_parallel,
+)
 from relax_backends.megatron.options import configured
 from relax_backends.megatron.pretrained import Pretrained
 from relax_backends.megatron.process_groups import parallel_sizes
 from relax_backends.megatron.shards import Shapes
+from relax_backends.megatron.without_fla import choose_delta_net_kernels
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
 
@@ -25,20 +36,23 @@ _TE = "transformer_engine"
 
 def transformer_config(spec: ModelSpec, source: Pretrained, config: TrainerConfig, megatron: MegatronConfig) -> Any:
     architecture, shapes = spec.text_config, _of_language_model(spec, source)
-    layers, key_value_heads, head_size = spec.cache_shape
+    heads, window = architecture.num_attention_heads, getattr(architecture, "sliding_window", None)
+    head_size = getattr(architecture, "head_dim", None) or architecture.hidden_size // heads
     experts = _experts(architecture, shapes)
     available = [*([_TE] if HAVE_TE and spec.device.type == "cuda" else []), "local"]
     if (implementation := megatron.megatron_options.get("transformer_impl", available[0])) not in available:
         raise InputError(f"megatron_options: transformer_impl can only be {' or '.join(available)} here.")
     ours = {
-        "num_layers": layers,
+        "num_layers": architecture.num_hidden_layers,
         "hidden_size": architecture.hidden_size,
-        "ffn_hidden_size": architecture.intermediate_size,
-        "num_attention_heads": architecture.num_attention_heads,
-        "num_query_groups": key_value_heads,
+        "ffn_hidden_size": getattr(architecture, "intermediate_size", None),
+        "num_attention_heads": heads,
+        "num_query_groups": architecture.num_key_value_heads,
         "kv_channels": head_size,
         # YaRN scales both queries and keys as it rotates them.
         "softmax_scale": source.rotary_scale**2 * head_size**-0.5,
+        # Megatron counts the keys before a query, and transformers the query's own too.
+        "window_size": None if window is None else (window - 1, 0),
         "normalization": "RMSNorm",
         "layernorm_epsilon": architecture.rms_norm_eps,
         "qk_layernorm": _has(shapes, "q_norm.weight"),
@@ -49,6 +63,7 @@ def transformer_config(spec: ModelSpec, source: Pretrained, config: TrainerConfi
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
         **experts,
+        **(_qwen3_5(architecture) if is_qwen3_5(architecture) else {}),
         **parallel_sizes(megatron),
         "sequence_parallel": megatron.tensor_model_parallel_size > 1 and (megatron.sequence_parallel or bool(experts)),
         **_recomputation(config, megatron),
@@ -71,27 +86,38 @@ def block_spec(config: Any, spec: ModelSpec, source: Pretrained) -> Any:
     """This pipeline stage's layers."""
     uses_te, shapes = config.transformer_impl == _TE, _of_language_model(spec, source)
     block = get_gpt_decoder_block_spec(config, use_transformer_engine=uses_te)
+    norm = partial(_RMSNorm, zero_centered=config.layernorm_zero_centered_gamma)
     attention, norms = {}, {}
     # TransformerEngine's kernels for packed sequences take only 16-bit types.
     if not (uses_te and config.bf16):
         attention["core_attention"] = PackedAttention
     if not uses_te:
-        block.layer_norm = _rms_norm
-        norms = {"input_layernorm": _rms_norm, "pre_mlp_layernorm": _rms_norm}
+        block.layer_norm = norm
+        norms = {"input_layernorm": norm, "pre_mlp_layernorm": norm}
+    if is_qwen3_5(spec.text_config):
+        choose_delta_net_kernels(spec.device, spec.dtype)
 
-    def adapted(layer: Any) -> Any:
-        parts = layer.submodules.self_attention.submodules
+    def self_attention(usual: Any, index: int) -> Any:
+        parts = usual.submodules
+        if f"layers.{index}.linear_attn.A_log" in shapes:
+            # Under TransformerEngine, linear_qkv includes the layer's first norm. out_norm is never zero-centred.
+            linear = GatedDeltaNetSubmodules(in_proj=parts.linear_qkv, out_norm=_RMSNorm, out_proj=parts.linear_proj)
+            return ModuleSpec(module=GatedDeltaNet, submodules=linear)
         changes: dict[str, Any] = {
             **attention,
             "linear_qkv": _with_bias(parts.linear_qkv, config.add_qkv_bias),
             "linear_proj": _with_bias(parts.linear_proj, _has(shapes, "o_proj.bias")),
         }
         if config.qk_layernorm and not uses_te:
-            changes |= {"q_layernorm": _rms_norm, "k_layernorm": _rms_norm}
-        self_attention = replace(layer.submodules.self_attention, submodules=replace(parts, **changes))
-        return replace(layer, submodules=replace(layer.submodules, self_attention=self_attention, **norms))
+            changes |= {"q_layernorm": norm, "k_layernorm": norm}
+        return replace(usual, submodules=replace(parts, **changes))
 
-    block.layer_specs = [adapted(layer) for layer in block.layer_specs]
+    def adapted(layer: Any, index: int) -> Any:
+        changes = {"self_attention": self_attention(layer.submodules.self_attention, index), **norms}
+        return replace(layer, submodules=replace(layer.submodules, **changes))
+
+    first = get_transformer_layer_offset(config)
+    block.layer_specs = [adapted(layer, index) for index, layer in enumerate(block.layer_specs, first)]
     return block
 
 
@@ -110,6 +136,7 @@ def _experts(architecture: Any, shapes: Shapes) -> dict[str, Any]:
     sparse = [int(f"layers.{layer}.mlp.gate.weight" in shapes) for layer in layers]
     if not any(sparse):
         return {}
+    shared = _has(shapes, "shared_expert_gate.weight")
     return {
         "num_moe_experts": architecture.num_experts,
         "moe_layer_freq": sparse,
@@ -117,10 +144,18 @@ def _experts(architecture: Any, shapes: Shapes) -> dict[str, Any]:
         "moe_router_topk": architecture.num_experts_per_tok,
         # A softmax over only the chosen experts is the same as normalising their probabilities.
         "moe_router_pre_softmax": not normalises_experts(architecture),
+        "moe_shared_expert_intermediate_size": architecture.shared_expert_intermediate_size if shared else None,
+        "moe_shared_expert_gate": shared,
         "moe_router_dtype": "fp32",
         "moe_router_load_balancing_type": "none",
         "moe_token_dispatcher_type": "alltoall",
     }
+
+
+def _qwen3_5(architecture: Any) -> dict[str, Any]:
+    sizes = ("conv_kernel_dim", "key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")
+    linear = {f"linear_{size}": getattr(architecture, f"linear_{size}") for size in sizes}
+    return {**linear, "attention_output_gate": True, "layernorm_zero_centered_gamma": True}
 
 
 def _recomputation(config: TrainerConfig, megatron: MegatronConfig) -> dict[str, Any]:
@@ -133,13 +168,22 @@ def _recomputation(config: TrainerConfig, megatron: MegatronConfig) -> dict[str,
     }
 
 
-def _rms_norm(*, config: Any, hidden_size: int, eps: float) -> Any:
-    """Megatron's wrapper of the same class refuses sequence parallelism, which needs only this attribute."""
-    norm: Any = nn.RMSNorm(hidden_size, eps, dtype=config.params_dtype)
-    norm.weight.sequence_parallel = config.sequence_parallel
-    norm.weight.is_rmsnorm_weight = True
-    norm.returns_residual = False
-    return norm
+class _RMSNorm(nn.RMSNorm):
+    """Megatron's wrapper of the same class refuses zero-centred weights and sequence parallelism."""
+
+    returns_residual = False
+
+    def __init__(self, *, config: Any, hidden_size: int, eps: float, zero_centered: bool = False) -> None:
+        super().__init__(hidden_size, eps, dtype=config.params_dtype)
+        self._zero_centered = zero_centered
+        weight: Any = self.weight
+        weight.sequence_parallel, weight.is_rmsnorm_weight = config.sequence_parallel, True
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self._zero_centered:
+            return super().forward(x)
+        # In bfloat16, adding 1 would round most of the weight away.
+        return rms_norm(x.float(), self.normalized_shape, 1 + self.weight.float(), self.eps).to(x.dtype)
 
 
 def _with_bias(linear: Callable[..., nn.Module], bias: bool) -> Callable[..., nn.Module]:
@@ -153,9 +197,11 @@ class PackedAttention(nn.Module):
     It makes one kernel call for each sequence, so the cost follows the sequences' lengths and not the pack's.
     """
 
-    def __init__(self, *, softmax_scale: float | None, pg_collection: Any, **_: Any) -> None:
+    def __init__(self, *, config: Any, softmax_scale: float | None, pg_collection: Any, **_: Any) -> None:
         super().__init__()
         self._scale = softmax_scale
+        self._reach: int | None = config.window_size and config.window_size[0]
+        """How many earlier keys a query sees, under a sliding window."""
         self._context = pg_collection.cp
 
     def forward(
@@ -181,7 +227,10 @@ class PackedAttention(nn.Module):
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """The queries belong to the last tokens of the keys' sequence."""
-        mask = None if len(query) == len(key) else causal_lower_right(len(query), len(key))
+        earlier = len(key) - len(query)
+        mask: Tensor | None = causal_lower_right(len(query), len(key)) if earlier else None
+        if self._reach is not None and len(key) > self._reach + 1:
+            mask = query.new_ones(len(query), len(key), dtype=torch.bool).tril(earlier).triu(earlier - self._reach)
         # enable_gqa would rule out CUDA's memory-efficient kernel, the only fused one for float32.
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
         query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))

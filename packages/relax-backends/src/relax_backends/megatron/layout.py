@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from relax_backends.megatron.config import MegatronConfig
-from relax_backends.megatron.families import deepstack_depth
+from relax_backends.megatron.families import deepstack_depth, is_qwen3_5
 from relax_core import InputError
 
 SIZE_SETTINGS = {
@@ -60,7 +60,7 @@ class ParallelLayout:
             return f"{_FLAGS['expert' if self.expert > 1 else 'expert_tensor']} is for a model with experts"
         parts = [
             ("tensor", self.tensor, model.num_attention_heads, "attention heads"),
-            ("tensor", self.tensor, model.intermediate_size, "feed-forward units"),
+            ("tensor", self.tensor, getattr(model, "intermediate_size", 0), "feed-forward units"),
             ("pipeline", self.pipeline, model.num_hidden_layers, "layers"),
         ]
         if self.tensor % model.num_key_value_heads:  # Otherwise several ranks share each key-value head.
@@ -69,6 +69,13 @@ class ParallelLayout:
             splitter = "expert_tensor" if self.expert_tensor else "tensor"
             parts.append(("expert", self.expert, experts, "experts"))
             parts.append((splitter, getattr(self, splitter), model.moe_intermediate_size, "units in an expert"))
+        if is_qwen3_5(model):
+            shared, heads = getattr(model, "shared_expert_intermediate_size", 0), model.linear_num_key_heads
+            parts.append(("tensor", self.tensor, shared, "units in the shared expert"))
+            parts.append(("tensor", self.tensor, heads, "Gated DeltaNet key heads"))
+            # A recurrence needs its whole sequence, so there the context-parallel ranks split the heads instead.
+            each = " on each tensor-parallel rank" * (self.tensor > 1)
+            parts.append(("context", self.context, heads // self.tensor, f"Gated DeltaNet key heads{each}"))
         for name, size, count, what in parts:
             if count % size:
                 return f"{_FLAGS[name]} {size} does not divide the model's {count} {what}"

@@ -23,8 +23,11 @@ with warnings.catch_warnings(action="ignore"):
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.packed_seq_params import PackedSeqParams
     from megatron.core.pipeline_parallel import get_forward_backward_func
-    from megatron.core.transformer import TransformerConfig
+    from megatron.core.ssm.gated_delta_net import HAVE_FLA, GatedDeltaNet, GatedDeltaNetSubmodules, gdn
+    from megatron.core.ssm.gated_delta_net import common as gdn_common
+    from megatron.core.transformer import ModuleSpec, TransformerConfig
     from megatron.core.transformer.moe import token_dispatcher
+    from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 # Its later warnings are about how it calls torch and itself, which no user can act on.
 warnings.filterwarnings("ignore", module=r"megatron\.")
 warnings.filterwarnings("ignore", r"GPTModel was called without `pg_collection`")

@@ -27,7 +27,7 @@ class Pretrained:
         self.embedding = EMBEDDING.format(body=spec.language_model)
         rotary = type(skeleton.get_submodule(spec.language_model).rotary_emb)(spec.text_config)
         self.frequencies: Tensor = rotary.inv_freq.repeat(2)
-        self.axes = _axes(rotary)
+        self.axes = _axes(rotary) if spec.media_family else torch.zeros(len(self.frequencies), dtype=torch.int64)
         """For each frequency, the M-RoPE axis whose positions it uses."""
         self.rotary_scale: float = rotary.attention_scaling
         self.padding_token: int | None = skeleton.get_input_embeddings().padding_idx
@@ -68,7 +68,7 @@ class Pretrained:
     def _key(self, name: str) -> str | None:
         # A base model saved alone has no prefix, and tied weights may be saved under either name.
         names = [name, *([HEAD] if name == self.embedding and HEAD not in self.shapes else [])]
-        spellings = ((each, each.removeprefix("model."), thinker_name(each)) for each in names)
+        spellings = ((each, each.removeprefix("model."), thinker_name(each), *_wrapped(each)) for each in names)
         keys = (prefix + key for keys in spellings for key in keys for prefix in ("", "thinker."))
         return next((key for key in keys if key in self._weight_map), None)
 
@@ -84,6 +84,12 @@ class Pretrained:
         if file not in self._files:
             self._files[file] = safe_open(self._source.fetch_weights([file])[0], "pt")
         return self._files[file]
+
+
+def _wrapped(name: str) -> tuple[str, str]:
+    """A language model's parameter in the files of Mistral 3, and in those of Qwen3.5, even with no vision tower."""
+    bare = name.replace("model.language_model.", "model.", 1)
+    return f"language_model.{bare}", bare.replace("model.", "model.language_model.", 1)
 
 
 def _axes(rotary: Any) -> Tensor:

@@ -15,6 +15,8 @@ from relax_core import InputError
 Shapes = Mapping[str, tuple[int, ...]]
 Box = tuple[tuple[int, int], ...]
 """A start and a stop in each dimension."""
+Rows = tuple[str, range]
+"""A tensor's name, and some of its rows."""
 
 
 @dataclass(frozen=True)
@@ -82,18 +84,33 @@ class WeightMapper:
             parts = [(source, part) for part in _divide(range(rows), len(FUSED_EXPERTS[source.rpartition(".")[2]]))]
         else:
             group, parts = self.tensor, [(source, range(self.shapes[source][0])) for source in sources]
-        turns = {Split.HEADS: self.key_value_heads, Split.GATED: group.count}.get(rule.split, 1)
-        runs = [(source, _divide(part, turns)[turn]) for turn in range(turns) for source, part in parts]
         row_rank = 0 if rule.split in (Split.NONE, Split.COLUMNS) else group.rank
         column_rank = group.rank if rule.split is Split.COLUMNS else 0
         columns = tuple((column_rank * width, (column_rank + 1) * width) for width in shape[1:])
         shards, row = [], -row_rank * shape[0]
-        for source, run in runs:
+        for source, run in self._interleave(parts, rule.split, group.count):
             if mine := run[max(-row, 0) : max(shape[0] - row, 0)]:
                 box = (*leading, (mine.start, mine.stop), *columns)
                 shards.append(Shard(source, box, max(row, 0) * math.prod(shape[1:])))
             row += len(run)
         return shards
+
+    def _interleave(self, parts: list[Rows], split: Split, ranks: int) -> Iterator[Rows]:
+        """The sources' rows, in the order in which they fill the parameter on all ranks."""
+        if split is Split.LINEAR_HEADS:
+            (source, rows), *others = parts
+            values = self.shapes[f"{source.rsplit('.', 2)[0]}.in_proj_z.weight"][0]
+            parts = [*((source, part) for part in (*_divide(rows[:-values], 2), rows[-values:])), *others]
+        turns = ranks if split in (Split.GATED, Split.LINEAR_HEADS) else 1
+        if split in (Split.HEADS, Split.HEADS_WITH_GATES):
+            turns = self.key_value_heads
+        for turn in range(turns):
+            runs = [(source, _divide(part, turns)[turn]) for source, part in parts]
+            if split is Split.HEADS_WITH_GATES:
+                (source, rows), (_, key) = runs[:2]
+                heads = _divide(rows, len(rows) // len(key))
+                runs[:1] = [(source, head) for head in heads[::2] + heads[1::2]]
+            yield from runs
 
     def _match(self, name: str) -> tuple[Rule, dict[str, int]]:
         for rule in self.rules:

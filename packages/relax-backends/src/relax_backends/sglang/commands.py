@@ -14,8 +14,10 @@ from pydantic import JsonValue
 
 from relax_backends.config import EngineConfig
 from relax_backends.hardware import GIB
+from relax_backends.megatron.families import is_qwen3_5
 from relax_backends.memory import cache_tokens
 from relax_backends.model.spec import ModelSpec
+from relax_backends.sglang import qwen3_5
 from relax_backends.sglang.api import Endpoint
 from relax_backends.sglang.config import Kind, SglangConfig
 from relax_core import InputError
@@ -120,6 +122,8 @@ class Commands:
         }
         if "max_prefill_tokens" in EngineConfig.changed_in(self.engine):
             options["chunked_prefill_size"] = self.engine.max_prefill_tokens
+        if is_qwen3_5(self.spec.text_config):
+            options |= self._qwen3_5_options()
         environment = self._environment() | {
             # Rendezvous through a file, since torch's TCP store would listen on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self.folder / name}.store",
@@ -127,6 +131,8 @@ class Commands:
             "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
             # A health check that generated would read memory that a sleeping server has released.
             "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
+            # A convolution's last inputs would be kept in bfloat16, whatever the model's dtype.
+            "SGLANG_MAMBA_CONV_DTYPE": str(options["dtype"]),
         }
         if self.spec.device.type == "cuda":
             options |= self._gpu_options()
@@ -136,6 +142,15 @@ class Commands:
             environment = self._cpu_environment(environment)
         arguments = [self._python, str(LAUNCHER), "server", *flags(options | self.config.sglang_options)]
         return Command(name, arguments, environment, Endpoint(f"http://{HOST}:{port}", kind, bootstrap_port))
+
+    def _qwen3_5_options(self) -> dict[str, JsonValue]:
+        options = {"json_model_override_args": qwen3_5.config_overrides(self.spec)}
+        if self.spec.device.type == "cpu" or self.engine.kv_cache_gib:
+            # However small the KV cache, SGLang would fill nearly half of the free memory with recurrent states.
+            budget = cache_tokens(self.spec, self.engine) * self.spec.cache_bytes_per_token
+            slots = qwen3_5.state_slots(self.spec.text_config, self.engine.max_running_requests, budget)
+            options["max_mamba_cache_size"] = slots
+        return options
 
     def _cpu_options(self, kind: Kind) -> dict[str, JsonValue]:
         # SGLang fills its whole cache with zeros at the start, so it gets no more than the run can use.

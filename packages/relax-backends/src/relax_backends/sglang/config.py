@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
+from relax_backends.megatron.families import is_qwen3_5
+from relax_backends.sglang import qwen3_5
 from relax_backends.sglang.reserved import publishes, refusal
 from relax_core import InputError, Settings, is_http_url
 
@@ -76,8 +78,10 @@ def require_supported(spec: "ModelSpec", gpus: int = 1) -> None:
 
 
 def unsupported_reason(spec: "ModelSpec", gpus: int = 1) -> str | None:
-    """Why a server of so many GPUs cannot serve this multimodal model, or None if it can."""
+    """Why a server of so many GPUs cannot serve this model, or None if it can."""
     config = spec.architecture
+    if is_qwen3_5(spec.text_config) and (reason := qwen3_5.unsupported_reason(spec.text_config, gpus)):
+        return reason
     if spec.media_family is None:
         return None
     if spec.media_family.positions == "tokens":

@@ -120,7 +120,14 @@ def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
         time.sleep(_POLL_SECONDS)
     if spec.media_family:
         _require_media_plugin(url, timeout)
-    if not _respects_seeds(url, timeout):
+    is_seeded = _respects_seeds(url, timeout)
+    # Only our launcher applies the window. SGLang alone respects seeds only in its deterministic mode.
+    if _has_mistrals_window(spec) and (not is_seeded or info.get("enable_deterministic_inference")):
+        raise InputError(
+            f"sglang_urls: the server at {shown_url(url)} would ignore the model's sliding window. Start it as "
+            f"`python {LAUNCHER} server --sampling-backend pytorch FLAGS`, without --enable-deterministic-inference."
+        )
+    if not is_seeded:
         logger.warning(
             "SGLang at %s ignores seeds, and applies top-p to all tokens, not to what top-k leaves. To sample as "
             "launched servers do, start it as `python %s server --sampling-backend pytorch FLAGS`.",
@@ -134,6 +141,11 @@ def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
         capacity=info["max_req_input_len"],
         releasable=frozenset(releasable),
     )
+
+
+def _has_mistrals_window(spec: ModelSpec) -> bool:
+    config = spec.text_config
+    return config.model_type == "mistral" and (config.sliding_window or spec.context_length) < spec.context_length
 
 
 def _require_media_plugin(url: str, timeout: float) -> None:
