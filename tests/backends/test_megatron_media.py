@@ -48,7 +48,7 @@ def samples_of(family):
 
 
 @pytest.mark.backends
-@pytest.mark.parametrize("family", [VL, OMNI, SMOL])
+@pytest.mark.parametrize("family", [VL, OMNI, SMOL, "qwen3_5", "mistral3"])
 def test_megatron_media_match_transformers_and_the_torch_trainer_at_tp_2(family, record_property):
     folder, samples = model_folder(family), samples_of(family)
     trainer, gaps = megatron(folder, SGD, **TP), []
@@ -113,6 +113,7 @@ def test_megatron_encoders_compute_in_bfloat16_and_keep_float32_masters(tmp_path
         pytest.param(OMNI, {"num_hidden_layers": 4}, PP | RECOMPUTED, id="pp-recomputed"),
         pytest.param(SMOL, {}, PP, id="pp"),
         pytest.param(VL, {}, TP | SP | CP | FOUR, id="tp-sp-cp"),
+        pytest.param("qwen3_5", {"tie_word_embeddings": True}, CP | RECOMPUTED, id="qwen3_5-cp-recomputed"),
     ],
 )
 def test_megatron_media_under_each_kind_of_parallelism(family, architecture, layout, record_property):

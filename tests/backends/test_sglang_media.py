@@ -19,7 +19,7 @@ from tiny_multimodal import load_processor, load_reference, write_media
 VL, OMNI = "qwen3_vl", "qwen3_omni_moe"
 
 
-@pytest.fixture(scope="module", params=[VL, OMNI])
+@pytest.fixture(scope="module", params=[VL, OMNI, "qwen3_5", "mistral3"])
 def family(request):
     stop_shared()
     yield request.param

@@ -67,12 +67,10 @@ def with_probe(tensors: NamedTensors, model: LogProbModel, spec: ModelSpec) -> N
 
 
 def probe_media(spec: ModelSpec) -> tuple[list[int], tuple[Media, ...]]:
-    """A synthetic image and audio clip with their tokens, so that the probe covers a Qwen model's encoders too."""
-    if not spec.media_family or spec.media_family.positions == "tokens" or spec.media_refusal("image"):
+    """A synthetic image and audio clip with their tokens, so that the probe covers the encoders too."""
+    if not spec.media_family or spec.media_refusal("image") or not (image := _probe_image(spec)):
         return [], ()
-    config, vision = spec.architecture, spec.architecture.vision_config
-    merged, patch = vision.spatial_merge_size, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
-    image = {"pixel_values": _pattern(6 * merged**2, patch), "image_grid_thw": np.array([[1, 2 * merged, 3 * merged]])}
+    config = spec.architecture
     tokens = [config.image_token_id] * 6
     media = [Media(kind="image", digest="probe image", positions=np.arange(6), inputs=image, file=b"")]
     if "audio" in spec.media_family.inputs:
@@ -84,6 +82,19 @@ def probe_media(spec: ModelSpec) -> tuple[list[int], tuple[Media, ...]]:
         tokens += [config.audio_token_id] * 4
         media.append(Media(kind="audio", digest="probe audio", positions=np.arange(6, 10), inputs=audio, file=b""))
     return tokens, tuple(media)
+
+
+def _probe_image(spec: ModelSpec) -> dict[str, Any]:
+    """The inputs of an image of 2 by 3 tokens, for the models that SGLang serves with media."""
+    assert spec.media_family is not None
+    config, vision = spec.architecture, spec.architecture.vision_config
+    if config.model_type == "mistral3":
+        size = np.array([2, 3]) * vision.patch_size * config.spatial_merge_size
+        return {"pixel_values": _pattern(1, vision.num_channels, *size), "image_sizes": size[None]}
+    if spec.media_family.positions == "tokens":
+        return {}
+    merged, patch = vision.spatial_merge_size, vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+    return {"pixel_values": _pattern(6 * merged**2, patch), "image_grid_thw": np.array([[1, 2 * merged, 3 * merged]])}
 
 
 def _pattern(*shape: int) -> Any:

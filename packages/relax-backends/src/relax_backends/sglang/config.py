@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from relax_backends.megatron.families import is_qwen3_5
+from relax_backends.model import file_names
 from relax_backends.sglang import qwen3_5
 from relax_backends.sglang.reserved import publishes, refusal
 from relax_core import InputError, Settings, is_http_url
@@ -84,11 +85,15 @@ def unsupported_reason(spec: "ModelSpec", gpus: int = 1) -> str | None:
         return reason
     if spec.media_family is None:
         return None
-    if spec.media_family.positions == "tokens":
+    if config.model_type in ("idefics3", "smolvlm"):
         return "it has no SmolVLM of its own, and its fallback on transformers does not tell images' tokens apart"
+    if spec.media_family.positions == "tokens" and config.model_type != "mistral3":
+        return f"{config.model_type} reads media, and of such models it takes only Qwen's and Mistral 3"
+    if not spec.files.find(file_names.PROCESSOR, needed=False):
+        return "it loads a model that reads media only with its processor's files, even for text"
     if config.architectures == ["Qwen3OmniMoeThinkerForConditionalGeneration"]:
         return "it loads Qwen3-Omni only from a whole checkpoint, and this one has the thinker alone"
-    heads = {"vision": config.vision_config.num_heads}
+    heads = {"vision": getattr(config.vision_config, "num_heads", None) or config.vision_config.num_attention_heads}
     if "audio" in spec.media_family.inputs:
         heads["audio"] = config.audio_config.encoder_attention_heads
     for encoder, count in heads.items():

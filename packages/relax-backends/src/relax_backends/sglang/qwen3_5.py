@@ -29,7 +29,9 @@ def config_overrides(spec: "ModelSpec") -> JsonValue:
         "partial_rotary_factor": config.rope_parameters.get("partial_rotary_factor", 1.0),
         "rope_parameters": {"mrope_section": [11, 11, 10], **config.rope_parameters, "mrope_interleaved": True},
     }
-    return overrides if config is spec.architecture else {"text_config": overrides}
+    if config is spec.architecture:
+        return overrides
+    return {"text_config": overrides, "vision_config": {"deepstack_visual_indexes": []}}
 
 
 def state_slots(config: Any, requests: int, budget: int) -> int:

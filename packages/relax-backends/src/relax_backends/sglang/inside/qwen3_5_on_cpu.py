@@ -1,7 +1,7 @@
 """Torch forms of the kernels that SGLang's Qwen3.5 has only for GPUs and in its build for Intel's CPUs.
 
 SGLang keeps the model, its loader, and the pools in which each request has a slot for its recurrent state and for its
-convolution's last inputs.
+convolution's last inputs. It also zeroes a new request's slot.
 """
 
 from importlib import import_module
@@ -43,9 +43,6 @@ def _gated_delta_net(
         slot = metadata.mamba_cache_indices[request]
         # These are views of the pools, [channels, width - 1] and [heads, value size, key size].
         last_inputs, state = pools.conv[0][slot], pools.temporal[slot]
-        if not decodes and not forward_batch.extend_prefix_lens_cpu[request]:
-            last_inputs.zero_()
-            state.zero_()
         inputs = torch.cat([last_inputs.to(mixed_qkv.dtype), mixed_qkv[start:stop].T], dim=1)
         last_inputs.copy_(inputs[:, stop - start :])
         convolved = silu(conv1d(inputs[None], layer.conv_weights[:, None], groups=len(inputs))).mT
