@@ -25,19 +25,19 @@ from tiny_multimodal import (
     write_media,
 )
 
-_SCRATCH = Path(tempfile.mkdtemp(prefix="media-rows-"))
-atexit.register(shutil.rmtree, _SCRATCH, ignore_errors=True)
+SCRATCH = Path(tempfile.mkdtemp(prefix="media-rows-"))
+atexit.register(shutil.rmtree, SCRATCH, ignore_errors=True)
 
 
 @cache
 def model_folder(family, **options):
-    return save_tiny_multimodal(Path(tempfile.mkdtemp(dir=_SCRATCH)), family, **options)
+    return save_tiny_multimodal(Path(tempfile.mkdtemp(dir=SCRATCH)), family, **options)
 
 
 @cache
 def qwen3_vl_with_experts():
     """Its files hold each layer's experts in one transposed tensor, as the published ones do."""
-    folder = shutil.copytree(model_folder("qwen3_vl"), _SCRATCH / "experts")
+    folder = shutil.copytree(model_folder("qwen3_vl"), SCRATCH / "experts")
     settings = json.loads((folder / "config.json").read_text())
     for part in (settings, settings["text_config"], settings["vision_config"]):
         del part["model_type"]
@@ -70,11 +70,11 @@ class Row:
 @cache
 def rows(family):
     """Text alone, two that differ only in their image, and last one with every kind and unlike images."""
-    first, second = ([("image", write_media(_SCRATCH, "image", seed=seed))] for seed in (0, 1))
-    everything = [(kind, write_media(_SCRATCH, kind, seed=2)) for kind in reversed(KINDS[family])]
-    everything += [("image", write_image(_SCRATCH / "tall.png", size=(32, 96))), *first]
+    first, second = ([("image", write_media(SCRATCH, "image", seed=seed))] for seed in (0, 1))
+    everything = [(kind, write_media(SCRATCH, kind, seed=2)) for kind in reversed(KINDS[family])]
+    everything += [("image", write_image(SCRATCH / "tall.png", size=(32, 96))), *first]
     # In a row of its own, as one call of the processor pads the shorter of two audio clips, changing its end.
-    longer = [[("audio", write_audio(_SCRATCH / "long.wav", seconds=2.1))]] if "audio" in KINDS[family] else []
+    longer = [[("audio", write_audio(SCRATCH / "long.wav", seconds=2.1))]] if "audio" in KINDS[family] else []
     return [Row(family, items) for items in ([], first, second, *longer, everything)]
 
 

@@ -44,6 +44,14 @@ def test_mapping_reads_transformer_engines_names_as_the_plain_ones(mapper, fused
     assert mapper.shards(f"decoder.layers.0.{fused}", shape) == mapper.shards(f"decoder.layers.0.{plain}", shape) != []
 
 
+def test_mapping_reads_the_norm_that_transformer_engine_fuses_into_a_gated_delta_net(mapper):
+    name = "model.layers.1.input_layernorm.weight"
+    hybrid = replace(mapper, rules=FAMILIES["qwen3_5_moe_text"])
+    assert hybrid.shards("decoder.layers.0.self_attention.in_proj.layer_norm_weight", (32,)) == [
+        Shard(name, ((0, 32),), 0)
+    ]
+
+
 def test_mapping_numbers_layers_and_experts_across_ranks(mapper):
     name = "model.layers.1.mlp.experts.gate_up_proj"
     assert mapper.shards("decoder.layers.0.mlp.experts.linear_fc1.weight1", (16, 32)) == [

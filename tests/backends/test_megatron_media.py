@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from backends.family_models import WRAPPERS
 from backends.media_rows import model_folder, qwen3_vl_with_experts, rows
 from backends.megatron_checks import (
     ADAM,
@@ -48,9 +49,10 @@ def samples_of(family):
 
 
 @pytest.mark.backends
-@pytest.mark.parametrize("family", [VL, OMNI, SMOL, "qwen3_5", "mistral3"])
-def test_megatron_media_match_transformers_and_the_torch_trainer_at_tp_2(family, record_property):
-    folder, samples = model_folder(family), samples_of(family)
+@pytest.mark.parametrize("name", [VL, OMNI, SMOL, "qwen3_5", "mistral3", *WRAPPERS])
+def test_megatron_media_match_transformers_and_the_torch_trainer_at_tp_2(name, record_property):
+    family, make = WRAPPERS.get(name, (name, lambda: model_folder(name)))
+    folder, samples = make(), samples_of(family)
     trainer, gaps = megatron(folder, SGD, **TP), []
     for row, sample, found in zip(rows(family), samples, trainer.log_probs(samples, 1.0), strict=False):
         start = len(row.prompt.tokens)

@@ -1,10 +1,12 @@
 """Images, video and audio through real SGLang servers, against plain transformers."""
 
 import asyncio
+import shutil
 
 import numpy as np
 import pytest
 
+from backends.family_models import WRAPPERS
 from backends.media_rows import Row, model_folder, rows
 from relax_backends import Policy, TorchTrainer, TrainerConfig
 from relax_backends.model.saving import save_model
@@ -106,6 +108,18 @@ def test_sglang_takes_a_stream_of_only_the_parameters_that_changed(family, chang
     assert serve(model_folder(family), scenario) < 1e-4
 
 
+@pytest.mark.backends
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_sglang_media_match_transformers_in_the_wrappers_other_forms(name):
+    family, make = WRAPPERS[name]
+
+    async def scenario(engine):
+        return await asyncio.gather(*(gap(engine, make(), row) for row in rows(family)))
+
+    assert max(serve(make(), scenario)) < 1e-4
+    stop_shared()
+
+
 def test_sglang_says_before_launch_what_it_cannot_serve(tmp_path):
     load_reference(model_folder(OMNI)).save_pretrained(tmp_path)
     load_processor(model_folder(OMNI)).save_pretrained(tmp_path)
@@ -114,6 +128,9 @@ def test_sglang_says_before_launch_what_it_cannot_serve(tmp_path):
     assert unsupported_reason(omni, 2) is None
     assert "does not divide the vision encoder's 2 heads" in unsupported_reason(omni, 4)
     assert "SmolVLM" in unsupported_reason(spec_of(model_folder("smolvlm")))
+    assert "gemma3 reads media" in unsupported_reason(spec_of(model_folder("gemma3")))
+    bare = shutil.copytree(model_folder("qwen3_5"), tmp_path / "bare", ignore=shutil.ignore_patterns("*processor*"))
+    assert "processor's files" in unsupported_reason(spec_of(bare))
 
 
 def test_sglang_refuses_a_video_whose_positions_it_cannot_look_up(tmp_path):

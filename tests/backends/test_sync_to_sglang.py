@@ -19,7 +19,7 @@ pytestmark = pytest.mark.backends
 PROMPT = Prompt(tokens=[5, 17, 40, 8, 61, 33, 12])
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen3_5_moe_text"])
 def test_sglang_matches_megatron_after_a_sync_and_not_before(tiny_model, family):
     spec = spec_of(tiny_model(family))
     trainer = RankedMegatron(spec, TrainerConfig(lr=1e-2), tensor_model_parallel_size=2)

@@ -31,6 +31,7 @@ from relax_backends.model.layout import Layout, use_parts
 from relax_backends.model.peft_adapter import PeftAdapter, locate_model
 from relax_backends.model.plain import largest_setting
 from relax_backends.model.quantisation import Quantisation, take_quantisation
+from relax_backends.model.tied_head import untie_stored_head
 from relax_core import InputError, MediaKind
 
 # These have a causal class, but a token's logits depend on the tokens after it.
@@ -208,6 +209,7 @@ def inspect_model(config: ModelConfig, *, lora: LoraConfig | None = None, settin
         architecture = architecture.thinker_config
     if architecture.model_type in WRAPPERS and _names_the_text_only_class(architecture):
         architecture = architecture.get_text_config()
+    untie_stored_head(architecture, files)
     wrapper = WRAPPERS.get(architecture.model_type)
     multimodal = bool(wrapper and wrapper.inputs)
     if not (wrapper or _is_causal(architecture)):

@@ -124,6 +124,10 @@ class Commands:
             options["chunked_prefill_size"] = self.engine.max_prefill_tokens
         if is_qwen3_5(self.spec.text_config):
             options |= self._qwen3_5_options()
+        elif self.spec.architecture.model_type == "mistral3":
+            # transformers reads this from the wrapper's config, and SGLang from the language model's.
+            is_tied = self.spec.architecture.tie_word_embeddings
+            options["json_model_override_args"] = {"text_config": {"tie_word_embeddings": is_tied}}
         environment = self._environment() | {
             # Rendezvous through a file, since torch's TCP store would listen on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self.folder / name}.store",

@@ -48,26 +48,6 @@ def _encode_audio_separately() -> None:
     embedding.get_embedding_and_mask = separately
 
 
-def _apply_mistrals_window() -> None:
-    """SGLang runs Mistral as Llama, which has no sliding window."""
-    mistral: Any = import_module("sglang.srt.models.mistral")
-    causal, original = mistral.MistralForCausalLM, mistral.MistralForCausalLM.__init__
-
-    def reach(model: Any) -> int | None:
-        # SGLang counts the keys before a query, and transformers the query's own too.
-        window = getattr(model.config.get_text_config(), "sliding_window", None)
-        return None if window is None else int(window) - 1
-
-    def with_window(self: Any, *args: Any, **options: Any) -> None:
-        original(self, *args, **options)
-        for layer in self.model.layers if reach(self) is not None else ():
-            layer.self_attn.attn.sliding_window_size = reach(self)
-
-    causal.__init__ = with_window
-    for model in (causal, mistral.Mistral3ForConditionalGeneration):
-        model.get_attention_sliding_window_size = reach
-
-
 if __name__ == "__main__":
     os.environ["SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE"] = "relax_media"
     if os.environ.pop("RELAX_SGLANG_OWNED", None):
@@ -81,6 +61,6 @@ elif __name__ == "__mp_main__":
     import_module("seeded_sampler").install()
     _allow_disaggregation_without_gpu()
     _encode_audio_separately()
-    _apply_mistrals_window()
+    import_module("mistral_config").install()
     if not import_module("torch").cuda.is_available():
         import_module("qwen3_5_on_cpu").install()
