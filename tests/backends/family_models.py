@@ -30,6 +30,8 @@ _ROTARY = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor":
 @cache
 def folder_of(family, **overrides):
     shape = {} if family == MISTRAL else _QWEN3_5 | {"rope_parameters": dict(_ROTARY)}
+    if family == MOE:  # Four random layers with experts amplify float32's rounding to 1e-4.
+        shape |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     return save_tiny_model(Path(tempfile.mkdtemp(dir=SCRATCH)), family, **shape | overrides)
 
 
