@@ -18,6 +18,7 @@ from docs.pages import PAGES, ROOT, blocks, commands, files_made_by, name_of
 from end_to_end.jobs import write_rows
 from gsp_agents.simulators.registry import _SIMULATORS
 from relax_backends import TRAIN_BACKENDS
+from relax_backends.families.registry import FAMILIES
 from relax_core import ROLES
 from relax_rollout.data import tasks
 from runkit import RunResult
@@ -58,7 +59,7 @@ def small_swarm(config):
 @pytest.fixture(autouse=True)
 def own_registries():
     """A role that a page registers would otherwise join every later run in this process."""
-    with patch.dict(ROLES), patch.dict(TRAIN_BACKENDS), patch.dict(_SIMULATORS):
+    with patch.dict(ROLES), patch.dict(TRAIN_BACKENDS), patch.dict(FAMILIES), patch.dict(_SIMULATORS):
         yield
 
 

@@ -77,7 +77,7 @@ class EngineConfig(Settings):
     """Engine"""
 
     max_running_requests: int = Field(256, gt=0)
-    """The most responses generated at once."""
+    """The most responses generated at once. Unset, it is lower if a recurrent model's states would not fit."""
     max_prefill_tokens: int = Field(2048, gt=0)
     """New prompt tokens in one forward pass. A longer prompt is spread over several."""
     kv_cache_gib: float | None = Field(None, gt=0)
