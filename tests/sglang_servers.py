@@ -104,9 +104,11 @@ def shared_deployment(folder, kinds=("regular",)):
             sglang_engine_kinds=kinds, rollout_num_gpus_per_engine=ranks, sglang_open_ports=kinds == SPLIT
         )
         engine = EngineConfig(max_running_requests=64, kv_cache_gib=0.01)
+        spec = spec_of(copy)
         with forked_servers():
             _RUNNING[key] = deployment.launch(
-                Commands(spec=spec_of(copy), config=config, engine=engine, sleeps=True), TIMEOUT
+                Commands(spec=spec, config=config, engine=engine, sleeps=True, routed_experts=bool(spec.routing)),
+                TIMEOUT,
             )
     return _RUNNING[key]
 

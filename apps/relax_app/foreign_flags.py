@@ -71,7 +71,7 @@ _REFUSED = {
     "compute types are float32 and bfloat16, by --dtype": "fp16|fp8_.*",
     "that feature does not exist here": (
         "ref_update_interval|mask_offpolicy_in_partial_rollout|partial_rollout_max_aborted_count|use_opsm|opsm_delta"
-        "|enable_mtp_training|mtp_loss_scaling_factor|use_(rollout_)?routing_replay|disable_rewards_normalization"
+        "|enable_mtp_training|mtp_loss_scaling_factor|disable_rewards_normalization"
         "|disable_compute_advantages_and_returns|custom_reward_post_process_path|(only_train|freeze)_params_name_list"
         "|prefill_num_servers|loss_mask_type"
     ),

@@ -137,6 +137,9 @@ def _in_the_objective(config: TrainConfig) -> Iterator[_Unused]:
     if "reference" not in roles:
         reason = "needs a KL term. Set --kl-loss-coef, --kl-coef or --use-kl-loss."
         yield _Unused(["ref_load", "kl_loss_type", "use_unbiased_kl"], reason, kl_terms)
+    if config.updates_per_step == 1 and not config.use_rollout_routing_replay:
+        reason = "needs several updates a step. Set --global-batch-size, or use --use-rollout-routing-replay."
+        yield _Unused(["use_routing_replay"], reason, ["global_batch_size", "use_rollout_routing_replay"])
     if name not in BUILT_IN:  # A plugin may read any of the rest.
         return
     yield _Unused(["algorithm_options"], f"is for an algorithm of your own, and {name} reads none.", algorithm)

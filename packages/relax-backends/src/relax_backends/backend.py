@@ -27,6 +27,8 @@ class Backend(ABC):
     """Its own settings. Choosing another backend withdraws them."""
     has_fast_path: bool = False
     """It runs `Policy`, so it shares prefixes for the families that have the fast path."""
+    supports_routing_replay: bool = False
+    """An engine returns `routed_experts`. A trainer follows them, and has `log_probs_and_experts`."""
 
     def check(self, config: BackendConfig, models: Sequence[ModelSpec], *, dry_run: bool) -> None:  # noqa: B027
         """Raise InputError for what it cannot run. The first model is the policy. A dry run may lack its library."""

@@ -57,6 +57,16 @@ class BackendConfig(ModelConfig, JobConfig, TrainerConfig, LoraConfig, EngineCon
         """Whether the reference model is the trainer's own with its adapters off, and so needs no memory."""
         return bool(self.lora_rank) and not self.ref_load and not self.fully_async
 
+    @property
+    def routing_replay_setting(self) -> str | None:
+        """The setting that turns routing replay on, if one does."""
+        names = ("use_rollout_routing_replay", "use_routing_replay") if self.trains else ()
+        return next((name for name in names if getattr(self, name)), None)
+
+    @property
+    def returns_routed_experts(self) -> bool:
+        return self.trains and self.use_rollout_routing_replay
+
     @model_validator(mode="after")
     def _check_backends(self) -> Self:
         if self.train_backend not in TRAIN_BACKENDS or self.rollout_backend not in ROLLOUT_BACKENDS:
@@ -77,6 +87,10 @@ class BackendConfig(ModelConfig, JobConfig, TrainerConfig, LoraConfig, EngineCon
             raise ValueError(f"{self.train_backend} needs --resource, such as {example}.")
         if self.lora_rank and not self.trainer.supports_lora:
             raise ValueError("lora_rank needs --train-backend torch.")
+        if self.routing_replay_setting and not self.trainer.supports_routing_replay:
+            raise ValueError(f"{self.routing_replay_setting}: the {self.train_backend} trainer cannot replay routing.")
+        if self.returns_routed_experts and not self.engine.supports_routing_replay:
+            raise ValueError(f"use_rollout_routing_replay: the {self.rollout_backend} engine returns no experts.")
         if self.use_distributed_optimizer and self.optimizer != "adam":
             raise ValueError("use_distributed_optimizer needs --optimizer adam.")
         engines = (len(self.sglang_urls), 0)

@@ -66,6 +66,10 @@ class Models:
                 f"hf_checkpoint: {policy.adapter.files.name} is an adapter. To train it on, set --lora-rank "
                 f"{policy.adapter.rank}. To merge it and train all weights, set --lora-rank 0."
             )
+        if config.routing_replay_setting and not policy.routing:
+            raise InputError(
+                f"{config.routing_replay_setting}: {policy.name} cannot replay routing, as {policy.no_routing_reason}."
+            )
         loading = [role.name for role in config.roles if role.model_setting]
         no_model = {"reference": config.refers_to_base_weights, "teacher": config.opd_teacher_url}
         models = cls(policy=policy, others={r: model_for(r, config, device) for r in loading if not no_model.get(r)})

@@ -41,6 +41,7 @@ class TorchBackend(TrainBackend):
     name = "torch"
     has_fast_path = True
     supports_lora = True
+    supports_routing_replay = True
 
     def fit_memory(self, config: BackendConfig, spec: ModelSpec, work: Workload, available: int) -> BackendConfig:
         from relax_backends.memory_plan import fit_trainer
@@ -64,6 +65,7 @@ class MegatronBackend(TrainBackend):
     settings = tuple(MegatronConfig.model_fields)
     needs_cluster = True
     shards_frozen_models = True
+    supports_routing_replay = True
     # Megatron overlaps matmuls with collectives, and relies on one hardware queue for their order.
     environment = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # noqa: RUF012
 
@@ -74,6 +76,13 @@ class MegatronBackend(TrainBackend):
         for spec in models:
             families.require_supported(spec, config.megatron_options if spec is models[0] else None)
             ParallelLayout.of(config).check(spec.architecture, config.trainer_ranks)
+        if config.routing_replay_setting:
+            options = config.megatron_options
+            if options.get("moe_router_fusion") or options.get("mlp_chunks_for_training", 1) != 1:
+                raise InputError(
+                    f"{config.routing_replay_setting}: Megatron's moe_router_fusion and mlp_chunks_for_training "
+                    "would bypass it. Leave them out of --megatron-options."
+                )
         if not find_spec("megatron"):
             if not dry_run:
                 raise InputError(
@@ -118,6 +127,7 @@ class MegatronBackend(TrainBackend):
 class EmbeddedBackend(RolloutBackend):
     name = "embedded"
     has_fast_path = True
+    supports_routing_replay = True
 
     def memory_asleep(self, spec: ModelSpec) -> int:
         from relax_backends.memory import LIBRARIES
@@ -147,6 +157,7 @@ class SglangBackend(RolloutBackend):
     name = "sglang"
     settings = tuple(SglangConfig.model_fields)
     runs_servers = True
+    supports_routing_replay = True
 
     def implied_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """SGLang takes most of each GPU that it shares, so a colocated trainer has to move out."""
@@ -168,6 +179,11 @@ class SglangBackend(RolloutBackend):
             raise InputError(f"sglang_python: there is no program {python}. In the repository, run: make backends")
         check_heads_divide(model, config.rollout_num_gpus_per_engine)
         require_supported(model, config.rollout_num_gpus_per_engine)
+        if config.returns_routed_experts and len([k for k in config.sglang_engine_kinds if k != "placeholder"]) > 1:
+            raise InputError(
+                "use_rollout_routing_replay: SGLang's router does not pass the experts on. Leave out "
+                "--sglang-engine-kinds, so that each engine is one server, and ask --resource for more engines."
+            )
 
     def unused_settings(self, config: BackendConfig) -> Iterable[Unused]:
         if "genrm" in config.role_names:  # A judge always has an embedded engine, which reads these settings.
@@ -186,7 +202,10 @@ class SglangBackend(RolloutBackend):
         from relax_backends.sglang.engine import SglangEngine
 
         if context.url:
-            return SglangEngine.attach(spec, context.url, timeout=config.service_start_timeout)
+            timeout = config.service_start_timeout
+            return SglangEngine.attach(
+                spec, context.url, timeout=timeout, routed_experts=config.returns_routed_experts
+            )
         if context.policy and context.shares_gpus:  # Otherwise SGLang would fill the GPU before the trainer loads.
             config = config.with_derived(kv_cache_gib=cache_tokens(spec, config) * spec.cache_bytes_per_token / GIB)
         return SglangEngine.launch(
@@ -197,6 +216,7 @@ class SglangBackend(RolloutBackend):
             sleeps=context.shares_gpus,
             threads=context.threads,
             longest=context.work.longest_generated,
+            routed_experts=config.returns_routed_experts,
         )
 
 

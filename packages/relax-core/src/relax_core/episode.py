@@ -102,7 +102,7 @@ class Episode:
             self.counts["turns"] += 1
             self._tokens_left -= len(reply.tokens)
             branch = self._branch_for(tokens, media)
-            branch.append_sampled(reply.tokens, reply.log_probs, reply.versions)
+            branch.append_sampled(reply.tokens, reply.log_probs, reply.versions, reply.routed_experts)
             branch.response, branch.status = reply.text, reply.status
             return reply, branch
 
@@ -117,14 +117,24 @@ class Episode:
                 f"{len(tokens)} tokens, and the context {limits.context_length} (--rollout-max-context-len)."
             )
         sampling = replace(self.sampling, max_new_tokens=min(room, most or room), stop=(*self.sampling.stop, *stop))
+        branch = self._continued(tokens, media) if self._request.return_routed_experts else None
         return replace(
-            self._request, id=name, seed=seed_of(name), tokens=list(tokens), media=tuple(media), sampling=sampling
+            self._request,
+            id=name,
+            seed=seed_of(name),
+            tokens=list(tokens),
+            media=tuple(media),
+            sampling=sampling,
+            routed_experts_start=branch.routed_length if branch else 0,
         )
 
-    def _branch_for(self, tokens: Sequence[int], media: Sequence[Media]) -> Sample:
+    def _continued(self, tokens: Sequence[int], media: Sequence[Media]) -> Sample | None:
         continued = [branch for branch in self.branches if shared_length(branch, tokens, media) == len(branch.tokens)]
-        if continued:
-            self.branches.remove(branch := max(continued, key=lambda branch: len(branch.tokens)))
+        return max(continued, key=lambda branch: len(branch.tokens), default=None)
+
+    def _branch_for(self, tokens: Sequence[int], media: Sequence[Media]) -> Sample:
+        if branch := self._continued(tokens, media):
+            self.branches.remove(branch)
         else:
             branch = Sample.from_prompt(replace(self.prompt, tokens=()), **self._ids)
         branch.append_observed(tokens[len(branch.tokens) :])

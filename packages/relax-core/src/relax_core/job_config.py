@@ -57,8 +57,14 @@ class JobConfig(RolloutConfig, AlgorithmConfig, EvalConfig, ClusterConfig):
             "ref_log_probs": self.has_kl_term,
             "teacher_log_probs": self.distills,
             "log_probs": self.updates_per_step > 1 and not self.use_rollout_logprobs,
+            "routed_experts": self.records_routing,
         }
         return sorted({"advantages", *self.algorithm.needs, *filter(wanted.get, wanted)})
+
+    @property
+    def records_routing(self) -> bool:
+        """Whether the old policy's pass chooses the experts. With one update a step, that pass is the update."""
+        return self.use_routing_replay and not self.use_rollout_routing_replay and self.updates_per_step > 1
 
     @property
     def advantage_fields(self) -> list[SampleField]:

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
+Experts = NDArray[np.signedinteger[Any]]
+"""[tokens, layers with experts, top k]: the experts that each token was routed to, or -1 where that is unknown."""
 MediaKind = Literal["image", "video", "audio"]
 Message = Mapping[str, Any]
 
@@ -71,6 +73,8 @@ class Sample:
     group_id: int = 0
     trajectory_id: int = 0
     media: tuple[Media, ...] = ()
+    routed_experts: Experts | None = None
+    """The policy's trainer sends each token to these experts. It routes freely where they are -1, or empty."""
 
     prompt: str = ""
     messages: tuple[Message, ...] = ()
@@ -120,9 +124,24 @@ class Sample:
             source=prompt.source,
         )
 
-    def append_sampled(self, tokens: Sequence[int], log_probs: Sequence[float], versions: Sequence[int]) -> None:
-        """Add tokens exactly as the engine sampled them."""
+    def append_sampled(
+        self,
+        tokens: Sequence[int],
+        log_probs: Sequence[float],
+        versions: Sequence[int],
+        routed_experts: Experts | None = None,
+    ) -> None:
+        """Add tokens exactly as the engine sampled them.
+
+        `routed_experts` end with the last of them, and may begin earlier. A token keeps the first experts that it was
+        given, since those produced the log-prob of the next one.
+        """
         self._append(tokens, log_probs, versions, sampled=True)
+        if routed_experts is not None:
+            if self.routed_experts is None:
+                self.routed_experts = _padded(routed_experts[:0], len(self.tokens))
+            latest = self.routed_experts[len(self.tokens) - len(routed_experts) :]
+            np.copyto(latest, routed_experts, where=latest < 0)
 
     def append_observed(self, tokens: Sequence[int], media: Sequence[Media] = ()) -> None:
         """Add tokens that are read and not trained. The positions of `media` count from the first of them."""
@@ -136,6 +155,8 @@ class Sample:
         self.loss_mask = np.concatenate([self.loss_mask, np.full(len(tokens), sampled)])
         self.rollout_log_probs = np.concatenate([self.rollout_log_probs, np.array(log_probs, dtype=np.float32)])
         self.versions = np.concatenate([self.versions, np.array(versions, dtype=np.int64)])
+        if self.routed_experts is not None:
+            self.routed_experts = _padded(self.routed_experts, len(self.tokens))
 
     def share_score(self, scored: "Sample") -> None:
         """Take the outcome of the branch that was scored for this trajectory."""
@@ -148,9 +169,20 @@ class Sample:
         return int(self.loss_mask.sum())
 
     @property
+    def routed_length(self) -> int:
+        """How many tokens at the start have known experts."""
+        if self.routed_experts is None:
+            return 0
+        return int(np.append(self.routed_experts[:, 0, 0] < 0, True).argmax())
+
+    @property
     def trainable(self) -> bool:
         """A failure is never a score: a sample with no reward stays out of advantages and losses."""
         return self.reward is not None and self.response_length > 0
+
+
+def _padded(experts: Experts, length: int) -> Experts:
+    return np.pad(experts, [(0, length - len(experts)), (0, 0), (0, 0)], constant_values=-1)
 
 
 @dataclass(eq=False)

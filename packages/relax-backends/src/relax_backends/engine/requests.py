@@ -37,6 +37,10 @@ def new_job(
         problem = f"has top_p {params.top_p}, which must be above 0 and at most 1"
     elif "" in params.stop:
         problem = "has an empty stop string"
+    elif request.return_routed_experts and not spec.routing:
+        problem = f"asks for routed experts, which {spec.name} cannot give, as {spec.no_routing_reason}"
+    elif not 0 <= request.routed_experts_start < len(tokens):
+        problem = f"has routed_experts_start {request.routed_experts_start}, outside its {len(tokens)} tokens"
     elif unreadable := media_problem(spec, len(tokens) - request.resumed, request.media):
         problem = unreadable
     else:
@@ -68,7 +72,14 @@ def generation_of(job: Job, status: Status, spec: ModelSpec) -> Generation:
     tokens = job.tokens[len(job.request.tokens) :]
     hidden = _hidden_tokens(spec, job.request.sampling.stop_token_ids)
     text = spec.tokenizer.decode([token for token in job.tokens[job.prompt_length :] if token not in hidden])
-    return Generation(tokens=tokens, log_probs=job.log_probs, versions=job.versions, text=text, status=status)
+    experts = None
+    if job.routed_experts and spec.routing:
+        # A server may have gone on past the token that ended the job.
+        known = np.concatenate(job.routed_experts)[: len(job.tokens) - 1 - job.request.routed_experts_start]
+        experts = np.concatenate([known, spec.routing.unknown(1)])
+    return Generation(
+        tokens=tokens, log_probs=job.log_probs, versions=job.versions, text=text, status=status, routed_experts=experts
+    )
 
 
 def _hidden_tokens(spec: ModelSpec, stop_token_ids: Iterable[int]) -> set[int]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from relax_backends.engine.radix_cache import RadixCache
-from relax_core import Request
+from relax_core import Experts, Request
 
 # A request is admitted only if those running can then go on for this many tokens, or it would soon be pre-empted.
 _HEADROOM_TOKENS = 8
@@ -32,6 +32,16 @@ class Job:
     """Each token's KV cache slot, which is allocated just before the forward pass that computes it."""
     cached: int = 0
     """How many leading tokens the coming forward pass finds in the cache, or gets from another job."""
+    routed_experts: list[Experts] = field(default_factory=list)
+    routed_length: int = field(init=False)
+    """How many leading tokens the caller already has the experts of, or will find in `routed_experts`."""
+
+    def __post_init__(self) -> None:
+        self.routed_length = self.request.routed_experts_start
+
+    def add_experts(self, experts: Experts) -> None:
+        self.routed_experts.append(experts)
+        self.routed_length += len(experts)
 
     @property
     def prompt_length(self) -> int:

@@ -12,11 +12,13 @@ from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.library import get_forward_backward_func, parallel_state
 from relax_backends.megatron.micro_batch import MicroBatch
 from relax_backends.megatron.model import ModelShard
+from relax_backends.megatron.routing_replay import routes_for
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.forward import align_log_probs, scored_samples
 from relax_backends.trainer.offload import Offload
 from relax_backends.trainer.packing import pack_for_ranks
 from relax_backends.trainer.ranks import all_reduce_log_probs
+from relax_backends.trainer.routing_replay import RoutingReplay
 from relax_core import Floats, Sample
 
 Finish = Callable[[Tensor, MicroBatch], Tensor]
@@ -40,6 +42,13 @@ class MegatronForward:
         self._offload = Offload()
 
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
+        return self._log_probs(samples, temperature, self._replay(samples))
+
+    def _replay(self, samples: Sequence[Sample]) -> RoutingReplay | None:
+        """A frozen model routes freely."""
+        return RoutingReplay.if_recorded(self._model.spec, samples, self._groups.world) if self._trains else None
+
+    def _log_probs(self, samples: Sequence[Sample], temperature: float, replay: RoutingReplay | None) -> list[Floats]:
         distinct = list(dict.fromkeys(samples))
         scored: list[tuple[list[Sample], Tensor]] = []
 
@@ -49,7 +58,7 @@ class MegatronForward:
                 scored.append((batch.samples, log_probs))
             return log_probs
 
-        run_pipeline(self._model, self._micro_batches(distinct), finish)
+        run_pipeline(self._model, self._micro_batches(distinct), finish, replay)
         mine = dict(zip(distinct, align_log_probs(distinct, scored), strict=True))
         return all_reduce_log_probs(self._groups.world, samples, mine)
 
@@ -74,7 +83,9 @@ class MegatronForward:
         return by_rank[data.rank()]
 
 
-def run_pipeline(model: ModelShard, batches: Sequence[list[Sample]], finish: Finish, ddp: Any = None) -> None:
+def run_pipeline(
+    model: ModelShard, batches: Sequence[list[Sample]], finish: Finish, replay: RoutingReplay | None, ddp: Any = None
+) -> None:
     """Run the forward passes. Given the model's `ddp` wrapper, also run backward and reduce the gradients."""
     if not batches:
         return
@@ -86,7 +97,11 @@ def run_pipeline(model: ModelShard, batches: Sequence[list[Sample]], finish: Fin
 
     def forward(packed: Iterator[MicroBatch], _module: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
         batch = next(packed)
-        return model.forward(batch), partial(loss_func, batch)
+        routes = replay and routes_for(replay, batch, model.module.decoder.layers)
+        hidden = model.forward(batch)
+        if replay and routes:
+            replay.collect(routes)
+        return hidden, partial(loss_func, batch)
 
     # This switches only recomputation. The encoders, which may have dropout, stay in eval mode.
     model.module.decoder.train(trains)

@@ -34,6 +34,8 @@ class MicroBatch:
     target_indices: Tensor
     """The index of each of `targets` among all the samples' trained tokens."""
     trained: int
+    routed: Integers
+    """Where in the pack the tokens are that this rank's routers see."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,7 @@ class Packer:
     context: GroupRank
     sequence_shards: int
     """Ranks among which sequence parallelism splits this rank's tokens."""
+    sequence_rank: int = 0
     spec: ModelSpec
 
     def length(self, sample: Sample) -> int:
@@ -73,6 +76,7 @@ class Packer:
             targets=self._tensor(targets[mine[rows]]),
             target_indices=self._tensor(is_trained.cumsum()[mine[rows]] - 1),
             trained=int(is_trained.sum()),
+            routed=np.split(mine, self.sequence_shards)[self.sequence_rank],
         )
 
     @property

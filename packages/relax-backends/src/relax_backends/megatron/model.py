@@ -52,6 +52,7 @@ class ModelShard:
         self.packer = Packer(
             context=_group_rank(groups.context),
             sequence_shards=groups.tensor.size() if self.config.sequence_parallel else 1,
+            sequence_rank=groups.tensor.rank() if self.config.sequence_parallel else 0,
             spec=spec,
         )
         with groups.world.failing_together():

@@ -18,7 +18,8 @@ from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, write_shard
 from relax_backends.trainer.optimizer import require_finite
 from relax_backends.trainer.ranks import LossAccumulator
-from relax_core import InputError, Loss, NamedTensors, Sample
+from relax_backends.trainer.routing_replay import RoutingReplay
+from relax_core import Experts, Floats, InputError, Loss, NamedTensors, Sample
 
 
 class MegatronTrainer(MegatronForward):
@@ -58,9 +59,15 @@ class MegatronTrainer(MegatronForward):
             return accumulator.add(batch.samples, *self._model.score(hidden, batch, loss.temperature))
 
         self._optimizer.zero_grad()
-        run_pipeline(self._model, batches, finish, self._optimizer.ddp)
+        run_pipeline(self._model, batches, finish, replay := self._replay(samples), self._optimizer.ddp)
         self._optimizer.prepare_gradients()
-        return accumulator.totals()
+        return accumulator.totals() | (replay.metrics() if replay else {})
+
+    def log_probs_and_experts(
+        self, samples: Sequence[Sample], temperature: float
+    ) -> tuple[list[Floats], list[Experts]]:
+        replay = RoutingReplay(self._model.spec, samples, self._groups.world, records=True)
+        return self._log_probs(samples, temperature, replay), replay.experts(samples)
 
     def weights(self) -> NamedTensors:
         """The full trained tensors under their Hugging Face names, gathered one at a time."""

@@ -31,6 +31,7 @@ from relax_backends.model.layout import Layout, use_parts
 from relax_backends.model.peft_adapter import PeftAdapter, locate_model
 from relax_backends.model.plain import largest_setting
 from relax_backends.model.quantisation import Quantisation, take_quantisation
+from relax_backends.model.routing import Routing
 from relax_backends.model.tied_head import untie_stored_head
 from relax_core import InputError, MediaKind
 
@@ -176,6 +177,14 @@ class ModelSpec:
         """A new instance of the model on the meta device, with shapes and no weights."""
         with torch.device("meta"):
             return self.model_class.from_config(self.architecture)
+
+    @cached_property
+    def routing(self) -> Routing | None:
+        return Routing.of(self)
+
+    @property
+    def no_routing_reason(self) -> str:
+        return f"it takes the plain path: {self.plain_path_reason}" if self.plain_path_reason else "it has no experts"
 
     @cached_property
     def parameter_count(self) -> int:

@@ -47,13 +47,22 @@ def new_session() -> aiohttp.ClientSession:
 
 
 async def call(
-    session: aiohttp.ClientSession, url: str, path: str, body: dict[str, Any] | None, timeout: float | None = None
+    session: aiohttp.ClientSession,
+    url: str,
+    path: str,
+    body: dict[str, Any] | None,
+    timeout: float | None = None,
+    *,
+    extra_bytes: int = 0,
 ) -> Any:
-    """POST `body`, or GET without one. Returns the parsed reply, or None if it is not JSON."""
+    """POST `body`, or GET without one. Returns the parsed reply, or None if it is not JSON.
+
+    The reply may be `extra_bytes` longer than the usual limit.
+    """
     name, method = server_name(url), "GET" if body is None else "POST"
     try:
         async with asyncio.timeout(timeout) as limit, session.request(method, _route(url, path), json=body) as reply:
-            content = await _read(reply, f"{name} answered {path}")
+            content = await _read(reply, f"{name} answered {path}", MAX_REPLY_BYTES + extra_bytes)
     except (aiohttp.ClientError, OSError) as error:
         # The cause is dropped because aiohttp's errors quote the URL, which may hold a secret.
         problem = f"does not answer ({without_secrets_of(url, str(error))})"
@@ -79,13 +88,13 @@ def _route(url: str, path: str) -> str:
     return server._replace(path=server.path.rstrip("/") + route.path, query=query).geturl()
 
 
-async def _read(reply: aiohttp.ClientResponse, subject: str) -> bytearray:
+async def _read(reply: aiohttp.ClientResponse, subject: str, limit: int) -> bytearray:
     content = bytearray()
-    while max(len(content), reply.content_length or 0) <= MAX_REPLY_BYTES:
+    while max(len(content), reply.content_length or 0) <= limit:
         if not (chunk := await reply.content.readany()):
             return content
         content += chunk
-    raise RefusedError(f"{subject} with more than {MAX_REPLY_BYTES} bytes.", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+    raise RefusedError(f"{subject} with more than {limit} bytes.", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
 
 def call_blocking(url: str, path: str, body: dict[str, Any] | None = None, *, timeout: float) -> Any:

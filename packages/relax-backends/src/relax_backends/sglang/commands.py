@@ -54,6 +54,7 @@ class Commands:
     sleeps: bool = False
     threads: int = 1
     longest: int | None = None
+    routed_experts: bool = False
     environment: Mapping[str, str] = field(default_factory=os.environ.copy)
     folder: Path = field(default_factory=lambda: Path(tempfile.mkdtemp(prefix="relax-sglang-")))
     reserved_ports: ExitStack = field(default_factory=ExitStack)
@@ -119,6 +120,7 @@ class Commands:
             "grammar_backend": "none",
             "sleep_on_idle": True,  # Otherwise an idle server spins on a core.
             "log_level_http": "warning",
+            "enable_return_routed_experts": self.routed_experts,
         }
         if "max_prefill_tokens" in EngineConfig.changed_in(self.engine):
             options["chunked_prefill_size"] = self.engine.max_prefill_tokens

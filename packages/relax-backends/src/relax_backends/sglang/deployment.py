@@ -92,7 +92,7 @@ def launch(commands: Commands, timeout: float) -> Deployment:
     )
 
 
-def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
+def attach(spec: ModelSpec, url: str, *, timeout: float, routed_experts: bool = False) -> Deployment:
     require_supported(spec)
     url = url.rstrip("/")
     if not is_http_url(url):
@@ -103,6 +103,11 @@ def attach(spec: ModelSpec, url: str, *, timeout: float) -> Deployment:
         raise InputError(f"sglang_urls: {error}") from error
     if problem := _incompatibility(info, spec):
         raise InputError(f"sglang_urls: the server at {shown_url(url)} {problem}.")
+    if routed_experts and not info.get("enable_return_routed_experts"):
+        raise InputError(
+            f"use_rollout_routing_replay: the server at {shown_url(url)} must be started with "
+            "--enable-return-routed-experts."
+        )
     releasable = {CACHE, WEIGHTS} if info["enable_weights_cpu_backup"] else {CACHE}
     deadline = time.monotonic() + timeout
     if not info["enable_memory_saver"]:

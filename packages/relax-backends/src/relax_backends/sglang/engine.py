@@ -77,14 +77,24 @@ class SglangEngine:
         sleeps: bool = False,
         threads: int = 1,
         longest: int | None = None,
+        routed_experts: bool = False,
     ) -> Self:
         """Start the servers. With `sleeps` their GPUs are shared, and they hold memory only from a wake to a sleep.
 
         The first request wakes an engine that has not been told to sleep. `longest` is the longest sample of the run.
+        With `routed_experts`, requests may ask for them.
         """
         config.check_listeners()
         require_supported(spec, config.rollout_num_gpus_per_engine)
-        commands = Commands(spec=spec, config=config, engine=engine, sleeps=sleeps, threads=threads, longest=longest)
+        commands = Commands(
+            spec=spec,
+            config=config,
+            engine=engine,
+            sleeps=sleeps,
+            threads=threads,
+            longest=longest,
+            routed_experts=routed_experts,
+        )
         launched = deployment.launch(commands, start_timeout)
         servers = Servers(launched, _SILENCE_SECONDS)
         try:
@@ -97,9 +107,11 @@ class SglangEngine:
             raise
 
     @classmethod
-    def attach(cls, spec: ModelSpec, url: str, *, timeout: float) -> Self:
+    def attach(cls, spec: ModelSpec, url: str, *, timeout: float, routed_experts: bool = False) -> Self:
         """Use a running server, which counts as lost once it has been silent for `timeout` seconds."""
-        return cls(spec, Servers(deployment.attach(spec, url, timeout=timeout), timeout))
+        return cls(
+            spec, Servers(deployment.attach(spec, url, timeout=timeout, routed_experts=routed_experts), timeout)
+        )
 
     def check(self) -> None:
         """Raise ServiceLostError if a server is dead, frozen or out of reach."""
@@ -194,7 +206,8 @@ class SglangEngine:
     async def _generate_segment(self, entry: _OpenRequest) -> list[tuple[int, float]]:
         body, pauses = messages.continuation(entry.job, self._spec), self._pauses
         body |= media_fields(self._spec, entry.job.tokens, entry.job.request.media, self._servers.weights_id)
-        self._segments.add(segment := self._spawn(self._servers.generate(body)))
+        extra_bytes = messages.routed_experts_bytes(entry.job, self._spec)
+        self._segments.add(segment := self._spawn(self._servers.generate(body, extra_bytes)))
         segment.add_done_callback(self._segments.discard)
         aborted = asyncio.create_task(entry.aborted.wait())
         await asyncio.wait([segment, aborted], return_when=asyncio.FIRST_COMPLETED)
@@ -213,6 +226,11 @@ class SglangEngine:
         if not (tokens or interrupted):
             reason = segment.result()["meta_info"]["finish_reason"]
             raise RunError(f"SGLang gave request {entry.job.request.id} no tokens: {reason}")
+        if tokens and entry.job.request.return_routed_experts:
+            rows = len(entry.job.tokens) + len(tokens) - 1 - entry.job.routed_length
+            if (experts := messages.routed_experts(segment.result(), rows, self._spec)) is None:
+                return []  # Sample these tokens again, so that none is trained without its experts.
+            entry.job.add_experts(experts)
         return tokens
 
     async def _abort_segments(self, segments: set[asyncio.Task[Any]], rid: str | None) -> None:

@@ -1,13 +1,16 @@
 """Builds requests to SGLang's `/generate`, and parses its replies."""
 
+import base64
 import math
 import uuid
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from relax_backends.engine.scheduler import Job
 from relax_backends.model.spec import ModelSpec
-from relax_core import RunError, SamplingParams
+from relax_core import Experts, RunError, SamplingParams
 
 _MAX_STOP_STRINGS = 32
 _MIN_TEMPERATURE = 1e-6
@@ -24,7 +27,8 @@ def continuation(job: Job, spec: ModelSpec) -> dict[str, Any]:
         "stop": list(params.stop[:_MAX_STOP_STRINGS]),
         "stop_token_ids": sorted(token for token in {*spec.stop_token_ids, *params.stop_token_ids} if token >= 0),
     }
-    return _body(job.tokens, sampling)
+    experts = {"return_routed_experts": True, "routed_experts_start_len": job.routed_length}
+    return _body(job.tokens, sampling) | (experts if job.request.return_routed_experts else {})
 
 
 def scoring(tokens: Sequence[int], new_tokens: int = 1) -> dict[str, Any]:
@@ -41,6 +45,35 @@ def sampled(reply: Any) -> list[tuple[int, float]]:
     if not all(row[0] is not None and math.isfinite(row[0]) for row in rows):
         raise RunError("The model's logits are not finite. Resume with a lower --lr, or with --dtype float32.")
     return [(row[1], row[0]) for row in rows]
+
+
+def routed_experts(reply: Any, rows: int, spec: ModelSpec) -> Experts | None:
+    """The reply's `rows` of experts. SGLang sends rows for the dense layers too, and none for the newest token."""
+    encoded, routing = reply["meta_info"].get("routed_experts"), spec.routing
+    assert routing is not None
+    if not encoded and reply["meta_info"]["finish_reason"]["type"] == "abort":
+        return None  # It was waiting to be recomputed, and had no slots to read them from.
+    flat = np.frombuffer(base64.b64decode(encoded or ""), dtype=np.int32)
+    shape = (rows, spec.text_config.num_hidden_layers, routing.top_k)
+    if flat.size != math.prod(shape):
+        raise RunError(
+            f"SGLang gave {flat.size} routed experts, not {' x '.join(map(str, shape))} (tokens, layers, top k). "
+            "Its server needs --enable-return-routed-experts."
+        )
+    experts = flat.reshape(shape)[:, routing.layers]
+    if not routing.are_choices(experts):
+        raise RunError(
+            "SGLang did not record the experts that it used, as happens with kernels that route for themselves. "
+            "Try --sglang-moe-runner-backend triton."
+        )
+    return np.sort(experts).astype(routing.unknown(0).dtype)
+
+
+def routed_experts_bytes(job: Job, spec: ModelSpec) -> int:
+    """The most that they add to a reply: each is 32 bits, in base64."""
+    if not (job.request.return_routed_experts and spec.routing):
+        return 0
+    return 6 * job.max_length * int(spec.text_config.num_hidden_layers) * spec.routing.top_k
 
 
 def scores(reply: Any) -> list[float]:

@@ -50,8 +50,8 @@ class Servers:
 
         run_blocking(fall_asleep)
 
-    async def generate(self, body: dict[str, Any]) -> Any:
-        return await self.watchdog.guard(self._call(self.deployment.url, "/generate", body))
+    async def generate(self, body: dict[str, Any], extra_bytes: int = 0) -> Any:
+        return await self.watchdog.guard(self._call(self.deployment.url, "/generate", body, extra_bytes))
 
     async def abort(self, rid: str | None) -> None:
         """Abort one request, or all. A server ignores an id that it does not have, or not yet."""
@@ -181,9 +181,9 @@ class Servers:
             self.watchdog.declare(str(error))
             raise ServiceLostError(str(error)) from error
 
-    async def _call(self, url: str, path: str, body: dict[str, Any]) -> Any:
+    async def _call(self, url: str, path: str, body: dict[str, Any], extra_bytes: int = 0) -> Any:
         self._session = self._session or new_session()
-        return await call(self._session, url, path, body)
+        return await call(self._session, url, path, body, extra_bytes=extra_bytes)
 
 
 async def _collective(work: Callable[[], None]) -> None:

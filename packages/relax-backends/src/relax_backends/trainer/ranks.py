@@ -24,6 +24,11 @@ class Ranks:
         distributed.all_reduce(total, group=self._group)
         return total
 
+    def maximum(self, tensor: Tensor) -> Tensor:
+        largest = tensor.to(self._device, copy=True)
+        distributed.all_reduce(largest, distributed.ReduceOp.MAX, group=self._group)
+        return largest
+
     def all_gather_json(self, value: object) -> list[Any]:
         """Every rank's value. It is sent as JSON, because torch's object collectives use pickle."""
         encoded = torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8)

@@ -60,6 +60,10 @@ class AlgorithmConfig(Settings):
     """The largest importance weight."""
     tis_clip_low: float = Field(0.0, ge=0)
     """The smallest importance weight."""
+    use_routing_replay: bool = False
+    """Mixture of experts: in all of a step's updates, send each token to the experts that the old policy chose."""
+    use_rollout_routing_replay: bool = False
+    """Mixture of experts: send each token to the experts that the engine chose, in the old policy's pass too."""
     gamma: float = Field(1.0, ge=0, le=1)
     """PPO's discount for each sampled token."""
     lambd: float = Field(1.0, ge=0, le=1)

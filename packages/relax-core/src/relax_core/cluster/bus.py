@@ -14,7 +14,7 @@ from relax_core.cluster.broker import GROUP, Broker, actor_lost
 from relax_core.cluster.outcome import dumps
 from relax_core.cluster.session import current_cluster
 from relax_core.errors import RunError
-from relax_core.sample import Floats, Group
+from relax_core.sample import Experts, Floats, Group
 from relax_core.seams.bus import SampleField
 
 _WAIT_SECONDS = 20
@@ -88,7 +88,7 @@ class TransferQueueBus:
     async def seal(self, step: int) -> None:
         await self._do("seal", step)
 
-    async def write(self, step: int, group_id: int, field: SampleField, values: Sequence[Floats]) -> None:
+    async def write(self, step: int, group_id: int, field: SampleField, values: Sequence[Floats | Experts]) -> None:
         await self._do("write", step, group_id, field, [len(value) for value in values], dumps(list(values)))
 
     async def get(self, step: int, reader: str, fields: Collection[SampleField] = ()) -> list[Group]:

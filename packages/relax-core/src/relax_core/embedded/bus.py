@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 
-from relax_core.sample import Floats, Group
+from relax_core.sample import Experts, Floats, Group
 from relax_core.seams.bus import SampleField
 
 
@@ -34,7 +34,7 @@ class MemoryBus:
         self._partitions[step].sealed = True
         self._partitions[step].changed.set()
 
-    async def write(self, step: int, group_id: int, field: SampleField, values: Sequence[Floats]) -> None:
+    async def write(self, step: int, group_id: int, field: SampleField, values: Sequence[Floats | Experts]) -> None:
         partition = self._partitions[step]
         samples = partition.groups[group_id].samples
         if [len(value) for value in values] != [len(sample.tokens) for sample in samples]:

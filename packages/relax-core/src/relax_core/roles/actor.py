@@ -96,4 +96,5 @@ def update_batches(groups: Sequence[Group], config: RolloutConfig) -> Iterator[l
 
 
 def mean_metrics(updates: Sequence[Metrics]) -> Metrics:
-    return {name: fmean(update[name] for update in updates) for name in updates[0]}
+    names = dict.fromkeys(name for update in updates for name in update)
+    return {name: fmean(update[name] for update in updates if name in update) for name in names}

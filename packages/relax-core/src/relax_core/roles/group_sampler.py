@@ -35,6 +35,7 @@ class GroupSampler:
     min_version: int = 0
     agent: Agent | None = None
     evaluation: bool = False
+    return_routed_experts: bool = False
 
     @asynccontextmanager
     async def launch(
@@ -102,9 +103,10 @@ class GroupSampler:
                 sampling=replace(self.sampling, max_new_tokens=self.sampling.max_new_tokens - done),
                 media=sample.media,
                 resumed=done,
+                routed_experts_start=sample.routed_length,
             )
             result = await self.engine.generate(request)
-            sample.append_sampled(result.tokens, result.log_probs, result.versions)
+            sample.append_sampled(result.tokens, result.log_probs, result.versions, result.routed_experts)
             sample.status = result.status
             sample.response = result.text if result.tokens else sample.response
         # It gets no reward, and without an error it would be neither counted nor shown.
@@ -121,6 +123,7 @@ class GroupSampler:
             seed=seed_of(name),
             session=session,
             min_version=self.min_version,
+            return_routed_experts=self.return_routed_experts,
         )
 
     def _name(self, group_id: int, trajectory_id: int) -> str:

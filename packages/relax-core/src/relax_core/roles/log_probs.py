@@ -1,15 +1,18 @@
 """The roles that add a model's log-probs to samples: Reference, Teacher and ActorFwd."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import cast
+
+import numpy as np
 
 from relax_core.algorithms.objective import has_gradient
 from relax_core.device import on_device
 from relax_core.metrics import Metrics
 from relax_core.roles.role import RoleContext
-from relax_core.sample import Floats, Group, Sample, sampled_values
+from relax_core.sample import Experts, Floats, Group, Sample, sampled_values
 from relax_core.seams.bus import SampleField, read_step
-from relax_core.seams.trainer import LogProbModel
+from relax_core.seams.trainer import LogProbModel, RoutingRecorder
 from relax_core.seams.weights import NamedTensors
 
 
@@ -20,13 +23,22 @@ class _LogProbRole:
 
     async def _add(self, field: SampleField, step: int, groups: list[Group], wanted: Callable[[Sample], bool]) -> None:
         samples = [sample for group in groups for sample in group.samples if wanted(sample)]
-        found = dict(zip(samples, await on_device(self._model.log_probs, samples, self._temperature), strict=True))
+        log_probs = await on_device(self._model.log_probs, samples, self._temperature)
+        await self._write(field, step, groups, _log_probs_of(groups) | dict(zip(samples, log_probs, strict=True)))
+
+    async def _write(
+        self, field: SampleField, step: int, groups: list[Group], found: Mapping[Sample, Floats | Experts]
+    ) -> None:
         for group in groups:
-            # The samples that were left out have no gradient, so the engine's log-probs can stand in for theirs.
-            values = [found.get(sample, sample.rollout_log_probs) for sample in group.samples]
+            values = [found[sample] for sample in group.samples]
             for sample, own in zip(group.samples, values, strict=True):
                 setattr(sample, field, own)
             await self._bus.write(step, group.id, field, values)
+
+
+def _log_probs_of(groups: list[Group]) -> dict[Sample, Floats]:
+    """The samples that a role leaves out have no gradient, so the engine's log-probs can stand in for theirs."""
+    return {sample: sample.rollout_log_probs for group in groups for sample in group.samples}
 
 
 class Reference(_LogProbRole):
@@ -60,7 +72,7 @@ def kl_to_teacher(samples: Sequence[Sample]) -> Floats:
 
 
 class ActorFwd(_LogProbRole):
-    """The policy's log-probs before a step's first update, for the ratios of its later ones."""
+    """The policy's log-probs before a step's first update, for the ratios of its later ones, and its experts."""
 
     def __init__(self, context: RoleContext, replica: LogProbModel | None = None) -> None:
         super().__init__(context, context.models.trainer() if replica is None else replica)
@@ -69,8 +81,19 @@ class ActorFwd(_LogProbRole):
     async def process(self, step: int) -> Metrics:
         groups = await read_step(self._bus, step, "actor_fwd", ["advantages"])
         learns = step > self._config.num_critic_only_steps
-        await self._add("log_probs", step, groups, lambda s: learns and has_gradient(s, self._algorithm, self._config))
+        add = self._add_with_experts if self._config.records_routing else self._add
+        await add("log_probs", step, groups, lambda s: learns and has_gradient(s, self._algorithm, self._config))
         return {}
+
+    async def _add_with_experts(
+        self, field: SampleField, step: int, groups: list[Group], wanted: Callable[[Sample], bool]
+    ) -> None:
+        stand_ins = _log_probs_of(groups)
+        samples, model = list(filter(wanted, stand_ins)), cast(RoutingRecorder, self._model)
+        log_probs, experts = await on_device(model.log_probs_and_experts, samples, self._temperature)
+        await self._write(field, step, groups, stand_ins | dict(zip(samples, log_probs, strict=True)))
+        empty: dict[Sample, Experts] = {s: np.empty((len(s.tokens), 0, 0), dtype=np.int8) for s in stand_ins}
+        await self._write("routed_experts", step, groups, empty | dict(zip(samples, experts, strict=True)))
 
 
 class ReplicaActorFwd(ActorFwd):

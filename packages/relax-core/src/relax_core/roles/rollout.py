@@ -50,6 +50,7 @@ class Rollout:
             group_size=config.n_samples_per_prompt,
             stream=f"train/{config.seed}",
             agent=task.agent,
+            return_routed_experts=config.use_rollout_routing_replay,
         )
 
     async def begin(self, ledger: Ledger) -> None:
@@ -97,6 +98,7 @@ class Rollout:
                 stream=f"eval/{config.seed}/{name}",
                 min_version=version,
                 evaluation=True,
+                return_routed_experts=False,
             )
             groups: list[Group] = []
             for batch in _eval_batches(prompts):

@@ -43,7 +43,7 @@ _BUILT_IN: list[Role[Any]] = [
         name="actor_fwd",
         build=lambda context: ReplicaActorFwd(context) if context.config.fully_async else ActorFwd(context),
         reads=lambda _: ["advantages"],
-        writes=("log_probs",),
+        writes=("log_probs", "routed_experts"),
     ),
     ACTOR,
 ]
@@ -77,6 +77,8 @@ def needed_roles(config: JobConfig) -> list[Role[Any]]:
             hint = suggest(missing[0], get_args(SampleField))
             raise InputError(f"The role {stage.name} reads '{missing[0]}', which no earlier stage writes. {hint}")
         written.update(stage.writes)
+    if config.trains and (missing := sorted(set(config.loss_fields) - written)):
+        raise InputError(f"The actor reads '{missing[0]}', which no stage writes.")
     called = [
         role
         for role in ROLES.values()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from relax_core.sample import Media, Status
+from relax_core.sample import Experts, Media, Status
 from relax_core.seams.weights import WeightReceiver
 
 
@@ -35,6 +35,9 @@ class Request:
     """How many of `tokens`, at their end, begin the response. They count for its text and stop strings."""
     min_version: int = 0
     """A served engine holds the request back until its weights are this new."""
+    return_routed_experts: bool = False
+    routed_experts_start: int = 0
+    """How many of `tokens`, at their start, the caller already knows the experts of."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +52,11 @@ class Generation:
     versions: list[int]
     text: str
     status: Status
+    routed_experts: Experts | None = None
+    """If asked for: those of the request's tokens from its `routed_experts_start` on, and then of the new ones.
+
+    The last token has not been through the model, so it has -1.
+    """
 
 
 class Engine(WeightReceiver, Protocol):

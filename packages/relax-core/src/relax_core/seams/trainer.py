@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from relax_core.sample import Floats, Sample
+from relax_core.sample import Experts, Floats, Sample
 from relax_core.seams.weights import NamedTensors
 
 if TYPE_CHECKING:
@@ -31,6 +31,15 @@ class Loss(Protocol):
 class LogProbModel(Protocol):
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
         """For each sample, an array aligned with its tokens: log-probs where it is masked in, and 0 elsewhere."""
+
+
+class RoutingRecorder(Protocol):
+    """What --use-routing-replay needs of the policy's trainer, and of a replica."""
+
+    def log_probs_and_experts(
+        self, samples: Sequence[Sample], temperature: float
+    ) -> tuple[list[Floats], list[Experts]]:
+        """As `log_probs`, with the experts that each sample's tokens went to."""
 
 
 class PolicyReplica(LogProbModel, Protocol):

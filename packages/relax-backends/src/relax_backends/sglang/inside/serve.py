@@ -32,6 +32,13 @@ def _allow_disaggregation_without_gpu() -> None:
         import_module("sglang.srt.disaggregation.mooncake.conn").MooncakeKVSender.supports_host_tensor_indices = False
 
 
+def _return_experts_without_gpu() -> None:
+    """SGLang would keep the routed experts in memory that is registered with CUDA."""
+    if not (torch := import_module("torch")).cuda.is_available():
+        capturer: Any = import_module("sglang.srt.state_capturer.base")
+        capturer.ALLOC_MEMORY_FUNCS = {"cpu": lambda shape, dtype, **_: torch.empty(shape, dtype=dtype)}
+
+
 def _encode_audio_separately() -> None:
     """SGLang stacks the audio clips of a batch, which fails unless they are equally long."""
     embedding: Any = import_module("sglang.srt.managers.mm_utils")
@@ -60,6 +67,7 @@ elif __name__ == "__mp_main__":
     import_module("sglang.srt.managers.scheduler")
     import_module("seeded_sampler").install()
     _allow_disaggregation_without_gpu()
+    _return_experts_without_gpu()
     _encode_audio_separately()
     import_module("mistral_config").install()
     if not import_module("torch").cuda.is_available():

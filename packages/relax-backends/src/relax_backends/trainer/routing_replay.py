@@ -1,0 +1,122 @@
+"""Routing replay (Zheng et al., 2025; Ma et al., 2025): tokens go to the experts that their samples name.
+
+Only the choice is forced. A layer still weighs the experts by its router's present scores, so the router learns.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relax_backends.kernels.tables import to_device
+from relax_backends.model.routing import Routing
+from relax_backends.model.spec import ModelSpec
+from relax_backends.trainer.ranks import Ranks
+from relax_core import Experts, InputError, Integers, Sample
+
+
+@dataclass(frozen=True)
+class Span:
+    """The sample's tokens at `positions` are in these `rows` of a forward pass."""
+
+    sample: Sample
+    positions: Integers
+    rows: Integers
+
+
+def recorded_experts(sample: Sample) -> Experts | None:
+    return sample.routed_experts if sample.routed_experts is not None and sample.routed_experts.size else None
+
+
+class Routes:
+    """The experts of one forward pass. It outlives the pass, so that recomputation takes the same ones."""
+
+    def __init__(self, routing: Routing, spans: Sequence[Span], rows: int, device: torch.device) -> None:
+        forced = routing.unknown(rows)
+        for span in spans:
+            if (experts := recorded_experts(span.sample)) is not None:
+                forced[span.rows] = experts[span.positions]
+        self.spans, self._layers = spans, routing.layers
+        self.experts = to_device(forced, device)
+        """[rows, layers, top k]. Once a layer has run, it has the router's choice where none was forced."""
+        self.differs = torch.zeros(rows, dtype=torch.bool, device=device)
+        """For each row, whether the router of some layer would have chosen other experts."""
+
+    def route(self, layer: int, chosen: Tensor) -> Tensor:
+        """From the router's own choice, [rows, top k], to the experts to use."""
+        index, own = self._layers.index(layer), chosen.sort().values
+        forced = self.experts[:, index].to(chosen.dtype)
+        used = torch.where(forced < 0, own, forced)
+        self.experts[:, index] = used
+        self.differs |= (used.sort().values != own).any(1)
+        return used
+
+
+class RoutingReplay:
+    """The forward passes of one call on one rank. `metrics` and `experts` are collectives over `ranks`."""
+
+    def __init__(self, spec: ModelSpec, samples: Sequence[Sample], ranks: Ranks | None, *, records: bool) -> None:
+        if (routing := spec.routing) is None:
+            raise InputError(f"{spec.name} cannot replay routing, as {spec.no_routing_reason}.")
+        for sample in samples:
+            _check(sample, routing)
+        self._routing, self._device, self._ranks = routing, spec.device, ranks
+        self._samples = list(dict.fromkeys(samples))
+        self._differences: list[tuple[Sequence[Span], Tensor]] = []
+        self._recorded = {sample: routing.unknown(len(sample.tokens)) for sample in samples if records}
+
+    @classmethod
+    def if_recorded(cls, spec: ModelSpec, samples: Sequence[Sample], ranks: Ranks | None) -> Self | None:
+        """None if no sample names its experts."""
+        named = any(recorded_experts(sample) is not None for sample in samples)
+        return cls(spec, samples, ranks, records=False) if named else None
+
+    def routes(self, spans: Sequence[Span], rows: int) -> Routes:
+        """For a pass of so many rows. Those in no span are padding, and route freely."""
+        return Routes(self._routing, spans, rows, self._device)
+
+    def collect(self, routes: Routes) -> None:
+        """Call this after the forward pass."""
+        self._differences.append((routes.spans, routes.differs))
+        if self._recorded:
+            experts = routes.experts.cpu().numpy()
+            for span in routes.spans:
+                self._recorded[span.sample][span.positions] = experts[span.rows]
+
+    def metrics(self) -> dict[str, Tensor]:
+        """The share of trained tokens whose prediction some router would have sent to other experts."""
+        differs = {sample: np.zeros(len(sample.tokens), dtype=np.int8) for sample in self._samples}
+        for spans, rows in self._differences:
+            on_host = rows.cpu().numpy()
+            for span in spans:
+                differs[span.sample][span.positions] |= on_host[span.rows]
+        trained = np.concatenate([own[:-1][sample.loss_mask[1:]] for sample, own in differs.items()])
+        return {"routing_mismatch": torch.tensor(self._from_all_ranks(trained).sum() / max(1, len(trained)))}
+
+    def experts(self, samples: Sequence[Sample]) -> list[Experts]:
+        """The experts that each sample's tokens went to. Those after the last prediction were not run, and have -1."""
+        whole = {sample: self._from_all_ranks(own) for sample, own in self._recorded.items()}
+        return [whole[sample] for sample in samples]
+
+    def _from_all_ranks(self, mine: Experts) -> Experts:
+        """A rank has the lowest value for the tokens and layers that it did not compute."""
+        if self._ranks is None:
+            return mine
+        # NCCL has no 16-bit integers.
+        return self._ranks.maximum(torch.from_numpy(mine).int()).cpu().numpy().astype(mine.dtype)
+
+
+def _check(sample: Sample, routing: Routing) -> None:
+    if (experts := recorded_experts(sample)) is None:
+        return
+    shape = (len(sample.tokens), len(routing.layers), routing.top_k)
+    if experts.shape != shape:
+        problem = f"has shape {list(experts.shape)}, not {list(shape)} (tokens, layers with experts, top k)"
+    elif experts.min() < -1 or experts.max() >= routing.experts:
+        problem = f"names an expert outside the model's {routing.experts}"
+    else:
+        return
+    raise InputError(f"The routed_experts of a sample of group {sample.group_id} {problem}.")
