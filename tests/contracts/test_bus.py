@@ -47,7 +47,7 @@ def run(shared_bus):
 def group(group_id):
     prompt = Prompt(tokens=[1, 2], text="hi", label={"answer": 4}, metadata={"row": 3}, source="sums")
     good, failed = (Sample.from_prompt(prompt, group_id=group_id, trajectory_id=i) for i in range(2))
-    good.append_sampled([7, 8], [-0.5, -1.5], [3, 4])
+    good.append_sampled([7, 8], [-0.5, -1.5], [3, 4], np.arange(24, dtype=np.int8).reshape(4, 3, 2))
     good.reward, good.response = 0.25, "four"
     failed.status, failed.error = Status.FAILED, "timeout: too slow"
     return Group(group_id, [good, failed])
@@ -80,6 +80,18 @@ def test_bus_returns_a_group_whole_with_its_failed_samples(run):
             np.testing.assert_equal(vars(sample), vars(expected))
             assert sample.status is expected.status
             assert (sample.tokens.dtype, sample.loss_mask.dtype) == (np.int64, np.bool_)
+
+    run(scenario)
+
+
+def test_bus_adds_routed_experts_in_their_own_shape_and_type(run):
+    async def scenario(bus):
+        experts = [np.full((4, 3, 2), 300, dtype=np.int16), np.empty((2, 0, 0), dtype=np.int8)]
+        await bus.put(1, group(5))
+        await bus.write(1, 5, "routed_experts", experts)
+        (got,) = await bus.get(1, "reader", ["routed_experts"])
+        for sample, expected in zip(got.samples, experts, strict=True):
+            np.testing.assert_array_equal(sample.routed_experts, expected, strict=True)
 
     run(scenario)
 

@@ -24,6 +24,8 @@ def composed(file=None, **given):
         ({"eps_clip_high": 0.3}, {"advantage_estimator": "sapo"}, {}),
         ({"disable_grpo_std_normalization": True}, {"advantage_estimator": "ppo"}, {}),
         ({"overlong_buffer_len": 8}, {}, {"advantage_estimator": "dapo"}),
+        ({"use_routing_replay": True}, {}, {"global_batch_size": 32}),
+        ({"use_routing_replay": True}, {}, {"use_rollout_routing_replay": True}),
         ({"adam_beta2": 0.95}, {"optimizer": "sgd"}, {}),
         ({"min_lr": 1e-7}, {}, {"lr_decay_style": "cosine"}),
         ({"max_sampling_rounds": 2}, {}, {"dynamic_sampling": True}),

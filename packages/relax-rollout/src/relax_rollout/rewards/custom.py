@@ -36,8 +36,10 @@ class CustomReward(Reward):
         self._convention.check(prompt)
 
     async def __call__(self, samples: Sequence[Sample]) -> list[Outcome] | Failure:
-        # Pass copies, so that the reward cannot change what is trained, and leave out the media's large arrays.
-        copies = [replace(s, media=tuple(replace(item, inputs={}) for item in s.media)) for s in samples]
+        # Pass copies, so that the reward cannot change what is trained, and leave out the large arrays.
+        copies = [
+            replace(s, media=tuple(replace(item, inputs={}) for item in s.media), routed_experts=None) for s in samples
+        ]
         if self._task is not None:
             outcomes: list[Outcome] | Failure = await self._pool.run(self._task, copies)
             return outcomes

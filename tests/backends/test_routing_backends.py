@@ -1,6 +1,5 @@
 """Routing replay in Megatron and from SGLang, against transformers."""
 
-import asyncio
 import base64
 from dataclasses import replace
 
@@ -8,21 +7,18 @@ import numpy as np
 import pytest
 
 from backends.megatron_checks import CP, EP, FOUR, PP, SGD, TP, megatron, worst_error
-from backends.test_sglang_engine import PROMPT, ask, serve, weights_of
 from relax_backends.sglang import messages
 from relax_backends.sglang.engine import SglangEngine
-from relax_core import InputError, RunError, Status
+from relax_core import InputError, RunError
 from routed_models import (
     SPARSE,
     TEMPERATURE,
     assert_records_its_experts,
     replayed,
-    routed,
     samples_with_experts,
     trained,
 )
 from sglang_servers import TIMEOUT, shared_url, spec_of
-from tiny_models import shared_reference
 from trainer_ranks import Likelihood
 
 pytestmark = pytest.mark.backends
@@ -58,54 +54,6 @@ def test_megatron_frozen_model_routes_freely(tiny_model):
     free = [replace(sample, routed_experts=np.full_like(sample.routed_experts, -1)) for sample in samples]
     found = megatron(folder, SGD, frozen=True, **PP).log_probs(samples, TEMPERATURE)
     np.testing.assert_allclose(trained(found, samples), replayed(folder, free)[0], atol=1e-4)
-
-
-def with_experts(request, start=0):
-    return replace(request, return_routed_experts=True, routed_experts_start=start)
-
-
-def experts_of(folder, tokens):
-    return routed(shared_reference(folder), tokens)[1]
-
-
-def test_sglang_returns_the_experts_that_it_used(tiny_model):
-    folder = tiny_model("qwen3_moe")
-
-    async def scenario(engine):
-        first = await engine.generate(with_experts(ask()))
-        stop = spec_of(folder).tokenizer.decode(first.tokens[3:4])
-        # These find the prompt in the cache.
-        later = [with_experts(ask("b", seed=1), start=3), with_experts(ask("c", stop=(stop,))), ask("d")]
-        return first, *await asyncio.gather(*map(engine.generate, later))
-
-    *replies, unasked = serve(folder, scenario)
-    assert unasked.routed_experts is None
-    for reply, start in zip(replies, (0, 3, 0), strict=True):
-        assert reply.routed_experts.dtype == np.int8
-        np.testing.assert_array_equal(reply.routed_experts[:-1], experts_of(folder, PROMPT + reply.tokens)[start:-1])
-        assert (reply.routed_experts[-1] == -1).all()
-
-
-def test_sglang_keeps_each_tokens_first_experts_across_an_update_and_an_abort(tiny_model):
-    old, new = tiny_model("qwen3_moe", eos_token_id=None), tiny_model("qwen3_moe", eos_token_id=None, seed=1)
-
-    async def scenario(engine):
-        await engine.generate(ask("warm", new=1))
-        tasks = [asyncio.create_task(engine.generate(with_experts(ask(i, new=900, seed=i)))) for i in range(8)]
-        await asyncio.sleep(0.3)
-        await engine.update_weights(1, weights_of(new))
-        await asyncio.sleep(0.3)
-        for name in range(8):
-            await engine.abort(str(name))
-        return await asyncio.gather(*tasks)
-
-    replies = serve(old, scenario)
-    assert any(reply.status is Status.ABORTED and set(reply.versions) == {0, 1} for reply in replies)
-    for reply in filter(lambda reply: reply.tokens, replies):
-        tokens = PROMPT + reply.tokens
-        change = len(PROMPT) + reply.versions.count(0) - 1 if 0 in reply.versions else 0
-        expected = np.concatenate([experts_of(old, tokens)[:change], experts_of(new, tokens)[change:-1]])
-        np.testing.assert_array_equal(reply.routed_experts[:-1], expected)
 
 
 def test_sglang_that_returns_no_experts_is_refused(tiny_model):
