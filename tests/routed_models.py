@@ -10,8 +10,8 @@ from relax_core import Prompt, Sample
 from tiny_models import VOCAB_SIZE, load_reference, reference_log_probs
 
 TEMPERATURE = 0.8
-# The first layer is dense, so a layer's place among those with experts is not its number.
-SPARSE = {"num_hidden_layers": 4, "mlp_only_layers": [0], "norm_topk_prob": True}
+# Every other layer is dense, so a layer's place among those with experts is not its number.
+SPARSE = {"num_hidden_layers": 4, "decoder_sparse_step": 2, "norm_topk_prob": True}
 
 
 def routed(model, tokens, forced=None, temperature=TEMPERATURE):

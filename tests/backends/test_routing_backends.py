@@ -68,7 +68,7 @@ def test_sglang_experts_leave_out_dense_layers_and_must_have_been_recorded(tiny_
         reply = {"meta_info": {"routed_experts": encoded, "finish_reason": {"type": "length"}}}
         return messages.routed_experts(reply, rows, spec_of(tiny_model("qwen3_moe", **SPARSE)))
 
-    assert read([[0, 0], [3, 1], [0, 2], [1, 0]]).tolist() == [[[1, 3], [0, 2], [0, 1]]]
+    assert read([[0, 0], [3, 1], [0, 0], [0, 2]]).tolist() == [[[1, 3], [0, 2]]]
     with pytest.raises(RunError, match="did not record the experts"):
         read([[0, 0]] * 4)
     with pytest.raises(RunError, match="gave 8 routed experts, not 2 x 4 x 2"):

@@ -207,5 +207,7 @@ class WorkerLoader(Loader):
 
 
 class _Replica(TorchForward):
+    _replays_routing = True
+
     def load_weights(self, tensors: NamedTensors) -> None:
         self._policy.load_weights(without_probe(tensors))

@@ -50,7 +50,7 @@ class BackendPlan:
             longest_generated=max(trained, evaluated),
             samples_per_step=config.samples_per_step,
             longest_prompt=max(0, trained - config.rollout_max_response_len),
-            reserved=_engine_bytes(judge, config) if judge else 0,
+            reserved=(_engine_bytes(judge, config) if judge else 0) + _routed_experts_bytes(policy, config, trained),
             reference=beside.pop("reference", None),
             critic=beside.pop("critic", None),
             beside=tuple(beside.values()),
@@ -142,6 +142,13 @@ class BackendPlan:
 
 def _engine_bytes(model: ModelSpec, config: BackendConfig) -> int:
     return cache_tokens(model, config) * model.cache_bytes_per_token + engine_workspace(model, config)
+
+
+def _routed_experts_bytes(model: ModelSpec, config: BackendConfig, length: int) -> int:
+    """They are in host memory: for the engine's cache, for a step's samples, and twice more while those are packed."""
+    if not (config.routing_replay_setting and model.routing) or config.layout or model.device.type != "cpu":
+        return 0
+    return (config.max_running_requests + 3 * config.samples_per_step) * length * model.routing.bytes_per_token
 
 
 def unused_settings(config: BackendConfig, model: ModelSpec) -> dict[str, str]:

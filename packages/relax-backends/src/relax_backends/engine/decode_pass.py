@@ -20,6 +20,13 @@ class DecodePass(ForwardPass):
     tables: DecodeTables
     states: StateCache
     state_rows: Tensor
+    chosen: Tensor | None = None
+    """If given, it gets each row's experts, [rows, layers, top k]."""
+
+    def route(self, layer: int, chosen: Tensor) -> Tensor:
+        if self.chosen is not None:
+            self.chosen[: len(chosen), layer].copy_(chosen)
+        return chosen
 
     def attend(self, layer: AttentionLayer, query: Tensor, own: KeysAndValues | None, sinks: Tensor | None) -> Tensor:
         if own is not None:

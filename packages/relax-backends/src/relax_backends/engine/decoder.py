@@ -12,6 +12,7 @@ from relax_backends.engine.decode_graphs import DecodeGraphs
 from relax_backends.engine.decode_pass import DecodePass
 from relax_backends.engine.page_table import PageTable
 from relax_backends.engine.recurrent_states import RecurrentStates
+from relax_backends.engine.routed_experts import RoutedExperts
 from relax_backends.engine.sampler import ranked_tokens, read_tokens, sample, sampling_settings
 from relax_backends.engine.scheduler import Job
 from relax_backends.kernels.tables import TILE_HEADER, DecodeTables, KvCache, tile_members, to_device
@@ -19,7 +20,15 @@ from relax_backends.model.policy import Policy
 
 
 class Decoder:
-    def __init__(self, policy: Policy, cache: KvCache, page_table: PageTable, states: RecurrentStates) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        cache: KvCache,
+        page_table: PageTable,
+        states: RecurrentStates,
+        experts: RoutedExperts | None = None,
+    ) -> None:
+        self._experts = experts
         self._policy, self._cache, self._page_table, self._states = policy, cache, page_table, states
         self._vocabulary, self._members = policy.spec.text_config.vocab_size, tile_members(policy.spec.layout.cached)
         self._graphs = self._recorded = None
@@ -39,10 +48,15 @@ class Decoder:
         """Each job's next token and its log-prob."""
         if self._graphs:
             inputs = self._inputs(jobs, self._graphs.batch_size(len(jobs)))
-            return read_tokens(self._graphs.replay(inputs, ranked_tokens(inputs[-1], self._vocabulary)), len(jobs))
-        inputs = self._inputs(jobs, 0, multiple=8 if self._recorded else 1)
-        tensors = [to_device(part, self._policy.spec.device) for part in inputs]
-        return read_tokens(self._run(tensors, ranked_tokens(inputs[-1], self._vocabulary)), len(jobs))
+            sampled = self._graphs.replay(inputs, ranked_tokens(inputs[-1], self._vocabulary))
+        else:
+            inputs = self._inputs(jobs, 0, multiple=8 if self._recorded else 1)
+            tensors = [to_device(part, self._policy.spec.device) for part in inputs]
+            sampled = self._run(tensors, ranked_tokens(inputs[-1], self._vocabulary))
+        if self._experts:
+            _, write_slots, _ = inputs[0]
+            self._experts.store(write_slots, self._experts.decoded)
+        return read_tokens(sampled, len(jobs))
 
     def _inputs(self, jobs: Sequence[Job], size: int, multiple: int = 1) -> list[NDArray[Any]]:
         """The arrays that `_run` takes, padded to `size` rows and jobs, or else to a `multiple` of rows."""
@@ -105,7 +119,8 @@ class Decoder:
     def _logits(self, inputs: Sequence[Tensor]) -> Tensor:
         (tokens, write_slots, state_rows), positions, own, shared = inputs
         tables, backbone = DecodeTables(self._page_table.slots, own, shared), self._policy.backbone
+        chosen = self._experts.decoded if self._experts else None
         forward_pass = DecodePass(
-            self._policy.kernels, self._cache, write_slots, tables, self._states.cache, state_rows
+            self._policy.kernels, self._cache, write_slots, tables, self._states.cache, state_rows, chosen
         )
         return backbone.logits(backbone.run(tokens, positions, forward_pass))

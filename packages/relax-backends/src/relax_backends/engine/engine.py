@@ -32,6 +32,8 @@ class EmbeddedEngine:
         self._roots = itertools.repeat(-1) if policy.is_fast else itertools.count(-1, -1)
         self._runner: TreeRunner | PlainRunner | None = None
         self._has_cache = False
+        self._wants_experts = self._records_experts = False
+        """Recording starts with the first request for them, and then covers all jobs, since they share the cache."""
         self._version = 0
         self._partly_updated: set[str] = set()
         """The parameters that a failed update overwrote. Nothing is served until a complete update replaces them."""
@@ -50,6 +52,7 @@ class EmbeddedEngine:
         job = new_job(request, self._spec, self._capacity, next(self._roots))
         result: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
         self._open[request.id] = job, result
+        self._wants_experts |= request.return_routed_experts
         self._scheduler.add(job)
         self._keep_running()
         try:
@@ -124,7 +127,7 @@ class EmbeddedEngine:
                             result.set_exception(error)
 
     async def _step(self) -> None:
-        if not self._has_cache:
+        while not self._has_cache or self._records_experts != self._wants_experts:
             self._scheduler.resize(await on_device(self._allocate))
             self._has_cache = True
         batch = self._scheduler.schedule()
@@ -138,10 +141,16 @@ class EmbeddedEngine:
 
     def _allocate(self) -> int:
         """Allocate the cache, and return how many tokens it holds."""
+        if self._records_experts != self._wants_experts:
+            self._free()
+            self._runner, self._records_experts, self._has_cache = None, True, False
         if self._runner is None:
             policy, longest = self._policy, min(self._spec.context_length, self._capacity)
-            config = self._config
-            self._runner = TreeRunner(policy, config, longest) if policy.is_fast else PlainRunner(policy, config)
+            self._runner = (
+                TreeRunner(policy, self._config, longest, records_experts=self._records_experts)
+                if policy.is_fast
+                else PlainRunner(policy, self._config)
+            )
         self._runner.allocate(tokens := cache_tokens_now(self._spec, self._config))
         return tokens
 

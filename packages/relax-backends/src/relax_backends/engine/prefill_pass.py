@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from relax_backends.engine.routed_experts import RoutedExperts
 from relax_backends.engine.scheduler import Job
 from relax_backends.kernels.chains import Chains
 from relax_backends.kernels.shapes import ConvolutionShape
@@ -52,7 +53,8 @@ class PrefillPass(ForwardPass):
         """Each span's last row."""
         written = np.full(kernels.padded(len(queries)), cache.discard_slot)
         written[: len(queries)] = np.where(is_new, slots, cache.discard_slot)[queries]
-        self.write_slots = to_device(written, spec.device)
+        self._written, self.write_slots = written, to_device(written, spec.device)
+        self._chosen: Tensor | None = None
         if any(shape.latent_size for shape in spec.layout.cached):
             # Latent layers expand the whole tree's keys, which are then in the order of the nodes.
             self._read_slots = to_device(
@@ -67,14 +69,23 @@ class PrefillPass(ForwardPass):
         if spec.layout.recurrent:
             self._link_states(is_computed)
 
-    def run(self) -> Tensor:
-        """The rows' hidden states."""
+    def run(self, experts: RoutedExperts | None = None) -> Tensor:
+        """The rows' hidden states. `experts` gets those that the new tokens go to."""
         spec, tree, jobs = self._policy.spec, self._tree, [span.job for span in self._spans]
         positions = tree.merge([rotary_positions(spec, job.tokens, job.request.media) for job in jobs])
         media = [item for job in jobs for item in job.request.media]
-        return self._policy.backbone.hidden_states(
+        self._chosen = experts.for_prefill(len(self._written)) if experts else None
+        hidden = self._policy.backbone.hidden_states(
             tree.tokens[self._queries], positions[:, self._queries], self, media
         )
+        if experts and self._chosen is not None:
+            experts.store(self._written, self._chosen)
+        return hidden
+
+    def route(self, layer: int, chosen: Tensor) -> Tensor:
+        if self._chosen is not None:
+            self._chosen[:, layer] = chosen
+        return chosen
 
     def attend(self, layer: AttentionLayer, query: Tensor, own: KeysAndValues | None, sinks: Tensor | None) -> Tensor:
         if own is not None:

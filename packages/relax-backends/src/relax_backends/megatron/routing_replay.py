@@ -21,7 +21,9 @@ def routes_for(replay: RoutingReplay, batch: MicroBatch, layers: Sequence[Any]) 
         start += length
     for layer in layers:
         if layer.is_moe_layer and layer.mlp.router.router_replay is None:
-            layer.mlp.router.router_replay = _TopK(layer)
+            layer.mlp.router.router_replay = _TopK(
+                layer.mlp.router, replay.routing.layers.index(layer.layer_number - 1)
+            )
     # Several micro-batches are in flight in a pipeline. Megatron hands each one's packing to every recomputation.
     routes = batch.packing.routes = replay.routes(spans, len(batch.routed))
     return routes
@@ -30,10 +32,10 @@ def routes_for(replay: RoutingReplay, batch: MicroBatch, layers: Sequence[Any]) 
 class _TopK:
     """Takes the place of Megatron's `RouterReplay`, which cannot leave some tokens free or report its own choice."""
 
-    def __init__(self, layer: Any) -> None:
-        self._layer = layer.layer_number - 1
+    def __init__(self, router: nn.Module, index: int) -> None:
+        self._index = index
         self._routes: Routes | None = None
-        layer.mlp.router.register_forward_pre_hook(self._find_routes, with_kwargs=True)
+        router.register_forward_pre_hook(self._find_routes, with_kwargs=True)
 
     def _find_routes(self, _router: nn.Module, _arguments: Any, keywords: dict[str, Any]) -> None:
         self._routes = getattr(keywords["packed_seq_params"], "routes", None)
@@ -44,5 +46,5 @@ class _TopK:
         routes, self._routes = self._routes, None
         _, experts = choose(scores, top_k, num_groups=groups, group_topk=top_groups)
         if routes:
-            experts = routes.route(self._layer, experts)
+            experts = routes.route(self._index, experts)
         return scores.gather(1, experts), experts

@@ -31,6 +31,8 @@ class Layout:
     """The layers of the state cache."""
     saved: tuple[Saved, ...]
     """For each decoder layer."""
+    routed: tuple[int, ...]
+    """The decoder layer of each router."""
 
     def of(self, kind: type[Kind]) -> list[Kind]:
         return [shape for shape in self.shapes if isinstance(shape, kind)]
@@ -42,6 +44,7 @@ def use_parts(language_model: Any, family: Family, kernels: Kernels, *, has_adap
     cached: list[AttentionShape] = []
     shared: set[int] = set()
     recurrent: list[RecurrentShape] = []
+    routed: list[int] = []
     classes, saved = {"Embedding": Embedding, **family.parts}, []
 
     def convert(module: Any, rotary_size: int) -> Saved:
@@ -54,7 +57,8 @@ def use_parts(language_model: Any, family: Family, kernels: Kernels, *, has_adap
         module.kernels, module.rotary_size = kernels, rotary_size
         shapes.extend(own := module.prepare(language_model.config, parts))
         if isinstance(module, Router):
-            module.index = sum(isinstance(part, Router) for part in parts)
+            module.index = len(routed)
+            routed.append(len(saved))
         elif hasattr(module, "index"):
             shared.add(module.index)
         elif own and isinstance(own[0], AttentionShape):
@@ -80,7 +84,7 @@ def use_parts(language_model: Any, family: Family, kernels: Kernels, *, has_adap
     for child in language_model.children():
         if child is not language_model.layers:
             convert(child, 0)
-    return Layout(tuple(shapes), tuple(cached), frozenset(shared), tuple(recurrent), tuple(saved))
+    return Layout(tuple(shapes), tuple(cached), frozenset(shared), tuple(recurrent), tuple(saved), tuple(routed))
 
 
 @cache

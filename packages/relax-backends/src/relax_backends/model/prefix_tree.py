@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,12 +10,12 @@ from numpy.typing import NDArray
 from relax_core import Floats, Integers
 
 
-def tree_order(sequences: Sequence[Integers]) -> list[int]:
+def tree_order(sequences: Sequence[NDArray[Any]]) -> list[int]:
     """An order in which sequences that share a prefix are neighbours."""
     return sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
 
 
-def shared_length(first: Integers, second: Integers) -> int:
+def shared_length(first: NDArray[Any], second: NDArray[Any]) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
@@ -38,9 +39,17 @@ class PrefixTree:
     """Nodes are numbered depth first, so node i is node j or its ancestor exactly when i <= j < end[i].
 
     With `bidirectional_media`, the tokens of an image all see each other. No sequence may then end inside one.
+    With `keys`, one for each token, sequences share a prefix only as far as those are equal.
     """
 
-    def __init__(self, sequences: Sequence[Integers], *, bidirectional_media: bool = False) -> None:
+    def __init__(
+        self,
+        sequences: Sequence[Integers],
+        *,
+        bidirectional_media: bool = False,
+        keys: Sequence[NDArray[Any]] | None = None,
+    ) -> None:
+        keys = keys or sequences
         self._bidirectional_media = bidirectional_media
         empty = np.empty(0, dtype=np.int64)
         self.paths = [empty] * len(sequences)
@@ -48,15 +57,15 @@ class PrefixTree:
         most = sum(map(len, sequences))
         tokens, positions, end = (np.empty(most, dtype=np.int64) for _ in range(3))
         size, previous, path = 0, empty, empty
-        for index in tree_order(sequences):
+        for index in tree_order(keys):
             sequence = sequences[index]
-            shared = shared_length(previous, sequence)
+            shared = shared_length(previous, keys[index]) if size else 0
             new = np.arange(size, size + len(sequence) - shared)
             size += len(new)
             self.paths[index] = path = np.concatenate([path[:shared], new])
             tokens[new], positions[new] = sequence[shared:], np.arange(shared, len(sequence))
             end[path] = size
-            previous = sequence
+            previous = keys[index]
         self.tokens, self.positions, self.end = tokens[:size], positions[:size], end[:size]
 
     def __len__(self) -> int:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 
+from relax_backends.kernels.shapes import ExpertsShape
 from relax_core import Experts
 
 if TYPE_CHECKING:
@@ -25,9 +26,8 @@ class Routing:
         """None for a dense model, and for any on the plain path."""
         if spec.plain_path_reason:
             return None
-        decoder, config = spec.skeleton.get_submodule(spec.language_model).layers, spec.text_config
-        layers = tuple(index for index, layer in enumerate(decoder) if hasattr(layer.mlp, "experts"))
-        return cls(layers, config.num_experts_per_tok, config.num_experts) if layers else None
+        layers, shapes = spec.layout.routed, spec.layout.of(ExpertsShape)
+        return cls(layers, shapes[0].top_k, max(shape.count for shape in shapes)) if layers and shapes else None
 
     @property
     def dtype(self) -> torch.dtype:

@@ -26,6 +26,7 @@ class TorchCritic(TorchTrainer):
     """A trainer for one device, whose loss gets values in place of log-probs, and zeros for entropy."""
 
     _is_critic = True
+    _replays_routing = False
 
     def __init__(self, spec: ModelSpec, config: TrainerConfig, total_updates: int = 1) -> None:
         super().__init__(_ValueModel(spec, trainable=True), config, total_updates)

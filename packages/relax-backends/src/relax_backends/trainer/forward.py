@@ -1,9 +1,12 @@
 """The torch forward pass: log-probs and entropies of each sample's trained tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from relax_backends.config import TrainerConfig
@@ -16,12 +19,18 @@ from relax_backends.trainer import packing, plain
 from relax_backends.trainer.head import score_hidden
 from relax_backends.trainer.offload import Offload
 from relax_backends.trainer.packing import Part, SharedPrefix, input_keys, predicting
+from relax_backends.trainer.ranks import Ranks
+from relax_backends.trainer.routing_replay import RoutingReplay, Span
 from relax_backends.trainer.tree_pass import ROOT, Prefix, TreePass
-from relax_core import Floats, InputError, Integers, Sample
+from relax_core import Experts, Floats, InputError, Integers, Sample
 
 
 class TorchForward:
     """Implements `LogProbModel`."""
+
+    _replays_routing = False
+    """Only the policy follows its samples' experts. Any other model routes freely."""
+    _ranks: Ranks | None = None
 
     def __init__(self, policy: Policy, config: TrainerConfig) -> None:
         self._policy = policy
@@ -30,13 +39,25 @@ class TorchForward:
         self._max_samples = config.micro_batch_size
         self._offload = Offload()
 
-    @torch.no_grad()
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
-        batches = [(batch, log_probs) for batch, log_probs, _ in self.micro_batches(samples, temperature) if batch]
-        return align_log_probs(samples, batches)
+        return self._log_probs(samples, temperature, self._replay(samples))
+
+    def log_probs_and_experts(
+        self, samples: Sequence[Sample], temperature: float
+    ) -> tuple[list[Floats], list[Experts]]:
+        replay = RoutingReplay(self._policy.spec, samples, self._ranks, records=True)
+        return self._log_probs(samples, temperature, replay), replay.experts(samples)
+
+    def _replay(self, samples: Sequence[Sample]) -> RoutingReplay | None:
+        return RoutingReplay.if_recorded(self._policy.spec, samples, self._ranks) if self._replays_routing else None
+
+    @torch.no_grad()
+    def _log_probs(self, samples: Sequence[Sample], temperature: float, replay: RoutingReplay | None) -> list[Floats]:
+        scored = self.micro_batches(samples, temperature, replay)
+        return align_log_probs(samples, [(batch, log_probs) for batch, log_probs, _ in scored if batch])
 
     def micro_batches(
-        self, samples: Sequence[Sample], temperature: float
+        self, samples: Sequence[Sample], temperature: float, replay: RoutingReplay | None = None
     ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
         """Each micro-batch's samples, with the log-probs and entropies of their trained tokens.
 
@@ -47,37 +68,59 @@ class TorchForward:
         scored, limits = scored_samples(self._policy.spec, samples), (self._token_budget, self._max_samples)
         if not self._policy.is_fast:
             return self._run(plain.pack_for_ranks(self._policy.spec, scored, 1, *limits)[0], temperature, ROOT)
-        return self._run(packing.pack_with_shared_prefixes(scored, *limits), temperature, ROOT)
+        parts = packing.pack_with_shared_prefixes(scored, *limits, replay.keys if replay else input_keys)
+        return self._run(parts, temperature, ROOT, replay)
 
     def _run(
-        self, parts: Sequence[Part], temperature: float, prefix: Prefix
+        self, parts: Sequence[Part], temperature: float, prefix: Prefix, replay: RoutingReplay | None = None
     ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
         for part in parts:
             if isinstance(part, SharedPrefix):
-                longer = self._extend(prefix, part)
-                yield from self._run(part.parts, temperature, longer)
+                longer = self._extend(prefix, part, replay)
+                yield from self._run(part.parts, temperature, longer, replay)
                 longer.backward()
             else:
-                yield part, *self._score(part, temperature, prefix)
+                yield part, *self._score(part, temperature, prefix, replay)
 
-    def _extend(self, prefix: Prefix, part: SharedPrefix) -> Prefix:
+    def _extend(self, prefix: Prefix, part: SharedPrefix, replay: RoutingReplay | None) -> Prefix:
         tree = self._tree([input_keys(part.sample)[: part.length]])
         forward_pass = TreePass(self._policy, tree, prefix, keeps_states=True)
-        self._hidden_states(forward_pass, [part.sample])
+        with self._replaying(replay, forward_pass, dict.fromkeys(part.samples, tree.paths[0])):
+            self._hidden_states(forward_pass, [part.sample])
         return Prefix(part.length, forward_pass.take_states())
 
-    def _tree(self, sequences: Sequence[Integers]) -> PrefixTree:
-        return PrefixTree(sequences, bidirectional_media=self._policy.spec.has_bidirectional_media)
+    def _tree(self, sequences: Sequence[Integers], keys: Sequence[NDArray[Any]] | None = None) -> PrefixTree:
+        return PrefixTree(sequences, bidirectional_media=self._policy.spec.has_bidirectional_media, keys=keys)
 
-    def _score(self, samples: list[Sample], temperature: float, prefix: Prefix = ROOT) -> tuple[Tensor, Tensor]:
+    @contextmanager
+    def _replaying(
+        self, replay: RoutingReplay | None, forward_pass: TreePass, paths: Mapping[Sample, Integers]
+    ) -> Iterator[None]:
+        """Around a forward pass. `paths` has the node of each of a sample's tokens, those of the prefix included."""
+        if replay is None:
+            yield
+            return
+        start = int(forward_pass.nodes[0])
+        spans = [Span(sample, np.arange(start, len(path)), path[start:] - start) for sample, path in paths.items()]
+        forward_pass.routes = routes = replay.routes(spans, self._policy.kernels.padded(len(forward_pass.nodes)))
+        yield
+        replay.collect(routes)
+
+    def _score(
+        self, samples: list[Sample], temperature: float, prefix: Prefix = ROOT, replay: RoutingReplay | None = None
+    ) -> tuple[Tensor, Tensor]:
         # Greedy log-probs are unscaled, as in the engine.
         if self._policy.is_fast:
-            return self._score_tree(samples, temperature or 1.0, prefix)
+            return self._score_tree(samples, temperature or 1.0, prefix, replay)
         return self._score_plain(samples, temperature or 1.0)
 
-    def _score_tree(self, samples: list[Sample], temperature: float, prefix: Prefix) -> tuple[Tensor, Tensor]:
-        tree = self._tree([input_keys(sample) for sample in samples])
-        hidden = self._hidden_states(TreePass(self._policy, tree, prefix), samples)
+    def _score_tree(
+        self, samples: list[Sample], temperature: float, prefix: Prefix, replay: RoutingReplay | None
+    ) -> tuple[Tensor, Tensor]:
+        tree = self._tree(list(map(input_keys, samples)), list(map(replay.keys, samples)) if replay else None)
+        forward_pass = TreePass(self._policy, tree, prefix)
+        with self._replaying(replay, forward_pass, dict(zip(samples, tree.paths, strict=True))):
+            hidden = self._hidden_states(forward_pass, samples)
         nodes = np.concatenate([path[predicting(sample)] for sample, path in zip(samples, tree.paths, strict=True)])
         targets = np.concatenate([sample.tokens[sample.loss_mask] for sample in samples])
         # Samples with a shared prefix repeat some (node, target) pairs, and each pair is scored only once.

@@ -4,8 +4,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from relax_backends.model.media_tokens import token_keys
 from relax_backends.model.prefix_tree import shared_length, tree_order
@@ -29,9 +31,15 @@ class SharedPrefix:
     length: int
     parts: list["Part"]
 
+    @property
+    def samples(self) -> list[Sample]:
+        return [s for part in self.parts for s in (part.samples if isinstance(part, SharedPrefix) else part)]
+
 
 Part = SharedPrefix | list[Sample]
 """A shared prefix with the parts that continue it, or a micro-batch."""
+Keys = Callable[[Sample], NDArray[Any]]
+"""A key for each token of a sample's `model_input`. Samples share a prefix as far as their keys are equal."""
 
 
 @dataclass
@@ -61,7 +69,7 @@ def pack(samples: Sequence[Sample], token_budget: int, max_samples: int | None =
 
 
 def pack_with_shared_prefixes(
-    samples: Sequence[Sample], token_budget: int, max_samples: int | None = None
+    samples: Sequence[Sample], token_budget: int, max_samples: int | None = None, keys: Keys = input_keys
 ) -> list[Part]:
     """As `pack`, but a long untrained prefix that several micro-batches would repeat is computed only once.
 
@@ -90,7 +98,7 @@ def pack_with_shared_prefixes(
                 parts.append(SharedPrefix(members[0], shared, parts_after(shared, group)))
         return parts
 
-    return parts_after(0, _branches(samples))
+    return parts_after(0, _branches(samples, keys))
 
 
 def pack_for_ranks(
@@ -100,6 +108,7 @@ def pack_for_ranks(
     max_samples: int | None = None,
     *,
     flat_length: Callable[[Sample], int] | None = None,
+    keys: Keys = input_keys,
 ) -> list[list[list[Sample]]]:
     """Each rank's micro-batches. All have equally many, so some may be empty.
 
@@ -107,7 +116,7 @@ def pack_for_ranks(
     that the budget allows, then the smallest budget that needs no more, and puts similar sizes in the same round.
     With `flat_length`, samples share no prefix, and each takes that many tokens of the budget.
     """
-    branches = _unshared(samples, flat_length) if flat_length else _branches(samples)
+    branches = _unshared(samples, flat_length) if flat_length else _branches(samples, keys)
     count = -(-len(_fill_batches(branches, token_budget, max_samples)) // ranks) * ranks
     budget = bisect_left(
         range(token_budget), True, key=lambda size: len(_fill_batches(branches, size, max_samples)) <= count
@@ -118,12 +127,13 @@ def pack_for_ranks(
     return [batches[rank::ranks] for rank in range(ranks)]
 
 
-def _branches(samples: Sequence[Sample]) -> list[_Branch]:
-    inputs = [input_keys(sample) for sample in samples]
+def _branches(samples: Sequence[Sample], keys: Keys = input_keys) -> list[_Branch]:
+    inputs = [keys(sample) for sample in samples]
     branches, previous = [], np.empty(0, dtype=np.int64)
     for index in tree_order(inputs):
         tokens = inputs[index]
-        branches.append(_Branch(samples[index], len(tokens), len(tokens) - shared_length(previous, tokens)))
+        shared = shared_length(previous, tokens) if branches else 0
+        branches.append(_Branch(samples[index], len(tokens), len(tokens) - shared))
         previous = tokens
     return branches
 

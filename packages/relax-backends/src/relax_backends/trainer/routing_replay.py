@@ -3,17 +3,20 @@
 Only the choice is forced. A layer still weighs the experts by its router's present scores, so the router learns.
 """
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from relax_backends.kernels.tables import to_device
 from relax_backends.model.routing import Routing
 from relax_backends.model.spec import ModelSpec
+from relax_backends.trainer.packing import input_keys
 from relax_backends.trainer.ranks import Ranks
 from relax_core import Experts, InputError, Integers, Sample
 
@@ -39,18 +42,17 @@ class Routes:
         for span in spans:
             if (experts := recorded_experts(span.sample)) is not None:
                 forced[span.rows] = experts[span.positions]
-        self.spans, self._layers = spans, routing.layers
+        self.spans = spans
         self.experts = to_device(forced, device)
         """[rows, layers, top k]. Once a layer has run, it has the router's choice where none was forced."""
         self.differs = torch.zeros(rows, dtype=torch.bool, device=device)
         """For each row, whether the router of some layer would have chosen other experts."""
 
-    def route(self, layer: int, chosen: Tensor) -> Tensor:
-        """From the router's own choice, [rows, top k], to the experts to use."""
-        index, own = self._layers.index(layer), chosen.sort().values
-        forced = self.experts[:, index].to(chosen.dtype)
+    def route(self, router: int, chosen: Tensor) -> Tensor:
+        """From the own choice of the model's router number `router`, [rows, top k], to the experts to use."""
+        own, forced = chosen.sort().values, self.experts[:, router].to(chosen.dtype)
         used = torch.where(forced < 0, own, forced)
-        self.experts[:, index] = used
+        self.experts[:, router] = used
         self.differs |= (used.sort().values != own).any(1)
         return used
 
@@ -63,8 +65,8 @@ class RoutingReplay:
             raise InputError(f"{spec.name} cannot replay routing, as {spec.no_routing_reason}.")
         for sample in samples:
             _check(sample, routing)
-        self._routing, self._device, self._ranks = routing, spec.device, ranks
-        self._samples = list(dict.fromkeys(samples))
+        self.routing, self._spec, self._ranks = routing, spec, ranks
+        self._samples = dict.fromkeys(samples)
         self._differences: list[tuple[Sequence[Span], Tensor]] = []
         self._recorded = {sample: routing.unknown(len(sample.tokens)) for sample in samples if records}
 
@@ -74,9 +76,21 @@ class RoutingReplay:
         named = any(recorded_experts(sample) is not None for sample in samples)
         return cls(spec, samples, ranks, records=False) if named else None
 
+    def keys(self, sample: Sample) -> NDArray[np.bytes_]:
+        """`input_keys`, each joined to its token's experts, so that samples share a prefix only while those agree."""
+        keys, experts = input_keys(sample).astype(np.int64), self.routing.unknown(len(sample.tokens))
+        if (recorded := recorded_experts(sample)) is not None:
+            experts[:] = recorded
+        for item in sample.media if self._spec.has_bidirectional_media else ():
+            # An image's tokens all see each other, so samples may part only before the first.
+            digest = hashlib.blake2b(item.digest.encode() + experts[item.positions].tobytes(), digest_size=8)
+            keys[item.positions[item.positions < len(keys)]] = int.from_bytes(digest.digest(), signed=True)
+        rows = np.hstack([part.reshape(len(keys), -1).view(np.uint8) for part in (keys, experts[: len(keys)])])
+        return rows.view(f"S{rows.shape[1]}")[:, 0]
+
     def routes(self, spans: Sequence[Span], rows: int) -> Routes:
-        """For a pass of so many rows. Those in no span are padding, and route freely."""
-        return Routes(self._routing, spans, rows, self._device)
+        """For a pass of so many rows. Padding routes freely: the rows in no span, or in that of some other sample."""
+        return Routes(self.routing, [span for span in spans if span.sample in self._samples], rows, self._spec.device)
 
     def collect(self, routes: Routes) -> None:
         """Call this after the forward pass."""

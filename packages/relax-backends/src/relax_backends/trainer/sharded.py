@@ -12,8 +12,9 @@ from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer import plain
 from relax_backends.trainer.checkpoint import TrainerState
 from relax_backends.trainer.forward import scored_samples
-from relax_backends.trainer.packing import pack_for_ranks
+from relax_backends.trainer.packing import input_keys, pack_for_ranks
 from relax_backends.trainer.ranks import LossAccumulator, Ranks, all_reduce_log_probs
+from relax_backends.trainer.routing_replay import RoutingReplay
 from relax_backends.trainer.trainer import TorchTrainer
 from relax_core import Floats, Loss, Prompt, RunError, Sample
 
@@ -27,6 +28,7 @@ class ShardedTrainer(TorchTrainer):
     """
 
     _policy: ShardedPolicy
+    _ranks: Ranks
 
     def __init__(self, spec: ModelSpec, config: TrainerConfig, total_updates: int = 1) -> None:
         if (group := distributed.group.WORLD) is None:
@@ -36,35 +38,38 @@ class ShardedTrainer(TorchTrainer):
         self._dummy = Sample.from_prompt(Prompt(tokens=[0]))
         self._dummy.append_sampled([0], [0.0], [0])
 
-    def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
+    def _log_probs(self, samples: Sequence[Sample], temperature: float, replay: RoutingReplay | None) -> list[Floats]:
         distinct = list(dict.fromkeys(samples))
         try:
-            mine = super().log_probs(distinct, temperature)
+            mine = super()._log_probs(distinct, temperature, replay)
         finally:
             self._policy.finish()
         return all_reduce_log_probs(self._ranks, samples, dict(zip(distinct, mine, strict=True)))
 
     def micro_batches(
-        self, samples: Sequence[Sample], temperature: float
+        self, samples: Sequence[Sample], temperature: float, replay: RoutingReplay | None = None
     ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
         """This rank's micro-batches. It runs a dummy one in any round in which only other ranks have work."""
         self._offload.require_awake()
         scored = scored_samples(self._policy.spec, samples)
-        pack = pack_for_ranks if self._policy.is_fast else partial(plain.pack_for_ranks, self._policy.spec)
+        pack_trees = partial(pack_for_ranks, keys=replay.keys if replay else input_keys)
+        pack = pack_trees if self._policy.is_fast else partial(plain.pack_for_ranks, self._policy.spec)
         by_rank = pack(scored, self._ranks.count, self._token_budget, self._max_samples)
         for batch in by_rank[self._ranks.rank]:
-            log_probs, entropy = self._policy.run(partial(self._score, batch or [self._dummy], temperature))
+            log_probs, entropy = self._policy.run(
+                partial(self._score, batch or [self._dummy], temperature, replay=replay)
+            )
             kept = slice(None if batch else 0)
             yield batch, log_probs[kept], entropy[kept]
 
     def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, Tensor]:
-        accumulator = LossAccumulator(loss, self._ranks, self._device)
+        accumulator, replay = LossAccumulator(loss, self._ranks, self._device), self._replay(samples)
         try:
-            for batch, log_probs, entropy in self.micro_batches(samples, loss.temperature):
+            for batch, log_probs, entropy in self.micro_batches(samples, loss.temperature, replay):
                 accumulator.add(batch, log_probs, entropy).backward()
         finally:
             self._policy.finish()
-        return accumulator.totals()
+        return accumulator.totals() | (replay.metrics() if replay else {})
 
     def _global_norm(self, local: Tensor) -> Tensor:
         return self._ranks.all_reduce(local.square()).sqrt()

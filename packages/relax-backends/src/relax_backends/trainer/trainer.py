@@ -1,7 +1,7 @@
 """The trainer for one device."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -21,6 +21,7 @@ class TorchTrainer(TorchForward):
     """Implements `Trainer`. `total_updates` is the length of the learning-rate schedule."""
 
     _is_critic = False
+    _replays_routing = True
 
     def __init__(self, policy: Policy, config: TrainerConfig, total_updates: int = 1) -> None:
         super().__init__(policy, config)
@@ -39,11 +40,12 @@ class TorchTrainer(TorchForward):
     def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, Tensor]:
         """Add the gradient of `loss` to the master weights, and return the loss and its diagnostics."""
         totals = {"loss": torch.zeros((), device=self._device)}
-        for batch, log_probs, entropy in self.micro_batches(samples, loss.temperature):
+        replay = self._replay(samples)
+        for batch, log_probs, entropy in self.micro_batches(samples, loss.temperature, replay):
             value, diagnostics = loss(batch, log_probs, entropy)
             value.backward()
             accumulate_metrics(totals, value, diagnostics)
-        return totals
+        return totals | (replay.metrics() if replay else {})
 
     def weights(self) -> NamedTensors:
         """The trained weights. Under LoRA, these are only the adapters."""
@@ -109,4 +111,4 @@ class _InitialPolicy:
 
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
         with initial_adapters(self.module):
-            return self.model.log_probs(samples, temperature)
+            return self.model.log_probs([replace(sample, routed_experts=None) for sample in samples], temperature)

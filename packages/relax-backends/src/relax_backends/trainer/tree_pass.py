@@ -14,6 +14,7 @@ from relax_backends.layers.forward_pass import AttentionLayer, ForwardPass, Late
 from relax_backends.layers.recurrent import convolve_chains
 from relax_backends.model.policy import Policy
 from relax_backends.model.prefix_tree import PrefixTree
+from relax_backends.trainer.routing_replay import Routes
 
 Name = tuple[str, int]
 """One of "keys", "values" and "state", and a layer's index."""
@@ -66,6 +67,7 @@ class TreePass(ForwardPass):
         }
         self._shared: dict[int, KeysAndValues | None] = dict.fromkeys(layout.shared)
         self._kept: dict[Name, Tensor] | None = {} if keeps_states else None
+        self.routes: Routes | None = None
 
     def take_states(self) -> dict[Name, Tensor]:
         """Call this after the forward pass. Layers that gradient checkpointing runs again keep nothing."""
@@ -100,6 +102,9 @@ class TreePass(ForwardPass):
 
     def delta_rule(self, index: int, inputs: Sequence[Tensor]) -> Tensor:
         return self._keep(index, *self._kernels.delta_rule(inputs, self._initial(index), self._chains))
+
+    def route(self, layer: int, chosen: Tensor) -> Tensor:
+        return self.routes.route(layer, chosen) if self.routes else chosen
 
     @cached_property
     def _chains(self) -> Chains:
