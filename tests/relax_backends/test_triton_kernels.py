@@ -19,6 +19,7 @@ from relax_backends.hardware import GIB
 from relax_backends.kernels import loading
 from relax_backends.kernels.check import kernel_errors
 from relax_core import Request, SamplingParams
+from routed_models import routed
 from tiny_models import VOCAB_SIZE, reference_log_probs, shared_reference
 
 pytest.importorskip("triton")
@@ -109,3 +110,15 @@ def test_triton_engine_follows_transformers_through_sleep_and_new_weights(spec_o
     assert_follows(newer, requests[::3])
     assert engine._runner._decoder._graphs._graphs[0] is graphs
     assert all(states.isnan().all() for layer in old_cache for states in layer)
+
+
+def test_triton_engine_returns_the_experts_that_its_graphs_chose(spec_of, generate):
+    spec, sampling = spec_of("qwen3_moe"), SamplingParams(max_new_tokens=4)
+    engine = EmbeddedEngine(Policy(spec), EngineConfig(kv_cache_gib=0.001, max_running_requests=3))
+    requests = [
+        Request(id=str(i), tokens=[5, 9, 7], seed=i, sampling=sampling, return_routed_experts=True) for i in (0, 1)
+    ]
+    for result in generate(engine, requests):
+        _, expected = routed(shared_reference(Path(spec.name)), [5, 9, 7, *result.tokens])
+        np.testing.assert_array_equal(result.routed_experts[:-1], expected[:-1])
+    assert engine._runner._decoder._graphs._graphs
