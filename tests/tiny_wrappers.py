@@ -3,9 +3,9 @@
 from copy import deepcopy
 from pathlib import Path
 
-from tiny_models import _DECODER, BOS_ID, EOS_ID, VOCAB_SIZE, _tokenizer
+from tiny_models import _DECODER, _SHAPES, BOS_ID, EOS_ID, VOCAB_SIZE, _tokenizer
 
-WRAPPERS = ("qwen3_5", "qwen3_5_moe", "gemma3", "mistral3")
+WRAPPERS = ("qwen3_5", "qwen3_5_moe", "gemma3", "mistral3", "gemma4")
 
 _TEXT = {**_DECODER, "vocab_size": VOCAB_SIZE, "bos_token_id": BOS_ID, "eos_token_id": EOS_ID, "pad_token_id": EOS_ID}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 8}
@@ -34,6 +34,10 @@ _CONFIGS = {
     "qwen3_5_moe": {**_QWEN, "text_config": _QWEN["text_config"] | _EXPERTS},
     "gemma3": {"text_config": {**_TEXT, "sliding_window": 4}, "vision_config": _TOWER, "mm_tokens_per_image": 4},
     "mistral3": {"text_config": {**_TEXT, "model_type": "mistral"}, "vision_config": _TOWER},
+    "gemma4": {
+        "text_config": {**_TEXT, **_SHAPES["gemma4_text"]},
+        "vision_config": {**_TOWER, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+    },
 }
 
 

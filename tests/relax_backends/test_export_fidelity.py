@@ -228,3 +228,18 @@ def test_checkpoint_of_qwen3_5_without_its_wrapper_resumes_and_exports(tmp_path,
     for trainer in (old, new):
         trainer.step([sample], Likelihood())
     np.testing.assert_allclose(new.log_probs([sample], 1.0), old.log_probs([sample], 1.0), atol=1e-5)
+
+
+def test_gemma_4_encoders_are_not_trained_and_a_checkpoint_with_them_resumes(tmp_path, sample_of):
+    spec, sample = inspect(save_tiny_wrapper(tmp_path / "model", "gemma4")), sample_of([5, 6, 7], [8, 9])
+    old, new = (
+        TorchTrainer(Policy(own, trainable=True), CONFIG) for own in (replace(spec, freeze_encoders=False), spec)
+    )
+    assert [any("vision" in name for name, _ in own.weights()) for own in (old, new)] == [True, False]
+    old.step([sample], Likelihood())
+    old.save(tmp_path / "old")
+    new.load(tmp_path / "old")
+    for trainer in (old, new):
+        trainer.step([sample], Likelihood())
+    np.testing.assert_array_equal(new.log_probs([sample], 1.0), old.log_probs([sample], 1.0))
+    export_model(spec, tmp_path / "old", tmp_path / "out")

@@ -4,17 +4,32 @@ import asyncio
 import random
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 
 from gradients import Weighted, assert_same_gradient, packed_gradient, reference_gradient
-from relax_backends import EmbeddedEngine, EngineConfig, LoraConfig, Policy, TorchTrainer, TrainerConfig, export_model
+from relax_backends import (
+    Attention,
+    EmbeddedEngine,
+    EngineConfig,
+    Family,
+    GatedMlp,
+    LoraConfig,
+    Policy,
+    RMSNorm,
+    TorchTrainer,
+    TrainerConfig,
+    ZeroCenteredRMSNorm,
+    export_model,
+    register_family,
+)
 from relax_backends.families.registry import FAMILIES
 from relax_backends.hardware import GIB
 from relax_backends.kernels.shapes import ExpertsShape
-from relax_core import Request, SamplingParams
+from relax_core import InputError, Request, SamplingParams
 from tiny_models import FAST_FAMILIES, VOCAB_SIZE, load_reference, reference_log_probs, shared_reference
 
 pytestmark = pytest.mark.usefixtures("poisoned_caches")
@@ -198,3 +213,42 @@ def test_family_recurrent_states_are_right_in_any_schedule(spec_of, generate, se
     settings = {"max_running_requests": rng.choice([5, 16]), "max_prefill_tokens": rng.choice([7, 300])}
     results = generate(engine_of(Policy(spec), [200, 900][seed % 2], **settings), requests := requests_of(*rows))
     assert_follows(shared_reference(Path(spec.name)), requests, results)
+
+
+def test_family_prefill_goes_on_from_a_snapshot_in_a_full_engine(spec_of):
+    """The snapshot of the first 40 tokens lies where a later prefill of the prompt is cut."""
+    spec, prompt = spec_of("qwen3_5_text"), draw(random.Random(0), 41)
+    engine = engine_of(Policy(spec), max_running_requests=2, max_prefill_tokens=40)
+    requests = requests_of((prompt, 0, 2), (prompt, 1, 6), (prompt, 2, 2), ([5], 3, 60), (prompt, 4, 3))
+
+    async def scenario():
+        results = await asyncio.gather(*map(engine.generate, requests[:3]))
+        return results + await asyncio.gather(*map(engine.generate, requests[3:]))
+
+    assert_follows(shared_reference(Path(spec.name)), requests, asyncio.run(scenario()))
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3"])
+def test_family_engine_rounds_its_routers_as_the_trainer_does(spec_of, family):
+    spec = spec_of(family, dtype="bfloat16")
+    torch.testing.assert_close(
+        dict(Policy(spec).weights()), dict(Policy(spec, trainable=True).weights()), atol=0, rtol=0
+    )
+
+
+def test_family_declared_outside_is_checked_against_the_model(spec_of, forking):
+    spec, parts = spec_of("olmo2"), {"Olmo2MLP": GatedMlp, "Olmo2RMSNorm": RMSNorm}
+    wide = type("Wide", (Attention,), {"norm_span": "all heads"})
+    assert "no family is declared for olmo2" in spec.plain_path_reason
+    with patch.dict(FAMILIES):
+        register_family(Family("olmo2", parts | {"Olmo2Attention": wide}))
+        policy, loss = Policy(replace(spec), trainable=True), Weighted(forking)
+        assert policy.is_fast
+        assert_same_gradient(packed_gradient(policy, forking, loss), reference_gradient(spec, forking, loss))
+
+        register_family(Family("olmo2", parts | {"Olmo2Attention": wide, "Olmo2RMSNorm": ZeroCenteredRMSNorm}))
+        with pytest.raises(InputError, match="declared for olmo2 does not compute what"):
+            Policy(replace(spec))
+        register_family(Family("olmo2", parts | {"Attention": wide}))
+        with pytest.raises(InputError, match=r"no attention or recurrent part for layer 0, which has Olmo2Attention"):
+            Policy(replace(spec))

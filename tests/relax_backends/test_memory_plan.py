@@ -109,3 +109,11 @@ def test_memory_plan_runs_fewer_requests_when_recurrent_states_would_not_fit(spe
     assert cache_tokens(spec, engine) >= engine.max_running_requests * WORK.longest_generated // 2
     assert resident + engine.kv_cache_gib * GIB + memory.engine_workspace(spec, engine) < 0.95 * H100
     assert fit_cache(spec, EngineConfig(max_running_requests=99), WORK, resident, H100).max_running_requests == 99
+
+
+def test_memory_plan_counts_all_that_fsdp_gathers_outside_the_layers(spec):
+    spec = replace(spec, architecture=(config := AutoConfig.for_model("gemma4_text")))
+    per_layer_embeddings = (
+        config.vocab_size_per_layer_input * config.num_hidden_layers * config.hidden_size_per_layer_input
+    )
+    assert trainer_estimate(spec, TrainerConfig(), replace(WORK, ranks=64)).gradients > 8 * per_layer_embeddings

@@ -26,7 +26,7 @@ from relax_backends.hardware import GIB
 from relax_backends.model.encoders import Encoders, FeatureCache
 from relax_backends.model.media_tokens import rotary_positions
 from relax_backends.model.saving import save_model
-from relax_backends.trainer.packing import pack
+from relax_backends.trainer.packing import pack_for_ranks
 from relax_core import InputError, Prompt, Request, Sample, SamplingParams
 from relax_core.sample import Media
 from relax_rollout import DataConfig
@@ -191,7 +191,7 @@ def test_multimodal_only_the_same_image_is_shared(family, scene_of, generate, wa
     results = generate(engine_of(policy), [first.ask(0, new=1), second.ask(0, new=1), first.ask(1, new=1)])
     assert results[0].log_probs != pytest.approx(results[1].log_probs, abs=1e-3)
     assert passes == [2 * length - before]
-    assert pack([first.sample, second.sample, twin], length) in (
+    assert pack_for_ranks([first.sample, second.sample, twin], 1, length)[0] in (
         [[first.sample, twin], [second.sample]],
         [[second.sample], [first.sample, twin]],
     )

@@ -4,7 +4,7 @@ import torch
 
 from relax_backends.kernels.tiled_attention import TiledAttention
 from relax_backends.model.prefix_tree import PrefixTree
-from relax_backends.trainer.packing import model_input, pack
+from relax_backends.trainer.packing import _branches, _fill_batches, model_input
 
 
 def branching_sequences(random, count, longest):
@@ -61,7 +61,7 @@ def test_prefix_tree_attention_cost_is_linear_in_the_pack():
 @pytest.mark.parametrize(("budget", "most"), [(1, None), (30, None), (30, 2), (10_000, None)])
 def test_packing_keeps_every_sample_and_fills_batches_to_the_limits(sample_of, budget, most):
     samples = [sample_of([9], tokens) for tokens in branching_sequences(np.random.default_rng(0), 30, 12)]
-    batches = pack(samples, budget, most)
+    batches = [batch.samples for batch in _fill_batches(_branches(samples), budget, most)]
     assert sorted(id(sample) for batch in batches for sample in batch) == sorted(map(id, samples))
     for batch, following in zip(batches, [*batches[1:], None], strict=True):
         assert len(batch) <= (most or len(samples))

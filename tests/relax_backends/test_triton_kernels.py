@@ -57,7 +57,7 @@ def test_triton_kernels_pass_under_the_interpreter():
     # Triton chooses between compiling and interpreting as it is imported.
     command = [sys.executable, "-m", "pytest", "-q", "--numprocesses", "2", __file__]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert "5 passed, 1 skipped" in done.stdout, done.stdout
+    assert "6 passed, 1 skipped" in done.stdout, done.stdout
 
 
 def test_triton_kernels_each_match_their_reference(device):

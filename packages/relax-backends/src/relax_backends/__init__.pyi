@@ -15,6 +15,7 @@ from .families.family import Wrapper as Wrapper
 from .families.registry import register_family as register_family
 from .layers.attention import Attention as Attention
 from .layers.embedding import ScaledEmbedding as ScaledEmbedding
+from .layers.experts import Experts as Experts
 from .layers.latent_attention import LatentAttention as LatentAttention
 from .layers.mlp import GatedMlp as GatedMlp
 from .layers.norms import RMSNorm as RMSNorm
@@ -24,7 +25,6 @@ from .layers.recurrent import ShortConvolution as ShortConvolution
 from .layers.routers import Router as Router
 from .layers.routers import SigmoidRouter as SigmoidRouter
 from .megatron.config import MegatronConfig as MegatronConfig
-from .model.experts import Experts as Experts
 from .model.files import holds_a_model as holds_a_model
 from .model.files import model_files_in as model_files_in
 from .model.peft_adapter import adapter_settings as adapter_settings

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from relax_backends import plain_memory
 from relax_backends.activations import fast_path_bytes
 from relax_backends.config import EngineConfig, TrainerConfig
-from relax_backends.engine.recurrent_states import SNAPSHOTS
+from relax_backends.engine.recurrent_states import SPARE_ROWS
 from relax_backends.hardware import GIB, free_gpu_memory, total_memory
 from relax_backends.kernels.delta_rule import WORKSPACE_BYTES
 from relax_backends.kernels.shapes import DeltaRuleShape
 from relax_backends.model.adapters import adapter_shapes
+from relax_backends.model.policy import layers_of
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
 
@@ -38,11 +39,11 @@ def engine_workspace(spec: ModelSpec, config: EngineConfig, tokens: int | None =
     """What generating takes besides the weights and the KV cache, which holds `tokens` or else is full."""
     if spec.plain_path_reason:
         return plain_memory.generating_bytes(spec, config, tokens or cache_tokens(spec, config))
-    states = (config.max_running_requests + SNAPSHOTS) * spec.state_bytes
+    states = (config.max_running_requests + SPARE_ROWS) * spec.state_bytes
     if spec.device.type == "cpu":
         return states
     text = spec.text_config
-    width = getattr(text, "num_experts_per_tok", 2) * 4 * text.hidden_size
+    width = (spec.routing.top_k if spec.routing else 2) * 4 * text.hidden_size
     states += WORKSPACE_BYTES // 2 if states and spec.layout.of(DeltaRuleShape) else 0
     # Top-p sorts a float32 copy of the logits, both in the graphs and after a prefill.
     sampling = config.max_running_requests * (48 * text.vocab_size + 4 * spec.context_length)
@@ -158,9 +159,10 @@ def _training_estimate(
 
 def _gathered_parameters(spec: ModelSpec) -> int:
     """The most parameters that FSDP gathers at once: embeddings, head, encoders, one layer and a prefetched one."""
-    config = spec.text_config
-    root = config.vocab_size * config.hidden_size + untied_head_count(spec) + _encoder_count(spec)
-    return int(root + 2 * (spec.parameter_count - root) // config.num_hidden_layers)
+    skeleton = spec.skeleton
+    layers = layers_of(skeleton.get_decoder() if spec.wrapper else skeleton)
+    sizes = [sum(weight.numel() for weight in layer.parameters()) for layer in layers]
+    return min(spec.parameter_count, spec.parameter_count - sum(sizes) + 2 * max(sizes, default=0))
 
 
 def untied_head_count(spec: ModelSpec) -> int:
@@ -170,10 +172,7 @@ def untied_head_count(spec: ModelSpec) -> int:
 
 
 def _encoder_count(spec: ModelSpec) -> int:
-    if spec.media_family is None:
-        return 0
-    encoders = map(spec.skeleton.get_submodule, spec.media_family.encoders)
-    return sum(weight.numel() for encoder in encoders for weight in encoder.parameters())
+    return sum(weight.numel() for name, weight in spec.skeleton.named_parameters() if spec.is_in_an_encoder(name))
 
 
 def _check_cache(spec: ModelSpec, engine: EngineConfig, work: Workload) -> None:

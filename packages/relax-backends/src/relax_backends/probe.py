@@ -48,7 +48,8 @@ class Probe:
     def confirm(self, found: Sequence[float], spec: ModelSpec, subject: str) -> None:
         """Raise unless `found`, the log-probs from `subject`, match these within rounding error."""
         gaps = np.abs(np.subtract(found, self.log_probs))
-        exact, is_moe = spec.dtype is torch.float32, bool(getattr(spec.text_config, "num_experts_per_tok", None))
+        exact = spec.dtype is torch.float32
+        is_moe = bool(spec.routing or getattr(spec.text_config, "num_experts_per_tok", None))
         # Rounding can route a few tokens to other experts, but only wrong weights change most of the log-probs.
         kind, gap = ("largest", gaps.max()) if exact and not is_moe else ("median", np.median(gaps))
         tolerance = 1e-3 if exact else 0.3 if is_moe else 0.2

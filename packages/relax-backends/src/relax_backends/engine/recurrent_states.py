@@ -19,6 +19,8 @@ from relax_core import Integers
 
 SNAPSHOTS = 4
 """They take the first rows."""
+SPARE_ROWS = SNAPSHOTS + 1
+"""An unfinished prefill may go on from a snapshot, while its own last state still has a row."""
 _SHORT_PREFIX = 32
 """Up to this many cached tokens are computed again with a job's new ones, and get no snapshot."""
 
@@ -37,10 +39,14 @@ class RecurrentStates:
         self.cache = StateCache(policy.spec.layout.recurrent, policy.spec.device)
         self._backbone, self._max_jobs, self._max_prefill_tokens = policy.backbone, max_jobs, max_prefill_tokens
         self._rows: dict[Job, int] = {}
-        self._forget()
+        self._version = self._backbone.version
+        self._snapshots: list[_Snapshot] = []
+        """The least recently used comes first."""
+        self._unfinished: dict[Job, _Snapshot] = {}
+        """The job whose prefill goes on in the next step, if there is one."""
 
     def allocate(self) -> None:
-        self.cache.allocate(SNAPSHOTS + self._max_jobs)
+        self.cache.allocate(SPARE_ROWS + self._max_jobs)
         self._forget()
 
     def free(self) -> None:
@@ -50,8 +56,7 @@ class RecurrentStates:
         """Begin a step with these jobs, and free the rows of all others."""
         if self._version != self._backbone.version:
             self._forget()
-        if self._unfinished and self._unfinished[0] not in prefill:
-            self._unfinished = None
+        self._unfinished = {job: state for job, state in self._unfinished.items() if job in prefill}
         self._rows = {job: self._rows[job] for job in decode} if self.cache.width else {}
 
     def fork(self, jobs: Sequence[Job], leader_of_job: Sequence[int], leaders: Sequence[Job]) -> list[int]:
@@ -71,7 +76,7 @@ class RecurrentStates:
         """Move each span's start back to a known state, and give it its rows. `prefill` computes a missing state."""
         if not self.cache.width:
             return
-        sources = {_START: -1} | {snapshot: snapshot.row for _, snapshot in filter(None, [self._unfinished])}
+        sources = {_START: -1} | {snapshot: snapshot.row for snapshot in self._unfinished.values()}
         # Each layer reads its states before it writes any, so a row may be both a source and a target.
         free_sources = self._free_rows([*self._rows.values(), *self._unfinished_rows()])
         free_targets, targets = self._free_rows(list(self._rows.values())), dict[int, int]()
@@ -89,11 +94,11 @@ class RecurrentStates:
             span.start, span.source, span.target = len(found.keys), sources[found], targets[last_slot]
         self._rows |= {span.job: span.target for span in spans}
         last = spans[-1]
-        self._unfinished = None if last.job.is_prefilled else (last.job, _Snapshot(last.keys, last.target))
+        self._unfinished = {} if last.job.is_prefilled else {last.job: _Snapshot(last.keys, last.target)}
 
     def _catch_up(self, span: Span, stored: int, prefill: Callable[[Span], object]) -> _Snapshot:
         """The state after nearly all of the span's first `stored` tokens."""
-        known = [_START, *self._snapshots, *(snapshot for _, snapshot in filter(None, [self._unfinished]))]
+        known = [_START, *self._snapshots, *self._unfinished.values()]
         usable = [own for own in known if shared_length(own.keys, span.keys[:stored]) == len(own.keys)]
         found = max(usable, key=lambda own: len(own.keys))
         if found in self._snapshots:
@@ -112,13 +117,10 @@ class RecurrentStates:
         return found
 
     def _forget(self) -> None:
-        self._version = self._backbone.version
-        self._snapshots: list[_Snapshot] = []
-        """The least recently used comes first."""
-        self._unfinished: tuple[Job, _Snapshot] | None = None
+        self._version, self._snapshots, self._unfinished = self._backbone.version, [], {}
 
     def _unfinished_rows(self) -> list[int]:
-        return [self._unfinished[1].row] if self._unfinished else []
+        return [snapshot.row for snapshot in self._unfinished.values()]
 
     def _free_rows(self, used: Sequence[int]) -> Iterator[int]:
         taken = set(used)

@@ -11,12 +11,12 @@ from relax_backends.kernels.shapes import Shape
 from relax_backends.kernels.tables import KeysAndValues
 from relax_backends.layers.attention import Attention
 from relax_backends.layers.embedding import ScaledEmbedding
+from relax_backends.layers.experts import Experts
 from relax_backends.layers.mlp import GatedMlp
 from relax_backends.layers.norms import RMSNorm, ZeroCenteredRMSNorm
 from relax_backends.layers.part import Part, Saved
 from relax_backends.layers.rotary import Angles
 from relax_backends.layers.routers import Router
-from relax_backends.model.experts import Experts
 
 
 class Gemma2Attention(Attention):

@@ -5,9 +5,9 @@ from typing import Any
 from relax_backends.families.family import Family
 from relax_backends.kernels.shapes import Gating
 from relax_backends.layers.attention import Attention
+from relax_backends.layers.experts import Experts
 from relax_backends.layers.norms import RMSNorm
 from relax_backends.layers.routers import Router
-from relax_backends.model.experts import Experts
 
 
 class GptOssExperts(Experts):

@@ -2,11 +2,11 @@
 
 from relax_backends.families.family import Family
 from relax_backends.layers.attention import Attention
+from relax_backends.layers.experts import Experts
 from relax_backends.layers.mlp import GatedMlp
 from relax_backends.layers.norms import RMSNorm
 from relax_backends.layers.recurrent import ShortConvolution
 from relax_backends.layers.routers import SigmoidRouter
-from relax_backends.model.experts import Experts
 
 
 class Lfm2Attention(Attention):

@@ -7,10 +7,10 @@ from torch import Tensor
 from relax_backends.families import encoders
 from relax_backends.families.family import Family, Wrapper
 from relax_backends.layers.attention import Attention
+from relax_backends.layers.experts import Experts
 from relax_backends.layers.mlp import GatedMlp
 from relax_backends.layers.norms import RMSNorm
 from relax_backends.layers.routers import Router
-from relax_backends.model.experts import Experts
 
 
 class MistralAttention(Attention):
@@ -23,8 +23,8 @@ class Ministral3Attention(MistralAttention):
 
     def scale_query(self, query: Tensor, position_ids: Tensor) -> Tensor:
         rope = self.config.rope_parameters
-        periods = position_ids.view(-1, 1, 1) // rope["original_max_position_embeddings"]
-        return query * (1 + rope["llama_4_scaling_beta"] * periods.log1p()).to(query.dtype)
+        periods: Tensor = position_ids.view(-1, 1, 1) // rope["original_max_position_embeddings"]
+        return query * (1 + float(rope["llama_4_scaling_beta"]) * periods.log1p()).to(query.dtype)
 
 
 class Olmo3Attention(Attention):

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from relax_backends.families import encoders
 from relax_backends.families.family import Family, Wrapper
 from relax_backends.layers.attention import Attention
+from relax_backends.layers.experts import Experts
 from relax_backends.layers.mlp import GatedMlp
 from relax_backends.layers.norms import RMSNorm, ZeroCenteredRMSNorm
 from relax_backends.layers.part import Part
 from relax_backends.layers.recurrent import GatedDeltaNet
 from relax_backends.layers.routers import Router
-from relax_backends.model.experts import Experts
 
 
 class GatedAttention(Attention):
@@ -42,7 +42,7 @@ def _qwen3(model_type: str, prefix: str) -> Family:
 
 
 def _hybrid(model_type: str, prefix: str, delta_net: type[Part] = GatedDeltaNet) -> Family:
-    own = {"Attention": GatedAttention, "GatedDeltaNet": delta_net, "RMSNorm": ZeroCenteredRMSNorm}
+    own: dict[str, type[Part]] = {"Attention": GatedAttention, "GatedDeltaNet": delta_net, "RMSNorm": ZeroCenteredRMSNorm}
     parts = {**_qwen3(model_type, prefix).parts, **{prefix + name: part for name, part in own.items()}}
     return Family(model_type, parts, refusal=_refusal)
 

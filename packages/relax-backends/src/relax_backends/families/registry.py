@@ -4,6 +4,7 @@ from relax_backends.families import deepseek, gemma, gpt_oss, lfm2, llama, qwen
 from relax_backends.families.family import Family, Wrapper
 from relax_core import InputError
 
+BUILT_IN = [declared for module in (deepseek, gemma, gpt_oss, lfm2, llama, qwen) for declared in module.DECLARED]
 FAMILIES: dict[str, Family] = {}
 WRAPPERS: dict[str, Wrapper] = {}
 
@@ -19,5 +20,4 @@ def register_family(*declarations: Family | Wrapper) -> None:
             raise InputError(f"Register a Family or a Wrapper, not {declared!r}.")
 
 
-for _module in (deepseek, gemma, gpt_oss, lfm2, llama, qwen):
-    register_family(*_module.DECLARED)
+register_family(*BUILT_IN)

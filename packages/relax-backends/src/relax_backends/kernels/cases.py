@@ -333,9 +333,13 @@ def _experts(shape: ExpertsShape, kernels: Kernels, make: Inputs, *, backward: b
     for outputs, inputs in ((2 * shape.inner, hidden), (hidden, shape.inner)):
         weights = make.normal(3, inputs, outputs).mT if shape.is_transposed else make.normal(3, outputs, inputs)
         rows = make.normal(40, inputs)
-        if backward:
-            kernels.add_grouped_gradient(weights, make.normal(40, outputs), rows, ends)
-            results += [weights, kernels.grouped_linear(make.normal(40, outputs), weights.mT, ends)]
+        if backward and kernels.name == "cpu":
+            grad, total = make.normal(40, outputs), torch.zeros_like(weights)
+            kernels.add_grouped_gradient(total, grad, rows, ends)
+            results += [kernels.grouped_linear(grad, weights.mT, ends), total]
+        elif backward:
+            leaves = rows.requires_grad_(), weights.requires_grad_()
+            results += _results(make, [kernels.grouped_linear(*leaves, ends)], leaves, backward)
         else:
             with torch.inference_mode():
                 results.append(kernels.grouped_linear(rows, weights, ends))

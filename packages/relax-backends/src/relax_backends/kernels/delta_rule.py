@@ -30,7 +30,7 @@ def chunked_delta_rule(scan: Scan, inputs: Sequence[Tensor], initial: Tensor, ch
     """`Kernels.delta_rule`. It keeps only its inputs for the backward pass."""
     chunks = chains.chunks(LONGEST_CHUNK if chains.mean_length > LONGEST_CHUNK / 2 else LONGEST_CHUNK // 4)
     (_, key_heads, size), (_, heads, value_size) = inputs[1].shape, inputs[2].shape
-    needed = heads * workspace_bytes(*chunks.rows.shape, size, value_size, inputs[2].itemsize)  # type: ignore[call-arg]
+    needed = heads * workspace_bytes(len(chunks.rows), chunks.rows.shape[1], size, value_size, inputs[2].itemsize)
     divisors = [count for count in range(1, key_heads + 1) if key_heads % count == 0]
     turns = next((count for count in divisors if needed <= count * WORKSPACE_BYTES), key_heads)
     run: Callable[..., tuple[Tensor, Tensor]] = partial(_some_heads, scan, chunks)
@@ -44,7 +44,7 @@ def _some_heads(scan: Scan, chunks: Chunks, *inputs: Tensor) -> tuple[Tensor, Te
     def by_chunk(rows: Tensor) -> Tensor:
         """[chunks, heads, chunk size, ...]. The zeros that fill a chunk leave its state as it is."""
         filled = functional.pad(rows, (0, 0) * (rows.ndim - 1) + (0, 1)).index_select(0, chunks.rows.flatten())
-        return filled.unflatten(0, chunks.rows.shape).transpose(1, 2).contiguous()
+        return filled.view(*chunks.rows.shape, *rows.shape[1:]).transpose(1, 2).contiguous()
 
     (query, key, value, log_decay, rate), initial = map(by_chunk, inputs[:5]), inputs[5]
     dtype, (_, heads, size, _) = value.dtype, value.shape

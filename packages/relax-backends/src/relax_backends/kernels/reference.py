@@ -221,10 +221,8 @@ class Kernels:
         return torch.cat([functional.linear(rows, weight) for rows, weight in zip(groups, weights, strict=True)])
 
     def add_grouped_gradient(self, total: Tensor, grad_output: Tensor, inputs: Tensor, ends: Tensor) -> None:
-        """`add_weight_gradient` for each group."""
-        groups = (part.tensor_split(ends[:-1].tolist()) for part in (grad_output, inputs))
-        for own in zip(total, *groups, strict=True):
-            self.add_weight_gradient(*own)
+        """`add_weight_gradient` for each group. Only the CPU's `grouped_linear`, which has no gradient, needs it."""
+        raise NotImplementedError
 
 
 def sink_gradient(sinks: Tensor | None, logsumexp: Tensor, deltas: Tensor) -> Tensor | None:

@@ -75,7 +75,7 @@ class StateCache:
     def layer(self, index: int) -> Tensor:
         """[rows, *state], as a view."""
         state = self._shapes[index].state
-        return self.rows.narrow(1, self.offsets[index], math.prod(state)).unflatten(1, state)
+        return self.rows.narrow(1, self.offsets[index], math.prod(state)).view(-1, *state)
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,8 @@ class AdaptedLinear(Linear):
 
     def merged_weight(self) -> Tensor:
         """The one matrix that the layer computes with."""
-        weight: Any = self.base_layer.weight
-        return torch.addmm(
-            weight, self.lora_B[ADAPTER].weight, self.lora_A[ADAPTER].weight, alpha=self.scaling[ADAPTER]
-        )
+        weights: list[Any] = [self.base_layer.weight, self.lora_B[ADAPTER].weight, self.lora_A[ADAPTER].weight]
+        return torch.addmm(weights[0], weights[1], weights[2], alpha=self.scaling[ADAPTER])
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         output: Tensor = self.base_layer(x)

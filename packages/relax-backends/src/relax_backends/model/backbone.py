@@ -34,8 +34,9 @@ class Backbone:
         self._frozen = spec.freeze_encoders or spec.lora is not None
         self.encoders = Encoders(spec, module) if spec.media_family else None
         self._features = self.encoders and FeatureCache(self.encoders, spec.feature_cache_bytes)
-        if self.encoders and self._frozen:
-            self.encoders.requires_grad_(False)
+        for name, parameter in module.named_parameters() if self._frozen else ():
+            if spec.is_in_an_encoder(name):
+                parameter.requires_grad_(False)
 
     def hidden_states(
         self, keys: Integers, positions: Integers | Floats, forward_pass: ForwardPass, media: Iterable[Media] = ()

@@ -45,14 +45,15 @@ def use_parts(language_model: Any, family: Family, kernels: Kernels, *, has_adap
     shared: set[int] = set()
     recurrent: list[RecurrentShape] = []
     routed: list[int] = []
-    classes, saved = {"Embedding": Embedding, **family.parts}, []
+    saved: list[Saved] = []
+    classes = {"Embedding": Embedding, **family.parts}
 
     def convert(module: Any, rotary_size: int) -> Saved:
         """Returns what the module saves."""
         inside = [convert(child, rotary_size) for child in module.children()]
         if (kind := classes.get(type(module).__name__)) is None:
             return Saved(*map(sum, zip(*inside, strict=True)))
-        module.__class__ = _mixed(kind, type(module))
+        module.__class__ = _mixed(kind, module.__class__)
         vars(module).pop("forward", None)
         module.kernels, module.rotary_size = kernels, rotary_size
         shapes.extend(own := module.prepare(language_model.config, parts))
@@ -80,7 +81,7 @@ def use_parts(language_model: Any, family: Family, kernels: Kernels, *, has_adap
                 f"The family {family.model_type} declares no attention or recurrent part for layer {number}, "
                 f"which has {found}."
             )
-        layer.__class__ = _mixed(DecoderLayer, type(layer))
+        layer.__class__ = _mixed(DecoderLayer, layer.__class__)
     for child in language_model.children():
         if child is not language_model.layers:
             convert(child, 0)

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 
+from relax_backends.families.registry import BUILT_IN
 from relax_backends.kernels.loading import load_kernels, load_matmuls
 from relax_backends.kernels.reference import Kernels
 from relax_backends.model.adapters import add_adapters
 from relax_backends.model.backbone import Backbone
+from relax_backends.model.family_check import require_same_outputs
 from relax_backends.model.layout import use_parts
 from relax_backends.model.linear import accumulate_in_place, use_fast_linear
 from relax_backends.model.loading import load_module
@@ -34,6 +36,8 @@ class Policy:
         self.module = load_module(spec, spec.dtype if spec.lora else trained_dtype)
         keep_weights_as_loaded(self.module)
         self.module.eval().requires_grad_(True)
+        if self.is_fast and spec.family not in BUILT_IN:
+            require_same_outputs(spec, self.module)
         self.backbone = Backbone(spec, self.module, self.kernels)
         if spec.lora:
             add_adapters(spec, self.module, trained_dtype)
@@ -61,6 +65,8 @@ class Policy:
         self.parameters.update(trained_parameters(self.module))
         if not trainable:
             self.module.requires_grad_(False)
+            if self.is_fast:  # transformers loads some routers in float32, and they must route as the trainer's do.
+                _cast_frozen(self.module, self.spec.dtype)
         elif self.spec.dtype is torch.float32:
             self.masters.update(self.parameters)
             accumulate_in_place(self.parameters.values())

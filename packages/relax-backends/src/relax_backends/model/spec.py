@@ -108,6 +108,9 @@ class ModelSpec:
         """On the fast path, the name of the submodule with the embeddings, the layers and the last norm."""
         return self.wrapper.language_model if self.wrapper else "model"
 
+    def is_in_an_encoder(self, parameter: str) -> bool:
+        return self.wrapper is not None and not parameter.startswith((f"{self.language_model}.", "lm_head."))
+
     def media_refusal(self, kind: MediaKind) -> str | None:
         """Why the model cannot be given this kind of media, or None if it can."""
         if self.media_family is None:
@@ -251,7 +254,8 @@ def inspect_model(config: ModelConfig, *, lora: LoraConfig | None = None, settin
         dtype,
         processor,
         problem,
-        freeze_encoders=config.freeze_encoders and multimodal,
+        # Encoders that can get no media would only take memory, and shrink under weight decay.
+        freeze_encoders=config.freeze_encoders if multimodal else wrapper is not None,
         lora=lora,
         feature_cache_bytes=int(config.feature_cache_gib * 2**30),
         adapter=adapter,

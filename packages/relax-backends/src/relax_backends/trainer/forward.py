@@ -15,13 +15,13 @@ from relax_backends.model.media_tokens import media_problem, rotary_positions
 from relax_backends.model.policy import Policy
 from relax_backends.model.prefix_tree import PrefixTree
 from relax_backends.model.spec import ModelSpec
+from relax_backends.model.tree_pass import ROOT, Prefix, TreePass
 from relax_backends.trainer import packing, plain
 from relax_backends.trainer.head import score_hidden
 from relax_backends.trainer.offload import Offload
 from relax_backends.trainer.packing import Part, SharedPrefix, input_keys, predicting
 from relax_backends.trainer.ranks import Ranks
 from relax_backends.trainer.routing_replay import RoutingReplay, Span
-from relax_backends.trainer.tree_pass import ROOT, Prefix, TreePass
 from relax_core import Experts, Floats, InputError, Integers, Sample
 
 
@@ -84,7 +84,7 @@ class TorchForward:
 
     def _extend(self, prefix: Prefix, part: SharedPrefix, replay: RoutingReplay | None) -> Prefix:
         tree = self._tree([input_keys(part.sample)[: part.length]])
-        forward_pass = TreePass(self._policy, tree, prefix, keeps_states=True)
+        forward_pass = TreePass(self._policy.spec, self._policy.kernels, tree, prefix, keeps_states=True)
         with self._replaying(replay, forward_pass, dict.fromkeys(part.samples, tree.paths[0])):
             self._hidden_states(forward_pass, [part.sample])
         return Prefix(part.length, forward_pass.take_states())
@@ -118,7 +118,7 @@ class TorchForward:
         self, samples: list[Sample], temperature: float, prefix: Prefix, replay: RoutingReplay | None
     ) -> tuple[Tensor, Tensor]:
         tree = self._tree(list(map(input_keys, samples)), list(map(replay.keys, samples)) if replay else None)
-        forward_pass = TreePass(self._policy, tree, prefix)
+        forward_pass = TreePass(self._policy.spec, self._policy.kernels, tree, prefix)
         with self._replaying(replay, forward_pass, dict(zip(samples, tree.paths, strict=True))):
             hidden = self._hidden_states(forward_pass, samples)
         nodes = np.concatenate([path[predicting(sample)] for sample, path in zip(samples, tree.paths, strict=True)])

@@ -1,4 +1,7 @@
-"""Opens the checkpoints of release 0.1, which trained Qwen3.5's language model without the wrapper around it."""
+"""Opens the checkpoints of release 0.1, which trained other parts of two wrappers.
+
+It trained Qwen3.5's language model without the wrapper around it, and Gemma 4 with encoders that got no gradient.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -30,7 +33,7 @@ class _Shard:
 class TextOnlyMigration:
     """The encoders are as a run on text leaves them: their weights unchanged, and their optimizer state zero."""
 
-    language_model: str
+    spec: ModelSpec
     encoders: Mapping[str, Tensor]
 
     def weights(self, stored: Shards) -> dict[str, list[Any]]:
@@ -45,16 +48,18 @@ class TextOnlyMigration:
         }
 
     def _renamed(self, stored: Shards) -> dict[str, list[Any]]:
+        if self.spec.media_family is None:
+            return {key: shards for key, shards in stored.items() if not self.spec.is_in_an_encoder(key)}
         return {
-            self.language_model + key.removeprefix("model") if key.startswith("model.") else key: shards
+            self.spec.language_model + key.removeprefix("model") if key.startswith("model.") else key: shards
             for key, shards in stored.items()
         }
 
 
 def text_only_migration(spec: ModelSpec, names: Collection[str]) -> TextOnlyMigration | None:
-    """None unless these are the names of the parameters outside the spec's wrapper."""
-    if not (spec.wrapper and any(name.startswith("model.layers.") for name in names)):
+    """None if a checkpoint with parameters of these names needs none."""
+    if spec.wrapper is None or (spec.media_family and not any(name.startswith("model.layers.") for name in names)):
         return None
     trained = {} if spec.lora or spec.freeze_encoders else stored_weights(spec)
     encoders = {name: weight[...] for name, weight in trained.items() if name.startswith(spec.wrapper.encoders)}
-    return TextOnlyMigration(spec.language_model, encoders)
+    return TextOnlyMigration(spec, encoders)

@@ -63,16 +63,12 @@ def input_keys(sample: Sample) -> Integers:
     return token_keys(sample.tokens, sample.media)[: len(model_input(sample))]
 
 
-def pack(samples: Sequence[Sample], token_budget: int, max_samples: int | None = None) -> list[list[Sample]]:
-    """Micro-batches whose prefix trees have at most `token_budget` nodes. A longer sample goes alone."""
-    return [batch.samples for batch in _fill_batches(_branches(samples), token_budget, max_samples)]
-
-
 def pack_with_shared_prefixes(
     samples: Sequence[Sample], token_budget: int, max_samples: int | None = None, keys: Keys = input_keys
 ) -> list[Part]:
-    """As `pack`, but a long untrained prefix that several micro-batches would repeat is computed only once.
+    """Micro-batches whose prefix trees have at most `token_budget` nodes. A longer sample goes alone.
 
+    A long untrained prefix that several micro-batches would repeat is computed only once.
     Shared prefixes count against the budget, but the micro-batches that continue them always get at least half of it.
     """
     # A shorter prefix is cheaper to repeat than to give a pass of its own.

@@ -85,7 +85,7 @@ def scan_kernel(
     updates: tl.tensor,
     chunks: int,
     first: int,
-    heads: int,
+    heads: tl.tensor,
     length: int,
     height: tl.constexpr,
     size: tl.constexpr,

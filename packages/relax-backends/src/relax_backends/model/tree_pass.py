@@ -2,19 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from relax_backends.kernels.chains import Chains
+from relax_backends.kernels.reference import Kernels
 from relax_backends.kernels.shapes import ConvolutionShape
 from relax_backends.kernels.tables import KeysAndValues
 from relax_backends.layers.forward_pass import AttentionLayer, ForwardPass, LatentLayer
 from relax_backends.layers.recurrent import convolve_chains
-from relax_backends.model.policy import Policy
 from relax_backends.model.prefix_tree import PrefixTree
-from relax_backends.trainer.routing_replay import Routes
+from relax_backends.model.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from relax_backends.trainer.routing_replay import Routes
 
 Name = tuple[str, int]
 """One of "keys", "values" and "state", and a layer's index."""
@@ -57,9 +61,11 @@ ROOT = Prefix(0, {})
 class TreePass(ForwardPass):
     """Its rows are the tree's nodes after the prefix. With `keeps_states`, the tree is a longer prefix."""
 
-    def __init__(self, policy: Policy, tree: PrefixTree, prefix: Prefix, *, keeps_states: bool = False) -> None:
+    def __init__(
+        self, spec: ModelSpec, kernels: Kernels, tree: PrefixTree, prefix: Prefix, *, keeps_states: bool = False
+    ) -> None:
         self.tree, self.nodes = tree, np.arange(prefix.length, len(tree))
-        self._kernels, self._spec, self._prefix, self._keeps_states = policy.kernels, policy.spec, prefix, keeps_states
+        self._kernels, self._spec, self._prefix, self._keeps_states = kernels, spec, prefix, keeps_states
         layout = self._spec.layout
         self._attention = {
             window: self._kernels.tree_attention(tree.mask(self.nodes, window), self._spec.device, self._spec.dtype)

@@ -57,7 +57,7 @@ class Experts(Part):
             gate, up = both.chunk(2, dim=1) if self.is_concatenated else both.unflatten(1, (-1, 2)).unbind(2)
             activated = gated(self.kernels, gate, up, self.shape.gating)
         outputs = self._project("down_proj", activated, ascending, ends)
-        by_row = outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape)
+        by_row = outputs.index_select(0, order.argsort()).view(*chosen.shape, -1)
         return (by_row * weights.to(hidden.dtype)[..., None]).sum(1)
 
     def _project(self, name: str, rows: Tensor, experts: Tensor, ends: Tensor) -> Tensor:
