@@ -128,9 +128,9 @@ def test_sglang_says_before_launch_what_it_cannot_serve(tmp_path):
     assert unsupported_reason(omni, 2) is None
     assert "does not divide the vision encoder's 2 heads" in unsupported_reason(omni, 4)
     assert "SmolVLM" in unsupported_reason(spec_of(model_folder("smolvlm")))
-    assert "gemma3 reads media" in unsupported_reason(spec_of(model_folder("gemma3")))
-    bare = shutil.copytree(model_folder("qwen3_5"), tmp_path / "bare", ignore=shutil.ignore_patterns("*processor*"))
-    assert "processor's files" in unsupported_reason(spec_of(bare))
+    for family in ("qwen3_5", "mistral3"):
+        bare = shutil.copytree(model_folder(family), tmp_path / family, ignore=shutil.ignore_patterns("*processor*"))
+        assert "processor's files" in unsupported_reason(spec_of(bare))
 
 
 def test_sglang_refuses_a_video_whose_positions_it_cannot_look_up(tmp_path):

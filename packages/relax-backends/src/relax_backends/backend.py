@@ -103,6 +103,10 @@ class RolloutBackend(Backend):
         """How many GPUs one copy of the model is split over."""
         return 1
 
+    def media_refusal(self, spec: ModelSpec) -> str | None:
+        """Why the engine cannot be given the media that this model reads, or None if it can."""
+        return None
+
     def urls(self, config: BackendConfig) -> Sequence[str]:
         """Servers that are already running, one for each engine."""
         return ()

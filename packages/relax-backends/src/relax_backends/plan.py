@@ -33,6 +33,11 @@ class BackendPlan:
         self._config, self._models, policy = config, models, models.policy
         trained, evaluated = task.longest_samples()
         models.require_media(task.trained_media)
+        if refusal := config.engine.media_refusal(policy):
+            if task.trained_media:
+                raise InputError(f"prompt_data: {refusal}.")
+            if any(prompt.media for prompts in task.eval_sets.values() for prompt in prompts):
+                raise InputError(f"eval_prompt_data: {refusal}.")
         models.require_context(trained)
         if "teacher" in config.role_names and config.opd_teacher_url:
             if task.trained_media:

@@ -13,7 +13,7 @@ from relax_backends.config import EngineConfig
 from relax_backends.megatron import families
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.layout import ParallelLayout
-from relax_backends.sglang.config import SglangConfig, check_heads_divide, require_supported
+from relax_backends.sglang.config import SglangConfig, check_heads_divide, media_refusal, require_supported
 from relax_core import InputError
 
 if TYPE_CHECKING:
@@ -169,6 +169,9 @@ class SglangBackend(RolloutBackend):
 
     def model_shards(self, config: BackendConfig) -> int:
         return config.rollout_num_gpus_per_engine
+
+    def media_refusal(self, spec: ModelSpec) -> str | None:
+        return media_refusal(spec)
 
     def urls(self, config: BackendConfig) -> Sequence[str]:
         return config.sglang_urls

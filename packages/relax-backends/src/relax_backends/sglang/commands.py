@@ -130,6 +130,9 @@ class Commands:
             # transformers reads this from the wrapper's config, and SGLang from the language model's.
             is_tied = self.spec.architecture.tie_word_embeddings
             options["json_model_override_args"] = {"text_config": {"tie_word_embeddings": is_tied}}
+        elif self.spec.architecture.model_type == "gemma3":
+            # In transformers, the wrapper does not apply its language model's cap.
+            options["json_model_override_args"] = {"text_config": {"final_logit_softcapping": None}}
         environment = self._environment() | {
             # Rendezvous through a file, since torch's TCP store would listen on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self.folder / name}.store",

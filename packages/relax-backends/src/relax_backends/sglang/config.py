@@ -87,9 +87,11 @@ def unsupported_reason(spec: "ModelSpec", gpus: int = 1) -> str | None:
         return None
     if config.model_type in ("idefics3", "smolvlm"):
         return "it has no SmolVLM of its own, and its fallback on transformers does not tell images' tokens apart"
-    if spec.media_family.positions == "tokens" and config.model_type != "mistral3":
-        return f"{config.model_type} reads media, and of such models it takes only Qwen's and Mistral 3"
-    if not spec.files.find(file_names.PROCESSOR, needed=False):
+    if spec.media_family.positions == "tokens" and config.model_type not in ("gemma3", "mistral3"):
+        return f"{config.model_type} reads media, and of such models it takes only Qwen's, Gemma 3 and Mistral 3"
+    if config.model_type == "gemma3" and not config.tie_word_embeddings:
+        return "it would use the embedding in place of this model's own head"
+    if serves_media(spec) and not spec.files.find(file_names.PROCESSOR, needed=False):
         return "it loads a model that reads media only with its processor's files, even for text"
     if config.architectures == ["Qwen3OmniMoeThinkerForConditionalGeneration"]:
         return "it loads Qwen3-Omni only from a whole checkpoint, and this one has the thinker alone"
@@ -100,6 +102,20 @@ def unsupported_reason(spec: "ModelSpec", gpus: int = 1) -> str | None:
         if count % gpus:
             return f"--rollout-num-gpus-per-engine {gpus} does not divide the {encoder} encoder's {count} heads"
     return None
+
+
+def serves_media(spec: "ModelSpec") -> bool:
+    return spec.media_family is not None and not spec.has_bidirectional_media
+
+
+def media_refusal(spec: "ModelSpec") -> str | None:
+    """Why SGLang cannot be given the media that this model reads, or None if it can."""
+    if not spec.has_bidirectional_media:
+        return None
+    return (
+        f"SGLang serves {spec.name} on text only, as it does not always let an image's tokens attend both ways. "
+        "For images, use --rollout-backend embedded"
+    )
 
 
 def check_heads_divide(model: "ModelSpec", gpus: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from relax_backends.model.spec import ModelSpec
 from relax_backends.sglang.api import Endpoint, RefusedError, call_blocking
 from relax_backends.sglang.commands import LAUNCHER, Commands
-from relax_backends.sglang.config import require_supported
+from relax_backends.sglang.config import require_supported, serves_media
 from relax_backends.sglang.media import NO_MEDIA
 from relax_backends.sglang.process import Process
 from relax_core import InputError, RunError, ServiceLostError, is_http_url, shown_url
@@ -123,7 +123,7 @@ def attach(spec: ModelSpec, url: str, *, timeout: float, routed_experts: bool = 
                 f"SGLang at {shown_url(url)} is not ready after {timeout:g} s. If a run left it asleep, restart it."
             )
         time.sleep(_POLL_SECONDS)
-    if spec.media_family:
+    if serves_media(spec):
         _require_media_plugin(url, timeout)
     is_seeded = _respects_seeds(url, timeout)
     # Only our launcher applies the window. SGLang alone respects seeds only in its deterministic mode.

@@ -15,7 +15,7 @@ from relax_backends.probe import Probe
 from relax_backends.sglang import deployment, messages
 from relax_backends.sglang.api import RefusedError, server_name
 from relax_backends.sglang.commands import Commands
-from relax_backends.sglang.config import SglangConfig, require_supported
+from relax_backends.sglang.config import SglangConfig, media_refusal, require_supported
 from relax_backends.sglang.media import media_fields, position_problem
 from relax_backends.sglang.servers import Servers
 from relax_backends.sglang.weight_update import Buckets, parameter_shapes
@@ -170,6 +170,8 @@ class SglangEngine:
             raise RunError("The engine is closed.")
 
     def _new_job(self, request: Request) -> Job:
+        if request.media and (refusal := media_refusal(self._spec)):
+            raise InputError(f"Request {request.id}: {refusal}.")
         setting = "--kv-cache-gib, or SGLang's context length"
         job = new_job(request, self._spec, self._servers.deployment.capacity, cache_setting=setting)
         if request.media and (problem := position_problem(self._spec, job.max_length, request.media)):

@@ -59,6 +59,10 @@ class Buckets:
     def _to_checkpoint_names(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         if self._spec.architecture.model_type == "qwen3_omni_moe_thinker":
             name = f"thinker.{thinker_name(name)}"
+        elif self._spec.architecture.model_type == "gemma3":
+            if not name.startswith("model.language_model."):
+                return  # It is served on text, with a tied head.
+            name = name.replace("model.language_model.", "language_model.model.", 1)
         module, _, leaf = name.rpartition(".")
         config = self._spec.text_config
         if module.endswith(".mlp.experts") and leaf in FUSED_EXPERTS:

@@ -70,5 +70,6 @@ elif __name__ == "__mp_main__":
     _return_experts_without_gpu()
     _encode_audio_separately()
     import_module("mistral_config").install()
+    import_module("gemma3_files").install()
     if not import_module("torch").cuda.is_available():
         import_module("qwen3_5_on_cpu").install()
