@@ -42,7 +42,11 @@ def _qwen3(model_type: str, prefix: str) -> Family:
 
 
 def _hybrid(model_type: str, prefix: str, delta_net: type[Part] = GatedDeltaNet) -> Family:
-    own: dict[str, type[Part]] = {"Attention": GatedAttention, "GatedDeltaNet": delta_net, "RMSNorm": ZeroCenteredRMSNorm}
+    own: dict[str, type[Part]] = {
+        "Attention": GatedAttention,
+        "GatedDeltaNet": delta_net,
+        "RMSNorm": ZeroCenteredRMSNorm,
+    }
     parts = {**_qwen3(model_type, prefix).parts, **{prefix + name: part for name, part in own.items()}}
     return Family(model_type, parts, refusal=_refusal)
 

@@ -96,7 +96,7 @@ class MegatronTrainer(MegatronForward):
         model, optimizer = self._model, self._optimizer
         # Every rank checks every name and shape first, so that a bad checkpoint changes nothing.
         with self._groups.world.failing_together():
-            checkpoint = Checkpoint(directory, self._spec)
+            checkpoint = Checkpoint(directory, self._model.spec)
             checkpoint.verify(self._groups.world.rank, self._groups.world.count)
             checkpoint.check_fits(model.spec, model.shapes)
             keys = set(checkpoint.optimizer_keys())

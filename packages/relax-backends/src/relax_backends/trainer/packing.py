@@ -125,7 +125,8 @@ def pack_for_ranks(
 
 def _branches(samples: Sequence[Sample], keys: Keys = input_keys) -> list[_Branch]:
     inputs = [keys(sample) for sample in samples]
-    branches, previous = [], np.empty(0, dtype=np.int64)
+    branches: list[_Branch] = []
+    previous = np.empty(0, dtype=np.int64)
     for index in tree_order(inputs):
         tokens = inputs[index]
         shared = shared_length(previous, tokens) if branches else 0
