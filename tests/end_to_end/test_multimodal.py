@@ -9,6 +9,9 @@ from runkit import read_samples
 from tiny_multimodal import FAMILIES, KINDS, load_processor, tiny_multimodal, write_image, write_media
 
 ENCODERS = {"qwen3_vl": ["visual"], "qwen3_omni_moe": ["visual", "audio_tower"], "smolvlm": ["vision_model"]}
+ENCODERS |= {"qwen3_5": ["visual"]} | {
+    name: ["vision_tower", "multi_modal_projector"] for name in ("gemma3", "mistral3")
+}
 
 
 def media_job(family):

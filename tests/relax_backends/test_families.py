@@ -249,6 +249,9 @@ def test_family_declared_outside_is_checked_against_the_model(spec_of, forking):
         register_family(Family("olmo2", parts | {"Olmo2Attention": wide, "Olmo2RMSNorm": ZeroCenteredRMSNorm}))
         with pytest.raises(InputError, match="declared for olmo2 does not compute what"):
             Policy(replace(spec))
+        register_family(Family("olmo2", parts | {"Olmo2Attention": GatedMlp}))
+        with pytest.raises(InputError, match=r"declares Olmo2Attention as GatedMlp, but .* no attribute 'gate_proj'"):
+            Policy(replace(spec))
         register_family(Family("olmo2", parts | {"Attention": wide}))
         with pytest.raises(InputError, match=r"no attention or recurrent part for layer 0, which has Olmo2Attention"):
             Policy(replace(spec))

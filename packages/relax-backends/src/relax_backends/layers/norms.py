@@ -17,7 +17,7 @@ class RMSNorm(Part):
     is_zero_centered = False
 
     def prepare(self, config: Any, earlier: Sequence[Part]) -> Sequence[Shape]:
-        self.epsilon: float = vars(self)["variance_epsilon" if hasattr(self, "variance_epsilon") else "eps"]
+        self.epsilon: float = getattr(self, "eps" if hasattr(self, "eps") else "variance_epsilon")
         return ()
 
     def saved(self, has_adapters: bool) -> Saved:

@@ -56,7 +56,12 @@ def use_parts(language_model: Any, family: Family, kernels: Kernels, *, has_adap
         module.__class__ = _mixed(kind, module.__class__)
         vars(module).pop("forward", None)
         module.kernels, module.rotary_size = kernels, rotary_size
-        shapes.extend(own := module.prepare(language_model.config, parts))
+        try:
+            shapes.extend(own := module.prepare(language_model.config, parts))
+        except AttributeError as error:
+            raise InputError(
+                f"The family {family.model_type} declares {type(module).__name__} as {kind.__name__}, but {error}."
+            ) from error
         if isinstance(module, Router):
             module.index = len(routed)
             routed.append(len(saved))
