@@ -55,7 +55,8 @@ def test_multimodal_run_trains_resumes_and_exports(job, family):
 
     assert type(load_processor("out")) is type(load_processor(tiny_multimodal(family)))
     trained = changed(family, "out")
-    assert all(any(part in name for name in trained) for part in [*ENCODERS[family], "lm_head"])
+    head = "embed_tokens" if family in ("gemma3", "mistral3") else "lm_head"  # These two are tied.
+    assert all(any(part in name for name in trained) for part in [*ENCODERS[family], head])
 
 
 def test_multimodal_frozen_encoders_stay_and_other_pictures_refuse_a_resume(job):

@@ -252,6 +252,20 @@ def test_family_declared_outside_is_checked_against_the_model(spec_of, forking):
         register_family(Family("olmo2", parts | {"Olmo2Attention": GatedMlp}))
         with pytest.raises(InputError, match=r"declares Olmo2Attention as GatedMlp, but .* no attribute 'gate_proj'"):
             Policy(replace(spec))
+        register_family(Family("olmo2", parts | {"Olmo2Attention": Attention}))
+        with pytest.raises(InputError, match=r"declared for olmo2 cannot run .*norm_span"):
+            Policy(replace(spec))
         register_family(Family("olmo2", parts | {"Attention": wide}))
         with pytest.raises(InputError, match=r"no attention or recurrent part for layer 0, which has Olmo2Attention"):
             Policy(replace(spec))
+
+
+def test_family_declared_outside_must_apply_a_window_that_the_model_does(spec_of):
+    """Llama's layers ignore that setting."""
+    with patch.dict(FAMILIES):
+        register_family(
+            Family("mistral", {"MistralAttention": Attention}), Family("llama", {"LlamaAttention": Attention})
+        )
+        with pytest.raises(InputError, match="declared for mistral ignores the sliding_window"):
+            Policy(spec_of("mistral", sliding_window=500))
+        assert Policy(spec_of("llama", sliding_window=500)).is_fast

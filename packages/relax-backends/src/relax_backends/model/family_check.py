@@ -16,6 +16,10 @@ from relax_backends.model.tree_pass import ROOT, TreePass
 from relax_core import InputError
 
 _SHARED, _OWN = 6, 6
+_ADVICE = (
+    "Compare each part and its options, such as an Attention's norm_span, with its module's forward. "
+    "If no part fits, remove the declaration to take the plain path."
+)
 
 
 @torch.no_grad()
@@ -24,20 +28,37 @@ def require_same_outputs(spec: ModelSpec, module: Any) -> None:
     tokens = np.random.default_rng(0).integers(spec.text_config.vocab_size, size=(2, _SHARED + _OWN))
     tokens[1, :_SHARED] = tokens[0, :_SHARED]
     ids = torch.from_numpy(tokens)
-    expected = module(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+    expected, tolerance = _log_probs(module, ids), 1e-3 if module.dtype is torch.float32 else 0.1
+    declared = f"The family that was declared for {spec.family.model_type}"
 
     # The copy shares the weights.
     copy = deepcopy(module, {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())})
+    config = copy.config.get_text_config()
+    if getattr(config, "sliding_window", None) and not any(shape.window for shape in spec.layout.cached):
+        # The sequences are shorter than a real window, so a narrow one shows whether the model applies it.
+        config.sliding_window = 2
+        if (_log_probs(copy, ids) - expected).abs().mean() > tolerance:
+            raise InputError(
+                f"{declared} ignores the sliding_window of {spec.name}. Subclass its attention part, with a "
+                "window(config) that returns it."
+            )
+
     spec, kernels, tree = replace(spec, device=ids.device, dtype=module.dtype), Kernels(), PrefixTree(list(tokens))
     use_parts(copy.get_submodule(spec.language_model), spec.family, kernels, has_adapters=False)
     backbone = Backbone(spec, copy, kernels)
-    hidden = backbone.hidden_states(tree.tokens, tree.positions, TreePass(spec, kernels, tree, ROOT))
-    actual = backbone.logits(hidden)[np.stack(tree.paths)]
-
-    gap = float((actual.float().log_softmax(-1) - expected.float().log_softmax(-1)).abs().mean())
-    if not gap <= (tolerance := 1e-3 if spec.dtype is torch.float32 else 0.1):
+    try:
+        hidden = backbone.hidden_states(tree.tokens, tree.positions, TreePass(spec, kernels, tree, ROOT))
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{declared} cannot run {spec.name}: {str(error).rstrip('.')}. {_ADVICE}") from error
+    actual = backbone.logits(hidden)[np.stack(tree.paths)].float().log_softmax(-1)
+    if not (gap := float((actual - expected).abs().mean())) <= tolerance:
         raise InputError(
-            f"The family that was declared for {spec.family.model_type} does not compute what {spec.name} does: their "
-            f"log-probs differ by {gap:.2g}, and {tolerance:g} is allowed. Compare each part with its module's "
-            "forward, or remove the declaration to take the plain path."
+            f"{declared} does not compute what {spec.name} does: their log-probs differ by {gap:.2g}, and "
+            f"{tolerance:g} is allowed. {_ADVICE} The same goes for a model that scales its embeddings or logits "
+            "outside its modules."
         )
+
+
+def _log_probs(module: Any, ids: torch.Tensor) -> torch.Tensor:
+    logits: torch.Tensor = module(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+    return logits.float().log_softmax(-1)

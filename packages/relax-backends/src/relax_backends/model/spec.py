@@ -22,6 +22,7 @@ from relax_backends.families.family import Family, Wrapper
 from relax_backends.families.registry import FAMILIES, WRAPPERS
 from relax_backends.hardware import choose_device, choose_dtype, choose_kernels
 from relax_backends.kernels.reference import Kernels
+from relax_backends.kernels.shapes import ExpertsShape
 from relax_backends.kernels.tables import StateCache
 from relax_backends.library_errors import as_input_error
 from relax_backends.model import file_names
@@ -187,7 +188,11 @@ class ModelSpec:
 
     @property
     def no_routing_reason(self) -> str:
-        return f"it takes the plain path: {self.plain_path_reason}" if self.plain_path_reason else "it has no experts"
+        if self.plain_path_reason:
+            return f"it takes the plain path: {self.plain_path_reason}"
+        if self.layout.of(ExpertsShape) or getattr(self.text_config, "num_experts_per_tok", None):
+            return "its family does not declare both a Router and Experts"
+        return "it has no experts"
 
     @cached_property
     def parameter_count(self) -> int:

@@ -43,13 +43,12 @@ def _attend_to_block(
         on_a, on_b = dot(query, keys + offsets[index], size), dot(query, keys + offsets[index + 1], size)
         on_c, on_d = dot(query, keys + offsets[index + 2], size), dot(query, keys + offsets[index + 3], size)
         weights[index], weights[index + 1], weights[index + 2], weights[index + 3] = on_a, on_b, on_c, on_d
-    for index in range(_BLOCK):
-        weights[index] *= scale
     if softcap:
         for index in range(_BLOCK):
-            weights[index] = capped(weights[index], softcap)
+            weights[index] = capped(weights[index] * scale, softcap)
+        scale = f32(1)
     for index in range(_BLOCK):
-        weights[index] = weights[index] if index < count else f32(-np.inf)
+        weights[index] = weights[index] * scale if index < count else f32(-np.inf)
     top = max(state[value_size], maximum(weights))
     rescale, total = exp(state[value_size] - top), f32(0)
     for index in range(_BLOCK):
