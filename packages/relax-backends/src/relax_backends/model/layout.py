@@ -46,7 +46,7 @@ def use_parts(language_model: Any, family: Family, kernels: Kernels, *, has_adap
     recurrent: list[RecurrentShape] = []
     routed: list[int] = []
     saved: list[Saved] = []
-    classes = {"Embedding": Embedding, **family.parts}
+    classes: dict[str, type[Part]] = {"Embedding": Embedding, **family.parts}
 
     def convert(module: Any, rotary_size: int) -> Saved:
         """Returns what the module saves."""
