@@ -46,7 +46,7 @@ def use_parts(language_model: Any, family: Family, kernels: Kernels, *, has_adap
     recurrent: list[RecurrentShape] = []
     routed: list[int] = []
     saved: list[Saved] = []
-    classes: dict[str, type[Part]] = {"Embedding": Embedding, **family.parts}
+    classes: dict[str, Any] = {"Embedding": Embedding, **family.parts}
 
     def convert(module: Any, rotary_size: int) -> Saved:
         """Returns what the module saves."""
@@ -94,5 +94,5 @@ def use_parts(language_model: Any, family: Family, kernels: Kernels, *, has_adap
 
 
 @cache
-def _mixed(ours: type[nn.Module], theirs: type[nn.Module]) -> type[nn.Module]:
+def _mixed(ours: Any, theirs: Any) -> type[nn.Module]:
     return type(theirs.__name__, (ours, theirs), {})

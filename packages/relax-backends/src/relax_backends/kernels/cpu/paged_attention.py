@@ -69,9 +69,18 @@ def _attend_to_block(
 
 @helper
 def _attend_to_tile(
-    query: Array, keys: Array, values: Array, slots: Array, rows: Array, heads: range, shape: Any, states: Array
+    query: Array,
+    keys: Array,
+    values: Array,
+    slots: Array,
+    rows: Array,
+    heads: range,
+    size: int,
+    value_size: int,
+    scaling: Any,
+    states: Array,
 ) -> None:
-    group = query.shape[1] // keys.shape[1]
+    group, shape = query.shape[1] // keys.shape[1], (size, value_size, scaling[0], scaling[1])
     weights, offsets = np.empty(_BLOCK, np.float32), np.empty(2 * _BLOCK, np.int64)
     for start in range(0, len(slots), _BLOCK):
         # The last block is filled up with its last key.
@@ -106,11 +115,11 @@ def attend_to_tiles(size: int, value_size: int) -> Callable[..., None]:
         # Neighbouring jobs are different tiles, so that each thread gets long and short ones alike.
         for job in prange(len(tiles) * parts):
             tile, first = tiles[np.int64(job) % len(tiles)], np.int64(job) // len(tiles) * share
-            start, shape = (
-                max(0, tile[2] - window) if window else tile[1],
-                (size, value_size, f32(scale), f32(softcap)),
+            slots = page_table[tile[0], max(0, tile[2] - window) if window else tile[1] : tile[2]]
+            rows, heads = tile[TILE_HEADER:], range(first, first + share)
+            # numba would hoist a tuple of the sizes out of the loop, and they would no longer be constants.
+            _attend_to_tile(
+                query, keys, values, slots, rows, heads, size, value_size, (f32(scale), f32(softcap)), states
             )
-            slots, heads = page_table[tile[0], start : tile[2]], range(first, first + share)
-            _attend_to_tile(query, keys, values, slots, tile[TILE_HEADER:], heads, shape, states)
 
     return kernel(attend)
