@@ -38,7 +38,9 @@ class Probe:
         self.peer, self.loop = peer, role_loop()
 
     async def describe(self):
-        print("a warning", file=sys.stderr)
+        print("a", end=" ", file=sys.stderr)
+        await asyncio.sleep(1)  # Ray reads the log meanwhile, and must not find half a line.
+        print("warning", file=sys.stderr)
         return Path.home(), Path.cwd(), self.loop is asyncio.get_running_loop()
 
     async def pid(self):

@@ -6,6 +6,7 @@ import pickle
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import TextIO
 
 import psutil
 import ray
@@ -28,6 +29,8 @@ class Replica:
         self._role: object | None = None
         self._calls: dict[str, asyncio.Task[Outcome]] = {}
         self._cancelled_early: set[str] = set()
+        # Ray flushes every write, so its log monitor could read half a line and forward it as a whole one.
+        sys.stdout, sys.stderr = _line_buffered(sys.stdout), _line_buffered(sys.stderr)
 
     async def identify(self) -> tuple[str, int, float, str]:
         context = ray.get_runtime_context()
@@ -75,6 +78,10 @@ class Replica:
     async def wait_forever(self) -> None:
         """Never returns, so the call fails exactly when the process dies."""
         await asyncio.Event().wait()
+
+
+def _line_buffered(stream: TextIO) -> TextIO:
+    return open(stream.fileno(), "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)
 
 
 def _built(factory: bytes) -> object:
