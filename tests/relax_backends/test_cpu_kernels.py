@@ -18,6 +18,7 @@ from relax_backends.engine import recorded_steps
 from relax_backends.kernels.cpu.graph import CpuGraph
 from relax_backends.kernels.cpu.kernels import CpuKernels
 from relax_backends.kernels.cpu.matmul import matmul
+from relax_backends.kernels.reference import Kernels
 from relax_backends.model.prefix_tree import PrefixTree
 from relax_core import Request, SamplingParams
 
@@ -157,3 +158,13 @@ def test_recorded_steps_give_the_same_bits_as_unrecorded_ones(spec_of, generate,
     replays.clear()
     assert results() == recorded
     assert not replays
+
+
+@pytest.mark.parametrize("kernels", [Kernels, CpuKernels])
+def test_grouped_gradient_adds_what_autograd_gives(kernels):
+    torch.manual_seed(0)
+    weights, rows, grad = torch.randn(3, 5, 7, requires_grad=True), torch.randn(9, 7), torch.randn(9, 5)
+    ends, total = torch.tensor([4, 4, 9], dtype=torch.int32), torch.ones(3, 5, 7)
+    Kernels().grouped_linear(rows, weights, ends).backward(grad)
+    kernels().add_grouped_gradient(total, grad, rows, ends)
+    torch.testing.assert_close(total, 1 + weights.grad)

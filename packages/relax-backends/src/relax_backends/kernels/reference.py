@@ -222,7 +222,9 @@ class Kernels:
 
     def add_grouped_gradient(self, total: Tensor, grad_output: Tensor, inputs: Tensor, ends: Tensor) -> None:
         """`add_weight_gradient` for each group. Only the CPU's `grouped_linear`, which has no gradient, needs it."""
-        raise NotImplementedError
+        counts = ends.diff(prepend=ends.new_zeros(1)).tolist()
+        for group, grad, rows in zip(total, grad_output.split(counts), inputs.split(counts), strict=True):
+            self.add_weight_gradient(group, grad, rows)
 
 
 def sink_gradient(sinks: Tensor | None, logsumexp: Tensor, deltas: Tensor) -> Tensor | None:
