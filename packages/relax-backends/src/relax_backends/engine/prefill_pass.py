@@ -10,10 +10,9 @@ from torch import Tensor
 from relax_backends.engine.routed_experts import RoutedExperts
 from relax_backends.engine.scheduler import Job
 from relax_backends.kernels.chains import Chains
-from relax_backends.kernels.shapes import ConvolutionShape
 from relax_backends.kernels.tables import KeysAndValues, KvCache, StateCache, to_device
-from relax_backends.layers.forward_pass import AttentionLayer, ForwardPass, LatentLayer
-from relax_backends.layers.recurrent import convolve_chains
+from relax_backends.layers.forward_pass import AttentionLayer, LatentLayer
+from relax_backends.layers.recurrent import ChainedPass
 from relax_backends.model.media_tokens import rotary_positions
 from relax_backends.model.policy import Policy
 from relax_backends.model.prefix_tree import PrefixTree
@@ -33,7 +32,7 @@ class Span:
     """The row that gets the state after them."""
 
 
-class PrefillPass(ForwardPass):
+class PrefillPass(ChainedPass):
     def __init__(self, policy: Policy, cache: KvCache, states: StateCache, spans: Sequence[Span]) -> None:
         self._policy, self._kernels, self._cache, self._states, self._spans = (
             policy,
@@ -97,16 +96,6 @@ class PrefillPass(ForwardPass):
         expanded = layer.expand(self._cache.layers[layer.index][0].index_select(0, self._read_slots))
         return self._attention[layer.shape.window, True](layer.shape, query, expanded, None)
 
-    def convolve(
-        self, index: int, shape: ConvolutionShape, inputs: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        return self._keep(
-            index, *convolve_chains(self._kernels, self._chains, shape, self._initial(index), inputs, weight, bias)
-        )
-
-    def delta_rule(self, index: int, inputs: Sequence[Tensor]) -> Tensor:
-        return self._keep(index, *self._kernels.delta_rule(inputs, self._initial(index), self._chains))
-
     def _link_states(self, is_computed: np.ndarray) -> None:
         """Initial state 0 is zero. A span needs its own only if no other span computes the token before it."""
         tree, queries, device = self._tree, self._queries, self._policy.spec.device
@@ -127,6 +116,5 @@ class PrefillPass(ForwardPass):
         stored = self._states.layer(index).index_select(0, self._sources)
         return torch.cat([stored.new_zeros((1, *stored.shape[1:])), stored])
 
-    def _keep(self, index: int, output: Tensor, finals: Tensor) -> Tensor:
+    def _keep(self, index: int, finals: Tensor) -> None:
         self._states.layer(index).index_copy_(0, self._targets, finals.float())
-        return output

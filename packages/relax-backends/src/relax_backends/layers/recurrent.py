@@ -1,5 +1,6 @@
 """Recurrent layers: Gated DeltaNet (Yang et al., 2024), and LFM2's gated short convolution."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.nn import functional
 from relax_backends.kernels.chains import Chains
 from relax_backends.kernels.reference import Kernels
 from relax_backends.kernels.shapes import SILU, ConvolutionShape, DeltaRuleShape, Shape
-from relax_backends.layers.forward_pass import current_pass
+from relax_backends.layers.forward_pass import ForwardPass, current_pass
 from relax_backends.layers.mlp import gated_linear
 from relax_backends.layers.norms import rms_norm
 from relax_backends.layers.part import Part, Saved, apply
@@ -98,21 +99,33 @@ def _shape_of(layer: nn.Conv1d, *, has_silu: bool) -> ConvolutionShape:
     )
 
 
-def convolve_chains(
-    kernels: Kernels,
-    chains: Chains,
-    shape: ConvolutionShape,
-    initial: Tensor,
-    inputs: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """The outputs, and the states after `chains.kept`, as `Kernels.delta_rule` gives them."""
-    (taps, kept), inputs = chains.taps(shape.width), torch.cat([initial.flatten(0, 1).to(inputs.dtype), inputs])
-    finals = inputs.index_select(0, kept.flatten()) if len(kept) else inputs.new_empty(0)
-    return apply(_Convolution, kernels, shape.has_silu, inputs, taps, weight, bias), finals.view(
-        len(kept), *shape.state
-    )
+class ChainedPass(ForwardPass):
+    """A pass over many tokens of each sequence, in which recurrent layers follow `_chains`."""
+
+    _kernels: Kernels
+    _chains: Chains
+
+    def convolve(
+        self, index: int, shape: ConvolutionShape, inputs: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        taps, kept = self._chains.taps(shape.width)
+        inputs = torch.cat([self._initial(index).flatten(0, 1).to(inputs.dtype), inputs])
+        finals = inputs.index_select(0, kept.flatten()) if len(kept) else inputs.new_empty(0)
+        self._keep(index, finals.view(len(kept), *shape.state))
+        return apply(_Convolution, self._kernels, shape.has_silu, inputs, taps, weight, bias)
+
+    def delta_rule(self, index: int, inputs: Sequence[Tensor]) -> Tensor:
+        output, finals = self._kernels.delta_rule(inputs, self._initial(index), self._chains)
+        self._keep(index, finals)
+        return output
+
+    @abstractmethod
+    def _initial(self, index: int) -> Tensor:
+        """The layer's states that the chains start from."""
+
+    @abstractmethod
+    def _keep(self, index: int, finals: Tensor) -> None:
+        """Take the layer's states after `_chains.kept`."""
 
 
 class _Convolution(torch.autograd.Function):

@@ -1,7 +1,6 @@
 """A training pass over a prefix tree, and the states that a shared prefix hands to the passes that continue it."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,10 +9,9 @@ from torch import Tensor
 
 from relax_backends.kernels.chains import Chains
 from relax_backends.kernels.reference import Kernels
-from relax_backends.kernels.shapes import ConvolutionShape
 from relax_backends.kernels.tables import KeysAndValues
-from relax_backends.layers.forward_pass import AttentionLayer, ForwardPass, LatentLayer
-from relax_backends.layers.recurrent import convolve_chains
+from relax_backends.layers.forward_pass import AttentionLayer, LatentLayer
+from relax_backends.layers.recurrent import ChainedPass
 from relax_backends.model.prefix_tree import PrefixTree
 from relax_backends.model.spec import ModelSpec
 
@@ -58,14 +56,14 @@ class Prefix:
 ROOT = Prefix(0, {})
 
 
-class TreePass(ForwardPass):
+class TreePass(ChainedPass):
     """Its rows are the tree's nodes after the prefix. With `keeps_states`, the tree is a longer prefix."""
 
     def __init__(
         self, spec: ModelSpec, kernels: Kernels, tree: PrefixTree, prefix: Prefix, *, keeps_states: bool = False
     ) -> None:
         self.tree, self.nodes = tree, np.arange(prefix.length, len(tree))
-        self._kernels, self._spec, self._prefix, self._keeps_states = kernels, spec, prefix, keeps_states
+        self._kernels, self._spec, self._prefix = kernels, spec, prefix
         layout = self._spec.layout
         self._attention = {
             window: self._kernels.tree_attention(tree.mask(self.nodes, window), self._spec.device, self._spec.dtype)
@@ -74,6 +72,10 @@ class TreePass(ForwardPass):
         self._shared: dict[int, KeysAndValues | None] = dict.fromkeys(layout.shared)
         self._kept: dict[Name, Tensor] | None = {} if keeps_states else None
         self.routes: Routes | None = None
+        if layout.recurrent:
+            parents = (tree.ancestors(1)[self.nodes] - prefix.length).clip(min=-1)
+            kept = np.array([len(parents) - 1] * keeps_states, dtype=np.int64)
+            self._chains = Chains(parents, kept, kernels.padded(len(parents)), spec.device)
 
     def take_states(self) -> dict[Name, Tensor]:
         """Call this after the forward pass. Layers that gradient checkpointing runs again keep nothing."""
@@ -99,31 +101,14 @@ class TreePass(ForwardPass):
     def attend_latent(self, layer: LatentLayer, query: Tensor, latent: Tensor) -> Tensor:
         return self.attend(layer, query, layer.expand(latent), None)
 
-    def convolve(
-        self, index: int, shape: ConvolutionShape, inputs: Tensor, weight: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        return self._keep(
-            index, *convolve_chains(self._kernels, self._chains, shape, self._initial(index), inputs, weight, bias)
-        )
-
-    def delta_rule(self, index: int, inputs: Sequence[Tensor]) -> Tensor:
-        return self._keep(index, *self._kernels.delta_rule(inputs, self._initial(index), self._chains))
-
     def route(self, layer: int, chosen: Tensor) -> Tensor:
         return self.routes.route(layer, chosen) if self.routes else chosen
-
-    @cached_property
-    def _chains(self) -> Chains:
-        parents = (self.tree.ancestors(1)[self.nodes] - self._prefix.length).clip(min=-1)
-        kept = np.array([len(parents) - 1] * self._keeps_states, dtype=np.int64)
-        return Chains(parents, kept, self._kernels.padded(len(parents)), self._spec.device)
 
     def _initial(self, index: int) -> Tensor:
         if self._prefix.length:
             return self._prefix.states["state", index]
         return torch.zeros((1, *self._spec.layout.recurrent[index].state), device=self._spec.device)
 
-    def _keep(self, index: int, output: Tensor, final: Tensor) -> Tensor:
+    def _keep(self, index: int, finals: Tensor) -> None:
         if self._kept is not None:
-            self._kept["state", index] = final
-        return output
+            self._kept["state", index] = finals
