@@ -106,19 +106,29 @@ def pack_for_ranks(
     flat_length: Callable[[Sample], int] | None = None,
     keys: Keys = input_keys,
 ) -> list[list[list[Sample]]]:
-    """Each rank's micro-batches. All have equally many, so some may be empty.
+    """Each rank's micro-batches, as `deal_to_ranks` gives them, with similar sizes in the same round.
 
-    Ranks move in lockstep, and a round lasts as long as its largest micro-batch. So this takes the fewest rounds
-    that the budget allows, then the smallest budget that needs no more, and puts similar sizes in the same round.
     With `flat_length`, samples share no prefix, and each takes that many tokens of the budget.
     """
     branches = _unshared(samples, flat_length) if flat_length else _branches(samples, keys)
-    count = -(-len(_fill_batches(branches, token_budget, max_samples)) // ranks) * ranks
-    budget = bisect_left(
-        range(token_budget), True, key=lambda size: len(_fill_batches(branches, size, max_samples)) <= count
-    )
-    largest_first = sorted(_fill_batches(branches, budget, max_samples), key=lambda batch: -batch.nodes)
-    batches = [batch.samples for batch in largest_first]
+
+    def fill(budget: int) -> list[list[Sample]]:
+        largest_first = sorted(_fill_batches(branches, budget, max_samples), key=lambda batch: -batch.nodes)
+        return [batch.samples for batch in largest_first]
+
+    return deal_to_ranks(fill, ranks, token_budget)
+
+
+def deal_to_ranks(
+    fill: Callable[[int], list[list[Sample]]], ranks: int, token_budget: int
+) -> list[list[list[Sample]]]:
+    """Each rank's share of the micro-batches that `fill` makes for a budget. All get equally many, some maybe empty.
+
+    Ranks move in lockstep, and a round lasts as long as its largest micro-batch. So this takes the fewest rounds
+    that the budget allows, and then the smallest budget that needs no more.
+    """
+    count = -(-len(fill(token_budget)) // ranks) * ranks
+    batches = fill(bisect_left(range(token_budget), True, key=lambda budget: len(fill(budget)) <= count))
     batches += [[] for _ in range(count - len(batches))]
     return [batches[rank::ranks] for rank in range(ranks)]
 

@@ -1,6 +1,5 @@
 """The trainer's micro-batches on the plain path: rows padded on the right, where no causal model can see it."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,7 +11,7 @@ from relax_backends.model.plain import short_rope_length
 from relax_backends.model.policy import Policy
 from relax_backends.model.spec import ModelSpec
 from relax_backends.plain_memory import row_tokens
-from relax_backends.trainer.packing import model_input, predicting
+from relax_backends.trainer.packing import deal_to_ranks, model_input, predicting
 from relax_backends.trainer.plain_head import head_of
 from relax_core import Sample
 
@@ -40,11 +39,7 @@ def pack_for_ranks(
                 width, padding = sizes[sample], 0
         return batches
 
-    # Ranks move in lockstep, so take the smallest budget that needs no more rounds.
-    count = -(-len(fill(token_budget)) // ranks) * ranks
-    batches = fill(bisect_left(range(token_budget), True, key=lambda budget: len(fill(budget)) <= count))
-    batches += [[] for _ in range(count - len(batches))]
-    return [batches[rank::ranks] for rank in range(ranks)]
+    return deal_to_ranks(fill, ranks, token_budget)
 
 
 def score(policy: Policy, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
