@@ -217,14 +217,18 @@ class Kernels:
 
     def grouped_linear(self, inputs: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         """The rows from `ends[e - 1]` to `ends[e]` go through `weights[e]`, [outputs, inputs] with any strides."""
-        groups = inputs.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
+        groups = _groups(inputs, ends)
         return torch.cat([functional.linear(rows, weight) for rows, weight in zip(groups, weights, strict=True)])
 
     def add_grouped_gradient(self, total: Tensor, grad_output: Tensor, inputs: Tensor, ends: Tensor) -> None:
         """`add_weight_gradient` for each group. Only the CPU's `grouped_linear`, which has no gradient, needs it."""
-        counts = ends.diff(prepend=ends.new_zeros(1)).tolist()
-        for group, grad, rows in zip(total, grad_output.split(counts), inputs.split(counts), strict=True):
+        for group, grad, rows in zip(total, _groups(grad_output, ends), _groups(inputs, ends), strict=True):
             self.add_weight_gradient(group, grad, rows)
+
+
+def _groups(rows: Tensor, ends: Tensor) -> Sequence[Tensor]:
+    groups: Sequence[Tensor] = rows.split(ends.diff(prepend=ends.new_zeros(1)).tolist())
+    return groups
 
 
 def sink_gradient(sinks: Tensor | None, logsumexp: Tensor, deltas: Tensor) -> Tensor | None:

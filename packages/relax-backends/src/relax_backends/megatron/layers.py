@@ -36,18 +36,18 @@ _TE = "transformer_engine"
 
 def transformer_config(spec: ModelSpec, source: Pretrained, config: TrainerConfig, megatron: MegatronConfig) -> Any:
     architecture, shapes = spec.text_config, _of_language_model(spec, source)
-    heads, window = architecture.num_attention_heads, getattr(architecture, "sliding_window", None)
-    head_size = getattr(architecture, "head_dim", None) or architecture.hidden_size // heads
+    layers, key_value_heads, head_size = spec.cache_shape
+    window = getattr(architecture, "sliding_window", None)
     experts = _experts(architecture, shapes)
     available = [*([_TE] if HAVE_TE and spec.device.type == "cuda" else []), "local"]
     if (implementation := megatron.megatron_options.get("transformer_impl", available[0])) not in available:
         raise InputError(f"megatron_options: transformer_impl can only be {' or '.join(available)} here.")
     ours = {
-        "num_layers": architecture.num_hidden_layers,
+        "num_layers": layers,
         "hidden_size": architecture.hidden_size,
         "ffn_hidden_size": getattr(architecture, "intermediate_size", None),
-        "num_attention_heads": heads,
-        "num_query_groups": architecture.num_key_value_heads,
+        "num_attention_heads": architecture.num_attention_heads,
+        "num_query_groups": key_value_heads,
         "kv_channels": head_size,
         # YaRN scales both queries and keys as it rotates them.
         "softmax_scale": source.rotary_scale**2 * head_size**-0.5,
