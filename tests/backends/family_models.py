@@ -1,6 +1,5 @@
 """Tiny Qwen3.5 and Mistral models, alone and as their vision wrappers are published."""
 
-import json
 import shutil
 import tempfile
 from functools import cache
@@ -8,9 +7,8 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForImageTextToText
 
-from backends.media_rows import SCRATCH, model_folder
+from backends.media_rows import SCRATCH, model_folder, with_experts
 from tiny_models import save_tiny_model
 
 DENSE, MOE, MISTRAL = "qwen3_5_text", "qwen3_5_moe_text", "mistral"
@@ -38,16 +36,9 @@ def folder_of(family, **overrides):
 @cache
 def qwen3_5_with_experts():
     """Its files hold each layer's experts in one tensor, and a layer for multi-token prediction that nothing reads."""
-    folder = shutil.copytree(model_folder("qwen3_5"), SCRATCH / "qwen3_5_moe")
-    settings = json.loads((folder / "config.json").read_text())
-    for part in (settings, settings["text_config"], settings["vision_config"]):
-        del part["model_type"]
-    del settings["text_config"]["intermediate_size"]
-    settings["text_config"].update(
-        num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, shared_expert_intermediate_size=24
+    folder, model = with_experts(
+        "qwen3_5", without=["intermediate_size"], moe_intermediate_size=16, shared_expert_intermediate_size=24
     )
-    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model("qwen3_5_moe", **settings))
-    model.save_pretrained(folder)
     dense, random = load_file(model_folder("qwen3_5") / "model.safetensors"), torch.Generator().manual_seed(0)
     tensors = {
         name: dense.get(name, 0.25 * torch.randn(each.shape, generator=random))

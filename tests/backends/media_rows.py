@@ -34,19 +34,25 @@ def model_folder(family, **options):
     return save_tiny_multimodal(Path(tempfile.mkdtemp(dir=SCRATCH)), family, **options)
 
 
-@cache
-def qwen3_vl_with_experts():
-    """Its files hold each layer's experts in one transposed tensor, as the published ones do."""
-    folder = shutil.copytree(model_folder("qwen3_vl"), SCRATCH / "experts")
+def with_experts(family, without=(), **text_settings):
+    """A copy of the family's folder that holds a random model with four experts, and that model."""
+    folder = shutil.copytree(model_folder(family), SCRATCH / f"{family}_moe")
     settings = json.loads((folder / "config.json").read_text())
     for part in (settings, settings["text_config"], settings["vision_config"]):
         del part["model_type"]
-    settings["text_config"].update(
-        num_experts=4, num_experts_per_tok=2, moe_intermediate_size=24, initializer_range=0.2
-    )
+    for name in without:
+        del settings["text_config"][name]
+    settings["text_config"].update(num_experts=4, num_experts_per_tok=2, **text_settings)
     torch.manual_seed(0)
-    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model("qwen3_vl_moe", **settings))
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(f"{family}_moe", **settings))
     model.save_pretrained(folder)
+    return folder, model
+
+
+@cache
+def qwen3_vl_with_experts():
+    """Its files hold each layer's experts in one transposed tensor, as the published ones do."""
+    folder, model = with_experts("qwen3_vl", moe_intermediate_size=24, initializer_range=0.2)
     tensors = {name: each.mT if ".experts." in name else each for name, each in model.state_dict().items()}
     save_file({name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors")
     return folder
