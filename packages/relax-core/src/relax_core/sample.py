@@ -48,6 +48,8 @@ class Prompt:
     """One row of a dataset. `text` is what `tokens` encode, chat template included."""
 
     tokens: Sequence[int]
+    id: str = ""
+    """The same for rows with the same tokens, media, label and metadata, whatever their file or place in it."""
     text: str = ""
     label: Any = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
@@ -76,6 +78,7 @@ class Sample:
     routed_experts: Experts | None = None
     """The policy's trainer sends each token to these experts. It routes freely where they are -1, or empty."""
 
+    prompt_id: str = ""
     prompt: str = ""
     messages: tuple[Message, ...] = ()
     response: str = ""
@@ -117,6 +120,7 @@ class Sample:
             group_id=group_id,
             trajectory_id=trajectory_id,
             media=prompt.media,
+            prompt_id=prompt.id,
             prompt=prompt.text,
             messages=prompt.messages,
             label=prompt.label,

@@ -54,7 +54,8 @@ class PromptStream:
         epoch, row = divmod(earlier_draws, len(table))
         prompt = table[int(self._order(position, epoch)[row]) if self._shuffle else row]
         if is_empty_task(table.source.path):  # An environment can make up a new task for every draw.
-            return replace(prompt, metadata={**prompt.metadata, "seed": prompt.metadata["seed"] + epoch * len(table)})
+            seed = prompt.metadata["seed"] + epoch * len(table)
+            return replace(prompt, id=f"{seed:016x}", metadata={**prompt.metadata, "seed": seed})
         return prompt
 
     def _source_of(self, index: int) -> tuple[int, int]:

@@ -30,6 +30,7 @@ class PromptTable(Sequence[Prompt]):
         # Pickling is compact and gives each draw its own copy, so a reward's edits do not reach the next epoch.
         self._values: list[bytes] = []
         self._stored_labels: list[bytes] = []
+        self._ids = array("Q")
         self._empty_columns: dict[str, None] = {}
         self._attached: dict[int, AttachedMedia] = {}
         self._tools: dict[int, tuple[Mapping[str, Any], ...]] = {}
@@ -46,6 +47,7 @@ class PromptTable(Sequence[Prompt]):
         values = example.place.number, encoded.text, encoded.messages, example.label, example.metadata, example.columns
         self._values.append(pickle.dumps(values))
         self._stored_labels.append(pickle.dumps(example.stored_label))
+        self._ids.append(_content_hash(encoded))
         self._empty_columns |= dict.fromkeys(example.columns)
         self.longest = max(self.longest, len(encoded.tokens))
 
@@ -66,6 +68,9 @@ class PromptTable(Sequence[Prompt]):
     def media_kinds(self) -> frozenset[MediaKind]:
         return frozenset(kind for attached in self._attached.values() for kind, _ in attached.items)
 
+    def prompt_id(self, index: int) -> str:
+        return f"{self._ids[index]:016x}"
+
     def without_media(self) -> Iterator[Prompt]:
         return map(self._without_media, range(len(self)))
 
@@ -77,6 +82,7 @@ class PromptTable(Sequence[Prompt]):
         metadata |= {"row": number, COLUMNS_KEY: self._empty_columns | columns}
         return Prompt(
             tokens=self._tokens[self._offsets[index] : self._offsets[index + 1]].tolist(),
+            id=self.prompt_id(index),
             text=text,
             label=label,
             metadata=metadata,
@@ -96,6 +102,13 @@ class PromptTable(Sequence[Prompt]):
         for attached in self._attached.values():
             digest.update("".join(attached.digests).encode())
         return digest.hexdigest()
+
+
+def _content_hash(encoded: EncodedPrompt) -> int:
+    example, digests = encoded.example, encoded.attached.digests if encoded.attached else []
+    digest = hashlib.blake2b(array("I", encoded.tokens), digest_size=8)
+    digest.update(json.dumps([example.label, example.metadata, digests], default=str).encode())
+    return int.from_bytes(digest.digest())
 
 
 def _as_one_type(labels: list[Any]) -> list[Any]:
