@@ -30,7 +30,7 @@ class RunConfig(RunOptions):
     save_hf: Path | None = None
     """A folder for the trained model, in the Hugging Face format. A sweep makes one inside it for each run."""
     checkpoint: CheckpointChoice = "last"
-    """The checkpoint for --save-hf and --eval-only: last, best (by mean evaluation reward) or a step."""
+    """The checkpoint for --save-hf and --eval-only: last, best (by evaluation reward, or else loss) or a step."""
     eval_only: bool = False
     """Evaluate --hf-checkpoint, or a checkpoint of --load, and do not train."""
     export_only: bool = False

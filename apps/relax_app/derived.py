@@ -21,12 +21,14 @@ FROM_THE_MODEL = frozenset(
 )
 DERIVED = FROM_THE_MODEL.union(
     ["lr", "offload_train", "prompt_data", "chat_template_date"],
+    ["n_samples_per_prompt", "rollout_batch_size", "calculate_per_token_loss"],
     *(algorithm.defaults for algorithm in BUILT_IN.values()),
 )
 
 _CAUSES = (
     *("advantage_estimator", "plugins", "max_staleness", "use_rollout_logprobs", "lora_rank"),
     *("resource", "fully_async", "hybrid", "rollout_backend", "agent_env", "agent_command"),
+    *("loss_type", "global_batch_size"),
 )
 _FIELDS: dict[str, Any] = TrainConfig.model_fields
 _CAUSE_FIELDS: dict[str, Any] = {name: (_FIELDS[name].annotation, _FIELDS[name]) for name in _CAUSES}

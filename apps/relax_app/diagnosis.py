@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from relax_app.scores import eval_names
+from relax_app.scores import eval_losses, eval_names
 from relax_core import MOSTLY_NO_ANSWER, no_answer_warning
 from runkit import SavedRun, read_samples, sample_steps
 
@@ -12,12 +12,15 @@ _MOSTLY_EQUAL = 0.9
 _MOSTLY_TRUNCATED = 0.5
 _COLLAPSED_ENTROPY_SHARE = 0.1
 _GAP_GROWTH = 3
+_OVERFITTED = 1.5
 # In nats per token. bfloat16 rounding alone stays near 0.02, and a gap of 0.1 takes a ratio half-way to the PPO clip.
 _NOTICEABLE_GAP, _LARGE_GAP = 0.02, 0.1
 _SEE_THE_LOG = "The run's log shows one of them, and what the grader looks for."
 
 
 def diagnose(run: SavedRun) -> list[str]:
+    if run.settings.get("loss_type") in ("sft", "dpo"):
+        return [*_no_answer_in_evaluation(run), *_overfitting(run)]
     # Missing answers explain equal rewards, so the general warning would only distract.
     about_rewards = list(_no_answer(run)) or list(_equal_rewards(run))
     checks = (_no_answer_in_evaluation, _truncation, _entropy_collapse, _logprob_gap, _reward_errors)
@@ -46,6 +49,15 @@ def _no_answer_in_evaluation(run: SavedRun) -> Iterator[str]:
     for name in eval_names(run):
         if (shares := run.column(f"{name}/no_answer")) and shares[-1] >= MOSTLY_NO_ANSWER:
             yield f"The grader found no answer in {shares[-1]:.0%} of the responses of {name}. {_SEE_THE_LOG}"
+
+
+def _overfitting(run: SavedRun) -> Iterator[str]:
+    for name in dict.fromkeys(name for row in run.metrics for name in eval_losses(row)):
+        if (losses := run.column(name))[-1] > _OVERFITTED * min(losses):
+            yield (
+                f"{name} has risen from {min(losses):.3g} to {losses[-1]:.3g}: the model is memorizing its training "
+                "rows. Add rows, train for fewer steps, or take --checkpoint best."
+            )
 
 
 def _equal_rewards(run: SavedRun) -> Iterator[str]:

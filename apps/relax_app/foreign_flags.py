@@ -42,7 +42,7 @@ _IGNORED = {
         "|(no_)?offload_rollout"
         "|use_metrics_service|use_tensorboard|log_passrate|log_multi_turn|log_probs_(chunk_size|max_tokens_per_gpu)"
         "|num_gpus_per_node|num_data_storage_units|num_iters_per_train_update|data_pad_size_multiplier|opd_type|bf16"
-        "|warm_hf_checkpoint_page_cache|no_check_for_nan_in_loss_and_grad|async_save|distributed_(backend|timeout.*)"
+        "|loss_mask_type|warm_hf_checkpoint_page_cache|no_check_for_nan_in_loss_and_grad|async_save|distributed_(backend|timeout.*)"
     ),
     "metrics go to the run folder, and to W&B under --use-wandb": (
         "use_clearml|tb_(project|experiment)_name|timeline_dump_dir|dump_details|log_correct_samples"
@@ -56,14 +56,15 @@ _FIXED: dict[str, object] = {
     "moe_aux_loss_coeff": 0,
     "moe_router_bias_update_rate": 0,
     "update_weights_interval": 1,
-    "loss_type": "policy_loss",
+    "sft_oversize_strategy": "skip",
 }
 _REFUSED = {
     "give the warm-up in optimizer steps, as --lr-warmup-iters": "lr_warmup_fraction",
     "set WANDB_API_KEY, WANDB_BASE_URL or WANDB_ENTITY in the environment": "wandb_(key|host|team)",
     "register an algorithm with --plugins": "custom_(loss|advantage|tis|pg_loss_reducer)_function_path",
     "use --custom-generate-function-path for episodes, and --fully-async for the schedule": "rollout_function_path",
-    "name evaluation sets with --eval-prompt-data": "eval_config",
+    "name evaluation sets with --eval-prompt-data": "eval_(config|size)",
+    "messages may have 'role' and 'content', or 'from' and 'value'": "conversation_key_map",
     "use --config": "custom_config_path",
     "use --max-restarts": "max_global_restart",
     "use --sglang-urls": "rollout_external_engine_addrs",
@@ -73,7 +74,7 @@ _REFUSED = {
         "ref_update_interval|mask_offpolicy_in_partial_rollout|partial_rollout_max_aborted_count|use_opsm|opsm_delta"
         "|enable_mtp_training|mtp_loss_scaling_factor|disable_rewards_normalization"
         "|disable_compute_advantages_and_returns|custom_reward_post_process_path|(only_train|freeze)_params_name_list"
-        "|prefill_num_servers|loss_mask_type"
+        "|prefill_num_servers"
     ),
 }
 
@@ -90,6 +91,8 @@ def translated(layer: Layer, stated: dict[str, Any]) -> Layer:
     values = {name: value for name, value in layer.values.items() if name not in foreign}
     if _VARIANCE_FILTER.fullmatch(str(values.get("dynamic_sampling_filter_path"))):
         values |= {"dynamic_sampling_filter_path": None, "dynamic_sampling": True}
+    if values.get("loss_type") == "sft_loss":
+        values["loss_type"] = "sft"
     if not foreign:
         return replace(layer, values=values)
     if problems := _refusals(foreign, values):

@@ -43,7 +43,7 @@ _RETIRED = {"cuda_graphs", "sparse_attention", "pinned_offload"}
 FILE_PREMISES = {
     *("hf_checkpoint", "lora_rank", "prompt_data", "eval_prompt_data", "eval_only", "rm_type", "custom_rm_path"),
     *("device", "resource", "train_backend", "rollout_backend", "sglang_urls", "tensor_model_parallel_size"),
-    *("dtype", "use_tis", "max_staleness", "use_rollout_logprobs"),
+    *("loss_type", "dtype", "use_tis", "max_staleness", "use_rollout_logprobs"),
 }
 # These say what this invocation does, and are not stored with the run.
 INVOCATION = ("save", "load", "overwrite", "save_hf", "checkpoint", "eval_only", "export_only", "dry_run")
@@ -133,7 +133,11 @@ def without_retired(layer: Layer) -> Layer:
 
 def _is_own_job(stated: dict[str, Any]) -> bool:
     evaluates_own_sets = stated.get("eval_only") and stated.get("eval_prompt_data")
-    return bool(evaluates_own_sets or any(map(stated.get, _OWN_TASK)))
+    return bool(evaluates_own_sets or _is_offline(stated) or any(map(stated.get, _OWN_TASK)))
+
+
+def _is_offline(stated: dict[str, Any]) -> bool:
+    return stated.get("loss_type") not in (None, "policy_loss")
 
 
 def _quickstart(stated: dict[str, Any]) -> Layer:
@@ -168,6 +172,8 @@ def _merged_options(layers: list[Layer]) -> Iterator[Layer]:
 def _without_superseded(layer: Layer, later: dict[str, Any]) -> Layer:
     dropped = {one for names in _ALTERNATIVES for one, other in permutations(names, 2) if later.get(other)}
     dropped |= AgentConfig.superseded(layer.values, later)
+    if _is_offline(later) and not _is_offline(layer.values):
+        dropped.update(["n_samples_per_prompt", "global_batch_size"])
     if "hf_checkpoint" in later and "adapter_base" in layer.defaults:
         dropped.add("adapter_base")
     for key, backends in (("train_backend", TRAIN_BACKENDS), ("rollout_backend", ROLLOUT_BACKENDS)):

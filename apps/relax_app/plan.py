@@ -9,9 +9,8 @@ from typing import Any, cast
 
 from relax_app.config import TrainConfig
 from relax_app.export import export_size
-from relax_app.unused_settings import refuse_unused_with_model
+from relax_app.unused_settings import refuse_unused_with_model, unused_without_generation
 from relax_backends import (
-    LORA_LR,
     BackendPlan,
     Models,
     TrainerConfig,
@@ -20,9 +19,10 @@ from relax_backends import (
     model_settings,
     pinned_names,
     unused_settings,
+    usual_lr,
 )
 from relax_core import InputError, Job, check_cluster_settings
-from relax_rollout import EnginePool, Task, date_in
+from relax_rollout import EnginePool, PromptStream, Task, date_in
 from runkit import (
     CONFIG,
     Layer,
@@ -82,10 +82,24 @@ class Plan:
                 f"{config.n_samples_per_prompt} samples of up to {config.rollout_max_response_len} new tokens, "
                 f"{config.updates_per_step} update(s) a step" + ", with --use-tis" * config.use_tis
             )
+            if config.is_offline:
+                lines |= self._describe_offline(data.train, sources)
             lines["Roles"] = ", ".join(config.role_names)
         if too_long := [f"{count} in {name}" for name, count in data.too_long.items() if count]:
-            lines["Prompts too long"] = ", ".join(too_long) + ", left out"
+            lines["Rows too long" if config.is_offline else "Prompts too long"] = ", ".join(too_long) + ", left out"
+        if unusable := [f"{count} in {name}" for name, count in data.unusable.items()]:
+            lines["Rows that teach nothing"] = ", ".join(unusable) + ", left out"
         return scrubbed(lines)
+
+    def _describe_offline(self, rows: PromptStream, sources: str) -> dict[str, str]:
+        config, steps = self.config, self.job.steps
+        noun = "pairs" if config.loss_type == "dpo" else "rows"
+        longest = max(table.longest_with_response for table in rows.tables)
+        return {
+            "Data": f"{len(rows):,} {noun} of up to {longest} tokens, from {sources}",
+            "Training": f"{config.loss_type}, {steps} step{'s' * (steps != 1)} of {config.rollout_batch_size} {noun}, "
+            f"{config.updates_per_step} update(s) a step, at a rate of {config.lr:g}",
+        }
 
 
 def load_task(config: TrainConfig, reward: Callable[..., Any] | None = None) -> tuple[Models, Task]:
@@ -103,7 +117,8 @@ def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> 
     config = cast(TrainConfig, task.config)
     if models.policy.adapter and config.engine.runs_servers and not (config.trains or config.load):
         raise InputError("SGLang gets an adapter only from a run. Evaluate it with --rollout-backend embedded.")
-    refuse_unused_with_model(config, unused_settings(config, models.policy) | task.rewards.unused_settings())
+    unused = unused_settings(config, models.policy) | task.rewards.unused_settings()
+    refuse_unused_with_model(config, unused | (unused_without_generation() if not task.generates else {}))
     backends = BackendPlan(models, task, dry_run=config.dry_run)
     prompts = (config.num_epoch or 1) * len(task.prompts or ())
     steps = config.num_rollout or math.ceil(prompts / config.rollout_batch_size)
@@ -125,7 +140,8 @@ def _with_adapter_defaults(config: TrainConfig) -> TrainConfig:
         return config
     if not (implied := adapter_settings(config.hf_checkpoint)):
         return config
-    changes = {key: value for key, value in (implied | {"lr": LORA_LR}).items() if key not in config.model_fields_set}
+    implied |= {"lr": usual_lr(has_adapters=True, is_sft=config.loss_type == "sft")}
+    changes = {key: value for key, value in implied.items() if key not in config.model_fields_set}
     if changes:  # Validate them against the other settings.
         resolve(TrainConfig, Layer(dict(config), "the settings"), Layer(changes, config.hf_checkpoint))
     return config.with_derived(**changes)

@@ -6,14 +6,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from relax_app.checkpoint import Checkpoint, Identity
-from relax_app.config import RunConfig
+from relax_app.config import TrainConfig
 from relax_app.sample_rows import write_samples
-from relax_app.scores import best_step, eval_rewards
+from relax_app.scores import best_step, eval_scores
 from relax_backends import check_whole
 from relax_core import Group, Metrics, RunState
 from runkit import Progress, RunFolder
 
 _SHOWN = ("rollout/reward", "train/grad_norm", "perf/step_seconds")
+_SHOWN_OFFLINE = ("train/loss", "train/accuracy", *_SHOWN)
 
 
 @dataclass
@@ -21,7 +22,7 @@ class FolderRecorder:
     """Implements the controller's `Recorder`."""
 
     folder: RunFolder
-    config: RunConfig
+    config: TrainConfig
     identity: Identity
     progress: Progress
     mirror: Callable[[int, Metrics], None]
@@ -32,9 +33,10 @@ class FolderRecorder:
             write_samples(self.folder, step, [sample for group in groups for sample in group.samples])
         self.folder.log(step, metrics)
         self.mirror(step, metrics)
-        if evaluated := eval_rewards(metrics):
+        if evaluated := eval_scores(metrics):
             self._evaluated_step = step
-        self.progress.update(step, {key: metrics[key] for key in _SHOWN if key in metrics} | evaluated)
+        shown = _SHOWN_OFFLINE if self.config.is_offline else _SHOWN
+        self.progress.update(step, {key: metrics[key] for key in shown if key in metrics} | evaluated)
 
     def wants_checkpoint(self, step: int) -> bool:
         if step % self.config.save_interval == 0 or str(step) == self.config.checkpoint:

@@ -59,7 +59,10 @@ def redraw(run: SavedRun) -> list[str]:
 
 
 def headline(run: SavedRun) -> list[str]:
-    return [*eval_names(run), "rollout/reward"]
+    return [
+        *eval_names(run),
+        "rollout/reward" if run.settings.get("loss_type") not in ("sft", "dpo") else "train/loss",
+    ]
 
 
 def _samples(run: Path, step: int) -> Section:

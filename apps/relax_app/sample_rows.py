@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from relax_core import Media, Sample
+from relax_core import Media, Sample, sampled_values
 from runkit import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -48,13 +48,13 @@ def _trajectories(rows: Sequence[Row]) -> list[list[int]]:
 
 
 def _row(sample: Sample) -> Row:
-    assert sample.advantages is not None
+    has_advantage = sample.trainable and sample.advantages is not None
     return {
         "prompt": sample.prompt,
         "response": sample.response,
         "label": sample.label,
         "reward": sample.reward,
-        "advantage": float(sample.advantages[sample.loss_mask].mean()) if sample.trainable else None,
+        "advantage": float(sampled_values([sample], "advantages").mean()) if has_advantage else None,
         "status": "failed" if sample.reward is None else sample.status.value,
         "error": sample.error,
         "group": sample.group_id,
@@ -62,7 +62,7 @@ def _row(sample: Sample) -> Row:
         "source": sample.source,
         "row": sample.metadata.get("row"),
         "response_length": sample.response_length,
-        "versions": np.unique(sample.versions[sample.loss_mask]).tolist(),
+        "versions": np.unique(sample.versions[sample.versions >= 0]).tolist(),
         "media": [{"kind": item.kind, "digest": item.digest, "tokens": len(item.positions)} for item in sample.media],
         "turns": [dict(turn) for turn in sample.turns],
         "rewards": sample.rewards,

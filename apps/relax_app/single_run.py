@@ -20,7 +20,7 @@ from relax_app.layering import storable
 from relax_app.plan import Plan, make_plan, pinned
 from relax_app.recorder import FolderRecorder
 from relax_app.report import write_run_report
-from relax_app.scores import eval_rewards
+from relax_app.scores import eval_scores
 from relax_app.status import write_status
 from relax_backends import Models, model_for
 from relax_core import InputError, Metrics, RunState, on_device
@@ -183,7 +183,7 @@ def _run_export(config: TrainConfig) -> str:
 def _lacks_evaluation(plan: Plan, run: Path, step: int) -> bool:
     """Whether the step's evaluation is missing, because a stop request saves without waiting for it."""
     is_due = step > 0 and bool(plan.task.data.evals) and plan.job.schedule.evaluates_at(step)
-    return is_due and not any(eval_rewards(row) for row in read_metrics(run) if row["step"] == step)
+    return is_due and not any(eval_scores(row) for row in read_metrics(run) if row["step"] == step)
 
 
 def _run_coroutine(coroutine: Coroutine[Any, Any, Result]) -> Result:

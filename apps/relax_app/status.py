@@ -45,7 +45,8 @@ def _cluster(status: dict[str, Any]) -> list[str]:
         pids = ",".join(map(str, service["pids"]))
         lines.append(f"{name:<12}{service['state']:<12}{service.get('version', '-'):<9}{pids:<15} {', '.join(doing)}")
     depths = ", ".join(f"{groups} for step {step}" for step, groups in status["bus"].items())
-    return [*lines, "", f"Groups on the bus: {depths}.", _waiting(status), f"Scaling API: {status['url']}"]
+    scaling = [f"Scaling API: {status['url']}"] if status["url"] else []
+    return [*lines, "", f"Groups on the bus: {depths}.", _waiting(status), *scaling]
 
 
 def _waiting(status: dict[str, Any]) -> str:

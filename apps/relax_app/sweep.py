@@ -17,7 +17,7 @@ from relax_app.export import check_export_target, export_flags, export_size, is_
 from relax_app.grid import grid_keys, varied_keys
 from relax_app.layering import FILE_PREMISES, INVOCATION, compose, storable
 from relax_app.plan import load_task, make_plan, pinned
-from relax_app.scores import eval_rewards
+from relax_app.scores import eval_losses, eval_rewards
 from relax_app.single_run import check_checkpoint_choice, run_one
 from relax_app.unused_settings import refuse_unused
 from relax_backends import LoraConfig, model_for
@@ -119,7 +119,12 @@ class LlmSweep(SweepApp[TrainConfig]):
     def columns(self, metrics: Metrics) -> ReportColumns:
         scores = {key: f"reward on {key.removeprefix('eval/')}" for key in eval_rewards(metrics)}
         lengths = {f"{key}/response_length": f"length on {key.removeprefix('eval/')}" for key in scores}
-        return ReportColumns(scores | {"rollout/reward": "rollout reward"}, lengths | {"train/entropy": "entropy"})
+        for metric in ("accuracy", "loss"):
+            names = {key: key.removeprefix("eval/").rpartition("/")[0] for key in eval_losses(metrics, metric)}
+            scores |= {key: f"{metric} on {name}" for key, name in names.items()}
+        trained = {"rollout/reward": "rollout reward"}
+        trained = {"train/loss": "training loss"} if eval_losses(metrics) else trained
+        return ReportColumns(scores | trained, lengths | {"train/entropy": "entropy"})
 
     def export_size(self, config: TrainConfig, sweep: TrainConfig) -> tuple[Path, int] | None:
         return (sweep.save_hf, export_size(model_for("actor", pinned(config)), config)) if sweep.save_hf else None

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from relax_app.config import TrainConfig
 from relax_app.grid import set_by_every_arm
-from relax_backends import LoraConfig, MegatronConfig, TrainerConfig
+from relax_backends import EngineConfig, LoraConfig, MegatronConfig, SglangConfig, TrainerConfig
 from relax_core import BUILT_IN, CRITIC_SETTINGS, AlgorithmConfig, ClusterConfig, EvalConfig, InputError
-from relax_rollout import FilterConfig
+from relax_rollout import AgentConfig, FilterConfig, RewardConfig
 from runkit import Layer, WandbConfig
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,21 @@ _FOR_EVALUATION_SETS = {
     *EvalConfig.model_fields,
     *("eval_input_key", "eval_label_key", "eval_max_prompts", "eval_subset"),
 }
+_FOR_SAMPLING = {
+    *AlgorithmConfig.model_fields,
+    *FilterConfig.model_fields,
+    *("over_sampling_batch_size", "max_sampling_rounds", "rollout_top_p", "rollout_top_k"),
+    *("max_staleness", "partial_rollout"),
+} - {"plugins"}
+_FOR_GENERATION = {
+    *RewardConfig.model_fields,
+    *AgentConfig.model_fields,
+    *EngineConfig.model_fields,
+    *SglangConfig.model_fields,
+    *EvalConfig.model_fields,
+    *("rollout_backend", "rollout_max_response_len", "rollout_temperature", "rollout_stop", "max_reward_error_share"),
+    *("offload_train", "service_port", "delta_sync"),
+} - {"rollout_max_context_len", "agent_tools", "eval_interval", "skip_eval_before_train"}
 
 
 class _Unused(NamedTuple):
@@ -69,6 +84,12 @@ def refuse_unused_with_model(config: TrainConfig, reasons: Mapping[str, str]) ->
     _report(refused, messages if config.trains else {})
 
 
+def unused_without_generation() -> dict[str, str]:
+    return dict.fromkeys(
+        _FOR_GENERATION, "this run generates nothing, as it has no evaluation set that a reward scores"
+    )
+
+
 def _changed(config: TrainConfig, names: Collection[str]) -> set[str]:
     return config.model_fields_set.intersection(names, TrainConfig.changed_in(config))
 
@@ -90,10 +111,13 @@ def _unused(config: TrainConfig) -> Iterator[_Unused]:
     yield from _in_a_sweep(config)
     yield from _in_evaluation(config)
     yield from _in_the_engine(config)
+    yield from _for_another_loss(config)
     if config.eval_only:
-        yield _Unused(_FOR_TRAINING, "is for training, and has no effect on an evaluation. Leave it out.", _MODES)
+        names = _FOR_TRAINING - ({"ref_load"} if config.loss_type == "dpo" else set())
+        yield _Unused(names, "is for training, and has no effect on an evaluation. Leave it out.", _MODES)
         return
-    yield from _in_the_objective(config)
+    if not config.is_offline:
+        yield from _in_the_objective(config)
     yield from _in_the_loop(config)
 
 
@@ -127,6 +151,17 @@ def _in_the_engine(config: TrainConfig) -> Iterator[_Unused]:
         yield _Unused(["sglang_python"], "has no effect, as the run launches no SGLang server.", engine)
     if "prefill" not in config.sglang_engine_kinds and not config.sglang_options:
         yield _Unused(["sglang_open_ports"], "has no effect, as every server listens on loopback.", engine)
+
+
+def _for_another_loss(config: TrainConfig) -> Iterator[_Unused]:
+    loss, causes = config.loss_type, ["loss_type"]
+    if loss != "sft":
+        yield _Unused(["response_key"], "needs --loss-type sft.", causes)
+    if loss != "dpo":
+        yield _Unused(["dpo_beta", "chosen_key", "rejected_key"], "needs --loss-type dpo.", causes)
+    if config.is_offline:
+        names = (_FOR_SAMPLING - {"calculate_per_token_loss"}) | {"ref_load"} if loss == "sft" else _FOR_SAMPLING
+        yield _Unused(names, f"is for reinforcement learning, and has no effect on {loss}.", causes)
 
 
 def _in_the_objective(config: TrainConfig) -> Iterator[_Unused]:

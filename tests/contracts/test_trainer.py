@@ -11,6 +11,7 @@ from relax_backends import ModelConfig, Policy, TorchTrainer, TrainerConfig, ins
 from relax_backends.megatron import families as megatron_families
 from relax_backends.model import spec as model_spec
 from relax_core import Prompt, RunError, Sample
+from relax_core.offline.losses import DpoLoss
 from tiny_models import EOS_ID, FAMILIES, load_reference, reference_log_probs, shared_reference
 from trainer_ranks import Likelihood, RankedMegatron, RankedTrainer
 
@@ -206,3 +207,24 @@ def test_trainer_saves_while_asleep_and_continues_after_waking(make_trainer, tmp
         resumed.load(tmp_path)
         for trainer in (rested, resumed):
             torch.testing.assert_close(weights_of(trainer), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("limits", [{"max_tokens_per_gpu": 8}, {"micro_batch_size": 1}, {"micro_batch_size": 3}])
+def test_trainer_keeps_a_pair_together_and_gives_dpos_gradient(make_trainer, tiny_model, limits):
+    # Two pairs have one prompt, so the order of the tree puts their sides between each other's.
+    rows = [([9, 8, 7], [20, 21], [40]), ([9, 8, 7], [30], [50, 51, 52, 53, 54, 55]), ([3, 4], [5, 6], [5, 7])]
+    model, samples, expected = load_reference(tiny_model()), [], 0
+    for pair, (prompt, *sides) in enumerate(rows):
+        ratios = []
+        for side, response in enumerate(sides):
+            samples.append(sample := sample_of(prompt, response))
+            sample.group_id, sample.pair_id, sample.trajectory_id = pair, pair, side
+            sample.ref_log_probs = np.where(sample.loss_mask, -4.0 - pair / 2, 0).astype(np.float32)
+            ratios.append(reference_log_probs(model, sample.tokens)[0][len(prompt) - 1 :].sum())
+            ratios[-1] = ratios[-1] - float(sample.ref_log_probs.sum())
+        expected = expected + torch.log1p(torch.exp(-0.3 * (ratios[0] - ratios[1]))) / len(rows)
+    expected.backward()
+    trainer = make_trainer(optimizer="sgd", clip_grad=0, lr=0.1, **limits)
+    assert trainer.step(samples, DpoLoss(samples, beta=0.3))["loss"] == pytest.approx(expected.item(), rel=1e-4)
+    moved = {name: tensor.detach() - 0.1 * tensor.grad for name, tensor in model.named_parameters()}
+    torch.testing.assert_close(weights_of(trainer), moved, atol=1e-5, rtol=0)

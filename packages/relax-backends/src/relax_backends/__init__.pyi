@@ -1,8 +1,8 @@
 from .backend import EngineContext as EngineContext
 from .backend import RolloutBackend as RolloutBackend
 from .backend import TrainBackend as TrainBackend
-from .backend_config import LORA_LR as LORA_LR
 from .backend_config import BackendConfig as BackendConfig
+from .backend_config import usual_lr as usual_lr
 from .config import EngineConfig as EngineConfig
 from .config import LoraConfig as LoraConfig
 from .config import ModelConfig as ModelConfig

@@ -12,8 +12,10 @@ from relax_backends.registry import ROLLOUT_BACKENDS, TRAIN_BACKENDS
 from relax_backends.sglang.config import SglangConfig
 from relax_core import JobConfig, import_module, suggest
 
-# Adapters learn best at about ten times the rate of whole weights.
-LORA_LR = 1e-5
+
+def usual_lr(has_adapters: bool, is_sft: bool) -> float:
+    """Adapters learn best at about ten times the rate of whole weights, and SFT at ten times that of RL or DPO."""
+    return (1e-6, 1e-5, 1e-4)[has_adapters + is_sft]
 
 
 class BackendConfig(ModelConfig, JobConfig, TrainerConfig, LoraConfig, EngineConfig, MegatronConfig, SglangConfig):
@@ -22,14 +24,16 @@ class BackendConfig(ModelConfig, JobConfig, TrainerConfig, LoraConfig, EngineCon
         later = super().implied_defaults(given)  # It imports the plugins, which may register a backend.
         engines = ROLLOUT_BACKENDS.get(given.get("rollout_backend", ""))
         implied = engines.implied_defaults(given) if engines else {}
-        return implied | ({"lr": LORA_LR} if given.get("lora_rank") else {}) | later
+        is_adapted, is_sft = bool(given.get("lora_rank")), given.get("loss_type") == "sft"
+        return implied | ({"lr": usual_lr(is_adapted, is_sft)} if is_adapted or is_sft else {}) | later
 
     def with_model_defaults(self, model: Any) -> Self:
         """In bfloat16 the engine's and the trainer's log-probs differ enough to bias the gradient, so correct it."""
         # The driver of a run on Ray reads the model on its CPU.
         on_gpus = any(gpus for _, gpus in (self.resource or {}).values())
         rounds = model.dtype.itemsize < 4 or (on_gpus and self.dtype == "auto")
-        is_open = self.trains and not self.use_rollout_logprobs and "use_tis" not in self.model_fields_set
+        samples = self.trains and not self.is_offline
+        is_open = samples and not self.use_rollout_logprobs and "use_tis" not in self.model_fields_set
         return self.with_derived(use_tis=True) if rounds and is_open else self
 
     @property
@@ -55,7 +59,7 @@ class BackendConfig(ModelConfig, JobConfig, TrainerConfig, LoraConfig, EngineCon
     @property
     def refers_to_base_weights(self) -> bool:
         """Whether the reference model is the trainer's own with its adapters off, and so needs no memory."""
-        return bool(self.lora_rank) and not self.ref_load and not self.fully_async
+        return bool(self.lora_rank) and self.trains and not self.ref_load and not self.fully_async
 
     @property
     def routing_replay_setting(self) -> str | None:

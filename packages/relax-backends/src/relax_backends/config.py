@@ -37,7 +37,7 @@ class TrainerConfig(Settings):
     optimizer: Literal["adam", "sgd"] = "adam"
     """AdamW, or plain gradient descent with no momentum."""
     lr: float = Field(1e-6, ge=0)
-    """The peak learning rate. With --lora-rank the default is 1e-5."""
+    """The peak learning rate. The default is ten times higher with --lora-rank, and again for sft."""
     lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls to --min-lr after the warm-up."""
     lr_warmup_iters: int = Field(0, ge=0)

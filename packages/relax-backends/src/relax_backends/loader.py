@@ -66,7 +66,8 @@ class Loader:
         return model
 
     def replica(self) -> "_Replica":
-        return _Replica(Policy(self.spec("actor_fwd")), self._config)
+        """A job that only evaluates has one copy of the policy, which an embedded engine shares."""
+        return _Replica(Policy(self.spec("actor_fwd")) if self._config.trains else self._policy, self._config)
 
     def policy_engine(self, url: str | None = None) -> Engine:
         config = self._config

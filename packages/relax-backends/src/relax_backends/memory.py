@@ -62,11 +62,15 @@ class Workload:
     longest_generated: int
     samples_per_step: int
     longest_prompt: int = 0
+    inseparable: int = 1
+    """How many of the longest samples one micro-batch may have to hold, as the sides of a pair."""
     reserved: int = 0
     reference: ModelSpec | None = None
     beside: tuple[ModelSpec, ...] = ()
     critic: ModelSpec | None = None
     ranks: int = 1
+    length_setting: str = "--rollout-max-response-len"
+    """The flag that bounds `longest_trained`."""
 
     @property
     def trains(self) -> bool:
@@ -93,6 +97,8 @@ class MemoryEstimate:
 
 def estimate_memory(spec: ModelSpec, trainer: TrainerConfig, engine: EngineConfig, work: Workload) -> MemoryEstimate:
     """For one process in which the trainer and the engine share a model."""
+    if not work.longest_generated:
+        return trainer_estimate(spec, trainer, work)
     tokens = cache_tokens(spec, engine)
     if spec.device.type == "cpu":  # A CPU commits only the pages that are used.
         tokens = min(tokens, engine.max_running_requests * work.longest_generated)
@@ -199,8 +205,8 @@ def _check_fit(
     elif estimate.resident + estimate.cache > available:
         advice = "Lower --kv-cache-gib" + (" or --max-running-requests" if spec.state_bytes else "")
     else:
-        by_budget = micro_batch_tokens(spec, trainer, work) > work.longest_trained
-        advice = "Lower " + ("--max-tokens-per-gpu" if by_budget else "--rollout-max-response-len")
+        by_budget = micro_batch_tokens(spec, trainer, work) > work.inseparable * work.longest_trained
+        advice = "Lower " + ("--max-tokens-per-gpu" if by_budget else work.length_setting)
         advice += "" if trainer.gradient_checkpointing else ", or set --gradient-checkpointing"
     raise InputError(
         f"{subject} needs about {estimate.peak / GIB:.1f} GiB of memory, and the {spec.device.type} has "
@@ -211,7 +217,7 @@ def _check_fit(
 def micro_batch_tokens(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> int:
     samples = trainer.micro_batch_size or work.samples_per_step
     row = plain_memory.row_tokens(spec, work.longest_trained) if spec.plain_path_reason else work.longest_trained
-    return max(row, min(trainer.token_budget(spec.device.type), samples * row))
+    return max(work.inseparable * row, min(trainer.token_budget(spec.device.type), samples * row))
 
 
 def activation_bytes(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> int:

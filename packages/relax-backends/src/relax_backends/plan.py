@@ -33,8 +33,9 @@ class BackendPlan:
         self._config, self._models, policy = config, models, models.policy
         trained, evaluated = task.longest_samples()
         models.require_media(task.trained_media)
-        if refusal := config.engine.media_refusal(policy):
-            if task.trained_media:
+        self._generates = not config.is_offline or bool(task.eval_sets)
+        if self._generates and (refusal := config.engine.media_refusal(policy)):
+            if task.trained_media and not config.is_offline:
                 raise InputError(f"prompt_data: {refusal}.")
             if any(prompt.media for prompts in task.eval_sets.values() for prompt in prompts):
                 raise InputError(f"eval_prompt_data: {refusal}.")
@@ -50,11 +51,14 @@ class BackendPlan:
         frozen = [beside[role] for role in ("reference", "teacher") if role in beside]
         # A judge's engine never sleeps. On a CPU its cache takes memory only as it is used.
         judge = beside.get("genrm") if policy.device.type != "cpu" else None
+        sides = 2 if config.loss_type == "dpo" else 1
         self._work = Workload(
             longest_trained=trained,
-            longest_generated=max(trained, evaluated),
-            samples_per_step=config.samples_per_step,
-            longest_prompt=max(0, trained - config.rollout_max_response_len),
+            longest_generated=evaluated if config.is_offline else max(trained, evaluated),
+            samples_per_step=config.samples_per_step * sides,
+            longest_prompt=trained if config.is_offline else max(0, trained - config.rollout_max_response_len),
+            inseparable=sides,
+            length_setting="--rollout-max-context-len" if config.is_offline else "--rollout-max-response-len",
             reserved=(_engine_bytes(judge, config) if judge else 0) + _routed_experts_bytes(policy, config, trained),
             reference=beside.pop("reference", None),
             critic=beside.pop("critic", None),
@@ -71,7 +75,8 @@ class BackendPlan:
                 resident = trainer_estimate(policy, config, self._work).resident
                 self._fitted = fit_cache(policy, self._config, self._work, resident, available)
             self._memory = check_memory(policy, self._fitted, self._fitted, self._work)
-        config.engine.check(config, [policy], dry_run=dry_run)
+        if self._generates:
+            config.engine.check(config, [policy], dry_run=dry_run)
         if config.trains:
             config.trainer.check(config, [policy, *frozen], dry_run=dry_run)
 
@@ -123,7 +128,8 @@ class BackendPlan:
         chosen = ["gradient checkpointing"] if config.trains and config.gradient_checkpointing else []
         if model.device.type != "cpu":
             batches = [f"micro-batches of {config.token_budget(model.device.type):,} tokens"] if config.trains else []
-            chosen = [*batches, *chosen, f"a cache of {cache_tokens(model, config):,} tokens"]
+            cache = [f"a cache of {cache_tokens(model, config):,} tokens"] if self._generates else []
+            chosen = [*batches, *chosen, *cache]
         return f", with {', '.join(chosen)}" if chosen else ""
 
     def _path(self) -> str:
@@ -142,7 +148,8 @@ class BackendPlan:
         if not config.layout:
             return f"{str(model.dtype).removeprefix('torch.')} on {model.device.type}"
         schedule = "colocated" if config.takes_turns else "hybrid" if config.hybrid else "fully async"
-        return f"{schedule} on Ray at staleness {config.max_staleness}, {config.layout.describe()}"
+        staleness = "" if config.is_offline else f" at staleness {config.max_staleness}"
+        return f"{schedule} on Ray{staleness}, {config.layout.describe()}"
 
 
 def _engine_bytes(model: ModelSpec, config: BackendConfig) -> int:
@@ -180,7 +187,7 @@ def _describe_cluster(config: BackendConfig, layout: Layout, model: ModelSpec, w
     shards = config.engine.model_shards(config)
     weights = served.parameter_count * served.dtype.itemsize / shards
     sample = work.longest_generated * served.cache_bytes_per_token / min(shards, served.cache_shape[1])
-    return {
+    lines = {
         **_placement(config, layout),
         "Trainer": f"{config.trainer.describe(config, trainer.count)}; about {memory.peak / GIB:.1f} GiB "
         f"{_unit(trainer.placement)} ({memory.resident / GIB:.1f} weights and optimizer, "
@@ -189,6 +196,7 @@ def _describe_cluster(config: BackendConfig, layout: Layout, model: ModelSpec, w
         f"about {weights / GIB:.1f} GiB of weights {_unit(engines.placement)}, and {sample / 2**20:,.0f} MiB of cache "
         f"for each sample of {work.longest_generated:,} tokens",
     }
+    return {title: text for title, text in lines.items() if engines.count or title != "Engines"}
 
 
 def _unit(placement: Placement) -> str:

@@ -46,6 +46,7 @@ from .ledger import Ledger as Ledger
 from .metrics import MOSTLY_NO_ANSWER as MOSTLY_NO_ANSWER
 from .metrics import Metrics as Metrics
 from .metrics import no_answer_warning as no_answer_warning
+from .offline.config import OfflineConfig as OfflineConfig
 from .plugins import absolute_function as absolute_function
 from .plugins import absolute_module as absolute_module
 from .plugins import import_function as import_function
@@ -65,8 +66,10 @@ from .sample import Media as Media
 from .sample import MediaKind as MediaKind
 from .sample import Message as Message
 from .sample import Prompt as Prompt
+from .sample import Response as Response
 from .sample import Sample as Sample
 from .sample import Status as Status
+from .sample import sampled_values as sampled_values
 from .seams.engine import Engine as Engine
 from .seams.engine import Generation as Generation
 from .seams.engine import Request as Request

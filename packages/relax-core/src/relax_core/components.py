@@ -67,7 +67,12 @@ class Task(Protocol):
     def prompts(self) -> PromptSource | None: ...
 
     @property
-    def eval_sets(self) -> Mapping[str, Sequence[Prompt]]: ...
+    def eval_sets(self) -> Mapping[str, Sequence[Prompt]]:
+        """The sets whose prompts the engine answers."""
+
+    @property
+    def held_out(self) -> Mapping[str, Sequence[Prompt]]:
+        """In an offline run, the evaluation sets whose rows have `responses`."""
 
     @property
     def rewards(self) -> Scorer: ...

@@ -7,12 +7,15 @@ from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asyncc
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar, cast
 
 from relax_core.errors import ServiceLostError
 from relax_core.health import HealthMonitor
 from relax_core.ledger import Ledger
 from relax_core.metrics import Metrics
+from relax_core.offline.actor import OfflineActor
+from relax_core.offline.evaluation import HeldOutLoss
+from relax_core.offline.rollout import OfflineRollout
 from relax_core.pipeline import Pacing, Pipeline
 from relax_core.roles.role import Learner, LearnerRole, Role
 from relax_core.roles.table import ACTOR, ROLLOUT, stages
@@ -79,6 +82,8 @@ class Controller:
     ) -> None:
         self.version = 0
         """The weights that were last published."""
+        self._trained = 0
+        """The weights that the trainer has. In an offline run they are published only for an evaluation."""
         self._is_updating = False
         """Whether the learners' weights may be ahead of the last step that was counted."""
         self._services, self._bus, self._should_stop, self._health = services, bus, should_stop, health
@@ -94,6 +99,9 @@ class Controller:
         self._learning_services = list(dict.fromkeys(services[role] for role in (*learner_roles, ACTOR)))
         streamed = [role.client(services[role]) for role in stage_roles if role.name in pacing.streamed]
         self._pipeline = Pipeline(self._rollout, streamed, bus, pacing)
+        writers = [role.client(services[role]) for role in stage_roles if role.writes]
+        offline = cast(OfflineRollout, self._rollout), writers, cast(OfflineActor, self._actor), bus
+        self._held_out = HeldOutLoss(*offline) if pacing.offline else None
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
@@ -116,7 +124,7 @@ class Controller:
         if checkpoint:
             await together(role.load(checkpoint.absolute()) for role in self._checkpointed)
         await self._publish(state.step)
-        self._is_updating = False
+        self._trained, self._is_updating = state.step, False
 
     async def train(self, state: RunState, schedule: Schedule, recorder: Recorder) -> RunState:
         """Run the remaining steps, or until asked to stop. The state that comes back has been saved.
@@ -163,7 +171,8 @@ class Controller:
         Once the trainer has begun, nothing but its own loss can stop the step from being counted.
         """
         step, began = state.step + 1, perf_counter()
-        await self._yield_to_engines()
+        if not (offline := self._pacing.offline):
+            await self._yield_to_engines()
         sampling = self._pipeline.take(step, max(step, last_step), state.ledger)
         settlement, metrics = await self._unless_stopped(sampling)
         await self._yield_to_trainer()
@@ -179,9 +188,11 @@ class Controller:
             metrics |= result or {}
         sync_began = perf_counter()
         metrics["perf/actor_seconds"] = sync_began - role_began
-        await self._publish(step)
-        metrics["perf/sync_seconds"] = perf_counter() - sync_began
-        groups = await read_step(self._bus, step, "controller", ["advantages"])
+        self._trained = step
+        if not offline:
+            await self._publish(step)
+            metrics["perf/sync_seconds"] = perf_counter() - sync_began
+        groups = await read_step(self._bus, step, "controller", [] if offline else ["advantages"])
         await self._bus.clear(step)
         metrics["perf/step_seconds"] = perf_counter() - began
         state, self._is_updating = RunState(step, state.ledger.after(settlement)), False
@@ -191,12 +202,22 @@ class Controller:
         """The evaluation sets' metrics, or none if the run was asked to stop meanwhile."""
         while True:
             try:
+                metrics = await self._measure_held_out(self._held_out) if self._held_out else {}
                 await self._yield_to_engines()
-                return await self._unless_stopped(self._rollout.evaluate(self.version))
+                return metrics | await self._unless_stopped(self._rollout.evaluate(self.version))
             except _StoppedError:
                 return {}
             except ServiceLostError as error:
                 await self._restart_lost(error, self._sampling_services)
+
+    async def _measure_held_out(self, held_out: HeldOutLoss) -> Metrics:
+        """The trainer's half of an offline run's evaluation. It ends by handing any engines the weights."""
+        await self._yield_to_trainer()
+        if (metrics := await held_out.measure(self._should_stop)) is None:
+            raise _StoppedError
+        if await held_out.rollout.generates():
+            await self._publish(self._trained)
+        return metrics
 
     async def _yield_to_engines(self) -> None:
         """The trainer has already given up its memory, when it published its weights."""

@@ -19,6 +19,7 @@ from relax_core.embedded.runtime import EmbeddedRuntime
 from relax_core.errors import InputError
 from relax_core.job_config import JobConfig
 from relax_core.metrics import Metrics
+from relax_core.pipeline import Pacing
 from relax_core.roles.role import RoleContext
 from relax_core.seams.engine import Engine
 from relax_core.service import Service
@@ -48,7 +49,9 @@ class Job:
         config = self.config
         if not config.trains:
             return
-        if "critic" in config.role_names:
+        if config.is_offline:
+            pass
+        elif "critic" in config.role_names:
             if config.num_critic_only_steps >= self.steps:
                 logger.warning(
                     "All %d steps are within --num-critic-only-steps, so the policy will not change.", self.steps
@@ -102,7 +105,9 @@ class Job:
 
         context = RoleContext(self.config, self.steps, bus, runtime, models, lambda: self.task, open_engine)
         services = {role: Service(role.name, partial(role.build, context), runtime) for role in self.config.roles}
-        async with Controller(services, bus, should_stop).running() as controller:
+        async with Controller(
+            services, bus, should_stop, pacing=Pacing.in_process(self.config)
+        ).running() as controller:
             yield controller
 
     @contextmanager

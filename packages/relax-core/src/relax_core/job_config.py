@@ -12,13 +12,14 @@ from relax_core.cluster_config import ClusterConfig
 from relax_core.config import EvalConfig, RolloutConfig
 from relax_core.errors import suggest
 from relax_core.layout import Layout
+from relax_core.offline.config import OfflineConfig, offline_defaults
 from relax_core.plugins import import_module
 from relax_core.roles.role import Role, StageRole
 from relax_core.roles.table import ACTOR, ROLES, ROLLOUT, needed_roles
 from relax_core.seams.bus import SampleField
 
 
-class JobConfig(RolloutConfig, AlgorithmConfig, EvalConfig, ClusterConfig):
+class JobConfig(RolloutConfig, OfflineConfig, AlgorithmConfig, EvalConfig, ClusterConfig):
     """`relax_backends.BackendConfig` and `relax_rollout.TaskConfig` extend it. A job's config inherits from both."""
 
     fills_implied_defaults: ClassVar[bool] = True
@@ -30,7 +31,8 @@ class JobConfig(RolloutConfig, AlgorithmConfig, EvalConfig, ClusterConfig):
         # Without a correction, stale samples would bias the gradient.
         implied = {"use_tis": True} if given.get("max_staleness") and not given.get("use_rollout_logprobs") else {}
         algorithm = get_algorithm(given.get("advantage_estimator", "grpo"), given.get("plugins", ()))
-        return implied | dict(algorithm.defaults)
+        is_offline = given.get("loss_type", "policy_loss") != "policy_loss"
+        return offline_defaults(given) if is_offline else implied | dict(algorithm.defaults)
 
     def with_model_defaults(self, model: Any) -> Self:
         """This config with the defaults that follow from the policy's spec."""
@@ -53,6 +55,8 @@ class JobConfig(RolloutConfig, AlgorithmConfig, EvalConfig, ClusterConfig):
     @property
     def loss_fields(self) -> list[SampleField]:
         """The fields of a sample that the loss reads."""
+        if self.is_offline:
+            return ["ref_log_probs"] if self.loss_type == "dpo" else []
         wanted: dict[SampleField, bool] = {
             "ref_log_probs": self.has_kl_term,
             "teacher_log_probs": self.distills,
@@ -106,6 +110,8 @@ class JobConfig(RolloutConfig, AlgorithmConfig, EvalConfig, ClusterConfig):
 
     @model_validator(mode="after")
     def _check_roles(self) -> Self:
+        if self.is_offline and self.trains and self.n_samples_per_prompt != 1:
+            raise ValueError(f"n_samples_per_prompt: {self.loss_type} samples nothing. Leave it out.")
         if self.max_staleness and self.takes_turns and not self.partial_rollout:
             raise ValueError("max_staleness needs --fully-async, --hybrid or --partial-rollout.")
         if self.resource is None:
@@ -120,7 +126,7 @@ class JobConfig(RolloutConfig, AlgorithmConfig, EvalConfig, ClusterConfig):
                 if isinstance(ROLES[name], StageRole) and not self.fully_async:
                     raise ValueError(f"{key}: {name} runs in the actor's processes, unless you set --fully-async.")
         for name in (replicated := (ACTOR.name, ROLLOUT.name)):
-            if name not in self.resource:
+            if name not in self.resource and (name == ACTOR.name or not self.is_offline):
                 raise ValueError(f"resource: {name} is missing. Give it [replicas, GPUs], such as [1, 0].")
         for name, (replicas, gpus) in self.resource.items():
             if name not in replicated and replicas * max(gpus, 1) > 1:

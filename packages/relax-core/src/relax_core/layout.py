@@ -39,6 +39,9 @@ class Layout:
             role, is_stage = declared.name, isinstance(declared, StageRole)
             if is_stage and not config.fully_async:
                 continue
+            if role == "rollout" and role not in config.resource:  # An offline run may have no engines.
+                roles[role] = Processes(0, Placement())
+                continue
             has_model = not isinstance(declared, StageRole) or declared.has_model
             if role not in config.resource and has_model and config.resource["actor"][1]:
                 otherwise = "use --hybrid" if is_stage else "[1, 0] for the CPU"
@@ -129,11 +132,12 @@ class Layout:
     def threads(self, role: str, cores: int, nodes: int) -> int:
         """A process's share of a node's cores, among those that compute at the same time."""
         concurrent = [role] if self.takes_turns else [name for name in self.roles if self.roles[name].has_model]
-        return max(1, min(cores, cores * nodes // sum(self.roles[name].count for name in concurrent)))
+        return max(1, min(cores, cores * nodes // max(1, sum(self.roles[name].count for name in concurrent))))
 
     def describe(self) -> str:
         nouns = {"rollout": "engine(s)", "actor": "trainer rank(s)"}
         return ", ".join(
             f"{processes.count} {nouns.get(role, role)} on {'GPU' if processes.gpus else 'CPU'}"
             for role, processes in self.roles.items()
+            if processes.count
         )

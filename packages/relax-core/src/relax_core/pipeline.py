@@ -26,12 +26,19 @@ class Pacing:
     streamed: frozenset[str] = frozenset()
     """Roles that work on a step's groups as they arrive, as they do not depend on the policy's weights."""
     bus_timeout: float | None = None
+    offline: bool = False
+    """Steps come from the data, so the engines get their turn, and the weights, only to evaluate."""
+
+    @classmethod
+    def in_process(cls, config: JobConfig) -> Self:
+        return cls(lookahead=int(config.is_offline), offline=config.is_offline)
 
     @classmethod
     def on_cluster(cls, config: JobConfig) -> Self:
         return cls(
             takes_turns=config.takes_turns,
-            lookahead=0 if config.takes_turns else config.max_staleness,
+            lookahead=1 if config.is_offline else 0 if config.takes_turns else config.max_staleness,
+            offline=config.is_offline,
             streamed=streamed_roles(config) if config.fully_async else frozenset(),
             bus_timeout=config.bus_timeout,
         )

@@ -43,6 +43,18 @@ class Media:
         return replace(self, positions=self.positions + tokens)
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Response:
+    """A token sequence that the data gives, with its prompt. `loss_mask` marks the assistant's tokens."""
+
+    tokens: Integers
+    loss_mask: NDArray[np.bool_]
+    media: tuple[Media, ...] = ()
+    texts: tuple[str, ...] = ("", "")
+    """What the tokens encode: the untrained and the trained pieces in turn."""
+    rejected: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
     """One row of a dataset. `text` is what `tokens` encode, chat template included."""
@@ -58,6 +70,8 @@ class Prompt:
     messages: tuple[Message, ...] = ()
     """What the template rendered as `text`, with `tools`. The two are kept only for agents and judges."""
     tools: tuple[Mapping[str, Any], ...] = ()
+    responses: tuple[Response, ...] = ()
+    """For SFT and DPO. A conversation has several if its template rewrites earlier turns, and so has a pair."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -74,6 +88,8 @@ class Sample:
     versions: Integers
     group_id: int = 0
     trajectory_id: int = 0
+    pair_id: int | None = None
+    """A trainer puts the samples that share it in one micro-batch, because their loss is not a sum over them."""
     media: tuple[Media, ...] = ()
     routed_experts: Experts | None = None
     """The policy's trainer sends each token to these experts. It routes freely where they are -1, or empty."""

@@ -7,6 +7,7 @@ from .data.config import Source as Source
 from .data.loading import Data as Data
 from .data.loading import load_data as load_data
 from .data.locations import EMPTY as EMPTY
+from .data.stream import PromptStream as PromptStream
 from .engines.pool import EnginePool as EnginePool
 from .filters import FilterConfig as FilterConfig
 from .filters import build_filter as build_filter

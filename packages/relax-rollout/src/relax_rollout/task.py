@@ -7,12 +7,13 @@ from typing import Any, Self
 
 from relax_core import InputError, ModelSpecs, Runtime
 from relax_rollout.agents.building import build_agent
-from relax_rollout.agents.chat_format import call_end_tokens
 from relax_rollout.agents.config import AgentConfig
 from relax_rollout.agents.toolbox import Toolbox
+from relax_rollout.chat.turns import call_end_tokens
 from relax_rollout.data.config import DataConfig
 from relax_rollout.data.loading import load_data
 from relax_rollout.data.rendering import ChatRenderer
+from relax_rollout.data.table import PromptTable
 from relax_rollout.filters import FilterConfig, build_filter
 from relax_rollout.genrm import GENRM, check_judge
 from relax_rollout.rewards.config import RewardConfig
@@ -52,7 +53,7 @@ class Task:
             RewardConfig.part_of(config),
             args=config,
             function=reward,
-            required=not (config.trains and config.opd_only_reward),
+            required=not (config.is_offline or (config.trains and config.opd_only_reward)),
             agent_may_reward=config.agent_may_reward,
         )
         self.group_filter = build_filter(FilterConfig.part_of(config), args=config)
@@ -68,8 +69,12 @@ class Task:
             takes_turns=config.agent_takes_turns,
             chosen=config.chosen_for_this_run,
             tools=toolbox.schemas if toolbox else (),
+            loss_type=config.loss_type,
         )
         self.prompts, self.eval_sets, self.trained_media = data.train, data.evals, data.trained_media
+        self.held_out = {name: table for name, table in data.evals.items() if table.longest_with_response}
+        if config.is_offline:
+            self.eval_sets = self._sets_to_answer(config)
         self.agent = None
         if toolbox is not None:
             self.agent = build_agent(
@@ -83,7 +88,12 @@ class Task:
                 lockstep=not config.layout and model.device.type == "cpu" and not config.max_staleness,
             )
         self.config = self._with_end_of_turn(config, model)
-        self.rewards.check(data.prompts(), complete=config.trains)
+        answered = (prompt for table in self.eval_sets.values() for prompt in table.without_media())
+        self.rewards.check(answered if config.is_offline else data.prompts(), complete=config.trains)
+
+    @property
+    def generates(self) -> bool:
+        return not self.config.is_offline or bool(self.eval_sets)
 
     @property
     def identity(self) -> dict[str, str | None]:
@@ -97,6 +107,8 @@ class Task:
             return self._context if config.uses_agent else min(prompt + response, self._context)
 
         trained = longest(self.prompts.longest, config.rollout_max_response_len) if self.prompts else 0
+        if config.is_offline and self.prompts:
+            trained = max(table.longest_with_response for table in (*self.prompts.tables, *self.held_out.values()))
         response = config.eval_max_response_len or config.rollout_max_response_len
         return trained, max((longest(table.longest, response) for table in self.eval_sets.values()), default=0)
 
@@ -106,6 +118,26 @@ class Task:
 
     def factory(self, config: TaskConfig) -> Callable[[ModelSpecs], Self]:
         return partial(type(self), config, reward=self._reward, resumed=True)
+
+    def _sets_to_answer(self, config: TaskConfig) -> dict[str, PromptTable]:
+        """An offline run generates only for the evaluation sets that a reward or an agent scores."""
+        scored = {
+            name: table
+            for name, table in self.data.evals.items()
+            if config.agent_may_reward or all(map(self.rewards.covers, table.without_media()))
+        }
+        if lacking := [name for name in self.data.evals if name not in scored and name not in self.held_out]:
+            raise InputError(
+                f"eval_prompt_data: '{lacking[0]}' has no responses like those of prompt_data to measure a loss on, "
+                "and no reward to score the model's own. Add the responses, or set --rm-type."
+            )
+        if config.layout and bool(scored) != bool(config.layout.roles["rollout"].count):
+            raise InputError(
+                "resource: rollout is missing, and evaluating with a reward needs engines. Give it [replicas, GPUs]."
+                if scored
+                else "resource: leave out rollout. No evaluation set has a reward, so the run generates nothing."
+            )
+        return scored
 
     def _with_end_of_turn(self, config: TaskConfig, model: Any) -> TaskConfig:
         """The template's end of turn, and of an agent's calls, stops a reply, besides the user's own stops."""

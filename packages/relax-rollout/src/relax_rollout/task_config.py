@@ -22,6 +22,10 @@ class TaskConfig(DataConfig, RewardConfig, AgentConfig, FilterConfig, JobConfig)
         makes_its_own_prompts = given.get("agent_env") or given.get("agent_command")
         return ({"prompt_data": EMPTY} if makes_its_own_prompts else {}) | super().implied_defaults(given)
 
+    @property
+    def used_without_an_agent(self) -> tuple[str, ...]:
+        return ("rollout_max_context_len",) if self.is_offline else ()
+
     @model_validator(mode="after")
     def _check_task(self) -> Self:
         if self.trains and not self.prompt_data:

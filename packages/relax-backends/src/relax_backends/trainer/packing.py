@@ -16,11 +16,13 @@ from relax_core import Integers, Sample
 
 @dataclass(frozen=True)
 class _Branch:
-    """A sample in tree order, its length, and how many of its tokens it does not share with the previous sample."""
+    """A sample or a pair in tree order, its nodes, and how many of them it does not share with the previous one."""
 
-    sample: Sample
+    samples: list[Sample]
     length: int
     new: int
+    shareable: int = 0
+    """How many tokens at its start may belong to a shared prefix."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def input_keys(sample: Sample) -> Integers:
 def pack_with_shared_prefixes(
     samples: Sequence[Sample], token_budget: int, max_samples: int | None = None, keys: Keys = input_keys
 ) -> list[Part]:
-    """Micro-batches whose prefix trees have at most `token_budget` nodes. A longer sample goes alone.
+    """Micro-batches whose prefix trees have at most `token_budget` nodes. A longer sample or pair goes alone.
 
     A long untrained prefix that several micro-batches would repeat is computed only once.
     Shared prefixes count against the budget, but the micro-batches that continue them always get at least half of it.
@@ -81,13 +83,13 @@ def pack_with_shared_prefixes(
         for group, shared in _prefix_groups(branches, start + min_prefix):
             alone = group[0].length - start + sum(branch.new for branch in group[1:])
             added = sum(branch.new for branch in group)
-            members = [branch.sample for branch in group]
-            limit = max_samples or len(branches)
+            members = [sample for branch in group for sample in branch.samples]
+            limit = max_samples or len(samples)
             last = parts[-1] if parts else None
             if isinstance(last, list) and nodes + added <= room and len(last) + len(members) <= limit:
                 last.extend(members)
                 nodes += added
-            elif len(members) == 1 or (alone <= room and len(members) <= limit):
+            elif len(group) == 1 or (alone <= room and len(members) <= limit):
                 parts.append(members)
                 nodes = alone
             else:
@@ -133,21 +135,34 @@ def deal_to_ranks(
     return [batches[rank::ranks] for rank in range(ranks)]
 
 
+def inseparable(samples: Sequence[Sample]) -> list[list[Sample]]:
+    """The samples of each pair together, and every other one alone."""
+    units: dict[tuple[bool, int], list[Sample]] = {}
+    for index, sample in enumerate(samples):
+        units.setdefault((False, index) if sample.pair_id is None else (True, sample.pair_id), []).append(sample)
+    return list(units.values())
+
+
 def _branches(samples: Sequence[Sample], keys: Keys = input_keys) -> list[_Branch]:
-    inputs = [keys(sample) for sample in samples]
+    """A pair takes the place of its first sample. What its others share with the neighbours is not counted."""
+    units = inseparable(samples)
+    inputs = [keys(unit[0]) for unit in units]
     branches: list[_Branch] = []
     previous = np.empty(0, dtype=np.int64)
     for index in tree_order(inputs):
-        tokens = inputs[index]
+        tokens, others = inputs[index], [keys(sample) for sample in units[index][1:]]
+        common = [shared_length(tokens, other) for other in others]
+        length = len(tokens) + sum(map(len, others)) - sum(common)
+        shareable = min([*map(_shareable_length, units[index]), *common])
         shared = shared_length(previous, tokens) if branches else 0
-        branches.append(_Branch(samples[index], len(tokens), len(tokens) - shared))
+        branches.append(_Branch(units[index], length, length - shared, shareable))
         previous = tokens
     return branches
 
 
 def _prefix_groups(branches: Sequence[_Branch], min_shared: int) -> list[tuple[Sequence[_Branch], int]]:
     """Runs of branches that share at least `min_shared` untrained tokens, each with its shared length."""
-    untrained = [_shareable_length(branch.sample) for branch in branches]
+    untrained = [branch.shareable for branch in branches]
     overlaps = [
         min(branch.length - branch.new, *pair) for branch, pair in zip(branches[1:], pairwise(untrained), strict=True)
     ]
@@ -164,15 +179,17 @@ def _shareable_length(sample: Sample) -> int:
 
 
 def _unshared(samples: Sequence[Sample], length: Callable[[Sample], int]) -> list[_Branch]:
-    return [_Branch(sample, length(sample), length(sample)) for sample in sorted(samples, key=length, reverse=True)]
+    sized = [(unit, sum(map(length, unit))) for unit in inseparable(samples)]
+    return [_Branch(unit, size, size) for unit, size in sorted(sized, key=lambda each: -each[1])]
 
 
 def _fill_batches(branches: Sequence[_Branch], token_budget: int, max_samples: int | None) -> list[_Batch]:
     batches: list[_Batch] = []
     for branch in branches:
-        if not batches or batches[-1].nodes + branch.new > token_budget or len(batches[-1].samples) == max_samples:
-            batches.append(_Batch([branch.sample], branch.length))
+        is_full = batches and max_samples and len(batches[-1].samples) + len(branch.samples) > max_samples
+        if not batches or batches[-1].nodes + branch.new > token_budget or is_full:
+            batches.append(_Batch(list(branch.samples), branch.length))
         else:
-            batches[-1].samples.append(branch.sample)
+            batches[-1].samples += branch.samples
             batches[-1].nodes += branch.new
     return batches

@@ -11,7 +11,7 @@ from relax_backends.model.plain import short_rope_length
 from relax_backends.model.policy import Policy
 from relax_backends.model.spec import ModelSpec
 from relax_backends.plain_memory import row_tokens
-from relax_backends.trainer.packing import deal_to_ranks, model_input, predicting
+from relax_backends.trainer.packing import deal_to_ranks, inseparable, model_input, predicting
 from relax_backends.trainer.plain_head import head_of
 from relax_core import Sample
 
@@ -21,22 +21,23 @@ def pack_for_ranks(
 ) -> list[list[list[Sample]]]:
     """Each rank's micro-batches, of samples with similar lengths. All have equally many, so some may be empty.
 
-    Padding counts against the budget, and takes at most a quarter of it. A longer sample goes alone.
+    Padding counts against the budget, and takes at most a quarter of it. A longer sample or pair goes alone.
     """
     sizes = {sample: row_tokens(spec, len(model_input(sample))) for sample in samples}
-    longest_first = sorted(samples, key=lambda sample: -sizes[sample])
+    longest_first = sorted(inseparable(samples), key=lambda unit: -max(map(sizes.__getitem__, unit)))
 
     def fill(budget: int) -> list[list[Sample]]:
         batches: list[list[Sample]] = []
         width = padding = 0
-        for sample in longest_first:
-            padding += width - sizes[sample]
-            rows = len(batches[-1]) if batches else 0
-            if rows and rows != max_samples and (rows + 1) * width <= budget and padding <= token_budget // 4:
-                batches[-1].append(sample)
+        for unit in longest_first:
+            own = [sizes[sample] for sample in unit]
+            padding += width * len(unit) - sum(own)
+            rows = len(batches[-1]) + len(unit) if batches else 0
+            if rows and rows <= (max_samples or rows) and rows * width <= budget and padding <= token_budget // 4:
+                batches[-1] += unit
             else:
-                batches.append([sample])
-                width, padding = sizes[sample], 0
+                batches.append(list(unit))
+                width, padding = max(own), max(own) * len(unit) - sum(own)
         return batches
 
     return deal_to_ranks(fill, ranks, token_budget)

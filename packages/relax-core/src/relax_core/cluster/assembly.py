@@ -145,28 +145,33 @@ async def running_on(
         rollout, actor = services[ROLLOUT.name], services[ACTOR.name]
         by_role = {role: services[_owner(role, config)] for role in config.roles}
         controller = Controller(by_role, bus, should_stop, pacing=pacing, health=health)
-        engines = job.engine_pool(
-            config,
-            rollout,
-            health,
-            models=partial(models, workers[ROLLOUT.name]),
-            version=lambda: controller.version,
-            check_capacity=partial(layout.require, cluster.resources),
-        )
-        rollout.after_restart = engines.announce
+        engines = None
+        if layout.roles[ROLLOUT.name].count:
+            engines = job.engine_pool(
+                config,
+                rollout,
+                health,
+                models=partial(models, workers[ROLLOUT.name]),
+                version=lambda: controller.version,
+                check_capacity=partial(layout.require, cluster.resources),
+            )
+            rollout.after_restart = engines.announce
         status = StatusReporter(controller, health, activity, runtime, bus, on_status, pacing.lookahead + 1)
         await stack.enter_async_context(status.running())
 
         logger.info("Starting %s.", layout.describe())
-        for stop in (*(service.stop for service in services.values()), engines.stop):
-            stack.push_async_callback(stop)
+        for part in filter(None, (*services.values(), engines)):
+            stack.push_async_callback(part.stop)
         if layout.shares_gpus:
             await actor.start()
             placements[ROLLOUT.name] = layout.borrowing([await runtime.gpus(rank) for rank in actor.members])
         waiting = [service for service in services.values() if not service.running]
-        await together([engines.start_on(placements[ROLLOUT.name]), *(service.start() for service in waiting)])
-        await engines.announce()
-        status.url = await stack.enter_async_context(engines.scaling_api(token))
+        starting = [engines.start_on(placements[ROLLOUT.name])] if engines else []
+        await together([*starting, *(service.start() for service in waiting)])
+        if engines:
+            await engines.announce()
+            status.url = await stack.enter_async_context(engines.scaling_api(token))
+        status.has_started = True
         yield await stack.enter_async_context(controller.running())
 
 

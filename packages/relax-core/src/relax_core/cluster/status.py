@@ -26,8 +26,9 @@ class StatusReporter:
     bus: SampleBus
     on_status: Callable[[dict[str, Any]], None]
     steps_in_flight: int
+    has_started: bool = False
     url: str | None = None
-    """The scaling API's. It is unset until every service has started."""
+    """The scaling API's, in a run that has engines."""
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -54,7 +55,7 @@ class StatusReporter:
     async def _details(self) -> dict[str, Any]:
         first = self.controller.version + 1
         return {
-            "state": "running" if self.url else "starting",
+            "state": "running" if self.has_started else "starting",
             "url": self.url,
             "bus": {step: await self.bus.count(step) for step in range(first, first + self.steps_in_flight)},
             "services": {service.name: await self._service(service) for service in self.health.services},

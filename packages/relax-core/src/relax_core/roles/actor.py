@@ -71,12 +71,14 @@ class SavedActor:
 
     def __init__(self, context: RoleContext) -> None:
         self._models = context.models
+        self._checkpoint: Path | None = None
 
     async def load(self, directory: Path) -> None:
         self._checkpoint = directory
 
     async def publish(self, version: int) -> None:
-        await self._models.publish(version, self._checkpoint)
+        if self._checkpoint:
+            await self._models.publish(version, self._checkpoint)
 
     async def wake(self) -> None:
         pass

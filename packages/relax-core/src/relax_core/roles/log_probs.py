@@ -45,7 +45,7 @@ class Reference(_LogProbRole):
     """Log-probs under frozen weights, for KL terms."""
 
     def __init__(self, context: RoleContext) -> None:
-        super().__init__(context, context.models.frozen("reference"))
+        super().__init__(context, context.models.frozen("reference"), 1.0 if context.config.is_offline else None)
 
     async def process(self, step: int) -> Metrics:
         groups = await read_step(self._bus, step, "reference")

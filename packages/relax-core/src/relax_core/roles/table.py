@@ -9,21 +9,30 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, get_args
 
 from relax_core.errors import InputError, suggest
+from relax_core.offline.actor import OfflineActor, SavedOfflineActor
+from relax_core.offline.rollout import OfflineRollout
 from relax_core.roles.actor import Actor, SavedActor
 from relax_core.roles.advantages import Advantages
 from relax_core.roles.critic import Critic
 from relax_core.roles.log_probs import ActorFwd, Reference, ReplicaActorFwd, Teacher
-from relax_core.roles.role import LearnerRole, Role, Stage, StageRole
+from relax_core.roles.role import LearnerRole, Role, RoleContext, Stage, StageRole
 from relax_core.roles.rollout import Rollout
 from relax_core.seams.bus import SampleField
 
 if TYPE_CHECKING:
     from relax_core.job_config import JobConfig
 
-ROLLOUT = Role(name="rollout", build=Rollout)
-ACTOR: Role[Actor | SavedActor] = Role(
-    name="actor", build=lambda context: Actor(context) if context.config.trains else SavedActor(context)
+
+def _build_actor(context: RoleContext) -> Actor | SavedActor:
+    if context.config.is_offline:
+        return OfflineActor(context) if context.config.trains else SavedOfflineActor(context)
+    return Actor(context) if context.config.trains else SavedActor(context)
+
+
+ROLLOUT: Role[Rollout] = Role(
+    name="rollout", build=lambda context: OfflineRollout(context) if context.config.is_offline else Rollout(context)
 )
+ACTOR = Role(name="actor", build=_build_actor)
 _BUILT_IN: list[Role[Any]] = [
     ROLLOUT,
     StageRole(name="reference", build=Reference, writes=("ref_log_probs",), streams=True, model_setting="ref_load"),
@@ -67,8 +76,9 @@ def stages(roles: Iterable[Role[Any]]) -> list[StageRole[Stage]]:
 def needed_roles(config: JobConfig) -> list[Role[Any]]:
     """In the order in which a sample meets them: the Rollout, the roles that it calls, the stages and the Actor."""
     read, needed = set(config.loss_fields), []  # This also imports the plugins, which may register roles.
-    for stage in reversed(stages(ROLES.values()) if config.trains else []):
-        if not stage.writes or read.intersection(stage.writes):
+    # An offline run's evaluation computes the loss, so it needs the stages that the loss reads.
+    for stage in reversed(stages(ROLES.values()) if config.trains or config.is_offline else []):
+        if (config.trains and not stage.writes) or read.intersection(stage.writes):
             read.update(stage.reads(config))
             needed.append(stage)
     written: set[str] = set()

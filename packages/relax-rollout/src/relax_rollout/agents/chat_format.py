@@ -6,20 +6,13 @@ from collections.abc import Collection, Sequence
 from relax_core import EpisodeError, InputError, Media, Message, on_device
 from relax_rollout.agents.content import MediaItem, files_of
 from relax_rollout.agents.parser_choice import choose_parsers
-from relax_rollout.agents.response_templates import CALL_ENDS
 from relax_rollout.agents.tool_parsers import Parsed
-from relax_rollout.chat.template import ChatTemplate, Tokenizer, Tools
+from relax_rollout.chat.template import Tokenizer, Tools
+from relax_rollout.chat.turns import call_end_tokens
 from relax_rollout.data.loading import Data
 from relax_rollout.media import MediaEncoder
 
 _THINKING_TAG = re.compile(r"\s*(</?think>)\s*")
-
-
-def call_end_tokens(template: ChatTemplate) -> set[int]:
-    """The tokens that end a turn with tool calls, where the template has others for that than its end of turn."""
-    markers = [marker for marker in CALL_ENDS if marker in template.source]
-    added = template.tokenizer.get_added_vocab() if markers else {}
-    return {added[marker] for marker in markers if marker in added}
 
 
 class ChatFormat:

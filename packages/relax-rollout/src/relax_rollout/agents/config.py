@@ -42,7 +42,8 @@ class AgentConfig(Settings):
     max_turns: int = Field(8, gt=0)
     """The most replies in an episode. Together they may have --rollout-max-response-len tokens."""
     rollout_max_context_len: int | None = Field(None, gt=1)
-    """The most tokens in a conversation: prompt, replies and observations. Unset: the model's context."""
+    """The most tokens in a conversation: prompt, replies and observations. For sft and dpo, longer rows are left out.
+    Unset: the model's context."""
     agent_timeout: float = Field(300.0, gt=0)
     """Seconds that an episode may take, not counting its waits for the model. Past them its sample fails."""
     agent_concurrency: int | None = Field(None, gt=0)
@@ -65,6 +66,11 @@ class AgentConfig(Settings):
     def agent_may_reward(self) -> bool:
         """Whether the agent can score its own episodes, so that the run needs no other reward."""
         return self.uses_agent and not self.agent_tools
+
+    @property
+    def used_without_an_agent(self) -> tuple[str, ...]:
+        """Those of these settings that something else reads too."""
+        return ()
 
     def absolute_paths(self) -> dict[str, Any]:
         """The settings that name files, with their paths made absolute."""
@@ -92,7 +98,7 @@ class AgentConfig(Settings):
             raise ValueError(f"{chosen[0]} and {chosen[1]} each define the agent. Set one of them.")
         for name in AgentConfig.changed_in(self):
             users = _USED_BY.get(name, _AGENT_KINDS)
-            if name not in _AGENT_KINDS and not set(chosen) & set(users):
+            if name not in (*_AGENT_KINDS, *self.used_without_an_agent) and not set(chosen) & set(users):
                 raise ValueError(f"{name} has no effect without {' or '.join(users)}.")
         try:
             if self.agent_command and not shlex.split(self.agent_command):

@@ -13,8 +13,6 @@ from relax_rollout.chat.thinking import THINKING_TAGS
 Fields = Mapping[str, Mapping[str, Any]]
 ResponseTemplate = Mapping[str, Any]
 
-CALL_ENDS = ("<|call|>", "<|observation|>", "<|tool_response>")
-"""The tokens with which gpt-oss, GLM and Gemma 4 wait for a tool's result, in place of their end of turn."""
 
 # Names and headers have a bounded length, so that a reply which repeats itself is still quick to search.
 _NAME = r"(?P<name>[^\s<>\[\]{}]{1,128}+)"

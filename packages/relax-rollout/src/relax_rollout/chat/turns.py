@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 from relax_rollout.chat.template import ChatTemplate
 
 _QUESTION, _THOUGHT, _ANSWER, _NEXT = "Probe0Question", "Probe0Thought", "Probe0Answer", "Probe0Next"
-_MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
-_PIECE = re.compile(rf"{_MARKER.pattern}|\w+|.", re.DOTALL)
+MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+_PIECE = re.compile(rf"{MARKER.pattern}|\w+|.", re.DOTALL)
 _THINKING_TAG = re.compile(r"</?think>")
+
+
+CALL_ENDS = ("<|call|>", "<|observation|>", "<|tool_response>")
+"""The tokens with which gpt-oss, GLM and Gemma 4 wait for a tool's result, in place of their end of turn."""
 
 
 class EndOfTurn(NamedTuple):
@@ -46,6 +50,13 @@ def end_of_turn(template: ChatTemplate) -> EndOfTurn:
     return EndOfTurn(frozenset(added[end] for end in ends), text if needs_text else None)
 
 
+def call_end_tokens(template: ChatTemplate) -> set[int]:
+    """The tokens that end a turn with tool calls, where the template has others for that than its end of turn."""
+    markers = [marker for marker in CALL_ENDS if marker in template.source]
+    added = template.tokenizer.get_added_vocab() if markers else {}
+    return {added[marker] for marker in markers if marker in added}
+
+
 class TemplatedText:
     """Recognizes a text prompt that has been through the template already."""
 
@@ -57,7 +68,7 @@ class TemplatedText:
         """A question that merely quotes the template's markers is not such a text."""
         text = text.lstrip()
         body = text.removeprefix(self.bos).lstrip()
-        if any(_MARKER.fullmatch(opener) and body.startswith(opener) for opener in self._openers):
+        if any(MARKER.fullmatch(opener) and body.startswith(opener) for opener in self._openers):
             return True
         if not (boundary := self._turn_boundary).strip():
             return False
@@ -110,4 +121,4 @@ def common_prefix(one: str, other: str) -> str:
 
 def _first_marker(text: str) -> str:
     """The text up to the end of its first marker, or all of it."""
-    return text[: marker.end()] if (marker := _MARKER.search(text)) else text
+    return text[: marker.end()] if (marker := MARKER.search(text)) else text

@@ -27,6 +27,13 @@ _CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 _TOOL_KEYS = ("tools", "functions")
 
 
+class Replies(NamedTuple):
+    sides: list[list[Message]]
+    """The messages after the prompt: SFT's response, or DPO's chosen and rejected ones."""
+    trained_history: int = 0
+    """How many messages at the end of the prompt are trained too, where they are the assistant's."""
+
+
 class Example(NamedTuple):
     """A validated row, before tokenization."""
 
@@ -43,6 +50,7 @@ class Example(NamedTuple):
     """The label as the file stores it, which is what the fingerprint covers."""
     converted: bool = False
     """Whether normalizing the row changed its prompt."""
+    replies: Replies | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

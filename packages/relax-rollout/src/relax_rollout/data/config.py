@@ -59,6 +59,13 @@ class DataConfig(Settings):
     label_key: _NonEmpty | None = None
     """The column of labels that the reward receives. Unset: 'label' if there is one, or verl's
     'reward_model.ground_truth'."""
+    response_key: _NonEmpty | None = None
+    """For sft, the column of responses, each a text or a list of messages. Unset: the first there is of 'completion',
+    'response', 'output' and 'chosen', or else the conversation's assistant messages, or else the label."""
+    chosen_key: _NonEmpty | None = None
+    """For dpo, the column of preferred responses. Unset: 'chosen'."""
+    rejected_key: _NonEmpty | None = None
+    """For dpo, the column of the other responses. Unset: 'rejected'."""
     metadata_key: _NonEmpty | None = None
     """A column of objects that the reward receives as metadata. Unset: 'metadata' if there is one, or verl's
     'extra_info'."""

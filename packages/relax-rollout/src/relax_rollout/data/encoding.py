@@ -3,10 +3,13 @@
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from relax_core import InputError, Media, MediaKind, Message, Prompt
+import numpy as np
+from numpy.typing import NDArray
+
+from relax_core import InputError, Integers, Media, MediaKind, Message, Prompt, Response
 from relax_rollout import limits
 from relax_rollout.chat.template import Tokenizer
 from relax_rollout.chat.turns import EndOfTurn, TemplatedText
@@ -40,6 +43,29 @@ class AttachedMedia(NamedTuple):
         return tuple(item.shifted(len(prompt.tokens) - len(tokens)) for item in media)
 
 
+class EncodedResponse(NamedTuple):
+    """A compact `Response`. `lengths` counts the tokens of each of `texts`, and `positions` places the media."""
+
+    tokens: NDArray[np.uint32]
+    lengths: tuple[int, ...]
+    texts: tuple[str, ...]
+    positions: tuple[Integers, ...]
+    rejected: bool
+
+    def decode(self, media: Sequence[Media]) -> Response:
+        """`media` are the prompt's, of which this sequence has the first ones."""
+        return Response(
+            tokens=self.tokens.astype(np.int64),
+            loss_mask=np.repeat(np.arange(len(self.lengths)) % 2 == 1, self.lengths),
+            media=tuple(replace(item, positions=own) for item, own in zip(media, self.positions, strict=False)),
+            texts=self.texts,
+            rejected=self.rejected,
+        )
+
+    def identity(self) -> bytes:
+        return repr((self.lengths, self.rejected)).encode() + self.tokens.tobytes()
+
+
 class EncodedPrompt(NamedTuple):
     example: Example
     text: str
@@ -49,6 +75,21 @@ class EncodedPrompt(NamedTuple):
     """Empty unless the template rendered them."""
     tools: tuple[Mapping[str, Any], ...] = ()
     pretemplated: bool = False
+    responses: tuple[EncodedResponse, ...] = ()
+
+    @property
+    def length(self) -> int:
+        """The most tokens in its prompt, or in any sequence with a response."""
+        return max(len(sequence.tokens) for sequence in (self, *self.responses))
+
+
+def check_text(text: str, noun: str) -> None:
+    if len(text) > limits.MAX_PROMPT_CHARACTERS:
+        raise InputError(f"the {noun} is longer than the limit of {limits.MAX_PROMPT_CHARACTERS:,} characters.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the {noun} holds {text[error.start]!a}, which is half of a character.") from None
 
 
 @dataclass
@@ -140,12 +181,7 @@ class PromptEncoder:
             messages = self._messages(example)
             text = self.render(messages, tools)
         self._uses_template |= pretemplated or bool(messages)
-        if len(text) > limits.MAX_PROMPT_CHARACTERS:
-            raise InputError(f"the prompt is longer than the limit of {limits.MAX_PROMPT_CHARACTERS:,} characters.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"the prompt holds {text[error.start]!a}, which is half of a character.") from None
+        check_text(text, "prompt")
         return EncodedPrompt(example, text, [], None, tuple(messages), tools, pretemplated)
 
     def _messages(self, example: Example) -> list[dict[str, Any]]:

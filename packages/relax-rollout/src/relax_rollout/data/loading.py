@@ -19,6 +19,7 @@ from relax_rollout.data.locations import BUILTIN, is_empty_task, media_folder
 from relax_rollout.data.media_columns import MediaColumns
 from relax_rollout.data.reading import read_rows, stratified_rows
 from relax_rollout.data.rendering import ChatRenderer
+from relax_rollout.data.responses import ResponseReader, report_unusable
 from relax_rollout.data.row import Place, Row, first_repeated
 from relax_rollout.data.stream import PromptStream
 from relax_rollout.data.table import PromptTable
@@ -38,6 +39,8 @@ class Data:
     train: PromptStream | None
     evals: dict[str, PromptTable]
     too_long: dict[str, int]
+    unusable: dict[str, int]
+    """Likewise, the rows of SFT or DPO that teach nothing."""
     render: ChatRenderer
     end_of_turn: EndOfTurn
     """The stop tokens or string that end a reply. Empty if no prompt uses the chat template."""
@@ -67,6 +70,7 @@ def load_data(
     own_template: bool = False,
     takes_turns: bool = False,
     chosen: Collection[str] = (),
+    loss_type: str = "policy_loss",
 ) -> Data:
     """Read and check every row, raising `InputError` at the first mistake.
 
@@ -76,7 +80,7 @@ def load_data(
 
     `eos_token_ids` are the model's, `own_template` says that the user gave the chat template, and `takes_turns` that
     an agent will render messages. They decide whether text takes the template. A setting named in `chosen` is refused
-    if it makes no difference to any row.
+    if it makes no difference to any row. For a `loss_type` of sft or dpo, the prompts have `responses`.
     """
     sources = config.sources()
     names = [source.name for source in sources]
@@ -96,7 +100,7 @@ def load_data(
     media = MediaEncoder(processor, config) if processor is not None else None
     _check_model_takes_media(config, media)
     encoder = PromptEncoder(config, tokenizer, media, tuple(tools), eos_token_ids, own_template, takes_turns)
-    loader = _Loader(encoder, max_prompt_tokens)
+    loader = _Loader(encoder, max_prompt_tokens, loss_type)
     tables = [loader.load(source, held_out=False) for source in sources]
     evals = {source.name: loader.load(source, held_out=True) for source in eval_sets}
     usage.refuse_unused(config, loader.used, chosen, encoder.render.template)
@@ -105,6 +109,7 @@ def load_data(
         train=PromptStream(tables, seed=seed, shuffle=config.rollout_shuffle) if tables else None,
         evals=evals,
         too_long={name: len(table.too_long) for name, table in named if table.too_long},
+        unusable={name: sum(map(len, table.unusable.values())) for name, table in named if table.unusable},
         render=encoder.render,
         end_of_turn=encoder.end_of_turn,
         media=media,
@@ -126,8 +131,10 @@ def _check_model_takes_media(config: DataConfig, media: MediaEncoder | None) -> 
 
 
 class _Loader:
-    def __init__(self, encoder: PromptEncoder, max_prompt_tokens: int) -> None:
+    def __init__(self, encoder: PromptEncoder, max_prompt_tokens: int, loss_type: str) -> None:
         self._config, self._encoder = encoder.config, encoder
+        self._responses = None if loss_type == "policy_loss" else ResponseReader(encoder, loss_type)
+        self._context = max_prompt_tokens + 1
         self.used: set[str] = set()
         self.converted = False
         asked = encoder.config.rollout_max_prompt_len
@@ -140,11 +147,14 @@ class _Loader:
         rows = self._rows(source, held_out)
         columns = self._columns(source, held_out).with_detected_keys(first_row := next(rows))
         rows = chain([first_row], rows)
-        if is_empty_task(source.path):
-            prompts: Iterator[EncodedPrompt] = map(self._empty_prompt, rows)
+        table, used = PromptTable(source), usage.used_by_source(source, held_out)
+        prompts: Iterator[EncodedPrompt]
+        if self._responses and (sides := self._responses.columns(source, columns, first_row, held_out=held_out)):
+            prompts = self._responses.read(rows, sides, table.unusable, keeps_columns=held_out)
+        elif is_empty_task(source.path):
+            prompts = map(self._empty_prompt, rows)
         else:
             prompts = self._encoder.encode(map(columns.pick, rows))
-        table, used = PromptTable(source), usage.used_by_source(source, held_out)
         unlabelled: list[Place] = []
         for encoded in prompts:
             example, place = encoded.example, encoded.example.place
@@ -152,12 +162,13 @@ class _Loader:
             self.converted |= example.converted and not held_out
             if place.number % _MEDIA_LOG_INTERVAL == 0 and used.intersection(KINDS):
                 logger.info("%s: media checked up to %s %d.", source.path, place.unit, place.number)
-            if example.label in (None, ""):
+            if example.label in (None, "") and (held_out or not encoded.responses):
                 unlabelled.append(place)
-            if len(encoded.tokens) <= self._limit:
+            if len(encoded.tokens) <= self._limit and encoded.length <= self._context:
                 table.append(encoded)
             else:
-                table.too_long.append((place, len(encoded.tokens)))
+                table.too_long.append((place, encoded.length))
+        report_unusable(source.path, table.unusable, kept=len(table) + len(table.too_long))
         if not source.path.startswith(BUILTIN):
             usage.warn_of_absent_columns(self._config, used, source.path)
         self.used |= used
@@ -200,10 +211,13 @@ class _Loader:
         return EncodedPrompt(example, "", [], messages=messages, tools=self._encoder.tools)
 
     def _report_dropped(self, source: Source, dropped: list[tuple[Place, int]], kept: int) -> None:
-        limit = f"longer than {self._limit} tokens ({self._limit_origin})"
+        noun, limit = "prompt", f"longer than {self._limit} tokens ({self._limit_origin})"
+        if self._responses:
+            also = f", or with a prompt {limit}" * (self._limit + 1 < self._context)
+            noun, limit = "row", f"longer than the context of {self._context} tokens (rollout_max_context_len){also}"
         if not kept:
             shortest = min(length for _, length in dropped)
-            raise InputError(f"{source.path}: every prompt is {limit}. The shortest has {shortest}.")
+            raise InputError(f"{source.path}: every {noun} is {limit}. The shortest has {shortest}.")
         first = ", ".join(f"{at.unit} {at.number} ({length} tokens)" for at, length in dropped[:_ROWS_SHOWN])
         total = kept + len(dropped)
-        logger.warning("%s: dropped %d of %d prompts %s. First: %s.", source.path, len(dropped), total, limit, first)
+        logger.warning("%s: dropped %d of %d %ss %s. First: %s.", source.path, len(dropped), total, noun, limit, first)

@@ -16,6 +16,8 @@ from relax_rollout.chat.fallbacks import (
     calls_of,
     fill_in_fields,
     function_of,
+    one_call_per_turn,
+    text_before_calls,
     text_before_results,
     to_json,
 )
@@ -51,6 +53,27 @@ class ChatRenderer:
         self, messages: Sequence[Message], tools: Tools = (), *, add_generation_prompt: bool | None = None
     ) -> str:
         """`add_generation_prompt` follows the arguments unless it is given. Raises `InputError`."""
+        chat, fallbacks = self._adapted(messages, tools)
+        try:
+            return self._render(chat, fallbacks, add_generation_prompt)
+        except InputError:
+            if not chat.tools or fill_in_fields in fallbacks:
+                raise
+        # The template may need a field that a tool's schema lacks, which the probe cannot detect.
+        return self._render(chat, [fill_in_fields, *fallbacks], add_generation_prompt)
+
+    def as_turns(self, messages: Sequence[Message], tools: Tools = ()) -> list[Message]:
+        """The conversation with each assistant message as one turn that a model could write under this template."""
+        messages = list(map(self._normalized, messages))
+        _, fallbacks = self._adapted(messages, tools)
+        has_both = any(calls_of(message) and message["content"] for message in messages)
+        if has_both and (text_before_calls in fallbacks or self._shows_text_after_results):
+            # As a turn of its own, the text would teach the model to stop before it calls.
+            self.note("the text beside a tool call is left out of SFT and DPO")
+            messages = [{**message, "content": ""} if calls_of(message) else message for message in messages]
+        return one_call_per_turn(Chat(messages, [])).messages if one_call_per_turn in fallbacks else messages
+
+    def _adapted(self, messages: Sequence[Message], tools: Tools) -> tuple[Chat, list[Fallback]]:
         chat = Chat(list(map(self._normalized, messages)), [*(self.template.arguments.get("tools") or ()), *tools])
         if (split := text_before_results(chat)) != chat and self._shows_text_after_results:
             self.note("the text beside a tool call is shown before the call")
@@ -62,13 +85,7 @@ class ChatRenderer:
             fallbacks = self._fallbacks[shape] = self._choose_fallbacks(probe)
             for fallback in fallbacks:
                 self.note(FALLBACKS[fallback])
-        try:
-            return self._render(chat, fallbacks, add_generation_prompt)
-        except InputError:
-            if not chat.tools or fill_in_fields in fallbacks:
-                raise
-        # The template may need a field that a tool's schema lacks, which the probe cannot detect.
-        return self._render(chat, [fill_in_fields, *fallbacks], add_generation_prompt)
+        return chat, fallbacks
 
     def for_probes(self) -> Self:
         """A copy for conversations that no model will read, whose adaptations are neither recorded nor logged."""

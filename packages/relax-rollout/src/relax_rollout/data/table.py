@@ -23,6 +23,10 @@ class PromptTable(Sequence[Prompt]):
     def __init__(self, source: Source) -> None:
         self.source = source
         self.longest = 0
+        self.longest_with_response = 0
+        """0 unless the rows have responses, for SFT or DPO."""
+        self.unusable: dict[str, list[Place]] = {}
+        """The rows that were dropped as they teach nothing, by the reason."""
         self.too_long: list[tuple[Place, int]] = []
         """The rows that were dropped, each with its number of tokens."""
         self._tokens = array("I")
@@ -30,6 +34,7 @@ class PromptTable(Sequence[Prompt]):
         # Pickling is compact and gives each draw its own copy, so a reward's edits do not reach the next epoch.
         self._values: list[bytes] = []
         self._stored_labels: list[bytes] = []
+        self._responses: list[bytes] = []
         self._ids = array("Q")
         self._empty_columns: dict[str, None] = {}
         self._attached: dict[int, AttachedMedia] = {}
@@ -46,6 +51,9 @@ class PromptTable(Sequence[Prompt]):
         self._offsets.append(len(self._tokens))
         values = example.place.number, encoded.text, encoded.messages, example.label, example.metadata, example.columns
         self._values.append(pickle.dumps(values))
+        if encoded.responses:
+            self._responses.append(pickle.dumps(encoded.responses))
+            self.longest_with_response = max(self.longest_with_response, encoded.length)
         self._stored_labels.append(pickle.dumps(example.stored_label))
         self._ids.append(_content_hash(encoded))
         self._empty_columns |= dict.fromkeys(example.columns)
@@ -62,7 +70,9 @@ class PromptTable(Sequence[Prompt]):
         if not isinstance(row := range(len(self))[index], int):
             return [self[each] for each in row]
         prompt, attached = self._without_media(row), self._attached.get(row)
-        return replace(prompt, media=attached.decode(prompt)) if attached else prompt
+        media = attached.decode(prompt) if attached else ()
+        responses = pickle.loads(self._responses[row]) if self._responses else ()
+        return replace(prompt, media=media, responses=tuple(response.decode(media) for response in responses))
 
     @property
     def media_kinds(self) -> frozenset[MediaKind]:
@@ -92,7 +102,7 @@ class PromptTable(Sequence[Prompt]):
         )
 
     def digest(self) -> str:
-        """A hash of the tokens, labels and media, in order."""
+        """A hash of the tokens, labels, media and responses, in order."""
         digest = hashlib.sha256(self._offsets)
         digest.update(self._tokens)
         labels = list(map(pickle.loads, self._stored_labels))
@@ -101,6 +111,8 @@ class PromptTable(Sequence[Prompt]):
         digest.update(json.dumps(labels, sort_keys=True, default=str).encode())
         for attached in self._attached.values():
             digest.update("".join(attached.digests).encode())
+        if self._responses:
+            digest.update(self._ids)
         return digest.hexdigest()
 
 
@@ -108,6 +120,8 @@ def _content_hash(encoded: EncodedPrompt) -> int:
     example, digests = encoded.example, encoded.attached.digests if encoded.attached else []
     digest = hashlib.blake2b(array("I", encoded.tokens), digest_size=8)
     digest.update(json.dumps([example.label, example.metadata, digests], default=str).encode())
+    for response in encoded.responses:
+        digest.update(response.identity())
     return int.from_bytes(digest.digest())
 
 

@@ -87,6 +87,10 @@ class Rewards:
                 "reward_parts."
             )
 
+    def covers(self, prompt: Prompt) -> bool:
+        """Whether any reward would score a response to it."""
+        return bool(self._registry.choose(prompt.metadata))
+
     def unused_settings(self) -> dict[str, str]:
         """After `check`, the settings that no prompt's reward reads, each with the reason."""
         read = {name for reward in self._registry.rewards for name in reward.settings}
