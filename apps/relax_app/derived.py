@@ -20,8 +20,8 @@ FROM_THE_MODEL = frozenset(
     }
 )
 DERIVED = FROM_THE_MODEL.union(
-    ["lr", "offload_train", "prompt_data", "chat_template_date"],
     ["n_samples_per_prompt", "rollout_batch_size", "calculate_per_token_loss"],
+    ["lr", "offload_train", "prompt_data", "chat_template_date", "keep_sampling_mask"],
     *(algorithm.defaults for algorithm in BUILT_IN.values()),
 )
 
@@ -29,6 +29,7 @@ _CAUSES = (
     *("advantage_estimator", "plugins", "max_staleness", "use_rollout_logprobs", "lora_rank"),
     *("resource", "fully_async", "hybrid", "rollout_backend", "agent_env", "agent_command"),
     *("loss_type", "global_batch_size"),
+    *("rollout_top_p", "rollout_top_k", "train_backend", "sglang_engine_kinds"),
 )
 _FIELDS: dict[str, Any] = TrainConfig.model_fields
 _CAUSE_FIELDS: dict[str, Any] = {name: (_FIELDS[name].annotation, _FIELDS[name]) for name in _CAUSES}
@@ -43,6 +44,7 @@ def with_derived(layers: list[Layer], *, resumes: bool) -> list[Layer]:
         _from_format_1(layer, old) if layer.run_format == 1 else layer
         for layer, old in zip(layers, before, strict=True)
     ]
+    layers = [_with_its_own_objective(layer) if layer.run_format else layer for layer in layers]
     if not resumes:
         layers = [layer.without(layer.defaults & FROM_THE_MODEL) for layer in layers]
     now = _implied_by(layers, plugins)
@@ -63,6 +65,14 @@ def _implied_by(layers: list[Layer], plugins: tuple[str, ...]) -> dict[str, Any]
 def _causes(layers: list[Layer]) -> dict[str, Any]:
     """Validate these on their own, because the other settings may be valid only with the derived values."""
     return dict(resolve(_Causes, *(layer.without(layer.values.keys() - set(_CAUSES)) for layer in layers)))
+
+
+def _with_its_own_objective(stored: Layer) -> Layer:
+    """A run from before sampling masks trained over the whole vocabulary, and goes on so."""
+    if "keep_sampling_mask" in stored.values:
+        return stored
+    values = stored.values | {"keep_sampling_mask": False}
+    return replace(stored, values=values, defaults=stored.defaults | {"keep_sampling_mask"})
 
 
 def _from_format_1(stored: Layer, implied: Mapping[str, Any]) -> Layer:

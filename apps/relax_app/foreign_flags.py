@@ -55,6 +55,8 @@ _FIXED: dict[str, object] = {
     "hidden_dropout": 0,
     "moe_aux_loss_coeff": 0,
     "moe_router_bias_update_rate": 0,
+    "opd_jsd_alpha": 0.5,
+    "opd_norm_mode": "tail",
     "update_weights_interval": 1,
     "sft_oversize_strategy": "skip",
 }
@@ -65,6 +67,8 @@ _REFUSED = {
     "use --custom-generate-function-path for episodes, and --fully-async for the schedule": "rollout_function_path",
     "name evaluation sets with --eval-prompt-data": "eval_(config|size)",
     "messages may have 'role' and 'content', or 'from' and 'value'": "conversation_key_map",
+    "it is the sampled token, or the teacher's --opd-log-prob-top-k": "opd_(token_selection|top_k_strategy)",
+    "--opd-kl-coef weighs the term, which is in the loss with --opd-log-prob-top-k": "opd_loss_coef",
     "use --config": "custom_config_path",
     "use --max-restarts": "max_global_restart",
     "use --sglang-urls": "rollout_external_engine_addrs",

@@ -28,7 +28,7 @@ _FOR_TRAINING = {
     *("prompt_data", "rollout_shuffle", "ref_load", "num_rollout", "num_epoch", "save_interval", "keep_checkpoints"),
     *("rollout_batch_size", "n_samples_per_prompt", "global_batch_size", "over_sampling_batch_size"),
     *("max_sampling_rounds", "rollout_top_p", "rollout_top_k", "max_staleness", "partial_rollout"),
-    *("eval_interval", "skip_eval_before_train"),
+    *("keep_sampling_mask", "eval_interval", "skip_eval_before_train"),
 } - {"plugins", "service_start_timeout"}
 _FOR_EVALUATION_SETS = {
     *EvalConfig.model_fields,

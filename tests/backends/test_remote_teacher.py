@@ -12,6 +12,7 @@ from relax_backends.sglang.api import call_blocking
 from relax_core import InputError, Prompt, RunError, Sample
 from sglang_servers import TIMEOUT, shared_engine, shared_url, spec_of
 from tiny_models import CONTEXT, VOCAB_SIZE, reference_log_probs, shared_reference
+from token_set_checks import assert_gives_its_top_k, samples_with_sets
 
 pytestmark = pytest.mark.backends
 
@@ -50,6 +51,11 @@ def test_remote_teacher_agrees_with_transformers(tiny_model, url):
             if sample.response_length:
                 expected[1:] = reference_log_probs(shared_reference(tiny_model()), sample.tokens.tolist())[0].detach()
             np.testing.assert_allclose(found, expected * sample.loss_mask, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("k", [1, 5, VOCAB_SIZE])
+def test_remote_teacher_gives_its_top_k(tiny_model, url, k):
+    assert_gives_its_top_k(RemoteTeacher(url, timeout=TIMEOUT), tiny_model(), samples_with_sets(tiny_model()), k)
 
 
 def test_remote_teacher_accepts_a_student_of_another_family_up_to_the_servers_limit(tiny_model, url):

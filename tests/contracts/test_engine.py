@@ -182,6 +182,46 @@ def test_engine_samples_at_the_truncated_distributions_frequencies(serve, tiny_m
     assert ((seen - draws * probs).abs() <= 4 * (draws * probs * (1 - probs)).sqrt() + 2).all()
 
 
+def test_engine_returns_the_sets_that_it_drew_from(serve, request, tiny_model):
+    settings = [(3, 1.0), (20, 0.6), (512, 0.9), (512, 1.0)]
+    plain = [ask(seed, seed=seed, temperature=0.7, top_k=k, top_p=p) for seed, (k, p) in enumerate(settings)]
+    masked = [replace(each, id=f"masked {each.id}", return_sampling_mask=True) for each in plain]
+    if request.node.callspec.params["serve"] is sglang_split:
+        with pytest.raises(RunError, match="--no-keep-sampling-mask"):
+            serve(together(masked[0]))
+        return
+    results = serve(together(*masked, *plain, ask("unbounded", top_p=0.9)))
+    for (top_k, top_p), result, without in zip(settings, results, results[len(masked) :], strict=False):
+        assert (result.tokens, without.sampling_mask) == (without.tokens, None)
+        whole = reference_log_probs(shared_reference(tiny_model()), [*PROMPT, *result.tokens], 0.7)[1]
+        whole, mask = whole[len(PROMPT) - 1 :].detach(), result.sampling_mask
+        kept = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k)(None, whole))
+        sets = [sorted(each.tolist()) for each in torch.tensor(mask.tokens).split(mask.sizes.tolist())]
+        assert [each or list(range(VOCAB_SIZE)) for each in sets] == [
+            row.isfinite().nonzero()[:, 0].tolist() for row in kept
+        ]
+        assert mask.log_mass.tolist() == pytest.approx(kept.logsumexp(1).tolist(), abs=1e-4)
+    with pytest.raises(InputError, match="sampling mask, which needs"):
+        serve(together(replace(ask(top_p=0.9), return_sampling_mask=True)))
+
+
+def test_engine_sampling_masks_stay_aligned_across_an_update_and_an_abort(serve, request, tiny_model):
+    if request.node.callspec.params["serve"] is sglang_split:
+        pytest.skip("SGLang's router returns no masks")
+
+    async def scenario(engine):
+        task = await under_way(engine, replace(endless(), return_sampling_mask=True))
+        if not isinstance(engine, Router):
+            await engine.update_weights(1, weights_of(tiny_model()))
+        await engine.generate(ask("pace", new=3, temperature=0))
+        await engine.abort("a")
+        return await task
+
+    result = serve(scenario)
+    whole = reference_log_probs(shared_reference(tiny_model()), [*PROMPT, *result.tokens])[1][len(PROMPT) - 1 :]
+    assert result.sampling_mask.tokens.reshape(-1, 2).tolist() == whole.topk(2).indices.tolist()
+
+
 def test_engine_seed_gives_the_same_tokens_in_any_batch(serve):
     others = [ask(length, PROMPT[:length], seed=10 + length) for length in range(3, 8)]
     (alone,) = serve(together(ask()))

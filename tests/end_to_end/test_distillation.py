@@ -31,6 +31,25 @@ def test_distillation_with_no_reward_moves_the_student_to_a_teacher_of_another_f
     assert exact_kl("out", teacher) < 0.6 * exact_kl(tiny_model(), teacher)
 
 
+@pytest.mark.parametrize("kind", ["reverse_kl", "forward_kl", "jsd"])
+def test_top_k_distillation_moves_the_student_through_the_loss_alone(job, tiny_model, kind):
+    teacher = tiny_model("qwen3", seed=1)
+    size = "--num-rollout 15 --rollout-batch-size 8 --n-samples-per-prompt 1 --rollout-max-response-len 1"
+    top_k = f"--opd-log-prob-top-k 32 --opd-kl-type {kind}"
+    job.run(f"--opd-teacher-load {teacher} --opd-only-reward {top_k} {size} --lr 5e-3 {RAW} --save run --save-hf out")
+    logged = column("run", "train/teacher_top_k_divergence")
+    assert 0 < logged[15] < 0.5 * logged[1]
+    assert {row["advantage"] for row in read_samples("run", 1)} == {0}
+    assert exact_kl("out", teacher) < 0.6 * exact_kl(tiny_model(), teacher)
+
+
+def test_top_k_distillation_refuses_what_it_cannot_do(job, tiny_model):
+    teacher = f"--opd-teacher-load {tiny_model(seed=1)} --dry-run"
+    assert_refused(job.attempt("--opd-log-prob-top-k 4 --dry-run"), "needs a teacher")
+    assert_refused(job.attempt(f"{teacher} --opd-kl-type jsd"), "--opd-log-prob-top-k")
+    assert_refused(job.attempt(f"{teacher} --opd-log-prob-top-k 5000"), "opd_log_prob_top_k is above")
+
+
 @torch.no_grad()
 def test_logged_kl_is_that_of_the_sampled_tokens(job, tiny_model):
     teacher, tokenizer = tiny_model("gpt2", seed=1), AutoTokenizer.from_pretrained(tiny_model())

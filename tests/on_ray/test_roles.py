@@ -70,6 +70,13 @@ def test_critic_teacher_judge_and_adapters_give_the_embedded_gradient(job, drive
     assert column("ray", "train/teacher_kl") == pytest.approx(column("embedded", "train/teacher_kl"), abs=1e-4)
 
 
+def test_sampling_masks_and_a_teachers_top_k_give_the_embedded_gradient(job, drivers, tiny_model):
+    flags = f"--rollout-top-p 0.7 --global-batch-size 4 --opd-teacher-load {tiny_model(seed=1)} --opd-log-prob-top-k 4"
+    job.run(f"{flags} --save embedded")
+    assert "Traceback" not in drivers.run(f"{flags} {resource()} --fully-async --max-staleness 0 --save ray")
+    assert_same_as_embedded()
+
+
 def test_async_ppo_survives_the_loss_of_its_judge_and_its_critic(drivers, every_model):
     cluster = f"{resource()} --fully-async --max-staleness 1"
     drivers.start(f"--config job.yaml {every_model} {cluster} --num-rollout 9999 --save-interval 2 --save run")

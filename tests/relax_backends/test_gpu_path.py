@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from transformers import AutoConfig
 from relax_backends import EmbeddedEngine, EngineConfig, LoraConfig, Policy, TorchTrainer, TrainerConfig
 from relax_backends.engine import engine as engine_module
 from relax_backends.memory import Workload, trainer_estimate
-from relax_core import Request, SamplingParams
+from relax_core import Request, SamplingMask, SamplingParams, sampler_sets, set_log_mass
 
 pytest.importorskip("triton")
 from simulated_gpu import SHARED_MEMORY, SimulatedGpu, compile_for, names, on_meta
@@ -220,6 +221,30 @@ def test_gpu_path_never_copies_cached_keys(gpu, model, generate, name, sampling)
     assert {call.name for call in calls if stored.intersection(call.shapes)} == {"forward_kernel"}
     assert not any(names(graph).keys() & {"from host", "to host"} for graph in gpu.graphs)
     assert max(call.shapes[1][0] for call in calls if call.name == "forward_kernel") == 2048
+
+
+def test_gpu_path_keeps_sampling_masks_with_no_further_wait_for_the_device(gpu, model, generate, sample_of):
+    class WithSets(Likelihood):
+        token_sets = staticmethod(sampler_sets)
+
+        def __call__(self, samples, log_probs, entropy, set_log_probs):
+            return (set_log_mass(sampler_sets(samples), set_log_probs, len(log_probs)) - log_probs).sum(), {}
+
+    policy, rng = Policy(model("0.6B", layers=2), trainable=True), np.random.default_rng(0)
+    engine = EmbeddedEngine(policy, EngineConfig(kv_cache_gib=1, max_running_requests=8))
+    requests = requests_of(rng, 1, (9, 10), (4, 5), top_p=0.9, top_k=512)
+    results = generate(engine, [replace(request, return_sampling_mask=True) for request in requests])
+    assert [len(result.sampling_mask) for result in results] == [4] * 8
+    assert [names(graph).keys() & {"from host", "to host"} for graph in gpu.graphs] == [set()]
+    samples = samples_of(sample_of, rng, 1, (9, 10), (300, 400))
+    for sample in samples:
+        sample.sampling_mask = SamplingMask.of([[token, 200] for token in sample.tokens], sample.rollout_log_probs)
+    trainer = TorchTrainer(policy, TrainerConfig())
+    gpu.taken()
+    trainer.backward(samples, WithSets())
+    calls = names(gpu.taken())
+    assert calls["score_backward_kernel"] > 1
+    assert "to host" not in calls
 
 
 @pytest.mark.parametrize(

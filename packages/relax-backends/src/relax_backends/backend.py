@@ -43,6 +43,8 @@ class Backend(ABC):
 class TrainBackend(Backend):
     needs_cluster: bool = False
     """It runs only on Ray, and needs a process group even on one rank."""
+    supports_token_sets: bool = False
+    """It scores a loss's `token_sets`, follows sampling masks in `log_probs`, and a teacher has `top_log_probs`."""
     supports_lora: bool = False
     """Its trainer also has `TorchTrainer`'s `base` and `merged_weights`."""
     shards_frozen_models: bool = False
@@ -91,6 +93,10 @@ class RolloutBackend(Backend):
 
     def implied_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {}
+
+    def sampling_mask_refusal(self, given: Mapping[str, Any]) -> str | None:
+        """Why, with these settings, the engine cannot return sampling masks, or None if it can."""
+        return f"the {self.name} engine returns no sampling masks"
 
     def gpus_per_engine(self, config: BackendConfig) -> int:
         return 1

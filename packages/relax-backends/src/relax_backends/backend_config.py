@@ -24,8 +24,24 @@ class BackendConfig(ModelConfig, JobConfig, TrainerConfig, LoraConfig, EngineCon
         later = super().implied_defaults(given)  # It imports the plugins, which may register a backend.
         engines = ROLLOUT_BACKENDS.get(given.get("rollout_backend", ""))
         implied = engines.implied_defaults(given) if engines else {}
+        implied |= {"keep_sampling_mask": True} if cls._can_keep_sampling_mask(given) else {}
         is_adapted, is_sft = bool(given.get("lora_rank")), given.get("loss_type") == "sft"
         return implied | ({"lr": usual_lr(is_adapted, is_sft)} if is_adapted or is_sft else {}) | later
+
+    @classmethod
+    def _can_keep_sampling_mask(cls, given: Mapping[str, Any]) -> bool:
+        try:
+            top_p, top_k = float(given.get("rollout_top_p", 1)), int(given.get("rollout_top_k", -1))
+            return not (cls.sampling_mask_problem(top_p, top_k) or cls._sampling_mask_refusal(given))
+        except (KeyError, TypeError, ValueError):
+            return False  # The settings are not validated yet, and that will name the mistake.
+
+    @classmethod
+    def _sampling_mask_refusal(cls, given: Mapping[str, Any]) -> str | None:
+        trainer, engine = (given.get(k, cls.model_fields[k].default) for k in ("train_backend", "rollout_backend"))
+        if not TRAIN_BACKENDS[trainer].supports_token_sets:
+            return f"the {trainer} trainer scores only the sampled tokens"
+        return ROLLOUT_BACKENDS[engine].sampling_mask_refusal(given)
 
     def with_model_defaults(self, model: Any) -> Self:
         """In bfloat16 the engine's and the trainer's log-probs differ enough to bias the gradient, so correct it."""
@@ -95,6 +111,10 @@ class BackendConfig(ModelConfig, JobConfig, TrainerConfig, LoraConfig, EngineCon
             raise ValueError(f"{self.routing_replay_setting}: the {self.train_backend} trainer cannot replay routing.")
         if self.returns_routed_experts and not self.engine.supports_routing_replay:
             raise ValueError(f"use_rollout_routing_replay: the {self.rollout_backend} engine returns no experts.")
+        if self.keep_sampling_mask and (refusal := self._sampling_mask_refusal(dict(self))):
+            raise ValueError(f"keep_sampling_mask: {refusal}.")
+        if self.opd_log_prob_top_k and not self.trainer.supports_token_sets:
+            raise ValueError(f"opd_log_prob_top_k: the {self.train_backend} trainer scores only the sampled tokens.")
         if self.use_distributed_optimizer and self.optimizer != "adam":
             raise ValueError("use_distributed_optimizer needs --optimizer adam.")
         engines = (len(self.sglang_urls), 0)

@@ -208,7 +208,7 @@ class WorkerLoader(Loader):
 
 
 class _Replica(TorchForward):
-    _replays_routing = True
+    _is_policy = True
 
     def load_weights(self, tensors: NamedTensors) -> None:
         self._policy.load_weights(without_probe(tensors))

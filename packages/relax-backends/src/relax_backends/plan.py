@@ -40,6 +40,10 @@ class BackendPlan:
             if any(prompt.media for prompts in task.eval_sets.values() for prompt in prompts):
                 raise InputError(f"eval_prompt_data: {refusal}.")
         models.require_context(trained)
+        if (k := config.opd_log_prob_top_k) and k > (
+            tokens := min(len(policy.tokenizer), policy.text_config.vocab_size)
+        ):
+            raise InputError(f"opd_log_prob_top_k is above the {tokens} tokens of {policy.name}.")
         if "teacher" in config.role_names and config.opd_teacher_url:
             if task.trained_media:
                 raise InputError("opd_teacher_url scores text only. For media, use --opd-teacher-load.")

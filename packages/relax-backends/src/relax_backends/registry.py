@@ -41,6 +41,7 @@ class TorchBackend(TrainBackend):
     name = "torch"
     has_fast_path = True
     supports_lora = True
+    supports_token_sets = True
     supports_routing_replay = True
 
     def fit_memory(self, config: BackendConfig, spec: ModelSpec, work: Workload, available: int) -> BackendConfig:
@@ -65,6 +66,7 @@ class MegatronBackend(TrainBackend):
     settings = tuple(MegatronConfig.model_fields)
     needs_cluster = True
     shards_frozen_models = True
+    supports_token_sets = True
     supports_routing_replay = True
     # Megatron overlaps matmuls with collectives, and relies on one hardware queue for their order.
     environment = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # noqa: RUF012
@@ -129,6 +131,9 @@ class EmbeddedBackend(RolloutBackend):
     has_fast_path = True
     supports_routing_replay = True
 
+    def sampling_mask_refusal(self, given: Mapping[str, Any]) -> str | None:
+        return None
+
     def memory_asleep(self, spec: ModelSpec) -> int:
         from relax_backends.memory import LIBRARIES
 
@@ -163,6 +168,14 @@ class SglangBackend(RolloutBackend):
         """SGLang takes most of each GPU that it shares, so a colocated trainer has to move out."""
         on_gpus = all((given.get("resource") or {}).get(role, (0, 0))[1] for role in ("actor", "rollout"))
         return {"offload_train": True} if on_gpus and not (given.get("fully_async") or given.get("hybrid")) else {}
+
+    def sampling_mask_refusal(self, given: Mapping[str, Any]) -> str | None:
+        if len([kind for kind in given.get("sglang_engine_kinds", ()) if kind != "placeholder"]) < 2:
+            return None
+        return (
+            "SGLang's router does not pass the request for masks on. Leave out --sglang-engine-kinds, so that each "
+            "engine is one server, and ask --resource for more engines"
+        )
 
     def gpus_per_engine(self, config: BackendConfig) -> int:
         return config.gpus_per_engine

@@ -9,6 +9,8 @@ from .algorithms.objective import StepLoss as StepLoss
 from .algorithms.registry import BUILT_IN as BUILT_IN
 from .algorithms.registry import get_algorithm as get_algorithm
 from .algorithms.registry import register_algorithm as register_algorithm
+from .algorithms.sampling_mask import sampler_sets as sampler_sets
+from .algorithms.sampling_mask import set_log_mass as set_log_mass
 from .cluster.checks import check_cluster_settings as check_cluster_settings
 from .cluster.loop import role_loop as role_loop
 from .cluster_config import ClusterConfig as ClusterConfig
@@ -85,6 +87,10 @@ from .seams.weights import WeightSync as WeightSync
 from .service import Service as Service
 from .service import together as together
 from .settings import Settings as Settings
+from .token_sets import MAX_SAMPLING_MASK as MAX_SAMPLING_MASK
+from .token_sets import SamplingMask as SamplingMask
+from .token_sets import TokenSets as TokenSets
+from .token_sets import TopLogProbs as TopLogProbs
 from .urls import is_http_url as is_http_url
 from .urls import shown_url as shown_url
 from .urls import without_secrets_of as without_secrets_of

@@ -7,6 +7,10 @@ from pydantic import Field, model_validator
 from relax_core.errors import nearest_divisor
 from relax_core.seams.engine import SamplingParams
 from relax_core.settings import Settings
+from relax_core.token_sets import MAX_SAMPLING_MASK
+
+# Top-p alone may leave most of a flat distribution, and every set has to be stored.
+_TOP_K_FOR_MASKS = 512
 
 
 class RolloutConfig(Settings):
@@ -32,7 +36,9 @@ class RolloutConfig(Settings):
     rollout_top_p: float = Field(1.0, gt=0, le=1)
     """Sample among the likeliest tokens that add up to this probability."""
     rollout_top_k: int = Field(-1, ge=-1)
-    """Sample among this many likeliest tokens. -1: all."""
+    """Sample among this many likeliest tokens. -1: all, or 512 with --keep-sampling-mask."""
+    keep_sampling_mask: bool = False
+    """Renormalise the policy's log-probs over the tokens that top-p and top-k left. On with either of those."""
     rollout_stop: tuple[str, ...] = ()
     """Strings that end a response. They stay in it."""
     rollout_stop_token_ids: tuple[int, ...] = ()
@@ -54,14 +60,30 @@ class RolloutConfig(Settings):
 
     @property
     def sampling(self) -> SamplingParams:
+        needs_bound = self.keep_sampling_mask and self.rollout_top_k < 1
         return SamplingParams(
             max_new_tokens=self.rollout_max_response_len,
             temperature=self.rollout_temperature,
             top_p=self.rollout_top_p,
-            top_k=self.rollout_top_k,
+            top_k=_TOP_K_FOR_MASKS if needs_bound else self.rollout_top_k,
             stop=self.rollout_stop,
             stop_token_ids=self.rollout_stop_token_ids,
         )
+
+    @staticmethod
+    def sampling_mask_problem(top_p: float, top_k: int) -> str | None:
+        """Why a sampler with these settings cannot be trained with its mask, or None if it can."""
+        if top_p == 1 and top_k < 1:
+            return "it needs --rollout-top-p or --rollout-top-k"
+        if top_k == 1:
+            return "with --rollout-top-k 1 every log-prob would be 0, and have no gradient"
+        return f"--rollout-top-k can be at most {MAX_SAMPLING_MASK}" if top_k > MAX_SAMPLING_MASK else None
+
+    @model_validator(mode="after")
+    def _check_sampling_mask(self) -> Self:
+        if self.keep_sampling_mask and (problem := self.sampling_mask_problem(self.rollout_top_p, self.rollout_top_k)):
+            raise ValueError(f"keep_sampling_mask: {problem}.")
+        return self
 
     @model_validator(mode="after")
     def _check_batches(self) -> Self:

@@ -102,7 +102,9 @@ class Episode:
             self.counts["turns"] += 1
             self._tokens_left -= len(reply.tokens)
             branch = self._branch_for(tokens, media)
-            branch.append_sampled(reply.tokens, reply.log_probs, reply.versions, reply.routed_experts)
+            branch.append_sampled(
+                reply.tokens, reply.log_probs, reply.versions, reply.routed_experts, reply.sampling_mask
+            )
             branch.response, branch.status = reply.text, reply.status
             return reply, branch
 

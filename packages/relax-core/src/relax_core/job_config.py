@@ -60,6 +60,7 @@ class JobConfig(RolloutConfig, OfflineConfig, AlgorithmConfig, EvalConfig, Clust
         wanted: dict[SampleField, bool] = {
             "ref_log_probs": self.has_kl_term,
             "teacher_log_probs": self.distills,
+            "teacher_top_log_probs": self.opd_log_prob_top_k > 0,
             "log_probs": self.updates_per_step > 1 and not self.use_rollout_logprobs,
             "routed_experts": self.records_routing,
         }

@@ -8,6 +8,8 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from relax_core.token_sets import SamplingMask, TopLogProbs
+
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
 Experts = NDArray[np.signedinteger[Any]]
@@ -93,6 +95,8 @@ class Sample:
     media: tuple[Media, ...] = ()
     routed_experts: Experts | None = None
     """The policy's trainer sends each token to these experts. It routes freely where they are -1, or empty."""
+    sampling_mask: SamplingMask | None = None
+    """The policy's trainer renormalises over it, so `log_probs` are within it. No other field's log-probs are."""
 
     prompt_id: str = ""
     prompt: str = ""
@@ -120,6 +124,7 @@ class Sample:
     log_probs: Floats | None = None
     ref_log_probs: Floats | None = None
     teacher_log_probs: Floats | None = None
+    teacher_top_log_probs: TopLogProbs | None = None
     values: Floats | None = None
     """The critic's estimate of the return, before token i is drawn."""
     returns: Floats | None = None
@@ -150,12 +155,15 @@ class Sample:
         log_probs: Sequence[float],
         versions: Sequence[int],
         routed_experts: Experts | None = None,
+        sampling_mask: SamplingMask | None = None,
     ) -> None:
         """Add tokens exactly as the engine sampled them.
 
         `routed_experts` end with the last of them, and may begin earlier. A token keeps the first experts that it was
         given, since those produced the log-prob of the next one.
         """
+        if sampling_mask is not None:
+            self.sampling_mask = (self.sampling_mask or SamplingMask.empty(len(self.tokens))) + sampling_mask
         self._append(tokens, log_probs, versions, sampled=True)
         if routed_experts is not None:
             if self.routed_experts is None:
@@ -177,6 +185,8 @@ class Sample:
         self.versions = np.concatenate([self.versions, np.array(versions, dtype=np.int64)])
         if self.routed_experts is not None:
             self.routed_experts = _padded(self.routed_experts, len(self.tokens))
+        if self.sampling_mask is not None and (missing := len(self.tokens) - len(self.sampling_mask)):
+            self.sampling_mask += SamplingMask.empty(missing)
 
     def share_score(self, scored: "Sample") -> None:
         """Take the outcome of the branch that was scored for this trajectory."""
@@ -187,6 +197,12 @@ class Sample:
     def response_length(self) -> int:
         """How many tokens were sampled."""
         return int(self.loss_mask.sum())
+
+    @property
+    def sampler_log_probs(self) -> Floats:
+        """`rollout_log_probs`, renormalised over the sampling mask if there is one."""
+        mask = self.sampling_mask
+        return self.rollout_log_probs if mask is None else self.rollout_log_probs - mask.log_mass
 
     @property
     def routed_length(self) -> int:

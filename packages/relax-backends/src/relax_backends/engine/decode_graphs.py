@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from relax_backends.engine.sampler import Ranking
 from relax_backends.kernels.check import USE_THE_REFERENCE
 from relax_backends.kernels.graphs import Graphs
 from relax_backends.model.policy import Policy
@@ -44,7 +45,7 @@ class DecodeGraphs:
     def __init__(
         self,
         policy: Policy,
-        run: Callable[[Sequence[Tensor], int], Tensor],
+        run: Callable[[Sequence[Tensor], Ranking], Tensor],
         padding: Callable[[int], Arrays],
         most: int,
     ) -> None:
@@ -52,12 +53,12 @@ class DecodeGraphs:
         self._sizes = batch_sizes(most)
         self._weights, self._buffers = list(policy.module.parameters()), list(policy.module.buffers())
         self._addresses: list[int] = []
-        self._graphs: dict[int, dict[int, _Graph]] = {}
+        self._graphs: dict[Ranking, dict[int, _Graph]] = {}
 
     def batch_size(self, jobs: int) -> int:
         return self._sizes[bisect_left(self._sizes, jobs)]
 
-    def replay(self, arrays: Arrays, variant: int) -> Tensor:
+    def replay(self, arrays: Arrays, variant: Ranking) -> Tensor:
         if (addresses := [tensor.data_ptr() for tensor in self._weights + self._buffers]) != self._addresses:
             # Offloaded weights come back at new addresses.
             self._addresses, self._graphs, self._recorder = addresses, {}, Graphs()
@@ -68,7 +69,7 @@ class DecodeGraphs:
             static.copy_(torch.from_numpy(array), non_blocking=True)
         return graph.replay()
 
-    def _capture(self, variant: int) -> dict[int, _Graph]:
+    def _capture(self, variant: Ranking) -> dict[int, _Graph]:
         """Capture every size at once, so that no later step has to wait."""
         began, graphs = perf_counter(), {}
         try:
@@ -86,7 +87,7 @@ class DecodeGraphs:
         logger.info("Captured %d CUDA graphs in %.1f s.", len(graphs), perf_counter() - began)
         return graphs
 
-    def _check(self, graph: _Graph, variant: int) -> None:
+    def _check(self, graph: _Graph, variant: Ranking) -> None:
         """A replay must follow a weight update. The update here negates every weight, which can be undone exactly."""
         for weight in self._weights:
             weight.neg_()

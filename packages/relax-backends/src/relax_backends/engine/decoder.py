@@ -13,7 +13,7 @@ from relax_backends.engine.decode_pass import DecodePass
 from relax_backends.engine.page_table import PageTable
 from relax_backends.engine.recurrent_states import RecurrentStates
 from relax_backends.engine.routed_experts import RoutedExperts
-from relax_backends.engine.sampler import ranked_tokens, read_tokens, sample, sampling_settings
+from relax_backends.engine.sampler import Ranking, ranking_for, read_tokens, sample, sampling_settings
 from relax_backends.engine.scheduler import Job
 from relax_backends.kernels.tables import TILE_HEADER, DecodeTables, KvCache, tile_members, to_device
 from relax_backends.model.policy import Policy
@@ -48,15 +48,15 @@ class Decoder:
         """Each job's next token and its log-prob."""
         if self._graphs:
             inputs = self._inputs(jobs, self._graphs.batch_size(len(jobs)))
-            sampled = self._graphs.replay(inputs, ranked_tokens(inputs[-1], self._vocabulary))
+            sampled = self._graphs.replay(inputs, ranking_for(jobs, inputs[-1], self._vocabulary))
         else:
             inputs = self._inputs(jobs, 0, multiple=8 if self._recorded else 1)
             tensors = [to_device(part, self._policy.spec.device) for part in inputs]
-            sampled = self._run(tensors, ranked_tokens(inputs[-1], self._vocabulary))
+            sampled = self._run(tensors, ranking_for(jobs, inputs[-1], self._vocabulary))
         if self._experts:
             _, write_slots, _ = inputs[0]
             self._experts.store(write_slots, self._experts.decoded)
-        return read_tokens(sampled, len(jobs))
+        return read_tokens(sampled, jobs)
 
     def _inputs(self, jobs: Sequence[Job], size: int, multiple: int = 1) -> list[NDArray[Any]]:
         """The arrays that `_run` takes, padded to `size` rows and jobs, or else to a `multiple` of rows."""
@@ -110,11 +110,11 @@ class Decoder:
                     own[row][1] = length
         return own, shared
 
-    def _run(self, inputs: Sequence[Tensor], ranked: int) -> Tensor:
+    def _run(self, inputs: Sequence[Tensor], ranking: Ranking) -> Tensor:
         *by_row, (cells, new_slots, row_of_job), settings = inputs
         self._page_table.slots.view(-1).index_copy_(0, cells, new_slots.int())
         logits = self._recorded.run(by_row) if self._recorded else self._logits(by_row)
-        return sample(self._policy.kernels, logits, row_of_job, settings, ranked)
+        return sample(self._policy.kernels, logits, row_of_job, settings, ranking)
 
     def _logits(self, inputs: Sequence[Tensor]) -> Tensor:
         (tokens, write_slots, state_rows), positions, own, shared = inputs

@@ -9,7 +9,7 @@ import numpy as np
 from relax_backends.engine.scheduler import Job
 from relax_backends.model.media_tokens import media_problem, rotary_positions, token_keys
 from relax_backends.model.spec import ModelSpec
-from relax_core import Generation, InputError, Request, Status
+from relax_core import MAX_SAMPLING_MASK, Generation, InputError, Request, SamplingMask, Status
 
 _LONGEST_CHARACTER_BYTES = 4
 
@@ -39,6 +39,10 @@ def new_job(
         problem = "has an empty stop string"
     elif request.return_routed_experts and not spec.routing:
         problem = f"asks for routed experts, which {spec.name} cannot give, as {spec.no_routing_reason}"
+    elif request.return_sampling_mask and not (params.temperature and 0 < params.top_k <= MAX_SAMPLING_MASK):
+        problem = (
+            f"asks for a sampling mask, which needs a temperature above 0 and a top_k of 1 to {MAX_SAMPLING_MASK}"
+        )
     elif not 0 <= request.routed_experts_start < len(tokens):
         problem = f"has routed_experts_start {request.routed_experts_start}, outside its {len(tokens)} tokens"
     elif unreadable := media_problem(spec, len(tokens) - request.resumed, request.media):
@@ -77,8 +81,16 @@ def generation_of(job: Job, status: Status, spec: ModelSpec) -> Generation:
         # A server may have gone on past the token that ended the job.
         known = np.concatenate(job.routed_experts)[: len(job.tokens) - 1 - job.request.routed_experts_start]
         experts = np.concatenate([known, spec.routing.unknown(1)])
+    masks = job.sampling_masks[: len(tokens)]  # The job may have been aborted while its next token was drawn.
+    mask = SamplingMask.of([kept for kept, _ in masks], [log_mass for _, log_mass in masks]) if masks else None
     return Generation(
-        tokens=tokens, log_probs=job.log_probs, versions=job.versions, text=text, status=status, routed_experts=experts
+        tokens=tokens,
+        log_probs=job.log_probs,
+        versions=job.versions,
+        text=text,
+        status=status,
+        routed_experts=experts,
+        sampling_mask=mask,
     )
 
 

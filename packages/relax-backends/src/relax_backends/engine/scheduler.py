@@ -5,6 +5,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+import numpy as np
+from numpy.typing import NDArray
+
 from relax_backends.engine.radix_cache import RadixCache
 from relax_core import Experts, Request
 
@@ -28,6 +31,8 @@ class Job:
     """In tokens, if an image's tokens attend both ways and so must be in one forward pass."""
     log_probs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    sampling_masks: list[tuple[NDArray[np.int32], float]] = field(default_factory=list)
+    """If asked for: the set that each new token was drawn from, and the log of its probability."""
     slots: "array[int]" = field(default_factory=lambda: array("q"))
     """Each token's KV cache slot, which is allocated just before the forward pass that computes it."""
     cached: int = 0

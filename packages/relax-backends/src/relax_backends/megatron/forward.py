@@ -14,12 +14,13 @@ from relax_backends.megatron.micro_batch import MicroBatch
 from relax_backends.megatron.model import ModelShard
 from relax_backends.megatron.routing_replay import routes_for
 from relax_backends.model.spec import ModelSpec
-from relax_backends.trainer.forward import align_log_probs, scored_samples
+from relax_backends.trainer.forward import scored_samples
 from relax_backends.trainer.offload import Offload
 from relax_backends.trainer.packing import pack_for_ranks
 from relax_backends.trainer.ranks import all_reduce_log_probs
 from relax_backends.trainer.routing_replay import RoutingReplay
-from relax_core import Floats, Sample
+from relax_backends.trainer.scoring import Scoring, aligned, aligned_with_top
+from relax_core import Floats, Sample, TopLogProbs
 
 Finish = Callable[[Tensor, MicroBatch], Tensor]
 """From the last stage's hidden states to the scalar to differentiate."""
@@ -44,23 +45,31 @@ class MegatronForward:
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
         return self._log_probs(samples, temperature, self._replay(samples))
 
+    def top_log_probs(
+        self, samples: Sequence[Sample], temperature: float, k: int
+    ) -> tuple[list[Floats], list[TopLogProbs]]:
+        return aligned_with_top(samples, self._results(samples, Scoring(temperature, top_k=k), self._replay(samples)))
+
     def _replay(self, samples: Sequence[Sample]) -> RoutingReplay | None:
         """A frozen model routes freely."""
         return RoutingReplay.if_recorded(self._model.spec, samples, self._groups.world) if self._trains else None
 
     def _log_probs(self, samples: Sequence[Sample], temperature: float, replay: RoutingReplay | None) -> list[Floats]:
+        scoring = Scoring.for_log_probs(temperature, is_policy=self._trains)
+        return aligned(samples, self._results(samples, scoring, replay))
+
+    def _results(self, samples: Sequence[Sample], scoring: Scoring, replay: RoutingReplay | None) -> list[Floats]:
         distinct = list(dict.fromkeys(samples))
         scored: list[tuple[list[Sample], Tensor]] = []
 
         def finish(hidden: Tensor, batch: MicroBatch) -> Tensor:
-            log_probs, _ = self._model.score(hidden, batch, temperature)
+            scores = self._model.score(hidden, batch, scoring)
             if batch.samples and not self._groups.is_replica:
-                scored.append((batch.samples, log_probs))
-            return log_probs
+                scored.append((batch.samples, scoring.result(batch.samples, scores)))
+            return scores[0]
 
         run_pipeline(self._model, self._micro_batches(distinct), finish, replay)
-        mine = dict(zip(distinct, align_log_probs(distinct, scored), strict=True))
-        return all_reduce_log_probs(self._groups.world, samples, mine)
+        return all_reduce_log_probs(self._groups.world, samples, scoring.by_sample(distinct, scored))
 
     def sleep(self) -> None:
         # Free the workspace of sequence parallelism, which Megatron allocates again on demand.

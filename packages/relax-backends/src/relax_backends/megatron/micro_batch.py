@@ -33,6 +33,7 @@ class MicroBatch:
     """The token that each of `rows` predicts."""
     target_indices: Tensor
     """The index of each of `targets` among all the samples' trained tokens."""
+    host_target_indices: Integers
     trained: int
     routed: Integers
     """Where in the pack the tokens are that this rank's routers see."""
@@ -66,6 +67,7 @@ class Packer:
         spans = zip(bounds, lengths, strict=False)
         mine = np.concatenate([start + self._positions(length) for start, length in spans])
         rows = np.flatnonzero(is_trained[mine])
+        target_indices = is_trained.cumsum()[mine[rows]] - 1
         return MicroBatch(
             samples=samples,
             tokens=self._tensor(tokens[mine].clip(min=0)),
@@ -74,7 +76,8 @@ class Packer:
             packing=self._packing(lengths, bounds),
             rows=self._tensor(rows),
             targets=self._tensor(targets[mine[rows]]),
-            target_indices=self._tensor(is_trained.cumsum()[mine[rows]] - 1),
+            target_indices=self._tensor(target_indices),
+            host_target_indices=target_indices,
             trained=int(is_trained.sum()),
             routed=np.split(mine, self.sequence_shards)[self.sequence_rank],
         )

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from relax_backends.config import TrainerConfig
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.families import FAMILIES, HEAD, deepstack_depth, require_supported
-from relax_backends.megatron.head import gather_context_parallel, score_vocab_parallel
+from relax_backends.megatron.head import score_context_parallel, score_vocab_parallel
 from relax_backends.megatron.layers import block_spec, transformer_config
 from relax_backends.megatron.layout import TOO_SHALLOW
 from relax_backends.megatron.library import GPTModel, tensor_parallel
@@ -20,6 +20,7 @@ from relax_backends.megatron.pretrained import Pretrained
 from relax_backends.megatron.process_groups import ProcessGroups
 from relax_backends.megatron.shards import GroupRank, ShardMap, WeightMapper, load_shards
 from relax_backends.model.spec import ModelSpec
+from relax_backends.trainer.scoring import Scores, Scoring
 from relax_core import InputError
 
 
@@ -80,8 +81,8 @@ class ModelShard:
         )
         return hidden
 
-    def score(self, hidden: Tensor, batch: MicroBatch, temperature: float) -> tuple[Tensor, Tensor]:
-        """From the last stage's output to the log-probs and entropies of all the micro-batch's trained tokens."""
+    def score(self, hidden: Tensor, batch: MicroBatch, scoring: Scoring) -> Scores:
+        """From the last stage's output to the scores of all the micro-batch's trained tokens."""
         group = self.groups.tensor
         # Either way, the backward pass sums the ranks' gradients of the hidden states.
         if self.config.sequence_parallel:
@@ -92,9 +93,11 @@ class ModelShard:
         if weight is None:
             weight = self.module.shared_embedding_or_output_weight()
         hidden, context = hidden[:, 0].index_select(0, batch.rows), self.groups.context
-        temperature = temperature or 1.0  # Greedy log-probs are unscaled, as in the engine.
-        log_probs, entropy = score_vocab_parallel(hidden, weight, batch.targets, temperature, self._vocabulary, group)
-        return gather_context_parallel(log_probs, batch, context), gather_context_parallel(entropy, batch, context)
+        temperature = scoring.temperature or 1.0  # Greedy log-probs are unscaled, as in the engine.
+        score = partial(
+            score_vocab_parallel, hidden, weight, batch.targets, temperature, vocabulary=self._vocabulary, group=group
+        )
+        return score_context_parallel(score, scoring.extra(batch.samples), batch, context)
 
     def _embed(self, batch: MicroBatch) -> tuple[Tensor, Tensor | None]:
         """The first layer's input, and any features that are added after it."""

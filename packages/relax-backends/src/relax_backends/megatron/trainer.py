@@ -19,6 +19,7 @@ from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, write_sh
 from relax_backends.trainer.optimizer import require_finite
 from relax_backends.trainer.ranks import LossAccumulator
 from relax_backends.trainer.routing_replay import RoutingReplay
+from relax_backends.trainer.scoring import Scoring
 from relax_core import Experts, Floats, InputError, Loss, NamedTensors, Sample
 
 
@@ -56,7 +57,7 @@ class MegatronTrainer(MegatronForward):
         accumulator = LossAccumulator(loss, groups.world, self._model.spec.device, replica=groups.is_replica)
 
         def finish(hidden: Tensor, batch: MicroBatch) -> Tensor:
-            return accumulator.add(batch.samples, *self._model.score(hidden, batch, loss.temperature))
+            return accumulator.add(batch.samples, self._model.score(hidden, batch, Scoring.for_loss(loss)))
 
         self._optimizer.zero_grad()
         run_pipeline(self._model, batches, finish, replay := self._replay(samples), self._optimizer.ddp)

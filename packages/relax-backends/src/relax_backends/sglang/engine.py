@@ -208,7 +208,7 @@ class SglangEngine:
     async def _generate_segment(self, entry: _OpenRequest) -> list[tuple[int, float]]:
         body, pauses = messages.continuation(entry.job, self._spec), self._pauses
         body |= media_fields(self._spec, entry.job.tokens, entry.job.request.media, self._servers.weights_id)
-        extra_bytes = messages.routed_experts_bytes(entry.job, self._spec)
+        extra_bytes = messages.routed_experts_bytes(entry.job, self._spec) + messages.sampling_mask_bytes(entry.job)
         self._segments.add(segment := self._spawn(self._servers.generate(body, extra_bytes)))
         segment.add_done_callback(self._segments.discard)
         aborted = asyncio.create_task(entry.aborted.wait())
@@ -233,6 +233,8 @@ class SglangEngine:
             if (experts := messages.routed_experts(segment.result(), rows, self._spec)) is None:
                 return []  # Sample these tokens again, so that none is trained without its experts.
             entry.job.add_experts(experts)
+        if entry.job.request.return_sampling_mask:
+            entry.job.sampling_masks += messages.sampling_masks(segment.result(), [each for _, each in tokens])
         return tokens
 
     async def _abort_segments(self, segments: set[asyncio.Task[Any]], rid: str | None) -> None:

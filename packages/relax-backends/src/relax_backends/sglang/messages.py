@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from relax_backends.engine.scheduler import Job
 from relax_backends.model.spec import ModelSpec
@@ -28,7 +29,8 @@ def continuation(job: Job, spec: ModelSpec) -> dict[str, Any]:
         "stop_token_ids": sorted(token for token in {*spec.stop_token_ids, *params.stop_token_ids} if token >= 0),
     }
     experts = {"return_routed_experts": True, "routed_experts_start_len": job.routed_length}
-    return _body(job.tokens, sampling) | (experts if job.request.return_routed_experts else {})
+    mask = {"return_sampling_mask": True} if job.request.return_sampling_mask else {}
+    return _body(job.tokens, sampling) | (experts if job.request.return_routed_experts else {}) | mask
 
 
 def scoring(tokens: Sequence[int], new_tokens: int = 1) -> dict[str, Any]:
@@ -45,6 +47,22 @@ def sampled(reply: Any) -> list[tuple[int, float]]:
     if not all(row[0] is not None and math.isfinite(row[0]) for row in rows):
         raise RunError("The model's logits are not finite. Resume with a lower --lr, or with --dtype float32.")
     return [(row[1], row[0]) for row in rows]
+
+
+def sampling_masks(reply: Any, log_probs: Sequence[float]) -> list[tuple[NDArray[np.int32], float]]:
+    """The set that each new token was drawn from, and the log of its probability."""
+    sets, within = (reply["meta_info"].get(f"output_token_sampling_{key}") or [] for key in ("mask", "logprobs"))
+    if len(sets) < len(log_probs):
+        raise RunError(
+            f"SGLang gave {len(sets)} sampling masks for {len(log_probs)} tokens. If this server cannot return them, "
+            "add --no-keep-sampling-mask."
+        )
+    return [(np.array(sets[i], dtype=np.int32), log_prob - within[i]) for i, log_prob in enumerate(log_probs)]
+
+
+def sampling_mask_bytes(job: Job) -> int:
+    """About the most that they add to a reply, in JSON. A set may exceed top-k by its ties."""
+    return 16 * job.max_length * job.request.sampling.top_k if job.request.return_sampling_mask else 0
 
 
 def routed_experts(reply: Any, rows: int, spec: ModelSpec) -> Experts | None:

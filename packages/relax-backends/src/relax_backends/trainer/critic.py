@@ -9,6 +9,7 @@ from relax_backends.config import TrainerConfig
 from relax_backends.model.policy import Policy
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer import plain
+from relax_backends.trainer.scoring import Extra, Scores
 from relax_backends.trainer.trainer import TorchTrainer
 from relax_core import Floats, Sample
 
@@ -26,7 +27,7 @@ class TorchCritic(TorchTrainer):
     """A trainer for one device, whose loss gets values in place of log-probs, and zeros for entropy."""
 
     _is_critic = True
-    _replays_routing = False
+    _is_policy = False
 
     def __init__(self, spec: ModelSpec, config: TrainerConfig, total_updates: int = 1) -> None:
         super().__init__(_ValueModel(spec, trainable=True), config, total_updates)
@@ -36,12 +37,12 @@ class TorchCritic(TorchTrainer):
         """For each trained token, the value of the prefix before it, aligned with the sample's tokens. 0 elsewhere."""
         return self.log_probs(samples, 1.0)
 
-    def _head(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    def _head(self, hidden: Tensor, targets: Tensor, temperature: float, extra: Extra) -> Scores:
         # Use float32, because bfloat16 would round away the differences between neighbouring values.
         values = functional.linear(hidden.float(), self._value_head.weight.float(), self._value_head.bias.float())
         return values[:, 0], values.new_zeros(len(values))
 
-    def _score_plain(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
+    def _score_plain(self, samples: list[Sample], temperature: float, extra: Extra) -> Scores:
         # Take the head's input, since some families scale or cap its output.
         hidden = plain.head_inputs(self._policy, samples)
-        return self._head(hidden, hidden.new_empty(0), temperature)
+        return self._head(hidden, hidden.new_empty(0), temperature, extra)

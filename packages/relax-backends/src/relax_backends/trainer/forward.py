@@ -22,14 +22,15 @@ from relax_backends.trainer.offload import Offload
 from relax_backends.trainer.packing import Part, SharedPrefix, input_keys, predicting
 from relax_backends.trainer.ranks import Ranks
 from relax_backends.trainer.routing_replay import RoutingReplay, Span
-from relax_core import Experts, Floats, InputError, Integers, Sample
+from relax_backends.trainer.scoring import Extra, Scores, Scoring, aligned, aligned_with_top
+from relax_core import Experts, Floats, InputError, Integers, Sample, TokenSets, TopLogProbs
 
 
 class TorchForward:
     """Implements `LogProbModel`."""
 
-    _replays_routing = False
-    """Only the policy follows its samples' experts. Any other model routes freely."""
+    _is_policy = False
+    """Only the policy follows its samples' experts and sampling masks. Any other model ignores them."""
     _ranks: Ranks | None = None
 
     def __init__(self, policy: Policy, config: TrainerConfig) -> None:
@@ -48,18 +49,28 @@ class TorchForward:
         replay = RoutingReplay(self._policy.spec, samples, self._ranks, records=True)
         return self._log_probs(samples, temperature, replay), replay.experts(samples)
 
+    def top_log_probs(
+        self, samples: Sequence[Sample], temperature: float, k: int
+    ) -> tuple[list[Floats], list[TopLogProbs]]:
+        return aligned_with_top(samples, self._results(samples, Scoring(temperature, top_k=k), self._replay(samples)))
+
     def _replay(self, samples: Sequence[Sample]) -> RoutingReplay | None:
-        return RoutingReplay.if_recorded(self._policy.spec, samples, self._ranks) if self._replays_routing else None
+        return RoutingReplay.if_recorded(self._policy.spec, samples, self._ranks) if self._is_policy else None
+
+    def _log_probs(self, samples: Sequence[Sample], temperature: float, replay: RoutingReplay | None) -> list[Floats]:
+        scoring = Scoring.for_log_probs(temperature, is_policy=self._is_policy)
+        return aligned(samples, self._results(samples, scoring, replay))
 
     @torch.no_grad()
-    def _log_probs(self, samples: Sequence[Sample], temperature: float, replay: RoutingReplay | None) -> list[Floats]:
-        scored = self.micro_batches(samples, temperature, replay)
-        return align_log_probs(samples, [(batch, log_probs) for batch, log_probs, _ in scored if batch])
+    def _results(self, samples: Sequence[Sample], scoring: Scoring, replay: RoutingReplay | None) -> list[Floats]:
+        scored = self.micro_batches(samples, scoring, replay)
+        found = scoring.by_sample(samples, [(batch, scoring.result(batch, own)) for batch, own in scored if batch])
+        return [found[sample] for sample in samples]
 
     def micro_batches(
-        self, samples: Sequence[Sample], temperature: float, replay: RoutingReplay | None = None
-    ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
-        """Each micro-batch's samples, with the log-probs and entropies of their trained tokens.
+        self, samples: Sequence[Sample], scoring: Scoring, replay: RoutingReplay | None = None
+    ) -> Iterator[tuple[list[Sample], Scores]]:
+        """Each micro-batch's samples, with the scores of their trained tokens.
 
         To train, run each backward pass before taking the next micro-batch, and exhaust the iterator: the backward
         pass of a shared prefix runs after the last micro-batch that uses it.
@@ -67,20 +78,20 @@ class TorchForward:
         self._offload.require_awake()
         scored, limits = scored_samples(self._policy.spec, samples), (self._token_budget, self._max_samples)
         if not self._policy.is_fast:
-            return self._run(plain.pack_for_ranks(self._policy.spec, scored, 1, *limits)[0], temperature, ROOT)
+            return self._run(plain.pack_for_ranks(self._policy.spec, scored, 1, *limits)[0], scoring, ROOT)
         parts = packing.pack_with_shared_prefixes(scored, *limits, replay.keys if replay else input_keys)
-        return self._run(parts, temperature, ROOT, replay)
+        return self._run(parts, scoring, ROOT, replay)
 
     def _run(
-        self, parts: Sequence[Part], temperature: float, prefix: Prefix, replay: RoutingReplay | None = None
-    ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
+        self, parts: Sequence[Part], scoring: Scoring, prefix: Prefix, replay: RoutingReplay | None = None
+    ) -> Iterator[tuple[list[Sample], Scores]]:
         for part in parts:
             if isinstance(part, SharedPrefix):
                 longer = self._extend(prefix, part, replay)
-                yield from self._run(part.parts, temperature, longer, replay)
+                yield from self._run(part.parts, scoring, longer, replay)
                 longer.backward()
             else:
-                yield part, *self._score(part, temperature, prefix, replay)
+                yield part, self._score(part, scoring.temperature, scoring.extra(part), prefix, replay)
 
     def _extend(self, prefix: Prefix, part: SharedPrefix, replay: RoutingReplay | None) -> Prefix:
         tree = self._tree([input_keys(part.sample)[: part.length]])
@@ -107,16 +118,21 @@ class TorchForward:
         replay.collect(routes)
 
     def _score(
-        self, samples: list[Sample], temperature: float, prefix: Prefix = ROOT, replay: RoutingReplay | None = None
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        samples: list[Sample],
+        temperature: float,
+        extra: Extra,
+        prefix: Prefix = ROOT,
+        replay: RoutingReplay | None = None,
+    ) -> Scores:
         # Greedy log-probs are unscaled, as in the engine.
         if self._policy.is_fast:
-            return self._score_tree(samples, temperature or 1.0, prefix, replay)
-        return self._score_plain(samples, temperature or 1.0)
+            return self._score_tree(samples, temperature or 1.0, extra, prefix, replay)
+        return self._score_plain(samples, temperature or 1.0, extra)
 
     def _score_tree(
-        self, samples: list[Sample], temperature: float, prefix: Prefix, replay: RoutingReplay | None
-    ) -> tuple[Tensor, Tensor]:
+        self, samples: list[Sample], temperature: float, extra: Extra, prefix: Prefix, replay: RoutingReplay | None
+    ) -> Scores:
         tree = self._tree(list(map(input_keys, samples)), list(map(replay.keys, samples)) if replay else None)
         forward_pass = TreePass(self._policy.spec, self._policy.kernels, tree, prefix)
         with self._replaying(replay, forward_pass, dict(zip(samples, tree.paths, strict=True))):
@@ -127,9 +143,11 @@ class TorchForward:
         pairs, pair_of_token = np.unique(np.stack([nodes, targets]), axis=1, return_inverse=True)
         padding = (0, self._policy.kernels.padded(pairs.shape[1]) - pairs.shape[1])
         rows, wanted = (self._tensor(np.pad(part, padding)) for part in (pairs[0] - prefix.length, pairs[1]))
-        log_probs, entropy = self._head(hidden.index_select(0, rows), wanted, temperature)
-        spread = self._tensor(pair_of_token.ravel())
-        return log_probs.index_select(0, spread), entropy.index_select(0, spread)
+        if isinstance(extra, TokenSets):
+            extra = extra._replace(rows=pair_of_token.ravel()[extra.rows])
+        scores = self._head(hidden.index_select(0, rows), wanted, temperature, extra)
+        spread, by_pair = self._tensor(pair_of_token.ravel()), 2 if isinstance(extra, TokenSets) else len(scores)
+        return *(values.index_select(0, spread) for values in scores[:by_pair]), *scores[by_pair:]
 
     def _hidden_states(self, forward_pass: TreePass, samples: Sequence[Sample]) -> Tensor:
         """[nodes after the prefix, hidden] for the tree of `samples`."""
@@ -139,15 +157,12 @@ class TorchForward:
             positions = tree.merge([rotary_positions(spec, sample.tokens, sample.media) for sample in samples])
         return self._policy.backbone.hidden_states(tree.tokens[new], positions.take(new, axis=-1), forward_pass, media)
 
-    def _head(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        policy = self._policy
-        scores = score_hidden(
-            policy.kernels, hidden, policy.module.lm_head.weight, targets, temperature, policy.spec.logit_cap
-        )
-        return scores[0], scores[1]
+    def _head(self, hidden: Tensor, targets: Tensor, temperature: float, extra: Extra) -> Scores:
+        policy, weight = self._policy, self._policy.module.lm_head.weight
+        return score_hidden(policy.kernels, hidden, weight, targets, temperature, policy.spec.logit_cap, extra)[0]
 
-    def _score_plain(self, samples: list[Sample], temperature: float) -> tuple[Tensor, Tensor]:
-        return plain.score(self._policy, samples, temperature)
+    def _score_plain(self, samples: list[Sample], temperature: float, extra: Extra) -> Scores:
+        return plain.score(self._policy, samples, temperature, extra)
 
     def _tensor(self, array: Integers) -> Tensor:
         return to_device(np.ascontiguousarray(array), self._device)
@@ -162,13 +177,3 @@ def scored_samples(spec: ModelSpec, samples: Sequence[Sample]) -> list[Sample]:
     if any(sample.loss_mask[0] for sample in scored):
         raise ValueError("A sample's first token is masked in, but no token comes before it to predict it from.")
     return scored
-
-
-def align_log_probs(samples: Sequence[Sample], batches: Sequence[tuple[list[Sample], Tensor]]) -> list[Floats]:
-    """Scatter the micro-batches' log-probs to their samples' token positions. Other positions get zeros."""
-    aligned = {sample: np.zeros(len(sample.tokens), dtype=np.float32) for sample in samples}
-    for batch, log_probs in batches:
-        parts = log_probs.cpu().split([sample.response_length for sample in batch])
-        for sample, part in zip(batch, parts, strict=True):
-            aligned[sample][sample.loss_mask] = part.numpy()
-    return [aligned[sample] for sample in samples]

@@ -13,6 +13,7 @@ from relax_backends.model.spec import ModelSpec
 from relax_backends.plain_memory import row_tokens
 from relax_backends.trainer.packing import deal_to_ranks, inseparable, model_input, predicting
 from relax_backends.trainer.plain_head import head_of
+from relax_backends.trainer.scoring import Extra, Scores
 from relax_core import Sample
 
 
@@ -43,12 +44,11 @@ def pack_for_ranks(
     return deal_to_ranks(fill, ranks, token_budget)
 
 
-def score(policy: Policy, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
-    """The log-probs and entropies of the trained tokens."""
+def score(policy: Policy, samples: Sequence[Sample], temperature: float, extra: Extra = None) -> Scores:
     head = head_of(policy)
     features = _at_trained_tokens(policy, samples, head.features)
     targets = to_device(np.concatenate([sample.tokens[sample.loss_mask] for sample in samples]), policy.spec.device)
-    return head.score(features, targets, temperature)
+    return head.score(features, targets, temperature, extra)
 
 
 def head_inputs(policy: Policy, samples: Sequence[Sample]) -> Tensor:

@@ -10,7 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from relax_backends.model.linear import FastLinear
 from relax_backends.model.policy import Policy
+from relax_backends.trainer.chosen_logits import Cells
 from relax_backends.trainer.head import chunk_rows, score_hidden, score_logits
+from relax_backends.trainer.scoring import Extra, Scores
+from relax_core import TokenSets
 
 _TINY, _HUGE = 2.0**-10, 2.0**24
 
@@ -58,25 +61,31 @@ class PlainHead:
             self._is_separable = False
         return self._logits(tokens)
 
-    def score(self, features: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        """[tokens, features] and [tokens] to the targets' log-probs and the entropies."""
+    def score(self, features: Tensor, targets: Tensor, temperature: float, extra: Extra = None) -> Scores:
+        """`features` is [tokens, features], and `targets` is [tokens]."""
         head, finish = self._head, self._finish
         is_matmul = type(head) is FastLinear and head.bias is None
         if is_matmul and finish and finish.size == head.out_features:
             temperature, cap = temperature / finish.scale, (finish.cap or 0) / finish.scale
-            scores = score_hidden(head.kernels, features.to(head.weight.dtype), head.weight, targets, temperature, cap)
-            return scores[0], scores[1]
+            hidden = features.to(head.weight.dtype)
+            return score_hidden(head.kernels, hidden, head.weight, targets, temperature, cap, extra)[0]
 
-        def score_chunk(chunk: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-            return score_logits(finish(head(chunk.to(head.weight.dtype))) if finish else chunk, wanted, temperature)
+        vocabulary = finish.size if finish else features.shape[1]
+        rows = chunk_rows(vocabulary, "reference", self._device.type)
+        wanted = Cells(extra, len(targets), vocabulary, rows, self._device) if isinstance(extra, TokenSets) else extra
 
-        rows = chunk_rows(finish.size if finish else features.shape[1], "reference", self._device.type)
+        def score_chunk(index: int, chunk: Tensor, own: Tensor) -> Scores:
+            logits = finish(head(chunk.to(head.weight.dtype))) if finish else chunk
+            return score_logits(
+                logits, own, temperature, wanted.chunks[index] if isinstance(wanted, Cells) else wanted
+            )
+
         chunks = [
-            checkpoint(score_chunk, *chunk, use_reentrant=False, preserve_rng_state=False)
-            for chunk in zip(features.split(rows), targets.split(rows), strict=True)
+            checkpoint(score_chunk, index, *chunk, use_reentrant=False, preserve_rng_state=False)
+            for index, chunk in enumerate(zip(features.split(rows), targets.split(rows), strict=True))
         ]
-        log_probs, entropies = zip(*chunks, strict=True)
-        return torch.cat(log_probs), torch.cat(entropies)
+        scores = tuple(map(torch.cat, zip(*chunks, strict=True)))
+        return (*scores[:2], wanted.entries(scores[2])) if isinstance(wanted, Cells) else scores
 
     def _without_head(self, tokens: Tensor) -> tuple[list[Tensor], Tensor]:
         """What the head was given in each call, and the model's logits when the head sees only the first token."""

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
+from relax_backends.trainer.scoring import Scores
 from relax_core import Floats, InputError, Loss, RunError, Sample
 
 
@@ -72,13 +73,13 @@ class LossAccumulator:
         self._totals = {"loss": torch.zeros((), device=device)}
         self._failure: Exception | None = None
 
-    def add(self, batch: Sequence[Sample], log_probs: Tensor, entropy: Tensor) -> Tensor:
+    def add(self, batch: Sequence[Sample], scores: Scores) -> Tensor:
         """Add a micro-batch's loss, and return the scalar to call `backward` on."""
         # The other ranks wait for this one's backward pass, even if it has no samples or its loss fails.
-        value = log_probs[:0].sum()
+        value = scores[0][:0].sum()
         if batch and self._failure is None:
             try:
-                term, diagnostics = self._loss(batch, log_probs, entropy)
+                term, diagnostics = self._loss(batch, *scores)
                 accumulate_metrics(self._totals, term, diagnostics)
                 value = value + term
             except Exception as error:

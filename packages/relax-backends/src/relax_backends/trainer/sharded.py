@@ -15,6 +15,7 @@ from relax_backends.trainer.forward import scored_samples
 from relax_backends.trainer.packing import input_keys, pack_for_ranks
 from relax_backends.trainer.ranks import LossAccumulator, Ranks, all_reduce_log_probs
 from relax_backends.trainer.routing_replay import RoutingReplay
+from relax_backends.trainer.scoring import Scores, Scoring
 from relax_backends.trainer.trainer import TorchTrainer
 from relax_core import Floats, Loss, Prompt, RunError, Sample
 
@@ -38,17 +39,17 @@ class ShardedTrainer(TorchTrainer):
         self._dummy = Sample.from_prompt(Prompt(tokens=[0]))
         self._dummy.append_sampled([0], [0.0], [0])
 
-    def _log_probs(self, samples: Sequence[Sample], temperature: float, replay: RoutingReplay | None) -> list[Floats]:
+    def _results(self, samples: Sequence[Sample], scoring: Scoring, replay: RoutingReplay | None) -> list[Floats]:
         distinct = list(dict.fromkeys(samples))
         try:
-            mine = super()._log_probs(distinct, temperature, replay)
+            mine = super()._results(distinct, scoring, replay)
         finally:
             self._policy.finish()
         return all_reduce_log_probs(self._ranks, samples, dict(zip(distinct, mine, strict=True)))
 
     def micro_batches(
-        self, samples: Sequence[Sample], temperature: float, replay: RoutingReplay | None = None
-    ) -> Iterator[tuple[list[Sample], Tensor, Tensor]]:
+        self, samples: Sequence[Sample], scoring: Scoring, replay: RoutingReplay | None = None
+    ) -> Iterator[tuple[list[Sample], Scores]]:
         """This rank's micro-batches. It runs a dummy one in any round in which only other ranks have work."""
         self._offload.require_awake()
         scored = scored_samples(self._policy.spec, samples)
@@ -56,17 +57,16 @@ class ShardedTrainer(TorchTrainer):
         pack = pack_trees if self._policy.is_fast else partial(plain.pack_for_ranks, self._policy.spec)
         by_rank = pack(scored, self._ranks.count, self._token_budget, self._max_samples)
         for batch in by_rank[self._ranks.rank]:
-            log_probs, entropy = self._policy.run(
-                partial(self._score, batch or [self._dummy], temperature, replay=replay)
+            scores = self._policy.run(
+                partial(self._score, batch or [self._dummy], scoring.temperature, scoring.extra(batch), replay=replay)
             )
-            kept = slice(None if batch else 0)
-            yield batch, log_probs[kept], entropy[kept]
+            yield batch, scores if batch else tuple(values[:0] for values in scores)
 
     def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, Tensor]:
         accumulator, replay = LossAccumulator(loss, self._ranks, self._device), self._replay(samples)
         try:
-            for batch, log_probs, entropy in self.micro_batches(samples, loss.temperature, replay):
-                accumulator.add(batch, log_probs, entropy).backward()
+            for batch, scores in self.micro_batches(samples, Scoring.for_loss(loss), replay):
+                accumulator.add(batch, scores).backward()
         finally:
             self._policy.finish()
         return accumulator.totals() | (replay.metrics() if replay else {})

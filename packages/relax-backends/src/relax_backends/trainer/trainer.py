@@ -14,6 +14,7 @@ from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, write_sh
 from relax_backends.trainer.forward import TorchForward
 from relax_backends.trainer.optimizer import Optimizer, require_finite
 from relax_backends.trainer.ranks import accumulate_metrics
+from relax_backends.trainer.scoring import Scoring
 from relax_core import Floats, LogProbModel, Loss, NamedTensors, Sample
 
 
@@ -21,7 +22,7 @@ class TorchTrainer(TorchForward):
     """Implements `Trainer`. `total_updates` is the length of the learning-rate schedule."""
 
     _is_critic = False
-    _replays_routing = True
+    _is_policy = True
 
     def __init__(self, policy: Policy, config: TrainerConfig, total_updates: int = 1) -> None:
         super().__init__(policy, config)
@@ -41,8 +42,8 @@ class TorchTrainer(TorchForward):
         """Add the gradient of `loss` to the master weights, and return the loss and its diagnostics."""
         totals = {"loss": torch.zeros((), device=self._device)}
         replay = self._replay(samples)
-        for batch, log_probs, entropy in self.micro_batches(samples, loss.temperature, replay):
-            value, diagnostics = loss(batch, log_probs, entropy)
+        for batch, scores in self.micro_batches(samples, Scoring.for_loss(loss), replay):
+            value, diagnostics = loss(batch, *scores)
             value.backward()
             accumulate_metrics(totals, value, diagnostics)
         return totals | (replay.metrics() if replay else {})
@@ -111,4 +112,5 @@ class _InitialPolicy:
 
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
         with initial_adapters(self.module):
-            return self.model.log_probs([replace(sample, routed_experts=None) for sample in samples], temperature)
+            free = [replace(sample, routed_experts=None, sampling_mask=None) for sample in samples]
+            return self.model.log_probs(free, temperature)

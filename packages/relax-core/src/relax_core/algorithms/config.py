@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from relax_core.settings import Settings
 
 KlEstimator = Literal["k1", "k2", "k3", "low_var_kl"]
+Divergence = Literal["reverse_kl", "forward_kl", "jsd"]
 CRITIC_SETTINGS = ("gamma", "lambd", "value_clip", "critic_load", "critic_lr", "num_critic_only_steps")
 
 
@@ -83,7 +84,11 @@ class AlgorithmConfig(Settings):
     opd_teacher_url: str | None = Field(None, pattern=r"^https?://\S+$")
     """A running SGLang server as the teacher."""
     opd_kl_coef: float = Field(1.0, ge=0)
-    """Weight of each token's KL to the teacher, subtracted from its advantage."""
+    """Weight of each token's KL to the teacher, subtracted from its advantage, or added to its loss with top-k."""
+    opd_log_prob_top_k: int = Field(0, ge=0)
+    """Compare the two models on the teacher's k likeliest tokens, and on the rest as one. 0: on the sampled token."""
+    opd_kl_type: Divergence = "reverse_kl"
+    """The divergence of top-k distillation. reverse_kl is KL(policy || teacher)."""
     opd_only_reward: bool = False
     """Learn from the teacher alone. A reward, if there is one, is only logged."""
 
@@ -103,7 +108,10 @@ class AlgorithmConfig(Settings):
             raise ValueError("use_tis has nothing to correct under use_rollout_logprobs. Set one of them.")
         if self.opd_teacher_load and self.opd_teacher_url:
             raise ValueError("opd_teacher_load and opd_teacher_url name two teachers. Set one of them.")
-        if not self.distills and (self.use_opd or self.opd_only_reward or self.opd_kl_coef != 1):
+        if self.opd_kl_type != "reverse_kl" and not self.opd_log_prob_top_k:
+            raise ValueError(f"opd_kl_type {self.opd_kl_type} needs --opd-log-prob-top-k, such as 32.")
+        wants_teacher = self.use_opd or self.opd_only_reward or self.opd_kl_coef != 1 or self.opd_log_prob_top_k
+        if wants_teacher and not self.distills:
             raise ValueError("Distillation needs a teacher. Set --opd-teacher-load or --opd-teacher-url.")
         if self.tis_clip_low > self.tis_clip:
             raise ValueError(f"tis_clip_low ({self.tis_clip_low}) is above tis_clip ({self.tis_clip}).")

@@ -14,8 +14,10 @@ from relax_core.algorithms.interface import Algorithm, LossInputs, TokenLoss
 from relax_core.algorithms.kl import kl_loss
 from relax_core.algorithms.ppo import clipped_value_loss
 from relax_core.algorithms.registry import get_algorithm
+from relax_core.algorithms.set_terms import SetTerms, wanted_sets
 from relax_core.errors import RunError
 from relax_core.sample import Sample, sampled_values
+from relax_core.token_sets import TokenSets
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,6 +28,8 @@ def has_gradient(sample: Sample, algorithm: Algorithm, config: AlgorithmConfig) 
     if not sample.trainable:
         return False
     if config.kl_loss_coef or config.entropy_coef or not algorithm.skip_zero_advantage:
+        return True
+    if config.opd_log_prob_top_k and config.opd_kl_coef:
         return True
     return sample.advantages is not None and bool(sample.advantages.any())
 
@@ -82,12 +86,17 @@ class StepLoss:
         self.forwarded = [s for s in samples if has_gradient(s, self._algorithm, config)] or [samples[0]]
         self._reduce = _Reduction(samples, self.forwarded, config)
 
-    def __call__(
-        self, samples: Sequence[Sample], log_probs: Tensor, entropy: Tensor
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        return self._reduce(samples, self._token_loss(self._gather(samples, log_probs, entropy)))
+    def token_sets(self, samples: Sequence[Sample]) -> TokenSets | None:
+        return wanted_sets(samples, self._config)
 
-    def _token_loss(self, inputs: LossInputs) -> TokenLoss:
+    def __call__(
+        self, samples: Sequence[Sample], log_probs: Tensor, entropy: Tensor, set_log_probs: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        sets = SetTerms.of(samples, set_log_probs, self._config)
+        inputs = sets.with_reference(self._gather(samples, sets.renormalised(log_probs), entropy))
+        return self._reduce(samples, self._token_loss(inputs, sets))
+
+    def _token_loss(self, inputs: LossInputs, sets: SetTerms) -> TokenLoss:
         config = self._config
         policy = self._algorithm.loss(inputs, config)
         _check_terms(policy, inputs.log_probs, config.advantage_estimator)
@@ -102,8 +111,11 @@ class StepLoss:
             diagnostics["tis_weight"] = importance.clamp(config.tis_clip_low, config.tis_clip)
             loss = loss * diagnostics["tis_weight"]
         if config.has_kl_term:
-            diagnostics["kl"] = kl_loss(inputs, config)
+            diagnostics["kl"] = kl_loss(sets.for_kl(inputs), config)
             loss = loss + config.kl_loss_coef * diagnostics["kl"]
+        if sets.divergence is not None:
+            diagnostics["teacher_top_k_divergence"] = sets.divergence
+            loss = loss + config.opd_kl_coef * sets.divergence
         if config.entropy_coef:
             loss = loss - config.entropy_coef * inputs.entropy
         if inputs.log_probs.requires_grad and not loss.requires_grad:
@@ -115,7 +127,7 @@ class StepLoss:
 
     def _gather(self, samples: Sequence[Sample], log_probs: Tensor, entropy: Tensor) -> LossInputs:
         column = partial(_column, samples, like=log_probs)
-        rollout_log_probs = column("rollout_log_probs")
+        rollout_log_probs = column("sampler_log_probs")
         if self._config.use_rollout_logprobs:
             old_log_probs = rollout_log_probs
         elif samples[0].log_probs is not None:

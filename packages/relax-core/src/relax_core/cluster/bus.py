@@ -14,8 +14,8 @@ from relax_core.cluster.broker import GROUP, Broker, actor_lost
 from relax_core.cluster.outcome import dumps
 from relax_core.cluster.session import current_cluster
 from relax_core.errors import RunError
-from relax_core.sample import Experts, Floats, Group
-from relax_core.seams.bus import SampleField
+from relax_core.sample import Group
+from relax_core.seams.bus import FieldValue, SampleField
 
 _WAIT_SECONDS = 20
 """A waiting reader asks again this often, so that the broker soon drops the request of a reader that has died."""
@@ -88,7 +88,7 @@ class TransferQueueBus:
     async def seal(self, step: int) -> None:
         await self._do("seal", step)
 
-    async def write(self, step: int, group_id: int, field: SampleField, values: Sequence[Floats | Experts]) -> None:
+    async def write(self, step: int, group_id: int, field: SampleField, values: Sequence[FieldValue]) -> None:
         await self._do("write", step, group_id, field, [len(value) for value in values], dumps(list(values)))
 
     async def get(self, step: int, reader: str, fields: Collection[SampleField] = ()) -> list[Group]:

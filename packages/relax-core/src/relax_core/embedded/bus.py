@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 
-from relax_core.sample import Experts, Floats, Group
-from relax_core.seams.bus import SampleField
+from relax_core.sample import Group
+from relax_core.seams.bus import FieldValue, SampleField
 
 
 @dataclass
@@ -34,7 +34,7 @@ class MemoryBus:
         self._partitions[step].sealed = True
         self._partitions[step].changed.set()
 
-    async def write(self, step: int, group_id: int, field: SampleField, values: Sequence[Floats | Experts]) -> None:
+    async def write(self, step: int, group_id: int, field: SampleField, values: Sequence[FieldValue]) -> None:
         partition = self._partitions[step]
         samples = partition.groups[group_id].samples
         if [len(value) for value in values] != [len(sample.tokens) for sample in samples]:

@@ -63,7 +63,7 @@ class Actor:
         if not samples:
             return {}
         (log_probs,) = await on_device(self._trainer.log_probs, samples[:1], self._config.rollout_temperature)
-        return {"logprob_gap": float(abs(log_probs - samples[0].rollout_log_probs)[samples[0].loss_mask].mean())}
+        return {"logprob_gap": float(abs(log_probs - samples[0].sampler_log_probs)[samples[0].loss_mask].mean())}
 
 
 class SavedActor:

@@ -41,7 +41,7 @@ class Advantages:
         trajectories = [trajectory for group in groups for trajectory in self._trajectories(group)]
         if self._config.normalize_advantages and trajectories:
             _whiten(trajectories)
-        if self._config.distills:
+        if self._config.distills and not self._config.opd_log_prob_top_k:
             for trajectory in trajectories:
                 trajectory.advantages -= self._config.opd_kl_coef * kl_to_teacher(trajectory.branches)
         written: list[SampleField] = ["returns", "advantages"] if self._has_critic else ["advantages"]

@@ -36,6 +36,7 @@ class GroupSampler:
     agent: Agent | None = None
     evaluation: bool = False
     return_routed_experts: bool = False
+    return_sampling_mask: bool = False
 
     @asynccontextmanager
     async def launch(
@@ -106,7 +107,9 @@ class GroupSampler:
                 routed_experts_start=sample.routed_length,
             )
             result = await self.engine.generate(request)
-            sample.append_sampled(result.tokens, result.log_probs, result.versions, result.routed_experts)
+            sample.append_sampled(
+                result.tokens, result.log_probs, result.versions, result.routed_experts, result.sampling_mask
+            )
             sample.status = result.status
             sample.response = result.text if result.tokens else sample.response
         # It gets no reward, and without an error it would be neither counted nor shown.
@@ -124,6 +127,7 @@ class GroupSampler:
             session=session,
             min_version=self.min_version,
             return_routed_experts=self.return_routed_experts,
+            return_sampling_mask=self.return_sampling_mask,
         )
 
     def _name(self, group_id: int, trajectory_id: int) -> str:

@@ -11,9 +11,10 @@ from relax_core.device import on_device
 from relax_core.metrics import Metrics
 from relax_core.roles.role import RoleContext
 from relax_core.sample import Experts, Floats, Group, Sample, sampled_values
-from relax_core.seams.bus import SampleField, read_step
-from relax_core.seams.trainer import LogProbModel, RoutingRecorder
+from relax_core.seams.bus import FieldValue, SampleField, read_step
+from relax_core.seams.trainer import LogProbModel, RoutingRecorder, TopKModel
 from relax_core.seams.weights import NamedTensors
+from relax_core.token_sets import TopLogProbs
 
 
 class _LogProbRole:
@@ -24,10 +25,11 @@ class _LogProbRole:
     async def _add(self, field: SampleField, step: int, groups: list[Group], wanted: Callable[[Sample], bool]) -> None:
         samples = [sample for group in groups for sample in group.samples if wanted(sample)]
         log_probs = await on_device(self._model.log_probs, samples, self._temperature)
-        await self._write(field, step, groups, _log_probs_of(groups) | dict(zip(samples, log_probs, strict=True)))
+        found = dict(zip(samples, log_probs, strict=True))
+        await self._write(field, step, groups, _stand_ins(field, groups) | found)
 
     async def _write(
-        self, field: SampleField, step: int, groups: list[Group], found: Mapping[Sample, Floats | Experts]
+        self, field: SampleField, step: int, groups: list[Group], found: Mapping[Sample, FieldValue]
     ) -> None:
         for group in groups:
             values = [found[sample] for sample in group.samples]
@@ -36,9 +38,10 @@ class _LogProbRole:
             await self._bus.write(step, group.id, field, values)
 
 
-def _log_probs_of(groups: list[Group]) -> dict[Sample, Floats]:
+def _stand_ins(field: SampleField, groups: list[Group]) -> dict[Sample, Floats]:
     """The samples that a role leaves out have no gradient, so the engine's log-probs can stand in for theirs."""
-    return {sample: sample.rollout_log_probs for group in groups for sample in group.samples}
+    samples = [sample for group in groups for sample in group.samples]
+    return {s: s.sampler_log_probs if field == "log_probs" else s.rollout_log_probs for s in samples}
 
 
 class Reference(_LogProbRole):
@@ -61,9 +64,20 @@ class Teacher(_LogProbRole):
 
     async def process(self, step: int) -> Metrics:
         groups = await read_step(self._bus, step, "teacher")
-        await self._add("teacher_log_probs", step, groups, lambda sample: sample.trainable)
+        add = self._add_with_top_k if self._config.opd_log_prob_top_k else self._add
+        await add("teacher_log_probs", step, groups, lambda sample: sample.trainable)
         samples = [sample for group in groups for sample in group.samples if sample.trainable]
         return {"train/teacher_kl": float(kl_to_teacher(samples).mean())} if samples else {}
+
+    async def _add_with_top_k(
+        self, field: SampleField, step: int, groups: list[Group], wanted: Callable[[Sample], bool]
+    ) -> None:
+        stand_ins, k = _stand_ins(field, groups), self._config.opd_log_prob_top_k
+        samples, model = list(filter(wanted, stand_ins)), cast(TopKModel, self._model)
+        log_probs, tops = await on_device(model.top_log_probs, samples, self._temperature, k)
+        await self._write(field, step, groups, stand_ins | dict(zip(samples, log_probs, strict=True)))
+        empty = {sample: TopLogProbs.empty(len(sample.tokens), k) for sample in stand_ins}
+        await self._write("teacher_top_log_probs", step, groups, empty | dict(zip(samples, tops, strict=True)))
 
 
 def kl_to_teacher(samples: Sequence[Sample]) -> Floats:
@@ -88,7 +102,7 @@ class ActorFwd(_LogProbRole):
     async def _add_with_experts(
         self, field: SampleField, step: int, groups: list[Group], wanted: Callable[[Sample], bool]
     ) -> None:
-        stand_ins = _log_probs_of(groups)
+        stand_ins = _stand_ins(field, groups)
         samples, model = list(filter(wanted, stand_ins)), cast(RoutingRecorder, self._model)
         log_probs, experts = await on_device(model.log_probs_and_experts, samples, self._temperature)
         await self._write(field, step, groups, stand_ins | dict(zip(samples, log_probs, strict=True)))

@@ -51,6 +51,7 @@ class Rollout:
             stream=f"train/{config.seed}",
             agent=task.agent,
             return_routed_experts=config.use_rollout_routing_replay,
+            return_sampling_mask=config.keep_sampling_mask,
         )
 
     async def begin(self, ledger: Ledger) -> None:
@@ -99,6 +100,7 @@ class Rollout:
                 min_version=version,
                 evaluation=True,
                 return_routed_experts=False,
+                return_sampling_mask=False,
             )
             groups: list[Group] = []
             for batch in _eval_batches(prompts):

@@ -37,7 +37,11 @@ _BUILT_IN: list[Role[Any]] = [
     ROLLOUT,
     StageRole(name="reference", build=Reference, writes=("ref_log_probs",), streams=True, model_setting="ref_load"),
     StageRole(
-        name="teacher", build=Teacher, writes=("teacher_log_probs",), streams=True, model_setting="opd_teacher_load"
+        name="teacher",
+        build=Teacher,
+        writes=("teacher_log_probs", "teacher_top_log_probs"),
+        streams=True,
+        model_setting="opd_teacher_load",
     ),
     LearnerRole(name="critic", build=Critic, writes=("values",), model_setting="critic_load"),
     StageRole(

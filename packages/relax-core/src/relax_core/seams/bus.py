@@ -4,10 +4,19 @@ from collections.abc import Collection, Sequence
 from typing import Literal, Protocol
 
 from relax_core.sample import Experts, Floats, Group
+from relax_core.token_sets import TopLogProbs
 
 SampleField = Literal[
-    "advantages", "log_probs", "ref_log_probs", "teacher_log_probs", "values", "returns", "routed_experts"
+    "advantages",
+    "log_probs",
+    "ref_log_probs",
+    "teacher_log_probs",
+    "teacher_top_log_probs",
+    "values",
+    "returns",
+    "routed_experts",
 ]
+FieldValue = Floats | Experts | TopLogProbs
 
 
 class SampleBus(Protocol):
@@ -19,7 +28,7 @@ class SampleBus(Protocol):
     async def seal(self, step: int) -> None:
         """Promise that the step gets no more groups."""
 
-    async def write(self, step: int, group_id: int, field: SampleField, values: Sequence[Floats | Experts]) -> None:
+    async def write(self, step: int, group_id: int, field: SampleField, values: Sequence[FieldValue]) -> None:
         """Add a field to a group, one array a sample and as long as its tokens. Otherwise raises ValueError."""
 
     async def get(self, step: int, reader: str, fields: Collection[SampleField] = ()) -> list[Group]:

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from relax_core.sample import Experts, Media, Status
 from relax_core.seams.weights import WeightReceiver
+from relax_core.token_sets import SamplingMask
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +39,8 @@ class Request:
     return_routed_experts: bool = False
     routed_experts_start: int = 0
     """How many of `tokens`, at their start, the caller already knows the experts of."""
+    return_sampling_mask: bool = False
+    """It needs a temperature above 0, and a `top_k` of at most `MAX_SAMPLING_MASK`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +60,8 @@ class Generation:
 
     The last token has not been through the model, so it has -1.
     """
+    sampling_mask: SamplingMask | None = None
+    """If asked for: the set that each new token was drawn from."""
 
 
 class Engine(WeightReceiver, Protocol):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from relax_core.sample import Experts, Floats, Sample
 from relax_core.seams.weights import NamedTensors
+from relax_core.token_sets import TokenSets, TopLogProbs
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,9 +29,33 @@ class Loss(Protocol):
         """
 
 
+class TokenSetLoss(Loss, Protocol):
+    """A loss that also reads the log-probs of other tokens than the sampled ones."""
+
+    def token_sets(self, samples: Sequence[Sample]) -> TokenSets | None:
+        """What to score for a micro-batch."""
+
+    def __call__(
+        self, samples: Sequence[Sample], log_probs: Tensor, entropy: Tensor, set_log_probs: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """`set_log_probs` is [entries], over the whole vocabulary as `log_probs` is. A token outside it has -inf."""
+
+
 class LogProbModel(Protocol):
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
-        """For each sample, an array aligned with its tokens: log-probs where it is masked in, and 0 elsewhere."""
+        """For each sample, an array aligned with its tokens: log-probs where it is masked in, and 0 elsewhere.
+
+        The policy's are renormalised over the samples' sampling masks.
+        """
+
+
+class TopKModel(Protocol):
+    """What --opd-log-prob-top-k needs of the teacher."""
+
+    def top_log_probs(
+        self, samples: Sequence[Sample], temperature: float, k: int
+    ) -> tuple[list[Floats], list[TopLogProbs]]:
+        """As `log_probs`, with the `k` likeliest tokens wherever a sample is masked in."""
 
 
 class RoutingRecorder(Protocol):

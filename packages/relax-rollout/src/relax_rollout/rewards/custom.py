@@ -38,7 +38,8 @@ class CustomReward(Reward):
     async def __call__(self, samples: Sequence[Sample]) -> list[Outcome] | Failure:
         # Pass copies, so that the reward cannot change what is trained, and leave out the large arrays.
         copies = [
-            replace(s, media=tuple(replace(item, inputs={}) for item in s.media), routed_experts=None) for s in samples
+            replace(s, media=tuple(replace(m, inputs={}) for m in s.media), routed_experts=None, sampling_mask=None)
+            for s in samples
         ]
         if self._task is not None:
             outcomes: list[Outcome] | Failure = await self._pool.run(self._task, copies)

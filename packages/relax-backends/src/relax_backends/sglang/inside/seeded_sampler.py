@@ -40,10 +40,13 @@ def install() -> None:
             return original_sample(self, probs, info, positions, unfiltered)
         draws = uniform(info.sampling_seed, positions)
         if unfiltered:
-            return pick(probs, draws).int(), None
-        width = min(info.max_top_k or probs.shape[1], probs.shape[1])
-        tokens = pick(truncated(probs, info.top_ks, info.top_ps, width), draws)
-        return torch.where(info.top_ks == 1, probs.argmax(-1), tokens).int(), None
+            kept, tokens = probs, pick(probs, draws)
+        else:
+            kept = truncated(probs, info.top_ks, info.top_ps, min(info.max_top_k or probs.shape[1], probs.shape[1]))
+            tokens = torch.where(info.top_ks == 1, probs.argmax(-1), pick(kept, draws))
+        if (masked := info.sampling_mask_batch_indices) is None:
+            return tokens.int(), None
+        return tokens.int(), sampler._SamplingMaskCapture(kept.index_select(0, masked), None, None, masked)
 
     batch_info.from_schedule_batch = staticmethod(with_seeds)
     sampler.Sampler._sample_from_probs = sample
