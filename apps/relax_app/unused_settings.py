@@ -38,7 +38,7 @@ _FOR_SAMPLING = {
     *AlgorithmConfig.model_fields,
     *FilterConfig.model_fields,
     *("over_sampling_batch_size", "max_sampling_rounds", "rollout_top_p", "rollout_top_k"),
-    *("max_staleness", "partial_rollout"),
+    *("keep_sampling_mask", "max_staleness", "partial_rollout"),
 } - {"plugins"}
 _FOR_GENERATION = {
     *RewardConfig.model_fields,

@@ -26,11 +26,11 @@ async def generate(args, sample, sampling_params, model):
 
 def test_sampling_mask_is_the_default_and_gives_the_samplers_policy_gradient(job, tiny_model):
     flags = "--num-rollout 1 --rollout-max-response-len 1 --rollout-top-p 0.7 --rollout-top-k 9"
-    job.run(f"{flags} --rollout-temperature 0.5 --optimizer sgd --lr 1 --weight-decay 0 --clip-grad 1e6 --save run")
+    job.run(f"{flags} --rollout-temperature 1.5 --optimizer sgd --lr 1 --weight-decay 0 --clip-grad 1e6 --save run")
     model, tokenizer = load_reference(tiny_model()), AutoTokenizer.from_pretrained(tiny_model())
     for row in (rows := read_samples("run", 1)):
         (token,) = tokenizer.encode(row["response"] or EOS)
-        logits = model(torch.tensor([tokenizer.encode(row["prompt"])])).logits[:, -1] / 0.5
+        logits = model(torch.tensor([tokenizer.encode(row["prompt"])])).logits[:, -1] / 1.5
         log_probs = TopPLogitsWarper(0.7)(None, TopKLogitsWarper(9)(None, logits)).log_softmax(1)
         (row["advantage"] * log_probs[0, token] / len(rows)).backward()
     trained = dict(Checkpoint(checkpoint_file("run").parent).weights())
@@ -51,9 +51,10 @@ def test_sampling_mask_is_the_default_and_gives_the_samplers_policy_gradient(job
 )
 def test_sampling_mask_is_the_same_for_engine_and_trainer_and_not_in_the_kl(job, flags):
     Path("agent.py").write_text(AGENT)
-    job.run(f"--rollout-top-p 0.5 --use-kl-loss --kl-loss-type k2 --kl-loss-coef 0.1 {flags} --save run")
+    job.run(f"--rollout-top-p 0.9 --use-kl-loss --kl-loss-type k2 --kl-loss-coef 0.1 {flags} --save run")
     assert max(column("run", "train/logprob_gap").values()) < 1e-5
     assert max(column("run", "train/kl").values()) < 1e-9
+    assert any(column("run", "train/staleness").values()) == ("--partial-rollout" in flags)
     for weight in column("run", "train/tis_weight").values():
         assert weight == pytest.approx(1, abs=1e-5)
 

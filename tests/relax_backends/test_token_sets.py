@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gradients import Weighted, assert_same_gradient, packed_gradient, reference_gradient
-from relax_backends import LoraConfig, ModelConfig, Policy, TorchTrainer, TrainerConfig, inspect_model
+from relax_backends import LoraConfig, Policy, TorchTrainer, TrainerConfig
 from relax_backends.kernels.reference import Kernels
 from relax_backends.trainer import head, plain_head
 from relax_backends.trainer.forward import TorchForward
@@ -76,10 +76,10 @@ def test_token_sets_under_fsdp(tiny_model, spec_of, teacher, samples):
         assert_log_probs_follow_masks(trainer, tiny_model(), some)
 
 
-def test_token_sets_leave_frozen_models_and_other_losses_the_whole_vocabulary(tiny_model, spec_of, samples):
+def test_token_sets_leave_frozen_models_and_other_losses_the_whole_vocabulary(spec_of, samples):
     unmasked = [replace(sample, sampling_mask=None) for sample in samples]
     frozen = TorchForward(Policy(spec_of()), TrainerConfig())
-    adapted = inspect_model(ModelConfig(hf_checkpoint=str(tiny_model()), device="cpu"), LoraConfig(lora_rank=2))
+    adapted = replace(spec_of(), lora=LoraConfig(lora_rank=2))
     for model in (frozen, TorchTrainer(Policy(adapted, trainable=True), TrainerConfig()).base()):
         found, whole = model.log_probs(samples, TEMPERATURE), frozen.log_probs(unmasked, TEMPERATURE)
         np.testing.assert_allclose(np.concatenate(found), np.concatenate(whole), atol=1e-5)

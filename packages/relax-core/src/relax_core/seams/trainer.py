@@ -30,7 +30,7 @@ class Loss(Protocol):
 
 
 class TokenSetLoss(Loss, Protocol):
-    """A loss that also reads the log-probs of other tokens than the sampled ones."""
+    """A loss that also reads other tokens' log-probs. A trainer passes them only where `token_sets` names some."""
 
     def token_sets(self, samples: Sequence[Sample]) -> TokenSets | None:
         """What to score for a micro-batch."""
