@@ -4,6 +4,7 @@ import pytest
 
 from relax_app.derived import DERIVED
 from relax_app.layering import compose, storable
+from relax_backends import TRAIN_BACKENDS
 from relax_rollout.task import with_template_defaults
 from run_folders import new_run
 from runkit import Layer, UsageError, read_config
@@ -41,6 +42,9 @@ def again(request, tmp_path):
         (ASYNC | {"max_staleness": 2}, {"max_staleness": 0}, "use_tis", False),
         (ASYNC | {"max_staleness": 2}, {"use_rollout_logprobs": True}, "use_tis", False),
         (ASYNC | {"max_staleness": 2}, {"seed": 1}, "use_tis", True),
+        ({}, {"rollout_top_p": 0.9}, "keep_sampling_mask", True),
+        ({"rollout_top_k": 20}, {"rollout_top_k": -1}, "keep_sampling_mask", False),
+        ({"rollout_top_k": 20, "keep_sampling_mask": False}, {"rollout_top_p": 0.9}, "keep_sampling_mask", False),
         ({}, {"lora_rank": 8}, "lr", 1e-5),
         ({"lr": 1e-6}, {"lora_rank": 8}, "lr", 1e-6),
         ({"lora_rank": 8}, {"lora_rank": 0}, "lr", 1e-6),
@@ -50,6 +54,16 @@ def again(request, tmp_path):
 )
 def test_derived_values_are_worked_out_again_and_chosen_ones_stay(again, first, later, key, value):
     assert getattr(again(first, **later), key) == value
+
+
+def test_sampling_masks_bound_top_p_only_where_the_backends_keep_them(monkeypatch):
+    assert composed(**JOB, rollout_top_p=0.9).sampling.top_k == 512
+    assert composed(**JOB, rollout_top_p=0.9, rollout_top_k=700).sampling.top_k == 700
+    monkeypatch.setattr(TRAIN_BACKENDS["torch"], "supports_token_sets", False)
+    assert composed(**JOB, rollout_top_p=0.9).sampling.top_k == -1
+    for chosen in ({"keep_sampling_mask": True}, {"opd_teacher_load": "teacher", "opd_log_prob_top_k": 4}):
+        with pytest.raises(UsageError, match="scores only the sampled tokens"):
+            composed(**JOB, rollout_top_p=0.9, **chosen)
 
 
 def test_a_run_records_only_what_was_chosen_as_chosen(again, tmp_path):

@@ -128,4 +128,5 @@ def _cell_gradient(
     (on_log_prob, on_entropy, on_logsumexp), (_, entropy, logsumexp) = grad[:, rows], scores[:, rows]
     log_probs = logits[cells].float() / temperature - logsumexp
     through_softmax = log_probs.exp() * (on_logsumexp - on_log_prob - on_entropy * (log_probs + entropy))
-    return (through_softmax + on_log_prob * (tokens == targets[rows]) + on_cells) / temperature
+    gradient: Tensor = through_softmax + on_log_prob * (tokens == targets[rows]) + on_cells
+    return gradient / temperature
