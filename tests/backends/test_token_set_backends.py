@@ -2,7 +2,9 @@
 
 import pytest
 
-from backends.megatron_checks import CP, FOUR, PP, SGD, SP, TP, megatron, worst_error
+from backends.megatron_checks import CP, FOUR, PP, SGD, SP, TP, log_prob_error, megatron, spec_in, worst_error
+from relax_backends import Policy
+from relax_backends.trainer.forward import TorchForward
 from tiny_models import VOCAB_SIZE
 from token_set_checks import (
     assert_gives_its_top_k,
@@ -29,6 +31,7 @@ def test_megatron_scores_token_sets_across_its_ranks(tiny_model, layout):
         assert worst_error(found, wanted) < 1e-3
     assert_log_probs_follow_masks(trainer, folder, samples)
     frozen = megatron(folder, SGD, frozen=True, **layout)
+    assert log_prob_error(frozen, TorchForward(Policy(spec_in(folder)), SGD), samples) < 1e-4
     for k in (5, VOCAB_SIZE - 3):  # The second is more than one rank holds.
         assert_gives_its_top_k(_FirstRank(frozen), folder, samples, k)
 

@@ -182,14 +182,18 @@ def test_engine_samples_at_the_truncated_distributions_frequencies(serve, tiny_m
     assert ((seen - draws * probs).abs() <= 4 * (draws * probs * (1 - probs)).sqrt() + 2).all()
 
 
-def test_engine_returns_the_sets_that_it_drew_from(serve, request, tiny_model):
+@pytest.mark.backends
+@pytest.mark.parametrize("serve", [sglang_split], indirect=True)
+def test_engine_whose_router_drops_sampling_masks_says_so(serve):
+    with pytest.raises(RunError, match="--no-keep-sampling-mask"):
+        serve(together(replace(ask(top_k=3), return_sampling_mask=True)))
+
+
+@pytest.mark.parametrize("serve", [*ON_TRANSFORMERS, SGLANG], indirect=True)
+def test_engine_returns_the_sets_that_it_drew_from(serve, tiny_model):
     settings = [(3, 1.0), (20, 0.6), (512, 0.9), (512, 1.0)]
     plain = [ask(seed, seed=seed, temperature=0.7, top_k=k, top_p=p) for seed, (k, p) in enumerate(settings)]
     masked = [replace(each, id=f"masked {each.id}", return_sampling_mask=True) for each in plain]
-    if request.node.callspec.params["serve"] is sglang_split:
-        with pytest.raises(RunError, match="--no-keep-sampling-mask"):
-            serve(together(masked[0]))
-        return
     results = serve(together(*masked, *plain, ask("unbounded", top_p=0.9)))
     for (top_k, top_p), result, without in zip(settings, results, results[len(masked) :], strict=False):
         assert (result.tokens, without.sampling_mask) == (without.tokens, None)
@@ -205,10 +209,8 @@ def test_engine_returns_the_sets_that_it_drew_from(serve, request, tiny_model):
         serve(together(replace(ask(top_p=0.9), return_sampling_mask=True)))
 
 
-def test_engine_sampling_masks_stay_aligned_across_an_update_and_an_abort(serve, request, tiny_model):
-    if request.node.callspec.params["serve"] is sglang_split:
-        pytest.skip("SGLang's router returns no masks")
-
+@pytest.mark.parametrize("serve", [*ON_TRANSFORMERS, SGLANG], indirect=True)
+def test_engine_sampling_masks_stay_aligned_across_an_update_and_an_abort(serve, tiny_model):
     async def scenario(engine):
         task = await under_way(engine, replace(endless(), return_sampling_mask=True))
         if not isinstance(engine, Router):
