@@ -33,7 +33,7 @@ _ALTERNATIVES = (
     ("rm_type", "custom_rm_path", "reward_parts"),
     ("opd_teacher_load", "opd_teacher_url"),
 )
-_FUNCTIONS = ("custom_rm_path", "dynamic_sampling_filter_path", "on_unhealthy")
+_FUNCTIONS = ("custom_rm_path", "dynamic_sampling_filter_path", "prompt_sampler", "on_unhealthy")
 # Unknown keys with these prefixes are passed to that library, through megatron_options or sglang_options.
 _PASSED_THROUGH = ("megatron_", "sglang_")
 _TRAINING_ADDRESSES = {"opd_teacher_url", "ray_address", "bus_options"}

@@ -28,6 +28,7 @@ _FOR_TRAINING = {
     *("prompt_data", "rollout_shuffle", "ref_load", "num_rollout", "num_epoch", "save_interval", "keep_checkpoints"),
     *("rollout_batch_size", "n_samples_per_prompt", "global_batch_size", "over_sampling_batch_size"),
     *("max_sampling_rounds", "rollout_top_p", "rollout_top_k", "max_staleness", "partial_rollout"),
+    *("prompt_sampler", "retire_pass_rate", "pass_reward"),
     *("keep_sampling_mask", "eval_interval", "skip_eval_before_train"),
 } - {"plugins", "service_start_timeout"}
 _FOR_EVALUATION_SETS = {
@@ -197,6 +198,8 @@ def _in_the_loop(config: TrainConfig) -> Iterator[_Unused]:
     filters = [*FilterConfig.model_fields, "advantage_estimator"]
     if not FilterConfig.changed_in(config):
         yield _Unused(["max_sampling_rounds"], "needs a filter, such as --dynamic-sampling.", filters)
+    if config.prompt_sampler == "uniform":
+        yield _Unused(["retire_pass_rate", "pass_reward"], "needs --prompt-sampler.", ["prompt_sampler"])
     if not config.use_wandb:
         yield _Unused(WandbConfig.model_fields, "needs --use-wandb.", ["use_wandb"])
     if not config.resource:

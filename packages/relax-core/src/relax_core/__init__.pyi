@@ -27,6 +27,9 @@ from .config import RolloutConfig as RolloutConfig
 from .controller import Controller as Controller
 from .controller import RunState as RunState
 from .controller import Schedule as Schedule
+from .curriculum.config import PromptSamplerConfig as PromptSamplerConfig
+from .curriculum.interface import PromptSampler as PromptSampler
+from .curriculum.memory import SamplerMemory as SamplerMemory
 from .device import on_device as on_device
 from .embedded.weights import InProcessSync as InProcessSync
 from .episode import Episode as Episode

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class PromptSource(Protocol):
+    """If it also has `peek(index)`, which gives the prompt without its media, the prompt sampler reads that."""
+
     def draw(self, index: int) -> Prompt:
         """Prompt number `index` of an endless stream. The same index always gives the same prompt."""
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, Protocol, Self, TypeVar, cast
 
+from relax_core.curriculum.memory import CommittedMemory
 from relax_core.errors import ServiceLostError
 from relax_core.health import HealthMonitor
 from relax_core.ledger import Ledger
@@ -86,6 +87,7 @@ class Controller:
         """The weights that the trainer has. In an offline run they are published only for an evaluation."""
         self._is_updating = False
         """Whether the learners' weights may be ahead of the last step that was counted."""
+        self._sampler_memory = CommittedMemory()
         self._services, self._bus, self._should_stop, self._health = services, bus, should_stop, health
         self._pacing = pacing = pacing or Pacing()
         self._rollout, self._actor = ROLLOUT.client(services[ROLLOUT]), ACTOR.client(services[ACTOR])
@@ -123,6 +125,7 @@ class Controller:
         await self._yield_to_trainer()
         if checkpoint:
             await together(role.load(checkpoint.absolute()) for role in self._checkpointed)
+        self._sampler_memory = await asyncio.to_thread(CommittedMemory.load, checkpoint if state.step else None)
         await self._publish(state.step)
         self._trained, self._is_updating = state.step, False
 
@@ -173,7 +176,7 @@ class Controller:
         step, began = state.step + 1, perf_counter()
         if not (offline := self._pacing.offline):
             await self._yield_to_engines()
-        sampling = self._pipeline.take(step, max(step, last_step), state.ledger)
+        sampling = self._pipeline.take(step, max(step, last_step), state.ledger, self._sampler_memory)
         settlement, metrics = await self._unless_stopped(sampling)
         await self._yield_to_trainer()
         for role in self._in_turn:
@@ -195,6 +198,7 @@ class Controller:
         groups = await read_step(self._bus, step, "controller", [] if offline else ["advantages"])
         await self._bus.clear(step)
         metrics["perf/step_seconds"] = perf_counter() - began
+        self._sampler_memory.commit(settlement.learned)
         state, self._is_updating = RunState(step, state.ledger.after(settlement)), False
         return state, metrics, groups
 
@@ -262,6 +266,7 @@ class Controller:
         with ExitStack() as stack:
             directory = stack.enter_context(recorder.checkpoint(state))
             await together(role.save(directory.absolute()) for role in self._checkpointed)
+            await asyncio.to_thread(self._sampler_memory.save, directory)
             # The commit reads every file for its checksum, and heartbeats must go on meanwhile.
             await asyncio.to_thread(stack.pop_all().close)
 

@@ -14,6 +14,7 @@ from relax_core.algorithms.registry import BUILT_IN
 from relax_core.checkpoint_folder import CheckpointFolder
 from relax_core.components import Backends, Task
 from relax_core.controller import Controller, Schedule
+from relax_core.curriculum.curriculum import check_sampler
 from relax_core.embedded.bus import MemoryBus
 from relax_core.embedded.runtime import EmbeddedRuntime
 from relax_core.errors import InputError
@@ -61,6 +62,7 @@ class Job:
                 f"n_samples_per_prompt: in {config.advantage_estimator} a group of one has advantage 0, so the reward "
                 "would teach nothing. Raise it, or use --advantage-estimator ppo."
             )
+        check_sampler(config)
         if config.layout and not self.engine_pool:
             raise InputError("resource: a job on Ray needs engine_pool=relax_rollout.EnginePool.")
 

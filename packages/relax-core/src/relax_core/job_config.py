@@ -10,6 +10,7 @@ from relax_core.algorithms.interface import Algorithm
 from relax_core.algorithms.registry import get_algorithm
 from relax_core.cluster_config import ClusterConfig
 from relax_core.config import EvalConfig, RolloutConfig
+from relax_core.curriculum.config import PromptSamplerConfig
 from relax_core.errors import suggest
 from relax_core.layout import Layout
 from relax_core.offline.config import OfflineConfig, offline_defaults
@@ -19,7 +20,7 @@ from relax_core.roles.table import ACTOR, ROLES, ROLLOUT, needed_roles
 from relax_core.seams.bus import SampleField
 
 
-class JobConfig(RolloutConfig, OfflineConfig, AlgorithmConfig, EvalConfig, ClusterConfig):
+class JobConfig(RolloutConfig, PromptSamplerConfig, OfflineConfig, AlgorithmConfig, EvalConfig, ClusterConfig):
     """`relax_backends.BackendConfig` and `relax_rollout.TaskConfig` extend it. A job's config inherits from both."""
 
     fills_implied_defaults: ClassVar[bool] = True

@@ -3,6 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from relax_core.curriculum.memory import MemoryUpdate
+
 _MOST_REASONS = 100
 
 
@@ -16,6 +18,8 @@ class Settlement:
     trained: int = 0
     filtered: Counter[str] = field(default_factory=Counter)
     failed: Counter[str] = field(default_factory=Counter)
+    learned: MemoryUpdate | None = None
+    """What the prompt sampler learned from them."""
 
 
 @dataclass

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from time import monotonic, perf_counter
 from typing import Self
 
+from relax_core.curriculum.memory import CommittedMemory
 from relax_core.errors import RunError
 from relax_core.job_config import JobConfig
 from relax_core.ledger import Ledger, Settlement
@@ -49,10 +50,13 @@ class Pipeline:
         self._rollout, self._streamed, self._bus, self._pacing = rollout, streamed, bus, pacing
         self._tasks: dict[int, asyncio.Task[tuple[Settlement, Metrics]]] = {}
 
-    async def take(self, step: int, last_step: int, ledger: Ledger) -> tuple[Settlement, Metrics]:
+    async def take(
+        self, step: int, last_step: int, ledger: Ledger, memory: CommittedMemory
+    ) -> tuple[Settlement, Metrics]:
         """Wait until `step` is on the bus. Call it only once the engines have the weights of the step before."""
-        if not self._tasks:
-            await self._rollout.begin(ledger)
+        # The memory may be large, so it is sent only after a resume, a restart or a step that was given up.
+        if not self._tasks and await self._rollout.begin(ledger) not in (None, memory.revision):
+            await self._rollout.recall(memory)
         for ahead in range(step, min(step + self._pacing.lookahead, last_step) + 1):
             if ahead not in self._tasks:
                 # An attempt that was stopped or failed may have left some of its groups behind.

@@ -7,6 +7,8 @@ from contextlib import AsyncExitStack
 from copy import deepcopy
 from dataclasses import replace
 
+from relax_core.curriculum.curriculum import Curriculum, Skips, describe_sampling, sampler_class
+from relax_core.curriculum.memory import CommittedMemory
 from relax_core.errors import InputError, RewardError
 from relax_core.ledger import Ledger, Settlement
 from relax_core.metrics import (
@@ -30,7 +32,7 @@ _EVAL_PROMPTS_WITH_MEDIA = 64
 
 
 class Rollout:
-    """Holds nothing that a restart would lose: the Controller commits the ledger, and `begin` takes it up."""
+    """Holds nothing that a restart would lose: the Controller commits the ledger and the sampler's memory."""
 
     def __init__(self, context: RoleContext) -> None:
         config, task = context.config, context.task()
@@ -42,7 +44,10 @@ class Rollout:
         self._issuer = Ledger()
         self._warned_of_no_answer: set[str] = set()
         self._partial: dict[int, list[Sample]] = {}
-        self._producing: set[asyncio.Task[tuple[Settlement, Metrics]]] = set()
+        self._producing: dict[asyncio.Task[tuple[Settlement, Metrics]], int] = {}
+        """The steps that are under way, by their tasks."""
+        sampler = sampler_class(config) if config.trains else None
+        self._curriculum = Curriculum(sampler, config, task.prompts) if sampler and task.prompts else None
         self._sampler = GroupSampler(
             engine=context.engine(),
             scorer=task.rewards,
@@ -54,24 +59,32 @@ class Rollout:
             return_sampling_mask=config.keep_sampling_mask,
         )
 
-    async def begin(self, ledger: Ledger) -> None:
-        """Issue prompts from where the committed ledger stands, once any step that was given up has ended."""
+    async def begin(self, ledger: Ledger) -> str | None:
+        """Issue prompts from where the committed ledger stands, once any step that was given up has ended.
+
+        Returns the revision of the prompt sampler's memory, if there is a sampler.
+        """
         await cancel_all(self._producing)
         if (ledger.issued, ledger.waiting) != (self._issuer.issued, self._issuer.waiting):
             self._partial.clear()  # Those tokens may come from weights that a restore has undone.
         self._issuer = deepcopy(ledger)
+        return self._curriculum.revision if self._curriculum else None
+
+    async def recall(self, memory: CommittedMemory) -> None:
+        assert self._curriculum is not None
+        self._curriculum.recall(memory)
 
     async def produce(self, step: int) -> tuple[Settlement, Metrics]:
         """Put the step's groups on the bus. Several steps may be under way at once."""
-        self._producing.add(task := asyncio.create_task(self._produce(step)))
-        task.add_done_callback(self._producing.discard)
+        self._producing[task := asyncio.create_task(self._produce(step))] = step
+        task.add_done_callback(self._producing.pop)
         return await task
 
     async def _produce(self, step: int) -> tuple[Settlement, Metrics]:
-        config, settlement = self._config, Settlement()
+        config, settlement, skips = self._config, Settlement(), Skips()
         seen: list[Group] = []
         for _ in range(config.max_sampling_rounds if self._task.group_filter else 1):
-            await self._sample_round(step, settlement, seen)
+            await self._sample_round(step, settlement, skips, seen)
             self._check_errors(seen, f"step {step}")
             if settlement.trained == config.rollout_batch_size:
                 break
@@ -82,12 +95,19 @@ class Rollout:
         metrics = describe(seen) | {
             "groups_without_variance": share_without_variance(seen),
             "groups_trained": settlement.trained,
-            "groups_filtered": settlement.filtered.total(),
+            "groups_filtered": settlement.filtered.total() - skips.reasons.total(),
             "groups_failed": settlement.failed.total(),
             "response_tokens": sum(sample.response_length for group in seen for sample in group.samples),
         }
         self._show_no_answer(seen, metrics, "Training")
-        return settlement, prefixed("rollout", metrics)
+        metrics = prefixed("rollout", metrics)
+        if self._curriculum:
+            # The sampler learns in the order in which steps are committed, so that each update builds on the last.
+            if earlier := [task for task, other in self._producing.items() if other < step]:
+                await asyncio.wait(earlier)
+            settlement.learned = self._curriculum.observe(step, seen)
+            metrics |= describe_sampling(skips, seen)
+        return settlement, metrics
 
     async def evaluate(self, version: int = 0) -> Metrics:
         config, metrics = self._config, {}
@@ -131,10 +151,14 @@ class Rollout:
                 if part is not None:
                     closing.push_async_callback(part.close)
 
-    async def _sample_round(self, step: int, settlement: Settlement, seen: list[Group]) -> None:
+    async def _sample_round(self, step: int, settlement: Settlement, skips: Skips, seen: list[Group]) -> None:
         config, prompts = self._config, self._task.prompts
         assert prompts is not None
-        numbers = self._issuer.issue(config.over_sampling_batch_size or config.rollout_batch_size)
+        count = config.over_sampling_batch_size or config.rollout_batch_size
+        if self._curriculum:
+            numbers = await self._curriculum.issue(count, step, self._issuer, settlement, skips, self._partial)
+        else:
+            numbers = self._issuer.issue(count)
         settlement.issued = max(settlement.issued, max(numbers) + 1)
         sampler = replace(self._sampler, min_version=max(0, step - 1 - config.max_staleness))
         carried = {number: self._partial.pop(number) for number in numbers if number in self._partial}

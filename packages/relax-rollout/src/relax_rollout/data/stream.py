@@ -46,13 +46,18 @@ class PromptStream:
         facts = [digests, [str(share) for share in self._shares], self._shuffle, self._seed]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
-    def draw(self, index: int) -> Prompt:
+    def peek(self, index: int) -> Prompt:
+        """The prompt without its media, which are slow to decode."""
+        return self.draw(index, with_media=False)
+
+    def draw(self, index: int, *, with_media: bool = True) -> Prompt:
         if index < 0:
             raise IndexError(f"prompt index {index} is negative")
         position, earlier_draws = self._source_of(int(index))
         table = self.tables[position]
         epoch, row = divmod(earlier_draws, len(table))
-        prompt = table[int(self._order(position, epoch)[row]) if self._shuffle else row]
+        row = int(self._order(position, epoch)[row]) if self._shuffle else row
+        prompt = table[row] if with_media else table.row_without_media(row)
         if is_empty_task(table.source.path):  # An environment can make up a new task for every draw.
             seed = prompt.metadata["seed"] + epoch * len(table)
             return replace(prompt, id=f"{seed:016x}", metadata={**prompt.metadata, "seed": seed})

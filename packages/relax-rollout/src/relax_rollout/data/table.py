@@ -69,7 +69,7 @@ class PromptTable(Sequence[Prompt]):
     def __getitem__(self, index: int | slice) -> Prompt | list[Prompt]:
         if not isinstance(row := range(len(self))[index], int):
             return [self[each] for each in row]
-        prompt, attached = self._without_media(row), self._attached.get(row)
+        prompt, attached = self.row_without_media(row), self._attached.get(row)
         media = attached.decode(prompt) if attached else ()
         responses = pickle.loads(self._responses[row]) if self._responses else ()
         return replace(prompt, media=media, responses=tuple(response.decode(media) for response in responses))
@@ -82,9 +82,9 @@ class PromptTable(Sequence[Prompt]):
         return f"{self._ids[index]:016x}"
 
     def without_media(self) -> Iterator[Prompt]:
-        return map(self._without_media, range(len(self)))
+        return map(self.row_without_media, range(len(self)))
 
-    def _without_media(self, index: int) -> Prompt:
+    def row_without_media(self, index: int) -> Prompt:
         number, text, messages, label, metadata, columns = pickle.loads(self._values[index])
         metadata = metadata or {}
         if "rm_type" not in metadata:

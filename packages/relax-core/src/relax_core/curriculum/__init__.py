@@ -1,0 +1,1 @@
+"""Prompt samplers: which prompts are worth generating for."""
