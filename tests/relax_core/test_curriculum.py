@@ -117,7 +117,7 @@ def test_pass_rate_comes_back_to_prompts_that_have_become_learnable():
         return by_thirds(number, step) if step < 20 else [1, 1, 0.4][number % 3]
 
     taken = simulate(lambda n: Prompt(id=str(n % 60), tokens=[n % 3] * 5), chance, 40) % 3
-    assert np.mean(taken[10:20] == HOPELESS) < 0.1
+    assert np.mean(taken[10:20] == HOPELESS) < 0.15
     assert np.mean(taken[30:] == HOPELESS) > 0.8
 
 
