@@ -1,8 +1,9 @@
 """Training seconds to a held-out score, by how prompts are chosen: uv run benchmarks/llm_curriculum.py
 
-One shuffled file holds equal thirds of easy, learnable and hopeless prompts, and no prompt comes twice. Every arm
-trains for the same seconds, at the same rate, and is evaluated every few of them. That and loading are not timed. The
-time to the goal is interpolated between two evaluations. The ratio is of the totals, against the fastest other arm.
+One shuffled file holds equal thirds of easy, learnable and hopeless prompts, and no prompt comes twice. They ask to
+repeat a sentence, to name a digit and to multiply, so their wording tells them apart, and their source does not. Every
+arm trains for the same seconds, at the same rate, and is evaluated every few of them. That and loading are not timed.
+The time to the goal is interpolated between evaluations. The ratio is of the totals, against the fastest other arm.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from llm_workloads import GROUP, SMALL_MODEL, alone
 from relax_app.layering import compose
 from runkit import Layer
 
-GOAL, THIRD, HELD_OUT, EVALUATIONS = 0.9, 1000, 100, 10
+THIRD, HELD_OUT, EVALUATIONS = 1000, 100, 8
 OURS = "pass-rate"
 
 
@@ -85,11 +86,10 @@ class Result:
     steps: int = 0
     tokens: int = 0
 
-    @property
-    def seconds_to_goal(self) -> float | None:
+    def seconds_to(self, goal: float) -> float | None:
         for (began, before), (ended, after) in pairwise(self.curve):
-            if before < GOAL <= after:
-                return began + (ended - began) * (GOAL - before) / (after - before)
+            if before < goal <= after:
+                return began + (ended - began) * (goal - before) / (after - before)
         return None
 
 
@@ -118,7 +118,7 @@ def train(settings: dict, budget: float) -> Result:
 
 def shared_settings(args: argparse.Namespace, folder: Path) -> dict:
     return write_data(folder) | {
-        "hf_checkpoint": SMALL_MODEL,
+        "hf_checkpoint": args.model,
         "device": args.device,
         "apply_chat_template": True,
         "rm_type": "gsm8k",
@@ -130,22 +130,24 @@ def shared_settings(args: argparse.Namespace, folder: Path) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--seconds", type=float, default=80, help="Of training, for each arm and seed.")
+    parser.add_argument("--goal", type=float, default=0.55, help="On the learnable held-out prompts.")
+    parser.add_argument("--seconds", type=float, default=85, help="Of training, for each arm and seed.")
     parser.add_argument("--prompts", type=int, default=4, help="In a step.")
     parser.add_argument("--response-len", type=int, default=32, help="Hopeless prompts use most of it.")
     args = parser.parse_args()
 
     times: dict[str, list[float]] = {arm: [] for arm in arms(args.prompts)}
     finals: dict[str, list[float]] = {arm: [] for arm in times}
-    print(f"{'seed':<6}{'arm':<12}{f's to {GOAL}':>9}{'final':>7}{'easy':>6}{'steps':>7}{'tokens':>8}")
+    print(f"{'seed':<6}{'arm':<12}{f's to {args.goal}':>9}{'final':>7}{'easy':>6}{'steps':>7}{'tokens':>8}")
     with TemporaryDirectory() as folder:
         shared = shared_settings(args, Path(folder))
         for seed in args.seeds:
             for arm, own in arms(args.prompts).items():
                 result = alone(train, shared | own | {"seed": seed}, args.seconds)
-                (trained, final), reached = result.curve[-1], result.seconds_to_goal
+                (trained, final), reached = result.curve[-1], result.seconds_to(args.goal)
                 times[arm].append(reached or trained)
                 finals[arm].append(final)
                 note = "" if reached else "  never reached it, so its time is a lower bound"

@@ -44,7 +44,7 @@ class Predictor:
 
     def predict(self, prompt: Prompt) -> Prediction | None:
         """None while none of the latest groups has had any worth."""
-        return self._fit and self._fit.predict(prompt)
+        return self._fit.predict(prompt) if self._fit else None
 
     @cached_property
     def _fit(self) -> "_Fit | None":
