@@ -156,7 +156,7 @@ def main() -> None:
     ours, final = sum(times.pop(OURS)), fmean(finals.pop(OURS))
     ratios = {
         "curriculum": min(map(sum, times.values())) / ours,
-        "curriculum_final_score": final / max(map(fmean, finals.values())),
+        "curriculum_final_score": final / max(*map(fmean, finals.values()), 1 / HELD_OUT),
     }
     print(json.dumps({"ratios": {name: round(ratio, 2) for name, ratio in ratios.items()}}))
 

@@ -7,7 +7,15 @@ from typing import NamedTuple
 from relax_app.config import TrainConfig
 from relax_app.grid import set_by_every_arm
 from relax_backends import EngineConfig, LoraConfig, MegatronConfig, SglangConfig, TrainerConfig
-from relax_core import BUILT_IN, CRITIC_SETTINGS, AlgorithmConfig, ClusterConfig, EvalConfig, InputError
+from relax_core import (
+    BUILT_IN,
+    CRITIC_SETTINGS,
+    AlgorithmConfig,
+    ClusterConfig,
+    EvalConfig,
+    InputError,
+    PromptSamplerConfig,
+)
 from relax_rollout import AgentConfig, FilterConfig, RewardConfig
 from runkit import Layer, WandbConfig
 
@@ -28,7 +36,7 @@ _FOR_TRAINING = {
     *("prompt_data", "rollout_shuffle", "ref_load", "num_rollout", "num_epoch", "save_interval", "keep_checkpoints"),
     *("rollout_batch_size", "n_samples_per_prompt", "global_batch_size", "over_sampling_batch_size"),
     *("max_sampling_rounds", "rollout_top_p", "rollout_top_k", "max_staleness", "partial_rollout"),
-    *("prompt_sampler", "retire_pass_rate", "pass_reward"),
+    *PromptSamplerConfig.model_fields,
     *("keep_sampling_mask", "eval_interval", "skip_eval_before_train"),
 } - {"plugins", "service_start_timeout"}
 _FOR_EVALUATION_SETS = {
@@ -38,6 +46,7 @@ _FOR_EVALUATION_SETS = {
 _FOR_SAMPLING = {
     *AlgorithmConfig.model_fields,
     *FilterConfig.model_fields,
+    *PromptSamplerConfig.model_fields,
     *("over_sampling_batch_size", "max_sampling_rounds", "rollout_top_p", "rollout_top_k"),
     *("keep_sampling_mask", "max_staleness", "partial_rollout"),
 } - {"plugins"}

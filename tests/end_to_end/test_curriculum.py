@@ -58,6 +58,7 @@ def test_own_sampler_joins_a_run_and_resumes_from_another_folder(job, monkeypatc
         ("--prompt-sampler my_rewards.py:varied", "not a class with the methods skip and observe"),
         ("--prompt-sampler retire --n-samples-per-prompt 1 --advantage-estimator ppo", "a group of one"),
         ("--retire-pass-rate 0.5", "needs --prompt-sampler"),
+        ("--prompt-sampler retire --loss-type sft", "prompt_sampler is for reinforcement learning"),
     ],
 )
 def test_sampler_mistakes_are_refused_before_training(job, flags, said):

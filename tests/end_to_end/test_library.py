@@ -46,6 +46,12 @@ def untimed(steps):
     }
 
 
+def test_job_resumes_its_prompt_sampler(train):
+    settings = {"prompt_sampler": "retire", "pass_reward": 0.1}
+    train("run", 8, **settings)
+    assert train("run", 10, **settings) == train("unbroken", 10, **settings) != train("uniform", 10)
+
+
 @pytest.mark.parametrize("algorithm", ["dapo", "ppo"])
 def test_job_resumed_gives_the_commands_metrics(job, train, algorithm):
     train("library", 2, advantage_estimator=algorithm)

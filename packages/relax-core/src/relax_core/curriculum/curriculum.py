@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from uuid import uuid4
 
 from relax_core.components import PromptSource
-from relax_core.curriculum.config import UNIFORM, PromptSamplerConfig
+from relax_core.curriculum.config import UNIFORM
 from relax_core.curriculum.interface import PromptSampler
 from relax_core.curriculum.memory import CommittedMemory, MemoryUpdate, SamplerMemory
 from relax_core.curriculum.pass_rate import PassRateSampler
@@ -39,8 +39,10 @@ MOST_SKIPS_IN_A_ROW = 200
 _LOGGED_REASONS = 10
 
 
-def sampler_class(config: PromptSamplerConfig) -> type[PromptSampler] | None:
+def sampler_class(config: JobConfig) -> type[PromptSampler] | None:
     """None for the uniform order."""
+    if config.is_offline or not config.trains:
+        return None
     if (name := config.prompt_sampler) in PROMPT_SAMPLERS:
         return PROMPT_SAMPLERS[name]
     if "." not in name:

@@ -46,8 +46,8 @@ class Rollout:
         self._partial: dict[int, list[Sample]] = {}
         self._producing: dict[asyncio.Task[tuple[Settlement, Metrics]], int] = {}
         """The steps that are under way, by their tasks."""
-        sampler = sampler_class(config) if config.trains else None
-        self._curriculum = Curriculum(sampler, config, task.prompts) if sampler and task.prompts else None
+        sampler = sampler_class(config)
+        self._curriculum = Curriculum(sampler, config, task.prompts) if sampler and task.prompts is not None else None
         self._sampler = GroupSampler(
             engine=context.engine(),
             scorer=task.rewards,
