@@ -105,3 +105,5 @@ def _logprob_gap(run: SavedRun) -> Iterator[str]:
 def _reward_errors(run: SavedRun) -> Iterator[str]:
     if errors := sum(run.column("rollout/reward_errors")):
         yield f"{errors:,.0f} reward(s) failed. The files under samples/ give each one's error."
+    if faults := sum(run.column("rollout/sample_faults")):
+        yield f"The reward blamed {faults:,.0f} sample(s), which were scored. The files under samples/ say why."

@@ -32,6 +32,7 @@ _ALTERNATIVES = (
     ("num_rollout", "num_epoch"),
     ("rm_type", "custom_rm_path", "reward_parts"),
     ("opd_teacher_load", "opd_teacher_url"),
+    ("genrm_model_path", "genrm_url"),
 )
 _FUNCTIONS = ("custom_rm_path", "dynamic_sampling_filter_path", "prompt_sampler", "on_unhealthy")
 # Unknown keys with these prefixes are passed to that library, through megatron_options or sglang_options.

@@ -21,7 +21,7 @@ from relax_backends import (
     unused_settings,
     usual_lr,
 )
-from relax_core import InputError, Job, check_cluster_settings
+from relax_core import InputError, Job, check_cluster_settings, shown_url
 from relax_rollout import EnginePool, PromptStream, Task, date_in
 from runkit import (
     CONFIG,
@@ -71,9 +71,13 @@ class Plan:
             **({"Disk": self.disk} if config.trains else {}),
             "Evaluation": ", ".join(f"{name} ({len(rows)} prompts)" for name, rows in data.evals.items()) or "none",
         }
+        if config.genrm_url:
+            lines["Judge"] = f"{config.genrm_model_name} at {shown_url(config.genrm_url)}"
         if config.trains and data.train:
             sources = ", ".join(source.path for source in config.sources())
             lines["Data"] = f"{len(data.train):,} prompts of up to {data.train.longest} tokens, from {sources}"
+            if any(table.endless for table in data.train.tables):
+                lines["Data"] = f"endless, an epoch being {lines['Data']}"
             if data.empty and not data.train.longest:
                 lines["Data"] = "none, as the agent makes its own tasks"
             lines["Training"] = (

@@ -57,6 +57,7 @@ def _row(sample: Sample) -> Row:
         "advantage": float(sampled_values([sample], "advantages").mean()) if has_advantage else None,
         "status": "failed" if sample.reward is None else sample.status.value,
         "error": sample.error,
+        "fault": sample.fault,
         "group": sample.group_id,
         "trajectory": sample.trajectory_id,
         "source": sample.source,

@@ -137,6 +137,18 @@ def test_agent_loop_raises_a_lost_engine_even_if_the_agent_catches_it(user_file)
         Harness(custom_generate_function_path=user_file(FUNCTIONS) + ":stubborn").run(lost)
 
 
+def test_agent_loop_fails_only_the_episode_whose_request_is_refused(user_file):
+    def refusing(who, turn):
+        if who == 0:
+            raise InputError("The request has a token outside the vocabulary.")
+        return "7"
+
+    harness = Harness(agent_env=user_file(ENVIRONMENTS) + ":Slow", n_samples_per_prompt=2)
+    refused, played = harness.run(refusing).samples
+    assert (refused.reward, refused.error) == (None, "generation: The request has a token outside the vocabulary.")
+    assert (played.reward is not None, played.error) == (True, None)
+
+
 def test_agent_loop_in_lockstep_sends_the_same_batches_whatever_the_timing(user_file):
     env = user_file(ENVIRONMENTS) + ":Slow"
     harness = Harness(agent_env=env, n_samples_per_prompt=4, agent_concurrency=3, lockstep=True)

@@ -89,6 +89,7 @@ def test_installs_an_extra_names_no_package_of_ours(extra):
         ("onnx", "gsp-agents", "onnx"),
         ("ray", "relax-core", "ray"),
         ("ray", "relax-rollout", "scaling"),
+        ("reasoning-gym", "relax-rollout", "reasoning-gym"),
         ("vision", "relax-backends", "vision"),
         ("vision", "relax-rollout", "vision"),
     ],

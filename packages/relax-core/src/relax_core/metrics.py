@@ -30,6 +30,8 @@ def describe(groups: Sequence[Group]) -> Metrics:
     }
     if rewards := [reward for group in groups for reward in _rewards(group)]:
         metrics["reward"] = fmean(rewards)
+    if faults := sum(sample.fault is not None for sample in trajectories):
+        metrics["sample_faults"] = faults
     parts = [_reward_breakdown(sample) for sample in trajectories]
     for name in sorted({name for own in parts for name in own}):
         metrics[f"reward/{name}"] = fmean(own[name] for own in parts if name in own)

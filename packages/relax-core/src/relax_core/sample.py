@@ -119,6 +119,8 @@ class Sample:
     answer_format: str | None = None
     """What that grader looked for, in words. If this is set and `answer` is not, it found nothing."""
     error: str | None = None
+    fault: str | None = None
+    """What the reward blamed this sample for, such as a query that ran too long. Unlike an `error`, it is scored."""
 
     advantages: Floats | None = None
     log_probs: Floats | None = None
@@ -191,7 +193,7 @@ class Sample:
     def share_score(self, scored: "Sample") -> None:
         """Take the outcome of the branch that was scored for this trajectory."""
         self.reward, self.rewards, self.reward_extras = scored.reward, scored.rewards, scored.reward_extras
-        self.error = scored.error
+        self.error, self.fault = scored.error, scored.fault
 
     @property
     def response_length(self) -> int:

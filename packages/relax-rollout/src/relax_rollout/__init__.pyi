@@ -14,6 +14,7 @@ from .filters import build_filter as build_filter
 from .media.decoding import preview as preview
 from .rewards.config import RewardConfig as RewardConfig
 from .rewards.config import RewardPart as RewardPart
+from .rewards.outcome import SampleFaultError as SampleFaultError
 from .rewards.scorer import Rewards as Rewards
 from .task import Task as Task
 from .task_config import TaskConfig as TaskConfig

@@ -12,6 +12,7 @@ from relax_rollout.agents.toolbox import Toolbox
 from relax_rollout.chat.turns import call_end_tokens
 from relax_rollout.data.config import DataConfig
 from relax_rollout.data.loading import load_data
+from relax_rollout.data.locations import GYM
 from relax_rollout.data.rendering import ChatRenderer
 from relax_rollout.data.table import PromptTable
 from relax_rollout.filters import FilterConfig, build_filter
@@ -49,12 +50,14 @@ class Task:
             check_judge(judge, config.judge_roles, ChatRenderer(judge, date=config.chat_template_date))
         self._reward = reward
         self._context = min(config.rollout_max_context_len or model.context_length, model.context_length)
+        paths = [*(source.path for source in config.sources()), *config.eval_prompt_data.values()]
         self.rewards = Rewards(
             RewardConfig.part_of(config),
             args=config,
             function=reward,
             required=not (config.is_offline or (config.trains and config.opd_only_reward)),
             agent_may_reward=config.agent_may_reward,
+            gym_only=all(path.startswith(GYM) for path in paths),
         )
         self.group_filter = build_filter(FilterConfig.part_of(config), args=config)
         toolbox = Toolbox(AgentConfig.part_of(config)) if config.uses_agent else None
@@ -90,6 +93,12 @@ class Task:
         self.config = self._with_end_of_turn(config, model)
         answered = (prompt for table in self.eval_sets.values() for prompt in table.without_media())
         self.rewards.check(answered if config.is_offline else data.prompts(), complete=config.trains)
+        sampled = data.train.tables if data.train and not config.is_offline else ()
+        self.rewards.check_ranking(
+            (prompt for table in sampled for prompt in table.without_media()),
+            config.n_samples_per_prompt,
+            (prompt for table in self.eval_sets.values() for prompt in table.without_media()),
+        )
 
     @property
     def generates(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from relax_core.components import Agent
 from relax_core.episode import Episode, EpisodeError, LimitReachedError
+from relax_core.errors import InputError
 from relax_core.roles.turn_batcher import TurnBatcher
 from relax_core.sample import Prompt, Sample, Status
 from relax_core.seams.engine import Engine, Generation, Request
@@ -17,8 +18,8 @@ _CLEAN_UP_SECONDS = 10.0
 class AgentLoop:
     """Plays the episodes of one launch, in the Rollout's process.
 
-    What goes wrong in the agent fails its own trajectory. What the engine raises is raised here, even if the agent
-    has caught it.
+    What goes wrong in the agent fails its own trajectory, as does a request that the engine refuses. What else the
+    engine raises is raised here, even if the agent has caught it.
     """
 
     def __init__(self, agent: Agent, engine: Engine, *, evaluation: bool = False) -> None:
@@ -85,6 +86,7 @@ class AgentLoop:
                 raise EpisodeError(f"generation: the engine failed request {request.id}")
         except Exception as error:
             if not fault.done():
-                fault.set_result(error)
+                # The engine refused this one request, and goes on with the others.
+                fault.set_result(EpisodeError(f"generation: {error}") if isinstance(error, InputError) else error)
             raise
         return reply

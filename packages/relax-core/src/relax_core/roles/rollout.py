@@ -203,6 +203,8 @@ class Rollout:
     def _show_errors(self, groups: Sequence[Group], where: str) -> None:
         if errors := _errors(groups):
             logger.warning("%s: %d %s failed. The first: %s", where, len(errors), self._what_fails, errors[0])
+        if faults := [sample.fault for sample in last_branches(groups) if sample.fault]:
+            logger.info("%s: %d samples were at fault, and are scored. The first: %s", where, len(faults), faults[0])
 
     def _show_no_answer(self, groups: Sequence[Group], metrics: Metrics, where: str) -> None:
         """Warn once for each data set, and at once, so that a run with the wrong grader can be stopped early."""

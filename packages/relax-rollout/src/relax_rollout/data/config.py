@@ -17,7 +17,7 @@ class Source(Settings):
     """One part of a mixture."""
 
     path: _NonEmpty
-    """A file, hf:OWNER/NAME[:CONFIG][@SPLIT] or builtin:NAME."""
+    """A file, hf:OWNER/NAME[:CONFIG][@SPLIT], builtin:NAME or reasoning-gym:NAME."""
     weight: PositiveFloat = 1.0
     """This source's share of the prompts drawn, relative to the other weights and whatever its size."""
     name: str = ""
@@ -52,7 +52,7 @@ class DataConfig(Settings):
 
     prompt_data: str | list[Source] | None = None
     """Training prompts: a .jsonl, .json, .csv, .tsv or .parquet file, hf:OWNER/NAME[:CONFIG][@SPLIT],
-    builtin:NAME, or a list of sources to mix."""
+    builtin:NAME, reasoning-gym:NAME[?OPTION=VALUE&...], or a list of sources to mix."""
     input_key: _NonEmpty | None = None
     """The column of prompts, each a text or a list of messages. Dots reach into nested objects. Unset: the first
     there is of 'input', 'prompt', 'messages' and 'conversations', or Alpaca's 'instruction' and 'input' together."""

@@ -15,7 +15,8 @@ from relax_rollout.data.columns import Columns, Example
 from relax_rollout.data.config import DataConfig, Source
 from relax_rollout.data.content_parts import KINDS
 from relax_rollout.data.encoding import EncodedPrompt, PromptEncoder
-from relax_rollout.data.locations import BUILTIN, is_empty_task, media_folder
+from relax_rollout.data.endless_table import EndlessTable
+from relax_rollout.data.locations import GENERATED, GYM, is_empty_task, media_folder
 from relax_rollout.data.media_columns import MediaColumns
 from relax_rollout.data.reading import read_rows, stratified_rows
 from relax_rollout.data.rendering import ChatRenderer
@@ -24,6 +25,7 @@ from relax_rollout.data.row import Place, Row, first_repeated
 from relax_rollout.data.stream import PromptStream
 from relax_rollout.data.table import PromptTable
 from relax_rollout.data.tasks import media_keys
+from relax_rollout.gym.source import GymSource, GymWorker
 from relax_rollout.media import MediaEncoder
 
 logger = logging.getLogger(__name__)
@@ -100,7 +102,7 @@ def load_data(
     media = MediaEncoder(processor, config) if processor is not None else None
     _check_model_takes_media(config, media)
     encoder = PromptEncoder(config, tokenizer, media, tuple(tools), eos_token_ids, own_template, takes_turns)
-    loader = _Loader(encoder, max_prompt_tokens, loss_type)
+    loader = _Loader(encoder, max_prompt_tokens, loss_type, seed)
     tables = [loader.load(source, held_out=False) for source in sources]
     evals = {source.name: loader.load(source, held_out=True) for source in eval_sets}
     usage.refuse_unused(config, loader.used, chosen, encoder.render.template)
@@ -131,12 +133,13 @@ def _check_model_takes_media(config: DataConfig, media: MediaEncoder | None) -> 
 
 
 class _Loader:
-    def __init__(self, encoder: PromptEncoder, max_prompt_tokens: int, loss_type: str) -> None:
+    def __init__(self, encoder: PromptEncoder, max_prompt_tokens: int, loss_type: str, seed: int) -> None:
         self._config, self._encoder = encoder.config, encoder
         self._responses = None if loss_type == "policy_loss" else ResponseReader(encoder, loss_type)
         self._context = max_prompt_tokens + 1
         self.used: set[str] = set()
         self.converted = False
+        self._seed, self._gym = seed, GymWorker()
         asked = encoder.config.rollout_max_prompt_len
         if asked is not None and asked <= max_prompt_tokens:
             self._limit, self._limit_origin = asked, "rollout_max_prompt_len"
@@ -144,6 +147,8 @@ class _Loader:
             self._limit, self._limit_origin = max_prompt_tokens, "what the model's context leaves for a prompt"
 
     def load(self, source: Source, *, held_out: bool) -> PromptTable:
+        if source.path.startswith(GYM) and not held_out:
+            return self._endless(source)
         rows = self._rows(source, held_out)
         columns = self._columns(source, held_out).with_detected_keys(first_row := next(rows))
         rows = chain([first_row], rows)
@@ -169,7 +174,7 @@ class _Loader:
             else:
                 table.too_long.append((place, encoded.length))
         report_unusable(source.path, table.unusable, kept=len(table) + len(table.too_long))
-        if not source.path.startswith(BUILTIN):
+        if not source.path.startswith(GENERATED):
             usage.warn_of_absent_columns(self._config, used, source.path)
         self.used |= used
         if (count := len(unlabelled)) and (columns.label_key or count < len(table) + len(table.too_long)):
@@ -180,8 +185,32 @@ class _Loader:
             self._report_dropped(source, table.too_long, kept=len(table))
         return table
 
+    def _endless(self, source: Source) -> PromptTable:
+        gym, columns = GymSource(source.path, self._gym), self._columns(source, held_out=False)
+        if gym.held_out:
+            raise InputError(f"prompt_data: {source.path} is for evaluation. Leave out /heldout.")
+        key = f"{self._seed if self._config.rollout_shuffle else ''}/{gym.generator.options}"
+        encoder, reader, sides = self._encoder, self._responses, None
+        if reader:
+            if (first := gym.fresh_row(key, 1)).get("label") is None:
+                raise InputError(f"{source.path} gives no answers to train on. Only its grader can score a response.")
+            sides = reader.columns(source, columns, first, held_out=False)
+
+        def make(index: int, attempt: int) -> EncodedPrompt | None:
+            row = gym.fresh_row(f"{key}/{index}/{attempt}", index + 1)
+            if reader and sides:
+                return next(reader.read([row], sides, {}, keeps_columns=False), None)
+            return next(encoder.encode([columns.pick(row)]))
+
+        is_chosen = self._config.rollout_max_prompt_len is not None
+        table = EndlessTable(source, make, limit=self._limit, limit_is_chosen=is_chosen, context=self._context)
+        self.used |= usage.used_by_prompt(table.first[0])
+        return table
+
     def _rows(self, source: Source, held_out: bool) -> Iterator[Row]:
         config = self._config
+        if source.path.startswith(GYM):
+            return GymSource(source.path, self._gym).fixed_rows(config.eval_max_prompts)
         read = partial(read_rows, source.path, csv_delimiter=config.csv_delimiter, held_out=held_out)
         if not (held_out and config.eval_max_prompts):
             return read()
@@ -191,7 +220,7 @@ class _Loader:
 
     def _columns(self, source: Source, held_out: bool) -> Columns:
         config, media = self._config, self._encoder.media
-        if source.path.startswith(BUILTIN):
+        if source.path.startswith(GENERATED):
             return Columns(media=MediaColumns(keys=media_keys(source.path), encoder=media))
         return Columns(
             input_key=source.input_key or config.input_key,

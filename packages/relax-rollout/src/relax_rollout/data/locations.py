@@ -1,4 +1,4 @@
-"""The three ways to say where rows are: a file, `hf:OWNER/NAME[:CONFIG][@SPLIT]` and `builtin:NAME`."""
+"""Where rows are: a file, `hf:OWNER/NAME[:CONFIG][@SPLIT]`, `builtin:NAME` or `reasoning-gym:NAME`."""
 
 import os.path
 from collections.abc import Collection
@@ -9,6 +9,9 @@ import relax_core
 
 BUILTIN = "builtin:"
 HUB = "hf:"
+GYM = "reasoning-gym:"
+GENERATED = (BUILTIN, GYM)
+"""These have no columns to choose from."""
 EMPTY = f"{BUILTIN}empty"
 """Rows with no prompt, for an agent that makes up its own tasks."""
 
@@ -43,7 +46,7 @@ def local_path(path: str) -> Path:
 
 
 def absolute_location(location: str) -> str:
-    if location.startswith(BUILTIN) or "://" in location:
+    if location.startswith(GENERATED) or "://" in location:
         return location
     if not location.startswith(HUB):
         return str(local_path(location))
@@ -65,8 +68,8 @@ def media_folder(location: str) -> Path:
 
 
 def default_name(location: str) -> str:
-    if location.startswith(BUILTIN):
-        return location.removeprefix(BUILTIN)
+    if location.startswith(GENERATED):
+        return location.partition(":")[2].partition("?")[0]
     if location.startswith(HUB):
         return Path(HubLocation.parse(location).repo).name
     return Path(location).stem

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from relax_core import Prompt
+from relax_rollout.data.endless_table import EndlessTable
 from relax_rollout.data.locations import is_empty_task
 from relax_rollout.data.table import PromptTable
 
@@ -55,6 +56,8 @@ class PromptStream:
             raise IndexError(f"prompt index {index} is negative")
         position, earlier_draws = self._source_of(int(index))
         table = self.tables[position]
+        if isinstance(table, EndlessTable):
+            return table.fresh(earlier_draws)
         epoch, row = divmod(earlier_draws, len(table))
         row = int(self._order(position, epoch)[row]) if self._shuffle else row
         prompt = table[row] if with_media else table.row_without_media(row)

@@ -20,6 +20,8 @@ from relax_rollout.data.row import COLUMNS_KEY, Place
 class PromptTable(Sequence[Prompt]):
     """All tokens are packed in one uint32 array. A `Prompt` is built, and its media decoded, only on access."""
 
+    endless = False
+
     def __init__(self, source: Source) -> None:
         self.source = source
         self.longest = 0

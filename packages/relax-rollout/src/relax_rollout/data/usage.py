@@ -8,7 +8,7 @@ from relax_rollout.chat.template import ChatTemplate
 from relax_rollout.data.config import DataConfig, Source
 from relax_rollout.data.content_parts import KINDS
 from relax_rollout.data.encoding import EncodedPrompt
-from relax_rollout.data.locations import BUILTIN, HUB, is_empty_task
+from relax_rollout.data.locations import GENERATED, HUB, is_empty_task
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def used_by_source(source: Source, held_out: bool) -> set[str]:
     used = {"csv_delimiter"} if source.path.startswith(HUB) or source.path.lower().endswith(".csv") else set()
     if is_empty_task(source.path):
         used |= {"apply_chat_template_kwargs", "system_prompt"}
-    if not source.path.startswith(BUILTIN):
+    if not source.path.startswith(GENERATED):
         used |= {key for key in ("input_key", "label_key") if not getattr(source, key)}
         used |= {"eval_input_key", "eval_label_key"} if held_out else set()
     return used
@@ -40,7 +40,7 @@ def used_by_prompt(encoded: EncodedPrompt) -> set[str]:
     """The settings that affect this prompt, and the kinds of media that it has."""
     example, prompt = encoded.example, encoded.example.prompt
     effects = {
-        "metadata_key": example.metadata is not None and example.columns,
+        "metadata_key": example.metadata is not None and not example.place.location.startswith(GENERATED),
         "tool_key": example.tools,
         "apply_chat_template": isinstance(prompt, str),
         "apply_chat_template_kwargs": encoded.messages,
@@ -73,5 +73,5 @@ def refuse_unused(config: DataConfig, used: set[str], chosen: Collection[str], t
     if "apply_chat_template_kwargs" in chosen and template.source and (unread := template.unread_arguments()):
         raise InputError(f"apply_chat_template_kwargs: the chat template never reads '{min(unread)}'. Remove it.")
     for source in config.sources():
-        if "prompt_data" in chosen and source.path.startswith(BUILTIN) and (source.input_key or source.label_key):
+        if "prompt_data" in chosen and source.path.startswith(GENERATED) and (source.input_key or source.label_key):
             raise InputError(f"prompt_data: {source.path} has no columns to choose. Remove its keys.")

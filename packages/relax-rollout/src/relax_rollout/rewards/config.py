@@ -24,6 +24,14 @@ class JudgeConfig(Settings):
 
     genrm_model_path: str | None = None
     """A frozen chat model that judges responses, for the reward genrm. That is the reward if no other is set."""
+    genrm_url: str | None = None
+    """A judge behind an OpenAI-style API, in place of --genrm-model-path. Give a key as the password of the base
+    URL: https://:${KEY}@HOST/v1."""
+    genrm_model_name: str | None = None
+    """The model to ask for at --genrm-url."""
+    genrm_rubric: str | None = None
+    """What makes a response good, in plain text, for the reward genrm_rank. Unset: doing what the prompt asks,
+    correctly and without waste."""
     genrm_template: str | list[JudgeMessage] | None = None
     """What the judge is asked: a Jinja template of one user message, or a list of messages. It may use prompt,
     response, label, metadata, messages and turns. Unset: whether the response is correct, yes or no."""
@@ -40,6 +48,10 @@ class JudgeConfig(Settings):
     """As --rollout-top-p, for the judge."""
     genrm_top_k: int = Field(default=-1, ge=-1)
     """As --rollout-top-k, for the judge."""
+
+    @property
+    def has_judge(self) -> bool:
+        return bool(self.genrm_model_path or self.genrm_url)
 
     @property
     def judge_sampling(self) -> SamplingParams:
@@ -68,6 +80,8 @@ class JudgeConfig(Settings):
 
     @model_validator(mode="after")
     def _check_judge(self) -> Self:
+        if self.genrm_model_path and self.genrm_url:
+            raise ValueError("genrm_model_path and genrm_url both give the judge. Keep one.")
         if self.genrm_parser_path and self.genrm_verdicts != DEFAULT_VERDICTS:
             raise ValueError("genrm_parser_path and genrm_verdicts both say how to read a verdict. Keep one.")
         if isinstance(self.genrm_template, list) and [m.role for m in self.genrm_template[-1:]] != ["user"]:
@@ -95,8 +109,8 @@ class RewardConfig(JudgeConfig):
     """Rewards"""
 
     rm_type: str | None = None
-    """A built-in reward: math, gsm8k, deepscaler, dapo, multiple_choice, f1, remote_rm or genrm. With the prefix
-    boxed_, only the response's last box is graded."""
+    """A built-in reward: math, gsm8k, deepscaler, dapo, multiple_choice, f1, reasoning_gym, remote_rm, genrm or
+    genrm_rank. With the prefix boxed_, only the response's last box is graded."""
 
     custom_rm_path: str | None = None
     """Your own reward, as package.module.function or file.py:function. It takes (args, sample) or (sample), or is
@@ -115,7 +129,12 @@ class RewardConfig(JudgeConfig):
     """Where remote_rm posts the prompt, response and label."""
 
     reward_timeout: float = Field(default=30.0, gt=0)
-    """Seconds that one reward call may take, not counting queueing or worker start-up. The judge has no limit."""
+    """Seconds that one reward call may take, not counting queueing or worker start-up. A local judge has no
+    limit."""
+
+    reward_timeout_score: float | None = None
+    """Take a reward call that runs past --reward-timeout as the sample's fault, and give it this score. By default
+    that is a failure of the reward."""
 
     reward_workers: int | None = Field(default=None, ge=1)
     """The most reward worker processes, started as needed. By default one a core, up to 16."""

@@ -29,6 +29,7 @@ class Convention:
     """How to call a function and read its result. Workers do both, so only plain values come back."""
 
     grouped = True
+    independent = True
 
     def __init__(self, function: Callable[..., Any], config: "RewardConfig", args: object) -> None:
         self.name, self._key = describe(function), config.reward_key
@@ -42,19 +43,19 @@ class Convention:
     def call(self, function: Callable[..., Any], samples: Sequence[Sample], logged: Logged) -> Any:
         raise NotImplementedError
 
-    def read(self, result: Any, logged: Logged) -> list[Outcome]:
+    def read(self, result: Any, logged: Logged) -> list[Outcome] | Failure:
         """An outcome for each sample. One bad entry of a group's result fails only its own sample."""
         results, count = result if self.grouped else [result], len(logged)
         if not isinstance(results, list | tuple) and getattr(results, "ndim", None) != 1:
-            return [Failure("invalid", f"{self.name} returned {reprlib.repr(results)}, not a list")] * count
+            return Failure("invalid", f"{self.name} returned {reprlib.repr(results)}, not a list")
         if len(results) != count:
-            return [Failure("invalid", f"{self.name} returned {len(results)} rewards for {count} samples")] * count
+            return Failure("invalid", f"{self.name} returned {len(results)} rewards for {count} samples")
         return [read_result(each, self.name, self._key) for each in results]
 
-    def load_in_worker(self, source: str | Callable[..., Any]) -> Callable[[list[Sample]], list[Outcome]]:
+    def load_in_worker(self, source: str | Callable[..., Any]) -> Callable[[list[Sample]], list[Outcome] | Failure]:
         function = import_function(source) if isinstance(source, str) else source
 
-        def score(samples: list[Sample]) -> list[Outcome]:
+        def score(samples: list[Sample]) -> list[Outcome] | Failure:
             logged: Logged = [{} for _ in samples]
             return self.read(awaited(self.call(function, samples, logged)), logged)
 
@@ -84,7 +85,7 @@ def _keywords(function: Callable[..., Any]) -> dict[str, bool]:
 class _WithSamples(Convention):
     def __init__(self, function: Callable[..., Any], config: "RewardConfig", args: object) -> None:
         super().__init__(function, config, args)
-        self.grouped = config.group_rm
+        self.grouped, self.independent = config.group_rm, not config.group_rm
         others = ", or have the parameter solution_str as in verl, or completions as in TRL"
         self._leading = (args,) if takes_args(function, "samples" if self.grouped else "sample", others) else ()
 
@@ -147,12 +148,14 @@ class _Trl(Convention):
         }
         return function(**self._accepted(columns | own))
 
-    def read(self, result: Any, logged: Logged) -> list[Outcome]:
+    def read(self, result: Any, logged: Logged) -> list[Outcome] | Failure:
+        if isinstance(plain := super().read(result, logged), Failure):
+            return plain
         outcomes = [
             outcome if isinstance(outcome, Failure) else with_extras(outcome, extras)
-            for outcome, extras in zip(super().read(result, logged), logged, strict=True)
+            for outcome, extras in zip(plain, logged, strict=True)
         ]
-        if not isinstance(result, list | tuple) or len(result) != len(logged):
+        if not isinstance(result, list | tuple):
             return outcomes
         skipped = Failure(SKIPPED, f"{self.name} returned None, and no other reward applies")
         return [skipped if _is_missing(entry) else outcome for entry, outcome in zip(result, outcomes, strict=True)]

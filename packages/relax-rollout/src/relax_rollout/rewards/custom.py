@@ -1,6 +1,5 @@
 """The user's own reward function."""
 
-import asyncio
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -17,17 +16,18 @@ from relax_rollout.rewards.outcome import Failure, Outcome
 from relax_rollout.rewards.pool import WorkerPool, WorkerTask
 from relax_rollout.rewards.reward import Reward
 from relax_rollout.rewards.signature import is_async
+from relax_rollout.rewards.time_limit import time_limit
 
 
 class CustomReward(Reward):
     """An async function runs on the event loop, and a plain one in a worker process."""
 
-    settings = ("group_rm", "rm_url", "reward_key")  # Its `args` has every setting.
+    settings = ("group_rm", "rm_url", "reward_key", "reward_timeout_score")  # Its `args` has every setting.
 
     def __init__(self, source: str | Callable[..., Any], config: RewardConfig, args: object, pool: WorkerPool) -> None:
         self._function = function = import_function(source) if isinstance(source, str) else source
         self._convention = convention_of(function, config, args)
-        self.grouped = self._convention.grouped
+        self.grouped, self.independent = self._convention.grouped, self._convention.independent
         self._timeout = config.reward_timeout
         self._pool = pool
         self._task = None if is_async(function) else _pack(source, self._convention)
@@ -45,9 +45,8 @@ class CustomReward(Reward):
             outcomes: list[Outcome] | Failure = await self._pool.run(self._task, copies)
             return outcomes
         logged: Logged = [{} for _ in samples]
-        deadline = asyncio.timeout(self._timeout)
         try:
-            async with deadline:
+            async with time_limit(self._timeout) as deadline:
                 result = await self._convention.call(self._function, copies, logged)
         except Exception:
             if not deadline.expired():

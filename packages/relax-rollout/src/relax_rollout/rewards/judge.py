@@ -38,14 +38,14 @@ _CLAUSE_END = r"[ *_`\"'\])]*(?:$|[\r\n(]|[.,;:!](?!\d)|(?<= )-|[\u2013\u2014])"
 
 
 class JudgeReward(Reward):
-    """It has no timeout: the judge's reply is bounded in tokens, and time in its queue is not a sample's fault."""
+    """A local judge has no timeout: its reply is bounded in tokens, and time in its queue is not a sample's fault."""
 
     uses_judge = True
-    settings = ("reward_key",)
+    settings = ("reward_key", "genrm_template", "genrm_verdicts", "genrm_parser_path")
 
     def __init__(self, config: RewardConfig, ask: Ask, *, boxed: bool) -> None:
-        if not config.genrm_model_path:
-            raise InputError("The reward genrm needs a judge. Set --genrm-model-path.")
+        if not config.has_judge:
+            raise InputError("The reward genrm needs a judge. Set --genrm-model-path or --genrm-url.")
         self._ask = ask
         self._boxed = boxed
         self._key = config.reward_key
@@ -73,9 +73,13 @@ class JudgeReward(Reward):
             return Failure("judge", str(error))
         score = self._parse(reply)
         if score is None:
-            shown = reply if len(reply) <= _SHOWN_CHARACTERS else "..." + reply[-_SHOWN_CHARACTERS:]
-            return Failure("verdict", f"the judge's reply has no verdict ({self._wanted}): {shown!r}")
+            return no_verdict(reply, self._wanted)
         return [read_result(score, describe(self._parse), self._key)]
+
+
+def no_verdict(reply: str, wanted: str) -> Failure:
+    shown = reply if len(reply) <= _SHOWN_CHARACTERS else "..." + reply[-_SHOWN_CHARACTERS:]
+    return Failure("verdict", f"the judge's reply has no verdict ({wanted}): {shown!r}")
 
 
 class _JudgePrompt:
@@ -101,10 +105,10 @@ class _JudgePrompt:
     def render(self, sample: Sample) -> list[Message]:
         questions = [message["content"] for message in sample.messages if message["role"] == "user"]
         values = {
-            "prompt": _text(questions[-1]) if questions else sample.prompt,
+            "prompt": text_of(questions[-1]) if questions else sample.prompt,
             "response": sample.response,
             "metadata": sample.metadata,
-            "messages": [{**message, "content": _text(message.get("content"))} for message in sample.messages],
+            "messages": [{**message, "content": text_of(message.get("content"))} for message in sample.messages],
             "turns": sample.turns,
         }
         if sample.label is not None:
@@ -115,7 +119,7 @@ class _JudgePrompt:
             raise InputError(f"genrm_template cannot be filled in: {error}.") from None
 
 
-def _text(content: Any) -> str:
+def text_of(content: Any) -> str:
     """The judge reads text only, so a media part becomes its type in brackets, such as [image]."""
     if isinstance(content, list | tuple):
         return "".join(part.get("text") or f"[{part.get('type')}]" for part in content)

@@ -12,11 +12,21 @@ from typing import Any, Self
 
 SKIPPED = "skipped"
 """The kind of failure that only leaves a part out of a sum."""
+FAULT = "sample_fault"
+"""The kind of a failure that a reward blames on the sample, and the key with which a dict does so."""
 
 _MAX_DETAIL_LENGTH = 300
 _DEFAULT_KEYS = ("score", "reward")
 _OWN_FOLDER = str(Path(__file__).parent)
 _LIBRARY_FOLDERS = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+
+
+class SampleFaultError(Exception):
+    """Raised by a reward when the sample is to blame, as for a query that runs too long. It is scored `reward`."""
+
+    def __init__(self, reason: str, reward: float = 0.0) -> None:
+        super().__init__(reason)
+        self.reward = reward
 
 
 @dataclass(frozen=True)
@@ -25,17 +35,29 @@ class Failure:
 
     kind: str
     detail: str
+    score: float | None = None
+    """Set if the sample is at fault, and not the reward. The sample then gets this score, and is trained on."""
+    ran_too_long: bool = False
+    """Whether time ran out in the work on the sample itself, and not in loading or connecting."""
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.detail}"
 
     @classmethod
-    def timeout(cls, name: str, seconds: float) -> Self:
-        return cls("timeout", f"{name} took more than {seconds:g} s")
+    def timeout(cls, name: str, seconds: float, *, ran_too_long: bool = True) -> Self:
+        return cls("timeout", f"{name} took more than {seconds:g} s", ran_too_long=ran_too_long)
+
+    @classmethod
+    def fault(cls, reason: object, reward: object) -> Self:
+        if not math.isfinite(score := _to_float(reward)):
+            return cls("invalid", f"a sample's fault has the reward {reprlib.repr(reward)}, not a finite number")
+        return cls(FAULT, " ".join(str(reason).split())[:_MAX_DETAIL_LENGTH] or "no reason given", score)
 
     @classmethod
     def from_exception(cls, error: BaseException) -> Self:
         """Point at the user's deepest line, since the line that raised is often inside a library."""
+        if isinstance(error, SampleFaultError):
+            return cls.fault(error, error.reward)
         frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_OWN_FOLDER)]
         users = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_FOLDERS)] or frames[:1]
         place = f" ({users[-1].filename}:{users[-1].lineno})" if users else ""
@@ -56,10 +78,14 @@ Outcome = float | Failure
 
 def read_result(result: Any, name: str, key: str | None) -> Outcome:
     """The number in what the reward `name` returned for one sample. A dict's other keys go along with it."""
+    if isinstance(result, Exception):  # A group's list may hold one in a sample's place.
+        return Failure.from_exception(result)
     extras = result.extras if isinstance(result, Score) else {}
     if isinstance(result, Mapping):
         wanted = _DEFAULT_KEYS if key is None else (key,)
         found = next((entry for entry in wanted if entry in result), None)
+        if result.get(FAULT):
+            return Failure.fault(result[FAULT], 0.0 if found is None else result[found])
         if found is None:
             missing = " or ".join(map(repr, wanted))
             return Failure("invalid", f"{name} returned the keys {list(result)}, not {missing}. Set --reward-key.")

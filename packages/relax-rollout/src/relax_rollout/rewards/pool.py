@@ -6,8 +6,9 @@ import itertools
 import marshal
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from threading import Event
 from types import CodeType
 from typing import Any
@@ -47,10 +48,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class WorkerPool:
     """A thread waits on each busy worker, so timeouts hold even while the event loop is busy generating."""
 
-    def __init__(self, size: int | None, timeout: float) -> None:
+    def __init__(self, size: int | None, timeout: float, environment: Mapping[str, str] | None = None) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._size = size or min(cores, _MAX_DEFAULT_WORKERS)
-        self._timeout = timeout
+        self._timeout, self._environment = timeout, environment or {}
         self._threads: ThreadPoolExecutor | None = None
         self._idle: list[WorkerProcess] = []
         self._closing = Event()
@@ -65,6 +66,14 @@ class WorkerPool:
         finally:
             abandoned.set()
 
+    def run_blocking(self, task: WorkerTask, argument: object) -> Any:
+        """As `run`, on the caller's thread."""
+        return self._run_in_worker(task, argument, Event())
+
+    def kill_idle(self) -> None:
+        while self._idle:
+            self._idle.pop().kill()
+
     async def close(self) -> None:
         """Kill every worker. A later call starts new ones."""
         if self._threads is not None:
@@ -73,8 +82,7 @@ class WorkerPool:
 
     def _shut_down(self, threads: ThreadPoolExecutor) -> None:
         threads.shutdown()
-        while self._idle:
-            self._idle.pop().kill()
+        self.kill_idle()
         self._threads = None
         self._closing.clear()
 
@@ -88,7 +96,7 @@ class WorkerPool:
                 worker.requests.send((LOAD, task.id, task.loader))
                 # The next call needs this worker loaded too, so loading is never abandoned.
                 if failure := self._receive(worker, f"loading {task.name}", _LOAD_SECONDS, Event()):
-                    return failure
+                    return replace(failure, ran_too_long=False, score=None)  # It has not seen the sample yet.
                 worker.loaded_tasks.add(task.id)
             if abandoned.is_set():
                 return _CANCELLED
@@ -96,6 +104,9 @@ class WorkerPool:
             return self._receive(worker, task.name, self._timeout, abandoned)
         except (EOFError, OSError):
             return Failure("crash", f"the worker running {task.name} ended with {describe_exit(worker.kill())}")
+        except BaseException:  # After Ctrl-C in a blocking call, the next call would read this one's reply.
+            worker.kill()
+            raise
         finally:
             self._idle.append(worker)
 
@@ -104,7 +115,7 @@ class WorkerPool:
             try:
                 worker = self._idle.pop()
             except IndexError:
-                return WorkerProcess()
+                return WorkerProcess(self._environment)
             if worker.alive:
                 return worker
             worker.kill()

@@ -1,9 +1,11 @@
 """Decide which reward scores a row, and build each reward once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 from relax_core import InputError, Message, RunError, suggest
+from relax_rollout.gym.generator import ENTRY_KEY, Entry
+from relax_rollout.gym.reward import GymReward
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.custom import CustomReward
 from relax_rollout.rewards.pool import WorkerPool
@@ -13,6 +15,8 @@ from relax_rollout.rewards.rules import RULES, BuiltinReward
 _BOXED = "boxed_"
 _REMOTE = "remote_rm"
 _JUDGE = "genrm"
+_RANK = "genrm_rank"
+_GYM = "reasoning_gym"
 _CHOICES = ("rm_type", "custom_rm_path", "reward_parts")
 
 
@@ -31,11 +35,19 @@ async def _no_judge(_: list[Message]) -> str:
 class RewardRegistry:
     """A run's rewards, and the worker pool that they share."""
 
-    def __init__(self, config: RewardConfig, args: object, function: Callable[..., Any] | None) -> None:
+    def __init__(
+        self, config: RewardConfig, args: object, function: Callable[..., Any] | None, *, gym_only: bool
+    ) -> None:
         if len(given := [name for name in _CHOICES if getattr(config, name)]) > 1:
             first, second = (f"--{name.replace('_', '-')}" for name in given[:2])
             raise InputError(f"Both {first} and {second} are set. Choose one.")
         self.ask: Ask = _no_judge
+        self._close_judge: Callable[[], Awaitable[None]] | None = None
+        if config.genrm_url:
+            from relax_rollout.rewards.remote_judge import RemoteJudge
+
+            judge = RemoteJudge(config)
+            self.ask, self._close_judge = judge.ask, judge.close
         self._config = config
         self._args = args
         self.pool = WorkerPool(config.reward_workers, config.reward_timeout)
@@ -43,11 +55,23 @@ class RewardRegistry:
         self._default = self._from_config()
         if function is not None:
             self._default = [Term(self._custom(function))]
+        # Beside other data, a rule that matches labels is meant for that data, and would misgrade a puzzle.
+        is_rule = function is None and (config.rm_type or "").removeprefix(_BOXED) in RULES
+        self._gym_grades_itself = not self._default or (is_rule and not gym_only)
 
     def choose(self, metadata: Mapping[str, Any]) -> list[Term]:
         """The row's own reward, or else the run's, which may be none."""
         reward = self._from_fields(metadata)
+        if not reward and self._gym_grades_itself and isinstance(metadata.get(ENTRY_KEY), Entry):
+            reward = self._from_fields({"rm_type": _GYM})
         return [Term(reward)] if reward else self._default
+
+    async def close(self) -> None:
+        await self.pool.close()
+        for reward in self.rewards:
+            await reward.close()
+        if self._close_judge:
+            await self._close_judge()
 
     @property
     def rewards(self) -> list[Reward]:
@@ -64,7 +88,7 @@ class RewardRegistry:
             terms.append(Term(reward, part.name, part.weight))
         if terms:
             return terms
-        reward = self._from_fields(dict(config)) or self._from_fields({"rm_type": config.genrm_model_path and _JUDGE})
+        reward = self._from_fields(dict(config)) or self._from_fields({"rm_type": _JUDGE * config.has_judge})
         return [Term(reward)] if reward else []
 
     def _from_fields(self, fields: Mapping[str, Any]) -> Reward | None:
@@ -85,7 +109,7 @@ class RewardRegistry:
     def _builtin(self, rm_type: str) -> Reward:
         name = rm_type.removeprefix(_BOXED)
         boxed = name != rm_type
-        # These two are imported on use, since they bring aiohttp and Jinja.
+        # These are imported on use, since they bring aiohttp and Jinja.
         if name == _REMOTE:
             from relax_rollout.rewards.remote import RemoteReward
 
@@ -94,8 +118,14 @@ class RewardRegistry:
             from relax_rollout.rewards.judge import JudgeReward
 
             return JudgeReward(self._config, lambda messages: self.ask(messages), boxed=boxed)
-        if name not in RULES:
-            valid = [(_BOXED if boxed else "") + known for known in (*RULES, _REMOTE, _JUDGE)]
-            raise InputError(f"Unknown rm_type '{rm_type}'. {suggest(rm_type, valid)}")
+        if rm_type == _RANK:
+            from relax_rollout.rewards.ranking import RankingReward
+
+            return RankingReward(self._config, lambda messages: self.ask(messages), getattr(self._args, "seed", 0))
         stops = getattr(self._args, "rollout_stop", ())
+        if name == _GYM:
+            return GymReward(boxed=boxed, key=self._config.reward_key, pool=self.pool, stops=stops)
+        if name not in RULES:
+            valid = [_RANK, *((_BOXED if boxed else "") + known for known in (*RULES, _GYM, _REMOTE, _JUDGE))]
+            raise InputError(f"Unknown rm_type '{rm_type}'. {suggest(rm_type, valid)}")
         return BuiltinReward(name, boxed=boxed, key=self._config.reward_key, pool=self.pool, stops=stops)

@@ -1,161 +1,36 @@
 """Rewards from an HTTP server."""
 
-import asyncio
-import json
-import logging
-import os
-import random
-import ssl
-from base64 import b64encode
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from urllib.parse import quote, unquote, urlsplit
-from urllib.request import getproxies, proxy_bypass
 
-import aiohttp
-import certifi
-from yarl import URL
-
-from relax_core import InputError, Sample, is_http_url, shown_url, without_secrets_of
-from relax_rollout import limits
+from relax_core import InputError, Sample, without_secrets_of
 from relax_rollout.rewards.answers import last_boxed
 from relax_rollout.rewards.config import RewardConfig
+from relax_rollout.rewards.json_server import JsonServer
 from relax_rollout.rewards.outcome import Failure, Outcome, read_result
 from relax_rollout.rewards.reward import Reward
 
-logger = logging.getLogger(__name__)
-
-_ATTEMPTS = 10
-_FIRST_BACKOFF, _MAX_BACKOFF = 0.1, 3.0
-_BUSY_STATUSES = (408, 429)
-_jitter = random.Random()
-
 
 class RemoteReward(Reward):
-    """Posts `{prompt, response, label}` and reads a JSON number or object. All attempts share one timeout."""
+    """Posts `{prompt, response, label}` and reads a JSON number or object."""
 
-    settings = ("rm_url", "reward_key")
+    settings = ("rm_url", "reward_key", "reward_timeout_score")
 
     def __init__(self, config: RewardConfig, *, boxed: bool) -> None:
         if not config.rm_url:
             raise InputError("The reward remote_rm needs the server's address. Set --rm-url.")
-        if not is_http_url(config.rm_url):
-            raise InputError("--rm-url is not a URL. Write http://HOST:PORT/PATH or https://HOST/PATH.")
-        self._url, self._config, self._boxed = config.rm_url, config, boxed
-        # Errors are saved, so they name only the host and port. The rest of a URL may hold a secret.
-        self._name = f"the server at {urlsplit(shown_url(self._url)).netloc}"
-        self._proxy = _proxy_for(self._url)
-        self._sessions: dict[asyncio.AbstractEventLoop, tuple[AsyncGenerator[object], aiohttp.ClientSession]] = {}
+        self._url, self._key, self._boxed = config.rm_url, config.reward_key, boxed
+        self._server = JsonServer(config.rm_url, "--rm-url", config)
 
     async def __call__(self, samples: Sequence[Sample]) -> list[Outcome] | Failure:
         (sample,) = samples
         response = (last_boxed(sample.response) or "") if self._boxed else sample.response
-        # Parquet labels can be decimals and dates.
-        body = json.dumps({"prompt": sample.prompt, "response": response, "label": sample.label}, default=str)
-        if (loop := asyncio.get_running_loop()) not in self._sessions:
-            owner = self._open_session()
-            self._sessions[loop] = owner, await anext(owner)
-        errors: list[str] = []
-        try:
-            async with asyncio.timeout(self._config.reward_timeout):
-                return [await self._post(self._sessions[loop][1], body.encode(), errors)]
-        except TimeoutError:
-            last = f" (last try: {errors[-1]})" if errors else ""
-            return Failure.timeout(self._name + last, self._config.reward_timeout)
+        reply = await self._server.post({"prompt": sample.prompt, "response": response, "label": sample.label})
+        if isinstance(reply, Failure):
+            return reply
+        if isinstance(outcome := read_result(reply, self._server.name, self._key), Failure):
+            return replace(outcome, detail=without_secrets_of(self._url, outcome.detail))
+        return [outcome]
 
     async def close(self) -> None:
-        if opened := self._sessions.pop(asyncio.get_running_loop(), None):
-            await opened[0].aclose()
-
-    async def _open_session(self) -> AsyncGenerator[aiohttp.ClientSession]:
-        """A session belongs to one event loop. `asyncio.run` closes this generator, and so the session, at its end."""
-        parts = urlsplit(self._url)
-        # The size of a compressed reply would be known only once it had filled the memory.
-        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
-        if parts.username or parts.password:  # aiohttp would encode the login as Latin-1, not UTF-8.
-            login = unquote(f"{parts.username}:{parts.password or ''}")
-            headers["Authorization"] = f"Basic {b64encode(login.encode()).decode()}"
-        tls = _tls_context() if parts.scheme == "https" else True
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=self._config.reward_concurrency, keepalive_timeout=5, ssl=tls),
-            headers=headers,
-            proxy=self._proxy,
-            timeout=aiohttp.ClientTimeout(),
-            cookie_jar=aiohttp.CookieJar(unsafe=True, quote_cookie=False),
-            auto_decompress=False,
-        ) as session:
-            yield session
-
-    async def _post(self, session: aiohttp.ClientSession, body: bytes, errors: list[str]) -> Outcome:
-        url, retry_after = _request_url(self._url), 0.0
-        for attempt in range(_ATTEMPTS):
-            if attempt:
-                # The jitter keeps requests that were rejected together from being retried together.
-                backoff = min(_FIRST_BACKOFF * 2 ** (attempt - 1), _MAX_BACKOFF) * _jitter.uniform(0.5, 1)
-                await asyncio.sleep(retry_after + backoff)
-                retry_after = 0
-            try:
-                async with session.post(url, data=body, allow_redirects=False) as reply:
-                    text = await _text_within_limit(reply)
-            except aiohttp.ClientError as error:
-                message = str(error).replace(str(url), shown_url(self._url))
-                errors.append(f"{type(error).__name__} {self._excerpt(message)}".strip())
-                continue
-            logger.debug("POST %s: HTTP %d", shown_url(self._url), reply.status)
-            if text is None:
-                return Failure("remote", limits.too_large(f"the reply of {self._name}", limits.MAX_REWARD_REPLY_BYTES))
-            if reply.status // 100 == 2:
-                return self._read(text)
-            errors.append(f"HTTP {reply.status} {self._excerpt(text)}".strip())
-            if (seconds := reply.headers.get("Retry-After", "")).isdecimal():
-                retry_after = min(float(seconds), self._config.reward_timeout)
-            if reply.status // 100 != 5 and reply.status not in _BUSY_STATUSES:
-                return Failure("remote", f"{self._name} answered {errors[-1]}")
-        return Failure("remote", f"{self._name} failed {_ATTEMPTS} times, last with {errors[-1]}")
-
-    def _read(self, text: str) -> Outcome:
-        try:
-            outcome = read_result(json.loads(text), self._name, self._config.reward_key)
-        except (ValueError, RecursionError):
-            return Failure("invalid", f"{self._name} returned {self._excerpt(text)[:80]!r}, not JSON")
-        if isinstance(outcome, Failure):
-            return replace(outcome, detail=without_secrets_of(self._url, outcome.detail))
-        return outcome
-
-    def _excerpt(self, text: str) -> str:
-        """The start of what the server or aiohttp said. Either may quote the URL or the proxy, secrets included."""
-        masked = without_secrets_of(self._proxy or "", without_secrets_of(self._url, text[:10_000]))
-        return " ".join(masked[:200].split())
-
-
-async def _text_within_limit(reply: aiohttp.ClientResponse) -> str | None:
-    content = bytearray()
-    async for chunk in reply.content.iter_any():
-        content += chunk
-        if len(content) > limits.MAX_REWARD_REPLY_BYTES:
-            return None
-    return content.decode(errors="replace")
-
-
-def _request_url(url: str) -> URL:
-    """The URL without its login, and with its escapes as written: normalizing them would break a signed URL."""
-    parts = urlsplit(url)
-    target = quote(f"{parts.path}?{parts.query}", safe="!$%&'()*+,/:;=?@[\\]^|")
-    return URL(f"{URL(shown_url(url)).origin()}{target}", encoded=True)
-
-
-def _proxy_for(url: str) -> str | None:
-    """aiohttp's own `trust_env` would miss ALL_PROXY, and would also send logins from ~/.netrc."""
-    parts, proxies = urlsplit(shown_url(url)), getproxies()
-    proxy = proxies.get(parts.scheme) or proxies.get("all")
-    if not proxy or proxy_bypass(parts.netloc) or proxy_bypass(parts.hostname or ""):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
-
-
-def _tls_context() -> ssl.SSLContext:
-    """Trusts certifi's roots unless the environment names others, since slim containers have none of their own."""
-    file, folder = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
-    if folder and not file:
-        return ssl.create_default_context(capath=folder)
-    return ssl.create_default_context(cafile=file or certifi.where())
+        await self._server.close()

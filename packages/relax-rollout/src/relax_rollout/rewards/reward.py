@@ -12,9 +12,13 @@ Ask = Callable[[list[Message]], Awaitable[str]]
 class Reward:
     grouped = False
     """Whether a call takes a whole group. Otherwise it takes one sample."""
+    independent = True
+    """Whether a sample's score is the same whichever others share its call."""
     uses_judge = False
+    ranks = False
+    """Whether its scores only order a group, so that their mean says nothing."""
     settings: Collection[str] = ()
-    """Which of `group_rm`, `rm_url` and `reward_key` it reads."""
+    """Which it reads of the settings that only some rewards do, such as `rm_url`."""
 
     async def __call__(self, samples: Sequence[Sample]) -> list[Outcome] | Failure:
         """An outcome for each sample, or one failure for them all."""

@@ -192,7 +192,7 @@ class BuiltinReward(Reward):
         self._rule = RULES[name].boxed() if boxed else RULES[name]
         if self._rule.signed and key not in (None, "score", "acc"):
             raise InputError(f"The reward {name} has the keys 'score' and 'acc', but --reward-key is '{key}'.")
-        self.settings = ("reward_key",) if self._rule.signed else ()
+        self.settings = ("reward_key",) * self._rule.signed + ("reward_timeout_score",) * self._rule.uses_algebra
         self._signed = self._rule.signed and key != "acc"
         self._pool = pool
         self._stops = stops

@@ -4,21 +4,26 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from relax_core import InputError, Prompt, Sample, ServiceLostError, Status, together
 from relax_rollout.rewards.config import JudgeConfig, RewardConfig
-from relax_rollout.rewards.outcome import SKIPPED, Failure, Outcome, Score, read_result
+from relax_rollout.rewards.isolation import score_isolating
+from relax_rollout.rewards.outcome import FAULT, SKIPPED, Failure, Outcome, Score, read_result
 from relax_rollout.rewards.registry import RewardRegistry, Term
 from relax_rollout.rewards.reward import Ask, Reward
 
 logger = logging.getLogger(__name__)
 
-_NO_JUDGE = "there is no judge without --genrm-model-path"
+_NO_JUDGE = "there is no judge without --genrm-model-path or --genrm-url"
 _UNUSED = {
     "group_rm": "it is for a reward of your own",
     "rm_url": "it needs --rm-type remote_rm",
     "reward_key": "no reward of this run returns a dict",
+    "reward_timeout_score": "no reward of this run has a time limit that a sample could exceed",
+    "genrm_rubric": "it needs --rm-type genrm_rank",
+    **dict.fromkeys(["genrm_template", "genrm_verdicts", "genrm_parser_path"], "it needs --rm-type genrm"),
 }
 
 
@@ -41,7 +46,7 @@ class Rewards:
     `args` is the first argument of the user's functions. `function` is a reward given as an object, and takes
     the place of the config's. A row's metadata may name its own `rm_type` or `custom_rm_path`. Unless a
     reward is `required`, rows with none score 0. With `agent_may_reward`, such a row fails only if its sample
-    arrives unscored.
+    arrives unscored. `gym_only` says that all the prompts are reasoning-gym's, so that `rm_type` is meant for them.
     """
 
     def __init__(
@@ -52,12 +57,13 @@ class Rewards:
         function: Callable[..., Any] | None = None,
         required: bool = True,
         agent_may_reward: bool = False,
+        gym_only: bool = False,
     ) -> None:
         self._required = required
         self._agent_may_reward = agent_may_reward
         self._config = config
         self._warned_of_agent = False
-        self._registry = RewardRegistry(config, args, function)
+        self._registry = RewardRegistry(config, args, function, gym_only=gym_only)
         self._semaphore: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
 
     def use_judge(self, ask: Ask) -> None:
@@ -81,9 +87,10 @@ class Rewards:
                 raise InputError(f"{place}: {error}") from error
         for reward in self._registry.rewards:
             reward.self_test()
-        if complete and self._config.genrm_model_path and not judged:
+        if complete and self._config.has_judge and not judged:
+            setting = "genrm_url" if self._config.genrm_url else "genrm_model_path"
             raise InputError(
-                "genrm_model_path is set, but no reward asks the judge. Set --rm-type genrm, or give it a part in "
+                f"{setting} is set, but no reward asks the judge. Set --rm-type genrm, or give it a part in "
                 "reward_parts."
             )
 
@@ -91,11 +98,28 @@ class Rewards:
         """Whether any reward would score a response to it."""
         return bool(self._registry.choose(prompt.metadata))
 
+    def check_ranking(self, train: Iterable[Prompt], group_size: int, evaluated: Iterable[Prompt]) -> None:
+        """After `check`, raise InputError where a ranking could teach or measure nothing."""
+        choose = self._registry.choose
+        if not any(reward.ranks for reward in self._registry.rewards):
+            return
+        if group_size == 1 and any(term.reward.ranks for prompt in train for term in choose(prompt.metadata)):
+            raise InputError("The reward genrm_rank cannot rank a group of one. Raise n_samples_per_prompt.")
+        for prompt in evaluated:
+            if {term.reward.ranks for term in choose(prompt.metadata)} == {True}:
+                raise InputError(
+                    f"The evaluation set {prompt.source} has no reward but genrm_rank, whose mean is 0.5 for any "
+                    "model. Give genrm_rank to the training source, as in prompt_data: [{path: FILE, rm_type: "
+                    "genrm_rank}], and set another --rm-type for evaluation."
+                )
+
     def unused_settings(self) -> dict[str, str]:
         """After `check`, the settings that no prompt's reward reads, each with the reason."""
         read = {name for reward in self._registry.rewards for name in reward.settings}
-        unused = {} if self._config.genrm_model_path else dict.fromkeys(JudgeConfig.model_fields, _NO_JUDGE)
-        return unused | {name: reason for name, reason in _UNUSED.items() if name not in read}
+        unused = {name: reason for name, reason in _UNUSED.items() if name not in read}
+        if not self._config.has_judge:
+            return unused | dict.fromkeys(JudgeConfig.model_fields, _NO_JUDGE)
+        return unused | ({} if self._config.genrm_url else {"genrm_model_name": "it needs --genrm-url"})
 
     async def score(self, group: Sequence[Awaitable[Sample]]) -> list[Sample]:
         """Return the samples in order, each with a `reward` or an `error`. One that has a reward keeps it.
@@ -121,9 +145,7 @@ class Rewards:
 
     async def close(self) -> None:
         """Stop the workers and close the connections."""
-        await self._registry.pool.close()
-        for reward in self._registry.rewards:
-            await reward.close()
+        await self._registry.close()
 
     def _choose(self, metadata: Mapping[str, Any], required: bool) -> list[Term]:
         terms = self._registry.choose(metadata)
@@ -157,9 +179,15 @@ class Rewards:
         return entry
 
     async def _apply(self, reward: Reward, entries: list[_Pending]) -> None:
+        samples = [entry.sample for entry in entries]
+        outcomes = await score_isolating(partial(self._call, reward), samples, independent=reward.independent)
+        for entry, outcome in zip(entries, outcomes, strict=True):
+            entry.outcomes[reward] = outcome
+
+    async def _call(self, reward: Reward, samples: Sequence[Sample]) -> list[Outcome] | Failure:
         try:
             async with self._concurrency_limit():
-                result = await reward([entry.sample for entry in entries])
+                result = await reward(samples)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             # A reward can raise a CancelledError of its own, which is a failure and not a cancellation of the group.
             if (task := asyncio.current_task()) and task.cancelling():
@@ -167,21 +195,24 @@ class Rewards:
             if isinstance(error, ServiceLostError) and reward.uses_judge:
                 raise
             result = Failure.from_exception(error)
-        outcomes: list[Outcome] = [result] * len(entries) if isinstance(result, Failure) else result
-        for entry, outcome in zip(entries, outcomes, strict=True):
-            entry.outcomes[reward] = outcome
+        if isinstance(result, Failure) and result.ran_too_long and self._config.reward_timeout_score is not None:
+            return replace(result, score=self._config.reward_timeout_score)
+        return result
 
     def _add_up(self, entry: _Pending) -> None:
         if entry.terms is None:
             return
-        sample, total, parts = entry.sample, 0.0, {}
+        sample, total, parts, faults = entry.sample, 0.0, {}, []
         applying = [term for term in entry.terms if getattr(entry.outcomes[term.reward], "kind", None) != SKIPPED]
         for reward, name, weight in applying or entry.terms:
             outcome = entry.outcomes[reward]
             if isinstance(outcome, Failure):
                 detail = f"in the part {name}, {outcome.detail}" if name else outcome.detail
-                self._fail(sample, replace(outcome, detail=detail))
-                return
+                if outcome.score is None:
+                    self._fail(sample, replace(outcome, detail=detail))
+                    return
+                faults.append(detail if outcome.kind == FAULT else f"{outcome.kind}: {detail}")
+                outcome = outcome.score
             total += weight * outcome
             if name:
                 parts[name] = float(outcome)
@@ -189,10 +220,12 @@ class Rewards:
             self._fail(sample, overflow)
         else:
             sample.reward, sample.rewards, sample.error = total, parts, None
+            sample.fault = "; ".join(faults) or None
             _set_details(sample, [(term.name, entry.outcomes[term.reward]) for term in applying])
 
     def _fail(self, sample: Sample, failure: Failure) -> None:
         sample.reward, sample.rewards, sample.error = self._config.reward_error_penalty, {}, str(failure)
+        sample.fault = None
         _set_details(sample, [])
 
     def _concurrency_limit(self) -> asyncio.Semaphore:

@@ -10,7 +10,7 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
@@ -28,7 +28,7 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 
 class WorkerProcess(ProcessGroup):
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str]) -> None:
         self.loaded_tasks: set[int] = set()
         child_requests, self.requests = Pipe(duplex=False)
         self.replies, child_replies = Pipe(duplex=False)
@@ -36,7 +36,8 @@ class WorkerProcess(ProcessGroup):
             fds = (child_requests.fileno(), child_replies.fileno())
             path = json.dumps([str(entry) for entry in sys.path])
             argv = [sys.executable, "-P", "-u", "-c", _BOOTSTRAP, path, *map(str, fds)]
-            super().__init__(argv, stdin=subprocess.DEVNULL, pass_fds=fds, env=_ONE_THREAD | dict(os.environ))
+            variables = {**_ONE_THREAD, **os.environ, **environment}
+            super().__init__(argv, stdin=subprocess.DEVNULL, pass_fds=fds, env=variables)
 
     def kill(self) -> int:
         status = super().kill()

@@ -1,0 +1,1 @@
+"""Tasks from the reasoning-gym package: `reasoning-gym:NAME[/heldout][?OPTION=VALUE&...]`."""
