@@ -76,8 +76,6 @@ class Plan:
         if config.trains and data.train:
             sources = ", ".join(source.path for source in config.sources())
             lines["Data"] = f"{len(data.train):,} prompts of up to {data.train.longest} tokens, from {sources}"
-            if any(table.endless for table in data.train.tables):
-                lines["Data"] = f"endless, an epoch being {lines['Data']}"
             if data.empty and not data.train.longest:
                 lines["Data"] = "none, as the agent makes its own tasks"
             lines["Training"] = (
@@ -88,6 +86,8 @@ class Plan:
             )
             if config.is_offline:
                 lines |= self._describe_offline(data.train, sources)
+            if any(table.endless for table in data.train.tables):
+                lines["Data"] = f"endless, an epoch being {lines['Data']}"
             lines["Roles"] = ", ".join(config.role_names)
         if too_long := [f"{count} in {name}" for name, count in data.too_long.items() if count]:
             lines["Rows too long" if config.is_offline else "Prompts too long"] = ", ".join(too_long) + ", left out"
