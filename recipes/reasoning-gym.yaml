@@ -1,4 +1,5 @@
 # Four of reasoning-gym's generators, made easy enough for a small model. Needs the extra reasoning-gym.
+# Most of what it gains is the format of a bare answer. docs/llm/guides/task-libraries.md has the figures.
 hf_checkpoint: HuggingFaceTB/SmolLM2-135M-Instruct
 
 prompt_data:

@@ -222,6 +222,11 @@ def test_gym_rule_of_the_run_is_for_the_other_data(load, gym_only, by_rule):
     assert (sample.reward == 1) == by_rule
 
 
+def test_gym_grader_is_not_replaced_by_a_judge_that_no_reward_names(load):
+    with pytest.raises(InputError, match="no reward asks the judge"):
+        score(load(SUMS).train.draw(0), ["1"], genrm_model_path="a-judge")
+
+
 def test_gym_reward_takes_no_entry_from_a_file():
     prompt = Prompt(tokens=[1], metadata={ENTRY_KEY: {"pickled": "text"}})
     with pytest.raises(InputError, match="only the prompts of a reasoning-gym"):

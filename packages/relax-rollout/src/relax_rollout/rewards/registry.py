@@ -57,7 +57,7 @@ class RewardRegistry:
             self._default = [Term(self._custom(function))]
         # Beside other data, a rule that matches labels is meant for that data, and would misgrade a puzzle.
         is_rule = function is None and (config.rm_type or "").removeprefix(_BOXED) in RULES
-        self._gym_grades_itself = not self._default or (is_rule and not gym_only)
+        self._gym_grades_itself = not (given or function) or (is_rule and not gym_only)
 
     def choose(self, metadata: Mapping[str, Any]) -> list[Term]:
         """The row's own reward, or else the run's, which may be none."""
