@@ -11,7 +11,7 @@ DEVICE ?= $(if $(shell nvidia-smi --list-gpus 2>/dev/null),cuda,cpu)
 # Runs a command in a network namespace that has only loopback.
 OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' -
 
-.PHONY: setup backends quickstart quickstart-swarm dist test test-ray test-backends test-learning test-dist test-oldest gpu-check lint format lock
+.PHONY: setup backends environments quickstart quickstart-swarm dist test test-ray test-backends test-learning test-dist test-oldest gpu-check lint format lock
 
 setup: $(UV)
 	$(UV) sync --group dev --compile-bytecode
@@ -20,6 +20,14 @@ backends: setup .backends/megatron/built .backends/sglang/built
 
 .backends/%/built: pyproject.toml $(wildcard packages/*/pyproject.toml scripts/backends/*.sh scripts/backends/*.txt) | $(UV)
 	UV=$(UV) scripts/backends/build.sh $* $(DEVICE) $(@D)
+	touch $@
+
+environments: .tools/openenv/built .tools/verifiers/built
+
+# Each conflicts with the other and with our pins, so the tests run it from an environment of its own.
+.tools/%/built: scripts/environments/%.txt | $(UV)
+	$(UV) venv --quiet --no-project --clear $(@D)
+	$(UV) pip install --quiet --no-config --python $(@D) --requirements $<
 	touch $@
 
 # `uv run` adds what is missing from .venv and removes nothing.
@@ -32,7 +40,7 @@ quickstart-swarm: $(UV)
 dist: $(UV)
 	$(UV) build --all-packages --clear
 
-test: setup
+test: setup environments
 	$(RUN) pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 test-learning: setup
@@ -42,7 +50,7 @@ test-dist: setup dist
 	UV=$(UV) scripts/try_wheels.sh
 
 # In an environment of its own, with the test tools at their newest.
-test-oldest: setup
+test-oldest: setup environments
 	mkdir -p .tools
 	$(RUN) scripts/oldest_pins.py > .tools/oldest.txt
 	$(UV) venv --clear .tools/oldest

@@ -12,7 +12,7 @@ from relax_core.embedded.bus import MemoryBus
 from relax_core.roles.rollout import Rollout
 from relax_core.seams.bus import read_step
 from relax_rollout import AgentConfig, DataConfig, RewardConfig, Rewards, load_data
-from relax_rollout.agents.building import build_agent
+from relax_rollout.agents.building import build_agent, load_taskset
 from relax_rollout.agents.toolbox import Toolbox
 
 BOS, END, OTHER_END = "<|bos|>", "<|end|>", "<|eom|>"
@@ -165,8 +165,16 @@ class Harness:
             make_tokenizer(TEMPLATES.get(template, template)) if isinstance(template, str) else template
         )
         ends = [END, OTHER_END] if isinstance(template, str) else [tokenizer.eos_token]
-        toolbox = Toolbox(config)
-        self.data = load_data(data, tokenizer, seed=0, max_prompt_tokens=4095, tools=toolbox.schemas, takes_turns=True)
+        toolbox, taskset = Toolbox(config), load_taskset(config)
+        self.data = load_data(
+            data,
+            tokenizer,
+            seed=0,
+            max_prompt_tokens=4095,
+            tools=toolbox.schemas,
+            takes_turns=True,
+            given_rows=taskset and taskset.rows,
+        )
         self.agent = build_agent(
             config,
             toolbox=toolbox,
@@ -176,6 +184,7 @@ class Harness:
             context_length=4096,
             args="the args",
             lockstep=lockstep,
+            taskset=taskset,
         )
 
     def run(self, script, *, evaluate=False):

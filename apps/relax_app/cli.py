@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 
 from relax_app.api import run
 from relax_app.config import TrainConfig
@@ -12,7 +13,8 @@ from relax_app.layering import compose, is_beyond_the_schema
 from relax_app.report import headline, redraw
 from relax_app.status import describe_run
 from relax_core import InputError, RunError
-from runkit import Layer, home_expanded, parse_flags, printed, report_command, run_main
+from relax_rollout import AgentConfig
+from runkit import Layer, home_expanded, parse_flags, printed, report_command, resolve, run_main
 
 _RELAUNCHED = "RELAX_RELAUNCHED"
 _DESCRIPTION = (
@@ -38,6 +40,9 @@ def _run(argv: Sequence[str]) -> int:
         return 0
     if argv and argv[0] == "doctor":
         return doctor_command(argv[1:])
+    for flag, value in pairwise(argv):
+        if flag == "--agent-env":  # Relax's takes several variables, and the parser would only fail on the second.
+            resolve(AgentConfig, Layer({"agent_env": value}, "command line"))
     flags = parse_flags(
         TrainConfig, argv, prog="train-llm", description=_DESCRIPTION, also_accepts=is_beyond_the_schema
     )

@@ -30,6 +30,7 @@ _CAUSES = (
     *("resource", "fully_async", "hybrid", "rollout_backend", "agent_env", "agent_command"),
     *("loss_type", "global_batch_size"),
     *("rollout_top_p", "rollout_top_k", "train_backend", "sglang_engine_kinds"),
+    *("openenv_url", "verifiers_env"),
 )
 _FIELDS: dict[str, Any] = TrainConfig.model_fields
 _CAUSE_FIELDS: dict[str, Any] = {name: (_FIELDS[name].annotation, _FIELDS[name]) for name in _CAUSES}

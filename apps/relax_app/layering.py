@@ -23,7 +23,10 @@ QUICKSTART = Path(__file__).parent / "quickstart.yaml"
 _QUICKSTART_LORA_LR = 3e-4
 _REQUIRED = ("hf_checkpoint", "prompt_data")
 # With any of these the job is the user's own, and inherits nothing from the quickstart.
-_OWN_TASK = ("prompt_data", "agent_tools", "agent_env", "custom_generate_function_path", "agent_command")
+_OWN_TASK = (
+    *("prompt_data", "agent_tools", "agent_env", "custom_generate_function_path", "agent_command"),
+    *("mcp_servers", "openenv_url", "verifiers_env"),
+)
 # These suit a generated task, and would silently spoil training on other data.
 _LENGTH_CAPS = ("rollout_max_prompt_len", "rollout_max_response_len", "eval_max_response_len")
 _TASK_SETTINGS = ("eval_prompt_data", "rm_type", *_LENGTH_CAPS)

@@ -21,6 +21,7 @@ KeyPath = tuple[str, ...]
 MASK = "***"
 _ADDRESS_KEY = re.compile(r"(^|_)(urls?|uri|address|endpoint)$", re.IGNORECASE)
 _COMMAND_KEY = re.compile(r"(^|_)(command|cmd)$", re.IGNORECASE)
+_MAPPING_KEY = re.compile(r"(^|_)headers$|^env$")
 # Masking every "test" or "1234" would garble messages, and would tell a reader what the secret is.
 _TOO_COMMON = re.compile(r".{0,3}|[A-Za-z]{4,7}|[0-9]{4,7}")
 
@@ -128,7 +129,8 @@ def _variable(path: KeyPath, part: str = "") -> str:
 
 def _with_references(path: KeyPath, text: str, change: Callable[[re.Match[str]], str]) -> str:
     """`${NAME}` is a reference only where a secret can stand. In a prompt it is text, and in a command the shell's."""
-    if _is_address(path, text) or is_secret(_key(path), REFERENCE.sub("x", text)):
+    is_passed_on = len(path) > 1 and _MAPPING_KEY.search(path[-2])
+    if is_passed_on or _is_address(path, text) or is_secret(_key(path), REFERENCE.sub("x", text)):
         return REFERENCE.sub(change, text)
     is_command = _COMMAND_KEY.search(_key(path))
 

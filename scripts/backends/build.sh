@@ -16,7 +16,7 @@ fi
 case $backend-$device in
 megatron-cuda)
     create 3.12
-    install --editable '.[agents,llm,lora,megatron,ray,vision,wandb]' pytest setuptools flash-linear-attention==0.5.1
+    install --editable '.[agents,llm,lora,mcp,megatron,ray,vision,wandb]' pytest setuptools flash-linear-attention==0.5.1
     install --no-build-isolation 'transformer-engine[pytorch,core-cu13]==2.21.0' ||
         echo "TransformerEngine did not build, so Megatron will use its plain torch layers." >&2
     ;;
@@ -24,7 +24,7 @@ megatron-cpu)
     [ -x "$folder/bin/python" ] ||
         micromamba create --quiet --yes --prefix "$PWD/$folder" --override-channels --channel conda-forge \
             python=3.12 'pytorch=2.13.0=cpu_mkl*' 'torchvision=0.28.0=cpu*'
-    install --editable '.[agents,llm,lora,megatron,ray,vision,wandb]' pytest
+    install --editable '.[agents,llm,lora,mcp,megatron,ray,vision,wandb]' pytest
     ;;
 sglang-cuda)
     # Here and below without the project's pins: SGLang has its own.

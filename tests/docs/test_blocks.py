@@ -1,6 +1,6 @@
 """Each page's Python and trainer commands, in order, with small models in place of the hub's and for a step or two.
 
-A command that needs Ray or an outside simulator has its settings checked and is not run: other tests start those.
+A command that needs Ray or an outside server has its settings checked and is not run: other tests start those.
 """
 
 import sys
@@ -107,7 +107,7 @@ def checkout(tmp_path, monkeypatch, tiny_model, short_tasks, warm_python):
         monkeypatch.setattr(app.api, "run", shrunk)
         monkeypatch.setattr(app.cli, "run", as_command)
 
-    shrink(relax_app, small_llm, lambda config: config.resource)
+    shrink(relax_app, small_llm, lambda config: config.resource or config.openenv_url or config.verifiers_env)
     shrink(swarm_app, small_swarm, lambda config: config.is_external or config.ray_address)
     monkeypatch.setattr(relax_app.cli, "relaunch_for_megatron", lambda *_: None)
     return unmade

@@ -132,3 +132,9 @@ def test_agents_mistakes_are_found_in_a_dry_run(job):
     assert_refused(job.attempt(f"{tools} --tool-call-parser llama3"), "llama3 cannot read", "to hermes")
     partial = "--partial-rollout --max-staleness 1 --over-sampling-batch-size 4"
     assert_refused(job.attempt(f"{tools} {partial}"), "partial_rollout")
+
+
+def test_agents_relax_variables_are_not_taken_for_an_environment(job):
+    outcome = job.attempt("--agent-command python --agent-env WORD=hunter2hunter2 LEVEL=3")
+    assert_refused(outcome, "not Relax's KEY=VALUE variables")
+    assert "hunter2" not in outcome.log

@@ -38,6 +38,7 @@ from .episode import LimitReachedError as LimitReachedError
 from .episode import Limits as Limits
 from .episode import seed_of as seed_of
 from .episode import shared_length as shared_length
+from .errors import AgentLostError as AgentLostError
 from .errors import InputError as InputError
 from .errors import RunError as RunError
 from .errors import ServiceLostError as ServiceLostError

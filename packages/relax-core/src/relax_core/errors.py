@@ -16,6 +16,14 @@ class RewardError(RunError):
     """Too many rewards failed. The weights are still those of the last whole step."""
 
 
+class AgentLostError(RunError):
+    """A server that every episode needs has died or hangs. The weights are still those of the last whole step."""
+
+    def __str__(self) -> str:
+        name, reason = self.args
+        return f"{name} was lost: {reason} The finished steps are kept. Once it works again, resume with --load."
+
+
 class ServiceLostError(RunError):
     """Processes died, froze or were cut off. `names` are their names in the runtime. A restart may save the run."""
 

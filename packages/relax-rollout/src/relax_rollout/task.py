@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 from relax_core import InputError, ModelSpecs, Runtime
-from relax_rollout.agents.building import build_agent
+from relax_rollout.agents.building import build_agent, load_taskset
 from relax_rollout.agents.config import AgentConfig
 from relax_rollout.agents.toolbox import Toolbox
 from relax_rollout.chat.turns import call_end_tokens
@@ -61,6 +61,7 @@ class Task:
         )
         self.group_filter = build_filter(FilterConfig.part_of(config), args=config)
         toolbox = Toolbox(AgentConfig.part_of(config)) if config.uses_agent else None
+        taskset = load_taskset(AgentConfig.part_of(config))
         self.data = data = load_data(
             DataConfig.part_of(config if config.trains else config.with_derived(prompt_data=None)),
             model.tokenizer,
@@ -73,6 +74,7 @@ class Task:
             chosen=config.chosen_for_this_run,
             tools=toolbox.schemas if toolbox else (),
             loss_type=config.loss_type,
+            given_rows=taskset.rows if taskset else None,
         )
         self.prompts, self.eval_sets, self.trained_media = data.train, data.evals, data.trained_media
         self.held_out = {name: table for name, table in data.evals.items() if table.longest_with_response}
@@ -89,6 +91,8 @@ class Task:
                 context_length=model.context_length,
                 args=config,
                 lockstep=not config.layout and model.device.type == "cpu" and not config.max_staleness,
+                taskset=taskset,
+                has_reward=self.rewards.covers,
             )
         self.config = self._with_end_of_turn(config, model)
         answered = (prompt for table in self.eval_sets.values() for prompt in table.without_media())

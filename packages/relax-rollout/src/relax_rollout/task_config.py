@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from relax_core import JobConfig, register_role
-from relax_rollout.agents.config import AgentConfig
+from relax_rollout.agents.config import VERIFIERS_SPLITS, AgentConfig
 from relax_rollout.data.config import DataConfig
 from relax_rollout.data.locations import EMPTY
 from relax_rollout.filters import FilterConfig
@@ -19,7 +19,9 @@ register_role(GENRM)
 class TaskConfig(DataConfig, RewardConfig, AgentConfig, FilterConfig, JobConfig):
     @classmethod
     def implied_defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        makes_its_own_prompts = given.get("agent_env") or given.get("agent_command")
+        if given.get("verifiers_env"):
+            return {"prompt_data": VERIFIERS_SPLITS["train"]} | super().implied_defaults(given)
+        makes_its_own_prompts = given.get("agent_env") or given.get("agent_command") or given.get("openenv_url")
         return ({"prompt_data": EMPTY} if makes_its_own_prompts else {}) | super().implied_defaults(given)
 
     @property
@@ -39,4 +41,14 @@ class TaskConfig(DataConfig, RewardConfig, AgentConfig, FilterConfig, JobConfig)
             )
         if self.partial_rollout and self.uses_agent:
             raise ValueError("partial_rollout cannot interrupt an agent's episode. Use --max-staleness alone.")
+        self._check_verifiers()
         return self
+
+    def _check_verifiers(self) -> None:
+        for path in (*(source.path for source in self.sources()), *self.eval_prompt_data.values()):
+            if path in VERIFIERS_SPLITS.values() and not self.verifiers_env:
+                raise ValueError(f"{path} has the tasks of verifiers_env, which is not set.")
+            if path not in VERIFIERS_SPLITS.values() and self.verifiers_env:
+                raise ValueError(f"verifiers_env plays only {' and '.join(VERIFIERS_SPLITS.values())}, not {path}.")
+        if self.verifiers_env and self.system_prompt:
+            raise ValueError("verifiers_env writes its own prompts. Set its taskset's system_prompt instead.")

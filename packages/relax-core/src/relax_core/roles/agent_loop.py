@@ -6,7 +6,7 @@ from typing import Any
 
 from relax_core.components import Agent
 from relax_core.episode import Episode, EpisodeError, LimitReachedError
-from relax_core.errors import InputError
+from relax_core.errors import AgentLostError, InputError
 from relax_core.roles.turn_batcher import TurnBatcher
 from relax_core.sample import Prompt, Sample, Status
 from relax_core.seams.engine import Engine, Generation, Request
@@ -18,8 +18,8 @@ _CLEAN_UP_SECONDS = 10.0
 class AgentLoop:
     """Plays the episodes of one launch, in the Rollout's process.
 
-    What goes wrong in the agent fails its own trajectory, as does a request that the engine refuses. What else the
-    engine raises is raised here, even if the agent has caught it.
+    What goes wrong in the agent fails its own trajectory, unless it is an `AgentLostError`. So does a request that
+    the engine refuses. What else the engine raises is raised here, even if the agent has caught it.
     """
 
     def __init__(self, agent: Agent, engine: Engine, *, evaluation: bool = False) -> None:
@@ -74,6 +74,8 @@ class AgentLoop:
             return None if episode.branches else f"too long: {limit}"
         except EpisodeError as error:
             return str(error)
+        except AgentLostError:
+            raise
         except (Exception, SystemExit) as error:
             return f"{type(error).__name__}: {error}"
         return None if episode.branches else "no turn: the agent ended without a reply from the model"

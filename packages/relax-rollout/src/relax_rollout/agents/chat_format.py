@@ -34,6 +34,10 @@ class ChatFormat:
         self._renders_calls = data.render.renders_tool_calls
         self._parse, self._parse_text, self.tool_error = choose_parsers(data.render, self.end_of_turn, parser)
 
+    @property
+    def reads_images(self) -> bool:
+        return self._data.media is not None and "image" in self._data.media.kinds
+
     def render(self, messages: Sequence[Message], tools: Tools) -> str:
         if files_of(messages):
             self._media_encoder()  # Raise its error, which is clearer than that of a text model's template.

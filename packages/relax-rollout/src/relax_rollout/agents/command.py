@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from relax_core import Episode, EpisodeError, InputError, Limits
 from relax_rollout.agents.chat_format import ChatFormat
+from relax_rollout.agents.child_server import log_tail
 from relax_rollout.agents.content import text_of
 from relax_rollout.agents.conversation import Conversation
 from relax_rollout.agents.endpoint import Endpoint
@@ -24,7 +25,6 @@ from relax_rollout.limits import MAX_AGENT_OUTPUT_BYTES, too_large
 from relax_rollout.rewards.process_group import ProcessGroup, describe_exit
 
 _POLL_SECONDS = 0.02
-_LOG_TAIL_BYTES = 600
 
 
 class _Output(BaseModel):
@@ -64,7 +64,8 @@ class CommandAgent:
                 status = await self._run(_variables(url, key, files), files)
             # An agent may crash on the error for a reached limit. Its episode is then truncated, not failed.
             if status and not (episode.truncated and episode.branches):
-                raise EpisodeError(f"agent: it ended with {describe_exit(status)}. {_log_tail(files / 'output.log')}")
+                with (files / "output.log").open("rb") as log:
+                    raise EpisodeError(f"agent: it ended with {describe_exit(status)}. {log_tail(log)}")
             if (files / "output.json").exists():
                 output = _read_output(files / "output.json")
                 episode.reward = output.reward
@@ -85,8 +86,13 @@ class CommandAgent:
         return status
 
 
-def _variables(url: str, key: str, files: Path) -> dict[str, str]:
+def without_proxy() -> dict[str, str]:
+    """The variables with which a child reaches the endpoint directly."""
     direct = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")]))
+    return {"NO_PROXY": direct, "no_proxy": direct}
+
+
+def _variables(url: str, key: str, files: Path) -> dict[str, str]:
     return {
         "RELAX_BASE_URL": url,
         "RELAX_SESSION_ID": key,
@@ -95,8 +101,7 @@ def _variables(url: str, key: str, files: Path) -> dict[str, str]:
         "OPENAI_BASE_URL": f"{url}/v1",
         "OPENAI_API_BASE": f"{url}/v1",
         "OPENAI_API_KEY": key,
-        "NO_PROXY": direct,
-        "no_proxy": direct,
+        **without_proxy(),
     }
 
 
@@ -109,10 +114,3 @@ def _read_output(file: Path) -> _Output:
         first = error.errors()[0]
         place = " ".join(["RELAX_OUTPUT_JSON", *map(str, first["loc"])])
         raise EpisodeError(f"invalid: {place}: {first['msg']}") from None
-
-
-def _log_tail(log: Path) -> str:
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
-        text = " ".join(file.read().decode(errors="replace").split())
-    return f"Its last output: {text}" if text else "It printed nothing."

@@ -22,10 +22,13 @@ _UNAUTHORIZED = (401, "invalid_api_key", "Send the key in OPENAI_API_KEY. It hol
 
 
 class Endpoint:
-    """The server starts with the first session. `tool_error`, if set, is returned for any request with tools."""
+    """The server starts with the first session. `tool_error`, if set, is returned for any request with tools.
 
-    def __init__(self, tool_error: str | None) -> None:
-        self._tool_error = tool_error
+    A client that plays many episodes may send `shared_key` instead, and an episode's key as the model's name.
+    """
+
+    def __init__(self, tool_error: str | None, shared_key: str | None = None) -> None:
+        self._tool_error, self._shared_key = tool_error, shared_key
         self._sessions: dict[str, tuple[Conversation, set[asyncio.Task[Reply]]]] = {}
         """By API key, an episode's conversation and its requests in flight."""
         self._starting: asyncio.Task[web.AppRunner] | None = None
@@ -63,12 +66,13 @@ class Endpoint:
 
     async def _handle(self, request: web.Request) -> web.Response:
         key = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if key not in self._sessions:
+        if key not in self._sessions and key != self._shared_key:
             return _error(*_UNAUTHORIZED)
         try:
             match request.method, request.match_info["path"]:
                 case "POST", "chat/completions":
-                    return await self._complete(key, ChatRequest.model_validate_json(await request.read()))
+                    body = ChatRequest.model_validate_json(await request.read())
+                    return await self._complete(body.model if key == self._shared_key else key, body)
                 case "GET", "models":
                     model = {"id": "policy", "object": "model", "created": 0, "owned_by": "relax"}
                     return web.json_response({"object": "list", "data": [model]})

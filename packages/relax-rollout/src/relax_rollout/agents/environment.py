@@ -53,7 +53,7 @@ class EnvironmentAgent:
         observed = await environment.messages(first)
         if not (observed or episode.prompt.tokens):
             raise EpisodeError("invalid: reset() gave no observation, and there is no prompt. Set --prompt-data")
-        messages = _joined(conversation.prompt_messages, observed)
+        messages = with_first_observation(conversation.prompt_messages, observed)
         while True:
             reply = await conversation.reply(messages, episode.prompt.tools)
             messages.append(reply.message)
@@ -131,7 +131,7 @@ def _is_message(item: object) -> bool:
     return isinstance(item, Mapping) and "role" in item and ("content" in item or "tool_calls" in item)
 
 
-def _joined(prompt: list[Message], observed: list[Message]) -> list[Message]:
+def with_first_observation(prompt: list[Message], observed: list[Message]) -> list[Message]:
     """Merge the first observation into the prompt's user message, as many templates refuse two in a row."""
     if not (observed and prompt and prompt[-1]["role"] == observed[0]["role"] == "user"):
         return prompt + observed

@@ -29,7 +29,7 @@ class ToolAgent:
             if reply.parse_error:
                 messages.append({"role": "tool", "content": Result.error(reply.parse_error).content})
             for call in calls:
-                result = await self.toolbox.call(call["function"])
+                result = await self.toolbox.call(call["function"], images=self.chat.reads_images)
                 episode.counts["tool_errors"] += bool(result.blame)
                 name = call["function"]["name"]
                 messages.append({"role": "tool", "tool_call_id": call["id"], "name": name, "content": result.content})

@@ -1,4 +1,4 @@
-"""Plain Python functions as tools."""
+"""The tools of a run: plain Python functions, and those of MCP servers."""
 
 import asyncio
 import logging
@@ -6,25 +6,32 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, ValidationError, validate_call
 
 from relax_core import EpisodeError, InputError, import_function, suggest
 from relax_rollout.agents.calculator import calculator
-from relax_rollout.agents.config import AgentConfig
-from relax_rollout.agents.content import Content, as_content
+from relax_rollout.agents.child_server import run_now
+from relax_rollout.agents.config import AgentConfig, McpServer
+from relax_rollout.agents.content import Content, as_content, text_of
+from relax_rollout.agents.mcp_results import result_content
 from relax_rollout.agents.tool_parsers import Call
 from relax_rollout.rewards.outcome import Failure
 from relax_rollout.rewards.pool import WorkerPool, WorkerTask
 from relax_rollout.rewards.signature import describe, is_async
 from relax_rollout.rewards.worker import awaited
 
+if TYPE_CHECKING:
+    from relax_rollout.agents.mcp_client import McpClient
+
 logger = logging.getLogger(__name__)
 
 _BUILT_IN = {"builtin:calculator": calculator}
 _MAX_ERROR_LENGTH = 300
 _FAILURES_UNTIL_BROKEN = 8
+_DEFAULT_MCP_CALLS = 16
 
 
 class Result(NamedTuple):
@@ -58,14 +65,24 @@ class Toolbox:
                 raise InputError(f"agent_tools has two functions called '{name}'.")
             in_worker = not is_async(function)
             self._tools[name] = WorkerTask(name, partial(_load, path)) if in_worker else _validated(function)
+        self._servers: dict[str, McpClient] = {}
+        """By the name of each of their tools."""
+        for server in config.mcp_server_list:
+            self._add_server(server, config.tool_workers or _DEFAULT_MCP_CALLS)
 
-    async def call(self, call: Call) -> Result:
-        """A call that fails gives an error for the model to read. A broken tool raises `EpisodeError`."""
+    async def call(self, call: Call, *, images: bool = True) -> Result:
+        """A call that fails gives an error for the model to read. A broken tool raises `EpisodeError`.
+
+        Unless the model reads `images`, those from an MCP server are left out.
+        """
         name, arguments = call["name"], call["arguments"]
-        if (tool := self._tools.get(name)) is None:
-            return Result.error(f"there is no tool '{name}'. {suggest(name, self._tools)}")
         outcome: Result | Failure
-        if isinstance(tool, WorkerTask):
+        if server := self._servers.get(name):
+            content = result_content(given := await server.call(name, arguments), images=images)
+            outcome = Result.error(text_of(content), "either") if given["is_error"] else Result(content)
+        elif (tool := self._tools.get(name)) is None:
+            return Result.error(f"there is no tool '{name}'. {suggest(name, [*self._tools, *self._servers])}")
+        elif isinstance(tool, WorkerTask):
             outcome = await self._pool.run(tool, arguments)
         else:
             try:
@@ -80,7 +97,21 @@ class Toolbox:
         return result
 
     async def close(self) -> None:
-        await self._pool.close()
+        await asyncio.gather(self._pool.close(), *(server.close() for server in set(self._servers.values())))
+
+    def _add_server(self, server: McpServer, concurrency: int) -> None:
+        if not (find_spec("mcp") and find_spec("mcp_types")):  # The second came with version 2.
+            raise InputError("mcp_servers needs version 2 of mcp. Install the `mcp` extra of relax-rollout.")
+        from relax_rollout.agents.mcp_client import McpClient
+
+        client = McpClient(server, self._timeout, concurrency)
+        for schema in run_now(client.schemas()):
+            if (name := schema["function"]["name"]) in (*self._tools, *self._servers):
+                raise InputError(
+                    f"There are two tools called '{name}'. Choose those of the {client.name} with `tools`."
+                )
+            self.schemas.append(schema)
+            self._servers[name] = client
 
     def _check_not_broken(self, name: str, arguments: Mapping[str, Any], result: Result) -> None:
         """Fail the episode if the tool is broken. Scoring it would silently teach the model to avoid the tool."""
@@ -93,9 +124,10 @@ class Toolbox:
             tried = self._failing[name, error]
             tried.add(repr(arguments) if arguments else str(len(tried)))
             if len(tried) >= _FAILURES_UNTIL_BROKEN:
+                remedy = "its error say why" if name in self._servers else "it raise ValueError"
                 raise EpisodeError(
                     f"tool: {name} has never worked, and fails alike whatever it is given. {error}. If those calls "
-                    "are at fault, have it raise ValueError"
+                    f"are at fault, have {remedy}"
                 )
 
 

@@ -64,7 +64,7 @@ class EndlessTable(PromptTable):
         facts = self._stored(self.first).digest(), [prompt.id for prompt in self.without_media()], self.longest
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
-    def _without_media(self, index: int) -> Prompt:
+    def row_without_media(self, index: int) -> Prompt:
         return self.fresh(index)
 
     def _stored(self, prompts: list[EncodedPrompt]) -> PromptTable:

@@ -18,7 +18,7 @@ from relax_rollout.data.encoding import EncodedPrompt, PromptEncoder
 from relax_rollout.data.endless_table import EndlessTable
 from relax_rollout.data.locations import GENERATED, GYM, is_empty_task, media_folder
 from relax_rollout.data.media_columns import MediaColumns
-from relax_rollout.data.reading import read_rows, stratified_rows
+from relax_rollout.data.reading import numbered_rows, read_rows, stratified_rows
 from relax_rollout.data.rendering import ChatRenderer
 from relax_rollout.data.responses import ResponseReader, report_unusable
 from relax_rollout.data.row import Place, Row, first_repeated
@@ -73,6 +73,7 @@ def load_data(
     takes_turns: bool = False,
     chosen: Collection[str] = (),
     loss_type: str = "policy_loss",
+    given_rows: Mapping[str, Sequence[dict[str, Any]]] | None = None,
 ) -> Data:
     """Read and check every row, raising `InputError` at the first mistake.
 
@@ -83,6 +84,7 @@ def load_data(
     `eos_token_ids` are the model's, `own_template` says that the user gave the chat template, and `takes_turns` that
     an agent will render messages. They decide whether text takes the template. A setting named in `chosen` is refused
     if it makes no difference to any row. For a `loss_type` of sft or dpo, the prompts have `responses`.
+    `given_rows` has the rows of the locations that an agent provides.
     """
     sources = config.sources()
     names = [source.name for source in sources]
@@ -102,7 +104,7 @@ def load_data(
     media = MediaEncoder(processor, config) if processor is not None else None
     _check_model_takes_media(config, media)
     encoder = PromptEncoder(config, tokenizer, media, tuple(tools), eos_token_ids, own_template, takes_turns)
-    loader = _Loader(encoder, max_prompt_tokens, loss_type, seed)
+    loader = _Loader(encoder, max_prompt_tokens, loss_type, seed, given_rows or {})
     tables = [loader.load(source, held_out=False) for source in sources]
     evals = {source.name: loader.load(source, held_out=True) for source in eval_sets}
     usage.refuse_unused(config, loader.used, chosen, encoder.render.template)
@@ -133,8 +135,10 @@ def _check_model_takes_media(config: DataConfig, media: MediaEncoder | None) -> 
 
 
 class _Loader:
-    def __init__(self, encoder: PromptEncoder, max_prompt_tokens: int, loss_type: str, seed: int) -> None:
-        self._config, self._encoder = encoder.config, encoder
+    def __init__(
+        self, encoder: PromptEncoder, max_prompt_tokens: int, loss_type: str, seed: int, given_rows: Mapping[str, Any]
+    ) -> None:
+        self._config, self._encoder, self._given_rows = encoder.config, encoder, given_rows
         self._responses = None if loss_type == "policy_loss" else ResponseReader(encoder, loss_type)
         self._context = max_prompt_tokens + 1
         self.used: set[str] = set()
@@ -212,6 +216,8 @@ class _Loader:
         if source.path.startswith(GYM):
             return GymSource(source.path, self._gym).fixed_rows(config.eval_max_prompts)
         read = partial(read_rows, source.path, csv_delimiter=config.csv_delimiter, held_out=held_out)
+        if source.path in self._given_rows:
+            read = partial(numbered_rows, source.path, self._given_rows[source.path])
         if not (held_out and config.eval_max_prompts):
             return read()
         if config.eval_subset == "first":

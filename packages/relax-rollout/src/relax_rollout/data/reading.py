@@ -1,10 +1,11 @@
 """Read the rows of a file, a hub dataset or a built-in task."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from relax_core import InputError, suggest
 from relax_rollout.data.arrow_formats import read_parquet
@@ -29,6 +30,12 @@ def read_rows(location: str, *, csv_delimiter: str | None, held_out: bool = Fals
         raise InputError(f"{location}: there are no rows in it.")
     yield first
     yield from rows
+
+
+def numbered_rows(location: str, rows: Sequence[dict[str, Any]]) -> Iterator[Row]:
+    if not rows:
+        raise InputError(f"{location}: there are no rows in it.")
+    return (Row(Place(location, "row", number), columns) for number, columns in enumerate(rows, start=1))
 
 
 def stratified_rows(read: Callable[[], Iterator[Row]], count: int) -> Iterator[Row]:
