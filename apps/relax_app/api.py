@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from relax_app.config import TrainConfig
+from relax_app.fine_tune import check_source_is_safe
 from relax_app.layering import compose
 from relax_core import InputError, importing_torch
 from runkit import RunResult, api_layers, check_wandb
@@ -31,6 +32,7 @@ def train(
 
 def run(config: TrainConfig, reward: Callable[..., Any] | None = None, *, owns_process: bool = False) -> RunResult:
     """With `owns_process`, a second Ctrl-C ends the process."""
+    check_source_is_safe(config)
     if not config.export_only:
         config.destination.check(trains=config.trains)
     if config.trains:

@@ -61,8 +61,8 @@ class Checkpoint(SavedCheckpoint):
         else:
             raise InputError(
                 f"{self.run} was trained with other prompts, labels, chat template, shuffling or seed than are given "
-                "now, so its checkpoints do not fit. For a new run from its weights, first export them: "
-                f"--load {self.run} --export-only --save-hf OUT"
+                "now, so its checkpoints do not fit. For a new run from its weights, use "
+                f"--fine-tune {self.run} in place of --load."
             )
 
 

@@ -21,6 +21,11 @@ class RunConfig(RunOptions):
     """Steps to train. A step samples --rollout-batch-size prompts and trains on them."""
     num_epoch: int | None = Field(None, gt=0)
     """Passes over the data, in place of --num-rollout. With neither: one."""
+    fine_tune: Path | None = None
+    """A run folder, or one of its checkpoints, whose weights start a new run. Its model and chat template are the
+    defaults, and the reference model and the critic start from those weights too."""
+    fine_tune_checkpoint: CheckpointChoice = "last"
+    """The checkpoint that --fine-tune takes: last, best or a step. Without --save-hf, --checkpoint does the same."""
     overwrite: bool = False
     """Replace what --save and --save-hf already hold."""
     save_interval: int = Field(10, gt=0)
@@ -36,7 +41,7 @@ class RunConfig(RunOptions):
     export_only: bool = False
     """Write a checkpoint of --load to --save-hf, and do not train."""
 
-    @field_validator("save_hf")
+    @field_validator("save_hf", "fine_tune")
     @classmethod
     def _expand_home(cls, path: Path | None) -> Path | None:
         return path and home_expanded(path)

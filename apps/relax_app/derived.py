@@ -15,7 +15,7 @@ from runkit import Layer, resolve
 # The plan works these out, from the model and its chat template.
 FROM_THE_MODEL = frozenset(
     {
-        *("lora_rank", "lora_alpha", "adapter_base", "use_tis"),
+        *("lora_rank", "lora_alpha", "lora_target_modules", "lora_export", "adapter_base", "use_tis"),
         *("rollout_max_response_len", "rollout_stop_token_ids", "rollout_stop"),
     }
 )

@@ -9,6 +9,7 @@ import torch
 
 from relax_app.checkpoint import ORIGIN, Checkpoint, exported_step
 from relax_app.config import TrainConfig
+from relax_app.fine_tune import START
 from relax_backends import ModelSpec, export_bytes, export_model, holds_a_model, model_files_in, model_settings
 from relax_core import InputError
 from runkit import Checkpoints, check_writable, home_expanded, share_like
@@ -24,8 +25,11 @@ def check_export_target(config: TrainConfig) -> None:
     if target is None:
         return
     check_writable(target, "save_hf")
-    if target.resolve() in (folder.resolve() for folder in (config.save, config.load) if folder):
+    runs = [folder.resolve() for folder in (config.save, config.load, config.fine_tune) if folder]
+    if target.resolve() in runs:
         raise InputError(f"save_hf: {target} is the run folder. Choose another, such as {target / 'model'}.")
+    if config.fine_tune and any(target.resolve().is_relative_to(run / START) for run in runs):
+        raise InputError(f"save_hf: {target} is for the weights that a run began from. Choose another.")
     models = (getattr(config, setting) for setting in model_settings())
     if target.resolve() in (home_expanded(name).resolve() for name in models if name):
         raise InputError(f"save_hf: {target} holds a model that the run and its checkpoints need. Choose another.")

@@ -1,5 +1,6 @@
 """Which settings a run gets: derived defaults, under a resumed run's, a file's and the caller's."""
 
+import os.path
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import permutations
@@ -10,6 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from relax_app.config import TrainConfig
 from relax_app.derived import with_derived
+from relax_app.fine_tune import with_checkpoint_named, with_source_model, with_step_pinned, without_fine_tune
 from relax_app.foreign_flags import is_foreign, translated
 from relax_app.grid import set_by_every_arm, varied_keys, with_absolute_arms
 from relax_app.unused_settings import refuse_unused
@@ -21,11 +23,11 @@ from runkit import Layer, home_expanded, read_config, require_variables, resolve
 QUICKSTART = Path(__file__).parent / "quickstart.yaml"
 
 _QUICKSTART_LORA_LR = 3e-4
-_REQUIRED = ("hf_checkpoint", "prompt_data")
+_REQUIRED = ("hf_checkpoint", "prompt_data", "fine_tune")
 # With any of these the job is the user's own, and inherits nothing from the quickstart.
 _OWN_TASK = (
     *("prompt_data", "agent_tools", "agent_env", "custom_generate_function_path", "agent_command"),
-    *("mcp_servers", "openenv_url", "verifiers_env"),
+    *("mcp_servers", "openenv_url", "verifiers_env", "fine_tune"),
 )
 # These suit a generated task, and would silently spoil training on other data.
 _LENGTH_CAPS = ("rollout_max_prompt_len", "rollout_max_response_len", "eval_max_response_len")
@@ -47,7 +49,7 @@ _RETIRED = {"cuda_graphs", "sparse_attention", "pinned_offload"}
 FILE_PREMISES = {
     *("hf_checkpoint", "lora_rank", "prompt_data", "eval_prompt_data", "eval_only", "rm_type", "custom_rm_path"),
     *("device", "resource", "train_backend", "rollout_backend", "sglang_urls", "tensor_model_parallel_size"),
-    *("loss_type", "dtype", "use_tis", "max_staleness", "use_rollout_logprobs"),
+    *("loss_type", "fine_tune", "dtype", "use_tis", "max_staleness", "use_rollout_logprobs"),
 }
 # These say what this invocation does, and are not stored with the run.
 INVOCATION = ("save", "load", "overwrite", "save_hf", "checkpoint", "eval_only", "export_only", "dry_run")
@@ -65,18 +67,21 @@ def compose(file: Path | Layer | None, given: Layer, *, strict: bool = True) -> 
     # Another trainer's script may hold settings that do nothing, there or here.
     written_elsewhere = {str(QUICKSTART), *(layer.origin for layer in layers if any(map(is_foreign, layer.values)))}
     layers = [translated(layer, _merged(layers)) for layer in layers]
+    layers = with_checkpoint_named(layers, _merged(layers), strict=strict)
     stated = _merged(layers)
     # A sweep's own config must be valid too, so it borrows the required settings that it leaves to the grid.
     from_grid = {key: value for key, value in set_by_every_arm(stated.get("grid")).items() if key in _REQUIRED}
     stored = without_retired(read_config(path)) if (path := resumed_config(stated)) else None
     if stored:
-        layers.insert(0, stored)
+        trains = not (stated.get("eval_only") or stated.get("export_only"))
+        layers = [stored, *without_fine_tune(layers, stored, trains=trains)]
     elif not file and not _is_own_job(from_grid | stated):
         layers.insert(0, _quickstart(stated))
     layers.insert(0, Layer.of_defaults(from_grid, "grid"))
     layers = [_with_options_gathered(layer) for layer in layers]
     layers = [_without_superseded(layer, _merged(layers[index + 1 :])) for index, layer in enumerate(layers)]
     layers = with_derived(layers, resumes=stored is not None)
+    layers = layers if stored else with_source_model(layers, strict=strict)
     config = resolve(TrainConfig, *layers, *_merged_options(layers))
     if not strict:
         return config.inheriting(config.model_fields_set)
@@ -88,7 +93,9 @@ def compose(file: Path | Layer | None, given: Layer, *, strict: bool = True) -> 
         inherited |= layers[-2].values.keys() - given.values.keys()
     if not config.export_only:
         require_variables(config.model_dump(mode="json", exclude=None if config.trains else _TRAINING_ADDRESSES))
-    return (with_absolute_arms(config, _absolute_paths) if config.is_sweep else config).inheriting(inherited)
+    if config.is_sweep:
+        config = with_step_pinned(with_absolute_arms(config, _absolute_paths))
+    return config.inheriting(inherited)
 
 
 def storable(config: TrainConfig) -> TrainConfig:
@@ -106,6 +113,7 @@ def _absolute_paths(config: TrainConfig) -> dict[str, Any]:
     for name in ("hf_checkpoint", "adapter_base", "ref_load", "critic_load", "opd_teacher_load", "chat_template"):
         is_local = (value := getattr(config, name)) and home_expanded(value).exists()  # If not, it is a hub name.
         changes[name] = str(home_expanded(value).resolve()) if is_local else value
+    changes["fine_tune"] = config.fine_tune and Path(os.path.abspath(home_expanded(config.fine_tune)))  # noqa: PTH100
     for name in _FUNCTIONS:
         changes[name] = (value := getattr(config, name)) and absolute_function(value)
     for name in ("megatron_python", "sglang_python"):

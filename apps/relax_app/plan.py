@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
-from typing import Any, cast
+from pathlib import Path
+from typing import Any, Self, cast
 
 from relax_app.config import TrainConfig
 from relax_app.export import export_size
+from relax_app.starting_model import StartingModel
 from relax_app.unused_settings import refuse_unused_with_model, unused_without_generation
 from relax_backends import (
     BackendPlan,
@@ -43,6 +46,16 @@ class Plan:
     task: Task
     backends: BackendPlan
     job: Job
+    starting_model: StartingModel | None = None
+
+    def with_model_in(self, run: Path) -> Self:
+        """The plan of a fine-tuned run, once its folder holds the starting model. The data is not read again."""
+        assert self.starting_model is not None
+        task = copy(self.task)
+        task.config = config = self.starting_model.installed(self.config, run)
+        backends = BackendPlan(models := Models.of(config), task)
+        job = replace(self.job, task=task, backends=backends)
+        return replace(self, config=config, models=models, task=task, backends=backends, job=job)
 
     @property
     def checkpoint_needs(self) -> tuple[int, int]:
@@ -62,7 +75,8 @@ class Plan:
             # A cluster job is often dry-run on another machine, whose disk says nothing about the real one.
             return f"up to {checkpoint * count / 1e9:,.1f} GB for {count} checkpoint(s), where --save will point"
         exported = (config.save_hf, export_size(self.models.policy, config)) if config.save_hf else None
-        return check_disk(config.destination, checkpoint, count, export=exported)
+        start = self.starting_model.bytes_to_write if self.starting_model else 0
+        return check_disk(config.destination, checkpoint, count, export=exported, start_bytes=start)
 
     def describe(self) -> dict[str, str]:
         config, data = self.config, self.task.data
@@ -73,6 +87,9 @@ class Plan:
         }
         if config.genrm_url:
             lines["Judge"] = f"{config.genrm_model_name} at {shown_url(config.genrm_url)}"
+        if config.fine_tune and self.starting_model:
+            step = self.starting_model.stored.get("fine_tune_checkpoint", config.fine_tune_checkpoint)
+            lines["Start"] = f"step {step} of {config.fine_tune}"
         if config.trains and data.train:
             sources = ", ".join(source.path for source in config.sources())
             lines["Data"] = f"{len(data.train):,} prompts of up to {data.train.longest} tokens, from {sources}"
@@ -106,18 +123,22 @@ class Plan:
         }
 
 
-def load_task(config: TrainConfig, reward: Callable[..., Any] | None = None) -> tuple[Models, Task]:
+def load_task(
+    config: TrainConfig, reward: Callable[..., Any] | None = None, starting_model: StartingModel | None = None
+) -> tuple[Models, Task]:
     """Read the models' files and the data. The task's `config` also has the defaults that follow from the model."""
     config = _with_adapter_defaults(config)
     if config.resource and config.trains:
         check_cluster_settings(config)
-    models = Models.of(config)
+    models = starting_model.models(Models.of(config)) if starting_model else Models.of(config)
     config = _with_stored_date(config, models.policy.tokenizer.chat_template)
     return models, Task(config, models, reward, resumed=config.destination.loads_a_run)
 
 
-def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> Plan:
-    models, task = load_task(config, reward)
+def make_plan(
+    config: TrainConfig, reward: Callable[..., Any] | None = None, starting_model: StartingModel | None = None
+) -> Plan:
+    models, task = load_task(config, reward, starting_model)
     config = cast(TrainConfig, task.config)
     if models.policy.adapter and config.engine.runs_servers and not (config.trains or config.load):
         raise InputError("SGLang gets an adapter only from a run. Evaluate it with --rollout-backend embedded.")
@@ -126,7 +147,7 @@ def make_plan(config: TrainConfig, reward: Callable[..., Any] | None = None) -> 
     backends = BackendPlan(models, task, dry_run=config.dry_run)
     prompts = (config.num_epoch or 1) * len(task.prompts or ())
     steps = config.num_rollout or math.ceil(prompts / config.rollout_batch_size)
-    return Plan(config, models, task, backends, Job(task, backends, steps, EnginePool))
+    return Plan(config, models, task, backends, Job(task, backends, steps, EnginePool), starting_model)
 
 
 def pinned(config: TrainConfig) -> TrainConfig:

@@ -16,11 +16,13 @@ from relax_app.checkpoint import Checkpoint
 from relax_app.config import TrainConfig
 from relax_app.derived import DERIVED
 from relax_app.export import check_export_target, export, export_flags
+from relax_app.fine_tune import START
 from relax_app.layering import storable
 from relax_app.plan import Plan, make_plan, pinned
 from relax_app.recorder import FolderRecorder
 from relax_app.report import write_run_report
 from relax_app.scores import eval_scores
+from relax_app.starting_model import with_starting_model
 from relax_app.status import write_status
 from relax_backends import Models, model_for
 from relax_core import InputError, Metrics, RunState, on_device
@@ -48,16 +50,17 @@ _TO_SAVE_MEMORY = (
 
 def run_one(config: TrainConfig, reward: Callable[..., Any] | None = None, *, owns_process: bool = False) -> RunResult:
     disable_progress_bar()
+    config, starting_model = with_starting_model(config)
     config = pinned(config)
     check_export_target(config)
     if config.export_only:
         with explaining_out_of_memory(_TO_SAVE_MEMORY):
             return RunResult(folder=config.load, plan={"Export": _run_export(config)})
-    plan = make_plan(config, reward)
+    plan = make_plan(config, reward, starting_model)
     config = plan.config
     start, described = _starting_point(plan), plan.describe()
     if config.trains:
-        names = VIEWS if config.layout else ()
+        names = [*(VIEWS if config.layout else ()), *_in_start_folder(plan)]
         config.destination.check_room(start.step if start else None, plan.job.steps, samples=True, names=names)
     carried = start.to_copy(config) if start and config.trains else []
     if config.dry_run:
@@ -78,6 +81,17 @@ def check_checkpoint_choice(plan: Plan) -> None:
     which = plan.config.checkpoint
     if plan.config.trains and which.isdigit() and not 0 < int(which) <= plan.job.steps:
         raise InputError(f"checkpoint: the run has steps 1 to {plan.job.steps}, not {which}.")
+
+
+def _in_start_folder(plan: Plan) -> list[str]:
+    """The files that are already where a new run will put its starting model."""
+    run = plan.config.destination.path
+    found = [run / START, *(run / START).rglob("*")] if _writes_starting_model(plan) else []
+    return [str(file.relative_to(run)) for file in found if not file.is_dir()]
+
+
+def _writes_starting_model(plan: Plan) -> bool:
+    return plan.starting_model is not None and not plan.config.destination.resumes_in_place
 
 
 def _starting_point(plan: Plan) -> Checkpoint | None:
@@ -103,13 +117,17 @@ async def _run_training(
     config, state = plan.config, start.state if start else RunState()
     lacks_evaluation = start is not None and _lacks_evaluation(plan, start.run, state.step)
     has_work = state.step < plan.job.steps or lacks_evaluation
-    launcher = plan.job.launcher(config.destination.path, config.load, storable(config))
-    with launcher as launch, config.destination.hold(state.step if start else None) as folder:
+    joined = plan.job.joined(config.destination.path, config.load)
+    with joined as cluster, config.destination.hold(state.step if start else None) as folder:
         try:
+            if _writes_starting_model(plan):
+                await on_device(_begin, plan, folder, start, carried)
+                plan = plan.with_model_in(folder.path)
             # On Ray, `status` must find a new run while its services start.
-            if not has_work or (config.layout and not folder.holds_a_run):
+            elif not has_work or (config.layout and not folder.holds_a_run):
                 _begin(plan, folder, start, carried)
             if has_work:
+                launch = plan.job.launch_on(cluster, storable(plan.config))
                 async with AsyncExitStack() as stack:
                     running = launch(folder.path, should_stop, partial(write_status, folder.path))
                     controller = await stack.enter_async_context(running)
@@ -145,12 +163,18 @@ async def _run_training(
 def _begin(plan: Plan, folder: RunFolder, start: Checkpoint | None, carried: Sequence[Path]) -> None:
     """Make the first change to the folder. This waits until the models have loaded, so a failed load loses nothing."""
     destination, step = plan.config.destination, start.step if start else None
-    destination.begin(folder, step, carried)
+    if plan.starting_model and _writes_starting_model(plan):
+        with plan.starting_model.staged(folder) as staged:
+            destination.begin(folder, step, carried)
+            folder.move_in(staged, START)
+    else:
+        destination.begin(folder, step, carried)
     _description(plan).store_for_training(destination, folder, start, finished=step == plan.job.steps)
 
 
 def _description(plan: Plan) -> RunDescription:
-    return RunDescription(storable(plan.config), DERIVED, plan.describe())
+    config = plan.config.with_derived(**plan.starting_model.stored) if plan.starting_model else plan.config
+    return RunDescription(storable(config), DERIVED, plan.describe())
 
 
 async def _run_evaluation(plan: Plan, start: Checkpoint | None, should_stop: Callable[[], bool]) -> Metrics:

@@ -14,16 +14,18 @@ import torch
 from relax_app.config import TrainConfig
 from relax_app.derived import DERIVED
 from relax_app.export import check_export_target, export_flags, export_size, is_exported
+from relax_app.fine_tune import check_source_is_safe
 from relax_app.grid import grid_keys, varied_keys
 from relax_app.layering import FILE_PREMISES, INVOCATION, compose, storable
 from relax_app.plan import load_task, make_plan, pinned
 from relax_app.scores import eval_losses, eval_rewards
 from relax_app.single_run import check_checkpoint_choice, run_one
+from relax_app.starting_model import StartingModel, with_starting_model
 from relax_app.unused_settings import refuse_unused
 from relax_backends import LoraConfig, model_for
 from relax_core import InputError
 from relax_rollout import AgentConfig, DataConfig, RewardConfig
-from runkit import FORMAT_VERSION, Layer, RunResult, setting_name
+from runkit import FORMAT_VERSION, Layer, RunResult, UsageError, setting_name
 from runkit.sweep import (
     Job,
     Launch,
@@ -40,7 +42,7 @@ from runkit.sweep import (
 # These decide whether the model, the data and the rewards use the other settings.
 _PLAN_PREMISES = {*FILE_PREMISES, *DataConfig.model_fields, *RewardConfig.model_fields, *AgentConfig.model_fields}
 _PLACEMENT = {"device", "resource", "rollout_backend"}
-_MODEL = {"hf_checkpoint", "adapter_base", *LoraConfig.model_fields}
+_MODEL = {"hf_checkpoint", "adapter_base", "fine_tune", "fine_tune_checkpoint", *LoraConfig.model_fields}
 
 
 class LlmSweep(SweepApp[TrainConfig]):
@@ -75,11 +77,18 @@ class LlmSweep(SweepApp[TrainConfig]):
         refuse_unused(config.inheriting(chosen - from_grid), [settings], varied)
         asked = set() if varied & _PLAN_PREMISES else sweep.chosen_for_this_run | from_grid
         invocation = {"dry_run": sweep.dry_run, "checkpoint": sweep.checkpoint}
-        plan = make_plan(pinned(config.inheriting(chosen - asked).with_derived(**invocation)))
+        check_source_is_safe(config.with_derived(save=sweep.save))
+        if not (found := _with_model(config.inheriting(chosen - asked).with_derived(**invocation), sweep)):
+            return 0, 0
+        plan = make_plan(found[0], None, found[1])
         check_checkpoint_choice(plan)
+        if starting_model := plan.starting_model:
+            model = {key: getattr(plan.config, key) for key in ("hf_checkpoint", "adapter_base")}
+            settings = replace(settings, values=settings.values | model | {"fine_tune": None})
         for name, test in sweep.tests.items():
             _check_test(settings, name, test or {})
-        return plan.checkpoint_needs
+        size, count = plan.checkpoint_needs
+        return size + (starting_model.bytes_to_write // count if starting_model else 0), count
 
     def most_jobs(self, sweep: TrainConfig) -> int:
         """By default one run for each GPU. A run on the CPU, on Ray or with SGLang may use the whole machine."""
@@ -127,7 +136,8 @@ class LlmSweep(SweepApp[TrainConfig]):
         return ReportColumns(scores | trained, lengths | {"train/entropy": "entropy"})
 
     def export_size(self, config: TrainConfig, sweep: TrainConfig) -> tuple[Path, int] | None:
-        return (sweep.save_hf, export_size(model_for("actor", pinned(config)), config)) if sweep.save_hf else None
+        found = _with_model(config, sweep) if sweep.save_hf else None
+        return (sweep.save_hf, export_size(model_for("actor", found[0]), config)) if sweep.save_hf and found else None
 
     def export_settings(self, run: Path, sweep: TrainConfig) -> Settings:
         if not sweep.save_hf:
@@ -140,6 +150,17 @@ class LlmSweep(SweepApp[TrainConfig]):
 
     def export_flags(self, sweep: TrainConfig) -> list[str]:
         return export_flags(sweep)
+
+
+def _with_model(config: TrainConfig, sweep: TrainConfig) -> tuple[TrainConfig, StartingModel | None] | None:
+    """None if a resumed sweep's checkpoint to fine-tune is gone. The runs that have begun do not need it."""
+    try:
+        config, starting_model = with_starting_model(config)
+    except (InputError, UsageError):
+        if not sweep.destination.resumes_in_place:
+            raise
+        return None
+    return pinned(config), starting_model
 
 
 def _as_stored(settings: Layer) -> Layer:

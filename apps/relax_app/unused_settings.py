@@ -37,7 +37,7 @@ _FOR_TRAINING = {
     *("rollout_batch_size", "n_samples_per_prompt", "global_batch_size", "over_sampling_batch_size"),
     *("max_sampling_rounds", "rollout_top_p", "rollout_top_k", "max_staleness", "partial_rollout"),
     *PromptSamplerConfig.model_fields,
-    *("keep_sampling_mask", "eval_interval", "skip_eval_before_train"),
+    *("keep_sampling_mask", "eval_interval", "skip_eval_before_train", "fine_tune_checkpoint"),
 } - {"plugins", "service_start_timeout"}
 _FOR_EVALUATION_SETS = {
     *EvalConfig.model_fields,
@@ -200,6 +200,8 @@ def _in_the_objective(config: TrainConfig) -> Iterator[_Unused]:
 
 
 def _in_the_loop(config: TrainConfig) -> Iterator[_Unused]:
+    if not config.fine_tune:
+        yield _Unused(["fine_tune_checkpoint"], "needs --fine-tune.", ["fine_tune"])
     if config.optimizer != "adam":
         yield _Unused(["adam_beta1", "adam_beta2", "adam_eps"], "needs --optimizer adam.", ["optimizer"])
     if config.lr_decay_style == "constant":

@@ -5,7 +5,7 @@
 # ruff: noqa: F401
 
 from runkit.atomic import share_like, write_atomically
-from runkit.checkpoints import CheckpointChoice, Checkpoints
+from runkit.checkpoints import CheckpointChoice, Checkpoints, split_checkpoint
 from runkit.comparison_plot import Estimate
 from runkit.config_file import read_config, setting_name
 from runkit.destination import Destination, check_writable, home_expanded, resumed_config

@@ -35,6 +35,12 @@ def _checked_choice(which: str) -> str:
 CheckpointChoice = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_checked_choice)]
 
 
+def split_checkpoint(path: Path) -> tuple[Path, int | None]:
+    """The run and the step of `RUN/checkpoints/step-N`. Any other path is a run, with no step."""
+    match = CHECKPOINT_NAME.fullmatch(path.name) if path.parent.name == CHECKPOINTS else None
+    return (path.parent.parent, int(match[1])) if match else (path, None)
+
+
 class Checkpoints:
     """A run folder's checkpoints. Anyone may read; only the holder of the folder's lock may write or prune."""
 

@@ -24,6 +24,7 @@ from runkit.ownership import (
     PREVIEWS,
     REPORT,
     SAMPLES,
+    STAGING,
     TENSORBOARD,
     check_is_run,
     is_run,
@@ -39,7 +40,7 @@ from runkit.secrets import masked, redacted, variables_in
 logger = logging.getLogger(__name__)
 
 # A folder with only these counts as empty. W&B makes its folder even if it fails, and format 1 left the last one.
-_IGNORED_NAMES = {LOCK, "wandb", ".runkit-starting"}
+_IGNORED_NAMES = {LOCK, STAGING, "wandb", ".runkit-starting"}
 
 
 @dataclass(frozen=True)

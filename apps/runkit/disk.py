@@ -16,7 +16,12 @@ def checkpoints_at_once(saves: int, keep: int | None, *, keeps_best: bool) -> in
 
 
 def check_disk(
-    destination: Destination, checkpoint_bytes: int, count: int, *, export: tuple[Path, int] | None = None
+    destination: Destination,
+    checkpoint_bytes: int,
+    count: int,
+    *,
+    export: tuple[Path, int] | None = None,
+    start_bytes: int = 0,
 ) -> str:
     """The plan's "Disk" text for `count` checkpoints at once, and an export's folder and bytes.
 
@@ -29,6 +34,9 @@ def check_disk(
         to_write = max(to_write, checkpoint_bytes)
     needs = [(_existing_parent(checkpoints.root), max(to_write, 0))]
     text = f"up to {_size(checkpoint_bytes * count)} for {count} checkpoint(s) of {_size(checkpoint_bytes)}"
+    if start_bytes:
+        needs.append((_existing_parent(destination.path), start_bytes))
+        text += f", {_size(start_bytes)} for the starting weights"
     if export:
         needs.append((_existing_parent(export[0]), export[1]))
         text += f", and {_size(export[1])} for the export"

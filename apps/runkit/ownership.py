@@ -25,6 +25,7 @@ PREVIEW_NAME = re.compile(r"[0-9a-f]{64}\.(jpg|wav)")
 CHECKPOINTS = "checkpoints"
 CHECKPOINT_NAME = re.compile(r"step-([0-9]{6}|[1-9][0-9]{6,})")
 LOCK = ".runkit-lock"
+STAGING = ".runkit-staging"
 # These are also written without the lock or the manifest, so they are always recognised by content.
 VIEWS = (REPORT, "status.json", "trace.json")
 

@@ -3,21 +3,33 @@
 import fcntl
 import json
 import os.path
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+import shutil
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel
 
-from runkit.atomic import PARTIAL_SUFFIX, write_atomically
+from runkit.atomic import PARTIAL_SUFFIX, share_like, sync, write_atomically
 from runkit.checkpoints import Checkpoints
 from runkit.config_file import FORMAT_PREFIX, settings_text
 from runkit.errors import UsageError
 from runkit.json_lines import to_lines
 from runkit.manifest import FORMAT_VERSION, MANIFEST
 from runkit.metrics_log import MetricsLog
-from runkit.ownership import CHECKPOINTS, CONFIG, LOCK, PLAN, PREVIEWS, SAMPLES, manifest_of, sample_name, sample_steps
+from runkit.ownership import (
+    CHECKPOINTS,
+    CONFIG,
+    LOCK,
+    PLAN,
+    PREVIEWS,
+    SAMPLES,
+    STAGING,
+    manifest_of,
+    sample_name,
+    sample_steps,
+)
 from runkit.saved_run import read_metrics
 from runkit.secrets import scrubbed, without_known_secrets
 
@@ -64,6 +76,28 @@ class RunFolder:
     def claim(self, *names: str) -> None:
         """Add files to the manifest before other code writes them. A name ending in `/` is a nested run."""
         self._manifest.claim(*names)
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """An empty directory on the run's disk, for files that `move_in` will make the run's."""
+        directory = self.path / STAGING
+        shutil.rmtree(directory, ignore_errors=True)  # A killed run may have left one.
+        directory.mkdir()
+        try:
+            yield directory
+        finally:
+            shutil.rmtree(directory, ignore_errors=True)
+
+    def move_in(self, staged: Path, directory: str) -> None:
+        files = {f"{directory}/{file.relative_to(staged)}": file for file in staged.rglob("*") if file.is_file()}
+        share_like(self.path, files.values())
+        self._manifest.claim(*files)
+        for name, file in files.items():
+            sync(file)
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            file.replace(self.path / name)
+        for parent in {parent for name in files for parent in Path(name).parents}:
+            sync(self.path / parent)
 
     def write_config(self, config: BaseModel, derived: Collection[str] = ()) -> None:
         """`derived` names the settings that follow from others unless they are chosen."""

@@ -118,6 +118,16 @@ def test_torch_with_sglang_in_one_process(job):
     assert_engine_follows_trainer("run", 3)
 
 
+@pytest.mark.usefixtures("fork_server")
+def test_fine_tune_from_lora_to_megatron_with_sglang_and_back(job, drivers, sglang):
+    job.run(f"{HELDOUT} --lora-rank 2 --lr 3e-2 --save lora")
+    drivers.run(f"{MEGATRON} {sglang} {resource()} --colocate {HELDOUT} --fine-tune lora --lr 1e-2 --save megatron")
+    assert_engine_follows_trainer("megatron", 2)
+    job.run(f"{HELDOUT} --fine-tune megatron --save torch")
+    lora, megatron, torch = (column(run, "eval/heldout") for run in ("lora", "megatron", "torch"))
+    assert lora[0] != lora[2] == megatron[0] != megatron[2] == torch[0]
+
+
 def test_unknown_megatron_option_is_refused_before_launch(drivers):
     log = drivers.run(f"{MEGATRON} {resource()} --megatron-overlap-grad-reduc --save run", code=2)
     assert "overlap_grad_reduce" in log

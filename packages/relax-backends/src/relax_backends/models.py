@@ -101,8 +101,7 @@ class Models:
             if key in ("model", "critic"):
                 raise InputError(
                     f"{run} was trained with another model than {spec.description} ({setting}), as {cause}, so its "
-                    "checkpoints do not fit. For a new run from its weights, first export them: "
-                    f"--load {run} --export-only --save-hf OUT"
+                    f"checkpoints do not fit. For a new run from its weights, use --fine-tune {run} with no {setting}."
                 )
             raise InputError(
                 f"{setting}: {spec.description} has changed since {run} was trained with it, as {cause}. "

@@ -27,6 +27,7 @@ from relax_core.service import Service
 
 if TYPE_CHECKING:
     from relax_core.cluster.assembly import EnginePool
+    from relax_core.cluster.session import Cluster
 
 logger = logging.getLogger(__name__)
 
@@ -120,13 +121,26 @@ class Job:
 
         `worker_config` is the job's config with paths that hold in any working directory.
         """
+        with self.joined(save, load) as cluster:
+            yield self.launch_on(cluster, worker_config)
+
+    @contextmanager
+    def joined(self, save: Path, load: Path | None = None) -> Iterator[Cluster | None]:
+        """The first half of `launcher`, for a caller that writes the job's model once the checks have passed."""
         if not self.config.layout:
-            yield lambda _folder, should_stop, _on_status: self.running(should_stop)
+            yield None
             return
         from relax_core.cluster.checks import check_cluster_settings
 
         check_cluster_settings(self.config)
-        from relax_core.cluster.assembly import joined_cluster, running_on
+        from relax_core.cluster.assembly import joined_cluster
 
         with joined_cluster(self.config, save, load) as cluster:
-            yield partial(running_on, cluster, self, worker_config or self.config)
+            yield cluster
+
+    def launch_on(self, cluster: Cluster | None, worker_config: JobConfig | None = None) -> Launch:
+        if cluster is None:
+            return lambda _folder, should_stop, _on_status: self.running(should_stop)
+        from relax_core.cluster.assembly import running_on
+
+        return partial(running_on, cluster, self, worker_config or self.config)
