@@ -61,7 +61,7 @@ class Checkpoint(SavedCheckpoint):
         else:
             raise InputError(
                 f"{self.run} was trained with other prompts, labels, chat template, shuffling or seed than are given "
-                "now, so its checkpoints do not fit. For a new run from its weights, use "
+                "now. If you mean to go on with these, add --allow-data-change. For a new run from its weights, use "
                 f"--fine-tune {self.run} in place of --load."
             )
 

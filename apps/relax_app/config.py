@@ -35,11 +35,21 @@ class RunConfig(RunOptions):
     save_hf: Path | None = None
     """A folder for the trained model, in the Hugging Face format. A sweep makes one inside it for each run."""
     checkpoint: CheckpointChoice = "last"
-    """The checkpoint for --save-hf and --eval-only: last, best (by evaluation reward, or else loss) or a step."""
+    """The checkpoint for --save-hf and --eval-only: last, best (by evaluation reward, or else loss) or a step.
+    Without those, the checkpoint of --load from which a run branches into a new --save folder."""
+    allow_data_change: bool = False
+    """Let --load go on with other prompts, labels, chat template or seed. Rows that have not had their turn in this
+    epoch come first."""
     eval_only: bool = False
     """Evaluate --hf-checkpoint, or a checkpoint of --load, and do not train."""
     export_only: bool = False
     """Write a checkpoint of --load to --save-hf, and do not train."""
+
+    @property
+    def branches(self) -> bool:
+        """Whether `checkpoint` says where training goes on from."""
+        has_new_folder = self.load and self.save and self.load.resolve() != self.save.resolve()
+        return bool(self.trains and has_new_folder and not self.save_hf and self.checkpoint != "last")
 
     @field_validator("save_hf", "fine_tune")
     @classmethod
@@ -54,8 +64,12 @@ class RunConfig(RunOptions):
             raise ValueError("export_only needs --load RUN and --save-hf FOLDER, and excludes --eval-only.")
         if not self.trains and not self.load and (self.save_hf or self.checkpoint != "last"):
             raise ValueError("Without training there is no checkpoint to choose or export. Add --load RUN.")
-        if self.trains and self.checkpoint != "last" and not self.save_hf:
-            raise ValueError("checkpoint is for --save-hf and --eval-only. Training always resumes from the last one.")
+        if self.trains and self.checkpoint != "last" and not (self.save_hf or self.branches):
+            raise ValueError(
+                "checkpoint: a run resumes from the last one. To branch from another, give --load RUN and --save NEW."
+            )
+        if self.allow_data_change and not (self.trains and self.load):
+            raise ValueError("allow_data_change is for a run that trains on with --load.")
         return self
 
 

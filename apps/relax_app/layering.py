@@ -52,7 +52,10 @@ FILE_PREMISES = {
     *("loss_type", "fine_tune", "dtype", "use_tis", "max_staleness", "use_rollout_logprobs"),
 }
 # These say what this invocation does, and are not stored with the run.
-INVOCATION = ("save", "load", "overwrite", "save_hf", "checkpoint", "eval_only", "export_only", "dry_run")
+INVOCATION = (
+    *("save", "load", "overwrite", "save_hf", "checkpoint", "allow_data_change"),
+    *("eval_only", "export_only", "dry_run"),
+)
 
 
 def is_beyond_the_schema(name: str) -> bool:

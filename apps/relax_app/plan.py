@@ -25,7 +25,7 @@ from relax_backends import (
     usual_lr,
 )
 from relax_core import InputError, Job, check_cluster_settings, shown_url
-from relax_rollout import EnginePool, PromptStream, Task, date_in
+from relax_rollout import ContinuedStream, EnginePool, PromptStream, StreamPosition, Task, date_in
 from runkit import (
     CONFIG,
     Layer,
@@ -56,6 +56,14 @@ class Plan:
         backends = BackendPlan(models := Models.of(config), task)
         job = replace(self.job, task=task, backends=backends)
         return replace(self, config=config, models=models, task=task, backends=backends, job=job)
+
+    def with_data_from(self, origin: StreamPosition) -> Self:
+        """The plan of a run whose data changed at `origin`. Its epochs count what was drawn before."""
+        config, task = self.config, copy(self.task)
+        task.continue_from(origin)
+        left = cast(ContinuedStream, task.prompts).draws_left(config.num_epoch or 1)
+        steps = config.num_rollout or origin.step + math.ceil(left / config.rollout_batch_size)
+        return replace(self, task=task, job=replace(self.job, task=task, steps=steps))
 
     @property
     def checkpoint_needs(self) -> tuple[int, int]:
@@ -93,6 +101,8 @@ class Plan:
         if config.trains and data.train:
             sources = ", ".join(source.path for source in config.sources())
             lines["Data"] = f"{len(data.train):,} prompts of up to {data.train.longest} tokens, from {sources}"
+            if self.task.origin:
+                lines["Data"] += f", since step {self.task.origin.step + 1}"
             if data.empty and not data.train.longest:
                 lines["Data"] = "none, as the agent makes its own tasks"
             lines["Training"] = (

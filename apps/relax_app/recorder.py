@@ -7,6 +7,7 @@ from pathlib import Path
 
 from relax_app.checkpoint import Checkpoint, Identity
 from relax_app.config import TrainConfig
+from relax_app.data_position import DATA, DataPosition
 from relax_app.sample_rows import write_samples
 from relax_app.scores import best_step, eval_scores
 from relax_backends import check_whole
@@ -26,6 +27,7 @@ class FolderRecorder:
     identity: Identity
     progress: Progress
     mirror: Callable[[int, Metrics], None]
+    data: DataPosition
     _evaluated_step: int = -1
 
     def record(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
@@ -51,6 +53,7 @@ class FolderRecorder:
         with checkpoints.writing(state.step, saved) as directory:
             yield directory
             check_whole(directory, critic="critic" in self.identity)
+            (directory / DATA).write_text(self.data.text_at(state))
         if self.config.keep_checkpoints:
             steps = checkpoints.steps()
             best = best_step(self.folder.path, steps)

@@ -14,6 +14,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from relax_app.checkpoint import Checkpoint
 from relax_app.config import TrainConfig
+from relax_app.data_position import DataPosition, origin_of
 from relax_app.derived import DERIVED
 from relax_app.export import check_export_target, export, export_flags
 from relax_app.fine_tune import START
@@ -56,9 +57,10 @@ def run_one(config: TrainConfig, reward: Callable[..., Any] | None = None, *, ow
     if config.export_only:
         with explaining_out_of_memory(_TO_SAVE_MEMORY):
             return RunResult(folder=config.load, plan={"Export": _run_export(config)})
-    plan = make_plan(config, reward, starting_model)
-    config = plan.config
-    start, described = _starting_point(plan), plan.describe()
+    which = config.checkpoint if config.branches else None
+    plan = make_plan(config.with_derived(checkpoint="last") if which else config, reward, starting_model)
+    plan, start = _starting_point(plan, which)
+    config, described = plan.config, plan.describe()
     if config.trains:
         names = [*(VIEWS if config.layout else ()), *_in_start_folder(plan)]
         config.destination.check_room(start.step if start else None, plan.job.steps, samples=True, names=names)
@@ -94,21 +96,32 @@ def _writes_starting_model(plan: Plan) -> bool:
     return plan.starting_model is not None and not plan.config.destination.resumes_in_place
 
 
-def _starting_point(plan: Plan) -> Checkpoint | None:
-    """The checkpoint that this invocation resumes or evaluates, checked against the plan."""
+def _starting_point(plan: Plan, branch_at: str | None) -> tuple[Plan, Checkpoint | None]:
+    """The checkpoint that this invocation resumes or evaluates, and the plan that goes on from it."""
+    config, data = plan.config, plan.task.data
+    start = Checkpoint.read(config.load, branch_at) if config.load and branch_at else Checkpoint.to_load(config)
+    if start:
+        start.require(plan.models, None if config.allow_data_change else data)
+        # Format 1 misread some prompts, and its runs go on in place with the whole ones.
+        if (
+            data.train
+            and (config.allow_data_change or start.has_checksums)
+            and (origin := origin_of(start, data.train))
+        ):
+            plan = plan.with_data_from(origin)
     check_checkpoint_choice(plan)
-    config, steps = plan.config, plan.job.steps
-    if start := Checkpoint.to_load(config):
-        start.require(plan.models, plan.task.data)
     if not (start and config.trains):
-        return start
-    if (step := start.step) > steps:
+        return plan, start
+    if (step := start.step) > (steps := plan.job.steps):
         raise InputError(f"num_rollout: {start.run} is already at step {step}, past {steps}. Ask for more steps.")
     if config.checkpoint.isdigit() and int(config.checkpoint) < step:
         if not config.destination.resumes_in_place:
-            raise InputError(f"checkpoint: a new --save folder begins at step {step}, after {config.checkpoint}.")
+            raise InputError(
+                f"checkpoint: a new --save folder begins at step {step}, after {config.checkpoint}. To branch from "
+                "there, leave out --save-hf and export afterwards."
+            )
         Checkpoint.read(start.run, config.checkpoint)  # Fail now if it is missing, not after training.
-    return start
+    return plan, start
 
 
 async def _run_training(
@@ -127,6 +140,8 @@ async def _run_training(
             elif not has_work or (config.layout and not folder.holds_a_run):
                 _begin(plan, folder, start, carried)
             if has_work:
+                assert plan.task.data.train is not None
+                data = DataPosition(plan.task.data.train, plan.task.origin)
                 launch = plan.job.launch_on(cluster, storable(plan.config))
                 async with AsyncExitStack() as stack:
                     running = launch(folder.path, should_stop, partial(write_status, folder.path))
@@ -140,7 +155,7 @@ async def _run_training(
                     if lacks_evaluation and (metrics := await controller.evaluate()):
                         folder.amend(state.step, metrics)
                     with Progress(plan.job.steps, start=state.step) as progress:
-                        recorder = FolderRecorder(folder, config, plan.job.identity, progress, mirror)
+                        recorder = FolderRecorder(folder, config, plan.job.identity, progress, mirror, data)
                         state = await controller.train(state, plan.job.schedule, recorder)
                 del controller, running  # The export below needs the memory.
             else:
@@ -152,7 +167,9 @@ async def _run_training(
             raise
         write_run_report(folder.path)
         if should_stop():
-            flags = shlex.join(["--load", str(folder.path), *export_flags(config)])
+            is_unsaved = config.allow_data_change and start and state.step == start.step
+            changes = ["--allow-data-change"] if is_unsaved else []
+            flags = shlex.join(["--load", str(folder.path), *changes, *export_flags(config)])
             logger.info("Stopped after step %d. Continue with %s", state.step, flags)
         elif config.save_hf:
             await on_device(export, plan.models.policy, Checkpoint.read(folder.path, config.checkpoint), config)

@@ -132,6 +132,8 @@ def _unused(config: TrainConfig) -> Iterator[_Unused]:
 
 
 def _in_a_sweep(config: TrainConfig) -> Iterator[_Unused]:
+    if config.is_sweep:
+        yield _Unused(["allow_data_change"], "is for a single run. Start another sweep with --save.", [])
     if config.seeds:
         yield _Unused(["seed"], "has no effect, as seeds takes its place.", ["seeds"])
     yield _Unused(set_by_every_arm(config.grid), "has no effect, as every arm of the grid sets it.", ["grid"])

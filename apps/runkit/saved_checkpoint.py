@@ -47,14 +47,16 @@ class SavedCheckpoint(ABC):
         return DamagedError(f"{self.directory / STATE} is damaged{Checkpoints(self.run).recovery_hint(self.step)}")
 
     def to_copy(self, config: RunOptions) -> list[Path]:
-        """The checkpoints that a run copies if it resumes in a new folder: this one and the best.
+        """The checkpoints that a run copies if it resumes in a new folder: this one and the best so far.
 
         The best is also verified if it will be exported, so that damage is found before the training.
         """
         if config.destination.resumes_in_place and config.checkpoint != "best":
             return [self.directory]
         checkpoints = Checkpoints(self.run)
-        if self.best_step(self.run, checkpoints.steps()) is None:
+        steps = checkpoints.steps()
+        if (best := self.best_step(self.run, [step for step in steps if step <= self.step])) is None:
             return [self.directory]
-        best = checkpoints.choose("best", self.best_step)
+        if self.step == steps[-1]:
+            best = checkpoints.choose("best", self.best_step)  # This also notices one that is lost.
         return [self.directory] if best == self.step else [checkpoints.read(best)[0], self.directory]

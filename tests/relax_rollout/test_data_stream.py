@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from relax_core import InputError
-from relax_rollout import DataConfig, Source, load_data
+from relax_rollout import ContinuedStream, DataConfig, Source, StreamPosition, load_data
 
 
 class ByteTokenizer:
@@ -165,3 +165,24 @@ def test_loading_can_take_the_first_rows_of_each_evaluation_set(write):
 def test_loading_refuses_an_unusable_list_of_sources(prompt_data, message):
     with pytest.raises(InputError, match=message):
         load(prompt_data=prompt_data)
+
+
+@pytest.mark.parametrize("issued", [0, 3, 5, 12])
+def test_continued_stream_keeps_an_unchanged_sources_order_through_two_changes(write, issued):
+    old, new = write("old", "abcde"), write("new", "VWXYZ")
+    alone = load(prompt_data=old).train
+    position = ContinuedStream(alone, StreamPosition()).position(1, issued, [])
+    mixed = ContinuedStream(load(prompt_data=[Source(path=old), Source(path=new, weight=2)]).train, position)
+    drawn = texts(mixed, range(issued, issued + 12))
+    again = ContinuedStream(alone, mixed.position(2, issued + 12, []))
+    own = [text for text in drawn if text.islower()] + texts(again, range(issued + 12, issued + 20))
+    assert own == texts(alone, range(issued, issued + 12))
+    assert sorted([text for text in drawn if text.isupper()][:5]) == list("VWXYZ")
+
+
+def test_continued_stream_owes_a_turn_to_waiting_new_and_repeated_rows(write):
+    before = load(prompt_data=write("a", "aabcde"), rollout_shuffle=False).train
+    position = ContinuedStream(before, StreamPosition()).position(1, issued=4, waiting=[1, 2])
+    after = ContinuedStream(load(prompt_data=write("renamed", "xcbaae"), rollout_shuffle=False).train, position)
+    assert "".join(texts(after, [1, 2, *range(4, 12)])) == "xbae" + "xcbaae"
+    assert (after.draws_left(1), after.draws_left(2)) == (4, 10)

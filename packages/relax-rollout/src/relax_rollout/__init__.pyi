@@ -4,6 +4,8 @@ from .agents.custom import LimitReachedError as LimitReachedError
 from .chat.template import date_in as date_in
 from .data.config import DataConfig as DataConfig
 from .data.config import Source as Source
+from .data.continuation import ContinuedStream as ContinuedStream
+from .data.continuation import StreamPosition as StreamPosition
 from .data.loading import Data as Data
 from .data.loading import load_data as load_data
 from .data.locations import EMPTY as EMPTY

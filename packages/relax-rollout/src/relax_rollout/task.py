@@ -11,6 +11,7 @@ from relax_rollout.agents.config import AgentConfig
 from relax_rollout.agents.toolbox import Toolbox
 from relax_rollout.chat.turns import call_end_tokens
 from relax_rollout.data.config import DataConfig
+from relax_rollout.data.continuation import ContinuedStream, StreamPosition
 from relax_rollout.data.loading import load_data
 from relax_rollout.data.locations import GYM
 from relax_rollout.data.rendering import ChatRenderer
@@ -38,6 +39,7 @@ class Task:
         reward: Callable[..., Any] | None = None,
         *,
         resumed: bool = False,
+        origin: StreamPosition | None = None,
     ) -> None:
         model = models.spec("actor")
         config = with_template_defaults(config, model.tokenizer.chat_template, resumed=resumed)
@@ -77,6 +79,7 @@ class Task:
             given_rows=taskset.rows if taskset else None,
         )
         self.prompts, self.eval_sets, self.trained_media = data.train, data.evals, data.trained_media
+        self.continue_from(origin)
         self.held_out = {name: table for name, table in data.evals.items() if table.longest_with_response}
         if config.is_offline:
             self.eval_sets = self._sets_to_answer(config)
@@ -112,6 +115,12 @@ class Task:
     def identity(self) -> dict[str, str | None]:
         return {"data": self.prompts.fingerprint if self.prompts else None}
 
+    def continue_from(self, origin: StreamPosition | None) -> None:
+        """Draw the prompts as a run should that was at `origin` when it was given this data."""
+        self.origin = origin
+        if origin and self.data.train:
+            self.prompts = ContinuedStream(self.data.train, origin)
+
     def longest_samples(self) -> tuple[int, int]:
         config = self.config
 
@@ -130,7 +139,7 @@ class Task:
             self.rewards.use_judge(GENRM.connect(runtime).judge)
 
     def factory(self, config: TaskConfig) -> Callable[[ModelSpecs], Self]:
-        return partial(type(self), config, reward=self._reward, resumed=True)
+        return partial(type(self), config, reward=self._reward, resumed=True, origin=self.origin)
 
     def _sets_to_answer(self, config: TaskConfig) -> dict[str, PromptTable]:
         """An offline run generates only for the evaluation sets that a reward or an agent scores."""
