@@ -11,8 +11,8 @@ needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs 
 
 
 @contextmanager
-def opened(file):
-    """Open the page. It must request nothing else, run no script, and fit both a phone and a desktop."""
+def opened(file, scripts=0):
+    """Open the page. It must request nothing else, have only its own `scripts`, and fit a phone and a desktop."""
     from playwright.sync_api import sync_playwright
 
     address, faults = Path(file).resolve().as_uri(), []
@@ -24,7 +24,7 @@ def opened(file):
         page.on("console", lambda message: faults.append(message.text))
         page.on("pageerror", faults.append)
         page.goto(address)
-        assert page.locator("script").count() == 0
+        assert page.locator("script").count() == scripts
         for width in (390, 1280):
             page.set_viewport_size({"width": width, "height": 900})
             assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -1,37 +1,42 @@
-"""The rows of `samples/STEP.jsonl`, and the previews of media that go with them."""
+"""The rows of `samples/STEP.jsonl` and `evaluations/STEP.jsonl`, and the previews of media that go with them."""
 
 import hashlib
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from relax_core import Media, Sample, sampled_values
-from runkit import RunFolder
+from runkit import EVALUATIONS, RunFolder
 
 logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
-_TRAJECTORIES_SHOWN = 16
+_TRAJECTORIES_PREVIEWED = 16
 _BRANCHES_SHOWN = 4
 _PREVIEWS_PER_SAMPLE = 8
 
 
 def write_samples(folder: RunFolder, step: int, samples: Sequence[Sample]) -> None:
-    """Only the rows that a report shows get previews, which bounds their cost at any batch size."""
+    """Only a few rows get previews, which bounds their cost at any batch size."""
     rows = [_row(sample) for sample in samples]
-    for branches in _trajectories(rows):
+    for branches in _previewed(rows):
         for index in branches[-_BRANCHES_SHOWN:]:
             for entry, item in zip(rows[index]["media"][:_PREVIEWS_PER_SAMPLE], samples[index].media, strict=False):
                 entry["preview"] = _stored_preview(folder, item)
     folder.write_samples(step, rows)
 
 
+def write_evaluation(folder: RunFolder, step: int, sets: Mapping[str, Sequence[Sample]]) -> None:
+    rows = (_row(sample) | {"set": name} for name, samples in sets.items() for sample in samples)
+    folder.write_samples(step, rows, EVALUATIONS)
+
+
 def shown_rows(rows: Sequence[Row]) -> list[Row]:
-    """The rows for the report, each with a `branch` if its trajectory has several."""
+    """The rows for the report. A trajectory with several has only its last few, each with a `branch`."""
     return [
         rows[index] | ({"branch": f"{number} of {len(branches)}"} if len(branches) > 1 else {})
         for branches in _trajectories(rows)
@@ -39,12 +44,22 @@ def shown_rows(rows: Sequence[Row]) -> list[Row]:
     ]
 
 
+def previewed_rows(rows: Sequence[Row]) -> list[Row]:
+    return [rows[branches[-1]] for branches in _previewed(rows)]
+
+
 def _trajectories(rows: Sequence[Row]) -> list[list[int]]:
-    """The row numbers of a few trajectories, evenly spread."""
+    """The row numbers of each."""
     found = defaultdict(list)
     for index, row in enumerate(rows):
-        found[row["group"], row["trajectory"]].append(index)
-    return list(found.values())[:: max(1, len(found) // _TRAJECTORIES_SHOWN)][:_TRAJECTORIES_SHOWN]
+        found[row.get("set"), row["group"], row["trajectory"]].append(index)
+    return list(found.values())
+
+
+def _previewed(rows: Sequence[Row]) -> list[list[int]]:
+    """A few trajectories, evenly spread."""
+    found = _trajectories(rows)
+    return found[:: max(1, len(found) // _TRAJECTORIES_PREVIEWED)][:_TRAJECTORIES_PREVIEWED]
 
 
 def _row(sample: Sample) -> Row:
@@ -55,12 +70,14 @@ def _row(sample: Sample) -> Row:
         "label": sample.label,
         "reward": sample.reward,
         "advantage": float(sampled_values([sample], "advantages").mean()) if has_advantage else None,
-        "status": "failed" if sample.reward is None else sample.status.value,
+        "status": "failed" if sample.reward is None and sample.error is not None else sample.status.value,
         "error": sample.error,
         "fault": sample.fault,
         "group": sample.group_id,
         "trajectory": sample.trajectory_id,
+        "prompt_id": sample.prompt_id,
         "source": sample.source,
+        "data_source": sample.data_source,
         "row": sample.metadata.get("row"),
         "response_length": sample.response_length,
         "versions": np.unique(sample.versions[sample.versions >= 0]).tolist(),

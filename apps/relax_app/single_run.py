@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import shlex
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
@@ -22,11 +22,12 @@ from relax_app.layering import storable
 from relax_app.plan import Plan, make_plan, pinned
 from relax_app.recorder import FolderRecorder
 from relax_app.report import write_run_report
+from relax_app.sample_rows import write_evaluation
 from relax_app.scores import eval_scores
 from relax_app.starting_model import with_starting_model
 from relax_app.status import write_status
 from relax_backends import Models, model_for
-from relax_core import InputError, Metrics, RunState, on_device
+from relax_core import InputError, Metrics, RunState, Sample, on_device
 from runkit import (
     VIEWS,
     Progress,
@@ -152,6 +153,7 @@ async def _run_training(
                     mirror = await asyncio.to_thread(stack.enter_context, wandb_log(config, folder.path))
                     if not folder.has_begun:
                         await asyncio.to_thread(_begin, plan, folder, start, carried)
+                    controller.on_evaluation = partial(write_evaluation, folder)
                     if lacks_evaluation and (metrics := await controller.evaluate()):
                         folder.amend(state.step, metrics)
                     with Progress(plan.job.steps, start=state.step) as progress:
@@ -198,15 +200,19 @@ async def _run_evaluation(plan: Plan, start: Checkpoint | None, should_stop: Cal
     """The metrics go to a run folder only if --save names a new one."""
     config = plan.config
     has_folder = config.save and not config.destination.resumes_in_place
+    evaluated: dict[int, Mapping[str, Sequence[Sample]]] = {}
     with config.destination.hold() if has_folder else nullcontext() as folder:
         async with plan.job.running(should_stop) as controller:
             if start:
                 await controller.restore(start.state, start.directory)
+            controller.on_evaluation = evaluated.__setitem__
             metrics = await controller.evaluate()
         if start and config.save_hf and not should_stop():
             await on_device(export, plan.models.policy, start, config)
         if folder and metrics:
             _description(plan).store_evaluation(folder, start, metrics)
+            for step, samples in evaluated.items():
+                write_evaluation(folder, step, samples)
             write_run_report(folder.path)
     return metrics
 

@@ -16,9 +16,18 @@ from runkit.flags import parse_flags
 from runkit.json_lines import read_lines
 from runkit.layers import Layer, resolve, with_chosen
 from runkit.manifest import FORMAT_VERSION
-from runkit.ownership import CONFIG, VIEWS, check_is_run, has_signature, sample_steps
+from runkit.ownership import (
+    CONFIG,
+    EVALUATIONS,
+    SAMPLES,
+    VIEWS,
+    check_is_run,
+    has_signature,
+    sample_name,
+    sample_steps,
+)
 from runkit.progress import Progress
-from runkit.report import Section, table, write_report
+from runkit.report import Section, table, template, write_report
 from runkit.report_cli import report_command
 from runkit.run_description import RunDescription
 from runkit.run_folder import RunFolder

@@ -18,6 +18,7 @@ from runkit.manifest import MANIFEST, Manifest, in_the_way
 from runkit.ownership import (
     CHECKPOINTS,
     CONFIG,
+    EVALUATIONS,
     LOCK,
     METRICS,
     PLAN,
@@ -104,7 +105,9 @@ class Destination:
         if self.save or self.load:
             after, manifest = start if self.resumes_in_place else None, manifest_of(self.path)
             steps = (step for step in sample_steps(self.path) if samples and (after or 0) < step <= (last or step))
-            _check_names(manifest, [*names, *map(sample_name, steps)])
+            evaluated = sample_steps(self.path, EVALUATIONS) if samples else ()
+            due = (step for step in evaluated if (after or 0) <= step <= (last or step))
+            _check_names(manifest, [*names, *map(sample_name, steps), *(sample_name(s, EVALUATIONS) for s in due)])
             Checkpoints(self.path, manifest).check_room(after, last)
 
     def hold(self, start: int | None = None) -> RunFolder:
@@ -207,7 +210,14 @@ def check_writable(folder: Path, key: str) -> None:
 def _check_names(manifest: Manifest, names: Collection[str]) -> None:
     for name in filter(manifest.is_foreign, names):
         raise in_the_way(manifest.folder / name)
-    directories = {CHECKPOINTS, SAMPLES, PREVIEWS, TENSORBOARD, *(str(Path(name).parent) for name in names)}
+    directories = {
+        CHECKPOINTS,
+        SAMPLES,
+        EVALUATIONS,
+        PREVIEWS,
+        TENSORBOARD,
+        *(str(Path(name).parent) for name in names),
+    }
     for directory in directories:
         if os.path.lexists(manifest.folder / directory):
             check_writable(manifest.folder / directory, "save")

@@ -20,6 +20,7 @@ REPORT = "report.html"
 METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
 SAMPLES = "samples"
+EVALUATIONS = "evaluations"
 PREVIEWS = "previews"
 PREVIEW_NAME = re.compile(r"[0-9a-f]{64}\.(jpg|wav)")
 CHECKPOINTS = "checkpoints"
@@ -48,12 +49,13 @@ _TRAINER_FILES = ("trainer.json", "loop.safetensors")
 _BYTES_READ = 1 << 20
 
 
-def sample_name(step: int) -> str:
-    return f"{SAMPLES}/{step}.jsonl"
+def sample_name(step: int, directory: str = SAMPLES) -> str:
+    """`directory` is SAMPLES for training, or EVALUATIONS."""
+    return f"{directory}/{step}.jsonl"
 
 
-def sample_steps(folder: Path) -> list[int]:
-    stems = (file.stem for file in (folder / SAMPLES).glob("*.jsonl"))
+def sample_steps(folder: Path, directory: str = SAMPLES) -> list[int]:
+    stems = (file.stem for file in (folder / directory).glob("*.jsonl"))
     return sorted(int(stem) for stem in stems if re.fullmatch("0|[1-9][0-9]*", stem))
 
 
@@ -119,6 +121,8 @@ def _recognised(path: Path) -> Iterator[str]:
         is_next = step == max(logged, default=0) + 1 and has_signature(path / sample_name(step), SAMPLES)
         if step in logged or is_next:
             yield sample_name(step)
+    evaluations = (sample_name(step, EVALUATIONS) for step in sample_steps(path, EVALUATIONS))
+    yield from (name for name in evaluations if has_signature(path / name, SAMPLES))
     yield from (f"{PREVIEWS}/{file.name}" for file in path.glob(f"{PREVIEWS}/*") if PREVIEW_NAME.fullmatch(file.name))
     yield from (f"{TENSORBOARD}/{file.name}" for file in path.glob(f"{TENSORBOARD}/events.out.tfevents.*.runkit"))
     if any(has_signature(path / name) for name in _SWEEP_FILES):

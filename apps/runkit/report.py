@@ -1,5 +1,7 @@
-"""`report.html`: one file that needs no network and no scripts."""
+"""`report.html`: one file that needs no network."""
 
+import hashlib
+from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -53,8 +55,12 @@ def write_report(
     headline: Sequence[str] = (),
     sections: Sequence[Section] = (),
     config: Mapping[str, Any] | None = None,
+    script: str = "",
 ) -> None:
-    """Write the warnings, the summary, a curve for each metric (`headline` first), the sections and the config."""
+    """Write the warnings, the summary, a curve for each metric (`headline` first), the sections and the config.
+
+    The page's content security policy lets it load nothing, and run nothing but `script`.
+    """
     check_replaceable(Path(path))
     summary, warnings = scrubbed(dict(summary)), scrubbed(list(warnings))
     series = series_of(metrics or [])
@@ -69,6 +75,7 @@ def write_report(
         settings = [(key, spell(to_jsonable_python(value, fallback=str))) for key, value in redacted(config).items()]
         sections = [*sections, Section("Config", table(("Setting", "Value"), settings))]
     parts = {"headline": large, "groups": groups, "sections": sections, "expects_curves": metrics is not None}
+    parts |= {"script": Markup(script), "script_hash": b64encode(hashlib.sha256(script.encode()).digest()).decode()}
     write_atomically(
         path, template("report.html.jinja").render(title=title, summary=summary, warnings=warnings, **parts)
     )
@@ -80,11 +87,11 @@ def check_replaceable(path: Path) -> None:
 
 
 @cache
-def template(name: str) -> "jinja2.Template":
+def template(name: str, package: str = "runkit") -> "jinja2.Template":
     import jinja2
 
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("runkit"),
+        loader=jinja2.PackageLoader(package),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

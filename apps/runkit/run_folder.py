@@ -21,6 +21,7 @@ from runkit.metrics_log import MetricsLog
 from runkit.ownership import (
     CHECKPOINTS,
     CONFIG,
+    EVALUATIONS,
     LOCK,
     PLAN,
     PREVIEWS,
@@ -118,8 +119,8 @@ class RunFolder:
         """Add metrics to the row that `step` already has."""
         self._metrics.replace([{**row, **metrics} if row["step"] == step else row for row in read_metrics(self.path)])
 
-    def write_samples(self, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
-        self._write(sample_name(step), to_lines(map(without_known_secrets, rows)))
+    def write_samples(self, step: int, rows: Iterable[Mapping[str, Any]], directory: str = SAMPLES) -> None:
+        self._write(sample_name(step, directory), to_lines(map(without_known_secrets, rows)))
 
     def write_preview(self, name: str, make: Callable[[], bytes]) -> None:
         """Store an image or audio clip, unless it is there already. `name` is a SHA-256 with .jpg or .wav."""
@@ -127,15 +128,19 @@ class RunFolder:
             self._write(f"{PREVIEWS}/{name}", make())
 
     def begin_from(self, run: Path, step: int, checkpoints: Sequence[Path]) -> None:
-        """Copy in another run's metrics up to `step`, and these of its checkpoints."""
+        """Copy in another run's metrics and evaluations up to `step`, and these of its checkpoints."""
         self._metrics.replace(_metrics_until(run, step))
+        for name in (sample_name(each, EVALUATIONS) for each in sample_steps(run, EVALUATIONS) if each <= step):
+            self._write(name, (run / name).read_bytes())
         for directory in checkpoints:
             self.checkpoints.copy_in(directory)
 
     def rewind(self, step: int | None) -> None:
         """Drop the metrics and samples after `step`, or all of them for None. Checkpoints stay."""
         self._metrics.replace([] if step is None else _metrics_until(self.path, step))
-        self._manifest.remove(sample_name(later) for later in sample_steps(self.path) if step is None or later > step)
+        for directory in (SAMPLES, EVALUATIONS):
+            later = (each for each in sample_steps(self.path, directory) if step is None or each > step)
+            self._manifest.remove(sample_name(each, directory) for each in later)
 
     def close(self) -> None:
         try:
@@ -159,7 +164,7 @@ class RunFolder:
 
     def _clean_up(self) -> None:
         self.checkpoints.clean_up()
-        for directory in (self.path, self.path / SAMPLES, self.path / PREVIEWS):
+        for directory in (self.path, self.path / SAMPLES, self.path / EVALUATIONS, self.path / PREVIEWS):
             for partial in directory.glob(f".*{PARTIAL_SUFFIX}"):
                 partial.unlink()
 

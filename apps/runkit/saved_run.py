@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from runkit.config_file import read_config
 from runkit.errors import UsageError
 from runkit.json_lines import read_lines
-from runkit.ownership import CONFIG, METRICS, PLAN, PREVIEW_NAME, PREVIEWS, check_is_run, sample_name
+from runkit.ownership import CONFIG, METRICS, PLAN, PREVIEW_NAME, PREVIEWS, SAMPLES, check_is_run, sample_name
 from runkit.secrets import redacted, scrubbed
 
 
@@ -52,12 +52,12 @@ def read_preview(path: str | Path, name: str) -> bytes | None:
     return file.read_bytes() if PREVIEW_NAME.fullmatch(name) and file.is_file() else None
 
 
-def read_samples(path: str | Path, step: int) -> list[dict[str, Any]]:
+def read_samples(path: str | Path, step: int, directory: str = SAMPLES) -> list[dict[str, Any]]:
     """A step's samples from the run folder at `path`."""
     try:
-        return read_lines(Path(path) / sample_name(step))
+        return read_lines(Path(path) / sample_name(step, directory))
     except FileNotFoundError:
-        raise UsageError(f"{path} has no samples for step {step}") from None
+        raise UsageError(f"{path} has no {directory} for step {step}") from None
 
 
 def _plan(file: Path) -> dict[str, str]:

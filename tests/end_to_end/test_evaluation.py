@@ -1,9 +1,12 @@
 import json
+import shutil
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 
-from end_to_end.jobs import column, contents, seeded_metrics, succeeded, weights
+from end_to_end.jobs import column, contents, seeded_metrics, succeeded, weights, write_rows
+from runkit import EVALUATIONS, read_samples, sample_steps
 
 HELDOUT = "--eval-prompt-data heldout heldout.jsonl"
 
@@ -45,3 +48,32 @@ def test_evaluation_of_a_checkpoint_matches_the_run_and_repeats_from_its_config(
     succeeded(job.command("--config scored/config.yaml --save again"))
     assert seeded_metrics("again") == seeded_metrics("scored")
     assert contents("run") == before
+
+
+def test_evaluation_responses_are_kept_and_follow_the_runs_history(job):
+    job.run(f"{HELDOUT} --eval-interval 1 --save-interval 1 --n-samples-per-eval-prompt 2 --lr 3e-2 --save run")
+    rows = {step: read_samples("run", step, EVALUATIONS) for step in sample_steps(Path("run"), EVALUATIONS)}
+    means = {step: fmean(row["reward"] for row in own) for step, own in rows.items()}
+    assert means == pytest.approx(column("run", "eval/heldout"))
+    ids = [[(row["set"], row["prompt_id"]) for row in own] for own in rows.values()]
+    assert (ids[0] == ids[2], len(ids[0]), len(set(ids[0]))) == (True, 8, 4)
+
+    job.load("run --eval-only --checkpoint 1 --save scored")
+    assert read_samples("scored", 1, EVALUATIONS) == rows[1]
+    job.load("run --checkpoint 1 --save branch")
+    assert {step: read_samples("branch", step, EVALUATIONS) for step in rows} == rows
+    shutil.rmtree("run/checkpoints/step-000002")
+    job.load("run --num-rollout 3 --eval-interval 3")
+    assert sample_steps(Path("run"), EVALUATIONS) == [0, 1, 3]
+
+
+def test_reward_is_logged_by_source_in_training_and_evaluation(job):
+    Path("label.py").write_text("async def reward(sample):\n    return sample.label\n")
+    write_rows("ones.jsonl", [{"input": "a", "label": 1}])
+    write_rows("twos.jsonl", [{"input": "b", "label": 2}])
+    write_rows("heldout.jsonl", [{"input": "c", "label": n, "data_source": f"kind{n % 2}"} for n in range(4)])
+    mix = '[{"path":"ones.jsonl"},{"path":"twos.jsonl"}]'
+    job.run(f"{HELDOUT} --prompt-data {mix} --rollout-batch-size 1 --custom-rm-path label.py:reward --save run")
+    found = [{key: row[key] for key in row if "by_source" in key} for row in seeded_metrics("run")]
+    evaluated = {"eval/heldout/reward_by_source/kind0": 1, "eval/heldout/reward_by_source/kind1": 2}
+    assert found == [evaluated, {"rollout/reward_by_source/ones": 1}, {"rollout/reward_by_source/twos": 2} | evaluated]

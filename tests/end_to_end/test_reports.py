@@ -28,7 +28,7 @@ def test_reports_warn_and_compare_in_a_browser(job):
     write_rows("train.jsonl", [{"input": f"{n}", "label": HOSTILE} for n in range(4)])
     assert "warning: Rewards are all equal" in job.run("--save a/run --custom-rm-path flat.py:zero").log
     assert "Rewards are all equal" not in job.run("--save b/run --lr 0.5").log
-    with opened("a/run/report.html") as page:
+    with opened("a/run/report.html", scripts=1) as page:
         equal, truncated = page.get_by_role("alert").all_inner_texts()
         assert ("all equal in 100%" in equal, "mostly truncated" in truncated) == (True, True)
         assert page.get_by_text(HOSTILE).first.is_visible()

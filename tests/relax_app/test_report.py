@@ -91,7 +91,7 @@ def test_report_shows_turns_branches_and_reward_parts_as_text(folder):
     write_samples(folder, 1, [*branches, sample(trajectory_id=1)])
     assert read_samples(folder.path, 1)[0]["turns"] == turns
     page = Page(folder.path)
-    assert not {"script", "img"} & set(page.tags)
+    assert (page.tags.count("script"), page.tags.count("img"), "go()" in page.text) == (1, 0, False)
     shown = ["tool", "42", "last", f"{HOSTILE}=0.5", f"completed\n{HOSTILE}", "1 of 2", "2 of 2"]
     assert set(shown) <= set(page.text)
     assert page.text.count(HOSTILE) == 3

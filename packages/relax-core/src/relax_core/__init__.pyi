@@ -64,6 +64,7 @@ from .roles.role import RoleContext as RoleContext
 from .roles.role import StageRole as StageRole
 from .roles.table import ROLES as ROLES
 from .roles.table import register_role as register_role
+from .sample import COLUMNS_KEY as COLUMNS_KEY
 from .sample import Experts as Experts
 from .sample import Floats as Floats
 from .sample import Group as Group

@@ -20,7 +20,7 @@ from relax_core.offline.rollout import OfflineRollout
 from relax_core.pipeline import Pacing, Pipeline
 from relax_core.roles.role import Learner, LearnerRole, Role
 from relax_core.roles.table import ACTOR, ROLLOUT, stages
-from relax_core.sample import Group
+from relax_core.sample import Group, Sample
 from relax_core.seams.bus import SampleBus, read_step
 from relax_core.service import Service, cancel_all, together
 
@@ -83,6 +83,8 @@ class Controller:
     ) -> None:
         self.version = 0
         """The weights that were last published."""
+        self.on_evaluation: Callable[[int, Mapping[str, Sequence[Sample]]], None] | None = None
+        """Is given the version and each set's samples, whenever an evaluation ends."""
         self._trained = 0
         """The weights that the trainer has. In an offline run they are published only for an evaluation."""
         self._is_updating = False
@@ -208,7 +210,10 @@ class Controller:
             try:
                 metrics = await self._measure_held_out(self._held_out) if self._held_out else {}
                 await self._yield_to_engines()
-                return metrics | await self._unless_stopped(self._rollout.evaluate(self.version))
+                scores, samples = await self._unless_stopped(self._rollout.evaluate_with_samples(self.version))
+                if samples and self.on_evaluation:
+                    self.on_evaluation(self.version, samples)
+                return metrics | scores
             except _StoppedError:
                 return {}
             except ServiceLostError as error:

@@ -50,6 +50,10 @@ class JobConfig(RolloutConfig, PromptSamplerConfig, OfflineConfig, AlgorithmConf
         return self.model_fields_set
 
     @property
+    def mixes_sources(self) -> bool:
+        return False
+
+    @property
     def algorithm(self) -> Algorithm:
         return get_algorithm(self.advantage_estimator, self.plugins)
 

@@ -1,5 +1,6 @@
 """Metrics of scored samples."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from math import comb
 from statistics import fmean
@@ -12,6 +13,7 @@ Metrics = dict[str, float]
 MOSTLY_NO_ANSWER = 0.8
 """A run warns when at least this share of the responses has no answer."""
 _SHOWN_CHARACTERS = 300
+_MOST_SOURCES = 128
 
 
 def last_branches(groups: Sequence[Group]) -> list[Sample]:
@@ -42,6 +44,17 @@ def describe(groups: Sequence[Group]) -> Metrics:
         metrics["tool_errors"] = sum(own["tool_errors"] for own in counts)
         metrics["branches"] = len(samples) / len(trajectories)
     return metrics
+
+
+def reward_by_source(groups: Sequence[Group], *, is_mixture: bool = False) -> Metrics:
+    """The mean reward of each `data_source`. Empty if there is just the one source, unless it `is_mixture`."""
+    samples, rewards = last_branches(groups), defaultdict(list)
+    for sample in samples:
+        if sample.reward is not None:
+            rewards[sample.data_source].append(sample.reward)
+    names = {name for sample in samples for name in (sample.source, sample.data_source)}
+    logged = sorted(rewards)[:_MOST_SOURCES] if is_mixture or len(names) > 1 else []
+    return {f"reward_by_source/{name}": fmean(rewards[name]) for name in logged}
 
 
 def _reward_breakdown(sample: Sample) -> Metrics:

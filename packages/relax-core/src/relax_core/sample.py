@@ -16,6 +16,8 @@ Experts = NDArray[np.signedinteger[Any]]
 """[tokens, layers with experts, top k]: the experts that each token was routed to, or -1 where that is unknown."""
 MediaKind = Literal["image", "video", "audio"]
 Message = Mapping[str, Any]
+COLUMNS_KEY = "row_columns"
+"""Where a prompt's metadata has the whole row."""
 
 
 class Status(StrEnum):
@@ -130,6 +132,11 @@ class Sample:
     values: Floats | None = None
     """The critic's estimate of the return, before token i is drawn."""
     returns: Floats | None = None
+
+    @property
+    def data_source(self) -> str:
+        """The row's `data_source` column, which tells apart the tasks of one file, or else `source`."""
+        return str(self.metadata.get(COLUMNS_KEY, {}).get("data_source") or self.source)
 
     @classmethod
     def from_prompt(cls, prompt: Prompt, *, group_id: int = 0, trajectory_id: int = 0) -> Self:

@@ -28,6 +28,10 @@ class TaskConfig(DataConfig, RewardConfig, AgentConfig, FilterConfig, JobConfig)
     def used_without_an_agent(self) -> tuple[str, ...]:
         return ("rollout_max_context_len",) if self.is_offline else ()
 
+    @property
+    def mixes_sources(self) -> bool:
+        return len(self.sources()) > 1
+
     @model_validator(mode="after")
     def _check_task(self) -> Self:
         if self.trains and not self.prompt_data:

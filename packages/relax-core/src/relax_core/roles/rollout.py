@@ -19,6 +19,7 @@ from relax_core.metrics import (
     no_answer_warning,
     pass_rates,
     prefixed,
+    reward_by_source,
     share_without_variance,
 )
 from relax_core.roles.group_sampler import GroupSampler
@@ -99,6 +100,7 @@ class Rollout:
             "groups_failed": settlement.failed.total(),
             "response_tokens": sum(sample.response_length for group in seen for sample in group.samples),
         }
+        metrics |= reward_by_source(seen, is_mixture=config.mixes_sources)
         self._show_no_answer(seen, metrics, "Training")
         metrics = prefixed("rollout", metrics)
         if self._curriculum:
@@ -110,7 +112,11 @@ class Rollout:
         return settlement, metrics
 
     async def evaluate(self, version: int = 0) -> Metrics:
-        config, metrics = self._config, {}
+        return (await self.evaluate_with_samples(version))[0]
+
+    async def evaluate_with_samples(self, version: int = 0) -> tuple[Metrics, dict[str, list[Sample]]]:
+        """The metrics, and each set's samples without their media."""
+        config, metrics, samples = self._config, {}, {}
         for name, prompts in self._task.eval_sets.items():
             sampler = replace(
                 self._sampler,
@@ -130,14 +136,15 @@ class Rollout:
                     sample.media = ()
             self._check_errors(groups, f"evaluation '{name}'")
             self._show_errors(groups, f"Evaluation '{name}'")
-            found = describe(groups)
+            found = describe(groups) | reward_by_source(groups)
+            samples[name] = [sample for group in groups for sample in group.samples]
             self._show_no_answer(groups, found, f"Evaluation '{name}'")
             if "reward" in found:
                 metrics[f"eval/{name}"] = found.pop("reward")
             if config.n_samples_per_eval_prompt > 1:
                 found |= pass_rates(groups, config.eval_pass_reward)
             metrics |= prefixed(f"eval/{name}", found)
-        return metrics
+        return metrics, samples
 
     async def sleep(self) -> None:
         await self._sampler.engine.sleep()

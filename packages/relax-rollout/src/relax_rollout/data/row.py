@@ -5,11 +5,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from relax_core import COLUMNS_KEY as COLUMNS_KEY
 from relax_core import InputError, suggest
 from relax_rollout import limits
-
-COLUMNS_KEY = "row_columns"
-"""Where a prompt's metadata has the whole row."""
 
 _ABSENT = object()
 _KINDS = {dict: "an object", list: "a list", str: "text", bool: "a boolean", int: "a number", float: "a number"}
