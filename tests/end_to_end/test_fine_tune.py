@@ -1,6 +1,7 @@
 """`--fine-tune`: a new run from another's checkpoint."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -9,8 +10,17 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from end_to_end.jobs import assert_refused, checkpoint_file, column, contents, seeded_metrics, succeeded, weights
-from runkit import read_config, read_metrics
+from end_to_end.jobs import (
+    assert_refused,
+    checkpoint_file,
+    column,
+    contents,
+    seeded_metrics,
+    succeeded,
+    weights,
+    write_rows,
+)
+from runkit import EVALUATIONS, read_config, read_metrics, sample_steps
 
 HELDOUT = "--eval-prompt-data heldout heldout.jsonl"
 KL = "--kl-loss-coef 0.1 --kl-loss-type k3"
@@ -69,6 +79,21 @@ def test_fine_tune_chains_start_where_the_source_ended_and_outlive_it(job, stage
     shutil.rmtree("moved")
     assert column("branch", "train/kl")[3] > 1e-7
     assert json.loads(job.load("branch --eval-only").out)["eval/heldout"] == column("branch", "eval/heldout")[3]
+
+
+@pytest.mark.parametrize("lora", ["", "--lora-rank 2"])
+def test_fine_tune_from_sft_through_dpo_to_rl(job, tiny_model, lora):
+    write_rows("pairs.jsonl", [{"prompt": f"n{n}?", "chosen": "abab", "rejected": f"{n}x"} for n in range(4)])
+    flags = f"--prompt-data pairs.jsonl --rollout-batch-size 2 --lr 3e-2 {HELDOUT} --rollout-max-response-len 4"
+    flags += " --custom-rm-path my_rewards.py:varied"
+    succeeded(job.command(f"--loss-type sft --hf-checkpoint {tiny_model()} {lora} {flags} --save sft"))
+    succeeded(job.command(f"--loss-type dpo --fine-tune sft {flags} --save dpo"))
+    job.run(f"{KL} {HELDOUT} --fine-tune dpo --save rl")
+    # The loss is log 2 only while the policy equals the reference.
+    assert column("dpo", "train/loss")[1] == pytest.approx(math.log(2), abs=1e-5)
+    sft, dpo, rl = (column(run, "eval/heldout") for run in ("sft", "dpo", "rl"))
+    assert (sft[0] != sft[2] == dpo[0], dpo[2] == rl[0], column("rl", "train/kl")[1] < 1e-9) == (True, True, True)
+    assert sample_steps(Path("dpo"), EVALUATIONS) == [0, 2]
 
 
 def test_fine_tune_exports_a_whole_model_unless_an_adapter_fits_the_base(job, tiny_model):
