@@ -197,13 +197,20 @@ def _without_superseded(layer: Layer, later: dict[str, Any]) -> Layer:
         dropped.update(name for backend in others for name in backend.settings)
     if _is_generated(task := layer.values.get("prompt_data")):
         data, eval_sets = later.get("prompt_data", task), later.get("eval_prompt_data")
-        if not _is_generated(data):
+        if layer.run_format and _is_in_mixture(task, data):
+            dropped.update(_LENGTH_CAPS)  # The run still trains on its task, so it keeps the reward and evaluation.
+        elif not _is_generated(data):
             dropped.update(_TASK_SETTINGS)
         elif data != task:
             dropped.add("eval_prompt_data")
         if later.get("eval_only") and isinstance(eval_sets, dict) and not all(map(_is_generated, eval_sets.values())):
             dropped.update(_LENGTH_CAPS)
     return layer.without(dropped)
+
+
+def _is_in_mixture(path: object, prompt_data: object) -> bool:
+    sources = prompt_data if isinstance(prompt_data, list) else []
+    return any(path == (source.get("path") if isinstance(source, dict) else source) for source in sources)
 
 
 def _is_generated(prompt_data: object) -> bool:

@@ -8,6 +8,7 @@ from itertools import combinations
 from math import isclose
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from markupsafe import Markup
 
@@ -40,7 +41,7 @@ def sample_sections(run: SavedRun) -> list[Section]:
     evaluated, evaluation_note = _fill(run.path, evaluations, "Evaluation", _ranks(scores), scores)
     rows = [html for _, html in sorted(evaluated + trained, key=lambda row: -row[0])]
     changes = {name: counts for name, by_step in scores.items() if (counts := _changes(by_step))}
-    page = template("samples.html.jinja", "relax_app").module
+    page: Any = template("samples.html.jinja", "relax_app").module
     notes = list(filter(None, [training_note, evaluation_note]))
     return [
         *([Section("Held-out prompts won and lost", page.changes(json.dumps(changes)))] if changes else []),

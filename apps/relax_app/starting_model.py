@@ -66,8 +66,8 @@ class StartingModel:
                 shutil.copytree(part, staging / part.name, copy_function=shutil.copyfile)
             if self.source:
                 spec, checkpoint = self.source
-                part = _ADAPTER if spec.lora and spec.lora.lora_export == "adapter" else _MODEL
-                export_model(spec, checkpoint.directory, staging / part, dtype=torch.float32)
+                name = _ADAPTER if spec.lora and spec.lora.lora_export == "adapter" else _MODEL
+                export_model(spec, checkpoint.directory, staging / name, dtype=torch.float32)
             yield staging
 
     def installed(self, config: TrainConfig, run: Path) -> TrainConfig:

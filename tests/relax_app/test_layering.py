@@ -85,3 +85,10 @@ def test_layering_expands_the_home_directory(tmp_path, monkeypatch):
 )
 def test_layering_resolves_every_recipe(recipe):
     assert composed(recipe).sources()
+
+
+def test_layering_keeps_a_runs_evaluation_and_reward_when_data_is_added_to_its_task(tmp_path):
+    saved(tmp_path / "run", before := composed())
+    config = composed(load=tmp_path / "run", prompt_data=["builtin:sums", {"path": "own.jsonl"}])
+    assert (config.eval_prompt_data, config.rm_type) == (before.eval_prompt_data, before.rm_type)
+    assert config.rollout_max_response_len == USUAL_LENGTH
