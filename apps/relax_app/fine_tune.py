@@ -106,14 +106,15 @@ def check_source_is_safe(config: TrainConfig) -> None:
 
 
 def _with_path_split(layer: Layer) -> Layer:
-    if not isinstance(path := layer.values.get("fine_tune"), str | Path) or not path:
+    if not isinstance(path := layer.chosen.get("fine_tune"), str | Path) or not path:
         return layer
     run, step = split_checkpoint(home_expanded(path))
     if step is None:
         return layer
-    if str(layer.values.get("fine_tune_checkpoint", step)) != str(step):
+    if str(layer.chosen.get("fine_tune_checkpoint", step)) != str(step):
         raise InputError(f"{layer.origin}: fine_tune names step {step}, so leave out fine_tune_checkpoint.")
-    return replace(layer, values=layer.values | {"fine_tune": str(run), "fine_tune_checkpoint": str(step)})
+    values = layer.values | {"fine_tune": str(run), "fine_tune_checkpoint": str(step)}
+    return replace(layer, values=values, defaults=layer.defaults.difference(_KEYS))
 
 
 def _renamed(layer: Layer, old: str, new: str) -> Layer:

@@ -95,7 +95,7 @@ def _of_loaded_run(config: TrainConfig, run: Path) -> tuple[TrainConfig, Startin
 def _of_new_run(config: TrainConfig, run: Path) -> tuple[TrainConfig, StartingModel]:
     settings, checkpoint = source_settings(run), Checkpoint.read(run, config.fine_tune_checkpoint)
     names = _base_names(config, run, settings)
-    model = _model_in(run, names) if settings.get("fine_tune") else names
+    model = _model_in(run, names) if settings.get("fine_tune") else dict(names)
     model |= {"chat_template": config.chat_template, "freeze_encoders": settings.get("freeze_encoders", False)}
     lora = LoraConfig(**{key: settings[key] for key in LoraConfig.model_fields if key in settings})
     spec = inspect_model(ModelConfig(**model, device="cpu"), lora=lora.model_copy(update={"lora_export": "merged"}))

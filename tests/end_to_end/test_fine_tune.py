@@ -20,7 +20,11 @@ from end_to_end.jobs import (
     weights,
     write_rows,
 )
-from runkit import EVALUATIONS, read_config, read_metrics, sample_steps
+from end_to_end.test_multimodal import media_job
+from relax_app.layering import compose
+from relax_app.sweep import LlmSweep
+from runkit import EVALUATIONS, Layer, read_config, read_metrics, sample_steps
+from runkit.sweep import runs_of
 
 HELDOUT = "--eval-prompt-data heldout heldout.jsonl"
 KL = "--kl-loss-coef 0.1 --kl-loss-type k3"
@@ -124,6 +128,14 @@ def test_fine_tune_takes_the_model_and_its_template_but_no_other_setting(job):
     assert [row["step"] for row in read_metrics("run")] == [1, 2]
 
 
+def test_fine_tune_trains_and_resumes_encoders_that_the_source_froze(job):
+    flags = media_job("smolvlm")
+    job.run(f"{flags} --freeze-encoders --num-rollout 1 --save source")
+    job.run(f"{flags} --fine-tune source --num-rollout 1 --save run")
+    job.load("run --num-rollout 2")
+    assert load_file(checkpoint_file("run")).keys() > load_file(checkpoint_file("source")).keys()
+
+
 def test_fine_tune_mistakes_are_refused_and_change_nothing(job, tiny_model):
     job.run("--save runs/source")
     job.run("--fine-tune runs/source --save run")
@@ -164,7 +176,10 @@ def test_fine_tune_takes_released_checkpoints(job, version, run):
 
 
 def test_fine_tune_in_a_sweep_which_outlives_the_source(job):
-    job.run(f"{LORA} --save source")
+    job.run(f"{LORA} --save-interval 1 --save source")
+    grid = {"fine_tune": ["source/checkpoints/step-000001", "source"]}
+    arms = runs_of(LlmSweep(), compose(Path("job.yaml"), Layer({"grid": grid}, "flags")))
+    assert [run.config.fine_tune_checkpoint for run in arms] == ["1", "last"]
     job.run("--fine-tune source --seed 1 --num-rollout 1 --save alone")
     job.run("--fine-tune source --seeds 1 --num-rollout 1 --save sweep")
     assert weights("sweep/runs/seed-1") == weights("alone")

@@ -1,3 +1,4 @@
+from importlib import resources
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ def test_run_folder_holds_the_documented_files_and_keys(job):
     job.run("--eval-prompt-data heldout heldout.jsonl --save run")
     names = {path.name for path in Path("run").glob("[!.]*")}
     files = {"config.yaml", "metrics.jsonl", "plan.json", "report.html"}
-    assert names == {*files, "samples", "checkpoints", "tensorboard"}
+    assert names == {*files, "samples", "evaluations", "checkpoints", "tensorboard"}
     assert read_metrics("run")[-1].keys() >= STEP_KEYS
     assert {path.suffix for path in contents("run/checkpoints")} == {".safetensors", ".json"}
     samples = read_samples("run", 2)
@@ -63,7 +64,8 @@ def test_run_folder_report_keeps_html_as_text(job, monkeypatch):
     write_rows("html.jsonl", [{"input": "<img src=x>", "label": "<iframe>"}])
     monkeypatch.setattr("transformers.PreTrainedTokenizerBase.decode", lambda *_, **__: "<script>go()</script>")
     job.run("--prompt-data html.jsonl --save run")
-    page = Path("run/report.html").read_text()
+    own_script = resources.files("relax_app").joinpath("templates/sample_browser.js").read_text()
+    page = Path("run/report.html").read_text().replace(f"<script>{own_script}</script>", "", 1)
     for tag in ("script", "img", "iframe"):
         assert f"&lt;{tag}" in page
         assert f"<{tag}" not in page

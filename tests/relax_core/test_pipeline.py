@@ -135,7 +135,7 @@ def lose(run, monkeypatch, name, method, when):
     [
         *((name, "process", 4) for name in ("reference", "advantages", "actor_fwd", "actor")),
         ("rollout", "produce", 4),
-        ("rollout", "evaluate", 3),
+        ("rollout", "evaluate_with_samples", 3),
         ("actor", "process", 2),
         ("actor", "publish", 4),
     ],
