@@ -95,3 +95,14 @@ def test_resume_with_added_data_trains_on_the_new_rows_to_end_its_epoch(job):
     assert sample_steps(Path("run")) == [1, 2, 3, 4]
     assert len(set(prompts_of("run", range(1, 5)))) == 8
     assert_refused(job.attempt("--allow-data-change"), "--load")
+
+
+def test_resume_with_added_data_keeps_an_endless_source_fresh_under_a_prompt_sampler(job):
+    pytest.importorskip("reasoning_gym")
+    job.run("--prompt-data reasoning-gym:chain_sum --prompt-sampler pass-rate --save run")
+    mix = '[{"path":"train.jsonl"},{"path":"reasoning-gym:chain_sum"}]'
+    job.load(f"run --allow-data-change --prompt-data {mix} --num-rollout 5 --save unbroken")
+    job.load(f"run --allow-data-change --prompt-data {mix} --num-rollout 3")
+    job.load("run --num-rollout 5")
+    assert len(set(prompts_of("run", range(1, 6)))) == 10
+    assert weights("run") == weights("unbroken")

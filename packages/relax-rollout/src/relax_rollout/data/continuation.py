@@ -39,7 +39,7 @@ class ContinuedStream(PromptStream):
         for position, table in enumerate(self.tables):
             epoch, draws = known.get(table.source.name, (0, 0))
             skipped, left = [], []
-            has_epochs = seen and not self._is_endless(position)
+            has_epochs = seen and not table.endless
             for turn in range(epoch * len(table), (epoch + 1) * len(table)) if has_epochs else ():
                 if seen[row := self._id_at(position, turn)] > 0:
                     seen[row] -= 1
@@ -48,7 +48,7 @@ class ContinuedStream(PromptStream):
                     left.append(turn)
             self._skipped.append(skipped)
             self._first_turns.append(left)
-            self._then.append(draws if self._is_endless(position) else epoch * len(table) + len(skipped) + len(left))
+            self._then.append(draws if table.endless else epoch * len(table) + len(skipped) + len(left))
 
     def draws_left(self, epochs: int) -> int:
         """How many draws after the origin complete that many epochs."""
@@ -65,7 +65,7 @@ class ContinuedStream(PromptStream):
             latest = self._turn(position, count - 1) if count else max(self._skipped[position], default=upcoming)
             epoch = latest // len(table)
             sources.append((table.source.name, epoch, upcoming))
-            if not self._is_endless(position):
+            if not table.endless:
                 turns = range(epoch * len(table), (epoch + 1) * len(table))
                 skipped = set(self._skipped[position])
                 had = (turn for turn in turns if turn < upcoming or turn in skipped)
@@ -85,6 +85,3 @@ class ContinuedStream(PromptStream):
     def _id_at(self, position: int, turn: int) -> str:
         epoch, place = divmod(turn, len(table := self.tables[position]))
         return table.prompt_id(int(self._order(position, epoch)[place]) if self._shuffle else place)
-
-    def _is_endless(self, position: int) -> bool:
-        return getattr(self.tables[position], "endless", False)
