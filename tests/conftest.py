@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sys
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,15 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     # Ray's processes listen on every interface, and it looks for cloud metadata services when it starts.
     if item.get_closest_marker("ray") and [name for name, nic in psutil.net_if_stats().items() if nic.isup] != ["lo"]:
         pytest.skip("starts Ray: run `make test-ray`")
+
+
+@pytest.fixture(autouse=True)
+def _built_in_algorithms() -> Iterator[None]:
+    """A test's plugin may replace a built-in algorithm, which later tests must not inherit."""
+    yield
+    if registry := sys.modules.get("relax_core.algorithms.registry"):
+        for name, algorithm in registry.BUILT_IN.items():
+            registry.register_algorithm(name, algorithm)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from pydantic import create_model
 from pydantic_core import to_jsonable_python
 
 from relax_app.config import TrainConfig
-from relax_core import BUILT_IN
+from relax_core import BUILT_IN, AlgorithmConfig
 from relax_rollout import DataConfig
 from runkit import Layer, resolve
 
@@ -19,10 +19,11 @@ FROM_THE_MODEL = frozenset(
         *("rollout_max_response_len", "rollout_stop_token_ids", "rollout_stop"),
     }
 )
+_FROM_THE_ALGORITHM = {key for algorithm in BUILT_IN.values() for key in algorithm.defaults}
 DERIVED = FROM_THE_MODEL.union(
     ["n_samples_per_prompt", "rollout_batch_size", "calculate_per_token_loss"],
     ["lr", "offload_train", "prompt_data", "chat_template_date", "keep_sampling_mask"],
-    *(algorithm.defaults for algorithm in BUILT_IN.values()),
+    _FROM_THE_ALGORITHM,
 )
 
 _CAUSES = (
@@ -40,6 +41,7 @@ _Causes = create_model("_Causes", **_CAUSE_FIELDS)
 def with_derived(layers: list[Layer], *, resumes: bool) -> list[Layer]:
     """Add the derived defaults. A stored run keeps its own, unless a later layer changes what they follow from."""
     plugins = _causes(layers)["plugins"]
+    layers = [_with_plugins(layer, plugins) if layer.run_format else layer for layer in layers]
     before = [_implied_by([layer], plugins) if layer.run_format else {} for layer in layers]
     layers = [
         _from_format_1(layer, old) if layer.run_format == 1 else layer
@@ -56,6 +58,18 @@ def with_derived(layers: list[Layer], *, resumes: bool) -> list[Layer]:
             for layer, old in zip(layers, before, strict=True)
         ),
     ]
+
+
+def _with_plugins(stored: Layer, plugins: tuple[str, ...]) -> Layer:
+    """With other plugins, a built-in name may mean another algorithm than the one whose defaults were stored.
+
+    The earlier plugins are left out as well, since importing them would register theirs again.
+    """
+    causes = _causes([stored])
+    if causes["advantage_estimator"] not in BUILT_IN or causes["plugins"] == plugins:
+        return stored
+    outdated = stored.defaults & ((AlgorithmConfig.model_fields.keys() | _FROM_THE_ALGORITHM) - FROM_THE_MODEL)
+    return stored.without({"plugins", *outdated})
 
 
 def _implied_by(layers: list[Layer], plugins: tuple[str, ...]) -> dict[str, Any]:

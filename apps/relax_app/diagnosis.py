@@ -62,7 +62,8 @@ def _overfitting(run: SavedRun) -> Iterator[str]:
 
 def _equal_rewards(run: SavedRun) -> Iterator[str]:
     settings = run.settings
-    learns_otherwise = settings.get("opd_only_reward") or settings.get("advantage_estimator") == "ppo"
+    has_no_group_baseline = settings.get("advantage_estimator") in ("ppo", "reinforce_plus_plus")
+    learns_otherwise = settings.get("opd_only_reward") or has_no_group_baseline
     _, share = _first_and_last(run, "rollout/groups_without_variance")
     if share >= _MOSTLY_EQUAL and not learns_otherwise:
         yield (

@@ -17,6 +17,7 @@ _PLACEMENT = ("actor_num_nodes", "actor_num_gpus_per_node", "rollout_num_gpus")
 _RENAMED = {"rollout_seed": "seed", "offload": "offload_train"}
 _TRANSLATED = {*_PLACEMENT, *_RENAMED, "num_steps_per_rollout", "use_dynamic_batch_size"}
 _VARIANCE_FILTER = re.compile(r"(slime|relax)\..*\.check_reward_nonzero_std")
+_MASKED_TIS = re.compile(r"(slime|relax)\..*\.icepop_function")
 
 # Patterns of whole names. None of these changes what is learned.
 _IGNORED = {
@@ -63,7 +64,9 @@ _FIXED: dict[str, object] = {
 _REFUSED = {
     "give the warm-up in optimizer steps, as --lr-warmup-iters": "lr_warmup_fraction",
     "set WANDB_API_KEY, WANDB_BASE_URL or WANDB_ENTITY in the environment": "wandb_(key|host|team)",
-    "register an algorithm with --plugins": "custom_(loss|advantage|tis|pg_loss_reducer)_function_path",
+    "register an algorithm with --plugins": "custom_(loss|advantage)_function_path",
+    "use --tis-level and --tis-mode, or register an algorithm with --plugins": "custom_tis_function_path",
+    "use --loss-aggregation, or register an algorithm with --plugins": "custom_pg_loss_reducer_function_path",
     "use --custom-generate-function-path for episodes, and --fully-async for the schedule": "rollout_function_path",
     "name evaluation sets with --eval-prompt-data": "eval_(config|size)",
     "messages may have 'role' and 'content', or 'from' and 'value'": "conversation_key_map",
@@ -75,7 +78,7 @@ _REFUSED = {
     "use --eval-only or --dry-run to try a part of a job": "debug_(rollout|train)_only|(load|save)_debug_.*",
     "compute types are float32 and bfloat16, by --dtype": "fp16|fp8_.*",
     "that feature does not exist here": (
-        "ref_update_interval|mask_offpolicy_in_partial_rollout|partial_rollout_max_aborted_count|use_opsm|opsm_delta"
+        "mask_offpolicy_in_partial_rollout|partial_rollout_max_aborted_count"
         "|enable_mtp_training|mtp_loss_scaling_factor|disable_rewards_normalization"
         "|disable_compute_advantages_and_returns|custom_reward_post_process_path|(only_train|freeze)_params_name_list"
         "|prefill_num_servers"
@@ -97,6 +100,9 @@ def translated(layer: Layer, stated: dict[str, Any]) -> Layer:
         values |= {"dynamic_sampling_filter_path": None, "dynamic_sampling": True}
     if values.get("loss_type") == "sft_loss":
         values["loss_type"] = "sft"
+    if _MASKED_TIS.fullmatch(str(foreign.get("custom_tis_function_path"))):
+        del foreign["custom_tis_function_path"]
+        values = {"tis_mode": "mask"} | values
     if not foreign:
         return replace(layer, values=values)
     if problems := _refusals(foreign, values):

@@ -24,7 +24,7 @@ from relax_backends import (
     unused_settings,
     usual_lr,
 )
-from relax_core import InputError, Job, check_cluster_settings, shown_url
+from relax_core import BUILT_IN, InputError, Job, check_cluster_settings, shown_url
 from relax_rollout import ContinuedStream, EnginePool, PromptStream, StreamPosition, Task, date_in
 from runkit import (
     CONFIG,
@@ -69,7 +69,8 @@ class Plan:
     def checkpoint_needs(self) -> tuple[int, int]:
         """The bytes of one checkpoint, and the most checkpoints that the run holds at a time."""
         config, steps = self.config, self.job.steps
-        size = checkpoint_bytes(self.models.policy, TrainerConfig.part_of(config), self.models.others.get("critic"))
+        trainer, critic = TrainerConfig.part_of(config), self.models.others.get("critic")
+        size = checkpoint_bytes(self.models.policy, trainer, critic, moves_reference=config.moves_reference)
         # Any evaluated step may be the best so far, and is then saved.
         intervals = filter(None, [config.save_interval, config.eval_interval])
         saves = len({steps}.union(*(range(interval, steps, interval) for interval in intervals)))
@@ -105,8 +106,10 @@ class Plan:
                 lines["Data"] += f", since step {self.task.origin.step + 1}"
             if data.empty and not data.train.longest:
                 lines["Data"] = "none, as the agent makes its own tasks"
+            replaces = config.advantage_estimator in BUILT_IN and not config.has_built_in_algorithm
             lines["Training"] = (
-                f"{config.advantage_estimator}, {self.job.steps} step{'s' * (self.job.steps != 1)} of "
+                f"{'your own ' * replaces}{config.advantage_estimator}, "
+                f"{self.job.steps} step{'s' * (self.job.steps != 1)} of "
                 f"{config.rollout_batch_size} prompts x "
                 f"{config.n_samples_per_prompt} samples of up to {config.rollout_max_response_len} new tokens, "
                 f"{config.updates_per_step} update(s) a step" + ", with --use-tis" * config.use_tis

@@ -59,6 +59,16 @@ _FOR_GENERATION = {
     *("rollout_backend", "rollout_max_response_len", "rollout_temperature", "rollout_stop", "max_reward_error_share"),
     *("offload_train", "service_port", "delta_sync"),
 } - {"rollout_max_context_len", "agent_tools", "eval_interval", "skip_eval_before_train"}
+_FOR_TIS = ("tis_clip", "tis_clip_low", "tis_level", "tis_mode")
+_CLIP_AS_PPO = [name for name in BUILT_IN if name not in ("sapo", "cispo", "dppo", "rloo")]
+# Settings, and the only built-in estimators that read them.
+_READ_BY: dict[tuple[str, ...], Collection[str]] = {
+    ("eps_clip", "eps_clip_high"): (*_CLIP_AS_PPO, "cispo"),
+    ("eps_clip_c",): _CLIP_AS_PPO,
+    ("sapo_tau_pos", "sapo_tau_neg"): ("sapo",),
+    ("dppo_mask_low", "dppo_mask_high", "dppo_kl_coef"): ("dppo",),
+    ("disable_grpo_std_normalization",): ("grpo", "dapo", "gspo", "sapo", "cispo", "gdpo"),
+}
 
 
 class _Unused(NamedTuple):
@@ -87,8 +97,8 @@ def refuse_unused_with_model(config: TrainConfig, reasons: Mapping[str, str]) ->
     """Check what only the plan can tell. `reasons` says why each of some settings has no effect."""
     if not config.lora_rank:  # An adapter given as the model sets the rank, so the settings alone cannot tell.
         reasons = {**reasons, **dict.fromkeys(LoraConfig.model_fields, "it needs --lora-rank, such as 16")}
-    if not config.use_tis and config.advantage_estimator in BUILT_IN:  # A run in bfloat16 turns it on.
-        reasons = {**reasons, **dict.fromkeys(["tis_clip", "tis_clip_low"], "it needs --use-tis")}
+    if not config.use_tis and config.has_built_in_algorithm:  # A run in bfloat16 turns it on.
+        reasons = {**reasons, **dict.fromkeys(_FOR_TIS, "it needs --use-tis")}
     messages = {name: f"{name} has no effect: {reasons[name].rstrip('.')}." for name in _changed(config, reasons)}
     refused = {name: message for name, message in messages.items() if name in config.chosen_for_this_run}
     _report(refused, messages if config.trains else {})
@@ -177,25 +187,38 @@ def _for_another_loss(config: TrainConfig) -> Iterator[_Unused]:
 
 
 def _in_the_objective(config: TrainConfig) -> Iterator[_Unused]:
-    name, roles, algorithm = config.advantage_estimator, config.role_names, ["advantage_estimator"]
+    name, roles, algorithm = config.advantage_estimator, config.role_names, ["advantage_estimator", "plugins"]
     if "critic" not in roles:
-        yield _Unused(CRITIC_SETTINGS, f"needs a critic, and {name} has none. Try ppo.", algorithm)
+        for_critic = set(CRITIC_SETTINGS) - ({"gamma"} if config.algorithm.token_returns else set())
+        yield _Unused(for_critic, f"needs a critic, and {name} has none. Try ppo.", algorithm)
     kl_terms = ["kl_loss_coef", "kl_coef", "use_kl_loss", *algorithm]
     if "reference" not in roles:
         reason = "needs a KL term. Set --kl-loss-coef, --kl-coef or --use-kl-loss."
-        yield _Unused(["ref_load", "kl_loss_type", "use_unbiased_kl"], reason, kl_terms)
+        yield _Unused(["ref_load", "ref_update_interval", "kl_loss_type", "use_unbiased_kl"], reason, kl_terms)
     if config.updates_per_step == 1 and not config.use_rollout_routing_replay:
         reason = "needs several updates a step. Set --global-batch-size, or use --use-rollout-routing-replay."
         yield _Unused(["use_routing_replay"], reason, ["global_batch_size", "use_rollout_routing_replay"])
-    if name not in BUILT_IN:  # A plugin may read any of the rest.
+    if config.calculate_per_token_loss and config.loss_aggregation != "token":
+        reason = "is overridden by calculate_per_token_loss. Add --no-calculate-per-token-loss."
+        yield _Unused(["loss_aggregation"], reason, ["calculate_per_token_loss", *algorithm])
+    if config.normalize_advantages:
+        reason = "is undone by normalize_advantages. Add --no-normalize-advantages."
+        yield _Unused(["batch_std_normalization"], reason, ["normalize_advantages", *algorithm])
+    if config.updates_per_step == 1 and not config.ratio_to_engine:
+        reason = "needs several updates a step, by --global-batch-size, or else --use-rollout-logprobs."
+        yield _Unused(["use_opsm"], reason, ["global_batch_size", "use_rollout_logprobs", *algorithm])
+    if config.algorithm.ratio_to_engine:
+        yield _Unused(["use_tis", *_FOR_TIS], f"has no effect, as the ratio of {name} is to the engine.", algorithm)
+    if not config.has_built_in_algorithm:  # A plugin may read any of the rest.
         return
     yield _Unused(["algorithm_options"], f"is for an algorithm of your own, and {name} reads none.", algorithm)
-    if name == "sapo":
-        yield _Unused(["eps_clip", "eps_clip_high", "eps_clip_c"], "has no effect, as sapo has no clip.", algorithm)
-    else:
-        yield _Unused(["sapo_tau_pos", "sapo_tau_neg"], "needs --advantage-estimator sapo.", algorithm)
-    if name == "ppo":
-        yield _Unused(["disable_grpo_std_normalization"], "has no effect, as ppo has no group baseline.", algorithm)
+    for names, readers in _READ_BY.items():
+        if name not in readers:
+            yield _Unused(names, f"has no effect on {name}. It is for {', '.join(readers)}.", algorithm)
+    if name == "rloo" and not (config.has_kl_term or config.use_opsm):
+        yield _Unused(["use_rollout_logprobs"], "has no effect, as rloo has no ratio. Try --use-tis.", algorithm)
+    if not config.use_opsm:
+        yield _Unused(["opsm_delta"], "needs --use-opsm.", ["use_opsm"])
     if not config.overlong_penalty_factor:
         causes = ["overlong_penalty_factor", *algorithm]
         yield _Unused(["overlong_buffer_len"], "needs --overlong-penalty-factor.", causes)

@@ -103,6 +103,16 @@ def test_megatron_with_the_embedded_engine_gives_torchs_gradient(job, drivers, t
     assert (mean_gradient(model, "megatron") - expected).norm() < 1e-3 * expected.norm()
 
 
+def test_megatron_resumes_moves_and_saves_torchs_moving_reference(job, drivers):
+    flags = "--kl-loss-coef 0.1 --kl-loss-type k2 --ref-update-interval 2"
+    job.run(f"{flags} --num-rollout 6 --save torch")
+    job.run(f"{flags} --num-rollout 3 --save mixed")
+    layout = f"{resource(ranks=2)} --tensor-model-parallel-size 2 --use-distributed-optimizer"
+    drivers.run(f"--load mixed --num-rollout 5 {MEGATRON} {layout}")
+    job.load("mixed --num-rollout 6 --train-backend torch --resource null")
+    assert column("mixed", "train/kl") == pytest.approx(column("torch", "train/kl"), rel=1e-2, abs=1e-9)
+
+
 def test_megatron_with_sglang_trains_on_images_video_and_audio(drivers, sglang):
     layout = f"{resource(ranks=2)} --colocate --tensor-model-parallel-size 2 --kl-loss-coef 0.1"
     flags = shlex.join(media_job("qwen3_omni_moe").split()) + " --num-rollout 2 --lr 1e-2 --weight-decay 0"

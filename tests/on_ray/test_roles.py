@@ -105,6 +105,16 @@ def test_async_ppo_survives_the_loss_of_its_judge_and_its_critic(drivers, every_
     assert Checkpoint(saved / "critic").updates == Checkpoint(saved).updates
 
 
+def test_moving_reference_on_two_ranks_fully_async_resumes_as_the_embedded_one(job, drivers):
+    flags = "--advantage-estimator reinforce_plus_plus --kl-coef 0.1 --kl-loss-type k2 --ref-update-interval 2"
+    job.run(f"{flags} --num-rollout 6 --save embedded")
+    job.run(f"{flags} --num-rollout 3 --save ray")
+    drivers.run(f"--load ray --num-rollout 5 {resource(ranks=2)} --fully-async")
+    job.load("ray --num-rollout 6 --resource null --no-fully-async")
+    assert_same_as_embedded()
+    assert column("ray", "train/kl") == pytest.approx(column("embedded", "train/kl"), rel=1e-2, abs=1e-9)
+
+
 def test_agent_that_sees_pictures_gives_the_embedded_gradient(job, drivers):
     Path("gallery.py").write_text(GALLERY)
     rows = [{"input": "What is <image>?", "pictures": str(write_image(Path(f"{n}.png"), seed=n))} for n in range(3)]

@@ -41,6 +41,7 @@ OURS = f"{BACKENDS} --train-backend megatron --rollout-backend sglang"
         ),
         ("--rollout-seed 7 --num-steps-per-rollout 3", "--seed 7 --global-batch-size 8"),
         ("--micro-batch-size 1 --use-dynamic-batch-size --max-tokens-per-gpu 99", "--max-tokens-per-gpu 99"),
+        ("--use-tis --custom-tis-function-path slime.loss.icepop_function", "--use-tis --tis-mode mask"),
         ("--dynamic-sampling-filter-path slime.filters.check_reward_nonzero_std", "--dynamic-sampling"),
     ],
 )
@@ -58,7 +59,10 @@ def test_foreign_flags_without_effect_are_each_named(caplog):
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
-        ("--hidden-dropout 0.1 --fp16 --use-opsm", ["--hidden-dropout can only be 0", "--fp16 has no", "--use-opsm"]),
+        (
+            "--hidden-dropout 0.1 --fp16 --enable-mtp-training",
+            ["--hidden-dropout can only be 0", "--fp16 has no", "--enable-mtp"],
+        ),
         ("--never-heard-of 1 --lr 1 --nor-this", ["--never-heard-of", "--nor-this"]),
         ("--num-steps-per-rollout 5", ["does not divide 6 x 4"]),
         ("--num-steps-per-rollout 0", ["above 0"]),

@@ -1,16 +1,24 @@
 import asyncio
 import random
 from dataclasses import replace
+from statistics import pstdev
 
 import numpy as np
 import pytest
 
-from relax_core import Group, Prompt, RunError, Sample, get_algorithm, register_algorithm
+from relax_core import Group, JobConfig, Prompt, RunError, Sample, Status, get_algorithm, register_algorithm
 from relax_core.embedded.bus import MemoryBus
 from relax_core.seams.bus import read_step
 
 from .fakes import advantages_role
-from .paper_objectives import group_advantages, overlong_penalty
+from .paper_objectives import (
+    gdpo_advantages,
+    group_advantages,
+    leave_one_out,
+    overlong_penalty,
+    reinforce_plus_plus_returns,
+    standardised,
+)
 
 
 def group(rewards, group_id=0, lengths=None, trajectories=None):
@@ -24,8 +32,8 @@ def group(rewards, group_id=0, lengths=None, trajectories=None):
     return Group(group_id, samples)
 
 
-def advantages(*groups, **settings):
-    """For each group in id order, its samples' advantages. The reference finds each token half a nat less likely."""
+def processed(*groups, **settings):
+    """The groups in id order. The reference finds each token half a nat less likely."""
 
     async def job():
         bus = MemoryBus()
@@ -36,7 +44,12 @@ def advantages(*groups, **settings):
         await advantages_role(bus, rollout_max_response_len=20, **settings).process(1)
         return await read_step(bus, 1, "test", ["advantages"])
 
-    done = asyncio.run(job())
+    return asyncio.run(job())
+
+
+def advantages(*groups, **settings):
+    """For each group, its samples' advantages."""
+    done = processed(*groups, **settings)
     for sample in (sample for one in done for sample in one.samples):
         np.testing.assert_equal(sample.advantages, sample.loss_mask * sample.advantages[-1])
     return [[float(sample.advantages[-1]) for sample in one.samples] for one in done]
@@ -96,3 +109,99 @@ def test_advantages_refuse_a_function_that_gives_nan_or_the_wrong_shape(function
     register_algorithm("careless", replace(get_algorithm("grpo"), advantage=function))
     with pytest.raises(RunError, match=r"'careless' turned the rewards \[1.0, 1.0\]"):
         advantages(group([1.0, 1.0]), advantage_estimator="careless")
+
+
+REWARDS, LENGTHS = [[1, 0, 0.5, 0], [4, 4, 9], [2, 2]], [[1, 5, 2, 3], [4, 1, 2], [6, 2]]
+
+
+def named(name):
+    return {"advantage_estimator": name, **get_algorithm(name).defaults}
+
+
+def step():
+    return [group(rewards, index, LENGTHS[index]) for index, rewards in enumerate(REWARDS)]
+
+
+def by_token(groups):
+    return [sample.advantages[sample.loss_mask] for one in groups for sample in one.samples]
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(np.concatenate(found), np.concatenate(expected), rtol=1e-4, atol=1e-6)
+
+
+def with_parts(parts, weights, group_id=0, **options):
+    """`parts` has a list of rewards for each of the parts a and b. None is a part that did not apply."""
+    one = group([0] * len(parts[0]), group_id, **options)
+    for sample, own in zip(one.samples, zip(*parts, strict=True), strict=True):
+        sample.rewards = {name: value for name, value in zip("ab", own, strict=True) if value is not None}
+        sample.reward = sum(weights[name] * value for name, value in sample.rewards.items())
+    return one
+
+
+def test_advantages_of_rloo_leave_one_out():
+    assert_close(advantages(*step(), **named("rloo")), list(map(leave_one_out, REWARDS)))
+    assert advantages(group([3, None]), **named("rloo")) == [[0, 0]]
+
+
+@pytest.mark.parametrize("name", ["dr_grpo", "dppo", "cispo"])
+def test_advantages_are_divided_by_the_groups_deviation_only_where_the_paper_does(name):
+    expected = [group_advantages(rewards, normalise=name == "cispo") for rewards in REWARDS]
+    assert_close(advantages(*step(), **named(name)), expected)
+
+
+@pytest.mark.parametrize(("kl_coef", "gamma"), [(0, 1), (0.3, 1), (0.3, 0.8)])
+def test_advantages_of_reinforce_plus_plus_are_whitened_returns(kl_coef, gamma):
+    pairs = zip(np.concatenate(REWARDS), np.concatenate(LENGTHS), strict=True)
+    returns = [reinforce_plus_plus_returns(reward, [0.5] * length, kl_coef, gamma) for reward, length in pairs]
+    found = processed(*step(), **named("reinforce_plus_plus"), kl_coef=kl_coef, gamma=gamma)
+    assert_close(by_token(found), standardised(returns, pstdev))
+
+
+def test_advantages_of_reinforce_plus_plus_baseline_are_centred_and_then_whitened():
+    centred = np.concatenate([group_advantages(rewards, normalise=False) for rewards in REWARDS]).tolist()
+    tokens = [[value] * length for value, length in zip(centred, np.concatenate(LENGTHS), strict=True)]
+    found = processed(*step(), **named("reinforce_plus_plus_baseline"))
+    assert_close(by_token(found), standardised(tokens, pstdev))
+
+
+def test_advantages_of_scalerl_share_one_deviation_whatever_the_lengths():
+    found = advantages(*step(), disable_grpo_std_normalization=True, batch_std_normalization=True)
+    assert_close(found, standardised([group_advantages(rewards, normalise=False) for rewards in REWARDS]))
+    assert found[2] == [0, 0]
+
+
+def test_advantages_of_gdpo_normalise_each_part_alone(monkeypatch):
+    monkeypatch.setattr(JobConfig, "reward_weights", weights := {"a": 1.0, "b": 0.3})
+    parts = [[[1, 0, 0, 1], [90, 20, 40, 10]], [[1, 1, 1], [0.1, 0.3, 0.2]]]
+    groups = [with_parts(own, weights, index, lengths=LENGTHS[index]) for index, own in enumerate(parts)]
+    assert_close(advantages(*groups, **named("gdpo")), gdpo_advantages(parts, weights.values()))
+
+
+def test_advantages_of_gdpo_skip_absent_parts_and_keep_a_penaltys_size(monkeypatch):
+    monkeypatch.setattr(JobConfig, "reward_weights", {"a": 1, "b": 1})
+    one = with_parts([[1, 0, 0], [None, 5, 7]], {"a": 1, "b": 1}, lengths=[2, 4, 6])
+    each = [group_advantages([1, 0, 0]), [0, *group_advantages([5, 7])], [0.1, 0, -0.1]]
+    assert_close(advantages(one, advantage_estimator="gdpo", kl_coef=0.1), [np.sum(each, axis=0)])
+    assert_close(advantages(*step(), advantage_estimator="gdpo"), list(map(group_advantages, REWARDS)))
+
+
+def test_advantages_show_the_group_to_a_function_that_requires_it(monkeypatch):
+    monkeypatch.setattr(JobConfig, "reward_weights", {"format": 2.0, "absent": 1.0})
+
+    def curious(rewards, config, group):
+        seen.append(group)
+        return rewards
+
+    seen, one = [], group([1, None, 3, 3], 7, lengths=[1, 2, 3, 4], trajectories=[0, 1, 2, 2])
+    one.samples[3].status, one.samples[3].rewards = Status.TRUNCATED, {"format": 3.0, "unweighted": 1.0}
+    register_algorithm("curious", replace(get_algorithm("grpo"), advantage=curious))
+    advantages(one, advantage_estimator="curious")
+    (shown,) = seen
+    assert (shown.id, shown.lengths.tolist(), shown.truncated.tolist()) == (7, [1, 7], [False, True])
+    assert [sample.status for sample in shown.samples] == [Status.COMPLETED, Status.TRUNCATED]
+    assert shown.reward_weights == {"format": 2.0}
+    np.testing.assert_equal(shown.reward_parts["format"].numpy(), [np.nan, 3])
+
+    register_algorithm("older", replace(get_algorithm("grpo"), advantage=lambda r, config, scale=2: r * scale))
+    assert advantages(group([1, 2]), advantage_estimator="older") == [[2, 4]]

@@ -6,10 +6,20 @@ import numpy as np
 import pytest
 import torch
 
-from relax_core import AlgorithmConfig, Prompt, RunError, Sample, TokenLoss, get_algorithm, register_algorithm
+from relax_core import (
+    AlgorithmConfig,
+    JobConfig,
+    Prompt,
+    RunError,
+    Sample,
+    Status,
+    TokenLoss,
+    get_algorithm,
+    register_algorithm,
+)
 from relax_core.algorithms.objective import StepLoss
 
-from .paper_objectives import Recipe, Token, step_loss
+from .paper_objectives import Recipe, Token, prompt_average, step_loss
 
 KL_TYPES = ("k1", "k2", "k3", "low_var_kl")
 CASES = {
@@ -22,6 +32,39 @@ CASES = {
         {"advantage_estimator": "sapo", "sapo_tau_pos": 0.5, "sapo_tau_neg": 3},
         Recipe("gate", tau_pos=0.5, tau_neg=3),
     ),
+    "cispo": ({"advantage_estimator": "cispo"}, Recipe("cispo", low=1, high=4, per_token=True)),
+    "cispo_narrow": (
+        {"advantage_estimator": "cispo", "eps_clip": 0.1, "eps_clip_high": 0.3},
+        Recipe("cispo", low=0.1, high=0.3, per_token=True),
+    ),
+    "rloo": ({"advantage_estimator": "rloo"}, Recipe("reinforce", constant=1)),
+    "reinforce_plus_plus": ({"advantage_estimator": "reinforce_plus_plus"}, Recipe()),
+    "reinforce_plus_plus_baseline": (
+        {"advantage_estimator": "reinforce_plus_plus_baseline", "kl_loss_coef": 0.2},
+        Recipe(kl="k2", kl_coef=0.2),
+    ),
+    "dr_grpo": ({"advantage_estimator": "dr_grpo"}, Recipe(constant=1)),
+    "dr_grpo_per_token": (
+        {"advantage_estimator": "dr_grpo", "calculate_per_token_loss": True},
+        Recipe(per_token=True),
+    ),
+    "gdpo": ({"advantage_estimator": "gdpo"}, Recipe()),
+    "dppo": ({"advantage_estimator": "dppo"}, Recipe("dppo", per_token=True)),
+    "dppo_narrow": (
+        {"advantage_estimator": "dppo", "dppo_mask_low": 1e-4, "dppo_mask_high": 3e-4, "dppo_kl_coef": 0.1},
+        Recipe("dppo", low=1e-4, high=3e-4, drift_coef=0.1, per_token=True),
+    ),
+    "by_prompt": ({"loss_aggregation": "prompt", "entropy_coef": 0.1}, Recipe(by_prompt=True, entropy_coef=0.1)),
+    "opsm": ({"use_opsm": True, "opsm_delta": 0.2, "kl_loss_coef": 0.1}, Recipe(opsm=0.2, kl_coef=0.1)),
+    "opsm_wide": ({"use_opsm": True, "opsm_delta": 0.6}, Recipe(opsm=0.6)),
+    **{
+        f"tis_{level}_{mode}": (
+            {"use_tis": True, "tis_clip_low": 0.9, "tis_clip": 1.3, "tis_level": level, "tis_mode": mode},
+            Recipe(tis=(0.9, 1.3), tis_level=level, tis_masks=mode == "mask"),
+        )
+        for level in ("token", "sequence", "geometric")
+        for mode in ("clip", "mask")
+    },
     "dual_clip": ({"eps_clip_c": 1.5}, Recipe(dual=1.5)),
     "entropy": ({"entropy_coef": 0.3}, Recipe(entropy_coef=0.3)),
     "tis": ({"use_tis": True, "tis_clip_low": 0.8, "tis_clip": 1.3}, Recipe(tis=(0.8, 1.3))),
@@ -85,6 +128,9 @@ class Batch:
             columns = [old(sample).tolist(), *(field[sample.loss_mask].tolist() for field in fields)]
             tokens = map(Token, self.now[sample], self.entropy[sample], *columns)
             trajectories.setdefault((sample.group_id, sample.trajectory_id), []).extend(tokens)
+        if recipe.by_prompt:
+            groups = {group: [own for (g, _), own in trajectories.items() if g == group] for group, _ in trajectories}
+            return self._with_gradient(prompt_average(list(groups.values()), recipe))
         return self._with_gradient(step_loss(list(trajectories.values()), recipe))
 
     def _with_gradient(self, loss):
@@ -101,7 +147,7 @@ def test_objective_matches_the_papers_off_policy_in_any_micro_batches(case):
         torch.testing.assert_close(batch.ours(configured(**settings), size), expected)
 
 
-@pytest.mark.parametrize("case", ["grpo", "dapo", "sapo", "together"])
+@pytest.mark.parametrize("case", ["grpo", "dapo", "sapo", "together", "dr_grpo", "by_prompt"])
 def test_objective_counts_a_branched_trajectory_once(case):
     settings, recipe = CASES[case]
     batch = Batch([(2, 1.0, 0.1), (5, -1.0, 0.1), (9, 1.0, -0.1)])
@@ -118,6 +164,52 @@ def test_objective_clips_only_moves_in_the_advantages_direction(name, advantage,
     batch = Batch([(1, advantage, shift)])
     _, gradient = batch.ours(configured(advantage_estimator=name))
     assert (not gradient.any(), batch.figures["clip_fraction"]) == (clipped, clipped)
+
+
+def test_objective_of_dr_grpo_divides_by_the_response_limit():
+    batch, config = Batch(), JobConfig(advantage_estimator="dr_grpo", rollout_max_response_len=50)
+    torch.testing.assert_close(batch.ours(config), batch.papers(Recipe(constant=50)))
+
+
+@pytest.mark.parametrize(
+    ("advantage", "engine", "trainer", "masked"),
+    [
+        (1, 0.5, 0.75, True),
+        (-1, 0.5, 0.75, False),
+        (-1, 0.9, 0.65, True),
+        (1, 0.9, 0.65, False),
+        (1, 0.01, 0.1, False),
+    ],
+)
+def test_objective_of_dppo_masks_by_the_change_in_probability(advantage, engine, trainer, masked):
+    batch = Batch([(1, advantage, 0.0)])
+    batch.samples[0].rollout_log_probs[:] = np.log(engine)
+    batch.now[batch.samples[0]].data.fill_(np.log(trainer))
+    _, gradient = batch.ours(configured(advantage_estimator="dppo", dppo_kl_coef=0))
+    assert float(gradient[0]) == pytest.approx(0 if masked else -advantage * trainer / engine)
+
+
+@pytest.mark.parametrize("case", ["grpo", "together", "by_prompt", "dr_grpo"])
+def test_objective_masks_truncated_trajectories_as_if_they_were_absent(case):
+    settings, recipe = CASES[case]
+    batch = Batch()
+    batch.samples[2].group_id = 0  # It is now a branch of the first.
+    batch.samples[2].status = batch.samples[5].status = Status.TRUNCATED
+    found = [batch.ours(configured(mask_truncated_completions=True, **settings), size) for size in (1, 99)]
+    batch.samples = [batch.samples[index] for index in (1, 3, 4)]
+    torch.testing.assert_close(found, [batch.papers(recipe)] * 2)
+
+
+def test_objective_shows_a_users_loss_each_samples_group_length_and_status():
+    def loss(inputs, config):
+        seen.extend(zip(inputs.group_ids.tolist(), inputs.lengths.tolist(), inputs.truncated.tolist(), strict=True))
+        return TokenLoss(inputs.log_probs)
+
+    seen, batch = [], Batch([(1, 1.0, 0.0), (2, 1.0, 0.0), (3, 1.0, 0.0)])
+    batch.samples[1].status = Status.TRUNCATED
+    register_algorithm("curious", replace(get_algorithm("grpo"), loss=loss))
+    batch.ours(configured(advantage_estimator="curious"))
+    assert seen == [(1, 3, False)] * 3 + [(0, 2, True)] * 2 + [(0, 1, False)]
 
 
 def test_objective_takes_the_engines_log_probs_as_old_when_asked():

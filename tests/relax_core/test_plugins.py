@@ -3,10 +3,12 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
-from relax_core import InputError, get_algorithm, register_algorithm
+from relax_core import BUILT_IN, InputError, JobConfig, Worker, get_algorithm, register_algorithm
+from relax_core.cluster.assembly import _host_factory
 from relax_core.plugins import import_function
 
 from .fakes import Run
@@ -67,11 +69,21 @@ def test_plugins_name_the_mistake_each_time(path, message, tmp_path, monkeypatch
             import_function(path)
 
 
-def test_registry_suggests_a_name_and_protects_built_ins():
+def test_registry_suggests_a_name_and_lets_a_users_own_replace_a_built_in():
     with pytest.raises(InputError, match="Did you mean 'grpo'"):
         get_algorithm("grpoo")
-    with pytest.raises(InputError, match="built-in"):
-        register_algorithm("grpo", get_algorithm("sapo"))
+    assert JobConfig().has_built_in_algorithm
+    register_algorithm("grpo", own := replace(get_algorithm("sapo"), defaults={"eps_clip": 0.7}))
+    assert get_algorithm("grpo") is own
+    assert (JobConfig().has_built_in_algorithm, JobConfig().eps_clip) == (False, 0.7)
+
+
+def test_registry_of_a_worker_may_not_fall_back_on_the_built_in_algorithm():
+    register_algorithm("rloo", get_algorithm("sapo"))
+    open_host = _host_factory(Mock(), JobConfig(advantage_estimator="rloo"), Mock(), Mock(), Mock())
+    register_algorithm("rloo", BUILT_IN["rloo"])  # As in a new process.
+    with pytest.raises(InputError, match="only in the driver"):
+        open_host(Worker(role="actor"))
 
 
 def test_registry_dapo_turns_on_its_four_parts():

@@ -47,6 +47,8 @@ class TrainBackend(Backend):
     """It scores a loss's `token_sets`, follows sampling masks in `log_probs`, and a teacher has `top_log_probs`."""
     supports_lora: bool = False
     """Its trainer also has `TorchTrainer`'s `base` and `merged_weights`."""
+    supports_moving_reference: bool = False
+    """Its trainer is also a `relax_backends.moving_reference.CopyableTrainer`."""
     shards_frozen_models: bool = False
     """`open_frozen` splits the reference and the teacher over the trainer's ranks."""
     environment: Mapping[str, str] = {}

@@ -49,7 +49,7 @@ class BackendConfig(ModelConfig, JobConfig, TrainerConfig, LoraConfig, EngineCon
         on_gpus = any(gpus for _, gpus in (self.resource or {}).values())
         rounds = model.dtype.itemsize < 4 or (on_gpus and self.dtype == "auto")
         samples = self.trains and not self.is_offline
-        is_open = samples and not self.use_rollout_logprobs and "use_tis" not in self.model_fields_set
+        is_open = samples and not self.ratio_to_engine and "use_tis" not in self.model_fields_set
         return self.with_derived(use_tis=True) if rounds and is_open else self
 
     @property
@@ -75,7 +75,8 @@ class BackendConfig(ModelConfig, JobConfig, TrainerConfig, LoraConfig, EngineCon
     @property
     def refers_to_base_weights(self) -> bool:
         """Whether the reference model is the trainer's own with its adapters off, and so needs no memory."""
-        return bool(self.lora_rank) and self.trains and not self.ref_load and not self.fully_async
+        beside_trainer = self.moves_reference or not self.fully_async
+        return bool(self.lora_rank) and self.trains and not self.ref_load and beside_trainer
 
     @property
     def routing_replay_setting(self) -> str | None:
@@ -107,6 +108,8 @@ class BackendConfig(ModelConfig, JobConfig, TrainerConfig, LoraConfig, EngineCon
             raise ValueError(f"{self.train_backend} needs --resource, such as {example}.")
         if self.lora_rank and not self.trainer.supports_lora:
             raise ValueError("lora_rank needs --train-backend torch.")
+        if self.ref_update_interval and not self.trainer.supports_moving_reference:
+            raise ValueError(f"ref_update_interval: the {self.train_backend} trainer cannot copy its weights.")
         if self.routing_replay_setting and not self.trainer.supports_routing_replay:
             raise ValueError(f"{self.routing_replay_setting}: the {self.train_backend} trainer cannot replay routing.")
         if self.returns_routed_experts and not self.engine.supports_routing_replay:

@@ -18,6 +18,7 @@ from relax_backends.memory import Workload, check_trainer_memory
 from relax_backends.model.policy import Policy
 from relax_backends.model.spec import ModelSpec
 from relax_backends.models import Models, model_for
+from relax_backends.moving_reference import CopyableTrainer, WeightCopy
 from relax_backends.probe import with_probe, without_probe
 from relax_backends.remote_teacher import RemoteTeacher
 from relax_backends.trainer.checkpoint import Checkpoint
@@ -65,6 +66,9 @@ class Loader:
             self._offloadable.append(model)
         return model
 
+    def moving_reference(self) -> WeightCopy:
+        return self._moving_reference
+
     def replica(self) -> "_Replica":
         """A job that only evaluates has one copy of the policy, which an embedded engine shares."""
         return _Replica(Policy(self.spec("actor_fwd")) if self._config.trains else self._policy, self._config)
@@ -86,7 +90,8 @@ class Loader:
 
     def is_sharded(self, role: str) -> bool:
         config = self._config
-        if role in ("actor", "actor_fwd") or (role == "reference" and config.refers_to_base_weights):
+        shares_trainer = role == "reference" and (config.refers_to_base_weights or config.moves_reference)
+        if role in ("actor", "actor_fwd") or shares_trainer:
             return True
         is_frozen = role == "reference" or (role == "teacher" and not config.opd_teacher_url)
         return is_frozen and config.trainer.shards_frozen_models and not config.fully_async
@@ -129,6 +134,17 @@ class Loader:
     @cached_property
     def _policy(self) -> Policy:
         return Policy(self._policy_spec, trainable=self._config.trains)
+
+    @cached_property
+    def _moving_reference(self) -> WeightCopy:
+        config, trainer = self._config, cast(CopyableTrainer, self._trainer)
+        initial: LogProbModel | None = None
+        if config.ref_load and config.trainer.shards_frozen_models:
+            initial = config.trainer.open_frozen(config, self.spec("reference"))
+        elif config.ref_load:
+            initial = TorchForward(Policy(self.spec("reference")), config)
+        self._offloadable.append(reference := WeightCopy(trainer, initial))
+        return reference
 
     @cached_property
     def _trainer(self) -> Trainer:

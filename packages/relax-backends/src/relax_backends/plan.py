@@ -49,10 +49,14 @@ class BackendPlan:
                 raise InputError("opd_teacher_url scores text only. For media, use --opd-teacher-load.")
             check_teacher(config.opd_teacher_url, policy, longest=trained)
         # The other models count towards the trainer's memory only where they are in its process.
-        beside = {} if config.fully_async and config.layout else dict(models.others)
+        beside = dict(models.others)
+        if config.fully_async and config.layout:
+            beside = {role: spec for role, spec in beside.items() if role == "reference" and config.moves_reference}
         if config.layout:
             beside.pop("genrm", None)
         frozen = [beside[role] for role in ("reference", "teacher") if role in beside]
+        if config.moves_reference and not config.lora_rank:  # A copy of the policy takes the place of --ref-load.
+            beside["reference"] = max(beside["reference"], policy, key=lambda spec: spec.parameter_count)
         # A judge's engine never sleeps. On a CPU its cache takes memory only as it is used.
         judge = beside.get("genrm") if policy.device.type != "cpu" else None
         sides = 2 if config.loss_type == "dpo" else 1

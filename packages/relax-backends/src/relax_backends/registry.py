@@ -42,6 +42,7 @@ class TorchBackend(TrainBackend):
     has_fast_path = True
     supports_lora = True
     supports_token_sets = True
+    supports_moving_reference = True
     supports_routing_replay = True
 
     def fit_memory(self, config: BackendConfig, spec: ModelSpec, work: Workload, available: int) -> BackendConfig:
@@ -67,6 +68,7 @@ class MegatronBackend(TrainBackend):
     needs_cluster = True
     shards_frozen_models = True
     supports_token_sets = True
+    supports_moving_reference = True
     supports_routing_replay = True
     # Megatron overlaps matmuls with collectives, and relies on one hardware queue for their order.
     environment = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}  # noqa: RUF012

@@ -3,6 +3,7 @@ from .algorithms.config import AlgorithmConfig as AlgorithmConfig
 from .algorithms.grpo import clipped_surrogate as clipped_surrogate
 from .algorithms.grpo import group_advantage as group_advantage
 from .algorithms.interface import Algorithm as Algorithm
+from .algorithms.interface import GroupInputs as GroupInputs
 from .algorithms.interface import LossInputs as LossInputs
 from .algorithms.interface import TokenLoss as TokenLoss
 from .algorithms.objective import StepLoss as StepLoss

@@ -12,7 +12,7 @@ from relax_core.episode import Episode, Limits
 from relax_core.sample import MediaKind, Prompt, Sample
 from relax_core.seams.engine import Engine
 from relax_core.seams.runtime import Runtime
-from relax_core.seams.trainer import LogProbModel, PolicyReplica, Trainer, ValueTrainer
+from relax_core.seams.trainer import LogProbModel, MovingReference, PolicyReplica, Trainer, ValueTrainer
 from relax_core.seams.weights import WeightReceiver
 from relax_core.service import Rank
 
@@ -111,6 +111,9 @@ class ModelLoader(ModelSpecs, Protocol):
     def critic(self) -> ValueTrainer: ...
 
     def frozen(self, role: str) -> LogProbModel: ...
+
+    def moving_reference(self) -> MovingReference:
+        """Under --ref-update-interval. Every call returns the same one."""
 
     def replica(self) -> PolicyReplica: ...
 

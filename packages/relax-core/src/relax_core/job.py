@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from relax_core.algorithms.registry import BUILT_IN
 from relax_core.checkpoint_folder import CheckpointFolder
 from relax_core.components import Backends, Task
 from relax_core.controller import Controller, Schedule
@@ -58,10 +57,20 @@ class Job:
                 logger.warning(
                     "All %d steps are within --num-critic-only-steps, so the policy will not change.", self.steps
                 )
-        elif config.n_samples_per_prompt == 1 and config.advantage_estimator in BUILT_IN and not config.distills:
-            raise InputError(
-                f"n_samples_per_prompt: in {config.advantage_estimator} a group of one has advantage 0, so the reward "
-                "would teach nothing. Raise it, or use --advantage-estimator ppo."
+        elif config.n_samples_per_prompt == 1 and config.has_built_in_algorithm and not config.distills:
+            if not config.algorithm.token_returns:
+                raise InputError(
+                    f"n_samples_per_prompt: in {config.advantage_estimator} a group of one has advantage 0, so the "
+                    "reward would teach nothing. Raise it, or use --advantage-estimator ppo or reinforce_plus_plus."
+                )
+            if config.rollout_batch_size == 1 and config.normalize_advantages:
+                raise InputError(
+                    f"rollout_batch_size: {config.advantage_estimator} compares the responses of a step, and with "
+                    "only one the reward would teach nothing. Raise it, or --n-samples-per-prompt."
+                )
+        if config.moves_reference and (config.ref_update_interval or 0) >= self.steps:
+            logger.warning(
+                "All %d steps are within --ref-update-interval, so the reference will not move.", self.steps
             )
         check_sampler(config)
         if config.layout and not self.engine_pool:

@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.interface import Algorithm
-from relax_core.algorithms.registry import get_algorithm
+from relax_core.algorithms.registry import BUILT_IN, get_algorithm
 from relax_core.cluster_config import ClusterConfig
 from relax_core.config import EvalConfig, RolloutConfig
 from relax_core.curriculum.config import PromptSamplerConfig
@@ -29,9 +29,10 @@ class JobConfig(RolloutConfig, PromptSamplerConfig, OfflineConfig, AlgorithmConf
     @classmethod
     def implied_defaults(cls, given: Mapping[str, Any]) -> dict[str, Any]:
         """The defaults that follow from other settings."""
-        # Without a correction, stale samples would bias the gradient.
-        implied = {"use_tis": True} if given.get("max_staleness") and not given.get("use_rollout_logprobs") else {}
         algorithm = get_algorithm(given.get("advantage_estimator", "grpo"), given.get("plugins", ()))
+        # Without a correction, stale samples would bias the gradient.
+        is_corrected = given.get("use_rollout_logprobs") or algorithm.ratio_to_engine
+        implied = {"use_tis": True} if given.get("max_staleness") and not is_corrected else {}
         is_offline = given.get("loss_type", "policy_loss") != "policy_loss"
         return offline_defaults(given) if is_offline else implied | dict(algorithm.defaults)
 
@@ -58,6 +59,25 @@ class JobConfig(RolloutConfig, PromptSamplerConfig, OfflineConfig, AlgorithmConf
         return get_algorithm(self.advantage_estimator, self.plugins)
 
     @property
+    def has_built_in_algorithm(self) -> bool:
+        """False for a user's own, whatever its name."""
+        return self.algorithm is BUILT_IN.get(self.advantage_estimator)
+
+    @property
+    def ratio_to_engine(self) -> bool:
+        """Whether the engine's log-probs are the old policy's."""
+        return self.use_rollout_logprobs or self.algorithm.ratio_to_engine
+
+    @property
+    def moves_reference(self) -> bool:
+        return bool(self.ref_update_interval) and not self.is_offline and "reference" in self.role_names
+
+    @property
+    def reward_weights(self) -> Mapping[str, float]:
+        """The weight of each of the configured parts in `Sample.rewards`."""
+        return {}
+
+    @property
     def loss_fields(self) -> list[SampleField]:
         """The fields of a sample that the loss reads."""
         if self.is_offline:
@@ -66,7 +86,7 @@ class JobConfig(RolloutConfig, PromptSamplerConfig, OfflineConfig, AlgorithmConf
             "ref_log_probs": self.has_kl_term,
             "teacher_log_probs": self.distills,
             "teacher_top_log_probs": self.opd_log_prob_top_k > 0,
-            "log_probs": self.updates_per_step > 1 and not self.use_rollout_logprobs,
+            "log_probs": self.updates_per_step > 1 and not self.ratio_to_engine,
             "routed_experts": self.records_routing,
         }
         return sorted({"advantages", *self.algorithm.needs, *filter(wanted.get, wanted)})
@@ -131,6 +151,8 @@ class JobConfig(RolloutConfig, PromptSamplerConfig, OfflineConfig, AlgorithmConf
                     raise ValueError(f"{key}: there is no role '{name}'. {suggest(name, ROLES)}")
                 if isinstance(ROLES[name], StageRole) and not self.fully_async:
                     raise ValueError(f"{key}: {name} runs in the actor's processes, unless you set --fully-async.")
+                if name == "reference" and self.ref_update_interval:
+                    raise ValueError(f"{key}: a reference that moves runs in the actor's processes. Leave it out.")
         for name in (replicated := (ACTOR.name, ROLLOUT.name)):
             if name not in self.resource and (name == ACTOR.name or not self.is_offline):
                 raise ValueError(f"resource: {name} is missing. Give it [replicas, GPUs], such as [1, 0].")

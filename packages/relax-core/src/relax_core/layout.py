@@ -37,7 +37,7 @@ class Layout:
         roles = {}
         for declared in needed:
             role, is_stage = declared.name, isinstance(declared, StageRole)
-            if is_stage and not config.fully_async:
+            if isinstance(declared, StageRole) and (declared.needs_trainer or not config.fully_async):
                 continue
             if role == "rollout" and role not in config.resource:  # An offline run may have no engines.
                 roles[role] = Processes(0, Placement())

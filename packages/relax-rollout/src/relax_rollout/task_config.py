@@ -32,6 +32,10 @@ class TaskConfig(DataConfig, RewardConfig, AgentConfig, FilterConfig, JobConfig)
     def mixes_sources(self) -> bool:
         return len(self.sources()) > 1
 
+    @property
+    def reward_weights(self) -> Mapping[str, float]:
+        return {part.name: part.weight for part in self.reward_parts}
+
     @model_validator(mode="after")
     def _check_task(self) -> Self:
         if self.trains and not self.prompt_data:

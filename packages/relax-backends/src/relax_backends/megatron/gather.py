@@ -44,7 +44,7 @@ class WeightGatherer:
             yield name, full
 
     def gather_to_hosts(self, select: Select, hosts: ProcessGroup) -> dict[str, Tensor]:
-        """Gather each float32 tensor on one rank's host, over the gloo group `hosts`. Other ranks get zero rows."""
+        """Gather each tensor in float32 on one rank's host, over the gloo group `hosts`. Others get zero rows."""
         me = self._ranks.rank
         gathered = {name: torch.empty(0, *shape[1:]) for name, shape in self._shapes.items()}
         for owned in _rounds(self._shapes, self._ranks.count):
@@ -59,7 +59,7 @@ class WeightGatherer:
                         if rank != me:
                             transfers.append(distributed.irecv(message, rank, hosts))
                     elif rank == me:
-                        leaving.append(self._pack(shards, select).cpu())
+                        leaving.append(self._pack(shards, select).cpu().float())
                         transfers.append(distributed.isend(leaving[-1], owner, hosts))
             for transfer in filter(None, transfers):
                 transfer.wait()

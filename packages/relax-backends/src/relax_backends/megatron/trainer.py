@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 from relax_backends.config import TrainerConfig
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.forward import MegatronForward, run_pipeline
-from relax_backends.megatron.gather import WeightGatherer
+from relax_backends.megatron.gather import Select, WeightGatherer
 from relax_backends.megatron.micro_batch import MicroBatch
 from relax_backends.megatron.optimizer import ADAM_STATE, MegatronOptimizer
 from relax_backends.megatron.shards import load_shards
@@ -112,6 +112,26 @@ class MegatronTrainer(MegatronForward):
             for kind in ADAM_STATE if optimizer.adam_steps else ():
                 states = {optimizer.state(master, kind): shards for master, shards in optimizer.masters.items()}
                 load_shards(states, partial(_read_state, checkpoint, kind))
+
+    def local_weights(self) -> list[Tensor]:
+        self._offload.require_awake()
+        return list(self._trained)
+
+    def weights_changed(self) -> None:
+        """Nothing outlasts a pass."""
+
+    def save_copies(self, directory: Path, copy_of: Select) -> None:
+        world, copies = self._groups.world, self._parameters.gather_to_hosts(copy_of, self._hosts)
+        with world.failing_together():
+            write_shard(directory, TrainerState(weights=copies, optimizer={}, updates=0), world.rank, world.count)
+
+    def load_copies(self, directory: Path, copy_of: Select) -> None:
+        model, world = self._model, self._groups.world
+        with world.failing_together():
+            checkpoint = Checkpoint(directory, model.spec)
+            checkpoint.verify(world.rank, world.count)
+            checkpoint.check_shapes(model.spec, model.shapes)
+            load_shards({copy_of(local): shards for local, shards in self._trained.items()}, checkpoint.read)
 
     @cached_property
     def _hosts(self) -> distributed.ProcessGroup:

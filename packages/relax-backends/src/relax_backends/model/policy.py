@@ -1,6 +1,6 @@
 """A loaded causal language model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -86,6 +86,11 @@ class Policy:
         """The rows of each trained parameter that this rank holds. As in `torch.chunk`, the last may get fewer."""
         sizes = {name: -(-shape[0] // self.world_size) if shape else 0 for name, shape in self.shapes.items()}
         return {name: slice(self.rank * size, (self.rank + 1) * size) for name, size in sizes.items()}
+
+    @property
+    def local_weights(self) -> Mapping[str, Tensor]:
+        """This rank's rows of the trained weights that a forward pass reads."""
+        return self.parameters
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, parameter.detach()) for name, parameter in self.parameters.items())

@@ -1,6 +1,6 @@
 """A trainable model whose weights are split among ranks by FSDP2."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -71,6 +71,10 @@ class ShardedPolicy(Policy):
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
                 self.masters[name].grad, parameter.grad = _local(parameter.grad), None
+
+    @property
+    def local_weights(self) -> Mapping[str, Tensor]:
+        return self.masters
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, shard.to(self.spec.dtype)) for name, shard in super().weights())

@@ -25,6 +25,8 @@ from relax_backends.trainer.migration import text_only_migration
 from relax_core import InputError, RunError
 
 FORMAT_VERSION = 2
+REFERENCE = "reference"
+"""The folder, within a checkpoint, of a reference model that moves."""
 _HEADER = "trainer.json"
 _METADATA_KEYS = {"format_version", "updates", "ranks", "lora_alpha"}
 _CRITIC = "critic"
@@ -125,6 +127,9 @@ class Checkpoint:
     def check_fits(self, spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Raise InputError unless it holds exactly the parameters that `spec` trains, with these shapes."""
         self.check_settings(spec)
+        self.check_shapes(spec, shapes)
+
+    def check_shapes(self, spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]) -> None:
         if self.shapes != shapes:
             raise InputError(f"{self._directory} holds the weights of another model than {spec.name}.")
 
@@ -208,7 +213,7 @@ class Checkpoint:
 
 def check_whole(directory: Path, *, critic: bool = False) -> None:
     """Raise unless every rank's shard of a save that has just ended is in `directory`. This reads no tensor."""
-    for folder in (directory, *([directory / _CRITIC] if critic else ())):
+    for folder in (directory, *([directory / _CRITIC] if critic else ()), *directory.glob(REFERENCE)):
         try:
             if not (folder / _HEADER).is_file():
                 raise InputError(f"The checkpoint in {folder} lacks {_HEADER}. {_SHARED_FOLDER_HINT}")

@@ -79,13 +79,15 @@ def _saved_adapters(spec: ModelSpec, checkpoint: Path) -> dict[str, Tensor]:
     return dict(adapters)
 
 
-def checkpoint_bytes(spec: ModelSpec, trainer: TrainerConfig, critic: ModelSpec | None = None) -> int:
+def checkpoint_bytes(
+    spec: ModelSpec, trainer: TrainerConfig, critic: ModelSpec | None = None, *, moves_reference: bool = False
+) -> int:
     """The size of the float32 trained weights and their optimizer state, which is the same for every backend."""
     trained = trained_count(spec)
     if critic:
         value_head = critic.text_config.hidden_size + 1
         trained += trained_count(critic) + value_head - (0 if critic.lora else untied_head_count(critic))
-    return trained * 4 * (3 if trainer.optimizer == "adam" else 1)
+    return 4 * (trained * (3 if trainer.optimizer == "adam" else 1) + trained_count(spec) * moves_reference)
 
 
 def export_bytes(spec: ModelSpec, dtype: torch.dtype | None = None) -> int:

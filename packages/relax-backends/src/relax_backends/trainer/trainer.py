@@ -1,6 +1,6 @@
 """The trainer for one device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -91,6 +91,25 @@ class TorchTrainer(TorchForward):
                 master.copy_(state.weights[name])
         self._policy.sync_from_masters()
         self._optimizer.restore(state.optimizer, state.updates)
+
+    def local_weights(self) -> list[Tensor]:
+        self._offload.require_awake()
+        return list(self._policy.local_weights.values())
+
+    def weights_changed(self) -> None:
+        self._policy.backbone.weights_changed()
+
+    def save_copies(self, directory: Path, copy_of: Callable[[Tensor], Tensor]) -> None:
+        policy = self._policy
+        copies = {name: copy_of(weight) for name, weight in policy.local_weights.items()}
+        write_shard(directory, TrainerState(weights=copies, optimizer={}, updates=0), policy.rank, policy.world_size)
+
+    def load_copies(self, directory: Path, copy_of: Callable[[Tensor], Tensor]) -> None:
+        policy, checkpoint = self._policy, Checkpoint(directory, self._policy.spec)
+        checkpoint.verify(policy.rank, policy.world_size)
+        checkpoint.check_shapes(policy.spec, policy.shapes)
+        for name, rows in policy.rows.items():
+            copy_of(policy.local_weights[name]).copy_(checkpoint.read(name, [rows]))
 
     def _read(self, directory: Path) -> TrainerState:
         checkpoint = Checkpoint(directory, self._policy.spec)

@@ -15,13 +15,16 @@ class AlgorithmConfig(Settings):
     """Algorithm"""
 
     advantage_estimator: str = "grpo"
-    """grpo, dapo, gspo, sapo, ppo, or a name that one of --plugins registers."""
+    """grpo, dapo, dr_grpo, gspo, sapo, cispo, dppo, gdpo, rloo, reinforce_plus_plus, reinforce_plus_plus_baseline,
+    ppo, or a name that one of --plugins registers."""
     plugins: tuple[str, ...] = ()
     """Modules or .py files that every worker imports first, to register algorithms, roles or backends."""
     algorithm_options: dict[str, float] = Field(default_factory=dict)
     """Numbers that your own algorithm reads, as a JSON object."""
     disable_grpo_std_normalization: bool = False
     """Subtract the group's mean reward without dividing by its standard deviation."""
+    batch_std_normalization: bool = False
+    """Divide the advantages by their standard deviation over the step, in which each response counts once."""
     normalize_advantages: bool = False
     """Bring the advantages of a step's tokens to mean 0 and standard deviation 1."""
     eps_clip: float = Field(0.2, ge=0)
@@ -34,8 +37,19 @@ class AlgorithmConfig(Settings):
     """SAPO's gate temperature for positive advantages."""
     sapo_tau_neg: float = Field(1.05, gt=0)
     """SAPO's gate temperature for negative advantages."""
+    dppo_mask_low: float = Field(0.2, ge=0)
+    """DPPO drops a token with a negative advantage once its probability has fallen by more than this."""
+    dppo_mask_high: float = Field(0.2, ge=0)
+    """DPPO drops a token with a positive advantage once its probability has risen by more than this."""
+    dppo_kl_coef: float = Field(1e-3, ge=0)
+    """Weight of DPPO's squared log-ratio to the engine."""
+    loss_aggregation: Literal["sample", "prompt", "token", "constant"] = "sample"
+    """Average the tokens' losses within each sample, within each prompt's group, or all at once. constant divides
+    each sample's sum by --rollout-max-response-len."""
     calculate_per_token_loss: bool = False
-    """Average the loss over all the step's tokens, not over each sample and then over samples."""
+    """Average the loss over all the step's tokens: --loss-aggregation token, whatever the estimator's default."""
+    mask_truncated_completions: bool = False
+    """Leave responses that hit a length limit out of the loss. Their rewards still count in the baseline."""
     overlong_penalty_factor: float = Field(0.0, ge=0)
     """DAPO's length penalty at the response limit. It rises from 0 across --overlong-buffer-len."""
     overlong_buffer_len: int | None = Field(None, gt=0)
@@ -50,6 +64,8 @@ class AlgorithmConfig(Settings):
     """The estimator of the KL in the loss and in train/kl."""
     use_unbiased_kl: bool = False
     """Multiply the KL term by the probability ratio."""
+    ref_update_interval: int | None = Field(None, gt=0)
+    """The reference model takes the policy's weights after every this many steps. Unset: it never changes."""
     entropy_coef: float = 0.0
     """Weight of the entropy bonus."""
     use_rollout_logprobs: bool = False
@@ -61,12 +77,20 @@ class AlgorithmConfig(Settings):
     """The largest importance weight."""
     tis_clip_low: float = Field(0.0, ge=0)
     """The smallest importance weight."""
+    tis_level: Literal["token", "sequence", "geometric"] = "token"
+    """The importance weight is each token's own ratio, the product of a sample's, or their geometric mean."""
+    tis_mode: Literal["clip", "mask"] = "clip"
+    """An importance weight beyond --tis-clip-low or --tis-clip is set to that bound, or to 0."""
+    use_opsm: bool = False
+    """Off-policy sequence masking: drop a response with a negative advantage once it has become much less likely."""
+    opsm_delta: float = Field(1e-4, ge=0)
+    """How far its mean log-prob may fall below the old policy's."""
     use_routing_replay: bool = False
     """Mixture of experts: in all of a step's updates, send each token to the experts that the old policy chose."""
     use_rollout_routing_replay: bool = False
     """Mixture of experts: send each token to the experts that the engine chose, in the old policy's pass too."""
     gamma: float = Field(1.0, ge=0, le=1)
-    """PPO's discount for each sampled token."""
+    """The discount for each sampled token, in PPO and REINFORCE++."""
     lambd: float = Field(1.0, ge=0, le=1)
     """GAE's lambda. Lower values trust the critic more."""
     value_clip: float = Field(0.2, gt=0)
@@ -95,6 +119,10 @@ class AlgorithmConfig(Settings):
     @property
     def distills(self) -> bool:
         return bool(self.opd_teacher_load or self.opd_teacher_url)
+
+    @property
+    def clip_range(self) -> tuple[float, float]:
+        return 1 - self.eps_clip, 1 + (self.eps_clip if self.eps_clip_high is None else self.eps_clip_high)
 
     @property
     def has_kl_term(self) -> bool:

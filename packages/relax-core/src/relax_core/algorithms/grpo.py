@@ -11,22 +11,26 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def group_advantage(rewards: Tensor, config: AlgorithmConfig) -> Tensor:
-    """Each reward's distance from the group's mean, in standard deviations. Input and result are [trajectories]."""
+def centred_rewards(rewards: Tensor, config: AlgorithmConfig) -> Tensor:
+    """Each reward less the group's mean. Input and result are [trajectories]."""
     # Measured from the first reward, equal rewards give exactly 0, which rounding in the mean would not.
     shifted = rewards - rewards[0]
-    centred = shifted - shifted.mean()
+    return shifted - shifted.mean()
+
+
+def group_advantage(rewards: Tensor, config: AlgorithmConfig) -> Tensor:
+    """Each reward's distance from the group's mean, in standard deviations. Input and result are [trajectories]."""
+    centred = centred_rewards(rewards, config)
     if config.disable_grpo_std_normalization or len(rewards) == 1:
         return centred
-    return centred / (shifted.std() + 1e-6)
+    return centred / ((rewards - rewards[0]).std() + 1e-6)
 
 
 def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, config: AlgorithmConfig) -> TokenLoss:
     """PPO's objective (Schulman et al., 2017), with the dual clip of Ye et al. (2020). All are [tokens]."""
-    high = config.eps_clip if config.eps_clip_high is None else config.eps_clip_high
     ratio = log_ratio.clamp(max=MAX_LOG_RATIO).exp()
     unclipped = -advantages * ratio
-    clipped = -advantages * ratio.clamp(1 - config.eps_clip, 1 + high)
+    clipped = -advantages * ratio.clamp(*config.clip_range)
     loss = clipped.where(clipped > unclipped, unclipped)
     if config.eps_clip_c is not None:
         loss = loss.minimum(-advantages * config.eps_clip_c).where(advantages < 0, loss)

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from relax_core.algorithms.config import AlgorithmConfig
+from relax_core.algorithms.corrections import importance_weights, off_policy_mask
 from relax_core.algorithms.interface import Algorithm, LossInputs, TokenLoss
 from relax_core.algorithms.kl import kl_loss
 from relax_core.algorithms.ppo import clipped_value_loss
 from relax_core.algorithms.registry import get_algorithm
 from relax_core.algorithms.set_terms import SetTerms, wanted_sets
+from relax_core.config import RolloutConfig
 from relax_core.errors import RunError
-from relax_core.sample import Sample, sampled_values
+from relax_core.sample import Sample, Status, sampled_values
 from relax_core.token_sets import TokenSets
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 
 def has_gradient(sample: Sample, algorithm: Algorithm, config: AlgorithmConfig) -> bool:
     """False when every term of the loss is known to give the sample zero gradient."""
-    if not sample.trainable:
+    if not sample.trainable or (config.mask_truncated_completions and sample.status is Status.TRUNCATED):
         return False
     if config.kl_loss_coef or config.entropy_coef or not algorithm.skip_zero_advantage:
         return True
@@ -34,26 +36,44 @@ def has_gradient(sample: Sample, algorithm: Algorithm, config: AlgorithmConfig) 
     return sample.advantages is not None and bool(sample.advantages.any())
 
 
+def _without_truncated(samples: Sequence[Sample]) -> list[Sample]:
+    truncated = {(s.group_id, s.trajectory_id) for s in samples if s.status is Status.TRUNCATED}
+    return [sample for sample in samples if (sample.group_id, sample.trajectory_id) not in truncated]
+
+
+def _trajectory_weights(samples: Sequence[Sample], config: AlgorithmConfig) -> dict[tuple[int, int], float]:
+    """The weight of each token of a trajectory in the update's loss, by group and trajectory id."""
+    tokens: Counter[tuple[int, int]] = Counter()
+    group_tokens: Counter[int] = Counter()
+    for sample in samples:
+        tokens[sample.group_id, sample.trajectory_id] += sample.response_length
+        group_tokens[sample.group_id] += sample.response_length
+    aggregation = "token" if config.calculate_per_token_loss else config.loss_aggregation
+    if aggregation == "sample":
+        return {key: 1 / (count * len(tokens)) for key, count in tokens.items()}
+    if aggregation == "prompt":
+        return {key: 1 / (group_tokens[key[0]] * len(group_tokens)) for key in tokens}
+    # Any constant serves, so a config that knows no response limit leaves the sums as they are.
+    limit = config.rollout_max_response_len if isinstance(config, RolloutConfig) else 1
+    total = tokens.total() if aggregation == "token" else limit * len(tokens)
+    return dict.fromkeys(tokens, 1 / total)
+
+
 class _Reduction:
-    """From the losses of some of an update's tokens to their share of its loss and diagnostics."""
+    """From the losses of some of an update's tokens to their share of its loss and diagnostics.
+
+    A forwarded sample that is not among `samples` counts only in the diagnostics.
+    """
 
     def __init__(self, samples: Sequence[Sample], forwarded: Sequence[Sample], config: AlgorithmConfig) -> None:
-        self._per_token = config.calculate_per_token_loss
         self._forwarded_tokens = sum(sample.response_length for sample in forwarded)
-        self._trajectory_tokens: Counter[tuple[int, int]] = Counter()
-        for sample in samples:
-            self._trajectory_tokens[sample.group_id, sample.trajectory_id] += sample.response_length
-        self._step_tokens = self._trajectory_tokens.total()
+        self._weights = _trajectory_weights(samples, config)
 
     def __call__(self, samples: Sequence[Sample], terms: TokenLoss) -> tuple[Tensor, dict[str, Tensor]]:
-        weights = np.repeat([self._weight(sample) for sample in samples], [s.response_length for s in samples])
+        of_samples = [self._weights.get((sample.group_id, sample.trajectory_id), 0.0) for sample in samples]
+        weights = np.repeat(of_samples, [sample.response_length for sample in samples])
         loss = (terms.loss * _tensor(weights).to(terms.loss, non_blocking=True)).sum()
         return loss, {name: value.detach().sum() / self._forwarded_tokens for name, value in terms.diagnostics.items()}
-
-    def _weight(self, sample: Sample) -> float:
-        if self._per_token:
-            return 1 / self._step_tokens
-        return 1 / (self._trajectory_tokens[sample.group_id, sample.trajectory_id] * len(self._trajectory_tokens))
 
 
 class ValueLoss:
@@ -82,9 +102,10 @@ class StepLoss:
         self.temperature = temperature
         self._config = config
         self._algorithm = get_algorithm(config.advantage_estimator, config.plugins)
+        trained = _without_truncated(samples) if config.mask_truncated_completions else samples
         # One sample always goes through, to measure the gap between engine and trainer.
-        self.forwarded = [s for s in samples if has_gradient(s, self._algorithm, config)] or [samples[0]]
-        self._reduce = _Reduction(samples, self.forwarded, config)
+        self.forwarded = [s for s in trained if has_gradient(s, self._algorithm, config)] or [samples[0]]
+        self._reduce = _Reduction(trained, self.forwarded, config)
 
     def token_sets(self, samples: Sequence[Sample]) -> TokenSets | None:
         return wanted_sets(samples, self._config)
@@ -107,9 +128,13 @@ class StepLoss:
             "logprob_gap": (inputs.log_probs - inputs.rollout_log_probs).abs(),
         }
         if config.use_tis:
-            importance = (inputs.old_log_probs - inputs.rollout_log_probs).exp()
-            diagnostics["tis_weight"] = importance.clamp(config.tis_clip_low, config.tis_clip)
-            loss = loss * diagnostics["tis_weight"]
+            weights, outside = importance_weights(inputs, config)
+            diagnostics |= {"tis_weight": weights, "tis_clip_fraction": outside.float()}
+            loss = loss * weights
+        if config.use_opsm:
+            dropped = off_policy_mask(inputs, config)
+            diagnostics["opsm_fraction"] = dropped.float()
+            loss = loss.masked_fill(dropped, 0)
         if config.has_kl_term:
             diagnostics["kl"] = kl_loss(sets.for_kl(inputs), config)
             loss = loss + config.kl_loss_coef * diagnostics["kl"]
@@ -128,7 +153,7 @@ class StepLoss:
     def _gather(self, samples: Sequence[Sample], log_probs: Tensor, entropy: Tensor) -> LossInputs:
         column = partial(_column, samples, like=log_probs)
         rollout_log_probs = column("sampler_log_probs")
-        if self._config.use_rollout_logprobs:
+        if self._config.use_rollout_logprobs or self._algorithm.ratio_to_engine:
             old_log_probs = rollout_log_probs
         elif samples[0].log_probs is not None:
             old_log_probs = column("log_probs")
@@ -144,6 +169,7 @@ class StepLoss:
             entropy=entropy,
             advantages=column("advantages"),
             sample_index=_tensor(sample_index).to(log_probs.device, non_blocking=True),
+            samples=samples,
         )
 
 

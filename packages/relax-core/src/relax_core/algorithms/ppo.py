@@ -18,9 +18,14 @@ if TYPE_CHECKING:
 def generalised_advantages(rewards: Floats, values: Floats, config: AlgorithmConfig) -> Floats:
     """All are [tokens], those sampled in one trajectory. The value after the last token is 0."""
     errors = rewards + config.gamma * np.append(values[1:], 0) - values
-    decay, later, backwards = config.gamma * config.lambd, 0.0, []
-    for error in errors[::-1].tolist():
-        backwards.append(later := error + decay * later)
+    return discounted_sums(errors, config.gamma * config.lambd)
+
+
+def discounted_sums(terms: Floats, decay: float) -> Floats:
+    """For each of [tokens], its term plus the decayed terms after it."""
+    later, backwards = 0.0, []
+    for term in terms[::-1].tolist():
+        backwards.append(later := term + decay * later)
     return np.array(backwards[::-1], dtype=np.float32)
 
 

@@ -18,6 +18,7 @@ from relax_core.cluster.session import Cluster, ray_session
 from relax_core.cluster.status import StatusReporter
 from relax_core.components import ModelLoader, Worker
 from relax_core.controller import Controller
+from relax_core.errors import InputError
 from relax_core.health import HealthMonitor
 from relax_core.host import Host
 from relax_core.job_config import JobConfig
@@ -85,8 +86,14 @@ def _host_factory(
     assert job.engine_pool is not None
     # Taken out here, so that the job and its data are not pickled with the function.
     steps, open_task, open_router = job.steps, job.task.factory(config), job.engine_pool.router
+    has_own_algorithm = not config.has_built_in_algorithm
 
     def open_host(worker: Worker, rank: Rank | None = None) -> Host:
+        if has_own_algorithm and config.has_built_in_algorithm:
+            raise InputError(
+                f"Your '{config.advantage_estimator}' is registered only in the driver, so the workers would train "
+                "with the built-in one. Register it in a file that --plugins names."
+            )
         roles = [role for role in config.roles if _owner(role, config) == worker.role]
         worker = replace(worker, rank=rank or worker.rank)
         models, router = open_models(worker), cache(partial(open_router, runtime))
@@ -101,7 +108,8 @@ def _host_factory(
 
 def _owner(role: Role[Any], config: JobConfig) -> str:
     """The role in whose processes `role` runs."""
-    return ACTOR.name if isinstance(role, StageRole) and not config.fully_async else role.name
+    with_actor = isinstance(role, StageRole) and (role.needs_trainer or not config.fully_async)
+    return ACTOR.name if with_actor else role.name
 
 
 @asynccontextmanager

@@ -18,6 +18,7 @@ class Actor:
     def __init__(self, context: RoleContext) -> None:
         self._config, self._models, self._bus = context.config, context.models, context.bus
         self._trainer = self._models.trainer()
+        self._reference = self._models.moving_reference() if self._config.moves_reference else None
         self._version = 0
         self._models.sleep()  # A run begins with the engines' turn.
 
@@ -55,9 +56,13 @@ class Actor:
 
     async def save(self, directory: Path) -> None:
         await on_device(self._trainer.save, directory)
+        if self._reference:
+            await on_device(self._reference.save, directory)
 
     async def load(self, directory: Path) -> None:
         await on_device(self._trainer.load, directory)
+        if self._reference:
+            await on_device(self._reference.load, directory)
 
     async def _measure_gap(self, samples: list[Sample]) -> Metrics:
         if not samples:

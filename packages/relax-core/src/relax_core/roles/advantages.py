@@ -1,16 +1,19 @@
 """The Advantages role: from a group's rewards to an advantage on each trained token."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from relax_core.algorithms.dapo import overlong_penalty
-from relax_core.algorithms.ppo import generalised_advantages
+from relax_core.algorithms.interface import GroupInputs
+from relax_core.algorithms.ppo import discounted_sums, generalised_advantages
 from relax_core.errors import RunError
 from relax_core.metrics import Metrics
 from relax_core.roles.log_probs import kl_to_teacher
 from relax_core.roles.role import RoleContext
-from relax_core.sample import Floats, Group, Sample, sampled_values, trainable_trajectories
+from relax_core.sample import Floats, Group, Sample, Status, sampled_values, trainable_trajectories
 from relax_core.seams.bus import SampleField, read_step
 
 
@@ -30,7 +33,7 @@ class Advantages:
 
     async def process(self, step: int) -> Metrics:
         fields = self._config.advantage_fields
-        if self._config.normalize_advantages:
+        if self._config.normalize_advantages or self._config.batch_std_normalization:
             await self._write(step, await read_step(self._bus, step, "advantages", fields))
         else:
             while groups := await self._bus.get(step, "advantages", fields):
@@ -39,6 +42,8 @@ class Advantages:
 
     async def _write(self, step: int, groups: list[Group]) -> None:
         trajectories = [trajectory for group in groups for trajectory in self._trajectories(group)]
+        if self._config.batch_std_normalization:
+            _scale(trajectories)
         if self._config.normalize_advantages and trajectories:
             _whiten(trajectories)
         if self._config.distills and not self._config.opd_log_prob_top_k:
@@ -56,28 +61,53 @@ class Advantages:
             return []
         penalties = [self._kl_penalty(branches) for branches in trajectories]
         rewards = [self._reward(branches) for branches in trajectories]
-        if not self._has_critic:
+        if not (self._has_critic or self._algorithm.token_returns):
             shaped = [reward - float(penalty.sum()) for reward, penalty in zip(rewards, penalties, strict=True)]
-            estimates = zip(trajectories, penalties, self._estimate(shaped), strict=True)
+            estimates = zip(trajectories, penalties, self._estimate(shaped, trajectories), strict=True)
             return [_Trajectory(branches, np.full_like(tokens, value)) for branches, tokens, value in estimates]
         found = []
-        for branches, penalty, reward in zip(trajectories, penalties, self._estimate(rewards), strict=True):
-            token_rewards, values = -penalty, sampled_values(branches, "values")
+        last_rewards = self._estimate(rewards, trajectories)
+        for branches, penalty, reward in zip(trajectories, penalties, last_rewards, strict=True):
+            token_rewards = -penalty
             token_rewards[-1] += reward
-            advantages = generalised_advantages(token_rewards, values, self._config)
-            found.append(_Trajectory(branches, advantages, advantages + values))
+            if self._has_critic:
+                values = sampled_values(branches, "values")
+                advantages = generalised_advantages(token_rewards, values, self._config)
+                found.append(_Trajectory(branches, advantages, advantages + values))
+            else:
+                found.append(_Trajectory(branches, discounted_sums(token_rewards, self._config.gamma)))
         return found
 
-    def _estimate(self, rewards: list[float]) -> list[float]:
+    def _estimate(self, rewards: list[float], trajectories: list[list[Sample]]) -> list[float]:
         import torch
 
-        advantages = self._algorithm.advantage(torch.tensor(rewards, dtype=torch.float64), self._config)
+        estimate: Callable[..., Any] = self._algorithm.advantage
+        group = [self._group_inputs(trajectories)] if self._algorithm.takes_group else []
+        advantages = estimate(torch.tensor(rewards, dtype=torch.float64), self._config, *group)
         if not (torch.is_tensor(advantages) and advantages.shape == (len(rewards),) and advantages.isfinite().all()):
             raise RunError(
                 f"'{self._config.advantage_estimator}' turned the rewards {rewards} into {advantages}. "
                 "Its advantage function must return a tensor with one finite number for each."
             )
         return advantages.tolist()
+
+    def _group_inputs(self, trajectories: list[list[Sample]]) -> GroupInputs:
+        import torch
+
+        samples, weights = [branches[-1] for branches in trajectories], self._config.reward_weights
+        # An environment's own parts are left out, since their weights are unknown here.
+        names = [] if self._config.opd_only_reward else [n for n in weights if any(n in s.rewards for s in samples)]
+        return GroupInputs(
+            id=samples[0].group_id,
+            samples=samples,
+            lengths=torch.tensor([sum(s.response_length for s in own) for own in trajectories], dtype=torch.float64),
+            truncated=torch.tensor([any(s.status is Status.TRUNCATED for s in own) for own in trajectories]),
+            reward_parts={
+                name: torch.tensor([s.rewards.get(name, np.nan) for s in samples], dtype=torch.float64)
+                for name in names
+            },
+            reward_weights={name: weights[name] for name in names},
+        )
 
     def _reward(self, branches: list[Sample]) -> float:
         reward = 0.0 if self._config.opd_only_reward else branches[0].reward
@@ -91,6 +121,14 @@ class Advantages:
             return np.zeros_like(policy)
         # Always k1: the other estimators are symmetric near the reference, so as a reward they would not pull to it.
         return np.float32(self._config.kl_coef) * (policy - sampled_values(branches, "ref_log_probs"))
+
+
+def _scale(trajectories: list[_Trajectory]) -> None:
+    """The deviation is taken about 0, the mean under any group baseline. So it is small only if the advantages are."""
+    squares = sum(float(np.square(trajectory.advantages, dtype=np.float64).mean()) for trajectory in trajectories)
+    deviation = (squares / max(1, len(trajectories) - 1)) ** 0.5
+    for trajectory in trajectories:
+        trajectory.advantages = trajectory.advantages / (deviation + 1e-6)
 
 
 def _whiten(trajectories: list[_Trajectory]) -> None:

@@ -47,13 +47,28 @@ def _stand_ins(field: SampleField, groups: list[Group]) -> dict[Sample, Floats]:
 class Reference(_LogProbRole):
     """Log-probs under frozen weights, for KL terms."""
 
-    def __init__(self, context: RoleContext) -> None:
-        super().__init__(context, context.models.frozen("reference"), 1.0 if context.config.is_offline else None)
+    def __init__(self, context: RoleContext, model: LogProbModel | None = None) -> None:
+        model = context.models.frozen("reference") if model is None else model
+        super().__init__(context, model, 1.0 if context.config.is_offline else None)
 
     async def process(self, step: int) -> Metrics:
         groups = await read_step(self._bus, step, "reference")
         await self._add("ref_log_probs", step, groups, lambda sample: sample.trainable)
         return {}
+
+
+class UpdatedReference(Reference):
+    """A Reference that takes the policy's weights at intervals. The Actor saves and loads it."""
+
+    def __init__(self, context: RoleContext) -> None:
+        self._reference = context.models.moving_reference()
+        super().__init__(context, self._reference)
+
+    async def process(self, step: int) -> Metrics:
+        assert self._config.ref_update_interval
+        if step > 1 and (step - 1) % self._config.ref_update_interval == 0:
+            await on_device(self._reference.update)
+        return await super().process(step)
 
 
 class Teacher(_LogProbRole):

@@ -94,6 +94,8 @@ class StageRole(Role[StageCalls]):
     """Its results do not depend on weights that are being trained, so it may work on later steps as they arrive."""
     has_model: bool = True
     """Without one it needs no GPU, and no share of the cores."""
+    needs_trainer: bool = False
+    """It stays in the Actor's processes even when the run is fully async."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -6,6 +6,7 @@ Settings are checked against the table, so no role's module may import torch at 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, get_args
 
 from relax_core.errors import InputError, suggest
@@ -14,7 +15,7 @@ from relax_core.offline.rollout import OfflineRollout
 from relax_core.roles.actor import Actor, SavedActor
 from relax_core.roles.advantages import Advantages
 from relax_core.roles.critic import Critic
-from relax_core.roles.log_probs import ActorFwd, Reference, ReplicaActorFwd, Teacher
+from relax_core.roles.log_probs import ActorFwd, Reference, ReplicaActorFwd, Teacher, UpdatedReference
 from relax_core.roles.role import LearnerRole, Role, RoleContext, Stage, StageRole
 from relax_core.roles.rollout import Rollout
 from relax_core.seams.bus import SampleField
@@ -33,9 +34,13 @@ ROLLOUT: Role[Rollout] = Role(
     name="rollout", build=lambda context: OfflineRollout(context) if context.config.is_offline else Rollout(context)
 )
 ACTOR = Role(name="actor", build=_build_actor)
+_REFERENCE: StageRole[Stage] = StageRole(
+    name="reference", build=Reference, writes=("ref_log_probs",), streams=True, model_setting="ref_load"
+)
+_UPDATED_REFERENCE = replace(_REFERENCE, build=UpdatedReference, streams=False, needs_trainer=True)
 _BUILT_IN: list[Role[Any]] = [
     ROLLOUT,
-    StageRole(name="reference", build=Reference, writes=("ref_log_probs",), streams=True, model_setting="ref_load"),
+    _REFERENCE,
     StageRole(
         name="teacher",
         build=Teacher,
@@ -84,7 +89,8 @@ def needed_roles(config: JobConfig) -> list[Role[Any]]:
     for stage in reversed(stages(ROLES.values()) if config.trains or config.is_offline else []):
         if (config.trains and not stage.writes) or read.intersection(stage.writes):
             read.update(stage.reads(config))
-            needed.append(stage)
+            moves = "ref_log_probs" in stage.writes and config.ref_update_interval and not config.is_offline
+            needed.append(_moving(stage) if moves else stage)
     written: set[str] = set()
     for stage in reversed(needed):  # A stage would wait for ever for a field that no earlier one writes.
         if missing := sorted(set(stage.reads(config)) - written):
@@ -100,6 +106,12 @@ def needed_roles(config: JobConfig) -> list[Role[Any]]:
         if role.model_setting is None or getattr(config, role.model_setting, None)
     ]
     return [*called, *reversed(needed), ACTOR]
+
+
+def _moving(reference: StageRole[Stage]) -> StageRole[Stage]:
+    if reference is not _REFERENCE:
+        raise InputError("ref_update_interval moves the built-in reference, which a plugin has replaced.")
+    return _UPDATED_REFERENCE
 
 
 def streamed_roles(config: JobConfig) -> frozenset[str]:

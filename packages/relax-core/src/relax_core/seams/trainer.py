@@ -71,6 +71,18 @@ class PolicyReplica(LogProbModel, Protocol):
     def load_weights(self, tensors: NamedTensors) -> None: ...
 
 
+class MovingReference(LogProbModel, Protocol):
+    """A reference model in the trainer's processes. Every rank makes each call."""
+
+    def update(self) -> None:
+        """Take the policy's present weights."""
+
+    def save(self, directory: Path) -> None:
+        """`directory` is the trainer's checkpoint."""
+
+    def load(self, directory: Path) -> None: ...
+
+
 class Trainer(LogProbModel, Protocol):
     """Its methods block, so roles call them through `relax_core.device.on_device`."""
 
