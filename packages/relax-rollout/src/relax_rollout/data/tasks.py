@@ -3,7 +3,7 @@
 import io
 import random
 from collections.abc import Iterator
-from itertools import combinations_with_replacement, permutations
+from itertools import accumulate, combinations_with_replacement, permutations
 from typing import Any
 
 from relax_core import InputError, MediaKind, suggest
@@ -48,7 +48,16 @@ def _long_sums() -> Iterator[_Family]:
         yield [(f"What is {a} + {b}?", a + b)]
 
 
-_TASKS = {"sums": _sums, "long-sums": _long_sums, "last-digit": _last_digits}
+def _digit_sums() -> Iterator[_Family]:
+    """Numbers with the same digits have the same sum, so only one of them is asked about."""
+    numbers = {"".join(sorted(str(number))): number for number in random.Random(0).sample(range(10**5, 10**6), 20_000)}
+    for digits, number in numbers.items():
+        yield [(f"Add up the digits of {number}.", sum(map(int, digits)))]
+
+
+_TASKS = {"sums": _sums, "long-sums": _long_sums, "last-digit": _last_digits, "digit-sums": _digit_sums}
+_WITH_RESPONSES = ("digit-sums/worked", "sums/pairs", "sums/pairs/heldout")
+_WORKED_EXAMPLES = 32
 
 
 def media_keys(location: str) -> dict[MediaKind, str]:
@@ -58,12 +67,17 @@ def media_keys(location: str) -> dict[MediaKind, str]:
 
 def generate_rows(name: str) -> list[dict[str, Any]]:
     """Rows with `input` and `label`, or for `empty` a `seed`. They are the same in every run, whatever its seed."""
-    names = [task + split for task in (*_TASKS, "empty") for split in ("", "/heldout")] + list(_IMAGE_TASKS)
+    names = [task + split for task in (*_TASKS, "empty") for split in ("", "/heldout")]
+    names += [*_IMAGE_TASKS, *_WITH_RESPONSES]
     if name not in names:
         raise InputError(f"There is no built-in task '{name}'. {suggest(name, names)}")
     task, _, split = name.partition("/")
     if name in _IMAGE_TASKS:
         return _image_rows(split)
+    if split == "worked":
+        return list(map(_with_worked_sum, generate_rows(task)[:_WORKED_EXAMPLES]))
+    if split.startswith("pairs"):
+        return list(map(_with_a_near_miss, generate_rows(task + split.removeprefix("pairs"))))
     if task == "empty":
         seeds = range(_HELD_OUT) if split else range(_HELD_OUT, _HELD_OUT + _EMPTY_ROWS)
         return [{"seed": seed} for seed in seeds]
@@ -76,6 +90,20 @@ def generate_rows(name: str) -> list[dict[str, Any]]:
         problems = [problem for family in families[_HELD_OUT:] for problem in family]
         rng.shuffle(problems)
     return [{"input": question, "label": str(answer)} for question, answer in problems]
+
+
+def _with_worked_sum(row: dict[str, Any]) -> dict[str, Any]:
+    digits = [int(character) for character in row["input"] if character.isdigit()]
+    steps = [f"+{digit}={total}" for digit, total in zip(digits[1:], list(accumulate(digits))[1:], strict=True)]
+    return row | {"response": f"{digits[0]}{', '.join(steps)}"}
+
+
+def _with_a_near_miss(row: dict[str, Any]) -> dict[str, Any]:
+    """The wrong sum is as long as the right one, and as often above it as below."""
+    right = row["label"]
+    misses = [wrong for error in (-10, -2, -1, 1, 2, 10) if len(wrong := str(int(right) + error)) == len(right)]
+    wrong = random.Random(row["input"]).choice(misses)
+    return row | {"chosen": f"It is {right}.", "rejected": f"It is {wrong}."}
 
 
 def _image_rows(split: str) -> list[dict[str, Any]]:
