@@ -12,7 +12,7 @@ from relax_core.metrics import Metrics, prefixed
 from relax_core.offline.losses import CHOSEN, REJECTED
 from relax_core.roles.role import RoleContext
 from relax_core.roles.rollout import Rollout
-from relax_core.sample import Group, Prompt, Sample
+from relax_core.sample import Group, Message, Prompt, Sample
 from relax_core.seams.engine import Engine
 
 HELD_OUT_STEP = 0
@@ -93,6 +93,6 @@ def given_group(number: int, prompt: Prompt) -> Group:
     return Group(number, samples)
 
 
-def _turns(texts: Sequence[str]) -> list[dict[str, str]]:
+def _turns(texts: Sequence[str]) -> list[Message]:
     roles = ("assistant", "context")
     return [{"role": roles[index % 2], "content": text} for index, text in enumerate(texts)] if len(texts) > 1 else []

@@ -80,7 +80,7 @@ class EncodedPrompt(NamedTuple):
     @property
     def length(self) -> int:
         """The most tokens in its prompt, or in any sequence with a response."""
-        return max(len(sequence.tokens) for sequence in (self, *self.responses))
+        return max([len(self.tokens), *(len(response.tokens) for response in self.responses)])
 
 
 def check_text(text: str, noun: str) -> None:
