@@ -35,7 +35,7 @@ class RunConfig(RunOptions):
     save_hf: Path | None = None
     """A folder for the trained model, in the Hugging Face format. A sweep makes one inside it for each run."""
     checkpoint: CheckpointChoice = "last"
-    """The checkpoint for --save-hf and --eval-only: last, best (by evaluation reward, or else loss) or a step.
+    """The checkpoint for --save-hf and --eval-only: last, best (by its evaluation) or a step.
     Without those, the checkpoint of --load from which a run branches into a new --save folder."""
     allow_data_change: bool = False
     """Let --load go on with other prompts, labels, chat template or seed. Rows that have not had their turn in this

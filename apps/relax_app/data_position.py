@@ -17,10 +17,11 @@ DATA = "data.json"
 class DataPosition:
     stream: PromptStream
     origin: StreamPosition | None
+    batch: int
 
     def text_at(self, state: RunState) -> str:
         stream = ContinuedStream(self.stream, self.origin or StreamPosition())
-        position = stream.position(state.step, state.ledger.issued, state.ledger.waiting)
+        position = stream.position(state.step, state.ledger.issued, state.ledger.waiting, self.batch)
         return json.dumps({"position": vars(position), "origin": self.origin and vars(self.origin)})
 
 

@@ -29,7 +29,7 @@ DERIVED = FROM_THE_MODEL.union(
 _CAUSES = (
     *("advantage_estimator", "plugins", "max_staleness", "use_rollout_logprobs", "lora_rank"),
     *("resource", "fully_async", "hybrid", "rollout_backend", "agent_env", "agent_command"),
-    *("loss_type", "global_batch_size"),
+    *("loss_type", "global_batch_size", "loss_aggregation"),
     *("rollout_top_p", "rollout_top_k", "train_backend", "sglang_engine_kinds"),
     *("openenv_url", "verifiers_env"),
 )
@@ -79,6 +79,9 @@ def _implied_by(layers: list[Layer], plugins: tuple[str, ...]) -> dict[str, Any]
 
 def _causes(layers: list[Layer]) -> dict[str, Any]:
     """Validate these on their own, because the other settings may be valid only with the derived values."""
+    layers = [
+        layer.without(layer.defaults & {"loss_aggregation"}) for layer in layers
+    ]  # Only a chosen one is a cause.
     return dict(resolve(_Causes, *(layer.without(layer.values.keys() - set(_CAUSES)) for layer in layers)))
 
 

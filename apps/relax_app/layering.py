@@ -90,6 +90,11 @@ def compose(file: Path | Layer | None, given: Layer, *, strict: bool = True) -> 
         return config.inheriting(config.model_fields_set)
     if stored and config.trains:
         config.check_same_kind(loads_a_sweep=any(map(stored.values.get, ("seeds", "grid", "tests"))))
+        if (before := stored.values.get("loss_type", "policy_loss")) != config.loss_type:
+            raise InputError(
+                f"loss_type: {config.load} is a run of {before}. To go on with {config.loss_type}, start a new run "
+                f"from its weights, with --fine-tune {config.load} in place of --load."
+            )
     inherited = _inherited(config, layers, written_elsewhere)
     refuse_unused(config.inheriting(inherited), layers, varied_keys(config))
     if file and given.values.keys() & FILE_PREMISES:

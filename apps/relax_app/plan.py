@@ -62,7 +62,8 @@ class Plan:
         config, task = self.config, copy(self.task)
         task.continue_from(origin)
         left = cast(ContinuedStream, task.prompts).draws_left(config.num_epoch or 1)
-        steps = config.num_rollout or origin.step + math.ceil(left / config.rollout_batch_size)
+        # A filter uses up draws faster than steps, so the run is also at least as long as a new one on this data.
+        steps = config.num_rollout or max(self.job.steps, origin.step + math.ceil(left / config.rollout_batch_size))
         return replace(self, task=task, job=replace(self.job, task=task, steps=steps))
 
     @property

@@ -34,12 +34,13 @@ def eval_names(run: SavedRun) -> list[str]:
 
 
 def best_step(run: Path, among: list[int]) -> int | None:
-    """The earliest of these steps with the highest mean evaluation reward, or without rewards the lowest loss."""
+    """The earliest of these steps with the best mean evaluation: by reward, or else accuracy, and then loss."""
     rows = [row for row in read_metrics(run) if row["step"] in among and _merits(row)]
     # Means over other sets, from before a resume that changed them, cannot be compared.
     rows = [row for row in rows if _merits(row).keys() == _merits(rows[-1]).keys()]
-    return max(rows, key=lambda row: fmean(_merits(row).values()))["step"] if rows else None
+    ranks = {row["step"]: (fmean(_merits(row).values()), -sum(eval_losses(row).values())) for row in rows}
+    return max(ranks, key=ranks.__getitem__, default=None)
 
 
 def _merits(row: dict[str, Any]) -> dict[str, float]:
-    return eval_rewards(row) or {key: -loss for key, loss in eval_losses(row).items()}
+    return eval_rewards(row) or eval_losses(row, "accuracy") or {key: -loss for key, loss in eval_losses(row).items()}

@@ -142,7 +142,7 @@ async def _run_training(
                 _begin(plan, folder, start, carried)
             if has_work:
                 assert plan.task.data.train is not None
-                data = DataPosition(plan.task.data.train, plan.task.origin)
+                data = DataPosition(plan.task.data.train, plan.task.origin, config.rollout_batch_size)
                 launch = plan.job.launch_on(cluster, storable(plan.config))
                 async with AsyncExitStack() as stack:
                     running = launch(folder.path, should_stop, partial(write_status, folder.path))

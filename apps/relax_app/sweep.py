@@ -132,7 +132,8 @@ class LlmSweep(SweepApp[TrainConfig]):
             names = {key: key.removeprefix("eval/").rpartition("/")[0] for key in eval_losses(metrics, metric)}
             scores |= {key: f"{metric} on {name}" for key, name in names.items()}
         trained = {"rollout/reward": "rollout reward"}
-        trained = {"train/loss": "training loss"} if eval_losses(metrics) else trained
+        is_offline = eval_losses(metrics) or ("train/loss" in metrics and "rollout/reward" not in metrics)
+        trained = {"train/loss": "training loss"} if is_offline else trained
         return ReportColumns(scores | trained, lengths | {"train/entropy": "entropy"})
 
     def export_size(self, config: TrainConfig, sweep: TrainConfig) -> tuple[Path, int] | None:

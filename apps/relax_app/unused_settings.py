@@ -199,7 +199,7 @@ def _in_the_objective(config: TrainConfig) -> Iterator[_Unused]:
         reason = "needs several updates a step. Set --global-batch-size, or use --use-rollout-routing-replay."
         yield _Unused(["use_routing_replay"], reason, ["global_batch_size", "use_rollout_routing_replay"])
     if config.calculate_per_token_loss and config.loss_aggregation != "token":
-        reason = "is overridden by calculate_per_token_loss. Add --no-calculate-per-token-loss."
+        reason = "is overridden by calculate_per_token_loss. Set one of them."
         yield _Unused(["loss_aggregation"], reason, ["calculate_per_token_loss", *algorithm])
     if config.normalize_advantages:
         reason = "is undone by normalize_advantages. Add --no-normalize-advantages."

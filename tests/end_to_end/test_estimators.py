@@ -79,7 +79,7 @@ def test_estimators_of_the_users_own_replace_a_built_in_one_with_its_rules_and_d
     assert "loss_aggregation: constant" in Path("run/config.yaml").read_text()
     own = '--plugins own.py --algorithm-options {"shift":0.5} --n-samples-per-prompt 1 --eps-clip 0.1'
     assert "your own rloo" in job.load(f"run {own} --num-rollout 2").log
-    assert "loss_aggregation: sample" in Path("run/config.yaml").read_text()
+    assert "loss_aggregation: constant" not in Path("run/config.yaml").read_text()
     for row in read_samples("run", 2):
         expected = row["response_length"] + 10 * (row["status"] == "truncated") + 100 * row["group"] + 0.5
         assert row["advantage"] == expected
@@ -96,6 +96,8 @@ def test_estimators_gradient_does_not_depend_on_micro_batches(job):
         assert column("single", metric) == pytest.approx(column("packed", metric), rel=1e-4)
 
 
-def test_estimators_masking_every_sample_as_truncated_trains_nothing(job):
-    job.run("--mask-truncated-completions --entropy-coef 0.1 --rollout-max-response-len 2 --num-rollout 1 --save run")
+@pytest.mark.parametrize("aggregation", ["sample", "prompt", "token", "constant"])
+def test_estimators_masking_every_sample_as_truncated_trains_nothing(job, aggregation):
+    masking = f"--mask-truncated-completions --loss-aggregation {aggregation}"
+    job.run(f"{masking} --entropy-coef 0.1 --rollout-max-response-len 2 --num-rollout 1 --save run")
     assert (column("run", "rollout/truncated"), column("run", "train/grad_norm")) == ({1: 1}, {1: 0})

@@ -99,7 +99,17 @@ def test_with_a_reward_the_evaluation_samples_from_the_trained_weights(offline):
     scoring = "--custom-rm-path starts.py:right --rollout-max-response-len 8 --eval-prompt-data asked asked.jsonl"
     offline.run(f"--loss-type sft {scoring} --num-rollout 30 --save run")
     assert column("run", "eval/asked") == {0: 0, 30: 1}
-    assert not column("run", "eval/asked/loss")
+    offline.load("run --eval-only --save scored")
+    assert column("scored", "eval/asked") == {30: 1}
+    assert not column("run", "eval/asked/loss") | column("scored", "eval/asked/loss")
+
+
+def test_rows_added_to_a_finished_run_are_each_trained_once(offline):
+    offline.run("--loss-type sft --rollout-batch-size 3 --num-epoch 1 --save run")
+    write_rows("pairs.jsonl", pairs(range(14)))
+    assert_refused(offline.command("--load run --allow-data-change --loss-type dpo"), "with --fine-tune run")
+    offline.load("run --allow-data-change")
+    assert sorted(row["row"] for step in (4, 5) for row in read_samples("run", step)) == list(range(9, 15))
 
 
 def test_a_conversation_with_images_trains(offline):

@@ -35,7 +35,7 @@ def composed(file=None, **given):
         ({"use_rollout_logprobs": True}, {"advantage_estimator": "rloo"}, {}),
         ({"gamma": 0.9}, {}, {"advantage_estimator": "reinforce_plus_plus"}),
         ({"lambd": 0.9}, {"advantage_estimator": "reinforce_plus_plus"}, {"advantage_estimator": "ppo"}),
-        ({"loss_aggregation": "prompt"}, {"advantage_estimator": "dapo"}, {"advantage_estimator": "cispo"}),
+        ({"loss_aggregation": "sample"}, {"calculate_per_token_loss": True}, {"advantage_estimator": "dapo"}),
         ({"batch_std_normalization": True}, {"normalize_advantages": True}, {}),
         ({"use_opsm": True}, {}, {"global_batch_size": 32}),
         ({"use_opsm": True}, {}, {"use_rollout_logprobs": True}),

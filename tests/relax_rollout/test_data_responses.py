@@ -153,6 +153,8 @@ def test_responses_equal_the_mask_of_a_template_that_marks_them(load):
         ({"prompt": [user("Ask")], "completion": [assistant("Say")]}, {}),
         ({"messages": [user("Ask")], "label": "Say"}, {}),
         ({"messages": [user("Ask"), assistant("Say"), user("Unanswered"), assistant(" ")]}, {}),
+        ({"messages": [user("Ask"), assistant("Say"), user("Thanks")], "label": "positive"}, {}),
+        ({"prompt": "Ask", "messages": [user("Ask"), assistant("Say")], "label": "geography"}, {}),
         ({"messages": json.dumps([user("Ask"), assistant("Say")])}, {}),
         ({"conversations": [{"from": "human", "value": "Ask"}, {"from": "gpt", "value": "Say"}]}, {}),
         ({"prompt": "Ask", "chosen": [user("Ask"), assistant("Say")], "rejected": []}, {}),
@@ -240,6 +242,7 @@ GOOD_CHAT = {"messages": [user("Ask"), assistant("Say")]}
     [
         ("sft", GOOD_CHAT, {"messages": [user("Ask")]}, "nothing to train on"),
         ("sft", GOOD_CHAT, {"messages": []}, "nothing to train on"),
+        ("sft", GOOD_CHAT, {"messages": None}, "nothing to train on"),
         ("sft", GOOD_CHAT, {"messages": [user("Ask"), assistant("")]}, "nothing to train on"),
         ("sft", GOOD_CHAT, {"messages": [user("Ask"), assistant("Say", weight=0)]}, "nothing to train on"),
         ("sft", GOOD_CHAT, {"messages": [user("Ask"), assistant("Say" * 100)]}, "longer than the context of 200"),

@@ -34,7 +34,10 @@ class JobConfig(RolloutConfig, PromptSamplerConfig, OfflineConfig, AlgorithmConf
         is_corrected = given.get("use_rollout_logprobs") or algorithm.ratio_to_engine
         implied = {"use_tis": True} if given.get("max_staleness") and not is_corrected else {}
         is_offline = given.get("loss_type", "policy_loss") != "policy_loss"
-        return offline_defaults(given) if is_offline else implied | dict(algorithm.defaults)
+        implied = offline_defaults(given) if is_offline else implied | dict(algorithm.defaults)
+        if given.get("loss_aggregation") and not is_offline:
+            implied.pop("calculate_per_token_loss", None)
+        return implied
 
     def with_model_defaults(self, model: Any) -> Self:
         """This config with the defaults that follow from the policy's spec."""

@@ -5,7 +5,7 @@ from datetime import date
 from functools import partial
 from typing import Any, Self
 
-from relax_core import InputError, ModelSpecs, Runtime
+from relax_core import InputError, ModelSpecs, Prompt, Runtime
 from relax_rollout.agents.building import build_agent, load_taskset
 from relax_rollout.agents.config import AgentConfig
 from relax_rollout.agents.toolbox import Toolbox
@@ -76,6 +76,7 @@ class Task:
             chosen=config.chosen_for_this_run,
             tools=toolbox.schemas if toolbox else (),
             loss_type=config.loss_type,
+            has_reward=config.agent_may_reward or self.rewards.covers(Prompt(tokens=())),
             given_rows=taskset.rows if taskset else None,
         )
         self.prompts, self.eval_sets, self.trained_media = data.train, data.evals, data.trained_media

@@ -16,5 +16,5 @@ def clipped_weight_loss(inputs: LossInputs, config: AlgorithmConfig) -> TokenLos
 
 # The paper sets no lower bound. The upper one, a weight of 5, is within the range that ScaleRL found to work alike.
 CISPO = replace(
-    GRPO, loss=clipped_weight_loss, defaults={"eps_clip": 1.0, "eps_clip_high": 4.0, "loss_aggregation": "token"}
+    GRPO, loss=clipped_weight_loss, defaults={"eps_clip": 1.0, "eps_clip_high": 4.0, "calculate_per_token_loss": True}
 )

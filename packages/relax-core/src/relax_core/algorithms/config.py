@@ -43,9 +43,9 @@ class AlgorithmConfig(Settings):
     """DPPO drops a token with a positive advantage once its probability has risen by more than this."""
     dppo_kl_coef: float = Field(1e-3, ge=0)
     """Weight of DPPO's squared log-ratio to the engine."""
-    loss_aggregation: Literal["sample", "prompt", "token", "constant"] = "sample"
+    loss_aggregation: Literal["sample", "prompt", "token", "constant"] | None = None
     """Average the tokens' losses within each sample, within each prompt's group, or all at once. constant divides
-    each sample's sum by --rollout-max-response-len."""
+    each sample's sum by --rollout-max-response-len. Unset: the estimator's way, which for most is sample."""
     calculate_per_token_loss: bool = False
     """Average the loss over all the step's tokens: --loss-aggregation token, whatever the estimator's default."""
     mask_truncated_completions: bool = False

@@ -14,5 +14,8 @@ def divergence_mask_loss(inputs: LossInputs, config: AlgorithmConfig) -> TokenLo
 
 
 DPPO = Algorithm(
-    advantage=centred_rewards, loss=divergence_mask_loss, ratio_to_engine=True, defaults={"loss_aggregation": "token"}
+    advantage=centred_rewards,
+    loss=divergence_mask_loss,
+    ratio_to_engine=True,
+    defaults={"calculate_per_token_loss": True},
 )

@@ -48,7 +48,7 @@ def _trajectory_weights(samples: Sequence[Sample], config: AlgorithmConfig) -> d
     for sample in samples:
         tokens[sample.group_id, sample.trajectory_id] += sample.response_length
         group_tokens[sample.group_id] += sample.response_length
-    aggregation = "token" if config.calculate_per_token_loss else config.loss_aggregation
+    aggregation = "token" if config.calculate_per_token_loss else config.loss_aggregation or "sample"
     if aggregation == "sample":
         return {key: 1 / (count * len(tokens)) for key, count in tokens.items()}
     if aggregation == "prompt":
@@ -56,7 +56,7 @@ def _trajectory_weights(samples: Sequence[Sample], config: AlgorithmConfig) -> d
     # Any constant serves, so a config that knows no response limit leaves the sums as they are.
     limit = config.rollout_max_response_len if isinstance(config, RolloutConfig) else 1
     total = tokens.total() if aggregation == "token" else limit * len(tokens)
-    return dict.fromkeys(tokens, 1 / total)
+    return dict.fromkeys(tokens, 1 / max(1, total))
 
 
 class _Reduction:

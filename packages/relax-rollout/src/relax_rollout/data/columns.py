@@ -23,7 +23,7 @@ from relax_rollout.media.files import MediaFile
 
 _VERL_LABEL = "reward_model.ground_truth"
 # These hold a whole conversation, answer included.
-_CONVERSATION_KEYS = ("messages", "conversations", "conversation")
+CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 _TOOL_KEYS = ("tools", "functions")
 
 
@@ -83,13 +83,13 @@ class Columns:
             )
         if self.input_key:
             return self
-        key = next(filter(first.has, ("input", "prompt", *_CONVERSATION_KEYS)), None)
+        key = next(filter(first.has, ("input", "prompt", *CONVERSATION_KEYS)), None)
         given = first.get("input")
         is_chat = isinstance(given, list) or (isinstance(given, str) and messages_in_text(given, first.place, "input"))
         if key in ("input", None) and isinstance(first.get("instruction"), str) and not is_chat:
             label_key = self.label_key or ("output" if first.has("output") and not first.has("label") else None)
             return replace(self, input_key="instruction", label_key=label_key, alpaca=True, system_key="system")
-        return replace(self, input_key=key, system_key="system" if key in _CONVERSATION_KEYS else None)
+        return replace(self, input_key=key, system_key="system" if key in CONVERSATION_KEYS else None)
 
     def pick(self, row: Row) -> Example:
         row.place.check_nesting(row.columns)
@@ -139,7 +139,7 @@ class Columns:
         folder, place, answer = self.media.folder, row.place, None
         turns = [read_turn(value, folder, place, f"message {n} of '{key}'") for n, value in enumerate(values, 1)]
         sharegpt = bool(values) and is_sharegpt(parse_if_json(values[0], place))
-        is_whole = sharegpt or key.lower() in _CONVERSATION_KEYS
+        is_whole = sharegpt or key.lower() in CONVERSATION_KEYS
         if is_whole and not self.continues and turns and turns[-1].message["role"] == "assistant":
             closing = turns.pop().message
             answer = closing if "tool_calls" in closing else closing["content"] or None

@@ -1,5 +1,6 @@
 """Carries a run's place in its prompts over to other data."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,15 +56,17 @@ class ContinuedStream(PromptStream):
         done = (then - len(left) for then, left in zip(self._then, self._first_turns, strict=True))
         return sum(max(0, epochs * len(table) - count) for table, count in zip(self.tables, done, strict=True))
 
-    def position(self, step: int, issued: int, waiting: Sequence[int]) -> StreamPosition:
+    def position(self, step: int, issued: int, waiting: Sequence[int], batch: int = 1) -> StreamPosition:
+        """An epoch counts as the current one until a whole `batch` of the next is drawn, so added rows come next."""
         sources, seen, unused = [], [], {self._source_of(number) for number in waiting}
         left = issued - self._origin.issued + len(self._waiting)
+        total = sum(table.source.weight for table in self.tables)
         for position, (table, share) in enumerate(zip(self.tables, self._shares, strict=True)):
+            weight = table.source.weight / total
             left -= (count := int(left * share + Fraction(1, 2)))
             upcoming = self._turn(position, count)
-            # An epoch that has just ended counts as the current one, so that rows which are added come next.
             latest = self._turn(position, count - 1) if count else max(self._skipped[position], default=upcoming)
-            epoch = latest // len(table)
+            epoch = max(0, latest - math.ceil(batch * weight) + 1) // len(table)
             sources.append((table.source.name, epoch, upcoming))
             if not table.endless:
                 turns = range(epoch * len(table), (epoch + 1) * len(table))

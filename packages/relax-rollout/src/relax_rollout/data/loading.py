@@ -73,6 +73,7 @@ def load_data(
     takes_turns: bool = False,
     chosen: Collection[str] = (),
     loss_type: str = "policy_loss",
+    has_reward: bool = False,
     given_rows: Mapping[str, Sequence[dict[str, Any]]] | None = None,
 ) -> Data:
     """Read and check every row, raising `InputError` at the first mistake.
@@ -104,7 +105,8 @@ def load_data(
     media = MediaEncoder(processor, config) if processor is not None else None
     _check_model_takes_media(config, media)
     encoder = PromptEncoder(config, tokenizer, media, tuple(tools), eos_token_ids, own_template, takes_turns)
-    loader = _Loader(encoder, max_prompt_tokens, loss_type, seed, given_rows or {})
+    responses = None if loss_type == "policy_loss" else ResponseReader(encoder, loss_type, has_reward)
+    loader = _Loader(encoder, max_prompt_tokens, responses, seed, given_rows or {})
     tables = [loader.load(source, held_out=False) for source in sources]
     evals = {source.name: loader.load(source, held_out=True) for source in eval_sets}
     usage.refuse_unused(config, loader.used, chosen, encoder.render.template)
@@ -136,10 +138,15 @@ def _check_model_takes_media(config: DataConfig, media: MediaEncoder | None) -> 
 
 class _Loader:
     def __init__(
-        self, encoder: PromptEncoder, max_prompt_tokens: int, loss_type: str, seed: int, given_rows: Mapping[str, Any]
+        self,
+        encoder: PromptEncoder,
+        max_prompt_tokens: int,
+        responses: ResponseReader | None,
+        seed: int,
+        given_rows: Mapping[str, Any],
     ) -> None:
         self._config, self._encoder, self._given_rows = encoder.config, encoder, given_rows
-        self._responses = None if loss_type == "policy_loss" else ResponseReader(encoder, loss_type)
+        self._responses = responses
         self._context = max_prompt_tokens + 1
         self.used: set[str] = set()
         self.converted = False
@@ -154,11 +161,12 @@ class _Loader:
         if source.path.startswith(GYM) and not held_out:
             return self._endless(source)
         rows = self._rows(source, held_out)
-        columns = self._columns(source, held_out).with_detected_keys(first_row := next(rows))
+        named = self._columns(source, held_out)
+        columns = named.with_detected_keys(first_row := next(rows))
         rows = chain([first_row], rows)
         table, used = PromptTable(source), usage.used_by_source(source, held_out)
         prompts: Iterator[EncodedPrompt]
-        if self._responses and (sides := self._responses.columns(source, columns, first_row, held_out=held_out)):
+        if self._responses and (sides := self._responses.columns(source, named, first_row, held_out=held_out)):
             prompts = self._responses.read(rows, sides, table.unusable, keeps_columns=held_out)
         elif is_empty_task(source.path):
             prompts = map(self._empty_prompt, rows)

@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import Any, Self
 
 from relax_core import Message
-from relax_rollout.data.columns import Columns, Example, Replies
+from relax_rollout.data.columns import CONVERSATION_KEYS, Columns, Example, Replies
 from relax_rollout.data.content_parts import MediaPart
 from relax_rollout.data.messages import Turn, messages_in_text, read_turn
 from relax_rollout.data.row import Row, type_of
@@ -24,22 +24,40 @@ def is_trained(message: Message) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class ResponseColumns:
-    """`keys` name the one response of SFT, or the two of a pair. With none, the conversation or the label has it."""
+    """`keys` name the one response of SFT, or the two of a pair. With none, the conversation has it."""
 
     prompts: Columns
     keys: tuple[str, ...] = ()
     settings: tuple[str, ...] = ()
     """The setting behind each key, for messages."""
+    takes_labels: bool = False
 
     @classmethod
-    def for_sft(cls, prompts: Columns, first: Row, key: str | None, label_key: str | None) -> Self:
+    def for_sft(cls, prompts: Columns, first: Row, key: str | None, named: Columns) -> Self:
+        """`prompts` has the keys that were detected, and `named` only those that the user gave."""
         if key is None:
             key = next(filter(first.has, _RESPONSE_KEYS), None)
-            if key and label_key and label_key.lower() != key:
+            if key and named.label_key and named.label_key.lower() != key and not named.setting_prefix:
                 raise first.place.error(
-                    f"the response to learn could be '{key}' or the label '{label_key}'. Name it with --response-key."
+                    f"the response to learn could be '{key}' or the label '{named.label_key}'. Name it with "
+                    "--response-key."
                 )
-        return cls(prompts=prompts, keys=(key,) if key else (), settings=("response_key",))
+        columns = cls(prompts=prompts, keys=(key,) if key else (), settings=("response_key",))
+        return columns if key else columns._for_rows_like(first, named)
+
+    def _for_rows_like(self, first: Row, named: Columns) -> Self:
+        """Decide once for a source whether its conversations or its labels are learned."""
+        others = () if named.input_key else filter(first.has, CONVERSATION_KEYS)
+        for key in (self._input_key, *others):
+            roles = [turn.message["role"] for turn in self._turns(first, key, first.get(key))]
+            is_whole = key.lower() in CONVERSATION_KEYS and not named.label_key
+            if "assistant" in (roles if is_whole else roles[-1:]):
+                system_key = "system" if key.lower() in CONVERSATION_KEYS else self.prompts.system_key
+                return replace(self, prompts=replace(self.prompts, input_key=key, system_key=system_key))
+        label_key = self.label_key or "label"
+        if not first.has(label_key) and self._input_key.lower() in CONVERSATION_KEYS:
+            return self
+        return replace(self, keys=(label_key if first.has(label_key) else _RESPONSE_KEYS[1],), takes_labels=True)
 
     @classmethod
     def for_dpo(cls, prompts: Columns, chosen: str | None, rejected: str | None) -> Self:
@@ -50,12 +68,12 @@ class ResponseColumns:
     def label_key(self) -> str | None:
         return self.prompts.label_key
 
-    def found_in(self, row: Row, *, takes_labels: bool) -> bool:
-        """Whether an evaluation set has responses. It may have only the labels that a reward reads."""
+    def found_in(self, row: Row) -> bool:
+        """Whether an evaluation set has responses. It may have only prompts, for a reward to score."""
         if self.keys:
             return any(map(row.has, self.keys))
         turns = self._turns(row, self._input_key, row.get(self._input_key))
-        return any(turn.message["role"] == "assistant" for turn in turns[-1:]) or (takes_labels and self._label(row))
+        return any(turn.message["role"] == "assistant" for turn in turns)
 
     def pick(self, row: Row) -> Example:
         row.place.check_nesting(row.columns)
@@ -86,13 +104,7 @@ class ResponseColumns:
     def _pick_conversation(self, row: Row) -> Example:
         key = self._input_key
         cell = row.require(key, f"{self.prompts.setting_prefix}input_key")
-        turns = self._turns(row, key, cell)
-        if cell == [] or (turns and (turns[-1].message["role"] == "assistant" or not self._label(row))):
-            return self._pick_whole(row, _as_values(cell, row, key), turns, key)
-        label_key = self.label_key or "label"
-        if not row.has(label_key):
-            row.require(_RESPONSE_KEYS[1], "response_key")
-        return self._example(row, [self._side(row, label_key, row.get(label_key))], None, key)
+        return self._pick_whole(row, _as_values(cell, row, key), self._turns(row, key, cell), key)
 
     def _pick_whole(self, row: Row, values: list[Any], turns: list[Turn], key: str) -> Example:
         """The last run of assistant messages is the response, and the earlier ones are trained within its prompt."""
@@ -121,9 +133,6 @@ class ResponseColumns:
         example = replace(columns, continues=True).pick(row)
         messages = [[turn.message for turn in side] for side in sides]
         return example._replace(replies=Replies(messages, trained_history))
-
-    def _label(self, row: Row) -> bool:
-        return row.get(self.label_key or "label") is not None
 
     def _turns(self, row: Row, key: str, cell: Any) -> list[Turn]:
         values = _as_values(cell, row, key)

@@ -7,7 +7,7 @@ from relax_core import InputError
 from relax_rollout.data.columns import Columns, Example
 from relax_rollout.data.config import Source
 from relax_rollout.data.encoding import EncodedPrompt, PromptEncoder
-from relax_rollout.data.locations import is_empty_task
+from relax_rollout.data.locations import GYM, is_empty_task
 from relax_rollout.data.response_columns import ResponseColumns, is_trained
 from relax_rollout.data.response_encoding import ResponseEncoder
 from relax_rollout.data.row import Place, Row
@@ -23,17 +23,16 @@ _ROWS_SHOWN = 5
 
 
 class ResponseReader:
-    def __init__(self, encoder: PromptEncoder, loss_type: str) -> None:
+    def __init__(self, encoder: PromptEncoder, loss_type: str, has_reward: bool) -> None:
         if encoder.render.continues:
             raise InputError(f"{loss_type} trains on whole messages. Remove continue_final_message.")
         self._config, self._encoder, self._is_pairs = encoder.config, encoder, loss_type == "dpo"
         self._with_responses = ResponseEncoder(encoder)
-        # An evaluation set's labels are responses only if the training data's are.
-        self._takes_labels = not self._config.prompt_data
+        self._has_reward, self._takes_labels = has_reward, not self._config.prompt_data
 
-    def columns(self, source: Source, prompts: Columns, first: Row, *, held_out: bool) -> ResponseColumns | None:
+    def columns(self, source: Source, named: Columns, first: Row, *, held_out: bool) -> ResponseColumns | None:
         """None for an evaluation set that has only prompts, for a reward to score."""
-        config = self._config
+        config, prompts = self._config, named.with_detected_keys(first)
         if is_empty_task(source.path):
             if held_out:
                 return None
@@ -41,11 +40,16 @@ class ResponseReader:
         if self._is_pairs:
             columns = ResponseColumns.for_dpo(prompts, config.chosen_key, config.rejected_key)
         else:
-            label_key = None if held_out else source.label_key or config.label_key
-            columns = ResponseColumns.for_sft(prompts, first, config.response_key, label_key)
+            columns = ResponseColumns.for_sft(prompts, first, config.response_key, named)
         if not held_out:
-            self._takes_labels |= not columns.found_in(first, takes_labels=False)
-        return columns if not held_out or columns.found_in(first, takes_labels=self._takes_labels) else None
+            self._takes_labels |= columns.takes_labels
+            if columns.takes_labels and columns.found_in(first):
+                logger.info("%s: there is no column of responses, so '%s' is learned.", source.path, *columns.keys)
+            return columns
+        # An evaluation set's labels are for the reward, if there is one. Otherwise they are read as in training.
+        is_scored = self._has_reward or source.path.startswith(GYM)
+        may_read = not columns.takes_labels or (self._takes_labels and not is_scored)
+        return columns if may_read and columns.found_in(first) else None
 
     def read(
         self, rows: Iterable[Row], columns: ResponseColumns, unusable: Unusable, *, keeps_columns: bool
