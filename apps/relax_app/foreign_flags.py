@@ -16,6 +16,8 @@ logger = logging.getLogger(__name__)
 _PLACEMENT = ("actor_num_nodes", "actor_num_gpus_per_node", "rollout_num_gpus")
 _RENAMED = {"rollout_seed": "seed", "offload": "offload_train"}
 _TRANSLATED = {*_PLACEMENT, *_RENAMED, "num_steps_per_rollout", "use_dynamic_batch_size"}
+# slime needs these to turn sampling off.
+_IMPLIED_BY_SFT = ("rollout_function_path", "disable_compute_advantages_and_returns", "debug_train_only")
 _VARIANCE_FILTER = re.compile(r"(slime|relax)\..*\.check_reward_nonzero_std")
 _MASKED_TIS = re.compile(r"(slime|relax)\..*\.icepop_function")
 
@@ -100,6 +102,7 @@ def translated(layer: Layer, stated: dict[str, Any]) -> Layer:
         values |= {"dynamic_sampling_filter_path": None, "dynamic_sampling": True}
     if values.get("loss_type") == "sft_loss":
         values["loss_type"] = "sft"
+        foreign = {name: value for name, value in foreign.items() if name not in _IMPLIED_BY_SFT}
     if _MASKED_TIS.fullmatch(str(foreign.get("custom_tis_function_path"))):
         del foreign["custom_tis_function_path"]
         values = {"tis_mode": "mask"} | values

@@ -41,8 +41,11 @@ def one_run_of_a_sweep(config):
 
 def small_llm(config):
     updates = config.updates_per_step
-    sizes = {"rollout_batch_size": updates, "n_samples_per_prompt": 2, "global_batch_size": 2, "eval_max_prompts": 2}
+    size = 1 if config.is_offline else 2
+    sizes = {"rollout_batch_size": updates, "n_samples_per_prompt": size, "global_batch_size": size}
+    sizes |= {"eval_max_prompts": 2}
     lengths = {"rollout_max_response_len": 4, "eval_max_response_len": 4, "rollout_max_context_len": None}
+    lengths = {} if config.is_offline and not config.rm_type else lengths
     steps = {"num_rollout": min(config.num_rollout or 2, 2), "num_epoch": None}
     return sizes | lengths | steps | one_run_of_a_sweep(config)
 
@@ -87,6 +90,8 @@ def checkout(tmp_path, monkeypatch, tiny_model, short_tasks, warm_python):
         Path(name).write_text(text)
     for name in ("train.jsonl", "test.jsonl"):
         write_rows(name, [dict.fromkeys(("input", "question", "label", "answer"), str(n)) for n in range(4)])
+    for name in ("chats.jsonl", "chats-test.jsonl"):
+        write_rows(name, [{"messages": [{"role": role, "content": name} for role in ("user", "assistant")]}])
 
     unmade = set()
 

@@ -13,6 +13,7 @@ from runkit import Checkpoints, read_samples
 from tiny_models import load_reference, reference_log_probs
 from tiny_multimodal import tiny_multimodal, write_image
 
+RECIPES = Path(__file__).parents[2] / "recipes"
 SYSTEM = "Answer each question briefly."
 HELDOUT = "--eval-prompt-data heldout pairs-heldout.jsonl"
 
@@ -125,7 +126,7 @@ def test_a_conversation_with_images_trains(offline):
 def test_defaults_follow_the_loss_and_the_batch_follows_global_batch_size(offline, tiny_model):
     given = f"--hf-checkpoint {tiny_model()} --prompt-data pairs.jsonl --dry-run"
     assert "2 steps of 4 rows, 1 update(s) a step, at a rate of 1e-05" in (
-        succeeded(offline.command(f"{given} --loss-type sft_loss --global-batch-size 4")).out
+        succeeded(offline.command(f"{given} --loss-type sft_loss --debug-train-only --global-batch-size 4")).out
     )
     assert "1 step of 16 pairs, 1 update(s) a step, at a rate of 1e-06" in (
         succeeded(offline.command(f"{given} --loss-type dpo")).out
@@ -149,3 +150,18 @@ def test_defaults_follow_the_loss_and_the_batch_follows_global_batch_size(offlin
 def test_a_mistake_is_refused_before_anything_is_written(offline, flags, cause):
     assert_refused(offline.attempt(f"{flags} --save run"), cause)
     assert not Path("run").exists()
+
+
+@pytest.mark.learning
+def test_the_warm_start_recipes_each_gain_on_held_out_questions(job):
+    succeeded(job.command(f"--config {RECIPES}/warm-start.yaml"))
+    succeeded(job.command(f"--config {RECIPES}/after-warm-start.yaml --save practised"))
+    before, taught = column("runs/warm-start", "eval/heldout").values()
+    assert taught >= before + 0.3
+    assert list(column("practised", "eval/heldout").values())[-1] >= taught + 0.2
+
+
+@pytest.mark.learning
+def test_the_dpo_recipe_learns_held_out_preferences(job):
+    succeeded(job.command(f"--config {RECIPES}/dpo.yaml --save run"))
+    assert list(column("run", "eval/heldout/accuracy").values())[-1] >= 0.7
