@@ -24,7 +24,7 @@ from relax_backends import (
     unused_settings,
     usual_lr,
 )
-from relax_core import BUILT_IN, InputError, Job, check_cluster_settings, shown_url
+from relax_core import BUILT_IN, InputError, Job, check_cluster_settings, shown_origin
 from relax_rollout import ContinuedStream, EnginePool, PromptStream, StreamPosition, Task, date_in
 from runkit import (
     CONFIG,
@@ -96,7 +96,7 @@ class Plan:
             "Evaluation": ", ".join(f"{name} ({len(rows)} prompts)" for name, rows in data.evals.items()) or "none",
         }
         if config.genrm_url:
-            lines["Judge"] = f"{config.genrm_model_name} at {shown_url(config.genrm_url)}"
+            lines["Judge"] = f"{config.genrm_model_name} at {shown_origin(config.genrm_url)}"
         if config.fine_tune and self.starting_model:
             step = self.starting_model.stored.get("fine_tune_checkpoint", config.fine_tune_checkpoint)
             lines["Start"] = f"step {step} of {config.fine_tune}"

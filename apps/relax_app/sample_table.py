@@ -27,13 +27,14 @@ def table_row(run: Path, step: int, row: Row, mean: float | None = None) -> Mark
     )
     values = (row.get("rewards") or {}) | (row.get("reward_extras") or {})
     breakdown = "\n".join(f"{name}={_number(value)}" for name, value in values.items())
+    status, fault = row.get("status", ""), row.get("fault")
     return _ROW.format(
         step=step,
         set=held_out,
         source=source,
         id=row["prompt_id"],
         short_id=row["prompt_id"][-8:],
-        status=row.get("status", ""),
+        status="at fault" if fault else status,
         reward="" if row.get("reward") is None else row["reward"],
         mean="" if mean is None else mean,
         where="\n".join(dict.fromkeys(["evaluation" if held_out else "training", held_out or source, source])),
@@ -43,7 +44,7 @@ def table_row(run: Path, step: int, row: Row, mean: float | None = None) -> Mark
         response=_turns(row.get("turns") or []) or _cut(row["response"], _LONG),
         label=_labelled(label=row.get("label"), answer=row.get("answer")),
         scores=_labelled(reward=_number(row.get("reward")), advantage=_number(row.get("advantage")), parts=breakdown),
-        outcome=_cut(f"{row.get('status', '')}\n{row.get('error') or ''}".strip(), _SHORT),
+        outcome=_cut("\n".join(filter(None, [status, row.get("error"), fault and f"at fault: {fault}"])), _SHORT),
     )
 
 

@@ -68,6 +68,7 @@ def run_one(config: TrainConfig, reward: Callable[..., Any] | None = None, *, ow
     carried = start.to_copy(config) if start and config.trains else []
     if config.dry_run:
         return RunResult(plan=described)
+    plan.task.rewards.reach_judge()
     for title, text in described.items():
         logger.info("%s: %s", title, text)
     with StopSignal(owns_process=owns_process) as stop, explaining_out_of_memory(_TO_SAVE_MEMORY):

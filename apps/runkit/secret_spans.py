@@ -12,6 +12,7 @@ _SECRET_NAME = re.compile(
     r"(password|passwd|passphrase|secret|credentials?|authorization|cookie|token|(^|_)(pass|auth)"
     r"|(api|access|secret|private|auth|admin|license|subscription|wandb|openai)_?key)$"
 )
+_PASSED_ON_NAME = re.compile(r"(^|_)(pat|key)$")
 _VOCABULARY_NAME = re.compile(r"(^|_)(bos|eos|eot|pad|unk|sep|cls|mask|image|video|audio|stop|start|end|per)_?token$")
 _SECRET_PARAMETER = re.compile(r"key|token|secret|pass|pwd|auth|sig|cred|code|session|jwt", re.IGNORECASE)
 _OPTION_NAME = re.compile(r"model|task|dataset|split|format|mode|lang(uage)?|(api[-_])?version", re.IGNORECASE)
@@ -40,14 +41,20 @@ class Span(NamedTuple):
     """What the secret is called there, such as "password"."""
 
 
-def is_secret(name: str, value: str) -> bool:
-    """Whether a value under this name is a secret. `label_key` (a column) and `eos_token` (a token) are not."""
+def is_secret(name: str, value: str, *, passed_on: bool = False) -> bool:
+    """Whether a value under this name is a secret. `label_key` (a column) and `eos_token` (a token) are not.
+
+    A header or a variable that is `passed_on` to a server names no column, so there any key is one.
+    """
     name = name.lower().replace("-", "_")
     if not _is_literal(value) or re.fullmatch(r"<.*>|\[.*\]", value) or _VOCABULARY_NAME.search(name):
         return False
     is_named = _SECRET_NAME.search(name) or (name.endswith("key") and _RANDOM.fullmatch(value))
-    is_file = "/" in value and os.path.exists(value)  # noqa: PTH110  Path.exists raises on a long name.
-    return bool(is_named) and not is_file
+    return bool(is_named or (passed_on and _PASSED_ON_NAME.search(name))) and not is_file(value)
+
+
+def is_file(value: str) -> bool:
+    return "/" in value and os.path.exists(value)  # noqa: PTH110  Path.exists raises on a long name.
 
 
 def spans_in_url(url: str, offset: int = 0) -> Iterator[Span]:

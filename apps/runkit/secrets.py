@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 from urllib.parse import quote, unquote
 
 from runkit.errors import UsageError
-from runkit.secret_spans import REFERENCE, URL, Span, is_secret, spans_in_text, spans_in_url
+from runkit.secret_spans import REFERENCE, URL, Span, is_file, is_secret, spans_in_text, spans_in_url
 
 Value = TypeVar("Value")
 KeyPath = tuple[str, ...]
@@ -24,6 +24,9 @@ _COMMAND_KEY = re.compile(r"(^|_)(command|cmd)$", re.IGNORECASE)
 _MAPPING_KEY = re.compile(r"(^|_)headers$|^env$")
 # Masking every "test" or "1234" would garble messages, and would tell a reader what the secret is.
 _TOO_COMMON = re.compile(r".{0,3}|[A-Za-z]{4,7}|[0-9]{4,7}")
+# Where no name marks a value as a secret, a word or a number such as "production" or "0.25" is taken for an option.
+_ORDINARY = re.compile(r".{0,5}|[A-Za-z][a-z]{0,11}|[A-Z]{0,8}|[0-9.]{0,9}")
+_URL_PATH = re.compile(r"(?:[^/?#]*//)?+[^/?#]*([^?#]*)")
 
 # A config holds only the real values. These record which are secrets, and the `${NAME}` text that each came from.
 _secrets: set[str] = set()
@@ -114,8 +117,12 @@ def _is_address(path: KeyPath, text: str) -> bool:
     return bool(_ADDRESS_KEY.search(_key(path)) or URL.fullmatch(text))
 
 
+def _is_passed_on(path: KeyPath) -> bool:
+    return len(path) > 1 and bool(_MAPPING_KEY.search(path[-2]))
+
+
 def _spans(path: KeyPath, text: str) -> Iterator[Span]:
-    if is_secret(_key(path), text):
+    if is_secret(_key(path), text, passed_on=_is_passed_on(path)):
         yield Span(0, len(text), "")
     elif _is_address(path, text):
         yield from spans_in_url(text)
@@ -129,8 +136,7 @@ def _variable(path: KeyPath, part: str = "") -> str:
 
 def _with_references(path: KeyPath, text: str, change: Callable[[re.Match[str]], str]) -> str:
     """`${NAME}` is a reference only where a secret can stand. In a prompt it is text, and in a command the shell's."""
-    is_passed_on = len(path) > 1 and _MAPPING_KEY.search(path[-2])
-    if is_passed_on or _is_address(path, text) or is_secret(_key(path), REFERENCE.sub("x", text)):
+    if _is_passed_on(path) or _is_address(path, text) or is_secret(_key(path), REFERENCE.sub("x", text)):
         return REFERENCE.sub(change, text)
     is_command = _COMMAND_KEY.search(_key(path))
 
@@ -165,7 +171,19 @@ def _restore(path: KeyPath, text: str) -> str:
         _remember(real[span.start : span.end])
     if real != text:
         _templates[real] = text
+        for value in _substituted(path, text, real):
+            if not (_ORDINARY.fullmatch(value) or is_file(value)):
+                _remember(value)
     return real
+
+
+def _substituted(path: KeyPath, template: str, real: str) -> list[str]:
+    """What the environment put into a header, a server's variable or a URL's path."""
+    values = [os.environ.get(name, "") for name in REFERENCE.findall(template)]
+    url_path = found[1] if _is_address(path, real) and (found := _URL_PATH.match(real)) else ""
+    # One variable may hold the whole URL.
+    segments = [segment for segment in url_path.split("/") if segment not in template]
+    return segments + [value for value in values if _is_passed_on(path) or value in url_path]
 
 
 def _redact(path: KeyPath, text: str) -> str:

@@ -206,3 +206,40 @@ def test_agents_mistakes_in_the_set_up_are_refused(user_file, settings, cause):
     user_file(ENVIRONMENTS + FUNCTIONS)
     with pytest.raises(InputError, match=cause):
         Harness(**settings)
+
+
+BLAMING = """
+    from relax_rollout import SampleFaultError
+
+    class Game:
+        def __init__(self, sample):
+            self.broken = sample.trajectory_id == 2
+
+        def reset(self):
+            if self.broken:
+                raise SampleFaultError("too early", -1)
+
+        def step(self, text):
+            if text == "raise":
+                raise SampleFaultError("illegal move", -1)
+            return "Go on.", False, {"reward": 5 if text == "move" else {"sample_fault": "no move", "score": -2}}
+
+    async def generate(args, sample, sampling_params, model):
+        if sample.trajectory_id == 2:
+            raise SampleFaultError("too early", -1)
+        if await model.generate(sample) == "raise":
+            raise SampleFaultError("illegal move", -1)
+        sample.reward = {"sample_fault": "no move", "score": -2}
+        return sample
+"""
+
+
+@pytest.mark.parametrize(("setting", "name"), [("agent_env", "Game"), ("custom_generate_function_path", "generate")])
+def test_faults_are_scored_once_the_model_has_replied(user_file, setting, name):
+    scripts = [["raise"], ["move", "other"]]
+    harness = Harness(**{setting: f"{user_file(BLAMING)}:{name}"}, n_samples_per_prompt=3)
+    result = harness.run(lambda trajectory, turn: scripts[trajectory][turn])
+    assert [(sample.reward, sample.fault, sample.error) for sample in result.samples] == [
+        *((-1, "illegal move", None), (-2, "no move", None), (None, None, "sample_fault: too early"))
+    ]
+    assert result.samples[0].loss_mask.any()

@@ -1,5 +1,6 @@
 """Whole runs with a judge that ranks groups, and with a reward that blames samples."""
 
+import socket
 from pathlib import Path
 from statistics import fmean
 
@@ -79,3 +80,23 @@ def test_faults_are_trained_on_and_never_stop_the_run(job):
     row = read_samples(Path("run"), 1)[1]
     assert (row["reward"], row["error"], row["fault"]) == (-1, None, "the query ran too long")
     assert row["advantage"] < 0
+
+
+def test_a_frozen_reward_server_stops_the_run_despite_a_timeout_score(job, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        flags = f"--rm-type remote_rm --rm-url http://127.0.0.1:{frozen.getsockname()[1]}"
+        outcome = job.attempt(f"{flags} --reward-timeout 1 --reward-timeout-score -1 --save run")
+    assert outcome.code == 1
+    assert "the reward seems stuck" in outcome.log
+
+
+def test_an_absent_judge_is_refused_before_the_run_but_not_in_a_dry_run(job, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/a-private-path/v1"
+        flags = f"--rm-type genrm_rank --genrm-url {url} --genrm-model-name big --save run"
+        assert "a-private-path" not in job.run(f"{flags} --dry-run").out
+        assert_refused(job.attempt(flags), "genrm_url", "could not be reached")
+    assert not Path("run").exists()

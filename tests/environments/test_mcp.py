@@ -139,5 +139,5 @@ def test_mcp_mistakes_are_refused(server, job, monkeypatch):
 def test_mcp_server_that_dies_stops_the_run(server):
     """It kills the module's server, and so comes last."""
     harness = Harness(mcp_servers=[server.settings])
-    with pytest.raises(AgentLostError, match=f"The MCP server {server.url}/mcp was lost"):
+    with pytest.raises(AgentLostError, match=f"The MCP server {server.url} was lost"):
         harness.run([hermes_call("price", item="pear"), hermes_call("misbehave", how="exit")])

@@ -11,6 +11,7 @@ from end_to_end.jobs import assert_refused, column, seeded_metrics, succeeded, w
 from library_servers import SERVED, free_port, python_with, serving
 from relax_app.recorder import FolderRecorder
 from relax_core import AgentLostError, InputError, Status
+from relax_rollout.agents.openenv_client import OpenEnvClient
 from runkit import Checkpoints, read_samples
 
 GAMES = SERVED / "openenv_games.py"
@@ -60,6 +61,22 @@ def test_openenv_holds_no_more_sessions_than_the_server_allows(server):
     result = harness.run([str(number_for(200))])
     assert [sample.reward for sample in result.samples] == [1] * 7
     assert max(map(len, result.engine.batches)) == 2
+
+
+def test_openenv_plays_with_the_sessions_that_another_client_leaves(server, caplog):
+    with asyncio.Runner() as other:
+
+        async def connect():
+            client = OpenEnvClient(f"{server.url}/two", {}, 30)
+            return client, await client.open()
+
+        client, session = other.run(connect())
+        try:
+            assert harness_for(server, "two").agent.limits.concurrency == 1
+        finally:
+            other.run(session.close())
+            other.run(client.close())
+    assert "only 1 of 2 sessions free" in caplog.text
 
 
 def test_openenv_session_outlasts_a_slow_reply(server):
@@ -167,7 +184,7 @@ def test_openenv_run_saves_when_the_server_dies_and_resumes_exactly(server, job,
         patch.setattr(FolderRecorder, "record", record_and_kill)
         outcome = job.command(f"{flags} --max-reward-error-share 1 --save run")
     assert outcome.code == 1
-    assert f"The OpenEnv server {server.url}/guess was lost" in outcome.log
+    assert f"The OpenEnv server {server.url} was lost" in outcome.log
     assert "Traceback" not in outcome.log
     assert Checkpoints("run").steps() == [1]
     assert_refused(job.command("--load run"), "does not answer")

@@ -7,6 +7,8 @@ from agent_runs import Harness, hermes_call
 from end_to_end.jobs import assert_refused, column, succeeded
 from library_servers import ROOT, SERVED, has_ended, python_with, wait_until
 from relax_core import AgentLostError, InputError, Status
+from relax_rollout.agents import verifiers_agent
+from relax_rollout.agents.verifiers_worker import SettingsError, split_tasks
 from runkit import read_samples
 
 SUMS = str(ROOT / "examples/verifiers_sums.py")
@@ -61,6 +63,37 @@ def test_verifiers_turns_tools_limits_and_failures():
     assert has_ended(Path("pids").read_text())
 
 
+def tasks_of(prompts):
+    return [{"data": {"idx": index, "prompt": prompt}} for index, prompt in enumerate(prompts)]
+
+
+def split_prompts(prompts, given=None):
+    splits, overlap = split_tasks(tasks_of(prompts), given and tasks_of(given))
+    return *(sorted(task["data"]["prompt"] for task in splits[name]) for name in ("train", "heldout")), overlap
+
+
+def test_verifiers_splits_tasks_by_their_content():
+    train, held_out, _ = split_prompts([*range(50)] * 4)
+    assert (len(held_out), sorted(train + held_out)) == (5, [*range(50)])
+    assert split_prompts(range(49, -1, -1)) == (train, held_out, 0)
+    assert split_prompts("abca", "dcc") == (["a", "b"], ["c", "d"], 1)
+    with pytest.raises(SettingsError, match="Every training task"):
+        split_prompts("ab", "ba")
+
+
+def test_verifiers_keeps_tasks_that_differ_only_in_their_number():
+    assert [len(split) for split in split_prompts("a" * 20)[:2]] == [18, 2]
+    assert split_prompts("aaa", "aa") == (["a"] * 3, ["a"] * 2, 0)
+
+
+def test_verifiers_that_hangs_while_listing_is_stopped_and_quoted(tmp_path, monkeypatch):
+    (python := tmp_path / "python").write_text("#!/bin/sh\necho fetching the data >&2\nexec sleep 600\n")
+    python.chmod(0o755)
+    monkeypatch.setattr(verifiers_agent, "_LIST_SECONDS", 0)
+    with pytest.raises(InputError, match=r"listed no tasks in 1 s.*fetching the data"):
+        Harness(verifiers_env=SUMS, verifiers_python=str(python), agent_timeout=1)
+
+
 def test_verifiers_runs_no_code_of_the_models_unless_told_where():
     source = Path(SUMS).read_text().replace("def correct(self, trace)", "def correct(self, trace, runtime)")
     Path("coding.py").write_text(source)
@@ -95,6 +128,8 @@ def test_verifiers_run_has_its_rewards_parts_and_held_out_set(job, tiny_model):
         ("--verifiers-env absent.py", "there is no file"),
         (f"--verifiers-env {SUMS} --prompt-data train.jsonl", "plays only builtin:verifiers"),
         (f"--verifiers-env {SUMS} --system-prompt Hi", "writes its own prompts"),
+        (f"--verifiers-env {SUMS} --prompt-data builtin:verifiers/heldout", "is for evaluation"),
+        (f"--verifiers-env {SUMS} --eval-prompt-data a builtin:verifiers", "that the run trains on"),
         ("--prompt-data builtin:verifiers", "verifiers_env, which is not set"),
     ],
 )

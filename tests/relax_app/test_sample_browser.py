@@ -120,3 +120,10 @@ def test_sample_browser_tells_prompts_apart_in_a_folder_without_ids(tmp_path):
     run = shutil.copytree(Path(__file__).parents[1] / "released/formats/1/llm-ppo", tmp_path / "old")
     write_run_report(run)
     assert len(set(re.findall(r'data-prompt="(\w+)"', (run / "report.html").read_text()))) == 2
+
+
+def test_sample_browser_shows_a_fault_and_offers_it_as_a_status(folder):
+    folder.write_samples(1, [row(0, fault="a <slow> query"), row(1)])
+    page = report_of(folder, [1]).read_text()
+    assert sorted(re.findall(r'data-status="(.*?)"', page)) == ["at fault", "completed"]
+    assert "completed\nat fault: a &lt;slow&gt; query" in page

@@ -1,14 +1,15 @@
 import asyncio
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
-from relax_core import RunError, Status
+from relax_core import RunError, Status, pauses
 from relax_core.ledger import Ledger
 from relax_core.seams.bus import read_step
 
-from .fakes import Run, group_of
+from .fakes import Prompts, Run, group_of
 
 
 def produce(run, ledger=None, step=1):
@@ -160,3 +161,33 @@ def test_rollout_closes_the_scorer_even_if_the_engine_cannot_close():
     with pytest.raises(OSError, match="gone"):
         asyncio.run(run.rollout.close())
     assert run.scorer.closed
+
+
+@pytest.mark.parametrize(("late", "stops"), [(3, False), (4, True)])
+def test_rollout_takes_timeouts_of_nearly_all_samples_for_a_failure(late, stops):
+    def reward(sample):
+        if 2 * sample.group_id + sample.trajectory_id < late:
+            sample.fault, sample.reward_timed_out = "timeout: slow", True
+        return -1
+
+    with pytest.raises(RunError, match="seems stuck") if stops else nullcontext():
+        produce(Run(reward=reward))
+
+
+@pytest.mark.parametrize("sampler", ["uniform", "retire"])
+def test_rollout_lets_the_loop_run_between_slow_draws_but_queues_requests_together(sampler, monkeypatch):
+    events, draw = [], Prompts.draw
+
+    def slow_draw(self, index):
+        events.append("draw")
+        asyncio.get_running_loop().call_soon(events.append, "beat")
+        return draw(self, index)
+
+    monkeypatch.setattr(Prompts, "draw", slow_draw)
+    monkeypatch.setattr(pauses, "monotonic", lambda: events.count("draw"))
+    run = Run(prompt_sampler=sampler)
+    run.engine.before = lambda request: asyncio.sleep(0, events.append("request"))
+    produce(run)
+    first = events.index("request")
+    assert events[:4] == ["draw", "beat"] * 2
+    assert events[first : first + 4] == ["request"] * 4

@@ -1,11 +1,12 @@
 import pytest
 
-from relax_core.urls import shown_url, without_secrets_of
+from relax_core.urls import shown_origin, shown_url, without_secrets_of
 
 URL = "https://me:p%40ss+word@host:8/score?n=1&key=k%2Fey#part"
 
 
 def test_urls_are_shown_without_login_or_query():
+    assert shown_origin(URL) == "https://host:8"
     assert shown_url(URL) == "https://host:8/score"
     assert shown_url("http://[::1]:8/a@b") == "http://[::1]:8/a@b"
 

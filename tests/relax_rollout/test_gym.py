@@ -4,6 +4,7 @@ import asyncio
 import gc
 import re
 import sys
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -12,7 +13,7 @@ from relax_core import InputError, Prompt, RunError, Sample
 from relax_rollout import DataConfig, RewardConfig, Rewards, load_data
 from relax_rollout.data import loading
 from relax_rollout.gym import source
-from relax_rollout.gym.generator import ENTRY_KEY
+from relax_rollout.gym.generator import BLOCK, ENTRY_KEY, Generator, Request
 from relax_rollout.gym.grader import grade
 from relax_rollout.gym.source import GymSource, GymWorker
 
@@ -183,6 +184,28 @@ def test_gym_every_generator_takes_its_answer_and_runs_none(worker, tmp_path):
         assert entry.answer is None if name in WITHOUT_LABEL else grade(entry, entry.answer) == 1, name
         assert all(grade(entry, text) < 0.5 for text in ("I do not know", code, f"sin({code!r})")), name
         assert not list(tmp_path.iterdir()), name
+        for text in ("nan", "nan + nani", "inf", "0", "0.", "-", "None"):
+            is_right = text.rstrip(".") == str(entry.answer).removesuffix(".0")
+            assert is_right or 0 <= grade(entry, text) < 1, (name, text)
+
+
+def test_gym_takes_a_probability_only_whole(worker):
+    entry = replace(entry_of("coin_flip", worker), answer="0.3125")
+    assert [grade(entry, text) for text in ("5/16", "0.31251", "0.31", "0.3", "0", "1/0")] == [1, 1, 0, 0, 0, 0]
+    assert grade(replace(entry, answer="3.05e-05"), "0") == 0
+
+
+def test_gym_skips_an_integral_that_its_generator_could_not_solve(worker):
+    entries = worker.generate("", Request(Generator("intermediate_integration", ()), 1, False, BLOCK))
+    assert entries
+    assert not [entry.answer for entry in entries if "Integral" in entry.answer]
+
+
+def test_gym_refuses_to_evaluate_on_training_questions(load):
+    sets = {"sums": "reasoning-gym:chain_sum?max_terms=3"}
+    with pytest.raises(InputError, match=r"Write reasoning-gym:chain_sum/heldout\?max_terms=3"):
+        load(SUMS, eval_prompt_data=sets)
+    assert len(load("reasoning-gym:gcd", eval_prompt_data=sets, eval_max_prompts=2).evals["sums"]) == 2
 
 
 def test_gym_graders_still_read_lists_and_expressions(worker):

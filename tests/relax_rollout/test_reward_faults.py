@@ -164,3 +164,25 @@ def test_remote_rewards_blame_the_sample_but_not_for_an_outage(monkeypatch):
 
     expected = [(-1, None, "too slow"), (-2, None, "timeout"), (None, "timeout", None), (4, None, None)]
     assert outcomes(asyncio.run(run())) == expected
+
+
+def test_group_calls_are_made_again_after_a_passing_failure():
+    sizes = []
+
+    async def reward(samples):
+        sizes.append(len(samples))
+        if len(sizes) == 1:
+            raise ConnectionError
+        return [len(samples)] * len(samples)
+
+    assert outcomes(score(reward, "abc", group_rm=True)) == [(3, None, None)] * 3
+
+
+def test_remote_rewards_tell_an_absent_server_from_a_slow_one(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/"
+        [sample] = score(None, "a", rm_type="remote_rm", rm_url=url, reward_timeout=0.5, reward_timeout_score=-1)
+    assert sample.reward is None
+    assert "could not be reached" in sample.error

@@ -120,3 +120,27 @@ def test_secrets_once_read_are_scrubbed_wherever_they_turn_up(monkeypatch):
         "error": "***, RM_URL_PASSWORD",
         "reward": 1,
     }
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"mcp_servers": [{"env": {"ANY": "${MINE}"}}]},
+        {"openenv_headers": {"X-Who": "me ${MINE}"}},
+        {"mcp_servers": ["http://host/s/${MINE}/mcp"]},
+        {"genrm_url": "http://host/bot${MINE}"},
+        {"openenv_url": "${WHOLE}"},
+    ],
+)
+@pytest.mark.parametrize("value", ["T0-b1x9Zq", "production", "0.25", "v1"])
+def test_secrets_include_what_is_substituted_unless_it_is_ordinary(settings, value, monkeypatch):
+    monkeypatch.setenv("MINE", value)
+    monkeypatch.setenv("WHOLE", f"http://host/score/{value}")
+    assert redacted(restored(settings)) == settings
+    assert without_known_secrets(f"host score {value}") == f"host score {value}".replace("T0-b1x9Zq", "***")
+
+
+def test_secrets_include_any_key_that_a_server_is_given():
+    typed = {"env": {"GITHUB_PAT": "a1", "STRIPE_KEY": "b2", "COMPAT": "c3"}, "label_key": "d4"}
+    stored = {"GITHUB_PAT": "${ENV_GITHUB_PAT}", "STRIPE_KEY": "${ENV_STRIPE_KEY}", "COMPAT": "c3"}
+    assert redacted(restored(typed)) == {"env": stored, "label_key": "d4"}

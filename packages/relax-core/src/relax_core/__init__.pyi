@@ -98,5 +98,6 @@ from .token_sets import SamplingMask as SamplingMask
 from .token_sets import TokenSets as TokenSets
 from .token_sets import TopLogProbs as TopLogProbs
 from .urls import is_http_url as is_http_url
+from .urls import shown_origin as shown_origin
 from .urls import shown_url as shown_url
 from .urls import without_secrets_of as without_secrets_of

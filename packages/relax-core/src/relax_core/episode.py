@@ -41,7 +41,7 @@ def seed_of(name: str) -> int:
 
 
 class Episode:
-    """An agent calls `generate`, and may set `reward`, `reward_parts`, `truncated`, `metadata` and `counts`.
+    """An agent calls `generate`, and may set `reward`, `reward_parts`, `fault`, `truncated`, `metadata` and `counts`.
 
     `request` is the pattern for the episode's requests. Its `max_new_tokens` is for all of them together.
     """
@@ -65,6 +65,7 @@ class Episode:
         """The branch that was extended most recently comes last."""
         self.reward: float | None = None
         self.reward_parts: dict[str, float] = {}
+        self.fault: str | None = None
         self.truncated = False
         self.metadata: dict[str, Any] = dict(prompt.metadata)
         self.counts = Counter(turns=0, tool_calls=0, tool_errors=0)
@@ -151,7 +152,7 @@ class Episode:
         status = Status.FAILED if error else Status.TRUNCATED if self.truncated else samples[-1].status
         for sample in samples:
             sample.status, sample.error, sample.reward = status, error, None if error else self.reward
-            sample.rewards = {} if error else dict(self.reward_parts)
+            sample.rewards, sample.fault = ({}, None) if error else (dict(self.reward_parts), self.fault)
             sample.metadata = self.metadata | {COUNTS_KEY: dict(self.counts)}
         return samples
 

@@ -123,6 +123,8 @@ class Sample:
     error: str | None = None
     fault: str | None = None
     """What the reward blamed this sample for, such as a query that ran too long. Unlike an `error`, it is scored."""
+    reward_timed_out: bool = False
+    """Whether the `fault` is that a reward ran out of time, which may also mean that the reward is stuck."""
 
     advantages: Floats | None = None
     log_probs: Floats | None = None
@@ -200,7 +202,7 @@ class Sample:
     def share_score(self, scored: "Sample") -> None:
         """Take the outcome of the branch that was scored for this trajectory."""
         self.reward, self.rewards, self.reward_extras = scored.reward, scored.rewards, scored.reward_extras
-        self.error, self.fault = scored.error, scored.fault
+        self.error, self.fault, self.reward_timed_out = scored.error, scored.fault, scored.reward_timed_out
 
     @property
     def response_length(self) -> int:

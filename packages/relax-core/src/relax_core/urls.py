@@ -18,6 +18,11 @@ def shown_url(url: str) -> str:
     return re.split(r"[?#]", re.sub(r"(?<=//)[^/?#]*@", "", url, count=1))[0]
 
 
+def shown_origin(url: str) -> str:
+    """Only its scheme, host and port, for a server whose path may be a secret too."""
+    return re.split(r"(?<![:/])/", shown_url(url))[0]
+
+
 def without_secrets_of(url: str, text: str) -> str:
     """Mask the URL's secrets in a message from a server or an HTTP client, which tend to quote the request."""
     parts = urlsplit(url)

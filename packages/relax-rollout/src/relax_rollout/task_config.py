@@ -58,5 +58,11 @@ class TaskConfig(DataConfig, RewardConfig, AgentConfig, FilterConfig, JobConfig)
                 raise ValueError(f"{path} has the tasks of verifiers_env, which is not set.")
             if path not in VERIFIERS_SPLITS.values() and self.verifiers_env:
                 raise ValueError(f"verifiers_env plays only {' and '.join(VERIFIERS_SPLITS.values())}, not {path}.")
+        if self.verifiers_env and self.trains:
+            train, held_out = VERIFIERS_SPLITS["train"], VERIFIERS_SPLITS["heldout"]
+            if any(source.path == held_out for source in self.sources()):
+                raise ValueError(f"prompt_data: {held_out} is for evaluation. Leave out /heldout.")
+            if train in self.eval_prompt_data.values():
+                raise ValueError(f"eval_prompt_data: {train} has the tasks that the run trains on. Write {held_out}.")
         if self.verifiers_env and self.system_prompt:
             raise ValueError("verifiers_env writes its own prompts. Set its taskset's system_prompt instead.")

@@ -20,6 +20,7 @@ from relax_core.episode import seed_of
 from relax_core.errors import InputError, RunError, suggest
 from relax_core.ledger import Ledger, Settlement
 from relax_core.metrics import Metrics, last_branches, prefixed
+from relax_core.pauses import Pauses
 from relax_core.plugins import import_function
 from relax_core.sample import Group, Prompt
 
@@ -95,10 +96,11 @@ class Curriculum:
     ) -> list[int]:
         """The numbers of the next prompts to sample. Those whose groups were `begun` earlier are not skipped."""
         taken: list[int] = []
-        in_a_row = 0
+        in_a_row, pauses = 0, Pauses()
         while len(taken) < count:
             (number,) = issuer.issue(1)
             reason = None if number in begun else self._skip(number, step)
+            await pauses.if_due()
             if reason and in_a_row < MOST_SKIPS_IN_A_ROW:
                 in_a_row += 1
                 skips.reasons[reason] += 1

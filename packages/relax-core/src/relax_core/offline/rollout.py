@@ -1,6 +1,5 @@
 """The Rollout role of an offline run: it puts the data's own responses on the bus."""
 
-import asyncio
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import cast
@@ -10,6 +9,7 @@ import numpy as np
 from relax_core.ledger import Settlement
 from relax_core.metrics import Metrics, prefixed
 from relax_core.offline.losses import CHOSEN, REJECTED
+from relax_core.pauses import Pauses
 from relax_core.roles.role import RoleContext
 from relax_core.roles.rollout import Rollout
 from relax_core.sample import Group, Message, Prompt, Sample
@@ -62,11 +62,11 @@ class OfflineRollout(Rollout):
         return Settlement(issued=max(numbers) + 1, settled=numbers, trained=len(numbers)), prefixed("rollout", metrics)
 
     async def _put(self, step: int, prompts: Iterable[tuple[int, Prompt]]) -> Sequence[Group]:
-        groups = []
+        groups, pauses = [], Pauses()
         for number, prompt in prompts:
             groups.append(given_group(number, prompt))
             await self._bus.put(step, groups[-1])
-            await asyncio.sleep(0)  # Decoding a row's media takes time, and heartbeats must go on.
+            await pauses.if_due()  # Making a row, or decoding its media, takes time.
         await self._bus.seal(step)
         return groups
 

@@ -22,6 +22,7 @@ from relax_core.metrics import (
     reward_by_source,
     share_without_variance,
 )
+from relax_core.pauses import Pauses
 from relax_core.roles.group_sampler import GroupSampler
 from relax_core.roles.role import RoleContext
 from relax_core.sample import Group, Prompt, Sample, oldest_version, trainable_trajectories
@@ -30,6 +31,7 @@ from relax_core.service import cancel_all
 logger = logging.getLogger(__name__)
 
 _EVAL_PROMPTS_WITH_MEDIA = 64
+_STUCK_SHARE = 0.9
 
 
 class Rollout:
@@ -167,12 +169,16 @@ class Rollout:
         else:
             numbers = self._issuer.issue(count)
         settlement.issued = max(settlement.issued, max(numbers) + 1)
+        drawn, pauses = [], Pauses()
+        for number in numbers:
+            drawn.append((number, prompts.draw(number)))
+            await pauses.if_due()
         sampler = replace(self._sampler, min_version=max(0, step - 1 - config.max_staleness))
         carried = {number: self._partial.pop(number) for number in numbers if number in self._partial}
         fresh_enough = {
             number: own for number, own in carried.items() if oldest_version(own, step) >= sampler.min_version
         }
-        async with sampler.launch(((number, prompts.draw(number)) for number in numbers), fresh_enough) as launch:
+        async with sampler.launch(drawn, fresh_enough) as launch:
             left = dict(launch.groups)
             while left and settlement.trained < config.rollout_batch_size:
                 # Take groups in issue order: the first to finish are the short ones, and differ between runs. Partial
@@ -236,4 +242,12 @@ def _eval_batches(prompts: Iterable[Prompt]) -> Iterator[list[tuple[int, Prompt]
 
 
 def _errors(groups: Sequence[Group]) -> list[str]:
-    return [sample.error for sample in last_branches(groups) if sample.error is not None]
+    """Timeouts are among them, though they have scores, if nearly all of a source's samples had one."""
+    samples = last_branches(groups)
+    errors = [sample.error for sample in samples if sample.error is not None]
+    for source in dict.fromkeys(sample.source for sample in samples if sample.reward_timed_out):
+        scored = [sample for sample in samples if sample.source == source and sample.error is None]
+        late = [sample.fault for sample in scored if sample.reward_timed_out]
+        if len(late) > 1 and len(late) >= _STUCK_SHARE * len(scored):
+            errors += [f"{fault}, as for nearly every sample, so the reward seems stuck" for fault in late]
+    return errors

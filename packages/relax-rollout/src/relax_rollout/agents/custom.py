@@ -19,6 +19,14 @@ from relax_rollout.rewards.signature import accepts, describe, is_async
 _ADJUSTABLE = ("max_new_tokens", "stop")
 
 
+class _FaultError(EpisodeError):
+    """The user's code blames the sample. Unless `scoring_faults` takes it, it fails the episode like any error."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(str(failure))
+        self.failure = failure
+
+
 class AgentModel:
     """The policy, as a custom generate function sees it."""
 
@@ -65,6 +73,13 @@ class CustomAgent:
             )
 
     async def play(self, episode: Episode) -> None:
+        with scoring_faults(episode):
+            await self._play(episode)
+
+    async def close(self) -> None:
+        """There is nothing to release."""
+
+    async def _play(self, episode: Episode) -> None:
         named: dict[str, Any] = {"evaluation": episode.evaluation} if self._takes_evaluation else {}
         model = AgentModel(episode, self._chat)
         with as_episode_error():
@@ -86,9 +101,6 @@ class CustomAgent:
         episode.metadata = last.metadata
         episode.reward = None if last.reward is None else checked_reward(last.reward, "the generate function")
 
-    async def close(self) -> None:
-        """There is nothing to release."""
-
 
 @contextmanager
 def as_episode_error() -> Iterator[None]:
@@ -98,13 +110,28 @@ def as_episode_error() -> Iterator[None]:
     except (EpisodeError, LimitReachedError):
         raise
     except (Exception, SystemExit) as error:
-        raise EpisodeError(str(Failure.from_exception(error))) from error
+        raise _error_for(Failure.from_exception(error)) from error
+
+
+@contextmanager
+def scoring_faults(episode: Episode) -> Iterator[None]:
+    """A fault ends the episode with its score. Before the model's first reply, there is no sample to blame."""
+    try:
+        yield
+    except _FaultError as error:
+        if not episode.branches:
+            raise
+        episode.reward, episode.fault = error.failure.score, error.failure.detail
+
+
+def _error_for(failure: Failure) -> EpisodeError:
+    return EpisodeError(str(failure)) if failure.score is None else _FaultError(failure)
 
 
 def checked_reward(value: object, source: str) -> float:
     reward = read_result(value, source, None)
     if isinstance(reward, Failure):
-        raise EpisodeError(str(reward))
+        raise _error_for(reward)
     return reward
 
 

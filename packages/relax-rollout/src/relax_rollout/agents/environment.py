@@ -14,7 +14,7 @@ from relax_core import Episode, EpisodeError, InputError, Limits, Message, impor
 from relax_rollout.agents.chat_format import ChatFormat
 from relax_rollout.agents.content import as_message
 from relax_rollout.agents.conversation import Conversation
-from relax_rollout.agents.custom import as_episode_error, checked_reward
+from relax_rollout.agents.custom import as_episode_error, checked_reward, scoring_faults
 from relax_rollout.chat.fallbacks import parts_of
 from relax_rollout.rewards.signature import is_async, takes_args
 
@@ -36,7 +36,8 @@ class EnvironmentAgent:
         try:
             sample = (episode.blank_sample(),) if self._takes_sample else ()
             await environment.make(partial(self._class, *self._leading, *sample))
-            await self._run_episode(environment, episode)
+            with scoring_faults(episode):
+                await self._run_episode(environment, episode)
         finally:
             await environment.close()
 

@@ -14,7 +14,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 from mcp.types import INVALID_PARAMS, jsonrpc_message_adapter
 
-from relax_core import AgentLostError, EpisodeError, InputError, shown_url, suggest, without_secrets_of
+from relax_core import AgentLostError, EpisodeError, InputError, shown_origin, suggest, without_secrets_of
 from relax_rollout.agents.child_server import ChildServer
 from relax_rollout.agents.config import McpServer
 from relax_rollout.agents.mcp_results import tool_schema
@@ -30,7 +30,7 @@ class McpClient:
 
     def __init__(self, server: McpServer, timeout: float, concurrency: int) -> None:
         self._server, self._timeout, self._concurrency = server, timeout, concurrency
-        self.name = f"MCP server {shown_url(server.url) if server.url else repr(server.command)}"
+        self.name = f"MCP server {shown_origin(server.url) if server.url else repr(server.command)}"
         self._slots, self._changing = asyncio.Semaphore(concurrency), asyncio.Lock()
         self._connection: _Connection | None = None
         self._lost: str | None = None

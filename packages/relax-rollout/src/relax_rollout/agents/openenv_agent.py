@@ -12,7 +12,7 @@ from relax_rollout.agents.child_server import run_now
 from relax_rollout.agents.config import AgentConfig
 from relax_rollout.agents.content import text_of
 from relax_rollout.agents.conversation import Conversation, Reply
-from relax_rollout.agents.custom import checked_reward
+from relax_rollout.agents.custom import checked_reward, scoring_faults
 from relax_rollout.agents.environment import with_first_observation
 from relax_rollout.agents.mcp_results import tool_schema
 from relax_rollout.agents.openenv_client import NoAnswerError, OpenEnvClient, ServerError, Session, capacity_in
@@ -45,7 +45,8 @@ class OpenEnvAgent:
         done = False
         try:
             async with self._slots, self._client.episode() as session:
-                done = await self._run_episode(session, episode)
+                with scoring_faults(episode):
+                    done = await self._run_episode(session, episode)
         finally:
             # Leaving out the episodes that never reach the end would spare the model the cost of stalling.
             if episode.reward is None and not done and not self._has_reward(episode.prompt):
@@ -112,7 +113,7 @@ class OpenEnvAgent:
         return OpenEnvClient(self._config.openenv_url or "", self._config.openenv_headers, self._config.agent_timeout)
 
     async def _inspect(self, wanted: int) -> int:
-        """Returns how many sessions to hold at once. A server states its limit only when it refuses one."""
+        """Returns how many sessions to hold at once. That is as many as it could open, as others may hold some."""
         client = self._new_client()
         opened: list[Session | BaseException] = []
         try:
@@ -126,7 +127,12 @@ class OpenEnvAgent:
             if fatal := [error for error in errors if not (sessions and capacity_in(error))]:
                 raise fatal[0]
             await self._try_out(sessions[0], schema, client.name)
-            return min([wanted, *filter(None, map(capacity_in, errors))])
+            if len(sessions) < (allowed := min([wanted, *filter(None, map(capacity_in, errors))])):
+                logger.warning(
+                    "The %s has only %d of %d sessions free, so the run plays that many episodes at a time.",
+                    *(client.name, len(sessions), allowed),
+                )
+            return len(sessions)
         except NoAnswerError as error:
             raise InputError(f"openenv_url: the {client.name} does not answer: {error}. Start it first.") from None
         except ServerError as error:

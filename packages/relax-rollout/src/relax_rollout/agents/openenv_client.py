@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
@@ -10,12 +11,15 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from relax_core import AgentLostError, EpisodeError, shown_url, without_secrets_of
+from relax_core import AgentLostError, EpisodeError, shown_origin, without_secrets_of
 from relax_rollout.limits import MAX_SERVER_REPLY_BYTES
+
+logger = logging.getLogger(__name__)
 
 _Json = dict[str, Any]
 
 _RETRY_SECONDS = 0.1
+_SECONDS_UNTIL_WARNING = 2.0
 _CLOSE_SECONDS = 2.0
 _HEALTH_SECONDS = 30.0
 
@@ -75,10 +79,11 @@ class OpenEnvClient:
     """One server, in one event loop. `seconds` limits each session, and the wait for a free one."""
 
     def __init__(self, url: str, headers: Mapping[str, str], seconds: float) -> None:
-        self.name = f"OpenEnv server {shown_url(url)}"
+        self.name = f"OpenEnv server {shown_origin(url)}"
         self._url, self._seconds = url, seconds
         self._http = aiohttp.ClientSession(headers=headers, connector=aiohttp.TCPConnector(limit=0), trust_env=True)
         self._open_sessions, self._last_closed = 0, 0.0
+        self._has_warned = False
 
     async def get(self, path: str) -> Any:
         timeout = aiohttp.ClientTimeout(min(self._seconds, _HEALTH_SECONDS))
@@ -142,6 +147,13 @@ class OpenEnvClient:
                     f"it has had no free session for {self._seconds:g} s. They hang, or another client holds them."
                 )
                 raise AgentLostError(f"The {self.name}", reason)
+            if not self._has_warned and monotonic() - began > _SECONDS_UNTIL_WARNING:
+                self._has_warned = True
+                logger.warning(
+                    "Episodes are waiting for a session of the %s. If another client holds some, lower "
+                    "--agent-concurrency.",
+                    self.name,
+                )
             await asyncio.sleep(_RETRY_SECONDS)
 
     def _at(self, path: str) -> URL:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import os
 import secrets
 import shutil
@@ -21,9 +22,12 @@ from relax_rollout.agents.endpoint import Endpoint
 from relax_rollout.data.locations import local_path
 from relax_rollout.rewards.outcome import with_extras
 
+logger = logging.getLogger(__name__)
+
 _Json = dict[str, Any]
 
 _TASK_KEY = "verifiers_task"
+_LIST_SECONDS = 600.0  # It may have data to download.
 _STOP_SECONDS = 10.0  # It may have containers to remove.
 
 
@@ -56,9 +60,11 @@ class Taskset:
         return worker
 
     async def _list(self) -> None:
+        name, seconds = self.config.verifiers_env, max(_LIST_SECONDS, self.config.agent_timeout)
         worker = await self.start_worker()
+        logger.info("Loading the tasks of %s.", name)
         try:
-            while "split" in (message := json.loads(await worker.receive() or "{}")):
+            while "split" in (message := json.loads(await asyncio.wait_for(worker.receive(), seconds) or "{}")):
                 key = f"{message['split']}/{message['key']}"
                 self.tasks[key] = message["data"]
                 # The harness writes the real messages. This prompt is for the report and the check of lengths.
@@ -66,12 +72,17 @@ class Taskset:
                 messages = [{"role": "system", "content": system}] if system else []
                 row = {"input": [*messages, {"role": "user", "content": text}], "metadata": {_TASK_KEY: key}}
                 self.rows[VERIFIERS_SPLITS[message["split"]]].append(row)
+        except TimeoutError:
+            raise InputError(
+                f"verifiers_env: {name} listed no tasks in {seconds:g} s, and was stopped. If it is only slow, raise "
+                f"--agent-timeout. {await worker.stop(0)}"
+            ) from None
         finally:
             ending = await worker.stop(_STOP_SECONDS)
         if not message.get("done"):
-            raise InputError(
-                f"verifiers_env: {self.config.verifiers_env} did not load. {message.get('failure', ending)}"
-            )
+            raise InputError(f"verifiers_env: {name} did not load. {message.get('failure', ending)}")
+        if overlap := message["overlap"]:
+            logger.warning("%s: %d training tasks are also held out, and so are not trained on.", name, overlap)
 
 
 class VerifiersAgent:

@@ -6,10 +6,10 @@ episodes to be served.
 
 import argparse
 import asyncio
+import hashlib
 import inspect
 import json
 import os
-import random
 import socket
 import sys
 from collections.abc import Callable
@@ -25,6 +25,7 @@ _Send = Callable[[_Json], None]
 _KEY_VARIABLE = "RELAX_ENDPOINT_API_KEY"  # verifiers hides variables with such names from the programs that it starts.
 _CHAT = "relax_chat"
 _HELD_OUT = 200
+_LABELS = ("idx", "id", "name")  # They differ between two draws of one task.
 _ENDLESS_TASKS = 10_000
 _HEARTBEAT_SECONDS = 0.5
 _MAX_REQUEST_BYTES = 2**30
@@ -120,7 +121,7 @@ def load_environment(name: str, options: _Json, taskset_changes: _Json) -> tuple
     return vf.load_environment(config), trained[0]
 
 
-def list_tasks(settings: _Json) -> _Json:
+def list_tasks(settings: _Json) -> tuple[dict[str, list[_Json]], int]:
     """Without options for evaluation, some tasks are held out. They are the same in every run."""
 
     def tasks_of(changes: _Json, most: int) -> list[_Json]:
@@ -131,14 +132,33 @@ def list_tasks(settings: _Json) -> _Json:
         ]
 
     tasks = tasks_of({}, _ENDLESS_TASKS + _HELD_OUT)
-    if settings["eval_options"]:
-        return {"train": tasks, "heldout": tasks_of(settings["eval_options"], _HELD_OUT)}
-    rng = random.Random(0)  # Only `random()` is the same in every version of Python.
-    held_out = set(sorted(range(len(tasks)), key=lambda _: rng.random())[: min(_HELD_OUT, len(tasks) // 10)])
-    return {
-        "train": [task for index, task in enumerate(tasks) if index not in held_out],
-        "heldout": [tasks[index] for index in sorted(held_out)],
-    }
+    return split_tasks(tasks, tasks_of(settings["eval_options"], _HELD_OUT) if settings["eval_options"] else None)
+
+
+def split_tasks(tasks: list[_Json], given: list[_Json] | None) -> tuple[dict[str, list[_Json]], int]:
+    """Distinct tasks by split, and how many were dropped from training because they are among the `given` held out."""
+
+    def by_content(listed: list[_Json], ignored: tuple[str, ...]) -> dict[bytes, _Json]:
+        found: dict[bytes, _Json] = {}
+        for task in listed:
+            content = {name: value for name, value in task["data"].items() if name not in ignored}
+            found.setdefault(hashlib.sha256(json.dumps(content, sort_keys=True).encode()).digest(), task)
+        return found
+
+    # Tasks that differ in nothing else are made from these labels, as from a seed.
+    ignored = _LABELS if len(by_content(tasks, _LABELS)) > 1 else ()
+    if given is not None and not ignored:
+        return {"train": tasks, "heldout": given}, 0  # The options go into making them too, so none can be compared.
+    distinct = by_content(tasks, ignored)
+    if given is None:
+        chosen = set(sorted(distinct)[: min(_HELD_OUT, len(distinct) // 10)])
+        held_out = {content: task for content, task in distinct.items() if content in chosen}
+    else:
+        held_out = by_content(given, ignored)
+    train = [task for content, task in distinct.items() if content not in held_out]
+    if tasks and not train:
+        raise SettingsError("Every training task is also held out. Choose other tasks in verifiers_eval_options.")
+    return {"train": train, "heldout": list(held_out.values())}, 0 if given is None else len(distinct) - len(train)
 
 
 async def play(environment: Any, trained: str, request: _Json, task_config: Any) -> _Json:
@@ -229,10 +249,11 @@ async def main() -> None:
         if "shared_key" in settings:
             await serve(settings, requests, send)
         else:
-            for split, tasks in list_tasks(settings).items():
+            splits, overlap = list_tasks(settings)
+            for split, tasks in splits.items():
                 for task in tasks:
                     send({"split": split, **task})
-            send({"done": True})
+            send({"done": True, "overlap": overlap})
     except Exception as error:
         send({"failure": str(error) if isinstance(error, SettingsError) else f"{type(error).__name__}: {error}"})
     writer.close()

@@ -25,7 +25,7 @@ from relax_rollout.data.row import Place, Row, first_repeated
 from relax_rollout.data.stream import PromptStream
 from relax_rollout.data.table import PromptTable
 from relax_rollout.data.tasks import media_keys
-from relax_rollout.gym.source import GymSource, GymWorker
+from relax_rollout.gym.source import GymSource, GymWorker, refuse_training_questions
 from relax_rollout.media import MediaEncoder
 
 logger = logging.getLogger(__name__)
@@ -101,6 +101,8 @@ def load_data(
     empty = [source for source in (*sources, *eval_sets) if is_empty_task(source.path)]
     if empty and not takes_turns:
         raise InputError(f"{empty[0].path} has no prompts. It is for an agent that makes its own, such as agent_env.")
+
+    refuse_training_questions([source.path for source in sources], config.eval_prompt_data.values())
 
     media = MediaEncoder(processor, config) if processor is not None else None
     _check_model_takes_media(config, media)

@@ -95,6 +95,8 @@ def _entries(request: Request) -> Iterator[Entry]:
         except Exception as error:  # A few give up on some seeds, and do so every time.
             errors.append(f"{type(error).__name__}: {error}")
             continue
+        if "Integral(" in str(entry["answer"]):  # SymPy could not solve it, so the label only repeats the question.
+            continue
         if is_held_out(entry["question"]) == request.held_out:
             yield Entry(request.generator, entry["question"], entry["answer"], pickle.dumps(entry))
     if len(errors) == BLOCK:

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from fractions import Fraction
 from functools import cache, partial
 from typing import Any
 
@@ -32,6 +33,10 @@ def grade(entry: Entry, answer: str) -> float:
     name, dataset, original = entry.generator.name, _dataset(entry.generator), pickle.loads(entry.pickled)
     if name == "game_of_life_halting":  # Its grader gives any text full credit.
         return float(answer.lower() == str(entry.answer).lower())
+    if name == "coin_flip":  # Its grader gives full credit to any start of the answer, such as 0.
+        return float(_is_near(answer, str(entry.answer)))
+    if name == "complex_arithmetic" and "nan" in answer.replace(" ", "").lower():
+        return 0.0  # Its grader gives it min(1, nan), which is 1.
     if name == "puzzle24" and sorted(re.findall(r"\d+", answer)) != sorted(map(str, original["metadata"]["numbers"])):
         answer = ""  # Its grader would take 6 + 6 + 6 + 6 for any puzzle.
     with _without_eval(dataset, original), redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
@@ -41,6 +46,15 @@ def grade(entry: Entry, answer: str) -> float:
             # Some raise on an answer that they cannot read. One that raises on the right answer too is broken.
             dataset.score_answer(entry.answer, original)
             return 0.0
+
+
+def _is_near(answer: str, probability: str) -> bool:
+    """The package's tolerance, except that 0 does not pass for a small probability."""
+    try:
+        given, right = Fraction(answer), Fraction(probability)
+    except (ValueError, ZeroDivisionError):
+        return False
+    return abs(given - right) <= 1e-4 and (given > 0) == (right > 0)
 
 
 @cache

@@ -3,7 +3,7 @@
 import logging
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from importlib.util import find_spec
 
 from relax_core import InputError, RunError, seed_of
@@ -19,6 +19,18 @@ _HELD_OUT_ROWS = 200
 _SECONDS_A_BLOCK = 300.0
 _FRUITLESS_BLOCKS = 12
 _SLOW_SECONDS_A_ROW, _SECONDS_UNTIL_WARNING = 0.25, 15.0
+
+
+def refuse_training_questions(trained: Collection[str], evaluated: Iterable[str]) -> None:
+    """Other options are no safeguard, since they may give the same questions."""
+    generators = {location.partition("?")[0] for location in trained if location.startswith(GYM)}
+    for location in evaluated:
+        path, mark, options = location.partition("?")
+        if path in generators and not path.endswith("/heldout"):
+            raise InputError(
+                f"eval_prompt_data: {location} has questions that the run trains on. "
+                f"Write {path}/heldout{mark}{options}."
+            )
 
 
 class GymWorker:

@@ -21,7 +21,9 @@ async def score_isolating(call: Call, samples: Sequence[Sample], *, independent:
         alone = await _each_with_a_pair(call, samples) or alone
     outcomes = [result if isinstance(result, Failure) else result[-1] for result in alone]
     rest = [index for index, result in enumerate(alone) if not isinstance(result, Failure)]
-    again = await call([samples[index] for index in rest]) if 0 < len(rest) < len(samples) else whole
+    if not rest or (independent and len(rest) == len(samples)):
+        return outcomes
+    again = await call([samples[index] for index in rest])  # If that is all of them, the failure may have passed.
     if isinstance(again, Failure):
         if independent:
             return outcomes

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import random
+import socket
 import ssl
 from base64 import b64encode
 from collections.abc import AsyncGenerator
@@ -17,7 +18,7 @@ import aiohttp
 import certifi
 from yarl import URL
 
-from relax_core import InputError, is_http_url, shown_url, without_secrets_of
+from relax_core import InputError, is_http_url, shown_origin, shown_url, without_secrets_of
 from relax_rollout import limits
 from relax_rollout.rewards.config import RewardConfig
 from relax_rollout.rewards.outcome import Failure
@@ -27,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 _ATTEMPTS = 10
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.1, 3.0
+_CONNECT_SECONDS = 10.0
+_NO_CONNECTION = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _BUSY_STATUSES = (408, 429)
 _jitter = random.Random()
 
@@ -38,6 +41,10 @@ class Refusal(Failure):
     status: int = 0
 
 
+class _Unreached(str):
+    """Why an attempt got no connection."""
+
+
 class JsonServer:
     """With `bearer`, a login that is only a password is sent as an API key."""
 
@@ -46,7 +53,7 @@ class JsonServer:
             raise InputError(f"{flag} is not a URL. Write http://HOST:PORT/PATH or https://HOST/PATH.")
         self._url, self._config, self._bearer = url, config, bearer
         # Errors are saved, so they name only the host and port. The rest of a URL may hold a secret.
-        self.name = f"the server at {urlsplit(shown_url(self._url)).netloc}"
+        self.name = f"the server at {urlsplit(shown_origin(self._url)).netloc}"
         self._proxy = _proxy_for(self._url)
         self._sessions: dict[asyncio.AbstractEventLoop, tuple[AsyncGenerator[object], aiohttp.ClientSession]] = {}
 
@@ -61,8 +68,19 @@ class JsonServer:
             async with time_limit(self._config.reward_timeout):
                 return await self._post(self._sessions[loop][1], body.encode(), errors)
         except TimeoutError:
+            if errors and all(isinstance(error, _Unreached) for error in errors):
+                return self._unreached(errors[-1])
             last = f" (last try: {errors[-1]})" if errors else ""
             return Failure.timeout(self.name + last, self._config.reward_timeout, ran_too_long=not errors)
+
+    def reach(self) -> Failure | None:
+        """Open a connection, to the proxy if there is one, and send nothing."""
+        target = URL(shown_origin(self._proxy or self._url))
+        try:
+            socket.create_connection((target.raw_host, target.port or 0), _CONNECT_SECONDS).close()
+        except OSError as error:
+            return self._unreached(f"{'its proxy: ' if self._proxy else ''}{error.strerror or error}")
+        return None
 
     async def close(self) -> None:
         if opened := self._sessions.pop(asyncio.get_running_loop(), None):
@@ -103,8 +121,9 @@ class JsonServer:
                 async with session.post(url, data=body, allow_redirects=False) as reply:
                     text = await _text_within_limit(reply)
             except aiohttp.ClientError as error:
-                message = str(error).replace(str(url), shown_url(self._url))
-                errors.append(f"{type(error).__name__} {self._excerpt(message)}".strip())
+                message = str(error).replace(str(url), shown_origin(self._url))
+                message = f"{type(error).__name__} {self._excerpt(message)}".strip()
+                errors.append(_Unreached(message) if isinstance(error, _NO_CONNECTION) else message)
                 continue
             logger.debug("POST %s: HTTP %d", shown_url(self._url), reply.status)
             if text is None:
@@ -116,7 +135,12 @@ class JsonServer:
                 retry_after = min(float(seconds), self._config.reward_timeout)
             if reply.status // 100 != 5 and reply.status not in _BUSY_STATUSES:
                 return Refusal("remote", f"{self.name} answered {errors[-1]}", status=reply.status)
+        if isinstance(errors[-1], _Unreached):
+            return self._unreached(errors[-1])
         return Failure("remote", f"{self.name} failed {_ATTEMPTS} times, last with {errors[-1]}")
+
+    def _unreached(self, reason: str) -> Failure:
+        return Failure("remote", f"{self.name} could not be reached ({reason})")
 
     def _read(self, text: str) -> Any:
         try:
@@ -143,12 +167,12 @@ def _request_url(url: str) -> URL:
     """The URL without its login, and with its escapes as written: normalizing them would break a signed URL."""
     parts = urlsplit(url)
     target = quote(f"{parts.path}?{parts.query}", safe="!$%&'()*+,/:;=?@[\\]^|")
-    return URL(f"{URL(shown_url(url)).origin()}{target}", encoded=True)
+    return URL(f"{URL(shown_origin(url)).origin()}{target}", encoded=True)
 
 
 def _proxy_for(url: str) -> str | None:
     """aiohttp's own `trust_env` would miss ALL_PROXY, and would also send logins from ~/.netrc."""
-    parts, proxies = urlsplit(shown_url(url)), getproxies()
+    parts, proxies = urlsplit(shown_origin(url)), getproxies()
     proxy = proxies.get(parts.scheme) or proxies.get("all")
     if not proxy or proxy_bypass(parts.netloc) or proxy_bypass(parts.hostname or ""):
         return None

@@ -22,7 +22,7 @@ _LIBRARY_FOLDERS = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib",
 
 
 class SampleFaultError(Exception):
-    """Raised by a reward when the sample is to blame, as for a query that runs too long. It is scored `reward`."""
+    """A reward or an environment blames the sample, as for a query that runs too long. It is scored `reward`."""
 
     def __init__(self, reason: str, reward: float = 0.0) -> None:
         super().__init__(reason)

@@ -1,6 +1,6 @@
 """Decide which reward scores a row, and build each reward once."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from relax_core import InputError, Message, RunError, suggest
@@ -42,12 +42,12 @@ class RewardRegistry:
             first, second = (f"--{name.replace('_', '-')}" for name in given[:2])
             raise InputError(f"Both {first} and {second} are set. Choose one.")
         self.ask: Ask = _no_judge
-        self._close_judge: Callable[[], Awaitable[None]] | None = None
+        self.remote_judge = None
         if config.genrm_url:
             from relax_rollout.rewards.remote_judge import RemoteJudge
 
-            judge = RemoteJudge(config)
-            self.ask, self._close_judge = judge.ask, judge.close
+            self.remote_judge = RemoteJudge(config)
+            self.ask = self.remote_judge.ask
         self._config = config
         self._args = args
         self.pool = WorkerPool(config.reward_workers, config.reward_timeout)
@@ -70,8 +70,8 @@ class RewardRegistry:
         await self.pool.close()
         for reward in self.rewards:
             await reward.close()
-        if self._close_judge:
-            await self._close_judge()
+        if self.remote_judge:
+            await self.remote_judge.close()
 
     @property
     def rewards(self) -> list[Reward]:

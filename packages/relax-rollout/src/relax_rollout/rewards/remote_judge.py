@@ -30,6 +30,10 @@ class RemoteJudge:
             **({"top_k": config.genrm_top_k} if config.genrm_top_k > 0 else {}),
         }
 
+    def reach(self) -> None:
+        if failure := self._server.reach():
+            raise InputError(f"genrm_url: {failure.detail}. Start it first.")
+
     async def ask(self, messages: list[Message]) -> str:
         """As `GenRM.judge`: a prompt that the server refuses is an InputError."""
         seed = seed_of(str(messages)) % 2**31

@@ -94,6 +94,11 @@ class Rewards:
                 "reward_parts."
             )
 
+    def reach_judge(self) -> None:
+        """After `check`, raise InputError if a reward asks a judge at `genrm_url` that takes no connection."""
+        if self._registry.remote_judge and any(reward.uses_judge for reward in self._registry.rewards):
+            self._registry.remote_judge.reach()
+
     def covers(self, prompt: Prompt) -> bool:
         """Whether any reward would score a response to it."""
         return bool(self._registry.choose(prompt.metadata))
@@ -221,11 +226,12 @@ class Rewards:
         else:
             sample.reward, sample.rewards, sample.error = total, parts, None
             sample.fault = "; ".join(faults) or None
+            sample.reward_timed_out = any(getattr(each, "ran_too_long", False) for each in entry.outcomes.values())
             _set_details(sample, [(term.name, entry.outcomes[term.reward]) for term in applying])
 
     def _fail(self, sample: Sample, failure: Failure) -> None:
         sample.reward, sample.rewards, sample.error = self._config.reward_error_penalty, {}, str(failure)
-        sample.fault = None
+        sample.fault, sample.reward_timed_out = None, False
         _set_details(sample, [])
 
     def _concurrency_limit(self) -> asyncio.Semaphore:
