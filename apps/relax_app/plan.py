@@ -133,7 +133,8 @@ class Plan:
         return {
             "Data": f"{len(rows):,} {noun} of up to {longest} tokens, from {sources}",
             "Training": f"{config.loss_type}, {steps} step{'s' * (steps != 1)} of {config.rollout_batch_size} {noun}, "
-            f"{config.updates_per_step} update(s) a step, at a rate of {config.lr:g}",
+            f"{config.updates_per_step} update(s) a step, at a rate of {config.lr:g}, "
+            f"which is {steps * config.rollout_batch_size / len(rows):.3g} epoch(s)",
         }
 
 

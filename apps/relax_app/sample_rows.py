@@ -73,6 +73,7 @@ def _row(sample: Sample) -> Row:
         "status": "failed" if sample.reward is None and sample.error is not None else sample.status.value,
         "error": sample.error,
         "fault": sample.fault,
+        **({} if sample.pair_id is None else {"side": ("chosen", "rejected")[sample.trajectory_id]}),
         "group": sample.group_id,
         "trajectory": sample.trajectory_id,
         "prompt_id": sample.prompt_id,

@@ -27,7 +27,7 @@ def table_row(run: Path, step: int, row: Row, mean: float | None = None) -> Mark
     )
     values = (row.get("rewards") or {}) | (row.get("reward_extras") or {})
     breakdown = "\n".join(f"{name}={_number(value)}" for name, value in values.items())
-    status, fault = row.get("status", ""), row.get("fault")
+    status, fault = row.get("side") or row.get("status", ""), row.get("fault")
     return _ROW.format(
         step=step,
         set=held_out,

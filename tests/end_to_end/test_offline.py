@@ -91,7 +91,8 @@ def test_dpo_begins_at_chance_and_learns_the_held_out_preferences(offline):
     assert column("run", "eval/heldout/accuracy") == {0: 0.5, 4: 1}
     assert "8 pairs of up to" in log
     rows = read_samples("run", 1)
-    assert [(row["reward"], row["response"][:2] == "ab") for row in rows] == [(1, True), (0, False)] * 4
+    assert [(row["side"], row["response"][:2] == "ab") for row in rows] == [("chosen", True), ("rejected", False)] * 4
+    assert "rejected" in Path("run/report.html").read_text().partition("<tbody")[2]
 
 
 def test_with_a_reward_the_evaluation_samples_from_the_trained_weights(offline):
@@ -144,6 +145,7 @@ def test_defaults_follow_the_loss_and_the_batch_follows_global_batch_size(offlin
         ("--loss-type sft --rollout-max-context-len 20", "every row is longer than the context of 20 tokens"),
         ('--loss-type sft --resource {"actor":[1,0],"rollout":[1,0]}', "leave out rollout"),
         (f'--loss-type sft --resource {{"actor":[1,0]}} {HELDOUT} --rm-type math', "rollout is missing"),
+        ("--lr 0.1", "set --loss-type dpo"),
         ("--response-key chosen --rm-type math", "response_key needs --loss-type sft"),
     ],
 )

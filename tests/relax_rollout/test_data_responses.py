@@ -155,6 +155,8 @@ def test_responses_equal_the_mask_of_a_template_that_marks_them(load):
         ({"messages": [user("Ask"), assistant("Say"), user("Unanswered"), assistant(" ")]}, {}),
         ({"messages": [user("Ask"), assistant("Say"), user("Thanks")], "label": "positive"}, {}),
         ({"prompt": "Ask", "messages": [user("Ask"), assistant("Say")], "label": "geography"}, {}),
+        ({"messages": [user("Ask"), assistant("Say")], "response": None}, {}),
+        ({"messages": [user("Ask"), assistant("Say")], "output": "run.log"}, {"response_key": "messages"}),
         ({"messages": json.dumps([user("Ask"), assistant("Say")])}, {}),
         ({"conversations": [{"from": "human", "value": "Ask"}, {"from": "gpt", "value": "Say"}]}, {}),
         ({"prompt": "Ask", "chosen": [user("Ask"), assistant("Say")], "rejected": []}, {}),
@@ -267,6 +269,7 @@ def test_a_row_that_cannot_be_learned_is_named_and_costs_no_other(load, caplog, 
     [
         ("sft", {"input": "Ask", "answer": "Say"}, {}, r"no column 'response' \(response_key\)"),
         ("sft", {"input": "Ask", "response": "Say", "a": 1}, {"label_key": "a"}, "Name it with --response-key"),
+        ("sft", GOOD_CHAT | {"output": "run.log"}, {}, "could be 'output' or .* --response-key messages"),
         ("sft", {"input": "Ask", "response": {"a": 1}}, {}, "must be text or messages"),
         ("sft", {"input": "Ask", "response": "half \ud83d"}, {}, "half of a character"),
         ("dpo", {"prompt": "Ask", "chosen": "Yes", "reject": "No"}, {}, "no column 'rejected'"),
@@ -276,6 +279,12 @@ def test_a_row_that_cannot_be_learned_is_named_and_costs_no_other(load, caplog, 
 def test_a_mistaken_row_is_refused_by_its_line(load, loss_type, row, settings, cause):
     with pytest.raises(InputError, match=f"line 1: .*{cause}"):
         load([row], loss_type=loss_type, **settings)
+
+
+@pytest.mark.parametrize("first", [{"input": "Ask", "label": 1}, GOOD_CHAT])
+def test_a_response_that_the_first_row_lacks_is_never_passed_over(load, first):
+    with pytest.raises(InputError, match="line 2: this row has a 'response'"):
+        load([first, first | {"response": "Wanted"}])
 
 
 def test_the_fingerprint_covers_the_responses(load):

@@ -77,9 +77,18 @@ class ResponseColumns:
 
     def pick(self, row: Row) -> Example:
         row.place.check_nesting(row.columns)
+        if self.takes_labels or not self.keys:
+            self._refuse_unread_response(row)
         if not self.keys:
             return self._pick_conversation(row)
         cells = [row.require(key, setting) for key, setting in zip(self.keys, self.settings, strict=True)]
+        if len(cells) == 1 and self.keys[0] != self._input_key and self._ends_with_a_reply(row):
+            if cells[0] in (None, "") or self.takes_labels:
+                return self._pick_conversation(row)
+            raise row.place.error(
+                f"the response to learn could be '{self.keys[0]}' or the assistant message that ends "
+                f"'{self._input_key}'. Remove one, or learn the conversation with --response-key {self._input_key}."
+            )
         sides = [self._side(row, key, cell) for key, cell in zip(self.keys, cells, strict=True)]
         if not any(side and side[0].message["role"] != "assistant" for side in sides):
             return self._example(row, sides, None, self._input_key)
@@ -100,6 +109,17 @@ class ResponseColumns:
     @property
     def _input_key(self) -> str:
         return self.prompts.input_key or "input"
+
+    def _refuse_unread_response(self, row: Row) -> None:
+        if key := next((key for key in _RESPONSE_KEYS if key not in self.keys and row.get(key) is not None), None):
+            raise row.place.error(
+                f"this row has a '{key}', but the first row has none, so it would not be learned. Give every row "
+                "one, or name the column to learn with --response-key."
+            )
+
+    def _ends_with_a_reply(self, row: Row) -> bool:
+        last = _as_values(row.get(self._input_key), row, self._input_key)[-1:]
+        return any(turn.message["role"] == "assistant" for turn in self._turns(row, self._input_key, last))
 
     def _pick_conversation(self, row: Row) -> Example:
         key = self._input_key

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from relax_core import InputError, Prompt, Sample, ServiceLostError, Status, together
+from relax_rollout.data.row import COLUMNS_KEY
 from relax_rollout.rewards.config import JudgeConfig, RewardConfig
 from relax_rollout.rewards.isolation import score_isolating
 from relax_rollout.rewards.outcome import FAULT, SKIPPED, Failure, Outcome, Score, read_result
@@ -17,6 +18,7 @@ from relax_rollout.rewards.reward import Ask, Reward
 logger = logging.getLogger(__name__)
 
 _NO_JUDGE = "there is no judge without --genrm-model-path or --genrm-url"
+_OFFLINE_COLUMNS = {"dpo": {"rejected"}, "sft": {"completion", "response", "output", "messages", "conversations"}}
 _UNUSED = {
     "group_rm": "it is for a reward of your own",
     "rm_url": "it needs --rm-type remote_rm",
@@ -156,7 +158,10 @@ class Rewards:
         terms = self._registry.choose(metadata)
         if required and not terms:
             lack = "The agent gave no reward" if self._agent_may_reward else "There is no reward"
-            raise InputError(f"{lack}. Set --rm-type or --custom-rm-path, or rm_type in the metadata.")
+            columns = {str(name).lower() for name in metadata.get(COLUMNS_KEY, ())}
+            loss = next((loss for loss, names in _OFFLINE_COLUMNS.items() if columns & names), None)
+            other = f" To learn the rows' own responses, set --loss-type {loss}." if loss else ""
+            raise InputError(f"{lack}. Set --rm-type or --custom-rm-path, or rm_type in the metadata.{other}")
         return terms
 
     async def _score_when_ready(self, generation: Awaitable[Sample]) -> _Pending:
