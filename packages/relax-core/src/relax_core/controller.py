@@ -222,7 +222,10 @@ class Controller:
     async def _measure_held_out(self, held_out: HeldOutLoss) -> Metrics:
         """The trainer's half of an offline run's evaluation. It ends by handing any engines the weights."""
         await self._yield_to_trainer()
-        if (metrics := await held_out.measure(self._should_stop)) is None:
+        # As in a step, a failure on one rank may leave the others in a collective, where they cannot save.
+        self._is_updating = len(self._services[ACTOR].members) > 1
+        metrics, self._is_updating = await held_out.measure(self._should_stop), False
+        if metrics is None:
             raise _StoppedError
         if await held_out.rollout.generates():
             await self._publish(self._trained)

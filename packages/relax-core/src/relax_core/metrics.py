@@ -67,9 +67,9 @@ def no_answer_warning(share: float, answer_format: str, response: str) -> str:
     """What to tell a user whose grader found no answer in `share` of the responses, such as `response`."""
     shown = response if len(response) <= _SHOWN_CHARACTERS else "..." + response[-_SHOWN_CHARACTERS:]
     return (
-        f"The grader found no answer in {share:.0%} of the responses that it read, and scored them as wrong. "
-        f"It looks for {answer_format}. One such response: {shown!r}. Ask for that form in the prompt, choose another --rm-type, "
-        "or raise --rollout-max-response-len if responses are cut short."
+        f"The grader found no answer in {share:.0%} of the responses that it read, and scored them as wrong. It looks "
+        f"for {answer_format}. One such response: {shown!r}. Ask for that form in the prompt, choose another "
+        "--rm-type, or raise --rollout-max-response-len if responses are cut short."
     )
 
 
