@@ -109,7 +109,9 @@ def compose(file: Path | Layer | None, given: Layer, *, strict: bool = True) -> 
 def storable(config: TrainConfig) -> TrainConfig:
     """The settings that repeat the run from any working directory, into any folder."""
     changes = _absolute_paths(config) | {name: TrainConfig.model_fields[name].default for name in INVOCATION}
-    stored = TrainConfig.model_validate(config.model_dump() | changes)
+    # An evaluation's settings are checked as such, since they may have nothing to train on.
+    stored = TrainConfig.model_validate(config.model_dump() | changes | {"eval_only": config.eval_only})
+    stored = stored.model_copy(update={"eval_only": False})
     return with_chosen(stored, config.model_fields_set - set(INVOCATION))
 
 

@@ -3,12 +3,11 @@
 import asyncio
 import logging
 import shlex
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from transformers.utils.logging import disable_progress_bar
 
@@ -27,7 +26,7 @@ from relax_app.scores import eval_scores
 from relax_app.starting_model import with_starting_model
 from relax_app.status import write_status
 from relax_backends import Models, model_for
-from relax_core import InputError, Metrics, RunState, Sample, on_device
+from relax_core import InputError, Metrics, RunState, Sample, on_device, run_now
 from runkit import (
     VIEWS,
     Progress,
@@ -43,7 +42,6 @@ from runkit import (
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 
 _TO_SAVE_MEMORY = (
     "Lower --max-tokens-per-gpu or set --gradient-checkpointing (for training), or --kv-cache-gib (for generation)."
@@ -73,10 +71,10 @@ def run_one(config: TrainConfig, reward: Callable[..., Any] | None = None, *, ow
         logger.info("%s: %s", title, text)
     with StopSignal(owns_process=owns_process) as stop, explaining_out_of_memory(_TO_SAVE_MEMORY):
         if config.eval_only:
-            scores = _run_coroutine(_run_evaluation(plan, start, lambda: stop.requested))
+            scores = run_now(_run_evaluation(plan, start, lambda: stop.requested))
             folder, metrics = config.save, [{"step": start.step if start else 0, **scores}] if scores else []
         else:
-            folder = _run_coroutine(_run_training(plan, start, carried, lambda: stop.requested))
+            folder = run_now(_run_training(plan, start, carried, lambda: stop.requested))
             metrics = read_metrics(folder)
     return RunResult(folder=folder, metrics=metrics, plan=described, exit_code=stop.exit_code)
 
@@ -232,15 +230,3 @@ def _lacks_evaluation(plan: Plan, run: Path, step: int) -> bool:
     """Whether the step's evaluation is missing, because a stop request saves without waiting for it."""
     is_due = step > 0 and bool(plan.task.data.evals) and plan.job.schedule.evaluates_at(step)
     return is_due and not any(eval_scores(row) for row in read_metrics(run) if row["step"] == step)
-
-
-def _run_coroutine(coroutine: Coroutine[Any, Any, Result]) -> Result:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        # A notebook's thread already runs a loop, and a thread can run only one.
-        with ThreadPoolExecutor(max_workers=1) as thread:
-            return thread.submit(asyncio.run, coroutine).result()
-    return asyncio.run(coroutine)

@@ -37,6 +37,13 @@ def test_evaluation_alone_prints_pass_at_k_and_writes_nothing(job):
     assert not Path("runs").exists()
 
 
+def test_evaluation_of_a_model_with_no_training_data_is_saved_and_repeats(job, tiny_model):
+    scoring = f"{HELDOUT} --custom-rm-path my_rewards.py:varied --rollout-max-response-len 4"
+    succeeded(job.command(f"--eval-only --hf-checkpoint {tiny_model()} {scoring} --save scored"))
+    succeeded(job.command("--config scored/config.yaml --save again"))
+    assert column("again", "eval/heldout") == column("scored", "eval/heldout") != {}
+
+
 def test_evaluation_of_a_checkpoint_matches_the_run_and_repeats_from_its_config(job):
     job.run(f"{HELDOUT} --eval-interval 1 --save-interval 1 --lr 3e-2 --save run")
     scores, before = column("run", "eval/heldout"), contents("run")

@@ -12,6 +12,7 @@ from .algorithms.registry import get_algorithm as get_algorithm
 from .algorithms.registry import register_algorithm as register_algorithm
 from .algorithms.sampling_mask import sampler_sets as sampler_sets
 from .algorithms.sampling_mask import set_log_mass as set_log_mass
+from .blocking import run_now as run_now
 from .cluster.checks import check_cluster_settings as check_cluster_settings
 from .cluster.loop import role_loop as role_loop
 from .cluster_config import ClusterConfig as ClusterConfig

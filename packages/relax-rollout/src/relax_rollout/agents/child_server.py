@@ -2,17 +2,14 @@
 
 import asyncio
 import socket
-from collections.abc import Coroutine, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any, Self, TypeVar
+from typing import IO, Self
 
 from relax_rollout.limits import MAX_SERVER_REPLY_BYTES
 from relax_rollout.rewards.process_group import ProcessGroup, describe_exit
-
-Result = TypeVar("Result")
 
 _LOG_TAIL_BYTES = 600
 _POLL_SECONDS = 0.02
@@ -71,15 +68,3 @@ def log_tail(log: IO[bytes]) -> str:
     log.seek(max(0, log.seek(0, 2) - _LOG_TAIL_BYTES))
     text = " ".join(log.read().decode(errors="replace").split())
     return f"Its last output: {text}" if text else "It printed nothing."
-
-
-def run_now(coroutine: Coroutine[Any, Any, Result]) -> Result:
-    """Run a start-up check from plain code, whose thread may already have an event loop."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        with ThreadPoolExecutor(max_workers=1) as thread:
-            return thread.submit(asyncio.run, coroutine).result()
-    return asyncio.run(coroutine)

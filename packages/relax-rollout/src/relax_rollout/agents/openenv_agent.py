@@ -6,9 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from relax_core import Episode, EpisodeError, InputError, Limits, Message, Prompt, seed_of, suggest
+from relax_core import Episode, EpisodeError, InputError, Limits, Message, Prompt, run_now, seed_of, suggest
 from relax_rollout.agents.chat_format import ChatFormat
-from relax_rollout.agents.child_server import run_now
 from relax_rollout.agents.config import AgentConfig
 from relax_rollout.agents.content import text_of
 from relax_rollout.agents.conversation import Conversation, Reply

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, ValidationError, validate_call
 
-from relax_core import EpisodeError, InputError, import_function, suggest
+from relax_core import EpisodeError, InputError, import_function, run_now, suggest
 from relax_rollout.agents.calculator import calculator
-from relax_rollout.agents.child_server import run_now
 from relax_rollout.agents.config import AgentConfig, McpServer
 from relax_rollout.agents.content import Content, as_content, text_of
 from relax_rollout.agents.mcp_results import result_content

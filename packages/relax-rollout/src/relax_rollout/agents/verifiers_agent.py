@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from relax_core import AgentLostError, Episode, EpisodeError, InputError, Limits
+from relax_core import AgentLostError, Episode, EpisodeError, InputError, Limits, run_now
 from relax_rollout.agents.chat_format import ChatFormat
-from relax_rollout.agents.child_server import ChildServer, run_now
+from relax_rollout.agents.child_server import ChildServer
 from relax_rollout.agents.command import without_proxy
 from relax_rollout.agents.config import VERIFIERS_SPLITS, AgentConfig
 from relax_rollout.agents.conversation import Conversation
