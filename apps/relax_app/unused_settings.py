@@ -214,7 +214,7 @@ def _in_the_objective(config: TrainConfig) -> Iterator[_Unused]:
     yield _Unused(["algorithm_options"], f"is for an algorithm of your own, and {name} reads none.", algorithm)
     for names, readers in _READ_BY.items():
         if name not in readers:
-            yield _Unused(names, f"has no effect on {name}. It is for {', '.join(readers)}.", algorithm)
+            yield _Unused(names, f"needs another --advantage-estimator than {name}: {', '.join(readers)}.", algorithm)
     if name == "rloo" and not (config.has_kl_term or config.use_opsm):
         yield _Unused(["use_rollout_logprobs"], "has no effect, as rloo has no ratio. Try --use-tis.", algorithm)
     if not config.use_opsm:

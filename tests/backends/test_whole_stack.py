@@ -42,14 +42,18 @@ def assert_engine_follows_trainer(run, steps):
 
 
 def test_megatron_with_sglang_colocated_from_the_ordinary_environment(job, drivers, sglang):
+    """It begins from a LoRA run of the torch trainer, which then begins from it in turn."""
+    job.run(f"{HELDOUT} --lora-rank 2 --lr 3e-2 --save lora")
     drivers.python = ROOT / ".venv/bin/python"
-    layout = f"{resource(ranks=2)} --colocate --offload-train --pipeline-model-parallel-size 2"
+    layout = f"{resource(ranks=2)} --colocate --offload-train --pipeline-model-parallel-size 2 --fine-tune lora"
     log = drivers.run(f"{MEGATRON} {sglang} {layout} {HELDOUT} --num-rollout 3 --lr 1e-2 --save run --save-hf out")
     assert "Traceback" not in log
     assert_engine_follows_trainer("run", 3)
     assert_each_prompt_trained_once("run", prompts_a_step=2, staleness=0)
     job.run(f"--eval-only --hf-checkpoint out {HELDOUT} --save exported")
-    assert column("exported", "eval/heldout")[0] == column("run", "eval/heldout")[3]
+    job.run(f"{HELDOUT} --fine-tune run --save torch")
+    lora, run, exported, torch = (column(name, "eval/heldout") for name in ("lora", "run", "exported", "torch"))
+    assert lora[0] != lora[2] == run[0] != run[3] == exported[0] == torch[0]
 
 
 def test_megatron_with_sglang_async_replaces_a_server_killed_mid_generation(drivers, sglang):
@@ -126,16 +130,6 @@ def test_megatron_with_sglang_trains_on_images_video_and_audio(drivers, sglang):
 def test_torch_with_sglang_in_one_process(job):
     job.run(f"--rollout-backend sglang --sglang-python {SGLANG_PYTHON} --num-rollout 3 --lr 1e-2 --save run")
     assert_engine_follows_trainer("run", 3)
-
-
-@pytest.mark.usefixtures("fork_server")
-def test_fine_tune_from_lora_to_megatron_with_sglang_and_back(job, drivers, sglang):
-    job.run(f"{HELDOUT} --lora-rank 2 --lr 3e-2 --save lora")
-    drivers.run(f"{MEGATRON} {sglang} {resource()} --colocate {HELDOUT} --fine-tune lora --lr 1e-2 --save megatron")
-    assert_engine_follows_trainer("megatron", 2)
-    job.run(f"{HELDOUT} --fine-tune megatron --save torch")
-    lora, megatron, torch = (column(run, "eval/heldout") for run in ("lora", "megatron", "torch"))
-    assert lora[0] != lora[2] == megatron[0] != megatron[2] == torch[0]
 
 
 def test_unknown_megatron_option_is_refused_before_launch(drivers):

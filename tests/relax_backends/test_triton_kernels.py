@@ -103,12 +103,12 @@ def test_triton_engine_follows_transformers_through_sleep_and_new_weights(spec_o
         await engine.wake()
 
     assert_follows(spec, requests)
-    graphs, old_cache = engine._runner._decoder._graphs._graphs[0], engine._runner._cache.layers
+    graphs, old_cache = engine._runner._decoder._graphs._graphs[0, 0], engine._runner._cache.layers
     asyncio.run(train())
     for states in (states for layer in old_cache for states in layer):  # Holding these moves the new cache elsewhere.
         states.fill_(torch.nan)
     assert_follows(newer, requests[::3])
-    assert engine._runner._decoder._graphs._graphs[0] is graphs
+    assert engine._runner._decoder._graphs._graphs[0, 0] is graphs
     assert all(states.isnan().all() for layer in old_cache for states in layer)
 
 
