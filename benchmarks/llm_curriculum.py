@@ -1,9 +1,11 @@
 """Training seconds to a held-out score, by how prompts are chosen: uv run benchmarks/llm_curriculum.py
 
 One shuffled file holds equal thirds of easy, learnable and hopeless prompts, and no prompt comes twice. They ask to
-repeat a sentence, to name a digit and to multiply, so their wording tells them apart, and their source does not. Every
-arm trains for the same seconds, at the same rate, and is evaluated every few of them. That and loading are not timed.
-The time to the goal is interpolated between evaluations. The ratio is of the totals, against the fastest other arm.
+repeat a sentence, to name a digit and to multiply, so their wording tells them apart, and their source does not.
+
+The sampler's arm goes first. The seconds of its --steps are the budget at which all final scores are taken. An arm
+that is short of the goal trains on, up to twice the budget. Loading and evaluation are not timed, and the time to the
+goal is interpolated between evaluations. The ratio is of the totals, against the fastest other arm.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
+from math import inf
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -81,39 +84,41 @@ def write_data(folder: Path) -> dict:
 class Result:
     curve: list[tuple[float, float]] = field(default_factory=list)
     """Training seconds, and the score on the learnable held-out prompts after them."""
-    easy: float = 0.0
-    """The last score on the easy ones, which shows forgetting."""
+    budget: float = inf
+    final: dict[str, float] = field(default_factory=dict)
+    """The scores at the budget. That on the easy prompts shows forgetting."""
     steps: int = 0
-    tokens: int = 0
+    """Within the budget."""
 
-    def seconds_to(self, goal: float) -> float | None:
+    def seconds_to(self, goal: float) -> float:
         for (began, before), (ended, after) in pairwise(self.curve):
             if before < goal <= after:
                 return began + (ended - began) * (goal - before) / (after - before)
-        return None
+        return inf
 
 
-def train(settings: dict, budget: float) -> Result:
+def train(settings: dict, goal: float, steps: int, budget: float | None) -> Result:
+    """With no budget, it is what `steps` take."""
     from relax_app.plan import make_plan
     from relax_core import RunState
 
-    async def steps() -> Result:
+    async def run() -> Result:
         state, result, seconds = RunState(), Result(), 0.0
         async with make_plan(compose(None, Layer(settings, "the benchmark"))).job.running() as controller:
             while True:
-                scores = await controller.evaluate()
-                result.curve.append((seconds, scores["eval/learnable"]))
-                result.easy, result.steps = scores["eval/easy"], state.step
-                if seconds >= budget:
-                    return result
-                until = min(budget, seconds + budget / EVALUATIONS)
-                while seconds < until:
-                    began = perf_counter()
-                    state, metrics, _ = await controller.step(state)
-                    seconds += perf_counter() - began
-                    result.tokens += metrics["rollout/response_tokens"]
+                spent = seconds / budget if budget else state.step / steps
+                if spent * EVALUATIONS >= len(result.curve):
+                    scores = await controller.evaluate()
+                    result.curve.append((seconds, scores["eval/learnable"]))
+                    if spent >= 1 and not result.final:
+                        result.budget, result.final, result.steps = seconds, scores, state.step
+                    if spent >= 2 or (result.final and result.seconds_to(goal) < inf):
+                        return result
+                began = perf_counter()
+                state, _, _ = await controller.step(state)
+                seconds += perf_counter() - began
 
-    return asyncio.run(steps())
+    return asyncio.run(run())
 
 
 def shared_settings(args: argparse.Namespace, folder: Path) -> dict:
@@ -134,25 +139,26 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--goal", type=float, default=0.55, help="On the learnable held-out prompts.")
-    parser.add_argument("--seconds", type=float, default=85, help="Of training, for each arm and seed.")
+    parser.add_argument("--steps", type=int, default=40, help="Of the sampler's arm.")
     parser.add_argument("--prompts", type=int, default=4, help="In a step.")
     parser.add_argument("--response-len", type=int, default=32, help="Hopeless prompts use most of it.")
     args = parser.parse_args()
 
     times: dict[str, list[float]] = {arm: [] for arm in arms(args.prompts)}
     finals: dict[str, list[float]] = {arm: [] for arm in times}
-    print(f"{'seed':<6}{'arm':<12}{f's to {args.goal}':>9}{'final':>7}{'easy':>6}{'steps':>7}{'tokens':>8}")
+    print(f"{'seed':<6}{'arm':<12}{f's to {args.goal}':>9}{'budget':>8}{'final':>7}{'easy':>6}{'steps':>7}")
     with TemporaryDirectory() as folder:
         shared = shared_settings(args, Path(folder))
         for seed in args.seeds:
+            budget = None
             for arm, own in arms(args.prompts).items():
-                result = alone(train, shared | own | {"seed": seed}, args.seconds)
-                (trained, final), reached = result.curve[-1], result.seconds_to(args.goal)
-                times[arm].append(reached or trained)
-                finals[arm].append(final)
-                note = "" if reached else "  never reached it, so its time is a lower bound"
-                figures = f"{times[arm][-1]:>9.1f}{final:>7.2f}{result.easy:>6.2f}{result.steps:>7}{result.tokens:>8}"
-                print(f"{seed:<6}{arm:<12}{figures}{note}", flush=True)
+                result = alone(train, shared | own | {"seed": seed}, args.goal, args.steps, budget)
+                budget, seconds = budget or result.budget, result.seconds_to(args.goal)
+                # A peer that misses the goal is counted as having reached it when it stopped.
+                times[arm].append(seconds if arm == OURS else min(seconds, result.curve[-1][0]))
+                finals[arm].append(result.final["eval/learnable"])
+                scores = f"{finals[arm][-1]:>7.2f}{result.final['eval/easy']:>6.2f}"
+                print(f"{seed:<6}{arm:<12}{seconds:>9.1f}{result.budget:>8.1f}{scores}{result.steps:>7}", flush=True)
     ours, final = sum(times.pop(OURS)), fmean(finals.pop(OURS))
     ratios = {
         "curriculum": min(map(sum, times.values())) / ours,
