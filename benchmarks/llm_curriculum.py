@@ -1,7 +1,8 @@
 """Training seconds to a held-out score, by how prompts are chosen: uv run benchmarks/llm_curriculum.py
 
 One shuffled file holds equal thirds of easy, learnable and hopeless prompts, and no prompt comes twice. They ask to
-repeat a sentence, to name a digit and to multiply, so their wording tells them apart, and their source does not.
+repeat a sentence, to add up digits and to multiply, so their wording tells them apart, and their source does not.
+The model comes from recipes/warm-start.yaml, and the arms have the settings of the recipe that follows it.
 
 The sampler's arm goes first. The seconds of its --steps are the budget at which all final scores are taken. An arm
 that is short of the goal trains on, up to twice the budget. Loading and evaluation are not timed, and the time to the
@@ -12,7 +13,8 @@ import argparse
 import asyncio
 import json
 import random
-from collections.abc import Callable
+import subprocess
+import sys
 from dataclasses import dataclass, field
 from itertools import pairwise
 from math import inf
@@ -23,8 +25,10 @@ from time import perf_counter
 
 from llm_workloads import GROUP, SMALL_MODEL, alone
 from relax_app.layering import compose
+from relax_rollout.data.tasks import generate_rows
 from runkit import Layer
 
+ROOT = Path(__file__).parents[1]
 THIRD, HELD_OUT, EVALUATIONS = 1000, 100, 8
 OURS = "pass-rate"
 
@@ -44,35 +48,36 @@ def row(label: object, *turns: str) -> dict:
     return {"input": messages, "label": str(label)}
 
 
-def after_examples(exchange: Callable[[int], tuple[str, str]], number: int) -> dict:
-    """Two worked examples show the form of the answer. Its last word is the label."""
-    question, answer = exchange(number)
-    return row(answer.split()[-1].rstrip("."), *exchange(31_725), *exchange(58_649), question)
-
-
 def easy(number: int) -> dict:
-    return after_examples(lambda n: (f"Repeat: The door has number {n}.", f"The door has number {n}."), number)
+    """Two worked examples show the form of the answer."""
+    sentences = [f"The door has number {each}." for each in (31_725, 58_649, number)]
+    turns = [turn for sentence in sentences for turn in (f"Repeat: {sentence}", sentence)]
+    return row(number, *turns[:-1])
 
 
-def learnable(number: int) -> dict:
-    def exchange(n: int) -> tuple[str, str]:
-        digit = f"{('second', 'third', 'fourth')[n % 3]} digit of {n}"
-        return f"What is the {digit}?", f"The {digit} is {str(n)[1 + n % 3]}."
-
-    return after_examples(exchange, number)
+def learnable(task: str, count: int) -> list[dict]:
+    return [row(each["label"], each["input"]) for each in generate_rows(task)[:count]]
 
 
 def hopeless(number: int) -> dict:
     return row(number * 7919, f"What is {number} * 7919?")
 
 
+def warm_start(args: argparse.Namespace, folder: Path) -> str:
+    """Returns the model that every arm starts from."""
+    command = [sys.executable, ROOT / "apps/train_llm.py", "--config", ROOT / "recipes/warm-start.yaml"]
+    command += ["--hf-checkpoint", args.model, "--device", args.device]
+    subprocess.run([*command, "--save", folder / "run", "--save-hf", folder / "model"], check=True, stdout=sys.stderr)
+    return str(folder / "model")
+
+
 def write_data(folder: Path) -> dict:
     """Returns the settings that name the files."""
-    numbers = random.Random(0).sample(range(10_000, 100_000), THIRD + HELD_OUT)
+    numbers = random.Random(0).sample(range(10_000, 100_000), THIRD + 20)
     files = {
-        "mixed": [kind(number) for kind in (easy, learnable, hopeless) for number in numbers[:THIRD]],
-        "learnable": list(map(learnable, numbers[THIRD:])),
-        "easy": list(map(easy, numbers[-20:])),
+        "mixed": [*map(easy, numbers[:THIRD]), *learnable("digit-sums", THIRD), *map(hopeless, numbers[:THIRD])],
+        "learnable": learnable("digit-sums/heldout", HELD_OUT),
+        "easy": list(map(easy, numbers[THIRD:])),
     }
     for name, rows in files.items():
         (folder / f"{name}.json").write_text(json.dumps(rows))
@@ -123,7 +128,7 @@ def train(settings: dict, goal: float, steps: int, budget: float | None) -> Resu
 
 def shared_settings(args: argparse.Namespace, folder: Path) -> dict:
     return write_data(folder) | {
-        "hf_checkpoint": args.model,
+        "hf_checkpoint": warm_start(args, folder),
         "device": args.device,
         "apply_chat_template": True,
         "rm_type": "gsm8k",
@@ -138,10 +143,10 @@ def main() -> None:
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--goal", type=float, default=0.55, help="On the learnable held-out prompts.")
-    parser.add_argument("--steps", type=int, default=40, help="Of the sampler's arm.")
-    parser.add_argument("--prompts", type=int, default=4, help="In a step.")
-    parser.add_argument("--response-len", type=int, default=32, help="Hopeless prompts use most of it.")
+    parser.add_argument("--goal", type=float, default=0.7, help="On the learnable held-out prompts.")
+    parser.add_argument("--steps", type=int, default=24, help="Of the sampler's arm.")
+    parser.add_argument("--prompts", type=int, default=8, help="In a step.")
+    parser.add_argument("--response-len", type=int, default=40, help="Hopeless prompts use most of it.")
     args = parser.parse_args()
 
     times: dict[str, list[float]] = {arm: [] for arm in arms(args.prompts)}
