@@ -30,6 +30,17 @@ class Spec:
     """The task's number for the first discrete action. An export adds it; `send` takes indices from 0."""
     integer_actions: bool = False
     """Whether actions between the bounds are whole numbers."""
+    choices: tuple[tuple[int, int], ...] = ()
+    """For `MultiDiscrete` actions, each entry's first number and count. They come either as integers between bounds,
+    or as one discrete action that numbers their combinations, with the last entry changing fastest."""
+    state_size: int = 0
+    """The width of a step's `state`."""
+    kinds: tuple["Spec", ...] = ()
+    """If robots observe or act differently, each kind's own sizes. This spec then has the largest observation, which
+    the others pad with zeros. Its actions are the most discrete ones of any kind, under an action mask. If a kind's
+    are not discrete, they are values within -1 and 1, of which each kind scales the first few to its own bounds."""
+    kind_of: tuple[int, ...] = ()
+    """Each robot's index in `kinds`."""
     transport: bool = False
     """Whether observations have the transport task's layout, and steps carry labels and robot states."""
     masked_degrees: float = 60.0
@@ -96,6 +107,10 @@ class Step:
     """[worlds, 3]: x, y, yaw. This and `payload_velocity` are only for labels and rewards."""
     payload_velocity: Array | None = None
     """[worlds, 2]"""
+    state: Array | None = None
+    """[worlds, state_size]: what no robot senses. Only critics and mixers see it."""
+    team_sizes: Array | None = None
+    """[worlds]: if they differ, each world has only its first robots. The rest are never alive and earn 0."""
 
     @classmethod
     def interruption(cls, spec: Spec, world_ids: Array) -> Self:
@@ -114,6 +129,7 @@ class Step:
             robot_states=np.zeros((worlds, robots, 4), np.float32),
             payload=np.zeros((worlds, 3), np.float32),
             payload_velocity=np.zeros((worlds, 2), np.float32),
+            state=np.zeros((worlds, spec.state_size), np.float32),
         )
 
     def rows(self, which: Array) -> Self:
@@ -123,6 +139,12 @@ class Step:
     @property
     def ended(self) -> Array:
         return self.terminated | self.truncated | self.interrupted
+
+    @property
+    def team_reward(self) -> Array:
+        """[worlds]: the mean over each world's robots."""
+        mean: Array = self.reward.sum(axis=1) / (self.reward.shape[1] if self.team_sizes is None else self.team_sizes)
+        return mean
 
     @property
     def working(self) -> Array:

@@ -75,7 +75,7 @@ class EpisodeRecorder:
         ids, returns, steps = step.world_ids, self._returns, self._steps
         if isinstance(self._policy, Team):  # The score reads the step before the team has checked it.
             check_step(step, self._policy.policy.spec, len(self._policy.states))
-        returns[ids] += step.reward.mean(axis=1)
+        returns[ids] += step.team_reward
         steps[ids] += 1
         if self._score:
             self._score.add(step)

@@ -68,7 +68,7 @@ class TrainingLoop:
     def _act(self) -> None:
         step = self._environment.receive()
         self._world_ids, self._actions = step.world_ids, self.actor.act(step)
-        self._returns[step.world_ids] += step.reward.mean(axis=1)
+        self._returns[step.world_ids] += step.team_reward
         for row in np.flatnonzero(step.ended):
             if not step.interrupted[row]:
                 self.episodes += 1

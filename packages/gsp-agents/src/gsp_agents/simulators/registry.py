@@ -23,6 +23,10 @@ class OpenOptions:
     """Parallel copies of the task. An external simulator has one for each port instead."""
     continuous: bool = False
     """The kind of actions, in a task that offers both."""
+    flat_actions: bool = False
+    """Whether the learner needs one discrete action, and so each combination of a `MultiDiscrete` space is one."""
+    joint_state: bool = False
+    """Whether the learner reads a step's `state`."""
     traced: int = 0
     """How many worlds record their trajectories."""
     seed: int | None = 0
