@@ -4,6 +4,7 @@ from .config import EncoderConfig as EncoderConfig
 from .config import ExplorationConfig as ExplorationConfig
 from .config import GspConfig as GspConfig
 from .config import LearnerConfig as LearnerConfig
+from .config import PpoConfig as PpoConfig
 from .config import RadioConfig as RadioConfig
 from .environment import Array as Array
 from .environment import Environment as Environment
@@ -44,5 +45,6 @@ from .simulators.registry import register_simulator as register_simulator
 from .simulators.registry import simulator_names as simulator_names
 from .simulators.registry import simulator_prefix as simulator_prefix
 from .sizes import replay_bytes as replay_bytes
+from .stores.teams import TeamBatch as TeamBatch
 from .training import TrainingLoop as TrainingLoop
 from .training import cpu_threads as cpu_threads

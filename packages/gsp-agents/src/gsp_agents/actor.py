@@ -1,6 +1,7 @@
-"""The agent: a learner, an optional GSP predictor, and the replay buffers that they learn from."""
+"""The agent: a learner, an optional GSP predictor, and the experience that they learn from."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 from copy import copy
 from dataclasses import asdict, replace
@@ -12,17 +13,20 @@ from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from gsp_agents import storage
-from gsp_agents.actions import in_task_units, random_indices
+from gsp_agents.actions import in_task_units
 from gsp_agents.config import ActorConfig, ConfigSource, actor_config
 from gsp_agents.environment import Array, Spec, Step, StepError
 from gsp_agents.experience import Experience
+from gsp_agents.exploration import epsilon_at, explored
 from gsp_agents.learners import build_learner
 from gsp_agents.learners.learner import Learner
 from gsp_agents.networks import require_finite
 from gsp_agents.parts import NO_PARTS, Parts, optimizer_arrays, restore_optimizers, seeded_update
 from gsp_agents.policy import Policy
 from gsp_agents.predictors import DdpgTrainer, RegressionTrainer, build_predictor
+from gsp_agents.schemes import SCHEMES
 from gsp_agents.sizes import FLOAT_BYTES, Sizes
+from gsp_agents.stores.store import Choices
 from gsp_agents.team import Ablation, Team
 
 logger = logging.getLogger(__name__)
@@ -53,12 +57,14 @@ class Actor:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(weight_seed)
             if parts.learner:
-                self._learner = _require_learner(parts.learner(config, sizes.inputs, spec, device))
+                self._learner = _require_learner(parts.learner(config, sizes.inputs, spec, device), config)
             else:
                 self._learner = build_learner(config, sizes.inputs, spec, device, rng)
             predictor = build_predictor(config, sizes, parts) if config.gsp else None
             if predictor is not None:
-                shared = (config, predictor, sizes, device, gsp_seed)
+                # A custom predictor may branch on its values or draw random numbers, so torch runs it.
+                uncompiled = {"compile": False, "cuda_graphs": False} if parts.predictor else {}
+                shared = (config.model_copy(update=uncompiled), predictor, sizes, device, gsp_seed)
                 self._gsp = DdpgTrainer(*shared, rng) if config.gsp_training == "ddpg" else RegressionTrainer(*shared)
         self._has_custom_learner = parts.learner is not None
         self._custom_predictor = predictor if parts.predictor else None
@@ -74,12 +80,7 @@ class Actor:
 
     @property
     def epsilon(self) -> float:
-        config = self.config
-        if config.eps_decay_episodes:
-            decay = max(config.epsilon - config.eps_min, 0) * self.episodes / config.eps_decay_episodes
-        else:
-            decay = config.eps_dec * self.updates
-        return max(config.epsilon - decay, min(config.eps_min, config.epsilon))
+        return epsilon_at(self.config, self.updates, self.episodes)
 
     @property
     def policy(self) -> nn.Module:
@@ -103,7 +104,7 @@ class Actor:
             raise ValueError(f"the actor was built for {before}, but the environment is {spec}")
         if self.steps:
             interruption = Step.interruption(before, np.arange(before.worlds))
-            self._experience.add(interruption, self._team.choose(interruption))
+            self._experience.add(interruption, self._choose(interruption))
         self.spec = self._policy.spec = spec
         if before.action_rules != spec.action_rules:
             logger.warning(_REPLAY_DROPPED)
@@ -113,23 +114,35 @@ class Actor:
         """Store the transitions that `step` completes, and return the next actions, with exploration."""
         if step.action_mask is not None and not self.spec.action_mask:
             raise StepError("the step has an action_mask, so this actor's Spec needs action_mask=True")
-        choices = self._team.choose(step)
-        choices = choices._replace(action=self._explore(choices.action, choices.allowed))
+        choices = self._choose(step)
+        choices = choices._replace(
+            action=explored(
+                choices.action,
+                choices.allowed,
+                self.config,
+                self.spec,
+                self._rng,
+                steps=self.steps,
+                epsilon=self.epsilon,
+            )
+        )
         self._experience.add(step, choices)
         self.steps += len(step.world_ids)
         self.episodes += int(np.count_nonzero((step.terminated | step.truncated) & ~step.interrupted))
         return in_task_units(choices.action, self.spec)
 
     def learn(self) -> dict[str, Tensor]:
-        """Take one update and return its metrics. It does nothing during the warm-up or with less than a batch."""
-        config, buffer = self.config, self._experience.buffer
-        if self.steps < config.warmup or len(buffer) < config.batch_size:
+        """Take one update and return its metrics. It does nothing in the warm-up, or without a batch or a rollout."""
+        config = self.config
+        if self.steps < config.warmup and not config.scheme.is_on_policy:
+            return {}
+        if (batch := self._experience.store.batch()) is None:
             return {}
         self.updates += 1
         if not self._has_custom_learner and self._custom_predictor is None:
-            return self._update()
+            return self._update(batch)
         with seeded_update(self._custom_predictor, self.device, config.seed, self.updates):
-            return self._update()
+            return self._update(batch)
 
     def team(
         self, worlds: int | None = None, *, ablation: Ablation | None = None, seed: int = 0
@@ -229,27 +242,42 @@ class Actor:
                 buffer.restore(groups.get(name, {}))
             except ValueError as error:
                 raise ValueError(f"{path} does not fit these settings: {error}.") from None
-        self._experience.buffer = buffers["replay"]
+        self._experience.store.buffer = buffers["replay"]
         if self._gsp is not None:
             self._gsp.buffer = buffers["gsp_replay"]
         for name, array in self._episode_state().items():
             array[...] = groups["episodes"][name]
 
-    def _update(self) -> dict[str, Tensor]:
-        config, buffer = self.config, self._experience.buffer
-        lr_share = self._lr_share()
-        batch = buffer.sample(config.batch_size, importance_exponent=config.importance_exponent)
+    def _choose(self, step: Step) -> Choices:
+        sample = self.config.scheme.exploration == "sampling"
+        if not (sample and self._has_custom_learner):
+            return self._team.choose(step, sample=sample)
+        with seeded_update(None, self.device, int(self._rng.integers(2**63)), 0):
+            return self._team.choose(step, sample=True)
+
+    def _update(self, batch: Any) -> dict[str, Tensor]:
+        config, lr_share = self.config, self._lr_share()
         metrics, errors = self._learner.update(batch, self.updates, lr_share)
         if self._has_custom_learner:  # The loop sums these, which would otherwise keep every autograd graph alive.
             metrics = {name: torch.as_tensor(value).detach() for name, value in metrics.items()}
-        if config.priority_exponent:
+        if config.priority_exponent and not config.scheme.is_on_policy:
+            if errors is None:
+                raise StepError("Your learner's update gave no errors, which priority_exponent needs.")
             if not errors.isfinite().all():
                 raise FloatingPointError("the values are no longer finite")
-            buffer.update_priorities(batch.index, errors.detach().abs().cpu().numpy())
+            self._experience.buffer.update_priorities(batch.index, errors.detach().abs().cpu().numpy())
         # With a long horizon, the first label may come after the learner's first updates.
-        if self._gsp is not None and len(self._gsp.buffer) and self.updates % config.gsp_learning_frequency == 0:
-            metrics["predictor_loss"] = self._gsp.update(lr_share)
+        if self._gsp is not None and len(self._gsp.buffer) and (count := self._predictor_updates(batch)):
+            losses = [self._gsp.update(lr_share) for _ in range(count)]
+            metrics["predictor_loss"] = losses[0] if len(losses) == 1 else torch.stack(losses).mean()
         return metrics
+
+    def _predictor_updates(self, batch: Any) -> int:
+        """One for every `gsp_learning_frequency` gradient steps of the learner."""
+        config = self.config
+        if config.scheme.is_on_policy:
+            return math.ceil(config.ppo_epochs * batch.valid.sum() / config.batch_size / config.gsp_learning_frequency)
+        return int(self.updates % config.gsp_learning_frequency == 0)
 
     def _lr_share(self) -> float:
         config = self.config
@@ -259,27 +287,24 @@ class Actor:
             return max(1 - self.episodes / config.lr_decay_episodes, _FINAL_LR_SHARE)
         return 1.0
 
-    def _explore(self, action: Array, allowed: Array | None) -> Array:
-        rng, warming_up = self._rng, self.steps < self.config.warmup
-        if count := self.spec.action_count:
-            at_random = rng.random(action.shape) < (1.0 if warming_up else self.epsilon)
-            return np.where(at_random, random_indices(rng, action.shape, count, allowed), action)
-        if warming_up:
-            return rng.uniform(-1, 1, action.shape).astype(np.float32)
-        noisy: Array = action + self.config.noise * rng.standard_normal(action.shape, np.float32)
-        return noisy.clip(-1, 1)
-
     def _buffers(self) -> dict[str, Any]:
         return {"replay": self._experience.buffer} | ({"gsp_replay": self._gsp.buffer} if self._gsp else {})
 
     def _episode_state(self) -> dict[str, Array]:
         """The arrays, not copies, that hold the state of the episodes under way."""
-        return self._team.arrays() | self._experience.last | self._experience.horizon.arrays
+        return (
+            self._team.arrays()
+            | self._experience.last
+            | self._experience.horizon.arrays
+            | self._experience.store.arrays
+        )
 
 
-def _require_learner(learner: object) -> Learner:
+def _require_learner(learner: object, config: ActorConfig) -> Learner:
     if not isinstance(learner, Learner) or not hasattr(learner, "head"):
         raise ValueError(f"Your learner should be a gsp_agents.Learner with a head, not {type(learner).__name__}.")
+    if config.scheme.exploration == "sampling" and not hasattr(learner.head, "sample"):
+        raise ValueError(f"Under {config.learning_scheme}, your learner's head needs a sample method to explore with.")
     return learner
 
 
@@ -306,10 +331,13 @@ def _require_same_shapes(path: storage.PathLike, ours: dict[str, Array], saved: 
 
 
 def _check_compatible(config: ActorConfig, spec: Spec, parts: Parts) -> None:
-    if config.continuous and spec.action_count:
-        raise ValueError(f"learning_scheme: {config.learning_scheme} needs continuous actions. Use DQN or DDQN here.")
-    if not config.continuous and not spec.action_count:
-        raise ValueError(f"learning_scheme: {config.learning_scheme} needs discrete actions. Use DDPG, TD3 or RDDPG.")
+    name, takes, has = config.learning_scheme, config.scheme.actions, "discrete" if spec.action_count else "continuous"
+    if takes not in (has, "either"):
+        suitable = [other for other, scheme in SCHEMES.items() if scheme.actions in (has, "either")]
+        flat = " Or open the task with flat_actions." if spec.choices and takes == "discrete" else ""
+        raise ValueError(f"learning_scheme: {name} needs {takes} actions. Use one of {', '.join(suitable)}.{flat}")
+    if takes == "either" and config.continuous_actions == bool(spec.action_count):
+        raise ValueError(f"continuous_actions: this task has only {has} actions.")
     for_transport = {
         "gsp": config.gsp and not (parts.message and parts.target),
         "global_knowledge": config.global_knowledge,

@@ -18,8 +18,7 @@ class Topology:
     @classmethod
     def of(cls, config: GspConfig, robots: int) -> "Topology":
         if config.neighbors:
-            offsets = [0, *(side * hop for hop in range(1, config.neighbor_hops + 1) for side in (-1, 1))]
-            return cls(ring_neighbors(robots, np.array(offsets)), with_predictions=True)
+            return cls(ring_neighbors(robots, neighbor_offsets(config)), with_predictions=True)
         if config.broadcast:
             return cls(ring_neighbors(robots, np.arange(robots)), with_predictions=True)
         return cls(np.tile(np.arange(robots), (robots, 1)), with_predictions=False)
@@ -33,6 +32,10 @@ class Topology:
         return np.dstack([messages, predictions]) if self.with_predictions else messages[..., None]
 
 
+def neighbor_offsets(config: GspConfig) -> Array:
+    return np.array([0, *(side * hop for hop in range(1, config.neighbor_hops + 1) for side in (-1, 1))])
+
+
 def ring_neighbors(robots: int, offsets: Array) -> Array:
     """[robots, offsets]: the robot at each of these offsets from each robot."""
     return (np.arange(robots)[:, None] + offsets) % robots
@@ -41,25 +44,35 @@ def ring_neighbors(robots: int, offsets: Array) -> Array:
 class Radio:
     """`senders` [robots, k] are the robots that each one receives from. Its own message always arrives at once."""
 
-    def __init__(self, config: ActorConfig, senders: Array, worlds: int, width: int) -> None:
-        self._senders, self._loss = senders, config.message_loss
+    def __init__(self, config: ActorConfig, senders: Array, worlds: int, width: int, *, pools: bool = False) -> None:
+        self._senders, self._loss, self._offsets = senders, config.message_loss, neighbor_offsets(config)
+        self.silence = np.float32(np.nan if pools else 0)
+        """What stands for a sender that has not been heard."""
         self._is_perfect = not (config.message_loss or config.message_delay) or not width
-        self._is_own = (senders == np.arange(len(senders))[:, None])[..., None]
         width = 0 if self._is_perfect else width
-        self.in_flight = np.zeros((worlds, config.message_delay, len(senders), width), np.float32)
-        self.last_received = np.zeros((worlds, *senders.shape, width), np.float32)
+        self.in_flight = np.full((worlds, config.message_delay, len(senders), width), self.silence)
+        self.last_received = np.full((worlds, *senders.shape, width), self.silence)
 
-    def transmit(self, world_ids: Array, outgoing: Array, rng: np.random.Generator) -> Array:
-        """From [worlds, robots, width] to [worlds, robots, k, width]. A lost message repeats the last one."""
-        immediate: Array = outgoing[:, self._senders]
+    def transmit(
+        self, world_ids: Array, outgoing: Array, rng: np.random.Generator, rings: Array | None = None
+    ) -> Array:
+        """From [worlds, robots, width] to [worlds, robots, k, width]. A lost message repeats the last one.
+
+        With `rings` [worlds], the senders are neighbours on a ring that closes after that many robots.
+        """
+        senders, listeners = self._senders, np.arange(len(self._senders))[:, None]
+        worlds: slice | Array = slice(None)
+        if rings is not None:
+            worlds, senders = np.arange(len(rings))[:, None, None], (listeners + self._offsets) % rings[:, None, None]
+        immediate: Array = outgoing[worlds, senders]
         if self._is_perfect:
             return immediate
         queue = np.concatenate([self.in_flight[world_ids], outgoing[:, None]], axis=1)
         lost = rng.random((*immediate.shape[:3], 1)) < self._loss
-        received = np.where(lost, self.last_received[world_ids], queue[:, 0, self._senders])
+        received = np.where(lost, self.last_received[world_ids], queue[:, 0][worlds, senders])
         self.in_flight[world_ids], self.last_received[world_ids] = queue[:, 1:], received
-        return np.where(self._is_own, immediate, received)
+        return np.where((senders == listeners)[..., None], immediate, received)
 
     def reset(self, world_ids: Array) -> None:
         if not self._is_perfect:
-            self.in_flight[world_ids], self.last_received[world_ids] = 0, 0
+            self.in_flight[world_ids], self.last_received[world_ids] = self.silence, self.silence

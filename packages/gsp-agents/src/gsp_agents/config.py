@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, field_validator, model_validator
 
+from gsp_agents.schemes import SCHEMES, Scheme, SchemeName
+
 ATTENTION_HEADS = 8
 
 # These limits are far above any real use. They refuse a typo before it exhausts the machine's memory.
@@ -21,10 +23,12 @@ class Settings(BaseModel):
 class LearnerConfig(Settings):
     """Learning"""
 
-    learning_scheme: Literal["DQN", "DDQN", "DDPG", "TD3", "RDDPG"] = "DDQN"
-    """The learner. DQN and DDQN take discrete actions, the others continuous ones."""
+    learning_scheme: SchemeName = "DDQN"
+    """The learner. DQN, DDQN and QMIX take discrete actions, DDPG, TD3 and RDDPG continuous ones, the rest either."""
+    continuous_actions: bool | None = None
+    """For IPPO, MAPPO and SAC, in a task that offers both kinds of action. Unset: continuous only for SAC."""
     hidden_sizes: tuple[_Width, ...] | None = Field(None, min_length=1)
-    """Widths of the hidden layers. none gives GSP-RL's: 64 128 for DQN and DDQN, 400 300 for the others."""
+    """Widths of the hidden layers. none gives each learner's usual ones, such as GSP-RL's 64 128 for DQN."""
     gamma: float = Field(0.99997, ge=0, le=1)
     """The discount for one step."""
     n_step: int = Field(1, ge=1, le=1000)
@@ -48,9 +52,9 @@ class LearnerConfig(Settings):
     huber: bool = False
     """Fit values with the Huber loss in place of the squared error."""
     batch_size: _BatchSize = 64
-    """Transitions an update, or sequences for RDDPG."""
+    """Robots' transitions in a gradient step, or sequences for RDDPG."""
     learn_every: float = Field(1.0, gt=0)
-    """Steps between updates. A step is one decision in one world; 0.5 means two updates a step."""
+    """Steps between updates from replay. A step is one decision in one world; 0.5 means two updates a step."""
     mem_size: PositiveInt = 100_000
     """Transitions that the replay buffer holds. Each robot adds one a step."""
     priority_exponent: float = Field(0.0, ge=0, le=1)
@@ -58,25 +62,40 @@ class LearnerConfig(Settings):
     importance_exponent: float = Field(0.5, ge=0, le=1)
     """How fully importance weights undo the bias of prioritised replay."""
     replace_target_counter: PositiveInt = 1000
-    """Updates between copies to the target network, for DQN and DDQN."""
+    """Updates between copies to the target network, for DQN, DDQN and QMIX."""
     tau: float = Field(0.005, gt=0, le=1)
-    """How far the target networks of DDPG, TD3 and RDDPG move at a time."""
+    """How far the target networks of DDPG, TD3, RDDPG and SAC move at a time."""
     update_actor_iter: PositiveInt = 2
     """TD3's critic updates for each update of the actor and the targets."""
     sequence_length: int = Field(16, ge=2, le=1000)
-    """Steps in a sequence that RDDPG trains on."""
+    """Steps in a sequence that RDDPG, or PPO with --use-lstm, trains on."""
     burn_in: int = Field(4, ge=0)
     """Steps that only warm RDDPG's memory up, in a sequence that starts mid-episode."""
+    initial_temperature: float = Field(0.1, gt=0)
+    """SAC's first weight on entropy, which it then learns."""
+    target_entropy: float | None = None
+    """The entropy that SAC keeps. Unset: minus the size of an action, or 0.3 of a uniform discrete choice's."""
+    mixer_size: _Width = 32
+    """The width of QMIX's mixer."""
+    compile: bool = True
+    """On a CPU, compile acting and whole updates. Custom parts run in torch either way."""
     cuda_graphs: bool = False
-    """On a GPU, replay the updates of DQN, DDQN, DDPG and TD3 from CUDA graphs. It has never run on one."""
+    """On a GPU, replay updates from CUDA graphs. It has never run on one."""
+
+    @property
+    def scheme(self) -> Scheme:
+        return SCHEMES[self.learning_scheme]
 
     @property
     def continuous(self) -> bool:
-        return self.learning_scheme not in ("DQN", "DDQN")
+        """The kind of action to ask for, in a task that offers both."""
+        if self.scheme.actions != "either":
+            return self.scheme.actions == "continuous"
+        return self.learning_scheme == "SAC" if self.continuous_actions is None else self.continuous_actions
 
     @property
     def widths(self) -> tuple[int, ...]:
-        return self.hidden_sizes or ((400, 300) if self.continuous else (64, 128))
+        return self.hidden_sizes or self.scheme.widths
 
     @field_validator("learning_scheme", mode="before")
     @classmethod
@@ -87,9 +106,28 @@ class LearnerConfig(Settings):
     def _check_learner(self) -> Self:
         if self.mem_size < self.batch_size:
             raise ValueError(f"mem_size ({self.mem_size}) is less than batch_size ({self.batch_size}).")
-        if self.burn_in >= self.sequence_length:
+        if self.burn_in >= self.sequence_length and not self.scheme.is_on_policy:
             raise ValueError(f"burn_in ({self.burn_in}) leaves nothing of sequence_length ({self.sequence_length}).")
         return self
+
+
+class PpoConfig(Settings):
+    """IPPO and MAPPO"""
+
+    rollout_length: int = Field(32, ge=1, le=100_000)
+    """Steps of each world between updates."""
+    ppo_epochs: int = Field(4, ge=1, le=1000)
+    """Passes over a rollout in an update."""
+    clip_range: float = Field(0.2, gt=0, le=1)
+    """How far an action's probability may move from the rollout's, as a share, before the gain is cut off."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    """0 takes advantages from the critic after one step, and 1 from the rewards that followed."""
+    entropy_coef: float = Field(0.01, ge=0)
+    """The weight of the entropy bonus."""
+    value_coef: float = Field(0.5, gt=0)
+    """The weight of the critic's loss."""
+    use_lstm: bool = False
+    """Give the policy a memory of its episode."""
 
 
 class ExplorationConfig(Settings):
@@ -110,7 +148,7 @@ class ExplorationConfig(Settings):
 
 
 class EncoderConfig(Settings):
-    """The LSTM of RDDPG and of the recurrent predictor"""
+    """The LSTM of RDDPG, --use-lstm and the recurrent predictor"""
 
     recurrent_embedding_size: _Width = 256
     """The width of the linear layer before the LSTM."""
@@ -182,17 +220,29 @@ class RadioConfig(Settings):
     """Steps that a message takes to arrive."""
 
 
-class ActorConfig(LearnerConfig, ExplorationConfig, GspConfig, RadioConfig, EncoderConfig):
+class ActorConfig(LearnerConfig, PpoConfig, ExplorationConfig, GspConfig, RadioConfig, EncoderConfig):
     """The actor"""
 
     observation_scaling: Literal["none", "transport"] = "none"
     """`transport` brings that task's distances, speeds and readings near 1, and gives bearings as sine and cosine."""
     global_knowledge: bool = False
     """Add every other robot's position and velocity to each observation: the baseline that GSP is compared with."""
+    pooling: bool = False
+    """Summarise the messages and states that a robot hears, so that one policy fits any number of robots. Without it,
+    each robot has inputs of its own, as published."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Seeds the weights, exploration, replay and training episodes."""
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     """auto, cpu, mps, cuda or cuda:N. auto takes a CUDA device if there is one."""
+
+    @property
+    def pools_messages(self) -> bool:
+        """A robot always has as many neighbours, so their messages are not pooled."""
+        return self.pooling and not self.neighbors
+
+    @property
+    def depends_on_team_size(self) -> bool:
+        return not self.pooling and (self.global_knowledge or (self.gsp and not self.neighbors))
 
 
 ConfigSource = ActorConfig | Mapping[str, Any] | str | os.PathLike[str]

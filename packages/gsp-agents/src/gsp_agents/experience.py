@@ -1,4 +1,4 @@
-"""Turns consecutive steps into transitions, and adds them to the replay buffers."""
+"""Turns consecutive steps into transitions, for the learner's store and the predictor's."""
 
 from typing import Any
 
@@ -7,9 +7,19 @@ import numpy as np
 from gsp_agents.actions import in_task_units
 from gsp_agents.environment import Array, Step, StepError
 from gsp_agents.predictors import DdpgTrainer, LabelledPredictions, RegressionTrainer
+from gsp_agents.stores.robots import RobotReplay
+from gsp_agents.stores.rollouts import Rollouts
+from gsp_agents.stores.store import Choices, Outcome, Store
+from gsp_agents.stores.teams import TeamReplay
 from gsp_agents.targets import Horizon
-from gsp_agents.team import Choices, Team
-from gsp_buffers import ReplayBuffer, SequenceBuffer
+from gsp_agents.team import Team
+
+_STORES: dict[str, type[Store]] = {
+    "transitions": RobotReplay,
+    "sequences": RobotReplay,
+    "teams": TeamReplay,
+    "rollouts": Rollouts,
+}
 
 
 class Experience:
@@ -21,14 +31,7 @@ class Experience:
         self._target, self._custom_reward = team.target, team.policy.parts.reward
         self.horizon = Horizon(config.gsp_horizon, spec.streams, 2 * sizes.window + sizes.predicted, sizes.predicted)
         self._streams = np.arange(spec.streams).reshape(spec.worlds, spec.robots)
-        shape = (config.mem_size, sizes.inputs, spec.action_size)
-        common: dict[str, Any] = {"streams": spec.streams, "priority_exponent": config.priority_exponent, "seed": seed}
-        self.buffer: ReplayBuffer | SequenceBuffer
-        if config.learning_scheme == "RDDPG":
-            self.buffer = SequenceBuffer(*shape, length=config.sequence_length, **common)
-        else:
-            mask_size = spec.action_count if spec.action_mask else None
-            self.buffer = ReplayBuffer(*shape, gamma=config.gamma, n_step=config.n_step, mask_size=mask_size, **common)
+        self.store = _STORES[config.scheme.storage](config, spec, sizes.inputs, team.policy.head.memory_size, seed)
         count = spec.streams
         self.last: dict[str, Array] = {
             "awaited": np.zeros(count, bool),
@@ -40,30 +43,22 @@ class Experience:
         }
         """Each stream's last observation and action, and whether its transition is still incomplete."""
 
+    @property
+    def buffer(self) -> Any:
+        return self.store.buffer
+
     def add(self, step: Step, choices: Choices) -> None:
         """`step` completes the previous transitions, and `choices` begin the next ones."""
-        streams, last = self._streams[step.world_ids], self.last
-        window = choices.state[..., : self._sizes.window]
-        pending = last["awaited"][streams]
-        completed = pending & step.working
-        # A robot's failure drops its transition. As a termination, it would look like an escape from negative rewards.
-        if len(dropped := streams[pending & ~completed]):
-            self.buffer.cut(dropped)
-            if self._gsp is not None:
+        outcome, last, window = self._outcome(step, choices), self.last, choices.state[..., : self._sizes.window]
+        streams, completed = outcome.streams, outcome.completed
+        self.store.add(step, outcome, choices, last)
+        if self._gsp is not None and self._target:
+            if len(dropped := streams[outcome.dropped]):
                 self._gsp.buffer.cut(dropped)
                 self.horizon.cut(dropped)
-        terminated = step.terminated[:, None].repeat(self._spec.robots, axis=1)
-        if step.retired is not None:
-            terminated = terminated | step.retired
-        truncated = step.truncated[:, None] if step.timed_out is None else step.truncated[:, None] | step.timed_out
-        if len(rows := streams[completed]):
-            ends = terminated[completed], (truncated & ~terminated)[completed]
-            reward = self._reward(step, completed) * self._config.reward_scale
-            inputs, action = last["inputs"][rows], last["action"][rows]
-            masks = {} if choices.allowed is None else {"next_action_mask": choices.allowed[completed]}
-            self.buffer.add(inputs, action, reward, choices.inputs[completed], *ends, streams=rows, **masks)
-            if self._target:
+            if len(rows := streams[completed]):
                 held = np.hstack([last["window"][rows], last["prediction"][rows], window[completed]])
+                ends = outcome.terminated[completed], outcome.truncated[completed]
                 self._add_labels(rows, held, self._target.label(step)[completed], *ends)
         last["awaited"][streams] = step.acting
         last["inputs"][streams], last["action"][streams] = choices.inputs, choices.action
@@ -71,9 +66,23 @@ class Experience:
         if self._custom_reward:
             last["observation"][streams] = step.observation
 
+    def _outcome(self, step: Step, choices: Choices) -> Outcome:
+        streams = self._streams[step.world_ids]
+        pending = self.last["awaited"][streams]
+        # A robot's failure drops its transition. As a termination, it would look like an escape from negative rewards.
+        completed = pending & step.working
+        terminated = step.terminated[:, None].repeat(self._spec.robots, axis=1)
+        if step.retired is not None:
+            terminated = terminated | step.retired
+        if choices.allowed is not None:
+            terminated = terminated | ~choices.allowed.any(axis=2)
+        truncated = step.truncated[:, None] if step.timed_out is None else step.truncated[:, None] | step.timed_out
+        reward = self._reward(step, completed) * self._config.reward_scale
+        return Outcome(streams, completed, pending & ~completed, reward, terminated, truncated & ~terminated)
+
     def _reward(self, step: Step, completed: Array) -> Array:
         reward = step.reward
-        if self._custom_reward:
+        if self._custom_reward and completed.any():
             streams = self._streams[step.world_ids]
             action = in_task_units(self.last["action"][streams], self._spec)
             reward = np.asarray(self._custom_reward(self.last["observation"][streams], action, step), np.float32)
@@ -83,7 +92,7 @@ class Experience:
                 )
             if not np.isfinite(reward[completed]).all():
                 raise StepError("Your reward gave NaN or an infinity.")
-        return reward[completed]
+        return reward
 
     def _add_labels(self, streams: Array, held: Array, label: Array, terminated: Array, truncated: Array) -> None:
         """`held` is each row's window, prediction and next window, which wait in the horizon for their label."""

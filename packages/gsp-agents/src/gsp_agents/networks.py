@@ -1,9 +1,10 @@
 """The layers that learners and predictors are built from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
+from functools import reduce
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,9 @@ class Mlp(nn.Module):
         self.layers = nn.ModuleList(layers)
         self._hidden, self._output = layers[:-1], layers[-1:]
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, *more: Tensor) -> Tensor:
+        """Several tensors, such as a critic's inputs and actions, are concatenated."""
+        inputs = torch.cat([inputs, *more], dim=-1) if more else inputs
         # Bypass each layer's __call__, which costs as much as these small matmuls do.
         for layer in self._hidden:
             inputs = linear(inputs, layer.weight, layer.bias).relu_()
@@ -38,16 +41,43 @@ class Mlp(nn.Module):
 class BoundedMlp(Mlp):
     """Outputs lie within -1 and 1."""
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return super().forward(inputs).tanh()
+    def forward(self, inputs: Tensor, *more: Tensor) -> Tensor:
+        return super().forward(inputs, *more).tanh()
 
 
-class Critic(Mlp):
-    def __init__(self, inputs: int, actions: int, widths: Sequence[int], *, small_output: bool = False) -> None:
-        super().__init__(inputs + actions, widths, 1, small_output=small_output)
+class ByKind(nn.ModuleList):
+    """A network for each kind of robot. A row's inputs begin with its kind, one-hot, which picks among them."""
 
-    def value(self, inputs: Tensor, action: Tensor) -> Tensor:
-        return self.forward(torch.cat([inputs, action], dim=-1)).squeeze(-1)
+    def forward(self, inputs: Tensor, *more: Tensor) -> Tensor:
+        return reduce(torch.add, (each(inputs, *more) * inputs[..., kind, None] for kind, each in enumerate(self)))
+
+
+def by_kind(kinds: int, network: Callable[..., nn.Module], *sizes: Any, **options: Any) -> nn.Module:
+    """The network itself if robots have no kinds."""
+    return ByKind(network(*sizes, **options) for _ in range(kinds)) if kinds else network(*sizes, **options)
+
+
+class TeamEncoder(nn.Module):
+    """Two layers for each robot, of which the second also sees the team's mean of the first (Zaheer et al., 2017)."""
+
+    def __init__(self, inputs: int, state_size: int, first: int, second: int) -> None:
+        super().__init__()
+        self.first, self.second = nn.Linear(inputs, first), nn.Linear(first, second)
+        self.team = nn.Linear(first, second, bias=False)
+        self.state = nn.Linear(state_size, first, bias=False) if state_size else None
+
+    def forward(self, inputs: Tensor, present: Tensor, state: Tensor) -> Tensor:
+        """`inputs` and `present` are [..., robots, batch, ...], and `state` is [..., batch, state_size]."""
+        own = self.first(inputs)
+        own = (own if self.state is None else own + self.state(state).unsqueeze(-3)).relu_()
+        encoded: Tensor = self.second(own) + self.team(team_mean(own, present)).unsqueeze(-3)
+        return encoded.relu_()
+
+
+def team_mean(values: Tensor, present: Tensor) -> Tensor:
+    """From [..., robots, batch, width] to [..., batch, width], over the robots that are present."""
+    weight = present.float()
+    return (values * (weight / weight.sum(dim=-2, keepdim=True).clamp(min=1))[..., None]).sum(dim=-3)
 
 
 class RecurrentEncoder(nn.Module):

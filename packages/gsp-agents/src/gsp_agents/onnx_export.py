@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from gsp_agents.communication import Topology
 from gsp_agents.environment import Spec
@@ -24,8 +26,7 @@ from gsp_agents.storage import PathLike
 from gsp_buffers import write_atomically
 
 FORMAT_VERSION = 2
-FILES = ("policy.onnx", "message.onnx", "policy.json")
-_EXAMPLE_ROBOTS = 3  # The exporter would take a batch of 0 or 1 as fixed.
+_EXAMPLE_ROBOTS, _EXAMPLE_SENDERS = 3, 5  # The exporter would take a size of 0 or 1 as fixed.
 
 
 class _Graph(nn.Module):
@@ -41,11 +42,37 @@ def export_policy(policy: Policy, folder: PathLike, task: Mapping[str, Any] | No
     require_finite(policy)
     policy, folder = deepcopy(policy).cpu(), Path(folder)
     config, spec, sizes = policy.config, policy.spec, policy.sizes
-    check_export(folder, with_message=config.gsp)
-    earlier = exported_files(folder)
+    check_export(folder, with_message=config.gsp, kinds=len(spec.kinds))
+    earlier, files = exported_files(folder), {}
+    metadata: dict[str, Any] = {"format_version": FORMAT_VERSION, "robots": spec.robots, "task": dict(task or {})}
+    if not spec.kinds:
+        files["policy.onnx"], described = _policy_graph(policy, None)
+        metadata |= described
+    for kind, name in enumerate(_policy_files(len(spec.kinds)) if spec.kinds else ()):
+        files[name], described = _policy_graph(policy, kind)
+        robots = [robot for robot, own in enumerate(spec.kind_of) if own == kind]
+        metadata.setdefault("kinds", []).append({"file": name, "robots": robots, **described})
+    if config.gsp:
+        message = _Graph(policy, lambda policy, observation: (policy.message(observation),))
+        files["message.onnx"] = _convert(message, {"observation": (spec.observation_size,)}, ["message"], {})
+        topology = Topology.of(config, spec.robots)
+        metadata |= {"speakers": topology.senders.tolist(), "with_predictions": topology.with_predictions}
+        metadata["predicted"] = sizes.predicted
+    metadata["pooled"] = list(_pooled_inputs(policy))
+
+    files["policy.json"] = (json.dumps(metadata) + "\n").encode()
+    write_atomically({folder / name: content for name, content in files.items()})
+    for name in earlier - files.keys():
+        (folder / name).unlink(missing_ok=True)
+
+
+def _policy_graph(policy: Policy, kind: int | None) -> tuple[bytes, dict[str, Any]]:
+    """The graph for one kind of robot, and its inputs, outputs and actions."""
+    config, team, sizes = policy.config, policy.spec, policy.sizes
+    spec = team if kind is None else team.kinds[kind]
     shapes = {
         "observation": (spec.observation_size,),
-        "heard": (sizes.heard,),
+        "heard": (sizes.senders * sizes.message,),
         "others": (sizes.others, ROBOT_STATE_SIZE),
         "state": (policy.state_size,),
     }
@@ -56,34 +83,37 @@ def export_policy(policy: Policy, folder: PathLike, task: Mapping[str, Any] | No
     in_task_units = _task_units(spec)
 
     def act(policy: Policy, *given: Tensor) -> tuple[Tensor, ...]:
-        named = dict(zip(needed, given, strict=True))
-        mask = named["action_mask"] != 0 if spec.action_mask else None
-        decision = policy(*(named.get(name, given[0][:, :0]) for name in shapes), action_mask=mask)
+        named, ones = dict(zip(needed, given, strict=True)), torch.ones_like(given[0][:, :1])
+        mask, one_hot = named.get("action_mask"), None
+        if kind is not None:
+            named["observation"] = pad(given[0], (0, team.observation_size - spec.observation_size))
+            one_hot = pad(ones, (kind, len(team.kinds) - kind - 1))
+            if team.action_count and spec.action_count:
+                own = ones.expand(-1, spec.action_count) if mask is None else mask
+                mask = pad(own, (0, team.action_count - spec.action_count))
+        inputs = (named.get(name, given[0][:, :0]) for name in shapes)
+        decision = policy(*inputs, action_mask=None if mask is None else mask != 0, kind=one_hot)
         # ONNX, unlike torch, refuses to squeeze an axis that is longer than 1.
         prediction = decision.prediction.squeeze(1) if sizes.predicted == 1 else decision.prediction
         results = {
-            "action": in_task_units(decision.action),
+            "action": in_task_units(decision.action if spec.action_count else decision.action[:, : spec.action_size]),
             "prediction": prediction * config.gsp_min_max_action,
             "next_state": decision.state,
         }
         return tuple(results[name] for name in outputs)
 
-    files = {"policy.onnx": _convert(_Graph(policy, act), needed, outputs)}
-    metadata = {"format_version": FORMAT_VERSION, "inputs": needed, "outputs": outputs, "robots": spec.robots}
     discrete = {"count": spec.action_count, "start": spec.action_start}
     bounded = {"low": spec.action_low, "high": spec.action_high, "integers": spec.integer_actions}
-    metadata |= {"actions": discrete if spec.action_count else bounded, "task": dict(task or {})}
-    if config.gsp:
-        message = _Graph(policy, lambda policy, observation: (policy.message(observation),))
-        files["message.onnx"] = _convert(message, {"observation": shapes["observation"]}, ["message"])
-        topology = Topology.of(config, spec.robots)
-        metadata |= {"speakers": topology.senders.tolist(), "with_predictions": topology.with_predictions}
-        metadata["predicted"] = sizes.predicted
+    actions = (discrete if spec.action_count else bounded) | ({"choices": spec.choices} if spec.choices else {})
+    graph = _convert(_Graph(policy, act), needed, outputs, _pooled_inputs(policy))
+    return graph, {"inputs": needed, "outputs": outputs, "actions": actions}
 
-    files["policy.json"] = (json.dumps(metadata) + "\n").encode()
-    write_atomically({folder / name: content for name, content in files.items()})
-    for name in earlier - files.keys():
-        (folder / name).unlink(missing_ok=True)
+
+def _pooled_inputs(policy: Policy) -> dict[str, int]:
+    """The inputs that take any number of senders, and each sender's entries along their second axis."""
+    config, sizes = policy.config, policy.sizes
+    heard = {"heard": sizes.message} if config.gsp and config.pools_messages else {}
+    return heard | ({"others": 1} if config.pooling and sizes.others else {})
 
 
 def exported_files(folder: Path) -> set[str]:
@@ -92,27 +122,37 @@ def exported_files(folder: Path) -> set[str]:
         metadata = json.loads((folder / "policy.json").read_bytes())
     except (OSError, ValueError):
         return set()
-    if not isinstance(metadata, dict) or not {"format_version", "inputs", "outputs", "robots"} <= metadata.keys():
+    if not isinstance(metadata, dict) or not {"format_version", "robots"} <= metadata.keys():
         return set()
-    return _files(with_message="speakers" in metadata)
+    kinds = len(metadata["kinds"]) if isinstance(metadata.get("kinds"), list) else 0
+    if not (kinds or {"inputs", "outputs"} <= metadata.keys()):
+        return set()
+    return _files(kinds, with_message="speakers" in metadata)
 
 
-def check_export(folder: Path, *, with_message: bool) -> None:
+def check_export(folder: Path, *, with_message: bool, kinds: int = 0) -> None:
     """Raises ModuleNotFoundError without the onnx extra, or FileExistsError to protect another program's file."""
     with requires_extra("onnx"):
         if not find_spec("onnxscript"):  # Importing it takes seconds, which a dry run should not wait for.
             raise ModuleNotFoundError(name="onnxscript")
-    for name in sorted(_files(with_message=with_message) - exported_files(folder)):
+    for name in sorted(_files(kinds, with_message=with_message) - exported_files(folder)):
         if os.path.lexists(folder / name):
             raise FileExistsError(f"{folder / name} is not part of an exported policy. Move it, or export elsewhere.")
 
 
-def _files(*, with_message: bool) -> set[str]:
-    return set(FILES) if with_message else set(FILES) - {"message.onnx"}
+def _policy_files(kinds: int) -> list[str]:
+    return [f"policy-{kind}.onnx" for kind in range(kinds)] or ["policy.onnx"]
+
+
+def _files(kinds: int, *, with_message: bool) -> set[str]:
+    return {"policy.json", *_policy_files(kinds), *(["message.onnx"] if with_message else [])}
 
 
 def _task_units(spec: Spec) -> Callable[[Tensor], Tensor]:
     """`actions.in_task_units` in torch, with a discrete task's own numbering."""
+    if spec.action_count and spec.choices:
+        combinations = torch.tensor(list(product(*(range(first, first + count) for first, count in spec.choices))))
+        return lambda action: combinations[action]
     if spec.action_count:
         return lambda action: action + spec.action_start
     low, high = (torch.tensor(bound, dtype=torch.float64) for bound in (spec.action_low, spec.action_high))
@@ -125,16 +165,20 @@ def _task_units(spec: Spec) -> Callable[[Tensor], Tensor]:
     return lambda action: (middle + action * half_range).clamp(lowest, highest)
 
 
-def _convert(graph: _Graph, inputs: dict[str, tuple[int, ...]], outputs: list[str]) -> bytes:
-    examples = tuple(torch.zeros(_EXAMPLE_ROBOTS, *shape) for shape in inputs.values())
+def _convert(graph: _Graph, inputs: dict[str, tuple[int, ...]], outputs: list[str], pooled: dict[str, int]) -> bytes:
+    shapes = inputs | {name: (_EXAMPLE_SENDERS * width, *inputs[name][1:]) for name, width in pooled.items()}
+    examples = tuple(torch.zeros(_EXAMPLE_ROBOTS, *shape) for shape in shapes.values())
     robots = torch.export.Dim("robots")
+    senders = {name: torch.export.Dim(f"{name}_senders") for name in pooled}
+    senders = {name: axis * pooled[name] if pooled[name] > 1 else axis for name, axis in senders.items()}
+    axes = tuple({0: robots} | ({1: senders[name]} if name in pooled else {}) for name in inputs)
     with _exporter_silenced():
         program = torch.onnx.export(
             graph.eval(),
             (examples,),
             input_names=list(inputs),
             output_names=outputs,
-            dynamic_shapes=(tuple({0: robots} for _ in examples),),
+            dynamic_shapes=(axes,),
             verbose=False,
         )
     assert program is not None

@@ -11,6 +11,7 @@ from gsp_agents.config import ActorConfig
 from gsp_agents.environment import Spec
 from gsp_agents.learners.learner import Head
 from gsp_agents.parts import Parts
+from gsp_agents.pooling import pooled
 from gsp_agents.sizes import Sizes
 
 
@@ -22,6 +23,8 @@ class Decision(NamedTuple):
     state: Tensor
     inputs: Tensor
     """What the learner saw."""
+    log_prob: Tensor | None
+    """Of the action, if it was sampled."""
 
 
 class Policy(nn.Module):
@@ -32,7 +35,8 @@ class Policy(nn.Module):
         self.config, self.spec, self.parts, self.sizes = config, spec, parts, Sizes.of(config, spec, parts)
         self.head, self.predictor = head, predictor
         self.state_size = self.sizes.window + head.memory_size
-        self.head_takes_mask = "action_mask" in inspect.signature(head.forward).parameters
+        acting = [head.forward, *([head.sample] if config.scheme.exploration == "sampling" else [])]
+        self.head_takes_mask = all("action_mask" in inspect.signature(each).parameters for each in acting)
 
     def message(self, observation: Tensor) -> Tensor:
         if self.parts.message:
@@ -49,33 +53,43 @@ class Policy(nn.Module):
         state: Tensor,
         prediction_override: Tensor | None = None,
         action_mask: Tensor | None = None,
+        kind: Tensor | None = None,
+        noise: Tensor | None = None,
+        sample: bool = False,
     ) -> Decision:
-        """For ablations, the learner gets `prediction_override` in place of the prediction."""
+        """For ablations, the learner gets `prediction_override` in place of the prediction. `kind` is one-hot."""
         config, sizes = self.config, self.sizes
         scaling = config.observation_scaling == "transport"
+        features = [] if kind is None else [kind]
         if self.parts.observation:
-            features = [self.parts.observation(observation)]
+            features.append(self.parts.observation(observation))
         else:
-            features = [sensing.scaled(observation) if scaling else observation]
+            features.append(sensing.scaled(observation) if scaling else observation)
         if sizes.others:
-            features.append((sensing.scaled_robot_states(others) if scaling else others).flatten(1))
+            others = sensing.scaled_robot_states(others) if scaling else others
+            features.append(pooled(others) if config.pooling else others.flatten(1))
         window, memory = state[:, : sizes.window], state[:, sizes.window :]
         if self.predictor is None:
             prediction = observation[:, :0]
         else:
+            if config.pools_messages:
+                heard = pooled(heard.unflatten(1, (-1, sizes.message)), on_ring=config.broadcast)
             window = torch.cat([window[:, sizes.heard :], heard], dim=1)
             prediction = self.predictor(window)
             used = prediction if prediction_override is None else prediction_override
             features.append(used * (config.gsp_min_max_action * config.gsp_prediction_scale))
         inputs = torch.cat(features, dim=1)
-        if action_mask is None:
-            action, memory = self.head(inputs, memory)
+        given = {"action_mask": action_mask} if self.head_takes_mask and action_mask is not None else {}
+        if sample:
+            action, log_prob, memory = self.head.sample(inputs, memory, *([] if noise is None else [noise]), **given)
         else:
-            action, memory = self._act_masked(action_mask, inputs, memory)
-        return Decision(action, prediction, torch.cat([window, memory], dim=1), inputs)
+            (action, memory), log_prob = self.head(inputs, memory, **given), None
+        if action_mask is not None and self.parts.learner:
+            action = _or_first_allowed(action, action_mask)
+        return Decision(action, prediction, torch.cat([window, memory], dim=1), inputs, log_prob)
 
-    def _act_masked(self, mask: Tensor, inputs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """A custom head may ignore the mask. If it picks a masked action, the first allowed one replaces it."""
-        action, memory = self.head(inputs, memory, **({"action_mask": mask} if self.head_takes_mask else {}))
-        chosen = torch.arange(mask.shape[1], device=mask.device) == action[:, None]
-        return (mask.float() + (chosen & mask).float()).argmax(dim=1), memory
+
+def _or_first_allowed(action: Tensor, mask: Tensor) -> Tensor:
+    """A custom head may ignore the mask."""
+    chosen = torch.arange(mask.shape[1], device=mask.device) == action[:, None]
+    return (mask.float() + (chosen & mask).float()).argmax(dim=1)

@@ -12,9 +12,11 @@ from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
+from gsp_agents.compiled import Results
 from gsp_agents.config import ATTENTION_HEADS, ActorConfig
 from gsp_agents.environment import Array
 from gsp_agents.learners.ddpg import ActorCritics, Ddpg
+from gsp_agents.learners.learner import compiled_for
 from gsp_agents.networks import BoundedMlp, Mlp, RecurrentEncoder
 from gsp_agents.optimizer import Descent
 from gsp_agents.parts import Parts, require_shape
@@ -92,9 +94,10 @@ class RegressionTrainer(nn.Module):
         self, config: ActorConfig, predictor: nn.Module, sizes: Sizes, device: torch.device, seed: int
     ) -> None:
         super().__init__()
-        self._config, self._heard, self._device = config, sizes.heard, device
+        self._config, self._heard = config, sizes.heard
         self.predictor = predictor.to(device)
         self.descent = Descent(predictor.parameters(), config.gsp_lr or config.lr, config)
+        self._compiled = compiled_for(self._step, config, device)
         self.buffer = LabelledSequenceBuffer(
             config.mem_size, sizes.heard, sizes.predicted, length=sizes.steps, streams=sizes.streams, seed=seed
         )
@@ -105,10 +108,12 @@ class RegressionTrainer(nn.Module):
 
     def update(self, lr_share: float) -> Tensor:
         batch = self.buffer.sample(self._config.gsp_batch_size)
-        window, label = (torch.as_tensor(array, device=self._device) for array in (batch.inputs, batch.labels))
+        return self._compiled(np.array(lr_share, np.float32), batch.inputs, batch.labels)["loss"]
+
+    def _step(self, lr_share: Tensor, window: Tensor, label: Tensor) -> Results:
         loss = mse_loss(self.predictor(window.flatten(1)), label)
         self.descent.minimise(loss, lr_share)
-        return loss.detach()
+        return {"loss": loss}
 
 
 class DdpgTrainer(nn.Module):
@@ -126,7 +131,6 @@ class DdpgTrainer(nn.Module):
             "learning_scheme": "DDPG",
             "hidden_sizes": config.gsp_hidden_sizes,
             "lr": config.gsp_lr or config.lr,
-            "cuda_graphs": False,
         }
         agent_config = config.model_copy(update=overrides)
         self.agent = Ddpg(agent_config, device, ActorCritics.build(agent_config, *shape, predictor), rng)

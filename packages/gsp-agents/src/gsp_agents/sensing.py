@@ -17,13 +17,17 @@ _KHEPERA_SENSORS = 8
 
 
 def scaled(observation: Tensor) -> Tensor:
-    bearings = observation[:, [GOAL_BEARING, PAYLOAD_BEARING]] * _RADIANS
-    distances = observation[:, [GOAL_DISTANCE, PAYLOAD_DISTANCE, PAYLOAD_TO_GOAL]] / _ARENA_HALF_WIDTH
+    bearings = _columns(observation, GOAL_BEARING, PAYLOAD_BEARING) * _RADIANS
+    distances = _columns(observation, GOAL_DISTANCE, PAYLOAD_DISTANCE, PAYLOAD_TO_GOAL) / _ARENA_HALF_WIDTH
     left, right = observation[:, LEFT, None], observation[:, RIGHT, None]
     forward, turning = (left + right) / (2 * _TOP_WHEEL_SPEED), (right - left) * (2 / _TOP_WHEEL_SPEED)
     # A reading is inversely proportional to distance, so it stays tiny until contact. This is linear in distance.
     closeness = 1 - _READING_AT_FULL_RANGE / observation[:, PROXIMITY:].clamp(min=_READING_AT_FULL_RANGE)
     return torch.cat([distances, bearings.sin(), bearings.cos(), forward, turning, closeness], dim=1)
+
+
+def _columns(observation: Tensor, *indices: int) -> Tensor:
+    return torch.stack([observation[:, index] for index in indices], dim=1)
 
 
 def scaled_robot_states(states: Tensor) -> Tensor:

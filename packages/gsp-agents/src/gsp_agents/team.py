@@ -1,29 +1,22 @@
 """Runs one shared policy for every robot of every world, with their memories and the messages between them."""
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gsp_agents.actions import allowed_actions, in_task_units
 from gsp_agents.communication import Radio, Topology, ring_neighbors
+from gsp_agents.compiled import Compiled, Results
 from gsp_agents.environment import Array, Step, StepError, check_step
+from gsp_agents.learners.stochastic_head import StochasticHead
 from gsp_agents.policy import Policy
 from gsp_agents.sizes import ROBOT_STATE_SIZE
+from gsp_agents.stores.store import Choices
 from gsp_agents.targets import Target
 
 Ablation = Literal["zeroed", "truth"]
-
-
-class Choices(NamedTuple):
-    """A `Decision` for each robot, as [worlds, robots, ...]."""
-
-    action: Array
-    prediction: Array
-    state: Array
-    inputs: Array
-    allowed: Array | None = None
-    """[worlds, robots, actions], in a task with action masks."""
 
 
 class Team:
@@ -32,19 +25,29 @@ class Team:
     def __init__(
         self, policy: Policy, worlds: int, rng: np.random.Generator, ablation: Ablation | None = None
     ) -> None:
-        config, sizes, robots = policy.config, policy.sizes, policy.spec.robots
+        config, sizes, spec, parts = policy.config, policy.sizes, policy.spec, policy.parts
         if ablation and not (config.gsp and ablation in ("zeroed", "truth")):
             raise ValueError(f"ablation is zeroed or truth, and needs gsp; got {ablation!r}")
         self.policy, self._rng, self._ablation = policy, rng, ablation
-        self.target = Target(config, policy.spec, policy.parts) if config.gsp else None
-        self._device = next(policy.parameters()).device
-        self._topology = topology = Topology.of(config, robots)
-        others = ring_neighbors(robots, np.arange(1, sizes.others + 1))
-        self._messages = Radio(config, topology.senders, worlds, config.gsp * topology.width(sizes.predicted))
-        self._knowledge = Radio(config, others, worlds, config.global_knowledge * ROBOT_STATE_SIZE)
-        self.states = np.zeros((worlds, robots, policy.state_size), np.float32)
-        self.predictions = np.zeros((worlds, robots, sizes.predicted), np.float32)
+        self.target = Target(config, spec, parts) if config.gsp else None
+        self._topology = topology = Topology.of(config, spec.robots)
+        width, others = topology.width(sizes.predicted), ring_neighbors(spec.robots, np.arange(1, sizes.others + 1))
+        self._messages = Radio(config, topology.senders, worlds, config.gsp * width, pools=config.pools_messages)
+        self._knowledge = Radio(
+            config, others, worlds, config.global_knowledge * ROBOT_STATE_SIZE, pools=config.pooling
+        )
+        self._kinds = np.eye(len(spec.kinds), dtype=np.float32)[list(spec.kind_of)] if spec.kinds else None
+        self.states = np.zeros((worlds, spec.robots, policy.state_size), np.float32)
+        self.predictions = np.zeros((worlds, spec.robots, sizes.predicted), np.float32)
         """Each robot's latest prediction, normalised to [-1, 1]."""
+        # A custom part may branch on its values, so torch runs it.
+        device = next(policy.parameters()).device
+        compiles, is_custom = (
+            config.compile and device.type == "cpu",
+            parts.observation or parts.predictor or parts.learner,
+        )
+        self._speak = Compiled(self._message, device, enabled=compiles and not parts.message)
+        self._decide = Compiled(self._decision, device, enabled=compiles and not is_custom)
 
     def arrays(self) -> dict[str, Array]:
         """The arrays, not copies, that hold the state of the episodes under way. Checkpoints use these keys."""
@@ -56,36 +59,29 @@ class Team:
     def __call__(self, step: Step) -> Array:
         return in_task_units(self.choose(step).action, self.policy.spec)
 
-    @torch.inference_mode()
-    def choose(self, step: Step) -> Choices:
+    def choose(self, step: Step, *, sample: bool = False) -> Choices:
+        """With `sample`, the head draws its actions."""
         policy, ids, shape = self.policy, step.world_ids, step.alive.shape
         check_step(step, policy.spec, len(self.states))
-        observation = self._rows(step.observation)
-        heard = np.zeros((*shape, 0), np.float32)
-        if policy.sizes.heard:
-            messages = policy.message(observation).cpu().numpy().reshape(shape)
-            predictions = self.predictions[ids] * policy.config.gsp_min_max_action
-            outgoing = np.where(step.alive[..., None], self._topology.outgoing(messages, predictions), 0)
-            heard = self._messages.transmit(ids, outgoing, self._rng).reshape(*shape, policy.sizes.heard)
-        others = np.zeros((*shape, 0, ROBOT_STATE_SIZE), np.float32)
-        if policy.sizes.others:
-            assert step.robot_states is not None
-            others = self._knowledge.transmit(ids, step.robot_states, self._rng)
-
-        inputs = [heard, others, self.states[ids]]
-        if self._ablation and self.target:
-            inputs.append(self.target.latest(step) * (self._ablation == "truth"))
-        allowed = allowed_actions(step, policy.spec)
-        mask = None if allowed is None else self._rows(allowed) != 0
-        decision = policy(observation, *map(self._rows, inputs), action_mask=mask)
-        if policy.parts.observation and not decision.inputs[step.working.ravel()].isfinite().all():
-            raise StepError("Your observation gave NaN or an infinity.")
-        action, prediction, state, learner_inputs = (
-            part.cpu().numpy().reshape(shape + part.shape[1:]) for part in decision
+        observation, states = np.asarray(step.observation, np.float32), self.states[ids]
+        heard, others = self._hear(step, observation)
+        override = self.target.latest(step) * (self._ablation == "truth") if self._ablation and self.target else None
+        allowed, noise = allowed_actions(step, policy.spec), None
+        if sample and isinstance(policy.head, StochasticHead):
+            noise = policy.head.distribution.noise(self._rng, step.alive.size).reshape(*shape, -1)
+        kinds = None if self._kinds is None else np.tile(self._kinds, (len(ids), 1, 1))
+        decided = self._for_each_robot(
+            self._decide, observation, heard, others, states, override, allowed, kinds, noise, sample
         )
-        choices = Choices(action, prediction, state, learner_inputs, allowed)
-        for name, values in (("prediction", prediction), ("action", action)):
-            if not (np.isfinite(values).all() or np.isfinite(values[step.working]).all()):
+        choices = Choices(**decided, allowed=allowed, memory=states[..., policy.sizes.window :])
+        if policy.parts.observation and not np.isfinite(choices.inputs[step.working]).all():
+            raise StepError("Your observation gave NaN or an infinity.")
+        for name, values in (
+            ("prediction", choices.prediction),
+            ("action", choices.action),
+            ("action", choices.log_prob),
+        ):
+            if not (values is None or np.isfinite(values).all() or np.isfinite(values[step.working]).all()):
                 raise FloatingPointError(f"the {name}s are no longer finite")
         self.states[ids], self.predictions[ids] = choices.state, choices.prediction
         if step.retired is not None and policy.state_size:
@@ -98,7 +94,44 @@ class Team:
             self._knowledge.reset(ended)
         return choices
 
-    def _rows(self, array: Array) -> torch.Tensor:
-        # A copy, as a simulator's arrays may be read-only views of its frames.
-        worlds, robots, *rest = array.shape
-        return torch.from_numpy(np.array(array, np.float32).reshape(worlds * robots, *rest)).to(self._device)
+    def _hear(self, step: Step, observation: Array) -> tuple[Array, Array]:
+        """The messages that reach each robot, and the others' states under global knowledge."""
+        config, ids, shape = self.policy.config, step.world_ids, step.alive.shape
+        heard, others = np.zeros((*shape, 0), np.float32), np.zeros((*shape, 0, ROBOT_STATE_SIZE), np.float32)
+        if step.team_sizes is not None and config.depends_on_team_size:
+            raise StepError("teams of several sizes need pooling, or else gsp with neighbors")
+        if config.gsp:
+            messages = self._for_each_robot(self._speak, observation)["message"]
+            outgoing = self._topology.outgoing(messages, self.predictions[ids] * config.gsp_min_max_action)
+            outgoing = np.where(step.alive[..., None], outgoing, self._messages.silence)
+            rings = step.team_sizes if config.neighbors else None
+            heard = self._messages.transmit(ids, outgoing, self._rng, rings).reshape(*shape, -1)
+        if self.policy.sizes.others:
+            assert step.robot_states is not None
+            known = np.where(step.alive[..., None], step.robot_states, np.nan) if config.pooling else step.robot_states
+            others = self._knowledge.transmit(ids, known, self._rng)
+        return heard, others
+
+    def _for_each_robot(self, function: Compiled, *arguments: Array | bool | None) -> dict[str, Array]:
+        """Calls it with a row for each robot. Arrays, here and in the result, are [worlds, robots, ...]."""
+        worlds, robots = np.shape(arguments[0])[:2]
+        # Each number of rows is compiled anew, so there are only a few.
+        padded = min(1 << (worlds - 1).bit_length(), len(self.states)) if function.enabled else worlds
+
+        def rows(array: Array) -> Array:
+            array = array if padded == worlds else array[np.arange(padded) % worlds]
+            return array.reshape(padded * robots, *array.shape[2:]).astype(
+                bool if array.dtype == bool else np.float32, copy=False
+            )
+
+        results = function(*(rows(each) if isinstance(each, np.ndarray) else each for each in arguments))
+        arrays = {name: tensor.cpu().numpy() for name, tensor in results.items()}
+        return {name: array.reshape(padded, robots, *array.shape[1:])[:worlds] for name, array in arrays.items()}
+
+    @torch.no_grad()
+    def _message(self, observation: Tensor) -> Results:
+        return {"message": self.policy.message(observation)}
+
+    @torch.no_grad()
+    def _decision(self, *arguments: Tensor | bool | None) -> Results:
+        return {name: value for name, value in self.policy(*arguments)._asdict().items() if value is not None}

@@ -40,7 +40,9 @@ class TrainingLoop:
             means["train/success_rate"] = self._sums["success_rate"][0] / self._sums["return"][1]
         self._sums = {}
         _require_finite(means)
-        exploration = {} if self.actor.config.continuous else {"train/epsilon": self.actor.epsilon}
+        exploration = (
+            {"train/epsilon": self.actor.epsilon} if self.actor.config.scheme.exploration == "epsilon" else {}
+        )
         return {**means, **exploration, "train/updates": self.actor.updates, "train/episodes": self.episodes}
 
     def save(self, path: storage.PathLike) -> None:
@@ -78,7 +80,9 @@ class TrainingLoop:
             self._returns[step.world_ids[row]] = 0
 
     def _learn(self, steps: int) -> None:
-        due, self._updates_owed = divmod(self._updates_owed + steps / self.actor.config.learn_every, 1)
+        config = self.actor.config
+        earned = 1 if config.scheme.is_on_policy else steps / config.learn_every  # A rollout is used once it is full.
+        due, self._updates_owed = divmod(self._updates_owed + earned, 1)
         for _ in range(int(due)):
             for name, value in self.actor.learn().items():
                 self._accumulate(name, value)

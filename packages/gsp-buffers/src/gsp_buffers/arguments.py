@@ -12,7 +12,7 @@ FRACTIONS = ("gamma", "priority_exponent")
 def settings(**values: Any) -> dict[str, Any]:
     """A constructor's arguments, checked. Those that are not fractions are positive integers."""
     for name, value in values.items():
-        if value is not None or name not in ("action_size", "mask_size"):
+        if value is not None or name not in ("action_size", "mask_size", "memory_size", "state_size"):
             values[name] = (fraction if name in FRACTIONS else positive)(name, value)
     return values
 

@@ -47,6 +47,9 @@ class Ring:
     def take(self, slots: NDArray[np.int64]) -> NDArray[np.float32]:
         return self._rows.take(slots, axis=0)
 
+    def take_column(self, slots: NDArray[np.int64], column: int) -> NDArray[np.float32]:
+        return self._rows[slots, column]
+
     def state(self) -> State:
         return {"written": np.array([self.written], np.int64), "rows": self._rows[: len(self)]}
 
@@ -59,11 +62,11 @@ class Buffer(ABC):
     _KIND: ClassVar[str]
     _SETTINGS: ClassVar[str]  # The names of the constructor's arguments, except the seed. None is saved as 0.
 
-    def __init__(self, settings: dict[str, Any], width: int, seed: int | None) -> None:
-        self._settings = settings
+    def __init__(self, settings: dict[str, Any], width: int, seed: int | None, capacity: int = 0) -> None:
+        self._settings, capacity = settings, capacity or settings["capacity"]
         self._streams: int = settings["streams"]
-        self._ring = Ring(settings["capacity"], width)
-        self._sampler = Sampler(settings["capacity"], settings.get("priority_exponent", 0.0), seed)
+        self._ring = Ring(capacity, width)
+        self._sampler = Sampler(capacity, settings.get("priority_exponent", 0.0), seed)
 
     def __len__(self) -> int:
         return len(self._ring)

@@ -25,6 +25,7 @@ class Batch:
     weight: NDArray[np.float32] | None  # [B], importance weights with a maximum of 1; None without priorities
     index: NDArray[np.int64]  # [B], for update_priorities
     next_action_mask: NDArray[np.bool_] | None = None  # [B, mask_size], the actions to bootstrap from; never empty
+    action_mask: NDArray[np.bool_] | None = None  # The same for `observation`, for a caller that stores it there
 
 
 class ReplayBuffer(Buffer):

@@ -8,11 +8,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from gsp_agents.compat.buffers import Transitions, global_generator
-from gsp_agents.compat.mlps import DQN, CriticNetwork
 from gsp_agents.compat.recurrent import RDDPGActorNetwork
 from gsp_agents.config import ActorConfig
 from gsp_agents.learners.ddpg import ActorCritics, Ddpg
@@ -35,9 +33,9 @@ TRAINED = {
 }
 """The keys of the networks that each scheme trains."""
 
-# These stop the learner from updating the targets itself, and train every step of a sequence.
-_FIXED = {"tau": 0.0, "replace_target_counter": 2**62, "burn_in": 0}
-_MLP_TENSORS = 6
+# These stop the learner from updating the targets itself, and train every step of a sequence. It is not compiled,
+# because the networks and optimizers are the user's.
+_FIXED = {"tau": 0.0, "replace_target_counter": 2**62, "burn_in": 0, "compile": False}
 
 
 def with_targets(networks: Networks, keys: Sequence[str]) -> list[tuple[Any, Any]]:
@@ -51,27 +49,12 @@ class NetworkOptimizers(Descent):
     def __init__(self, parameters: Iterable[nn.Parameter], *networks: Any) -> None:
         nn.Module.__init__(self)
         self._trained, self._networks = list(parameters), networks
-        self.gradients = [torch.zeros_like(parameter) for parameter in self._trained]
 
     def minimise(self, loss: Tensor, lr_share: LrShare = 1.0) -> None:
-        self._clear()
-        if wanted := [parameter for parameter in self._trained if parameter.requires_grad]:
-            loss.backward(inputs=wanted)
-        self._step()
-
-    # Optimizer state created in inference mode could not be updated outside it.
-    @torch.inference_mode(False)
-    def step(self, lr_share: LrShare) -> None:
-        self._clear()
-        for parameter, gradient in zip(self._trained, self.gradients, strict=True):
-            parameter.grad = gradient.clone() if parameter.requires_grad else None
-        self._step()
-
-    def _clear(self) -> None:
         for network in self._networks:
             network.zero_grad()
-
-    def _step(self) -> None:
+        if wanted := [parameter for parameter in self._trained if parameter.requires_grad]:
+            loss.backward(inputs=wanted)
         for network in self._networks:
             network.optimizer.step()
 
@@ -113,7 +96,6 @@ def _build(config: ActorConfig, pairs: list[tuple[Any, Any]]) -> Learner:
     (target, online), *critic_pairs = pairs
     device = next(online.parameters()).device
     if not config.continuous:
-        _require_plain(DQN, online, target)
         dqn = Dqn(config, device, online, target)
         dqn.descent = NetworkOptimizers(online.parameters(), online)
         return dqn
@@ -125,7 +107,6 @@ def _build(config: ActorConfig, pairs: list[tuple[Any, Any]]) -> Learner:
         heads = _EncoderActor(online), _EncoderActor(target)
         learner = Rddpg(config, device, heads, (critics[0].critic, target_critics[0].critic))
     else:
-        _require_plain(CriticNetwork, *critics, *target_critics)
         networks = ActorCritics(online, target, critics, target_critics, online.min_max_action)
         learner = Ddpg(config, device, networks, global_generator())
     learner.actor_descent = NetworkOptimizers(learner.head.actor.parameters(), online)
@@ -135,17 +116,8 @@ def _build(config: ActorConfig, pairs: list[tuple[Any, Any]]) -> Learner:
     return learner
 
 
-def _require_plain(kind: type[nn.Module], *networks: nn.Module) -> None:
-    """The learners backpropagate through these by hand, which is silently wrong for any other architecture."""
-    for network in networks:
-        if type(network).forward is not kind.forward or len(list(network.parameters())) != _MLP_TENSORS:
-            raise TypeError(
-                f"{type(network).__name__} has layers or a forward pass of its own, so it needs its own learn method"
-            )
-
-
 def _is_huber(loss: Any) -> bool:
-    """Users may replace a Q network's `loss`, but only with one whose gradient our learner implements."""
+    """Users may replace a Q network's `loss`, but only with one that our learner implements."""
     threshold = getattr(loss, "delta", getattr(loss, "beta", 1.0))
     if type(loss) not in (nn.MSELoss, nn.HuberLoss, nn.SmoothL1Loss) or loss.reduction != "mean" or threshold != 1:
         raise TypeError("a loss other than the default MSELoss, HuberLoss or SmoothL1Loss needs its own learn method")

@@ -115,9 +115,6 @@ class CriticNetwork(MlpNetwork):
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
         return self._mlp(torch.cat([state, action], dim=-1))
 
-    def value(self, state: Tensor, action: Tensor) -> Tensor:
-        return self.forward(state, action).squeeze(-1)
-
 
 class DDPGCriticNetwork(CriticNetwork):
     def __init__(

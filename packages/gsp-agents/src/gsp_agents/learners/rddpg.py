@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gsp_agents.compiled import Results
 from gsp_agents.config import ActorConfig
-from gsp_agents.learners.learner import Head, Learner, Update, value_loss
-from gsp_agents.networks import BoundedMlp, RecurrentEncoder, TargetUpdater
+from gsp_agents.learners.learner import CompiledLearner, Head, Update, value_loss
+from gsp_agents.networks import BoundedMlp, RecurrentEncoder, TargetUpdater, by_kind
 from gsp_agents.optimizer import Descent
 from gsp_buffers import Sequences
 
@@ -30,10 +30,12 @@ class LstmHead(EncoderHead):
 
     encoder: RecurrentEncoder
 
-    def __init__(self, config: ActorConfig, inputs: int, actions: int) -> None:
+    def __init__(self, config: ActorConfig, inputs: int, actions: int, kinds: int = 0) -> None:
         super().__init__()
         self.encoder = RecurrentEncoder(inputs, config)
-        self.actor = BoundedMlp(inputs + config.meta_param_size, config.widths, actions, small_output=True)
+        self.actor = by_kind(
+            kinds, BoundedMlp, inputs + config.meta_param_size, config.widths, actions, small_output=True
+        )
         self.memory_size = self.encoder.memory_size
 
     def forward(self, inputs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,16 +46,16 @@ class LstmHead(EncoderHead):
         return torch.cat([sequences, self.encoder(sequences)], dim=-1)
 
 
-class Rddpg(Learner):
+class Rddpg(CompiledLearner):
     """Only the critic's loss trains the shared encoder. The actor's could raise Q by distorting the features."""
 
     head: EncoderHead
 
     def __init__(
-        self, config: ActorConfig, device: torch.device, heads: Sequence[EncoderHead], critics: Sequence[Any]
+        self, config: ActorConfig, device: torch.device, heads: Sequence[EncoderHead], critics: Sequence[nn.Module]
     ) -> None:
-        """`heads` and `critics` are each the online network and its target. A critic has `Critic`'s `value` method."""
-        super().__init__(device)
+        """`heads` and `critics` are each the online network and its target."""
+        super().__init__(config, device)
         self._config = config
         head, target_head = heads
         self.target_head = target_head.to(device)  # Moved after copying, so that cuDNN packs both LSTMs.
@@ -64,13 +66,24 @@ class Rddpg(Learner):
         self._target_updater = TargetUpdater((self.target_head, head), (self.target_critic, self.critic))
 
     def update(self, batch: Sequences, number: int, lr_share: float = 1.0) -> Update:
+        arrays = batch.observation, batch.action, batch.reward, batch.terminated, batch.mask, batch.starts_episode
+        return self._run(lr_share, *arrays, batch.weight)
+
+    def _step(
+        self,
+        lr_share: Tensor,
+        inputs: Tensor,
+        action: Tensor,
+        reward: Tensor,
+        terminated: Tensor,
+        mask: Tensor,
+        from_start: Tensor,
+        importance: Tensor | None,
+    ) -> Results:
         config = self._config
-        inputs, action, reward, terminated, mask, from_start = self._tensors(
-            batch.observation, batch.action, batch.reward, batch.terminated, batch.mask, batch.starts_episode
-        )
         with torch.no_grad():
             next_features = self.target_head.features(inputs)[:, 1:]
-            next_value = self.target_critic.value(next_features, self.target_head.actor(next_features))
+            next_value = self.target_critic(next_features, self.target_head.actor(next_features))[..., 0]
             target = n_step_targets(reward, config.gamma * ~terminated, next_value, mask, config.n_step)
             after_burn_in = torch.arange(mask.shape[1], device=mask.device) >= config.burn_in
             trained = mask & (after_burn_in | from_start[:, None])
@@ -78,23 +91,18 @@ class Rddpg(Learner):
             step_weight = trained * (trained.numel() / trained.sum().clamp(min=1))
 
         features = self.head.features(inputs[:, :-1])
-        value = self.critic.value(features, action)
-        weight = step_weight if batch.weight is None else step_weight * self._tensors(batch.weight)[0][:, None]
+        value = self.critic(features, action)[..., 0]
+        weight = step_weight if importance is None else step_weight * importance[:, None]
         loss = value_loss(value, target, weight, huber=config.huber)
         self.critic_descent.minimise(loss, lr_share)
 
         features = features.detach()
-        actor_loss = -(self.critic.value(features, self.head.actor(features)) * step_weight).mean()
+        actor_loss = -(self.critic(features, self.head.actor(features))[..., 0] * step_weight).mean()
         self.actor_descent.minimise(actor_loss, lr_share)
         self._target_updater.update(config.tau)
 
-        metrics = {
-            "value_loss": loss.detach(),
-            "value": (target * step_weight).mean(),
-            "actor_loss": actor_loss.detach(),
-        }
-        errors = ((target - value.detach()).abs() * trained).sum(dim=1) / trained.sum(dim=1).clamp(min=1)
-        return Update(metrics, errors)
+        errors = ((target - value).abs() * trained).sum(dim=1) / trained.sum(dim=1).clamp(min=1)
+        return {"value_loss": loss, "value": (target * step_weight).mean(), "actor_loss": actor_loss, "errors": errors}
 
 
 def n_step_targets(reward: Tensor, discount: Tensor, next_value: Tensor, mask: Tensor, n: int) -> Tensor:

@@ -1,0 +1,112 @@
+"""A traced function as a list of kernel calls on fixed addresses."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._pytree import tree_map_only
+
+from gsp_agents.compiled import Results
+from gsp_agents.compiled.elementwise import Call, elementwise
+from gsp_agents.compiled.llvm import interpreter
+from gsp_agents.compiled.matmul import PANEL_SHAPE, matmul
+from gsp_agents.compiled.trace import Operation, Trace, storage_id, tensors_in
+from gsp_agents.environment import Array
+
+
+class CpuGraph:
+    """`run` reads `inputs`, which each call fills. The next call overwrites the results.
+
+    torch runs any operation that has no kernel.
+    """
+
+    def __init__(self, run: Callable[[], Results], inputs: Sequence[Tensor]) -> None:
+        # Without oneDNN, torch composes an LSTM of operations that have kernels.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), Trace(inputs) as trace:
+            results = run()
+        self._inputs, self._panel = [tensor.numpy() for tensor in inputs], torch.zeros(PANEL_SHAPE)
+        self.operations, self._results = _sharing_memory(trace, results)
+        self._steps: list[Callable[[], object]] = []
+        for has_kernels, operations in groupby(self.operations, lambda each: isinstance(each.action, str)):
+            if has_kernels:
+                self._steps.append(_Calls([call for operation in operations for call in self._calls(operation)]))
+            else:
+                self._steps += [partial(_run_in_torch, operation) for operation in operations]
+
+    def __call__(self, arrays: Sequence[Array]) -> Results:
+        for own, array in zip(self._inputs, arrays, strict=True):
+            own[...] = array
+        for step in self._steps:
+            step()
+        return self._results
+
+    def _calls(self, operation: Operation) -> list[Call]:
+        name, outputs = str(operation.action), operation.outputs
+        # Kernels read numbers from memory too, so that one serves for all values. The operation keeps them alive.
+        operation.inputs = inputs = [
+            each if each is None or isinstance(each, Tensor) else torch.tensor(float(each), dtype=torch.float32)
+            for each in operation.inputs
+        ]
+        if name.startswith("matmul"):
+            left, right, bias = inputs
+            return matmul(outputs[0], left, right, bias.expand_as(outputs[0]), self._panel, relu=name != "matmul")
+        return elementwise(name, outputs, [None if each is None else each.expand_as(outputs[0]) for each in inputs])
+
+
+class _Calls:
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._arguments = [np.array(call[1:], np.int64) for call in calls]
+        rows = [(call[0], arguments.ctypes.data) for call, arguments in zip(calls, self._arguments, strict=True)]
+        self._table = np.array(rows, np.int64)
+        self._header = np.array([len(calls), self._table.ctypes.data], np.int64)
+        self._run = partial(interpreter(), self._header.ctypes.data)
+
+    def __call__(self) -> None:
+        self._run()
+
+
+def _run_in_torch(operation: Operation) -> None:
+    assert callable(operation.action)
+    result = operation.action(*operation.inputs)
+    for output, value in zip(
+        operation.outputs, [result] if isinstance(result, Tensor) else tensors_in(result), strict=False
+    ):
+        output.copy_(value)
+
+
+def _sharing_memory(trace: Trace, results: Results) -> tuple[list[Operation], Results]:
+    """Puts each temporary in the memory of the last one of its size to be done with, which is still in the cache."""
+    uses = [
+        {storage_id(tensor): tensor for tensor in used if storage_id(tensor) in trace.temporaries}
+        for used in (*(tensors_in(each.outputs, each.inputs) for each in trace.operations), tensors_in(results))
+    ]
+    last_use = {key: index for index, used in enumerate(uses) for key in used}
+    homes: dict[int, UntypedStorage] = {}
+    free: dict[int, list[UntypedStorage]] = defaultdict(list)
+    for index, used in enumerate(uses):
+        for key, tensor in used.items():
+            if key not in homes:
+                storage = tensor.untyped_storage()
+                homes[key] = free[storage.nbytes()].pop() if free[storage.nbytes()] else storage
+        for key in used:
+            if last_use[key] == index:
+                free[homes[key].nbytes()].append(homes[key])
+
+    def moved(tensor: Tensor) -> Tensor:
+        if not tensor.numel() or storage_id(tensor) not in homes:
+            return tensor.detach()
+        return tensor.new_empty(0).set_(
+            homes[storage_id(tensor)], tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+
+    def relocated(value: Any) -> Any:
+        return tree_map_only(Tensor, moved, value)
+
+    return [
+        Operation(each.action, relocated(each.outputs), relocated(each.inputs)) for each in trace.operations
+    ], relocated(results)

@@ -1,0 +1,1 @@
+"""Where each kind of learner keeps its experience, and the batches that it gets."""
