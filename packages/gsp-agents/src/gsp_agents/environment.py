@@ -1,6 +1,7 @@
 """The interface between the trainer and a simulator. Arrays are [worlds, robots, ...]."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -51,6 +52,41 @@ class Spec:
             raise ValueError("a Spec needs action_count, or else action_low and action_high of one length")
         if self.integer_actions if self.action_count else self.action_mask or self.action_start:
             raise ValueError("action_mask and action_start go with action_count, and integer_actions with bounds")
+        if self.state_size < 0:
+            raise ValueError("state_size cannot be negative")
+        if self.choices:
+            self._check_choices()
+        if self.kinds or self.kind_of:
+            self._check_kinds()
+
+    def _check_choices(self) -> None:
+        counts = [count for _, count in self.choices]
+        bounds = tuple(self.action_low), tuple(self.action_high)
+        if min(counts) < 1:
+            raise ValueError("each entry of choices needs a count of at least 1")
+        if self.action_count:
+            if self.action_count != math.prod(counts) or self.action_start:
+                raise ValueError("with choices, action_count is the product of their counts, and action_start is 0")
+        elif not self.integer_actions or choice_bounds(self.choices) != bounds:
+            raise ValueError("choices need action_count, or integer_actions between their first and last numbers")
+
+    def _check_kinds(self) -> None:
+        kinds, width = self.kinds, max((len(kind.action_low) for kind in self.kinds), default=0)
+        if len(self.kind_of) != self.robots or set(self.kind_of) != set(range(len(kinds))):
+            raise ValueError("kind_of needs an index in kinds for each robot, and each kind needs a robot")
+        if any(kind.kinds for kind in kinds):
+            raise ValueError("a kind cannot have kinds of its own")
+        if self.observation_size != max(kind.observation_size for kind in kinds):
+            raise ValueError("with kinds, observation_size is the largest of theirs")
+        if self.choices or self.action_start or self.integer_actions:
+            raise ValueError("with kinds, choices, action_start and integer_actions belong to each kind")
+        if any(bool(kind.action_count) != bool(self.action_count) for kind in kinds):
+            raise ValueError("a Spec and its kinds all need action_count, or all need bounds")
+        if self.action_count:
+            if self.action_count != max(kind.action_count or 0 for kind in kinds) or not self.action_mask:
+                raise ValueError("with kinds, action_count is the largest of theirs, and needs action_mask")
+        elif list(zip(self.action_low, self.action_high, strict=True)) != [(-1, 1)] * width:
+            raise ValueError("with kinds, the bounds are -1 and 1, and as many as the longest of theirs")
 
     @property
     def action_size(self) -> int | None:
@@ -66,6 +102,11 @@ class Spec:
     def streams(self) -> int:
         """A stream is the experience of one robot in one world."""
         return self.worlds * self.robots
+
+
+def choice_bounds(choices: Sequence[tuple[int, int]]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The `action_low` and `action_high` of these `Spec.choices`."""
+    return tuple(float(first) for first, _ in choices), tuple(float(first + count - 1) for first, count in choices)
 
 
 @dataclass(frozen=True, kw_only=True)
