@@ -73,13 +73,7 @@ def test_pettingzoo_restore_goes_on_exactly():
     np.testing.assert_equal(play(copy, 8), play(original, 8))
 
 
-def test_pettingzoo_refuses_agents_that_differ_and_turn_based_tasks():
-    class Unequal(Comings):
-        def action_space(self, agent):
-            return Discrete(len(agent) + (agent == "joins"))
-
-    with pytest.raises(ValueError, match="quits and joins observe or act differently"):
-        PettingZooEnvironment(Unequal)
+def test_pettingzoo_refuses_turn_based_tasks():
     with pytest.raises(ValueError, match="parallel environment is needed"):
         PettingZooEnvironment(lambda: make("aec", "sisl/pursuit-v6"))
 

@@ -104,8 +104,7 @@ def test_spaces_export_gives_the_actors_actions_within_the_bounds(small, tmp_pat
         ({"actions": Box(0, np.inf, (1,))}, r"actions Box\(0.0, inf"),
         ({"actions": Box(0, np.inf, (1,), np.int64)}, "bounded Box"),
         ({"actions": Box(np.finfo("f").min, np.finfo("f").max, (1,))}, "bounds that the task really uses"),
-        ({"actions": MultiDiscrete([2, 3])}, "actions MultiDiscrete"),
-        ({"actions": MultiBinary(2)}, "actions MultiBinary"),
+        ({"actions": Tuple([TWO, TWO])}, "actions Tuple"),
         ({"observations": Sequence(TWO)}, "observations Sequence.* no fixed size"),
         ({"observations": gymnasium.Space()}, "no fixed size"),
     ],
@@ -215,10 +214,8 @@ def test_spaces_pettingzoo_reward_of_one_entry_is_learned(small):
         (Box(0, 1, ()), TWO),
     ],
 )
-def test_spaces_pettingzoo_agents_that_observe_other_things_are_refused_by_name(spaces):
-    with pytest.raises(ValueError, match="a and b observe or act differently") as refusal:
-        PettingZooEnvironment(partial(Pair, spaces))
-    assert f"{spaces[0]} and {spaces[1]}" in str(refusal.value)
+def test_spaces_pettingzoo_agents_that_observe_other_things_are_of_two_kinds(spaces):
+    assert PettingZooEnvironment(partial(Pair, spaces)).spec.kind_of == (0, 1)
 
 
 def test_spaces_pettingzoo_agents_may_differ_in_key_order_bounds_and_types():

@@ -67,8 +67,8 @@ class Spec:
         if self.action_count:
             if self.action_count != math.prod(counts) or self.action_start:
                 raise ValueError("with choices, action_count is the product of their counts, and action_start is 0")
-        elif not self.integer_actions or choice_bounds(self.choices) != bounds:
-            raise ValueError("choices need action_count, or integer_actions between their first and last numbers")
+        elif choice_bounds(self.choices) != bounds:
+            raise ValueError("choices need action_count, or bounds that are their first and last numbers")
 
     def _check_kinds(self) -> None:
         kinds, width = self.kinds, max((len(kind.action_low) for kind in self.kinds), default=0)
@@ -83,8 +83,8 @@ class Spec:
         if any(bool(kind.action_count) != bool(self.action_count) for kind in kinds):
             raise ValueError("a Spec and its kinds all need action_count, or all need bounds")
         if self.action_count:
-            if self.action_count != max(kind.action_count or 0 for kind in kinds) or not self.action_mask:
-                raise ValueError("with kinds, action_count is the largest of theirs, and needs action_mask")
+            if self.action_count != max(kind.action_count or 0 for kind in kinds):
+                raise ValueError("with kinds, action_count is the largest of theirs")
         elif list(zip(self.action_low, self.action_high, strict=True)) != [(-1, 1)] * width:
             raise ValueError("with kinds, the bounds are -1 and 1, and as many as the longest of theirs")
 

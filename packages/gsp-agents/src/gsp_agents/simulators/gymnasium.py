@@ -1,12 +1,13 @@
 """Any Gymnasium task, as worlds of one robot."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
 from pydantic import JsonValue, NonNegativeInt
 
-from gsp_agents.environment import Array, Spec
+from gsp_agents.environment import Array
 from gsp_agents.simulators.registry import OpenOptions, Simulator, simulator_names
 from gsp_agents.simulators.seeded_environment import FALLBACK_TIME_LIMIT, Row, SeededEnvironment
 from gsp_agents.simulators.spaces import MASK, Spaces, as_flag, as_reward
@@ -22,7 +23,11 @@ class GymnasiumSimulator(Simulator):
         name, arguments = self.simulator.rpartition(":")[2], self.simulator_arguments
         try:
             return GymnasiumEnvironment(
-                name, options.worlds, hidden_observations=self.hidden_observations, arguments=arguments
+                name,
+                options.worlds,
+                hidden_observations=self.hidden_observations,
+                arguments=arguments,
+                flat_actions=options.flat_actions,
             )
         except gymnasium.error.DependencyNotInstalled as error:
             advice = 'Run: pip install "gymnasium[box2d]"' if "box2d" in str(error).lower() else error
@@ -39,7 +44,10 @@ class GymnasiumSimulator(Simulator):
 
 
 class GymnasiumEnvironment(SeededEnvironment):
-    """Observations are flattened, without the entries in `hidden_observations`. `arguments` go to `gymnasium.make`."""
+    """Observations are flattened, without the entries in `hidden_observations`. `arguments` go to `gymnasium.make`.
+
+    MultiDiscrete and MultiBinary actions are integers between bounds, or with `flat_actions` one discrete action.
+    """
 
     def __init__(
         self,
@@ -48,6 +56,7 @@ class GymnasiumEnvironment(SeededEnvironment):
         *,
         hidden_observations: Sequence[int] = (),
         arguments: Mapping[str, Any] | None = None,
+        flat_actions: bool = False,
     ) -> None:
         tasks = [gymnasium.make(name, **arguments or {}) for _ in range(worlds)]
         if tasks[0].spec and tasks[0].spec.max_episode_steps is None:
@@ -56,8 +65,9 @@ class GymnasiumEnvironment(SeededEnvironment):
         self._has_mask_method = tasks[0].has_wrapper_attr(_MASK_METHOD) and callable(
             tasks[0].get_wrapper_attr(_MASK_METHOD)
         )
-        self._spaces = Spaces(name, tasks[0].observation_space, tasks[0].action_space, hidden_observations)
-        super().__init__(tasks, Spec(worlds=worlds, **self._spaces.sizes))
+        observations, actions = tasks[0].observation_space, tasks[0].action_space
+        self._spaces = Spaces(name, observations, actions, hidden_observations, flat_actions=flat_actions)
+        super().__init__(tasks, replace(self._spaces.spec, worlds=worlds))
 
     def _begin(self, world: int, seed: int) -> Row:
         observation, info = self._worlds[world].reset(seed=seed)

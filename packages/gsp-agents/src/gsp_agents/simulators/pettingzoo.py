@@ -1,17 +1,19 @@
-"""Any PettingZoo parallel task whose agents are alike, so that they can share one policy."""
+"""Any PettingZoo parallel task. Agents that observe and act alike are of one kind."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from pydantic import JsonValue, NonNegativeInt
 
-from gsp_agents.environment import Array, Spec, StepError
+from gsp_agents.environment import Array, StepError
 from gsp_agents.extras import requires_extra
+from gsp_agents.simulators.kinds import existing_actions, own_actions, team_spec
 from gsp_agents.simulators.registry import OpenOptions, Simulator
 from gsp_agents.simulators.seeded_environment import FALLBACK_TIME_LIMIT, Row, SeededEnvironment
-from gsp_agents.simulators.spaces import Spaces, align_space, as_flag, as_reward
+from gsp_agents.simulators.spaces import Spaces, align_space, as_flag, as_reward, as_state, is_discrete, state_size
 
 
 class PettingZooSimulator(Simulator):
@@ -29,7 +31,13 @@ class PettingZooSimulator(Simulator):
         factory = options.load_code(name) if ":" in name or name.endswith(".py") else partial(make, "parallel", name)
         try:
             make_world = partial(factory, **self.simulator_arguments)
-            return PettingZooEnvironment(make_world, options.worlds, hidden_observations=self.hidden_observations)
+            return PettingZooEnvironment(
+                make_world,
+                options.worlds,
+                hidden_observations=self.hidden_observations,
+                flat_actions=options.flat_actions,
+                joint_state=options.joint_state,
+            )
         except (PettingZooRegistryError, ImportError, ValueError) as error:
             raise ValueError(f"simulator {name}: {error}") from None
         except (TypeError, AssertionError) as error:
@@ -39,9 +47,21 @@ class PettingZooSimulator(Simulator):
 
 
 class PettingZooEnvironment(SeededEnvironment):
-    """`make` gives one world. Robots are its `possible_agents`, in order, and may join or leave within an episode."""
+    """`make` gives one world. Robots are its `possible_agents`, in order, and may join or leave within an episode.
 
-    def __init__(self, make: Callable[[], Any], worlds: int = 1, *, hidden_observations: Sequence[int] = ()) -> None:
+    MultiDiscrete and MultiBinary actions are integers between bounds, or with `flat_actions` one discrete action.
+    With `joint_state`, steps hold the task's `state()` if its `state_space` is a one-dimensional Box.
+    """
+
+    def __init__(
+        self,
+        make: Callable[[], Any],
+        worlds: int = 1,
+        *,
+        hidden_observations: Sequence[int] = (),
+        flat_actions: bool = False,
+        joint_state: bool = False,
+    ) -> None:
         tasks = [make() for _ in range(worlds)]
         task = tasks[0]
         if hasattr(task, "agent_iter") or not hasattr(task, "possible_agents"):
@@ -49,22 +69,28 @@ class PettingZooEnvironment(SeededEnvironment):
         self._agents = agents = list(task.possible_agents)
         if not agents:
             raise ValueError("the task has no possible_agents")
-        self._spaces = {agent: _agent_spaces(task, agent, agents[0], hidden_observations) for agent in agents}
-        super().__init__(tasks, Spec(worlds=worlds, robots=len(agents), **self._spaces[agents[0]].sizes))
+        self._spaces, firsts = _group(task, agents, hidden_observations, flat_actions=flat_actions)
+        spec = team_spec([self._spaces[first].spec for first in firsts], worlds, labels=firsts)
+        for robot, kind in enumerate(spec.kind_of):
+            self._spaces[agents[robot]].use_kind(spec.kinds[kind])
+        if joint_state:
+            spec = replace(spec, state_size=state_size(getattr(task, "state_space", None)))
+        super().__init__(tasks, spec)
 
     def _begin(self, world: int, seed: int) -> Row:
         task = self._worlds[world]
         observations, infos = task.reset(seed=seed)
         present = set(task.agents)
         flat, masks = self._observe(present, observations, infos or {})
-        return Row.without_outcome(flat, [agent in present for agent in self._agents], masks)
+        row = Row.without_outcome(flat, [agent in present for agent in self._agents], masks)
+        return row._replace(state=self._state(task))
 
     def _step(self, world: int, actions: Array) -> Row:
         task, agents = self._worlds[world], self._agents
         acting = set(task.agents)
         chosen = {
             agent: self._spaces[agent].action(action)
-            for agent, action in zip(agents, actions, strict=True)
+            for agent, action in zip(agents, own_actions(self.spec, actions), strict=True)
             if agent in acting
         }
         observations, rewards, terminations, truncations, infos = task.step(chosen)
@@ -79,7 +105,7 @@ class PettingZooEnvironment(SeededEnvironment):
                 before = self._latest[world]
                 flat[row] = before.observation[row]
                 if before.action_mask is not None:
-                    masks = np.ones_like(before.action_mask) if masks is None else masks
+                    masks = existing_actions(self.spec) if masks is None else masks
                     masks[row] = before.action_mask[row]
         ended = not continuing or len(self._actions[world]) >= FALLBACK_TIME_LIMIT
         terminated = not continuing and not timed_out
@@ -94,12 +120,21 @@ class PettingZooEnvironment(SeededEnvironment):
             terminated=terminated,
             truncated=ended and not terminated,
             success=all(as_flag("an agent", "is_success", report) for report in reports) if reports else None,
+            state=self._state(task),
         )
+
+    def _state(self, task: Any) -> Array | None:
+        if not self.spec.state_size:
+            return None
+        try:
+            return as_state(task.state(), self.spec.state_size)
+        except NotImplementedError:
+            raise StepError("the task has a state_space, but does not implement state()") from None
 
     def _observe(
         self, to_act: set[Any], observations: Mapping[Any, Any], infos: Mapping[Any, Any]
     ) -> tuple[Array, Array | None]:
-        """Observations and action masks. An agent that is absent has zeros, and every action allowed."""
+        """Observations and action masks. An agent that is absent has zeros, and all of its actions allowed."""
         if unknown := to_act - self._spaces.keys():
             raise StepError(f"{min(map(str, unknown))} is in the task's agents, but not in its possible_agents")
         if unobserved := to_act - observations.keys():
@@ -107,21 +142,28 @@ class PettingZooEnvironment(SeededEnvironment):
         flat, masks = np.zeros((self.spec.robots, self.spec.observation_size), np.float32), None
         for row, (agent, spaces) in enumerate(self._spaces.items()):
             if agent in observations:
-                flat[row] = spaces.flat(observations[agent])
+                flat[row, : spaces.spec.observation_size] = spaces.flat(observations[agent])
                 if (mask := spaces.mask(observations[agent], infos.get(agent) or {})) is not None:
-                    masks = np.ones((len(flat), len(mask)), bool) if masks is None else masks
-                    masks[row] = mask
+                    masks = existing_actions(self.spec) if masks is None else masks
+                    masks[row, : len(mask)] = mask
         return flat, masks
 
 
-def _agent_spaces(task: Any, agent: Any, first: Any, hidden: Sequence[int]) -> Spaces:
-    observations, actions = task.observation_space(agent), task.action_space(agent)
-    if agent != first:
-        observations = align_space(observations, task.observation_space(first))
-        if observations is None or actions != task.action_space(first):
-            space_of = task.observation_space if observations is None else task.action_space
-            raise ValueError(
-                f"{first} and {agent} observe or act differently, so they cannot share a policy: {space_of(first)} "
-                f"and {space_of(agent)}. SuperSuit's pad_observations_v0 and pad_action_space_v0 make agents alike"
-            )
-    return Spaces(str(agent), observations, actions, hidden)
+def _group(
+    task: Any, agents: Sequence[Any], hidden: Sequence[int], *, flat_actions: bool
+) -> tuple[dict[Any, Spaces], list[Any]]:
+    """Each agent's spaces, and the first agent that observes and acts as it does."""
+    # One continuous agent makes the whole team's actions continuous, so combinations would serve no learner.
+    flat_actions = all(is_discrete(task.action_space(agent), flat_actions=flat_actions) for agent in agents)
+    spaces: dict[Any, Spaces] = {}
+    firsts: list[Any] = []
+    for agent in agents:
+        first, observations, actions = agent, task.observation_space(agent), task.action_space(agent)
+        for other in dict.fromkeys(firsts):
+            aligned = align_space(observations, task.observation_space(other))
+            if aligned is not None and actions == task.action_space(other):
+                first, observations = other, aligned
+                break
+        firsts.append(first)
+        spaces[agent] = Spaces(str(agent), observations, actions, hidden, flat_actions=flat_actions)
+    return spaces, firsts

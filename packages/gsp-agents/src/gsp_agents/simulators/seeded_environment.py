@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gsp_agents.environment import Array, Spec, Step, StepError
+from gsp_agents.simulators.kinds import existing_actions
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ class Row(NamedTuple):
     truncated: bool = False
     success: bool | None = None
     interrupted: bool = False
+    state: Array | None = None
 
     @classmethod
     def without_outcome(cls, observation: Array, alive: Sequence[bool], action_mask: Array | None = None) -> Self:
@@ -45,8 +47,10 @@ class SeededEnvironment(ABC):
     def __init__(self, worlds: Sequence[Any], spec: Spec) -> None:
         self._worlds, self.spec = worlds, spec
         # The spaces do not declare an action mask that comes in the info dict, so reset once to find out.
-        if self._begin(0, 0).action_mask is not None:
-            self.spec = replace(spec, action_mask=True)
+        self._gives_masks = self._begin(0, 0).action_mask is not None
+        if self._gives_masks:
+            kinds = tuple(replace(kind, action_mask=True) for kind in spec.kinds)
+            self.spec = replace(spec, action_mask=True, kinds=kinds)
         self.reset(0)
 
     def reset(self, seed: int, *, held_out: bool = False) -> None:
@@ -64,8 +68,9 @@ class SeededEnvironment(ABC):
 
     def receive(self) -> Step:
         sent, self._sent = self._sent, {}
-        observation, reward, alive, retired, timed_out, masks, terminated, truncated, success, interrupted = zip(
-            *map(self._advance, sent, sent.values()), strict=True
+        rows = map(self._advance, sent, sent.values())
+        observation, reward, alive, retired, timed_out, masks, terminated, truncated, success, interrupted, state = (
+            zip(*rows, strict=True)
         )
         several = self.spec.robots > 1  # With one robot, the world's done flags say it all.
         return Step(
@@ -80,6 +85,7 @@ class SeededEnvironment(ABC):
             truncated=np.array(truncated),
             interrupted=np.array(interrupted),
             success=None if success.count(None) == len(success) else np.array(success, bool),
+            state=np.array(state, np.float32) if self.spec.state_size else None,
         )
 
     def state(self) -> dict[str, Array]:
@@ -116,8 +122,8 @@ class SeededEnvironment(ABC):
     def _advance(self, world: int, actions: Any) -> Row:
         if world in self._interrupted:
             self._interrupted.remove(world)
-            absent = [False] * self.spec.robots
-            row = Row.without_outcome(self._latest[world].observation, absent)._replace(interrupted=True)
+            absent, latest = [False] * self.spec.robots, self._latest[world]
+            row = Row.without_outcome(latest.observation, absent)._replace(interrupted=True, state=latest.state)
         elif self._ended[world]:
             self._episodes[world] += 1
             self._actions[world] = []
@@ -145,13 +151,13 @@ class SeededEnvironment(ABC):
         return zlib.crc32(b"".join(np.asarray(part, np.float32).tobytes() for part in seen))
 
     def _stacked(self, masks: Sequence[Array | None]) -> Array | None:
-        """A row without a mask allows every action."""
-        if self.spec.action_mask:
-            everything = np.ones((self.spec.robots, self.spec.action_count or 0), bool)
-            return np.array([everything if mask is None else mask for mask in masks])
-        if any(mask is not None for mask in masks):
+        """A row without a mask allows every action that a robot has."""
+        if not self._gives_masks and any(mask is not None for mask in masks):
             raise StepError("the task gave an action_mask, but none at its first reset. Give one at every reset")
-        return None
+        if not self.spec.action_mask:
+            return None
+        everything = existing_actions(self.spec)
+        return np.array([everything if mask is None else mask for mask in masks])
 
     def _episode_seed(self, world: int) -> int:
         """Odd for held-out episodes and even for the rest."""
