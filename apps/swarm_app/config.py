@@ -6,7 +6,16 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, PrivateAttr, field_validator, model_validator
 
-from gsp_agents import ActorConfig, CoppeliaConfig, ExternalConfig, ExternalSimulator, Simulator, simulator_names
+from gsp_agents import (
+    ActorConfig,
+    CoppeliaConfig,
+    ExternalConfig,
+    ExternalSimulator,
+    Simulator,
+    TeamSizes,
+    listed_sizes,
+    simulator_names,
+)
 from runkit import CheckpointChoice, Layer, RunOptions, UsageError, WandbConfig, home_expanded, resolve
 from runkit.sweep import SweepConfig
 from swarm_app.task import TaskConfig, foreign_keys, registering_module, simulator_type
@@ -110,6 +119,14 @@ class SwarmConfig(
     model_config = ConfigDict(defer_build=True)
     _asked: frozenset[str] = PrivateAttr(frozenset())
 
+    num_robots: TeamSizes = TransportConfig.model_fields["num_robots"].default  # type: ignore[assignment]
+    """Robots that grip the payload. With several numbers, the built-in simulator's worlds take these sizes in turn."""
+
+    @property
+    def team_sizes(self) -> tuple[int, ...]:
+        """From the smallest."""
+        return listed_sizes(self.num_robots)
+
     @property
     def asked(self) -> frozenset[str]:
         """The keys that were chosen for this invocation, as opposed to inherited."""
@@ -141,6 +158,11 @@ class SwarmConfig(
     def changed(self, keys: Iterable[str]) -> list[str]:
         """Those of `keys` that are not at their defaults."""
         return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
+
+    def check_covers_team_sizes(self, key: str, count: int | None) -> None:
+        """Raises UsageError if `count` worlds or episodes, which `key` sets, would leave a team size out."""
+        if count and count < (sizes := len(self.team_sizes)):
+            raise UsageError(f"{key}: {count} is too few for the {sizes} sizes in num_robots. Set at least {sizes}.")
 
     def check_scenario(self) -> None:
         """Left to the simulator, which `check_task` builds."""

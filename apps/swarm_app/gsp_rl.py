@@ -55,9 +55,12 @@ def is_gsp_rl_file(file: Layer) -> bool:
     return bool(file.values.keys() & _GSP_RL_ONLY)
 
 
-def defaults(keys: Iterable[str]) -> Layer:
+def defaults(keys: Iterable[str], above: list[Layer]) -> Layer:
     """GSP-RL's values for these keys. They count as chosen, so that a repeat of the run keeps them."""
     values = {key: SwarmConfig.model_fields[key].default for key in (*keys, "num_episodes")}
+    sizes = {key: value for layer in above for key, value in layer.values.items()}.get("num_robots")
+    if isinstance(sizes, list | tuple) and sizes:  # GSP-RL has one world, but each team size needs its own.
+        values["num_worlds"] = len(sizes)
     return Layer(values | {"prox_filter_angle_deg": PUBLISHED_DEGREES}, "GSP-RL's defaults")
 
 

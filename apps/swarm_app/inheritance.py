@@ -88,4 +88,7 @@ def _for_simulator(stored: Layer, stated: Mapping[str, Any]) -> Layer:
     dropped = {*foreign_keys(kind), *ExternalConfig.model_fields, "eval_episodes"}
     if issubclass(kind, ExternalSimulator):
         dropped |= {"num_worlds", "eval_ablations"}
+    if isinstance(stored.values.get("num_robots"), list) and not kind.mixes_team_sizes:
+        # The networks were shaped for the largest team.
+        stored = replace(stored, values=stored.values | {"num_robots": max(resolve(SwarmConfig, stored).team_sizes)})
     return stored.without(dropped)

@@ -70,13 +70,15 @@ def compose(file: Path | Layer | None, given: Layer, *, strict: bool = True) -> 
 
     layers = [*earlier, written, given]
     if is_gsp_rl:
-        layers.insert(0, gsp_rl.defaults(DERIVED))
+        layers.insert(0, gsp_rl.defaults(DERIVED, layers))
     config = _with_defaults(layers)
     require_variables(config.model_dump(mode="json"))
     config.check_task()
     if not config.export_only:
         with as_usage_errors():
             config.make_simulator().check(continuous=config.continuous)
+        if not config.grid:  # Its arms are checked one by one, and may set other sizes.
+            config.check_covers_team_sizes("eval_episodes", config.episodes_evaluated)
     if resumed and config.trains:
         _check_resumable(config, resolve(SwarmConfig, earlier[0]))
     if is_gsp_rl:  # GSP-RL's files list every key, so the unused ones do not count as chosen.
@@ -127,6 +129,8 @@ def _with_defaults(layers: list[Layer], *, transport: bool | None = None) -> Swa
     defaults |= task_defaults(task, transport=transport)
     config = resolved()
     defaults |= schedules_for(config)
+    if "num_worlds" in defaults:  # A short run gets few worlds, but each team size needs one.
+        defaults["num_worlds"] = max(defaults["num_worlds"], len(config.team_sizes))
     if config.learning_scheme == "TD3":
         defaults |= dict.fromkeys(TD3_RATES, config.lr)
     return resolved()

@@ -74,5 +74,7 @@ def run_evaluation(
 def export(config: SwarmConfig, actor: Actor) -> None:
     if folder := config.export_onnx:
         scenario = set(TransportConfig.model_fields) if actor.spec.transport else set()
-        actor.export_onnx(folder, task=config.model_dump(mode="json", include=scenario))
+        # The task must stay a valid TransportConfig, so it names the team that the export's `robots` describes.
+        largest = config.model_copy(update={"num_robots": config.team_sizes[-1]})
+        actor.export_onnx(folder, task=largest.model_dump(mode="json", include=scenario))
         logger.info("ONNX policy: %s", folder)

@@ -62,7 +62,7 @@ def _held_out_episodes(evaluator: Evaluator, actor: Actor) -> list[Section]:
         return []
     environment, scores, drawings = evaluator.environment, {"trained": evaluator.score(actor)}, []
     if isinstance(environment, BuiltinEnvironment):
-        layout = environment.simulator.layout
+        layout = environment.layout
         drawings = draw([Trajectory.of(layout(world), ticks) for world, ticks in enumerate(environment.traces)])
     if evaluator.simulator.scripted_policy(continuous=actor.config.continuous):
         scores["scripted"] = evaluator.score_baseline("scripted")

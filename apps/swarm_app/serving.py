@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 from typing import Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 
-from gsp_agents import ArgosSimulator, Host, Ports, format_address
+from gsp_agents import ArgosSimulator, Host, Ports, TeamSizes, format_address
 from runkit import Layer, UsageError, home_expanded, parse_flags, read_config, resolve, run_main
 from swarm_sim import ScenarioConfig, SimulatorServer
 from swarm_zmq import EndpointError, ProtocolError, SimulatorEnd
@@ -20,6 +20,9 @@ _DESCRIPTION = "Serves the built-in simulator over the ARGoS protocol, to train-
 class ServingConfig(ScenarioConfig):
     """Serving"""
 
+    # It takes a list only to refuse it with a reason, since train-swarm's flag of this name takes one.
+    num_robots: TeamSizes = ScenarioConfig.model_fields["num_robots"].default  # type: ignore[assignment]
+    """Robots that grip the payload: one number."""
     port: Ports = (ArgosSimulator.default_port,)
     """The trainer's ports. Each gets a world of its own."""
     host: Host = "127.0.0.1"
@@ -34,6 +37,13 @@ class ServingConfig(ScenarioConfig):
     """Play the held-out starts of that seed, on which no run trains."""
     trainer_timeout: float = Field(60.0, gt=0, le=10**6)
     """Seconds to wait for the trainer, at the start and at every tick."""
+
+    @field_validator("num_robots")
+    @classmethod
+    def _refuse_several_sizes(cls, sizes: object) -> object:
+        if isinstance(sizes, tuple):
+            raise ValueError("should be one number, as a trainer needs the same team at all of its ports")
+        return sizes
 
 
 def main(argv: Sequence[str] | None = None) -> int:

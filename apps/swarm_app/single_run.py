@@ -37,6 +37,8 @@ def run_one(
             origin = Checkpoint.read(config.fine_tune, config.fine_tune_checkpoint)
         plan.check(config, start)
         if config.trains:
+            config.check_covers_team_sizes("num_worlds", config.num_worlds)
+            config.check_covers_team_sizes("num_episodes", config.num_episodes)
             config.destination.check_room(start.step if start else None)
         to_copy = start.to_copy(config) if start and config.trains else []
         parts = load_parts(config)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, field_validator
 
 from gsp_agents.environment import Array, Environment, Spec, Step
 from gsp_agents.extras import requires_extra
@@ -54,6 +54,8 @@ class Simulator(BaseModel, ABC):
     """Whether it plays the payload transport task, whose actions may be discrete or continuous."""
     decides_scenario: ClassVar[bool] = False
     """Whether start states, obstacles and failures are set up in the simulator itself."""
+    mixes_team_sizes: ClassVar[bool] = False
+    """Whether its `num_robots` may list several sizes."""
     unsupported: ClassVar[Collection[str]] = ()
     """Inherited fields that must stay at their defaults."""
     ignored: ClassVar[Collection[str]] = ()
@@ -63,6 +65,13 @@ class Simulator(BaseModel, ABC):
 
     simulator: str = ""
     """The name that selected it."""
+
+    @field_validator("num_robots", mode="before", check_fields=False)
+    @classmethod
+    def _refuse_several_sizes(cls, given: object) -> object:
+        if isinstance(given, list | tuple) and not cls.mixes_team_sizes:
+            raise ValueError("should be one number, as this simulator cannot mix team sizes (the built-in one can)")
+        return given
 
     @abstractmethod
     def open(self, options: OpenOptions) -> Environment:

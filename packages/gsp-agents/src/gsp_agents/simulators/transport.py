@@ -34,7 +34,7 @@ def transport_spec(config: TransportConfig, worlds: int, *, continuous: bool) ->
     )
 
 
-def step_from_tick(world_ids: Array, tick: Tick) -> Step:
+def step_from_tick(world_ids: Array, tick: Tick, team_sizes: Array | None = None) -> Step:
     return Step(
         world_ids=world_ids,
         observation=tick.observation,
@@ -49,4 +49,5 @@ def step_from_tick(world_ids: Array, tick: Tick) -> Step:
         robot_states=tick.robot_states,
         payload=tick.payload,
         payload_velocity=tick.payload_velocity,
+        team_sizes=team_sizes,
     )
