@@ -5,6 +5,7 @@
 # ruff: noqa: F401
 
 from runkit.atomic import share_like, write_atomically
+from runkit.chart import format_number
 from runkit.checkpoints import CheckpointChoice, Checkpoints, split_checkpoint
 from runkit.comparison_plot import Estimate
 from runkit.config_file import read_config, setting_name

@@ -1,7 +1,7 @@
 """The geometry of one curve. The report's template draws it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -11,6 +11,9 @@ MAX_POINTS = 400
 _MAX_DOTS = 40
 # Beyond this, the span of an axis could overflow.
 _LARGEST = 1e300
+# A reference widens the value axis only while the curve keeps this share of the range.
+_LEAST_CURVE_SHARE = 0.25
+_LABEL_HEIGHT = 32
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,18 @@ class Axis:
 
 
 @dataclass(frozen=True)
+class Reference:
+    """A level to compare the curve with, such as a baseline's score."""
+
+    name: str
+    text: str
+    """The value, after an arrow if it lies beyond the axis."""
+    y: float | None
+    """The line's pixel. A value beyond the axis has a label but no line."""
+    label_y: float
+
+
+@dataclass(frozen=True)
 class Chart:
     name: str
     latest: str
@@ -47,6 +62,7 @@ class Chart:
     band: list[Point]
     """For a run too long to draw point by point, the outline of the range that `line` averages."""
     dots: list[Point]
+    references: list[Reference]
 
 
 def format_number(value: float) -> str:
@@ -58,18 +74,59 @@ def plottable(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < _LARGEST
 
 
-def chart_of(name: str, points: Sequence[Point], steps: Point, *, width: int, height: int) -> Chart:
+def chart_of(
+    name: str,
+    points: Sequence[Point],
+    steps: Point,
+    *,
+    width: int,
+    height: int,
+    references: Mapping[str, float] | None = None,
+) -> Chart:
     """Place `points`, which are (step, value) in order of step, on an axis that covers `steps`."""
+    levels = {label: value for label, value in (references or {}).items() if plottable(value)}
     values = [value for _, value in points]
-    y = Axis(value_ticks(min(values), max(values)), height - 26, 10)
+    y = Axis(value_ticks(*_range_with(levels, min(values), max(values))), height - 26, 10)
+    placed = _placed(levels, y)
     left = 14 + 7 * max(4, *(len(text) for _, text in y.labels))
-    x = Axis(step_ticks(*steps), left, width - 20)
+    right = 20 + 8 * max((len(text) for each in placed for text in (each.name, each.text)), default=0)
+    x = Axis(step_ticks(*steps), left, width - min(right, width // 3))
 
     buckets = downsampled(points)
     line, lows, highs = ([(x.pixel(bucket[0]), y.pixel(bucket[part])) for bucket in buckets] for part in (1, 2, 3))
     band = highs + lows[::-1] if len(buckets) < len(points) else []
     dots = line if len(points) <= _MAX_DOTS else []
-    return Chart(name, format_number(values[-1]), width, height, x, y, line, band, dots)
+    return Chart(name, format_number(values[-1]), width, height, x, y, line, band, dots, placed)
+
+
+def _range_with(levels: Mapping[str, float], low: float, high: float) -> Point:
+    """The curve's range, widened to each level, nearest first, that does not flatten the curve."""
+    span, middle = high - low, (low + high) / 2
+    is_flat = _is_constant(low, high)
+    for level in sorted(levels.values(), key=lambda level: abs(level - middle)):
+        if is_flat or span >= _LEAST_CURVE_SHARE * (max(high, level) - min(low, level)):
+            low, high = min(low, level), max(high, level)
+    return low, high
+
+
+def _placed(levels: Mapping[str, float], y: Axis) -> list[Reference]:
+    """Each label is as near to its line as it can be without covering another."""
+    pixels = {name: y.pixel(value) for name, value in levels.items()}
+    downwards = sorted(levels, key=lambda name: -levels[name])
+    label_ys, free = {}, y.end + 6
+    for name in downwards:
+        label_ys[name] = max(pixels[name], free)
+        free = label_ys[name] + _LABEL_HEIGHT
+    free = y.start - 8
+    for name in reversed(downwards):
+        label_ys[name] = min(label_ys[name], free)
+        free = label_ys[name] - _LABEL_HEIGHT
+    placed = []
+    for name, pixel in pixels.items():
+        arrow = "↑ " if pixel < y.end else "↓ " if pixel > y.start else ""
+        text = arrow + format_number(levels[name])
+        placed.append(Reference(name, text, None if arrow else pixel, round(label_ys[name], 1)))
+    return placed
 
 
 def downsampled(points: Sequence[Point]) -> list[tuple[float, float, float, float]]:
@@ -84,11 +141,16 @@ def step_ticks(first: float, last: float) -> list[float]:
 
 
 def value_ticks(low: float, high: float) -> list[float]:
-    largest = max(abs(low), abs(high))
-    if high - low <= max(largest * 1e-9, 1 / _LARGEST):  # The values are constant, apart from rounding.
+    if _is_constant(low, high):
+        largest = max(abs(low), abs(high))
         margin = largest / 10 if largest > 1 / _LARGEST else 1.0
         low, high = low - margin, high + margin
     return _ticks(low, high)
+
+
+def _is_constant(low: float, high: float) -> bool:
+    """Whether the two differ by no more than rounding."""
+    return high - low <= max(max(abs(low), abs(high)) * 1e-9, 1 / _LARGEST)
 
 
 def _ticks(low: float, high: float, least_spacing: float = 0.0) -> list[float]:

@@ -50,15 +50,18 @@ def write_report(
     *,
     title: str,
     summary: Mapping[str, str],
+    lead: Section | None = None,
     warnings: Sequence[str] = (),
     metrics: Sequence[Mapping[str, Any]] | None = None,
     headline: Sequence[str] = (),
+    references: Mapping[str, Mapping[str, float]] | None = None,
     sections: Sequence[Section] = (),
     config: Mapping[str, Any] | None = None,
     script: str = "",
 ) -> None:
-    """Write the warnings, the summary, a curve for each metric (`headline` first), the sections and the config.
+    """Write the lead, warnings, summary, a curve for each metric (`headline` first), the sections and the config.
 
+    `references` gives, for a metric, the named levels to draw across its curve.
     The page's content security policy lets it load nothing, and run nothing but `script`.
     """
     check_replaceable(Path(path))
@@ -66,18 +69,23 @@ def write_report(
     series = series_of(metrics or [])
     all_steps = [row["step"] for row in metrics or []]
     steps = (min(all_steps, default=0), max(all_steps, default=0))
-    large = [chart_of(name, series.pop(name), steps, width=540, height=280) for name in headline if name in series]
+
+    def chart(name: str, width: int, height: int) -> Chart:
+        levels = (references or {}).get(name)
+        return chart_of(name, series.pop(name), steps, width=width, height=height, references=levels)
+
+    large = [chart(name, 540, 280) for name in headline if name in series]
     groups: dict[str, list[Chart]] = defaultdict(list)
-    for name, points in series.items():
+    for name in list(series):
         prefix = name.partition("/")[0] if "/" in name else "other"
-        groups[prefix].append(chart_of(name, points, steps, width=340, height=180))
+        groups[prefix].append(chart(name, 340, 180))
     if config:
         settings = [(key, spell(to_jsonable_python(value, fallback=str))) for key, value in redacted(config).items()]
         sections = [*sections, Section("Config", table(("Setting", "Value"), settings))]
     parts = {"headline": large, "groups": groups, "sections": sections, "expects_curves": metrics is not None}
     parts |= {"script": Markup(script), "script_hash": b64encode(hashlib.sha256(script.encode()).digest()).decode()}
     write_atomically(
-        path, template("report.html.jinja").render(title=title, summary=summary, warnings=warnings, **parts)
+        path, template("report.html.jinja").render(title=title, lead=lead, summary=summary, warnings=warnings, **parts)
     )
 
 

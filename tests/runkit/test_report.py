@@ -1,5 +1,6 @@
 import math
 import re
+from itertools import pairwise
 
 import pytest
 from hypothesis import example, given, settings
@@ -26,6 +27,8 @@ def test_report_text_stays_text(render):
         title=text,
         summary={text: text},
         metrics=[{"step": 0, f"{text}/x": 1}],
+        lead=Section(text, text),
+        references={f"{text}/x": {text: 2}},
         sections=[Section(text, table([text], [[text]])), Section("Plain", text)],
         config={"prompt": "<script>"},
     )
@@ -72,3 +75,42 @@ def test_chart_downsamples_a_long_run_but_keeps_its_spike():
     assert len(chart.line) <= MAX_POINTS
     assert min(y for _, y in chart.band) == chart.y.pixel(100)
     assert [text for _, text in chart.x.labels] == ["0", "10k", "20k", "30k", "40k", "50k"]
+
+
+def test_report_puts_the_lead_first_and_references_on_their_own_curves(render):
+    page = render(
+        lead=Section("Result", "It won."),
+        warnings=["Careful"],
+        summary={"Task": "x"},
+        metrics=[{"step": 0, "a": 0, "b": 0, "c": 0}],
+        headline=["a"],
+        references={"a": {"high": 1}, "c": {"low": -1, "lost": math.nan}, "absent": {"high": 1}},
+    )
+    assert page.index("It won.") < page.index("Careful") < page.index("<dt>Task") < page.index("<figure>")
+    assert [re.findall(r">(\w+) <tspan", figure) for figure in page.split("<figure>")[1:]] == [["high"], [], ["low"]]
+
+
+def test_chart_widens_its_axis_for_a_near_reference_but_not_for_a_far_one():
+    references = {"near": 25.0, "far below": -9000.0, "far above": 500.0}
+    chart = chart_of("m", [(0, 10), (1, 20)], (0, 1), width=340, height=180, references=references)
+    assert (chart.y.ticks[0], chart.y.ticks[-1]) == (10, 25)
+    placed = [(each.text, each.y) for each in chart.references]
+    assert placed == [("25", chart.y.end), ("↓ -9,000", None), ("↑ 500", None)]
+
+
+def test_chart_shows_every_reference_beside_a_flat_curve():
+    chart = chart_of("m", [(0, 0), (1, 0)], (0, 1), width=340, height=180, references={"best": 1, "worst": 0})
+    assert [each.y for each in chart.references] == [chart.y.end, chart.y.start]
+
+
+@settings(deadline=None, database=None)
+@given(st.lists(st.floats(), max_size=3))
+@example([0.0, 0.0, 0.0])
+@example([1e299, -1e299])
+def test_chart_keeps_the_curve_readable_and_reference_labels_apart(levels):
+    references = {str(index): level for index, level in enumerate(levels)}
+    chart = chart_of("m", [(0, 0), (1, 1)], (0, 1), width=340, height=180, references=references)
+    assert chart.line[0][1] - chart.line[1][1] >= (chart.y.start - chart.y.end) / 7
+    heights = sorted(each.label_y for each in chart.references)
+    assert all(chart.y.end < height < chart.y.start for height in heights)
+    assert all(lower - upper > 30 for upper, lower in pairwise(heights))
