@@ -10,9 +10,16 @@ from markupsafe import Markup
 
 from gsp_agents import Array
 from runkit import Section
-from swarm_sim import ARENA, Layout, Tick
+from swarm_sim import ARENA, FIRST_RAY, RAY_RANGE, RAYS, Layout, Tick
+from swarm_sim.arena import READING_OFFSET, READING_SCALE
+from swarm_sim.tick import GOAL_BEARING, PAYLOAD_BEARING
 
-_MAX_FRAMES = 120
+_PATH_FRAMES = 120
+_MAX_FRAMES = 240
+# An animation has fewer frames if it would exceed either total, so that a large team's page stays small.
+_MAX_POSES = 5_000
+_MAX_RAYS = 25_000
+_NOISY_DEGREES = 0.5
 _TICKS_PER_SECOND = 10
 
 
@@ -29,9 +36,9 @@ class Trajectory:
     succeeded: bool
 
     @classmethod
-    def of(cls, layout: Layout, ticks: Sequence[Tick]) -> Self:
+    def of(cls, layout: Layout, ticks: Sequence[Tick], frames: int = _PATH_FRAMES) -> Self:
         """`ticks` are one world's, from the episode's first observation to its last."""
-        kept = np.linspace(0, len(ticks) - 1, min(len(ticks), _MAX_FRAMES)).round().astype(int)
+        kept = _spread(len(ticks), frames)
         poses = np.array([tick.payload for tick in ticks])
         return cls(
             layout=layout,
@@ -43,7 +50,65 @@ class Trajectory:
         )
 
 
-def draw(trajectories: Sequence[Trajectory]) -> list[Section]:
+@dataclass(frozen=True)
+class Robot:
+    """One robot over an animation's frames. Angles are degrees anticlockwise from the x axis, and unwrapped."""
+
+    offset: Array
+    """[frames, (x, y)] from the payload's centre."""
+    heading: Array
+    """[frames, 1]"""
+    goal: Array
+    """[frames, 1], the direction in which it senses the goal."""
+    rays: list[tuple[float, str]]
+    """Each SVG path of the rays that hit, after the share of the animation at which it appears."""
+    fails_at: float | None
+    """A share of the animation."""
+
+
+@dataclass(frozen=True)
+class Animation:
+    trajectory: Trajectory
+    robots: list[Robot]
+    noisy: bool
+    """Whether the bearings are noisy. The headings then are too, as a tick records them only through its bearings."""
+
+    @classmethod
+    def of(cls, layout: Layout, ticks: Sequence[Tick]) -> Self:
+        seen = np.stack([tick.observation for tick in ticks], axis=1)
+        positions = np.stack([tick.robot_states[:, :2] for tick in ticks], axis=1)
+        offsets = positions - np.array([tick.payload[:2] for tick in ticks])
+        # The payload's bearing gives the heading. The goal's would cancel its own noise, and always point true.
+        headings = np.unwrap(_direction(-offsets) - seen[..., PAYLOAD_BEARING], period=360)
+        goals = np.unwrap(headings + seen[..., GOAL_BEARING], period=360)
+        errors = (goals - _direction(ARENA.goal - positions) + 180) % 360 - 180
+
+        readings = seen[..., FIRST_RAY:]
+        rays_per_frame = max(np.count_nonzero(readings) / len(ticks), 1)
+        frames = min(_MAX_FRAMES, _MAX_POSES // len(seen), int(_MAX_RAYS / rays_per_frame))
+        kept = _spread(len(ticks), frames)
+        # Rays and failures are not interpolated, so each frame's are shown from halfway after the frame before.
+        starts = ((np.arange(len(kept)) - 0.5).clip(0) / max(len(kept) - 1, 1)).round(4).tolist()
+        alive = np.stack([ticks[frame].alive for frame in kept], axis=1)
+        robots = [
+            Robot(
+                offset=offsets[robot, kept],
+                heading=headings[robot, kept, None],
+                goal=goals[robot, kept, None],
+                rays=_changes(starts, [_rays(headings[robot, frame], readings[robot, frame]) for frame in kept]),
+                fails_at=None if alive[robot].all() else starts[alive[robot].argmin()],
+            )
+            for robot in range(len(seen))
+        ]
+        return cls(Trajectory.of(layout, ticks, frames), robots, noisy=bool(np.abs(errors).mean() > _NOISY_DEGREES))
+
+    @property
+    def reach(self) -> float:
+        """How far from the payload's centre a ray can end, in metres."""
+        return round(self.trajectory.layout.ring_radius + ARENA.robot_radius + RAY_RANGE, 2)
+
+
+def draw(episodes: Sequence[tuple[Layout, Sequence[Tick]]]) -> list[Section]:
     """An animation of one episode, blocked by an obstacle if any is, and the paths of all."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("swarm_app"),
@@ -54,12 +119,36 @@ def draw(trajectories: Sequence[Trajectory]) -> list[Section]:
     )
     environment.filters["points"] = _points
     macros: Any = environment.get_template("episodes.html.jinja", globals={"arena": ARENA}).module
-    shown = next((each for each in trajectories if each.layout.blocked), trajectories[0])
+    shown = Animation.of(*next(((layout, ticks) for layout, ticks in episodes if layout.blocked), episodes[0]))
+    trajectories = [Trajectory.of(layout, ticks) for layout, ticks in episodes]
     return [
         Section("A held-out episode", Markup(macros.animation(shown))),
         Section("Trajectories", Markup(macros.trajectories(trajectories))),
     ]
 
 
-def _points(rows: Array, separator: str = " ") -> str:
-    return separator.join(",".join(f"{value:.2f}" for value in row) for row in rows)
+def _spread(ticks: int, frames: int) -> Array:
+    """The indices of at most `frames` evenly spaced ticks, with the first and the last."""
+    return np.linspace(0, ticks - 1, min(ticks, frames)).round().astype(int)
+
+
+def _direction(vectors: Array) -> Array:
+    degrees: Array = np.degrees(np.arctan2(vectors[..., 1], vectors[..., 0], dtype=np.float64))
+    return degrees
+
+
+def _rays(heading: float, readings: Array) -> str:
+    """A path in centimetres, from the robot's centre to the point that each reading implies and back."""
+    hits = np.flatnonzero(readings)
+    # Noise can make a reading imply more than the sensor's range.
+    ranges = np.minimum(READING_SCALE / readings[hits].astype(np.float64) - READING_OFFSET, RAY_RANGE)
+    ends = 100 * (ARENA.robot_radius + ranges) * np.exp(1j * np.radians(heading + (hits + 0.5) * 360 / RAYS))
+    return "M0 0" + "".join(f"l{round(end.real)} {round(end.imag)}z" for end in ends.tolist())
+
+
+def _changes(starts: Sequence[float], paths: Sequence[str]) -> list[tuple[float, str]]:
+    return [(starts[frame], path) for frame, path in enumerate(paths) if not frame or path != paths[frame - 1]]
+
+
+def _points(rows: Array, separator: str = " ", digits: int = 2) -> str:
+    return separator.join(",".join(f"{value:.{digits}f}" for value in row) for row in rows)
