@@ -11,8 +11,10 @@ from markupsafe import Markup
 from gsp_agents import Array
 from runkit import Section
 from swarm_sim import ARENA, FIRST_RAY, RAY_RANGE, RAYS, Layout, Tick
-from swarm_sim.arena import READING_OFFSET, READING_SCALE
-from swarm_sim.tick import GOAL_BEARING, PAYLOAD_BEARING
+
+# Two entries of an observation, and its proximity reading: SCALE / (distance from the robot's rim + OFFSET).
+_GOAL_BEARING, _PAYLOAD_BEARING = 1, 5
+_READING_SCALE, _READING_OFFSET = 0.0100527, 0.000163
 
 _PATH_FRAMES = 120
 _MAX_FRAMES = 240
@@ -79,8 +81,8 @@ class Animation:
         positions = np.stack([tick.robot_states[:, :2] for tick in ticks], axis=1)
         offsets = positions - np.array([tick.payload[:2] for tick in ticks])
         # The payload's bearing gives the heading. The goal's would cancel its own noise, and always point true.
-        headings = np.unwrap(_direction(-offsets) - seen[..., PAYLOAD_BEARING], period=360)
-        goals = np.unwrap(headings + seen[..., GOAL_BEARING], period=360)
+        headings = np.unwrap(_direction(-offsets) - seen[..., _PAYLOAD_BEARING], period=360)
+        goals = np.unwrap(headings + seen[..., _GOAL_BEARING], period=360)
         errors = (goals - _direction(ARENA.goal - positions) + 180) % 360 - 180
 
         readings = seen[..., FIRST_RAY:]
@@ -141,7 +143,7 @@ def _rays(heading: float, readings: Array) -> str:
     """A path in centimetres, from the robot's centre to the point that each reading implies and back."""
     hits = np.flatnonzero(readings)
     # Noise can make a reading imply more than the sensor's range.
-    ranges = np.minimum(READING_SCALE / readings[hits].astype(np.float64) - READING_OFFSET, RAY_RANGE)
+    ranges = np.minimum(_READING_SCALE / readings[hits].astype(np.float64) - _READING_OFFSET, RAY_RANGE)
     ends = 100 * (ARENA.robot_radius + ranges) * np.exp(1j * np.radians(heading + (hits + 0.5) * 360 / RAYS))
     return "M0 0" + "".join(f"l{round(end.real)} {round(end.imag)}z" for end in ends.tolist())
 
