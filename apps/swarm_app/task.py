@@ -30,11 +30,11 @@ class TaskConfig(BaseModel):
 
     simulator: Annotated[str, AfterValidator(canonical_name)] = Field("builtin", min_length=1)
     """builtin, argos, coppeliasim, a Gymnasium id such as CartPole-v1, file.py:NAME for a task or simulator that the
-    file registers, pettingzoo:ID or pettingzoo:file.py:name."""
+    file registers, pettingzoo:ID, pettingzoo:file.py:name or vmas:NAME."""
     simulator_arguments: dict[str, JsonValue] = {}
-    """Keywords for a Gymnasium or PettingZoo task, or for a simulator of your own."""
+    """Keywords for a Gymnasium, PettingZoo or VMAS task, or for a simulator of your own."""
     hidden_observations: tuple[NonNegativeInt, ...] = ()
-    """Entries of a Gymnasium or PettingZoo task's observation that the actor does not see."""
+    """Entries of a Gymnasium, PettingZoo or VMAS task's observation that the actor does not see."""
     num_worlds: int = Field(1, ge=1, le=65_536)
     """Copies of the task that train side by side. An external simulator has one for each port."""
 

@@ -92,6 +92,7 @@ def test_installs_an_extra_names_no_package_of_ours(extra):
         ("reasoning-gym", "relax-rollout", "reasoning-gym"),
         ("vision", "relax-backends", "vision"),
         ("vision", "relax-rollout", "vision"),
+        ("vmas", "gsp-agents", "vmas"),
     ],
 )
 def test_installs_an_extra_repeats_that_of_its_package(extra, package, its_extra):

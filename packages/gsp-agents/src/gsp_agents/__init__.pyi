@@ -46,6 +46,7 @@ from .simulators.registry import simulator_names as simulator_names
 from .simulators.registry import simulator_prefix as simulator_prefix
 from .simulators.team_sizes import TeamSizes as TeamSizes
 from .simulators.team_sizes import listed_sizes as listed_sizes
+from .simulators.vmas import VmasEnvironment as VmasEnvironment
 from .sizes import replay_bytes as replay_bytes
 from .stores.teams import TeamBatch as TeamBatch
 from .training import TrainingLoop as TrainingLoop

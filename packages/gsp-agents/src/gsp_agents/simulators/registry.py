@@ -108,6 +108,7 @@ _SIMULATORS: dict[str, type[Simulator] | tuple[str, str]] = {
     "argos": ("argos:ArgosSimulator", "zmq"),
     "coppeliasim": ("coppeliasim.simulator:CoppeliaSimulator", "coppeliasim"),
     "pettingzoo:": ("pettingzoo:PettingZooSimulator", "pettingzoo"),
+    "vmas:": ("vmas:VmasSimulator", "vmas"),
 }
 _FALLBACK = ("gymnasium:GymnasiumSimulator", "gymnasium")
 
