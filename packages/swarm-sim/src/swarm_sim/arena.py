@@ -25,8 +25,15 @@ MAX_WHEEL_CM = 10.0
 
 # ARGoS gives moving shapes 0.7 and static ones 0.1, and a contact takes the product.
 CONTACT_FRICTION = 0.7 * 0.1
-# Every friction force grows linearly up to this slip speed and is constant beyond it.
-FULL_SLIP = 0.01
+BODY_FRICTION = 0.7 * 0.7
+
+# ARGoS's gripper is a spring from the robot's centre to the point that it gripped, with the length that it had then.
+TETHER_LENGTH = 0.091
+TETHER_STIFFNESS = 10_000.0
+# How far along the outline a wedged robot gets from the point that it gripped.
+SWING = 0.07
+# A payload moves as if it had at least this share of its robots' mass.
+LIGHTEST_SHARE = 0.625
 
 RAYS = 24
 RAY_RANGE = 1.0
@@ -34,7 +41,7 @@ RAY_RANGE = 1.0
 READING_SCALE, READING_OFFSET = 0.0100527, 0.000163
 
 SMALLEST_RING = 0.6
-GRIP_REACH = 0.1
+GRIP_REACH = 0.1  # The room allowed between the outline and a robot's centre: a tether and its stretch.
 ROBOT_CLEARANCE = 0.005
 # The largest swarm radius that always has room to start, even with twelve obstacles and a gate.
 LARGEST_SWARM = 2.5
@@ -61,7 +68,7 @@ def tightest_ring(robots: int) -> float:
 
 
 def ring_radius(robots: int) -> float:
-    """The distance from a disc payload's centre to each robot's centre."""
+    """The radius around a disc payload's centre that contains each robot's centre."""
     return max(SMALLEST_RING, tightest_ring(robots))
 
 

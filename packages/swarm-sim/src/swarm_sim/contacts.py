@@ -4,7 +4,7 @@ import math
 
 from swarm_sim.arena import HALF_HEIGHT, HALF_WIDTH, OBSTACLE_RADIUS, ROBOT_RADIUS, TICK
 from swarm_sim.jit import kernel
-from swarm_sim.records import Floats, Record, Records, Shapes
+from swarm_sim.records import PAYLOAD, SCENERY, STRAY_CONTACTS, Floats, Record, Records, Shapes
 
 # An upper bound on the distance that acceleration adds to any part's motion in one tick.
 ACCELERATION_MARGIN = 0.02
@@ -26,45 +26,77 @@ def is_clear(x: float, y: float, reach: float, shapes: Shapes) -> bool:
 
 
 @kernel
+def swarm_radius(params: Record, robots: Records) -> float:
+    """The radius that contains the payload and each gripping robot's centre, however far the tethers are stretched."""
+    squared: float = params.ring_radius * params.ring_radius
+    for i in range(len(robots)):
+        robot = robots[i]
+        own = robot.arm_x * robot.arm_x + robot.arm_y * robot.arm_y
+        squared = own if own > squared and robot.alive else squared
+    return math.sqrt(squared)
+
+
+@kernel
 def from_rectangle(x: float, y: float, rectangles: Floats, i: int) -> tuple[float, float]:
     """The vector to a point from the nearest point of rectangle i."""
     return x - min(max(x, rectangles[i, 0]), rectangles[i, 2]), y - min(max(y, rectangles[i, 1]), rectangles[i, 3])
 
 
 @kernel
-def find_contacts(params: Record, world: Record, robots: Records, shapes: Shapes, contacts: Records) -> int:
-    """Fills `contacts` and returns how many there are. A contact acts only if its gap would close."""
+def find_contacts(
+    params: Record, world: Record, robots: Records, shapes: Shapes, contacts: Records, count: int, lane: int
+) -> int:
+    """Appends to the first `count` contacts and returns the new count. A contact acts only if its gap would close."""
     corners, obstacles, gate_walls = shapes
     margin = ACCELERATION_MARGIN + TICK * (abs(world.vx) + abs(world.vy) + abs(world.spin) * params.ring_radius)
-    if is_clear(world.x, world.y, params.ring_radius + ROBOT_RADIUS + margin, shapes):
-        return 0
-    count = 0
-    for part in range(len(robots) + max(len(corners), 1)):
-        if part < len(robots):
-            if not robots[part].alive:
-                continue
-            arm_x, arm_y, radius = robots[part].arm_x, robots[part].arm_y, ROBOT_RADIUS
-        elif len(corners):
-            arm_x, arm_y, radius = corners[part - len(robots), 0], corners[part - len(robots), 1], SKIN
-        else:
-            arm_x, arm_y, radius = 0.0, 0.0, params.payload_radius
-        for surface in range(2 + len(obstacles) + len(gate_walls)):
+    first, reach = count, swarm_radius(params, robots) + ROBOT_RADIUS
+    full, beyond = first + STRAY_CONTACTS * len(robots), 0.0
+    for stray in range(len(robots)):
+        x, y = robots[stray].arm_x, robots[stray].arm_y
+        if robots[stray].alive or x * x + y * y > (reach + ROBOT_RADIUS + margin) ** 2:
+            continue
+        beyond = 2 * ROBOT_RADIUS + margin  # The team may be pushing it into the scenery.
+        for part in range(len(robots)):
+            dx, dy = robots[part].arm_x - x, robots[part].arm_y - y
+            distance = math.sqrt(dx * dx + dy * dy) + 1e-12
+            if distance < 2 * ROBOT_RADIUS + margin and (robots[part].alive or part < stray) and count < full:
+                _write(contacts[count], 0.0, 0.0, 2 * ROBOT_RADIUS, dx / distance, dy / distance, distance)
+                contacts[count].part, contacts[count].other = part, stray
+                count += 1
+    # The scenery is the outer loop because most of it is far from the whole swarm.
+    for surface in range(2 + len(obstacles) + len(gate_walls)):
+        if _surface(surface, world.x, world.y, obstacles, gate_walls)[2] > reach + beyond + margin:
+            continue
+        for part in range(len(robots) + max(len(corners), 1)):
+            if part < len(robots):
+                arm_x, arm_y, radius = robots[part].arm_x, robots[part].arm_y, ROBOT_RADIUS
+            elif len(corners):
+                arm_x, arm_y, radius = corners[part - len(robots), 0], corners[part - len(robots), 1], SKIN
+            else:
+                arm_x, arm_y, radius = 0.0, 0.0, params.payload_radius
             nx, ny, distance = _surface(surface, world.x + arm_x, world.y + arm_y, obstacles, gate_walls)
             if distance - radius < margin:
-                _write(contacts[count], arm_x, arm_y, radius, nx, ny, distance)
+                _write(contacts[count], arm_x - world.arm_x, arm_y - world.arm_y, radius, nx, ny, distance)
+                contacts[count].part = part if part < len(robots) else PAYLOAD
                 count += 1
-    for edge in range(len(corners)):
-        x, y = corners[edge - 1, 0], corners[edge - 1, 1]
-        dx, dy = corners[edge, 0] - x, corners[edge, 1] - y
-        length = math.sqrt(dx * dx + dy * dy)
-        nx, ny = -dy / length, dx / length
-        for post in range(len(obstacles) + 4 * len(gate_walls)):
-            post_x, post_y, post_radius = _post(post, obstacles, gate_walls)
-            to_x, to_y = post_x - world.x - x, post_y - world.y - y
+    for post in range(len(obstacles) + 4 * len(gate_walls) if len(corners) else 0):
+        post_x, post_y, post_radius = _post(post, obstacles, gate_walls)
+        post_x, post_y, near = post_x - world.x, post_y - world.y, reach + post_radius + margin
+        if post_x * post_x + post_y * post_y > near * near:
+            continue
+        for edge in range(len(corners)):
+            x, y = corners[edge - 1, 0], corners[edge - 1, 1]
+            dx, dy = corners[edge, 0] - x, corners[edge, 1] - y
+            length = math.sqrt(dx * dx + dy * dy)
+            nx, ny, to_x, to_y = -dy / length, dx / length, post_x - x, post_y - y
             along, outside = (to_x * dx + to_y * dy) / (length * length), -to_x * nx - to_y * ny
             if 0 < along < 1 and 0 < outside < post_radius + SKIN + margin:
-                _write(contacts[count], x + along * dx, y + along * dy, SKIN, nx, ny, outside - post_radius)
+                x, y = x + along * dx - world.arm_x, y + along * dy - world.arm_y
+                _write(contacts[count], x, y, SKIN, nx, ny, outside - post_radius)
+                contacts[count].part = PAYLOAD
                 count += 1
+    for i in range(first, count):
+        contacts[i].lane = lane
     return count
 
 
@@ -74,8 +106,7 @@ def _write(contact: Record, arm_x: float, arm_y: float, radius: float, nx: float
     contact.nx, contact.ny = nx, ny
     contact.normal_lever = arm_x * ny - arm_y * nx
     contact.tangent_lever = arm_x * nx + arm_y * ny - radius
-    contact.closing = (distance - radius) / TICK
-    contact.friction = 0.0
+    contact.gap, contact.normal, contact.tangent, contact.other = distance - radius, 0.0, 0.0, SCENERY
 
 
 @kernel

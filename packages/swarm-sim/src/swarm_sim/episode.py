@@ -27,7 +27,7 @@ class Payload:
     corners: outline.Corners
     """Empty for a disc."""
     grips: NDArray[np.float64]
-    """[robots]: each robot's distance from the centre."""
+    """[robots]: each robot's distance from the centre when it grips."""
     centre_of_mass: complex
     mass: float
     inertia: float
@@ -70,15 +70,22 @@ def draw_payload(config: TransportConfig, random: np.random.Generator) -> Payloa
     )
     robots = config.num_robots
     if config.payload_shape == "disc":
-        corners, grips = np.empty(0, np.complex128), np.full(robots, arena.ring_radius(robots))
-        centroid, gyration = 0j, arena.payload_radius(robots) ** 2 / 2
+        radius = arena.payload_radius(robots)
+        corners, grips = np.empty(0, np.complex128), np.full(robots, radius + arena.TETHER_LENGTH)
+        centroid, gyration = 0j, disc_gyration(radius)
     else:
         corners = outline.random_corners(random) if config.payload_shape == "random" else config.corners
         corners = corners * config.payload_growth
-        grips = outline.grip_distances(corners, np.exp(1j * math.tau * np.arange(robots) / robots), arena.GRIP_REACH)
+        directions = np.exp(1j * math.tau * np.arange(robots) / robots)
+        grips = outline.grip_distances(corners, directions, arena.TETHER_LENGTH)
         centroid, gyration = outline.centroid_and_gyration(corners)
     centre_of_mass = centroid + cmath.rect(config.mass_offset, math.tau * direction)
     return Payload(corners, grips, centre_of_mass, mass, mass * gyration, friction, traction)
+
+
+def disc_gyration(radius: float) -> float:
+    """The moment of inertia per kilogram. ARGoS gives a cylinder that of a uniform disc of twice its radius."""
+    return (2 * radius) ** 2 / 2
 
 
 def _draw_obstacles(random: np.random.Generator, count: int, start: Point, reach: float) -> list[Point]:

@@ -4,16 +4,19 @@ import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from numba import njit
 
-# A kernel is inlined into its caller. Numpy's error model drops the check before each division.
-kernel = njit(error_model="numpy", forceinline=True)
+# Numpy's error model drops the check before each division. Nothing allocates, so arrays need no reference counts.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+# A kernel is inlined into its caller. Python cannot call it, which saves compiling a wrapper.
+kernel = njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
 
 
 def cached(function: Callable[..., None]) -> Callable[..., None]:
     """Compiles a function, and caches it on disk if numba finds a writable folder."""
-    compiled = njit(error_model="numpy")(function)
+    compiled = njit(**_OPTIONS)(function)
     with suppress(RuntimeError):
         compiled.enable_caching()
     return compiled

@@ -42,10 +42,17 @@ def steepest_random_corners() -> Corners:
     return corners
 
 
+def nearest_points(corners: Corners, points: Corners) -> Corners:
+    """For each point, the nearest point of the outline."""
+    edges = np.roll(corners, -1) - corners
+    on_edges = corners + ((points[:, None] - corners) / edges).real.clip(0, 1) * edges
+    nearest: Corners = on_edges[np.arange(len(points)), np.abs(on_edges - points[:, None]).argmin(axis=1)]
+    return nearest
+
+
 def inradius(corners: Corners) -> float:
     """The distance from the centre to the nearest point of the outline."""
-    edges = np.roll(corners, -1) - corners
-    return float(np.abs(corners + (-corners / edges).real.clip(0, 1) * edges).min())
+    return float(abs(nearest_points(corners, np.zeros(1, np.complex128))[0]))
 
 
 def centroid_and_gyration(corners: Corners) -> tuple[complex, float]:

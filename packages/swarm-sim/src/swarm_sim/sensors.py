@@ -6,7 +6,7 @@ import numpy as np
 
 from swarm_sim import arena, tick
 from swarm_sim.arena import HALF_HEIGHT, HALF_WIDTH, RAYS, READING_OFFSET, READING_SCALE, ROBOT_RADIUS
-from swarm_sim.contacts import from_rectangle
+from swarm_sim.contacts import from_rectangle, is_clear
 from swarm_sim.jit import kernel
 from swarm_sim.mask import TEAM_MARGIN
 from swarm_sim.records import Floats, Record, Records, Shapes
@@ -14,16 +14,23 @@ from swarm_sim.tick import Tick
 
 # Rays are cast from the robot's centre, and its radius is subtracted afterwards.
 RAY_LENGTH = ROBOT_RADIUS + arena.RAY_RANGE
+NEAREST = ROBOT_RADIUS + READING_SCALE - READING_OFFSET  # Anything nearer reads 1.
 RAY_COS = np.cos((np.arange(RAYS) + 0.5) * math.tau / RAYS)
 RAY_SIN = np.sin((np.arange(RAYS) + 0.5) * math.tau / RAYS)
 
 
 @kernel
-def sense(params: Record, robots: Records, index: int, shapes: Shapes, readings: Floats) -> float:
-    """Writes one robot's readings, masked as by `SensorMask.hides`, and returns their sum."""
+def sense(params: Record, robots: Records, index: int, shapes: Shapes, strays: bool, readings: Floats) -> float:
+    """Returns the sum of one robot's readings, masked as by `SensorMask.hides`, and writes them unless it is 0.
+
+    `strays` is whether a failed robot may be in range.
+    The loops over rays have no branches, so that they compile to vector instructions.
+    """
     corners, obstacles, gate_walls = shapes
     robot = robots[index]
     ranges = readings  # Holds each ray's distance until the last loop converts it.
+    if not (params.senses_team or strays) and is_clear(robot.x, robot.y, RAY_LENGTH, shapes):
+        return 0.0
     for k in range(RAYS):
         ranges[k] = math.inf
 
@@ -35,28 +42,44 @@ def sense(params: Record, robots: Records, index: int, shapes: Shapes, readings:
         _cast_at_disc(robot, obstacles[i, 0] - robot.x, obstacles[i, 1] - robot.y, arena.OBSTACLE_RADIUS, ranges)
     for i in range(len(gate_walls)):
         _cast_at_rectangle(robot, gate_walls, i, ranges)
+    for i in range(len(robots) if strays else 0):
+        if not robots[i].alive:
+            _cast_at_disc(robot, robots[i].x - robot.x, robots[i].y - robot.y, ROBOT_RADIUS, ranges)
+
+    own = math.sqrt(robot.arm_x * robot.arm_x + robot.arm_y * robot.arm_y)
+    inward_x, inward_y = to_robot_frame(robot, -robot.arm_x / own, -robot.arm_y / own)
+    mask_cos, team_cos, team = params.mask_cos, params.team_cos, max(own, params.team_radius) + TEAM_MARGIN
+    # A masked team matters only where it blocks a ray that would otherwise meet the scenery.
+    blockable = params.senses_team
+    for k in range(RAYS):
+        cos = RAY_COS[k] * inward_x + RAY_SIN[k] * inward_y
+        blockable += (ranges[k] <= RAY_LENGTH) & (cos <= mask_cos) & (cos > team_cos)
+    if blockable:
+        _cast_at_team(params, robots, index, corners, ranges)
+
+    for k in range(RAYS):
+        cos, distance = RAY_COS[k] * inward_x + RAY_SIN[k] * inward_y, ranges[k]
+        length = distance if distance > NEAREST else NEAREST
+        outside = (cos <= team_cos) | (own * own + length * length - 2 * own * length * cos >= team * team)
+        reading = READING_SCALE / (length - NEAREST + READING_SCALE)
+        readings[k] = reading if (distance <= RAY_LENGTH) & (cos <= mask_cos) & outside else 0.0
+    total = 0.0
+    for k in range(RAYS):
+        total += readings[k]
+    return total
+
+
+@kernel
+def _cast_at_team(params: Record, robots: Records, index: int, corners: Floats, ranges: Floats) -> None:
+    robot = robots[index]
     for i in range(len(corners)):
         _cast_at_edge(robot, corners, i, ranges)
     if params.sees_payload and not len(corners):
         _cast_at_disc(robot, -robot.arm_x, -robot.arm_y, params.payload_radius, ranges)
-    for hops in range(-params.seen_neighbours, params.seen_neighbours + 1):
-        if hops:
-            other = robots[(index + hops) % len(robots)]
-            if other.alive:
-                _cast_at_disc(robot, other.x - robot.x, other.y - robot.y, ROBOT_RADIUS, ranges)
-
-    inward_x, inward_y = to_robot_frame(robot, -robot.arm_x / robot.grip, -robot.arm_y / robot.grip)
-    own, team = robot.grip, max(robot.grip, params.team_radius) + TEAM_MARGIN
-    total = 0.0
-    for k in range(RAYS):
-        reading, cos = 0.0, RAY_COS[k] * inward_x + RAY_SIN[k] * inward_y
-        if ranges[k] <= RAY_LENGTH and cos <= params.mask_cos:
-            length = max(ranges[k], ROBOT_RADIUS + READING_SCALE - READING_OFFSET)
-            if cos <= params.team_cos or own * own + length * length - 2 * own * length * cos >= team * team:
-                reading = READING_SCALE / max(ranges[k] - ROBOT_RADIUS + READING_OFFSET, READING_SCALE)
-                total += reading
-        readings[k] = reading
-    return total
+    for place in range(index - params.seen_neighbours, index + params.seen_neighbours + 1):
+        other = robots[place if place < len(robots) else place - len(robots)]
+        if other.alive and place != index:
+            _cast_at_disc(robot, other.x - robot.x, other.y - robot.y, ROBOT_RADIUS, ranges)
 
 
 @kernel
@@ -70,7 +93,8 @@ def _cast_at_wall(robot: Record, towards_x: float, towards_y: float, distance: f
     x, y = to_robot_frame(robot, towards_x, towards_y)
     for k in range(RAYS):
         approach = RAY_COS[k] * x + RAY_SIN[k] * y
-        ranges[k] = min(ranges[k], distance / approach if approach > 0 else math.inf)
+        hit = distance / approach
+        ranges[k] = hit if (approach > 0) & (hit < ranges[k]) else ranges[k]
 
 
 @kernel
@@ -79,11 +103,11 @@ def _cast_at_disc(robot: Record, dx: float, dy: float, radius: float, ranges: Fl
     if squared > (RAY_LENGTH + radius) ** 2:
         return
     x, y = to_robot_frame(robot, dx, dy)
-    tangent = math.sqrt(max(squared - radius * radius, 0.0))
+    grazing = max(squared - radius * radius, 0.0)  # The squared length of a ray that grazes the disc.
     for k in range(RAYS):
         along = RAY_COS[k] * x + RAY_SIN[k] * y
-        if along > tangent:
-            ranges[k] = min(ranges[k], along - math.sqrt(along * along - tangent * tangent))
+        hit = along - math.sqrt(abs(along * along - grazing))
+        ranges[k] = hit if (along > 0) & (along * along > grazing) & (hit < ranges[k]) else ranges[k]
 
 
 @kernel
@@ -96,8 +120,8 @@ def _cast_at_edge(robot: Record, corners: Floats, i: int, ranges: Floats) -> Non
         return
     for k in range(RAYS):
         past, short = x0 * RAY_SIN[k] - y0 * RAY_COS[k], y1 * RAY_COS[k] - x1 * RAY_SIN[k]
-        if past >= 0 and short >= 0:
-            ranges[k] = min(ranges[k], area / (past + short))
+        hit = area / (past + short)
+        ranges[k] = hit if (past >= 0) & (short >= 0) & (hit < ranges[k]) else ranges[k]
 
 
 @kernel

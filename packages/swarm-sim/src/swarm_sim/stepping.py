@@ -7,18 +7,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swarm_sim import tick
-from swarm_sim.arena import AXLE, GOAL_RADIUS, GOAL_X, GOAL_Y, MAX_WHEEL_CM, RAYS, STANDSTILL, TICK, TICK_COST
-from swarm_sim.contacts import find_contacts, is_clear
-from swarm_sim.dynamics import next_velocity
+from swarm_sim.arena import (
+    AXLE,
+    GOAL_RADIUS,
+    GOAL_X,
+    GOAL_Y,
+    MAX_WHEEL_CM,
+    RAYS,
+    ROBOT_RADIUS,
+    STANDSTILL,
+    TICK,
+    TICK_COST,
+)
+from swarm_sim.contacts import find_contacts, is_clear, swarm_radius
+from swarm_sim.dynamics import solve_tick
 from swarm_sim.jit import cached, kernel, source_digest
-from swarm_sim.records import SKIP, STEP, Floats, Record, Records, Shapes
+from swarm_sim.lanes import load, store
+from swarm_sim.records import LANES, SKIP, STEP, Floats, Record, Records, Shapes
 from swarm_sim.sensors import RAY_LENGTH, add_noise, sense, to_robot_frame
 from swarm_sim.tick import Tick
-
-
-@kernel
-def _wrap(angle: float) -> float:
-    return angle if -math.pi < angle <= math.pi else math.pi - (math.pi - angle) % math.tau
 
 
 @kernel
@@ -42,36 +49,36 @@ def _apply_actions(world: Record, robots: Records, increments: Floats) -> None:
         if robot.alive:
             robot.left = min(max(robot.left + increments[i, 0], -MAX_WHEEL_CM), MAX_WHEEL_CM)
             robot.right = min(max(robot.right + increments[i, 1], -MAX_WHEEL_CM), MAX_WHEEL_CM)
-            if robot.left != robot.right:
-                _set_heading(robot, robot.heading + (robot.right - robot.left) * (0.01 * TICK / AXLE))
 
 
 @kernel
-def _set_heading(robot: Record, heading: float) -> None:
-    heading = _wrap(heading)
-    robot.heading, robot.cos, robot.sin = heading, math.cos(heading), math.sin(heading)
-
-
-@kernel
-def _update_positions(world: Record, robots: Records, outline: Floats, corners: Floats) -> None:
-    """Updates the positions of the gripping robots, the centre of mass and the `corners` from the payload's pose."""
-    cos, sin = math.cos(world.yaw), math.sin(world.yaw)
-    world.arm_x, world.arm_y = world.slot_x * cos - world.slot_y * sin, world.slot_x * sin + world.slot_y * cos
-    for i in range(len(outline)):
-        x, y = outline[i, 0], outline[i, 1]
-        corners[i, 0], corners[i, 1] = x * cos - y * sin, x * sin + y * cos
+def _swivel(robots: Records) -> None:
+    """Turns each base. As in ARGoS, this follows the tick's motion, which keeps the heading that it began with."""
     for i in range(len(robots)):
         robot = robots[i]
-        if robot.alive:
-            robot.arm_x, robot.arm_y = robot.slot_x * cos - robot.slot_y * sin, robot.slot_x * sin + robot.slot_y * cos
-            robot.x, robot.y = world.x + robot.arm_x, world.y + robot.arm_y
+        turn = (robot.right - robot.left) * (0.01 * TICK / AXLE)
+        heading, square = robot.heading + turn, turn * turn
+        heading = heading - math.tau if heading > math.pi else heading + math.tau if heading <= -math.pi else heading
+        # A turn is at most 1/7 rad, where these series are exact to rounding and faster than the library.
+        cos = 1 - square * (1 / 2 - square * (1 / 24 - square * (1 / 720 - square * (1 / 40320 - square / 3628800))))
+        sin = turn * (1 - square * (1 / 6 - square * (1 / 120 - square * (1 / 5040 - square * (1 / 362880)))))
+        robot.heading, robot.cos, robot.sin = (
+            heading,
+            robot.cos * cos - robot.sin * sin,
+            robot.sin * cos + robot.cos * sin,
+        )
 
 
 @kernel
-def _move(world: Record) -> float:
-    """Moves the payload and returns the reward that all robots share."""
+def _rotate_outline(world: Record, outline: Floats, corners: Floats) -> None:
+    for i in range(len(outline)):
+        x, y = outline[i, 0], outline[i, 1]
+        corners[i, 0], corners[i, 1] = x * world.cos - y * world.sin, x * world.sin + y * world.cos
+
+
+@kernel
+def _shared_reward(world: Record) -> float:
     dx, dy = world.vx * TICK, world.vy * TICK
-    world.x, world.y, world.yaw = world.x + dx, world.y + dy, _wrap(world.yaw + world.spin * TICK)
     moved, goal_x, goal_y = _length(dx, dy), GOAL_X - world.x, GOAL_Y - world.y
     progress: float = (dx * goal_x + dy * goal_y) / (moved * _length(goal_x, goal_y)) if moved >= STANDSTILL else 0.0
     return progress - TICK_COST
@@ -91,10 +98,8 @@ def _observe(world: Record, robots: Records, readings: Floats, out: Tick, w: int
         observation[w, i, tick.PAYLOAD_DISTANCE] = _length(world.x - robot.x, world.y - robot.y)
         observation[w, i, tick.PAYLOAD_BEARING] = _bearing(robot, world.x - robot.x, world.y - robot.y)
         observation[w, i, tick.PAYLOAD_TO_GOAL] = payload_to_goal
-        states[w, i, 0], states[w, i, 1] = robot.x, robot.y
-        if robot.alive:
-            out.alive[w, i] = True
-            states[w, i, 2], states[w, i, 3] = world.vx - world.spin * robot.arm_y, world.vy + world.spin * robot.arm_x
+        states[w, i, 0], states[w, i, 1], states[w, i, 2], states[w, i, 3] = robot.x, robot.y, robot.vx, robot.vy
+        out.alive[w, i] = robot.alive
         if robot.proximity > 0:
             for k in range(RAYS):
                 observation[w, i, tick.FIRST_RAY + k] = readings[i, k]
@@ -103,28 +108,33 @@ def _observe(world: Record, robots: Records, readings: Floats, out: Tick, w: int
 @kernel
 def _sense_all(params: Record, world: Record, robots: Records, shapes: Shapes, readings: Floats) -> None:
     """Sets each gripping robot's `proximity`. Its row of `readings` is valid only if that is above 0."""
-    all_clear = not params.senses_team and is_clear(world.x, world.y, params.ring_radius + RAY_LENGTH, shapes)
+    reach = swarm_radius(params, robots)
+    strays = False
+    for i in range(len(robots)):
+        strays |= not robots[i].alive and _length(robots[i].arm_x, robots[i].arm_y) < reach + RAY_LENGTH + ROBOT_RADIUS
+    all_clear = not (params.senses_team or strays) and is_clear(world.x, world.y, reach + RAY_LENGTH, shapes)
     for i in range(len(robots)):
         robot = robots[i]
         robot.proximity = 0.0
         if robot.alive and not all_clear:
-            robot.proximity = sense(params, robots, i, shapes, readings[i])
+            robot.proximity = sense(params, robots, i, shapes, strays, readings[i])
 
 
 @kernel
-def _finish_tick(params: Record, world: Record, robots: Records, shared_reward: float, out: Tick, w: int) -> None:
+def _finish_tick(params: Record, world: Record, robots: Records, out: Tick, w: int) -> None:
     """Records whether the episode has ended, and the tick's rewards and change of yaw."""
     arrived = (GOAL_X - world.x) ** 2 + (GOAL_Y - world.y) ** 2 < GOAL_RADIUS**2
     world.tick += 1
     world.ended = arrived or world.tick >= params.max_ticks
     out.terminated[w], out.truncated[w] = arrived, world.ended and not arrived
     out.ticks[w] += 1
+    shared_reward = 0.0 if world.ended else _shared_reward(world)
     out.last_turn[w] = world.spin * TICK
     if out.ticks[w] == 1:
         out.first_turn[w] = out.last_turn[w]
     for i in range(len(robots)):
         if robots[i].alive:
-            out.reward[w, i] += (0.0 if world.ended else shared_reward) - robots[i].proximity
+            out.reward[w, i] += shared_reward - robots[i].proximity
 
 
 def _compile(digest: str) -> Callable[..., None]:
@@ -132,30 +142,40 @@ def _compile(digest: str) -> Callable[..., None]:
     def advance(state: tuple[Records, ...], modes: NDArray[np.int8], increments: Floats, out: Tick) -> None:
         """Steps, observes or skips each world according to `modes`, and fills `out`, which must be zeros."""
         _ = digest  # Capturing it in the closure makes it part of numba's cache key.
-        all_params, worlds, all_robots, outlines, all_corners, obstacles, gate_walls, contacts, readings = state
+        all_params, worlds, robots, outlines, corners, obstacles, gate_walls, bodies, team, contacts, readings = state
         params = all_params[0]
-        for w in range(len(worlds)):
-            if modes[w] == SKIP:
-                continue
-            world, robots, outline, corners = worlds[w], all_robots[w], outlines[w], all_corners[w]
-            shapes = (corners, obstacles[w], gate_walls[w])
-            if modes[w] == STEP:
-                while out.ticks[w] < params.action_repeat and not world.ended:
-                    _apply_actions(world, robots, increments[w])
-                    touching = find_contacts(params, world, robots, shapes, contacts)
-                    world.vx, world.vy, world.spin = next_velocity(params, world, robots, contacts, touching)
-                    shared_reward = _move(world)
-                    _update_positions(world, robots, outline, corners)
-                    _sense_all(params, world, robots, shapes, readings)
-                    _finish_tick(params, world, robots, shared_reward, out, w)
-            else:
-                for i in range(len(robots)):
-                    _set_heading(robots[i], robots[i].heading)
-                _update_positions(world, robots, outline, corners)
-                _sense_all(params, world, robots, shapes, readings)
-            _observe(world, robots, readings, out, w)
-            if params.noisy:
-                add_noise(params, world, out, w)
+        for first in range(0, len(worlds), LANES):
+            last = min(first + LANES, len(worlds))
+            pending = 0  # A bit for each lane whose world is yet to be observed.
+            for w in range(first, last):
+                pending |= (modes[w] != SKIP) << (w - first)
+            while pending:
+                moving = touching = 0
+                for w in range(first, last):
+                    if modes[w] == STEP and pending >> (w - first) & 1:
+                        world, shapes = worlds[w], (corners[w], obstacles[w], gate_walls[w])
+                        _apply_actions(world, robots[w], increments[w])
+                        load(params, world, robots[w], corners[w], bodies[w - first], team, w - first)
+                        touching = find_contacts(params, world, robots[w], shapes, contacts, touching, w - first)
+                        moving += 1
+                if moving:
+                    solve_tick(params, bodies, team, contacts, touching)
+                for w in range(first, last):
+                    if not pending >> (w - first) & 1:
+                        continue
+                    world, own = worlds[w], robots[w]
+                    if modes[w] == STEP:
+                        store(world, own, bodies[w - first], team, w - first)
+                        _swivel(own)
+                    _rotate_outline(world, outlines[w], corners[w])
+                    _sense_all(params, world, own, (corners[w], obstacles[w], gate_walls[w]), readings)
+                    if modes[w] == STEP:
+                        _finish_tick(params, world, own, out, w)
+                    if modes[w] != STEP or world.ended or out.ticks[w] == params.action_repeat:
+                        pending ^= 1 << (w - first)
+                        _observe(world, own, readings, out, w)
+                        if params.noisy:
+                            add_noise(params, world, out, w)
 
     return advance
 

@@ -1,5 +1,6 @@
 """Many worlds of the transport task, stepped together."""
 
+import cmath
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -7,16 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from swarm_sim import outline, records
 from swarm_sim.actions import WheelActions
-from swarm_sim.arena import MAX_WHEEL_CM, RAYS
+from swarm_sim.arena import MAX_WHEEL_CM, RAYS, TETHER_LENGTH
 from swarm_sim.config import TransportConfig
 from swarm_sim.curriculum import GateCurriculum
-from swarm_sim.episode import NEVER, Payload, draw_episode, draw_payload
+from swarm_sim.episode import NEVER, Payload, disc_gyration, draw_episode, draw_payload
 from swarm_sim.layout import Layout
-from swarm_sim.records import CONTACT, OBSERVE, ROBOT, SKIP, STEP, WORLD, Floats, pack_params
+from swarm_sim.records import CONTACT, LANES, OBSERVE, ROBOT, SKIP, STEP, STRAY_CONTACTS, WORLD, Floats, pack_params
 from swarm_sim.tick import OBSERVATION_SIZE, Tick
 
-STATE_VERSION = 1
+STATE_VERSION = 2
+_SINCE_VERSION_2 = [
+    *(f"world.{name}" for name in f"cos sin {records.WORLD_MOTION}".split()),
+    *(f"robot.{name}" for name in f"vx vy anchor_x anchor_y {records.ROBOT_MOTION}".split()),
+]
 
 
 class Transport:
@@ -43,13 +49,16 @@ class Transport:
         self._gate_walls = np.zeros((worlds, 2 * config.use_gate, 4))
         corners = len(draw_payload(config, np.random.default_rng(0)).corners)
         self._outlines, self._rotated_outlines = np.zeros((2, worlds, corners, 2))
-        # Scratch space for one world at a time. Each part may touch every obstacle, and up to 8 walls or gate corners.
+        # Scratch space for the worlds in the solver. A part may touch every obstacle, 8 walls or gate corners,
+        # and failed robots.
         self._scratch = (
-            np.zeros((self.robots + 1 + 2 * corners) * (config.num_obstacles + 8), CONTACT),
+            records.lane_records(records.PAYLOAD_LANES, 1)[0],
+            records.lane_records(records.ROBOT_LANES, self.robots),
+            np.zeros(LANES * (self.robots + 1 + 2 * corners) * (config.num_obstacles + 8 + STRAY_CONTACTS), CONTACT),
             np.zeros((self.robots, RAYS)),
         )
         self._slots = np.arange(self.robots) * math.tau / self.robots
-        self._slot_directions = np.cos(self._slots), np.sin(self._slots)
+        self._slot_directions = np.exp(1j * self._slots)
 
     def reset(self, seed: int, *, held_out: bool = False) -> Tick:
         """Restarts every world and the curriculum. Held-out episodes use a separate random stream."""
@@ -151,7 +160,9 @@ class Transport:
 
         if payload is not None:
             self._place_at_rest(world, pose[0], pose[1], math.remainder(pose[2], math.tau))
-        robots["heading"], robots["left"], robots["right"] = facing, speeds[:, 0], speeds[:, 1]
+        if headings is not None:
+            self._set_headings(world, facing)
+        robots["left"], robots["right"] = speeds[:, 0], speeds[:, 1]
         robots["fail_tick"] = np.where(failures < 0, NEVER, np.minimum(failures, NEVER))
         self._obstacles[world], self._gate_walls[world] = centres, walls
         return self._observe()
@@ -163,8 +174,11 @@ class Transport:
 
     def restore(self, state: Mapping[str, NDArray[Any]]) -> None:
         """Continues from the `state()` of a simulator with the same config and number of worlds."""
-        if "version" in state and (version := int(np.max(state["version"]))) > STATE_VERSION:
+        version = int(np.max(state.get("version", STATE_VERSION)))
+        if version > STATE_VERSION:
             raise ValueError(f"the simulator's state has version {version}, and this release reads {STATE_VERSION}")
+        if version == 1:
+            state = {name: np.zeros_like(self._arrays()[name]) for name in _SINCE_VERSION_2} | dict(state)
         for name, own in self._snapshot().items():
             if name not in state:
                 raise ValueError(f"the simulator's state lacks {name!r}")
@@ -177,6 +191,26 @@ class Transport:
         self._curriculum.restore(state["curriculum"])
         for name, array in self._arrays().items():
             array[...] = state[name]
+        if version == 1:
+            self._loosen_grips()
+
+    def _loosen_grips(self) -> None:
+        """Completes a state of version 1, whose robots were fixed to the payload. They grip anew, at its speed."""
+        for world, (row, robots) in enumerate(zip(self._world, self._robot, strict=True)):
+            corners, radius = self._outlines[world] @ np.array([1, 1j]), float(self._params["payload_radius"][0])
+            if len(corners):
+                self._set_grips(world, corners, outline.grip_distances(corners, self._slot_directions, TETHER_LENGTH))
+            else:
+                self._set_grips(world, corners, np.full(self.robots, radius + TETHER_LENGTH))
+                row["inertia"] = row["mass"] * disc_gyration(radius)
+            self._centre_robots(world)
+            row["end_vx"], row["end_vy"] = (
+                row["vx"] - row["spin"] * row["arm_y"],
+                row["vy"] + row["spin"] * row["arm_x"],
+            )
+            row["end_spin"] = row["spin"]
+            robots["end_vx"] = robots["vx"] = (row["vx"] - row["spin"] * robots["arm_y"]) * robots["alive"]
+            robots["end_vy"] = robots["vy"] = (row["vy"] + row["spin"] * robots["arm_x"]) * robots["alive"]
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
         return {
@@ -200,27 +234,53 @@ class Transport:
     def _start_episode(self, world: int, episode: int) -> None:
         stream = np.random.SeedSequence(self._seed, spawn_key=(self._held_out, world, episode))
         drawn = draw_episode(self.config, np.random.default_rng(stream), self.gate_gap)
-        self._place_at_rest(world, *drawn.start, drawn.yaw)
         row, robots = self._world[world], self._robot[world]
         row["tick"], row["episode"], row["ended"], row["noise_key"] = 0, episode, False, drawn.noise_key
         self._set_payload(world, drawn.payload)
-        robots["heading"] = self._slots + (drawn.yaw + math.pi)
+        self._set_headings(world, self._slots + (drawn.yaw + math.pi))
         robots["left"], robots["right"], robots["alive"], robots["fail_tick"] = 0, 0, True, drawn.fail_ticks
+        self._place_at_rest(world, *drawn.start, drawn.yaw)
         self._obstacles[world].flat, self._gate_walls[world].flat = drawn.obstacles, drawn.gate_walls
 
     def _set_payload(self, world: int, payload: Payload) -> None:
-        row, robots = self._world[world], self._robot[world]
+        row = self._world[world]
         row["mass"], row["inertia"] = payload.mass, payload.inertia
         row["friction"], row["traction"] = payload.friction, payload.traction
         row["slot_x"], row["slot_y"] = payload.centre_of_mass.real, payload.centre_of_mass.imag
-        robots["grip"] = payload.grips
-        robots["slot_x"], robots["slot_y"] = (payload.grips * axis for axis in self._slot_directions)
         self._outlines[world].flat = payload.corners.view(np.float64)
+        self._set_grips(world, payload.corners, payload.grips)
+
+    def _set_grips(self, world: int, corners: outline.Corners, distances: Floats) -> None:
+        robots, slots = self._robot[world], distances * self._slot_directions
+        on_disc = slots - TETHER_LENGTH * self._slot_directions
+        anchors = outline.nearest_points(corners, slots) if len(corners) else on_disc
+        robots["slot_x"], robots["slot_y"] = slots.real, slots.imag
+        robots["anchor_x"], robots["anchor_y"] = anchors.real, anchors.imag
+
+    def _set_headings(self, world: int, headings: Floats) -> None:
+        robots = self._robot[world]
+        robots["heading"] = math.pi - (math.pi - headings) % math.tau
+        robots["cos"], robots["sin"] = np.cos(headings), np.sin(headings)
 
     def _place_at_rest(self, world: int, x: float, y: float, yaw: float) -> None:
-        row = self._world[world]
+        row, robots = self._world[world], self._robot[world]
         row["x"], row["y"], row["yaw"], row["start_x"], row["start_y"] = x, y, yaw, x, y
-        row["vx"] = row["vy"] = row["spin"] = 0
+        for name in ("vx", "vy", "spin", *records.WORLD_MOTION.split()):
+            row[name] = 0
+        for name in ("vx", "vy", *records.ROBOT_MOTION.split()):
+            robots[name] = 0
+        self._centre_robots(world)
+
+    def _centre_robots(self, world: int) -> None:
+        """Puts each gripping robot at its slot, and updates what else follows from the payload's pose."""
+        row, robots = self._world[world], self._robot[world]
+        turn = cmath.rect(1, row["yaw"])
+        centre, arms = complex(row["slot_x"], row["slot_y"]) * turn, (robots["slot_x"] + 1j * robots["slot_y"]) * turn
+        row["cos"], row["sin"], row["arm_x"], row["arm_y"] = turn.real, turn.imag, centre.real, centre.imag
+        arms = np.where(robots["alive"], arms, robots["x"] - row["x"] + 1j * (robots["y"] - row["y"]))
+        robots["arm_x"], robots["arm_y"] = arms.real, arms.imag
+        np.copyto(robots["x"], row["x"] + arms.real, where=robots["alive"] != 0)
+        np.copyto(robots["y"], row["y"] + arms.imag, where=robots["alive"] != 0)
 
     def _observe(self) -> Tick:
         return self._advance(np.full(self.worlds, OBSERVE, np.int8), np.zeros((self.worlds, self.robots, 2)))
