@@ -182,6 +182,8 @@ class SwarmConfig(
         scripted = self.make_simulator().scripted_policy(continuous=self.continuous)
         if self.baseline == "scripted" and not scripted:
             raise UsageError(f"baseline: the simulator {name} has no scripted policy. The built-in one has.")
+        if len(self.team_sizes) > 1 and self.depends_on_team_size and not self.baseline:
+            raise UsageError("num_robots: without pooling, the networks fit one number of robots. Set --pooling.")
         if self.eval_ablations and self.is_external:
             raise UsageError("eval_ablations: an external simulator cannot play the same starts again.")
 

@@ -39,6 +39,7 @@ _TRANSPORT: Settings = {
     "batch_size": 256,
     "gsp": True,
     "gsp_message": "drive",
+    "pooling": True,
 }
 _OTHER_TASKS: Settings = {
     "num_steps": 100_000,
@@ -53,9 +54,10 @@ _EXTERNAL: Settings = {"reward_scale": 1.0}
 # The scale of their rewards is unknown, and large ones destabilise a Q-network that is trained on squared error.
 _OTHER_DISCRETE_TASKS: Settings = {"huber": True}
 _RDDPG: Settings = {"batch_size": 32}  # Its batches are of sequences.
+_PPO: Settings = {"lr": 1e-3, "batch_size": 256, "max_grad_norm": 1.0, "huber": False}
 
 TASK_KEYS = frozenset(
-    {*_EVERY_TASK, *_TRANSPORT, *_OTHER_TASKS, *_IN_PROCESS, *_OTHER_DISCRETE_TASKS, "learning_scheme"}
+    {*_EVERY_TASK, *_TRANSPORT, *_OTHER_TASKS, *_IN_PROCESS, *_OTHER_DISCRETE_TASKS, *_PPO, "learning_scheme"}
 )
 SCHEDULE_KEYS = frozenset(
     {"warmup", "eps_dec", "eps_decay_episodes", "lr_decay_steps", "lr_decay_episodes", "log_interval", "eval_interval"}
@@ -85,7 +87,7 @@ def task_defaults(config: SwarmConfig, *, transport: bool | None = None) -> Sett
         field = kind.model_fields[key]
         if not field.is_required() and field.default != SwarmConfig.model_fields[key].default:
             task[key] = field.get_default(call_default_factory=True)
-    return _EVERY_TASK | task | (_RDDPG if config.learning_scheme == "RDDPG" else {})
+    return _EVERY_TASK | task | {"sequences": _RDDPG, "rollouts": _PPO}.get(config.scheme.storage, {})
 
 
 def expected_steps(config: SwarmConfig) -> int:
@@ -124,9 +126,10 @@ def default_learner(config: SwarmConfig) -> str:
     if isinstance(simulator := config.make_simulator(), ExternalSimulator):
         spec = simulator.expected_spec(continuous=False)
     else:
-        with closing(open_environment(config, 1)) as environment:
+        # IPPO takes any task's actions as they are.
+        with closing(open_environment(config.model_copy(update={"learning_scheme": "IPPO"}), 1)) as environment:
             spec = environment.spec
-    return "DDQN" if spec.action_count else "TD3"
+    return "DDQN" if spec.action_count else "IPPO" if spec.choices else "TD3"
 
 
 def shown_schema() -> type[SwarmConfig]:

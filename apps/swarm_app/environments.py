@@ -19,6 +19,8 @@ def open_environment(
     options = OpenOptions(
         worlds=worlds,
         continuous=config.continuous,
+        flat_actions=config.scheme.actions == "discrete",
+        joint_state=config.scheme.is_centralised,
         traced=traced,
         # A resumed run draws a fresh seed, so that it does not repeat the starts that it has trained on.
         seed=config.eval_seed if config.eval_only else None if config.load else config.seed,

@@ -42,6 +42,7 @@ def from_fine_tuned_run(stated: Mapping[str, Any]) -> Layer:
 
 def from_repeated_run(stored: Layer, stated: Mapping[str, Any], *, resumes: bool) -> Layer:
     """A run's config.yaml given as --config, without the derived settings, which are computed again."""
+    stored = _with_pooling(stored)
     if stored.run_format == 1:
         stored = _with_code_located(stored, Path(stored.origin).parent, stated)
     return stored.without(stored.derived if resumes else _derived(stored, stated))
@@ -61,11 +62,17 @@ def _trained_run(file: Path, key: str, stated: Mapping[str, Any]) -> Layer:
         raise UsageError(f"{key}: {file.parent} is not a run of train-swarm.")
     if stored.values.get("eval_only"):
         raise UsageError(f"{key}: {file.parent} holds an evaluation, and no weights. Repeat it with --config {file}.")
+    stored = _with_pooling(stored)
     if stored.run_format != 1:
         return stored
     untouched = frozenset(key for key in TD3_RATES if stored.values.get(key) == SwarmConfig.model_fields[key].default)
     changes_lr = stated.get("lr", stored.values.get("lr")) != stored.values.get("lr")
     return _with_code_located(stored.without(untouched if changes_lr else ()), file.parent, stated)
+
+
+def _with_pooling(stored: Layer) -> Layer:
+    """A run that was stored without this key did not pool."""
+    return replace(stored, values={"pooling": False} | stored.values) if stored.run_format else stored
 
 
 def _with_code_located(stored: Layer, run: Path, stated: Mapping[str, Any]) -> Layer:

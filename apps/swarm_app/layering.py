@@ -49,6 +49,7 @@ _MAY_CHANGE_ON_RESUME = {
     *("lr", "alpha", "beta", "gsp_lr", "weight_decay", "max_grad_norm", "huber", "device"),
     *("batch_size", "learn_every", "importance_exponent", "replace_target_counter", "tau", "update_actor_iter"),
     *("epsilon", "eps_min", "noise", "burn_in", "gsp_batch_size", "gsp_learning_frequency"),
+    *("ppo_epochs", "clip_range", "gae_lambda", "entropy_coef", "value_coef", "target_entropy", "compile"),
 }
 
 
@@ -121,7 +122,7 @@ def _with_defaults(layers: list[Layer], *, transport: bool | None = None) -> Swa
 
     stated = {key: value for layer in layers for key, value in layer.values.items()}
     # Validate only these for now, as the others may be valid only together with the task's defaults.
-    deciding = {"simulator", "simulator_arguments", "hidden_observations", "learning_scheme"}
+    deciding = {"simulator", "simulator_arguments", "hidden_observations", "learning_scheme", "continuous_actions"}
     task = resolve(SwarmConfig, *(layer.without(layer.values.keys() - deciding) for layer in layers))
     if "learning_scheme" not in stated:
         defaults["learning_scheme"] = default_learner(task)

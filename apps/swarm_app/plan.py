@@ -18,15 +18,15 @@ logger = logging.getLogger(__name__)
 
 _GIB = 2**30
 # Copies of the policy's weights in a checkpoint: the policy, then each trained network, its target and Adam's state.
-_COPIES_DISCRETE, _COPIES_CONTINUOUS = 1 + 4, 1 + 3 * 4
+_COPIES_Q_LEARNING, _COPIES_WITH_CRITICS = 1 + 4, 1 + 3 * 4
 
 
 def check_memory(config: SwarmConfig, spec: Spec, parts: Parts) -> None:
     needed, total = replay_bytes(config, spec, parts), psutil.virtual_memory().total
     if needed > total:
+        held, keys = ("Rollouts", "rollout_length, mem_size") if config.scheme.is_on_policy else ("Replay", "mem_size")
         raise UsageError(
-            f"Replay would take {needed / _GIB:,.0f} GiB, and there are {total / _GIB:.0f}. "
-            "Lower mem_size or num_worlds."
+            f"{held} would take {needed / _GIB:,.0f} GiB, and there are {total / _GIB:.0f}. Lower {keys} or num_worlds."
         )
 
 
@@ -49,11 +49,14 @@ def check(config: SwarmConfig, start: Checkpoint | None) -> None:
             raise UsageError(f"export_onnx: {error}") from None
         if not config.overwrite and exported_files(folder):
             raise UsageError(f"export_onnx: {folder} already holds a policy. Replace it with --overwrite.")
-    steps_before_learning = max(config.warmup, worlds, config.learn_every)
-    if config.trains and not start and config.num_steps and config.num_steps <= steps_before_learning:
-        logger.warning(
-            "Nothing will be learned, as num_steps does not exceed all of warmup, num_worlds and learn_every."
-        )
+    before_learning, limits = (
+        max(config.warmup, worlds, config.learn_every),
+        "all of warmup, num_worlds and learn_every",
+    )
+    if config.scheme.is_on_policy:
+        before_learning, limits = worlds * (config.rollout_length + 1), "one rollout_length in each world"
+    if config.trains and not start and config.num_steps and config.num_steps <= before_learning:
+        logger.warning("Nothing will be learned, as num_steps does not exceed %s.", limits)
     for warning in [] if config.export_only else simulator.warnings():
         logger.warning("%s", warning)
     if config.custom_predictor and (config.recurrent or config.attention):
@@ -65,7 +68,7 @@ def check(config: SwarmConfig, start: Checkpoint | None) -> None:
 
 def _check_schedules(config: SwarmConfig, resumed_at: int | None) -> None:
     """Refuses a change to a phase that is over, and warns of a schedule that does not fit the run."""
-    by_steps = not (config.continuous or config.eps_decay_episodes) and config.eps_dec
+    by_steps = config.scheme.exploration == "epsilon" and not config.eps_decay_episodes and config.eps_dec
 
     def explores_until(epsilon: float) -> float:
         return config.warmup + max(epsilon - config.eps_min, 0) / config.eps_dec * config.learn_every
@@ -104,7 +107,8 @@ def checkpoint_size_and_count(config: SwarmConfig, actor: Actor, parts: Parts) -
     if config.num_steps:
         rows = min(rows, (config.num_steps + spec.worlds) * spec.robots)
     weights = sum(tensor.nbytes for tensor in actor.policy.parameters())
-    copies = _COPIES_CONTINUOUS if config.continuous or config.gsp_training == "ddpg" else _COPIES_DISCRETE
+    is_q_learning = config.learning_scheme in ("DQN", "DDQN") and config.gsp_training != "ddpg"
+    copies = _COPIES_Q_LEARNING if is_q_learning else _COPIES_WITH_CRITICS
     size = replay_bytes(config.model_copy(update={"mem_size": rows}), spec, parts) + copies * weights
     saves = math.ceil(expected_steps(config) / config.eval_interval)
     return size, checkpoints_at_once(saves, config.keep_checkpoints, keeps_best=bool(config.episodes_evaluated))
@@ -112,13 +116,20 @@ def checkpoint_size_and_count(config: SwarmConfig, actor: Actor, parts: Parts) -
 
 def describe(config: SwarmConfig, spec: Spec) -> dict[str, str]:
     actions = f"{spec.action_count} discrete" if spec.action_count else f"{spec.action_size} continuous"
+    if spec.choices and not spec.action_count:
+        actions = f"{' by '.join(str(count) for _, count in spec.choices)} discrete"
+    kinds, memory = (
+        f"; {len(spec.kinds)} kinds of agent" * bool(spec.kinds),
+        ", with an LSTM" * (config.use_lstm and config.scheme.is_on_policy),
+    )
     amount, unit = config.length
+    between_updates = spec.worlds * config.rollout_length if config.scheme.is_on_policy else config.learn_every
     plan = {
-        "Task": f"{_task(config, spec)}; {spec.observation_size} observations, {actions} actions",
+        "Task": f"{_task(config, spec)}; {spec.observation_size} observations, {actions} actions{kinds}",
         "Learner": config.custom_learner
-        or f"{config.learning_scheme}, layers of {' and '.join(map(str, config.widths))}",
+        or f"{config.learning_scheme}, layers of {' and '.join(map(str, config.widths))}{memory}",
         "Prediction": _prediction(config),
-        "Training": f"{amount:,} {unit}s in {spec.worlds} world(s), an update every {config.learn_every:g}",
+        "Training": f"{amount:,} {unit}s in {spec.worlds} world(s), an update every {between_updates:,g}",
         "Schedule": _schedule(config),
         "Evaluation": _evaluation(config),
     }
@@ -137,7 +148,7 @@ def _schedule(config: SwarmConfig) -> str:
     steps, episodes = config.lr_decay_steps, config.lr_decay_episodes
     over = f"{steps:,} steps" if steps else f"{episodes:,} episodes" if episodes else None
     parts = [f"rates fall over {over}" if over else "constant rates"]
-    if not config.continuous and (fall := config.epsilon - config.eps_min) > 0:
+    if config.scheme.exploration == "epsilon" and (fall := config.epsilon - config.eps_min) > 0:
         if config.eps_decay_episodes:
             parts.append(f"epsilon falls over {config.eps_decay_episodes:,} episodes")
         elif config.eps_dec:
@@ -166,5 +177,5 @@ def _prediction(config: SwarmConfig) -> str:
     kind = config.custom_predictor or ("LSTM" if config.recurrent else "attention" if config.attention else "MLP")
     target, message = config.custom_target or f"the {config.gsp_target}", config.custom_message or config.gsp_message
     horizon = f" over {config.gsp_horizon} steps" if config.gsp_horizon > 1 else ""
-    senders = "ring neighbours" if config.neighbors else "all robots"
+    senders = "ring neighbours" if config.neighbors else "all robots" + ", pooled" * config.pooling
     return f"{kind} for {target}{horizon}, by {config.gsp_training}, from the {message} messages of {senders}"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
+from statistics import fmean
 from typing import cast
 
 from gsp_agents import Evaluator, ExperimentOver, SharedEnvironment, SimulatorError, StepError, TrainingLoop
@@ -82,7 +83,8 @@ class Trainer:
         loop.run(next_row, lambda: self._is_done or should_stop())
         if should_stop():
             raise InterruptedError
-        speed = (actor.steps - steps_before) * actor.spec.robots / (time.perf_counter() - began)
+        robots = fmean(config.team_sizes) if len(config.team_sizes) > 1 else actor.spec.robots
+        speed = (actor.steps - steps_before) * robots / (time.perf_counter() - began)
         evaluates = self._is_done or actor.steps >= next_evaluation
         with self._saving_on_failure():
             scores = self._scores() if evaluates else {}

@@ -11,6 +11,7 @@ from gsp_agents import (
     ExternalConfig,
     GspConfig,
     LearnerConfig,
+    PpoConfig,
     RadioConfig,
 )
 from runkit import WandbConfig
@@ -20,8 +21,17 @@ from swarm_app.user_code import CustomConfig
 
 _EPSILON = ("epsilon", "eps_min", "eps_dec", "eps_decay_episodes")
 _PREDICTOR_TRAINING = ("gsp_training", "gsp_lr", "gsp_batch_size", "gsp_learning_frequency")
+_BY_LEARNER = ("learning_scheme", "continuous_actions", "simulator", "gsp", "gsp_training", "custom_learner")
+_OWN_KEYS = {
+    ("TD3",): ["alpha", "beta", "update_actor_iter"],
+    ("RDDPG",): ["burn_in"],
+    ("SAC",): ["initial_temperature", "target_entropy"],
+    ("QMIX",): ["mixer_size"],
+    ("IPPO", "MAPPO"): list(PpoConfig.model_fields),
+}
 _TRAINING = (
-    *(LearnerConfig.model_fields.keys() - {"learning_scheme", "hidden_sizes"}),
+    *(LearnerConfig.model_fields.keys() - {"learning_scheme", "continuous_actions", "hidden_sizes", "compile"}),
+    *(PpoConfig.model_fields.keys() - {"use_lstm"}),
     *ExplorationConfig.model_fields,
     *WandbConfig.model_fields,
     *_PREDICTOR_TRAINING,
@@ -35,7 +45,7 @@ _SIMULATION = (
     *("eval_episodes", "eval_seed", "eval_ablations", "gsp_horizon", "gsp_label_scale", "save"),
 )
 _POLICY = (
-    *(ActorConfig.model_fields.keys() - {"learning_scheme", "device"}),
+    *(ActorConfig.model_fields.keys() - {"learning_scheme", "continuous_actions", "device"}),
     *CustomConfig.model_fields,
     *("checkpoint", "eval_ablations"),
 )
@@ -54,7 +64,7 @@ class Unused(NamedTuple):
 def unused_settings(config: SwarmConfig) -> dict[str, Unused]:
     """Each key that has no effect, whatever its value, with the first reason found."""
     found: dict[str, Unused] = {}
-    for rules in (_by_action, _by_task, _by_learner, _by_prediction):
+    for rules in (_by_action, _by_task, _by_exploration, _by_storage, _by_learner, _by_prediction):
         for rule in rules(config):
             found = dict.fromkeys(rule.keys, rule) | found
     return found
@@ -95,46 +105,80 @@ def _by_task(config: SwarmConfig) -> Iterator[Unused]:
         yield Unused(["chance_failure"], "without max_num_robot_failures", ("max_num_robot_failures",))
 
 
-def _by_learner(config: SwarmConfig) -> Iterator[Unused]:
-    scheme = config.learning_scheme
-    under, by = f"under {scheme}", ("learning_scheme", "simulator", "gsp", "gsp_training", "custom_learner")
-    predictor_is_an_agent = config.gsp and config.gsp_training == "ddpg"
-    if config.continuous:
-        yield Unused([*_EPSILON, "options_per_action"], f"{under}, whose actions are continuous", by)
-    else:
-        keys = ["min_max_action", *([] if predictor_is_an_agent else ["noise"])]
-        yield Unused(keys, f"{under}, whose actions are discrete", by)
+def _by_exploration(config: SwarmConfig) -> Iterator[Unused]:
+    scheme, under = config.scheme, f"under {config.learning_scheme}"
+    if scheme.actions != "either":
+        yield Unused(["continuous_actions"], f"{under}, whose actions are always {scheme.actions}", _BY_LEARNER)
+    kind, key = ("continuous", "options_per_action") if config.continuous else ("discrete", "min_max_action")
+    yield Unused([key], f"{under}, whose actions are {kind}", _BY_LEARNER)
+    why = "which samples its actions" if scheme.exploration == "sampling" else f"whose actions are {kind}"
+    if scheme.exploration != "epsilon":
+        yield Unused(_EPSILON, f"{under}, {why}", _BY_LEARNER)
+    if scheme.exploration != "noise" and not _predictor_is_an_agent(config):
+        yield Unused(["noise"], f"{under}, {why}", _BY_LEARNER)
     if config.epsilon <= config.eps_min:
         yield Unused(["eps_dec", "eps_decay_episodes"], "unless epsilon is above eps_min", (*_EPSILON, "fine_tune"))
     if config.eps_decay_episodes:
         yield Unused(["eps_dec"], "beside eps_decay_episodes", ("eps_decay_episodes",))
-    if config.lr_decay_steps:
-        yield Unused(["lr_decay_episodes"], "beside lr_decay_steps", ("lr_decay_steps",))
+
+
+def _by_storage(config: SwarmConfig) -> Iterator[Unused]:
+    under = f"under {config.learning_scheme}"
+    if config.scheme.is_on_policy:
+        keys = ["warmup", "learn_every", "n_step", "priority_exponent", "importance_exponent"]
+        yield Unused([*keys, *([] if config.gsp else ["mem_size"])], f"{under}, which has no replay", _BY_LEARNER)
+    else:
+        yield Unused(["rollout_length"], f"{under}, which learns from replay", _BY_LEARNER)
     if not config.priority_exponent:
         yield Unused(["importance_exponent"], "without priority_exponent", ("priority_exponent",))
+
+
+def _by_learner(config: SwarmConfig) -> Iterator[Unused]:
+    name, scheme, by = config.learning_scheme, config.scheme, _BY_LEARNER
+    under = f"under {name}"
+    if config.lr_decay_steps:
+        yield Unused(["lr_decay_episodes"], "beside lr_decay_steps", ("lr_decay_steps",))
     if config.custom_learner:  # It is given the whole config.
         return
-    if scheme != "TD3":
-        yield Unused(["alpha", "beta", "update_actor_iter"], f"{under}, as it is TD3's", by)
-    elif config.lr not in (config.alpha, config.beta) and not (config.gsp and config.gsp_lr is None):
+    for owners, keys in _OWN_KEYS.items():
+        if name not in owners:
+            yield Unused(keys, f"{under}, as it is {' and '.join(owners)}'s", by)
+    if name == "TD3" and config.lr not in (config.alpha, config.beta) and not (config.gsp and config.gsp_lr is None):
         yield Unused(["lr"], "under TD3 once alpha and beta are set", (*by, "alpha", "beta", "gsp_lr"))
-    if config.continuous:
-        yield Unused(["replace_target_counter"], f"{under}, whose targets move by tau", by)
-    elif not predictor_is_an_agent:
-        yield Unused(["tau"], f"{under}, whose target is copied every replace_target_counter updates", by)
-    if scheme == "RDDPG" and config.n_step > config.sequence_length:
+    copies_targets = scheme.exploration == "epsilon"
+    targets = (
+        "whose target is copied every replace_target_counter updates"
+        if copies_targets
+        else "whose targets move by tau"
+    )
+    targets = "which has no target networks" if scheme.is_on_policy else targets
+    if not copies_targets:
+        yield Unused(["replace_target_counter"], f"{under}, {targets}", by)
+    if (copies_targets or scheme.is_on_policy) and not _predictor_is_an_agent(config):
+        yield Unused(["tau"], f"{under}, {targets}", by)
+    if name == "RDDPG" and config.n_step > config.sequence_length:
         yield Unused(["n_step"], "beyond RDDPG's sequence_length", (*by, "sequence_length"))
-    if scheme != "RDDPG":
-        yield Unused(["sequence_length", "burn_in"], f"{under}, as it is RDDPG's", by)
+    if not (name == "RDDPG" or (scheme.is_on_policy and config.use_lstm)):
+        yield Unused(["sequence_length"], "without RDDPG or use_lstm", (*by, "use_lstm"))
         if not (config.gsp and config.recurrent):
-            yield Unused(EncoderConfig.model_fields, "without RDDPG or a recurrent predictor", (*by, "recurrent"))
-    if config.cuda_graphs and (scheme == "RDDPG" or not _runs_on_cuda(config)):
-        yield Unused(["cuda_graphs"], "under RDDPG or without a CUDA device", (*by, "device"))
+            reason = "without RDDPG, use_lstm or a recurrent predictor"
+            yield Unused(EncoderConfig.model_fields, reason, (*by, "use_lstm", "recurrent"))
+    if config.cuda_graphs and not _runs_on_cuda(config):
+        yield Unused(["cuda_graphs"], "without a CUDA device", ("device",))
+    if not config.compile and _runs_on_cuda(config):
+        yield Unused(["compile"], "on a CUDA device", ("device",))
+
+
+def _predictor_is_an_agent(config: SwarmConfig) -> bool:
+    return config.gsp and config.gsp_training == "ddpg"
 
 
 def _by_prediction(config: SwarmConfig) -> Iterator[Unused]:
     if config.custom_observation and not config.global_knowledge:
         yield Unused(["observation_scaling"], "beside custom_observation", ("custom_observation", "global_knowledge"))
+    if not (config.global_knowledge or (config.gsp and not config.neighbors)):
+        reason = "beside neighbors" if config.gsp else "without gsp or global_knowledge"
+        yield Unused(["pooling"], reason, ("gsp", "global_knowledge", "neighbors", "simulator"), is_expected=True)
     if not config.gsp:
         own = ["custom_message", "custom_target", "custom_predictor", "eval_ablations"]
         yield Unused([*(GspConfig.model_fields.keys() - {"gsp"}), *own], "without gsp", ("gsp", "simulator"))

@@ -7,6 +7,7 @@ import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from pydantic import JsonValue, NonNegativeInt
 
 from gsp_agents.environment import Array, Spec, Step
 from gsp_agents.extras import requires_extra
+from gsp_agents.simulators.kinds import existing_actions, own_actions, team_spec
 from gsp_agents.simulators.registry import OpenOptions, Simulator
 from gsp_agents.simulators.vmas_tensors import ScenarioTensors, per_world
 
@@ -75,12 +77,17 @@ class VmasEnvironment:
                 raise
             reason = str(error).partition(" This will turn")[0] or f"it refuses {keywords}"
             raise ValueError(f"simulator_arguments of vmas:{name}: {reason}") from None
-        size, actions = _shared_spaces(name, task)
-        if not set(hidden_observations) < set(range(size)):
+        robots = _agent_specs(name, task)
+        size = min(robot.observation_size for robot in robots)
+        if not (hidden := set(hidden_observations)) < set(range(size)):
             raise ValueError(f"hidden_observations: {name} has entries 0 to {size - 1}, and one at least must remain")
-        self._visible = np.setdiff1d(np.arange(size), hidden_observations) if hidden_observations else slice(None)
-        size -= len(set(hidden_observations))
-        self.spec = Spec(worlds=worlds, robots=len(task.agents), observation_size=size, **actions)
+        self._visible = [
+            np.delete(np.arange(each.observation_size), list(hidden)) if hidden else slice(None) for each in robots
+        ]
+        self.spec = team_spec(
+            [replace(each, observation_size=each.observation_size - len(hidden)) for each in robots], worlds
+        )
+        self._mask = np.tile(existing_actions(self.spec), (worlds, 1, 1)) if self.spec.action_mask else None
         self._controls = _control_decoder(task, self.spec)
         shape = (worlds, self.spec.robots, *([self.spec.action_size] if self.spec.action_size else []))
         self._actions = np.zeros(shape, np.float32 if continuous else np.int64)
@@ -108,7 +115,7 @@ class VmasEnvironment:
         # VMAS steps every world, so one that waits within an episode is put back afterwards.
         waiting = np.flatnonzero(~sent & ~self._ended)
         before = per_world(self._tensors.read(), spec.worlds) if len(waiting) else {}
-        observation = np.empty((spec.worlds, spec.robots, spec.observation_size), np.float32)
+        observation = np.zeros((spec.worlds, spec.robots, spec.observation_size), np.float32)
         reward, terminated = np.zeros((spec.worlds, spec.robots), np.float32), np.zeros(spec.worlds, bool)
         with _running(self._generator):
             if stepped := playing.any():
@@ -119,7 +126,8 @@ class VmasEnvironment:
             if len(starting):  # Between the rewards and the observations, so that no world is observed twice.
                 self._begin(starting)
             for robot, agent in enumerate(task.agents):
-                observation[:, robot] = _flat(task.scenario.observation(agent))[:, self._visible]
+                own = _flat(task.scenario.observation(agent))[:, self._visible[robot]]
+                observation[:, robot, : own.shape[1]] = own
             if stepped:
                 terminated = task.scenario.done().numpy() & playing
             self._tensors.write_worlds(waiting, before, waiting)
@@ -135,6 +143,7 @@ class VmasEnvironment:
             terminated=terminated,
             truncated=truncated,
             interrupted=np.zeros(spec.worlds, bool),
+            action_mask=self._mask,
         )
         return step if sent.all() else step.rows(sent)
 
@@ -170,12 +179,11 @@ class VmasEnvironment:
     def _step(self) -> None:
         """VMAS's step, less its checks, its copies, its info dicts and its exchange of three random generators."""
         task, scenario = self._task, self._task.scenario
-        actions = self._actions.swapaxes(0, 1)
         if self._controls:
-            for agent, control in zip(task.agents, self._controls(actions), strict=True):
+            for agent, control in zip(task.agents, self._controls(self._actions.swapaxes(0, 1)), strict=True):
                 agent.action.u = torch.from_numpy(control)
         else:
-            for agent, action in zip(task.agents, actions, strict=True):
+            for agent, action in zip(task.agents, own_actions(self.spec, self._actions), strict=True):
                 task._set_action(torch.from_numpy(action).reshape(len(action), -1), agent)
         for agent in task.world.agents:
             scenario.env_process_action(agent)
@@ -269,32 +277,24 @@ def _make(scenario: Any, continuous: bool, keywords: Mapping[str, Any], worlds: 
         random.setstate(python_state)
 
 
-def _shared_spaces(name: str, task: Any) -> tuple[int, dict[str, Any]]:
-    """The size of an observation, and the keywords for a `Spec`'s actions."""
+def _agent_specs(name: str, task: Any) -> list[Spec]:
     if not task.agents:
         raise ValueError(f"simulator: vmas:{name} has no agent that a policy controls")
     with _running(torch.Generator()):
         sizes = [_flat(task.scenario.observation(agent)).shape[1] for agent in task.agents]
-    actions = [
+    actions: list[dict[str, Any]] = [
         {"action_low": tuple(space.low.tolist()), "action_high": tuple(space.high.tolist())}
         if task.continuous_actions
         else {"action_count": int(space.n)}
         for space in task.action_space
     ]
-    for robot, agent in enumerate(task.agents):
-        if (sizes[robot], actions[robot]) != (sizes[0], actions[0]):
-            raise ValueError(
-                f"simulator vmas:{name}: {task.agents[0].name} and {agent.name} observe or act differently, so they "
-                f"cannot share a policy: {sizes[0]} and {sizes[robot]} entries, and the actions "
-                f"{task.action_space[0]} and {task.action_space[robot]}"
-            )
-    return sizes[0], actions[0]
+    return [Spec(observation_size=size, **own) for size, own in zip(sizes, actions, strict=True)]
 
 
 def _control_decoder(task: Any, spec: Spec) -> Callable[[Array], Array] | None:
-    """Maps actions [robots, worlds, ...] to VMAS's controls for all agents at once. None if any is noisy or speaks."""
+    """Maps actions [robots, worlds, ...] to VMAS's controls for all agents at once. None if any has its own rules."""
     agents = task.agents
-    if any(agent.action.u_noise or (task.world.dim_c and not agent.silent) for agent in agents):
+    if spec.kinds or any(agent.action.u_noise or (task.world.dim_c and not agent.silent) for agent in agents):
         return None
     if not spec.action_count:
         low, high = np.array([spec.action_low, spec.action_high], np.float32)
