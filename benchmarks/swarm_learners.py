@@ -1,9 +1,10 @@
-"""Updates beside Stable-Baselines3: batches of 64 from a buffer of 31-float observations, sampling included.
+"""Learners beside Stable-Baselines3's. DQN and TD3 update on batches of 64 from a buffer of 31-float observations.
 
-Both sides have the same layers and Huber or squared loss, and DQN clips its gradient on both. Stable-Baselines3 gets
-fused Adam and many updates a call. Each side runs on whichever number of threads suits it best.
+Both sides have the same layers and Huber or squared loss, and DQN clips its gradient on both. Sampling is timed.
+Stable-Baselines3 gets fused Adam and many updates a call. Each side runs on its best number of threads.
 """
 
+import math
 import os
 import statistics
 import time
@@ -13,7 +14,8 @@ from functools import partial
 import gymnasium
 import numpy as np
 import torch
-from stable_baselines3 import DQN, TD3
+from stable_baselines3 import DQN, PPO, TD3
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 
 from gsp_agents import Actor, GymnasiumEnvironment, TrainingLoop
@@ -70,29 +72,55 @@ def their_updates(algorithm, continuous: bool, widths: list[int], device: str) -
     return lambda times: model.train(times, BATCH)
 
 
-def measure(device: str = "cpu", cuda_graphs: bool = False) -> dict[str, tuple[float, float]]:
+def measure_dqn(device: str, cuda_graphs: bool) -> dict[str, tuple[float, float]]:
     """Updates a second, ours and theirs."""
-    ours = partial(our_updates, device=device, cuda_graphs=cuda_graphs)
-    dqn = (
-        ours(False, learning_scheme="DQN", huber=True, max_grad_norm=10),
-        their_updates(DQN, False, [64, 128], device),
+    ours = our_updates(
+        False, learning_scheme="DQN", huber=True, max_grad_norm=10, device=device, cuda_graphs=cuda_graphs
     )
-    td3 = ours(True, learning_scheme="TD3", weight_decay=0), their_updates(TD3, True, [400, 300], device)
-    usual = torch.get_num_threads()
+    return {"dqn": alternate(ours, their_updates(DQN, False, [64, 128], device), times=1000)}
+
+
+def measure_td3(device: str, cuda_graphs: bool) -> dict[str, tuple[float, float]]:
+    ours = our_updates(True, learning_scheme="TD3", weight_decay=0, device=device, cuda_graphs=cuda_graphs)
+    return {"td3": alternate(ours, their_updates(TD3, True, [400, 300], device), times=200)}
+
+
+def measure_ppo(device: str, cuda_graphs: bool) -> dict[str, tuple[float, float]]:
+    """Frames of CartPole a second, with acting and the task's own steps, at Stable-Baselines3's default settings."""
+    worlds, length = 8, 2048
+    settings = {"learning_scheme": "IPPO", "rollout_length": length, "batch_size": 64, "ppo_epochs": 10, "lr": 3e-4}
+    settings |= {"gamma": 0.99, "entropy_coef": 0, "max_grad_norm": 0.5, "weight_decay": 0, "hidden_sizes": [64, 64]}
+    environment = GymnasiumEnvironment("CartPole-v1", worlds)
+    loop = TrainingLoop(
+        Actor(settings | {"device": device, "cuda_graphs": cuda_graphs}, environment.spec), environment
+    )
+    networks = {"activation_fn": torch.nn.ReLU, **FUSED}
+    model = PPO(
+        "MlpPolicy", make_vec_env("CartPole-v1", worlds), n_steps=length, policy_kwargs=networks, device=device
+    )
+
+    def ours(frames: int) -> None:
+        # An episode's final observation is one of our steps, but no frame.
+        updates, steps, episodes = loop.actor.updates, loop.actor.steps, loop.episodes
+        loop.run(
+            math.inf,
+            lambda: loop.actor.updates > updates and loop.actor.steps - steps - (loop.episodes - episodes) >= frames,
+        )
+
+    return {"ppo": alternate(ours, partial(model.learn, reset_num_timesteps=False), times=worlds * length)}
+
+
+def alternate(*sides: Callable[[int], object], times: int) -> tuple[float, float]:
+    usual, choices = torch.get_num_threads(), [threads for threads in (1, 2, 4, 8) if threads <= (os.cpu_count() or 1)]
     try:
-        return {"dqn": alternate(*dqn, times=1000), "td3": alternate(*td3, times=200)}
+        rounds = [[[rate(side, times, threads) for threads in choices] for side in sides] for _ in range(ROUNDS)]
     finally:
         torch.set_num_threads(usual)
-
-
-def alternate(*sides: Callable[[int], None], times: int) -> tuple[float, float]:
-    choices = [threads for threads in (1, 2, 4, 8) if threads <= (os.cpu_count() or 1)]
-    rounds = [[[rate(side, times, threads) for threads in choices] for side in sides] for _ in range(ROUNDS)]
     ours, theirs = (max(map(statistics.median, zip(*of_side, strict=True))) for of_side in zip(*rounds, strict=True))
     return ours, theirs
 
 
-def rate(update: Callable[[int], None], times: int, threads: int) -> float:
+def rate(update: Callable[[int], object], times: int, threads: int) -> float:
     torch.set_num_threads(threads)
     start = time.perf_counter()
     update(times)
