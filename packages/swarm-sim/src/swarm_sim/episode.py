@@ -2,7 +2,7 @@
 
 import cmath
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from swarm_sim import arena, outline
 from swarm_sim.arena import GATE_THICKNESS, HALF_HEIGHT, OBSTACLE_RADIUS, ROBOT_RADIUS, SMALLEST_RING
 from swarm_sim.config import TransportConfig
+from swarm_sim.passage import Point, Rectangle, has_way_through
 
 START_X, START_Y = (-9.1, -5.9), 4.1
 HAZARD_X, OBSTACLE_Y = (-5.0, 0.0), 4.5
 FAILURE_TICKS = 1000
 NEVER = 2**62
-
-Point = tuple[float, float]
-Rectangle = tuple[float, float, float, float]
+# Limits on the search for obstacles that leave a way through: fresh starts, and draws in each.
+LAYOUT_ATTEMPTS, DRAWS_PER_ATTEMPT = 20, 400
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,11 +47,11 @@ class Episode:
 
 
 def draw_episode(config: TransportConfig, random: np.random.Generator, gap: float) -> Episode:
-    """The random draws do not depend on `gap`, so a curriculum changes only the gate's walls."""
+    """An episode with a way through. `gap` changes only the gate's walls, and any obstacles that would shut it."""
     ring = config.ring_radius
     growth, reach = max(ring - SMALLEST_RING, 0.0), ring + ROBOT_RADIUS
     start = (random.uniform(START_X[0] + growth, START_X[1]), random.uniform(growth - START_Y, START_Y - growth))
-    return Episode(
+    episode = Episode(
         start=start,
         yaw=random.uniform(-math.pi, math.pi),
         obstacles=_draw_obstacles(random, config.num_obstacles, start, reach),
@@ -60,6 +60,10 @@ def draw_episode(config: TransportConfig, random: np.random.Generator, gap: floa
         noise_key=int(random.random() * 2**53),
         payload=draw_payload(config, random),
     )
+    if has_way_through(start, reach, episode.obstacles, episode.gate_walls):
+        return episode
+    # These draws come last, so that they change nothing else in the episode.
+    return replace(episode, obstacles=_open_a_way(random, episode, reach))
 
 
 def draw_payload(config: TransportConfig, random: np.random.Generator) -> Payload:
@@ -91,11 +95,38 @@ def disc_gyration(radius: float) -> float:
 def _draw_obstacles(random: np.random.Generator, count: int, start: Point, reach: float) -> list[Point]:
     placed: list[Point] = []
     while len(placed) < count:
-        centre = (random.uniform(*HAZARD_X), random.uniform(-OBSTACLE_Y, OBSTACLE_Y))
-        apart = all(math.dist(centre, other) > 2 * OBSTACLE_RADIUS for other in placed)
-        if apart and math.dist(centre, start) > reach + OBSTACLE_RADIUS:
+        centre = _draw_centre(random)
+        if _has_room(centre, placed, start, reach):
             placed.append(centre)
     return placed
+
+
+def _open_a_way(random: np.random.Generator, episode: Episode, reach: float) -> list[Point]:
+    """Places the episode's obstacles one by one, and draws another for each that would shut the way."""
+    start, count = episode.start, len(episode.obstacles)
+    for attempt in range(LAYOUT_ATTEMPTS if has_way_through(start, reach, [], episode.gate_walls) else 0):
+        placed: list[Point] = []
+        for draw in range(DRAWS_PER_ATTEMPT):
+            centre = episode.obstacles[draw] if not attempt and draw < count else _draw_centre(random)
+            fits = _has_room(centre, placed, start, reach)
+            if fits and has_way_through(start, reach, [*placed, centre], episode.gate_walls):
+                placed.append(centre)
+                if len(placed) == count:
+                    return placed
+    gate = " and this gate" if episode.gate_walls else ""
+    raise ValueError(
+        f"no layout with {count} obstacle(s){gate} leaves a way through for a swarm {2 * reach:.2f} m wide. "
+        "Lower num_obstacles or num_robots, or raise gate_min."
+    )
+
+
+def _draw_centre(random: np.random.Generator) -> Point:
+    return random.uniform(*HAZARD_X), random.uniform(-OBSTACLE_Y, OBSTACLE_Y)
+
+
+def _has_room(centre: Point, placed: list[Point], start: Point, reach: float) -> bool:
+    apart = all(math.dist(centre, other) > 2 * OBSTACLE_RADIUS for other in placed)
+    return apart and math.dist(centre, start) > reach + OBSTACLE_RADIUS
 
 
 def _draw_gate(random: np.random.Generator, gap: float, swarm_front: float) -> list[Rectangle]:
