@@ -150,7 +150,7 @@ def _solve_robot(body: Record, robot: Record) -> Wrench:
     """The wheels pull towards their set velocity, then the payload pushes and rubs. Returns what the robot took."""
     free_x, free_y = robot.vx - robot.drive_x, robot.vy - robot.drive_y
     x, y = robot.wanted_x - free_x, robot.wanted_y - free_y
-    factor = _shrink(x, y, body.traction)
+    factor = _shrink(x, y, robot.traction)
     robot.drive_x, robot.drive_y = x * factor, y * factor
     vx, vy = free_x + x * factor, free_y + y * factor
 

@@ -27,7 +27,12 @@ def load(params: Record, world: Record, robots: Records, corners: Floats, body: 
     # that together they do not overshoot (mass splitting, Tonge et al., 2012).
     body.ground_mass, body.ground_inertia = 0.5 / per_mass, 0.5 / per_inertia
     per_mass, per_inertia = per_mass * len(robots), per_inertia * len(robots)
-    body.friction, body.traction = world.friction * SUBSTEP / unit, world.traction * SUBSTEP / unit
+    body.friction, traction = world.friction * SUBSTEP / unit, world.traction * SUBSTEP / unit
+    # Failed robots together brake no harder than the rest can pull, or they could pen in the last one for good.
+    gripping = 0
+    for i in range(len(robots)):
+        gripping += robots[i].alive
+    brake = traction * min(gripping / max(len(robots) - gripping, 1), 1.0)
     body.x, body.y, body.turn, body.cos, body.sin = 0.0, 0.0, 0.0, 1.0, 0.0
     body.vx, body.vy, body.spin = world.end_vx, world.end_vy, world.end_spin
     body.ground_x, body.ground_y, body.ground_spin = world.ground_x, world.ground_y, world.ground_spin
@@ -37,6 +42,7 @@ def load(params: Record, world: Record, robots: Records, corners: Floats, body: 
         hub_x, hub_y, nx, ny = _rim(params, robot, corners)
         normal_lever, tangent_lever = x * ny - y * nx, x * nx + y * ny - ROBOT_RADIUS
         lane.gripping, lane.x, lane.y = robot.alive, x, y
+        lane.traction = traction if robot.alive else brake
         lane.hub_x, lane.hub_y = hub_x - world.arm_x, hub_y - world.arm_y
         lane.normal_mass = 1 / (1 + per_mass + per_inertia * normal_lever * normal_lever)
         lane.tangent_mass = 1 / (1 + per_mass + per_inertia * tangent_lever * tangent_lever)

@@ -64,12 +64,12 @@ ROBOT = _record(
 # the payload, whose outline there is an arc around the hub, and its side contact is with the robot before it.
 # `rim_speed` is the speed that a base's turning gives its own rim.
 PAYLOAD_LANES = (
-    "x y turn cos sin vx vy spin per_mass per_inertia friction traction "
+    "x y turn cos sin vx vy spin per_mass per_inertia friction "
     "ground_mass ground_inertia ground_x ground_y ground_spin"
 )
 ROBOT_LANES = (
-    "gripping x y vx vy wanted_x wanted_y drive_x drive_y anchor_x anchor_y hub_x hub_y rim_speed "
-    "nx ny closing normal_lever tangent_lever normal_mass tangent_mass rim_normal rim_tangent "
+    "gripping x y vx vy traction wanted_x wanted_y drive_x drive_y anchor_x anchor_y hub_x hub_y "
+    "rim_speed nx ny closing normal_lever tangent_lever normal_mass tangent_mass rim_normal rim_tangent "
     "side_nx side_ny side_closing side_normal side_tangent"
 )
 # A contact with the scenery or a failed robot. The levers convert the payload's spin to normal and tangential speed.
