@@ -16,8 +16,8 @@ def reading(distance):
 
 def test_proximity_reads_a_wall_from_the_rim():
     _, tick = scene((9, 0, 0))
-    # Robot 0 stands 0.3 m from the wall and faces it. The rays at 82.5 degrees fall short.
-    half = [reading(0.3 / math.cos(angle) - 0.085) for angle in ANGLES[:5]] + [0] * 7
+    # Robot 0 stands 0.309 m from the wall and faces it. The rays at 82.5 degrees fall short.
+    half = [reading(0.309 / math.cos(angle) - 0.085) for angle in ANGLES[:5]] + [0] * 7
     np.testing.assert_allclose(tick.observation[0, 0, 7:], half + half[::-1], rtol=1e-5)
 
 
@@ -25,12 +25,12 @@ def test_proximity_rays_run_anticlockwise_from_the_heading():
     _, tick = scene(headings=-ANGLES[6], obstacles=[(-3, 0)])
     rays = tick.observation[0, 0, 7:]
     assert rays.argmax() == 6
-    assert rays[6] == pytest.approx(reading(2 - 0.6 - 0.085 - 0.5))
+    assert rays[6] == pytest.approx(reading(2 - 0.591 - 0.085 - 0.5))
 
 
 def test_proximity_is_one_on_touch_and_zero_past_a_metre():
     for gap, expected in [(0, 1), (0.999, reading(0.999)), (1.001, 0)]:
-        _, tick = scene((9.9 - 0.685 - gap, 0, 0), headings=-ANGLES[0])
+        _, tick = scene((9.9 - 0.676 - gap, 0, 0), headings=-ANGLES[0])
         assert tick.observation[0, 0, 7] == pytest.approx(expected)
 
 
@@ -40,19 +40,17 @@ def test_proximity_mask_hides_the_payload():
     assert np.flatnonzero(raw).tolist() == [0, 1, 2, 3, 20, 21, 22, 23]
 
 
-def test_proximity_does_not_see_a_failed_robot():
-    def sees_neighbour(fail_ticks):
-        sim, _ = scene(num_robots=20, prox_filter_angle_deg=60, fail_ticks=fail_ticks)
-        return coast(sim).observation[0, 0, 7:19].any()
-
-    assert sees_neighbour([-1] * 20)
-    assert not sees_neighbour([-1] + [0] * 9 + [-1] * 10)
+def test_proximity_sees_a_failed_robot_that_is_left_behind():
+    sim, _ = scene(headings=math.pi, wheels=10, num_robots=2, fail_ticks=[0, -1])
+    coast(sim, 10)
+    sim.place(0, payload=(-5 + 0.591, 1.091, math.pi / 2), headings=[0, -math.pi / 2 - ANGLES[0]])
+    assert sim.place(0).observation[0, 1, 7] == pytest.approx(reading(0.5 - 2 * 0.085), rel=1e-4)
 
 
 def marched(sim, tick, world, robot):
     """Walks along each ray by the distance to the nearest thing, until it touches one or leaves the range."""
     layout, places = sim.layout(world), tick.robot_states[world, :, :2].astype(float)
-    others = places[tick.alive[world] & (np.arange(sim.robots) != robot)]
+    others = places[np.arange(sim.robots) != robot]
     centres = np.vstack([others, tick.payload[world, :2]])
     radii = np.array([0.085] * len(others) + [layout.payload_radius])
     angles = ANGLES + sim.headings[world, robot]

@@ -32,11 +32,11 @@ def test_transport_tick_has_the_documented_shapes_and_fresh_arrays():
 
 
 def test_transport_resets_on_the_step_after_an_end():
-    sim, _ = scene((2.499, 0, 0), wheels=10, fail_ticks=[0, -1, -1, -1])
+    sim, _ = scene((2.49999, 0, 0), wheels=10, fail_ticks=[-1, -1, 0, -1])
     final = coast(sim)
     assert final.terminated[0]
     assert final.observation[0, 1, 6] < 2
-    assert sim.layout(0).start == (2.499, 0)
+    assert sim.layout(0).start == (2.49999, 0)
 
     first = sim.step(np.ones((1, 4, 2)))
     assert first.alive.all()
@@ -48,7 +48,7 @@ def test_transport_resets_on_the_step_after_an_end():
 
 @pytest.mark.parametrize("held_out", [False, True])
 def test_transport_worlds_do_not_depend_on_the_batch(held_out):
-    few, many, rng = Transport(BUSY, 2), Transport(BUSY, 7), np.random.default_rng(0)
+    few, many, rng = Transport(BUSY, 2), Transport(BUSY, 19), np.random.default_rng(0)
     assert_same(many.reset(5, held_out=held_out), few.reset(5, held_out=held_out), slice(2))
     for _ in range(50):
         actions = random_actions(many, rng)
@@ -98,6 +98,25 @@ def test_transport_restore_continues_bit_for_bit(held_out, saved_after):
     np.testing.assert_equal(copy.state(), sim.state())
 
 
+@pytest.mark.parametrize("shape", ["disc", "prism"])
+def test_transport_restore_reads_the_first_version(shape):
+    """That version's robots were fixed 0.1 m from the outline. Here they drive along x at full speed."""
+    sim, _ = scene(wheels=10, payload_shape=shape)
+    fields = {
+        "world": "x y yaw vx vy spin start_x start_y mass inertia friction traction slot_x slot_y arm_x arm_y "
+        "tick episode ended noise_key",
+        "robot": "heading left right x y cos sin slot_x slot_y arm_x arm_y proximity alive fail_tick",
+    }
+    kept = {f"{record}.{name}" for record, names in fields.items() for name in names.split()}
+    old = {name: array for name, array in sim.state().items() if "." not in name or name in kept}
+    old |= {"version": np.array([1]), "world.vx": np.array([0.1]), "robot.grip": np.full((1, 4), 0.6)}
+    old |= {name: old[name] * 0.6 / 0.591 for name in old if name.startswith(("robot.slot", "robot.arm"))}
+    resumed = Transport(sim.config, 1, continuous=True)
+    resumed.restore(old)
+    np.testing.assert_allclose(resumed.place(0).robot_states[..., :2], sim.place(0).robot_states[..., :2])
+    np.testing.assert_allclose(coast(resumed, 10).payload[0], [-4.9, 0, 0], atol=0.01)
+
+
 def test_transport_restore_refuses_what_does_not_fit():
     sim, other = Transport(BUSY, 2), Transport(BUSY, 3)
     sim.reset(0)
@@ -105,7 +124,7 @@ def test_transport_restore_refuses_what_does_not_fit():
     state = sim.state()
     for wrong, message in [
         (other.state(), "same worlds"),
-        (state | {"version": np.array([2])}, "version 2"),
+        (state | {"version": np.array([3])}, "version 3"),
         ({name: array for name, array in state.items() if name != "obstacles"}, "lacks 'obstacles'"),
     ]:
         with pytest.raises(ValueError, match=message):

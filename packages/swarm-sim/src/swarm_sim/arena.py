@@ -30,6 +30,7 @@ BODY_FRICTION = 0.7 * 0.7
 # ARGoS's gripper is a spring from the robot's centre to the point that it gripped, with the length that it had then.
 TETHER_LENGTH = 0.091
 TETHER_STIFFNESS = 10_000.0
+TETHER_DAMPING = 0.99
 # How far along the outline a wedged robot gets from the point that it gripped.
 SWING = 0.07
 # A payload moves as if it had at least this share of its robots' mass.

@@ -4,7 +4,7 @@ import math
 
 from swarm_sim.arena import HALF_HEIGHT, HALF_WIDTH, OBSTACLE_RADIUS, ROBOT_RADIUS, TICK
 from swarm_sim.jit import kernel
-from swarm_sim.records import PAYLOAD, SCENERY, STRAY_CONTACTS, Floats, Record, Records, Shapes
+from swarm_sim.records import PAYLOAD, SCENERY, STRAY_CONTACTS, Corners, Floats, Record, Records, Scenery
 
 # An upper bound on the distance that acceleration adds to any part's motion in one tick.
 ACCELERATION_MARGIN = 0.02
@@ -13,9 +13,9 @@ SKIN = 0.005
 
 
 @kernel
-def is_clear(x: float, y: float, reach: float, shapes: Shapes) -> bool:
+def is_clear(x: float, y: float, reach: float, scenery: Scenery) -> bool:
     """True only if no wall, obstacle or gate lies within `reach` of the point."""
-    _, obstacles, gate_walls = shapes
+    obstacles, gate_walls = scenery
     clear = abs(x) + reach < HALF_WIDTH and abs(y) + reach < HALF_HEIGHT
     for i in range(len(obstacles)):
         clear &= (x - obstacles[i, 0]) ** 2 + (y - obstacles[i, 1]) ** 2 > (reach + OBSTACLE_RADIUS) ** 2
@@ -44,45 +44,70 @@ def from_rectangle(x: float, y: float, rectangles: Floats, i: int) -> tuple[floa
 
 @kernel
 def find_contacts(
-    params: Record, world: Record, robots: Records, shapes: Shapes, contacts: Records, count: int, lane: int
+    params: Record, world: Record, robots: Records, corners: Corners, scenery: Scenery, contacts: Records
 ) -> int:
-    """Appends to the first `count` contacts and returns the new count. A contact acts only if its gap would close."""
-    corners, obstacles, gate_walls = shapes
+    """Fills `contacts` and returns how many there are. A contact acts only if its gap would close."""
+    obstacles, gate_walls = scenery
     margin = ACCELERATION_MARGIN + TICK * (abs(world.vx) + abs(world.vy) + abs(world.spin) * params.ring_radius)
-    first, reach = count, swarm_radius(params, robots) + ROBOT_RADIUS
-    full, beyond = first + STRAY_CONTACTS * len(robots), 0.0
-    for stray in range(len(robots)):
-        x, y = robots[stray].arm_x, robots[stray].arm_y
-        if robots[stray].alive or x * x + y * y > (reach + ROBOT_RADIUS + margin) ** 2:
-            continue
-        beyond = 2 * ROBOT_RADIUS + margin  # The team may be pushing it into the scenery.
-        for part in range(len(robots)):
-            dx, dy = robots[part].arm_x - x, robots[part].arm_y - y
-            distance = math.sqrt(dx * dx + dy * dy) + 1e-12
-            if distance < 2 * ROBOT_RADIUS + margin and (robots[part].alive or part < stray) and count < full:
-                _write(contacts[count], 0.0, 0.0, 2 * ROBOT_RADIUS, dx / distance, dy / distance, distance)
-                contacts[count].part, contacts[count].other = part, stray
-                count += 1
-    # The scenery is the outer loop because most of it is far from the whole swarm.
+    reach = swarm_radius(params, robots) + ROBOT_RADIUS + margin
+    count = 0
+    if has_strays(robots, reach + ROBOT_RADIUS):
+        count = _find_stray_contacts(robots, reach + ROBOT_RADIUS, margin, contacts)
+        reach += 2 * ROBOT_RADIUS  # The team may be pushing a failed robot into the scenery.
+    parts = len(robots) + (1 if corners is None else len(corners))
     for surface in range(2 + len(obstacles) + len(gate_walls)):
-        if _surface(surface, world.x, world.y, obstacles, gate_walls)[2] > reach + beyond + margin:
+        if _surface(surface, world.x, world.y, obstacles, gate_walls)[2] > reach:
             continue
-        for part in range(len(robots) + max(len(corners), 1)):
-            if part < len(robots):
-                arm_x, arm_y, radius = robots[part].arm_x, robots[part].arm_y, ROBOT_RADIUS
-            elif len(corners):
-                arm_x, arm_y, radius = corners[part - len(robots), 0], corners[part - len(robots), 1], SKIN
-            else:
-                arm_x, arm_y, radius = 0.0, 0.0, params.payload_radius
+        for part in range(parts):
+            arm_x, arm_y, radius = _part(params, robots, corners, part)
             nx, ny, distance = _surface(surface, world.x + arm_x, world.y + arm_y, obstacles, gate_walls)
             if distance - radius < margin:
                 _write(contacts[count], arm_x - world.arm_x, arm_y - world.arm_y, radius, nx, ny, distance)
                 contacts[count].part = part if part < len(robots) else PAYLOAD
                 count += 1
-    for post in range(len(obstacles) + 4 * len(gate_walls) if len(corners) else 0):
+    if corners is not None:
+        count += _find_edge_contacts(world, corners, scenery, reach, margin, contacts[count:])
+    return count
+
+
+@kernel
+def has_strays(robots: Records, reach: float) -> bool:
+    """Whether a failed robot's centre is within `reach` of the payload's."""
+    found = False
+    for i in range(len(robots)):
+        robot = robots[i]
+        if not robot.alive and robot.arm_x * robot.arm_x + robot.arm_y * robot.arm_y < reach * reach:
+            found = True
+    return found
+
+
+@kernel
+def _find_stray_contacts(robots: Records, reach: float, margin: float, contacts: Records) -> int:
+    count, most = 0, STRAY_CONTACTS * len(robots)
+    for stray in range(len(robots)):
+        x, y = robots[stray].arm_x, robots[stray].arm_y
+        if robots[stray].alive or x * x + y * y > reach * reach:
+            continue
+        for part in range(len(robots)):
+            dx, dy = robots[part].arm_x - x, robots[part].arm_y - y
+            distance = math.sqrt(dx * dx + dy * dy) + 1e-12
+            if distance < 2 * ROBOT_RADIUS + margin and (robots[part].alive or part < stray) and count < most:
+                _write(contacts[count], 0.0, 0.0, 2 * ROBOT_RADIUS, dx / distance, dy / distance, distance)
+                contacts[count].part, contacts[count].other = part, stray
+                count += 1
+    return count
+
+
+@kernel
+def _find_edge_contacts(
+    world: Record, corners: Floats, scenery: Scenery, reach: float, margin: float, contacts: Records
+) -> int:
+    obstacles, gate_walls = scenery
+    count = 0
+    for post in range(len(obstacles) + 4 * len(gate_walls)):
         post_x, post_y, post_radius = _post(post, obstacles, gate_walls)
-        post_x, post_y, near = post_x - world.x, post_y - world.y, reach + post_radius + margin
-        if post_x * post_x + post_y * post_y > near * near:
+        post_x, post_y = post_x - world.x, post_y - world.y
+        if post_x * post_x + post_y * post_y > (reach + post_radius) ** 2:
             continue
         for edge in range(len(corners)):
             x, y = corners[edge - 1, 0], corners[edge - 1, 1]
@@ -95,9 +120,17 @@ def find_contacts(
                 _write(contacts[count], x, y, SKIN, nx, ny, outside - post_radius)
                 contacts[count].part = PAYLOAD
                 count += 1
-    for i in range(first, count):
-        contacts[i].lane = lane
     return count
+
+
+@kernel
+def _part(params: Record, robots: Records, corners: Corners, index: int) -> tuple[float, float, float]:
+    """The arm and radius of a round part: the robots, then the disc or the polygon's corners."""
+    if index < len(robots):
+        return robots[index].arm_x, robots[index].arm_y, ROBOT_RADIUS
+    if corners is None:
+        return 0.0, 0.0, params.payload_radius
+    return corners[index - len(robots), 0], corners[index - len(robots), 1], SKIN
 
 
 @kernel

@@ -22,6 +22,7 @@ RECOVERY = 0.1
 Wrench = tuple[Vector, Vector, Vector]  # An impulse along x and y, and its moment about the centre of mass.
 
 _SPRING = arena.TETHER_STIFFNESS * SUBSTEP / arena.ROBOT_MASS
+_DAMPER = arena.TETHER_DAMPING * SUBSTEP / arena.ROBOT_MASS / TETHER_LENGTH**2
 _GROUND_LEVER = arena.GROUND_TORQUE / arena.GROUND_FORCE
 _TINY = 1e-18  # Keeps a length above 0, since unused lanes hold zeros.
 
@@ -109,7 +110,8 @@ def _move_robot(body: Record, robot: Record, rim: float) -> Wrench:
 
     anchor_x, anchor_y = robot.anchor_x, robot.anchor_y
     dx, dy = x - (anchor_x * cos - anchor_y * sin), y - (anchor_y * cos + anchor_x * sin)
-    pull = (TETHER_LENGTH / sqrt(dx * dx + dy * dy + _TINY) - 1.0) * _SPRING * robot.gripping
+    stretching = (robot.vx - body.vx) * dx + (robot.vy - body.vy) * dy - body.spin * (x * dy - y * dx)
+    pull = ((TETHER_LENGTH / sqrt(dx * dx + dy * dy + _TINY) - 1.0) * _SPRING - stretching * _DAMPER) * robot.gripping
     normal, tangent = robot.rim_normal, robot.rim_tangent
     dx, dy = pull * dx + normal * nx - tangent * ny, pull * dy + normal * ny + tangent * nx
     robot.vx, robot.vy = robot.vx + robot.drive_x + dx, robot.vy + robot.drive_y + dy

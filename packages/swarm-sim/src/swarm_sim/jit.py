@@ -4,14 +4,20 @@ import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from numba import njit
 
 # Numpy's error model drops the check before each division. Nothing allocates, so arrays need no reference counts.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 # A kernel is inlined into its caller. Python cannot call it, which saves compiling a wrapper.
-kernel = njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+_KERNEL_OPTIONS: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(function: Function) -> Function:
+    return cast(Function, njit(**_KERNEL_OPTIONS)(function))
 
 
 def cached(function: Callable[..., None]) -> Callable[..., None]:
@@ -19,7 +25,7 @@ def cached(function: Callable[..., None]) -> Callable[..., None]:
     compiled = njit(**_OPTIONS)(function)
     with suppress(RuntimeError):
         compiled.enable_caching()
-    return compiled
+    return cast(Callable[..., None], compiled)
 
 
 def source_digest() -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from swarm_sim.arena import AXLE, LIGHTEST_SHARE, ROBOT_MASS, ROBOT_RADIUS, TICK, TRACTION
 from swarm_sim.dynamics import SUBSTEP
 from swarm_sim.jit import kernel
-from swarm_sim.records import Floats, Record, Records
+from swarm_sim.records import Corners, Record, Records
 
 _NEGLIGIBLE = np.float32(1e-10)
 # A failed robot that moves less than this in a tick, in metres, has not been pushed.
@@ -15,7 +15,9 @@ PARKED = 2e-5
 
 
 @kernel
-def load(params: Record, world: Record, robots: Records, corners: Floats, body: Record, team: Records, k: int) -> None:
+def load(
+    params: Record, world: Record, robots: Records, corners: Corners, body: Record, team: Records, k: int
+) -> None:
     # A robot that pulls harder than a foot-bot is heavier and has a stiffer tether in proportion.
     unit = ROBOT_MASS * max(world.traction / TRACTION, 1.0)
     # The tethers would shake a much lighter payload apart.
@@ -59,9 +61,9 @@ def load(params: Record, world: Record, robots: Records, corners: Floats, body: 
 
 
 @kernel
-def _rim(params: Record, robot: Record, corners: Floats) -> tuple[float, float, float, float]:
+def _rim(params: Record, robot: Record, corners: Corners) -> tuple[float, float, float, float]:
     """The centre of a circle of the payload's radius that stands for its outline near a robot, and its normal."""
-    if not len(corners):
+    if corners is None:
         inverse = 1 / (params.payload_radius + ROBOT_RADIUS)
         return 0.0, 0.0, robot.arm_x * inverse, robot.arm_y * inverse
     nearest, out_x, out_y = math.inf, 0.0, 0.0

@@ -15,7 +15,9 @@ from swarm_sim.mask import SensorMask
 Record: TypeAlias = Any
 Records: TypeAlias = NDArray[Any]
 Floats: TypeAlias = NDArray[np.float64]
-Shapes: TypeAlias = tuple[Floats, Floats, Floats]  # One world's rotated payload corners, obstacles and gate walls.
+Scenery: TypeAlias = tuple[Floats, Floats]  # One world's obstacles and gate walls.
+# A polygon's rotated corners, or None for a disc. Numba then compiles none of the code for polygons.
+Corners: TypeAlias = Floats | None
 
 # What `advance` does with each world.
 SKIP, OBSERVE, STEP = range(3)
@@ -74,10 +76,10 @@ ROBOT_LANES = (
 )
 # A contact with the scenery or a failed robot. The levers convert the payload's spin to normal and tangential speed.
 CONTACT = _record("", "lane part other", "nx ny normal_lever tangent_lever gap normal tangent")
-_NOISES = ("distance_noise", "bearing_noise", "proximity_noise")
+NOISES = ("distance_noise", "bearing_noise", "proximity_noise")
 PARAMS = _record(
-    f"payload_radius ring_radius mask_cos team_cos team_radius {' '.join(_NOISES)}",
-    "sees_payload seen_neighbours senses_team crowded max_ticks action_repeat noisy",
+    f"payload_radius ring_radius mask_cos team_cos team_radius {' '.join(NOISES)}",
+    "sees_payload seen_neighbours senses_team crowded max_ticks action_repeat",
 )
 
 
@@ -115,7 +117,6 @@ def pack_params(config: TransportConfig) -> Records:
     spacing = 2 * (_inradius(config) + ROBOT_RADIUS) * math.sin(math.pi / robots)
     params["crowded"] = spacing < 2 * (ROBOT_RADIUS + SWING)
     params["max_ticks"], params["action_repeat"] = config.max_ticks, config.action_repeat
-    for name in _NOISES:
+    for name in NOISES:
         params[name] = getattr(config, name)
-    params["noisy"] = any(getattr(config, name) for name in _NOISES)
     return params

@@ -9,7 +9,7 @@ from swarm_sim.arena import HALF_HEIGHT, HALF_WIDTH, RAYS, READING_OFFSET, READI
 from swarm_sim.contacts import from_rectangle, is_clear
 from swarm_sim.jit import kernel
 from swarm_sim.mask import TEAM_MARGIN
-from swarm_sim.records import Floats, Record, Records, Shapes
+from swarm_sim.records import Corners, Floats, Record, Records, Scenery
 from swarm_sim.tick import Tick
 
 # Rays are cast from the robot's centre, and its radius is subtracted afterwards.
@@ -20,16 +20,18 @@ RAY_SIN = np.sin((np.arange(RAYS) + 0.5) * math.tau / RAYS)
 
 
 @kernel
-def sense(params: Record, robots: Records, index: int, shapes: Shapes, strays: bool, readings: Floats) -> float:
+def sense(
+    params: Record, robots: Records, index: int, corners: Corners, scenery: Scenery, strays: bool, readings: Floats
+) -> float:
     """Returns the sum of one robot's readings, masked as by `SensorMask.hides`, and writes them unless it is 0.
 
-    `strays` is whether a failed robot may be in range.
-    The loops over rays have no branches, so that they compile to vector instructions.
+    `strays` is whether a failed robot may be in range. Most loops over rays have no branches, so that they compile to
+    vector instructions.
     """
-    corners, obstacles, gate_walls = shapes
+    obstacles, gate_walls = scenery
     robot = robots[index]
     ranges = readings  # Holds each ray's distance until the last loop converts it.
-    if not (params.senses_team or strays) and is_clear(robot.x, robot.y, RAY_LENGTH, shapes):
+    if not (params.senses_team or strays) and is_clear(robot.x, robot.y, RAY_LENGTH, scenery):
         return 0.0
     for k in range(RAYS):
         ranges[k] = math.inf
@@ -70,11 +72,12 @@ def sense(params: Record, robots: Records, index: int, shapes: Shapes, strays: b
 
 
 @kernel
-def _cast_at_team(params: Record, robots: Records, index: int, corners: Floats, ranges: Floats) -> None:
+def _cast_at_team(params: Record, robots: Records, index: int, corners: Corners, ranges: Floats) -> None:
     robot = robots[index]
-    for i in range(len(corners)):
-        _cast_at_edge(robot, corners, i, ranges)
-    if params.sees_payload and not len(corners):
+    if corners is not None:
+        for i in range(len(corners)):
+            _cast_at_edge(robot, corners, i, ranges)
+    elif params.sees_payload:
         _cast_at_disc(robot, -robot.arm_x, -robot.arm_y, params.payload_radius, ranges)
     for place in range(index - params.seen_neighbours, index + params.seen_neighbours + 1):
         other = robots[place if place < len(robots) else place - len(robots)]

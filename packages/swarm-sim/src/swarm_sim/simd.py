@@ -21,17 +21,17 @@ Vector: TypeAlias = Any  # A vector, or a number that stands for itself in every
 _REGISTER = ir.VectorType(ir.FloatType(), LANES)
 
 
-class VectorType(types.Type):  # type: ignore[misc]
+class VectorType(types.Type):
     def __init__(self) -> None:
         super().__init__(f"float32x{LANES}")
 
 
-class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: VectorType) -> None:
-        super().__init__(manager, kind, _REGISTER)
+        super().__init__(manager, kind, _REGISTER)  # type: ignore[no-untyped-call]
 
 
-class VectorRecord(types.Record):  # type: ignore[misc]
+class VectorRecord(types.Record):
     @property
     def dtype(self) -> np.dtype[np.void]:
         """Numba reads only its size. Numpy has no type for the fields."""
@@ -41,6 +41,11 @@ class VectorRecord(types.Record):  # type: ignore[misc]
 _VECTOR = VectorType()
 register_model(VectorRecord)(models.RecordModel)
 register_model(VectorType)(_VectorModel)
+
+
+def _intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """Numba passes the definition a typing context, which its callers do not."""
+    return intrinsic(definition)
 
 
 def _operands(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
@@ -78,8 +83,7 @@ def _chooser(comparison: str) -> Callable[[Vector, Vector], Vector]:
 
         return (_VECTOR if _VECTOR in (a, b) else types.float32)(a, b), lower
 
-    chooser: Callable[[Vector, Vector], Vector] = intrinsic(choose)
-    return chooser
+    return _intrinsic(choose)
 
 
 def _sqrt(_: Any, vector: Any) -> Any:
@@ -91,7 +95,7 @@ def _sqrt(_: Any, vector: Any) -> Any:
 
 
 def _all_lanes(_: Any, record: Any) -> Any:
-    fields = [(name, {"type": _VECTOR, "offset": record.offset(name)}) for name in record.fields]
+    fields: Any = [(name, {"type": _VECTOR, "offset": record.offset(name)}) for name in record.fields]
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.bitcast(values[0], context.get_value_type(signature.return_type))
@@ -100,6 +104,6 @@ def _all_lanes(_: Any, record: Any) -> Any:
 
 
 maximum, minimum = _chooser(">"), _chooser("<")
-sqrt: Callable[[Vector], Vector] = intrinsic(_sqrt)
+sqrt: Callable[[Vector], Vector] = _intrinsic(_sqrt)
 # Views lane 0 of a row of `records.lane_records` as one record whose fields are vectors.
-all_lanes: Callable[[Any], Any] = intrinsic(_all_lanes)
+all_lanes: Callable[[Any], Any] = _intrinsic(_all_lanes)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +20,11 @@ from swarm_sim.arena import (
     TICK,
     TICK_COST,
 )
-from swarm_sim.contacts import find_contacts, is_clear, swarm_radius
+from swarm_sim.contacts import find_contacts, has_strays, is_clear, swarm_radius
 from swarm_sim.dynamics import solve_tick
 from swarm_sim.jit import cached, kernel, source_digest
 from swarm_sim.lanes import load, store
-from swarm_sim.records import LANES, SKIP, STEP, Floats, Record, Records, Shapes
+from swarm_sim.records import LANES, SKIP, STEP, Corners, Floats, Record, Records, Scenery
 from swarm_sim.sensors import RAY_LENGTH, add_noise, sense, to_robot_frame
 from swarm_sim.tick import Tick
 
@@ -70,10 +71,16 @@ def _swivel(robots: Records) -> None:
 
 
 @kernel
-def _rotate_outline(world: Record, outline: Floats, corners: Floats) -> None:
-    for i in range(len(outline)):
-        x, y = outline[i, 0], outline[i, 1]
-        corners[i, 0], corners[i, 1] = x * world.cos - y * world.sin, x * world.sin + y * world.cos
+def _rotate_outline(world: Record, outline: Corners, corners: Corners) -> None:
+    if outline is not None and corners is not None:
+        for i in range(len(outline)):
+            x, y = outline[i, 0], outline[i, 1]
+            corners[i, 0], corners[i, 1] = x * world.cos - y * world.sin, x * world.sin + y * world.cos
+
+
+@kernel
+def _row(polygons: Floats | None, w: int) -> Corners:
+    return None if polygons is None else polygons[w]
 
 
 @kernel
@@ -106,18 +113,18 @@ def _observe(world: Record, robots: Records, readings: Floats, out: Tick, w: int
 
 
 @kernel
-def _sense_all(params: Record, world: Record, robots: Records, shapes: Shapes, readings: Floats) -> None:
+def _sense_all(
+    params: Record, world: Record, robots: Records, corners: Corners, scenery: Scenery, readings: Floats
+) -> None:
     """Sets each gripping robot's `proximity`. Its row of `readings` is valid only if that is above 0."""
-    reach = swarm_radius(params, robots)
-    strays = False
-    for i in range(len(robots)):
-        strays |= not robots[i].alive and _length(robots[i].arm_x, robots[i].arm_y) < reach + RAY_LENGTH + ROBOT_RADIUS
-    all_clear = not (params.senses_team or strays) and is_clear(world.x, world.y, reach + RAY_LENGTH, shapes)
+    reach = swarm_radius(params, robots) + RAY_LENGTH
+    strays = has_strays(robots, reach + ROBOT_RADIUS)
+    all_clear = not (params.senses_team or strays) and is_clear(world.x, world.y, reach, scenery)
     for i in range(len(robots)):
         robot = robots[i]
         robot.proximity = 0.0
         if robot.alive and not all_clear:
-            robot.proximity = sense(params, robots, i, shapes, strays, readings[i])
+            robot.proximity = sense(params, robots, i, corners, scenery, strays, readings[i])
 
 
 @kernel
@@ -137,47 +144,59 @@ def _finish_tick(params: Record, world: Record, robots: Records, out: Tick, w: i
             out.reward[w, i] += shared_reward - robots[i].proximity
 
 
-def _compile(digest: str) -> Callable[..., None]:
+def _compile(digest: str) -> tuple[Callable[..., None], Callable[..., None]]:
     @cached
-    def advance(state: tuple[Records, ...], modes: NDArray[np.int8], increments: Floats, out: Tick) -> None:
+    def advance(state: tuple[Any, ...], modes: NDArray[np.int8], increments: Floats, out: Tick) -> None:
         """Steps, observes or skips each world according to `modes`, and fills `out`, which must be zeros."""
         _ = digest  # Capturing it in the closure makes it part of numba's cache key.
         all_params, worlds, robots, outlines, corners, obstacles, gate_walls, bodies, team, contacts, readings = state
         params = all_params[0]
         for first in range(0, len(worlds), LANES):
-            last = min(first + LANES, len(worlds))
+            lanes = min(LANES, len(worlds) - first)
             pending = 0  # A bit for each lane whose world is yet to be observed.
-            for w in range(first, last):
-                pending |= (modes[w] != SKIP) << (w - first)
+            for k in range(lanes):
+                pending |= (modes[first + k] != SKIP) << k
             while pending:
-                moving = touching = 0
-                for w in range(first, last):
-                    if modes[w] == STEP and pending >> (w - first) & 1:
-                        world, shapes = worlds[w], (corners[w], obstacles[w], gate_walls[w])
-                        _apply_actions(world, robots[w], increments[w])
-                        load(params, world, robots[w], corners[w], bodies[w - first], team, w - first)
-                        touching = find_contacts(params, world, robots[w], shapes, contacts, touching, w - first)
-                        moving += 1
+                moving = count = 0
+                for k in range(lanes):
+                    w = first + k
+                    if modes[w] == STEP and pending >> k & 1:
+                        world, own, shape = worlds[w], robots[w], _row(corners, w)
+                        _apply_actions(world, own, increments[w])
+                        load(params, world, own, shape, bodies[k], team, k)
+                        found = find_contacts(
+                            params, world, own, shape, (obstacles[w], gate_walls[w]), contacts[count:]
+                        )
+                        for i in range(count, count + found):
+                            contacts[i].lane = k
+                        moving, count = moving + 1, count + found
                 if moving:
-                    solve_tick(params, bodies, team, contacts, touching)
-                for w in range(first, last):
-                    if not pending >> (w - first) & 1:
+                    solve_tick(params, bodies, team, contacts, count)
+                for k in range(lanes):
+                    if not pending >> k & 1:
                         continue
-                    world, own = worlds[w], robots[w]
-                    if modes[w] == STEP:
-                        store(world, own, bodies[w - first], team, w - first)
+                    w = first + k
+                    world, own, shape, stepped = worlds[w], robots[w], _row(corners, w), modes[w] == STEP
+                    if stepped:
+                        store(world, own, bodies[k], team, k)
                         _swivel(own)
-                    _rotate_outline(world, outlines[w], corners[w])
-                    _sense_all(params, world, own, (corners[w], obstacles[w], gate_walls[w]), readings)
-                    if modes[w] == STEP:
+                    _rotate_outline(world, _row(outlines, w), shape)
+                    _sense_all(params, world, own, shape, (obstacles[w], gate_walls[w]), readings)
+                    if stepped:
                         _finish_tick(params, world, own, out, w)
-                    if modes[w] != STEP or world.ended or out.ticks[w] == params.action_repeat:
-                        pending ^= 1 << (w - first)
+                    if not stepped or world.ended or out.ticks[w] == params.action_repeat:
+                        pending ^= 1 << k
                         _observe(world, own, readings, out, w)
-                        if params.noisy:
-                            add_noise(params, world, out, w)
 
-    return advance
+    @cached
+    def disturb(params: Records, worlds: Records, modes: NDArray[np.int8], out: Tick) -> None:
+        """Adds the sensors' noise. It is apart from `advance` so that it is compiled only where it is used."""
+        _ = digest
+        for w in range(len(worlds)):
+            if modes[w] != SKIP:
+                add_noise(params[0], worlds[w], out, w)
+
+    return advance, disturb
 
 
-advance = _compile(source_digest())
+advance, disturb = _compile(source_digest())

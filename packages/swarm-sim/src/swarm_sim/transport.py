@@ -40,6 +40,7 @@ class Transport:
 
         self._actions = WheelActions(config, continuous)
         self._params = pack_params(config)
+        self._noisy = any(getattr(config, name) for name in records.NOISES)
         self._curriculum = GateCurriculum(config)
         self._seed: int | None = None
         self._held_out = False
@@ -58,7 +59,7 @@ class Transport:
             np.zeros((self.robots, RAYS)),
         )
         self._slots = np.arange(self.robots) * math.tau / self.robots
-        self._slot_directions = np.exp(1j * self._slots)
+        self._slot_directions: outline.Corners = np.exp(1j * self._slots)
 
     def reset(self, seed: int, *, held_out: bool = False) -> Tick:
         """Restarts every world and the curriculum. Held-out episodes use a separate random stream."""
@@ -251,7 +252,7 @@ class Transport:
         self._set_grips(world, payload.corners, payload.grips)
 
     def _set_grips(self, world: int, corners: outline.Corners, distances: Floats) -> None:
-        robots, slots = self._robot[world], distances * self._slot_directions
+        robots, slots = self._robot[world], self._slot_directions * distances
         on_disc = slots - TETHER_LENGTH * self._slot_directions
         anchors = outline.nearest_points(corners, slots) if len(corners) else on_disc
         robots["slot_x"], robots["slot_y"] = slots.real, slots.imag
@@ -286,11 +287,14 @@ class Transport:
         return self._advance(np.full(self.worlds, OBSERVE, np.int8), np.zeros((self.worlds, self.robots, 2)))
 
     def _advance(self, modes: NDArray[np.int8], increments: Floats) -> Tick:
-        from swarm_sim.stepping import advance  # Numba is slow to import.
+        from swarm_sim.stepping import advance, disturb  # Numba is slow to import.
 
         tick = Tick.zeros(self.worlds, self.robots)
-        scene = self._world, self._robot, self._outlines, self._rotated_outlines, self._obstacles, self._gate_walls
+        polygons = (self._outlines, self._rotated_outlines) if self._outlines.size else (None, None)
+        scene = self._world, self._robot, *polygons, self._obstacles, self._gate_walls
         advance((self._params, *scene, *self._scratch), modes, increments, tick)
+        if self._noisy:
+            disturb(self._params, self._world, modes, tick)
         return tick
 
     def _require_reset(self) -> None:
