@@ -105,8 +105,9 @@ def _observe(world: Record, robots: Records, readings: Floats, out: Tick, w: int
         observation[w, i, tick.PAYLOAD_DISTANCE] = _length(world.x - robot.x, world.y - robot.y)
         observation[w, i, tick.PAYLOAD_BEARING] = _bearing(robot, world.x - robot.x, world.y - robot.y)
         observation[w, i, tick.PAYLOAD_TO_GOAL] = payload_to_goal
-        states[w, i, 0], states[w, i, 1], states[w, i, 2], states[w, i, 3] = robot.x, robot.y, robot.vx, robot.vy
-        out.alive[w, i] = robot.alive
+        states[w, i, 0], states[w, i, 1] = robot.x, robot.y
+        if robot.alive:
+            out.alive[w, i], states[w, i, 2], states[w, i, 3] = True, robot.vx, robot.vy
         if robot.proximity > 0:
             for k in range(RAYS):
                 observation[w, i, tick.FIRST_RAY + k] = readings[i, k]

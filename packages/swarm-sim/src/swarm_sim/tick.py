@@ -32,7 +32,7 @@ class Tick(NamedTuple):
     ticks: NDArray[np.int64]
     """[W], ticks simulated: 0 where an episode has just begun."""
     robot_states: NDArray[np.float32]
-    """[W, R, 4]: x, y, vx, vy."""
+    """[W, R, 4]: x, y, vx, vy. A failed robot's velocity reads 0, even while it is pushed."""
     payload: NDArray[np.float32]
     """[W, 3]: x, y, yaw."""
     payload_velocity: NDArray[np.float32]
