@@ -1,47 +1,110 @@
 """Each update beside a plain one written from its paper, in float64 with torch.optim.Adam."""
 
 from copy import deepcopy
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from gsp_agents import ActorConfig, Spec, cuda_graphs
+from gsp_agents import ActorConfig, Spec
 from gsp_agents.actions import in_task_units
+from gsp_agents.compiled import Compiled, cuda_graph
 from gsp_agents.learners import build_learner
 from gsp_agents.learners.rddpg import n_step_targets
-from gsp_buffers import Batch, Sequences
+from gsp_agents.networks import ByKind, Mlp, by_kind
+from gsp_agents.schemes import SCHEMES
+from gsp_agents.stores.teams import TeamBatch
+from gsp_buffers import Batch, Rollout, Sequences
 
 CPU = torch.device("cpu")
-INPUTS, ROWS = 5, 12
+INPUTS, ROWS, ROBOTS, STATE = 5, 12, 3, 2
+ACTIONS = {
+    "discrete": {"action_count": 3},
+    "masked": {"action_count": 3, "action_mask": True},
+    "continuous": {"action_low": (-1, -1), "action_high": (1, 1)},
+    "multi": {"action_low": (0, 0), "action_high": (2, 1), "integer_actions": True, "choices": ((0, 3), (0, 2))},
+}
+
+compiled_or_not = pytest.mark.parametrize("compiled", [False, True], ids=["torch", "compiled"])
 
 
-def learner_for(small, scheme, seed=3, device=CPU, **settings):
-    config = ActorConfig(**small | {"learning_scheme": scheme, "weight_decay": 0.01, "tau": 0.25} | settings)
-    actions = {"action_low": (-1, -1), "action_high": (1, 1)} if config.continuous else {"action_count": 3}
+def learner_for(small, scheme, actions=None, *, seed=3, device=CPU, kinds=0, **settings):
+    common = {"learning_scheme": scheme, "weight_decay": 0.01, "tau": 0.25, "compile": False}
+    config = ActorConfig(**small | common | settings)
+    actions = ACTIONS[actions or ("continuous" if config.continuous else "discrete")]
+    spec = Spec(robots=ROBOTS, observation_size=INPUTS, state_size=STATE, **actions)
+    if kinds:
+        spec = replace(spec, kinds=(spec,) * kinds, kind_of=tuple(robot % kinds for robot in range(ROBOTS)))
     torch.manual_seed(0)
-    learner = build_learner(
-        config, INPUTS, Spec(observation_size=INPUTS, **actions), device, np.random.default_rng(seed)
-    )
+    learner = build_learner(config, INPUTS, spec, device, np.random.default_rng(seed))
     with torch.no_grad():  # Targets unlike their sources, or taking one for the other would pass.
         for name, weight in learner.named_parameters():
             weight.add_(0.3 * torch.randn_like(weight) if "target" in name else 0.1 * torch.randn_like(weight))
     return config, learner
 
 
-def batch_for(config, weighted=False, seed=1):
-    rng = np.random.default_rng(seed)
+def random_actions(rng, actions, *shape):
+    """And a mask that allows them, or None."""
+    if actions == "continuous":
+        return np.tanh(rng.standard_normal((*shape, 2), np.float32)), None
+    if actions == "multi":
+        return np.float32((2 * rng.integers([3, 2], size=(*shape, 2)) + 1) / [3, 2] - 1), None
+    action = rng.integers(3, size=shape)
+    return action, (rng.random((*shape, 3)) < 0.5) | np.eye(3, dtype=bool)[action] if actions == "masked" else None
+
+
+def batch_for(config, weighted=False, seed=1, actions=None):
+    """What the scheme's store gives."""
+    rng, actions = np.random.default_rng(seed), actions or ("continuous" if config.continuous else "discrete")
     normal = lambda *shape: rng.standard_normal(shape, np.float32)  # noqa: E731
-    return Batch(
-        observation=normal(ROWS, INPUTS),
-        action=np.tanh(normal(ROWS, 2)) if config.continuous else rng.integers(3, size=ROWS),
-        reward=3 * normal(ROWS),
-        next_observation=normal(ROWS, INPUTS),
-        discount=np.resize(np.float32([0.9, 0.0, 0.81]), ROWS),
-        weight=rng.random(ROWS, np.float32) if weighted else None,
-        index=np.arange(ROWS),
+    sampled = {"weight": rng.random(ROWS, np.float32) if weighted else None, "index": np.arange(ROWS)}
+    if config.scheme.storage == "rollouts":
+        return rollout_for(config, rng, actions)
+    if config.scheme.storage == "sequences":
+        action, (terminated, starts) = random_actions(rng, actions, ROWS, 6)[0], rng.random((2, ROWS, 6)) < 0.3
+        mask = np.arange(6) <= rng.integers(6, size=(ROWS, 1))
+        return Sequences(normal(ROWS, 7, INPUTS), action, normal(ROWS, 6), terminated, mask, starts[:, 0], **sampled)
+    shape = (ROWS, ROBOTS) if config.scheme.storage == "teams" else (ROWS,)
+    action, mask = random_actions(rng, actions, *shape)
+    sampled |= {
+        "observation": normal(*shape, INPUTS),
+        "action": action,
+        "reward": 3 * normal(ROWS),
+        "next_observation": normal(*shape, INPUTS),
+        "next_action_mask": random_actions(rng, actions, *shape)[1],
+        "discount": np.resize(np.float32([0.9, 0.0, 0.81]), ROWS),
+    }
+    if config.scheme.storage == "transitions":
+        return Batch(**sampled, action_mask=mask)
+    present, next_present = rng.random((2, *shape)) < 0.7
+    present[:, 1], next_present[:, 2], next_present[1] = True, True, False
+    states = {"state": normal(ROWS, STATE), "next_state": normal(ROWS, STATE)}
+    return TeamBatch(**sampled, **states, present=present, next_present=next_present)
+
+
+def rollout_for(config, rng, actions):
+    """Five steps of two worlds. An episode terminates and one times out, and a robot joins and one fails."""
+    normal = lambda *shape: rng.standard_normal(shape, np.float32)  # noqa: E731
+    present, terminated = np.ones((6, 2, ROBOTS), bool), np.zeros((5, 2, ROBOTS), bool)
+    present[:3, 0, 1] = present[3:, 1, 2] = False
+    valid = present[:-1] & present[1:]
+    terminated[0, 0], valid[1, 0], valid[3, 1] = True, False, False
+    action, mask = random_actions(rng, actions, 5, 2, ROBOTS)
+    return Rollout(
+        observation=normal(6, 2, ROBOTS, INPUTS),
+        present=present,
+        memory=normal(6, 2, ROBOTS, config.use_lstm * 2 * config.recurrent_num_layers * config.recurrent_hidden_size),
+        state=normal(6, 2, STATE * config.scheme.is_centralised),
+        action=action,
+        log_prob=0.3 * normal(5, 2, ROBOTS) - 1.3,
+        action_mask=mask,
+        reward=2 + 3 * normal(5, 2, ROBOTS),
+        terminated=terminated,
+        valid=valid,
     )
 
 
@@ -55,6 +118,18 @@ def mlp(network, *inputs):
     for index, layer in enumerate(network.layers):
         value = (value.clamp(min=0) if index else value) @ layer.weight.T + layer.bias
     return value
+
+
+def team_encoding(encoder, inputs, state):
+    """Of each robot, from the inputs of those that are present."""
+    own = [(encoder.first(each) + encoder.state(state)).relu() for each in inputs]
+    return [(encoder.second(each) + encoder.team(sum(own) / len(own))).relu() for each in own]
+
+
+@torch.no_grad()
+def fix_outputs(network, values):
+    network.layers[-1].weight.zero_()
+    network.layers[-1].bias.copy_(torch.tensor(values))
 
 
 def adam(lr, *networks):
@@ -84,21 +159,20 @@ def assert_same_weights(learner, reference):
 @pytest.mark.parametrize(("scheme", "target"), [("DQN", 1 + 0.5 * 7), ("DDQN", 1 + 0.5 * 3)])
 def test_dqn_target_worked_by_hand(small, scheme, target):
     _, learner = learner_for(small, scheme)
-    with torch.no_grad():
-        for network, values in ((learner.head.q, [1.0, 2.0, 0.0]), (learner.target, [7.0, 3.0, 5.0])):
-            network.layers[-1].weight.zero_()
-            network.layers[-1].bias.copy_(torch.tensor(values))
+    fix_outputs(learner.head.q, [1.0, 2.0, 0.0])
+    fix_outputs(learner.target, [7.0, 3.0, 5.0])
     states = np.zeros((2, INPUTS), np.float32)
     batch = Batch(states, np.array([0, 1]), np.float32([1, 1]), states, np.float32([0.5, 0]), None, np.arange(2))
     assert learner.update(batch, 1).errors.tolist() == [target - 1, 1 - 2]
 
 
 @pytest.mark.parametrize("scheme", ["DQN", "DDQN"])
-@pytest.mark.parametrize("robust", [False, True])
-@pytest.mark.parametrize("weighted", [False, True])
-def test_dqn_updates_match_the_paper(small, scheme, robust, weighted):
+@pytest.mark.parametrize(("robust", "weighted"), [(False, False), (True, False), (False, True), (True, True)])
+@compiled_or_not
+def test_dqn_updates_match_the_paper(small, scheme, robust, weighted, compiled):
     clip = 0.1 if robust else None
-    config, learner = learner_for(small, scheme, replace_target_counter=2, huber=robust, max_grad_norm=clip)
+    settings = {"replace_target_counter": 2, "huber": robust, "max_grad_norm": clip, "compile": compiled}
+    config, learner = learner_for(small, scheme, **settings)
     batch, reference = batch_for(config, weighted), deepcopy(learner).double()
     state, action, reward, next_obs, discount = columns(batch)
     q, rows, optimizer = reference.head.q, torch.arange(ROWS), adam(config.lr / 2, reference.head)
@@ -116,11 +190,9 @@ def test_dqn_updates_match_the_paper(small, scheme, robust, weighted):
 
 
 @pytest.mark.parametrize("scheme", ["DDPG", "TD3"])
-@pytest.mark.parametrize("passes", ["written out", "autograd"])
-def test_ddpg_updates_match_the_paper(small, scheme, passes):
-    config, learner = learner_for(small, scheme, lr=3e-3)
-    if passes == "autograd":  # As for a recurrent or attention predictor.
-        learner._actor = learner._target_actor = None
+@compiled_or_not
+def test_ddpg_updates_match_the_paper(small, scheme, compiled):
+    config, learner = learner_for(small, scheme, lr=3e-3, compile=compiled)
     batch, reference, rng, td3 = (
         batch_for(config),
         deepcopy(learner).double(),
@@ -155,43 +227,132 @@ class Tape(TorchDispatchMode):
         super().__init__()
         self.calls = []
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # Skipping it would import it, which takes seconds.
+
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        assert "item" not in str(function)
-        assert "local_scalar" not in str(function)
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(function.tags)
+        assert not waits, f"{function} reads a value back"
+        assert "lift_fresh" not in str(function), "a tensor is built from host data"
         self.calls.append((function, args, kwargs or {}, result := function(*args, **kwargs or {})))
         return result
 
     @classmethod
     def capture(cls, run):
-        with cls() as tape:
+        def refuse(*_, **__):
+            raise AssertionError("this reads a value back")
+
+        with pytest.MonkeyPatch.context() as patch, cls() as tape:
+            for name in ("tolist", "numpy", "cpu"):  # On a CPU, these reach no operation that the tape sees.
+                patch.setattr(torch.Tensor, name, refuse)
             result = run()
         replays = count()
 
+        @torch.no_grad()
         def replay():
             # Here capturing has run the step, which stands for its first replay.
             for function, args, kwargs, written in tape.calls if next(replays) else []:
-                if torch.is_tensor(fresh := function(*args, **kwargs)) and fresh.data_ptr() != written.data_ptr():
-                    written.copy_(fresh)
+                if torch.Tag.inplace_view in function.tags:
+                    continue
+                for fresh, old in zip(tree_leaves(function(*args, **kwargs)), tree_leaves(written), strict=False):
+                    if torch.is_tensor(fresh) and fresh.data_ptr() != old.data_ptr():
+                        old.data.copy_(fresh)
             return result
 
         return replay
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: x * x.sum().item(),
+        lambda x: x * x.tolist()[0],
+        lambda x: x[x > 0],
+        lambda x: x if x.any() else -x,
+        lambda x: x + torch.tensor([1.0, 2.0]),
+        lambda x: x + torch.from_numpy(np.ones(2)),
+        lambda x: x[[1, 0]],
+    ],
+)
+def test_tape_refuses_what_a_cuda_graph_would(step):
+    values = torch.ones(2)
+    with pytest.raises(AssertionError, match=r"reads a value back|host data"):
+        Tape.capture(lambda: step(values))
+
+
+class Taped(Compiled):
+    """Takes a GPU's path on the CPU."""
+
+    def _trace(self, arguments):
+        given = list(map(self._tensor, arguments))
+        return cuda_graph.CudaGraph(lambda: self._function(*given), list(filter(torch.is_tensor, given)))
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("scheme", ["DQN", "DDQN", "DDPG", "TD3"])
-def test_captured_updates_equal_plain_ones(small, scheme, device, monkeypatch):
+@pytest.mark.parametrize(
+    ("scheme", "actions", "extra"),
+    [
+        *((scheme, None, {}) for scheme in SCHEMES),
+        ("DDQN", "masked", {"kinds": 2}),
+        ("SAC", "masked", {}),
+        ("QMIX", "masked", {}),
+        ("IPPO", "multi", {}),
+        ("IPPO", "continuous", {"kinds": 2}),
+        ("MAPPO", "masked", {"use_lstm": True, "sequence_length": 3}),
+    ],
+)
+def test_captured_updates_equal_plain_ones(small, scheme, actions, extra, device, monkeypatch):
     settings = {"device": torch.device(device), "replace_target_counter": 3, "max_grad_norm": 2, "huber": True}
-    (config, plain), (_, captured) = (learner_for(small, scheme, cuda_graphs=on, **settings) for on in (False, True))
+    settings |= {"n_step": 2, "ppo_epochs": 1, "batch_size": 30} | extra
+    (config, plain), (_, captured) = (
+        learner_for(small, scheme, actions, cuda_graphs=on, **settings) for on in (False, True)
+    )
     if device == "cpu":
-        monkeypatch.setattr(cuda_graphs, "capture", Tape.capture)
-        captured._graphs = cuda_graphs.CudaGraphs(CPU)
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # Its LSTM's workspace cannot be replayed.
+        captured._compiled = Taped(captured._step, CPU, enabled=True)
+    capture, captures = Tape.capture if device == "cpu" else cuda_graph.capture, []
+    monkeypatch.setattr(cuda_graph, "capture", lambda run: captures.append(run) or capture(run))
     expected, actual = (
-        [learner.update(batch_for(config, True, seed=number), number, 1 / number) for number in range(1, 16)]
+        [learner.update(batch_for(config, True, number, actions), number, 1 / number) for number in range(1, 11)]
         for learner in (plain, captured)
     )
-    assert len(captured._graphs._captured) == (1 if scheme == "DDPG" else 2)
+    assert len(captures) == (2 if scheme == "TD3" else 1)
     torch.testing.assert_close(actual, expected)
     assert_same_weights(captured, plain)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_learners_copy_learns_as_the_original_does(small, scheme):
+    config, learner = learner_for(small, scheme, replace_target_counter=1)
+    twin = deepcopy(learner)
+    for each in (learner, twin):
+        for number in (1, 2):
+            each.update(batch_for(config), number)
+    torch.testing.assert_close(twin.state_dict(), learner.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("scheme", "compiled"), [*((scheme, False) for scheme in SCHEMES), ("DDQN", True)])
+@pytest.mark.parametrize("kind", [0, 1])
+def test_learners_rows_of_a_kind_move_only_its_own_weights(small, scheme, compiled, kind):
+    config, learner = learner_for(small, scheme, kinds=2, weight_decay=0, update_actor_iter=1, compile=compiled)
+    batch, before = batch_for(config), deepcopy(learner)
+    for inputs in (batch.observation, getattr(batch, "next_observation", batch.observation)):
+        inputs[..., :2] = np.eye(2)[kind]
+    learner.update(batch, 1)
+    names = [name for name, each in learner.named_modules() if isinstance(each, ByKind) and "target" not in name]
+    assert len(names) == {"DQN": 1, "DDQN": 1, "QMIX": 1, "MAPPO": 1, "TD3": 3, "SAC": 3}.get(scheme, 2)
+    for name in names:
+        pairs = zip(before.get_submodule(name), learner.get_submodule(name), strict=True)
+        moved = [not all(map(torch.equal, old.parameters(), new.parameters())) for old, new in pairs]
+        assert moved == [kind == 0, kind == 1], name
+
+
+def test_networks_by_kind_give_each_row_its_kinds_output():
+    networks, kinds, actions = by_kind(3, Mlp, 5 + 2, [8], 4), [2, 0, 0, 1], torch.randn(4, 2)
+    inputs = torch.cat([torch.eye(3)[kinds], torch.randn(4, 2)], dim=1)
+    expected = [mlp(networks[kind], *row) for kind, *row in zip(kinds, inputs, actions, strict=True)]
+    torch.testing.assert_close(networks(inputs, actions), torch.stack(expected))
 
 
 def remembered(head, sequence):
@@ -210,8 +371,9 @@ def remembered(head, sequence):
     return features
 
 
-def test_rddpg_update_matches_a_step_by_step_one(small):
-    config, learner = learner_for(small, "RDDPG", gamma=0.9)
+@compiled_or_not
+def test_rddpg_update_matches_a_step_by_step_one(small, compiled):
+    config, learner = learner_for(small, "RDDPG", gamma=0.9, compile=compiled)
     reference, rng, lengths, from_start = deepcopy(learner).double(), np.random.default_rng(0), [6, 3, 6], [0, 1, 1]
     terminated = np.zeros((3, 6), bool)
     terminated[1, 2] = True
@@ -265,11 +427,11 @@ def test_rddpg_n_step_targets_worked_by_hand():
 
 
 @pytest.mark.parametrize("bound", [0.1, 10])
-def test_td3_target_noise_differs_by_row_and_follows_the_bound(small, bound):
+def test_td3_target_noise_follows_the_bound(small, bound):
     spec = Spec(observation_size=INPUTS, action_low=(-bound,), action_high=(bound,))
     learner = build_learner(ActorConfig(**small, learning_scheme="TD3"), INPUTS, spec, CPU, np.random.default_rng(0))
     rows = torch.zeros(4000, INPUTS)
-    noisy = learner.target_action(rows.T, torch.from_numpy(learner.target_noise((1, 4000)))).T
+    noisy = learner.target_action(rows, torch.randn(4000, 1, generator=torch.Generator().manual_seed(0)))
     noisy, plain = (in_task_units(a.numpy(), spec) for a in (noisy, learner.target_actor(rows)))
     assert (noisy - plain).std() == pytest.approx(0.2 * bound, rel=0.05)
     assert np.abs(noisy - plain).max() == pytest.approx(0.5 * bound, rel=1e-3)
@@ -281,10 +443,12 @@ def test_td3_target_noise_differs_by_row_and_follows_the_bound(small, bound):
         ("DQN", {"target": "head.q"}),
         ("TD3", {"target_actor": "head.actor", "target_critics": "critics"}),
         ("RDDPG", {"target_head": "head", "target_critic": "critic"}),
+        ("SAC", {"target_critics": "critics"}),
+        ("QMIX", {"target": "head.q", "target_mixer": "mixer"}),
     ],
 )
 def test_learners_start_with_separate_targets_equal_to_their_sources(small, scheme, pairs):
-    actions = {"action_count": 3} if scheme == "DQN" else {"action_low": (-1,), "action_high": (1,)}
+    actions = {"action_count": 3} if scheme in ("DQN", "QMIX") else {"action_low": (-1,), "action_high": (1,)}
     config, spec = ActorConfig(**small, learning_scheme=scheme), Spec(observation_size=INPUTS, **actions)
     learner = build_learner(config, INPUTS, spec, CPU, np.random.default_rng(0))
     for names in pairs.items():

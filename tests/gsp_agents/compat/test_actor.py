@@ -228,18 +228,27 @@ def test_actor_copy_and_replaced_network_learn_on_their_own(make, fill, weights)
     assert not torch.equal(new.fc1.weight, fresh)
 
 
-def test_actor_refuses_to_train_what_it_would_get_wrong(make, fill):
-    class Squashed(DQN):
-        def forward(self, state):
-            return super().forward(state).tanh()
-
+def test_actor_refuses_a_loss_that_it_would_get_wrong(make, fill):
     actor = fill(make("DQN"))
     actor.networks["q_eval"].loss = nn.HuberLoss(delta=5)
     with pytest.raises(TypeError, match=r"loss other than .* needs its own learn method"):
         actor.learn()
+
+
+def test_actor_trains_a_subclass_through_its_own_forward_pass(make):
+    class Squashed(DQN):
+        def forward(self, state):
+            return super().forward(state).tanh()
+
+    actor, state = make("DQN"), np.float32([1, -2, 3, 4])
     actor.networks["q_eval"] = Squashed(0, 0.1, 4, 2)
-    with pytest.raises(TypeError, match=r"Squashed .* needs its own learn method"):
-        actor.learn()
+    actor.networks["learn_step_counter"] = 1
+    reference = prepared(actor.networks)["q_eval"]
+    for _ in range(12):
+        actor.store_agent_transition(state, 1, 2.0, state, True)
+    actor.learn()
+    sgd_step((reference(torch.tensor(state))[1] - 2) ** 2, reference)
+    torch.testing.assert_close(actor.networks["q_eval"].state_dict(), reference.state_dict())
 
 
 def test_actor_mistakes_are_named(make):

@@ -107,9 +107,10 @@ class TargetUpdater:
     """Polyak averaging of each (target, online) pair of networks. A `tau` of 1 copies the weights."""
 
     def __init__(self, *pairs: tuple[nn.Module, nn.Module]) -> None:
-        self._targets = [weight.detach() for target, _ in pairs for weight in target.parameters()]
-        self._online = [weight.detach() for _, online in pairs for weight in online.parameters()]
+        self._targets: list[Tensor] = [weight for target, _ in pairs for weight in target.parameters()]
+        self._online: list[Tensor] = [weight for _, online in pairs for weight in online.parameters()]
 
+    @torch.no_grad()
     def update(self, tau: float) -> None:
         torch._foreach_lerp_(self._targets, self._online, tau)
 

@@ -19,15 +19,14 @@ class Descent(nn.Module):
 
     def __init__(self, parameters: Iterable[nn.Parameter], lr: float, config: LearnerConfig) -> None:
         super().__init__()
-        self._params = list(parameters)
-        self._weights = [parameter.detach() for parameter in self._params]
+        self._params: list[Tensor] = list(parameters)
         self._lr, self._config = lr, config
-        sizes = [weight.numel() for weight in self._weights]
+        sizes = [weight.numel() for weight in self._params]
         # Checkpoints store the optimizer state as `moments`, `steps` and `_counts`, so these names are fixed.
-        self.moments = nn.Buffer(self._weights[0].new_zeros(2, sum(sizes)))
-        self.steps = nn.Buffer(self._weights[0].new_zeros(len(sizes)))
+        self.moments = nn.Buffer(self._params[0].new_zeros(2, sum(sizes)))
+        self.steps = nn.Buffer(self._params[0].new_zeros(len(sizes)))
         self._exp_avgs, self._exp_avg_sqs = (
-            [part.view_as(weight) for part, weight in zip(row.split(sizes), self._weights, strict=True)]
+            [part.view_as(weight) for part, weight in zip(row.split(sizes), self._params, strict=True)]
             for row in self.moments
         )
         self._state_steps = list(self.steps)
@@ -35,13 +34,16 @@ class Descent(nn.Module):
 
     def minimise(self, loss: Tensor, lr_share: LrShare = 1.0) -> None:
         """Take one step on `loss`. Gradients are computed only for these parameters."""
-        gradients = [gradient.contiguous() for gradient in torch.autograd.grad(loss, self._params)]
+        self._apply_gradients([each.contiguous() for each in torch.autograd.grad(loss, self._params)], lr_share)
+
+    @torch.no_grad()
+    def _apply_gradients(self, gradients: list[Tensor], lr_share: LrShare) -> None:
         if limit := self._config.max_grad_norm:
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
             gradients = list(torch._foreach_mul(gradients, (limit / (norm + 1e-6)).clamp(max=1)))
         self._counts.add_(1)
         torch._fused_adam_(
-            self._weights,
+            self._params,
             gradients,
             self._exp_avgs,
             self._exp_avg_sqs,
