@@ -6,13 +6,11 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from gsp_buffers import arguments
 from gsp_buffers.buffer import Buffer
 from gsp_buffers.state import Entry
-
-_FLAGS = ("present", "action_mask", "completed", "terminated")
 
 
 @dataclass(slots=True, eq=False)
@@ -33,8 +31,11 @@ class Rollout:
     def advantages(self, values: NDArray[np.float32], gamma: float, gae_lambda: float) -> NDArray[np.float32]:
         """Generalised advantage estimates (Schulman et al., 2016), [T, W, N], from the observations' values.
 
-        They are 0 where a step is not valid, and the step before bootstraps unless it terminated.
+        `values` is [T + 1, W, N]. An estimate is 0 where a step is not valid, and the step before bootstraps unless it
+        terminated.
         """
+        values = np.where(self.present, arguments.shaped("values", values, *self.present.shape), 0)
+        gamma, gae_lambda = arguments.fraction("gamma", gamma), arguments.fraction("gae_lambda", gae_lambda)
         discount = np.float32(gamma) * (self.valid & ~self.terminated)
         estimates: NDArray[np.float32] = (self.reward + discount * values[1:] - values[:-1]) * self.valid
         discount *= gae_lambda
@@ -65,6 +66,8 @@ class RolloutBuffer(Buffer):
         settings = arguments.settings(length=length, observation_size=observation_size, action_size=action_size)
         settings |= arguments.settings(streams=streams, agents=agents, mask_size=mask_size)
         settings |= arguments.settings(memory_size=memory_size, state_size=state_size)
+        if mask_size and action_size:
+            raise ValueError("mask_size is for discrete actions, and action_size for real ones; give one of them")
         self._shapes = {
             "stream": (),
             "observation": (agents, observation_size),
@@ -103,23 +106,25 @@ class RolloutBuffer(Buffer):
         `reward` and `terminated` belong to the step that led to it, for the agents that `completed` one. An episode's
         final observation is a row too, and the next row completes no step.
         """
-        count = len(arguments.numbers("observation", observation))
+        count = len(np.atleast_1d(arguments.numbers("observation", observation)))
+        arguments.shaped("observation", observation, count, *self._shapes["observation"])
         given = {"observation": observation, "action": action, "log_prob": log_prob, "present": present}
         given |= {"reward": reward, "completed": completed, "terminated": terminated}
-        optional = {"action_mask": action_mask, "memory": memory, "state": state}
-        given |= {
-            name: np.empty((count, *self._shapes[name][:-1], 0)) if value is None else value
-            for name, value in optional.items()
-        }
+        for name, value in {"action_mask": action_mask, "memory": memory, "state": state}.items():
+            size = f"{name.removeprefix('action_')}_size"
+            if (value is None) != (self._settings[size] is None):
+                raise ValueError(f"{name} must be given if, and only if, the buffer has a {size}")
+            given[name] = np.empty((count, *self._shapes[name])) if value is None else value
         given["stream"] = arguments.streams_of_rows(streams, count, self._streams)
         rows = np.empty((count, self._width), np.float32)
         for name, shape in self._shapes.items():
-            rows[:, self._columns[name]] = arguments.shaped(name, given[name], count, *shape).reshape(
-                count, prod(shape)
-            )
+            values = arguments.shaped(name, given[name], count, *shape)
+            rows[:, self._columns[name]] = values.reshape(count, prod(shape))
         if not np.isfinite(rows).all():
             for name, columns in self._columns.items():
                 arguments.finite(name, rows[:, columns])
+        if self._settings["action_size"] is None and (np.rint(rows[:, self._columns["action"]]) != action).any():
+            raise ValueError("a discrete action must be a whole number within 2**24; set action_size for real ones")
         self._store(rows)
 
     def drain(self) -> Rollout:
@@ -137,24 +142,20 @@ class RolloutBuffer(Buffer):
         ring.written = 0
         self._store(rows[counts - 1, np.arange(self._streams)][counts > 0])
 
-        def field(name: str) -> NDArray[Any]:
-            dtype = (
-                bool
-                if name in _FLAGS
-                else np.int64
-                if (name, self._settings["action_size"]) == ("action", None)
-                else np.float32
-            )
+        def field(name: str, dtype: DTypeLike = np.float32) -> NDArray[Any]:
             return rows[..., self._columns[name]].astype(dtype).reshape(rows.shape[:2] + self._shapes[name])
 
         return Rollout(
-            *map(field, ("observation", "present", "memory", "state")),
-            action=field("action")[:-1],
+            observation=field("observation"),
+            present=field("present", bool),
+            memory=field("memory"),
+            state=field("state"),
+            action=field("action", np.float32 if self._settings["action_size"] else np.int64)[:-1],
             log_prob=field("log_prob")[:-1],
-            action_mask=field("action_mask")[:-1] if self._settings["mask_size"] else None,
+            action_mask=field("action_mask", bool)[:-1] if self._settings["mask_size"] else None,
             reward=field("reward")[1:],
-            terminated=field("terminated")[1:],
-            valid=field("completed")[1:],
+            terminated=field("terminated", bool)[1:],
+            valid=field("completed", bool)[1:],
         )
 
     def _stream_state(self) -> dict[str, Entry]:

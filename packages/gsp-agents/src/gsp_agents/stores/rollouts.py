@@ -37,7 +37,7 @@ class Rollouts(Store):
             streams=step.world_ids,
             # A row that allows nothing would have no distribution, though it is never learned from.
             action_mask=None if choices.allowed is None else choices.allowed | ~step.acting[..., None],
-            memory=where_present(choices.memory, present),
+            memory=where_present(choices.memory, present) if choices.memory.shape[-1] else None,
             state=joint_state(step, self._spec) if self._state_size else None,
         )
 
