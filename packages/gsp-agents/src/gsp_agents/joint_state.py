@@ -5,7 +5,7 @@ import numpy as np
 from gsp_agents.environment import Array, Spec, Step, StepError
 
 # The payload's position and velocity, in the arena's half-width and the top speed, and one over the robots that work.
-_PAYLOAD_UNITS = np.float32([10, 10, 0.1, 0.1])
+_PAYLOAD_UNITS = np.array([10, 10, 0.1, 0.1], np.float32)
 
 
 def joint_state_size(spec: Spec) -> int:

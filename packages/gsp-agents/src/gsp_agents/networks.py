@@ -49,7 +49,8 @@ class ByKind(nn.ModuleList):
     """A network for each kind of robot. A row's inputs begin with its kind, one-hot, which picks among them."""
 
     def forward(self, inputs: Tensor, *more: Tensor) -> Tensor:
-        return reduce(torch.add, (each(inputs, *more) * inputs[..., kind, None] for kind, each in enumerate(self)))
+        outputs: list[Tensor] = [each(inputs, *more) * inputs[..., kind, None] for kind, each in enumerate(self)]
+        return reduce(torch.add, outputs)
 
 
 def by_kind(kinds: int, network: Callable[..., nn.Module], *sizes: Any, **options: Any) -> nn.Module:

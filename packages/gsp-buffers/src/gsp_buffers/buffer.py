@@ -48,7 +48,8 @@ class Ring:
         return self._rows.take(slots, axis=0)
 
     def take_column(self, slots: NDArray[np.int64], column: int) -> NDArray[np.float32]:
-        return self._rows[slots, column]
+        values: NDArray[np.float32] = self._rows[slots, column]
+        return values
 
     def state(self) -> State:
         return {"written": np.array([self.written], np.int64), "rows": self._rows[: len(self)]}

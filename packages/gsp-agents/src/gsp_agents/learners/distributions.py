@@ -33,7 +33,8 @@ class Categorical:
 
     def noise(self, rng: Generator, rows: int) -> Array:
         """Gumbel noise: the largest of the logits plus this is a draw from their softmax."""
-        return -np.log(rng.standard_exponential((rows, self.size), np.float32) + np.finfo(np.float32).tiny)
+        noise: Array = -np.log(rng.standard_exponential((rows, self.size), np.float32) + np.finfo(np.float32).tiny)
+        return noise
 
     def log_probs(self, outputs: Tensor, mask: Tensor | None) -> Tensor:
         return masked(outputs, mask).log_softmax(dim=-1)

@@ -136,7 +136,7 @@ class Ppo(CompiledLearner):
         together = robots if config.scheme.is_centralised else 1
         per_step = worlds * robots
         padded = np.pad(valid, [(0, -steps % length), (0, 0), (0, 0)])
-        chunk, group = padded.reshape(-1, length, per_step // together, together).any(axis=(1, 3)).nonzero()
+        chunk, group = np.nonzero(padded.reshape(-1, length, per_step // together, together).any(axis=(1, 3)))
         firsts = chunk * length * per_step + group * together
         offsets = (np.arange(length)[:, None] * per_step + np.arange(together))[..., None]
         # Minibatches are all of one size, so an epoch's last one is filled up from its first.
@@ -177,12 +177,13 @@ class Ppo(CompiledLearner):
 
     def _unrolled(self, inputs: Tensor, memory: Tensor, valid: Tensor) -> Tensor:
         """The features of each step. As in acting, the memory is cleared between episodes."""
-        steps, memory = [], memory.flatten(0, 1)
+        steps: list[Tensor] = []
+        memory = memory.flatten(0, 1)
         for step, goes_on in zip(inputs.flatten(1, 2), valid.flatten(1, 2), strict=True):
             features, memory = self.head.features(step, memory)
             steps.append(features)
             memory = memory * goes_on[:, None]
-        return torch.stack(steps).unflatten(1, valid.shape[1:])
+        return torch.stack(steps).view(*valid.shape, -1)
 
 
 def _rows(array: Array, axes: int) -> Array:

@@ -47,8 +47,8 @@ class Qmix(CompiledLearner):
         self._target_updater = TargetUpdater((self.target, self.head.q), (self.target_mixer, self.mixer))
 
     def update(self, batch: TeamBatch, number: int, lr_share: float = 1.0) -> Update:
-        by_robot = [batch.observation, batch.present, batch.action, batch.next_observation, batch.next_present]
-        by_robot = [None if each is None else each.swapaxes(0, 1) for each in (*by_robot, batch.next_action_mask)]
+        arrays = [batch.observation, batch.present, batch.action, batch.next_observation, batch.next_present]
+        by_robot = [None if each is None else each.swapaxes(0, 1) for each in (*arrays, batch.next_action_mask)]
         update = self._run(
             lr_share, *by_robot, batch.state, batch.next_state, batch.reward, batch.discount, batch.weight
         )

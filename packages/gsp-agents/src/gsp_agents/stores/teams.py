@@ -1,6 +1,7 @@
 """Replay of whole teams' transitions."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -58,7 +59,7 @@ class TeamReplay(Store):
         goes_on = step.working & ~outcome.terminated
         # An agent that leaves takes no reward with it, but a failure should not change the others' mean.
         team = took_step.sum(axis=1).clip(min=1) if step.retired is None else self._spec.robots
-        transition = (
+        transition: tuple[Any, ...] = (
             self._row(last["inputs"][outcome.streams], took_step, None, self.arrays["joint_state"][ids]),
             where_present(last["action"][outcome.streams], took_step),
             where_present(outcome.reward, took_step).sum(axis=1) / team,
