@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.distributions import Categorical, Independent, Normal
 
-from gsp_agents.learners.ppo import ReturnScale
+from gsp_agents.learners.normalisation import ReturnScale
 from gsp_buffers import Rollout
 
 from .test_learners import (

@@ -126,6 +126,8 @@ class PpoConfig(Settings):
     """The weight of the entropy bonus."""
     value_coef: float = Field(0.5, gt=0)
     """The weight of the critic's loss."""
+    normalize_observations: bool = False
+    """Standardise each input by its running mean and deviation, which become part of the policy."""
     use_lstm: bool = False
     """Give the policy a memory of its episode."""
 

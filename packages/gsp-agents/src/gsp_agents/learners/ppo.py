@@ -16,13 +16,13 @@ from gsp_agents.environment import Array, Spec
 from gsp_agents.joint_state import joint_state_size
 from gsp_agents.learners.distributions import Gaussian, distribution_for
 from gsp_agents.learners.learner import CompiledLearner, Update, value_loss
+from gsp_agents.learners.normalisation import InputScale, ReturnScale
 from gsp_agents.learners.stochastic_head import StochasticHead
 from gsp_agents.networks import Mlp, RecurrentEncoder, TeamEncoder, by_kind
 from gsp_agents.optimizer import Descent
 from gsp_buffers import Rollout
 
 INITIAL_LOG_STD = -0.5
-SLOWEST_NORMALISATION = 0.02
 
 
 class GaussianMlp(Mlp):
@@ -47,25 +47,6 @@ class JointCritic(nn.Module):
         return self.output.forward(self.encoder(inputs, present, state))
 
 
-class ReturnScale(nn.Module):
-    """The critic predicts returns in deviations from their running mean, so that no task needs its rewards scaled."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.moments, self.count = nn.Buffer(torch.tensor([0.0, 1.0], dtype=torch.float32)), nn.Buffer(torch.tensor(0))
-
-    @property
-    def mean_and_deviation(self) -> tuple[float, float]:
-        mean, variance = self.moments.tolist()
-        return mean, max(variance**0.5, 1e-4)
-
-    def add(self, returns: Array) -> None:
-        rate, (mean, variance) = max(1 / int(self.count.add_(1)), SLOWEST_NORMALISATION), self.moments.tolist()
-        shift = float(returns.mean()) - mean
-        variance += rate * (float(returns.var()) + (1 - rate) * shift**2 - variance)
-        self.moments.copy_(torch.tensor([mean + rate * shift, variance]))
-
-
 class Ppo(CompiledLearner):
     """With an LSTM, the critic reads its summary too, and both losses train it."""
 
@@ -78,7 +59,8 @@ class Ppo(CompiledLearner):
         features, kinds = inputs + config.use_lstm * config.meta_param_size, len(spec.kinds)
         network = GaussianMlp if isinstance(self._distribution, Gaussian) else Mlp
         actor = by_kind(kinds, network, features, config.widths, self._distribution.size, small_output=True)
-        self.head = StochasticHead(actor, self._distribution, encoder)
+        scale = InputScale(inputs, kinds) if config.normalize_observations else None
+        self.head = StochasticHead(actor, self._distribution, encoder, scale)
         if config.scheme.is_centralised:
             self.critic: nn.Module = JointCritic(features, joint_state_size(spec), config.widths)
         else:
@@ -106,6 +88,8 @@ class Ppo(CompiledLearner):
             minibatch[2] &= inside
             first_memory, states = memory.take(rows[0], axis=0), state.take(rows[:, 0] // valid.shape[2], axis=0)
             updates.append(self._run(lr_share, first_memory, states, *minibatch).metrics)
+        if self.head.input_scale is not None:  # Only now, as the rollout's probabilities came from the old scale.
+            self.head.input_scale.add(batch.observation[batch.present])
         metrics = {name: torch.stack([update[name] for update in updates]).mean() for name in updates[0]}
         return Update(metrics | {"value": torch.tensor(float(returns[valid].mean()))})
 
@@ -163,7 +147,7 @@ class Ppo(CompiledLearner):
         """Tensors are [steps, robots, batch, ...], but `memory` is the first step's, and `state` has no robots."""
         config, weight = self._config, valid.float()
         weight = weight / weight.mean()
-        features = self._unrolled(inputs, memory, valid) if config.use_lstm else inputs
+        features = self._unrolled(inputs, memory, valid) if config.use_lstm else self.head.features(inputs, memory)[0]
         log_prob, entropy = self._distribution.log_prob_and_entropy(self.head.actor(features), mask, action)
         log_ratio = torch.where(valid, log_prob - old_log_prob, 0)
         ratio = log_ratio.exp()
