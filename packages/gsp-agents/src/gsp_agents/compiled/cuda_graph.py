@@ -24,7 +24,10 @@ class CudaGraph:
         if self._calls == _WARMUP_CALLS:
             self._run = capture(self._run)
         self._calls += 1
-        return self._run()
+        return {name: tensor.detach() for name, tensor in self._run().items()}
+
+    def is_stale(self) -> bool:
+        return False  # A capture does not tell which tensors it uses.
 
 
 def capture(run: Callable[[], Results]) -> Callable[[], Results]:

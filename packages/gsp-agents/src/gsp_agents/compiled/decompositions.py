@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,39 +26,61 @@ def _huber_loss(self: Tensor, target: Tensor, reduction: int, delta: float) -> T
     return _reduced(slope * (error - slope / 2), reduction)
 
 
-def _mean(self: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False) -> Tensor:
+def _mean(self: Tensor, dim: list[int] | None = None, keepdim: bool = False) -> Tensor:
     total = self.sum(dim, keepdim)
-    return total * (total.numel() / self.numel())
+    return total / (self.numel() // total.numel())
+
+
+def _empty_for(parts: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """With the last axis as the slowest if a part has it so, as a layer's activations do. Then no copy transposes."""
+    axes = list(range(len(shape)))
+    if any(part.ndim > 1 and part.shape[-1] > 1 and part.stride(-1) > 1 for part in parts):
+        axes.insert(0, axes.pop())
+    return torch.empty_permuted(shape, axes, dtype=dtype)
 
 
 def _cat(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    tensors = [tensor for tensor in tensors if tensor.numel()]
     shape, sizes = list(tensors[0].shape), [tensor.shape[dim] for tensor in tensors]
     shape[dim] = sum(sizes)
-    dtype = next((each for each in (torch.float32, torch.int64) if any(t.dtype == each for t in tensors)), torch.bool)
-    joined = tensors[0].new_empty(shape, dtype=dtype)
+    joined = _empty_for(tensors, shape, dtype)
     for part, tensor in zip(joined.split(sizes, dim), tensors, strict=True):
         part.copy_(tensor)
     return joined
 
 
 def _positions(self: Tensor, dim: int) -> Tensor:
-    """Each entry's index along `dim`."""
-    return torch.tensor(range(self.shape[dim])).view(-1, *[1] * (self.ndim - 1 - dim % self.ndim))
+    """Each entry's index along `dim`, as a float. From numpy it is a constant, which no replay computes again."""
+    positions = torch.from_numpy(np.arange(self.shape[dim], dtype=np.float32))
+    return positions.view(-1, *[1] * (self.ndim - 1 - dim % self.ndim))
 
 
-def _argmax(self: Tensor, dim: int, keepdim: bool) -> Tensor:
-    is_less = self < self.amax(dim, keepdim=True)
-    return torch.where(is_less, self.shape[dim], _positions(self, dim)).amin(dim, keepdim)
+def _is_short_axis(self: Tensor, dim: int | None) -> bool:
+    """Whether a float32 can hold each position along it."""
+    return dim is not None and self.ndim > 0 and self.shape[dim] < 2**24
+
+
+def _argmax(self: Tensor, dim: int, keepdim: bool) -> Any:
+    if not _is_short_axis(self, dim) or self.dtype != torch.float32:
+        return NotImplemented
+    is_best = (self == self.amax(dim, keepdim=True)) | self.isnan()
+    return torch.where(is_best, _positions(self, dim), math.inf).amin(dim, keepdim).long()
+
+
+def _picks_one(self: Tensor, dim: int, index: Tensor) -> bool:
+    """Whether `index` has one entry for each line along `dim`. If that is out of range, it picks nothing."""
+    return _is_short_axis(self, dim) and index.shape == self.narrow(dim, 0, 1).shape
 
 
 def _gather(self: Tensor, dim: int, index: Tensor) -> Any:
-    if index.shape[dim] != 1 or index.numel() * self.shape[dim] != self.numel():
+    if not _picks_one(self, dim, index):
         return NotImplemented
     return torch.where(_positions(self, dim) == index, self, 0).sum(dim, keepdim=True)
 
 
 def _scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Any:
-    if index.shape[dim] != 1 or index.numel() * self.shape[dim] != self.numel():
+    if not _picks_one(self, dim, index) or src.shape != index.shape:
         return NotImplemented
     return torch.where(_positions(self, dim) == index, src, 0) + self
 
@@ -69,40 +93,48 @@ def _log_softmax(self: Tensor, dim: int) -> Tensor:
 def _slice_backward(
     grad_output: Tensor, input_sizes: Sequence[int], dim: int, start: int, end: int, step: int
 ) -> Tensor:
-    grad = grad_output.new_zeros(input_sizes)
+    grad = _empty_for([grad_output], input_sizes, grad_output.dtype).zero_()
     torch.ops.aten.slice(grad, dim, start, end, step).copy_(grad_output)
     return grad
 
 
 def _select_backward(grad_output: Tensor, input_sizes: Sequence[int], dim: int, index: int) -> Tensor:
-    grad = grad_output.new_zeros(input_sizes)
+    grad = _empty_for([grad_output], input_sizes, grad_output.dtype).zero_()
     grad.select(dim, index).copy_(grad_output)
     return grad
 
 
+def _bmm(self: Tensor, mat2: Tensor) -> Any:
+    """torch repeats a frozen layer's weights for each sequence, if its inputs are not contiguous."""
+    return NotImplemented if mat2.stride(0) else self.flatten(0, 1).mm(mat2[0]).unflatten(0, self.shape[:2])
+
+
 def _pow(self: Tensor, exponent: Any) -> Any:
-    is_whole = isinstance(self, Tensor) and not isinstance(exponent, Tensor) and exponent in (1, 2)
-    return self * (self if exponent == 2 else 1) if is_whole else NotImplemented
+    if isinstance(exponent, Tensor) or exponent not in (1, 2) or not self.is_floating_point():
+        return NotImplemented
+    return self * (self if exponent == 2 else 1)
 
 
-def _foreach_lerp(self: Sequence[Tensor], tensors1: Sequence[Tensor], weight: float) -> None:
+def _foreach_mul(self: Sequence[Tensor], other: Any) -> Any:
+    return [tensor * other for tensor in self] if isinstance(other, Tensor) else NotImplemented
+
+
+def _foreach_lerp(self: Sequence[Tensor], tensors1: Sequence[Tensor], weight: Any) -> Any:
+    if not isinstance(weight, int | float):
+        return NotImplemented
     for start, end in zip(self, tensors1, strict=True):
         start.lerp_(end, weight)
+    return None
 
 
-def _norm(self: Tensor, ord: float, dim: Sequence[int] | None = None, keepdim: bool = False) -> Any:
+def _norm(self: Tensor, ord: float, dim: list[int] | None = None, keepdim: bool = False) -> Any:
     return (self * self).sum(dim, keepdim).sqrt() if ord == 2 else NotImplemented
-
-
-def _on_booleans(logical: Callable[..., Tensor]) -> Callable[..., Any]:
-    return lambda self, other=None: (
-        logical(self, *[other][: other is not None]) if self.dtype == torch.bool else NotImplemented
-    )
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "mean": _mean,
     "pow": _pow,
+    "bmm": _bmm,
     "cat": _cat,
     "stack": lambda tensors, dim: torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim),
     "argmax": _argmax,
@@ -110,12 +142,6 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "scatter_add": _scatter_add,
     "slice_backward": _slice_backward,
     "select_backward": _select_backward,
-    "remainder": lambda self, other: (
-        self - other * (self / other).floor() if self.is_floating_point() else NotImplemented
-    ),
-    "bitwise_and": _on_booleans(torch.logical_and),
-    "bitwise_or": _on_booleans(torch.logical_or),
-    "bitwise_not": _on_booleans(torch.logical_not),
     "_log_softmax": _log_softmax,
     "_log_softmax_backward_data": lambda grad_output, output, dim: (
         grad_output - output.exp() * grad_output.sum(dim, keepdim=True)
@@ -130,13 +156,19 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     ),
     "linalg_vector_norm": _norm,
     "_foreach_norm": lambda self, ord: [torch.linalg.vector_norm(tensor, ord) for tensor in self],
-    "_foreach_mul": lambda self, other: NotImplemented if other is None else [tensor * other for tensor in self],
+    "_foreach_mul": _foreach_mul,
     "_foreach_lerp_": _foreach_lerp,
 }
-"""Parameters are named as in torch's schemas."""
+"""Parameters are named as in torch's schemas. All but `argmax` are used only for results of float32."""
 
 
-def adam_constants(step: Tensor, lr: Any, beta1: float, beta2: float, weight_decay: float, eps: float) -> list[Any]:
-    """Those of the formula `adam`."""
-    first, second = (-(step * math.log(beta)).expm1() for beta in (beta1, beta2))
-    return [weight_decay, 1 - beta1, 1 - beta2, lr / first, 1 / second.sqrt(), eps]
+def adam_constants(
+    state_steps: Sequence[Tensor], lr: Any, beta1: float, beta2: float, weight_decay: float, eps: float
+) -> list[list[Any]]:
+    """Those of the formula `adam`, for each parameter."""
+    steps = torch.stack(list(state_steps))
+    first, second = (-(steps * (math.log(beta) if beta else -math.inf)).expm1() for beta in (beta1, beta2))
+    return [
+        [weight_decay, 1 - beta1, 1 - beta2, step_size, root_correction, eps]
+        for step_size, root_correction in zip(lr / first, 1 / second.sqrt(), strict=True)
+    ]

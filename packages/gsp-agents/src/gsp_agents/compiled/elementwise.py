@@ -18,6 +18,8 @@ _AXES = 3
 
 def elementwise(formula: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor | None]) -> list[Call]:
     """All have one shape. In a reduction, the output has a stride of 0 along the reduced axes."""
+    if not outputs[0].numel():
+        return []
     tensors = [*outputs, *(each for each in inputs if each is not None)]
     axes = _loop_order(tensors)
     if len(axes) > _AXES:

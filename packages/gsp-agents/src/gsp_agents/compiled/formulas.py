@@ -6,19 +6,35 @@ from typing import Any
 
 from gsp_agents.compiled.llvm import Lanes
 
-# Adding this rounds a float32 to a whole number, and leaves that plus the exponent's bias in the low bits.
-_ROUNDER = 1.5 * 2**23 + 127
+# Adding this rounds a float32 to a whole number, and leaves that plus 126, the exponent of 0.5, in the low bits.
+_ROUNDER = 1.5 * 2**23 + 126
 _LN2_HIGH = 355 / 512  # Its products with small whole numbers are exact.
 
 
-def _clamp(self: Lanes, min: Any, max: Any) -> Lanes:
-    self = self if min is None else (self < min).where(min, self)
-    return self if max is None else (self > max).where(max, self)
+def _at_least(x: Lanes, bound: Lanes | float) -> Lanes:
+    return (x < bound).where(bound, x)
+
+
+def _at_most(x: Lanes, bound: Lanes | float) -> Lanes:
+    return (x > bound).where(bound, x)
+
+
+def _maximum(self: Lanes, other: Lanes) -> Lanes:
+    return other.compare("!=", other).where(other, _at_least(self, other))
+
+
+def _minimum(self: Lanes, other: Lanes) -> Lanes:
+    return other.compare("!=", other).where(other, _at_most(self, other))
+
+
+def _clamp(self: Lanes, min: Lanes | None, max: Lanes | None) -> Lanes:
+    self = self if min is None else _maximum(self, min)
+    return self if max is None else _minimum(self, max)
 
 
 def _exp_parts(x: Lanes) -> tuple[Lanes, Lanes]:
-    """2**n and exp(r) - 1, for x = n ln 2 + r. The first is 0 for any x whose exponential would be denormal."""
-    x = _clamp(x, -88.0, 88.0)
+    """2**(n - 1) and exp(r) - 1, for x = n ln 2 + r. 2**n would overflow before exp(x) does. Below -87 it is 0."""
+    x = _at_most(_at_least(x, -87.5), 89.0)
     rounded = x * (1 / math.log(2)) + _ROUNDER
     n = rounded - _ROUNDER
     r = x - n * _LN2_HIGH - n * (math.log(2) - _LN2_HIGH)
@@ -29,26 +45,39 @@ def _exp_parts(x: Lanes) -> tuple[Lanes, Lanes]:
 
 
 def _exp(self: Lanes) -> Lanes:
-    scale, rest = _exp_parts(self)
-    return scale * (rest + 1)
+    half, rest = _exp_parts(self)
+    return half * (rest + 1) * 2
 
 
 def _expm1(self: Lanes) -> Lanes:
-    scale, rest = _exp_parts(self)
-    return scale * rest + (scale - 1)
+    half, rest = _exp_parts(self)
+    return (half * rest + (half - 0.5)) * 2
 
 
 def _tanh(self: Lanes) -> Lanes:
-    grown = _expm1(2 * _clamp(self, None, 20.0))
+    grown = _expm1(2 * _at_most(self, 20.0))
     return grown / (grown + 2)
 
 
-def _maximum(self: Lanes, other: Lanes) -> Lanes:
-    return other.compare("!=", other).where(other, _clamp(self, other, None))
+def _elu(self: Lanes, alpha: Lanes, scale: Lanes, input_scale: Lanes) -> Lanes:
+    return (self > 0).where(self, _expm1(self * input_scale) * alpha) * scale
 
 
-def _minimum(self: Lanes, other: Lanes) -> Lanes:
-    return other.compare("!=", other).where(other, _clamp(self, None, other))
+def _elu_backward(
+    grad_output: Lanes, alpha: Lanes, scale: Lanes, input_scale: Lanes, is_result: Lanes, self_or_result: Lanes
+) -> Lanes:
+    below = is_result.where(self_or_result + alpha * scale, _exp(self_or_result * input_scale) * alpha * scale)
+    return grad_output * (self_or_result > 0).where(scale, below * input_scale)
+
+
+def _lerp(self: Lanes, end: Lanes, weight: Lanes) -> Lanes:
+    """A weight of 1 copies `end`, even over a NaN."""
+    return weight.compare("==", 1).where(end, self + weight * (end - self))
+
+
+def _remainder(self: Lanes, other: Lanes) -> Lanes:
+    rest = self.fmod(other)
+    return (other < 0).where(rest > 0, rest < 0).where(rest + other, rest)
 
 
 def _comparison(relation: str) -> Callable[[Lanes, Lanes], Lanes]:
@@ -75,7 +104,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "div": lambda self, other: self / other,
     "neg": lambda self: self * -1,
     "reciprocal": lambda self: 1 / self,
-    "lerp": lambda self, end, weight: weight.compare("==", 1).where(end, self + weight * (end - self)),
+    "remainder": _remainder,
+    "lerp": _lerp,
     "where": lambda condition, self, other: condition.where(self, other),
     "masked_fill": lambda self, mask, value: mask.where(value, self),
     "clamp": _clamp,
@@ -83,8 +113,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "minimum": _minimum,
     "sgn": lambda self: (self > 0) - (self < 0),
     "isnan": lambda self: self.compare("!=", self),
-    "logical_and": lambda self, other: self.where(other, 0),
-    "logical_or": lambda self, other: self.where(1, other),
+    "logical_and": lambda self, other: self.where(other.compare("!=", 0), 0),
+    "logical_or": lambda self, other: self.where(1, other.compare("!=", 0)),
     "logical_not": lambda self: self.where(0, 1),
     "exp": _exp,
     "expm1": _expm1,
@@ -92,8 +122,10 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "tanh_backward": lambda grad_output, output: grad_output * (1 - output * output),
     "sigmoid": lambda self: 1 / (1 + _exp(self * -1)),
     "sigmoid_backward": lambda grad_output, output: grad_output * output * (1 - output),
-    "relu": lambda self: _clamp(self, 0, None),
+    "relu": lambda self: _at_least(self, 0),
     "threshold_backward": lambda grad_output, self, threshold: self.compare("<=", threshold).where(0, grad_output),
+    "elu": _elu,
+    "elu_backward": _elu_backward,
     "abs": _intrinsic("fabs"),
     **{name: _intrinsic(name) for name in ("sqrt", "log", "sin", "cos", "floor")},
     **{

@@ -1,7 +1,7 @@
 """Writes kernels in LLVM's instructions, and compiles them for this CPU.
 
 A kernel takes the address of its arguments, which are all int64. It computes in vectors of float32, so booleans are 0
-or 1, and integers are exact up to 2**24. No arithmetic is reordered, so a result is the same in every process.
+or 1, and integers are rounded. No arithmetic is reordered, so a result is the same in every process.
 """
 
 import ctypes
@@ -181,6 +181,7 @@ class Lanes:
         values = [self.value, self.like(other).value]
         return Lanes(self.kernel, getattr(self.kernel.ir, name)(*(values[::-1] if is_reflected else values)))
 
+    fmod = partialmethod(_arithmetic, "frem", False)
     __add__ = __radd__ = partialmethod(_arithmetic, "fadd", False)
     __mul__ = __rmul__ = partialmethod(_arithmetic, "fmul", False)
     __sub__, __rsub__ = partialmethod(_arithmetic, "fsub", False), partialmethod(_arithmetic, "fsub", True)

@@ -1,6 +1,7 @@
 """Matrix products in blocks that fit the first-level cache (Goto and van de Geijn, 2008)."""
 
 from functools import cache
+from math import ceil
 from typing import Any
 
 from torch import Tensor
@@ -16,10 +17,12 @@ PANEL_SHAPE = (128, _VECTORS * LANES)
 
 def matmul(output: Tensor, left: Tensor, right: Tensor, bias: Tensor, panel: Tensor, *, relu: bool) -> list[Call]:
     """`output = left @ right + bias`, which has the output's shape. `panel` is scratch space."""
-    if output.stride(1) != 1:
+    if output.stride(1) != 1 or output.stride(0) == output.shape[1] == 1:  # The lanes lie along a row.
         output, left, right, bias = output.T, right.T, left.T, bias.T
     (rows, depth), columns, (most_terms, widest) = left.shape, output.shape[1], PANEL_SHAPE
-    step, calls = -(-depth // -(-depth // most_terms)), []
+    step, calls = ceil(depth / ceil(depth / most_terms)), []
+    if bias.stride(1) > 1:  # A tile starts from adjoining values, or from one value for each row.
+        calls, bias = elementwise("copy", [output], [bias]), output
     for column in range(0, columns, widest):
         part = output[:, column : column + widest]
         width = part.shape[1]
@@ -31,7 +34,7 @@ def matmul(output: Tensor, left: Tensor, right: Tensor, bias: Tensor, panel: Ten
                 block = panel
             start = part if inner else bias[:, column : column + widest]
             access: Access = "contiguous" if start.stride(1) and width > 1 else "broadcast"
-            code = _tiles(-(-width // LANES), access, relu and inner + terms == depth)
+            code = _tiles(ceil(width / LANES), access, relu and inner + terms == depth)
             operands = (*_rows(left[:, inner:]), 4 * left.stride(1), *_rows(block), *_rows(start), *_rows(part))
             calls.append((code, rows, terms, width, *operands))
     return calls
