@@ -520,7 +520,7 @@ def test_compiled_learners_leave_only_integers_to_torch(small, transport, monkey
     assert any(each.action == "adam" for graph in used[-1]._graphs.values() for each in graph.operations)
     left = [each for compiled in used for each in left_to_torch(compiled)]
     assert not [each.action for each in left if any(map(torch.is_floating_point, tensors_in(each.inputs)))]
-    assert len(left) <= {"RDDPG": 6, "DDQN": 3}.get(config.learning_scheme, 0)  # They count steps and neighbours.
+    assert len(left) <= {"RDDPG": 6, "DDQN": 3}.get(config.learning_scheme, 0)  # They count steps and sensors.
 
 
 def run_python(code):
