@@ -76,7 +76,11 @@ def _lerp(self: Lanes, end: Lanes, weight: Lanes) -> Lanes:
 
 
 def _remainder(self: Lanes, other: Lanes) -> Lanes:
-    rest = self.fmod(other)
+    """Each pass removes 24 bits of the quotient without rounding, so this is exact for quotients below 2**47."""
+    rest = self
+    for _ in range(2):
+        quotient = (rest / other).intrinsic("trunc")
+        rest = quotient.where(quotient.intrinsic("fma", other * -1, rest), rest)
     return (other < 0).where(rest > 0, rest < 0).where(rest + other, rest)
 
 

@@ -181,7 +181,6 @@ class Lanes:
         values = [self.value, self.like(other).value]
         return Lanes(self.kernel, getattr(self.kernel.ir, name)(*(values[::-1] if is_reflected else values)))
 
-    fmod = partialmethod(_arithmetic, "frem", False)
     __add__ = __radd__ = partialmethod(_arithmetic, "fadd", False)
     __mul__ = __rmul__ = partialmethod(_arithmetic, "fmul", False)
     __sub__, __rsub__ = partialmethod(_arithmetic, "fsub", False), partialmethod(_arithmetic, "fsub", True)
