@@ -1,4 +1,4 @@
-# Swing a pendulum up, with TD3. --learning-scheme DDPG works too.
+# Swing a pendulum up, with TD3. --learning-scheme DDPG and SAC work too.
 # With --hidden-observations 2 its velocity is unseen, which takes --learning-scheme RDDPG.
 simulator: Pendulum-v1
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import create_model
 
-from gsp_agents import ExternalSimulator
-from runkit import Layer, require_variables, resolve
+from gsp_agents import SCHEMES, ExplorationConfig, ExternalSimulator
+from runkit import Layer, require_variables, resolve, setting_name
 from swarm_app.config import SwarmConfig
 
 Settings = dict[str, Any]
@@ -54,10 +54,24 @@ _EXTERNAL: Settings = {"reward_scale": 1.0}
 # The scale of their rewards is unknown, and large ones destabilise a Q-network that is trained on squared error.
 _OTHER_DISCRETE_TASKS: Settings = {"huber": True}
 _RDDPG: Settings = {"batch_size": 32}  # Its batches are of sequences.
-_PPO: Settings = {"lr": 1e-3, "batch_size": 256, "max_grad_norm": 1.0, "huber": False}
+_PPO: Settings = {
+    "hidden_sizes": [64, 64],
+    "batch_size": 256,
+    "max_grad_norm": 1.0,
+    "huber": False,
+    "mem_size": 50_000,  # Only the predictor has replay, and it should follow the policy.
+}
+# The reward pays for the payload's direction at any speed. With less entropy, a policy may settle for creeping.
+_PPO_IN_TRANSPORT: Settings = {"lr": 2e-3, "gamma": 0.95, "gae_lambda": 0.8, "entropy_coef": 0.05}
+_PPO_IN_OTHER_TASKS: Settings = {"normalize_observations": True}
 
 TASK_KEYS = frozenset(
-    {*_EVERY_TASK, *_TRANSPORT, *_OTHER_TASKS, *_IN_PROCESS, *_OTHER_DISCRETE_TASKS, *_PPO, "learning_scheme"}
+    {*_EVERY_TASK, *_TRANSPORT, *_OTHER_TASKS, *_IN_PROCESS, *_OTHER_DISCRETE_TASKS, "learning_scheme"}
+    | {*_PPO, *_PPO_IN_TRANSPORT, *_PPO_IN_OTHER_TASKS, "rollout_length"}
+)
+_REPLAY_KEYS = frozenset(
+    {*ExplorationConfig.model_fields, "learn_every", "mem_size", "n_step", "replace_target_counter", "tau"}
+    | {"priority_exponent", "importance_exponent", "custom_learner"}
 )
 SCHEDULE_KEYS = frozenset(
     {"warmup", "eps_dec", "eps_decay_episodes", "lr_decay_steps", "lr_decay_episodes", "log_interval", "eval_interval"}
@@ -66,6 +80,7 @@ SCHEDULE_KEYS = frozenset(
 _EXPLORATION_FRACTION = 0.38
 _EVALUATIONS, _ROWS_PER_EVALUATION, _SHORTEST_INTERVAL = 10, 2, 1000
 _LONGEST_WARMUP = 1000
+_STEPS_PER_ROLLOUT, _SHORTEST_ROLLOUT = 1024, 16
 # Roughly the quickstart's mean episode length. It only sets the intervals of a run that is counted in episodes.
 _STEPS_PER_EPISODE = 100
 _MIN_EPISODES_PER_WORLD = 8
@@ -81,13 +96,15 @@ def task_defaults(config: SwarmConfig, *, transport: bool | None = None) -> Sett
         place = _EXTERNAL if config.is_external else _IN_PROCESS
         task = _OTHER_TASKS | place | ({} if config.continuous else _OTHER_DISCRETE_TASKS)
     if transport == kind.is_transport:
-        task.update(kind.training_defaults)
+        task.update({key: value for key, value in kind.training_defaults.items() if key != "learning_scheme"})
     # A user's simulator may give one of our settings a default of its own.
     for key in kind.model_fields.keys() & SwarmConfig.model_fields.keys() - {"simulator", "simulator_arguments"}:
         field = kind.model_fields[key]
         if not field.is_required() and field.default != SwarmConfig.model_fields[key].default:
             task[key] = field.get_default(call_default_factory=True)
-    return _EVERY_TASK | task | {"sequences": _RDDPG, "rollouts": _PPO}.get(config.scheme.storage, {})
+    if config.scheme.is_on_policy:
+        task |= _PPO | (_PPO_IN_TRANSPORT if transport else _PPO_IN_OTHER_TASKS)
+    return _EVERY_TASK | task | (_RDDPG if config.learning_scheme == "RDDPG" else {})
 
 
 def expected_steps(config: SwarmConfig) -> int:
@@ -116,8 +133,27 @@ def schedules_for(config: SwarmConfig) -> Settings:
     return values
 
 
-def default_learner(config: SwarmConfig) -> str:
-    """The one that suits the task's actions. The transport task takes either kind."""
+def rollout_length_for(config: SwarmConfig) -> int:
+    """A rollout has about as many steps in all, however many worlds take them."""
+    simulator = config.make_simulator() if config.is_external else None
+    worlds = len(simulator.ports) if isinstance(simulator, ExternalSimulator) else config.num_worlds
+    return max(_STEPS_PER_ROLLOUT // worlds, _SHORTEST_ROLLOUT)
+
+
+def asks_for_replay(stated: Settings) -> bool:
+    """Whether a setting is one that only replay learners take, or may be in an arm of a grid."""
+    keys, grid = set(stated), stated.get("grid")
+    for axis, values in grid.items() if isinstance(grid, dict) else ():
+        arms = values.values() if isinstance(values, dict) else [{axis: values}]
+        keys.update(setting_name(key) for arm in arms if isinstance(arm, dict) for key in arm)
+    return not keys.isdisjoint(_REPLAY_KEYS)
+
+
+def default_learner(config: SwarmConfig, *, with_replay: bool) -> str:
+    """The simulator's own choice, or else the one that suits the task's actions. Transport takes either kind."""
+    preferred: str = config.simulator_type.training_defaults.get("learning_scheme", "").upper()
+    if preferred and not (with_replay and preferred in SCHEMES and SCHEMES[preferred].is_on_policy):
+        return preferred
     if config.simulator_type.is_transport:
         return "DDQN"
     from swarm_app.environments import open_environment  # It imports torch.
@@ -129,13 +165,15 @@ def default_learner(config: SwarmConfig) -> str:
         # IPPO takes any task's actions as they are.
         with closing(open_environment(config.model_copy(update={"learning_scheme": "IPPO"}), 1)) as environment:
             spec = environment.spec
-    return "DDQN" if spec.action_count else "IPPO" if spec.choices else "TD3"
+    return "DDQN" if spec.action_count else "IPPO" if spec.choices and not with_replay else "TD3"
 
 
 def shown_schema() -> type[SwarmConfig]:
     """The schema with the built-in simulator's defaults, for --help and the settings page."""
-    values = task_defaults(SwarmConfig())
-    values |= schedules_for(resolve(SwarmConfig, Layer(values, "the defaults")))
+    learner = {"learning_scheme": default_learner(SwarmConfig(), with_replay=False)}
+    values = task_defaults(SwarmConfig(**learner)) | learner
+    values |= schedules_for(config := resolve(SwarmConfig, Layer(values, "the defaults")))
+    values["rollout_length"] = rollout_length_for(config)
     fields: Settings = {}
     for key, value in values.items():
         field = copy(SwarmConfig.model_fields[key])

@@ -33,7 +33,7 @@ def from_fine_tuned_run(stated: Mapping[str, Any]) -> Layer:
     if before.is_sweep:
         raise UsageError(f"fine_tune: {file.parent} holds a sweep. Name one of the folders in its runs/.")
     # The task's other defaults stay as they were, since the networks were shaped and trained by them.
-    stored = stored.without(_derived(stored, stated) & {*SCHEDULE_KEYS, *TD3_RATES, "num_worlds"})
+    stored = stored.without(_derived(stored, stated) & {*SCHEDULE_KEYS, *TD3_RATES, "num_worlds", "rollout_length"})
     changes = {"warmup": 0, "epsilon": min(before.epsilon, before.eps_min), "fine_tune_checkpoint": "last"}
     return _for_simulator(
         replace(stored, values=stored.values | changes, defaults=stored.defaults.union(changes)), stated

@@ -22,7 +22,15 @@ from runkit import (
 from swarm_app import gsp_rl
 from swarm_app.code_paths import CODE_KEYS, absolute_arms, absolute_paths, was_moved
 from swarm_app.config import RunConfig, SwarmConfig
-from swarm_app.defaults import SCHEDULE_KEYS, TASK_KEYS, default_learner, schedules_for, task_defaults
+from swarm_app.defaults import (
+    SCHEDULE_KEYS,
+    TASK_KEYS,
+    asks_for_replay,
+    default_learner,
+    rollout_length_for,
+    schedules_for,
+    task_defaults,
+)
 from swarm_app.errors import as_usage_errors
 from swarm_app.inheritance import TD3_RATES, from_fine_tuned_run, from_loaded_run, from_repeated_run
 from swarm_app.unused import unused_settings
@@ -125,13 +133,15 @@ def _with_defaults(layers: list[Layer], *, transport: bool | None = None) -> Swa
     deciding = {"simulator", "simulator_arguments", "hidden_observations", "learning_scheme", "continuous_actions"}
     task = resolve(SwarmConfig, *(layer.without(layer.values.keys() - deciding) for layer in layers))
     if "learning_scheme" not in stated:
-        defaults["learning_scheme"] = default_learner(task)
+        defaults["learning_scheme"] = default_learner(task, with_replay=asks_for_replay(stated))
         task = task.model_copy(update=defaults)
     defaults |= task_defaults(task, transport=transport)
     config = resolved()
     defaults |= schedules_for(config)
     if "num_worlds" in defaults:  # A short run gets few worlds, but each team size needs one.
         defaults["num_worlds"] = max(defaults["num_worlds"], len(config.team_sizes))
+    if config.scheme.is_on_policy:
+        defaults["rollout_length"] = rollout_length_for(resolved())
     if config.learning_scheme == "TD3":
         defaults |= dict.fromkeys(TD3_RATES, config.lr)
     return resolved()

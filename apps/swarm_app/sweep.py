@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
-from runkit import Layer, RunResult, UsageError
+from runkit import Layer, RunResult, UsageError, with_chosen
 from runkit.sweep import (
     Job,
     Launch,
@@ -19,6 +19,7 @@ from runkit.sweep import (
 )
 from swarm_app.code_paths import absolute_paths
 from swarm_app.config import SwarmConfig
+from swarm_app.defaults import asks_for_replay
 from swarm_app.layering import DERIVED, INVOCATION, compose, storable
 from swarm_app.single_run import run_one
 
@@ -44,6 +45,9 @@ class SwarmSweep(SweepApp[SwarmConfig]):
     incidental = ("device", "threads", "keep_checkpoints")
 
     def storable(self, config: SwarmConfig) -> SwarmConfig:
+        # Every arm keeps the learner that the grid's settings called for, and not only the arms that have them.
+        if asks_for_replay({"grid": config.grid}) and "simulator" not in config.grid:
+            config = with_chosen(config, {*config.model_fields_set, "learning_scheme"})
         return storable(config)
 
     def compose(self, base: Layer | None, changes: Layer) -> SwarmConfig:

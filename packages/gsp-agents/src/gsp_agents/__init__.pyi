@@ -21,6 +21,7 @@ from .onnx_export import check_export as check_export
 from .onnx_export import exported_files as exported_files
 from .optimizer import Descent as Descent
 from .parts import Parts as Parts
+from .schemes import SCHEMES as SCHEMES
 from .shared_environment import SharedEnvironment as SharedEnvironment
 from .simulators.argos import ArgosSimulator as ArgosSimulator
 from .simulators.builtin import BuiltinEnvironment as BuiltinEnvironment

@@ -27,15 +27,15 @@ class Mlp(nn.Module):
             for parameter in layers[-1].parameters():
                 nn.init.uniform_(parameter, -_DDPG_OUTPUT_BOUND, _DDPG_OUTPUT_BOUND)
         self.layers = nn.ModuleList(layers)
-        self._hidden, self._output = layers[:-1], layers[-1:]
 
     def forward(self, inputs: Tensor, *more: Tensor) -> Tensor:
         """Several tensors, such as a critic's inputs and actions, are concatenated."""
         inputs = torch.cat([inputs, *more], dim=-1) if more else inputs
-        # Bypass each layer's __call__, which costs as much as these small matmuls do.
-        for layer in self._hidden:
-            inputs = linear(inputs, layer.weight, layer.bias).relu_()
-        return linear(inputs, self._output[0].weight, self._output[0].bias)
+        *hidden, output = self.layers
+        rows = inputs.reshape(-1, inputs.shape[-1])  # On a view of more axes, the backward pass of `relu_` would copy.
+        for layer in hidden:
+            rows = linear(rows, layer.weight, layer.bias).relu_()
+        return linear(rows, output.weight, output.bias).view(*inputs.shape[:-1], output.out_features)
 
 
 class BoundedMlp(Mlp):

@@ -40,13 +40,15 @@ def facing_payload(observation: Tensor, masked_degrees: float) -> Tensor:
     sensors = observation.shape[1] - PROXIMITY
     # A Khepera IV's first sensor looks straight ahead. A foot-bot's looks half a spacing to the left.
     first = 0.0 if sensors == _KHEPERA_SENSORS else 0.5
-    angles = (torch.arange(sensors, device=observation.device) + first) * (360 / sensors)
+    angles = (torch.arange(float(sensors), device=observation.device) + first) * (360 / sensors)
     return ((angles - observation[:, PAYLOAD_BEARING, None] + 540) % 360 - 180).abs() < masked_degrees
 
 
 def proximity_message(observation: Tensor, masked_degrees: float) -> Tensor:
     """The sum of the readings over the number of sensors that face the payload, which read 0."""
-    return observation[:, PROXIMITY:].sum(dim=1) / facing_payload(observation, masked_degrees).sum(dim=1).clamp(min=1)
+    return observation[:, PROXIMITY:].sum(dim=1) / facing_payload(observation, masked_degrees).float().sum(
+        dim=1
+    ).clamp(min=1)
 
 
 def drive_message(observation: Tensor) -> Tensor:

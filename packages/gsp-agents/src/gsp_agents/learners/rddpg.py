@@ -85,8 +85,8 @@ class Rddpg(CompiledLearner):
             next_features = self.target_head.features(inputs)[:, 1:]
             next_value = self.target_critic(next_features, self.target_head.actor(next_features))[..., 0]
             target = n_step_targets(reward, config.gamma * ~terminated, next_value, mask, config.n_step)
-            after_burn_in = torch.arange(mask.shape[1], device=mask.device) >= config.burn_in
-            trained = mask & (after_burn_in | from_start[:, None])
+            after_burn_in = torch.arange(float(mask.shape[1]), device=mask.device) >= config.burn_in
+            trained = (mask & (after_burn_in | from_start[:, None])).float()
             # With this weight, a mean over all steps is the mean over the trained ones.
             step_weight = trained * (trained.numel() / trained.sum().clamp(min=1))
 

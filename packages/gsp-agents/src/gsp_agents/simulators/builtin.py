@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class BuiltinSimulator(TransportSimulator):
     mixes_team_sizes = True
     training_defaults: ClassVar[Mapping[str, Any]] = {
+        "learning_scheme": "MAPPO",
         "num_steps": 400_000,
         "learn_every": 8.0,
         "mem_size": 1_000_000,

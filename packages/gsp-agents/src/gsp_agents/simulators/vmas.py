@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -36,6 +36,13 @@ _UNSUPPORTED = {
 
 class VmasSimulator(Simulator):
     """After `vmas:` comes the name of one of VMAS's scenarios."""
+
+    training_defaults: ClassVar[Mapping[str, Any]] = {
+        "learning_scheme": "MAPPO",
+        "num_steps": 600_000,
+        "num_worlds": 256,
+        "learn_every": 8.0,
+    }
 
     simulator_arguments: dict[str, JsonValue] = {}  # noqa: RUF012
     hidden_observations: tuple[NonNegativeInt, ...] = ()
