@@ -1,6 +1,6 @@
 """Drive the simulator with an exported policy, without torch.
 
-python examples/onnx_robots.py FOLDER ['{"num_obstacles": 2}'] [--episodes 100]
+python examples/onnx_robots.py FOLDER ['{"num_obstacles": 2, "num_robots": 6}'] [--episodes 100]
 """
 
 import argparse
@@ -27,13 +27,28 @@ class Robot:
         message = self.message.run(None, {"observation": observation[None]})[0][0]
         return [message, *self.prediction] if self.described["with_predictions"] else [message]
 
-    def act(self, observation: np.ndarray, heard: list[float], others: np.ndarray) -> np.ndarray:
-        given = {"observation": observation[None], "heard": np.float32([heard]), "others": others[None]}
+    def act(self, observation: np.ndarray, heard: np.ndarray, others: np.ndarray) -> np.ndarray:
+        given = {"observation": observation[None], "heard": heard[None], "others": others[None]}
         given["state"] = self.state
         outputs = self.policy.run(None, {name: given[name] for name in self.described["inputs"]})
         results = dict(zip(self.described["outputs"], outputs, strict=True))
         self.state, self.prediction = results.get("next_state"), np.ravel(results.get("prediction", []))
         return results["action"][0]
+
+
+def speakers_of(described: dict, robots: int) -> list[list[int]]:
+    """The robots that each one hears, in the order of its inputs. Robots are numbered around the payload."""
+    pooled, offsets = described.get("pooled", []), described.get("neighbor_offsets")
+    if robots == described["robots"]:
+        return described.get("speakers", [[]] * robots)
+    fixed = {"others", *([] if offsets else ["heard"])}.intersection(described["inputs"]).difference(pooled)
+    if fixed:
+        raise ValueError(f"this policy does not pool what it hears, so it needs {described['robots']} robots")
+    if "speakers" not in described:
+        return [[]] * robots
+    if described["with_predictions"]:
+        return [[(robot + offset) % robots for offset in offsets or range(robots)] for robot in range(robots)]
+    return [list(range(robots))] * robots
 
 
 def drive(folder: Path, changes: dict, episodes: int) -> tuple[np.ndarray, np.ndarray]:
@@ -42,7 +57,7 @@ def drive(folder: Path, changes: dict, episodes: int) -> tuple[np.ndarray, np.nd
     policy = InferenceSession(folder / "policy.onnx")
     message = InferenceSession(folder / "message.onnx") if "speakers" in described else None
     config = TransportConfig(**{"num_robots": described["robots"]} | described["task"] | changes)
-    speakers = described.get("speakers", [[]] * config.num_robots)
+    speakers, pooled = speakers_of(described, config.num_robots), described.get("pooled", [])
     teams = [[Robot(policy, message, described) for _ in speakers] for _ in range(episodes)]
 
     continuous = "count" not in described["actions"]
@@ -52,11 +67,13 @@ def drive(folder: Path, changes: dict, episodes: int) -> tuple[np.ndarray, np.nd
     tick = simulator.reset(0, held_out=True)
     while running.any():
         for world in np.flatnonzero(running):
-            seen = tick.observation[world]
-            said = [np.multiply(robot.speak(seen[i]), tick.alive[world, i]) for i, robot in enumerate(teams[world])]
+            seen, alive, states = tick.observation[world], tick.alive[world], tick.robot_states[world]
+            said = np.float32([robot.speak(seen[i]) for i, robot in enumerate(teams[world])])
+            # In a pooled input, a failed robot is NaN or left out. In any other, its message is zeros.
+            said[~alive] = np.nan if "heard" in pooled else 0
+            known = np.where(alive[:, None], states, np.nan) if "others" in pooled else states
             for i, robot in enumerate(teams[world]):
-                heard = [number for j in speakers[i] for number in said[j]]
-                actions[world, i] = robot.act(seen[i], heard, np.roll(tick.robot_states[world], -i, axis=0)[1:])
+                actions[world, i] = robot.act(seen[i], said[speakers[i]].ravel(), np.roll(known, -i, axis=0)[1:])
         tick = simulator.step(actions, active=running)
         successes |= running & tick.terminated
         returns += running * tick.reward.mean(axis=1)

@@ -19,7 +19,7 @@ def open_environment(
     options = OpenOptions(
         worlds=worlds,
         continuous=config.continuous,
-        flat_actions=config.scheme.actions == "discrete",
+        flat_actions=config.flat_actions,
         joint_state=config.scheme.is_centralised,
         traced=traced,
         # A resumed run draws a fresh seed, so that it does not repeat the starts that it has trained on.

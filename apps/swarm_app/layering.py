@@ -168,7 +168,8 @@ def _refuse_unused(config: SwarmConfig, earlier: list[Layer], file: Layer, given
     problems = []
     for key, unused in sorted(unused_settings(config).items()):
         layer = given if key in given.values else file
-        if key not in layer.values or values[key] is None or values[key] is False:
+        is_off = values[key] is False and key != "continuous_actions"  # There, false asks for discrete actions.
+        if key not in layer.values or values[key] is None or is_off:
             continue
         if layer is file and (given.values.keys() & set(unused.decided_by) or not config.changed([key])):
             continue

@@ -17,17 +17,18 @@ from swarm_sim import ConditionsConfig
 logger = logging.getLogger(__name__)
 
 _GIB = 2**30
-# Copies of the policy's weights in a checkpoint: the policy, then each trained network, its target and Adam's state.
-_COPIES_Q_LEARNING, _COPIES_WITH_CRITICS = 1 + 4, 1 + 3 * 4
+# A checkpoint's headers, and the state of the loop and the simulator.
+_BYTES_PER_CHECKPOINT, _BYTES_PER_ROBOT = 40_000, 1000
 
 
 def check_memory(config: SwarmConfig, spec: Spec, parts: Parts) -> None:
     needed, total = replay_bytes(config, spec, parts), psutil.virtual_memory().total
     if needed > total:
-        held, keys = ("Rollouts", "rollout_length, mem_size") if config.scheme.is_on_policy else ("Replay", "mem_size")
-        raise UsageError(
-            f"{held} would take {needed / _GIB:,.0f} GiB, and there are {total / _GIB:.0f}. Lower {keys} or num_worlds."
-        )
+        held, keys = ("Replay", "mem_size")
+        if config.scheme.is_on_policy:
+            held, keys = "Rollouts", "rollout_length" + ", mem_size" * config.gsp
+        amounts = f"{needed / _GIB:,.0f} GiB, and there are {total / _GIB:.0f}"
+        raise UsageError(f"{held} would take {amounts}. Lower {keys} or num_worlds.")
 
 
 def check(config: SwarmConfig, start: Checkpoint | None) -> None:
@@ -41,14 +42,8 @@ def check(config: SwarmConfig, start: Checkpoint | None) -> None:
         )
     if config.is_external and config.trains and config.checkpoint == "best" and not config.episodes_evaluated:
         raise UsageError("checkpoint: none is the best without evaluations. Set --eval-episodes.")
-    if folder := config.export_onnx:
-        check_writable(folder, "export_onnx")
-        try:
-            check_export(folder, with_message=config.gsp)
-        except (FileExistsError, ModuleNotFoundError) as error:
-            raise UsageError(f"export_onnx: {error}") from None
-        if not config.overwrite and exported_files(folder):
-            raise UsageError(f"export_onnx: {folder} already holds a policy. Replace it with --overwrite.")
+    if config.is_external:  # Its robots have no kinds, so this need not wait for it to connect.
+        check_export_folder(config, kinds=0)
     before_learning, limits = (
         max(config.warmup, worlds, config.learn_every),
         "all of warmup, num_worlds and learn_every",
@@ -64,6 +59,19 @@ def check(config: SwarmConfig, start: Checkpoint | None) -> None:
     if config.trains:
         _check_schedules(config, start.step if start and config.destination.loads_a_run else None)
     _warn_of_unused(config)
+
+
+def check_export_folder(config: SwarmConfig, kinds: int) -> None:
+    """Each kind of robot gets a file of its own."""
+    if not (folder := config.export_onnx):
+        return
+    check_writable(folder, "export_onnx")
+    try:
+        check_export(folder, with_message=config.gsp, kinds=kinds)
+    except (FileExistsError, ModuleNotFoundError) as error:
+        raise UsageError(f"export_onnx: {error}") from None
+    if not config.overwrite and exported_files(folder):
+        raise UsageError(f"export_onnx: {folder} already holds a policy. Replace it with --overwrite.")
 
 
 def _check_schedules(config: SwarmConfig, resumed_at: int | None) -> None:
@@ -106,30 +114,22 @@ def checkpoint_size_and_count(config: SwarmConfig, actor: Actor, parts: Parts) -
     spec, rows = actor.spec, config.mem_size
     if config.num_steps:
         rows = min(rows, (config.num_steps + spec.worlds) * spec.robots)
-    weights = sum(tensor.nbytes for tensor in actor.policy.parameters())
-    is_q_learning = config.learning_scheme in ("DQN", "DDQN") and config.gsp_training != "ddpg"
-    copies = _COPIES_Q_LEARNING if is_q_learning else _COPIES_WITH_CRITICS
-    size = replay_bytes(config.model_copy(update={"mem_size": rows}), spec, parts) + copies * weights
+    buffers = replay_bytes(config.model_copy(update={"mem_size": rows}), spec, parts)
+    size = buffers + actor.bytes_without_replay + _BYTES_PER_CHECKPOINT + _BYTES_PER_ROBOT * spec.streams
     saves = math.ceil(expected_steps(config) / config.eval_interval)
     return size, checkpoints_at_once(saves, config.keep_checkpoints, keeps_best=bool(config.episodes_evaluated))
 
 
 def describe(config: SwarmConfig, spec: Spec) -> dict[str, str]:
-    actions = f"{spec.action_count} discrete" if spec.action_count else f"{spec.action_size} continuous"
-    if spec.choices and not spec.action_count:
-        actions = f"{' by '.join(str(count) for _, count in spec.choices)} discrete"
-    kinds, memory = (
-        f"; {len(spec.kinds)} kinds of agent" * bool(spec.kinds),
-        ", with an LSTM" * (config.use_lstm and config.scheme.is_on_policy),
-    )
+    memory = ", with an LSTM" if config.use_lstm and config.scheme.is_on_policy else ""
     amount, unit = config.length
     between_updates = spec.worlds * config.rollout_length if config.scheme.is_on_policy else config.learn_every
     plan = {
-        "Task": f"{_task(config, spec)}; {spec.observation_size} observations, {actions} actions{kinds}",
+        "Task": f"{_task(config, spec)}; {_spaces(spec)}",
         "Learner": config.custom_learner
         or f"{config.learning_scheme}, layers of {' and '.join(map(str, config.widths))}{memory}",
         "Prediction": _prediction(config),
-        "Training": f"{amount:,} {unit}s in {spec.worlds} world(s), an update every {between_updates:,g}",
+        "Training": f"{amount:,} {unit}s in {spec.worlds} world(s), an update every {between_updates:,.10g}",
         "Schedule": _schedule(config),
         "Evaluation": _evaluation(config),
     }
@@ -142,6 +142,15 @@ def describe(config: SwarmConfig, spec: Spec) -> dict[str, str]:
     if config.baseline:
         del plan["Learner"], plan["Prediction"]
     return plan
+
+
+def _spaces(spec: Spec) -> str:
+    if spec.kinds:
+        return f"{len(spec.kinds)} kinds of agent: " + "; ".join(f"{k.robots} with {_spaces(k)}" for k in spec.kinds)
+    actions = f"{spec.action_count} discrete" if spec.action_count else f"{spec.action_size} continuous"
+    if spec.choices:
+        actions = f"{' by '.join(str(count) for _, count in spec.choices)} discrete"
+    return f"{spec.observation_size} observations, {actions} actions"
 
 
 def _schedule(config: SwarmConfig) -> str:
@@ -172,10 +181,13 @@ def _task(config: SwarmConfig, spec: Spec) -> str:
 
 
 def _prediction(config: SwarmConfig) -> str:
+    knowledge = (", with " + "pooled " * config.pooling + "global knowledge") if config.global_knowledge else ""
     if not config.gsp:
-        return "none, with global knowledge" if config.global_knowledge else "none"
+        return f"none{knowledge}"
     kind = config.custom_predictor or ("LSTM" if config.recurrent else "attention" if config.attention else "MLP")
     target, message = config.custom_target or f"the {config.gsp_target}", config.custom_message or config.gsp_message
     horizon = f" over {config.gsp_horizon} steps" if config.gsp_horizon > 1 else ""
     senders = "ring neighbours" if config.neighbors else "all robots" + ", pooled" * config.pooling
-    return f"{kind} for {target}{horizon}, by {config.gsp_training}, from the {message} messages of {senders}"
+    return (
+        f"{kind} for {target}{horizon}, by {config.gsp_training}, from the {message} messages of {senders}{knowledge}"
+    )

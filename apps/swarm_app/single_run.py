@@ -55,6 +55,7 @@ def run_one(
             if config.trains and not (hasattr(environment, "state") and hasattr(environment, "restore")):
                 raise UsageError(f"simulator: {config.simulator} needs state() and restore(state) for checkpoints.")
         config = fitted(config, spec)
+        plan.check_export_folder(config, len(spec.kinds))
         described = plan.describe(config, spec)
         with as_usage_errors():
             plan.check_memory(config, spec, parts)

@@ -1,7 +1,9 @@
 """The swarm trainer's side of a sweep."""
 
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 
 from runkit import Layer, RunResult, UsageError, with_chosen
@@ -25,6 +27,7 @@ from swarm_app.single_run import run_one
 
 # Format 1 of results.jsonl left out the settings that were at their defaults. These defaults have changed since.
 _DEFAULTS_OF_FORMAT_1 = {"prox_filter_angle_deg": 60.0}
+_SUCCESS_BY_SIZE = re.compile(r"eval/success_rate_(\d+)_robots")
 _COLUMNS = ReportColumns(
     scores={"eval/success_rate": "success", "eval/return": "return"},
     others={
@@ -96,7 +99,9 @@ class SwarmSweep(SweepApp[SwarmConfig]):
             return {}
 
     def columns(self, metrics: Metrics) -> ReportColumns:
-        return _COLUMNS
+        sizes = sorted(int(match[1]) for key in metrics if (match := _SUCCESS_BY_SIZE.fullmatch(key)))
+        by_size = {f"eval/success_rate_{size}_robots": f"success, {size} robots" for size in sizes}
+        return replace(_COLUMNS, others={**by_size, **_COLUMNS.others})
 
     def curves(self, metrics: Metrics) -> Collection[str]:
         return [*_COLUMNS.scores, "gsp/r2"]

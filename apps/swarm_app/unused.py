@@ -158,6 +158,11 @@ def _by_learner(config: SwarmConfig) -> Iterator[Unused]:
         yield Unused(["tau"], f"{under}, {targets}", by)
     if name == "RDDPG" and config.n_step > config.sequence_length:
         yield Unused(["n_step"], "beyond RDDPG's sequence_length", (*by, "sequence_length"))
+    if scheme.is_on_policy and config.use_lstm and config.sequence_length > config.rollout_length:
+        yield Unused(["sequence_length"], "beyond rollout_length", (*by, "rollout_length"))
+    if name == "SAC" and config.fine_tune:
+        reason = "with fine_tune, which loads the temperature that was learned"
+        yield Unused(["initial_temperature"], reason, ("fine_tune",), is_expected=True)
     if not (name == "RDDPG" or (scheme.is_on_policy and config.use_lstm)):
         yield Unused(["sequence_length"], "without RDDPG or use_lstm", (*by, "use_lstm"))
         if not (config.gsp and config.recurrent):

@@ -92,6 +92,14 @@ class Actor:
         """The bytes that each robot receives from the others in one step, as float32."""
         return self._policy.sizes.received * FLOAT_BYTES
 
+    @property
+    def bytes_without_replay(self) -> int:
+        """An upper bound on the arrays that `save` writes besides the buffers."""
+        weights = [*self._policy.state_dict().values(), *self._trained.state_dict().values()]
+        # A torch optimizer allocates its state at its first step. Adam's is twice the weights.
+        to_come = 2 * self._has_custom_learner * sum(weight.nbytes for weight in self._learner.parameters())
+        return sum(array.nbytes for array in (*weights, *self._episode_state().values())) + to_come
+
     def reset_episodes(self, spec: Spec) -> None:
         """Interrupt the episodes under way, because the next step comes from an environment that was reset.
 
@@ -336,8 +344,11 @@ def _check_compatible(config: ActorConfig, spec: Spec, parts: Parts) -> None:
         suitable = [other for other, scheme in SCHEMES.items() if scheme.actions in (has, "either")]
         flat = " Or open the task with flat_actions." if spec.choices and takes == "discrete" else ""
         raise ValueError(f"learning_scheme: {name} needs {takes} actions. Use one of {', '.join(suitable)}.{flat}")
-    if takes == "either" and config.continuous_actions == bool(spec.action_count):
-        raise ValueError(f"continuous_actions: this task has only {has} actions.")
+    if spec.choices and config.scheme.is_on_policy:  # PPO draws each entry from a categorical distribution.
+        has = "discrete"
+    if takes == "either" and config.continuous_actions == (has == "discrete"):
+        flat = " Open it with flat_actions." if spec.choices and has == "continuous" else ""
+        raise ValueError(f"continuous_actions: this task has only {has} actions.{flat}")
     for_transport = {
         "gsp": config.gsp and not (parts.message and parts.target),
         "global_knowledge": config.global_knowledge,

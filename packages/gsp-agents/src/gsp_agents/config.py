@@ -94,6 +94,11 @@ class LearnerConfig(Settings):
         return self.learning_scheme == "SAC" if self.continuous_actions is None else self.continuous_actions
 
     @property
+    def flat_actions(self) -> bool:
+        """Whether the learner scores each combination of a MultiDiscrete task's entries as one action."""
+        return self.scheme.actions == "discrete" or (self.learning_scheme == "SAC" and not self.continuous)
+
+    @property
     def widths(self) -> tuple[int, ...]:
         return self.hidden_sizes or self.scheme.widths
 
@@ -104,7 +109,7 @@ class LearnerConfig(Settings):
 
     @model_validator(mode="after")
     def _check_learner(self) -> Self:
-        if self.mem_size < self.batch_size:
+        if self.mem_size < self.batch_size and not self.scheme.is_on_policy:
             raise ValueError(f"mem_size ({self.mem_size}) is less than batch_size ({self.batch_size}).")
         if self.burn_in >= self.sequence_length and not self.scheme.is_on_policy:
             raise ValueError(f"burn_in ({self.burn_in}) leaves nothing of sequence_length ({self.sequence_length}).")

@@ -183,8 +183,9 @@ class Step:
 
     @property
     def team_reward(self) -> Array:
-        """[worlds]: the mean over each world's robots."""
-        mean: Array = self.reward.sum(axis=1) / (self.reward.shape[1] if self.team_sizes is None else self.team_sizes)
+        """[worlds]: the mean over each world's robots. A failed robot's reward may be NaN, which counts as 0."""
+        reward = np.where(self.alive | np.isfinite(self.reward), self.reward, 0)
+        mean: Array = reward.sum(axis=1) / (reward.shape[1] if self.team_sizes is None else self.team_sizes)
         return mean
 
     @property

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from gsp_agents.communication import Topology
+from gsp_agents.communication import Topology, neighbor_offsets
 from gsp_agents.environment import Spec
 from gsp_agents.extras import requires_extra
 from gsp_agents.networks import require_finite
@@ -58,6 +58,8 @@ def export_policy(policy: Policy, folder: PathLike, task: Mapping[str, Any] | No
         topology = Topology.of(config, spec.robots)
         metadata |= {"speakers": topology.senders.tolist(), "with_predictions": topology.with_predictions}
         metadata["predicted"] = sizes.predicted
+        if config.neighbors:  # From these, a team of another size can work out its own speakers.
+            metadata["neighbor_offsets"] = neighbor_offsets(config).tolist()
     metadata["pooled"] = list(_pooled_inputs(policy))
 
     files["policy.json"] = (json.dumps(metadata) + "\n").encode()

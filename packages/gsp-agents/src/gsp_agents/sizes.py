@@ -8,12 +8,16 @@ from gsp_agents import pooling, sensing
 from gsp_agents.communication import Topology
 from gsp_agents.config import ActorConfig
 from gsp_agents.environment import Spec
+from gsp_agents.joint_state import joint_state_size
 from gsp_agents.parts import Parts, require_shape
 from gsp_agents.targets import Target
 
 ROBOT_STATE_SIZE = 4
 FLOAT_BYTES = 4
 PROBE_ROBOTS = 3
+# In floats: a transition's reward and discount, its link to the step before, and its share of the tree of priorities.
+_OUTCOME, _LINK, _PRIORITY = 2, 2, 3
+_ROLLOUT_SCALARS = 5
 
 
 @dataclass(frozen=True)
@@ -66,16 +70,30 @@ class Sizes:
 
 
 def replay_bytes(config: ActorConfig, spec: Spec, parts: Parts) -> int:
-    """The memory of an actor's full buffers, including each stream's pending n-step transitions."""
+    """An upper bound on the memory of an actor's full buffers, with the steps that are waiting to enter them."""
     sizes = Sizes.of(config, spec, parts)
-    transition = 2 * sizes.inputs + (spec.action_size or 2) + 2 + spec.action_mask * (spec.action_count or 0)
-    prediction = sizes.window * (2 if config.gsp_training == "ddpg" else 1) + sizes.predicted
-    if config.scheme.is_on_policy:
-        # An update holds two more copies of a rollout, whose rows have one observation but may have a memory.
-        memory = config.use_lstm * 2 * config.recurrent_num_layers * config.recurrent_hidden_size
-        rollout = 3 * spec.streams * (config.rollout_length + 2) * (transition - sizes.inputs + memory + 4)
-        return (rollout + config.mem_size * prediction) * FLOAT_BYTES
-    waiting = config.sequence_length if config.learning_scheme == "RDDPG" else config.n_step
-    return (
-        (config.mem_size + spec.streams * max(waiting, config.gsp_horizon)) * (transition + prediction) * FLOAT_BYTES
-    )
+    count_floats = _rollout_floats if config.scheme.is_on_policy else _replay_floats
+    window, predicted = sizes.window, sizes.predicted
+    row = 2 * window + predicted + _OUTCOME if config.gsp_training == "ddpg" else window + predicted
+    labels = config.mem_size * row + spec.streams * (config.gsp_horizon + 1) * 2 * (window + predicted)
+    return (count_floats(config, spec, sizes.inputs) + config.gsp * labels) * FLOAT_BYTES
+
+
+def _replay_floats(config: ActorConfig, spec: Spec, inputs: int) -> int:
+    scheme, mask, action = config.scheme, spec.action_mask * (spec.action_count or 0), spec.action_size or 1
+    waiting = config.sequence_length if scheme.storage == "sequences" else config.n_step
+    overhead = _OUTCOME + _LINK * (scheme.storage == "sequences") + _PRIORITY * (config.priority_exponent > 0)
+    if scheme.storage == "teams":
+        row = 2 * (spec.robots * (inputs + 1 + mask) + joint_state_size(spec)) + spec.robots * action + overhead
+        return (-(-config.mem_size // spec.robots) + spec.worlds * waiting) * row
+    masks = 3 if scheme.exploration == "sampling" else 1  # A policy that samples has one in each observation too.
+    return (config.mem_size + spec.streams * waiting) * (2 * inputs + masks * mask + action + overhead)
+
+
+def _rollout_floats(config: ActorConfig, spec: Spec, inputs: int) -> int:
+    memory = config.use_lstm * 2 * config.recurrent_num_layers * config.recurrent_hidden_size
+    robot = inputs + memory + (spec.action_size or 1) + spec.action_mask * (spec.action_count or 0) + _ROLLOUT_SCALARS
+    world = spec.robots * robot + config.scheme.is_centralised * joint_state_size(spec) + 1
+    # An update holds two more copies of the rollout, and values all of its steps in one pass of the critic.
+    activations = 3 * max(config.widths) + config.use_lstm * (config.recurrent_embedding_size + 4 * memory)
+    return spec.worlds * (config.rollout_length + 2) * (3 * world + spec.robots * activations)
