@@ -1,7 +1,7 @@
 import gymnasium
 import pytest
 
-from gsp_agents import Actor, BuiltinEnvironment, GymnasiumEnvironment, TrainingLoop
+from gsp_agents import Actor, ActorConfig, BuiltinEnvironment, GymnasiumEnvironment, TrainingLoop
 from swarm_sim import TransportConfig
 
 SMALL = {
@@ -59,9 +59,8 @@ def swarm(transport):
     """`swarm(scenario, **settings)` gives a training loop on the transport task."""
 
     def build(scenario=None, **settings):
-        continuous = settings.get("learning_scheme", "DDQN") not in ("DQN", "DDQN")
-        environment = transport(continuous, **scenario or {})
-        actor = Actor({**SMALL, "observation_scaling": "transport", **settings}, environment.spec)
-        return TrainingLoop(actor, environment)
+        config = ActorConfig(**{**SMALL, "observation_scaling": "transport", **settings})
+        environment = transport(config.continuous, **scenario or {})
+        return TrainingLoop(Actor(config, environment.spec), environment)
 
     return build

@@ -163,7 +163,9 @@ def test_actor_reads_a_config_a_dict_and_yaml_alike(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "spec", "named"),
     [
-        ({"learning_scheme": "SAC"}, DISCRETE, "learning_scheme"),
+        ({"learning_scheme": "A2C"}, DISCRETE, "learning_scheme"),
+        ({"learning_scheme": "SAC", "continuous_actions": True}, DISCRETE, "only discrete actions"),
+        ({"learning_scheme": "IPPO", "continuous_actions": False}, CONTINUOUS, "only continuous actions"),
         ({"learning_scheme": "TD3"}, DISCRETE, "needs continuous actions"),
         ({}, CONTINUOUS, "needs discrete actions"),
         ({"gsp": True}, DISCRETE, "gsp"),

@@ -104,6 +104,7 @@ def test_gymnasium_schedules_follow_episodes_through_a_save(small, gym, tmp_path
     TrainingLoop(actor, environment).run(12)
     actor.save(tmp_path / "actor")
     actor = Actor.load(tmp_path / "actor")
-    actor._learner.descent.step = shares.append
+    update = actor._learner.update
+    actor._learner.update = lambda batch, number, lr_share: shares.append(lr_share) or update(batch, number, lr_share)
     actor.learn()
     assert (actor.episodes, actor.epsilon, *shares) == pytest.approx((4, 0.6, 0.6))

@@ -17,6 +17,8 @@ from safetensors.numpy import load_file, save_file
 from gsp_agents import Actor, Head, Learner, Parts, Spec, TrainingLoop, Update, onnx_export, storage
 from gsp_buffers import ReplayBuffer
 
+EXPORTED = ("policy.onnx", "message.onnx", "policy.json")
+
 
 @contextmanager
 def room_for(size):
@@ -36,7 +38,7 @@ def contents(folder):
 @pytest.fixture
 def quick_graphs(monkeypatch):
     """The conversion takes seconds, and has its own tests. These graphs are 1,000 bytes an output."""
-    monkeypatch.setattr(onnx_export, "_convert", lambda graph, inputs, outputs: bytes(1000 * len(outputs)))
+    monkeypatch.setattr(onnx_export, "_convert", lambda graph, inputs, outputs, pooled: bytes(1000 * len(outputs)))
 
 
 def test_full_disk_names_the_file_and_leaves_the_earlier_one(swarm, tmp_path):
@@ -61,7 +63,7 @@ def test_export_replaces_a_policy_whole_or_not_at_all(swarm, tmp_path):
     assert (raised.value.errno, raised.value.filename) == (errno.EFBIG, str(tmp_path / "policy.onnx"))
     assert contents(tmp_path) == before
     predicting.export_onnx(tmp_path)
-    assert contents(tmp_path).keys() == set(onnx_export.FILES)
+    assert contents(tmp_path).keys() == set(EXPORTED)
     plain.export_onnx(tmp_path)
     assert contents(tmp_path) == before
 
@@ -167,7 +169,7 @@ def test_folder_in_place_of_a_file_is_named(tmp_path):
 
 
 @pytest.mark.usefixtures("quick_graphs")
-@pytest.mark.parametrize("name", onnx_export.FILES)
+@pytest.mark.parametrize("name", EXPORTED)
 def test_export_replaces_no_file_that_it_did_not_write(swarm, tmp_path, name):
     (tmp_path / name).write_text('{"Version": "mine"}')
     before = contents(tmp_path)

@@ -9,8 +9,14 @@ import torch
 from gsp_agents import Actor, ActorConfig, sensing
 from gsp_agents.communication import Topology
 
-ROBOTS = 8
+ROBOTS, STATE_SIZE = 8, 2
 KINDS = [{}, {"recurrent": True}, {"attention": True}]
+LEARNERS = {
+    "IPPO": {"learning_scheme": "IPPO"},
+    "MAPPO-lstm": {"learning_scheme": "MAPPO", "use_lstm": True, "continuous_actions": True},
+    "SAC": {"learning_scheme": "SAC"},
+    "QMIX": {"learning_scheme": "QMIX"},
+}
 
 
 @pytest.fixture
@@ -19,7 +25,7 @@ def steps(transport):
     environment, rng, taken = transport(continuous=True, worlds=2, num_robots=ROBOTS), np.random.default_rng(0), []
     environment.reset(0)
     for _ in range(4):
-        taken.append(environment.receive())
+        taken.append(replace(environment.receive(), state=rng.random((2, STATE_SIZE), np.float32)))
         environment.send(np.arange(2), rng.uniform(-1, 1, (2, ROBOTS, 2)))
     return taken[1:]
 
@@ -28,7 +34,9 @@ def steps(transport):
 def actor_with(small, transport):
     def build(**settings):
         base = small | {"learning_scheme": "RDDPG", "gsp_message": "drive", "observation_scaling": "transport"}
-        actor = Actor(base | settings, transport(continuous=True, worlds=2, num_robots=ROBOTS).spec)
+        config = ActorConfig(**base | settings)
+        spec = transport(config.continuous, worlds=2, num_robots=ROBOTS).spec
+        actor = Actor(config, replace(spec, state_size=STATE_SIZE))
         with torch.no_grad():  # Initial outputs are so small that an influence could round to nothing.
             for weight in actor.team().policy.parameters():
                 weight.normal_(0, 0.3, generator=torch.Generator().manual_seed(weight.numel()))
@@ -39,7 +47,10 @@ def actor_with(small, transport):
 
 def last_actions(actor, steps):
     team = actor.team()
-    return [team(step) for step in steps][-1]
+    choices = [team.choose(step) for step in steps][-1]
+    if actor.spec.action_count:  # An influence seldom changes a discrete action, so look at what decides it too.
+        return np.dstack([choices.action, choices.inputs, choices.state])
+    return choices.action
 
 
 def changed(step, robot, entries):
@@ -70,6 +81,49 @@ def test_team_robot_affects_only_those_who_hear_it(actor_with, steps, kind, sett
     assert affected(actor, steps, [*steps[:2], changed(steps[2], 3, [sensing.LEFT])]) == hearers
     unspoken = [sensing.GOAL_BEARING, sensing.GOAL_DISTANCE, sensing.PROXIMITY]
     assert affected(actor, steps, [changed(step, 3, unspoken) for step in steps]) == {3}
+
+
+@pytest.mark.parametrize("learner", LEARNERS)
+@pytest.mark.parametrize(
+    ("settings", "hearers"),
+    [
+        ({}, {3}),
+        ({"gsp": True, "neighbors": True}, {2, 3, 4}),
+        ({"gsp": True, "broadcast": True}, set(range(ROBOTS))),
+        ({"gsp": True}, set(range(ROBOTS))),
+    ],
+)
+def test_team_that_pools_acts_only_on_what_it_senses_and_hears(actor_with, steps, learner, settings, hearers):
+    actor = actor_with(**LEARNERS[learner], **settings, pooling=True, compile=False)
+    assert affected(actor, steps, [*steps[:2], changed(steps[2], 3, [sensing.LEFT])]) == hearers
+    assert affected(actor, steps, [changed(step, 3, [sensing.GOAL_DISTANCE]) for step in steps]) == {3}
+    hidden = ("label", "latest_label", "robot_states", "reward", "payload", "payload_velocity", "state")
+    others = [replace(step, **{name: getattr(step, name) + 1 for name in hidden}) for step in steps]
+    assert affected(actor, steps, others) == set()
+
+
+@pytest.mark.parametrize("learner", LEARNERS)
+@pytest.mark.parametrize("hidden", ["state", "payload"])
+def test_team_state_and_payload_reach_only_centralised_critics_and_mixers(actor_with, steps, learner, hidden):
+    def explored_and_learned(steps):
+        actor = actor_with(**LEARNERS[learner], gsp=True, warmup=0, epsilon=0.5, rollout_length=2, compile=False)
+        return [actor.act(step) for step in steps], float(actor.learn()["value_loss"])
+
+    actions, loss = explored_and_learned(steps)
+    other_actions, other_loss = explored_and_learned([replace(s, **{hidden: getattr(s, hidden) + 5}) for s in steps])
+    np.testing.assert_array_equal(other_actions, actions)
+    assert (other_loss != loss) == (learner in ("MAPPO-lstm", "QMIX"))
+
+
+@pytest.mark.parametrize("settings", [{"gsp": True}, {"gsp": True, "broadcast": True}, {"global_knowledge": True}])
+def test_team_that_pools_leaves_a_failed_robot_out(actor_with, steps, settings):
+    is_third = np.arange(2 * ROBOTS).reshape(2, ROBOTS) == 3
+    steps = [replace(step, alive=~is_third) for step in steps]
+    others = [
+        replace(changed(step, 3, [sensing.LEFT]), robot_states=step.robot_states + is_third[..., None])
+        for step in steps
+    ]
+    assert affected(actor_with(**settings, pooling=True), steps, others) == {3}
 
 
 def test_team_news_travels_one_hop_a_step(actor_with, steps):

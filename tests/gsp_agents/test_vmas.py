@@ -190,7 +190,6 @@ def test_vmas_hides_observations():
         ("balance", {"n_agents": "four"}, "simulator_arguments"),
         ("balance", {"seed": 1}, "seed is not a keyword"),
         ("balance", {"max_steps": 0}, "max_steps must be a positive integer"),
-        ("simple_tag", {}, "observe or act differently"),
         ("het_mass", {}, "not supported"),
     ],
 )

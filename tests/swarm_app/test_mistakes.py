@@ -10,7 +10,7 @@ from runkit import read_metrics
     ("text", "said"),
     [
         ("LEARNING_SHEME: DQN", "learning_sheme: unknown key; did you mean learning_scheme?"),
-        ("LEARNING_SCHEME: SAC", "learning_scheme"),
+        ("LEARNING_SCHEME: A2C", "learning_scheme"),
         ("GAMMA: 1.5", "gamma"),
         ("LR: fast", "lr"),
         ("LR: .nan", "lr"),
@@ -61,7 +61,7 @@ def test_mistake_exits_2_names_the_key_and_writes_nothing(cli, text, said):
         (["--save", "run"], "already holds a run"),
         (["--load", "run", "--gamma", 0.5], "gamma"),
         (["--load", "run", "--num-obstacles", 2], "num_obstacles"),
-        (["--load", "run", "--eval-only", "--num-robots", 6], "does not fit"),
+        (["--load", "run", "--eval-only", "--num-robots", 6, "--no-pooling"], "does not fit"),
         (["--load", "run", "--eval-only", "--checkpoint", 7], "no checkpoint for step 7"),
     ],
 )

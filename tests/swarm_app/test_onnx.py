@@ -9,7 +9,7 @@ import pytest
 import torch
 from onnxruntime import InferenceSession
 
-from gsp_agents import Actor, BuiltinEnvironment, Spec, evaluate
+from gsp_agents import Actor, ActorConfig, BuiltinEnvironment, Spec, evaluate
 from runkit import read_metrics
 from swarm_sim import TransportConfig
 
@@ -77,3 +77,42 @@ def test_onnx_takes_any_number_of_robots_and_carries_their_state():
 
     played = evaluate(actor.team(EPISODES), BuiltinEnvironment(TransportConfig(**task), EPISODES, continuous=True))
     assert mean_return("policy", {}) == pytest.approx(played.returns.mean(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"learning_scheme": "MAPPO", "use_lstm": True, "continuous_actions": True, "broadcast": True},
+        {"learning_scheme": "SAC", "global_knowledge": True},
+        {"learning_scheme": "QMIX", "neighbors": True, "neighbor_hops": 2},
+    ],
+    ids=lambda settings: settings["learning_scheme"],
+)
+def test_onnx_of_a_pooled_policy_drives_teams_of_any_size_in_which_robots_fail(settings):
+    settings = settings | {"gsp": True, "gsp_message": "drive", "pooling": True, "observation_scaling": "transport"}
+    settings |= {"recurrent_hidden_size": 8, "recurrent_embedding_size": 8, "recurrent_num_layers": 1}
+    config = ActorConfig(**settings, hidden_sizes=[16], gsp_hidden_sizes=[16], device="cpu", compile=False)
+    task = {"action_repeat": 10, "max_ticks": 100, "max_num_robot_failures": 1, "chance_failure": 1}
+    for robots in (4, 2, 7):
+        scenario = TransportConfig(**task, num_robots=robots)
+        environment = BuiltinEnvironment(scenario, EPISODES, continuous=config.continuous)
+        actor, generator = Actor(config, environment.spec), torch.Generator().manual_seed(0)
+        for weight in actor.policy.requires_grad_(False).parameters():
+            weight.normal_(0, 0.3, generator=generator)
+        if robots == 4:
+            actor.export_onnx("policy", task=task)
+        played = evaluate(actor.team(), environment).returns.mean()
+        assert mean_return("policy", {"num_robots": robots}) == pytest.approx(played, rel=1e-5)
+
+    described = json.loads(Path("policy/policy.json").read_text())
+    session, rng = InferenceSession("policy/policy.onnx"), np.random.default_rng(0)
+    given = {name: rng.random((1, *shape), np.float32) for name, shape in described["inputs"].items()}
+    for name in described["pooled"]:
+        with_nan = np.concatenate([given[name], given[name] * np.nan], axis=1)
+        for found, expected in zip(session.run(None, given | {name: with_nan}), session.run(None, given), strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_onnx_example_refuses_another_team_for_a_policy_that_does_not_pool():
+    with pytest.raises(ValueError, match="does not pool"):
+        mean_return(EXAMPLE.parents[1] / "tests/released/formats/1/onnx-policy", {"num_robots": 9})

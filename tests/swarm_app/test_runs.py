@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import signal
 import subprocess
@@ -90,13 +91,13 @@ def test_resume_equals_an_unbroken_run(cli, copy_of_run, flags, elsewhere):
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
-@pytest.mark.usefixtures("warm_python")
-def test_resume_after_a_signal_equals_an_unbroken_run(cli, quick, copy_of_run, number, code):
+def test_resume_after_a_signal_equals_an_unbroken_run(cli, quick, copy_of_run, warm_python, number, code):
     flags = ["--num-steps", "6000", "--log-interval", "350", "--eval-interval", "1000"]
     with subprocess.Popen([*APP, *quick, *flags, "--save", "broken"], stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not Checkpoints("broken").steps():
             time.sleep(0.005)
-        process.send_signal(number)
+        # A proxy that is killed exits before its fork does, and the fork would still hold the folder's lock.
+        os.kill(warm_python.real_pid(process.pid), number)
     assert process.returncode == code
     assert Checkpoints("broken").steps()[-1] < 6000
     assert cli("--load", "broken")[0] == 0
