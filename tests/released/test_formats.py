@@ -112,6 +112,18 @@ def test_formats_a_swarm_run_scores_the_same_and_goes_on():
 
 
 @each_format
+@pytest.mark.parametrize("use", [["--fine-tune", "swarm"], ["--config", "swarm/config.yaml"]], ids=lambda use: use[0])
+def test_formats_a_swarm_run_starts_a_new_one_that_does_not_pool(use):
+    assert train_swarm([*use, "--no-compile", "--save", "new"]) == 0
+    assert read_config("new/config.yaml").values["pooling"] is False
+    assert train_swarm(["--config", "new/config.yaml", "--save", "again"]) == 0
+    for run in ("new", "again"):  # The same inputs: the old weights fit.
+        Actor.load(f"{run}/checkpoints/step-000024/actor.safetensors").restore_policy(
+            "swarm/checkpoints/step-000024/actor.safetensors"
+        )
+
+
+@each_format
 def test_formats_a_sweep_is_still_finished():
     (row,) = swarm_app.train(load="sweep").metrics
     assert (row["status"], row["eval/return"]) == ("done", read_metrics("swarm")[-1]["eval/return"])

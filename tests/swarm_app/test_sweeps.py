@@ -56,7 +56,12 @@ def until(condition):
 
 
 def test_sweep_equals_its_runs_alone_and_goes_on_past_failures(cli, quick, warm_python):
-    arms = {"=<b>ring": {"NEIGHBORS": True}, "all": None, "crashes": {}, "diverges": {"reward_scale": 1e30}}
+    arms = {
+        "=<b>ring": {"NEIGHBORS": True},
+        "all": {"pooling": False},
+        "crashes": None,
+        "diverges": {"reward_scale": 1e30},
+    }
     tests = {"more": {"num-robots": 6, "eval_ablations": True}}
     grid = json.dumps({"arm": arms, "LR": [3e-4]})
     code, _, errors = cli(*quick, *WATCHED, "--seeds", 3, "--grid", grid, "--tests", json.dumps(tests), "--jobs", 2)
@@ -126,6 +131,12 @@ def test_sweep_killed_half_way_finishes_and_repeats_nothing(cli, quick, number, 
     low, high = sorted(float(row["eval/return"]) for row in summary())
     interval = f"{(low + high) / 2:.1f} [{low:.1f},\N{NO-BREAK SPACE}{high:.1f}]"
     assert interval in Path("sweep/report.html").read_text()
+
+
+def test_sweep_reports_the_success_of_each_team_size(cli, quick, warm_python):
+    sizes = ["--num-robots", 2, 10, "--tests", '{"others": {"num_robots": [3, 5]}}']
+    assert cli(*quick, *sizes, "--no-compile", "--num-steps", 8, "--seeds", 1, "--save", "sweep")[0] == 0
+    assert re.findall(r"success, (\d+) robots", Path("sweep/report.html").read_text()) == ["2", "10", "3", "5"]
 
 
 def test_sweep_is_mirrored_to_wandb_and_overwritten_whole(cli, quick, monkeypatch, warm_python):
