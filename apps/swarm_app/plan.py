@@ -22,6 +22,8 @@ _BYTES_PER_CHECKPOINT, _BYTES_PER_ROBOT = 40_000, 1000
 
 
 def check_memory(config: SwarmConfig, spec: Spec, parts: Parts) -> None:
+    if config.is_external:  # One port may supply a whole rollout, and the others are padded to its length.
+        config = config.model_copy(update={"rollout_length": (config.rollout_length + 2) * spec.worlds})
     needed, total = replay_bytes(config, spec, parts), psutil.virtual_memory().total
     if needed > total:
         held, keys = ("Replay", "mem_size")

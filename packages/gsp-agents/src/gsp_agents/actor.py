@@ -284,7 +284,8 @@ class Actor:
         """One for every `gsp_learning_frequency` gradient steps of the learner."""
         config = self.config
         if config.scheme.is_on_policy:
-            return math.ceil(config.ppo_epochs * batch.valid.sum() / config.batch_size / config.gsp_learning_frequency)
+            gradient_steps = config.ppo_epochs * int(batch.valid.sum()) / config.batch_size
+            return math.ceil(gradient_steps / config.gsp_learning_frequency)
         return int(self.updates % config.gsp_learning_frequency == 0)
 
     def _lr_share(self) -> float:

@@ -1,7 +1,7 @@
 """One robot's decentralised policy. Its only inputs are its sensors, its received messages and its own memory."""
 
 import inspect
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -35,8 +35,9 @@ class Policy(nn.Module):
         self.config, self.spec, self.parts, self.sizes = config, spec, parts, Sizes.of(config, spec, parts)
         self.head, self.predictor = head, predictor
         self.state_size = self.sizes.window + head.memory_size
-        acting = [head.forward, *([head.sample] if config.scheme.exploration == "sampling" else [])]
-        self.head_takes_mask = all("action_mask" in inspect.signature(each).parameters for each in acting)
+        acting = ["forward", "sample"] if config.scheme.exploration == "sampling" else ["forward"]
+        signatures = (inspect.signature(getattr(head, name)) for name in acting)
+        self.head_takes_mask = all("action_mask" in signature.parameters for signature in signatures)
 
     def message(self, observation: Tensor) -> Tensor:
         if self.parts.message:
@@ -81,7 +82,8 @@ class Policy(nn.Module):
         inputs = torch.cat(features, dim=1)
         given = {"action_mask": action_mask} if self.head_takes_mask and action_mask is not None else {}
         if sample:
-            action, log_prob, memory = self.head.sample(inputs, memory, *([] if noise is None else [noise]), **given)
+            head: Any = self.head  # Only a head that explores by sampling has this method.
+            action, log_prob, memory = head.sample(inputs, memory, *([] if noise is None else [noise]), **given)
         else:
             (action, memory), log_prob = self.head(inputs, memory, **given), None
         if action_mask is not None and self.parts.learner:

@@ -112,9 +112,9 @@ class Team:
             others = self._knowledge.transmit(ids, known, self._rng)
         return heard, others
 
-    def _for_each_robot(self, function: Compiled, *arguments: Array | bool | None) -> dict[str, Array]:
+    def _for_each_robot(self, function: Compiled, observation: Array, *more: Array | bool | None) -> dict[str, Array]:
         """Calls it with a row for each robot. Arrays, here and in the result, are [worlds, robots, ...]."""
-        worlds, robots = np.shape(arguments[0])[:2]
+        (worlds, robots), arguments = observation.shape[:2], (observation, *more)
         # Each number of rows is compiled anew, so there are only a few.
         padded = min(1 << (worlds - 1).bit_length(), len(self.states)) if function.enabled else worlds
 

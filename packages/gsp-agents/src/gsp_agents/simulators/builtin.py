@@ -156,6 +156,7 @@ class BuiltinEnvironment:
         """The rows `ids` of all sizes' ticks together. The robots that a team lacks are zeros, and so not alive."""
         padded = Tick.zeros(self.spec.worlds, self.spec.robots)
         for share, tick in zip(self._shares, ticks, strict=True):
-            for whole, part in zip(padded, tick, strict=True):
+            for name in Tick._fields:
+                whole, part = getattr(padded, name), getattr(tick, name)
                 whole[(share, slice(part.shape[1])) if part.ndim > 1 else share] = part
         return padded if len(ids) == self.spec.worlds else Tick._make(array[ids] for array in padded)
