@@ -11,7 +11,7 @@ from onnxruntime import InferenceSession
 
 from gsp_agents import Actor, ActorConfig, BuiltinEnvironment, Spec, evaluate
 from runkit import read_metrics
-from swarm_sim import TransportConfig
+from swarm_sim import Transport, TransportConfig
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "onnx_robots.py"
 WITHOUT_TORCH = (
@@ -29,6 +29,25 @@ def mean_return(folder, changes):
 
 def as_evaluated(run):
     return pytest.approx(read_metrics(run)[-1]["eval/return"], rel=1e-4)
+
+
+def check_drives_as(actor, environment, folder):
+    """The example's simulator gets the actor's actions once they are compared, as contacts amplify rounding."""
+    simulate, taken = Transport.step, []
+
+    def record(simulator, actions, active):
+        taken.append(actions.copy())
+        return simulate(simulator, actions, active=active)
+
+    def compare(simulator, actions, active):
+        np.testing.assert_allclose(actions[active], taken[0][active], atol=1e-5)
+        return simulate(simulator, taken.pop(0), active=active)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Transport, "step", record)
+        played = evaluate(actor.team(), environment).returns.mean()
+        patch.setattr(Transport, "step", compare)
+        assert mean_return(folder, {"num_robots": actor.spec.robots}) == pytest.approx(played, rel=1e-5)
 
 
 def test_onnx_drives_the_simulator_without_torch_as_the_actor_does(cli, quick):
@@ -101,8 +120,7 @@ def test_onnx_of_a_pooled_policy_drives_teams_of_any_size_in_which_robots_fail(s
             weight.normal_(0, 0.3, generator=generator)
         if robots == 4:
             actor.export_onnx("policy", task=task)
-        played = evaluate(actor.team(), environment).returns.mean()
-        assert mean_return("policy", {"num_robots": robots}) == pytest.approx(played, rel=1e-5)
+        check_drives_as(actor, environment, "policy")
 
     described = json.loads(Path("policy/policy.json").read_text())
     session, rng = InferenceSession("policy/policy.onnx"), np.random.default_rng(0)
