@@ -43,6 +43,7 @@ eps_dec: 5.0e-5
 eps_min: 0.05
 
 gsp: true
+pooling: false
 gsp_message: drive
 gsp_prediction_scale: 5.729578
 gsp_hidden_sizes: [64, 64]

@@ -52,13 +52,16 @@ def replay_in(model, simulator, increments):
 
     def roll(seconds):
         payload = model["/Payload"]
-        x, y, yaw = simulator.step(increments[None]).payload[0].astype(float)
+        tick = simulator.step(increments[None])
+        x, y, yaw = tick.payload[0].astype(float)
         frame = turned(payload.frame, yaw - payload.pose[2])
         frame[:2, 3] = x, y
         payload.frame = frame
         for number, heading in enumerate(simulator.headings[0]):
             robot = model[f"/Robot{number}"]
-            robot.frame = turned(robot.frame, heading - robot.pose[2])
+            frame = turned(robot.frame, heading - robot.pose[2])
+            frame[:2, 3] = tick.robot_states[0, number, :2]
+            robot.frame = frame
 
     model.roll = roll
 

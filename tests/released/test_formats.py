@@ -97,13 +97,21 @@ def test_formats_a_trainers_checkpoint_exports_its_weights(checkpoint):
     torch.testing.assert_close(exported, stored, rtol=0, atol=0)
 
 
-@each_format
-def test_formats_a_swarm_run_scores_the_same_and_goes_on():
+@pytest.mark.parametrize(
+    ("in_a_copy", "action", "predictions"),
+    [("1", 7, [-0.00015989464, 0.0010189096]), ("2", 8, [-0.0041384441, -0.0036255736])],
+    indirect=["in_a_copy"],
+)
+def test_formats_a_swarm_run_scores_the_same_and_goes_on(action, predictions):
+    """The action and predictions are those that the code which stored it gave for these inputs."""
     stored = read_metrics("swarm")
     (scores,) = swarm_app.train(load="swarm", eval_only=True).metrics
-    for name in ("eval/return", "gsp/r2", "gsp/prediction_std"):
-        assert scores[name] == pytest.approx(stored[-1][name], rel=1e-3)
-    actor = Actor.load("swarm/checkpoints/step-000024/actor.safetensors")
+    assert scores["eval/return"] == pytest.approx(stored[-1]["eval/return"], rel=1e-3)
+    actor = Actor.load("swarm/checkpoints/step-000024/actor.safetensors", device="cpu")
+    readings, heard = torch.arange(62.0).view(2, 31).sin(), torch.arange(4.0).view(2, 2).cos()
+    decision = actor.policy(readings, heard, torch.zeros(2, 0, 4), torch.zeros(2, 2))
+    assert decision.action.tolist() == [action] * 2
+    assert decision.prediction[:, 0].tolist() == pytest.approx(predictions, rel=1e-4)
     assert (actor.steps, actor.updates) == (24, stored[-1]["train/updates"])
     assert train_swarm(["report", "swarm"]) == 0
 

@@ -76,9 +76,9 @@ def test_steps_over_the_wire_are_the_built_in_simulators(ports, scenario):
                 worlds.receive()
         served.result()
 
-    # The wire's float32 rounds discrete increments, and the poses that turns are taken from. It has no velocities, and
+    # The wire's float32 rounds the poses that turns are taken from. It has no velocities, and
     # a tick's mean differs from its last by up to (0.1 m/s)² / 0.6 m x 0.05 s.
-    tolerances = {"observation": 0 if config.continuous else 1e-3, "reward": 2e-3, "robot_states": 1e-3}
+    tolerances = {"observation": 0, "reward": 2e-3, "robot_states": 1e-3}
     tolerances["payload_velocity"] = 2e-5
     for name, values in expected.items():
         np.testing.assert_allclose(found[name], values, rtol=0, atol=tolerances.get(name, 1e-6), err_msg=name)

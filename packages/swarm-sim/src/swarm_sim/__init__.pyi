@@ -6,6 +6,7 @@ from .arena import GRIP_REACH as GRIP_REACH
 from .arena import RAY_RANGE as RAY_RANGE
 from .arena import RAYS as RAYS
 from .arena import ROBOT_MASS as ROBOT_MASS
+from .arena import TETHER_LENGTH as TETHER_LENGTH
 from .arena import TICK as TICK
 from .arena import TRACTION as TRACTION
 from .arena import payload_radius as payload_radius

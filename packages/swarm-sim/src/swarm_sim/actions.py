@@ -15,6 +15,8 @@ class WheelActions:
         self._continuous = continuous
         self._bound = config.min_max_action
         levels = np.linspace(-DISCRETE_INCREMENT, DISCRETE_INCREMENT, config.options_per_action)
+        # Rounded as on the wire, since contacts amplify any difference between a served episode and a local one.
+        levels = levels.astype(np.float32).astype(np.float64)
         self._table = np.array([(left, right) for left in levels for right in levels])
 
     def decode(self, given: NDArray[Any]) -> NDArray[np.float64]:

@@ -17,10 +17,10 @@ from swarm_sim import (
     RAY_RANGE,
     RAYS,
     ROBOT_MASS,
+    TETHER_LENGTH,
     TICK,
     TRACTION,
     payload_radius,
-    ring_radius,
 )
 from swarm_zmq import CoppeliaConnection, CoppeliaError, Pose, SceneNames, find_object, make_pose, set_pose
 
@@ -67,7 +67,7 @@ class _Builder:
         payload = self._part(_NAMES.payload, (diameter, diameter, _PAYLOAD_HEIGHT), pose, _PAYLOAD_MASS)
         for number in range(robots):
             slot = centre @ make_pose(0, 0, yaw=math.tau * number / robots)
-            self._robot(number, slot @ make_pose(ring_radius(robots), 0, yaw=math.pi), payload)
+            self._robot(number, slot @ make_pose(payload_radius(robots) + TETHER_LENGTH, 0, yaw=math.pi), payload)
 
     def _robot(self, number: int, footprint: Pose, payload: int) -> None:
         pose, diameter = footprint @ make_pose(0, 0, _CLEARANCE + _BODY_HEIGHT / 2), 2 * ARENA.robot_radius
