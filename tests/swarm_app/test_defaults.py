@@ -14,6 +14,7 @@ from swarm_app.sweep import SwarmSweep
 
 ROOT = Path(__file__).parents[2]
 TINY = {"num_worlds": 2, "max_ticks": 40, "batch_size": 8, "eval_episodes": 1, "device": "cpu"}
+TINY |= {"learning_scheme": "DDQN"}
 
 
 def composed(file=None, **flags):
@@ -36,7 +37,34 @@ def released():
 def test_defaults_are_the_same_under_a_file_and_under_flags():
     config = composed("num_obstacles: 2")
     assert config.model_dump() == composed(num_obstacles=2).model_dump()
-    assert (config.num_worlds, config.observation_scaling, config.gamma) == (64, "transport", 0.99)
+    assert (config.num_worlds, config.observation_scaling, config.gamma) == (64, "transport", 0.95)
+
+
+@pytest.mark.parametrize(
+    ("flags", "learner"),
+    [
+        ({}, "MAPPO"),
+        ({"lr": 1e-3, "batch_size": 64}, "MAPPO"),
+        ({"n_step": 3}, "DDQN"),
+        ({"eps_min": 0.1}, "DDQN"),
+        ({"custom_learner": f"{ROOT}/examples/own_parts/learner.py:Dueling"}, "DDQN"),
+        ({"simulator": "argos"}, "DDQN"),
+        ({"simulator": "vmas:balance"}, "MAPPO"),
+        ({"simulator": "vmas:balance", "mem_size": 5000}, "DDQN"),
+    ],
+)
+def test_defaults_choose_a_learner_that_takes_the_settings(flags, learner):
+    assert composed(**flags).learning_scheme == learner
+
+
+@pytest.mark.parametrize("grid", [{"n_step": [1, 3]}, {"arm": {"plain": None, "longer": {"n-step": 9}}}])
+def test_defaults_give_every_arm_of_a_sweep_the_same_learner(grid):
+    assert [run.config.learning_scheme for run in runs_of(SwarmSweep(), composed(grid=grid))] == ["DDQN"] * 2
+
+
+def test_defaults_keep_a_rollouts_size_whatever_the_number_of_worlds():
+    assert [composed(num_worlds=worlds).rollout_length for worlds in (4, 64, 512)] == [256, 16, 16]
+    assert composed(simulator="argos", port=[1, 2], learning_scheme="IPPO").rollout_length == 512
 
 
 @pytest.mark.parametrize("simulator", ["argos", "coppeliasim"])

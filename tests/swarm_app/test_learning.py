@@ -24,13 +24,31 @@ def best(rows, name="eval/return"):
     return max(row[name] for row in rows)
 
 
+def test_learning_ppo_balances_the_pole():
+    """Untrained: 10 to 20. Typical: 500."""
+    rows = train(
+        simulator="CartPole-v1",
+        learning_scheme="IPPO",
+        num_steps=30_000,
+        eval_episodes=10,
+        eval_interval=15_000,
+        device="cpu",
+    ).metrics
+    assert best(rows[1:]) > 200
+
+
+def test_learning_mappo_navigates_in_vmas():
+    """Untrained: 0 or less. Typical: 1."""
+    assert best(evaluations("vmas-navigation", 100_000, eval_episodes=50)) > 0.6
+
+
 @pytest.mark.parametrize("scheme", ["DQN", "DDQN"])
 def test_learning_balances_the_pole(scheme):
     """Untrained: 10 to 20. Typical: 200 to 500."""
     assert best(evaluations("cartpole", 12_000, learning_scheme=scheme)) > 70
 
 
-@pytest.mark.parametrize("scheme", ["DDPG", "TD3"])
+@pytest.mark.parametrize("scheme", ["DDPG", "TD3", "SAC"])
 def test_learning_swings_the_pendulum_up(scheme):
     """Untrained: -1,200 or less. Typical: -130."""
     assert best(evaluations("pendulum", 6400, learning_scheme=scheme)) > -600
@@ -50,6 +68,13 @@ def test_learning_needs_memory_when_the_velocity_is_hidden():
 def test_learning_stops_the_lander_crashing():
     """Untrained, with these weights: -500 or less. Random: -200. Typical: -30."""
     assert best(evaluations("lunar-lander", 24_000, eps_dec=5e-4, eval_episodes=10)) > -140
+
+
+def test_learning_with_small_teams_carries_over_to_a_large_one():
+    """Untrained: no success. Typical: 0.9 to 1."""
+    run = train(num_robots=[3, 5], num_steps=80_000, eval_interval=80_000, eval_episodes=2, save="run", device="cpu")
+    (scores,) = train(load=run.folder, eval_only=True, num_robots=24, eval_episodes=8).metrics
+    assert scores["eval/success_rate"] >= 0.5
 
 
 @pytest.mark.parametrize(
