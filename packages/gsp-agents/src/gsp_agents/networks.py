@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import reduce
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,7 @@ class Mlp(nn.Module):
     def forward(self, inputs: Tensor, *more: Tensor) -> Tensor:
         """Several tensors, such as a critic's inputs and actions, are concatenated."""
         inputs = torch.cat([inputs, *more], dim=-1) if more else inputs
-        *hidden, output = self.layers
+        *hidden, output = cast("list[nn.Linear]", self.layers)
         rows = inputs.reshape(-1, inputs.shape[-1])  # On a view of more axes, the backward pass of `relu_` would copy.
         for layer in hidden:
             rows = linear(rows, layer.weight, layer.bias).relu_()
