@@ -76,7 +76,7 @@ def drive(folder: Path, changes: dict, episodes: int) -> tuple[np.ndarray, np.nd
                 actions[world, i] = robot.act(seen[i], said[speakers[i]].ravel(), np.roll(known, -i, axis=0)[1:])
         tick = simulator.step(actions, active=running)
         successes |= running & tick.terminated
-        returns += running * tick.reward.mean(axis=1)
+        returns += running * (tick.reward * tick.alive).sum(axis=1) / tick.alive.sum(axis=1).clip(min=1)
         running &= ~(tick.terminated | tick.truncated)
     return successes, returns
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gsp_agents import Actor, Spec, TrainingLoop
-from runkit import SavedCheckpoint, UsageError, read_metrics
+from runkit import CONFIG, SavedCheckpoint, UsageError, read_config, read_metrics
 from swarm_app.errors import as_usage_errors
 
 ACTOR = "actor.safetensors"
@@ -34,8 +34,13 @@ class Checkpoint(SavedCheckpoint):
             actor.restore_policy(self.directory / ACTOR)
 
     def load_networks(self, actor: Actor) -> None:
-        with self._loading_into(actor.spec):
-            actor.restore_networks(self.directory / ACTOR)
+        try:
+            with self._loading_into(actor.spec):
+                actor.restore_networks(self.directory / ACTOR)
+        except UsageError as error:
+            if (trained := read_config(self.run / CONFIG).values["learning_scheme"]) == actor.config.learning_scheme:
+                raise
+            raise UsageError(f"{error} It was trained with {trained}.") from None
 
     def resume(self, actor: Actor, loop: TrainingLoop | None) -> None:
         """A dry run opens no external simulator, and so has no loop, but it still loads the actor."""

@@ -1,14 +1,14 @@
 """Tuned defaults for each task, learner and run length. The schema's own are GSP-RL's, and apply only to its files."""
 
-from contextlib import closing
 from copy import copy
 from typing import Any
 
 from pydantic import create_model
 
-from gsp_agents import SCHEMES, ExplorationConfig, ExternalSimulator
-from runkit import Layer, require_variables, resolve, setting_name
+from gsp_agents import ExternalSimulator
+from runkit import Layer, resolve
 from swarm_app.config import SwarmConfig
+from swarm_app.learner_choice import default_learner
 
 Settings = dict[str, Any]
 
@@ -68,10 +68,6 @@ _PPO_IN_OTHER_TASKS: Settings = {"normalize_observations": True}
 TASK_KEYS = frozenset(
     {*_EVERY_TASK, *_TRANSPORT, *_OTHER_TASKS, *_IN_PROCESS, *_OTHER_DISCRETE_TASKS, "learning_scheme"}
     | {*_PPO, *_PPO_IN_TRANSPORT, *_PPO_IN_OTHER_TASKS, "rollout_length"}
-)
-_REPLAY_KEYS = frozenset(
-    {*ExplorationConfig.model_fields, "learn_every", "mem_size", "n_step", "replace_target_counter", "tau"}
-    | {"priority_exponent", "importance_exponent", "custom_learner"}
 )
 SCHEDULE_KEYS = frozenset(
     {"warmup", "eps_dec", "eps_decay_episodes", "lr_decay_steps", "lr_decay_episodes", "log_interval", "eval_interval"}
@@ -133,39 +129,14 @@ def schedules_for(config: SwarmConfig) -> Settings:
     return values
 
 
+def world_count(config: SwarmConfig) -> int:
+    simulator = config.make_simulator() if config.is_external else None
+    return len(simulator.ports) if isinstance(simulator, ExternalSimulator) else config.num_worlds
+
+
 def rollout_length_for(config: SwarmConfig) -> int:
     """A rollout has about as many steps in all, however many worlds take them."""
-    simulator = config.make_simulator() if config.is_external else None
-    worlds = len(simulator.ports) if isinstance(simulator, ExternalSimulator) else config.num_worlds
-    return max(_STEPS_PER_ROLLOUT // worlds, _SHORTEST_ROLLOUT)
-
-
-def asks_for_replay(stated: Settings) -> bool:
-    """Whether a setting is one that only replay learners take, or may be in an arm of a grid."""
-    keys, grid = set(stated), stated.get("grid")
-    for axis, values in grid.items() if isinstance(grid, dict) else ():
-        arms = values.values() if isinstance(values, dict) else [{axis: values}]
-        keys.update(setting_name(key) for arm in arms if isinstance(arm, dict) for key in arm)
-    return not keys.isdisjoint(_REPLAY_KEYS)
-
-
-def default_learner(config: SwarmConfig, *, with_replay: bool) -> str:
-    """The simulator's own choice, or else the one that suits the task's actions. Transport takes either kind."""
-    preferred: str = config.simulator_type.training_defaults.get("learning_scheme", "").upper()
-    if preferred and not (with_replay and preferred in SCHEMES and SCHEMES[preferred].is_on_policy):
-        return preferred
-    if config.simulator_type.is_transport:
-        return "DDQN"
-    from swarm_app.environments import open_environment  # It imports torch.
-
-    require_variables(config.model_dump(mode="json"))
-    if isinstance(simulator := config.make_simulator(), ExternalSimulator):
-        spec = simulator.expected_spec(continuous=False)
-    else:
-        # IPPO takes any task's actions as they are.
-        with closing(open_environment(config.model_copy(update={"learning_scheme": "IPPO"}), 1)) as environment:
-            spec = environment.spec
-    return "DDQN" if spec.action_count else "IPPO" if spec.choices and not with_replay else "TD3"
+    return max(_STEPS_PER_ROLLOUT // world_count(config), _SHORTEST_ROLLOUT)
 
 
 def shown_schema() -> type[SwarmConfig]:

@@ -8,8 +8,8 @@ _FLAT_SHARE = 0.1
 # A team that carries the payload straight leaves a target under this share of its bound, which is mere jitter.
 _JITTER_SHARE = 0.1
 _ADVICE = (
-    "Its messages may say nothing of the target, as --gsp-message proximity does away from obstacles, or "
-    "--gsp-training ddpg may have collapsed it. --eval-ablations shows whether the policy uses it."
+    "Its messages may say little of the target, as --gsp-message proximity does away from obstacles, or the policy "
+    "may act unlike those that it learned from. --eval-ablations shows whether the policy uses it."
 )
 
 
@@ -23,6 +23,6 @@ def diagnose(run: SavedRun) -> list[str]:
         return [
             f"The predictor is flat: its output varies by {predicted:.2g}, and its target by {true:.2g}. {_ADVICE}"
         ]
-    if r2 <= 0 and true >= _JITTER_SHARE * run.settings["gsp_min_max_action"]:
+    if r2 <= 0 and true >= _JITTER_SHARE * run.settings.get("gsp_min_max_action", 1):
         return [f"The predictor does no better than a constant: its R² is {r2:.2f}. {_ADVICE}"]
     return []

@@ -22,17 +22,10 @@ from runkit import (
 from swarm_app import gsp_rl
 from swarm_app.code_paths import CODE_KEYS, absolute_arms, absolute_paths, was_moved
 from swarm_app.config import RunConfig, SwarmConfig
-from swarm_app.defaults import (
-    SCHEDULE_KEYS,
-    TASK_KEYS,
-    asks_for_replay,
-    default_learner,
-    rollout_length_for,
-    schedules_for,
-    task_defaults,
-)
+from swarm_app.defaults import SCHEDULE_KEYS, TASK_KEYS, rollout_length_for, schedules_for, task_defaults, world_count
 from swarm_app.errors import as_usage_errors
 from swarm_app.inheritance import TD3_RATES, from_fine_tuned_run, from_loaded_run, from_repeated_run
+from swarm_app.learner_choice import default_learner, replay_settings, why_this_learner
 from swarm_app.unused import unused_settings
 
 DERIVED = TASK_KEYS | SCHEDULE_KEYS | TD3_RATES
@@ -133,7 +126,7 @@ def _with_defaults(layers: list[Layer], *, transport: bool | None = None) -> Swa
     deciding = {"simulator", "simulator_arguments", "hidden_observations", "learning_scheme", "continuous_actions"}
     task = resolve(SwarmConfig, *(layer.without(layer.values.keys() - deciding) for layer in layers))
     if "learning_scheme" not in stated:
-        defaults["learning_scheme"] = default_learner(task, with_replay=asks_for_replay(stated))
+        defaults["learning_scheme"] = default_learner(task, with_replay=bool(replay_settings(stated)))
         task = task.model_copy(update=defaults)
     defaults |= task_defaults(task, transport=transport)
     config = resolved()
@@ -142,6 +135,9 @@ def _with_defaults(layers: list[Layer], *, transport: bool | None = None) -> Swa
         defaults["num_worlds"] = max(defaults["num_worlds"], len(config.team_sizes))
     if config.scheme.is_on_policy:
         defaults["rollout_length"] = rollout_length_for(resolved())
+        # A row without an update in it would have no losses, and a speed that training does not have.
+        config = resolved()
+        defaults["log_interval"] = max(defaults["log_interval"], world_count(config) * config.rollout_length)
     if config.learning_scheme == "TD3":
         defaults |= dict.fromkeys(TD3_RATES, config.lr)
     return resolved()
@@ -176,7 +172,8 @@ def _refuse_unused(config: SwarmConfig, earlier: list[Layer], file: Layer, given
         if key == "save" and config.destination.resumes_in_place:
             continue
         if values[key] != _inherited_value(key, config, earlier):
-            problems.append(f"{layer.origin}: {key} has no effect {unused.reason}. Leave it out.")
+            why = why_this_learner(config) if unused.reason.startswith("under") else ""
+            problems.append(f"{layer.origin}: {key} has no effect {unused.reason}{why}. Leave it out.")
     if problems:
         raise UsageError("\n".join(problems))
 

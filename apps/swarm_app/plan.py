@@ -11,6 +11,7 @@ from runkit import CONFIG, UsageError, check_writable, checkpoints_at_once, read
 from swarm_app.checkpoint import Checkpoint
 from swarm_app.config import SwarmConfig
 from swarm_app.defaults import expected_steps, task_defaults
+from swarm_app.learner_choice import why_this_learner
 from swarm_app.unused import unused_settings
 from swarm_sim import ConditionsConfig
 
@@ -137,6 +138,10 @@ def describe(config: SwarmConfig, spec: Spec) -> dict[str, str]:
     }
     if own := config.changed(["custom_reward", "custom_observation"]):
         plan["Task"] += "".join(f"; {key.removeprefix('custom_')} from {getattr(config, key)}" for key in own)
+    if config.custom_learner:
+        plan["Learner"] += f", with the actions and batches of {config.learning_scheme}"
+    elif config.trains:
+        plan["Learner"] += why_this_learner(config)
     if config.fine_tune:
         plan["Learner"] += f", starting from {config.fine_tune}"
     if not config.trains:

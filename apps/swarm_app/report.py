@@ -106,9 +106,12 @@ def _play(evaluator: Evaluator, actor: Actor | None, baseline: _Baseline | None)
 
 
 def _result(scores: _Scores, episodes: int) -> Section:
-    columns = [name for name in _COMPARED if any(name in metrics for metrics in scores.values())]
+    found = {name: None for metrics in scores.values() for name in metrics}
+    titles = {name: title for name, title in _COMPARED.items() if name in found}
+    titles |= {name: f"Success, {name.split('_')[-2]} robots" for name in found if name.endswith("_robots")}
+    columns = list(titles)
     rows = ([policy, *(metrics.get(name) for name in columns)] for policy, metrics in scores.items())
-    compared = table(["Policy", *(_COMPARED[name] for name in columns)], rows)
+    compared = table(["Policy", *titles.values()], rows)
     return Section("Result", Markup("<p>{}</p>{}").format(_sentence(scores, episodes), compared))
 
 

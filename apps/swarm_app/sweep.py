@@ -21,8 +21,8 @@ from runkit.sweep import (
 )
 from swarm_app.code_paths import absolute_paths
 from swarm_app.config import SwarmConfig
-from swarm_app.defaults import asks_for_replay
 from swarm_app.layering import DERIVED, INVOCATION, compose, storable
+from swarm_app.learner_choice import grid_keys
 from swarm_app.single_run import run_one
 
 # Format 1 of results.jsonl left out the settings that were at their defaults. These defaults have changed since.
@@ -48,8 +48,8 @@ class SwarmSweep(SweepApp[SwarmConfig]):
     incidental = ("device", "threads", "keep_checkpoints")
 
     def storable(self, config: SwarmConfig) -> SwarmConfig:
-        # Every arm keeps the learner that the grid's settings called for, and not only the arms that have them.
-        if asks_for_replay({"grid": config.grid}) and "simulator" not in config.grid:
+        # Arms on one task share a learner, though their own settings might call for different ones.
+        if config.grid and not grid_keys(config.grid) & {"simulator", "simulator_arguments"}:
             config = with_chosen(config, {*config.model_fields_set, "learning_scheme"})
         return storable(config)
 

@@ -142,7 +142,7 @@ def _by_learner(config: SwarmConfig) -> Iterator[Unused]:
         return
     for owners, keys in _OWN_KEYS.items():
         if name not in owners:
-            yield Unused(keys, f"{under}, as it is {' and '.join(owners)}'s", by)
+            yield Unused(keys, f"{under}, only under {' or '.join(owners)}", by)
     if name == "TD3" and config.lr not in (config.alpha, config.beta) and not (config.gsp and config.gsp_lr is None):
         yield Unused(["lr"], "under TD3 once alpha and beta are set", (*by, "alpha", "beta", "gsp_lr"))
     copies_targets = scheme.exploration == "epsilon"
@@ -159,7 +159,9 @@ def _by_learner(config: SwarmConfig) -> Iterator[Unused]:
     if name == "RDDPG" and config.n_step > config.sequence_length:
         yield Unused(["n_step"], "beyond RDDPG's sequence_length", (*by, "sequence_length"))
     if scheme.is_on_policy and config.use_lstm and config.sequence_length > config.rollout_length:
-        yield Unused(["sequence_length"], "beyond rollout_length", (*by, "rollout_length"))
+        yield Unused(
+            ["sequence_length"], f"beyond rollout_length, which is {config.rollout_length}", (*by, "rollout_length")
+        )
     if name == "SAC" and config.fine_tune:
         reason = "with fine_tune, which loads the temperature that was learned"
         yield Unused(["initial_temperature"], reason, ("fine_tune",), is_expected=True)

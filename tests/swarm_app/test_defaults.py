@@ -45,6 +45,8 @@ def test_defaults_are_the_same_under_a_file_and_under_flags():
     [
         ({}, "MAPPO"),
         ({"lr": 1e-3, "batch_size": 64}, "MAPPO"),
+        ({"mem_size": 5000}, "MAPPO"),
+        ({"mem_size": 5000, "gsp": False}, "DDQN"),
         ({"n_step": 3}, "DDQN"),
         ({"eps_min": 0.1}, "DDQN"),
         ({"custom_learner": f"{ROOT}/examples/own_parts/learner.py:Dueling"}, "DDQN"),
@@ -60,6 +62,25 @@ def test_defaults_choose_a_learner_that_takes_the_settings(flags, learner):
 @pytest.mark.parametrize("grid", [{"n_step": [1, 3]}, {"arm": {"plain": None, "longer": {"n-step": 9}}}])
 def test_defaults_give_every_arm_of_a_sweep_the_same_learner(grid):
     assert [run.config.learning_scheme for run in runs_of(SwarmSweep(), composed(grid=grid))] == ["DDQN"] * 2
+
+
+def test_defaults_say_which_setting_chose_the_learner():
+    assert "n_step calls for" in train(n_step=3, dry_run=True).plan["Learner"]
+    with pytest.raises(UsageError, match=r"use_lstm has no effect under DDQN.*n_step calls for"):
+        composed(n_step=3, use_lstm=True)
+
+
+@pytest.mark.parametrize("text", ["4, 8", "4 8", '"[4, 8]"'])
+def test_team_sizes_joined_into_text_are_refused_with_the_right_form(text):
+    with pytest.raises(UsageError, match=r"num_robots.*\[4, 8, 16\]"):
+        composed(f"num_robots: {text}")
+
+
+def test_returns_do_not_improve_when_robots_fail():
+    """A random policy earns about -2 a tick, and a failed robot 0."""
+    failures = {"max_num_robot_failures": 3, "chance_failure": 1}
+    (scores,) = train(eval_only=True, baseline="random", eval_episodes=8, **failures).metrics
+    assert scores["eval/return"] < -1.5 * 4500
 
 
 def test_defaults_keep_a_rollouts_size_whatever_the_number_of_worlds():

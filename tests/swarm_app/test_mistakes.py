@@ -17,7 +17,7 @@ from runkit import read_metrics
         ("BATCH_SIZE: true", "batch_size"),
         ("NUM_ROBOTS: 65", "num_robots"),
         ("hidden_sizes: [64, 0]", "hidden_sizes[1]"),
-        ("mem_size: 10", "mem_size"),
+        ("mem_size: 10\nlearning_scheme: DDQN", "mem_size"),
         ("mem_size: 1000000000000", "mem_size"),
         ("mem_size: 1000\nnum_worlds: 65536\nnum_robots: 16\nn_step: 1000\nglobal_knowledge: true", "num_worlds"),
         ("hidden_sizes: [1000000, 1000000]", "hidden_sizes[0]"),

@@ -25,6 +25,11 @@ def test_diagnosis_judges_the_trained_predictor(step, r2, spread, said):
     assert [said in warning for warning in diagnose(SavedRun(Path(), {}, {}, [row]))] == [True] * bool(said)
 
 
+def test_diagnosis_does_not_blame_the_predictor_for_a_payload_that_hardly_turns():
+    row = {"step": 9, "gsp/r2": -0.3, "gsp/prediction_std": 0.04, "gsp/label_std": 0.05}
+    assert [len(diagnose(SavedRun(Path(), {"gsp_min_max_action": bound}, {}, [row]))) for bound in (1, 0.1)] == [0, 1]
+
+
 def test_reports_are_redrawn_as_the_run_drew_them(cli, copy_of_run):
     copy_of_run("run")
     report = Path("run/report.html")

@@ -110,7 +110,7 @@ def test_scheme_trains_and_resumes_in_coppeliasim(cli, learner):
     [
         ("TD3", {"continuous_actions": False}, "always continuous"),
         ("QMIX", {"continuous_actions": True}, "always discrete"),
-        ("SAC", {"use_lstm": True}, "IPPO and MAPPO's"),
+        ("SAC", {"use_lstm": True}, "only under IPPO or MAPPO"),
         ("SAC", {"noise": 0.5}, "samples its actions"),
         ("SAC", {"options_per_action": 5}, "actions are continuous"),
         ("IPPO", {"min_max_action": 0.5}, "actions are discrete"),
@@ -118,8 +118,8 @@ def test_scheme_trains_and_resumes_in_coppeliasim(cli, learner):
         ("IPPO", {"tau": 0.5}, "no target networks"),
         ("IPPO", {"sequence_length": 4}, "without RDDPG or use_lstm"),
         ("MAPPO", {"sequence_length": 9, "use_lstm": True, "rollout_length": 8}, "beyond rollout_length"),
-        ("MAPPO", {"mixer_size": 8}, "QMIX's"),
-        ("QMIX", {"target_entropy": 1}, "SAC's"),
+        ("MAPPO", {"mixer_size": 8}, "only under QMIX"),
+        ("QMIX", {"target_entropy": 1}, "only under SAC"),
         ("QMIX", {"rollout_length": 8}, "learns from replay"),
     ],
 )

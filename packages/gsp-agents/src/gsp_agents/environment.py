@@ -183,9 +183,12 @@ class Step:
 
     @property
     def team_reward(self) -> Array:
-        """[worlds]: the mean over each world's robots. A failed robot's reward may be NaN, which counts as 0."""
-        reward = np.where(self.alive | np.isfinite(self.reward), self.reward, 0)
-        mean: Array = reward.sum(axis=1) / (reward.shape[1] if self.team_sizes is None else self.team_sizes)
+        """[worlds]: the mean over the robots that work, so that a failure does not improve a negative return.
+
+        In a task whose agents retire, it is over all of them.
+        """
+        team = self.alive.sum(axis=1).clip(min=1) if self.retired is None else self.alive.shape[1]
+        mean: Array = np.where(self.alive, self.reward, 0).sum(axis=1) / team
         return mean
 
     @property

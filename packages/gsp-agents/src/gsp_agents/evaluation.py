@@ -15,7 +15,7 @@ class Evaluation:
     """Arrays are [episodes], in the order of their worlds."""
 
     returns: Array
-    """The mean over a world's robots."""
+    """The sum over steps of the working robots' mean reward."""
     steps: Array
     successes: Array | None
     prediction: dict[str, float] = field(default_factory=dict)

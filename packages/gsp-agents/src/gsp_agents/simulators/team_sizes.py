@@ -1,10 +1,17 @@
 """The `num_robots` setting where it may list several team sizes."""
 
+import re
 from typing import Annotated
 
-from pydantic import AfterValidator, Discriminator, Field, Tag
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
 from swarm_sim import TransportConfig
+
+
+def _not_joined(given: object) -> object:
+    if isinstance(given, str) and len(re.findall(r"\d+", given)) > 1 and "." not in given:
+        raise ValueError("should be one number, or a list: 4 8 16 as a flag, and [4, 8, 16] without quotes in YAML")
+    return given
 
 
 def _normalized(sizes: int | tuple[int, ...]) -> int | tuple[int, ...]:
@@ -21,6 +28,7 @@ _Size = Annotated[int, *TransportConfig.model_fields["num_robots"].metadata]
 TeamSizes = Annotated[
     Annotated[_Size, Tag("one")] | Annotated[tuple[_Size, ...], Field(min_length=1), Tag("several")],
     Discriminator(lambda given: "several" if isinstance(given, list | tuple) else "one"),
+    BeforeValidator(_not_joined),
     AfterValidator(_normalized),
 ]
 
