@@ -20,7 +20,10 @@ def seconds_to(metric: str, target: float, recipe: str, root: Path = ROOT, **set
     path = os.pathsep.join(map(str, [root / "apps", *root.glob("packages/*/src")]))
     job = {"metric": metric, "target": target, "recipe": str(root / "recipes" / recipe), "settings": settings}
     environment = os.environ | {"PYTHONPATH": path, "SWARM_JOB": json.dumps(job)}
-    return float(subprocess.check_output([sys.executable, __file__], env=environment).splitlines()[-1])
+    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return float(done.stdout.splitlines()[-1])
 
 
 def reached(actor, metrics, folder) -> bool:
