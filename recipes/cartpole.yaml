@@ -1,4 +1,4 @@
-# Balance a pole. --learning-scheme DQN works too.
+# Balance a pole. --learning-scheme DQN works too, and IPPO needs no recipe.
 simulator: CartPole-v1
 
 hidden_sizes: [64, 64]

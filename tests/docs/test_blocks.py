@@ -51,12 +51,12 @@ def small_llm(config):
 
 
 def small_swarm(config):
-    run = {"num_steps": 48, "num_episodes": None, "warmup": 16, "batch_size": 4, "mem_size": 500, "eval_episodes": 2}
+    run = {"num_steps": 48, "num_episodes": None, "warmup": 16, "batch_size": 4, "mem_size": 500, "eval_episodes": 3}
     if config.is_external:
         return {}
     tests = {name: changes | {"eval_episodes": 2} for name, changes in config.tests.items()}
     sweep = one_run_of_a_sweep(config) | {"tests": tests}
-    return run | sweep | {"num_worlds": 2} | ({"max_ticks": 60} if config.simulator == "builtin" else {})
+    return run | sweep | {"num_worlds": 3} | ({"max_ticks": 60} if config.simulator == "builtin" else {})
 
 
 @pytest.fixture(autouse=True)
