@@ -32,6 +32,7 @@ def test_learning_ppo_balances_the_pole():
         num_steps=30_000,
         eval_episodes=10,
         eval_interval=15_000,
+        log_interval=15_000,
         device="cpu",
     ).metrics
     assert best(rows[1:]) > 200
