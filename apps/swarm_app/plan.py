@@ -10,7 +10,7 @@ from gsp_agents import Actor, ExternalSimulator, Parts, Spec, check_export, expo
 from runkit import CONFIG, UsageError, check_writable, checkpoints_at_once, read_config, spell
 from swarm_app.checkpoint import Checkpoint
 from swarm_app.config import SwarmConfig
-from swarm_app.defaults import expected_steps, task_defaults
+from swarm_app.defaults import expected_steps, task_defaults, world_count
 from swarm_app.learner_choice import why_this_learner
 from swarm_app.unused import unused_settings
 from swarm_sim import ConditionsConfig
@@ -36,8 +36,7 @@ def check_memory(config: SwarmConfig, spec: Spec, parts: Parts) -> None:
 
 def check(config: SwarmConfig, start: Checkpoint | None) -> None:
     """The checks that need no open simulator."""
-    simulator = config.make_simulator()
-    worlds = len(simulator.ports) if isinstance(simulator, ExternalSimulator) else config.num_worlds
+    simulator, worlds = config.make_simulator(), world_count(config)
     if config.is_external and config.trains and start and (saved := start.spec().worlds) != worlds:
         raise UsageError(
             f"port: {start.run} was trained on {saved} port(s), and a resumed run needs as many. "

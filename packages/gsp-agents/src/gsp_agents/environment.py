@@ -94,6 +94,11 @@ class Spec:
         return len(self.action_low) or None
 
     @property
+    def mask_size(self) -> int:
+        """The width of a step's action mask, or 0 without one."""
+        return self.action_mask * (self.action_count or 0)
+
+    @property
     def action_rules(self) -> list[str]:
         """The constraints on actions. A replay buffer that was filled under different ones cannot be reused."""
         return [rule for rule in ("action_mask", "integer_actions") if getattr(self, rule)]

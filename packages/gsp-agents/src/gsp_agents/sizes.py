@@ -80,7 +80,7 @@ def replay_bytes(config: ActorConfig, spec: Spec, parts: Parts) -> int:
 
 
 def _replay_floats(config: ActorConfig, spec: Spec, inputs: int) -> int:
-    scheme, mask, action = config.scheme, spec.action_mask * (spec.action_count or 0), spec.action_size or 1
+    scheme, mask, action = config.scheme, spec.mask_size, spec.action_size or 1
     waiting = config.sequence_length if scheme.storage == "sequences" else config.n_step
     overhead = _OUTCOME + _LINK * (scheme.storage == "sequences") + _PRIORITY * (config.priority_exponent > 0)
     if scheme.storage == "teams":
@@ -92,7 +92,7 @@ def _replay_floats(config: ActorConfig, spec: Spec, inputs: int) -> int:
 
 def _rollout_floats(config: ActorConfig, spec: Spec, inputs: int) -> int:
     memory = config.use_lstm * 2 * config.recurrent_num_layers * config.recurrent_hidden_size
-    robot = inputs + memory + (spec.action_size or 1) + spec.action_mask * (spec.action_count or 0) + _ROLLOUT_SCALARS
+    robot = inputs + memory + (spec.action_size or 1) + spec.mask_size + _ROLLOUT_SCALARS
     world = spec.robots * robot + config.scheme.is_centralised * joint_state_size(spec) + 1
     # An update holds two more copies of the rollout, and values all of its steps in one pass of the critic.
     activations = 3 * max(config.widths) + config.use_lstm * (config.recurrent_embedding_size + 4 * memory)

@@ -18,7 +18,7 @@ from pydantic import JsonValue, NonNegativeInt
 
 from gsp_agents.environment import Array, Spec, Step
 from gsp_agents.extras import requires_extra
-from gsp_agents.simulators.kinds import existing_actions, own_actions, team_spec
+from gsp_agents.simulators.kinds import existing_actions, own_actions, padded_observations, team_spec
 from gsp_agents.simulators.registry import OpenOptions, Simulator
 from gsp_agents.simulators.vmas_tensors import ScenarioTensors, per_world
 
@@ -122,7 +122,6 @@ class VmasEnvironment:
         # VMAS steps every world, so one that waits within an episode is put back afterwards.
         waiting = np.flatnonzero(~sent & ~self._ended)
         before = per_world(self._tensors.read(), spec.worlds) if len(waiting) else {}
-        observation = np.zeros((spec.worlds, spec.robots, spec.observation_size), np.float32)
         reward, terminated = np.zeros((spec.worlds, spec.robots), np.float32), np.zeros(spec.worlds, bool)
         with _running(self._generator):
             if stepped := playing.any():
@@ -132,9 +131,9 @@ class VmasEnvironment:
                     reward[:, robot] = task.scenario.reward(agent).numpy().ravel()
             if len(starting):  # Between the rewards and the observations, so that no world is observed twice.
                 self._begin(starting)
-            for robot, agent in enumerate(task.agents):
-                own = _flat(task.scenario.observation(agent))[:, self._visible[robot]]
-                observation[:, robot, : own.shape[1]] = own
+            seen = (_flat(task.scenario.observation(agent)) for agent in task.agents)
+            visible = [own[:, entries] for own, entries in zip(seen, self._visible, strict=True)]
+            observation = padded_observations(spec, visible)
             if stepped:
                 terminated = task.scenario.done().numpy() & playing
             self._tensors.write_worlds(waiting, before, waiting)

@@ -16,7 +16,7 @@ class RobotReplay(Store):
     def __init__(self, config: ActorConfig, spec: Spec, inputs: int, memory_size: int, seed: int) -> None:
         super().__init__(config, spec, inputs, memory_size, seed)
         # A policy that samples also needs the mask that it acted under, which is stored at the end of its inputs.
-        self._own_mask_size = spec.action_mask * (spec.action_count or 0) * (config.scheme.exploration == "sampling")
+        self._own_mask_size = spec.mask_size * (config.scheme.exploration == "sampling")
         if self._own_mask_size:
             self.arrays = {"allowed": np.ones((spec.streams, self._own_mask_size), bool)}
         shape = (config.mem_size, inputs + self._own_mask_size, spec.action_size)
@@ -24,7 +24,7 @@ class RobotReplay(Store):
         if config.scheme.storage == "sequences":
             self.buffer = SequenceBuffer(*shape, length=config.sequence_length, **common)
         else:
-            mask_size = spec.action_count if spec.action_mask else None
+            mask_size = spec.mask_size or None
             self.buffer = ReplayBuffer(*shape, gamma=config.gamma, n_step=config.n_step, mask_size=mask_size, **common)
 
     def add(self, step: Step, outcome: Outcome, choices: Choices, last: dict[str, Array]) -> None:

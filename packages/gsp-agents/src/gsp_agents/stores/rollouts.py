@@ -19,7 +19,7 @@ class Rollouts(Store):
             spec.action_size,
             streams=spec.worlds,
             agents=spec.robots,
-            mask_size=spec.action_count if spec.action_mask else None,
+            mask_size=spec.mask_size or None,
             memory_size=memory_size or None,
             state_size=self._state_size or None,
         )

@@ -37,7 +37,7 @@ class TeamReplay(Store):
 
     def __init__(self, config: ActorConfig, spec: Spec, inputs: int, memory_size: int, seed: int) -> None:
         super().__init__(config, spec, inputs, memory_size, seed)
-        self._inputs, self._mask_size = inputs, spec.action_mask * (spec.action_count or 0)
+        self._inputs, self._mask_size = inputs, spec.mask_size
         self._robots_width = spec.robots * (inputs + 1 + self._mask_size)
         self._batch_size = -(-config.batch_size // spec.robots)
         self.arrays = {"joint_state": np.zeros((spec.worlds, joint_state_size(spec)), np.float32)}
