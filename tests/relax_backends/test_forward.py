@@ -144,7 +144,8 @@ def test_forward_leaves_the_padding_row_without_a_lookup_gradient(spec_of, sampl
 
 
 @pytest.mark.parametrize(("first", "window"), [(0, 0), (21, 0), (0, 20)])
-def test_block_lists_cover_exactly_the_ancestors(instructed, first, window):
+@pytest.mark.parametrize("by_keys", [False, True])
+def test_block_lists_cover_exactly_the_ancestors(instructed, first, window, by_keys):
     block_lists = pytest.importorskip("relax_backends.kernels.cuda.block_sparse").block_lists
     tree = PrefixTree([sample.tokens for sample in instructed[:-1]])
     size = len(tree) // 8 * 8
@@ -152,8 +153,9 @@ def test_block_lists_cover_exactly_the_ancestors(instructed, first, window):
     for path in tree.paths:
         sees[np.ix_(path, path)] |= np.triu(np.tri(len(path), dtype=bool), 1 - (window or 999))
     queries = np.arange(first, size)[::2][: (size - first) // 16 * 8]
-    listed, offsets, *_ = block_lists(replace(tree.mask(queries, window), ends=tree.end[:size]), 8, 0)
-    for index, blocks in enumerate(sees[queries, :size].reshape(-1, 8, size // 8, 8)):
+    listed, offsets = block_lists(replace(tree.mask(queries, window), ends=tree.end[:size]), 8, 4, 0, by_keys=by_keys)
+    tiles = sees[queries, :size].reshape(-1, 8, size // 4, 4)
+    for index, blocks in enumerate(tiles.transpose(2, 3, 0, 1) if by_keys else tiles):
         whole, partial = (listed[offsets[2 * index + kind] : offsets[2 * index + kind + 1]] for kind in (0, 1))
         assert whole.tolist() == np.flatnonzero(blocks.all(axis=(0, 2))).tolist()
         assert sorted([*whole, *partial]) == np.flatnonzero(blocks.any(axis=(0, 2))).tolist()

@@ -40,13 +40,3 @@ def head_constants(shape: AttentionShape) -> dict[str, Any]:
         "scale": shape.scale * LOG2_E,
         "softcap": shape.softcap * LOG2_E,
     }
-
-
-def key_block(size: int, itemsize: int) -> int:
-    """How many keys an attention kernel reads at once, to fit the 99 KiB of a small GPU's shared memory."""
-    return min(64, max(MIN_DOT_SIZE, 2**14 // (power_of_two(size) * itemsize)))
-
-
-def stages(size: int, itemsize: int, most: int) -> int:
-    """How many blocks of keys are fetched at once. Wide heads leave room for fewer."""
-    return max(1, min(most, 2048 // (power_of_two(size) * itemsize)))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton import language as tl
 
-from relax_backends.kernels.cuda.launch import MIN_DOT_SIZE, head_constants, kernel, key_block, power_of_two, stages
+from relax_backends.kernels.cuda.launch import MIN_DOT_SIZE, head_constants, kernel, power_of_two
 from relax_backends.kernels.cuda.softmax import (
     NOTHING_SEEN,
     accumulate,
@@ -19,6 +19,7 @@ from relax_backends.kernels.cuda.softmax import (
     scaled,
     store_head,
 )
+from relax_backends.kernels.cuda.tilings import tiling
 from relax_backends.kernels.shapes import AttentionShape
 from relax_backends.kernels.tables import TILE_HEADER, DecodeTables, KvCache
 
@@ -42,7 +43,7 @@ def decode_attention(
     splits = max(1, min(_MOST_SPLITS, _WANTED_PROGRAMS // (rows * shape.key_heads)))
     # A latent key is its value and then its rotary part, and the two are read apart.
     constants = head_constants(shape) | {"width": power_of_two(shape.size - size, MIN_DOT_SIZE)}
-    tallest = max(MIN_DOT_SIZE, _MOST_SUMS // constants["value_width"])
+    tallest, chosen = max(MIN_DOT_SIZE, _MOST_SUMS // constants["value_width"]), tiling("decode", size, query)
     parts = query.new_empty((2 * splits, rows, heads, size), dtype=torch.float32)
     logsumexps = query.new_empty((2 * splits, rows, heads), dtype=torch.float32)
     for first_part, tiles in ((0, tables.own), (splits, tables.shared[:0] if shape.window else tables.shared)):
@@ -56,9 +57,9 @@ def decode_attention(
                 members=members,
                 span=span,
                 height=power_of_two(members * span, MIN_DOT_SIZE),
-                block=key_block(size, query.itemsize),
-                num_warps=4,
-                num_stages=stages(size, query.itemsize, 3),
+                block=chosen.key_block,
+                num_warps=chosen.num_warps,
+                num_stages=chosen.num_stages,
             )
     output = query.new_empty((rows, heads, size))
     merge_kernel[rows, heads](

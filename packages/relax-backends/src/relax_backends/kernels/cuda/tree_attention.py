@@ -11,7 +11,7 @@ from relax_backends.kernels.cuda.softmax import accumulate, begin, dot, load_hea
 _LOG2_E = tl.constexpr(LOG2_E)
 
 
-@kernel("prefix_length", "rows")
+@kernel("prefix_length")
 def forward_kernel(
     query: tl.tensor,
     key: tl.tensor,
@@ -37,18 +37,20 @@ def forward_kernel(
     value_width: tl.constexpr,
     scale: tl.constexpr,
     softcap: tl.constexpr,
-    block: tl.constexpr,
+    query_block: tl.constexpr,
+    key_block: tl.constexpr,
 ) -> None:
-    """Each program handles one block of queries and one head."""
-    index, head = tl.program_id(0), tl.program_id(1)
-    key_head, within, everyone = head // (heads // key_heads), tl.arange(0, block), tl.full([block], 1, tl.int1)
-    own = index * block + within
+    """Each program handles one head and one block of queries. The last blocks see the most keys, so they go first."""
+    head, index = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
+    key_head, within = head // (heads // key_heads), tl.arange(0, key_block)
+    own, everyone = index * query_block + tl.arange(0, query_block), tl.full([query_block], 1, tl.int1)
+    every_key = tl.full([key_block], 1, tl.int1)
     queries = load_head(query, own, everyone, head, heads, size, width)
     node, floor = tl.load(nodes + own)[:, None], tl.load(lowest + own)[:, None]
-    peak, total = begin(sinks, head + tl.zeros([block], tl.int32))
-    summed = tl.zeros([block, value_width], tl.float32)
+    peak, total = begin(sinks, head + tl.zeros([query_block], tl.int32))
+    summed = tl.zeros([query_block, value_width], tl.float32)
     if slots is None:
-        for start in range(tl.min(floor), 0, block):
+        for start in range(tl.min(floor), 0, key_block):
             seen = start + within
             keys = load_head(prefix_key, prefix_length + seen, seen < 0, key_head, key_heads, size, width)
             values = load_head(
@@ -59,12 +61,12 @@ def forward_kernel(
             peak, total, summed = accumulate(scores, values, peak, total, summed)
     for masked in tl.static_range(2):
         for entry in range(tl.load(offsets + 2 * index + masked), tl.load(offsets + 2 * index + masked + 1)):
-            seen = tl.load(listed + entry) * block + within
+            seen = tl.load(listed + entry) * key_block + within
             read = seen
             if slots is not None:
                 read = tl.load(slots + seen)
-            keys = load_head(key, read, everyone, key_head, key_heads, size, width)
-            values = load_head(value, read, everyone, key_head, key_heads, value_size, value_width)
+            keys = load_head(key, read, every_key, key_head, key_heads, size, width)
+            values = load_head(value, read, every_key, key_head, key_heads, value_size, value_width)
             scores = scaled(dot(queries, tl.trans(keys)), scale, softcap)
             if masked:
                 visible = (floor <= seen[None, :]) & (seen[None, :] <= node) & (node < tl.load(ends + seen)[None, :])
@@ -74,7 +76,7 @@ def forward_kernel(
     tl.store(logsumexp + head * rows + own, peak + tl.log2(total))
 
 
-@kernel("prefix_length", "rows")
+@kernel("prefix_length")
 def query_gradient_kernel(
     query: tl.tensor,
     key: tl.tensor,
@@ -101,20 +103,22 @@ def query_gradient_kernel(
     value_width: tl.constexpr,
     scale: tl.constexpr,
     softcap: tl.constexpr,
-    block: tl.constexpr,
+    query_block: tl.constexpr,
+    key_block: tl.constexpr,
 ) -> None:
     """Walks the blocks as `forward_kernel` does. It also writes `delta`: each output times its gradient."""
-    index, head = tl.program_id(0), tl.program_id(1)
-    key_head, within, everyone = head // (heads // key_heads), tl.arange(0, block), tl.full([block], 1, tl.int1)
-    own = index * block + within
+    head, index = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
+    key_head, within = head // (heads // key_heads), tl.arange(0, key_block)
+    own, everyone = index * query_block + tl.arange(0, query_block), tl.full([query_block], 1, tl.int1)
+    every_key = tl.full([key_block], 1, tl.int1)
     queries = load_head(query, own, everyone, head, heads, size, width)
     node, floor = tl.load(nodes + own)[:, None], tl.load(lowest + own)[:, None]
     grads = load_head(grad_output, own, everyone, head, heads, value_size, value_width)
     deltas = tl.sum(load_head(output, own, everyone, head, heads, value_size, value_width).to(tl.float32) * grads, 1)
     tl.store(delta + head * rows + own, deltas)
     normalizer = tl.load(logsumexp + head * rows + own)[:, None]
-    summed = tl.zeros([block, width], tl.float32)
-    for start in range(tl.min(floor), 0, block):
+    summed = tl.zeros([query_block, width], tl.float32)
+    for start in range(tl.min(floor), 0, key_block):
         seen = start + within
         keys = load_head(prefix_key, prefix_length + seen, seen < 0, key_head, key_heads, size, width)
         values = load_head(prefix_value, prefix_length + seen, seen < 0, key_head, key_heads, value_size, value_width)
@@ -125,9 +129,9 @@ def query_gradient_kernel(
         )
     for masked in tl.static_range(2):
         for entry in range(tl.load(offsets + 2 * index + masked), tl.load(offsets + 2 * index + masked + 1)):
-            seen = tl.load(listed + entry) * block + within
-            keys = load_head(key, seen, everyone, key_head, key_heads, size, width)
-            values = load_head(value, seen, everyone, key_head, key_heads, value_size, value_width)
+            seen = tl.load(listed + entry) * key_block + within
+            keys = load_head(key, seen, every_key, key_head, key_heads, size, width)
+            values = load_head(value, seen, every_key, key_head, key_heads, value_size, value_width)
             scores = scaled(dot(queries, tl.trans(keys)), scale, softcap)
             weights = tl.exp2(scores - normalizer)
             if masked:
@@ -138,7 +142,7 @@ def query_gradient_kernel(
     store_head(grad_query, own, everyone, head, summed * (scale / _LOG2_E), heads, size, width)
 
 
-@kernel("rows", "key_count", "is_prefix")
+@kernel("key_count", "is_prefix")
 def key_gradient_kernel(
     query: tl.tensor,
     key: tl.tensor,
@@ -164,28 +168,32 @@ def key_gradient_kernel(
     value_width: tl.constexpr,
     scale: tl.constexpr,
     softcap: tl.constexpr,
-    block: tl.constexpr,
     query_block: tl.constexpr,
+    key_block: tl.constexpr,
 ) -> None:
     """Each program handles one block of keys and one key head."""
-    index, key_head = tl.program_id(0), tl.program_id(1)
-    own = index * block + tl.arange(0, block)
+    key_head, index = tl.program_id(0), tl.program_id(1)
+    own = index * key_block + tl.arange(0, key_block)
     present, everyone = own < key_count, tl.full([query_block], 1, tl.int1)
     keys = load_head(key, own, present, key_head, key_heads, size, width)
     values = load_head(value, own, present, key_head, key_heads, value_size, value_width)
     seen = (own - is_prefix * key_count)[:, None]
     end = tl.where(present, tl.load(ends + own, mask=present & (is_prefix == 0), other=rows), 0)[:, None]
-    key_sum, value_sum = tl.zeros([block, width], tl.float32), tl.zeros([block, value_width], tl.float32)
-    parts: tl.constexpr = block // query_block
-    for member in range(heads // key_heads):
-        head = key_head * (heads // key_heads) + member
-        for entry in range(tl.load(offsets + index) * parts, tl.load(offsets + index + 1) * parts):
-            seeing = tl.load(listed + entry // parts) * block + entry % parts * query_block + tl.arange(0, query_block)
+    key_sum, value_sum = tl.zeros([key_block, width], tl.float32), tl.zeros([key_block, value_width], tl.float32)
+    for masked in tl.static_range(2):
+        first, last = tl.load(offsets + 2 * index + masked), tl.load(offsets + 2 * index + masked + 1)
+        # One loop over the blocks and the group's heads, so that the next turn's loads always overlap this one.
+        for turn in range(first * (heads // key_heads), last * (heads // key_heads)):
+            head = key_head * (heads // key_heads) + turn % (heads // key_heads)
+            seeing = tl.load(listed + turn // (heads // key_heads)) * query_block + tl.arange(0, query_block)
             queries = load_head(query, seeing, everyone, head, heads, size, width)
             grads = load_head(grad_output, seeing, everyone, head, heads, value_size, value_width)
-            scores, node = scaled(dot(keys, tl.trans(queries)), scale, softcap), tl.load(nodes + seeing)[None, :]
-            visible = (tl.load(lowest + seeing)[None, :] <= seen) & (seen <= node) & (node < end)
-            weights = tl.where(visible, tl.exp2(scores - tl.load(logsumexp + head * rows + seeing)[None, :]), 0)
+            scores = scaled(dot(keys, tl.trans(queries)), scale, softcap)
+            weights = tl.exp2(scores - tl.load(logsumexp + head * rows + seeing)[None, :])
+            if masked:
+                node = tl.load(nodes + seeing)[None, :]
+                visible = (tl.load(lowest + seeing)[None, :] <= seen) & (seen <= node) & (node < end)
+                weights = tl.where(visible, weights, 0)
             value_sum += dot(weights, grads)
             grad_scores = weights * (dot(values, tl.trans(grads)) - tl.load(delta + head * rows + seeing)[None, :])
             key_sum += dot(product_gradient(grad_scores, scores, softcap), queries)
