@@ -181,7 +181,8 @@ def main() -> None:
         machine = alone(measure_machine, setup.device, getattr(torch, setup.dtype))
         workloads = {"short": SHORT}
         if args.gsm8k:
-            workloads["gsm8k"] = Workload(gsm8k_questions(args.gsm8k, 4), 4, 128, ignores_eos=True)
+            prompts, tokens = (4, 128) if setup.device == "cpu" else (32, 512)
+            workloads["gsm8k"] = Workload(gsm8k_questions(args.gsm8k, prompts), prompts, tokens, ignores_eos=True)
         workloads["long_prompt"] = Workload(instructed(setup.model, 1000, 4), 4, 32)
         prompts, tokens = (1, 1024) if setup.device == "cpu" else (32, 2048)
         workloads["long_response"] = Workload(sums(prompts), prompts, tokens, ignores_eos=True)

@@ -26,7 +26,8 @@ tests() {
     # Most of the time goes into compiling kernels, which the workers do side by side.
     "$python" -m pytest -q -m 'gpu and not ray' --numprocesses 8 \
         tests/relax_backends/test_{triton_kernels,families,embedded_engine,forward,torch_trainer,lora}.py \
-        tests/contracts/test_{engine,trainer}.py tests/end_to_end/test_training.py
+        tests/contracts/test_{engine,trainer}.py tests/end_to_end/test_training.py \
+        $("$python" -c 'import gymnasium, numba, zmq' && echo tests/gsp_agents/test_{actor,learners}.py)
 }
 
 benchmarks() {

@@ -25,8 +25,8 @@ from relax_backends.model import adapters, policy
 
 aten = torch.ops.aten
 META = torch.device("meta")
-SHARED_MEMORY = 99 * 1024
-"""The least that a block may have on any GPU from Ampere on."""
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+"""What a block may have: the least on any GPU from Ampere on, and on Hopper."""
 
 
 def on_meta(spec, **changes):
@@ -67,9 +67,6 @@ class SimulatedGpu(TorchDispatchMode):
         monkeypatch.setattr(loading, "_checked", lambda *_: CudaKernels())
         monkeypatch.setattr(policy, "load_module", _without_weights)
         monkeypatch.setattr(policy, "add_adapters", _add_adapters_without_weights)
-        # On meta tensors torch composes these of smaller operations. On a GPU each is one.
-        monkeypatch.setattr(CudaKernels, "norm", lambda _, x, *__: (x.new_empty(x.shape), x[..., :1].float()))
-        monkeypatch.setattr(CudaKernels, "norm_backward", lambda _, grad, x, weight, __: (x.clone(), weight.clone()))
 
     def taken(self):
         """The calls since the last time."""

@@ -73,3 +73,7 @@ def test_doctor_expects_the_sglang_that_is_built():
 @pytest.mark.parametrize(("flags", "cause"), [("--config job.yaml", "--dry-run"), ("--devise cpu", "--device")])
 def test_doctor_refuses_a_mistake(job, flags, cause):
     assert_refused(job.command(f"doctor {flags}"), cause)
+
+
+def test_doctor_sums_over_processes():
+    assert environment.all_reduce_failures("gloo", 2) == []

@@ -9,6 +9,7 @@ import torch
 
 from gradients import Weighted, assert_same_gradient, packed_gradient, reference_gradient
 from relax_backends import Policy, TorchTrainer, TrainerConfig
+from relax_backends.kernels.cuda.block_lists import block_lists, in_pieces
 from relax_backends.model.prefix_tree import PrefixTree
 from relax_backends.trainer import head
 from relax_core import AlgorithmConfig
@@ -146,7 +147,6 @@ def test_forward_leaves_the_padding_row_without_a_lookup_gradient(spec_of, sampl
 @pytest.mark.parametrize(("first", "window"), [(0, 0), (21, 0), (0, 20)])
 @pytest.mark.parametrize("by_keys", [False, True])
 def test_block_lists_cover_exactly_the_ancestors(instructed, first, window, by_keys):
-    block_lists = pytest.importorskip("relax_backends.kernels.cuda.block_sparse").block_lists
     tree = PrefixTree([sample.tokens for sample in instructed[:-1]])
     size = len(tree) // 8 * 8
     sees = np.zeros((len(tree), len(tree)), dtype=bool)
@@ -159,3 +159,18 @@ def test_block_lists_cover_exactly_the_ancestors(instructed, first, window, by_k
         whole, partial = (listed[offsets[2 * index + kind] : offsets[2 * index + kind + 1]] for kind in (0, 1))
         assert whole.tolist() == np.flatnonzero(blocks.all(axis=(0, 2))).tolist()
         assert sorted([*whole, *partial]) == np.flatnonzero(blocks.any(axis=(0, 2))).tolist()
+
+
+def test_pieces_cover_each_list_once_and_none_is_long():
+    lengths = np.array([[0, 0], [3, 2], [40, 0], [10, 30], [0, 17], [16, 0]])
+    offsets = np.concatenate([[0], lengths.cumsum()])
+    table, further = in_pieces(offsets, key_heads=2)
+    assert (table[:, 3] - table[:, 1]).max() == 16
+    assert table[:6, 0].tolist() == list(range(6))
+    others = {block: range(first, last) for block, first, last in further}
+    for block in range(6):
+        own = table[[block, *others.get(block, ())]]
+        assert own.tolist() == table[table[:, 0] == block].tolist()
+        for masked in (0, 1):
+            entries = [entry for piece in own for entry in range(*piece[1 + masked : 3 + masked])]
+            assert entries == list(range(*offsets[2 * block + masked :][:2]))

@@ -278,8 +278,9 @@ def test_gpu_path_memory_plan_is_within_a_tenth_of_the_tensors(
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-def test_gpu_path_kernels_compile(gpu, model, generate, sample_of, capability):
+def test_gpu_path_kernels_compile(gpu, model, generate, sample_of, capability, monkeypatch):
     """Triton keeps what it has compiled on the disk, so only the first run is slow."""
+    monkeypatch.setattr("relax_backends.kernels.cuda.tilings.is_hopper", lambda _: capability == 90)
     rng = np.random.default_rng(0)
     for name in ("0.6B", "experts", *NEW_KINDS):
         policy = Policy(model(name, layers=2), trainable=True)
@@ -288,10 +289,10 @@ def test_gpu_path_kernels_compile(gpu, model, generate, sample_of, capability):
         if name != "experts":
             samples = samples_of(sample_of, rng, 1, (9, 10), (2, 3))
             TorchTrainer(policy, TrainerConfig()).backward(samples, Likelihood())
-    assert len({name for name, *_ in gpu.compiled}) == 17
+    assert len({name for name, *_ in gpu.compiled}) == 20
     for (name, *_), launch in gpu.compiled.items():
         compiled = compile_for(capability, *launch)
         assert compiled.asm["cubin"]
-        assert compiled.metadata.shared <= SHARED_MEMORY, name
+        assert compiled.metadata.shared <= SHARED_MEMORY[capability], name
         if name in ("forward_kernel", "tile_kernel"):  # Keys are fetched 16 bytes at a time, ahead of their use.
             assert "cp.async.cg.shared.global" in compiled.asm["ptx"], name

@@ -14,7 +14,8 @@ def test_linear_gradients_add_up_over_passes(rows, inputs, outputs, in_place, ke
     layer = FastLinear(inputs, outputs)
     layer.kernels = kernels_named(kernels)
     if in_place:
-        accumulate_in_place(layer.parameters())
+        for parameter in layer.parameters():
+            accumulate_in_place(parameter)
     values, grads = torch.randn(2, rows, inputs), torch.randn(2, rows, outputs)
     for value, grad in zip(values, grads, strict=True):
         layer(value).backward(grad)

@@ -18,6 +18,7 @@ from relax_backends import EmbeddedEngine, EngineConfig, Policy
 from relax_backends.hardware import GIB
 from relax_backends.kernels import loading
 from relax_backends.kernels.check import kernel_errors
+from relax_backends.kernels.graphs import Graphs
 from relax_core import Request, SamplingParams
 from routed_models import routed
 from tiny_models import VOCAB_SIZE, reference_log_probs, shared_reference
@@ -29,19 +30,15 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 @pytest.fixture(params=["cpu" if INTERPRETED else pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     if INTERPRETED:
-        from torch._decomp import decomposition_table
-
         from simulated_gpu import Tape
 
         Tape.install(monkeypatch)
-        # torch has this operation only for GPUs, and a definition of it in terms of others.
-        backward = torch.ops.aten._fused_rms_norm_backward.default
-        monkeypatch.setattr(torch.ops.aten, "_fused_rms_norm_backward", decomposition_table[backward])
         # The interpreter takes milliseconds for each program, so launch few.
         monkeypatch.setattr(loading, "_checked", lambda name, *_: loading.kernels_named(name))
         monkeypatch.setattr("relax_backends.kernels.cuda.kernels._ROW_MULTIPLE", 64)
         monkeypatch.setattr("relax_backends.kernels.cuda.paged_attention._MOST_SPLITS", 2)
         monkeypatch.setattr("relax_backends.engine.decode_graphs.batch_sizes", lambda most: [2, most])
+    monkeypatch.setattr("relax_backends.kernels.cuda.block_lists._SHORTEST_PIECE", 2)  # Small trees are then cut too.
     return request.param
 
 
@@ -57,7 +54,7 @@ def test_triton_kernels_pass_under_the_interpreter():
     # Triton chooses between compiling and interpreting as it is imported.
     command = [sys.executable, "-m", "pytest", "-q", "--numprocesses", "2", __file__]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert "6 passed, 1 skipped" in done.stdout, done.stdout
+    assert "6 passed, 2 skipped" in done.stdout, done.stdout
 
 
 def test_triton_kernels_each_match_their_reference(device):
@@ -122,3 +119,20 @@ def test_triton_engine_returns_the_experts_that_its_graphs_chose(spec_of, genera
         _, expected = routed(shared_reference(Path(spec.name)), [5, 9, 7, *result.tokens])
         np.testing.assert_array_equal(result.routed_experts[:-1], expected[:-1])
     assert engine._runner._decoder._graphs._graphs
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(INTERPRETED, reason="It needs a real graph.")
+def test_triton_graph_capture_survives_an_older_graph_that_is_garbage():
+    ones = torch.ones(4, device="cuda")
+    older = [Graphs().capture(lambda: ones + 1)]
+
+    def run():
+        if torch.cuda.is_current_stream_capturing():
+            cycle = [older.pop()]
+            cycle.append(cycle)
+            del cycle
+            assert [[] for _ in range(100_000)]  # Enough to start a collection.
+        return ones * 3
+
+    assert Graphs().capture(run)().tolist() == [3] * 4

@@ -9,13 +9,13 @@ from relax_backends.trainer.head import KEPT_CHUNKS, chunk_rows
 _FLOAT32 = 4
 
 
-def fast_path_bytes(spec: ModelSpec, tokens: int, longest: int, *, checkpointing: bool) -> int:
+def fast_path_bytes(spec: ModelSpec, tokens: int, longest: int, *, checkpointing: bool, is_sharded: bool) -> int:
     """The peak of a forward and backward pass over `tokens`, in sequences of up to `longest`."""
     layers, stream = _layer_bytes(spec, longest), spec.text_config.hidden_size * spec.dtype.itemsize
     kept = len(layers) * stream if checkpointing else sum(layers)
     # The peak comes either in the head, or while the last layer's gradients are computed.
     in_a_layer = _backward_bytes(spec, tokens) + (tokens * max(layers) if checkpointing else 0)
-    return int(tokens * kept + max(_head_bytes(spec, tokens), in_a_layer))
+    return int(tokens * kept + max(_head_bytes(spec, tokens, is_sharded), in_a_layer))
 
 
 def generic_bytes(spec: ModelSpec, tokens: int, *, checkpointing: bool) -> int:
@@ -59,14 +59,17 @@ def _backward_bytes(spec: ModelSpec, tokens: int) -> int:
         min(WORKSPACE_BYTES, shape.heads * workspace_bytes(tokens // 64, 64, shape.size, shape.value_size, itemsize))
         for shape in (layout.of(DeltaRuleShape) if spec.kernels != "cpu" else ())
     ]
-    return int(max([tokens * max(widths, default=0) * itemsize, *in_chunks]))
+    # By a recurrent part's turn, the feed-forward part after it has freed its gate and its up projection.
+    freed = 2 * min((shape.inner for shape in layout.of(MlpShape)), default=0) * tokens * itemsize
+    return int(max([tokens * max(widths, default=0) * itemsize, *(needed - freed for needed in in_chunks)]))
 
 
-def _head_bytes(spec: ModelSpec, tokens: int) -> int:
+def _head_bytes(spec: ModelSpec, tokens: int, is_sharded: bool) -> int:
     config, itemsize = spec.text_config, spec.dtype.itemsize
     rows = min(tokens, chunk_rows(config.vocab_size, spec.kernels, spec.device.type))
     logits = min(tokens, (KEPT_CHUNKS + 1) * rows) * itemsize + bool(spec.logit_cap) * rows * itemsize
     copies = 3 * _FLOAT32 * rows if spec.kernels == "reference" else 0
-    # In mixed precision the head's weight gradient is computed whole for each chunk, and summed in float32.
-    weight = config.hidden_size * (itemsize + _FLOAT32) if itemsize < _FLOAT32 and not spec.lora else 0
+    # In mixed precision torch computes the head's weight gradient whole for each chunk, and sums it in float32.
+    sums_apart = itemsize < _FLOAT32 and not spec.lora and (spec.kernels != "cuda" or is_sharded)
+    weight = config.hidden_size * (itemsize + _FLOAT32) if sums_apart else 0
     return int((logits + copies + weight) * config.vocab_size + 3 * tokens * config.hidden_size * itemsize)

@@ -227,4 +227,4 @@ def activation_bytes(spec: ModelSpec, trainer: TrainerConfig, work: Workload) ->
     # The micro-batches that continue a shared prompt get half of the budget, however long the prompt is.
     after_a_prompt = work.longest_prompt + trainer.token_budget(spec.device.type) // 2
     tokens = max(tokens, min(after_a_prompt, work.samples_per_step * work.longest_trained))
-    return fast_path_bytes(spec, tokens, work.longest_trained, checkpointing=checkpointing)
+    return fast_path_bytes(spec, tokens, work.longest_trained, checkpointing=checkpointing, is_sharded=work.ranks > 1)

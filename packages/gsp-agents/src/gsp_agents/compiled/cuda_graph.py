@@ -1,5 +1,6 @@
 """A function replayed from a CUDA graph."""
 
+import gc
 from collections.abc import Callable, Sequence
 
 import torch
@@ -32,9 +33,14 @@ class CudaGraph:
 
 def capture(run: Callable[[], Results]) -> Callable[[], Results]:
     """Record `run` without running it."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = run()
+    graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+    gc.disable()  # Destroying an older graph would ruin the capture.
+    try:
+        with torch.cuda.graph(graph):
+            results = run()
+    finally:
+        if collects:
+            gc.enable()
 
     def replay() -> Results:
         graph.replay()

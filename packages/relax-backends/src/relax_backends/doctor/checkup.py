@@ -15,7 +15,7 @@ from relax_backends.config import ModelConfig
 from relax_backends.doctor import environment, trials
 from relax_backends.doctor.config import DoctorConfig, Finding
 from relax_backends.doctor.random_model import LAYER_KINDS, QWEN3_0_6B, QWEN3_1_7B, save_random_model
-from relax_backends.hardware import GIB, choose_device, choose_dtype, choose_kernels, total_memory
+from relax_backends.hardware import GIB, choose_device, choose_dtype, choose_kernels, free_gpu_memory
 from relax_backends.kernels.cases import Shapes
 from relax_backends.kernels.check import USE_THE_REFERENCE, kernel_errors
 from relax_backends.kernels.loading import kernels_named
@@ -71,7 +71,7 @@ def diagnose(config: DoctorConfig) -> Iterator[Finding]:
     def speed() -> list[Finding]:
         if device.type == "cpu" and dtype is not torch.float32:
             return [Finding("note", "Speed", "not measured. On most CPUs bfloat16 is many times slower than float32")]
-        is_large = device.type == "cuda" and total_memory(device) > 20 * GIB
+        is_large = device.type == "cuda" and free_gpu_memory(device) > 20 * GIB
         shape, prompts, response = (QWEN3_0_6B, 32, 512) if is_large else (_SMALL, 4, 32)
         findings: list[Finding] = on_a_random_model(shape, lambda spec: trials.speed(spec, prompts, response))
         return findings

@@ -24,10 +24,11 @@ _SHOWN = ("torch", "transformers", "triton", "numba")
 _SECONDS = 180
 _ALL_REDUCE = """
 import sys, torch, torch.distributed as d
-rank, size = map(int, sys.argv[1:3])
-torch.cuda.set_device(rank)
-d.init_process_group("nccl", d.FileStore(sys.argv[3], size), rank=rank, world_size=size)
-d.all_reduce(ones := torch.ones(2**20, device="cuda"))
+rank, size, backend = int(sys.argv[1]), int(sys.argv[2]), sys.argv[4]
+if backend == "nccl":
+    torch.cuda.set_device(rank)
+d.init_process_group(backend, store=d.FileStore(sys.argv[3], size), rank=rank, world_size=size)
+d.all_reduce(ones := torch.ones(2**20, device="cuda" if backend == "nccl" else "cpu"))
 assert (ones == size).all(), "the sum is wrong"
 d.destroy_process_group()
 """
@@ -88,16 +89,17 @@ def triton_compiler() -> Finding:
 
 def nccl() -> Finding:
     """A sum over all of the machine's GPUs, with a process each."""
-    count = torch.cuda.device_count()
-    with TemporaryDirectory() as folder, ThreadPoolExecutor(count) as threads:
-        commands = [
-            [sys.executable, "-c", _ALL_REDUCE, str(rank), str(count), f"{folder}/store"] for rank in range(count)
-        ]
-        failures = [output for works, output in threads.map(_run, commands) if not works]
-    if failures:
+    if failures := all_reduce_failures("nccl", count := torch.cuda.device_count()):
         return Finding("fault" if count > 1 else "note", "NCCL", f"an all-reduce failed: {failures[0]}")
     version = ".".join(map(str, torch.cuda.nccl.version()))
     return Finding("ok", "NCCL", f"{version} summed over {count} GPU(s)")
+
+
+def all_reduce_failures(backend: str, count: int) -> list[str]:
+    with TemporaryDirectory() as folder, ThreadPoolExecutor(count) as threads:
+        shared = str(count), f"{folder}/store", backend
+        commands = [[sys.executable, "-c", _ALL_REDUCE, str(rank), *shared] for rank in range(count)]
+        return [output for works, output in threads.map(_run, commands) if not works]
 
 
 def megatron(python: str | None, device: torch.device) -> Iterator[Finding]:

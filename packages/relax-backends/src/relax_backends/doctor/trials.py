@@ -12,7 +12,7 @@ from relax_backends.config import EngineConfig, TrainerConfig
 from relax_backends.doctor.config import Finding
 from relax_backends.doctor.limits import least_seconds, measure_machine, now
 from relax_backends.engine.engine import EmbeddedEngine
-from relax_backends.hardware import total_memory
+from relax_backends.hardware import free_gpu_memory, total_memory
 from relax_backends.memory import Workload, trainer_estimate
 from relax_backends.memory_plan import fit_cache, fit_trainer
 from relax_backends.model.policy import Policy
@@ -93,7 +93,8 @@ async def learning(spec: ModelSpec) -> Finding:
 
 async def speed(spec: ModelSpec, prompts: int, response: int) -> list[Finding]:
     """One step of `prompts` x 8 responses, after a short one in which the kernels are compiled."""
-    machine, available = await on_device(measure_machine, spec.device.type, spec.dtype), total_memory(spec.device)
+    machine = await on_device(measure_machine, spec.device.type, spec.dtype)
+    available = total_memory(spec.device) if spec.device.type == "cpu" else free_gpu_memory(spec.device)
     questions = np.random.default_rng(0).integers(spec.text_config.vocab_size, size=(prompts, 64)).tolist()
     work = Workload(longest_trained=64 + response, longest_generated=64 + response, samples_per_step=prompts * GROUP)
     trainer = fit_trainer(spec, TrainerConfig(), work, available)

@@ -84,7 +84,7 @@ class DecodeGraphs:
                 f"A decode step cannot be captured in a CUDA graph: {cause}\n{USE_THE_REFERENCE}"
             ) from error
         self._check(graphs[self._sizes[0]], variant)
-        logger.info("Captured %d CUDA graphs in %.1f s.", len(graphs), perf_counter() - began)
+        logger.debug("Captured %d CUDA graphs in %.1f s.", len(graphs), perf_counter() - began)
         return graphs
 
     def _check(self, graph: _Graph, variant: Ranking) -> None:

@@ -13,7 +13,7 @@ from relax_backends.engine.decode_pass import DecodePass
 from relax_backends.engine.page_table import PageTable
 from relax_backends.engine.recurrent_states import RecurrentStates
 from relax_backends.engine.routed_experts import RoutedExperts
-from relax_backends.engine.sampler import Ranking, ranking_for, read_tokens, sample, sampling_settings
+from relax_backends.engine.sampler import Ranking, ranking_for, read_tokens, sample, sampling_settings, uniform_draw
 from relax_backends.engine.scheduler import Job
 from relax_backends.kernels.tables import TILE_HEADER, DecodeTables, KvCache, tile_members, to_device
 from relax_backends.model.policy import Policy
@@ -32,6 +32,8 @@ class Decoder:
         self._policy, self._cache, self._page_table, self._states = policy, cache, page_table, states
         self._vocabulary, self._members = policy.spec.text_config.vocab_size, tile_members(policy.spec.layout.cached)
         self._graphs = self._recorded = None
+        self._next: tuple[Sequence[Job], list[NDArray[Any]]] | None = None
+        """The last step's jobs, and their next inputs but for the tokens and their slots."""
         if policy.kernels.has_graphs:
             self._graphs = DecodeGraphs(policy, self._run, partial(self._inputs, []), page_table.spare_row)
         elif policy.kernels.name == "cpu":
@@ -41,14 +43,16 @@ class Decoder:
 
     def interrupt(self) -> None:
         """Call this before a prefill, which follows each weight update, and when the cache is freed."""
+        self._next = None
         if self._recorded:
             self._recorded.forget()
 
     def step(self, jobs: Sequence[Job]) -> list[tuple[int, float]]:
         """Each job's next token and its log-prob."""
         if self._graphs:
-            inputs = self._inputs(jobs, self._graphs.batch_size(len(jobs)))
+            inputs = self._continued(jobs) or self._inputs(jobs, self._graphs.batch_size(len(jobs)))
             sampled = self._graphs.replay(inputs, ranking_for(jobs, inputs[-1], self._vocabulary))
+            self._prepare_next(jobs, inputs)
         else:
             inputs = self._inputs(jobs, 0, multiple=8 if self._recorded else 1)
             tensors = [to_device(part, self._policy.spec.device) for part in inputs]
@@ -57,6 +61,26 @@ class Decoder:
             _, write_slots, _ = inputs[0]
             self._experts.store(write_slots, self._experts.decoded)
         return read_tokens(sampled, jobs)
+
+    def _prepare_next(self, jobs: Sequence[Job], inputs: Sequence[NDArray[Any]]) -> None:
+        """While the GPU works. Jobs that have a row each will never share one again."""
+        count, self._next = len(jobs), None
+        _, positions, own, _, (cells, _, row_of_job), settings = following = [part.copy() for part in inputs]
+        if row_of_job[count - 1] == count - 1:
+            for lengths in (positions, own[:, 2], cells):
+                lengths[:count] += 1
+            settings[1, :count] = [uniform_draw(job, ahead=1) for job in jobs]
+            self._next = jobs, following
+
+    def _continued(self, jobs: Sequence[Job]) -> list[NDArray[Any]] | None:
+        """The `_inputs`, if the last step had the same jobs."""
+        if self._next is None or self._next[0] != jobs:
+            return None
+        inputs, count, discard = self._next[1], len(jobs), self._cache.discard_slot
+        (tokens, write_slots, _), (_, new_slots, _) = inputs[0], inputs[4]
+        tokens[:count], new_slots[:count] = [job.tokens[-1] for job in jobs], [job.slots[-1] for job in jobs]
+        write_slots[:count] = np.where([job.cached < len(job.tokens) for job in jobs], new_slots[:count], discard)
+        return inputs
 
     def _inputs(self, jobs: Sequence[Job], size: int, multiple: int = 1) -> list[NDArray[Any]]:
         """The arrays that `_run` takes, padded to `size` rows and jobs, or else to a `multiple` of rows."""

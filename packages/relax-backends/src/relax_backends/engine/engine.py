@@ -131,8 +131,9 @@ class EmbeddedEngine:
             self._scheduler.resize(await on_device(self._allocate))
             self._has_cache = True
         batch = self._scheduler.schedule()
-        for job, (token, log_prob) in zip(batch.jobs, await on_device(self._forward, batch), strict=True):
-            if self._is_open(job):
+        chosen, closed_meanwhile = await on_device(self._forward, batch), set(self._retired)
+        for job, (token, log_prob) in zip(batch.jobs, chosen, strict=True):
+            if job not in closed_meanwhile:
                 job.tokens.append(token)
                 job.log_probs.append(log_prob)
                 job.versions.append(self._version)

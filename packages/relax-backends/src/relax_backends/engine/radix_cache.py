@@ -11,8 +11,9 @@ class RadixCache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._slots: dict[tuple[int, int], int] = {}
-        self._keys: list[tuple[int, int]] = []
+        self._slots: dict[int, int] = {}
+        """By parent and token, as one integer: the garbage collector would scan tuples."""
+        self._keys: list[int] = []
         self._ref_counts: list[int] = []
         self._free_slots: list[int] = []
 
@@ -24,14 +25,14 @@ class RadixCache:
         """The length of the longest cached prefix of `tokens`."""
         count, parent = 0, root
         for token in tokens:
-            if (parent := self._slots.get((parent, token), -1)) < 0:
+            if (parent := self._slots.get((parent << 64) + token, -1)) < 0:
                 break
             count += 1
         return count
 
     def acquire(self, parent: int, token: int) -> int:
         """Take a reference to the slot of `token` under `parent`, and allocate the slot if it is new."""
-        key = (parent, token)
+        key = (parent << 64) + token
         slot = self._slots.get(key)
         if slot is None:
             if not self._free_slots:
@@ -42,6 +43,9 @@ class RadixCache:
             self._keys[slot] = key
         self._ref_counts[slot] += 1
         return slot
+
+    def is_shared(self, slot: int) -> bool:
+        return self._ref_counts[slot] > 1
 
     def release(self, slots: Iterable[int]) -> None:
         for slot in slots:

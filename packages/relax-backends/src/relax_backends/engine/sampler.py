@@ -25,7 +25,12 @@ class Ranking(NamedTuple):
 def sampling_settings(jobs: Sequence[Job], vocabulary: int, columns: int) -> Floats:
     """[4, columns]: each job's temperature, draw, top-p and top-k. Columns beyond the jobs are greedy."""
     settings = [
-        (params.temperature, _draw(job), params.top_p, params.top_k if 0 < params.top_k < vocabulary else vocabulary)
+        (
+            params.temperature,
+            uniform_draw(job),
+            params.top_p,
+            params.top_k if 0 < params.top_k < vocabulary else vocabulary,
+        )
         for job in jobs
         for params in [job.request.sampling]
     ]
@@ -90,7 +95,7 @@ def sample_for(kernels: Kernels, logits: Tensor, rows: Sequence[int], jobs: Sequ
     return read_tokens(sample(kernels, logits, padded, torch.from_numpy(settings).to(logits.device), ranking), jobs)
 
 
-def _draw(job: Job) -> float:
+def uniform_draw(job: Job, ahead: int = 0) -> float:
     """A number in (0, 1] that depends on seed and position alone, and so not on batching or pre-emption."""
-    digest = hashlib.blake2b(f"{job.request.seed}/{len(job.tokens)}".encode(), digest_size=4).digest()
+    digest = hashlib.blake2b(f"{job.request.seed}/{len(job.tokens) + ahead}".encode(), digest_size=4).digest()
     return (int.from_bytes(digest) + 1) / 2**32

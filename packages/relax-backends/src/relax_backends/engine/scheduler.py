@@ -115,7 +115,8 @@ class Scheduler:
             self._preempt_newest()
         decode = [job for job in self._running if job is not self._unfinished]
         for job in decode:
-            self._allocate_slots(job, 1)
+            job.slots.append(slot := self.cache.acquire(job.slots[-1], job.tokens[-1]))
+            job.cached = len(job.slots) - 1 + self.cache.is_shared(slot)
         prefill = self._admit()
         self._unfinished = prefill[-1] if prefill and not prefill[-1].is_prefilled else None
         return Batch(decode, prefill, decode + [job for job in prefill if job is not self._unfinished])

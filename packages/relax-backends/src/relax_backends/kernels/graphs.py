@@ -1,5 +1,6 @@
 """CUDA graphs."""
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +18,14 @@ class Graphs:
         """A replay of `run`, whose output is valid until the next replay of any. `run` must be safe to repeat."""
         run()  # Kernels cannot be compiled or loaded during a capture.
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            output = run()
+        collects = gc.isenabled()
+        gc.disable()  # Destroying an older graph would ruin the capture.
+        try:
+            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+                output = run()
+        finally:
+            if collects:
+                gc.enable()
         self._pool = graph.pool()
 
         def replay() -> Tensor:

@@ -15,7 +15,9 @@ class Embedding(Part):
     padding_idx: int | None
 
     def forward(self, tokens: Tensor) -> Tensor:
-        if not (torch.is_grad_enabled() and self.weight.requires_grad) or grad_buffer(self.weight) is None:
+        # On a GPU, `index_add_` sums in no fixed order.
+        trains = torch.is_grad_enabled() and self.weight.requires_grad
+        if not (trains and self.weight.is_cpu) or grad_buffer(self.weight) is None:
             return functional.embedding(tokens, self.weight, self.padding_idx)
         return apply(_EmbeddingFunction, tokens, self.weight, self.padding_idx)
 

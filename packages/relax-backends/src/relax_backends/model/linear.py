@@ -4,7 +4,7 @@ Autograd would allocate each micro-batch's weight gradient and then add it, whic
 as much as the matmul that computed it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,19 +15,19 @@ from relax_backends.hardware import on_huge_pages
 from relax_backends.kernels.reference import Kernels
 
 
-def accumulate_in_place(weights: Iterable[Tensor]) -> None:
-    """Make backward passes add straight into `grad`. Autograd then sees no gradient, so hooks would not run."""
-    for weight in weights:
-        vars(weight)["accumulates_in_place"] = True
+def accumulate_in_place(weight: Tensor, master: Tensor | None = None) -> None:
+    """Make backward passes add straight into its `grad`, or its master's. Autograd and hooks then see no gradient."""
+    vars(weight)["master"] = master
 
 
 def grad_buffer(weight: Tensor) -> Tensor | None:
     """The tensor to add to, or None if the gradient must be returned to autograd."""
-    if not vars(weight).get("accumulates_in_place"):
+    if "master" not in vars(weight):
         return None
-    if weight.grad is None:
-        weight.grad = on_huge_pages(torch.empty_like(weight)).zero_()
-    return weight.grad
+    owner: Tensor = weight if (master := vars(weight)["master"]) is None else master
+    if owner.grad is None:
+        owner.grad = on_huge_pages(torch.empty_like(owner)).zero_()
+    return owner.grad
 
 
 def weight_gradient(kernels: Kernels, weight: Tensor, grad_output: Tensor, inputs: Tensor) -> Tensor | None:
@@ -65,7 +65,7 @@ class FastLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
             return self.kernels.linear(input, self.weight, self.bias)
-        if not self.weight.is_cpu or self.weight.dtype is not torch.float32:
+        if "master" not in vars(self.weight) and not (self.weight.is_cpu and self.weight.dtype is torch.float32):
             return super().forward(input)
         apply: Callable[..., Tensor] = _LinearFunction.apply
         return apply(self.kernels, input, self.weight, self.bias)

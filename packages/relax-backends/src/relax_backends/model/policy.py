@@ -69,13 +69,16 @@ class Policy:
                 _cast_frozen(self.module, self.spec.dtype)
         elif self.spec.dtype is torch.float32:
             self.masters.update(self.parameters)
-            accumulate_in_place(self.parameters.values())
+            for parameter in self.parameters.values():
+                accumulate_in_place(parameter)
         else:
             for name, parameter in self.parameters.items():
                 self.masters[name] = master = parameter.data
                 # Cast each parameter, because module.to(dtype) would also round the rotary frequencies.
                 parameter.data = master.to(self.spec.dtype)
                 parameter.register_post_accumulate_grad_hook(partial(_accumulate_in_float32, master))
+                if self.kernels.name == "cuda":
+                    accumulate_in_place(parameter, master)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -139,7 +142,8 @@ def _cast_frozen(module: nn.Module, dtype: torch.dtype) -> None:
 
 
 def _accumulate_in_float32(master: Tensor, parameter: Tensor) -> None:
-    assert parameter.grad is not None
+    if parameter.grad is None:
+        return
     master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
     parameter.grad = None
 

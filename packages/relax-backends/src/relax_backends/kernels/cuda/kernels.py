@@ -8,7 +8,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from relax_backends.kernels.chains import Chains
-from relax_backends.kernels.cuda import convolution, delta_rule, elementwise, experts, paged_attention, vocabulary
+from relax_backends.kernels.cuda import (
+    convolution,
+    delta_rule,
+    elementwise,
+    experts,
+    norm,
+    paged_attention,
+    vocabulary,
+)
 from relax_backends.kernels.cuda.block_sparse import BlockSparseTree
 from relax_backends.kernels.delta_rule import chunked_delta_rule
 from relax_backends.kernels.reference import CachedAttention, Kernels, TreeAttention
@@ -24,6 +32,8 @@ class CudaKernels(Kernels):
     name = "cuda"
     has_graphs = True
 
+    norm_backward = staticmethod(norm.norm_backward)
+    norm = staticmethod(norm.norm)
     swiglu = staticmethod(elementwise.swiglu)
     swiglu_backward = staticmethod(elementwise.swiglu_backward)
     score = staticmethod(vocabulary.score)
@@ -41,15 +51,11 @@ class CudaKernels(Kernels):
         step = max(_ROW_MULTIPLE, (1 << (tokens.bit_length() - 1)) // _SIZES_PER_DOUBLING)
         return -(-tokens // step) * step
 
-    def norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-        normed, scale = torch.ops.aten._fused_rms_norm(hidden, weight.shape, weight, epsilon)
-        return normed, scale
-
-    def norm_backward(self, grad: Tensor, hidden: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-        grad_hidden, grad_weight = torch.ops.aten._fused_rms_norm_backward(
-            grad, hidden, weight.shape, scale, weight, [True, True]
-        )
-        return grad_hidden, grad_weight
+    def add_weight_gradient(self, total: Tensor, grad_output: Tensor, inputs: Tensor) -> None:
+        if total.is_cpu or total.dtype is inputs.dtype:
+            super().add_weight_gradient(total, grad_output, inputs)
+        else:
+            torch.addmm(total, grad_output.T, inputs, out_dtype=total.dtype, out=total)
 
     def rotate(self, states: Tensor, cos: Tensor, sin: Tensor, inverse: bool = False) -> Tensor:
         return elementwise.rotate(states, cos, sin, inverse)

@@ -24,8 +24,10 @@ from relax_backends.kernels.shapes import AttentionShape
 from relax_backends.kernels.tables import TILE_HEADER, DecodeTables, KvCache
 
 # Several waves of programs keep a large GPU busy when the sequences' lengths are uneven.
-_WANTED_PROGRAMS = 8192
+_WANTED_PROGRAMS = 4096
 _MOST_SPLITS = 16
+_PROGRAMS_THAT_FILL, _LONGEST_UNSPLIT = 128, 1024
+"""With so many programs before any split, a split must have more keys to be worth its share of the merge."""
 _MOST_SUMS = 64 * 128
 """How many running sums a program keeps in registers."""
 _HEADER = tl.constexpr(TILE_HEADER)
@@ -44,6 +46,7 @@ def decode_attention(
     # A latent key is its value and then its rotary part, and the two are read apart.
     constants = head_constants(shape) | {"width": power_of_two(shape.size - size, MIN_DOT_SIZE)}
     tallest, chosen = max(MIN_DOT_SIZE, _MOST_SUMS // constants["value_width"]), tiling("decode", size, query)
+    least = min(_LONGEST_UNSPLIT, chosen.key_block * max(1, rows * shape.key_heads // _PROGRAMS_THAT_FILL))
     parts = query.new_empty((2 * splits, rows, heads, size), dtype=torch.float32)
     logsumexps = query.new_empty((2 * splits, rows, heads), dtype=torch.float32)
     for first_part, tiles in ((0, tables.own), (splits, tables.shared[:0] if shape.window else tables.shared)):
@@ -52,7 +55,7 @@ def decode_attention(
         if len(tiles):
             tile_kernel[len(tiles), heads // span, splits](
                 *(query, cache.addresses, layer, tables.page_table, tables.page_table.shape[1], tiles),
-                *(parts, logsumexps, first_part, rows, shape.window),
+                *(parts, logsumexps, first_part, rows, shape.window, least),
                 **constants,
                 members=members,
                 span=span,
@@ -63,8 +66,9 @@ def decode_attention(
             )
     output = query.new_empty((rows, heads, size))
     merge_kernel[rows, heads](
-        *(parts, logsumexps, tables.own, sinks, output, splits, rows, shape.window),
-        *(heads, size, constants["value_width"], 2 * _MOST_SPLITS),
+        *(parts, logsumexps, tables.own, sinks, output, splits, rows, shape.window, least),
+        *(heads, size, constants["value_width"], chosen.key_block, power_of_two(2 * splits)),
+        num_warps=1 if splits <= 4 else 4,
     )
     return output
 
@@ -73,6 +77,12 @@ def decode_attention(
 def cached(addresses: tl.tensor, index: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """A pointer to a tensor of a cache. The alignment must be stated, or the loads would not be vectorised."""
     return tl.multiple_of(tl.load(addresses + index).to(tl.pointer_type(dtype)), 16)
+
+
+@kernel()
+def _share(length: tl.tensor, splits: tl.tensor, least: tl.tensor, block: tl.constexpr) -> tl.tensor:
+    """How many keys each split reads. A short range leaves its last splits with none."""
+    return tl.maximum(tl.cdiv(tl.cdiv(length, splits), block) * block, least)
 
 
 @kernel("layer")
@@ -97,7 +107,7 @@ def store_kernel(
     )
 
 
-@kernel("layer", "positions", "first_part", "rows", "window")
+@kernel("layer", "positions", "first_part", "rows", "window", "least")
 def tile_kernel(
     query: tl.tensor,
     addresses: tl.tensor,
@@ -110,6 +120,7 @@ def tile_kernel(
     first_part: int,
     rows: int,
     window: int,
+    least: int,
     heads: tl.constexpr,
     key_heads: tl.constexpr,
     size: tl.constexpr,
@@ -127,9 +138,11 @@ def tile_kernel(
     tile, split = tiles + tl.program_id(0) * (_HEADER + members), tl.program_id(2)
     slots, end = page_table + tl.load(tile).to(tl.int64) * positions, tl.load(tile + 2)
     start = tl.where(window > 0, tl.maximum(end - window, 0), tl.load(tile + 1))
-    share = tl.cdiv(tl.cdiv(end - start, tl.num_programs(2)), block) * block
+    share = _share(end - start, tl.num_programs(2), least, block)
     start += split * share
     end = tl.minimum(end, start + share)
+    if start >= end:
+        return
 
     key_head = tl.program_id(1) * span // (heads // key_heads)
     member, head = tl.arange(0, height) // span, tl.program_id(1) * span + tl.arange(0, height) % span
@@ -156,14 +169,12 @@ def tile_kernel(
             products = dot(queries, tl.trans(load_channels(key, read, present, size, value_width)))
         scores = tl.where(present[None, :], scaled(products, scale, softcap), -float("inf"))
         peak, total, summed = accumulate(scores, values, peak, total, summed)
-    # The largest weight is 1, so only an empty split has a smaller total. Its log-sum-exp then stays at the floor.
-    total = tl.where(total < 1, 1.0, total)
     part_row = (first_part + split) * rows + row
     store_head(parts, part_row, row >= 0, head, summed / total[:, None], heads, value_size, value_width)
     tl.store(logsumexps + part_row * heads + head, peak + tl.log2(total), mask=row >= 0)
 
 
-@kernel("splits", "rows", "window")
+@kernel("splits", "rows", "window", "least")
 def merge_kernel(
     parts: tl.tensor,
     logsumexps: tl.tensor,
@@ -173,15 +184,19 @@ def merge_kernel(
     splits: int,
     rows: int,
     window: int,
+    least: int,
     heads: tl.constexpr,
     size: tl.constexpr,
     width: tl.constexpr,
+    block: tl.constexpr,
     most_parts: tl.constexpr,
 ) -> None:
     row, head = tl.program_id(0), tl.program_id(1)
     part, channels = tl.arange(0, most_parts), tl.arange(0, width)
-    shares = (tl.load(own + row * (_HEADER + 1) + 1) > 0) & (window == 0)
-    written = part < tl.where(shares, 2 * splits, splits)
+    start, end = tl.load(own + row * (_HEADER + 1) + 1), tl.load(own + row * (_HEADER + 1) + 2)
+    alone, shared = tl.where(window > 0, tl.minimum(end, window), end - start), tl.where(window > 0, 0, start)
+    length = tl.where(part < splits, alone, shared)
+    written = (part < 2 * splits) & (part % splits * _share(length, splits, least, block) < length)
     logs = tl.load(logsumexps + (part * rows + row) * heads + head, mask=written, other=-float("inf"))
     sink, _ = begin(sinks, head + tl.zeros([1], tl.int32))
     peak = tl.maximum(sink, tl.max(logs, 0))

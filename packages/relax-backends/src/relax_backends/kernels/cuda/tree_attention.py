@@ -1,6 +1,6 @@
 """FlashAttention (Dao et al., 2022) over a prefix tree. It skips blocks that no query sees, and copies no keys.
 
-Keys have up to two parts, a prefix's and the tree's. `BlockSparseTree` describes the tables.
+Keys have up to two parts, a prefix's and the tree's. `block_lists` describes the tables.
 """
 
 from triton import language as tl
@@ -151,7 +151,7 @@ def key_gradient_kernel(
     lowest: tl.tensor,
     ends: tl.tensor,
     listed: tl.tensor,
-    offsets: tl.tensor,
+    pieces: tl.tensor,
     logsumexp: tl.tensor,
     grad_output: tl.tensor,
     delta: tl.tensor,
@@ -171,9 +171,9 @@ def key_gradient_kernel(
     query_block: tl.constexpr,
     key_block: tl.constexpr,
 ) -> None:
-    """Each program handles one block of keys and one key head."""
-    key_head, index = tl.program_id(0), tl.program_id(1)
-    own = index * key_block + tl.arange(0, key_block)
+    """Each program handles one key head and one of the `Pieces`."""
+    key_head, piece = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
+    own = tl.load(pieces + 4 * piece) * key_block + tl.arange(0, key_block)
     present, everyone = own < key_count, tl.full([query_block], 1, tl.int1)
     keys = load_head(key, own, present, key_head, key_heads, size, width)
     values = load_head(value, own, present, key_head, key_heads, value_size, value_width)
@@ -181,7 +181,7 @@ def key_gradient_kernel(
     end = tl.where(present, tl.load(ends + own, mask=present & (is_prefix == 0), other=rows), 0)[:, None]
     key_sum, value_sum = tl.zeros([key_block, width], tl.float32), tl.zeros([key_block, value_width], tl.float32)
     for masked in tl.static_range(2):
-        first, last = tl.load(offsets + 2 * index + masked), tl.load(offsets + 2 * index + masked + 1)
+        first, last = tl.load(pieces + 4 * piece + 1 + masked), tl.load(pieces + 4 * piece + 2 + masked)
         # One loop over the blocks and the group's heads, so that the next turn's loads always overlap this one.
         for turn in range(first * (heads // key_heads), last * (heads // key_heads)):
             head = key_head * (heads // key_heads) + turn % (heads // key_heads)
@@ -197,5 +197,20 @@ def key_gradient_kernel(
             value_sum += dot(weights, grads)
             grad_scores = weights * (dot(values, tl.trans(grads)) - tl.load(delta + head * rows + seeing)[None, :])
             key_sum += dot(product_gradient(grad_scores, scores, softcap), queries)
-    store_head(grad_key, own, present, key_head, key_sum * (scale / _LOG2_E), key_heads, size, width)
-    store_head(grad_value, own, present, key_head, value_sum, key_heads, value_size, value_width)
+    written = piece * key_block + tl.arange(0, key_block)
+    store_head(grad_key, written, present, key_head, key_sum * (scale / _LOG2_E), key_heads, size, width)
+    store_head(grad_value, written, present, key_head, value_sum, key_heads, value_size, value_width)
+
+
+@kernel("count")
+def sum_pieces_kernel(
+    gradient: tl.tensor, further: tl.tensor, count: int, elements: tl.constexpr, block: tl.constexpr
+) -> None:
+    """Adds a key block's further pieces to its first. A piece has `elements` values."""
+    if tl.program_id(0) < count:
+        entry, within = further + 3 * tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
+        first, present = gradient + tl.load(entry).to(tl.int64) * elements + within, within < elements
+        summed = tl.load(first, mask=present).to(tl.float32)
+        for piece in range(tl.load(entry + 1).to(tl.int64), tl.load(entry + 2)):
+            summed += tl.load(gradient + piece * elements + within, mask=present).to(tl.float32)
+        tl.store(first, summed.to(gradient.dtype.element_ty), mask=present)
