@@ -89,18 +89,18 @@ def before_each_pass(monkeypatch):
             embeddings.register_forward_pre_hook(lambda _, given: None if probing else action(given[0].numel()))
             return
         # A replayed decode step runs no hook of the model's.
-        tiles, hidden_states = Decoder._tiles, policy.backbone.hidden_states
+        step, hidden_states = Decoder.step, policy.backbone.hidden_states
 
-        def decode(decoder, rows):
-            if rows and decoder._policy is policy:
-                action(len(rows))
-            return tiles(decoder, rows)
+        def decode(decoder, jobs):
+            if decoder._policy is policy:
+                action(len({job.slots[-1] for job in jobs}))  # Jobs with the same tokens share a row.
+            return step(decoder, jobs)
 
         def other(keys, *rest):
             action(len(keys))
             return hidden_states(keys, *rest)
 
-        monkeypatch.setattr(Decoder, "_tiles", decode)
+        monkeypatch.setattr(Decoder, "step", decode)
         monkeypatch.setattr(policy.backbone, "hidden_states", other)
 
     return install

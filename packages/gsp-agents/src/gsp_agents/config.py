@@ -80,7 +80,7 @@ class LearnerConfig(Settings):
     compile: bool = True
     """On a CPU, compile acting and whole updates. Custom parts run in torch either way."""
     cuda_graphs: bool = False
-    """On a GPU, replay updates from CUDA graphs. It has never run on one."""
+    """On a GPU, replay updates from CUDA graphs."""
 
     @property
     def scheme(self) -> Scheme:

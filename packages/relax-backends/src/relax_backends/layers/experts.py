@@ -50,14 +50,15 @@ class Experts(Part):
         ascending, order = chosen.flatten().sort(stable=True)
         everyone = torch.arange(self.shape.count, device=hidden.device)
         ends = torch.searchsorted(ascending, everyone, right=True, out_int32=True)
-        both = self._project("gate_up_proj", hidden.index_select(0, order // chosen.shape[1]), ascending, ends)
+        places = torch.empty_like(order).index_copy_(0, order, torch.arange(len(order), device=order.device))
+        both = self._project("gate_up_proj", apply(_Gather, hidden, order // chosen.shape[1], places), ascending, ends)
         if self.shape.gating is None:
             activated = self._apply_gate(both)
         else:
             gate, up = both.chunk(2, dim=1) if self.is_concatenated else both.unflatten(1, (-1, 2)).unbind(2)
             activated = gated(self.kernels, gate, up, self.shape.gating)
         outputs = self._project("down_proj", activated, ascending, ends)
-        by_row = outputs.index_select(0, order.argsort()).view(*chosen.shape, -1)
+        by_row = apply(_Gather, outputs, places, order).view(*chosen.shape, -1)
         return (by_row * weights.to(hidden.dtype)[..., None]).sum(1)
 
     def _project(self, name: str, rows: Tensor, experts: Tensor, ends: Tensor) -> Tensor:
@@ -73,6 +74,23 @@ class Experts(Part):
         if self.kernels.name == "cpu" and torch.is_grad_enabled():
             return apply(_GroupedLinear, self.kernels, rows, weights, ends, is_transposed)
         return self.kernels.grouped_linear(rows, weights.mT if is_transposed else weights, ends)
+
+
+class _Gather(torch.autograd.Function):
+    """`index_select` that takes every row equally often. `places` lists where each row goes, row by row.
+
+    torch's own gradient uses atomic additions on a GPU, which are slow and round in no fixed order.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, index: Tensor, places: Tensor) -> Tensor:
+        ctx.places, ctx.copies = places, len(index) // len(rows)
+        return rows.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        grad = gradients[0].index_select(0, ctx.places)
+        return grad if ctx.copies == 1 else grad.unflatten(0, (-1, ctx.copies)).sum(1), None, None
 
 
 class _GroupedLinear(torch.autograd.Function):
