@@ -85,7 +85,7 @@ class Animation:
         goals = np.unwrap(headings + seen[..., _GOAL_BEARING], period=360)
         errors = (goals - _direction(ARENA.goal - positions) + 180) % 360 - 180
 
-        readings = seen[..., FIRST_RAY:]
+        readings = seen[..., FIRST_RAY : FIRST_RAY + RAYS]
         rays_per_frame = max(np.count_nonzero(readings) / len(ticks), 1)
         frames = min(_MAX_FRAMES, _MAX_POSES // len(seen), int(_MAX_RAYS / rays_per_frame))
         kept = _spread(len(ticks), frames)

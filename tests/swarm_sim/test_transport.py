@@ -27,6 +27,9 @@ def test_transport_tick_has_the_documented_shapes_and_fresh_arrays():
         "robot_states": ((3, 4, 4), "float32"),
         "payload": ((3, 3), "float32"),
         "payload_velocity": ((3, 2), "float32"),
+        "headings": ((3, 4), "float32"),
+        "goal": ((3, 2), "float32"),
+        "net_force": ((3, 2), "float32"),
     }
     assert not any(map(np.shares_memory, first, second))
 
@@ -124,7 +127,7 @@ def test_transport_restore_refuses_what_does_not_fit():
     state = sim.state()
     for wrong, message in [
         (other.state(), "same worlds"),
-        (state | {"version": np.array([3])}, "version 3"),
+        (state | {"version": np.array([4])}, "version 4"),
         ({name: array for name, array in state.items() if name != "obstacles"}, "lacks 'obstacles'"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -46,6 +46,8 @@ class Spec:
     """Whether observations have the transport task's layout, and steps carry labels and robot states."""
     masked_degrees: float = 60.0
     """In that task, the proximity sensors this close to the payload's bearing read 0."""
+    proximity_end: int | None = None
+    """In that task, the index at which the force sensor's readings follow the proximity readings. None without one."""
 
     def __post_init__(self) -> None:
         if bool(self.action_count) == bool(self.action_low) or len(self.action_low) != len(self.action_high):
@@ -153,6 +155,12 @@ class Step:
     """[worlds, 3]: x, y, yaw. This and `payload_velocity` are only for labels and rewards."""
     payload_velocity: Array | None = None
     """[worlds, 2]"""
+    headings: Array | None = None
+    """[worlds, robots], in radians. This, `goal` and `net_force` are also only for labels and rewards."""
+    goal: Array | None = None
+    """[worlds, 2]: x, y."""
+    net_force: Array | None = None
+    """[worlds, 2]: the sum of the grips' forces on the payload over the tick just past, in newtons along x and y."""
     state: Array | None = None
     """[worlds, state_size]: what no robot senses. Only critics and mixers see it."""
     team_sizes: Array | None = None
@@ -175,6 +183,9 @@ class Step:
             robot_states=np.zeros((worlds, robots, 4), np.float32),
             payload=np.zeros((worlds, 3), np.float32),
             payload_velocity=np.zeros((worlds, 2), np.float32),
+            headings=np.zeros((worlds, robots), np.float32),
+            goal=np.zeros((worlds, 2), np.float32),
+            net_force=np.zeros((worlds, 2), np.float32),
             state=np.zeros((worlds, spec.state_size), np.float32),
         )
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from swarm_sim import arena, outline
+from swarm_sim.tick import FORCE_SIZE, OBSERVATION_SIZE
 
 _STRICT = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
@@ -90,6 +91,12 @@ class ConditionsConfig(BaseModel):
 
     model_config = _STRICT
 
+    informed_robots: int | None = Field(default=None, ge=1, le=64)
+    """Robots that sense the goal, drawn anew in each episode. The others read 0 for it. Unset: all."""
+    force_sensor: bool = False
+    """Add two readings: the force that the robot's grip puts on the payload, ahead and to the left, in newtons."""
+    bearing_bias: float = Field(default=0.0, ge=0, le=360)
+    """The standard deviation, in degrees, of an error that each robot keeps in both bearings for a whole episode."""
     distance_noise: float = Field(default=0.0, ge=0, le=100)
     """The standard deviation of each sensed distance, in metres."""
     bearing_noise: float = Field(default=0.0, ge=0, le=360)
@@ -126,6 +133,15 @@ class TransportConfig(ScenarioConfig, ConditionsConfig):
     """The most that a continuous action changes a wheel's speed, in cm/s a tick."""
     action_repeat: int = Field(default=1, ge=1, le=10**9)
     """Ticks on which each action is applied."""
+
+    def check_scenario(self) -> None:
+        super().check_scenario()
+        if self.informed_robots and self.informed_robots > self.num_robots:
+            raise ValueError(f"informed_robots ({self.informed_robots}) cannot exceed num_robots ({self.num_robots})")
+
+    @property
+    def observation_size(self) -> int:
+        return OBSERVATION_SIZE + FORCE_SIZE * self.force_sensor
 
     @property
     def corners(self) -> outline.Corners:

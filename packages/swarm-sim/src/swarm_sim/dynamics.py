@@ -115,6 +115,7 @@ def _move_robot(body: Record, robot: Record, rim: float) -> Wrench:
     normal, tangent = robot.rim_normal, robot.rim_tangent
     dx, dy = pull * dx + normal * nx - tangent * ny, pull * dy + normal * ny + tangent * nx
     robot.vx, robot.vy = robot.vx + robot.drive_x + dx, robot.vy + robot.drive_y + dy
+    robot.taken_x, robot.taken_y = robot.taken_x + dx, robot.taken_y + dy
     return dx, dy, x * dy - y * dx - ROBOT_RADIUS * tangent
 
 
@@ -167,6 +168,7 @@ def _solve_robot(body: Record, robot: Record) -> Wrench:
     normal, tangent = normal - old_normal, tangent - old_tangent
     x, y = normal * nx - tangent * ny, normal * ny + tangent * nx
     robot.vx, robot.vy = vx + x, vy + y
+    robot.taken_x, robot.taken_y = robot.taken_x + x, robot.taken_y + y
     return x, y, normal * normal_lever + tangent * tangent_lever
 
 
@@ -259,6 +261,7 @@ def _squeeze(body: Record, robot: Record, contact: Record, clearance: float) -> 
     rim_push = maximum(-(inner + coupling * push) / give, -robot.rim_normal)
     robot.rim_normal += rim_push
     robot.vx, robot.vy = robot.vx + rim_push * nx, robot.vy + rim_push * ny
+    robot.taken_x, robot.taken_y = robot.taken_x + rim_push * nx, robot.taken_y + rim_push * ny
     body.vx, body.vy = body.vx - rim_push * nx * body.per_mass, body.vy - rim_push * ny * body.per_mass
     body.spin -= rim_push * lever * body.per_inertia
     return float(-clearance - coupling * rim_push)

@@ -18,6 +18,7 @@ FAILURE_TICKS = 1000
 NEVER = 2**62
 # Limits on the search for obstacles that leave a way through: fresh starts, and draws in each.
 LAYOUT_ATTEMPTS, DRAWS_PER_ATTEMPT = 20, 400
+_INFORMED, _BIASES = range(2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,7 @@ class Episode:
     fail_ticks: list[int]
     noise_key: int
     payload: Payload
+    goal: Point = arena.ARENA.goal
 
 
 def draw_episode(config: TransportConfig, random: np.random.Generator, gap: float) -> Episode:
@@ -64,6 +66,29 @@ def draw_episode(config: TransportConfig, random: np.random.Generator, gap: floa
         return episode
     # These draws come last, so that they change nothing else in the episode.
     return replace(episode, obstacles=_open_a_way(random, episode, reach))
+
+
+def draw_informed(config: TransportConfig, episode: Episode) -> NDArray[np.bool_]:
+    """[robots]: those that sense the goal. One of them never fails, or the rest would have no way to find it."""
+    if config.informed_robots is None:
+        return np.ones(config.num_robots, np.bool_)
+    order = _side_stream(episode.noise_key, _INFORMED).permutation(config.num_robots).tolist()
+    survivor = next(robot for robot in order if episode.fail_ticks[robot] == NEVER)
+    order.remove(survivor)
+    return np.isin(np.arange(config.num_robots), [survivor, *order][: config.informed_robots])
+
+
+def draw_biases(config: TransportConfig, episode: Episode) -> NDArray[np.float64]:
+    """[robots]: the error in each one's bearings, from -180 to 180 degrees."""
+    if not config.bearing_bias:
+        return np.zeros(config.num_robots)
+    biases = _side_stream(episode.noise_key, _BIASES).normal(0, config.bearing_bias, config.num_robots)
+    return (biases + 180) % 360 - 180
+
+
+def _side_stream(noise_key: int, purpose: int) -> np.random.Generator:
+    """Draws from it change nothing else in the episode."""
+    return np.random.default_rng([noise_key, purpose])
 
 
 def draw_payload(config: TransportConfig, random: np.random.Generator) -> Payload:

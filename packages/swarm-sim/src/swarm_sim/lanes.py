@@ -15,11 +15,16 @@ PARKED = 2e-5
 
 
 @kernel
+def _robot_mass(world: Record) -> float:
+    """A robot that pulls harder than a foot-bot is heavier and has a stiffer tether in proportion."""
+    return float(ROBOT_MASS * max(world.traction / TRACTION, 1.0))
+
+
+@kernel
 def load(
     params: Record, world: Record, robots: Records, corners: Corners, body: Record, team: Records, k: int
 ) -> None:
-    # A robot that pulls harder than a foot-bot is heavier and has a stiffer tether in proportion.
-    unit = ROBOT_MASS * max(world.traction / TRACTION, 1.0)
+    unit = _robot_mass(world)
     # The tethers would shake a much lighter payload apart.
     lightest = LIGHTEST_SHARE * unit * len(robots)
     reach = params.payload_radius + math.sqrt(world.slot_x * world.slot_x + world.slot_y * world.slot_y)
@@ -56,6 +61,7 @@ def load(
         lane.vx, lane.vy = robot.end_vx, robot.end_vy
         lane.drive_x, lane.drive_y = robot.drive_x, robot.drive_y
         lane.rim_normal, lane.rim_tangent = robot.rim_normal, robot.rim_tangent
+        lane.taken_x, lane.taken_y = 0.0, 0.0
         both = robot.alive * robots[i - 1].alive
         lane.side_normal, lane.side_tangent = robot.side_normal * both, robot.side_tangent * both
 
@@ -93,6 +99,7 @@ def store(world: Record, robots: Records, body: Record, team: Records, k: int) -
     world.end_vx, world.end_vy, world.end_spin = _flush(body.vx), _flush(body.vy), _flush(body.spin)
     world.ground_x, world.ground_y = _flush(body.ground_x), _flush(body.ground_y)
     world.ground_spin = _flush(body.ground_spin)
+    newtons = _robot_mass(world) * (-1 / TICK)
     for i in range(len(robots)):
         robot, lane = robots[i], team[i, k]
         robot.arm_x, robot.arm_y = lane.x + arm_x, lane.y + arm_y
@@ -100,6 +107,7 @@ def store(world: Record, robots: Records, body: Record, team: Records, k: int) -
         robot.drive_x, robot.drive_y = _flush(lane.drive_x), _flush(lane.drive_y)
         robot.rim_normal, robot.rim_tangent = lane.rim_normal, lane.rim_tangent
         robot.side_normal, robot.side_tangent = lane.side_normal, lane.side_tangent
+        robot.force_x, robot.force_y = lane.taken_x * newtons, lane.taken_y * newtons
         x, y = world.x + robot.arm_x, world.y + robot.arm_y
         if robot.alive or abs(x - robot.x) + abs(y - robot.y) > PARKED:
             robot.vx, robot.vy, robot.x, robot.y = (x - robot.x) * (1 / TICK), (y - robot.y) * (1 / TICK), x, y

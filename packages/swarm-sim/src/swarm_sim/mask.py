@@ -1,7 +1,7 @@
 """Masks the proximity readings of the payload and teammates. It needs only a robot's own observation."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from swarm_sim import outline
 from swarm_sim.arena import GRIP_REACH, READING_OFFSET, READING_SCALE, ROBOT_RADIUS
 from swarm_sim.config import TransportConfig
-from swarm_sim.tick import FIRST_RAY, PAYLOAD_BEARING, PAYLOAD_DISTANCE
+from swarm_sim.tick import FIRST_RAY, OBSERVATION_SIZE, PAYLOAD_BEARING, PAYLOAD_DISTANCE
 
 PUBLISHED_DEGREES = 60.0
 # On a ring, a neighbour's centre is within 90 degrees of the payload's bearing, and its body spans up to 30 more.
@@ -31,9 +31,15 @@ class SensorMask:
     """Within this angle, a sensor is also masked if its ray ends inside the team's circle."""
     team_radius: float = 0.0
     """The radius of the team's circle. The robot's own distance from the payload is used if that is larger."""
+    proximity_end: int | None = None
+    """The index after an observation's last proximity reading, if other readings follow."""
 
     @classmethod
     def of(cls, config: TransportConfig) -> Self:
+        return replace(cls._for_payload(config), proximity_end=OBSERVATION_SIZE if config.force_sensor else None)
+
+    @classmethod
+    def _for_payload(cls, config: TransportConfig) -> Self:
         if config.prox_filter_angle_deg is not None:
             return cls(config.prox_filter_angle_deg)
         if config.payload_shape == "disc":
@@ -51,8 +57,8 @@ class SensorMask:
         return cls(PUBLISHED_DEGREES, max(_widest_angle(steepest * turn, robots) for turn in turns), team_radius)
 
     def hides(self, observation: NDArray[Any]) -> NDArray[np.bool_]:
-        """[..., sensors], for raw observations [..., 7 + sensors] of a foot-bot or a Khepera IV."""
-        readings = observation[..., FIRST_RAY:].astype(np.float64)
+        """[..., sensors], for raw observations of a foot-bot or a Khepera IV."""
+        readings = observation[..., FIRST_RAY : self.proximity_end].astype(np.float64)
         sensors = readings.shape[-1]
         is_khepera = sensors == _KHEPERA_SENSORS
         # A Khepera IV's first sensor looks straight ahead. A foot-bot's looks half a spacing to the left.

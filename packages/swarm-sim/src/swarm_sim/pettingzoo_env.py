@@ -33,7 +33,9 @@ class TransportEnv(ParallelEnv):  # type: ignore[misc]
         self.possible_agents = [f"robot_{index}" for index in range(config.num_robots)]
         self.agents: list[str] = []
         bound, count = config.min_max_action, self.transport.action_count
-        self.observation_spaces = {agent: Box(LOW, HIGH) for agent in self.possible_agents}
+        forces = np.full(config.observation_size - len(LOW), np.inf, np.float32)
+        low, high = np.append(LOW, -forces), np.append(HIGH, forces)
+        self.observation_spaces = {agent: Box(low, high) for agent in self.possible_agents}
         self.action_spaces: ByAgent[Space[Any]] = {
             agent: Box(-bound, bound, (2,)) if continuous else Discrete(count) for agent in self.possible_agents
         }

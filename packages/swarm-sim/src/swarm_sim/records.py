@@ -49,22 +49,24 @@ def lane_records(fields: str, rows: int) -> Records:
 # The field names of WORLD and ROBOT are stored in checkpoints. A slot is a point's offset from the payload's centre
 # at zero yaw, and an arm is its present offset. A world's slot and arm are those of its centre of mass. A robot starts
 # at its slot, and its anchor is the point that it grips, in the same frame. Velocities are means over the last tick.
+# A robot's force is its grip's on the payload, also a mean, and its bias is the error in its bearings, in degrees.
 # The solver resumes from the velocities at the tick's end, and from the last impulse of each constraint.
 WORLD_MOTION = "end_vx end_vy end_spin ground_x ground_y ground_spin"
-ROBOT_MOTION = "end_vx end_vy drive_x drive_y rim_normal rim_tangent side_normal side_tangent"
+ROBOT_MOTION = "end_vx end_vy drive_x drive_y rim_normal rim_tangent side_normal side_tangent force_x force_y"
 WORLD = _record(
-    "x y yaw cos sin vx vy spin start_x start_y mass inertia friction traction slot_x slot_y arm_x arm_y",
+    "x y yaw cos sin vx vy spin start_x start_y mass inertia friction traction slot_x slot_y arm_x arm_y "
+    "goal_x goal_y",
     "tick episode ended noise_key",
     WORLD_MOTION,
 )
 ROBOT = _record(
-    "heading left right x y vx vy cos sin slot_x slot_y anchor_x anchor_y arm_x arm_y proximity",
-    "alive fail_tick",
+    "heading left right x y vx vy cos sin slot_x slot_y anchor_x anchor_y arm_x arm_y proximity bias",
+    "alive fail_tick uninformed",
     ROBOT_MOTION,
 )
 # The solver's copies. `x`, `y` and `turn` of the payload count from the tick's start. A robot's rim contact is with
 # the payload, whose outline there is an arc around the hub, and its side contact is with the robot before it.
-# `rim_speed` is the speed that a base's turning gives its own rim.
+# `rim_speed` is the speed that a base's turning gives its own rim, and `taken` sums the impulses from the payload.
 PAYLOAD_LANES = (
     "x y turn cos sin vx vy spin per_mass per_inertia friction "
     "ground_mass ground_inertia ground_x ground_y ground_spin"
@@ -72,14 +74,14 @@ PAYLOAD_LANES = (
 ROBOT_LANES = (
     "gripping x y vx vy traction wanted_x wanted_y drive_x drive_y anchor_x anchor_y hub_x hub_y "
     "rim_speed nx ny closing normal_lever tangent_lever normal_mass tangent_mass rim_normal rim_tangent "
-    "side_nx side_ny side_closing side_normal side_tangent"
+    "side_nx side_ny side_closing side_normal side_tangent taken_x taken_y"
 )
 # A contact with the scenery or a failed robot. The levers convert the payload's spin to normal and tangential speed.
 CONTACT = _record("", "lane part other", "nx ny normal_lever tangent_lever gap normal tangent")
 NOISES = ("distance_noise", "bearing_noise", "proximity_noise")
 PARAMS = _record(
     f"payload_radius ring_radius mask_cos team_cos team_radius {' '.join(NOISES)}",
-    "sees_payload seen_neighbours senses_team crowded max_ticks action_repeat",
+    "sees_payload seen_neighbours senses_team crowded max_ticks action_repeat force_sensor",
 )
 
 
@@ -117,6 +119,6 @@ def pack_params(config: TransportConfig) -> Records:
     spacing = 2 * (_inradius(config) + ROBOT_RADIUS) * math.sin(math.pi / robots)
     params["crowded"] = spacing < 2 * (ROBOT_RADIUS + SWING)
     params["max_ticks"], params["action_repeat"] = config.max_ticks, config.action_repeat
-    for name in NOISES:
+    for name in (*NOISES, "force_sensor"):
         params[name] = getattr(config, name)
     return params

@@ -67,7 +67,7 @@ class TransportRules:
         obs[:, tick.FIRST_RAY :] = in_range * READING_SCALE / np.maximum(distances + READING_OFFSET, READING_SCALE)
         obs[:, tick.FIRST_RAY :] *= ~self._mask.hides(obs)
 
-        row.alive[0], row.payload[0] = True, payload
+        row.alive[0], row.payload[0], row.headings[0], row.goal[0] = True, payload, robots[:, 2], self._goal
         row.payload_velocity[0] = (payload - before.payload)[:2] / arena.TICK
         row.robot_states[0] = np.hstack([robots[:, :2], (robots - before.robots)[:, :2] / arena.TICK])
 

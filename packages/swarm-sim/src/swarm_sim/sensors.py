@@ -143,7 +143,7 @@ def _cast_at_rectangle(robot: Record, rectangles: Floats, i: int, ranges: Floats
 
 
 @kernel
-def add_noise(params: Record, world: Record, out: Tick, w: int) -> None:
+def add_noise(params: Record, world: Record, robots: Records, out: Tick, w: int) -> None:
     """Each draw is a hash of its episode, tick, robot and entry, so the noise keeps no state."""
     obs = out.observation[w]
     for i in range(len(obs)):
@@ -153,6 +153,8 @@ def add_noise(params: Record, world: Record, out: Tick, w: int) -> None:
         for entry in (tick.GOAL_BEARING, tick.PAYLOAD_BEARING):
             bearing = obs[i, entry] + params.bearing_noise * _normal(world.noise_key, first + entry)
             obs[i, entry] = 180 - (180 - bearing) % 360
+        if robots[i].uninformed:
+            obs[i, tick.GOAL_DISTANCE], obs[i, tick.GOAL_BEARING], obs[i, tick.PAYLOAD_TO_GOAL] = 0, 0, 0
         for entry in range(tick.FIRST_RAY, tick.OBSERVATION_SIZE):
             if obs[i, entry] > 0:
                 factor = math.exp(params.proximity_noise * _normal(world.noise_key, first + entry))

@@ -11,8 +11,6 @@ from swarm_sim import tick
 from swarm_sim.arena import (
     AXLE,
     GOAL_RADIUS,
-    GOAL_X,
-    GOAL_Y,
     MAX_WHEEL_CM,
     RAYS,
     ROBOT_RADIUS,
@@ -37,7 +35,8 @@ def _length(x: float, y: float) -> float:
 @kernel
 def _bearing(robot: Record, x: float, y: float) -> np.float32:
     ahead, left = to_robot_frame(robot, x, y)
-    degrees = np.float32(math.degrees(math.atan2(left, ahead)))
+    biased = math.degrees(math.atan2(left, ahead)) + robot.bias
+    degrees = np.float32(biased - 360 if biased > 180 else biased + 360 if biased < -180 else biased)
     return np.float32(180) if degrees == -180 else degrees
 
 
@@ -86,28 +85,35 @@ def _row(polygons: Floats | None, w: int) -> Corners:
 @kernel
 def _shared_reward(world: Record) -> float:
     dx, dy = world.vx * TICK, world.vy * TICK
-    moved, goal_x, goal_y = _length(dx, dy), GOAL_X - world.x, GOAL_Y - world.y
+    moved, goal_x, goal_y = _length(dx, dy), world.goal_x - world.x, world.goal_y - world.y
     progress: float = (dx * goal_x + dy * goal_y) / (moved * _length(goal_x, goal_y)) if moved >= STANDSTILL else 0.0
     return progress - TICK_COST
 
 
 @kernel
-def _observe(world: Record, robots: Records, readings: Floats, out: Tick, w: int) -> None:
+def _observe(params: Record, world: Record, robots: Records, readings: Floats, out: Tick, w: int) -> None:
     out.payload[w, 0], out.payload[w, 1], out.payload[w, 2] = world.x, world.y, world.yaw
     out.payload_velocity[w, 0], out.payload_velocity[w, 1] = world.vx, world.vy
-    payload_to_goal = _length(GOAL_X - world.x, GOAL_Y - world.y)
+    out.goal[w, 0], out.goal[w, 1] = world.goal_x, world.goal_y
+    payload_to_goal = _length(world.goal_x - world.x, world.goal_y - world.y)
     observation, states = out.observation, out.robot_states
     for i in range(len(robots)):
         robot = robots[i]
-        observation[w, i, tick.GOAL_DISTANCE] = _length(GOAL_X - robot.x, GOAL_Y - robot.y)
-        observation[w, i, tick.GOAL_BEARING] = _bearing(robot, GOAL_X - robot.x, GOAL_Y - robot.y)
+        if not robot.uninformed:
+            observation[w, i, tick.GOAL_DISTANCE] = _length(world.goal_x - robot.x, world.goal_y - robot.y)
+            observation[w, i, tick.GOAL_BEARING] = _bearing(robot, world.goal_x - robot.x, world.goal_y - robot.y)
+            observation[w, i, tick.PAYLOAD_TO_GOAL] = payload_to_goal
         observation[w, i, tick.LEFT_WHEEL], observation[w, i, tick.RIGHT_WHEEL] = robot.left, robot.right
         observation[w, i, tick.PAYLOAD_DISTANCE] = _length(world.x - robot.x, world.y - robot.y)
         observation[w, i, tick.PAYLOAD_BEARING] = _bearing(robot, world.x - robot.x, world.y - robot.y)
-        observation[w, i, tick.PAYLOAD_TO_GOAL] = payload_to_goal
-        states[w, i, 0], states[w, i, 1] = robot.x, robot.y
+        states[w, i, 0], states[w, i, 1], out.headings[w, i] = robot.x, robot.y, robot.heading
         if robot.alive:
             out.alive[w, i], states[w, i, 2], states[w, i, 3] = True, robot.vx, robot.vy
+            out.net_force[w, 0] += robot.force_x
+            out.net_force[w, 1] += robot.force_y
+            if params.force_sensor:
+                ahead, left = to_robot_frame(robot, robot.force_x, robot.force_y)
+                observation[w, i, tick.FORCE_AHEAD], observation[w, i, tick.FORCE_LEFT] = ahead, left
         if robot.proximity > 0:
             for k in range(RAYS):
                 observation[w, i, tick.FIRST_RAY + k] = readings[i, k]
@@ -131,7 +137,7 @@ def _sense_all(
 @kernel
 def _finish_tick(params: Record, world: Record, robots: Records, out: Tick, w: int) -> None:
     """Records whether the episode has ended, and the tick's rewards and change of yaw."""
-    arrived = (GOAL_X - world.x) ** 2 + (GOAL_Y - world.y) ** 2 < GOAL_RADIUS**2
+    arrived = (world.goal_x - world.x) ** 2 + (world.goal_y - world.y) ** 2 < GOAL_RADIUS**2
     world.tick += 1
     world.ended = arrived or world.tick >= params.max_ticks
     out.terminated[w], out.truncated[w] = arrived, world.ended and not arrived
@@ -187,15 +193,15 @@ def _compile(digest: str) -> tuple[Callable[..., None], Callable[..., None]]:
                         _finish_tick(params, world, own, out, w)
                     if not stepped or world.ended or out.ticks[w] == params.action_repeat:
                         pending ^= 1 << k
-                        _observe(world, own, readings, out, w)
+                        _observe(params, world, own, readings, out, w)
 
     @cached
-    def disturb(params: Records, worlds: Records, modes: NDArray[np.int8], out: Tick) -> None:
+    def disturb(params: Records, worlds: Records, robots: Records, modes: NDArray[np.int8], out: Tick) -> None:
         """Adds the sensors' noise. It is apart from `advance` so that it is compiled only where it is used."""
         _ = digest
         for w in range(len(worlds)):
             if modes[w] != SKIP:
-                add_noise(params[0], worlds[w], out, w)
+                add_noise(params[0], worlds[w], robots[w], out, w)
 
     return advance, disturb
 

@@ -10,19 +10,23 @@ from numpy.typing import ArrayLike, NDArray
 
 from swarm_sim import outline, records
 from swarm_sim.actions import WheelActions
-from swarm_sim.arena import MAX_WHEEL_CM, RAYS, TETHER_LENGTH
+from swarm_sim.arena import GOAL_X, GOAL_Y, MAX_WHEEL_CM, RAYS, TETHER_LENGTH
 from swarm_sim.config import TransportConfig
 from swarm_sim.curriculum import GateCurriculum
-from swarm_sim.episode import NEVER, Payload, disc_gyration, draw_episode, draw_payload
+from swarm_sim.episode import NEVER, Payload, disc_gyration, draw_biases, draw_episode, draw_informed, draw_payload
 from swarm_sim.layout import Layout
 from swarm_sim.records import CONTACT, LANES, OBSERVE, ROBOT, SKIP, STEP, STRAY_CONTACTS, WORLD, Floats, pack_params
-from swarm_sim.tick import OBSERVATION_SIZE, Tick
+from swarm_sim.tick import Tick
 
-STATE_VERSION = 2
+STATE_VERSION = 3
 _SINCE_VERSION_2 = [
     *(f"world.{name}" for name in f"cos sin {records.WORLD_MOTION}".split()),
     *(f"robot.{name}" for name in f"vx vy anchor_x anchor_y {records.ROBOT_MOTION}".split()),
 ]
+# Each with the value that it had implicitly before.
+_SINCE_VERSION_3 = {"world.goal_x": GOAL_X, "world.goal_y": GOAL_Y} | {
+    f"robot.{name}": 0 for name in ("force_x", "force_y", "bias", "uninformed")
+}
 
 
 class Transport:
@@ -35,7 +39,7 @@ class Transport:
         self.continuous = continuous
         self.worlds = worlds
         self.robots = config.num_robots
-        self.observation_size = OBSERVATION_SIZE
+        self.observation_size = config.observation_size
         self.action_count = config.options_per_action**2
 
         self._actions = WheelActions(config, continuous)
@@ -180,6 +184,9 @@ class Transport:
             raise ValueError(f"the simulator's state has version {version}, and this release reads {STATE_VERSION}")
         if version == 1:
             state = {name: np.zeros_like(self._arrays()[name]) for name in _SINCE_VERSION_2} | dict(state)
+        if version < 3:
+            arrays = self._arrays()
+            state = {name: np.full_like(arrays[name], value) for name, value in _SINCE_VERSION_3.items()} | dict(state)
         for name, own in self._snapshot().items():
             if name not in state:
                 raise ValueError(f"the simulator's state lacks {name!r}")
@@ -237,6 +244,8 @@ class Transport:
         drawn = draw_episode(self.config, np.random.default_rng(stream), self.gate_gap)
         row, robots = self._world[world], self._robot[world]
         row["tick"], row["episode"], row["ended"], row["noise_key"] = 0, episode, False, drawn.noise_key
+        row["goal_x"], row["goal_y"] = drawn.goal
+        robots["uninformed"], robots["bias"] = ~draw_informed(self.config, drawn), draw_biases(self.config, drawn)
         self._set_payload(world, drawn.payload)
         self._set_headings(world, self._slots + (drawn.yaw + math.pi))
         robots["left"], robots["right"], robots["alive"], robots["fail_tick"] = 0, 0, True, drawn.fail_ticks
@@ -289,12 +298,12 @@ class Transport:
     def _advance(self, modes: NDArray[np.int8], increments: Floats) -> Tick:
         from swarm_sim.stepping import advance, disturb  # Numba is slow to import.
 
-        tick = Tick.zeros(self.worlds, self.robots)
+        tick = Tick.zeros(self.worlds, self.robots, self.observation_size)
         polygons = (self._outlines, self._rotated_outlines) if self._outlines.size else (None, None)
         scene = self._world, self._robot, *polygons, self._obstacles, self._gate_walls
         advance((self._params, *scene, *self._scratch), modes, increments, tick)
         if self._noisy:
-            disturb(self._params, self._world, modes, tick)
+            disturb(self._params, self._world, self._robot, modes, tick)
         return tick
 
     def _require_reset(self) -> None:

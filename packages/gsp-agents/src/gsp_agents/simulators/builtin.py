@@ -125,8 +125,8 @@ class BuiltinEnvironment:
             row, team = divmod(world, len(ticks))
             self.traces[world].append(Tick._make(array[row].copy() for array in ticks[team]))
         if self.team_sizes is None:
-            return step_from_tick(ids, Tick._make(array[ids] for array in ticks[0]))
-        return step_from_tick(ids, self._padded(ticks, ids), self.team_sizes[ids])
+            return step_from_tick(ids, Tick._make(array[ids] for array in ticks[0]), forces=True)
+        return step_from_tick(ids, self._padded(ticks, ids), self.team_sizes[ids], forces=True)
 
     def state(self) -> dict[str, Array]:
         return {self._prefix(each) + name: array for each in self._transports for name, array in each.state().items()}
@@ -154,7 +154,7 @@ class BuiltinEnvironment:
 
     def _padded(self, ticks: list[Tick], ids: Array) -> Tick:
         """The rows `ids` of all sizes' ticks together. The robots that a team lacks are zeros, and so not alive."""
-        padded = Tick.zeros(self.spec.worlds, self.spec.robots)
+        padded = Tick.zeros(self.spec.worlds, self.spec.robots, self.spec.observation_size)
         for share, tick in zip(self._shares, ticks, strict=True):
             for name in Tick._fields:
                 whole, part = getattr(padded, name), getattr(tick, name)

@@ -4,7 +4,7 @@ import numpy as np
 
 from gsp_agents.environment import Array, Spec, Step
 from gsp_agents.simulators.registry import Simulator
-from swarm_sim import MIN_TICKS_TO_GOAL, OBSERVATION_SIZE, SensorMask, Tick, TransportConfig
+from swarm_sim import MIN_TICKS_TO_GOAL, SensorMask, Tick, TransportConfig
 
 
 class TransportSimulator(Simulator, TransportConfig):
@@ -22,19 +22,22 @@ class TransportSimulator(Simulator, TransportConfig):
 
 def transport_spec(config: TransportConfig, worlds: int, *, continuous: bool) -> Spec:
     bounds = (config.min_max_action,) * 2 if continuous else ()
+    mask = SensorMask.of(config)
     return Spec(
         worlds=worlds,
         robots=config.num_robots,
-        observation_size=OBSERVATION_SIZE,
+        observation_size=config.observation_size,
         action_count=None if continuous else config.options_per_action**2,
         action_low=tuple(-bound for bound in bounds),
         action_high=bounds,
         transport=True,
-        masked_degrees=SensorMask.of(config).degrees,
+        masked_degrees=mask.degrees,
+        proximity_end=mask.proximity_end,
     )
 
 
-def step_from_tick(world_ids: Array, tick: Tick, team_sizes: Array | None = None) -> Step:
+def step_from_tick(world_ids: Array, tick: Tick, team_sizes: Array | None = None, *, forces: bool = False) -> Step:
+    """`forces` is whether the simulator measures them."""
     return Step(
         world_ids=world_ids,
         observation=tick.observation,
@@ -49,5 +52,8 @@ def step_from_tick(world_ids: Array, tick: Tick, team_sizes: Array | None = None
         robot_states=tick.robot_states,
         payload=tick.payload,
         payload_velocity=tick.payload_velocity,
+        headings=tick.headings,
+        goal=tick.goal,
+        net_force=tick.net_force if forces else None,
         team_sizes=team_sizes,
     )
