@@ -44,7 +44,7 @@ class Policy(nn.Module):
             return self.parts.message(observation.clone())
         if self.config.gsp_message == "drive":
             return sensing.drive_message(observation)
-        return sensing.proximity_message(observation, self.spec.masked_degrees)
+        return sensing.proximity_message(observation, self.spec.masked_degrees, self.spec.proximity_end)
 
     def forward(
         self,
@@ -65,7 +65,7 @@ class Policy(nn.Module):
         if self.parts.observation:
             features.append(self.parts.observation(observation))
         else:
-            features.append(sensing.scaled(observation) if scaling else observation)
+            features.append(sensing.scaled(observation, self.spec.proximity_end) if scaling else observation)
         if sizes.others:
             others = sensing.scaled_robot_states(others) if scaling else others
             features.append(pooled(others) if config.pooling else others.flatten(1))
