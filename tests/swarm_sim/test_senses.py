@@ -5,6 +5,8 @@ import pytest
 
 from swarm_sim import SensorMask, Transport, TransportConfig, drive_to_goal, parallel_env
 
+from .scenes import coast, scene
+
 GOAL_ENTRIES, OTHER_ENTRIES = [0, 1, 6], [2, 3, 4, 5, *range(7, 31)]
 
 
@@ -64,9 +66,14 @@ def test_senses_the_net_force_gives_the_payload_its_momentum(traction):
     momentum = 2000 * np.concatenate([simulator.state()[f"world.end_v{axis}"] for axis in "xy"])
     impulse = 0.1 * sum(tick.net_force[0] for tick in ticks)
     assert impulse == pytest.approx(momentum, abs=0.05)
-    # Each robot's wheels slip, so it pulls straight ahead with all of its traction.
-    felt = np.mean([tick.observation[0, :, 31:] for tick in ticks[4:]], axis=0)
-    assert felt == pytest.approx(np.tile([traction, 0], (4, 1)), abs=0.1 * traction)
+
+
+@pytest.mark.parametrize("traction", [15.0, 40.0])
+def test_senses_a_stalled_robot_feels_its_whole_traction_along_its_heading(traction):
+    settings = {"force_sensor": True, "ground_friction": 1000, "wheel_traction": traction}
+    simulator, _ = scene(headings=[0.3, 1, 2, -2], wheels=[[10], [10], [-10], [10]], **settings)
+    felt = coast(simulator, 60).observation[0, :, 31:]
+    assert felt / traction == pytest.approx(np.array([[1, 0], [1, 0], [-1, 0], [1, 0]]), abs=0.02)
 
 
 def test_senses_forces_add_up_to_the_net_force_and_change_nothing_else():
