@@ -188,12 +188,16 @@ def _task(config: SwarmConfig, spec: Spec) -> str:
 
 def _prediction(config: SwarmConfig) -> str:
     knowledge = (", with " + "pooled " * config.pooling + "global knowledge") if config.global_knowledge else ""
-    if not config.gsp:
-        return f"none{knowledge}"
-    kind = config.custom_predictor or ("LSTM" if config.recurrent else "attention" if config.attention else "MLP")
-    target, message = config.custom_target or f"the {config.gsp_target}", config.custom_message or config.gsp_message
-    horizon = f" over {config.gsp_horizon} steps" if config.gsp_horizon > 1 else ""
     senders = "ring neighbours" if config.neighbors else "all robots" + ", pooled" * config.pooling
-    return (
-        f"{kind} for {target}{horizon}, by {config.gsp_training}, from the {message} messages of {senders}{knowledge}"
-    )
+    messages = f"the {config.custom_message or config.gsp_message} messages of {senders}"
+    if not config.gsp:
+        return "none" + f", with {messages}" * config.raw_messages + knowledge
+    kind = config.custom_predictor or ("LSTM" if config.recurrent else "attention" if config.attention else "MLP")
+    target = config.custom_target or f"the {config.gsp_target}"
+    horizon = f" over {config.gsp_horizon} steps" if config.gsp_horizon > 1 else ""
+    if config.gsp_message == "none" and not config.custom_message:
+        messages = f"the predictions of {senders}" * config.shares_predictions
+    sources = " and ".join(filter(None, ["its own observation" * config.gsp_observation, messages]))
+    training = config.gsp_training + " and end to end" * config.gsp_end_to_end
+    placebo = ", replaced by noise" * config.gsp_placebo
+    return f"{kind} for {target}{horizon}, by {training}, from {sources}{placebo}{knowledge}"

@@ -21,16 +21,21 @@ from swarm_app.user_code import CustomConfig
 
 _EPSILON = ("epsilon", "eps_min", "eps_dec", "eps_decay_episodes")
 _PREDICTOR_TRAINING = ("gsp_training", "gsp_lr", "gsp_batch_size", "gsp_learning_frequency")
+_MESSAGES = ("neighbors", "broadcast", "neighbor_hops", "gsp_message", "message_bits", "custom_message")
 _BY_LEARNER = ("learning_scheme", "continuous_actions", "simulator", "gsp", "gsp_training", "custom_learner")
 _OWN_KEYS = {
     ("TD3",): ["alpha", "beta", "update_actor_iter"],
     ("RDDPG",): ["burn_in"],
     ("SAC",): ["initial_temperature", "target_entropy"],
+    ("DQN", "DDQN"): ["dueling"],
     ("QMIX",): ["mixer_size"],
     ("IPPO", "MAPPO"): list(PpoConfig.model_fields),
 }
 _TRAINING = (
-    *(LearnerConfig.model_fields.keys() - {"learning_scheme", "continuous_actions", "hidden_sizes", "compile"}),
+    *(
+        LearnerConfig.model_fields.keys()
+        - {"learning_scheme", "continuous_actions", "hidden_sizes", "dueling", "compile"}
+    ),
     *(PpoConfig.model_fields.keys() - {"use_lstm"}),
     *ExplorationConfig.model_fields,
     *WandbConfig.model_fields,
@@ -183,20 +188,23 @@ def _predictor_is_an_agent(config: SwarmConfig) -> bool:
 def _by_prediction(config: SwarmConfig) -> Iterator[Unused]:
     if config.custom_observation and not config.global_knowledge:
         yield Unused(["observation_scaling"], "beside custom_observation", ("custom_observation", "global_knowledge"))
-    if not (config.global_knowledge or (config.gsp and not config.neighbors)):
-        reason = "beside neighbors" if config.gsp else "without gsp or global_knowledge"
+    if not (config.global_knowledge or (config.sends_messages and not config.neighbors)):
+        reason = "beside neighbors" if config.sends_messages else "without gsp or global_knowledge"
         yield Unused(["pooling"], reason, ("gsp", "global_knowledge", "neighbors", "simulator"), is_expected=True)
-    if not config.gsp:
-        own = ["custom_message", "custom_target", "custom_predictor", "eval_ablations"]
-        yield Unused([*(GspConfig.model_fields.keys() - {"gsp"}), *own], "without gsp", ("gsp", "simulator"))
+    if not config.sends_messages:
+        yield Unused(_MESSAGES, "without gsp or raw_messages", ("gsp", "raw_messages", "simulator"))
         if not config.global_knowledge:
             yield Unused(RadioConfig.model_fields, "without gsp or global_knowledge", ("gsp", "global_knowledge"))
+    elif not config.neighbors:
+        yield Unused(["neighbor_hops"], "without neighbors", ("neighbors",))
+    if config.sends_messages and config.custom_message:
+        yield Unused(["gsp_message"], "beside custom_message", ("custom_message",))
+    if not config.gsp:
+        keys = GspConfig.model_fields.keys() - {"gsp", "raw_messages", *_MESSAGES}
+        own = ["custom_target", "custom_predictor", "eval_ablations"]
+        yield Unused([*keys, *own], "without gsp", ("gsp", "simulator"))
         return
     kinds = ("recurrent", "attention", "custom_predictor")
-    if not config.neighbors:
-        yield Unused(["neighbor_hops"], "without neighbors", ("neighbors",))
-    if config.custom_message:
-        yield Unused(["gsp_message"], "beside custom_message", ("custom_message",))
     if config.custom_target:
         yield Unused(["gsp_target", "gsp_label_scale"], "beside custom_target", ("custom_target",))
     if config.gsp_target != "turn":

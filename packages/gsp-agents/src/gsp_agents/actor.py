@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from gsp_agents import storage
 from gsp_agents.actions import in_task_units
 from gsp_agents.config import ActorConfig, ConfigSource, actor_config
+from gsp_agents.end_to_end import EndToEnd
 from gsp_agents.environment import Array, Spec, Step, StepError
 from gsp_agents.experience import Experience
 from gsp_agents.exploration import epsilon_at, explored
@@ -25,13 +26,14 @@ from gsp_agents.parts import NO_PARTS, Parts, optimizer_arrays, restore_optimize
 from gsp_agents.policy import Policy
 from gsp_agents.predictors import DdpgTrainer, RegressionTrainer, build_predictor
 from gsp_agents.schemes import SCHEMES
-from gsp_agents.sizes import FLOAT_BYTES, Sizes
+from gsp_agents.sizes import Sizes
 from gsp_agents.stores.store import Choices
 from gsp_agents.team import Ablation, Team
 
 logger = logging.getLogger(__name__)
 
 _FINAL_LR_SHARE = 0.02
+_END_TO_END = ("DQN", "DDQN", "IPPO", "MAPPO")
 _REPLAY_DROPPED = "The saved replay was gathered under other action masks or integer actions, so replay starts empty."
 
 
@@ -56,11 +58,14 @@ class Actor:
         # Initialise weights on the CPU, so that every device gets the same ones, and restore the caller's generator.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(weight_seed)
+            predictor = build_predictor(config, sizes, parts) if config.gsp and config.gsp_end_to_end else None
             if parts.learner:
                 self._learner = _require_learner(parts.learner(config, sizes.inputs, spec, device), config)
             else:
-                self._learner = build_learner(config, sizes.inputs, spec, device, rng)
-            predictor = build_predictor(config, sizes, parts) if config.gsp else None
+                end_to_end = None if predictor is None else EndToEnd(config, predictor, sizes.window)
+                self._learner = build_learner(config, sizes.inputs, spec, device, rng, sizes.predicted, end_to_end)
+            if config.gsp and predictor is None:
+                predictor = build_predictor(config, sizes, parts)
             if predictor is not None:
                 # A custom predictor may branch on its values or draw random numbers, so torch runs it.
                 uncompiled = {"compile": False, "cuda_graphs": False} if parts.predictor else {}
@@ -89,8 +94,8 @@ class Actor:
 
     @property
     def bytes_heard(self) -> int:
-        """The bytes that each robot receives from the others in one step, as float32."""
-        return self._policy.sizes.received * FLOAT_BYTES
+        """The bytes that each robot receives from the others in one step."""
+        return self._policy.sizes.received
 
     @property
     def bytes_without_replay(self) -> int:
@@ -352,6 +357,7 @@ def _check_compatible(config: ActorConfig, spec: Spec, parts: Parts) -> None:
         raise ValueError(f"continuous_actions: this task has only {has} actions.{flat}")
     for_transport = {
         "gsp": config.gsp and not (parts.message and parts.target),
+        "raw_messages": config.raw_messages and not parts.message,
         "global_knowledge": config.global_knowledge,
         "observation_scaling": config.observation_scaling == "transport",
     }
@@ -361,5 +367,18 @@ def _check_compatible(config: ActorConfig, spec: Spec, parts: Parts) -> None:
             raise ValueError(
                 f"{key}: this needs the transport task's sensors and payload, which this task lacks.{way}"
             )
-    if config.gsp and config.gsp_target == "velocity" and not (parts.target or config.neighbors or config.broadcast):
-        raise ValueError("gsp_target: each robot predicts the velocity in its own frame. Set broadcast or neighbors.")
+    _check_prediction(config, spec, parts)
+
+
+def _check_prediction(config: ActorConfig, spec: Spec, parts: Parts) -> None:
+    if config.sends_messages and config.gsp_message == "force" and not (parts.message or spec.proximity_end):
+        raise ValueError("gsp_message: the force comes from a sensor that these robots lack. Set force_sensor.")
+    if not config.gsp:
+        return
+    if config.gsp_target != "turn" and not (parts.target or config.shares_predictions or config.gsp_observation):
+        raise ValueError(
+            f"gsp_target: each robot predicts the {config.gsp_target} in its own frame. "
+            "Set broadcast or neighbors, or gsp_observation."
+        )
+    if config.gsp_end_to_end and (parts.learner or parts.predictor or config.learning_scheme not in _END_TO_END):
+        raise ValueError(f"gsp_end_to_end: it needs a built-in predictor, and the built-in {', '.join(_END_TO_END)}.")

@@ -1,35 +1,16 @@
 """Messages between robots: who receives whose, and their loss and delay. Robots are numbered around the payload."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from gsp_agents.config import ActorConfig, GspConfig
 from gsp_agents.environment import Array
 
 
-@dataclass(frozen=True)
-class Topology:
-    senders: Array
-    """[robots, k]: the robots whose messages each one receives, in the order of its predictor's inputs."""
-    with_predictions: bool
-    """Whether each sender's message is followed by its previous prediction."""
-
-    @classmethod
-    def of(cls, config: GspConfig, robots: int) -> "Topology":
-        if config.neighbors:
-            return cls(ring_neighbors(robots, neighbor_offsets(config)), with_predictions=True)
-        if config.broadcast:
-            return cls(ring_neighbors(robots, np.arange(robots)), with_predictions=True)
-        return cls(np.tile(np.arange(robots), (robots, 1)), with_predictions=False)
-
-    def width(self, predicted: int) -> int:
-        """How many numbers each robot sends."""
-        return 1 + self.with_predictions * predicted
-
-    def outgoing(self, messages: Array, predictions: Array) -> Array:
-        """From [worlds, robots] and [worlds, robots, predicted] to [worlds, robots, width]."""
-        return np.dstack([messages, predictions]) if self.with_predictions else messages[..., None]
+def senders_of(config: GspConfig, robots: int) -> Array:
+    """[robots, k]: the robots whose messages each one receives, in the order of its inputs."""
+    if config.neighbors or config.broadcast:
+        return ring_neighbors(robots, neighbor_offsets(config) if config.neighbors else np.arange(robots))
+    return np.tile(np.arange(robots), (robots, 1))
 
 
 def neighbor_offsets(config: GspConfig) -> Array:

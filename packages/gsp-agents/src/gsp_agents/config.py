@@ -75,6 +75,8 @@ class LearnerConfig(Settings):
     """SAC's first weight on entropy, which it then learns."""
     target_entropy: float | None = None
     """The entropy that SAC keeps. Unset: minus the size of an action, or 0.3 of a uniform discrete choice's."""
+    dueling: bool = False
+    """For DQN and DDQN: learn a state's value and its actions' advantages apart. Only the latter see a prediction."""
     mixer_size: _Width = 32
     """The width of QMIX's mixer."""
     compile: bool = True
@@ -171,7 +173,9 @@ class GspConfig(Settings):
     """Global State Prediction"""
 
     gsp: bool = False
-    """Predict the payload's motion from the robots' messages, and add the prediction to each observation."""
+    """Predict what a robot cannot sense from the robots' messages, and add the prediction to each observation."""
+    raw_messages: bool = False
+    """Add the messages themselves to each observation. With --no-gsp there is then no predictor."""
     recurrent: bool = False
     """Predict with an LSTM in place of an MLP."""
     attention: bool = False
@@ -182,10 +186,20 @@ class GspConfig(Settings):
     """Each robot hears every message and last prediction, its own first. With neither, all share one prediction."""
     neighbor_hops: int = Field(1, ge=1, le=32)
     """Neighbours heard on each side."""
-    gsp_message: Literal["proximity", "drive"] = "proximity"
-    """The number a robot sends: its mean proximity reading, as published, or its driving speed around the payload."""
-    gsp_target: Literal["turn", "velocity"] = "turn"
-    """What to predict: the payload's turn over the next tick, or its velocity when the next step begins."""
+    gsp_message: Literal["proximity", "drive", "goal", "force", "none"] = "proximity"
+    """What a robot sends: its mean proximity reading, as published, its driving speed around the payload, the goal's
+    direction if it knows that, or the force at its grip."""
+    message_bits: Literal[8, 32] = 32
+    """The size of each number that is sent. With 8, it is rounded to 255 levels from -1 to 1."""
+    gsp_target: Literal["turn", "velocity", "goal", "force"] = "turn"
+    """What to predict: the payload's turn over the next tick or, when the next step begins, its velocity, the goal's
+    direction or the team's net force."""
+    gsp_observation: bool = False
+    """The predictor also reads the robot's own observation."""
+    gsp_end_to_end: bool = False
+    """The learner's loss trains the predictor too. For DQN, DDQN, IPPO and MAPPO."""
+    gsp_placebo: bool = False
+    """A control: the learner gets uniform noise in the prediction's place."""
     gsp_horizon: int = Field(1, ge=1, le=1000)
     """Predict the mean of the target over this many steps."""
     gsp_training: Literal["regression", "ddpg"] = "regression"
@@ -209,8 +223,24 @@ class GspConfig(Settings):
     gsp_learning_frequency: PositiveInt = 4
     """Updates of the learner for each one of the predictor."""
 
+    @property
+    def sends_messages(self) -> bool:
+        return self.gsp or self.raw_messages
+
+    @property
+    def shares_predictions(self) -> bool:
+        """Whether each message is followed by its sender's previous prediction."""
+        return self.gsp and (self.neighbors or self.broadcast)
+
+    @property
+    def prediction_factor(self) -> float:
+        """From a prediction within -1 and 1 to the learner's input."""
+        return self.gsp_min_max_action * self.gsp_prediction_scale
+
     @model_validator(mode="after")
     def _check_gsp(self) -> Self:
+        if self.gsp_placebo and self.gsp_end_to_end:
+            raise ValueError("gsp_placebo hides the prediction, which gsp_end_to_end trains through. Set one of them.")
         if self.recurrent and self.attention:
             raise ValueError("recurrent and attention are two kinds of predictor. Set one of them.")
         if self.neighbors and self.broadcast:
@@ -249,7 +279,7 @@ class ActorConfig(LearnerConfig, PpoConfig, ExplorationConfig, GspConfig, RadioC
 
     @property
     def depends_on_team_size(self) -> bool:
-        return not self.pooling and (self.global_knowledge or (self.gsp and not self.neighbors))
+        return not self.pooling and (self.global_knowledge or (self.sends_messages and not self.neighbors))
 
 
 ConfigSource = ActorConfig | Mapping[str, Any] | str | os.PathLike[str]

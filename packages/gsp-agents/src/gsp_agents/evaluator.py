@@ -43,7 +43,7 @@ class Evaluator:
         for ablation in get_args(Ablation) if self.ablations and gsp else ():
             scores = self._score(partial(team, ablation=ablation))
             extra |= {f"{name}_{ablation}": scores[name] for name in _ABLATION_METRICS if name in scores}
-        if spec.transport or gsp:
+        if spec.transport or actor.config.sends_messages:
             extra["eval/bytes_heard"] = actor.bytes_heard / self.simulator.ticks_per_step
         return self._score(team) | extra
 

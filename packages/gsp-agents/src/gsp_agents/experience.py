@@ -31,11 +31,11 @@ class Experience:
         self._target, self._custom_reward = team.target, team.policy.parts.reward
         self.horizon = Horizon(config.gsp_horizon, spec.streams, 2 * sizes.window + sizes.predicted, sizes.predicted)
         self._streams = np.arange(spec.streams).reshape(spec.worlds, spec.robots)
-        self.store = _STORES[config.scheme.storage](config, spec, sizes.inputs, team.policy.head.memory_size, seed)
+        self.store = _STORES[config.scheme.storage](config, spec, sizes.stored, team.policy.head.memory_size, seed)
         count = spec.streams
         self.last: dict[str, Array] = {
             "awaited": np.zeros(count, bool),
-            "inputs": np.zeros((count, self._sizes.inputs), np.float32),
+            "inputs": np.zeros((count, sizes.stored), np.float32),
             "action": np.zeros((count, spec.action_size), np.float32) if spec.action_size else np.zeros(count, int),
             "window": np.zeros((count, self._sizes.window), np.float32),
             "prediction": np.zeros((count, sizes.predicted), np.float32),

@@ -45,6 +45,22 @@ class BoundedMlp(Mlp):
         return super().forward(inputs, *more).tanh()
 
 
+class DuelingMlp(nn.Module):
+    """Q-values as a state's value plus advantages (Wang et al., 2016).
+
+    The value does not see the last `predicted` inputs, so they cannot move all Q-values alike.
+    """
+
+    def __init__(self, inputs: int, widths: Sequence[int], outputs: int, *, predicted: int) -> None:
+        super().__init__()
+        self._sensed = inputs - predicted
+        self.value, self.advantages = Mlp(self._sensed, widths, 1), Mlp(inputs, widths, outputs)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        advantages = self.advantages.forward(inputs)
+        return self.value.forward(inputs[..., : self._sensed]) + advantages - advantages.mean(dim=-1, keepdim=True)
+
+
 class ByKind(nn.ModuleList):
     """A network for each kind of robot. A row's inputs begin with its kind, one-hot, which picks among them."""
 

@@ -22,7 +22,7 @@ class Parts:
     observation: Callable[[Tensor], Tensor] | None = None
     """From raw readings [robots, n] to what the learner sees, [robots, m]."""
     message: Callable[[Tensor], Tensor] | None = None
-    """From raw readings [robots, n] to the number that each robot sends, [robots]."""
+    """From raw readings [robots, n] to what each robot sends, [robots] or [robots, k]."""
     target: Callable[[Step], Array] | None = None
     """From a step to what should have been predicted before it: [worlds], [worlds, robots] or [worlds, robots, k]."""
     predictor: Callable[[int, int, int], nn.Module] | None = None

@@ -10,6 +10,7 @@ from gsp_agents import sensing
 from gsp_agents.config import ActorConfig
 from gsp_agents.environment import Spec
 from gsp_agents.learners.learner import Head
+from gsp_agents.messages import in_bytes, message_of
 from gsp_agents.parts import Parts
 from gsp_agents.pooling import pooled
 from gsp_agents.sizes import Sizes
@@ -22,7 +23,7 @@ class Decision(NamedTuple):
     """[robots, predicted], within -1 and 1."""
     state: Tensor
     inputs: Tensor
-    """What the learner saw."""
+    """What the learner saw, as it is stored."""
     log_prob: Tensor | None
     """Of the action, if it was sampled."""
 
@@ -39,12 +40,15 @@ class Policy(nn.Module):
         signatures = (inspect.signature(getattr(head, name)) for name in acting)
         self.head_takes_mask = all("action_mask" in signature.parameters for signature in signatures)
 
-    def message(self, observation: Tensor) -> Tensor:
-        if self.parts.message:
-            return self.parts.message(observation.clone())
-        if self.config.gsp_message == "drive":
-            return sensing.drive_message(observation)
-        return sensing.proximity_message(observation, self.spec.masked_degrees, self.spec.proximity_end)
+    def message(self, observation: Tensor, last_prediction: Tensor) -> Tensor:
+        """[robots, sizes.message]: all that each robot sends."""
+        config = self.config
+        message = message_of(config, self.spec, self.parts, observation)
+        if config.shares_predictions:
+            # A byte holds the prediction's whole range, whatever its bound.
+            bound = config.gsp_min_max_action if config.message_bits == 32 else 1
+            message = torch.cat([message, last_prediction * bound], dim=1)
+        return in_bytes(message) if config.message_bits == 8 else message
 
     def forward(
         self,
@@ -61,24 +65,26 @@ class Policy(nn.Module):
         """For ablations, the learner gets `prediction_override` in place of the prediction. `kind` is one-hot."""
         config, sizes = self.config, self.sizes
         scaling = config.observation_scaling == "transport"
-        features = [] if kind is None else [kind]
         if self.parts.observation:
-            features.append(self.parts.observation(observation))
+            sensed = self.parts.observation(observation)
         else:
-            features.append(sensing.scaled(observation, self.spec.proximity_end) if scaling else observation)
+            sensed = sensing.scaled(observation, self.spec.proximity_end) if scaling else observation
+        features = [sensed] if kind is None else [kind, sensed]
         if sizes.others:
             others = sensing.scaled_robot_states(others) if scaling else others
             features.append(pooled(others) if config.pooling else others.flatten(1))
+        if sizes.message and config.pools_messages:
+            heard = pooled(heard.unflatten(1, (-1, sizes.message)), on_ring=config.broadcast)
+        if config.raw_messages:
+            features.append(heard)
         window, memory = state[:, : sizes.window], state[:, sizes.window :]
         if self.predictor is None:
             prediction = observation[:, :0]
         else:
-            if config.pools_messages:
-                heard = pooled(heard.unflatten(1, (-1, sizes.message)), on_ring=config.broadcast)
-            window = torch.cat([window[:, sizes.heard :], heard], dim=1)
+            window = torch.cat([window[:, sizes.heard :], heard, *[sensed] * config.gsp_observation], dim=1)
             prediction = self.predictor(window)
             used = prediction if prediction_override is None else prediction_override
-            features.append(used * (config.gsp_min_max_action * config.gsp_prediction_scale))
+            features.append(used * config.prediction_factor)
         inputs = torch.cat(features, dim=1)
         given = {"action_mask": action_mask} if self.head_takes_mask and action_mask is not None else {}
         if sample:
@@ -88,6 +94,8 @@ class Policy(nn.Module):
             (action, memory), log_prob = self.head(inputs, memory, **given), None
         if action_mask is not None and self.parts.learner:
             action = _or_first_allowed(action, action_mask)
+        if self.predictor is not None and config.gsp_end_to_end:
+            inputs = torch.cat([*features[:-1], window], dim=1)
         return Decision(action, prediction, torch.cat([window, memory], dim=1), inputs, log_prob)
 
 

@@ -9,12 +9,12 @@ GOAL_DISTANCE, GOAL_BEARING, LEFT, RIGHT, PAYLOAD_DISTANCE, PAYLOAD_BEARING, PAY
 # Each of the two bearings becomes a sine and a cosine.
 ADDED_BY_SCALING = 2
 
-_RADIANS = math.pi / 180
+RADIANS = math.pi / 180
 _TOP_WHEEL_SPEED = 10.0
 _ARENA_HALF_WIDTH = 10.0
 _READING_AT_FULL_RANGE = 0.01
 _KHEPERA_SENSORS = 8
-_FULL_PULL, _MOST_PULLS = 15.0, 3.0
+FULL_PULL, _MOST_PULLS = 15.0, 3.0
 
 
 def knows_goal(observation: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ def knows_goal(observation: Tensor) -> Tensor:
 
 def scaled(observation: Tensor, proximity_end: int | None = None) -> Tensor:
     """`proximity_end` is that of the `Spec`. An unknown bearing has 0 for both its sine and its cosine."""
-    bearings = _columns(observation, GOAL_BEARING, PAYLOAD_BEARING) * _RADIANS
+    bearings = _columns(observation, GOAL_BEARING, PAYLOAD_BEARING) * RADIANS
     distances = _columns(observation, GOAL_DISTANCE, PAYLOAD_DISTANCE, PAYLOAD_TO_GOAL) / _ARENA_HALF_WIDTH
     left, right = observation[:, LEFT, None], observation[:, RIGHT, None]
     forward, turning = (left + right) / (2 * _TOP_WHEEL_SPEED), (right - left) * (2 / _TOP_WHEEL_SPEED)
@@ -36,7 +36,7 @@ def scaled(observation: Tensor, proximity_end: int | None = None) -> Tensor:
     features = [distances, bearings.sin(), goal_cosine, cosines[:, 1:], forward, turning, closeness]
     if proximity_end is not None:
         # A collision gives a short peak of many times the pull.
-        features.append((observation[:, proximity_end:] / _FULL_PULL).clamp(-_MOST_PULLS, _MOST_PULLS))
+        features.append((observation[:, proximity_end:] / FULL_PULL).clamp(-_MOST_PULLS, _MOST_PULLS))
     return torch.cat(features, dim=1)
 
 
@@ -67,4 +67,4 @@ def proximity_message(observation: Tensor, masked_degrees: float, proximity_end:
 def drive_message(observation: Tensor) -> Tensor:
     """How fast the wheels drive the robot anticlockwise around the payload, as a share of top speed."""
     speed = (observation[:, LEFT] + observation[:, RIGHT]) / (2 * _TOP_WHEEL_SPEED)
-    return speed * (observation[:, PAYLOAD_BEARING] * _RADIANS).sin()
+    return speed * (observation[:, PAYLOAD_BEARING] * RADIANS).sin()

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from gsp_agents import pooling, sensing
-from gsp_agents.communication import Topology
+from gsp_agents.communication import senders_of
 from gsp_agents.config import ActorConfig
 from gsp_agents.environment import Spec
 from gsp_agents.joint_state import joint_state_size
+from gsp_agents.messages import message_of
 from gsp_agents.parts import Parts, require_shape
 from gsp_agents.targets import Target
 
@@ -35,9 +36,11 @@ class Sizes:
     others: int
     """Other robots whose states are known."""
     inputs: int
-    """What the learner sees: any kind, then the observation, then the others' states, then the prediction."""
+    """What the learner sees: any kind, the observation, the others' states, raw messages, then the prediction."""
+    stored: int
+    """What it keeps of that. To train the predictor end to end, the window takes the prediction's place."""
     received: int
-    """Numbers that reach a robot from the others in a step."""
+    """Bytes that reach a robot from the others in a step."""
 
     @property
     def window(self) -> int:
@@ -52,21 +55,25 @@ class Sizes:
             observed = require_shape("observation", features, PROBE_ROBOTS, None, meaning="[robots, m]").shape[1]
         else:
             observed = spec.observation_size + (config.observation_scaling != "none") * sensing.ADDED_BY_SCALING
-        width = senders = heard = predicted = received = 0
-        if config.gsp:
-            if parts.message:
-                require_shape("message", parts.message(readings), PROBE_ROBOTS, meaning="[robots]")
-            predicted = Target(config, spec, parts).size
-            topology = Topology.of(config, spec.robots)
-            width, senders = topology.width(predicted), topology.senders.shape[1]
+        predicted = Target(config, spec, parts).size if config.gsp else 0
+        width = senders = summary = received = 0
+        if config.sends_messages:
+            width = message_of(config, spec, parts, readings).shape[1] + config.shares_predictions * predicted
+            speakers = senders_of(config, spec.robots)[0]
+            senders, received = len(speakers), len(set(speakers) - {0}) * width * config.message_bits // 8
             statistics = pooling.RING_STATISTICS if config.broadcast else pooling.STATISTICS
-            heard = width * (statistics if config.pools_messages else senders)
-            received = len(set(topology.senders[0]) - {0}) * width
+            summary = width * (statistics if config.pools_messages else senders)
+        heard = config.gsp * (summary + config.gsp_observation * observed)
+        if not (heard if config.gsp else summary) and config.sends_messages:
+            way = "Set gsp_observation, or choose a message." if config.gsp else "Choose a message."
+            raise ValueError(f"gsp_message: with none, there is nothing to learn from. {way}")
         steps = config.gsp_sequence_length if config.recurrent or config.attention or parts.predictor else 1
         others = spec.robots - 1 if config.global_knowledge else 0
         known = (pooling.STATISTICS if config.pooling and others else others) * ROBOT_STATE_SIZE
-        inputs, received = len(spec.kinds) + observed + known + predicted, received + others * ROBOT_STATE_SIZE
-        return cls(spec.streams, width, senders, heard, steps, predicted, others, inputs, received)
+        inputs = len(spec.kinds) + observed + known + config.raw_messages * summary + predicted
+        stored = inputs - predicted + heard * steps if config.gsp and config.gsp_end_to_end else inputs
+        received += others * ROBOT_STATE_SIZE * FLOAT_BYTES
+        return cls(spec.streams, width, senders, heard, steps, predicted, others, inputs, stored, received)
 
 
 def replay_bytes(config: ActorConfig, spec: Spec, parts: Parts) -> int:
@@ -76,7 +83,7 @@ def replay_bytes(config: ActorConfig, spec: Spec, parts: Parts) -> int:
     window, predicted = sizes.window, sizes.predicted
     row = 2 * window + predicted + _OUTCOME if config.gsp_training == "ddpg" else window + predicted
     labels = config.mem_size * row + spec.streams * (config.gsp_horizon + 1) * 2 * (window + predicted)
-    return (count_floats(config, spec, sizes.inputs) + config.gsp * labels) * FLOAT_BYTES
+    return (count_floats(config, spec, sizes.stored) + config.gsp * labels) * FLOAT_BYTES
 
 
 def _replay_floats(config: ActorConfig, spec: Spec, inputs: int) -> int:

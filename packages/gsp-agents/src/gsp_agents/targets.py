@@ -5,6 +5,7 @@ import numpy as np
 from gsp_agents.config import GspConfig
 from gsp_agents.environment import Array, Spec, Step, StepError
 from gsp_agents.parts import Parts
+from gsp_agents.sensing import FULL_PULL
 
 _TOP_SPEED = 0.1
 
@@ -27,23 +28,35 @@ class Target:
         config = self._config
         if self._custom:
             value = _by_robot(np.asarray(self._custom(step), np.float32), step) / config.gsp_min_max_action
-        elif config.gsp_target == "velocity":
-            value = _velocity(step) / _TOP_SPEED
+        elif config.gsp_target != "turn":
+            value = _in_radial_frames(_vector(config.gsp_target, step), step)
         else:
             assert turn is not None
             value = turn[:, None, None] * (config.gsp_label_scale / config.gsp_min_max_action)
         return np.broadcast_to(value.clip(-1, 1), (*step.alive.shape, value.shape[2]))
 
 
-def _velocity(step: Step) -> Array:
-    """The payload's velocity in each robot's frame: toward the robot, and anticlockwise past it."""
+def _vector(target: str, step: Step) -> Array:
+    """[worlds, 2], along x and y, as a share of the most that it can be."""
+    assert step.payload is not None
+    given = {"velocity": step.payload_velocity, "goal": step.goal, "force": step.net_force}[target]
+    if given is None:
+        raise StepError(f"gsp_target: this simulator does not report the {target}.")
+    if target == "goal":
+        way = given - step.payload[:, :2]
+        return way / np.maximum(np.linalg.norm(way, axis=1, keepdims=True), 1e-6)
+    pull = FULL_PULL * np.maximum(step.alive.sum(axis=1, keepdims=True, dtype=np.float32), 1)
+    return given / (_TOP_SPEED if target == "velocity" else pull)
+
+
+def _in_radial_frames(vector: Array, step: Step) -> Array:
+    """For each robot: the part from the payload toward it, and the part anticlockwise past it."""
     assert step.robot_states is not None
     assert step.payload is not None
-    assert step.payload_velocity is not None
     as_complex = np.array([1, 1j], np.complex64)
     arms = (step.robot_states[..., :2] - step.payload[:, None, :2]) @ as_complex
-    velocity = (step.payload_velocity @ as_complex)[:, None] * np.exp(-1j * np.angle(arms))
-    return np.stack([velocity.real, velocity.imag], axis=-1)
+    turned = (vector @ as_complex)[:, None] * np.exp(-1j * np.angle(arms))
+    return np.stack([turned.real, turned.imag], axis=-1)
 
 
 def _by_robot(value: Array, step: Step) -> Array:

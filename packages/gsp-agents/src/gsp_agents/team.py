@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gsp_agents.actions import allowed_actions, in_task_units
-from gsp_agents.communication import Radio, Topology, ring_neighbors
+from gsp_agents.communication import Radio, ring_neighbors, senders_of
 from gsp_agents.compiled import Compiled, Results
 from gsp_agents.environment import Array, Step, StepError, check_step
 from gsp_agents.learners.stochastic_head import StochasticHead
@@ -30,9 +30,8 @@ class Team:
             raise ValueError(f"ablation is zeroed or truth, and needs gsp; got {ablation!r}")
         self.policy, self._rng, self._ablation = policy, rng, ablation
         self.target = Target(config, spec, parts) if config.gsp else None
-        self._topology = topology = Topology.of(config, spec.robots)
-        width, others = topology.width(sizes.predicted), ring_neighbors(spec.robots, np.arange(1, sizes.others + 1))
-        self._messages = Radio(config, topology.senders, worlds, config.gsp * width, pools=config.pools_messages)
+        senders, others = senders_of(config, spec.robots), ring_neighbors(spec.robots, np.arange(1, sizes.others + 1))
+        self._messages = Radio(config, senders, worlds, sizes.message, pools=config.pools_messages)
         self._knowledge = Radio(
             config, others, worlds, config.global_knowledge * ROBOT_STATE_SIZE, pools=config.pooling
         )
@@ -65,7 +64,7 @@ class Team:
         check_step(step, policy.spec, len(self.states))
         observation, states = np.asarray(step.observation, np.float32), self.states[ids]
         heard, others = self._hear(step, observation)
-        override = self.target.latest(step) * (self._ablation == "truth") if self._ablation and self.target else None
+        override = self._override(step)
         allowed, noise = allowed_actions(step, policy.spec), None
         if sample and isinstance(policy.head, StochasticHead):
             noise = policy.head.distribution.noise(self._rng, step.alive.size).reshape(*shape, -1)
@@ -94,15 +93,22 @@ class Team:
             self._knowledge.reset(ended)
         return choices
 
+    def _override(self, step: Step) -> Array | None:
+        """What the learner gets in the prediction's place."""
+        if self.target and self._ablation:
+            return self.target.latest(step) * (self._ablation == "truth")
+        if self.target and self.policy.config.gsp_placebo:
+            return self._rng.uniform(-1, 1, (*step.alive.shape, self.target.size))
+        return None
+
     def _hear(self, step: Step, observation: Array) -> tuple[Array, Array]:
         """The messages that reach each robot, and the others' states under global knowledge."""
         config, ids, shape = self.policy.config, step.world_ids, step.alive.shape
         heard, others = np.zeros((*shape, 0), np.float32), np.zeros((*shape, 0, ROBOT_STATE_SIZE), np.float32)
         if step.team_sizes is not None and config.depends_on_team_size:
-            raise StepError("teams of several sizes need pooling, or else gsp with neighbors")
-        if config.gsp:
-            messages = self._for_each_robot(self._speak, observation)["message"]
-            outgoing = self._topology.outgoing(messages, self.predictions[ids] * config.gsp_min_max_action)
+            raise StepError("teams of several sizes need pooling, or else neighbors")
+        if self.policy.sizes.message:
+            outgoing = self._for_each_robot(self._speak, observation, self.predictions[ids])["message"]
             outgoing = np.where(step.alive[..., None], outgoing, self._messages.silence)
             rings = step.team_sizes if config.neighbors else None
             heard = self._messages.transmit(ids, outgoing, self._rng, rings).reshape(*shape, -1)
@@ -129,8 +135,8 @@ class Team:
         return {name: array.reshape(padded, robots, *array.shape[1:])[:worlds] for name, array in arrays.items()}
 
     @torch.no_grad()
-    def _message(self, observation: Tensor) -> Results:
-        return {"message": self.policy.message(observation)}
+    def _message(self, observation: Tensor, last_prediction: Tensor) -> Results:
+        return {"message": self.policy.message(observation, last_prediction)}
 
     @torch.no_grad()
     def _decision(self, *arguments: Tensor | bool | None) -> Results:

@@ -23,12 +23,20 @@ class GreedyHead(Head):
 class Dqn(CompiledLearner):
     head: GreedyHead
 
-    def __init__(self, config: LearnerConfig, device: torch.device, q: nn.Module, target: nn.Module) -> None:
+    def __init__(
+        self,
+        config: LearnerConfig,
+        device: torch.device,
+        q: nn.Module,
+        target: nn.Module,
+        end_to_end: nn.Module | None = None,
+    ) -> None:
         """Both networks must be on the device already."""
         super().__init__(config, device)
         self._config = config
         self.head, self.target = GreedyHead(q), target
-        self.descent = Descent(self.head.parameters(), config.lr, config)
+        self.from_stored = (end_to_end or nn.Identity()).to(device)
+        self.descent = Descent([*self.head.parameters(), *self.from_stored.parameters()], config.lr, config)
         self._target_updater = TargetUpdater((target, q))
 
     def update(self, batch: Batch, number: int, lr_share: float = 1.0) -> Update:
@@ -49,10 +57,11 @@ class Dqn(CompiledLearner):
         next_mask: Tensor | None,
     ) -> Results:
         with torch.no_grad():
+            next_obs = self.from_stored(next_obs)
             next_values = self.target(next_obs)
             ranking = self.head.q(next_obs) if self._config.learning_scheme == "DDQN" else next_values
             target = reward + discount * chosen(next_values, masked(ranking, next_mask).argmax(dim=1))
-        value = chosen(self.head.q(inputs), action)
+        value = chosen(self.head.q(self.from_stored(inputs)), action)
         loss = value_loss(value, target, weight, huber=self._config.huber)
         self.descent.minimise(loss, lr_share)
         return {"value_loss": loss, "value": target.mean(), "errors": target - value}

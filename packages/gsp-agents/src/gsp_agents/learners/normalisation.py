@@ -17,7 +17,7 @@ class RunningMoments(nn.Module):
         self.moments = nn.Buffer(torch.stack([torch.zeros(shape), torch.ones(shape)]))
         self.count = nn.Buffer(torch.tensor(0))
 
-    def add(self, batch: Array) -> None:
+    def add(self, batch: Array | Tensor) -> None:
         rate, (mean, variance) = max(1 / int(self.count.add_(1)), self._slowest), self.moments
         own_variance, own_mean = torch.var_mean(torch.as_tensor(batch, device=mean.device), dim=0, correction=0)
         variance.lerp_(own_variance + (1 - rate) * (own_mean - mean) ** 2, rate)
@@ -43,7 +43,7 @@ class InputScale(RunningMoments):
         super().__init__(inputs - kinds)
         self._kinds = kinds
 
-    def add(self, batch: Array) -> None:
+    def add(self, batch: Array | Tensor) -> None:
         super().add(batch[:, self._kinds :])
 
     def forward(self, inputs: Tensor) -> Tensor:

@@ -52,7 +52,15 @@ class Ppo(CompiledLearner):
 
     head: StochasticHead
 
-    def __init__(self, config: ActorConfig, inputs: int, spec: Spec, device: torch.device, rng: Generator) -> None:
+    def __init__(
+        self,
+        config: ActorConfig,
+        inputs: int,
+        spec: Spec,
+        device: torch.device,
+        rng: Generator,
+        end_to_end: nn.Module | None = None,
+    ) -> None:
         super().__init__(config, device)
         self._config, self._rng, self._distribution = config, rng, distribution_for(spec)
         encoder = RecurrentEncoder(inputs, config) if config.use_lstm else None
@@ -65,7 +73,7 @@ class Ppo(CompiledLearner):
             self.critic: nn.Module = JointCritic(features, joint_state_size(spec), config.widths)
         else:
             self.critic = by_kind(kinds, Mlp, features, config.widths, 1)
-        self.return_scale = ReturnScale()
+        self.return_scale, self.from_stored = ReturnScale(), end_to_end or nn.Identity()
         self.to(device)
         self.descent = Descent(self.parameters(), config.lr, config)
 
@@ -89,20 +97,25 @@ class Ppo(CompiledLearner):
             first_memory, states = memory.take(rows[0], axis=0), state.take(rows[:, 0] // valid.shape[2], axis=0)
             updates.append(self._run(lr_share, first_memory, states, *minibatch).metrics)
         if self.head.input_scale is not None:  # Only now, as the rollout's probabilities came from the old scale.
-            self.head.input_scale.add(batch.observation[batch.present])
+            self.head.input_scale.add(self._inputs(batch.observation[batch.present]))
         metrics = {name: torch.stack([update[name] for update in updates]).mean() for name in updates[0]}
         return Update(metrics | {"value": torch.tensor(float(returns[valid].mean()))})
 
     @torch.no_grad()
     def values(self, batch: Rollout) -> Array:
         """[steps + 1, worlds, robots], in the rewards' units."""
-        arrays = batch.observation, batch.memory, batch.present, batch.state
-        inputs, memory, present, state = (torch.as_tensor(array, device=self._device) for array in arrays)
+        inputs, arrays = self._inputs(batch.observation), (batch.memory, batch.present, batch.state)
+        memory, present, state = (torch.as_tensor(array, device=self._device) for array in arrays)
         features = self.head.features(inputs.flatten(0, 2), memory.flatten(0, 2))[0].unflatten(0, present.shape)
         values = self._value(features.transpose(1, 2), present.transpose(1, 2), state).transpose(1, 2)
         mean, deviation = self.return_scale.mean_and_deviation
         unscaled: Array = values.cpu().numpy() * deviation + mean
         return unscaled
+
+    @torch.no_grad()
+    def _inputs(self, stored: Array) -> Tensor:
+        inputs: Tensor = self.from_stored(torch.as_tensor(stored, device=self._device))
+        return inputs
 
     def _value(self, features: Tensor, present: Tensor, state: Tensor) -> Tensor:
         value: Tensor = (
@@ -146,7 +159,7 @@ class Ppo(CompiledLearner):
     ) -> Results:
         """Tensors are [steps, robots, batch, ...], but `memory` is the first step's, and `state` has no robots."""
         config, weight = self._config, valid.float()
-        weight = weight / weight.mean()
+        weight, inputs = weight / weight.mean(), self.from_stored(inputs)
         features = self._unrolled(inputs, memory, valid) if config.use_lstm else self.head.features(inputs, memory)[0]
         log_prob, entropy = self._distribution.log_prob_and_entropy(self.head.actor(features), mask, action)
         log_ratio = torch.where(valid, log_prob - old_log_prob, 0)
