@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from gsp_agents import Actor, ActorConfig, sensing
-from gsp_agents.communication import Topology
+from gsp_agents import Actor, ActorConfig, Parts, sensing
 
 ROBOTS, STATE_SIZE = 8, 2
 KINDS = [{}, {"recurrent": True}, {"attention": True}]
@@ -91,6 +90,8 @@ def test_team_robot_affects_only_those_who_hear_it(actor_with, steps, kind, sett
         ({"gsp": True, "neighbors": True}, {2, 3, 4}),
         ({"gsp": True, "broadcast": True}, set(range(ROBOTS))),
         ({"gsp": True}, set(range(ROBOTS))),
+        ({"raw_messages": True, "neighbors": True}, {2, 3, 4}),
+        ({"gsp": True, "gsp_message": "none", "gsp_observation": True, "gsp_target": "goal"}, {3}),
     ],
 )
 def test_team_that_pools_acts_only_on_what_it_senses_and_hears(actor_with, steps, learner, settings, hearers):
@@ -98,6 +99,7 @@ def test_team_that_pools_acts_only_on_what_it_senses_and_hears(actor_with, steps
     assert affected(actor, steps, [*steps[:2], changed(steps[2], 3, [sensing.LEFT])]) == hearers
     assert affected(actor, steps, [changed(step, 3, [sensing.GOAL_DISTANCE]) for step in steps]) == {3}
     hidden = ("label", "latest_label", "robot_states", "reward", "payload", "payload_velocity", "state")
+    hidden += ("goal", "net_force", "headings")
     others = [replace(step, **{name: getattr(step, name) + 1 for name in hidden}) for step in steps]
     assert affected(actor, steps, others) == set()
 
@@ -209,10 +211,12 @@ def test_team_predictors_with_a_window_use_it(actor_with, steps, kind, remembers
         ({"broadcast": True}, [4, 14, 0, 10, 1, 11, 2, 12, 3, 13]),
     ],
 )
-def test_topology_order_for_the_last_of_five_robots(settings, heard):
-    messages = np.arange(5)[None]
-    topology = Topology.of(ActorConfig(**settings), 5)
-    assert topology.outgoing(messages, messages[..., None] + 10)[0, topology.senders[4]].ravel().tolist() == heard
+def test_topology_order_for_the_last_of_five_robots(small, transport, settings, heard):
+    environment, parts = transport(worlds=1, num_robots=5), Parts(message=lambda readings: readings[:, 0])
+    environment.reset(0)
+    team, step = Actor(small | settings | {"gsp": True}, environment.spec, parts).team(), environment.receive()
+    step.observation[0, :, 0], team.predictions[0, :, 0] = np.arange(5), np.arange(10, 15)
+    assert team.choose(step).state[0, 4].tolist() == heard
 
 
 def test_sensing_messages_worked_by_hand():

@@ -71,6 +71,14 @@ def test_learning_stops_the_lander_crashing():
     assert best(evaluations("lunar-lander", 24_000, eps_dec=5e-4, eval_episodes=10)) > -140
 
 
+def test_learning_follows_the_one_informed_robot_by_its_prediction():
+    """Typical: 1, and 0 with the prediction zeroed."""
+    (*_, scores) = evaluations("informed", 120_000, count=1, eval_episodes=20, eval_ablations=True)
+    assert scores["eval/success_rate"] >= 0.8
+    assert scores["eval/success_rate_zeroed"] <= 0.2
+    assert scores["gsp/r2"] > 0.9
+
+
 def test_learning_with_small_teams_carries_over_to_a_large_one():
     """Untrained: no success. Typical: 0.9 to 1."""
     run = train(num_robots=[3, 5], num_steps=80_000, eval_interval=80_000, eval_episodes=2, save="run", device="cpu")
