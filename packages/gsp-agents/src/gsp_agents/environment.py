@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -48,6 +48,8 @@ class Spec:
     """In that task, the proximity sensors this close to the payload's bearing read 0."""
     proximity_end: int | None = None
     """In that task, the index at which the force sensor's readings follow the proximity readings. None without one."""
+    sensor_mask: tuple[float, float, float] | None = field(default=None, compare=False)
+    """In that task, the fields of the simulator's `swarm_sim.SensorMask`. An export applies it to raw readings."""
 
     def __post_init__(self) -> None:
         if bool(self.action_count) == bool(self.action_low) or len(self.action_low) != len(self.action_high):

@@ -1,5 +1,7 @@
 """What the simulators of the payload transport task have in common."""
 
+from dataclasses import astuple
+
 import numpy as np
 
 from gsp_agents.environment import Array, Spec, Step
@@ -33,6 +35,7 @@ def transport_spec(config: TransportConfig, worlds: int, *, continuous: bool) ->
         transport=True,
         masked_degrees=mask.degrees,
         proximity_end=mask.proximity_end,
+        sensor_mask=astuple(mask)[:3],
     )
 
 
