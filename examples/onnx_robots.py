@@ -62,19 +62,22 @@ def drive(folder: Path, changes: dict, episodes: int) -> tuple[np.ndarray, np.nd
 
     continuous = "count" not in described["actions"]
     simulator = Transport(config, episodes, continuous=continuous)
+    # Rewards count masked readings, so raw ones come from a twin. An export without a sensor mask needs masked ones.
+    unmasked = {"prox_filter_angle_deg": 0} if described.get("sensor_mask") else {}
+    twin = Transport(config.model_copy(update=unmasked), episodes, continuous=continuous)
     actions = np.zeros((episodes, len(speakers), 2)) if continuous else np.zeros((episodes, len(speakers)), int)
     running, successes, returns = np.ones(episodes, bool), np.zeros(episodes, bool), np.zeros(episodes)
-    tick = simulator.reset(0, held_out=True)
+    sensed, tick = twin.reset(0, held_out=True), simulator.reset(0, held_out=True)
     while running.any():
         for world in np.flatnonzero(running):
-            seen, alive, states = tick.observation[world], tick.alive[world], tick.robot_states[world]
+            seen, alive, states = sensed.observation[world], tick.alive[world], tick.robot_states[world]
             said = np.float32([robot.speak(seen[i]) for i, robot in enumerate(teams[world])])
             # In a pooled input, a failed robot is NaN or left out. In any other, its message is zeros.
             said[~alive] = np.nan if "heard" in pooled else 0
             known = np.where(alive[:, None], states, np.nan) if "others" in pooled else states
             for i, robot in enumerate(teams[world]):
                 actions[world, i] = robot.act(seen[i], said[speakers[i]].ravel(), np.roll(known, -i, axis=0)[1:])
-        tick = simulator.step(actions, active=running)
+        sensed, tick = twin.step(actions, active=running), simulator.step(actions, active=running)
         successes |= running & tick.terminated
         returns += running * (tick.reward * tick.alive).sum(axis=1) / tick.alive.sum(axis=1).clip(min=1)
         running &= ~(tick.terminated | tick.truncated)

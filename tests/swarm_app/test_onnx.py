@@ -2,6 +2,7 @@ import json
 import runpy
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from onnxruntime import InferenceSession
 
 from gsp_agents import Actor, ActorConfig, BuiltinEnvironment, Spec, evaluate
 from runkit import read_metrics
-from swarm_sim import Transport, TransportConfig
+from swarm_sim import SensorMask, Transport, TransportConfig
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "onnx_robots.py"
 WITHOUT_TORCH = (
@@ -41,7 +42,8 @@ def check_drives_as(actor, environment, folder):
 
     def compare(simulator, actions, active):
         np.testing.assert_allclose(actions[active], taken[0][active], atol=1e-5)
-        return simulate(simulator, taken.pop(0), active=active)
+        is_twin = simulator.config.prox_filter_angle_deg == 0
+        return simulate(simulator, taken[0] if is_twin else taken.pop(0), active=active)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Transport, "step", record)
@@ -130,6 +132,28 @@ def test_onnx_of_a_pooled_policy_drives_teams_of_any_size_in_which_robots_fail(s
         with_nan = np.concatenate([given[name], given[name] * np.nan], axis=1)
         for found, expected in zip(session.run(None, given | {name: with_nan}), session.run(None, given), strict=True):
             np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_onnx_takes_raw_readings_and_masked_ones_alike():
+    config = TransportConfig(num_robots=8, num_obstacles=4, payload_shape="prism")
+    settings = {"learning_scheme": "TD3", "gsp": True, "observation_scaling": "transport", "device": "cpu"}
+    actor = Actor(settings | {"hidden_sizes": [8]}, BuiltinEnvironment(config, 1, continuous=True).spec)
+    actor.export_onnx("policy")
+    raw, masked = (
+        Transport(config.model_copy(update=changes), 20).reset(0).observation.reshape(-1, 31)
+        for changes in ({"prox_filter_angle_deg": 0}, {})
+    )
+    raw[:, 7:] = np.where(raw[:, 7:], raw[:, 7:], np.random.default_rng(0).uniform(0.01, 0.1, (160, 24)))
+    masked[:, 7:] = raw[:, 7:] * ~SensorMask.of(config).hides(raw)
+    rest = {"heard": np.ones((160, 8), np.float32), "state": np.zeros((160, 8), np.float32)}
+    with torch.no_grad():
+        action = actor.policy(torch.tensor(masked), torch.tensor(rest["heard"]), None, torch.zeros(160, 8)).action
+        message = actor.policy.message(torch.tensor(masked))
+    for observation in ({"observation": raw}, {"observation": masked}):
+        found = InferenceSession("policy/policy.onnx").run(["action"], observation | rest)[0]
+        np.testing.assert_allclose(found, action, atol=1e-6)
+        np.testing.assert_allclose(InferenceSession("policy/message.onnx").run(None, observation)[0], message, 1e-5)
+    assert json.loads(Path("policy/policy.json").read_text())["sensor_mask"] == asdict(SensorMask.of(config))
 
 
 def test_onnx_example_refuses_another_team_for_a_policy_that_does_not_pool():
