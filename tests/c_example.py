@@ -1,4 +1,4 @@
-"""Builds the simulator written in C."""
+"""Builds the simulator written in C, and finds the compiler for exported policies."""
 
 import os
 import shutil
@@ -8,6 +8,12 @@ from pathlib import Path
 import pytest
 
 SOURCE = Path(__file__).parents[1] / "examples" / "wheel_speeds.c"
+STRICT_GCC = ["gcc", "-std=c99", "-Wall", "-Wextra", "-Werror", "-pedantic"]
+
+
+def require_gcc() -> None:
+    if not shutil.which("gcc"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs gcc")
 
 
 def compile_c_example(folder: Path) -> Path:

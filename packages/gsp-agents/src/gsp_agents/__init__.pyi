@@ -1,4 +1,6 @@
 from .actor import Actor as Actor
+from .c_export import check_c_export as check_c_export
+from .c_export import exported_c_files as exported_c_files
 from .config import ActorConfig as ActorConfig
 from .config import EncoderConfig as EncoderConfig
 from .config import ExplorationConfig as ExplorationConfig

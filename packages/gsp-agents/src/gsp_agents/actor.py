@@ -176,6 +176,22 @@ class Actor:
 
         export_policy(self._policy, folder, task)
 
+    def export_c(
+        self,
+        folder: storage.PathLike,
+        *,
+        task: Mapping[str, Any] | None = None,
+        int8: bool = False,
+        dry_run: bool = False,
+    ) -> None:
+        """Write one robot's policy as a C file and its header, which notes `task`. A `dry_run` only checks.
+
+        A policy that has no form in C raises ValueError, and a file that no export wrote raises FileExistsError.
+        """
+        from gsp_agents.c_export import export_policy
+
+        export_policy(self._policy, folder, task, int8=int8, dry_run=dry_run)
+
     def save(self, path: storage.PathLike) -> None:
         """Write one safetensors file with all that is needed to resume exactly, replay buffers included.
 

@@ -43,7 +43,7 @@ class Operation:
 
 def traced(run: Callable[[], Results], inputs: Sequence[Tensor]) -> tuple["Trace", Results]:
     # Without oneDNN, torch composes an LSTM of operations that have kernels.
-    with _ONEDNN_FLAG, torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), _RefuseReads():
+    with _ONEDNN_FLAG, torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), RefuseReads():
         try:
             with Trace(inputs, reorders=True) as trace:
                 return trace, run()
@@ -63,7 +63,7 @@ def tensors_in(*values: Any) -> list[Tensor]:
     return found
 
 
-class _RefuseReads(TorchFunctionMode):
+class RefuseReads(TorchFunctionMode):
     """These read a tensor without any operation that `Trace` would see."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
