@@ -59,19 +59,23 @@ class RunConfig(RunOptions):
     fine_tune_checkpoint: CheckpointChoice = "last"
     """The checkpoint that --fine-tune takes: last, best or a step."""
     overwrite: bool = False
-    """Replace what --save and --export-onnx already hold."""
+    """Replace what --save, --export-onnx and --export-c already hold."""
     keep_checkpoints: PositiveInt = 2
     """Keep this many of the newest checkpoints, and the best."""
     checkpoint: CheckpointChoice = "last"
-    """The checkpoint for --eval-only and --export-onnx: last, best (by success, then return) or a step."""
+    """The checkpoint for --eval-only and for an export: last, best (by success, then return) or a step."""
     eval_only: bool = False
     """Evaluate a checkpoint of --load, or a --baseline, and do not train."""
     baseline: Literal["scripted", "random"] | None = None
     """With --eval-only, evaluate this in place of a trained policy."""
     export_onnx: Path | None = None
     """A folder for the trained policy and its predictor, as ONNX."""
+    export_c: Path | None = None
+    """A folder for one robot's policy, as a C file and its header."""
+    export_c_weights: Literal["float32", "int8"] = "float32"
+    """How the C file stores its weights. int8 has a scale for each row, and takes about a third of the flash."""
     export_only: bool = False
-    """Write a checkpoint of --load to --export-onnx, and do not train."""
+    """Write a checkpoint of --load to --export-onnx or --export-c, and do not train."""
     threads: int = Field(1, ge=1, le=1024)
     """Threads for torch. More than one pays only for wide networks or large batches."""
 
@@ -80,7 +84,12 @@ class RunConfig(RunOptions):
         """How long to train, and in which unit."""
         return (self.num_steps, "step") if self.num_steps else (self.num_episodes or _DEFAULT_EPISODES, "episode")
 
-    @field_validator("fine_tune", "export_onnx")
+    @property
+    def exports(self) -> list[str]:
+        """The keys that ask for an export."""
+        return [key for key in ("export_onnx", "export_c") if getattr(self, key)]
+
+    @field_validator("fine_tune", "export_onnx", "export_c")
     @classmethod
     def _expand_home(cls, path: Path | None) -> Path | None:
         return path and home_expanded(path)
@@ -91,13 +100,13 @@ class RunConfig(RunOptions):
             raise ValueError("num_steps and num_episodes both give the run's length. Set one of them.")
         if self.fine_tune and self.save and self.fine_tune.resolve() == self.save.resolve():
             raise ValueError("fine_tune starts a new run, so --save must name another folder.")
-        if self.export_only and (self.eval_only or not (self.load and self.export_onnx)):
-            raise ValueError("export_only needs --load RUN and --export-onnx FOLDER, and excludes --eval-only.")
-        if self.baseline and (not self.eval_only or self.export_onnx):
+        if self.export_only and (self.eval_only or not (self.load and self.exports)):
+            raise ValueError("export_only needs --load RUN and --export-onnx or --export-c, and excludes --eval-only.")
+        if self.baseline and (not self.eval_only or self.exports):
             raise ValueError("baseline needs --eval-only, and has nothing to export.")
         if self.eval_only and not (self.load or self.baseline):
             raise ValueError("eval_only needs something to evaluate: --load RUN or --baseline.")
-        if self.trains and self.checkpoint != "last" and not (self.export_onnx and self.checkpoint == "best"):
+        if self.trains and self.checkpoint != "last" and not (self.exports and self.checkpoint == "best"):
             raise ValueError("checkpoint: training resumes from the last one, and can export the last or the best.")
         return self
 
@@ -195,8 +204,8 @@ class SwarmConfig(
 
     @model_validator(mode="after")
     def _check_sweep(self) -> Self:
-        if self.is_sweep and self.export_onnx:
-            raise ValueError("export_onnx is for one run. Give --load one of the folders in the sweep's runs/.")
+        if self.is_sweep and self.exports:
+            raise ValueError(f"{self.exports[0]} is for one run. Give --load one of the folders in the sweep's runs/.")
         if not self.is_sweep and self.ray_address is not None:
             raise ValueError("ray_address is for a sweep: set seeds or grid.")
         return self

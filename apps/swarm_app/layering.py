@@ -33,7 +33,7 @@ DERIVED = TASK_KEYS | SCHEDULE_KEYS | TD3_RATES
 
 # These say what one invocation does. They are not stored with the run.
 INVOCATION = {"save", "load", "overwrite", "checkpoint", "dry_run", "eval_only", "baseline"}
-INVOCATION |= {"export_onnx", "export_only"}
+INVOCATION |= {"export_onnx", "export_c", "export_c_weights", "export_only"}
 # A layer that sets one key of a pair overrides both in the layers below it.
 _ALTERNATIVES = (
     {"num_steps", "num_episodes"},

@@ -80,6 +80,8 @@ def _by_action(config: SwarmConfig) -> Iterator[Unused]:
         yield Unused(_TRAINING, "without training", ("eval_only", "export_only"), is_expected=True)
     if config.export_only:
         yield Unused(_SIMULATION, "on an export", ("export_only",), is_expected=True)
+    if not config.export_c:
+        yield Unused(["export_c_weights"], "without export_c", ("export_c",))
     if config.baseline:
         yield Unused(_POLICY, "on a baseline", ("baseline",), is_expected=True)
     if not config.episodes_evaluated:
