@@ -1,4 +1,4 @@
-"""The three modes of an invocation: train, evaluate and export."""
+"""The two modes that run a simulator: train and evaluate."""
 
 import logging
 import shlex
@@ -9,10 +9,10 @@ from gsp_agents import Actor, Evaluator, SimulatorError, TrainingLoop
 from runkit import RunDescription, wandb_log
 from swarm_app.checkpoint import Checkpoint
 from swarm_app.config import SwarmConfig
+from swarm_app.exports import export
 from swarm_app.layering import DERIVED, storable
 from swarm_app.report import write_run_report
 from swarm_app.trainer import ExternalTrainer, Trainer
-from swarm_sim import TransportConfig
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def run_training(
     logger.info("Report: %s", folder.path / "report.html")
     if not trainer.finished:
         logger.info("Stopped after step %d. Continue with --load %s", actor.steps, shlex.quote(str(folder.path)))
-    elif config.export_onnx:
+    elif config.exports:
         Checkpoint.read(folder.path, config.checkpoint).load_policy(actor)
         export(config, actor)
     return folder.path
@@ -69,12 +69,3 @@ def run_evaluation(
             description.store_evaluation(folder, start, metrics, baseline=config.baseline)
             write_run_report(folder.path, evaluator, actor if start else None)
     return {"step": start.step if start else 0, **metrics}
-
-
-def export(config: SwarmConfig, actor: Actor) -> None:
-    if folder := config.export_onnx:
-        scenario = set(TransportConfig.model_fields) if actor.spec.transport else set()
-        # The task must stay a valid TransportConfig, so it names the team that the export's `robots` describes.
-        largest = config.model_copy(update={"num_robots": config.team_sizes[-1]})
-        actor.export_onnx(folder, task=largest.model_dump(mode="json", include=scenario))
-        logger.info("ONNX policy: %s", folder)

@@ -23,7 +23,7 @@ def run_one(
     """
     # Imported here, as they import torch: --help and a mistyped flag should not wait for it.
     from gsp_agents import Actor, SharedEnvironment, TrainingLoop, cpu_threads
-    from swarm_app import modes, plan
+    from swarm_app import exports, modes, plan
     from swarm_app.checkpoint import Checkpoint
     from swarm_app.environments import open_environment, open_evaluator
 
@@ -36,6 +36,8 @@ def run_one(
         if config.fine_tune and config.trains and not start:
             origin = Checkpoint.read(config.fine_tune, config.fine_tune_checkpoint)
         plan.check(config, start)
+        if config.is_external:  # Its robots have no kinds, so this need not wait for it to connect.
+            exports.check_c_folder(config, kinds=0)
         if config.trains:
             config.check_covers_team_sizes("num_worlds", config.num_worlds)
             config.check_covers_team_sizes("num_episodes", config.num_episodes)
@@ -56,10 +58,12 @@ def run_one(
                 raise UsageError(f"simulator: {config.simulator} needs state() and restore(state) for checkpoints.")
         config = fitted(config, spec)
         plan.check_export_folder(config, len(spec.kinds))
+        exports.check_c_folder(config, len(spec.kinds))
         described = plan.describe(config, spec)
         with as_usage_errors():
             plan.check_memory(config, spec, parts)
             actor = Actor(config, spec, parts)
+        exports.check_c_policy(config, actor)
         size_and_count = plan.checkpoint_size_and_count(config, actor, parts)
         if on_sized:
             on_sized(*size_and_count)
@@ -75,7 +79,7 @@ def run_one(
         if config.dry_run:
             return RunResult(plan=described)
         if config.export_only:
-            modes.export(config, actor)
+            exports.export(config, actor)
             return RunResult(folder=config.load, plan=described)
 
         for title, text in described.items():
@@ -84,7 +88,7 @@ def run_one(
         evaluator = stack.enter_context(open_evaluator(config, environment, lambda: stop.requested))
         if config.eval_only:
             row = modes.run_evaluation(config, actor, evaluator, start, described)
-            modes.export(config, actor)  # Afterwards, as its folder may lie within --save, which must be unused.
+            exports.export(config, actor)  # Afterwards, as its folder may lie within --save, which must be unused.
             return RunResult(folder=config.save, metrics=[row], plan=described)
         assert loop
         with stop:
