@@ -24,8 +24,8 @@ class Robot:
     def speak(self, observation: np.ndarray) -> list[float]:
         if self.message is None:
             return []
-        message = self.message.run(None, {"observation": observation[None]})[0][0]
-        return [message, *self.prediction] if self.described["with_predictions"] else [message]
+        message = np.ravel(self.message.run(None, {"observation": observation[None]})[0])
+        return [*message, *self.prediction] if self.described["with_predictions"] else [*message]
 
     def act(self, observation: np.ndarray, heard: np.ndarray, others: np.ndarray) -> np.ndarray:
         given = {"observation": observation[None], "heard": heard[None], "others": others[None]}
@@ -46,7 +46,7 @@ def speakers_of(described: dict, robots: int) -> list[list[int]]:
         raise ValueError(f"this policy does not pool what it hears, so it needs {described['robots']} robots")
     if "speakers" not in described:
         return [[]] * robots
-    if described["with_predictions"]:
+    if described["speakers"][-1][0]:  # Each robot's own message comes first.
         return [[(robot + offset) % robots for offset in offsets or range(robots)] for robot in range(robots)]
     return [list(range(robots))] * robots
 

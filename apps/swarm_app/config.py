@@ -203,9 +203,11 @@ class SwarmConfig(
         return self
 
     @model_validator(mode="after")
-    def _check_sweep(self) -> Self:
+    def _check_exports_and_sweep(self) -> Self:
         if self.is_sweep and self.exports:
             raise ValueError(f"{self.exports[0]} is for one run. Give --load one of the folders in the sweep's runs/.")
+        if self.gsp and self.gsp_placebo and self.exports:
+            raise ValueError(f"{self.exports[0]}: gsp_placebo trains a control, which cannot be exported.")
         if not self.is_sweep and self.ray_address is not None:
             raise ValueError("ray_address is for a sweep: set seeds or grid.")
         return self

@@ -69,7 +69,7 @@ def check_export_folder(config: SwarmConfig, kinds: int) -> None:
         return
     check_writable(folder, "export_onnx")
     try:
-        check_export(folder, with_message=config.gsp, kinds=kinds)
+        check_export(folder, with_message=config.sends_messages, kinds=kinds)
     except (FileExistsError, ModuleNotFoundError) as error:
         raise UsageError(f"export_onnx: {error}") from None
     if not config.overwrite and exported_files(folder):

@@ -115,6 +115,23 @@ def test_c_export_picks_the_trainers_actions_over_whole_episodes_in_which_robots
 
 
 @pytest.mark.parametrize(
+    "settings",
+    [
+        {"gsp_message": "goal", "neighbors": True, "message_bits": 8, "dueling": True, "gsp_end_to_end": True},
+        {"gsp_message": "none", "gsp_observation": True, "recurrent": True, "pooling": True},
+        {"gsp_message": "none", "gsp_observation": True, "neighbors": True},
+        {"gsp": False, "raw_messages": True, "gsp_message": "force", "broadcast": True, "pooling": True},
+    ],
+    ids=["bytes", "silent", "predictions alone", "raw"],
+)
+def test_c_export_covers_a_task_with_one_informed_robot_and_force_sensors(settings):
+    task = TASK | {"informed_robots": 1, "force_sensor": True}
+    actor = transport_actor(GSP | {"gsp_target": "goal", "gsp_min_max_action": 1} | settings, task)
+    actor.export_c("robot")
+    check_acts_as(actor, compiled("robot"), task)
+
+
+@pytest.mark.parametrize(
     ("settings", "fits", "misfits"),
     [
         ({"pooling": True, "broadcast": True, "global_knowledge": True}, [2, 5], [7]),
@@ -267,7 +284,7 @@ def test_sensor_mask_in_torch_is_the_simulators_and_keeps_later_columns(sensors,
     expected = raw.copy()
     expected[:, 7:-2] *= ~mask.hides(raw[:, :-2])
     for given in (raw, expected):
-        np.testing.assert_array_equal(masked_readings(torch.tensor(given), *astuple(mask)), expected)
+        np.testing.assert_array_equal(masked_readings(torch.tensor(given), *astuple(mask)[:3]), expected)
 
 
 def contents(folder):

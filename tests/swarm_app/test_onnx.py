@@ -134,6 +134,28 @@ def test_onnx_of_a_pooled_policy_drives_teams_of_any_size_in_which_robots_fail(s
             np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"gsp": True, "gsp_target": "goal", "gsp_message": "goal", "message_bits": 8},
+        {"gsp": True, "gsp_target": "goal", "gsp_message": "none", "gsp_observation": True},
+        {"raw_messages": True, "gsp_message": "force"},
+    ],
+    ids=["bytes", "predictions alone", "raw"],
+)
+def test_onnx_sends_messages_of_any_width(settings):
+    task = {"action_repeat": 10, "max_ticks": 100, "informed_robots": 1, "force_sensor": True}
+    settings = settings | {"neighbors": True, "observation_scaling": "transport", "device": "cpu", "compile": False}
+    for robots in (4, 5):
+        environment = BuiltinEnvironment(TransportConfig(**task, num_robots=robots), EPISODES, continuous=False)
+        actor = Actor(settings | {"hidden_sizes": [16], "gsp_hidden_sizes": [16]}, environment.spec)
+        for weight in actor.policy.requires_grad_(False).parameters():
+            weight.normal_(0, 0.3, generator=torch.Generator().manual_seed(weight.numel()))
+        if robots == 4:
+            actor.export_onnx("policy", task=task)
+        check_drives_as(actor, environment, "policy")
+
+
 def test_onnx_takes_raw_readings_and_masked_ones_alike():
     config = TransportConfig(num_robots=8, num_obstacles=4, payload_shape="prism")
     settings = {"learning_scheme": "TD3", "gsp": True, "observation_scaling": "transport", "device": "cpu"}
@@ -152,7 +174,9 @@ def test_onnx_takes_raw_readings_and_masked_ones_alike():
     for observation in ({"observation": raw}, {"observation": masked}):
         found = InferenceSession("policy/policy.onnx").run(["action"], observation | rest)[0]
         np.testing.assert_allclose(found, action, atol=1e-6)
-        np.testing.assert_allclose(InferenceSession("policy/message.onnx").run(None, observation)[0], message, 1e-5)
+        np.testing.assert_allclose(
+            InferenceSession("policy/message.onnx").run(None, observation)[0], message[:, 0], 1e-5
+        )
     assert json.loads(Path("policy/policy.json").read_text())["sensor_mask"] == asdict(SensorMask.of(config))
 
 

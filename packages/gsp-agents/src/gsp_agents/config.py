@@ -239,6 +239,8 @@ class GspConfig(Settings):
 
     @model_validator(mode="after")
     def _check_gsp(self) -> Self:
+        if self.message_bits == 8 and self.shares_predictions and self.gsp_min_max_action > 1:
+            raise ValueError("message_bits: a byte holds -1 to 1, so it would clip a gsp_min_max_action above 1.")
         if self.gsp_placebo and self.gsp_end_to_end:
             raise ValueError("gsp_placebo hides the prediction, which gsp_end_to_end trains through. Set one of them.")
         if self.recurrent and self.attention:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gsp_agents.communication import neighbor_offsets
+from gsp_agents.communication import neighbor_offsets, senders_of
 from gsp_agents.extras import requires_extra
 from gsp_agents.networks import require_finite
 from gsp_agents.policy import Policy
@@ -52,9 +52,8 @@ def export_policy(policy: Policy, folder: PathLike, task: Mapping[str, Any] | No
     if sizes.message:
         message = _Graph(any_robot, lambda robot, observation: (robot.message(observation),))
         files["message.onnx"] = _convert(message, {"observation": (spec.observation_size,)}, ["message"], {})
-        topology = any_robot.topology
-        metadata |= {"speakers": topology.senders.tolist(), "with_predictions": topology.with_predictions}
-        metadata["predicted"] = sizes.predicted
+        metadata |= {"speakers": senders_of(config, spec.robots).tolist(), "message_bits": config.message_bits}
+        metadata |= {"with_predictions": config.shares_predictions, "predicted": sizes.predicted}
         if config.neighbors:  # From these, a team of another size can work out its own speakers.
             metadata["neighbor_offsets"] = neighbor_offsets(config).tolist()
     metadata["pooled"] = list(any_robot.pooled)

@@ -40,15 +40,21 @@ class Policy(nn.Module):
         signatures = (inspect.signature(getattr(head, name)) for name in acting)
         self.head_takes_mask = all("action_mask" in signature.parameters for signature in signatures)
 
-    def message(self, observation: Tensor, last_prediction: Tensor) -> Tensor:
-        """[robots, sizes.message]: all that each robot sends."""
-        config = self.config
-        message = message_of(config, self.spec, self.parts, observation)
-        if config.shares_predictions:
-            # A byte holds the prediction's whole range, whatever its bound.
-            bound = config.gsp_min_max_action if config.message_bits == 32 else 1
-            message = torch.cat([message, last_prediction * bound], dim=1)
-        return in_bytes(message) if config.message_bits == 8 else message
+    def message(self, observation: Tensor) -> Tensor:
+        """[robots, k], as it is sent."""
+        return self._rounded(message_of(self.config, self.spec, self.parts, observation))
+
+    def reported(self, prediction: Tensor) -> Tensor:
+        """In its own units, and as it is sent if it follows the message."""
+        prediction = prediction * self.config.gsp_min_max_action
+        return self._rounded(prediction) if self.config.shares_predictions else prediction
+
+    def outgoing(self, observation: Tensor, reported: Tensor) -> Tensor:
+        """[robots, sizes.message]: all that each robot sends, given its last prediction."""
+        return torch.cat([self.message(observation), *[reported] * self.config.shares_predictions], dim=1)
+
+    def _rounded(self, values: Tensor) -> Tensor:
+        return in_bytes(values) if self.config.message_bits == 8 else values
 
     def forward(
         self,

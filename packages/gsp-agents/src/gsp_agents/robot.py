@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from gsp_agents.communication import Topology
 from gsp_agents.environment import Spec
 from gsp_agents.networks import ByKind
 from gsp_agents.policy import Policy
@@ -21,11 +20,12 @@ class Robot(nn.Module):
 
     def __init__(self, policy: Policy, kind: int | None = None) -> None:
         super().__init__()
+        if policy.config.gsp and policy.config.gsp_placebo:
+            raise ValueError("a policy that gets noise under gsp_placebo is a control, and cannot be exported.")
         self.policy, self.kind = deepcopy(policy).cpu().eval(), kind
         team, sizes = policy.spec, policy.sizes
         self.spec = spec = team if kind is None else team.kinds[kind]
         self.sensor_mask = team.sensor_mask if team.transport else None
-        self.topology = Topology.of(policy.config, team.robots)
         shapes = {
             "observation": (spec.observation_size,),
             "heard": (sizes.senders * sizes.message,),
@@ -49,12 +49,13 @@ class Robot(nn.Module):
         return heard | ({"others": 1} if config.pooling and sizes.others else {})
 
     def message(self, observation: Tensor) -> Tensor:
-        return self.policy.message(self._sensed(observation))
+        """[robots] if it is one number, and otherwise [robots, k]."""
+        message = self.policy.message(self._sensed(observation))
+        return message[:, 0] if message.shape[1] == 1 else message
 
     def outgoing(self, observation: Tensor, prediction: Tensor) -> Tensor:
-        """All that the robot sends, as in `Topology.outgoing`. `prediction` is the last that `act` gave."""
-        message = self.message(observation).reshape(len(observation), -1)
-        return torch.cat([message, prediction], dim=1) if self.topology.with_predictions else message
+        """All that the robot sends. `prediction` is the last that `act` gave."""
+        return self.policy.outgoing(self._sensed(observation), prediction)
 
     def act(self, *given: Tensor) -> tuple[Tensor, ...]:
         """From `inputs` to `outputs`."""
@@ -73,7 +74,7 @@ class Robot(nn.Module):
         action = decision.action if spec.action_count else decision.action[:, : spec.action_size]
         results = {
             "action": self._in_task_units(action),
-            "prediction": prediction * policy.config.gsp_min_max_action,
+            "prediction": policy.reported(prediction),
             "next_state": decision.state,
         }
         return tuple(results[name] for name in self.outputs)

@@ -136,7 +136,7 @@ class Team:
 
     @torch.no_grad()
     def _message(self, observation: Tensor, last_prediction: Tensor) -> Results:
-        return {"message": self.policy.message(observation, last_prediction)}
+        return {"message": self.policy.outgoing(observation, self.policy.reported(last_prediction))}
 
     @torch.no_grad()
     def _decision(self, *arguments: Tensor | bool | None) -> Results:
