@@ -14,6 +14,7 @@ from gsp_agents.simulators.argos_steps import step_from_states
 from gsp_agents.simulators.external import ExperimentOver, ExternalSimulator, SimulatorError
 from gsp_agents.simulators.registry import OpenOptions
 from gsp_agents.simulators.transport import TransportSimulator, transport_spec
+from gsp_agents.simulators.wheel_order import WheelOrder
 from swarm_sim import GRIP_REACH, ConditionsConfig, SensorMask, WheelActions
 from swarm_zmq import (
     MAX_FRAME_BYTES,
@@ -78,6 +79,7 @@ class ArgosEnvironment:
         self._config, self._should_stop = config, options.should_stop
         self._episodes = [_Episode() for _ in config.ports]
         self._masks = [SensorMask.of(config) for _ in config.ports]
+        self._wheel_orders: dict[int, WheelOrder] = {}
         self._ready: set[int] = set()
         self._awaiting_action: set[int] = set()
         self._interrupted: set[int] = set()
@@ -176,6 +178,8 @@ class ArgosEnvironment:
 
     def _on_state(self, world: int, state: State) -> None:
         episode = self._episodes[world]
+        if order := self._wheel_orders.get(world):
+            state = order.corrected(state)
         if episode.is_abandoned:
             episode.is_abandoned = not state.episode_done
             self._reply(world, state, self._no_change)
@@ -189,6 +193,8 @@ class ArgosEnvironment:
     def _reply(self, world: int, state: State, command: Array) -> None:
         if state.failures.tobytes() != self._no_failures:
             command = np.where(state.failures[:, None], _RELEASE_GRIP, command)
+        if order := self._wheel_orders.get(world):
+            order.note_reply(state, command)
         self._end.reply(world, command)
 
     def _on_event(self, event: Event) -> None:
@@ -197,10 +203,18 @@ class ArgosEnvironment:
             self._masks[event.world] = SensorMask.of(self._config)
         elif event.kind is EventKind.RESTART:
             logger.warning("The simulator at %s has started again.", self._endpoints([event.world]))
+        if event.kind in (EventKind.HANDSHAKE, EventKind.RESTART):
+            self._forget_wheel_order(event.world)
         if event.kind is EventKind.OUTLINE:
             self._mask_outline(event.world)
         else:
             self._interrupt_episode(event.world, may_continue=event.kind is EventKind.SILENCE)
+
+    def _forget_wheel_order(self, world: int) -> None:
+        """Another program may have taken the port. Only the transport task's observations hold wheel speeds."""
+        assert self._first_handshake
+        if self._first_handshake.observation_size in _TRANSPORT_OBSERVATION_SIZES:
+            self._wheel_orders[world] = WheelOrder(self._first_handshake.robots, self._endpoints([world]))
 
     def _mask_outline(self, world: int) -> None:
         """Robots stand at different distances around a polygon, so its farthest vertex bounds the team's radius."""
