@@ -47,7 +47,7 @@ _MAY_CHANGE_ON_RESUME = {
     *WandbConfig.model_fields,
     *SCHEDULE_KEYS,
     "callbacks",
-    *("lr", "alpha", "beta", "gsp_lr", "weight_decay", "max_grad_norm", "huber", "device"),
+    *("lr", "alpha", "beta", "gsp_lr", "lr_warmup_steps", "weight_decay", "max_grad_norm", "huber", "device"),
     *("batch_size", "learn_every", "importance_exponent", "replace_target_counter", "tau", "update_actor_iter"),
     *("epsilon", "eps_min", "noise", "burn_in", "gsp_batch_size", "gsp_learning_frequency"),
     *("ppo_epochs", "clip_range", "gae_lambda", "entropy_coef", "value_coef", "target_entropy", "compile"),

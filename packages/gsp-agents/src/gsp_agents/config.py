@@ -45,6 +45,8 @@ class LearnerConfig(Settings):
     """Steps over which every learning rate falls linearly to a fiftieth. With none, the rates are constant."""
     lr_decay_episodes: PositiveInt | None = None
     """The same in episodes, if there is no --lr-decay-steps."""
+    lr_warmup_steps: int | None = Field(None, ge=0)
+    """Steps over which all learning rates rise linearly from 0. Unset: 0, or 100 episodes' worth when fine-tuning."""
     weight_decay: float = Field(1e-4, ge=0)
     """Adam's L2 penalty."""
     max_grad_norm: float | None = Field(None, gt=0)
