@@ -34,6 +34,9 @@ logger = logging.getLogger(__name__)
 
 _FINAL_LR_SHARE = 0.02
 _END_TO_END = ("DQN", "DDQN", "IPPO", "MAPPO")
+# Trained networks would overfit the first few episodes, which are all that replay holds, and forget the rest.
+_WARMUP_EPISODES = 100
+_FORMAT_1_WARMUP_STEPS = 6000  # That format counts no episodes. These are about 100 of the transport task's.
 _REPLAY_DROPPED = "The saved replay was gathered under other action masks or integer actions, so replay starts empty."
 
 
@@ -50,6 +53,7 @@ class Actor:
         self.updates = 0
         self.episodes = 0
         """Completed episodes, summed over worlds."""
+        self._default_lr_warmup = 0
         self._rng = rng = np.random.default_rng(config.seed)
         weight_seed, replay_seed, gsp_seed = rng.integers(2**63, size=3).tolist()
         sizes = Sizes.of(config, spec, parts)
@@ -205,6 +209,7 @@ class Actor:
             "steps": self.steps,
             "updates": self.updates,
             "episodes": self.episodes,
+            "default_lr_warmup": self._default_lr_warmup,
             "rng": self._rng.bit_generator.state,
         }
         groups = {
@@ -247,6 +252,7 @@ class Actor:
         self._restore_trained(groups)
         self.steps, self.updates, self._rng.bit_generator.state = header["steps"], header["updates"], header["rng"]
         self.episodes = header.get("episodes", 0)  # Format 1 did not count them.
+        self._default_lr_warmup = header.get("default_lr_warmup", 0)
 
     def restore_policy(self, path: storage.PathLike) -> None:
         """Load only the policy's weights, to evaluate or export them. The scenario and number of worlds may differ."""
@@ -255,10 +261,14 @@ class Actor:
         _load(self._policy, groups["policy"])
 
     def restore_networks(self, path: storage.PathLike) -> None:
-        """Load all networks and optimizer state, for fine-tuning. Replay buffers and counters are not loaded."""
-        _, groups = storage.read(path, "actor", only=["trained", "optimizers"])
+        """Load all networks and optimizer state, for fine-tuning. Replay buffers and counters are not loaded.
+
+        The learning rates then warm up, unless `lr_warmup_steps` is 0.
+        """
+        header, groups = storage.read(path, "actor", only=["trained", "optimizers"])
         _require_same_shapes(path, _arrays(self._trained), groups["trained"])
         self._restore_trained(groups)
+        self._default_lr_warmup = _fine_tuning_warmup(header)
 
     def _restore_trained(self, groups: storage.Groups) -> None:
         _load(self._trained, groups["trained"])
@@ -285,7 +295,7 @@ class Actor:
             return self._team.choose(step, sample=True)
 
     def _update(self, batch: Any) -> dict[str, Tensor]:
-        config, lr_share = self.config, self._lr_share()
+        config, lr_share = self.config, self._lr_warmup() * self._lr_decay()
         metrics, errors = self._learner.update(batch, self.updates, lr_share)
         if self._has_custom_learner:  # The loop sums these, which would otherwise keep every autograd graph alive.
             metrics = {name: torch.as_tensor(value).detach() for name, value in metrics.items()}
@@ -309,7 +319,11 @@ class Actor:
             return math.ceil(gradient_steps / config.gsp_learning_frequency)
         return int(self.updates % config.gsp_learning_frequency == 0)
 
-    def _lr_share(self) -> float:
+    def _lr_warmup(self) -> float:
+        steps = self._default_lr_warmup if self.config.lr_warmup_steps is None else self.config.lr_warmup_steps
+        return self.steps / steps if self.steps < steps else 1.0
+
+    def _lr_decay(self) -> float:
         config = self.config
         if config.lr_decay_steps:
             return max(1 - self.steps / config.lr_decay_steps, _FINAL_LR_SHARE)
@@ -328,6 +342,17 @@ class Actor:
             | self._experience.horizon.arrays
             | self._experience.store.arrays
         )
+
+
+def _fine_tuning_warmup(header: Mapping[str, Any]) -> int:
+    """The steps that the saved actor took for that many episodes, or all of its steps if it played fewer.
+
+    An episode's steps are much alike, so episodes measure how varied replay is, however long a step lasts.
+    """
+    if "episodes" not in header:
+        return _FORMAT_1_WARMUP_STEPS
+    steps = header["steps"] * _WARMUP_EPISODES // max(header["episodes"], _WARMUP_EPISODES)
+    return int(max(steps, header.get("default_lr_warmup", 0)))  # It may be a short fine-tuning run itself.
 
 
 def _require_learner(learner: object, config: ActorConfig) -> Learner:
