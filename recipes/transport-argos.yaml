@@ -1,4 +1,4 @@
-# The quickstart's task over the ARGoS protocol, with DDQN. See docs/swarm/guides/external-simulator.md.
+# The quickstart's task over the ARGoS protocol, with DDQN. See docs/swarm/guides/argos.md.
 simulator: argos
 port: [20001, 20002, 20003, 20004, 20005, 20006, 20007, 20008, 20009, 20010, 20011, 20012, 20013, 20014, 20015, 20016]
 
