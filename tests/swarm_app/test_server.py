@@ -126,7 +126,7 @@ def test_policy_of_the_built_in_simulator_is_evaluated_and_fine_tuned_over_the_w
     code, out, _ = cli("--load", "home", "--eval-only", *outside, "--eval-episodes", 3)
     at_home = read_metrics("home")[-1]
     assert code == 0
-    for name in ("eval/return", "eval/steps", "gsp/prediction_std", "gsp/label_std"):
+    for name in ("eval/return", "eval/steps", "gsp/r2", "gsp/prediction_std", "gsp/label_std"):
         assert json.loads(out)[name] == pytest.approx(at_home[name], rel=1e-3)
     assert "0 of 3 episodes reached the goal" in server.communicate(timeout=PATIENCE)[0]
     assert server.returncode == 0
