@@ -85,6 +85,8 @@ def check_acts_as(actor, policy, task):
             if tick.truncated[world]:
                 teams[world] = Team(policy, config.num_robots)
             predictions = trainer.predictions[world] * actor.config.gsp_min_max_action
+            if actor.config.message_bits == 8:
+                predictions = np.round(predictions * 127) / 127
             expected = np.hstack([trainer.states[world], predictions])
             np.testing.assert_allclose(memories(teams[world])[alive], expected[alive], atol=TOLERANCE)
         tick, raw = simulator.step(actions), twin.step(actions)

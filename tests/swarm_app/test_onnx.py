@@ -2,7 +2,6 @@ import json
 import runpy
 import subprocess
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -177,7 +176,7 @@ def test_onnx_takes_raw_readings_and_masked_ones_alike():
         np.testing.assert_allclose(
             InferenceSession("policy/message.onnx").run(None, observation)[0], message[:, 0], 1e-5
         )
-    assert json.loads(Path("policy/policy.json").read_text())["sensor_mask"] == asdict(SensorMask.of(config))
+    assert SensorMask(**json.loads(Path("policy/policy.json").read_text())["sensor_mask"]) == SensorMask.of(config)
 
 
 def test_onnx_example_refuses_another_team_for_a_policy_that_does_not_pool():
