@@ -12,8 +12,8 @@ from gsp_agents import Array
 from runkit import Section
 from swarm_sim import ARENA, FIRST_RAY, RAY_RANGE, RAYS, Layout, Tick
 
-# Two entries of an observation, and its proximity reading: SCALE / (distance from the robot's rim + OFFSET).
-_GOAL_BEARING, _PAYLOAD_BEARING = 1, 5
+# An observation's entries about the goal, and its proximity reading: SCALE / (distance from the robot's rim + OFFSET).
+_GOAL_BEARING, _GOAL_ENTRIES = 1, [0, 1, 6]
 _READING_SCALE, _READING_OFFSET = 0.0100527, 0.000163
 
 _PATH_FRAMES = 120
@@ -21,7 +21,6 @@ _MAX_FRAMES = 240
 # An animation has fewer frames if it would exceed either total, so that a large team's page stays small.
 _MAX_POSES = 5_000
 _MAX_RAYS = 25_000
-_NOISY_DEGREES = 0.5
 _TICKS_PER_SECOND = 10
 
 
@@ -60,8 +59,8 @@ class Robot:
     """[frames, (x, y)] from the payload's centre."""
     heading: Array
     """[frames, 1]"""
-    goal: Array
-    """[frames, 1], the direction in which it senses the goal."""
+    goal: Array | None
+    """[frames, 1], the direction in which it senses the goal, if it does."""
     rays: list[tuple[float, str]]
     """Each SVG path of the rays that hit, after the share of the animation at which it appears."""
     fails_at: float | None
@@ -72,18 +71,14 @@ class Robot:
 class Animation:
     trajectory: Trajectory
     robots: list[Robot]
-    noisy: bool
-    """Whether the bearings are noisy. The headings then are too, as a tick records them only through its bearings."""
 
     @classmethod
     def of(cls, layout: Layout, ticks: Sequence[Tick]) -> Self:
         seen = np.stack([tick.observation for tick in ticks], axis=1)
         positions = np.stack([tick.robot_states[:, :2] for tick in ticks], axis=1)
         offsets = positions - np.array([tick.payload[:2] for tick in ticks])
-        # The payload's bearing gives the heading. The goal's would cancel its own noise, and always point true.
-        headings = np.unwrap(_direction(-offsets) - seen[..., _PAYLOAD_BEARING], period=360)
+        headings = np.degrees(np.unwrap(np.stack([tick.headings for tick in ticks], axis=1).astype(np.float64)))
         goals = np.unwrap(headings + seen[..., _GOAL_BEARING], period=360)
-        errors = (goals - _direction(ARENA.goal - positions) + 180) % 360 - 180
 
         readings = seen[..., FIRST_RAY : FIRST_RAY + RAYS]
         rays_per_frame = max(np.count_nonzero(readings) / len(ticks), 1)
@@ -96,13 +91,13 @@ class Animation:
             Robot(
                 offset=offsets[robot, kept],
                 heading=headings[robot, kept, None],
-                goal=goals[robot, kept, None],
+                goal=goals[robot, kept, None] if seen[robot][:, _GOAL_ENTRIES].any() else None,
                 rays=_changes(starts, [_rays(headings[robot, frame], readings[robot, frame]) for frame in kept]),
                 fails_at=None if alive[robot].all() else starts[alive[robot].argmin()],
             )
             for robot in range(len(seen))
         ]
-        return cls(Trajectory.of(layout, ticks, frames), robots, noisy=bool(np.abs(errors).mean() > _NOISY_DEGREES))
+        return cls(Trajectory.of(layout, ticks, frames), robots)
 
     @property
     def reach(self) -> float:
@@ -132,11 +127,6 @@ def draw(episodes: Sequence[tuple[Layout, Sequence[Tick]]]) -> list[Section]:
 def _spread(ticks: int, frames: int) -> Array:
     """The indices of at most `frames` evenly spaced ticks, with the first and the last."""
     return np.linspace(0, ticks - 1, min(ticks, frames)).round().astype(int)
-
-
-def _direction(vectors: Array) -> Array:
-    degrees: Array = np.degrees(np.arctan2(vectors[..., 1], vectors[..., 0], dtype=np.float64))
-    return degrees
 
 
 def _rays(heading: float, readings: Array) -> str:

@@ -182,7 +182,8 @@ def _task(config: SwarmConfig, spec: Spec) -> str:
     if isinstance(simulator, ExternalSimulator):
         expecting = "expecting " if config.dry_run else ""
         return f"{simulator.describe()} on {simulator.address}, {expecting}{spec.robots} robots"
-    conditions = [f"{key} {spell(getattr(config, key))}" for key in config.changed(ConditionsConfig.model_fields)]
+    keys = config.changed(key for key in ConditionsConfig.model_fields if key != "walls")  # It counts those itself.
+    conditions = [f"{key} {spell(getattr(config, key))}" for key in keys]
     return ", ".join([simulator.describe(), *conditions])
 
 

@@ -106,6 +106,8 @@ def _by_task(config: SwarmConfig) -> Iterator[Unused]:
         yield Unused(["eval_seed"], f"{where}, where the simulator draws the starts", by)
     if not config.use_gate:
         yield Unused(["gate_min", "coppelia_gate"], "without use_gate", ("use_gate",))
+    if not config.walls:
+        yield Unused(["wall_thickness"], "without walls", ("walls",))
     if not config.num_obstacles:
         yield Unused(["coppelia_obstacle"], "without num_obstacles", ("num_obstacles",))
     if not config.max_num_robot_failures:

@@ -161,14 +161,22 @@ def test_animation_rays_end_on_the_obstacle_that_they_hit():
     assert hits > 100
 
 
-@pytest.mark.parametrize("noise", [0, 10])
-def test_animation_shows_the_goal_at_the_sensed_bearing_and_admits_noise(noise):
-    layout, ticks, _ = played(4, 20, bearing_noise=noise)
+def test_animation_shows_true_headings_and_the_goal_at_the_sensed_bearing():
+    layout, ticks, headings = played(4, 20, bearing_noise=10, bearing_bias=30)
     shown = Animation.of(layout, ticks)
     bearings = np.hstack([robot.goal - robot.heading for robot in shown.robots])
     sensed = np.array([tick.observation[:, GOAL_BEARING] for tick in ticks])
     assert np.abs((bearings - sensed + 180) % 360 - 180).max() < 0.01
-    assert ("bearings are noisy" in draw([(layout, ticks)])[0].html) == bool(noise)
+    drawn = np.radians(np.hstack([robot.heading for robot in shown.robots]))
+    assert np.exp(1j * drawn) == pytest.approx(np.exp(1j * headings), abs=1e-5)
+
+
+def test_drawings_show_the_course_and_a_goal_arrow_only_on_informed_robots():
+    course = {"walls": [(1, -2, 2, 3)], "wall_thickness": 0.4, "goal_x": 6, "goal_y": -1, "goal_radius": 0.5}
+    animation, paths = draw([played(4, 3, informed_robots=1, force_sensor=True, **course)[:2]])
+    assert animation.html.count('class="goal" d="M0 0') == 1
+    assert re.search(r'd="M1.00,-2.00 2.00,3.00"[^>]* stroke-width="0.4"', paths.html)
+    assert 'cx="6.0" cy="-1.0" r="0.5"' in paths.html
 
 
 def test_animation_stays_small_when_64_robots_sense_each_other():

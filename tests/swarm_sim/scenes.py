@@ -40,13 +40,33 @@ def assert_same(ours: Tick, theirs: Tick, rows=slice(None), their_rows=slice(Non
 
 
 def distance_to_scenery(layout, points: np.ndarray) -> np.ndarray:
-    """From points [..., 2] to the nearest obstacle or gate wall."""
+    """From points [..., 2] to the nearest obstacle, gate wall or wall."""
     nearest = np.full(points.shape[:-1], np.inf)
     for centre in layout.obstacles:
         nearest = np.minimum(nearest, np.linalg.norm(points - centre, axis=-1) - 0.5)
     for wall in layout.gate_walls:
         nearest = np.minimum(nearest, np.linalg.norm(points - points.clip(wall[:2], wall[2:]), axis=-1))
+    for a, b in layout.walls.reshape(-1, 2, 2):
+        along = ((points - a) @ (b - a) / max((b - a) @ (b - a), 1e-12)).clip(0, 1)[..., None]
+        nearest = np.minimum(
+            nearest, np.linalg.norm(points - a - along * (b - a), axis=-1) - layout.wall_thickness / 2
+        )
     return nearest
+
+
+def wall_with_gap(x, width, y=0.0):
+    """Two walls of the default thickness, across the whole arena."""
+    return [(x, -5, x, y - width / 2 - 0.1), (x, y + width / 2 + 0.1, x, 5)]
+
+
+def success_rate(config, act, starts=24):
+    sim = Transport(config, starts)
+    tick, playing, successes = sim.reset(0, held_out=True), np.ones(starts, bool), 0
+    while playing.any():
+        tick = sim.step(act(tick.observation, config), active=playing)
+        successes += tick.terminated.sum()
+        playing &= ~(tick.terminated | tick.truncated)
+    return successes / starts
 
 
 def distance_to_anything(layout, points: np.ndarray) -> np.ndarray:

@@ -196,7 +196,7 @@ def test_polygon_edge_stops_at_a_corner_of_the_gate():
         ({"payload_shape": [(1, 0), (-1, 1), (-1, -1)] * 2}, "once around"),
         ({"payload_shape": [(50, 0), (-50, 50), (-50, -50)]}, "m wide"),
         ({"payload_shape": "prism", "num_robots": 64}, "m wide"),
-        ({"payload_shape": "wedge", "use_gate": True, "gate_min": 2}, "gate_min"),
+        ({"payload_shape": "wedge", "use_gate": True, "gate_min": 1}, "gate_min"),
         ({"payload_mass": (200, 50)}, "lower end first"),
         ({"wheel_traction": 0}, "greater than"),
     ],

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from swarm_sim import Transport, TransportConfig, drive_to_goal
+from swarm_sim import Script, Transport, TransportConfig, drive_to_goal
+
+from .scenes import success_rate, wall_with_gap
 
 
 def time_over_minimum(worlds, continuous=False, **settings):
@@ -45,3 +47,30 @@ def test_scripted_acts_on_one_robots_observation():
     assert drive_to_goal(observation[1, 2], config) == drive_to_goal(observation, config)[1, 2]
     with pytest.raises(ValueError, match="31 entries"):
         drive_to_goal(observation[..., :7], config)
+
+
+NEAR = {"start_x": (-3, -1), "start_y": (-2.5, 2.5), "goal_radius": 0.5}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"payload_shape": "bar", "walls": wall_with_gap(2, 0.9), **NEAR},
+        {"payload_shape": "bar", "walls": wall_with_gap(1, 1.5, y=1.5), **NEAR},
+        {"walls": [(-3, 2.5, -0.5, 2.5), (-0.5, 2.5, -0.5, -2.5), (-0.5, -2.5, -3, -2.5)]},
+        {"informed_robots": 1, "force_sensor": True},
+    ],
+)
+def test_scripted_baseline_solves_easy_tasks_that_stop_the_plain_drive(settings):
+    config = TransportConfig(action_repeat=20, **settings)
+    assert success_rate(config, Script.of(config).act) > success_rate(config, drive_to_goal) + 0.3
+
+
+def test_scripted_baseline_is_the_plain_drive_among_obstacles_and_a_wide_gate():
+    assert Script.of(TransportConfig(num_obstacles=4, use_gate=True, payload_shape="prism")) == Script()
+
+
+@pytest.mark.parametrize(("script", "message"), [(Script(follow=1), "force_sensor"), (Script(align=1), "polygon")])
+def test_scripted_refuses_a_behaviour_that_the_task_cannot_use(script, message):
+    with pytest.raises(ValueError, match=message):
+        script.act(np.ones((4, 31)), TransportConfig())

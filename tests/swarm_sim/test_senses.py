@@ -45,12 +45,18 @@ def test_senses_more_informed_robots_than_robots_are_refused():
         TransportConfig(informed_robots=5)
 
 
+def bearing_errors(tick):
+    targets = np.stack([tick.goal, tick.payload[:, :2]], axis=1)[:, None] - tick.robot_states[:, :, None, :2]
+    true = np.angle(targets @ [1, 1j]) - tick.headings[..., None]
+    return (tick.observation[..., [1, 5]] - np.degrees(true) + 180) % 360 - 180
+
+
 def test_senses_a_bias_lasts_for_the_episode_and_turns_both_bearings():
-    plain, biased = play(500, 11, max_ticks=10), play(500, 11, max_ticks=10, bearing_bias=30.0)
-    errors = np.array([b.observation - a.observation for a, b in zip(plain, biased, strict=True)])
-    turned = (errors[..., [1, 5]] + 180) % 360 - 180
-    assert not np.delete(errors, [1, 5], axis=-1).any()
-    assert np.abs(turned[:11] - turned[0, ..., :1]).max() < 1e-3
+    biased = play(500, 11, max_ticks=10, bearing_bias=30.0)
+    turned = np.array([bearing_errors(tick) for tick in biased])
+    assert np.array_equal(biased[0].robot_states, play(500, 0)[0].robot_states)
+    assert np.abs(biased[0].observation[..., 5]).max() < 1e-3, "the first reading must not give the bias away"
+    assert np.abs(turned[:11] - turned[0, ..., :1]).max() < 0.01
     assert turned[0].std() == pytest.approx(30, rel=0.05)
     assert np.abs(np.corrcoef([*turned[0, ..., 0].T, turned[11, :, 0, 0]]) - np.eye(5)).max() < 0.15
     assert max(np.abs(tick.observation[..., [1, 5]]).max() for tick in biased) <= 180

@@ -18,12 +18,14 @@ from .episode import Episode as Episode
 from .episode import draw_episode as draw_episode
 from .feasibility import MIN_TICKS_TO_GOAL as MIN_TICKS_TO_GOAL
 from .feasibility import check_feasible as check_feasible
+from .feasibility import min_ticks_to_goal as min_ticks_to_goal
 from .layout import Layout as Layout
 from .mask import PUBLISHED_DEGREES as PUBLISHED_DEGREES
 from .mask import SensorMask as SensorMask
 from .parallel import parallel_env as parallel_env
 from .rules import Measurement as Measurement
 from .rules import TransportRules as TransportRules
+from .scripted import Script as Script
 from .scripted import drive_to_goal as drive_to_goal
 from .server import SimulatorServer as SimulatorServer
 from .tick import FIRST_RAY as FIRST_RAY

@@ -10,6 +10,10 @@ GOAL_X, GOAL_Y = 4.5, 0.0
 GOAL_RADIUS = 2.0
 OBSTACLE_RADIUS = 0.5
 GATE_THICKNESS = 0.5
+WALL_THICKNESS = 0.2
+START_X, START_Y = (-9.1, -5.9), 4.1
+HAZARD_X, OBSTACLE_Y = (-5.0, 0.0), 4.5
+CELL = 0.1  # The spacing of the grid on which ways round the walls are found.
 TICK_COST = 2.0  # Subtracted from every tick's reward.
 STANDSTILL = 1e-4  # A payload that moves less than this in a tick earns no reward for progress.
 
@@ -50,7 +54,7 @@ LARGEST_SWARM = 2.5
 
 @dataclass(frozen=True)
 class Arena:
-    """The sizes that all episodes share, in metres. The walls are at ±`half_width` and ±`half_height`."""
+    """The fixed sizes and the default goal, in metres. The edges are at ±`half_width` and ±`half_height`."""
 
     half_width: float
     half_height: float

@@ -15,13 +15,16 @@ SKIN = 0.005
 @kernel
 def is_clear(x: float, y: float, reach: float, scenery: Scenery) -> bool:
     """True only if no wall, obstacle or gate lies within `reach` of the point."""
-    obstacles, gate_walls = scenery
+    obstacles, gate_walls, walls = scenery
     clear = abs(x) + reach < HALF_WIDTH and abs(y) + reach < HALF_HEIGHT
     for i in range(len(obstacles)):
         clear &= (x - obstacles[i, 0]) ** 2 + (y - obstacles[i, 1]) ** 2 > (reach + OBSTACLE_RADIUS) ** 2
     for i in range(len(gate_walls)):
         dx, dy = from_rectangle(x, y, gate_walls, i)
         clear &= dx * dx + dy * dy > reach * reach
+    for i in range(len(walls)):
+        dx, dy = from_segment(x, y, walls, i)
+        clear &= dx * dx + dy * dy > (reach + walls[i, 4]) ** 2
     return clear
 
 
@@ -43,11 +46,20 @@ def from_rectangle(x: float, y: float, rectangles: Floats, i: int) -> tuple[floa
 
 
 @kernel
+def from_segment(x: float, y: float, segments: Floats, i: int) -> tuple[float, float]:
+    """The vector to a point from the nearest point of segment i, which may have no length."""
+    x, y = x - segments[i, 0], y - segments[i, 1]
+    dx, dy = segments[i, 2] - segments[i, 0], segments[i, 3] - segments[i, 1]
+    along = min(max((x * dx + y * dy) / (dx * dx + dy * dy + 1e-18), 0.0), 1.0)
+    return x - along * dx, y - along * dy
+
+
+@kernel
 def find_contacts(
     params: Record, world: Record, robots: Records, corners: Corners, scenery: Scenery, contacts: Records
 ) -> int:
     """Fills `contacts` and returns how many there are. A contact acts only if its gap would close."""
-    obstacles, gate_walls = scenery
+    obstacles, gate_walls, walls = scenery
     margin = ACCELERATION_MARGIN + TICK * (abs(world.vx) + abs(world.vy) + abs(world.spin) * params.ring_radius)
     reach = swarm_radius(params, robots) + ROBOT_RADIUS + margin
     count = 0
@@ -55,12 +67,12 @@ def find_contacts(
         count = _find_stray_contacts(robots, reach + ROBOT_RADIUS, margin, contacts)
         reach += 2 * ROBOT_RADIUS  # The team may be pushing a failed robot into the scenery.
     parts = len(robots) + (1 if corners is None else len(corners))
-    for surface in range(2 + len(obstacles) + len(gate_walls)):
-        if _surface(surface, world.x, world.y, obstacles, gate_walls)[2] > reach:
+    for surface in range(2 + len(obstacles) + len(gate_walls) + len(walls)):
+        if _surface(surface, world.x, world.y, scenery)[2] > reach:
             continue
         for part in range(parts):
             arm_x, arm_y, radius = _part(params, robots, corners, part)
-            nx, ny, distance = _surface(surface, world.x + arm_x, world.y + arm_y, obstacles, gate_walls)
+            nx, ny, distance = _surface(surface, world.x + arm_x, world.y + arm_y, scenery)
             if distance - radius < margin:
                 _write(contacts[count], arm_x - world.arm_x, arm_y - world.arm_y, radius, nx, ny, distance)
                 contacts[count].part = part if part < len(robots) else PAYLOAD
@@ -102,10 +114,10 @@ def _find_stray_contacts(robots: Records, reach: float, margin: float, contacts:
 def _find_edge_contacts(
     world: Record, corners: Floats, scenery: Scenery, reach: float, margin: float, contacts: Records
 ) -> int:
-    obstacles, gate_walls = scenery
+    obstacles, gate_walls, walls = scenery
     count = 0
-    for post in range(len(obstacles) + 4 * len(gate_walls)):
-        post_x, post_y, post_radius = _post(post, obstacles, gate_walls)
+    for post in range(len(obstacles) + 4 * len(gate_walls) + 2 * len(walls)):
+        post_x, post_y, post_radius = _post(post, scenery)
         post_x, post_y = post_x - world.x, post_y - world.y
         if post_x * post_x + post_y * post_y > (reach + post_radius) ** 2:
             continue
@@ -143,23 +155,31 @@ def _write(contact: Record, arm_x: float, arm_y: float, radius: float, nx: float
 
 
 @kernel
-def _post(index: int, obstacles: Floats, gate_walls: Floats) -> tuple[float, float, float]:
-    """The centre and radius of a disc that a polygon's edge can hit: the obstacles, then the gate's corners."""
+def _post(index: int, scenery: Scenery) -> tuple[float, float, float]:
+    """The centre and radius of a disc that a polygon's edge can hit: obstacles, the gate's corners, walls' ends."""
+    obstacles, gate_walls, walls = scenery
     if index < len(obstacles):
         return obstacles[index, 0], obstacles[index, 1], OBSTACLE_RADIUS
+    wall, end = divmod(index - len(obstacles) - 4 * len(gate_walls), 2)
+    if wall >= 0:
+        return walls[wall, 2 * end], walls[wall, 2 * end + 1], walls[wall, 4]
     wall, corner = divmod(index - len(obstacles), 4)
     return gate_walls[wall, 2 * (corner // 2)], gate_walls[wall, 1 + 2 * (corner % 2)], 0.0
 
 
 @kernel
-def _surface(index: int, x: float, y: float, obstacles: Floats, gate_walls: Floats) -> tuple[float, float, float]:
-    """A surface's normal, and a point's distance from it. The order is two nearest walls, obstacles, gate walls."""
+def _surface(index: int, x: float, y: float, scenery: Scenery) -> tuple[float, float, float]:
+    """A surface's normal, and a point's distance from it. The arena's two nearest edges come before the scenery."""
+    obstacles, gate_walls, walls = scenery
     if index == 0:
         return -math.copysign(1.0, x), 0.0, HALF_WIDTH - abs(x)
     if index == 1:
         return 0.0, -math.copysign(1.0, y), HALF_HEIGHT - abs(y)
+    wall = index - 2 - len(obstacles) - len(gate_walls)
     if index - 2 < len(obstacles):
         dx, dy, radius = x - obstacles[index - 2, 0], y - obstacles[index - 2, 1], OBSTACLE_RADIUS
+    elif wall >= 0:
+        (dx, dy), radius = from_segment(x, y, walls, wall), walls[wall, 4]
     else:
         (dx, dy), radius = from_rectangle(x, y, gate_walls, index - 2 - len(obstacles)), 0.0
     length = max(math.sqrt(dx * dx + dy * dy), 1e-12)

@@ -8,17 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swarm_sim import arena, outline
-from swarm_sim.arena import GATE_THICKNESS, HALF_HEIGHT, OBSTACLE_RADIUS, ROBOT_RADIUS, SMALLEST_RING
+from swarm_sim.arena import GATE_THICKNESS, HALF_HEIGHT, HAZARD_X, OBSTACLE_RADIUS, OBSTACLE_Y
 from swarm_sim.config import TransportConfig
-from swarm_sim.passage import Point, Rectangle, has_way_through
+from swarm_sim.course import Course, Rectangle
+from swarm_sim.passage import Point, has_way_through
 
-START_X, START_Y = (-9.1, -5.9), 4.1
-HAZARD_X, OBSTACLE_Y = (-5.0, 0.0), 4.5
 FAILURE_TICKS = 1000
 NEVER = 2**62
 # Limits on the search for obstacles that leave a way through: fresh starts, and draws in each.
 LAYOUT_ATTEMPTS, DRAWS_PER_ATTEMPT = 20, 400
-_INFORMED, _BIASES = range(2)
+_INFORMED, _BIASES, _GOAL = range(3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,9 +49,8 @@ class Episode:
 
 def draw_episode(config: TransportConfig, random: np.random.Generator, gap: float) -> Episode:
     """An episode with a way through. `gap` changes only the gate's walls, and any obstacles that would shut it."""
-    ring = config.ring_radius
-    growth, reach = max(ring - SMALLEST_RING, 0.0), ring + ROBOT_RADIUS
-    start = (random.uniform(START_X[0] + growth, START_X[1]), random.uniform(growth - START_Y, START_Y - growth))
+    course, reach = config.course, config.reach
+    start = _draw_point(random, course.start)
     episode = Episode(
         start=start,
         yaw=random.uniform(-math.pi, math.pi),
@@ -61,11 +59,16 @@ def draw_episode(config: TransportConfig, random: np.random.Generator, gap: floa
         fail_ticks=_draw_failures(random, config),
         noise_key=int(random.random() * 2**53),
         payload=draw_payload(config, random),
+        goal=course.goal[:2],
     )
-    if has_way_through(start, reach, episode.obstacles, episode.gate_walls):
+    if course.goal[:2] != course.goal[2:]:
+        episode = replace(episode, goal=_draw_point(_side_stream(episode.noise_key, _GOAL), course.goal))
+    # Walls alone are checked once, by `route`, and a gate alone needs only its width.
+    is_plain = not episode.obstacles and (not config.use_gate or gap > config.least_gate)
+    if is_plain or _is_open(course, episode, reach, episode.obstacles):
         return episode
     # These draws come last, so that they change nothing else in the episode.
-    return replace(episode, obstacles=_open_a_way(random, episode, reach))
+    return replace(episode, obstacles=_open_a_way(random, course, episode, reach))
 
 
 def draw_informed(config: TransportConfig, episode: Episode) -> NDArray[np.bool_]:
@@ -105,7 +108,7 @@ def draw_payload(config: TransportConfig, random: np.random.Generator) -> Payloa
     else:
         corners = outline.random_corners(random) if config.payload_shape == "random" else config.corners
         corners = corners * config.payload_growth
-        directions = np.exp(1j * math.tau * np.arange(robots) / robots)
+        directions = outline.ring_directions(robots)
         grips = outline.grip_distances(corners, directions, arena.TETHER_LENGTH)
         centroid, gyration = outline.centroid_and_gyration(corners)
     centre_of_mass = centroid + cmath.rect(config.mass_offset, math.tau * direction)
@@ -126,23 +129,36 @@ def _draw_obstacles(random: np.random.Generator, count: int, start: Point, reach
     return placed
 
 
-def _open_a_way(random: np.random.Generator, episode: Episode, reach: float) -> list[Point]:
+def _is_open(course: Course, episode: Episode, reach: float, obstacles: list[Point]) -> bool:
+    if not course.walls:
+        return has_way_through(episode.start, reach, obstacles, episode.gate_walls, episode.goal)
+    from swarm_sim.route import circle_passes  # Numba is slow to import.
+
+    return circle_passes(course, episode.start, reach, obstacles)
+
+
+def _open_a_way(random: np.random.Generator, course: Course, episode: Episode, reach: float) -> list[Point]:
     """Places the episode's obstacles one by one, and draws another for each that would shut the way."""
     start, count = episode.start, len(episode.obstacles)
-    for attempt in range(LAYOUT_ATTEMPTS if has_way_through(start, reach, [], episode.gate_walls) else 0):
+    for attempt in range(LAYOUT_ATTEMPTS if _is_open(course, episode, reach, []) else 0):
         placed: list[Point] = []
         for draw in range(DRAWS_PER_ATTEMPT):
             centre = episode.obstacles[draw] if not attempt and draw < count else _draw_centre(random)
             fits = _has_room(centre, placed, start, reach)
-            if fits and has_way_through(start, reach, [*placed, centre], episode.gate_walls):
+            if fits and _is_open(course, episode, reach, [*placed, centre]):
                 placed.append(centre)
                 if len(placed) == count:
                     return placed
-    gate = " and this gate" if episode.gate_walls else ""
+    scenery = " and this gate" if episode.gate_walls else " among these walls" if course.walls else ""
+    remedy = ", or raise gate_min" if episode.gate_walls else ""
     raise ValueError(
-        f"no layout with {count} obstacle(s){gate} leaves a way through for a swarm {2 * reach:.2f} m wide. "
-        "Lower num_obstacles or num_robots, or raise gate_min."
+        f"no layout with {count} obstacle(s){scenery} leaves a way through for a swarm {2 * reach:.2f} m wide. "
+        f"Lower num_obstacles or num_robots{remedy}."
     )
+
+
+def _draw_point(random: np.random.Generator, region: Rectangle) -> Point:
+    return random.uniform(region[0], region[2]), random.uniform(region[1], region[3])
 
 
 def _draw_centre(random: np.random.Generator) -> Point:

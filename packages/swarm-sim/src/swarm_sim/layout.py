@@ -1,4 +1,4 @@
-"""The positions of an episode's start, obstacles and gate."""
+"""The positions of an episode's start, goal and scenery."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from swarm_sim.arena import ARENA
+from swarm_sim.arena import ARENA, WALL_THICKNESS
+from swarm_sim.segments import between_segments, to_rectangle, to_segment
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,32 +26,20 @@ class Layout:
     """[corners, 2] from the payload's centre at zero yaw. A disc has none."""
     centre_of_mass: tuple[float, float] = (0.0, 0.0)
     """In the same frame."""
+    goal: tuple[float, float] = ARENA.goal
+    goal_radius: float = ARENA.goal_radius
+    walls: NDArray[np.float64] = field(default_factory=lambda: np.empty((0, 4)))
+    """[walls, 4] segments as x0, y0, x1, y1. Their ends are round."""
+    wall_thickness: float = WALL_THICKNESS
 
     @property
     def blocked(self) -> bool:
         """Whether the swarm's outer circle would touch anything on a straight line from the start to the goal."""
-        start, to_goal = complex(*self.start), complex(*ARENA.goal) - complex(*self.start)
-        end = start + to_goal * (1 - ARENA.goal_radius / max(abs(to_goal), ARENA.goal_radius))
+        start, to_goal = complex(*self.start), complex(*self.goal) - complex(*self.start)
+        end = start + to_goal * (1 - self.goal_radius / max(abs(to_goal), self.goal_radius))
         reach = self.ring_radius + ARENA.robot_radius
-        gaps = [_to_segment(complex(*centre), start, end) - ARENA.obstacle_radius for centre in self.obstacles]
-        for x0, y0, x1, y1 in self.gate_walls:
-            corners = [complex(x0, y0), complex(x1, y0), complex(x1, y1), complex(x0, y1)]
-            gaps += [_between_segments(start, end, corners[side - 1], corners[side]) for side in range(4)]
+        gaps = [to_segment(complex(*centre), start, end) - ARENA.obstacle_radius for centre in self.obstacles]
+        gaps += [to_rectangle(start, end, rectangle) for rectangle in self.gate_walls]
+        for x0, y0, x1, y1 in self.walls:
+            gaps.append(between_segments(start, end, complex(x0, y0), complex(x1, y1)) - self.wall_thickness / 2)
         return min(gaps, default=math.inf) <= reach
-
-
-def _to_segment(point: complex, a: complex, b: complex) -> float:
-    along = 0.0 if a == b else min(max(((point - a) / (b - a)).real, 0.0), 1.0)
-    return abs(a + along * (b - a) - point)
-
-
-def _straddles(a: complex, b: complex, c: complex, d: complex) -> bool:
-    """Whether c and d lie on opposite sides of the line through a and b."""
-    line = (b - a).conjugate()
-    return (line * (c - a)).imag * (line * (d - a)).imag < 0
-
-
-def _between_segments(a: complex, b: complex, c: complex, d: complex) -> float:
-    if _straddles(a, b, c, d) and _straddles(c, d, a, b):
-        return 0.0
-    return min(_to_segment(a, c, d), _to_segment(b, c, d), _to_segment(c, a, b), _to_segment(d, a, b))

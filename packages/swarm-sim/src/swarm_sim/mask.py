@@ -75,7 +75,7 @@ class SensorMask:
 
 def _widest_angle(corners: outline.Corners, robots: int) -> float:
     """The widest angle from the payload's bearing at which a robot sees its team or the payload, plus a margin."""
-    directions = np.exp(1j * math.tau * np.arange(robots) / robots)
+    directions = outline.ring_directions(robots)
     positions = outline.grip_distances(corners, directions, GRIP_REACH) * directions
     inward = -directions[:, None]
     to_corners = (corners - positions[:, None]) / inward

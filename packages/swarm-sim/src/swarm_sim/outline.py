@@ -11,6 +11,11 @@ Corners: TypeAlias = NDArray[np.complex128]
 NAMED = {
     "prism": [(0.75, -0.4), (0.75, 0.3), (0.3, 0.3), (0.3, 0.55), (-0.35, 0.55), (-0.35, -0.4)],
     "wedge": [(0.9, 0.0), (-0.35, 0.6), (-0.35, -0.45)],
+    "bar": [(1.5, -0.15), (1.5, 0.15), (-1.5, 0.15), (-1.5, -0.15)],
+    "tee": [
+        *[(1.65, -0.15), (1.65, 0.15), (0.15, 0.15), (0.15, 0.9)],
+        *[(-0.15, 0.9), (-0.15, -0.9), (0.15, -0.9), (0.15, -0.15)],
+    ],
 }
 
 RANDOM_CORNERS = 6
@@ -62,6 +67,18 @@ def centroid_and_gyration(corners: Corners) -> tuple[complex, float]:
     centroid = complex(np.average((a + b) / 3, weights=areas))
     about_centre = np.average((np.abs(a) ** 2 + (a.conj() * b).real + np.abs(b) ** 2) / 6, weights=areas)
     return centroid, float(about_centre) - abs(centroid) ** 2
+
+
+def least_width(centres: Corners, radii: NDArray[np.float64]) -> float:
+    """The narrowest strip that holds all these discs, among directions a quarter of a degree apart."""
+    across = (centres * np.exp(1j * np.linspace(0, math.pi, 720, endpoint=False))[:, None]).real
+    return float(((across + radii).max(axis=1) - (across - radii).min(axis=1)).min())
+
+
+def ring_directions(robots: int) -> Corners:
+    """From the centre to each robot."""
+    directions: Corners = np.exp(1j * math.tau * np.arange(robots) / robots)
+    return directions
 
 
 def grip_distances(corners: Corners, directions: Corners, gap: float) -> NDArray[np.float64]:

@@ -4,15 +4,17 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from swarm_sim.arena import GOAL_X, GOAL_Y, HALF_HEIGHT, HALF_WIDTH, OBSTACLE_RADIUS
+from swarm_sim.arena import ARENA, HALF_HEIGHT, HALF_WIDTH, OBSTACLE_RADIUS
+from swarm_sim.course import Rectangle
 
 Point = tuple[float, float]
-Rectangle = tuple[float, float, float, float]
 
 _WALLS = -1  # The arena's walls and the gate's are one connected barrier.
 
 
-def has_way_through(start: Point, reach: float, obstacles: Sequence[Point], gate_walls: Sequence[Rectangle]) -> bool:
+def has_way_through(
+    start: Point, reach: float, obstacles: Sequence[Point], gate_walls: Sequence[Rectangle], goal: Point = ARENA.goal
+) -> bool:
     """Whether a disc of radius `reach` can get from `start`, where it must fit, to the goal. The answer is exact.
 
     Barriers too close for the disc to pass between are linked. The way is shut if some loop of links separates the
@@ -20,12 +22,12 @@ def has_way_through(start: Point, reach: float, obstacles: Sequence[Point], gate
     """
     if gate_walls and gate_walls[1][1] - gate_walls[0][3] <= 2 * reach:
         return False
-    origin, goal = complex(*start), complex(GOAL_X, GOAL_Y)
+    origin, end = complex(*start), complex(*goal)
     # For each barrier, its group and the parity of the crossings on a path to it from the group's first member.
     groups = {barrier: (barrier, False) for barrier in range(_WALLS, len(obstacles))}
     for a, b, path in _links(2 * reach, [complex(*centre) for centre in obstacles], gate_walls):
         (group, parity), (other_group, other_parity) = groups[a], groups[b]
-        odd = parity ^ other_parity ^ (sum(_crosses(origin, goal, *leg) for leg in pairwise(path)) % 2 == 1)
+        odd = parity ^ other_parity ^ (sum(_crosses(origin, end, *leg) for leg in pairwise(path)) % 2 == 1)
         if group != other_group:
             groups |= {each: (group, flag ^ odd) for each, (its, flag) in groups.items() if its == other_group}
         elif odd:

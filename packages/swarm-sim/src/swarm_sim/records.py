@@ -15,7 +15,9 @@ from swarm_sim.mask import SensorMask
 Record: TypeAlias = Any
 Records: TypeAlias = NDArray[Any]
 Floats: TypeAlias = NDArray[np.float64]
-Scenery: TypeAlias = tuple[Floats, Floats]  # One world's obstacles and gate walls.
+Scenery: TypeAlias = tuple[
+    Floats, Floats, Floats
+]  # One world's obstacles, gate walls, and walls as x0, y0, x1, y1, radius.
 # A polygon's rotated corners, or None for a disc. Numba then compiles none of the code for polygons.
 Corners: TypeAlias = Floats | None
 
@@ -80,8 +82,8 @@ ROBOT_LANES = (
 CONTACT = _record("", "lane part other", "nx ny normal_lever tangent_lever gap normal tangent")
 NOISES = ("distance_noise", "bearing_noise", "proximity_noise")
 PARAMS = _record(
-    f"payload_radius ring_radius mask_cos team_cos team_radius {' '.join(NOISES)}",
-    "sees_payload seen_neighbours senses_team crowded max_ticks action_repeat force_sensor",
+    f"payload_radius ring_radius mask_cos team_cos team_radius goal_radius proximity_penalty {' '.join(NOISES)}",
+    "sees_payload seen_neighbours senses_team crowded max_ticks action_repeat force_sensor rewards_path",
 )
 
 
@@ -119,6 +121,7 @@ def pack_params(config: TransportConfig) -> Records:
     spacing = 2 * (_inradius(config) + ROBOT_RADIUS) * math.sin(math.pi / robots)
     params["crowded"] = spacing < 2 * (ROBOT_RADIUS + SWING)
     params["max_ticks"], params["action_repeat"] = config.max_ticks, config.action_repeat
-    for name in (*NOISES, "force_sensor"):
+    params["rewards_path"] = config.progress_reward == "path"
+    for name in (*NOISES, "force_sensor", "goal_radius", "proximity_penalty"):
         params[name] = getattr(config, name)
     return params

@@ -6,7 +6,7 @@ import numpy as np
 
 from swarm_sim import arena, tick
 from swarm_sim.arena import HALF_HEIGHT, HALF_WIDTH, RAYS, READING_OFFSET, READING_SCALE, ROBOT_RADIUS
-from swarm_sim.contacts import from_rectangle, is_clear
+from swarm_sim.contacts import from_rectangle, from_segment, is_clear
 from swarm_sim.jit import kernel
 from swarm_sim.mask import TEAM_MARGIN
 from swarm_sim.records import Corners, Floats, Record, Records, Scenery
@@ -28,7 +28,7 @@ def sense(
     `strays` is whether a failed robot may be in range. Most loops over rays have no branches, so that they compile to
     vector instructions.
     """
-    obstacles, gate_walls = scenery
+    obstacles, gate_walls, walls = scenery
     robot = robots[index]
     ranges = readings  # Holds each ray's distance until the last loop converts it.
     if not (params.senses_team or strays) and is_clear(robot.x, robot.y, RAY_LENGTH, scenery):
@@ -44,6 +44,8 @@ def sense(
         _cast_at_disc(robot, obstacles[i, 0] - robot.x, obstacles[i, 1] - robot.y, arena.OBSTACLE_RADIUS, ranges)
     for i in range(len(gate_walls)):
         _cast_at_rectangle(robot, gate_walls, i, ranges)
+    for i in range(len(walls)):
+        _cast_at_segment(robot, walls, i, ranges)
     for i in range(len(robots) if strays else 0):
         if not robots[i].alive:
             _cast_at_disc(robot, robots[i].x - robot.x, robots[i].y - robot.y, ROBOT_RADIUS, ranges)
@@ -140,6 +142,29 @@ def _cast_at_rectangle(robot: Record, rectangles: Floats, i: int, ranges: Floats
         enters, leaves = max(min(x0, x1), min(y0, y1)), min(max(x0, x1), max(y0, y1))
         if 0 <= enters <= leaves:
             ranges[k] = min(ranges[k], enters)
+
+
+@kernel
+def _cast_at_segment(robot: Record, walls: Floats, i: int, ranges: Floats) -> None:
+    """Casts at a wall's two round ends, and at the flat side that faces the robot."""
+    dx, dy = from_segment(robot.x, robot.y, walls, i)
+    radius = walls[i, 4]
+    if dx * dx + dy * dy > (RAY_LENGTH + radius) ** 2:
+        return
+    for end in (0, 2):
+        _cast_at_disc(robot, walls[i, end] - robot.x, walls[i, end + 1] - robot.y, radius, ranges)
+    x, y = to_robot_frame(robot, walls[i, 0] - robot.x, walls[i, 1] - robot.y)
+    dx, dy = to_robot_frame(robot, walls[i, 2] - walls[i, 0], walls[i, 3] - walls[i, 1])
+    length = math.sqrt(dx * dx + dy * dy)
+    if length == 0:
+        return
+    dx, dy = dx / length, dy / length
+    offset, first = dx * y - dy * x, dx * x + dy * y
+    side = offset - math.copysign(radius, offset)
+    for k in range(RAYS if abs(offset) > radius else 0):
+        hit = side / (dx * RAY_SIN[k] - dy * RAY_COS[k])
+        along = hit * (dx * RAY_COS[k] + dy * RAY_SIN[k]) - first
+        ranges[k] = hit if (hit > 0) & (along >= 0) & (along <= length) & (hit < ranges[k]) else ranges[k]
 
 
 @kernel

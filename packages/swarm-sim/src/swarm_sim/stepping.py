@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from swarm_sim import tick
 from swarm_sim.arena import (
     AXLE,
-    GOAL_RADIUS,
     MAX_WHEEL_CM,
     RAYS,
     ROBOT_RADIUS,
@@ -19,6 +18,7 @@ from swarm_sim.arena import (
     TICK_COST,
 )
 from swarm_sim.contacts import find_contacts, has_strays, is_clear, swarm_radius
+from swarm_sim.distance_field import Field, interpolate
 from swarm_sim.dynamics import solve_tick
 from swarm_sim.jit import cached, kernel, source_digest
 from swarm_sim.lanes import load, store
@@ -83,7 +83,22 @@ def _row(polygons: Floats | None, w: int) -> Corners:
 
 
 @kernel
-def _shared_reward(world: Record) -> float:
+def _path_progress(world: Record, distances: Field) -> float:
+    """How much nearer the goal the tick came, as a share of the most. Without walls, `distances` is empty."""
+    x, y = world.x - world.vx * TICK, world.y - world.vy * TICK
+    if distances.size:
+        before = interpolate(distances, x, y, world.yaw - world.spin * TICK)
+        gain = before - interpolate(distances, world.x, world.y, world.yaw)
+    else:
+        gain = _length(world.goal_x - x, world.goal_y - y) - _length(world.goal_x - world.x, world.goal_y - world.y)
+    # The swarm may squeeze into a place that the grid has no way from.
+    return gain * (100 / MAX_WHEEL_CM / TICK) if math.isfinite(gain) else 0.0
+
+
+@kernel
+def _shared_reward(params: Record, world: Record, distances: Field) -> float:
+    if params.rewards_path:
+        return _path_progress(world, distances) - TICK_COST
     dx, dy = world.vx * TICK, world.vy * TICK
     moved, goal_x, goal_y = _length(dx, dy), world.goal_x - world.x, world.goal_y - world.y
     progress: float = (dx * goal_x + dy * goal_y) / (moved * _length(goal_x, goal_y)) if moved >= STANDSTILL else 0.0
@@ -135,20 +150,20 @@ def _sense_all(
 
 
 @kernel
-def _finish_tick(params: Record, world: Record, robots: Records, out: Tick, w: int) -> None:
+def _finish_tick(params: Record, world: Record, robots: Records, distances: Field, out: Tick, w: int) -> None:
     """Records whether the episode has ended, and the tick's rewards and change of yaw."""
-    arrived = (world.goal_x - world.x) ** 2 + (world.goal_y - world.y) ** 2 < GOAL_RADIUS**2
+    arrived = (world.goal_x - world.x) ** 2 + (world.goal_y - world.y) ** 2 < params.goal_radius**2
     world.tick += 1
     world.ended = arrived or world.tick >= params.max_ticks
     out.terminated[w], out.truncated[w] = arrived, world.ended and not arrived
     out.ticks[w] += 1
-    shared_reward = 0.0 if world.ended else _shared_reward(world)
+    shared_reward = 0.0 if world.ended else _shared_reward(params, world, distances)
     out.last_turn[w] = world.spin * TICK
     if out.ticks[w] == 1:
         out.first_turn[w] = out.last_turn[w]
     for i in range(len(robots)):
         if robots[i].alive:
-            out.reward[w, i] += shared_reward - robots[i].proximity
+            out.reward[w, i] += shared_reward - params.proximity_penalty * robots[i].proximity
 
 
 def _compile(digest: str) -> tuple[Callable[..., None], Callable[..., None]]:
@@ -156,7 +171,8 @@ def _compile(digest: str) -> tuple[Callable[..., None], Callable[..., None]]:
     def advance(state: tuple[Any, ...], modes: NDArray[np.int8], increments: Floats, out: Tick) -> None:
         """Steps, observes or skips each world according to `modes`, and fills `out`, which must be zeros."""
         _ = digest  # Capturing it in the closure makes it part of numba's cache key.
-        all_params, worlds, robots, outlines, corners, obstacles, gate_walls, bodies, team, contacts, readings = state
+        all_params, worlds, robots, outlines, corners, obstacles, gate_walls, walls, distances = state[:9]
+        bodies, team, contacts, readings = state[9:]
         params = all_params[0]
         for first in range(0, len(worlds), LANES):
             lanes = min(LANES, len(worlds) - first)
@@ -172,7 +188,7 @@ def _compile(digest: str) -> tuple[Callable[..., None], Callable[..., None]]:
                         _apply_actions(world, own, increments[w])
                         load(params, world, own, shape, bodies[k], team, k)
                         found = find_contacts(
-                            params, world, own, shape, (obstacles[w], gate_walls[w]), contacts[count:]
+                            params, world, own, shape, (obstacles[w], gate_walls[w], walls), contacts[count:]
                         )
                         for i in range(count, count + found):
                             contacts[i].lane = k
@@ -188,9 +204,9 @@ def _compile(digest: str) -> tuple[Callable[..., None], Callable[..., None]]:
                         store(world, own, bodies[k], team, k)
                         _swivel(own)
                     _rotate_outline(world, _row(outlines, w), shape)
-                    _sense_all(params, world, own, shape, (obstacles[w], gate_walls[w]), readings)
+                    _sense_all(params, world, own, shape, (obstacles[w], gate_walls[w], walls), readings)
                     if stepped:
-                        _finish_tick(params, world, own, out, w)
+                        _finish_tick(params, world, own, distances, out, w)
                     if not stepped or world.ended or out.ticks[w] == params.action_repeat:
                         pending ^= 1 << k
                         _observe(params, world, own, readings, out, w)

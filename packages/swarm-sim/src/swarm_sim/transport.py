@@ -52,14 +52,22 @@ class Transport:
         self._robot = np.zeros((worlds, self.robots), ROBOT)
         self._obstacles = np.zeros((worlds, config.num_obstacles, 2))
         self._gate_walls = np.zeros((worlds, 2 * config.use_gate, 4))
+        self._walls = np.array([(*wall, config.wall_thickness / 2) for wall in config.walls]).reshape(-1, 5)
+        self._distances = np.zeros((0, 0, 0), np.float32)
+        if config.walls:
+            from swarm_sim.route import check_walls, distances_to_goal  # Numba is slow to import.
+
+            check_walls(config)
+            self._distances = distances_to_goal(config)
         corners = len(draw_payload(config, np.random.default_rng(0)).corners)
         self._outlines, self._rotated_outlines = np.zeros((2, worlds, corners, 2))
-        # Scratch space for the worlds in the solver. A part may touch every obstacle, 8 walls or gate corners,
-        # and failed robots.
+        # Scratch space for the worlds in the solver. A part may touch every obstacle, 8 edges or gate corners,
+        # each wall's ends and failed robots.
+        surfaces = config.num_obstacles + 8 + 2 * len(config.walls) + STRAY_CONTACTS
         self._scratch = (
             records.lane_records(records.PAYLOAD_LANES, 1)[0],
             records.lane_records(records.ROBOT_LANES, self.robots),
-            np.zeros(LANES * (self.robots + 1 + 2 * corners) * (config.num_obstacles + 8 + STRAY_CONTACTS), CONTACT),
+            np.zeros(LANES * (self.robots + 1 + 2 * corners) * surfaces, CONTACT),
             np.zeros((self.robots, RAYS)),
         )
         self._slots = np.arange(self.robots) * math.tau / self.robots
@@ -131,6 +139,10 @@ class Transport:
             ring_radius=float(self._params["ring_radius"][0]),
             outline=self._outlines[world].copy(),
             centre_of_mass=(float(self._world["slot_x"][world]), float(self._world["slot_y"][world])),
+            goal=(float(self._world["goal_x"][world]), float(self._world["goal_y"][world])),
+            goal_radius=self.config.goal_radius,
+            walls=self._walls[:, :4].copy(),
+            wall_thickness=self.config.wall_thickness,
         )
 
     def place(
@@ -185,7 +197,7 @@ class Transport:
         if version == 1:
             state = {name: np.zeros_like(self._arrays()[name]) for name in _SINCE_VERSION_2} | dict(state)
         if version < 3:
-            arrays = self._arrays()
+            arrays, state = self._arrays(), {"walls": np.zeros((0, 5)), **state}
             state = {name: np.full_like(arrays[name], value) for name, value in _SINCE_VERSION_3.items()} | dict(state)
         for name, own in self._snapshot().items():
             if name not in state:
@@ -195,6 +207,8 @@ class Transport:
                     f"the simulator's state has {name!r} as {state[name].dtype} of shape {state[name].shape}, not "
                     f"{own.dtype} of shape {own.shape}: it needs the same worlds, robots, payload and scenery"
                 )
+        if not np.array_equal(state["walls"], self._walls):
+            raise ValueError("the simulator's state has other walls, which its swarms might overlap")
         self._seed, self._held_out = int(state["seed"][0]), bool(state["held_out"][0])
         self._curriculum.restore(state["curriculum"])
         for name, array in self._arrays().items():
@@ -236,6 +250,7 @@ class Transport:
             "seed": np.array([self._seed or 0], np.uint64),
             "held_out": np.array([self._held_out], np.int64),
             "curriculum": self._curriculum.state(),
+            "walls": self._walls.copy(),
             **{name: array.copy() for name, array in self._arrays().items()},
         }
 
@@ -247,7 +262,8 @@ class Transport:
         row["goal_x"], row["goal_y"] = drawn.goal
         robots["uninformed"], robots["bias"] = ~draw_informed(self.config, drawn), draw_biases(self.config, drawn)
         self._set_payload(world, drawn.payload)
-        self._set_headings(world, self._slots + (drawn.yaw + math.pi))
+        # Each robot faces where it senses the payload, or else its first reading would give its bias away.
+        self._set_headings(world, self._slots + (drawn.yaw + math.pi) + np.radians(robots["bias"]))
         robots["left"], robots["right"], robots["alive"], robots["fail_tick"] = 0, 0, True, drawn.fail_ticks
         self._place_at_rest(world, *drawn.start, drawn.yaw)
         self._obstacles[world].flat, self._gate_walls[world].flat = drawn.obstacles, drawn.gate_walls
@@ -300,7 +316,7 @@ class Transport:
 
         tick = Tick.zeros(self.worlds, self.robots, self.observation_size)
         polygons = (self._outlines, self._rotated_outlines) if self._outlines.size else (None, None)
-        scene = self._world, self._robot, *polygons, self._obstacles, self._gate_walls
+        scene = self._world, self._robot, *polygons, self._obstacles, self._gate_walls, self._walls, self._distances
         advance((self._params, *scene, *self._scratch), modes, increments, tick)
         if self._noisy:
             disturb(self._params, self._world, self._robot, modes, tick)

@@ -9,7 +9,7 @@ from gsp_agents.environment import Array, Environment, Step
 from gsp_agents.simulators.registry import OpenOptions
 from gsp_agents.simulators.team_sizes import TeamSizes, listed_sizes, scenarios
 from gsp_agents.simulators.transport import TransportSimulator, step_from_tick, transport_spec
-from swarm_sim import Layout, Tick, Transport, TransportConfig, check_feasible, drive_to_goal
+from swarm_sim import Layout, Script, Tick, Transport, TransportConfig, check_feasible
 
 if TYPE_CHECKING:
     from gsp_agents.evaluation import Evaluation
@@ -46,14 +46,23 @@ class BuiltinSimulator(TransportSimulator):
 
     def describe(self) -> str:
         gate = f", a gate of {self.gate_min:g} m" if self.use_gate else ""
+        walls = f", {len(self.walls)} walls" if self.walls else ""
         failures = f", up to {self.max_num_robot_failures} failures" if self.max_num_robot_failures else ""
         *smaller, largest = map(str, listed_sizes(self.num_robots))
         sizes = f"{', '.join(smaller)} or {largest}" if smaller else largest
-        return f"transport by {sizes} robots, {self.num_obstacles} obstacles{gate}{failures}"
+        return f"transport by {sizes} robots, {self.num_obstacles} obstacles{walls}{gate}{failures}"
 
     def scripted_policy(self, *, continuous: bool) -> Callable[[Step], Array]:
-        scenario = scenarios(self)[-1]  # Each robot drives by itself, so any size would do.
-        return lambda step: drive_to_goal(step.observation, scenario, continuous=continuous)
+        def act(step: Step) -> Array:
+            sizes = step.team_sizes
+            *smaller, largest = (
+                Script.of(each).act(step.observation, each, continuous=continuous) for each in scenarios(self)
+            )
+            for size, actions in zip(listed_sizes(self.num_robots), smaller, strict=False):
+                largest[sizes == size] = actions[sizes == size]
+            return largest
+
+        return act
 
     def extra_metrics(self, environment: Environment, evaluation: "Evaluation") -> dict[str, float]:
         """The success rates where the straight path to the goal is blocked, and of each of several team sizes."""

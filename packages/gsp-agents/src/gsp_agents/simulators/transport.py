@@ -6,7 +6,8 @@ import numpy as np
 
 from gsp_agents.environment import Array, Spec, Step
 from gsp_agents.simulators.registry import Simulator
-from swarm_sim import MIN_TICKS_TO_GOAL, SensorMask, Tick, TransportConfig
+from gsp_agents.simulators.team_sizes import scenarios
+from swarm_sim import SensorMask, Tick, TransportConfig, min_ticks_to_goal
 
 
 class TransportSimulator(Simulator, TransportConfig):
@@ -17,8 +18,9 @@ class TransportSimulator(Simulator, TransportConfig):
         return self.action_repeat
 
     def warnings(self) -> list[str]:
-        if self.max_ticks < MIN_TICKS_TO_GOAL and not self.decides_scenario:
-            return [f"No episode can reach the goal, as max_ticks is under {MIN_TICKS_TO_GOAL}."]
+        fewest = min(map(min_ticks_to_goal, scenarios(self)))
+        if self.max_ticks < fewest and not self.decides_scenario:
+            return [f"No episode can reach the goal, as max_ticks is under {fewest}."]
         return []
 
 
