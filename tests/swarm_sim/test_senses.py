@@ -51,6 +51,13 @@ def bearing_errors(tick):
     return (tick.observation[..., [1, 5]] - np.degrees(true) + 180) % 360 - 180
 
 
+def test_senses_bearings_are_exact_to_single_precision():
+    simulator = Transport(TransportConfig(), 500)
+    seen, state = simulator.reset(0).observation[..., 1], simulator.state()
+    true = np.arctan2(-state["robot.y"], 4.5 - state["robot.x"]) - state["robot.heading"]
+    assert seen == pytest.approx((np.degrees(true) + 180) % 360 - 180, rel=1e-7)
+
+
 def test_senses_a_bias_lasts_for_the_episode_and_turns_both_bearings():
     biased = play(500, 11, max_ticks=10, bearing_bias=30.0)
     turned = np.array([bearing_errors(tick) for tick in biased])

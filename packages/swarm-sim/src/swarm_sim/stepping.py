@@ -26,6 +26,9 @@ from swarm_sim.records import LANES, SKIP, STEP, Corners, Floats, Record, Record
 from swarm_sim.sensors import RAY_LENGTH, add_noise, sense, to_robot_frame
 from swarm_sim.tick import Tick
 
+_SLOPES = 16
+_ANGLES = np.arctan(np.arange(_SLOPES + 1) / _SLOPES)
+
 
 @kernel
 def _length(x: float, y: float) -> float:
@@ -33,9 +36,22 @@ def _length(x: float, y: float) -> float:
 
 
 @kernel
+def _atan2(y: float, x: float) -> float:
+    """A tabled angle plus a series for the rest, which is exact to rounding and much faster than the library."""
+    low, high = min(abs(x), abs(y)), max(abs(x), abs(y), 1e-300)
+    nearest = min(np.uint64(low / high * _SLOPES + 0.5), np.uint64(_SLOPES))
+    slope = nearest * (1 / _SLOPES)
+    rest = (low - slope * high) / (high + slope * low)
+    square = rest * rest
+    angle = _ANGLES[nearest] + rest * (1 - square * (1 / 3 - square * (1 / 5 - square * (1 / 7 - square * (1 / 9)))))
+    angle = math.pi / 2 - angle if abs(y) > abs(x) else angle
+    return math.copysign(math.pi - angle if x < 0 else angle, y)
+
+
+@kernel
 def _bearing(robot: Record, x: float, y: float) -> np.float32:
     ahead, left = to_robot_frame(robot, x, y)
-    biased = math.degrees(math.atan2(left, ahead)) + robot.bias
+    biased = math.degrees(_atan2(left, ahead)) + robot.bias
     degrees = np.float32(biased - 360 if biased > 180 else biased + 360 if biased < -180 else biased)
     return np.float32(180) if degrees == -180 else degrees
 
