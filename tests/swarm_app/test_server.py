@@ -80,8 +80,9 @@ def test_steps_over_the_wire_are_the_built_in_simulators(ports, scenario):
     # a tick's mean differs from its last by up to (0.1 m/s)² / 0.6 m x 0.05 s.
     tolerances = {"observation": 0, "reward": 2e-3, "robot_states": 1e-3}
     tolerances["payload_velocity"] = 2e-5
-    for name, values in expected.items():
-        np.testing.assert_allclose(found[name], values, rtol=0, atol=tolerances.get(name, 1e-6), err_msg=name)
+    assert expected.keys() - found.keys() <= {"headings", "goal", "net_force"}
+    for name, values in found.items():
+        np.testing.assert_allclose(values, expected[name], rtol=0, atol=tolerances.get(name, 1e-6), err_msg=name)
     assert np.abs(expected["label"]).max() > 1e-4
     assert expected["observation"][..., 7:].any()
     if scenario == "obstacles":

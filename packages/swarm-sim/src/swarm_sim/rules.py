@@ -26,7 +26,7 @@ class Measurement(NamedTuple):
 
 
 class TransportRules:
-    """Each `Tick` has one row, and means the same as one of `Transport`."""
+    """Each `Tick` has one row, and means the same as one of `Transport`. `net_force` is not measured, and is 0."""
 
     def __init__(self, config: TransportConfig, goal: ArrayLike) -> None:
         self._config, self._goal, self._mask = config, np.array(goal), SensorMask.of(config)

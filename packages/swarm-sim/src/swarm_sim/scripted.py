@@ -70,7 +70,7 @@ class Script:
             raise ValueError("follow needs force_sensor")
         obs = _checked(observation, config)
         informed = _is_informed(obs)
-        goal = obs[..., tick.GOAL_DISTANCE] * np.exp(1j * np.radians(obs[..., tick.GOAL_BEARING]))
+        goal = _polar(obs, tick.GOAL_DISTANCE, tick.GOAL_BEARING)
         wanted = self._aligning(obs, goal, config) if self.align else _unit(goal)
         wanted = np.where(informed, wanted, self.cruise) * cmath.rect(1, math.radians(self.veer))
         if self.avoid or self.slide:
@@ -87,7 +87,7 @@ class Script:
         if not (body := config.rigid_body):
             raise ValueError("align needs a payload_shape that is one fixed polygon")
         slots, distance = body[1], obs[..., tick.PAYLOAD_DISTANCE]
-        arm = -distance * np.exp(1j * np.radians(obs[..., tick.PAYLOAD_BEARING]))
+        arm = -_polar(obs, tick.PAYLOAD_DISTANCE, tick.PAYLOAD_BEARING)
         axis = arm * slots.conj()[np.abs(distance[..., None] - np.abs(slots)).argmin(axis=-1)]
         forward = _unit(goal + arm)
         error = np.angle((forward * axis.conj()) ** 2) / 2  # Either end may lead.
@@ -97,7 +97,7 @@ class Script:
 
     def _past_walls(self, obs: Floats, wanted: Vectors) -> Vectors:
         closeness = 1 - _FAINTEST / np.maximum(obs[..., tick.FIRST_RAY : tick.OBSERVATION_SIZE], _FAINTEST)
-        wall = _unit(closeness @ _RAY_DIRECTIONS)
+        wall = _unit(np.dot(closeness, _RAY_DIRECTIONS))
         sliding = (wanted * wall.conj()).real > _LEAVING
         steered = wanted + closeness.max(axis=-1) * wall * (1j * self.slide * sliding - self.avoid)
         return _unit(steered) * np.abs(wanted)
@@ -117,3 +117,7 @@ def _is_informed(obs: Floats) -> NDArray[np.bool_]:
 def _unit(vectors: Vectors) -> Vectors:
     """Zero stays zero."""
     return vectors / np.maximum(np.abs(vectors), 1e-9)
+
+
+def _polar(obs: Floats, distance: int, bearing: int) -> Vectors:
+    return np.asarray(obs[..., distance] * np.exp(1j * np.radians(obs[..., bearing])), np.complex128)
