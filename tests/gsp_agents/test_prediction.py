@@ -48,6 +48,15 @@ def test_goal_message_and_label_point_from_the_payload_to_the_goal(step_of):
     np.testing.assert_allclose(along_the_arena(label, step), way / abs(way), atol=1e-5)
 
 
+def test_bearing_label_is_the_way_to_the_goal_as_an_unbiased_robot_senses_it(step_of):
+    spec, step = step_of()
+    label = Target(ActorConfig(gsp_target="bearing"), spec, Parts()).label(step) @ [1, 1j]
+    goal, payload = (
+        step.observation[..., at] * np.exp(1j * np.radians(step.observation[..., at + 1])) for at in (0, 4)
+    )
+    np.testing.assert_allclose(label, (goal - payload) / abs(goal - payload), atol=1e-4)
+
+
 def test_force_label_is_the_mean_of_the_force_messages(step_of):
     spec, step = step_of(force_sensor=True, wheel_traction=8)
     label = along_the_arena(Target(ActorConfig(gsp_target="force"), spec, Parts()).label(step), step)

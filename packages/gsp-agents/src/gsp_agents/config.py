@@ -193,9 +193,9 @@ class GspConfig(Settings):
     direction if it knows that, or the force at its grip."""
     message_bits: Literal[8, 32] = 32
     """The size of each number that is sent. With 8, it is rounded to 255 levels from -1 to 1."""
-    gsp_target: Literal["turn", "velocity", "goal", "force"] = "turn"
+    gsp_target: Literal["turn", "velocity", "goal", "bearing", "force"] = "turn"
     """What to predict: the payload's turn over the next tick or, when the next step begins, its velocity, the goal's
-    direction or the team's net force."""
+    direction around the payload, the goal's bearing from the robot's heading, or the team's net force."""
     gsp_observation: bool = False
     """The predictor also reads the robot's own observation."""
     gsp_end_to_end: bool = False

@@ -8,6 +8,7 @@ from gsp_agents.parts import Parts
 from gsp_agents.sensing import FULL_PULL
 
 _TOP_SPEED = 0.1
+_AS_COMPLEX = np.array([1, 1j], np.complex64)
 
 
 class Target:
@@ -28,6 +29,8 @@ class Target:
         config = self._config
         if self._custom:
             value = _by_robot(np.asarray(self._custom(step), np.float32), step) / config.gsp_min_max_action
+        elif config.gsp_target == "bearing":
+            value = _in_frames(_vector("goal", step), step.headings)
         elif config.gsp_target != "turn":
             value = _in_radial_frames(_vector(config.gsp_target, step), step)
         else:
@@ -53,9 +56,12 @@ def _in_radial_frames(vector: Array, step: Step) -> Array:
     """For each robot: the part from the payload toward it, and the part anticlockwise past it."""
     assert step.robot_states is not None
     assert step.payload is not None
-    as_complex = np.array([1, 1j], np.complex64)
-    arms = (step.robot_states[..., :2] - step.payload[:, None, :2]) @ as_complex
-    turned = (vector @ as_complex)[:, None] * np.exp(-1j * np.angle(arms))
+    return _in_frames(vector, np.angle((step.robot_states[..., :2] - step.payload[:, None, :2]) @ _AS_COMPLEX))
+
+
+def _in_frames(vector: Array, angles: Array | None) -> Array:
+    assert angles is not None
+    turned = (vector @ _AS_COMPLEX)[:, None] * np.exp(-1j * angles)
     return np.stack([turned.real, turned.imag], axis=-1)
 
 
