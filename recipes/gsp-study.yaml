@@ -10,7 +10,7 @@ grid:
     raw-broadcast: {<<: *raw, neighbors: false, broadcast: true}
     mlp: &gsp {gsp_target: goal, gsp_message: goal, message_bits: 8, neighbors: true, lr: 2.0e-3, entropy_coef: 0.02}
     recurrent: {<<: *gsp, recurrent: true, entropy_coef: 0.05}
-    attention: {<<: *gsp, attention: true, lr: 5.0e-4}
+    attention: {<<: *gsp, attention: true, entropy_coef: 0.05}
     global-knowledge: {gsp: false, global_knowledge: true, informed_robots: null, lr: 2.0e-3, entropy_coef: 0.05}
 tests:
   as trained: {eval_seed: 1, eval_episodes: 500, eval_ablations: true}
