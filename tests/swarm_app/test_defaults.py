@@ -189,7 +189,7 @@ def test_rate_reaches_td3():
         ({"gate_min": 3}, "gate_min"),
         ({"chance_failure": 1}, "chance_failure"),
         ({"wandb_project": "mine"}, "wandb_project"),
-        ({"cuda_graphs": True, "device": "cpu"}, "cuda_graphs"),
+        ({"cuda_graphs": False, "device": "cpu"}, "cuda_graphs"),
         ({"fine_tune_checkpoint": "best"}, "fine_tune_checkpoint"),
         ({"seeds": [1, 2], "seed": 3}, "seed"),
         ({"simulator": "argos", "max_ticks": 900}, "max_ticks"),

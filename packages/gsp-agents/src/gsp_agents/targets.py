@@ -46,10 +46,14 @@ def _vector(target: str, step: Step) -> Array:
     if given is None:
         raise StepError(f"gsp_target: this simulator does not report the {target}.")
     if target == "goal":
-        way = given - step.payload[:, :2]
-        return way / np.maximum(np.linalg.norm(way, axis=1, keepdims=True), 1e-6)
-    pull = FULL_PULL * np.maximum(step.alive.sum(axis=1, keepdims=True, dtype=np.float32), 1)
-    return given / (_TOP_SPEED if target == "velocity" else pull)
+        given = given - step.payload[:, :2]
+        most = np.maximum(np.linalg.norm(given, axis=1, keepdims=True), 1e-6)
+    elif target == "force":
+        most = FULL_PULL * np.maximum(step.alive.sum(axis=1, keepdims=True, dtype=np.float32), 1)
+    else:
+        most = _TOP_SPEED
+    share: Array = given / most
+    return share
 
 
 def _in_radial_frames(vector: Array, step: Step) -> Array:
