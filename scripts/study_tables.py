@@ -11,7 +11,9 @@ from swarm_app.sweep import SwarmSweep
 
 DOCS = Path(__file__).parent.parent / "docs"
 PAGE = DOCS / "swarm" / "gsp-study.md"
-SUCCESS, RETURN, TRAINED_ON = "eval/success_rate", "eval/return", "2 obstacles"
+SUCCESS, RETURN, TRAINED_ON = "eval/success_rate", "eval/return", "as trained"
+FORMS = {SUCCESS: "+z.1%", RETURN: "+z,.0f"}
+PREDICTORS = ("mlp", "recurrent", "attention")
 
 Cell = Callable[[Arm, str], str]
 
@@ -47,45 +49,49 @@ def success(arm: Arm, test: str) -> str:
     return interval(arm.mean(test, SUCCESS))
 
 
-def ablated(arm: Arm, test: str) -> str:
-    means = [mean(arm.mean(test, SUCCESS + suffix)) for suffix in ("", "_zeroed", "_truth")]
-    return " / ".join(means) if all(means) else ""
+def gain(arm: Arm, other: Arm, metric: str) -> str:
+    return interval(arm.gain_over(other, TRAINED_ON, metric), FORMS[metric])
 
 
-def on_the_trained_task(arms: list[Arm]) -> str:
+def results(arms: list[Arm]) -> str:
     rows = {
         arm.label: [
-            str(len(arm.values(TRAINED_ON, RETURN))),
-            mean(arm.mean(TRAINED_ON, RETURN), ",.0f"),
-            interval(arm.gain_over(arms[0], TRAINED_ON, RETURN), "+z,.0f"),
-            interval(arm.change_by("zeroed", TRAINED_ON, RETURN), "+z,.0f"),
-            interval(arm.change_by("truth", TRAINED_ON, RETURN), "+z,.0f"),
+            success(arm, TRAINED_ON),
+            interval(arm.mean(TRAINED_ON, RETURN), ",.0f"),
             mean(arm.mean(TRAINED_ON, "gsp/r2"), ".2f"),
             mean(arm.mean(TRAINED_ON, "eval/bytes_heard"), ".1f"),
         ]
         for arm in arms
     }
-    titles = [
-        "Seeds",
-        "Return",
-        "Gain over no-gsp",
-        "Change if zeroed",
-        "Change if true",
-        "R²",
-        "Bytes a robot a tick",
-    ]
-    return markdown(rows, titles)
+    return markdown(rows, ["Success", "Return", "R²", "Bytes a robot a tick"])
+
+
+def gains(arms: list[Arm], metric: str) -> str:
+    """Each form of GSP beside each arm without it, and beside itself with another value for its prediction."""
+    forms, others = ([arm for arm in arms if (arm.label in PREDICTORS) == wanted] for wanted in (True, False))
+    rows = {f"Over {other.label}": [gain(arm, other, metric) for arm in forms] for other in others}
+    for ablation, title in {"zeroed": "Change if zeroed", "truth": "Change if true"}.items():
+        rows[title] = [interval(arm.change_by(ablation, TRAINED_ON, metric), FORMS[metric]) for arm in forms]
+    return markdown(rows, [arm.label for arm in forms])
+
+
+def tuning(arms: list[Arm]) -> str:
+    """The grid's first axis down, and the others across."""
+    rows: dict[str, dict[str, str]] = {}
+    for arm in arms:
+        name, _, settings = arm.label.partition(", ")
+        rows.setdefault(name, {})[settings] = mean(arm.mean(None, RETURN), ",.0f")
+    return markdown({name: cells.values() for name, cells in rows.items()}, list(rows[name]))
 
 
 def tables() -> dict[str, str]:
     arms, tests = read("gsp-study")
-    variants, their_tests = read("gsp-variants")
     return {
-        "success": by_test(arms, tests, success),
-        "gain": by_test(arms, tests, lambda arm, test: interval(arm.gain_over(arms[0], test, SUCCESS), "+z.1%")),
-        "return": on_the_trained_task(arms),
-        "ablations": by_test(arms, tests, ablated),
-        "variants": by_test(variants, their_tests, success),
+        "results": results(arms),
+        "success": gains(arms, SUCCESS),
+        "return": gains(arms, RETURN),
+        "tests": by_test(arms, tests[1:], success),
+        "tuning": tuning(read("gsp-tuning")[0]),
     }
 
 

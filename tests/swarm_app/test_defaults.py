@@ -152,14 +152,10 @@ def test_released_run_keeps_every_setting(released):
 
 
 def test_study_runs_with_the_settings_of_its_records():
-    for name in ("gsp-study", "gsp-variants"):
+    for name in ("gsp-study", "gsp-tuning"):
         files = ROOT / f"recipes/{name}.yaml", ROOT / f"docs/results/{name}/config.yaml"
-        unread = {"tau", "noise", "min_max_action", "jobs"}
-        if name == "gsp-variants":
-            unread |= {"meta_param_size", "attention_embedding_size"}
-            unread |= {f"recurrent_{part}" for part in ("embedding_size", "hidden_size", "num_layers")}
         ours, recorded = (
-            [each.config.model_dump(exclude=unread) for each in runs_of(SwarmSweep(), composed(f))] for f in files
+            [each.config.model_dump(exclude={"jobs"}) for each in runs_of(SwarmSweep(), composed(f))] for f in files
         )
         assert ours == recorded
 

@@ -67,10 +67,10 @@ def test_reports_warn_animate_and_compare_in_a_browser(cli, quick):
 
 @needs_chromium
 def test_sweep_report_shows_every_column_on_a_desk(cli):
-    shutil.copytree(Path(__file__).parents[2] / "docs/results/gsp-variants", "sweep")
+    shutil.copytree(Path(__file__).parents[2] / "docs/results/gsp-study", "sweep")
     assert cli("report", "sweep")[0] == 0
     with opened("sweep/report.html") as page:
-        tables = page.locator("section", has_text="Test: gate").locator(".table")
+        tables = page.locator("section", has_text="Test: as trained").locator(".table")
         assert tables.evaluate_all("tables => tables.map(table => table.scrollWidth - table.clientWidth)") == [0, 0]
 
 

@@ -183,4 +183,4 @@ def test_sweep_mistake_is_found_before_any_run(cli, text, said):
 
 def test_study_passes_a_dry_run(cli):
     code, plan, _ = cli("--config", ROOT / "recipes/gsp-study.yaml", "--dry-run", "--save", "sweep")
-    assert (code, "35 run(s): 7 arm(s)" in plan, Path("sweep").exists()) == (0, True, False)
+    assert (code, "40 run(s): 8 arm(s)" in plan, Path("sweep").exists()) == (0, True, False)
