@@ -19,7 +19,6 @@ _EVERY_TASK: Settings = {
     "eps_min": 0.05,
     "replace_target_counter": 250,
     "tau": 0.02,
-    "cuda_graphs": True,
     "noise": 0.2,
     "gsp_prediction_scale": 1.0,
     "gsp_hidden_sizes": [64, 64],

@@ -155,7 +155,8 @@ def test_study_runs_with_the_settings_of_its_records():
     for name in ("gsp-study", "gsp-tuning"):
         files = ROOT / f"recipes/{name}.yaml", ROOT / f"docs/results/{name}/config.yaml"
         ours, recorded = (
-            [each.config.model_dump(exclude={"jobs"}) for each in runs_of(SwarmSweep(), composed(f))] for f in files
+            [each.config.model_dump(exclude={"jobs", "cuda_graphs"}) for each in runs_of(SwarmSweep(), composed(f))]
+            for f in files
         )
         assert ours == recorded
 
@@ -217,7 +218,7 @@ def test_unused_setting_is_refused_when_nothing_trains(run, settings, key):
 def test_unused_setting_that_a_flag_put_out_of_use_only_warns(cli):
     Path("c.yaml").write_text("neighbors: true")
     code, _, errors = cli("--config", "c.yaml", "--no-gsp", "--dry-run")
-    assert (code, "no effect without gsp: neighbors" in errors) == (0, True)
+    assert (code, "no effect without gsp or raw_messages: neighbors" in errors) == (0, True)
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,7 @@ def test_public_pettingzoo_task_is_learned():
         ("--custom-reward", "def part(o, a, step): return step.reward * float('nan')", 1, "Your reward gave NaN"),
         ("--custom-observation", "def part(x): return x.numpy()", 2, "Your observation should give a float32 tensor"),
         ("--custom-observation", "def part(x): return x / x", 1, "Your observation gave NaN"),
-        ("--custom-message", "def part(x): return x", 2, "Your message should give a float32 tensor [robots]"),
+        ("--custom-message", "def part(x): return x[None]", 2, "Your message should give a float32 tensor [robots]"),
         ("--custom-target", "def part(step): return step.payload", 2, "Your target gave the shape (4, 3)"),
         ("--custom-target", "def part(step): return step.label * float('nan')", 1, "Your target gave NaN"),
         ("--custom-predictor", "import torch\npart = lambda s, h, o: torch.nn.Linear(h, o)", 2, "shape (3, 5, 1)"),

@@ -83,7 +83,7 @@ class LearnerConfig(Settings):
     """The width of QMIX's mixer."""
     compile: bool = True
     """On a CPU, compile acting and whole updates. Custom parts run in torch either way."""
-    cuda_graphs: bool = False
+    cuda_graphs: bool = True
     """On a GPU, replay updates from CUDA graphs."""
 
     @property

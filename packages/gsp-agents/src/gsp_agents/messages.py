@@ -18,9 +18,8 @@ _STEPS_OF_A_BYTE = 127
 def message_of(config: GspConfig, spec: Spec, parts: Parts, observation: Tensor) -> Tensor:
     """[robots, k]"""
     if parts.message:
-        own, robots = parts.message(observation.clone()), len(observation)
-        shape = (robots, None) if getattr(own, "ndim", 1) == 2 else (robots,)
-        return require_shape("message", own, *shape, meaning="[robots] or [robots, k]").reshape(robots, -1)
+        own = parts.message(observation.clone())
+        return own[:, None] if own.ndim == 1 else own
     match config.gsp_message:
         case "proximity":
             return sensing.proximity_message(observation, spec.masked_degrees, spec.proximity_end)[:, None]
@@ -31,6 +30,15 @@ def message_of(config: GspConfig, spec: Spec, parts: Parts, observation: Tensor)
         case "force":
             return _radial(observation[:, spec.proximity_end :] / sensing.FULL_PULL, observation).clamp(-1, 1)
     return observation[:, :0]
+
+
+def message_size(config: GspConfig, parts: Parts, readings: Tensor) -> int:
+    """Tries a custom message on these readings, and raises ValueError if it gives the wrong shape."""
+    if not parts.message:
+        return {"goal": 2, "force": 2, "none": 0}.get(config.gsp_message, 1)
+    own = parts.message(readings.clone())
+    shape = (len(readings), None) if getattr(own, "ndim", 1) == 2 else (len(readings),)
+    return require_shape("message", own, *shape, meaning="[robots] or [robots, k]")[0].numel()
 
 
 def in_bytes(values: Tensor) -> Tensor:

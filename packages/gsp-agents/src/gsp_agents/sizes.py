@@ -9,7 +9,7 @@ from gsp_agents.communication import senders_of
 from gsp_agents.config import ActorConfig
 from gsp_agents.environment import Spec
 from gsp_agents.joint_state import joint_state_size
-from gsp_agents.messages import message_of
+from gsp_agents.messages import message_size
 from gsp_agents.parts import Parts, require_shape
 from gsp_agents.targets import Target
 
@@ -58,7 +58,7 @@ class Sizes:
         predicted = Target(config, spec, parts).size if config.gsp else 0
         width = senders = summary = received = 0
         if config.sends_messages:
-            width = message_of(config, spec, parts, readings).shape[1] + config.shares_predictions * predicted
+            width = message_size(config, parts, readings) + config.shares_predictions * predicted
             speakers = senders_of(config, spec.robots)[0]
             senders, received = len(speakers), len(set(speakers) - {0}) * width * config.message_bits // 8
             statistics = pooling.RING_STATISTICS if config.broadcast else pooling.STATISTICS

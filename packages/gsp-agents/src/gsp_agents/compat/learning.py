@@ -35,7 +35,7 @@ TRAINED = {
 
 # These stop the learner from updating the targets itself, and train every step of a sequence. It is not compiled,
 # because the networks and optimizers are the user's.
-_FIXED = {"tau": 0.0, "replace_target_counter": 2**62, "burn_in": 0, "compile": False}
+_FIXED = {"tau": 0.0, "replace_target_counter": 2**62, "burn_in": 0, "compile": False, "cuda_graphs": False}
 
 
 def with_targets(networks: Networks, keys: Sequence[str]) -> list[tuple[Any, Any]]:
