@@ -26,7 +26,7 @@ from swarm_app.learner_choice import grid_keys
 from swarm_app.single_run import run_one
 
 # Format 1 of results.jsonl left out the settings that were at their defaults. These defaults have changed since.
-_DEFAULTS_OF_FORMAT_1 = {"prox_filter_angle_deg": 60.0}
+_DEFAULTS_OF_FORMAT_1 = {"cuda_graphs": False, "prox_filter_angle_deg": 60.0}
 _SUCCESS_BY_SIZE = re.compile(r"eval/success_rate_(\d+)_robots")
 _COLUMNS = ReportColumns(
     scores={"eval/success_rate": "success", "eval/return": "return"},

@@ -179,8 +179,6 @@ def _by_learner(config: SwarmConfig) -> Iterator[Unused]:
         if not (config.gsp and config.recurrent):
             reason = "without RDDPG, use_lstm or a recurrent predictor"
             yield Unused(EncoderConfig.model_fields, reason, (*by, "use_lstm", "recurrent"))
-    if not config.cuda_graphs and not _runs_on_cuda(config):
-        yield Unused(["cuda_graphs"], "without a CUDA device", ("device",))
     if not config.compile and _runs_on_cuda(config):
         yield Unused(["compile"], "on a CUDA device", ("device",))
 

@@ -154,9 +154,9 @@ def test_released_run_keeps_every_setting(released):
 def test_study_runs_with_the_settings_of_its_records():
     for name in ("gsp-study", "gsp-tuning"):
         files = ROOT / f"recipes/{name}.yaml", ROOT / f"docs/results/{name}/config.yaml"
+        unread = {"jobs", "cuda_graphs"}
         ours, recorded = (
-            [each.config.model_dump(exclude={"jobs", "cuda_graphs"}) for each in runs_of(SwarmSweep(), composed(f))]
-            for f in files
+            [each.config.model_dump(exclude=unread) for each in runs_of(SwarmSweep(), composed(f))] for f in files
         )
         assert ours == recorded
 
@@ -186,7 +186,6 @@ def test_rate_reaches_td3():
         ({"gate_min": 3}, "gate_min"),
         ({"chance_failure": 1}, "chance_failure"),
         ({"wandb_project": "mine"}, "wandb_project"),
-        ({"cuda_graphs": False, "device": "cpu"}, "cuda_graphs"),
         ({"fine_tune_checkpoint": "best"}, "fine_tune_checkpoint"),
         ({"seeds": [1, 2], "seed": 3}, "seed"),
         ({"simulator": "argos", "max_ticks": 900}, "max_ticks"),
