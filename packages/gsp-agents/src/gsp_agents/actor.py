@@ -25,7 +25,7 @@ from gsp_agents.networks import require_finite
 from gsp_agents.parts import NO_PARTS, Parts, optimizer_arrays, restore_optimizers, seeded_update
 from gsp_agents.policy import Policy
 from gsp_agents.predictors import DdpgTrainer, RegressionTrainer, build_predictor
-from gsp_agents.schemes import SCHEMES
+from gsp_agents.requirements import check_compatible
 from gsp_agents.sizes import Sizes
 from gsp_agents.stores.store import Choices
 from gsp_agents.team import Ablation, Team
@@ -33,7 +33,6 @@ from gsp_agents.team import Ablation, Team
 logger = logging.getLogger(__name__)
 
 _FINAL_LR_SHARE = 0.02
-_END_TO_END = ("DQN", "DDQN", "IPPO", "MAPPO")
 # Trained networks would overfit the first few episodes, which are all that replay holds, and forget the rest.
 _WARMUP_EPISODES = 100
 _FORMAT_1_WARMUP_STEPS = 6000  # That format counts no episodes. These are about 100 of the transport task's.
@@ -46,7 +45,7 @@ class Actor:
     def __init__(self, config: ConfigSource, spec: Spec, parts: Parts = NO_PARTS) -> None:
         self.config = config = actor_config(config)
         self.spec = spec
-        _check_compatible(config, spec, parts)
+        check_compatible(config, spec, parts)
         self.device = device = _choose_device(config.device)
         self.steps = 0
         """Environment steps so far, summed over worlds."""
@@ -383,43 +382,3 @@ def _require_same_shapes(path: storage.PathLike, ours: dict[str, Array], saved: 
         here, there = (arrays[name].shape if name in arrays else "absent" for arrays in (ours, saved))
         if here != there:
             raise ValueError(f"{path} does not fit these settings: {name} is {there} in it, and {here} here.")
-
-
-def _check_compatible(config: ActorConfig, spec: Spec, parts: Parts) -> None:
-    name, takes, has = config.learning_scheme, config.scheme.actions, "discrete" if spec.action_count else "continuous"
-    if takes not in (has, "either"):
-        suitable = [other for other, scheme in SCHEMES.items() if scheme.actions in (has, "either")]
-        flat = " Or open the task with flat_actions." if spec.choices and takes == "discrete" else ""
-        raise ValueError(f"learning_scheme: {name} needs {takes} actions. Use one of {', '.join(suitable)}.{flat}")
-    if spec.choices and config.scheme.is_on_policy:  # PPO draws each entry from a categorical distribution.
-        has = "discrete"
-    if takes == "either" and config.continuous_actions == (has == "discrete"):
-        flat = " Open it with flat_actions." if spec.choices and has == "continuous" else ""
-        raise ValueError(f"continuous_actions: this task has only {has} actions.{flat}")
-    for_transport = {
-        "gsp": config.gsp and not (parts.message and parts.target),
-        "raw_messages": config.raw_messages and not parts.message,
-        "global_knowledge": config.global_knowledge,
-        "observation_scaling": config.observation_scaling == "transport",
-    }
-    for key, is_set in for_transport.items():
-        if is_set and not spec.transport:
-            way = " Give it a message and a target of your own." if key == "gsp" else ""
-            raise ValueError(
-                f"{key}: this needs the transport task's sensors and payload, which this task lacks.{way}"
-            )
-    _check_prediction(config, spec, parts)
-
-
-def _check_prediction(config: ActorConfig, spec: Spec, parts: Parts) -> None:
-    if config.sends_messages and config.gsp_message == "force" and not (parts.message or spec.proximity_end):
-        raise ValueError("gsp_message: the force comes from a sensor that these robots lack. Set force_sensor.")
-    if not config.gsp:
-        return
-    if config.gsp_target != "turn" and not (parts.target or config.shares_predictions or config.gsp_observation):
-        raise ValueError(
-            f"gsp_target: each robot predicts the {config.gsp_target} in its own frame. "
-            "Set broadcast or neighbors, or gsp_observation."
-        )
-    if config.gsp_end_to_end and (parts.learner or parts.predictor or config.learning_scheme not in _END_TO_END):
-        raise ValueError(f"gsp_end_to_end: it needs a built-in predictor, and the built-in {', '.join(_END_TO_END)}.")
