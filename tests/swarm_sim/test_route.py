@@ -105,3 +105,18 @@ def test_route_obstacles_never_shut_the_way_between_walls():
         assert regions[start] == regions[goal] != 0
     with pytest.raises(ValueError, match=r"no way from the start to the goal for a swarm 3\.38 m wide"):
         Transport(TransportConfig(payload_shape="bar", walls=wall_with_gap(0, 0.9, y=1.03), num_obstacles=1), 1)
+
+
+@pytest.mark.parametrize("obstacles", [0, 1])
+@pytest.mark.parametrize(
+    "course",
+    [
+        {"walls": [(2, -1, 2, 1)], "start_y": 4.21},
+        {"walls": [(-9, 0.8, -7.5, 0.8), (-9, -0.8, -7.5, -0.8)], "start_x": (-9.2, -5.9), "start_y": 0},
+    ],
+    ids=["by the edge", "in a tight corridor"],
+)
+def test_route_leads_from_every_start_that_fits(course, obstacles):
+    sim = Transport(TransportConfig(num_obstacles=obstacles, **course), 8)
+    sim.reset(0)
+    assert [len(sim.layout(world).obstacles) for world in range(8)] == [obstacles] * 8

@@ -37,7 +37,8 @@ def check_walls(config: TransportConfig) -> None:
 
 def circle_passes(course: Course, start: Point, reach: float, obstacles: Sequence[Point]) -> bool:
     """Whether the swarm's outer circle has a way past the course's walls and an episode's obstacles."""
-    free = _free_poses(course, reach, (), ())[..., 0].copy()
+    # The circle fits everywhere in the start region, though not always with the room to spare that the grid asks for.
+    free = _free_poses(course, reach, (), ())[..., 0] | _around(course.start)
     for centre in obstacles:
         free &= np.abs(_POINTS - complex(*centre)) >= reach + OBSTACLE_RADIUS + SPARE
     return _leads_from(_solve(course, free[..., None]), (*start, *start))
@@ -89,6 +90,11 @@ def _solve(course: Course, free: NDArray[np.bool_]) -> Field:
 
 def _leads_from(field: Field, region: Rectangle) -> bool:
     """Whether a pose in the region's cells has a way. The swarm can move and turn freely within the region."""
+    return bool(np.isfinite(field[_around(region)]).any())
+
+
+def _around(region: Rectangle) -> NDArray[np.bool_]:
+    """[x, y]: the points in or near the region. If a start only just clears a wall, one of them has room to spare."""
     x0, y0, x1, y1 = region
-    columns, rows = np.abs(_X - _X.clip(x0, x1)) <= CELL, np.abs(_Y - _Y.clip(y0, y1)) <= CELL
-    return bool(np.isfinite(field[columns][:, rows]).any())
+    columns, rows = np.abs(_X - _X.clip(x0, x1)) <= CELL + SPARE, np.abs(_Y - _Y.clip(y0, y1)) <= CELL + SPARE
+    return np.outer(columns, rows)
