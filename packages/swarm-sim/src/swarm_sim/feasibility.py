@@ -32,9 +32,8 @@ def check_feasible(config: TransportConfig, *, continuous: bool) -> None:
             f"{robots} robot(s){left} pull with {robots * traction:g} N in all. Lower ground_friction, or raise "
             "wheel_traction or num_robots."
         )
-    if config.max_ticks < min_ticks_to_goal(
-        config
-    ):  # Deliberately short episodes are allowed, as time-outs bootstrap.
+    # Deliberately short episodes are allowed, as time-outs bootstrap.
+    if config.max_ticks < min_ticks_to_goal(config):
         return
     mass = config.payload_mass[-1] + config.num_robots * ROBOT_MASS
     by_pull = (config.num_robots * traction - friction) / mass

@@ -22,8 +22,9 @@ from swarm_sim.distance_field import Field, interpolate
 from swarm_sim.dynamics import solve_tick
 from swarm_sim.jit import cached, kernel, source_digest
 from swarm_sim.lanes import load, store
+from swarm_sim.noise import add_noise
 from swarm_sim.records import LANES, SKIP, STEP, Corners, Floats, Record, Records, Scenery
-from swarm_sim.sensors import RAY_LENGTH, add_noise, sense, to_robot_frame
+from swarm_sim.sensors import RAY_LENGTH, sense, to_robot_frame
 from swarm_sim.tick import Tick
 
 _SLOPES = 16
