@@ -30,7 +30,6 @@ SMALL |= {"device": "cpu", "compile": False, "mem_size": 100}
 GSP = {"gsp": True, "gsp_message": "drive", "observation_scaling": "transport", "gsp_min_max_action": 2}
 GSP |= {"gsp_prediction_scale": 2}
 TASK = {"action_repeat": 10, "max_ticks": 200, "num_obstacles": 4, "min_max_action": 0.3}
-FAILING = {"max_num_robot_failures": 1, "chance_failure": 1}
 WORLDS = 3
 TOLERANCE = 1e-3  # Robots that hear each other's predictions amplify rounding from step to step.
 
@@ -67,7 +66,7 @@ def memories(team):
     return np.array(team.states).view(np.float32)[:, end - sizes.get("memory", 0) - sizes.get("prediction", 0) : end]
 
 
-def check_acts_as(actor, policy, task):
+def check_acts_as(actor, policy, task, *, failing=False):
     """Over two episodes in each world. The trainer reads masked readings, and the C raw ones."""
     config, continuous = TransportConfig(**task), not actor.spec.action_count
     simulator, twin = (
@@ -75,9 +74,12 @@ def check_acts_as(actor, policy, task):
         for changes in ({}, {"prox_filter_angle_deg": 0})
     )
     trainer, teams = actor.team(WORLDS), [Team(policy, config.num_robots) for _ in range(WORLDS)]
-    tick, raw, taken = simulator.reset(0), twin.reset(0), []
+    tick, raw, taken, failed = simulator.reset(0), twin.reset(0), [], False
     assert (tick.observation != raw.observation).any()
-    for _ in range(2 * (config.max_ticks // config.action_repeat + 1)):
+    for step in range(2 * (config.max_ticks // config.action_repeat + 1)):
+        if failing and step == 8:
+            for each in (simulator, twin):
+                each.release(np.eye(WORLDS, config.num_robots, dtype=bool))
         actions = trainer(step_from_tick(np.arange(WORLDS), tick))
         for world, alive in enumerate(tick.alive):
             found = teams[world].act(raw.observation[world], alive, tick.robot_states[world])
@@ -91,7 +93,9 @@ def check_acts_as(actor, policy, task):
             np.testing.assert_allclose(memories(teams[world])[alive], expected[alive], atol=TOLERANCE)
         tick, raw = simulator.step(actions), twin.step(actions)
         taken.append(actions)
+        failed |= not tick.alive.all()
     assert len(np.unique(taken)) > 1
+    assert failed == failing
 
 
 @pytest.mark.parametrize(
@@ -113,7 +117,7 @@ def check_acts_as(actor, policy, task):
 def test_c_export_picks_the_trainers_actions_over_whole_episodes_in_which_robots_fail(settings):
     actor = transport_actor(settings)
     actor.export_c("robot")
-    check_acts_as(actor, compiled("robot"), TASK | FAILING)
+    check_acts_as(actor, compiled("robot"), TASK, failing=True)
 
 
 @pytest.mark.parametrize(
