@@ -312,6 +312,17 @@ def test_c_export_replaces_only_its_own_unedited_files(cli, copy_of_run):
     assert (code, "policy.c is not as an export wrote it" in errors, contents("robot")) == (2, True, before)
 
 
+def test_c_export_keeps_a_renamed_copy_and_the_header_of_an_edited_file():
+    random_actor({}, Spec(observation_size=3, action_count=5, kinds=(MASKED,), kind_of=(0,))).export_c("robot")
+    for end in "ch":
+        Path(f"robot/policy_1.{end}").write_bytes(Path(f"robot/policy_0.{end}").read_bytes())
+    Path("robot/policy_0.c").write_text(Path("robot/policy_0.c").read_text() + "int mine;\n")
+    before = contents("robot")
+    random_actor({}, MASKED).export_c("robot")
+    assert contents("robot").keys() - before.keys() == {"policy.c", "policy.h"}
+    assert contents("robot").items() >= before.items()
+
+
 def test_c_export_fits_the_guides_firmware(copy_of_run):
     train(load=copy_of_run("run"), export_only=True, export_c=".")
     Path("firmware.c").write_text(dict(blocks(ROOT / "docs/swarm/guides/c-export.md"))["c"])

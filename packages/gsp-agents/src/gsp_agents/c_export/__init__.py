@@ -47,11 +47,14 @@ def export_policy(
     earlier = exported_c_files(folder)
     write_atomically({folder / name: _signed(text.encode()) for name, text in texts.items()})
     for name in earlier - texts.keys():
-        (folder / name).unlink(missing_ok=True)
+        pair = {Path(name).with_suffix(end).name for end in (".c", ".h")}
+        # A file that was edited still needs its other half.
+        if not any(os.path.lexists(folder / each) for each in pair - earlier):
+            (folder / name).unlink(missing_ok=True)
 
 
 def exported_c_files(folder: Path) -> set[str]:
-    """The files that an earlier export wrote there, unless they have been edited since."""
+    """The files that an earlier export wrote there, unless they have been edited or renamed since."""
     return {path.name for path in folder.glob("policy*") if _FILE_NAME.fullmatch(path.name) and _is_signed(path)}
 
 
@@ -81,4 +84,6 @@ def _is_signed(path: Path) -> bool:
     except OSError:
         return False
     found = _FIRST_LINE.match(first)
-    return found is not None and found[1].decode() == _checksum(rest)
+    # The next line holds the name that the file was given, which tells it from a copy that someone keeps.
+    naming = f'#include "{path.stem}.h"' if path.suffix == ".c" else f"#ifndef {path.stem.upper()}_H"
+    return found is not None and found[1].decode() == _checksum(rest) and rest.startswith(naming.encode())
