@@ -52,6 +52,7 @@ CASES = {
     "angles": lambda x: all_of(x.atan(), x.tanh().asin(), x.tanh().acos(), x.hypot(x[0]), x.deg2rad().tan()),
     "integers": lambda x: all_of((n := (3 * x).long()) // 2, n % 3, n / 2, n * n, n.div(2, rounding_mode="trunc")),
     "bytes": lambda x: (x.clamp(-1, 1) * 127).round().to(torch.int8).float() / 127,
+    "wrapping": lambda x: all_of(*((9e4 * x).long().to(each) for each in (torch.int8, torch.uint8, torch.int16))),
     "truths": lambda x: all_of((a := x > 0) & (b := x < 1), a | ~b, a ^ b, a + b, a * b, a / (b + 1), x.bool()),
     "choices": lambda x: all_of(x.where(x > 0, -math.inf).exp(), x.masked_fill(x < 0, 2), x.clamp(x[0], x[1] + 9)),
     "not_finite": lambda x: all_of((y := x.log()).isnan(), y.isfinite(), y.nan_to_num(), y.argmax(2), y.amax(1)),

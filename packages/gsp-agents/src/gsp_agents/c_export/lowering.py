@@ -26,7 +26,7 @@ from gsp_agents.c_export.expressions import (
     viewed,
 )
 from gsp_agents.c_export.operators import CONVERSIONS, FORMULAS, REARRANGEMENTS, REDUCTIONS, TRUTHS, VIEWS
-from gsp_agents.c_export.trace import Node, UnsupportedError, traced
+from gsp_agents.c_export.trace import NARROW_INTEGERS, Node, UnsupportedError, traced
 
 _LONGEST_EXPRESSION = 4  # In operations. Longer ones would save little memory, and be hard to read.
 _NEUTRAL = {"mul": 1, "div": 1, "add": 0, "sub": 0}
@@ -131,8 +131,11 @@ class _Lowering:
         value, before, after = self._broadcast(source, node.example.shape), _example(source), node.example
         if after.dtype == torch.bool:
             return value if before.dtype == torch.bool else as_truth(value)
-        is_truncated = before.is_floating_point() and not after.is_floating_point()
-        return Formula("trunc_f({})", (value,)) if is_truncated else value
+        if before.is_floating_point() and not after.is_floating_point():
+            value = Formula("trunc_f({})", (value,))
+        if after.dtype in NARROW_INTEGERS and before.dtype not in (after.dtype, torch.bool):
+            return _wrapped(value, torch.iinfo(after.dtype))
+        return value
 
     def _view(self, node: Node) -> Expression:
         (key, source), *_ = node.arguments.items()
@@ -234,6 +237,13 @@ class _Lowering:
         call = [f"apply_lstm({', '.join(layers)},", f"           {_shape(steps)[0]}, {pointers});"]
         self.body.add(call, result, [inputs, first, gates, result])
         return result
+
+
+def _wrapped(whole: Expression, limits: torch.iinfo) -> Formula:
+    """As torch keeps only the low bits of an integer that does not fit."""
+    least, count = Formula(literal(limits.min)), Formula(literal(2**limits.bits))
+    rest = Formula("remainder_f({}, {})", (Formula("{} - {}", (whole, least)), count))
+    return Formula("{} + {}", (rest, least))
 
 
 def _example(operand: Operand) -> Tensor:

@@ -21,7 +21,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _SHAPE_ONLY = {f"{fill}_like" for fill in ("empty", "full", "ones", "zeros")}
 _SHAPE_ONLY |= {f"new_{fill}" for fill in ("empty", "full", "ones", "zeros")}
 _COMPUTED = (torch.float32, torch.float64, torch.int32, torch.int64, torch.bool)
-_ONLY_CONVERTED = (torch.int8, torch.uint8, torch.int16)  # Arithmetic in these wraps around, and a float's does not.
+NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)  # Arithmetic in these wraps around, and a float's does not.
 _OUR_MODULES = ("torch.", f"{__package__}.", "gsp_agents.compiled.")
 
 
@@ -141,7 +141,7 @@ class _Recorder(TorchDispatchMode):
 
     def _record(self, function: OpOverload, given: dict[str, Any], result: Tensor) -> Tensor:
         name = function.overloadpacket.__name__
-        is_converted = result.dtype in _ONLY_CONVERTED and name in (*VIEWS, "_to_copy", "cat")
+        is_converted = result.dtype in NARROW_INTEGERS and name in (*VIEWS, "_to_copy", "cat")
         if result.dtype not in _COMPUTED and not is_converted:
             raise _refusal(f"computes in {result.dtype}")
         if result.numel() and not self._varies(result):
