@@ -71,8 +71,13 @@ class Team:
 def drive(policy: Policy, changes: dict, episodes: int) -> tuple[np.ndarray, np.ndarray]:
     """The success and the return of each held-out start."""
     config, continuous = TransportConfig(**policy.task | changes), not policy.sizes["ACTION_COUNT"]
-    teams = [Team(policy, config.num_robots) for _ in range(episodes)]
     simulator = Transport(config, episodes, continuous=continuous)
+    # C cannot tell how long an array is, and would read past its end.
+    if (readings := policy.sizes["OBSERVATION_SIZE"]) != simulator.observation_size:
+        raise ValueError(f"this export takes {readings} readings, and the scenario gives {simulator.observation_size}")
+    if (count := policy.sizes["ACTION_COUNT"]) not in (0, simulator.action_count):
+        raise ValueError(f"this export has {count} actions, and the scenario has {simulator.action_count}")
+    teams = [Team(policy, config.num_robots) for _ in range(episodes)]
     # Rewards count masked readings, so raw ones come from a twin.
     twin = Transport(config.model_copy(update={"prox_filter_angle_deg": 0}), episodes, continuous=continuous)
     actions = np.zeros((episodes, config.num_robots, *[2] * continuous), policy.action_type)

@@ -323,6 +323,15 @@ def test_c_export_keeps_a_renamed_copy_and_the_header_of_an_edited_file():
     assert contents("robot").items() >= before.items()
 
 
+def test_c_example_refuses_a_scenario_with_other_readings_or_actions():
+    transport_actor({}, {"force_sensor": True}).export_c("robot", task={"force_sensor": True, "max_ticks": 2})
+    policy = compiled("robot")
+    with pytest.raises(ValueError, match="takes 33 readings, and the scenario gives 31"):
+        drive(policy, {"force_sensor": False}, 1)
+    with pytest.raises(ValueError, match="has 9 actions, and the scenario has 25"):
+        drive(policy, {"options_per_action": 5}, 1)
+
+
 def test_c_export_fits_the_guides_firmware(copy_of_run):
     train(load=copy_of_run("run"), export_only=True, export_c=".")
     Path("firmware.c").write_text(dict(blocks(ROOT / "docs/swarm/guides/c-export.md"))["c"])
