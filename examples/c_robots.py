@@ -41,6 +41,10 @@ class Policy:
         compiled.restype = ctypes.c_bool
         return compiled(*(each.ctypes if isinstance(each, np.ndarray) else each for each in arguments))
 
+    def require(self, function: str, *arguments: np.ndarray | int | None) -> None:
+        if not self.call(function, *arguments):
+            raise ValueError(f"{self.name}_{function} returned false, as a number was not finite")
+
 
 class Team:
     """The calls that each robot's firmware makes. No message is lost or late."""
@@ -55,16 +59,16 @@ class Team:
         message = np.zeros(policy.sizes["MESSAGE_SIZE"], np.float32)
         for sender, own in enumerate(states):
             if policy.has("speak"):
-                policy.call("speak", own, observations[sender], message)
+                policy.require("speak", own, observations[sender], message)
                 for state in states:
-                    policy.call("hear", state, sender, message if alive[sender] else None)
+                    policy.require("hear", state, sender, message if alive[sender] else None)
             for state in states if policy.has("locate") else ():
-                policy.call("locate", state, sender, motions[sender])
+                policy.require("locate", state, sender, motions[sender])
                 if not alive[sender]:
-                    policy.call("locate", state, sender, None)
+                    policy.require("locate", state, sender, None)
         actions = np.zeros((len(states), policy.sizes["ACTION_SIZE"]), policy.action_type)
         for state, observation, action in zip(states, observations, actions, strict=True):
-            policy.call("act", state, observation, action)
+            policy.require("act", state, observation, action)
         return actions[:, 0] if policy.sizes["ACTION_COUNT"] else actions
 
 

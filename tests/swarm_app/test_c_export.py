@@ -332,6 +332,15 @@ def test_c_example_refuses_a_scenario_with_other_readings_or_actions():
         drive(policy, {"options_per_action": 5}, 1)
 
 
+@pytest.mark.parametrize(("settings", "function"), [(GSP, "policy_speak"), ({"gsp": False}, "policy_act")])
+def test_c_example_stops_when_the_policy_gives_no_result(settings, function):
+    transport_actor(settings).export_c("robot")
+    tick = Transport(TransportConfig(), 1).reset(0)
+    tick.observation[0, 2, 0] = np.nan
+    with pytest.raises(ValueError, match=f"{function} returned false"):
+        Team(compiled("robot"), 4).act(tick.observation[0], tick.alive[0], tick.robot_states[0])
+
+
 def test_c_export_fits_the_guides_firmware(copy_of_run):
     train(load=copy_of_run("run"), export_only=True, export_c=".")
     Path("firmware.c").write_text(dict(blocks(ROOT / "docs/swarm/guides/c-export.md"))["c"])
