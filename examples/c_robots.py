@@ -23,9 +23,10 @@ class Policy:
 
     def __init__(self, folder: Path, name: str = "policy", optimisation: str = "-O2") -> None:
         self.name, self.header = name, (folder / f"{name}.h").read_text()
-        self.sizes = {key: int(size) for key, size in re.findall(rf"#define {name.upper()}_(\w+) (\d+)", self.header)}
+        macros = re.findall(rf"^#define {name.upper()}_(\w+) (\d+)", self.header, re.MULTILINE)
+        self.sizes = {key: int(size) for key, size in macros}
         self.task = json.loads("".join(re.findall(r"/\* The task: (.*) \*/", self.header)) or "{}")
-        self.action_type = np.int32 if "int32_t action[" in self.header else np.float32
+        self.action_type = np.int32 if re.search(r"^ .*int32_t action\[", self.header, re.MULTILINE) else np.float32
         source = f'#include "{name}.c"\nconst int state_bytes = sizeof({name}_state);\n'
         with tempfile.TemporaryDirectory() as build:
             options = [optimisation, "-shared", "-fPIC", "-iquote", folder.resolve(), "-o", "policy.so"]

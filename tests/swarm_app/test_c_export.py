@@ -391,6 +391,7 @@ def test_c_export_keeps_users_text_as_text():
         return readings[:, 2].sin()
 
     message.__code__ = message.__code__.replace(co_qualname="*/ int x\n")
-    task = {"note": "*/ #error /* ??/\n $ @ é \\", "action_repeat": "1\n#error"}
+    task = {"note": "*/ #error /* ??/\n $ @ é \\", "action_repeat": "1\n#error", "x": "#define POLICY_ROBOTS 9"}
     transport_actor({"gsp": True}, parts=Parts(message=message, predictor=predictor)).export_c("robot", task=task)
-    assert compiled("robot").task == task
+    policy = compiled("robot")
+    assert (policy.task, policy.sizes["ROBOTS"]) == (task, 4)
