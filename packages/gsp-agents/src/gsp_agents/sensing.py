@@ -13,7 +13,7 @@ RADIANS = math.pi / 180
 _TOP_WHEEL_SPEED = 10.0
 _ARENA_HALF_WIDTH = 10.0
 _READING_AT_FULL_RANGE = 0.01
-_KHEPERA_SENSORS = 8
+KHEPERA_SENSORS = 8
 FULL_PULL, _MOST_PULLS = 15.0, 3.0
 
 
@@ -49,13 +49,17 @@ def scaled_robot_states(states: Tensor) -> Tensor:
     return torch.cat([states[..., :2] / _ARENA_HALF_WIDTH, states[..., 2:] * (100 / _TOP_WHEEL_SPEED)], dim=-1)
 
 
+def angles_from_payload(observation: Tensor, sensors: int) -> Tensor:
+    """[robots, sensors]: the degrees between each proximity sensor's ray and the payload's bearing."""
+    # A Khepera IV's first sensor looks straight ahead. A foot-bot's looks half a spacing to the left.
+    first = 0.0 if sensors == KHEPERA_SENSORS else 0.5
+    angles = (torch.arange(float(sensors), device=observation.device) + first) * (360 / sensors)
+    return ((angles - observation[:, PAYLOAD_BEARING, None] + 540) % 360 - 180).abs()
+
+
 def facing_payload(observation: Tensor, masked_degrees: float, proximity_end: int | None = None) -> Tensor:
     """[robots, sensors]: the proximity sensors that are masked, as they would see only the payload."""
-    sensors = (proximity_end or observation.shape[1]) - PROXIMITY
-    # A Khepera IV's first sensor looks straight ahead. A foot-bot's looks half a spacing to the left.
-    first = 0.0 if sensors == _KHEPERA_SENSORS else 0.5
-    angles = (torch.arange(float(sensors), device=observation.device) + first) * (360 / sensors)
-    return ((angles - observation[:, PAYLOAD_BEARING, None] + 540) % 360 - 180).abs() < masked_degrees
+    return angles_from_payload(observation, (proximity_end or observation.shape[1]) - PROXIMITY) < masked_degrees
 
 
 def proximity_message(observation: Tensor, masked_degrees: float, proximity_end: int | None = None) -> Tensor:

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from gsp_agents.sensing import PAYLOAD_BEARING, PAYLOAD_DISTANCE, PROXIMITY
+from gsp_agents.sensing import KHEPERA_SENSORS, PAYLOAD_DISTANCE, PROXIMITY, angles_from_payload
 
 # The simulator is an optional package, so its constants are repeated here. A test compares the two masks.
-_FOOT_BOT_SENSORS, _KHEPERA_SENSORS = 24, 8
+_FOOT_BOT_SENSORS = 24
 _ROBOT_RADIUS, _TEAM_MARGIN = 0.085, 0.135
 _READING_SCALE, _READING_OFFSET = 0.0100527, 0.000163
 
@@ -16,10 +16,9 @@ _READING_SCALE, _READING_OFFSET = 0.0100527, 0.000163
 def masked_readings(observation: Tensor, degrees: float, team_degrees: float, team_radius: float) -> Tensor:
     """Zeroes the readings of the payload and teammates. Any columns after the proximity readings are kept."""
     is_khepera = observation.shape[1] < PROXIMITY + _FOOT_BOT_SENSORS
-    sensors = _KHEPERA_SENSORS if is_khepera else _FOOT_BOT_SENSORS
+    sensors = KHEPERA_SENSORS if is_khepera else _FOOT_BOT_SENSORS
     readings = observation[:, PROXIMITY : PROXIMITY + sensors]
-    rays = (torch.arange(float(sensors)) + (0.0 if is_khepera else 0.5)) * (360 / sensors)
-    angle = ((rays + 180 - observation[:, PAYLOAD_BEARING, None]) % 360 - 180).abs()
+    angle = angles_from_payload(observation, sensors)
     hidden = angle < (max(degrees, team_degrees) if is_khepera else degrees)
     if team_degrees > degrees and not is_khepera:
         own = observation[:, PAYLOAD_DISTANCE, None]
