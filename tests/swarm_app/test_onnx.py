@@ -109,7 +109,8 @@ def test_onnx_takes_any_number_of_robots_and_carries_their_state():
     ],
     ids=lambda settings: settings["learning_scheme"],
 )
-def test_onnx_of_a_pooled_policy_drives_teams_of_any_size_in_which_robots_fail(settings):
+def test_onnx_of_a_pooled_policy_drives_teams_of_any_size_in_which_robots_fail(settings, monkeypatch):
+    monkeypatch.setattr("swarm_sim.episode.FAILURE_TICKS", 80)  # Most failures would come after these short episodes.
     settings = settings | {"gsp": True, "gsp_message": "drive", "pooling": True, "observation_scaling": "transport"}
     settings |= {"recurrent_hidden_size": 8, "recurrent_embedding_size": 8, "recurrent_num_layers": 1}
     config = ActorConfig(**settings, hidden_sizes=[16], gsp_hidden_sizes=[16], device="cpu", compile=False)
