@@ -62,6 +62,8 @@ def drive(folder: Path, changes: dict, episodes: int) -> tuple[np.ndarray, np.nd
 
     continuous = "count" not in described["actions"]
     simulator = Transport(config, episodes, continuous=continuous)
+    if not continuous and (count := described["actions"]["count"]) != simulator.action_count:
+        raise ValueError(f"this export has {count} actions, and the scenario has {simulator.action_count}")
     # Rewards count masked readings, so raw ones come from a twin. An export without a sensor mask needs masked ones.
     unmasked = {"prox_filter_angle_deg": 0} if described.get("sensor_mask") else {}
     twin = Transport(config.model_copy(update=unmasked), episodes, continuous=continuous)

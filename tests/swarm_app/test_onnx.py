@@ -180,6 +180,11 @@ def test_onnx_takes_raw_readings_and_masked_ones_alike():
     assert SensorMask(**json.loads(Path("policy/policy.json").read_text())["sensor_mask"]) == SensorMask.of(config)
 
 
+def test_onnx_example_refuses_a_scenario_with_other_actions():
+    with pytest.raises(ValueError, match="has 9 actions, and the scenario has 25"):
+        mean_return(EXAMPLE.parents[1] / "tests/released/formats/1/onnx-policy", {"options_per_action": 5})
+
+
 def test_onnx_example_refuses_another_team_for_a_policy_that_does_not_pool():
     with pytest.raises(ValueError, match="does not pool"):
         mean_return(EXAMPLE.parents[1] / "tests/released/formats/1/onnx-policy", {"num_robots": 9})
