@@ -43,7 +43,7 @@ def test_prism_has_the_length_and_the_centre_of_mass_that_the_manual_gives():
 
 
 def test_noise_has_the_asked_spread_and_leaves_the_world_alone():
-    noisy, clean = (scene((-5, 4, 0), wheels=0.1, **settings)[0] for settings in (ROUGH, {}))
+    noisy, clean = (scene((-5, 4, 0), wheels=0.1, prox_filter_angle_deg=0, **each)[0] for each in (ROUGH, {}))
     ours, true = ([coast(sim) for _ in range(1000)] for sim in (noisy, clean))
     for a, b in zip(ours, true, strict=True):
         assert_same(a._replace(observation=b.observation), b)
@@ -60,6 +60,13 @@ def test_noise_has_the_asked_spread_and_leaves_the_world_alone():
     np.testing.assert_array_equal(seen[..., 7:] > 0, lit)
     assert np.log(seen[..., 7:][lit] / real[..., 7:][lit]).std() == pytest.approx(0.1, rel=0.03)
     np.testing.assert_array_equal(seen[..., 2:4], real[..., 2:4])
+
+
+def test_noise_leaves_the_rewards_alone_though_it_moves_the_mask():
+    noisy, clean = (scene((-5, 4, 0), wheels=0.1, **each)[0] for each in (ROUGH | {"bearing_noise": 30}, {}))
+    ours, true = coast(noisy), coast(clean)
+    assert ((ours.observation[..., 7:] > 0) != (true.observation[..., 7:] > 0)).any()
+    assert_same(ours._replace(observation=true.observation), true)
 
 
 def test_conditions_repeat_resume_and_ignore_other_worlds():

@@ -39,6 +39,23 @@ def test_mask_in_the_simulator_is_the_rule_on_raw_readings(shape, robots):
     np.testing.assert_array_equal(masked[..., 7:], raw[..., 7:] * ~SensorMask.of(config).hides(raw))
 
 
+@pytest.mark.parametrize(
+    "errors", [{"bearing_bias": 55}, {"bearing_noise": 10}, {"distance_noise": 0.05}, {"proximity_noise": 0.3}]
+)
+def test_mask_needs_nothing_but_what_a_robot_senses_wrongly(errors):
+    config = TransportConfig(num_robots=16, num_obstacles=1, **errors)
+    masked, raw = readings(config, (0, 0), [(config.ring_radius + 0.6, 0)])
+    assert masked[..., 7:].any()
+    np.testing.assert_array_equal(masked[..., :7], raw[..., :7])
+    np.testing.assert_array_equal(masked[..., 7:], raw[..., 7:] * ~SensorMask.of(config).hides(raw))
+
+
+def test_mask_hides_the_team_from_a_biased_robot():
+    masked, raw = readings(TransportConfig(num_robots=16, bearing_bias=55), (0, 0), None)
+    assert raw[..., 7:].any()
+    assert not masked[..., 7:].any()
+
+
 @pytest.mark.parametrize("robots", [4, 16, 32])
 def test_mask_leaves_a_wall_that_a_robot_touches(robots):
     config = TransportConfig(num_robots=robots)

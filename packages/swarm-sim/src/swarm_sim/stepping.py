@@ -163,7 +163,13 @@ def _sense_all(
         robot = robots[i]
         robot.proximity = 0.0
         if robot.alive and not all_clear:
+            # A bias is a turret that sits askew on the wheels, so the rays turn with the bearings.
+            wheels = robot.cos, robot.sin
+            if robot.bias:
+                turret = robot.heading - math.radians(robot.bias)
+                robot.cos, robot.sin = math.cos(turret), math.sin(turret)
             robot.proximity = sense(params, robots, i, corners, scenery, strays, readings[i])
+            robot.cos, robot.sin = wheels
 
 
 @kernel

@@ -15,8 +15,9 @@ from swarm_sim.config import TransportConfig
 from swarm_sim.curriculum import GateCurriculum
 from swarm_sim.episode import NEVER, Payload, disc_gyration, draw_biases, draw_episode, draw_informed, draw_payload
 from swarm_sim.layout import Layout
+from swarm_sim.mask import SensorMask
 from swarm_sim.records import CONTACT, LANES, OBSERVE, ROBOT, SKIP, STEP, STRAY_CONTACTS, WORLD, Floats, pack_params
-from swarm_sim.tick import Tick
+from swarm_sim.tick import FIRST_RAY, OBSERVATION_SIZE, Tick
 
 STATE_VERSION = 3
 _SINCE_VERSION_2 = [
@@ -45,6 +46,8 @@ class Transport:
         self._actions = WheelActions(config, continuous)
         self._params = pack_params(config)
         self._noisy = any(getattr(config, name) for name in records.NOISES)
+        self._mask = SensorMask.of(config)
+        self._unmasked_params = pack_params(config.model_copy(update={"prox_filter_angle_deg": 0}))
         self._curriculum = GateCurriculum(config)
         self._seed: int | None = None
         self._held_out = False
@@ -319,7 +322,12 @@ class Transport:
         scene = self._world, self._robot, *polygons, self._obstacles, self._gate_walls, self._walls, self._distances
         advance((self._params, *scene, *self._scratch), modes, increments, tick)
         if self._noisy:
-            disturb(self._params, self._world, self._robot, modes, tick)
+            # A robot can mask only by what it senses, so the noise goes on raw readings. Rewards keep the true mask.
+            raw = Tick.zeros(self.worlds, self.robots, self.observation_size)
+            advance((self._unmasked_params, *scene, *self._scratch), np.minimum(modes, OBSERVE), increments, raw)
+            disturb(self._params, self._world, self._robot, modes, raw)
+            raw.observation[..., FIRST_RAY:OBSERVATION_SIZE] *= ~self._mask.hides(raw.observation)
+            return tick._replace(observation=raw.observation)
         return tick
 
     def _require_reset(self) -> None:
