@@ -11,6 +11,10 @@ _TOP_SPEED = 0.1
 _AS_COMPLEX = np.array([1, 1j], np.complex64)
 
 
+class MissingLabelError(StepError):
+    """The simulator does not report what the predictor estimates."""
+
+
 class Target:
     def __init__(self, config: GspConfig, spec: Spec, parts: Parts) -> None:
         self._config, self._custom = config, parts.target
@@ -44,7 +48,7 @@ def _vector(target: str, step: Step) -> Array:
     assert step.payload is not None
     given = {"velocity": step.payload_velocity, "goal": step.goal, "force": step.net_force}[target]
     if given is None:
-        raise StepError(f"gsp_target: this simulator does not report the {target}.")
+        raise MissingLabelError(f"gsp_target: this simulator does not report the {target}.")
     if target == "goal":
         given = given - step.payload[:, :2]
         most = np.maximum(np.linalg.norm(given, axis=1, keepdims=True), 1e-6)
