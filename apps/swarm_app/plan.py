@@ -46,6 +46,8 @@ def check(config: SwarmConfig, start: Checkpoint | None) -> None:
         raise UsageError("checkpoint: none is the best without evaluations. Set --eval-episodes.")
     if config.is_external:  # Its robots have no kinds, so this need not wait for it to connect.
         check_export_folder(config, kinds=0)
+    if config.trains:
+        _check_labels(config)
     before_learning, limits = (
         max(config.warmup, worlds, config.learn_every),
         "all of warmup, num_worlds and learn_every",
@@ -61,6 +63,14 @@ def check(config: SwarmConfig, start: Checkpoint | None) -> None:
     if config.trains:
         _check_schedules(config, start.step if start and config.destination.loads_a_run else None)
     _warn_of_unused(config)
+
+
+def _check_labels(config: SwarmConfig) -> None:
+    if config.gsp and not config.custom_target and config.gsp_target in config.simulator_type.unlabelled_targets:
+        raise UsageError(
+            f"gsp_target: {config.simulator} does not report the {config.gsp_target}, so the predictor cannot learn "
+            "there. Train in the built-in simulator, and run that policy here with --load RUN --eval-only."
+        )
 
 
 def check_export_folder(config: SwarmConfig, kinds: int) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gsp_agents.environment import Array, Environment, Step, StepError, check_step
-from gsp_agents.targets import Horizon, Target
+from gsp_agents.targets import Horizon, MissingLabelError, Target
 from gsp_agents.team import Team
 
 
@@ -78,7 +78,10 @@ class EpisodeRecorder:
         returns[ids] += step.team_reward
         steps[ids] += 1
         if self._score:
-            self._score.add(step)
+            try:
+                self._score.add(step)
+            except MissingLabelError:  # A policy needs no label to act, so only its R² is lost.
+                self._score = None
         self._has_goal |= step.success is not None
         for row in np.flatnonzero(step.ended):
             world = ids[row]

@@ -42,6 +42,7 @@ class ArgosSimulator(TransportSimulator, ExternalSimulator):
     decides_scenario = True
     unsupported = tuple(ConditionsConfig.model_fields)
     ignored = ("gate_min", "gate_curriculum", "max_num_robot_failures", "chance_failure", "max_ticks")
+    unlabelled_targets = ("goal", "bearing", "force")
     # Its steps cost more than the built-in simulator's, so it takes fewer and updates more often.
     training_defaults: ClassVar[Mapping[str, Any]] = {"num_steps": 100_000, "learn_every": 4.0, "mem_size": 400_000}
 

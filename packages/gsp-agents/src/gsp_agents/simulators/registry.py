@@ -60,6 +60,8 @@ class Simulator(BaseModel, ABC):
     """Inherited fields that must stay at their defaults."""
     ignored: ClassVar[Collection[str]] = ()
     """Inherited fields that have no effect, but that a run may carry over from another simulator."""
+    unlabelled_targets: ClassVar[Collection[str]] = ()
+    """Values of `gsp_target` that its steps cannot label. Such a policy can be evaluated here, but not trained."""
     training_defaults: ClassVar[Mapping[str, Any]] = {}
     """Defaults for `train-swarm` that suit the cost of this simulator's steps."""
 

@@ -26,6 +26,7 @@ class CoppeliaSimulator(TransportSimulator, ExternalSimulator, CoppeliaConfig):
     default_port = 23000
     unsupported = tuple(ConditionsConfig.model_fields)
     ignored = ("gate_curriculum", "max_num_robot_failures", "chance_failure")
+    unlabelled_targets = ("force",)
     # Its steps are the slowest of all, so it updates after every one.
     training_defaults: ClassVar[Mapping[str, Any]] = {"num_steps": 50_000, "learn_every": 1.0, "mem_size": 400_000}
 

@@ -1,0 +1,44 @@
+"""Taking a run of the built-in simulator to an external one."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from runkit import read_metrics
+from swarm_sim import SimulatorServer, TransportConfig
+from swarm_zmq import SimulatorEnd
+
+from .fake_argos import PATIENCE
+
+# Continuous actions cross the wire unrounded, so both simulators play the same episodes.
+PREDICTS_GOAL = ["--learning-scheme", "TD3", "--gsp-target", "goal", "--gsp-message", "goal", "--neighbors"]
+
+
+def test_transfer_a_policy_is_evaluated_without_its_predictors_label(cli, copy_of_run, ports):
+    copy_of_run("home", *PREDICTS_GOAL)
+    server = SimulatorServer(TransportConfig(max_ticks=150), len(ports), seed=0, held_out=True)
+
+    def serve():
+        with SimulatorEnd(ports, server.handshake, timeout=PATIENCE) as end:
+            server.serve(end, episodes=1)
+
+    with ThreadPoolExecutor() as thread:
+        thread.submit(serve)
+        outside = ["--simulator", "argos", "--port", *ports, "--eval-episodes", 3]
+        code, out, errors = cli("--load", "home", "--eval-only", *outside)
+    assert code == 0, errors
+    assert json.loads(out)["eval/return"] == pytest.approx(read_metrics("home")[-1]["eval/return"], rel=1e-3)
+    assert "gsp/r2" not in json.loads(out)
+
+
+@pytest.mark.parametrize(
+    ("simulator", "target"), [("argos", "goal"), ("argos", "bearing"), ("argos", "force"), ("coppeliasim", "force")]
+)
+def test_transfer_training_without_a_label_is_refused_before_any_wait(cli, ports, simulator, target):
+    outside = ["--simulator", simulator, "--port", ports[0], "--simulator-timeout", 1]
+    code, _, errors = cli(*outside, "--gsp-target", target, "--neighbors", "--save", "run")
+    assert code == 2
+    assert f"gsp_target: {simulator} does not report the {target}" in errors
+    assert not Path("run").exists()
