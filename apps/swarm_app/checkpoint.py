@@ -59,4 +59,8 @@ class Checkpoint(SavedCheckpoint):
             saved, here = (f"{s.robots} robot(s) of {s.observation_size} observations" for s in (self.spec(), spec))
             if saved == here:
                 raise
-            raise SizeMismatchError(f"{error} It was trained with {saved}, and this task has {here}.") from None
+            sizes = f"It was trained with {saved}, and this task has {here}."
+            if (sensed := bool(self.spec().proximity_end)) != bool(spec.proximity_end):
+                whose = "its robots had a force_sensor, and these have none" if sensed else "it had no force_sensor"
+                raise SizeMismatchError(f"{self.run} does not fit this task: {whose}. {sizes}") from None
+            raise SizeMismatchError(f"{error} {sizes}") from None

@@ -12,6 +12,7 @@ from swarm_app.checkpoint import Checkpoint
 from swarm_app.config import SwarmConfig
 from swarm_app.defaults import expected_steps, task_defaults, world_count
 from swarm_app.learner_choice import why_this_learner
+from swarm_app.task import foreign_keys
 from swarm_app.unused import unused_settings
 from swarm_sim import ConditionsConfig
 
@@ -70,6 +71,20 @@ def _check_labels(config: SwarmConfig) -> None:
         raise UsageError(
             f"gsp_target: {config.simulator} does not report the {config.gsp_target}, so the predictor cannot learn "
             "there. Train in the built-in simulator, and run that policy here with --load RUN --eval-only."
+        )
+
+
+def warn_of_lost_conditions(config: SwarmConfig, earlier: Checkpoint) -> None:
+    """A run's course and conditions stay behind when it moves to a simulator that does not take them."""
+    stored = read_config(earlier.run / CONFIG).values
+    defaults = ConditionsConfig().model_dump(mode="json")
+    foreign = foreign_keys(config.simulator_type)
+    if lost := [key for key, default in defaults.items() if key in foreign and stored.get(key, default) != default]:
+        logger.warning(
+            "%s was trained with settings that do not reach %s, so the task there may differ: %s",
+            earlier.run,
+            config.simulator,
+            ", ".join(lost),
         )
 
 

@@ -36,6 +36,8 @@ def run_one(
         if config.fine_tune and config.trains and not start:
             origin = Checkpoint.read(config.fine_tune, config.fine_tune_checkpoint)
         plan.check(config, start)
+        if earlier := start or origin:
+            plan.warn_of_lost_conditions(config, earlier)
         if config.is_external:  # Its robots have no kinds, so this need not wait for it to connect.
             exports.check_c_folder(config, kinds=0)
         if config.trains:
@@ -49,8 +51,7 @@ def run_one(
         environment: Environment | None = None
         simulator = config.make_simulator()
         if isinstance(simulator, ExternalSimulator) and (config.dry_run or config.export_only):
-            loaded = start or origin
-            spec = simulator.expected_spec(continuous=config.continuous, saved=loaded.spec() if loaded else None)
+            spec = simulator.expected_spec(continuous=config.continuous, saved=earlier.spec() if earlier else None)
         else:
             environment = open_environment(config, config.num_worlds if config.trains else 1, lambda: stop.requested)
             spec = stack.enter_context(closing(environment)).spec

@@ -42,3 +42,28 @@ def test_transfer_training_without_a_label_is_refused_before_any_wait(cli, ports
     assert code == 2
     assert f"gsp_target: {simulator} does not report the {target}" in errors
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("start", [["--load", "home", "--eval-only"], ["--fine-tune", "home"]])
+def test_transfer_names_the_conditions_that_stay_behind(cli, copy_of_run, start):
+    copy_of_run("home", "--informed-robots", 3, "--ground-friction", 5)
+    code, _, errors = cli(*start, "--simulator", "argos", "--dry-run")
+    assert code == 0
+    assert "do not reach argos, so the task there may differ: informed_robots, ground_friction\n" in errors
+    assert "do not reach" not in cli(*start, "--dry-run")[2]
+
+
+def test_transfer_of_the_plain_task_gets_no_warning_of_conditions(cli, copy_of_run):
+    copy_of_run("home")
+    code, _, errors = cli("--load", "home", "--eval-only", "--simulator", "argos", "--dry-run")
+    assert (code, "do not reach" in errors) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("trained", "given", "cause"),
+    [(["--force-sensor"], "--no-force-sensor", "had a force_sensor"), ([], "--force-sensor", "had no force_sensor")],
+)
+def test_transfer_names_the_force_sensor_when_the_sizes_differ(cli, copy_of_run, trained, given, cause):
+    copy_of_run("home", *trained)
+    code, _, errors = cli("--load", "home", "--eval-only", given)
+    assert (code, cause in errors) == (2, True)
