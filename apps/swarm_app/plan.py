@@ -157,7 +157,7 @@ def describe(config: SwarmConfig, spec: Spec) -> dict[str, str]:
         or f"{config.learning_scheme}, layers of {' and '.join(map(str, config.widths))}{memory}",
         "Prediction": _prediction(config),
         "Training": f"{amount:,} {unit}s in {spec.worlds} world(s), an update every {between_updates:,.10g}",
-        "Schedule": _schedule(config),
+        "Schedule": schedule(config),
         "Evaluation": _evaluation(config),
     }
     if own := config.changed(["custom_reward", "custom_observation"]):
@@ -184,10 +184,11 @@ def _spaces(spec: Spec) -> str:
     return f"{spec.observation_size} observations, {actions} actions"
 
 
-def _schedule(config: SwarmConfig) -> str:
+def schedule(config: SwarmConfig, lr_warmup_steps: int = 0) -> str:
     steps, episodes = config.lr_decay_steps, config.lr_decay_episodes
     over = f"{steps:,} steps" if steps else f"{episodes:,} episodes" if episodes else None
-    parts = [f"rates fall over {over}" if over else "constant rates"]
+    rates = f"rates fall over {over}" if over else "constant rates"
+    parts = [rates, f"a warm-up from 0 over {lr_warmup_steps:,} steps"] if lr_warmup_steps else [rates]
     if config.scheme.exploration == "epsilon" and (fall := config.epsilon - config.eps_min) > 0:
         if config.eps_decay_episodes:
             parts.append(f"epsilon falls over {config.eps_decay_episodes:,} episodes")

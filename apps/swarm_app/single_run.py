@@ -77,6 +77,8 @@ def run_one(
             start.resume(actor, loop)
         elif start:
             start.load_policy(actor)
+        if config.trains:  # A fine-tuned run's warm-up comes from its checkpoint.
+            described["Schedule"] = plan.schedule(config, actor.lr_warmup_steps)
         if config.dry_run:
             return RunResult(plan=described)
         if config.export_only:

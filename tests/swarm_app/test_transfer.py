@@ -67,3 +67,9 @@ def test_transfer_names_the_force_sensor_when_the_sizes_differ(cli, copy_of_run,
     copy_of_run("home", *trained)
     code, _, errors = cli("--load", "home", "--eval-only", given)
     assert (code, cause in errors) == (2, True)
+
+
+def test_transfer_the_plan_shows_the_warm_up_that_fine_tuning_chose(cli, copy_of_run):
+    copy_of_run("home")  # It played under 100 episodes, so the warm-up is as long as its 400 steps.
+    assert "a warm-up from 0 over 400 steps" in "".join(cli("--fine-tune", "home", "--dry-run")[1:])
+    assert "warm-up" not in "".join(cli("--fine-tune", "home", "--lr-warmup-steps", 0, "--dry-run")[1:])

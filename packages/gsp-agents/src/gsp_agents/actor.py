@@ -91,6 +91,11 @@ class Actor:
         return epsilon_at(self.config, self.updates, self.episodes)
 
     @property
+    def lr_warmup_steps(self) -> int:
+        """The setting or, if it is unset, the length that `restore_networks` chose."""
+        return self._default_lr_warmup if self.config.lr_warmup_steps is None else self.config.lr_warmup_steps
+
+    @property
     def policy(self) -> nn.Module:
         """The networks that act, as one torch module. To run them, use `team`."""
         return self._policy
@@ -319,8 +324,7 @@ class Actor:
         return int(self.updates % config.gsp_learning_frequency == 0)
 
     def _lr_warmup(self) -> float:
-        steps = self._default_lr_warmup if self.config.lr_warmup_steps is None else self.config.lr_warmup_steps
-        return self.steps / steps if self.steps < steps else 1.0
+        return self.steps / self.lr_warmup_steps if self.steps < self.lr_warmup_steps else 1.0
 
     def _lr_decay(self) -> float:
         config = self.config
