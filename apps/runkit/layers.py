@@ -16,6 +16,7 @@ from runkit.secrets import masked, require_variables, restored, scrubbed
 Config = TypeVar("Config", bound=BaseModel)
 KeyPath = tuple[str | int, ...]
 
+_WRONG_SHAPE = frozenset({"tuple_type", "list_type", "too_long", "too_short", "missing"})
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 120
 _brief.maxlevel = 2
@@ -61,13 +62,17 @@ def resolve(schema: type[Config], *layers: Layer) -> Config:
     origins = {key: layer.origin for layer in layers for key in layer.values}
     root = FieldType.of(schema)
     problems = dict(_booleans_for_numbers(root, values, ()))
+    forms: dict[str, str] = {}
     try:
         config = schema.model_validate(values)
     except ValidationError as error:
-        problems = {path: _explain(root, path, errors) for path, errors in _by_path(error, values).items()} | problems
+        by_path = _by_path(error, values)
+        problems = {path: _explain(root, path, errors) for path, errors in by_path.items()} | problems
+        forms = _forms_of_rows(schema, by_path)
     if problems:
         require_variables({key: values[key] for key in values if (key,) in problems})
-        raise UsageError(scrubbed("\n".join(_line(path, problem, origins) for path, problem in problems.items())))
+        lines = [_line(path, problem, origins) for path, problem in problems.items()]
+        raise UsageError(scrubbed("\n".join([*lines, *(f"{key} takes: {form}" for key, form in forms.items())])))
     from_defaults = {key: key in layer.defaults for layer in layers for key in layer.values}
     return with_chosen(config, {key for key, is_default in from_defaults.items() if not is_default})
 
@@ -103,10 +108,27 @@ def _by_path(error: ValidationError, values: dict[str, Any]) -> dict[KeyPath, li
     """A union reports once for each alternative. Keep the alternatives that got furthest into the value."""
     found: dict[KeyPath, list[ErrorDetails]] = defaultdict(list)
     for details in error.errors():
-        if details["type"] != "default_factory_not_called":  # It only follows from another error.
+        if not _follows_from_another(details):
             found[_key_path(details, values)].append(details)
     parents = {path[:length] for path in found for length in range(1, len(path))}
     return {path: errors for path, errors in found.items() if path not in parents}
+
+
+def _follows_from_another(details: ErrorDetails) -> bool:
+    if details["type"] == "too_short":  # pydantic counts only the items that were valid.
+        return bool(len(details["input"]) >= details["ctx"]["min_length"])
+    return details["type"] == "default_factory_not_called"
+
+
+def _forms_of_rows(schema: type[BaseModel], by_path: Mapping[KeyPath, list[ErrorDetails]]) -> dict[str, str]:
+    """The help of each list of lists that has a row of the wrong shape, as the errors do not say what a row holds."""
+    keys = [
+        str(path[0])
+        for path, errors in by_path.items()
+        if len(path) > 1 and all(isinstance(part, int) for part in path[1:]) and errors[0]["type"] in _WRONG_SHAPE
+    ]
+    fields = schema.model_fields
+    return {key: " ".join(text.split()) for key in keys if key in fields and (text := fields[key].description)}
 
 
 def _key_path(details: ErrorDetails, value: Any) -> KeyPath:
@@ -145,4 +167,8 @@ def _message(details: ErrorDetails) -> str:
     message = details["msg"].removeprefix("Value error, ").removeprefix("Assertion failed, ")
     if details["type"] == "tuple_type":  # YAML has only lists.
         return "should be a valid list"
+    if details["type"] == "too_short":
+        return f"should have at least {details['ctx']['min_length']} item(s)"
+    if details["type"] == "too_long":
+        return f"should have at most {details['ctx']['max_length']} item(s)"
     return message.replace("Input should", "should", 1).partition(", unable to parse")[0]

@@ -1,5 +1,7 @@
+from typing import Annotated
+
 import pytest
-from pydantic import create_model
+from pydantic import BaseModel, BeforeValidator, Field, create_model
 
 from runkit import Layer, UsageError, resolve
 
@@ -42,6 +44,31 @@ def test_layers_report_every_problem_at_its_origin(schema):
         "command line: steps: should be a valid integer, got 'x'",
         "run.yaml: lr: should be greater than 0, got -1",
     ]
+
+
+class Course(BaseModel):
+    start: Annotated[tuple[float, ...], Field(min_length=1, max_length=2)] = (0,)
+    walls: tuple[tuple[float, float], ...] = Field((), description="Each as\n[x, y].")
+
+
+@pytest.mark.parametrize(
+    ("values", "lines"),
+    [
+        ({"start": []}, ["f: start: should have at least 1 item(s), got []"]),
+        ({"start": [1, 2, 3]}, ["f: start: should have at most 2 item(s), got [1, 2, 3]"]),
+        ({"walls": [[1, "a"]]}, ["f: walls[0][1]: should be a valid number, got 'a'"]),
+        ({"walls": [[1]]}, ["f: walls[0][1]: required", "walls takes: Each as [x, y]."]),
+        ({"walls": ["1, 2"]}, ["f: walls[0]: should be a valid list, got '1, 2'", "walls takes: Each as [x, y]."]),
+    ],
+)
+def test_layers_explain_a_list_of_the_wrong_shape(values, lines):
+    assert complaint(Course, Layer(values, "f")).splitlines() == lines
+
+
+def test_layers_do_not_call_a_list_short_because_its_item_is_invalid():
+    one_or_more = Annotated[tuple[float, ...], Field(min_length=1), BeforeValidator(lambda given: [given])]
+    text = complaint(create_model("Run", friction=one_or_more), Layer({"friction": "20 N"}, "f"))
+    assert text == "f: friction: should be a valid number, got '20 N'"
 
 
 def test_layers_name_the_flag_of_a_required_key():
