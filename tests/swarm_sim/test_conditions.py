@@ -58,7 +58,8 @@ def test_noise_has_the_asked_spread_and_leaves_the_world_alone():
     assert np.abs(seen[..., [1, 5]]).max() <= 180
     lit = real[..., 7:] > 0
     np.testing.assert_array_equal(seen[..., 7:] > 0, lit)
-    assert np.log(seen[..., 7:][lit] / real[..., 7:][lit]).std() == pytest.approx(0.1, rel=0.03)
+    far = lit & (real[..., 7:] < 0.5)  # Readings are clipped at 1.
+    assert np.log(seen[..., 7:][far] / real[..., 7:][far]).std() == pytest.approx(0.1, rel=0.03)
     np.testing.assert_array_equal(seen[..., 2:4], real[..., 2:4])
 
 

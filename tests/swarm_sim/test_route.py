@@ -50,6 +50,18 @@ def test_route_lets_through_what_can_pass(shape, walls, is_open):
             attempt()
 
 
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"walls": [(0, -1, 0, 1), (12, -5, 12, 1)]}, "wall 1 lies outside the arena"),
+        ({"walls": [(4.5, -1, 4.5, 1)], "goal_radius": 0.2}, "no room in the goal"),
+    ],
+)
+def test_route_names_a_misplaced_wall(settings, cause):
+    with pytest.raises(ValueError, match=cause):
+        Transport(TransportConfig(**settings), 1)
+
+
 def test_route_is_as_long_as_a_string_round_the_wall():
     distances = distances_to_goal(TransportConfig(walls=[(0, -2, 0, 2)], goal_x=4, goal_radius=0.5))
     radius, direct = 0.685 + 0.1 + 0.05, math.hypot(4, 2)

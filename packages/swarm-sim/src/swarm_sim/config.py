@@ -133,7 +133,7 @@ class ConditionsConfig(CourseConfig):
     force_sensor: bool = False
     """Add two readings: the force that the robot's grip puts on the payload, ahead and to the left, in newtons."""
     bearing_bias: float = Field(default=0.0, ge=0, le=360)
-    """The standard deviation, in degrees, of an angle by which a robot's bearings and rays are off for a whole episode."""
+    """The standard deviation, in degrees, of a robot's error in its bearings and rays, which lasts an episode."""
     distance_noise: float = Field(default=0.0, ge=0, le=100)
     """The standard deviation of each sensed distance, in metres."""
     bearing_noise: float = Field(default=0.0, ge=0, le=360)

@@ -11,6 +11,7 @@ Rectangle: TypeAlias = tuple[float, float, float, float]
 """x0, y0, x1, y1, with the lower ends first."""
 Segment: TypeAlias = tuple[float, float, float, float]
 """x0, y0, x1, y1."""
+_ARENA = (-HALF_WIDTH, -HALF_HEIGHT, HALF_WIDTH, HALF_HEIGHT)
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Course:
             if max(map(abs, self.start[axis::2])) > room[axis]:
                 raise ValueError(f"{key} must be within ±{room[axis]:.2f}, for a swarm {2 * reach:.2f} m wide to fit")
         for number, (x0, y0, x1, y1) in enumerate(self.walls):
+            if to_rectangle(complex(x0, y0), complex(x1, y1), _ARENA) > self.wall_radius:
+                raise ValueError(
+                    f"walls: wall {number} lies outside the arena, where x is within ±{HALF_WIDTH:g} m and y within "
+                    f"±{HALF_HEIGHT:g} m"
+                )
             if to_rectangle(complex(x0, y0), complex(x1, y1), self.start) <= reach + self.wall_radius:
                 raise ValueError(
                     f"walls: wall {number} is within {reach:.2f} m of a start, where it could touch the swarm. Move "

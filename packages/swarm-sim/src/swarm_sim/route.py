@@ -49,6 +49,8 @@ def _distances(course: Course, reach: float, corners: tuple[complex, ...], robot
     field = _solve(course, _free_poses(course, reach, corners, robots))
     if not _leads_from(field, course.start):
         body = "this payload and its robots, however they turn" if corners else f"a swarm {2 * reach:.2f} m wide"
+        if not np.isfinite(field).any():
+            raise ValueError(f"walls: they leave no room in the goal for {body}. Move it, or raise goal_radius.")
         raise ValueError(
             f"walls: they leave no way from the start to the goal for {body}. A gap needs up to {2 * CELL:g} m to "
             "spare."
