@@ -91,7 +91,7 @@ tests:
     eval_episodes: 500
     num_robots: 8
     ground_friction: 70
-jobs: 2
+jobs: 1
 num_steps: 3000000
 eval_interval: 150000
 keep_checkpoints: 1
@@ -136,7 +136,6 @@ learn_every: 8.0  # derived: 8.0
 mem_size: 50000  # derived: 50000
 replace_target_counter: 250  # derived: 250
 tau: 0.02  # derived: 0.02
-cuda_graphs: true  # derived: true
 observation_scaling: transport  # derived: "transport"
 pooling: true  # derived: true
 min_max_action: 0.1  # derived: 0.1
@@ -193,6 +192,7 @@ target_entropy: null  # default: null
 dueling: false  # default: false
 mixer_size: 32  # default: 32
 compile: true  # default: true
+cuda_graphs: true  # default: true
 global_knowledge: false  # default: false
 seed: 0  # default: 0
 device: auto  # default: "auto"
