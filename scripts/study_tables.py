@@ -75,6 +75,19 @@ def gains(arms: list[Arm], metric: str) -> str:
     return markdown(rows, [arm.label for arm in forms])
 
 
+def variants(arms: list[Arm]) -> str:
+    rows = {
+        arm.label: [
+            success(arm, TRAINED_ON),
+            interval(arm.mean(TRAINED_ON, RETURN), ",.0f"),
+            mean(arm.mean(TRAINED_ON, "gsp/r2"), ".2f"),
+            mean(arm.mean(TRAINED_ON, f"{SUCCESS}_zeroed")),
+        ]
+        for arm in arms
+    }
+    return markdown(rows, ["Success", "Return", "R²", "Success if zeroed"])
+
+
 def tuning(arms: list[Arm]) -> str:
     """The grid's first axis down, and the others across."""
     rows: dict[str, dict[str, str]] = {}
@@ -86,12 +99,17 @@ def tuning(arms: list[Arm]) -> str:
 
 def tables() -> dict[str, str]:
     arms, tests = read("gsp-study")
+    heavy, _ = read("gsp-heavy-study")
     return {
         "results": results(arms),
         "success": gains(arms, SUCCESS),
         "return": gains(arms, RETURN),
         "tests": by_test(arms, tests[1:], success),
         "tuning": tuning(read("gsp-tuning")[0]),
+        "heavy_results": results(heavy),
+        "heavy_success": gains(heavy, SUCCESS),
+        "heavy_tuning": tuning(read("gsp-heavy-tuning")[0]),
+        "variants": variants(read("gsp-variants")[0]),
     }
 
 

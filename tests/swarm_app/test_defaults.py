@@ -151,14 +151,14 @@ def test_released_run_keeps_every_setting(released):
     assert (resumed["prox_filter_angle_deg"], resumed["lr_decay_episodes"]) == (60, None)
 
 
-def test_study_runs_with_the_settings_of_its_records():
-    for name in ("gsp-study", "gsp-tuning"):
-        files = ROOT / f"recipes/{name}.yaml", ROOT / f"docs/results/{name}/config.yaml"
-        unread = {"jobs", "cuda_graphs"}
-        ours, recorded = (
-            [each.config.model_dump(exclude=unread) for each in runs_of(SwarmSweep(), composed(f))] for f in files
-        )
-        assert ours == recorded
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/gsp-*.yaml")), ids=lambda path: path.stem)
+def test_study_runs_with_the_settings_of_its_records(recipe):
+    files = recipe, ROOT / f"docs/results/{recipe.stem}/config.yaml"
+    unread = {"jobs", "cuda_graphs"}
+    ours, recorded = (
+        [each.config.model_dump(exclude=unread) for each in runs_of(SwarmSweep(), composed(f))] for f in files
+    )
+    assert ours == recorded
 
 
 def test_rate_reaches_td3():
