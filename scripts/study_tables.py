@@ -13,6 +13,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 PAGE = DOCS / "swarm" / "gsp-study.md"
 SUCCESS, RETURN, TRAINED_ON = "eval/success_rate", "eval/return", "as trained"
 FORMS = {SUCCESS: "+z.1%", RETURN: "+z,.0f"}
+BYTES = "Bytes a robot a tick", "eval/bytes_heard", ".1f"
 PREDICTORS = ("mlp", "recurrent", "attention")
 
 Cell = Callable[[Arm, str], str]
@@ -53,17 +54,17 @@ def gain(arm: Arm, other: Arm, metric: str) -> str:
     return interval(arm.gain_over(other, TRAINED_ON, metric), FORMS[metric])
 
 
-def results(arms: list[Arm]) -> str:
+def results(arms: list[Arm], last_title: str, last_metric: str, form: str) -> str:
     rows = {
         arm.label: [
             success(arm, TRAINED_ON),
             interval(arm.mean(TRAINED_ON, RETURN), ",.0f"),
             mean(arm.mean(TRAINED_ON, "gsp/r2"), ".2f"),
-            mean(arm.mean(TRAINED_ON, "eval/bytes_heard"), ".1f"),
+            mean(arm.mean(TRAINED_ON, last_metric), form),
         ]
         for arm in arms
     }
-    return markdown(rows, ["Success", "Return", "R²", "Bytes a robot a tick"])
+    return markdown(rows, ["Success", "Return", "R²", last_title])
 
 
 def gains(arms: list[Arm], metric: str) -> str:
@@ -73,19 +74,6 @@ def gains(arms: list[Arm], metric: str) -> str:
     for ablation, title in {"zeroed": "Change if zeroed", "truth": "Change if true"}.items():
         rows[title] = [interval(arm.change_by(ablation, TRAINED_ON, metric), FORMS[metric]) for arm in forms]
     return markdown(rows, [arm.label for arm in forms])
-
-
-def variants(arms: list[Arm]) -> str:
-    rows = {
-        arm.label: [
-            success(arm, TRAINED_ON),
-            interval(arm.mean(TRAINED_ON, RETURN), ",.0f"),
-            mean(arm.mean(TRAINED_ON, "gsp/r2"), ".2f"),
-            mean(arm.mean(TRAINED_ON, f"{SUCCESS}_zeroed")),
-        ]
-        for arm in arms
-    }
-    return markdown(rows, ["Success", "Return", "R²", "Success if zeroed"])
 
 
 def tuning(arms: list[Arm]) -> str:
@@ -101,15 +89,15 @@ def tables() -> dict[str, str]:
     arms, tests = read("gsp-study")
     heavy, _ = read("gsp-heavy-study")
     return {
-        "results": results(arms),
+        "results": results(arms, *BYTES),
         "success": gains(arms, SUCCESS),
         "return": gains(arms, RETURN),
         "tests": by_test(arms, tests[1:], success),
         "tuning": tuning(read("gsp-tuning")[0]),
-        "heavy_results": results(heavy),
+        "heavy_results": results(heavy, *BYTES),
         "heavy_success": gains(heavy, SUCCESS),
         "heavy_tuning": tuning(read("gsp-heavy-tuning")[0]),
-        "variants": variants(read("gsp-variants")[0]),
+        "variants": results(read("gsp-variants")[0], "Success if zeroed", f"{SUCCESS}_zeroed", ".1%"),
     }
 
 
