@@ -1,9 +1,12 @@
-"""Writes a policy as ONNX or as C, and checks beforehand that the C can be written."""
+"""Writes a policy as ONNX or as C, and checks beforehand that it can be written."""
 
 import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from gsp_agents import Actor, check_c_export, exported_c_files
+from gsp_agents import Actor, check_c_export, check_export, exported_c_files, exported_files
 from runkit import UsageError, check_writable
 from swarm_app.config import SwarmConfig
 from swarm_sim import TransportConfig
@@ -11,17 +14,21 @@ from swarm_sim import TransportConfig
 logger = logging.getLogger(__name__)
 
 
-def check_c_folder(config: SwarmConfig, kinds: int) -> None:
+def check_folders(config: SwarmConfig, kinds: int) -> None:
     """Each kind of robot gets files of its own."""
-    if not (folder := config.export_c):
-        return
-    check_writable(folder, "export_c")
-    try:
-        check_c_export(folder, kinds=kinds)
-    except FileExistsError as error:
-        raise UsageError(f"export_c: {error}") from None
-    if not config.overwrite and exported_c_files(folder):
-        raise UsageError(f"export_c: {folder} already holds a policy. Replace it with --overwrite.")
+    formats: dict[str, tuple[Callable[..., None], Callable[[Path], set[str]]]] = {
+        "export_onnx": (partial(check_export, with_message=config.sends_messages), exported_files),
+        "export_c": (check_c_export, exported_c_files),
+    }
+    for key in config.exports:
+        folder, (check, earlier_files) = getattr(config, key), formats[key]
+        check_writable(folder, key)
+        try:
+            check(folder, kinds=kinds)
+        except (FileExistsError, ModuleNotFoundError) as error:
+            raise UsageError(f"{key}: {error}") from None
+        if not config.overwrite and earlier_files(folder):
+            raise UsageError(f"{key}: {folder} already holds a policy. Replace it with --overwrite.")
 
 
 def check_c_policy(config: SwarmConfig, actor: Actor) -> None:

@@ -6,8 +6,9 @@ from collections import defaultdict
 
 import psutil
 
-from gsp_agents import Actor, ExternalSimulator, Parts, Spec, check_export, exported_files, replay_bytes
-from runkit import CONFIG, UsageError, check_writable, checkpoints_at_once, read_config, spell
+from gsp_agents import Actor, ExternalSimulator, Parts, Spec, replay_bytes
+from runkit import CONFIG, UsageError, checkpoints_at_once, read_config, spell
+from swarm_app import exports
 from swarm_app.checkpoint import Checkpoint
 from swarm_app.config import SwarmConfig
 from swarm_app.defaults import expected_steps, task_defaults, world_count
@@ -46,7 +47,7 @@ def check(config: SwarmConfig, start: Checkpoint | None) -> None:
     if config.is_external and config.trains and config.checkpoint == "best" and not config.episodes_evaluated:
         raise UsageError("checkpoint: none is the best without evaluations. Set --eval-episodes.")
     if config.is_external:  # Its robots have no kinds, so this need not wait for it to connect.
-        check_export_folder(config, kinds=0)
+        exports.check_folders(config, kinds=0)
     if config.trains:
         _check_labels(config)
     before_learning, limits = (
@@ -86,19 +87,6 @@ def warn_of_lost_conditions(config: SwarmConfig, earlier: Checkpoint) -> None:
             config.simulator,
             ", ".join(lost),
         )
-
-
-def check_export_folder(config: SwarmConfig, kinds: int) -> None:
-    """Each kind of robot gets a file of its own."""
-    if not (folder := config.export_onnx):
-        return
-    check_writable(folder, "export_onnx")
-    try:
-        check_export(folder, with_message=config.sends_messages, kinds=kinds)
-    except (FileExistsError, ModuleNotFoundError) as error:
-        raise UsageError(f"export_onnx: {error}") from None
-    if not config.overwrite and exported_files(folder):
-        raise UsageError(f"export_onnx: {folder} already holds a policy. Replace it with --overwrite.")
 
 
 def _check_schedules(config: SwarmConfig, resumed_at: int | None) -> None:
@@ -147,7 +135,7 @@ def checkpoint_size_and_count(config: SwarmConfig, actor: Actor, parts: Parts) -
     return size, checkpoints_at_once(saves, config.keep_checkpoints, keeps_best=bool(config.episodes_evaluated))
 
 
-def describe(config: SwarmConfig, spec: Spec) -> dict[str, str]:
+def describe(config: SwarmConfig, spec: Spec, lr_warmup_steps: int) -> dict[str, str]:
     memory = ", with an LSTM" if config.use_lstm and config.scheme.is_on_policy else ""
     amount, unit = config.length
     between_updates = spec.worlds * config.rollout_length if config.scheme.is_on_policy else config.learn_every
@@ -157,7 +145,7 @@ def describe(config: SwarmConfig, spec: Spec) -> dict[str, str]:
         or f"{config.learning_scheme}, layers of {' and '.join(map(str, config.widths))}{memory}",
         "Prediction": _prediction(config),
         "Training": f"{amount:,} {unit}s in {spec.worlds} world(s), an update every {between_updates:,.10g}",
-        "Schedule": schedule(config),
+        "Schedule": _schedule(config, lr_warmup_steps),
         "Evaluation": _evaluation(config),
     }
     if own := config.changed(["custom_reward", "custom_observation"]):
@@ -184,7 +172,7 @@ def _spaces(spec: Spec) -> str:
     return f"{spec.observation_size} observations, {actions} actions"
 
 
-def schedule(config: SwarmConfig, lr_warmup_steps: int = 0) -> str:
+def _schedule(config: SwarmConfig, lr_warmup_steps: int) -> str:
     steps, episodes = config.lr_decay_steps, config.lr_decay_episodes
     over = f"{steps:,} steps" if steps else f"{episodes:,} episodes" if episodes else None
     rates = f"rates fall over {over}" if over else "constant rates"

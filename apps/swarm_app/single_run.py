@@ -38,8 +38,6 @@ def run_one(
         plan.check(config, start)
         if earlier := start or origin:
             plan.warn_of_lost_conditions(config, earlier)
-        if config.is_external:  # Its robots have no kinds, so this need not wait for it to connect.
-            exports.check_c_folder(config, kinds=0)
         if config.trains:
             config.check_covers_team_sizes("num_worlds", config.num_worlds)
             config.check_covers_team_sizes("num_episodes", config.num_episodes)
@@ -58,18 +56,17 @@ def run_one(
             if config.trains and not (hasattr(environment, "state") and hasattr(environment, "restore")):
                 raise UsageError(f"simulator: {config.simulator} needs state() and restore(state) for checkpoints.")
         config = fitted(config, spec)
-        plan.check_export_folder(config, len(spec.kinds))
-        exports.check_c_folder(config, len(spec.kinds))
-        described = plan.describe(config, spec)
+        exports.check_folders(config, len(spec.kinds))
         with as_usage_errors():
             plan.check_memory(config, spec, parts)
             actor = Actor(config, spec, parts)
         exports.check_c_policy(config, actor)
         size_and_count = plan.checkpoint_size_and_count(config, actor, parts)
+        disk = {}
         if on_sized:
             on_sized(*size_and_count)
         elif config.trains:
-            described["Disk"] = check_disk(config.destination, *size_and_count)
+            disk["Disk"] = check_disk(config.destination, *size_and_count)
         if origin:
             origin.load_networks(actor)
         loop = TrainingLoop(actor, environment) if environment and config.trains else None
@@ -77,8 +74,8 @@ def run_one(
             start.resume(actor, loop)
         elif start:
             start.load_policy(actor)
-        if config.trains:  # A fine-tuned run's warm-up comes from its checkpoint.
-            described["Schedule"] = plan.schedule(config, actor.lr_warmup_steps)
+        # Only now, as a fine-tuned run's warm-up comes from its checkpoint.
+        described = plan.describe(config, spec, actor.lr_warmup_steps) | disk
         if config.dry_run:
             return RunResult(plan=described)
         if config.export_only:
