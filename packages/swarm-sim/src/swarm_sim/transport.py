@@ -46,8 +46,9 @@ class Transport:
         self._actions = WheelActions(config, continuous)
         self._params = pack_params(config)
         self._noisy = any(getattr(config, name) for name in records.NOISES)
-        self._mask = SensorMask.of(config)
-        self._unmasked_params = pack_params(config.model_copy(update={"prox_filter_angle_deg": 0}))
+        if self._noisy:
+            self._mask = SensorMask.of(config)
+            self._unmasked_params = pack_params(config.model_copy(update={"prox_filter_angle_deg": 0}))
         self._curriculum = GateCurriculum(config)
         self._seed: int | None = None
         self._held_out = False

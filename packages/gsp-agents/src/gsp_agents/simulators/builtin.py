@@ -53,11 +53,11 @@ class BuiltinSimulator(TransportSimulator):
         return f"transport by {sizes} robots, {self.num_obstacles} obstacles{walls}{gate}{failures}"
 
     def scripted_policy(self, *, continuous: bool) -> Callable[[Step], Array]:
+        scripts = [(Script.of(each), each) for each in scenarios(self)]
+
         def act(step: Step) -> Array:
             sizes = step.team_sizes
-            *smaller, largest = (
-                Script.of(each).act(step.observation, each, continuous=continuous) for each in scenarios(self)
-            )
+            *smaller, largest = (script.act(step.observation, each, continuous=continuous) for script, each in scripts)
             for size, actions in zip(listed_sizes(self.num_robots), smaller, strict=False):
                 largest[sizes == size] = actions[sizes == size]
             return largest
