@@ -1,7 +1,7 @@
 """Rewrite the tables of docs/swarm/gsp-study.md from docs/results. Each table follows a comment that names it."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from runkit import Estimate, read_config, resolve
@@ -15,8 +15,6 @@ SUCCESS, RETURN, TRAINED_ON = "eval/success_rate", "eval/return", "as trained"
 FORMS = {SUCCESS: "+z.1%", RETURN: "+z,.0f"}
 BYTES = "Bytes a robot a tick", "eval/bytes_heard", ".1f"
 PREDICTORS = ("mlp", "recurrent", "attention")
-
-Cell = Callable[[Arm, str], str]
 
 
 def read(name: str) -> tuple[list[Arm], list[str]]:
@@ -42,8 +40,8 @@ def markdown(rows: Mapping[str, Iterable[str]], titles: list[str]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def by_test(arms: list[Arm], tests: list[str], cell: Cell) -> str:
-    return markdown({arm.label: [cell(arm, test) for test in tests] for arm in arms}, tests)
+def by_test(arms: list[Arm], tests: list[str]) -> str:
+    return markdown({arm.label: [success(arm, test) for test in tests] for arm in arms}, tests)
 
 
 def success(arm: Arm, test: str) -> str:
@@ -92,7 +90,7 @@ def tables() -> dict[str, str]:
         "results": results(arms, *BYTES),
         "success": gains(arms, SUCCESS),
         "return": gains(arms, RETURN),
-        "tests": by_test(arms, tests[1:], success),
+        "tests": by_test(arms, tests[1:]),
         "tuning": tuning(read("gsp-tuning")[0]),
         "heavy_results": results(heavy, *BYTES),
         "heavy_success": gains(heavy, SUCCESS),

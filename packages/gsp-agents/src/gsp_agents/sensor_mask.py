@@ -1,11 +1,9 @@
 """`swarm_sim.SensorMask` in torch, so that an exported policy can take a robot's raw readings."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from gsp_agents.sensing import KHEPERA_SENSORS, PAYLOAD_DISTANCE, PROXIMITY, angles_from_payload
+from gsp_agents.sensing import KHEPERA_SENSORS, PAYLOAD_DISTANCE, PROXIMITY, RADIANS, angles_from_payload
 
 # The simulator is an optional package, so its constants are repeated here. A test compares the two masks.
 _FOOT_BOT_SENSORS = 24
@@ -23,7 +21,7 @@ def masked_readings(observation: Tensor, degrees: float, team_degrees: float, te
     if team_degrees > degrees and not is_khepera:
         own = observation[:, PAYLOAD_DISTANCE, None]
         length = _READING_SCALE / readings.clamp(min=1e-9) + (_ROBOT_RADIUS - _READING_OFFSET)
-        end_squared = own.square() + length * (length - 2 * own * (angle * (math.pi / 180)).cos())
+        end_squared = own.square() + length * (length - 2 * own * (angle * RADIANS).cos())
         among_team = end_squared < (own.clamp(min=team_radius) + _TEAM_MARGIN).square()
         hidden = hidden | ((angle < team_degrees) & among_team)
     kept = torch.where(hidden, 0, readings)

@@ -15,9 +15,8 @@ from swarm_sim.mask import SensorMask
 Record: TypeAlias = Any
 Records: TypeAlias = NDArray[Any]
 Floats: TypeAlias = NDArray[np.float64]
-Scenery: TypeAlias = tuple[
-    Floats, Floats, Floats
-]  # One world's obstacles, gate walls, and walls as x0, y0, x1, y1, radius.
+# One world's obstacles, gate walls, and walls as x0, y0, x1, y1, radius.
+Scenery: TypeAlias = tuple[Floats, Floats, Floats]
 # A polygon's rotated corners, or None for a disc. Numba then compiles none of the code for polygons.
 Corners: TypeAlias = Floats | None
 
