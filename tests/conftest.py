@@ -27,7 +27,7 @@ PRELOADED = [
 PRELOADED_BACKENDS = ["relax_backends.megatron.trainer", "relax_backends.sglang.engine"]
 PRELOADED_ON_RAY = [
     *("ray.serve._private.controller", "ray.dashboard.modules.reporter.reporter_agent", "uvloop"),
-    *("relax_core.cluster.runtime", "relax_core.cluster.store", "relax_core.cluster.assembly"),
+    *("relax_core.cluster.runtime", "relax_core.cluster.bus.connection", "relax_core.cluster.assembly"),
 ]
 
 

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from relax_core import Media, Sample, sampled_values
+from relax_core import Media, Sample, previewed, sampled_values
 from runkit import EVALUATIONS, RunFolder
 
 logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
-_TRAJECTORIES_PREVIEWED = 16
 _BRANCHES_SHOWN = 4
 _PREVIEWS_PER_SAMPLE = 8
 
@@ -23,7 +22,7 @@ _PREVIEWS_PER_SAMPLE = 8
 def write_samples(folder: RunFolder, step: int, samples: Sequence[Sample]) -> None:
     """Only a few rows get previews, which bounds their cost at any batch size."""
     rows = [_row(sample) for sample in samples]
-    for branches in _previewed(rows):
+    for branches in previewed(_trajectories(rows)):
         for index in branches[-_BRANCHES_SHOWN:]:
             for entry, item in zip(rows[index]["media"][:_PREVIEWS_PER_SAMPLE], samples[index].media, strict=False):
                 entry["preview"] = _stored_preview(folder, item)
@@ -45,7 +44,7 @@ def shown_rows(rows: Sequence[Row]) -> list[Row]:
 
 
 def previewed_rows(rows: Sequence[Row]) -> list[Row]:
-    return [rows[branches[-1]] for branches in _previewed(rows)]
+    return [rows[branches[-1]] for branches in previewed(_trajectories(rows))]
 
 
 def _trajectories(rows: Sequence[Row]) -> list[list[int]]:
@@ -54,12 +53,6 @@ def _trajectories(rows: Sequence[Row]) -> list[list[int]]:
     for index, row in enumerate(rows):
         found[row.get("set"), row["group"], row["trajectory"]].append(index)
     return list(found.values())
-
-
-def _previewed(rows: Sequence[Row]) -> list[list[int]]:
-    """A few trajectories, evenly spread."""
-    found = _trajectories(rows)
-    return found[:: max(1, len(found) // _TRAJECTORIES_PREVIEWED)][:_TRAJECTORIES_PREVIEWED]
 
 
 def _row(sample: Sample) -> Row:

@@ -10,9 +10,9 @@ from relax_core.embedded.bus import MemoryBus
 from relax_core.seams.bus import read_step
 
 TRANSFER_QUEUES = {
-    "simple-group": {},
-    "ray_store-rank_aware": {"storage": "RayStore", "sampler": "rank-aware"},
-    "two_units-sequential": {"sampler": "sequential", "options": {"num_data_storage_units": 2}},
+    "one_unit": ("SimpleStorage", {}),
+    "ray_store": ("RayStore", {}),
+    "two_units": ("SimpleStorage", {"num_data_storage_units": 2}),
 }
 
 
@@ -24,11 +24,18 @@ def shared_bus(request):
     if request.param == "memory":
         yield MemoryBus
         return
-    request.getfixturevalue("cluster")
-    from relax_core.cluster.bus import transfer_queue_bus
+    cluster = request.getfixturevalue("cluster")
+    from relax_core.cluster.bus.client import TransferQueueBus
+    from relax_core.cluster.bus.service import bus_service
+    from relax_core.cluster.runtime import RayRuntime
 
-    with transfer_queue_bus(**TRANSFER_QUEUES[request.param]) as bus:
-        yield lambda: bus
+    runtime = RayRuntime(start_timeout=240)
+    service = bus_service(runtime, cluster.nodes, *TRANSFER_QUEUES[request.param])
+    asyncio.run(service.start())
+    bus = TransferQueueBus(runtime)
+    yield lambda: bus
+    asyncio.run(bus.disconnect())
+    asyncio.run(service.stop())
 
 
 @pytest.fixture
@@ -236,14 +243,47 @@ def test_bus_counts_a_steps_groups_until_it_is_cleared(run):
     run(scenario)
 
 
-def test_bus_returns_written_fields_that_the_reader_did_not_name(run):
+def test_bus_reads_only_the_fields_and_parts_that_are_named(run):
     async def scenario(bus):
+        await bus.put(1, group(0), group(1))
         for group_id in (0, 1):
-            await bus.put(1, group(group_id))
+            await bus.write(1, group_id, "advantages", column(2))
         await bus.write(1, 1, "ref_log_probs", column(3))
-        without, written = await bus.get(1, "reader")
-        assert without.samples[0].ref_log_probs is None
-        np.testing.assert_equal([sample.ref_log_probs for sample in written.samples], column(3))
+        (summary,) = await bus.get(1, "driver", ["advantages"], parts=["text"], after=["ref_log_probs"])
+        sample = summary.samples[0]
+        assert (summary.id, sample.response, sample.reward, sample.response_length) == (1, "four", 0.25, 2)
+        assert (sample.tokens.size, sample.routed_experts, sample.ref_log_probs) == (0, None, None)
+        np.testing.assert_equal(sample.advantages, column(2)[0])
+
+        (share,) = await bus.read(1, [summary.row], ["ref_log_probs"], parts=["tokens"])
+        sample = share.samples[0]
+        assert (sample.tokens.tolist(), sample.response, sample.advantages) == ([1, 2, 7, 8], "", None)
+        np.testing.assert_equal([sample.ref_log_probs for sample in share.samples], column(3))
+
+    run(scenario)
+
+
+def test_bus_shares_out_groups_among_readers_of_one_name(run):
+    async def scenario(bus):
+        async def replica():
+            batches = []
+            while groups := await bus.get(1, "reference", limit=2):
+                for got in groups:
+                    for sample, values in zip(got.samples, column(got.id), strict=True):
+                        sample.ref_log_probs = values
+                await bus.write_back(1, groups, "ref_log_probs")
+                batches.append(ids(groups))
+                await asyncio.sleep(0.01)
+            return batches
+
+        await bus.put(1, *map(group, range(9)))
+        await bus.seal(1)
+        first, second = await asyncio.gather(replica(), replica())
+        assert first
+        assert second
+        assert sorted(first + second) == [[0, 1], [2, 3], [4, 5], [6, 7], [8]]
+        written = await read_step(bus, 1, "actor", ["ref_log_probs"])
+        assert [got.samples[1].ref_log_probs[0] for got in written] == list(range(9))
 
     run(scenario)
 

@@ -23,7 +23,6 @@ def _needs_ray():
     [
         (f"{ON_RAY} --bus-storage MooncakeStore", "--ray-open-ports"),
         (f"{ON_RAY} --bus-storage Yuanrong", "--ray-open-ports"),
-        (f"{ON_RAY} {UNITS} --ray-address 127.0.0.1:1", "--ray-open-ports"),
         (f"{SGLANG} --sglang-engine-kinds prefill decode", "--sglang-open-ports"),
         (f'{SGLANG} --sglang-kv-events-config {{"publisher":"zmq"}}', "--sglang-open-ports"),
     ],

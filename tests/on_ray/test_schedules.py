@@ -19,7 +19,7 @@ WITH_EVERY_ROLE = "--kl-loss-coef 0.1 --kl-loss-type k3 --global-batch-size 4"
     ("objective", "cluster"),
     [
         pytest.param("", f"--colocate --offload-train {resource()} --bus-sampler sequential", id="colocate-1"),
-        pytest.param(WITH_EVERY_ROLE, f"--colocate {resource(ranks=2)} --bus-sampler rank-aware", id="colocate-2"),
+        pytest.param(WITH_EVERY_ROLE, f"--colocate {resource(ranks=2)} --bus-sampler group", id="colocate-2"),
         pytest.param(WITH_EVERY_ROLE, f"--fully-async {resource()} --bus-storage RayStore", id="async-1"),
         pytest.param("", f"--fully-async {resource(ranks=2, engines=2)} --delta-sync", id="async-2"),
     ],

@@ -196,7 +196,7 @@ class Run:
 
         services = {role: Service(role.name, partial(build, role), runtime) for role in config.roles}
         self.services = {role.name: service for role, service in services.items()}
-        self.controller = Controller(services, self.bus, lambda: self.stop, pacing=pacing, health=health)
+        self.controller = Controller(services, self.bus, config, lambda: self.stop, pacing=pacing, health=health)
 
     def train(self, steps, resume=None, **schedule):
         async def job():

@@ -5,10 +5,10 @@ import os
 import signal
 import sys
 import time
+import uuid
 from functools import partial
 from pathlib import Path
 
-import psutil
 import pytest
 
 from relax_core import ClusterConfig, Group, Prompt, RunError, Sample
@@ -115,18 +115,29 @@ def test_cluster_says_why_a_start_is_slow_and_keeps_nothing(runtime, tmp_path):
     run(scenario)
 
 
-def test_cluster_bus_outlives_a_role_frees_its_storage_and_names_a_dead_actor(runtime, fork_servers):
-    import ray
+def test_cluster_bus_outlives_a_role_frees_its_storage_and_admits_only_the_runs_secret(cluster, runtime):
+    import zmq
+    from transfer_queue.utils.zmq_utils import ZMQMessage, ZMQRequestType
+    from zmq.utils import z85
 
-    from relax_core.cluster.bus import transfer_queue_bus
+    from relax_core.cluster.bus.client import TransferQueueBus
+    from relax_core.cluster.bus.service import bus_service
 
-    def find(title):
-        processes = fork_servers.with_forks(psutil.Process().children(recursive=True))
-        (process,) = [process for process in processes if title in process.name()]
-        return process
+    def stored_rows(unit, secret):
+        """None if the storage unit does not answer."""
+        with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+            socket.identity, socket.linger = f"TQ_STORAGE_{uuid.uuid4().hex}".encode(), 0
+            if secret:
+                socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+                socket.curve_serverkey = zmq.curve_public(z85.encode(secret))
+            socket.connect(unit.to_addr("put_get_socket"))
+            socket.send_multipart(ZMQMessage.create(ZMQRequestType.GET_METRICS, "test", {}).serialize())
+            if socket.poll(30_000 if secret == endpoints.secret else 1000):
+                return ZMQMessage.deserialize(socket.recv_multipart()).body["active_keys"]
 
     async def scenario():
-        await runtime.start("a", partial(Probe, bus), Placement())
+        nonlocal endpoints
+        await asyncio.gather(queue.start(), runtime.start("a", partial(Probe, bus), Placement()))
         waiting = asyncio.create_task(runtime.call("a", "ask_peer", "get", 2, "reader"))
         await runtime.call("a", "ask_peer", "put", 1, group(7))
         os.kill(await runtime.pid("a"), signal.SIGKILL)
@@ -134,22 +145,16 @@ def test_cluster_bus_outlives_a_role_frees_its_storage_and_names_a_dead_actor(ru
         await bus.put(2, group(8))
         assert [(await bus.get(step, "reader"))[0].id for step in (1, 2)] == [7, 8]
 
-        index = await bus._broker.__ray_call__.remote(lambda broker: broker._store.actors["RayObjectRefStorage"])
         await bus.clear(1)
-        assert await index.__ray_call__.remote(lambda storage: len(storage.storage_dict)) == 1
+        endpoints = await queue.call("endpoints")
+        (unit,) = endpoints.settings.zmq_info.values()
+        assert unit.ip == endpoints.controller.ip == "127.0.0.1"
+        assert [stored_rows(unit, secret) for secret in (endpoints.secret, bytes(range(32)), None)] == [1, None, None]
+        await bus.disconnect()
+        await queue.stop()
 
-        ray.kill(index)
-        await asyncio.sleep(1)
-        with pytest.raises(RunError, match="actor RayObjectRefStorage"):
-            await bus.get(2, "another")
-        waiting = asyncio.create_task(bus.get(3, "reader"))
-        find("ray::Broker").kill()
-        for call in (waiting, bus.count(1)):
-            with pytest.raises(RunError, match="actor Broker"):
-                await call
-
-    with transfer_queue_bus(storage="RayStore") as bus:
-        run(scenario)
+    bus, queue, endpoints = TransferQueueBus(runtime), bus_service(runtime, cluster.nodes, "SimpleStorage", {}), None
+    run(scenario)
 
 
 def test_cluster_bus_refuses_an_unknown_storage_and_lists_the_known():

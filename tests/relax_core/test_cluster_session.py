@@ -25,8 +25,8 @@ class Role:
     async def parent(self):
         return os.getppid()
 
-async def serve(runtime, bus):
-    await runtime.start("role", Role, Placement())
+async def serve(runtime, queue, bus):
+    await asyncio.gather(runtime.start("role", Role, Placement()), queue.start())
     await bus.put(1, Group(0, []))
     import ray
     context = ray._private.worker._global_node
@@ -38,12 +38,13 @@ async def serve(runtime, bus):
 signals = []
 for number in (signal.SIGINT, signal.SIGTERM):
     signal.signal(number, lambda number, _: signals.append(number))
-with ray_session(sys.argv[1] or None, start_timeout=240):
-    from relax_core.cluster.bus import transfer_queue_bus
+with ray_session(sys.argv[1] or None, start_timeout=240) as cluster:
+    from relax_core.cluster.bus.client import TransferQueueBus
+    from relax_core.cluster.bus.service import bus_service
     from relax_core.cluster.runtime import RayRuntime
     runtime = RayRuntime(start_timeout=240)
-    with transfer_queue_bus() as bus:
-        asyncio.run(serve(runtime, bus))
+    queue = bus_service(runtime, cluster.nodes, "SimpleStorage", {})
+    asyncio.run(serve(runtime, queue, TransferQueueBus(runtime)))
 """
 
 

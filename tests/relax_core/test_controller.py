@@ -171,7 +171,7 @@ class Logged:
 def test_controller_stops_started_services_when_one_cannot_start():
     async def job():
         async with Controller(
-            dict(zip([ROLLOUT, Role(name="b", build=id), ACTOR], services, strict=True)), MemoryBus()
+            dict(zip([ROLLOUT, Role(name="b", build=id), ACTOR], services, strict=True)), MemoryBus(), JobConfig()
         ).running():
             pytest.fail("The run began")
 

@@ -46,7 +46,11 @@ def processed(**settings):
         for field in FIELDS:
             await bus.write(1, 0, field, [getattr(sample, field) for sample in samples])
         await advantages_role(bus, rollout_max_response_len=16, **settings).process(1)
-        return (await read_step(bus, 1, "test", ["advantages"]))[0].samples
+        return (
+            await read_step(
+                bus, 1, "test", ["advantages", *(["returns"] if settings.get("advantage_estimator") == "ppo" else [])]
+            )
+        )[0].samples
 
     bus = MemoryBus()
     first, second, branch, third, failed = found = asyncio.run(main())

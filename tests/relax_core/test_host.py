@@ -38,7 +38,7 @@ def open_host():
     job = SimpleNamespace(
         steps=1,
         task=SimpleNamespace(factory=lambda config: open_task),
-        engine_pool=SimpleNamespace(router=lambda runtime: FakeEngine()),
+        engine_pool=SimpleNamespace(router=lambda runtime, rank: FakeEngine()),
         unpicklable=threading.Lock(),
     )
     config = JobConfig(resource={"actor": [2, 0], "rollout": [1, 0]}, use_kl_loss=True)
@@ -53,6 +53,6 @@ def test_host_of_the_rollout_offers_the_router_that_it_samples_from(open_host):
 
 def test_host_leaves_the_roles_that_are_not_sharded_to_rank_0(open_host):
     first, second = (open_host(Worker(role="actor"), Rank(index, 2, "group")) for index in range(2))
-    assert (list(first.parts), list(second.parts)) == (["reference", "advantages", "actor"], ["actor"])
+    assert (list(first.parts), list(second.parts)) == (["reference", "advantages", "actor", "bus"], ["actor", "bus"])
     assert asyncio.run(getattr(second, "advantages.process")(1)) == {}
     assert asyncio.run(second.heartbeat()) == {"version": 0}

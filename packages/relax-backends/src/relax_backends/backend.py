@@ -43,6 +43,8 @@ class Backend(ABC):
 class TrainBackend(Backend):
     needs_cluster: bool = False
     """It runs only on Ray, and needs a process group even on one rank."""
+    streams: bool = False
+    """Its trainer is a `StreamingTrainer`. Any other gets each update whole, on every rank, through `step`."""
     supports_token_sets: bool = False
     """It scores a loss's `token_sets`, follows sampling masks in `log_probs`, and a teacher has `top_log_probs`."""
     supports_lora: bool = False

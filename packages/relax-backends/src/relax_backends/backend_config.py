@@ -61,6 +61,11 @@ class BackendConfig(ModelConfig, JobConfig, TrainerConfig, LoraConfig, EngineCon
         return ROLLOUT_BACKENDS[self.rollout_backend]
 
     @property
+    def trainer_streams(self) -> bool:
+        """In one process there is no other rank, and no sampling that training could overlap."""
+        return bool(self.resource) and self.trains and self.trainer.streams
+
+    @property
     def engine_gpus(self) -> int:
         return self.engine.gpus_per_engine(self)
 

@@ -41,6 +41,7 @@ class TorchBackend(TrainBackend):
     name = "torch"
     has_fast_path = True
     supports_lora = True
+    streams = True
     supports_token_sets = True
     supports_moving_reference = True
     supports_routing_replay = True
@@ -67,6 +68,7 @@ class MegatronBackend(TrainBackend):
     settings = tuple(MegatronConfig.model_fields)
     needs_cluster = True
     shards_frozen_models = True
+    streams = True
     supports_token_sets = True
     supports_moving_reference = True
     supports_routing_replay = True

@@ -54,6 +54,7 @@ from .ledger import Ledger as Ledger
 from .metrics import MOSTLY_NO_ANSWER as MOSTLY_NO_ANSWER
 from .metrics import Metrics as Metrics
 from .metrics import no_answer_warning as no_answer_warning
+from .metrics import previewed as previewed
 from .offline.config import OfflineConfig as OfflineConfig
 from .plugins import absolute_function as absolute_function
 from .plugins import absolute_module as absolute_module
@@ -87,10 +88,12 @@ from .seams.runtime import Placement as Placement
 from .seams.runtime import Runtime as Runtime
 from .seams.trainer import LogProbModel as LogProbModel
 from .seams.trainer import Loss as Loss
+from .seams.trainer import Share as Share
 from .seams.trainer import Trainer as Trainer
 from .seams.weights import NamedTensors as NamedTensors
 from .seams.weights import WeightReceiver as WeightReceiver
 from .seams.weights import WeightSync as WeightSync
+from .service import Rank as Rank
 from .service import Service as Service
 from .service import together as together
 from .settings import Settings as Settings

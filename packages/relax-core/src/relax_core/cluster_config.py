@@ -22,6 +22,8 @@ class ClusterConfig(Settings):
 
     resource: dict[str, _Need] | None = None
     """Run on Ray. For each role [replicas, GPUs each], as {"actor": [1, 8], "rollout": [1, 8]}; 0 GPUs means CPU."""
+    rollout_replicas: int | None = Field(None, ge=1, le=256)
+    """Processes that draw prompts, call the engines and run agents and rewards. Unset: one for every 16 engines."""
     node_resources: dict[str, str] = Field(default_factory=dict)
     """For a role, a custom Ray resource that its nodes must have."""
     ray_address: str | None = None
@@ -42,8 +44,9 @@ class ClusterConfig(Settings):
     """The port for scaling the engines over HTTP. 0: any free one, which `train-llm status` shows."""
     bus_storage: Literal["SimpleStorage", "RayStore", "MooncakeStore", "Yuanrong"] = "SimpleStorage"
     """Where TransferQueue keeps samples."""
-    bus_sampler: Literal["group", "rank-aware", "sequential"] = "group"
-    """TransferQueue's sampler."""
+    bus_sampler: Literal["group", "rank-aware", "sequential"] = "rank-aware"
+    """How groups are dealt to the trainer's ranks. rank-aware: equal tokens for each, splitting a group if need be.
+    group: whole groups, to the rank with the fewest tokens. sequential: whole groups in order, to each in turn."""
     bus_options: dict[str, JsonValue] = Field(default_factory=dict)
     """The settings of that storage, as in TransferQueue's config."""
     update_weight_buffer_size: int = Field(32 * 2**20, ge=2**10)
@@ -72,7 +75,7 @@ class ClusterConfig(Settings):
         if len(modes := [mode for mode in ("colocate", "fully_async", "hybrid") if getattr(self, mode)]) > 1:
             raise ValueError(f"{modes[0]} and {modes[1]} are two schedules. Set one of them.")
         if self.resource is None:
-            for key in ("fully_async", "hybrid", "ray_address", "node_resources", "offload_train"):
+            for key in ("fully_async", "hybrid", "ray_address", "node_resources", "rollout_replicas", "offload_train"):
                 if getattr(self, key):
                     raise ValueError(f"""{key} needs --resource, such as '{{"actor": [1, 0], "rollout": [1, 0]}}'.""")
         if self.offload_train and not self.takes_turns:

@@ -3,26 +3,30 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Protocol, Self, TypeVar, cast
 
 from relax_core.curriculum.memory import CommittedMemory
-from relax_core.errors import ServiceLostError
+from relax_core.errors import RunError, ServiceLostError
+from relax_core.feed import Feed
 from relax_core.health import HealthMonitor
+from relax_core.job_config import JobConfig
 from relax_core.ledger import Ledger
+from relax_core.lockstep import Lockstep
 from relax_core.metrics import Metrics
-from relax_core.offline.actor import OfflineActor
 from relax_core.offline.evaluation import HeldOutLoss
 from relax_core.offline.rollout import OfflineRollout
 from relax_core.pipeline import Pacing, Pipeline
-from relax_core.roles.role import Learner, LearnerRole, Role
+from relax_core.roles.actor import Actor
+from relax_core.roles.role import Learner, LearnerRole, Role, Stage, StageRole
 from relax_core.roles.table import ACTOR, ROLLOUT, stages
 from relax_core.sample import Group, Sample
-from relax_core.seams.bus import SampleBus, read_step
+from relax_core.seams.bus import SampleBus
 from relax_core.service import Service, cancel_all, together
+from relax_core.stage_caller import StageCaller
 
 logger = logging.getLogger(__name__)
 
@@ -76,10 +80,12 @@ class Controller:
         self,
         services: Mapping[Role[Any], Service],
         bus: SampleBus,
+        config: JobConfig,
         should_stop: Callable[[], bool] = lambda: False,
         *,
         pacing: Pacing | None = None,
         health: HealthMonitor | None = None,
+        bus_service: Service | None = None,
     ) -> None:
         self.version = 0
         """The weights that were last published."""
@@ -89,22 +95,30 @@ class Controller:
         """The weights that the trainer has. In an offline run they are published only for an evaluation."""
         self._is_updating = False
         """Whether the learners' weights may be ahead of the last step that was counted."""
-        self._sampler_memory = CommittedMemory()
+        self._sampler_memory, self._lockstep, self._config = CommittedMemory(), Lockstep(), config
+        self._ranks: list[int | None] = []
+        """The trainer's answer to `ranks`, once it has been asked."""
         self._services, self._bus, self._should_stop, self._health = services, bus, should_stop, health
         self._pacing = pacing = pacing or Pacing()
-        self._rollout, self._actor = ROLLOUT.client(services[ROLLOUT]), ACTOR.client(services[ACTOR])
+        self._rollout, self._actor = ROLLOUT.client(services[ROLLOUT]), cast(Actor, ACTOR.client(services[ACTOR]))
         stage_roles = stages(services)
         learner_roles = [role for role in stage_roles if isinstance(role, LearnerRole)]
-        self._in_turn = [role for role in stage_roles if role.name not in pacing.streamed]
+
+        def caller(role: StageRole[Stage]) -> StageCaller:
+            has_turn = services[role] is services[ACTOR] and role.name not in pacing.streamed
+            return StageCaller(role, services[role], bus, config, self._lockstep if has_turn else None)
+
+        self._in_turn = [caller(role) for role in stage_roles if role.name not in pacing.streamed]
         self._learners: list[Learner] = [role.client(services[role]) for role in learner_roles]
         self._checkpointed = [*self._learners, self._actor]
-        self._all_services = list(dict.fromkeys(services.values()))
+        self._bus_services = [bus_service] if bus_service else []
+        self._all_services = [*self._bus_services, *dict.fromkeys(services.values())]
         self._sampling_services = [services[role] for role in services if role not in (*stage_roles, ACTOR)]
         self._learning_services = list(dict.fromkeys(services[role] for role in (*learner_roles, ACTOR)))
-        streamed = [role.client(services[role]) for role in stage_roles if role.name in pacing.streamed]
+        streamed = [caller(role) for role in stage_roles if role.name in pacing.streamed]
         self._pipeline = Pipeline(self._rollout, streamed, bus, pacing)
-        writers = [role.client(services[role]) for role in stage_roles if role.writes]
-        offline = cast(OfflineRollout, self._rollout), writers, cast(OfflineActor, self._actor), bus
+        writers = [caller(role) for role in stage_roles if role.writes]
+        offline = cast(OfflineRollout, self._rollout), writers, services[ACTOR], bus, config, self._lockstep
         self._held_out = HeldOutLoss(*offline) if pacing.offline else None
 
     @asynccontextmanager
@@ -129,7 +143,7 @@ class Controller:
             await together(role.load(checkpoint.absolute()) for role in self._checkpointed)
         self._sampler_memory = await asyncio.to_thread(CommittedMemory.load, checkpoint if state.step else None)
         await self._publish(state.step)
-        self._trained, self._is_updating = state.step, False
+        self._trained, self._is_updating, self._lockstep.unfinished = state.step, False, 0
 
     async def train(self, state: RunState, schedule: Schedule, recorder: Recorder) -> RunState:
         """Run the remaining steps, or until asked to stop. The state that comes back has been saved.
@@ -173,36 +187,38 @@ class Controller:
     async def step(self, state: RunState, last_step: int = 0) -> tuple[RunState, Metrics, list[Group]]:
         """Sample, train and hand the engines the new weights. Steps up to `last_step` may be sampled ahead.
 
-        Once the trainer has begun, nothing but its own loss can stop the step from being counted.
+        Once the trainer has begun an update, nothing but the loss of a learner can stop the step from being counted.
         """
-        step, began = state.step + 1, perf_counter()
-        if not (offline := self._pacing.offline):
+        step, began, pacing = state.step + 1, perf_counter(), self._pacing
+        if not pacing.offline:
             await self._yield_to_engines()
-        sampling = self._pipeline.take(step, max(step, last_step), state.ledger, self._sampler_memory)
-        settlement, metrics = await self._unless_stopped(sampling)
+        self._ranks = self._ranks or [await self._actor.ranks()]
+        feed = Feed(step, self._config, self._bus, self._actor, self._lockstep, self._ranks[0], pacing.summaries)
+        await self._unless_stopped(
+            self._pipeline.start(step, max(step, last_step), state.ledger, self._sampler_memory)
+        )
+        sampling = together([self._pipeline.take(step), *([feed.stream()] if pacing.trains_early else [])])
+        (settlement, metrics), *_ = await self._unless_stopped(sampling)
         await self._yield_to_trainer()
-        for role in self._in_turn:
-            # If this call fails on one rank, the others may be left waiting in a collective, where they cannot save.
-            self._is_updating |= self._services[role] is self._services[ACTOR]
+        for stage in self._in_turn:
             role_began = perf_counter()
-            metrics |= await role.client(self._services[role]).process(step) or {}
-            metrics[f"perf/{role.name}_seconds"] = perf_counter() - role_began
+            metrics |= await self._unless_bus_lost(stage.process(step))
+            metrics[f"perf/{stage.role.name}_seconds"] = perf_counter() - role_began
         role_began = perf_counter()
+        await self._unless_bus_lost(feed.fetch_the_rest())
         self._is_updating = True
-        for result in await together([self._actor.process(step), *(role.learn(step) for role in self._learners)]):
+        for result in await together([feed.train(), *(self._unless_bus_lost(r.learn(step)) for r in self._learners)]):
             metrics |= result or {}
         sync_began = perf_counter()
         metrics["perf/actor_seconds"] = sync_began - role_began
         self._trained = step
-        if not offline:
-            await self._publish(step)
+        await together([self._clear(step), *([] if pacing.offline else [self._publish(step)])])
+        if not pacing.offline:
             metrics["perf/sync_seconds"] = perf_counter() - sync_began
-        groups = await read_step(self._bus, step, "controller", [] if offline else ["advantages"])
-        await self._bus.clear(step)
         metrics["perf/step_seconds"] = perf_counter() - began
         self._sampler_memory.commit(settlement.learned)
         state, self._is_updating = RunState(step, state.ledger.after(settlement)), False
-        return state, metrics, groups
+        return state, metrics, feed.groups
 
     async def evaluate(self) -> Metrics:
         """The evaluation sets' metrics, or none if the run was asked to stop meanwhile."""
@@ -222,9 +238,7 @@ class Controller:
     async def _measure_held_out(self, held_out: HeldOutLoss) -> Metrics:
         """The trainer's half of an offline run's evaluation. It ends by handing any engines the weights."""
         await self._yield_to_trainer()
-        # As in a step, a failure on one rank may leave the others in a collective, where they cannot save.
-        self._is_updating = len(self._services[ACTOR].members) > 1
-        metrics, self._is_updating = await held_out.measure(self._should_stop), False
+        metrics = await self._unless_bus_lost(held_out.measure(self._should_stop))
         if metrics is None:
             raise _StoppedError
         if await held_out.rollout.generates():
@@ -260,7 +274,8 @@ class Controller:
             raise error
         for service in lost:
             await self._health.count_restart(service.name, service.failure or error)
-        if any(learner in lost for learner in learners):
+        # A call that was cut short may have left an update half made, or a rank in a collective.
+        if self._is_updating or self._lockstep.unfinished or any(learner in lost for learner in learners):
             # The learners share their checkpoints, so they go back to one together.
             self._is_updating = True
             lost += [learner for learner in learners if learner not in lost]
@@ -279,12 +294,33 @@ class Controller:
             await asyncio.to_thread(stack.pop_all().close)
 
     async def _save_if_whole(self, state: RunState, recorder: Recorder) -> None:
-        if self._is_updating or any(service.failure for service in self._learning_services):
+        if (
+            self._is_updating
+            or self._lockstep.unfinished
+            or any(service.failure for service in self._learning_services)
+        ):
             return
         try:
             await self._save(state, recorder)
         except Exception as error:  # The failure that ends the run is the one to raise.
             logger.warning("Step %d could not be saved: %s", state.step, error)
+
+    async def _clear(self, step: int) -> None:
+        with suppress(RunError):  # The step counts even if the bus has just been lost. The next one will find that.
+            await self._unless_bus_lost(self._bus.clear(step))
+
+    async def _unless_bus_lost(self, work: Coroutine[Any, Any, Result]) -> Result:
+        """A call to a bus that is lost would wait for ever."""
+        if not self._bus_services:
+            return await work
+        call, loss = asyncio.create_task(work), asyncio.create_task(self._bus_services[0].failed())
+        try:
+            await asyncio.wait([call, loss], return_when=asyncio.FIRST_COMPLETED)
+            if not call.done():
+                raise loss.result()
+            return call.result()
+        finally:
+            await cancel_all([call, loss])
 
     async def _unless_stopped(self, generation: Coroutine[Any, Any, Result]) -> Result:
         """Generation changes nothing that is saved, so a request to stop need not wait for it."""
@@ -294,8 +330,8 @@ class Controller:
                 # A signal may have reached the reward's processes too, so a result that came with it is dropped.
                 if (await asyncio.wait([call], timeout=0.2))[0] and not self._should_stop():
                     return call.result()
-                for service in self._sampling_services[1:]:
-                    if service.failure:  # A frozen judge would leave the rewards waiting for ever.
+                for service in (*self._bus_services, *self._sampling_services[1:]):
+                    if service.failure:  # A lost bus or a frozen judge would leave the roles waiting for ever.
                         raise service.failure
             raise _StoppedError
         finally:

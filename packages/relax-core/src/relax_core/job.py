@@ -118,7 +118,7 @@ class Job:
         context = RoleContext(self.config, self.steps, bus, runtime, models, lambda: self.task, open_engine)
         services = {role: Service(role.name, partial(role.build, context), runtime) for role in self.config.roles}
         async with Controller(
-            services, bus, should_stop, pacing=Pacing.in_process(self.config)
+            services, bus, self.config, should_stop, pacing=Pacing.in_process(self.config)
         ).running() as controller:
             yield controller
 

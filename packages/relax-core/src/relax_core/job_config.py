@@ -19,6 +19,8 @@ from relax_core.roles.role import Role, StageRole
 from relax_core.roles.table import ACTOR, ROLES, ROLLOUT, needed_roles
 from relax_core.seams.bus import SampleField
 
+_ENGINES_FOR_A_PROCESS = 16
+
 
 class JobConfig(RolloutConfig, PromptSamplerConfig, OfflineConfig, AlgorithmConfig, EvalConfig, ClusterConfig):
     """`relax_backends.BackendConfig` and `relax_rollout.TaskConfig` extend it. A job's config inherits from both."""
@@ -95,6 +97,35 @@ class JobConfig(RolloutConfig, PromptSamplerConfig, OfflineConfig, AlgorithmConf
         return sorted({"advantages", *self.algorithm.needs, *filter(wanted.get, wanted)})
 
     @property
+    def actor_fields(self) -> list[SampleField]:
+        """Those that the Actor reads. A user's loss gets them all."""
+        return self.loss_fields if self.has_built_in_algorithm else self.written_fields
+
+    @property
+    def written_fields(self) -> list[SampleField]:
+        """The fields that the stages add for the loss, directly or through the advantages."""
+        if self.is_offline:
+            return self.loss_fields
+        returns: list[SampleField] = ["returns"] if "values" in self.algorithm.needs else []
+        return sorted({*self.loss_fields, *self.advantage_fields, *returns})
+
+    @property
+    def compares_groups(self) -> bool:
+        """Whether a group's advantages depend on the step's other groups."""
+        return self.normalize_advantages or self.batch_std_normalization
+
+    @property
+    def trainer_streams(self) -> bool:
+        """Whether the trainer is a `StreamingTrainer`, and the run uses it as one."""
+        return False
+
+    @property
+    def rollout_processes(self) -> int:
+        if self.is_offline or not (layout := self.layout):
+            return 1
+        return self.rollout_replicas or -(-layout.roles[ROLLOUT.name].count // _ENGINES_FOR_A_PROCESS)
+
+    @property
     def records_routing(self) -> bool:
         """Whether the old policy's pass chooses the experts. With one update a step, that pass is the update."""
         return self.use_routing_replay and not self.use_rollout_routing_replay and self.updates_per_step > 1
@@ -156,10 +187,16 @@ class JobConfig(RolloutConfig, PromptSamplerConfig, OfflineConfig, AlgorithmConf
                     raise ValueError(f"{key}: {name} runs in the actor's processes, unless you set --fully-async.")
                 if name == "reference" and self.ref_update_interval:
                     raise ValueError(f"{key}: a reference that moves runs in the actor's processes. Leave it out.")
-        for name in (replicated := (ACTOR.name, ROLLOUT.name)):
+        for name in (ACTOR.name, ROLLOUT.name):
             if name not in self.resource and (name == ACTOR.name or not self.is_offline):
                 raise ValueError(f"resource: {name} is missing. Give it [replicas, GPUs], such as [1, 0].")
         for name, (replicas, gpus) in self.resource.items():
-            if name not in replicated and replicas * max(gpus, 1) > 1:
+            if name in (ACTOR.name, ROLLOUT.name) or replicas * max(gpus, 1) == 1:
+                continue
+            if not (isinstance(role := ROLES[name], StageRole) and role.splits):
                 raise ValueError(f"resource: {name} runs in one process, so give it [1, 0] or [1, 1].")
+            if name == "advantages" and self.compares_groups:
+                raise ValueError("resource: these advantages compare all of a step's groups, so give them [1, 0].")
+        if self.rollout_replicas and self.is_offline:
+            raise ValueError(f"rollout_replicas: {self.loss_type} samples nothing. Leave it out.")
         return self

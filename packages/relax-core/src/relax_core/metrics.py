@@ -4,21 +4,41 @@ from collections import defaultdict
 from collections.abc import Sequence
 from math import comb
 from statistics import fmean
+from typing import TypeVar
 
 from relax_core.episode import COUNTS_KEY
 from relax_core.sample import Group, Sample, Status
 
 Metrics = dict[str, float]
+Item = TypeVar("Item")
 
+WEIGHT = "_weight"
+"""Among the metrics of one of a role's processes, how much they count."""
 MOSTLY_NO_ANSWER = 0.8
 """A run warns when at least this share of the responses has no answer."""
 _SHOWN_CHARACTERS = 300
 _MOST_SOURCES = 128
+_TRAJECTORIES_PREVIEWED = 16
 
 
 def last_branches(groups: Sequence[Group]) -> list[Sample]:
     """One sample a trajectory: the one that was scored."""
     return [last for group in groups for last in {sample.trajectory_id: sample for sample in group.samples}.values()]
+
+
+def previewed(trajectories: Sequence[Item]) -> Sequence[Item]:
+    """The few of a step's trajectories, evenly spread, whose media a report shows."""
+    return trajectories[:: max(1, len(trajectories) // _TRAJECTORIES_PREVIEWED)][:_TRAJECTORIES_PREVIEWED]
+
+
+def weighted_mean(reports: Sequence[Metrics | None]) -> Metrics:
+    """Of the metrics of a role's processes."""
+    totals: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for report in filter(None, reports):
+        for name, value in report.items():
+            totals[name].append((value, report.get(WEIGHT, 1)))
+    totals.pop(WEIGHT, None)
+    return {name: own[0][0] if len(own) == 1 else fmean(*zip(*own, strict=True)) for name, own in totals.items()}
 
 
 def describe(groups: Sequence[Group]) -> Metrics:

@@ -13,7 +13,7 @@ from relax_core.ledger import Ledger, Settlement
 from relax_core.metrics import Metrics
 from relax_core.roles.role import Stage
 from relax_core.roles.rollout import Rollout
-from relax_core.roles.table import streamed_roles
+from relax_core.roles.table import stages, streamed_roles
 from relax_core.seams.bus import SampleBus
 from relax_core.service import cancel_all, together
 
@@ -27,6 +27,10 @@ class Pacing:
     streamed: frozenset[str] = frozenset()
     """Roles that work on a step's groups as they arrive, as they do not depend on the policy's weights."""
     bus_timeout: float | None = None
+    trains_early: bool = False
+    """The trainer starts on a step's groups as they arrive."""
+    summaries: bool = False
+    """The driver reads only what it records of a sample, and so not its tokens."""
     offline: bool = False
     """Steps come from the data, so the engines get their turn, and the weights, only to evaluate."""
 
@@ -36,11 +40,16 @@ class Pacing:
 
     @classmethod
     def on_cluster(cls, config: JobConfig) -> Self:
+        streamed = streamed_roles(config)
+        # Another stage's turn, or a second update, needs the weights as they were and so the whole step first.
+        is_alone = len(streamed) == len(stages(config.roles)) and config.updates_per_step == 1
         return cls(
             takes_turns=config.takes_turns,
             lookahead=1 if config.is_offline else 0 if config.takes_turns else config.max_staleness,
             offline=config.is_offline,
-            streamed=streamed_roles(config) if config.fully_async else frozenset(),
+            streamed=streamed,
+            trains_early=is_alone and not (config.takes_turns or config.is_offline),
+            summaries=True,
             bus_timeout=config.bus_timeout,
         )
 
@@ -50,10 +59,8 @@ class Pipeline:
         self._rollout, self._streamed, self._bus, self._pacing = rollout, streamed, bus, pacing
         self._tasks: dict[int, asyncio.Task[tuple[Settlement, Metrics]]] = {}
 
-    async def take(
-        self, step: int, last_step: int, ledger: Ledger, memory: CommittedMemory
-    ) -> tuple[Settlement, Metrics]:
-        """Wait until `step` is on the bus. Call it only once the engines have the weights of the step before."""
+    async def start(self, step: int, last_step: int, ledger: Ledger, memory: CommittedMemory) -> None:
+        """Have `step` and those that may be ahead of it sampled, once the engines have the weights before it."""
         # The memory may be large, so it is sent only after a resume, a restart or a step that was given up.
         if not self._tasks and await self._rollout.begin(ledger) not in (None, memory.revision):
             await self._rollout.recall(memory)
@@ -62,6 +69,9 @@ class Pipeline:
                 # An attempt that was stopped or failed may have left some of its groups behind.
                 await self._bus.clear(ahead)
                 self._tasks[ahead] = asyncio.create_task(self._sample(ahead))
+
+    async def take(self, step: int) -> tuple[Settlement, Metrics]:
+        """Wait until a step that has been started is on the bus."""
         if self._pacing.bus_timeout:
             await self._expect_groups(step, self._pacing.bus_timeout)
         return await self._tasks.pop(step)

@@ -207,7 +207,7 @@ class Sample:
     @property
     def response_length(self) -> int:
         """How many tokens were sampled."""
-        return int(self.loss_mask.sum())
+        return int(np.count_nonzero(self.loss_mask))
 
     @property
     def sampler_log_probs(self) -> Floats:
@@ -238,6 +238,10 @@ class Group:
 
     id: int
     samples: list[Sample]
+    order: int = 0
+    """How many of the step's groups the Rollout chose before this one."""
+    row: Any = None
+    """Where the bus keeps it, if it was read from there."""
 
 
 def oldest_version(samples: Sequence[Sample], default: int) -> int:

@@ -48,6 +48,9 @@ class Service:
 
     async def call(self, method: str, *args: Any) -> Any:
         """Call every member, and return the first one's result. `Role.client` and `client` give it types."""
+        return (await self.call_all(method, *args))[0]
+
+    async def call_all(self, method: str, *args: Any) -> list[Any]:
         if not self.running or self._failure is None:
             raise ServiceLostError(f"{self.name} is not running", tuple(self.members))
         failure = self._failure
@@ -60,7 +63,7 @@ class Service:
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not calls.done():
                 raise failure.result()
-            return calls.result()[0]
+            return calls.result()
         finally:
             await cancel_all([calls])
 

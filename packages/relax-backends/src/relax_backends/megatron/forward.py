@@ -16,11 +16,11 @@ from relax_backends.megatron.routing_replay import routes_for
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.forward import scored_samples
 from relax_backends.trainer.offload import Offload
-from relax_backends.trainer.packing import pack_for_ranks
+from relax_backends.trainer.packing import Agree, pack_for_ranks
 from relax_backends.trainer.ranks import all_reduce_log_probs
 from relax_backends.trainer.routing_replay import RoutingReplay
 from relax_backends.trainer.scoring import Scoring, aligned, aligned_with_top
-from relax_core import Floats, Sample, TopLogProbs
+from relax_core import Floats, Sample, Share, TopLogProbs
 
 Finish = Callable[[Tensor, MicroBatch], Tensor]
 """From the last stage's hidden states to the scalar to differentiate."""
@@ -29,7 +29,7 @@ Finish = Callable[[Tensor, MicroBatch], Tensor]
 class MegatronForward:
     """Implements `LogProbModel` with frozen weights, over torch.distributed's default group.
 
-    Every rank makes the same calls with the same samples, computes its own part, and gets the full result.
+    Every rank makes the same calls, with the samples of its `share`, and gets their results.
     Several models may live in the same processes, under the same parallel sizes.
     """
 
@@ -37,7 +37,8 @@ class MegatronForward:
 
     def __init__(self, spec: ModelSpec, config: TrainerConfig, megatron: MegatronConfig) -> None:
         self._model = ModelShard(spec, config, megatron, trains=self._trains)
-        self._groups = self._model.groups
+        self._groups = groups = self._model.groups
+        self.share = Share(groups.data.rank(), groups.data.size(), reports=not groups.is_replica)
         self._token_budget = config.token_budget(spec.device.type) * self._groups.context.size()
         self._max_samples = config.micro_batch_size
         self._offload = Offload()
@@ -52,7 +53,7 @@ class MegatronForward:
 
     def _replay(self, samples: Sequence[Sample]) -> RoutingReplay | None:
         """A frozen model routes freely."""
-        return RoutingReplay.if_recorded(self._model.spec, samples, self._groups.world) if self._trains else None
+        return RoutingReplay.if_recorded(self._model.spec, samples, self._groups.model) if self._trains else None
 
     def _log_probs(self, samples: Sequence[Sample], temperature: float, replay: RoutingReplay | None) -> list[Floats]:
         scoring = Scoring.for_log_probs(temperature, is_policy=self._trains)
@@ -69,7 +70,7 @@ class MegatronForward:
             return scores[0]
 
         run_pipeline(self._model, self._micro_batches(distinct), finish, replay)
-        return all_reduce_log_probs(self._groups.world, samples, scoring.by_sample(distinct, scored))
+        return all_reduce_log_probs(self._groups.model, samples, scoring.by_sample(distinct, scored))
 
     def sleep(self) -> None:
         # Free the workspace of sequence parallelism, which Megatron allocates again on demand.
@@ -86,10 +87,13 @@ class MegatronForward:
     def _micro_batches(self, samples: Sequence[Sample]) -> list[list[Sample]]:
         """This data-parallel rank's micro-batches, with an empty one in any round in which only others have work."""
         self._offload.require_awake()
-        scored = scored_samples(self._model.spec, samples)
-        data, length = self._groups.data, self._model.packer.length
-        by_rank = pack_for_ranks(scored, data.size(), self._token_budget, self._max_samples, flat_length=length)
-        return by_rank[data.rank()]
+        with self._groups.world.failing_together():
+            scored = scored_samples(self._model.spec, samples)
+        return self._pack(scored, 1, self._groups.world.most)[0]
+
+    def _pack(self, samples: Sequence[Sample], ranks: int, agree: Agree = int) -> list[list[list[Sample]]]:
+        limits = self._token_budget, self._max_samples
+        return pack_for_ranks(samples, ranks, *limits, flat_length=self._model.packer.length, agree=agree)
 
 
 def run_pipeline(

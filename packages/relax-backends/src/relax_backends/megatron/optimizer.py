@@ -1,6 +1,7 @@
 """Megatron's gradient buffers and optimizers, under the torch trainer's schedule, decay and clipping."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -57,6 +58,18 @@ class MegatronOptimizer:
     def zero_grad(self) -> None:
         self.ddp.zero_grad_buffer()
         self._chained.zero_grad()
+
+    @contextmanager
+    def deferring_reduction(self) -> Iterator[None]:
+        """Backward passes in the block only add to this rank's buffers. The next one outside it reduces them all."""
+        config = self.ddp.config
+        hooks = config.no_sync_func, config.finalize_model_grads_func
+        config.no_sync_func = config.finalize_model_grads_func = None
+        try:
+            with self.ddp.no_sync():
+                yield
+        finally:
+            config.no_sync_func, config.finalize_model_grads_func = hooks
 
     def prepare_gradients(self) -> None:
         """Copy the reduced gradients to the master weights."""

@@ -42,6 +42,8 @@ class ProcessGroups:
         self.pipeline: ProcessGroup = parallel_state.get_pipeline_model_parallel_group()
         self.context: ProcessGroup = parallel_state.get_context_parallel_group()
         self.data: ProcessGroup = parallel_state.get_data_parallel_group()
+        self.model = Ranks(self.tensor, device, [self.pipeline, self.context])
+        """The ranks that split one copy of the model, and work on the same samples."""
         self.expert: ProcessGroup = parallel_state.get_expert_model_parallel_group()
         self.expert_tensor: ProcessGroup = parallel_state.get_expert_tensor_parallel_group()
         created = (self.tensor, self.pipeline, self.context, self.expert, self.expert_tensor)

@@ -16,20 +16,23 @@ from relax_backends.megatron.optimizer import ADAM_STATE, MegatronOptimizer
 from relax_backends.megatron.shards import load_shards
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, write_shard
+from relax_backends.trainer.forward import scored_samples
 from relax_backends.trainer.optimizer import require_finite
 from relax_backends.trainer.ranks import LossAccumulator
-from relax_backends.trainer.routing_replay import RoutingReplay
+from relax_backends.trainer.routing_replay import RoutingReplay, with_mismatch_share
 from relax_backends.trainer.scoring import Scoring
 from relax_core import Experts, Floats, InputError, Loss, NamedTensors, Sample
 
 
 class MegatronTrainer(MegatronForward):
-    """Implements `Trainer`. All but `sleep` and `wake` are collectives, and `weights` is one as it is consumed.
+    """Implements `StreamingTrainer`. Most calls are collectives, and `weights` is one as it is consumed.
 
     Checkpoints are the torch trainer's, under Hugging Face names, so either trainer loads them, in any layout.
     """
 
     _trains = True
+    _has_gradient = False
+    """Whether the buffers hold a part of the next update's gradient."""
 
     def __init__(
         self, spec: ModelSpec, config: TrainerConfig, megatron: MegatronConfig, total_updates: int = 1
@@ -47,27 +50,62 @@ class MegatronTrainer(MegatronForward):
         self._masters = WeightGatherer(self._optimizer.masters, model.shapes, self._groups.world)
 
     def step(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
-        totals = {name: float(total) for name, total in self.backward(samples, loss).items()}
-        require_finite("loss", totals["loss"], self._optimizer.updates)
+        totals = self._checked(self.backward(samples, loss))
         return totals | self._optimizer.step(has_gradient=any(sample.response_length for sample in samples))
+
+    def accumulate(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
+        with self._optimizer.deferring_reduction():
+            return self._checked(self._backward_share(samples, loss, self._micro_batches(samples)))
+
+    def apply(self, samples: Sequence[Sample], loss: Loss, scale: float) -> dict[str, float]:
+        try:
+            # Megatron reduces the gradients in a pass's last micro-batch, so there has to be one.
+            batches = self._micro_batches(samples) or ([[]] if self._has_gradient else [])
+            totals = self._checked(self._backward_share(samples, loss, batches))
+            self._optimizer.ddp.scale_gradients(scale)
+            self._optimizer.prepare_gradients()
+            return totals | self._optimizer.step(has_gradient=self._has_gradient)
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        self._has_gradient = False
 
     def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, Tensor]:
         """Give the master weights the gradient of `loss`, and return the loss and its diagnostics."""
-        batches, groups = self._micro_batches(samples), self._groups
+        self._offload.require_awake()
+        batches = self._pack(scored_samples(self._model.spec, samples), self.share.count)[self.share.index]
+        try:
+            totals = self._backward_share([sample for batch in batches for sample in batch], loss, batches)
+        finally:
+            self.discard()
+        self._optimizer.prepare_gradients()
+        return with_mismatch_share(totals, samples)
+
+    def _checked(self, totals: dict[str, Tensor]) -> dict[str, float]:
+        numbers = {name: float(total) for name, total in totals.items()}
+        require_finite("loss", numbers["loss"], self._optimizer.updates)
+        return numbers
+
+    def _backward_share(
+        self, samples: Sequence[Sample], loss: Loss, batches: Sequence[list[Sample]]
+    ) -> dict[str, Tensor]:
+        groups = self._groups
         accumulator = LossAccumulator(loss, groups.world, self._model.spec.device, replica=groups.is_replica)
 
         def finish(hidden: Tensor, batch: MicroBatch) -> Tensor:
             return accumulator.add(batch.samples, self._model.score(hidden, batch, Scoring.for_loss(loss)))
 
-        self._optimizer.zero_grad()
+        if not self._has_gradient:
+            self._optimizer.zero_grad()
+        self._has_gradient |= bool(batches)
         run_pipeline(self._model, batches, finish, replay := self._replay(samples), self._optimizer.ddp)
-        self._optimizer.prepare_gradients()
-        return accumulator.totals() | (replay.metrics() if replay else {})
+        return accumulator.totals(replay.counts() if replay else {})
 
     def log_probs_and_experts(
         self, samples: Sequence[Sample], temperature: float
     ) -> tuple[list[Floats], list[Experts]]:
-        replay = RoutingReplay(self._model.spec, samples, self._groups.world, records=True)
+        replay = RoutingReplay(self._model.spec, samples, self._groups.model, records=True)
         return self._log_probs(samples, temperature, replay), replay.experts(samples)
 
     def weights(self) -> NamedTensors:

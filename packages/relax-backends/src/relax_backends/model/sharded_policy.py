@@ -63,14 +63,15 @@ class ShardedPolicy(Policy):
         return outputs
 
     def finish(self) -> None:
-        """End a series of `run`s: free the gathered weights, and hand any gradients to the masters."""
+        """End a series of `run`s: free the gathered weights, and add any gradients to the masters'."""
         if self._gathered:
             # After a pass with no backward, the root would keep its weights, and miss the next update or load.
             self._root.reset_iter_state()
             self._gathered = False
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
-                self.masters[name].grad, parameter.grad = _local(parameter.grad), None
+                master, gradient, parameter.grad = self.masters[name], _local(parameter.grad), None
+                master.grad = gradient if master.grad is None else master.grad.add_(gradient)
 
     @property
     def local_weights(self) -> Mapping[str, Tensor]:

@@ -20,7 +20,6 @@ from relax_backends.trainer import packing, plain
 from relax_backends.trainer.head import score_hidden
 from relax_backends.trainer.offload import Offload
 from relax_backends.trainer.packing import Part, SharedPrefix, input_keys, predicting
-from relax_backends.trainer.ranks import Ranks
 from relax_backends.trainer.routing_replay import RoutingReplay, Span
 from relax_backends.trainer.scoring import Extra, Scores, Scoring, aligned, aligned_with_top
 from relax_core import Experts, Floats, InputError, Integers, Sample, TokenSets, TopLogProbs
@@ -31,7 +30,6 @@ class TorchForward:
 
     _is_policy = False
     """Only the policy follows its samples' experts and sampling masks. Any other model ignores them."""
-    _ranks: Ranks | None = None
 
     def __init__(self, policy: Policy, config: TrainerConfig) -> None:
         self._policy = policy
@@ -46,7 +44,7 @@ class TorchForward:
     def log_probs_and_experts(
         self, samples: Sequence[Sample], temperature: float
     ) -> tuple[list[Floats], list[Experts]]:
-        replay = RoutingReplay(self._policy.spec, samples, self._ranks, records=True)
+        replay = RoutingReplay(self._policy.spec, samples, None, records=True)
         return self._log_probs(samples, temperature, replay), replay.experts(samples)
 
     def top_log_probs(
@@ -55,7 +53,7 @@ class TorchForward:
         return aligned_with_top(samples, self._results(samples, Scoring(temperature, top_k=k), self._replay(samples)))
 
     def _replay(self, samples: Sequence[Sample]) -> RoutingReplay | None:
-        return RoutingReplay.if_recorded(self._policy.spec, samples, self._ranks) if self._is_policy else None
+        return RoutingReplay.if_recorded(self._policy.spec, samples, None) if self._is_policy else None
 
     def _log_probs(self, samples: Sequence[Sample], temperature: float, replay: RoutingReplay | None) -> list[Floats]:
         scoring = Scoring.for_log_probs(temperature, is_policy=self._is_policy)

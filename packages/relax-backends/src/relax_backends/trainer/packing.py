@@ -42,6 +42,8 @@ Part = SharedPrefix | list[Sample]
 """A shared prefix with the parts that continue it, or a micro-batch."""
 Keys = Callable[[Sample], NDArray[Any]]
 """A key for each token of a sample's `model_input`. Samples share a prefix as far as their keys are equal."""
+Agree = Callable[[int], int]
+"""From the rounds that these samples need to those that all ranks will run, where others have samples of their own."""
 
 
 @dataclass
@@ -107,6 +109,7 @@ def pack_for_ranks(
     *,
     flat_length: Callable[[Sample], int] | None = None,
     keys: Keys = input_keys,
+    agree: Agree = int,
 ) -> list[list[list[Sample]]]:
     """Each rank's micro-batches, as `deal_to_ranks` gives them, with similar sizes in the same round.
 
@@ -118,18 +121,18 @@ def pack_for_ranks(
         largest_first = sorted(_fill_batches(branches, budget, max_samples), key=lambda batch: -batch.nodes)
         return [batch.samples for batch in largest_first]
 
-    return deal_to_ranks(fill, ranks, token_budget)
+    return deal_to_ranks(fill, ranks, token_budget, agree)
 
 
 def deal_to_ranks(
-    fill: Callable[[int], list[list[Sample]]], ranks: int, token_budget: int
+    fill: Callable[[int], list[list[Sample]]], ranks: int, token_budget: int, agree: Agree = int
 ) -> list[list[list[Sample]]]:
     """Each rank's share of the micro-batches that `fill` makes for a budget. All get equally many, some maybe empty.
 
     Ranks move in lockstep, and a round lasts as long as its largest micro-batch. So this takes the fewest rounds
     that the budget allows, and then the smallest budget that needs no more.
     """
-    count = -(-len(fill(token_budget)) // ranks) * ranks
+    count = agree(-(-len(fill(token_budget)) // ranks)) * ranks
     batches = fill(bisect_left(range(token_budget), True, key=lambda budget: len(fill(budget)) <= count))
     batches += [[] for _ in range(count - len(batches))]
     return [batches[rank::ranks] for rank in range(ranks)]

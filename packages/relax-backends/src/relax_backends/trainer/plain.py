@@ -11,14 +11,20 @@ from relax_backends.model.plain import short_rope_length
 from relax_backends.model.policy import Policy
 from relax_backends.model.spec import ModelSpec
 from relax_backends.plain_memory import row_tokens
-from relax_backends.trainer.packing import deal_to_ranks, inseparable, model_input, predicting
+from relax_backends.trainer.packing import Agree, deal_to_ranks, inseparable, model_input, predicting
 from relax_backends.trainer.plain_head import head_of
 from relax_backends.trainer.scoring import Extra, Scores
 from relax_core import Sample
 
 
 def pack_for_ranks(
-    spec: ModelSpec, samples: Sequence[Sample], ranks: int, token_budget: int, max_samples: int | None
+    spec: ModelSpec,
+    samples: Sequence[Sample],
+    ranks: int,
+    token_budget: int,
+    max_samples: int | None,
+    *,
+    agree: Agree = int,
 ) -> list[list[list[Sample]]]:
     """Each rank's micro-batches, of samples with similar lengths. All have equally many, so some may be empty.
 
@@ -41,7 +47,7 @@ def pack_for_ranks(
                 width, padding = max(own), max(own) * len(unit) - sum(own)
         return batches
 
-    return deal_to_ranks(fill, ranks, token_budget)
+    return deal_to_ranks(fill, ranks, token_budget, agree)
 
 
 def score(policy: Policy, samples: Sequence[Sample], temperature: float, extra: Extra = None) -> Scores:

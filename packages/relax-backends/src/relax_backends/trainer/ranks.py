@@ -1,6 +1,7 @@
 """Collectives over a trainer's ranks. Every rank makes every call, in the same order."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,20 +16,27 @@ from relax_core import Floats, InputError, Loss, RunError, Sample
 
 
 class Ranks:
-    def __init__(self, group: distributed.ProcessGroup, device: torch.device) -> None:
-        self.rank, self.count = group.rank(), group.size()
-        self._group = group
-        self._device = device
+    """The ranks of a group, or of the grid that it spans with the groups `across` it."""
 
-    def all_reduce(self, tensor: Tensor) -> Tensor:
+    def __init__(
+        self, group: distributed.ProcessGroup, device: torch.device, across: Sequence[distributed.ProcessGroup] = ()
+    ) -> None:
+        self._groups, self._device = [group, *across], device
+        sizes = [each.size() for each in self._groups]
+        self.rank = int(np.ravel_multi_index([each.rank() for each in self._groups], sizes))
+        self.count = math.prod(sizes)
+
+    def all_reduce(self, tensor: Tensor, operation: Any = distributed.ReduceOp.SUM) -> Tensor:
         total = tensor.to(self._device, copy=True)
-        distributed.all_reduce(total, group=self._group)
+        for group in self._groups:
+            distributed.all_reduce(total, operation, group=group)
         return total
 
     def maximum(self, tensor: Tensor) -> Tensor:
-        largest = tensor.to(self._device, copy=True)
-        distributed.all_reduce(largest, distributed.ReduceOp.MAX, group=self._group)
-        return largest
+        return self.all_reduce(tensor, distributed.ReduceOp.MAX)
+
+    def most(self, number: int) -> int:
+        return int(self.maximum(torch.tensor(number)))
 
     def all_gather_json(self, value: object) -> list[Any]:
         """Every rank's value. It is sent as JSON, because torch's object collectives use pickle."""
@@ -52,6 +60,8 @@ class Ranks:
 
     def raise_together(self, error: Exception | None) -> None:
         """If any rank has an error, raise on all, so that none goes on to wait for the others."""
+        if not self.most(int(error is not None)):
+            return
         reports = self.all_gather_json(None if error is None else [type(error).__name__, str(error)])
         if error is not None:
             raise error
@@ -86,10 +96,10 @@ class LossAccumulator:
                 self._failure = error
         return value
 
-    def totals(self) -> dict[str, Tensor]:
-        """The loss and its diagnostics over all ranks. If the loss failed on any, this raises on all."""
+    def totals(self, counts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The loss, its diagnostics and `counts` over all ranks. If the loss failed on any, this raises on all."""
         self._ranks.raise_together(self._failure)
-        mine = {} if self._replica else {name: float(total) for name, total in self._totals.items()}
+        mine = {} if self._replica else {name: float(total) for name, total in {**self._totals, **counts}.items()}
         # Sum by name, because a rank with no samples does not know which diagnostics the loss returns.
         summed: Counter[str] = Counter()
         for totals in self._ranks.all_gather_json(mine):

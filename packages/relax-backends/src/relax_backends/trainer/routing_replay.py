@@ -20,6 +20,8 @@ from relax_backends.trainer.packing import input_keys
 from relax_backends.trainer.ranks import Ranks
 from relax_core import Experts, InputError, Integers, Sample
 
+_MISMATCH = "routing_mismatch"
+
 
 @dataclass(frozen=True)
 class Span:
@@ -58,7 +60,10 @@ class Routes:
 
 
 class RoutingReplay:
-    """The forward passes of one call on one rank. `metrics` and `experts` are collectives over `ranks`."""
+    """The forward passes of one call on one rank. `counts` and `experts` are collectives over `ranks`.
+
+    Those are the ranks that split one copy of the model, and so have the same samples.
+    """
 
     def __init__(self, spec: ModelSpec, samples: Sequence[Sample], ranks: Ranks | None, *, records: bool) -> None:
         if (routing := spec.routing) is None:
@@ -100,15 +105,15 @@ class RoutingReplay:
             for span in routes.spans:
                 self._recorded[span.sample][span.positions] = experts[span.rows]
 
-    def metrics(self) -> dict[str, Tensor]:
-        """The share of trained tokens whose prediction some router would have sent to other experts."""
+    def counts(self) -> dict[str, Tensor]:
+        """The number of trained tokens whose prediction some router would have sent to other experts."""
         differs = {sample: np.zeros(len(sample.tokens), dtype=np.int8) for sample in self._samples}
         for spans, rows in self._differences:
             on_host = rows.cpu().numpy()
             for span in spans:
                 differs[span.sample][span.positions] |= on_host[span.rows]
         trained = np.concatenate([own[:-1][sample.loss_mask[1:]] for sample, own in differs.items()])
-        return {"routing_mismatch": torch.tensor(self._from_all_ranks(trained).sum() / max(1, len(trained)))}
+        return {_MISMATCH: torch.tensor(float(self._from_all_ranks(trained).sum()))}
 
     def experts(self, samples: Sequence[Sample]) -> list[Experts]:
         """The experts that each sample's tokens went to. Those after the last prediction were not run, and have -1."""
@@ -121,6 +126,14 @@ class RoutingReplay:
             return mine
         # NCCL has no 16-bit integers.
         return self._ranks.maximum(torch.from_numpy(mine).int()).cpu().numpy().astype(mine.dtype)
+
+
+def with_mismatch_share(totals: dict[str, Tensor], samples: Sequence[Sample]) -> dict[str, Tensor]:
+    """`totals`, in which any count of `RoutingReplay.counts` has become a share of these samples' trained tokens."""
+    if _MISMATCH not in totals:
+        return totals
+    tokens = sum(sample.response_length for sample in set(samples))
+    return totals | {_MISMATCH: totals[_MISMATCH] / max(1, tokens)}
 
 
 def _check(sample: Sample, routing: Routing) -> None:

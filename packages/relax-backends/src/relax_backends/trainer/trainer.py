@@ -14,15 +14,17 @@ from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, write_sh
 from relax_backends.trainer.forward import TorchForward
 from relax_backends.trainer.optimizer import Optimizer, require_finite
 from relax_backends.trainer.ranks import accumulate_metrics
+from relax_backends.trainer.routing_replay import with_mismatch_share
 from relax_backends.trainer.scoring import Scoring
-from relax_core import Floats, LogProbModel, Loss, NamedTensors, Sample
+from relax_core import Floats, LogProbModel, Loss, NamedTensors, Sample, Share
 
 
 class TorchTrainer(TorchForward):
-    """Implements `Trainer`. `total_updates` is the length of the learning-rate schedule."""
+    """Implements `StreamingTrainer`. `total_updates` is the length of the learning-rate schedule."""
 
     _is_critic = False
     _is_policy = True
+    share = Share()
 
     def __init__(self, policy: Policy, config: TrainerConfig, total_updates: int = 1) -> None:
         super().__init__(policy, config)
@@ -32,21 +34,47 @@ class TorchTrainer(TorchForward):
 
     def step(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
         try:
-            totals = {name: float(total) for name, total in self.backward(samples, loss).items()}
-            require_finite("loss", totals["loss"], self._optimizer.updates, is_critic=self._is_critic)
+            return self._checked(self.backward(samples, loss)) | self._optimizer.step()
+        finally:
+            self.discard()
+
+    def accumulate(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
+        return self._checked(self._backward_share(samples, loss))
+
+    def apply(self, samples: Sequence[Sample], loss: Loss, scale: float) -> dict[str, float]:
+        try:
+            totals = self.accumulate(samples, loss)
+            for master in self._policy.masters.values():
+                if master.grad is not None:
+                    master.grad.mul_(scale)
             return totals | self._optimizer.step()
         finally:
-            self._optimizer.zero_grad()
+            self.discard()
+
+    def discard(self) -> None:
+        self._optimizer.zero_grad()
 
     def backward(self, samples: Sequence[Sample], loss: Loss) -> dict[str, Tensor]:
         """Add the gradient of `loss` to the master weights, and return the loss and its diagnostics."""
+        return with_mismatch_share(self._backward_share(self._share_of(samples), loss), samples)
+
+    def _share_of(self, samples: Sequence[Sample]) -> Sequence[Sample]:
+        """This rank's part of samples that every rank was given."""
+        return samples
+
+    def _checked(self, totals: dict[str, Tensor]) -> dict[str, float]:
+        numbers = {name: float(total) for name, total in totals.items()}
+        require_finite("loss", numbers["loss"], self._optimizer.updates, is_critic=self._is_critic)
+        return numbers
+
+    def _backward_share(self, samples: Sequence[Sample], loss: Loss) -> dict[str, Tensor]:
         totals = {"loss": torch.zeros((), device=self._device)}
         replay = self._replay(samples)
         for batch, scores in self.micro_batches(samples, Scoring.for_loss(loss), replay):
             value, diagnostics = loss(batch, *scores)
             value.backward()
             accumulate_metrics(totals, value, diagnostics)
-        return totals | (replay.metrics() if replay else {})
+        return totals | (replay.counts() if replay else {})
 
     def weights(self) -> NamedTensors:
         """The trained weights. Under LoRA, these are only the adapters."""

@@ -41,8 +41,13 @@ def _without_truncated(samples: Sequence[Sample]) -> list[Sample]:
     return [sample for sample in samples if (sample.group_id, sample.trajectory_id) not in truncated]
 
 
-def _trajectory_weights(samples: Sequence[Sample], config: AlgorithmConfig) -> dict[tuple[int, int], float]:
-    """The weight of each token of a trajectory in the update's loss, by group and trajectory id."""
+def _trajectory_weights(
+    samples: Sequence[Sample], config: AlgorithmConfig
+) -> tuple[dict[tuple[int, int], float], int]:
+    """The weight of each token of a trajectory in the update's loss, by group and trajectory id, and a count.
+
+    A weight times the count depends only on the trajectory's own group.
+    """
     tokens: Counter[tuple[int, int]] = Counter()
     group_tokens: Counter[int] = Counter()
     for sample in samples:
@@ -50,13 +55,13 @@ def _trajectory_weights(samples: Sequence[Sample], config: AlgorithmConfig) -> d
         group_tokens[sample.group_id] += sample.response_length
     aggregation = "token" if config.calculate_per_token_loss else config.loss_aggregation or "sample"
     if aggregation == "sample":
-        return {key: 1 / (count * len(tokens)) for key, count in tokens.items()}
+        return {key: 1 / (count * len(tokens)) for key, count in tokens.items()}, len(tokens)
     if aggregation == "prompt":
-        return {key: 1 / (group_tokens[key[0]] * len(group_tokens)) for key in tokens}
+        return {key: 1 / (group_tokens[key[0]] * len(group_tokens)) for key in tokens}, len(group_tokens)
     # Any constant serves, so a config that knows no response limit leaves the sums as they are.
     limit = config.rollout_max_response_len if isinstance(config, RolloutConfig) else 1
     total = tokens.total() if aggregation == "token" else limit * len(tokens)
-    return dict.fromkeys(tokens, 1 / max(1, total))
+    return dict.fromkeys(tokens, 1 / max(1, total)), total
 
 
 class _Reduction:
@@ -66,14 +71,14 @@ class _Reduction:
     """
 
     def __init__(self, samples: Sequence[Sample], forwarded: Sequence[Sample], config: AlgorithmConfig) -> None:
-        self._forwarded_tokens = sum(sample.response_length for sample in forwarded)
-        self._weights = _trajectory_weights(samples, config)
+        self.forwarded_tokens = sum(sample.response_length for sample in forwarded)
+        self._weights, self.count = _trajectory_weights(samples, config)
 
     def __call__(self, samples: Sequence[Sample], terms: TokenLoss) -> tuple[Tensor, dict[str, Tensor]]:
         of_samples = [self._weights.get((sample.group_id, sample.trajectory_id), 0.0) for sample in samples]
         weights = np.repeat(of_samples, [sample.response_length for sample in samples])
         loss = (terms.loss * _tensor(weights).to(terms.loss, non_blocking=True)).sum()
-        return loss, {name: value.detach().sum() / self._forwarded_tokens for name, value in terms.diagnostics.items()}
+        return loss, {name: value.detach().sum() / self.forwarded_tokens for name, value in terms.diagnostics.items()}
 
 
 class ValueLoss:
@@ -103,9 +108,12 @@ class StepLoss:
         self._config = config
         self._algorithm = get_algorithm(config.advantage_estimator, config.plugins)
         trained = _without_truncated(samples) if config.mask_truncated_completions else samples
+        self.with_gradient = [sample for sample in trained if has_gradient(sample, self._algorithm, config)]
         # One sample always goes through, to measure the gap between engine and trainer.
-        self.forwarded = [s for s in trained if has_gradient(s, self._algorithm, config)] or [samples[0]]
+        self.forwarded = self.with_gradient or [samples[0]]
         self._reduce = _Reduction(trained, self.forwarded, config)
+        self.count, self.diagnostic_count = self._reduce.count, self._reduce.forwarded_tokens
+        """What the loss and the diagnostics are means of."""
 
     def token_sets(self, samples: Sequence[Sample]) -> TokenSets | None:
         return wanted_sets(samples, self._config)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 from functools import cache, partial
+from itertools import cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from relax_core.activity import Activity
 from relax_core.cluster import checks
-from relax_core.cluster.bus import transfer_queue_bus
+from relax_core.cluster.bus.client import TransferQueueBus
+from relax_core.cluster.bus.service import bus_service
 from relax_core.cluster.runtime import RayRuntime
 from relax_core.cluster.session import Cluster, ray_session
 from relax_core.cluster.status import StatusReporter
@@ -53,7 +56,7 @@ class EnginePool(Protocol):
     ) -> None: ...
 
     @staticmethod
-    def router(runtime: Runtime) -> Engine: ...
+    def router(runtime: Runtime, rank: Rank) -> Engine: ...
 
     async def start_on(self, placements: Sequence[Placement]) -> None: ...
 
@@ -96,7 +99,7 @@ def _host_factory(
             )
         roles = [role for role in config.roles if _owner(role, config) == worker.role]
         worker = replace(worker, rank=rank or worker.rank)
-        models, router = open_models(worker), cache(partial(open_router, runtime))
+        models, router = open_models(worker), cache(partial(open_router, runtime, worker.rank))
         context = RoleContext(config, steps, bus, runtime, models, partial(open_task, models), router)
         host = Host(worker.role, roles, context, worker.rank.index)
         if worker.role == ROLLOUT.name:
@@ -127,9 +130,9 @@ async def running_on(
     assert job.engine_pool is not None
     async with AsyncExitStack() as stack:
         runtime = RayRuntime(start_timeout=config.service_start_timeout)  # Serve itself starts in the background.
-        bus = stack.enter_context(
-            transfer_queue_bus(storage=config.bus_storage, sampler=config.bus_sampler, options=config.bus_options)
-        )
+        bus = TransferQueueBus(runtime)
+        stack.push_async_callback(bus.disconnect)
+        queue = bus_service(runtime, cluster.nodes, config.bus_storage, config.bus_options, layout.gpus())
         # Gloo listens on the address that reaches the coordinator, and a private cluster has no other node.
         host = config.service_host if config.ray_address else "127.0.0.1"
         models = stack.enter_context(job.backends.on_cluster(config, job.steps, host, token))
@@ -145,14 +148,15 @@ async def running_on(
 
         def service(name: str) -> Service:
             if name == ROLLOUT.name:  # Its entry in the layout is for the engines. The role itself needs no GPU.
-                return Service(name, partial(factory, Worker(role=name)), runtime, watcher=activity.watch)
-            kind = RankedService if name == ACTOR.name else Service
-            return kind(name, partial(factory, workers[name]), runtime, placements[name], activity.watch)
+                places = _spread(config.rollout_processes, cluster)
+                return RankedService(name, partial(factory, Worker(role=name)), runtime, places, activity.watch)
+            return RankedService(name, partial(factory, workers[name]), runtime, placements[name], activity.watch)
 
         services = {name: service(name) for name in layout.roles}
         rollout, actor = services[ROLLOUT.name], services[ACTOR.name]
         by_role = {role: services[_owner(role, config)] for role in config.roles}
-        controller = Controller(by_role, bus, should_stop, pacing=pacing, health=health)
+        controller = Controller(by_role, bus, config, should_stop, pacing=pacing, health=health, bus_service=queue)
+        queue.after_restart = partial(_reconnect, bus, list(services.values()))
         engines = None
         if layout.roles[ROLLOUT.name].count:
             engines = job.engine_pool(
@@ -168,12 +172,12 @@ async def running_on(
         await stack.enter_async_context(status.running())
 
         logger.info("Starting %s.", layout.describe())
-        for part in filter(None, (*services.values(), engines)):
+        for part in filter(None, (queue, *services.values(), engines)):
             stack.push_async_callback(part.stop)
         if layout.shares_gpus:
             await actor.start()
             placements[ROLLOUT.name] = layout.borrowing([await runtime.gpus(rank) for rank in actor.members])
-        waiting = [service for service in services.values() if not service.running]
+        waiting = [service for service in (queue, *services.values()) if not service.running]
         starting = [engines.start_on(placements[ROLLOUT.name])] if engines else []
         await together([*starting, *(service.start() for service in waiting)])
         if engines:
@@ -181,6 +185,17 @@ async def running_on(
             status.url = await stack.enter_async_context(engines.scaling_api(token))
         status.has_started = True
         yield await stack.enter_async_context(controller.running())
+
+
+def _spread(count: int, cluster: Cluster) -> list[Placement]:
+    """Ray would pack processes that ask for so little onto one node."""
+    return [Placement()] if count == 1 else [Placement(node=node) for node in islice(cycle(cluster.nodes), count)]
+
+
+async def _reconnect(bus: TransferQueueBus, services: Sequence[Service]) -> None:
+    await bus.disconnect()
+    # A service that does not answer is lost too, and its new processes will connect afresh.
+    await asyncio.gather(*(service.call("bus.disconnect") for service in services), return_exceptions=True)
 
 
 def _workers(layout: Layout, nodes: int) -> dict[str, Worker]:

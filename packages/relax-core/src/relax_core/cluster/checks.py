@@ -41,15 +41,13 @@ def _check_bus(config: ClusterConfig) -> None:
     """A dry run may be made where TransferQueue is not installed."""
     is_open = config.bus_storage in ("MooncakeStore", "Yuanrong")
     if config.bus_options and find_spec("transfer_queue"):
-        from relax_core.cluster.bus_options import check_bus_options, has_actors_of_its_own, queue_config
+        from relax_core.cluster.bus.options import check_bus_options
 
         if "bus_options" in config.model_fields_set:
             check_bus_options(config.bus_storage, config.bus_options)
-        if config.bus_storage == "SimpleStorage" and config.ray_address:
-            is_open = has_actors_of_its_own(queue_config("SimpleStorage", config.bus_options).backend.SimpleStorage)
     if is_open and not config.ray_open_ports:
         raise InputError(
-            f"bus_storage: with these settings {config.bus_storage} listens beyond loopback, with no authentication. "
+            f"bus_storage: {config.bus_storage} listens beyond loopback, with no authentication. "
             "On a network that you trust, allow it with --ray-open-ports."
         )
 

@@ -10,6 +10,7 @@ from typing import Any
 from relax_core.activity import Activity
 from relax_core.cluster.runtime import RayRuntime
 from relax_core.controller import Controller
+from relax_core.errors import RunError
 from relax_core.health import HealthMonitor
 from relax_core.seams.bus import SampleBus
 from relax_core.service import Service, cancel_all
@@ -57,9 +58,15 @@ class StatusReporter:
         return {
             "state": "running" if self.has_started else "starting",
             "url": self.url,
-            "bus": {step: await self.bus.count(step) for step in range(first, first + self.steps_in_flight)},
+            "bus": await self._groups_on_bus(range(first, first + self.steps_in_flight)),
             "services": {service.name: await self._service(service) for service in self.health.services},
         }
+
+    async def _groups_on_bus(self, steps: range) -> dict[int, int]:
+        with suppress(TimeoutError, RunError):  # The bus is starting, or lost.
+            async with asyncio.timeout(_PERIOD_SECONDS):
+                return {step: await self.bus.count(step) for step in steps}
+        return {}
 
     async def _service(self, service: Service) -> dict[str, Any]:
         if service.failure or not service.running:

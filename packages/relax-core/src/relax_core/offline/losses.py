@@ -31,8 +31,8 @@ class SftLoss:
         self._row_tokens: Counter[int] = Counter()
         for sample in samples:
             self._row_tokens[sample.group_id] += sample.response_length
-        self._per_token, self._tokens = per_token, self._row_tokens.total()
-        self.count = self._tokens if per_token else len(self._row_tokens)
+        self._per_token, self.diagnostic_count = per_token, self._row_tokens.total()
+        self.count = self.diagnostic_count if per_token else len(self._row_tokens)
         """What the loss is a mean of."""
 
     def __call__(
@@ -40,7 +40,7 @@ class SftLoss:
     ) -> tuple[Tensor, dict[str, Tensor]]:
         weights = [1 if self._per_token else 1 / self._row_tokens[sample.group_id] for sample in samples]
         loss = -(log_probs * _for_tokens(samples, weights, log_probs).to(log_probs.dtype)).sum() / self.count
-        return loss, {"entropy": entropy.detach().sum() / self._tokens}
+        return loss, {"entropy": entropy.detach().sum() / self.diagnostic_count}
 
 
 class DpoLoss:
@@ -53,7 +53,7 @@ class DpoLoss:
 
     def __init__(self, samples: Sequence[Sample], *, beta: float) -> None:
         self._beta, self._sizes = beta, Counter(sample.group_id for sample in samples)
-        self.count = len(self._sizes)
+        self.count = self.diagnostic_count = len(self._sizes)
 
     def __call__(
         self, samples: Sequence[Sample], log_probs: Tensor, entropy: Tensor

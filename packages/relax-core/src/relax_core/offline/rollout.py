@@ -17,6 +17,7 @@ from relax_core.seams.engine import Engine
 
 HELD_OUT_STEP = 0
 """The bus's partition for held-out rows. Training begins at step 1."""
+_ROWS_A_PUT = 64
 _HELD_OUT_ROWS = 256
 _HELD_OUT_ROWS_WITH_MEDIA = 64
 
@@ -65,8 +66,9 @@ class OfflineRollout(Rollout):
         groups, pauses = [], Pauses()
         for number, prompt in prompts:
             groups.append(given_group(number, prompt))
-            await self._bus.put(step, groups[-1])
             await pauses.if_due()  # Making a row, or decoding its media, takes time.
+        for start in range(0, len(groups), _ROWS_A_PUT):
+            await self._bus.put(step, *groups[start : start + _ROWS_A_PUT])
         await self._bus.seal(step)
         return groups
 

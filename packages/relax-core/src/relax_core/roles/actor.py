@@ -1,45 +1,76 @@
 """The Actor role: train on a step's samples and publish the weights."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
+from time import perf_counter
+from typing import Any, NamedTuple, cast
 
 from relax_core.algorithms.objective import StepLoss
-from relax_core.config import RolloutConfig
+from relax_core.algorithms.update_loss import SummedLoss, update_loss
+from relax_core.dealing import Deal, Hand
 from relax_core.device import on_device
 from relax_core.errors import RunError
 from relax_core.metrics import Metrics, prefixed
 from relax_core.roles.role import RoleContext
-from relax_core.sample import Group, Sample, oldest_version, trainable_trajectories
-from relax_core.seams.bus import read_step
+from relax_core.roles.shares import ShareReader, trainers_share
+from relax_core.sample import Sample
+from relax_core.sample_parts import WHOLE
+from relax_core.seams.trainer import Loss, StreamingTrainer
+
+
+class Normalisers(NamedTuple):
+    """What a whole update's loss and diagnostics are means of."""
+
+    loss: int
+    diagnostics: int
 
 
 class Actor:
+    """`relax_core.feed.Feed` calls it: `fetch` and `accumulate` for each early round, then `fetch` and `process`."""
+
     def __init__(self, context: RoleContext) -> None:
-        self._config, self._models, self._bus = context.config, context.models, context.bus
-        self._trainer = self._models.trainer()
-        self._reference = self._models.moving_reference() if self._config.moves_reference else None
+        self._config, self._models = config, _ = context.config, context.models
+        self._trainer = cast(StreamingTrainer, self._models.trainer())
+        self._reference = self._models.moving_reference() if config.moves_reference else None
+        self._share = trainers_share(context)
+        # A user's loss or trainer may read anything of a sample.
+        is_ours = self._share and config.has_built_in_algorithm
+        parts = ("tokens", "sampling", "media") if is_ours else WHOLE
+        self._reader = ShareReader(context.bus, self._share, config.actor_fields, parts)
+        self._hands: list[Hand] = []
+        self._sums: Counter[str] = Counter()
+        self._busy_seconds = 0.0
         self._version = 0
         self._models.sleep()  # A run begins with the engines' turn.
 
-    async def process(self, step: int) -> Metrics:
-        groups = await read_step(self._bus, step, "actor", self._config.loss_fields)
-        trainable = [sample for group in groups for sample in group.samples if sample.trainable]
-        staleness = step - 1 - oldest_version(trainable, step - 1)
-        assert 0 <= staleness <= self._config.max_staleness, f"step {step} has tokens of staleness {staleness}"
-        if step <= self._config.num_critic_only_steps:
-            return prefixed("train", {"updates": 0, "staleness": staleness} | await self._measure_gap(trainable))
-        updates, forwarded = [], 0
-        for samples in update_batches(groups, self._config):
-            loss = StepLoss(samples, self._config, self._config.rollout_temperature)
-            updates.append(await on_device(self._trainer.step, loss.forwarded, loss))
-            forwarded += len(loss.forwarded)
-        metrics: Metrics = {"updates": len(updates), "samples_forwarded": forwarded, "staleness": staleness}
-        if updates:
-            metrics |= mean_metrics(updates)
-            # Only the first update runs on the weights that the engine had.
-            metrics["logprob_gap"] = updates[0]["logprob_gap"]
-        return prefixed("train", metrics)
+    async def ranks(self) -> int | None:
+        """How many shares a step is dealt into. None if every rank takes all of it."""
+        return self._share.count if self._share else None
+
+    async def fetch(self, step: int, deals: Sequence[Deal], begins: bool) -> None:
+        """Read this rank's samples. If this `begins` the step, discard what an earlier attempt at it accumulated."""
+        if begins:
+            self._busy_seconds = 0.0
+            if self._sums:
+                await on_device(self._trainer.discard)
+                self._sums.clear()
+        self._hands = await self._reader.read(step, deals)
+
+    async def accumulate(self, step: int) -> None:
+        (hand,), self._hands = self._hands, []
+        self._sums.update(await self._timed(self._trainer.accumulate, hand.own, self._summed_loss(hand)))
+
+    async def process(self, step: int, normalisers: Sequence[Normalisers]) -> Metrics:
+        """Apply an update for each deal that was fetched. With no `normalisers`, only measure the log-probs' gap."""
+        hands, self._hands = self._hands, []
+        if not normalisers:
+            return prefixed("train", await self._measure_gap(hands[0].own)) if hands else {}
+        updates = [await self._update(hand, own) for hand, own in zip(hands, normalisers, strict=True)]
+        # Only the first update runs on the weights that the engine had.
+        gap = {name: value for name, value in updates[0].items() if name == "logprob_gap"}
+        return prefixed("train", mean_metrics(updates) | gap) | {"perf/trainer_busy_seconds": self._busy_seconds}
 
     async def publish(self, version: int) -> None:
         self._version = version
@@ -64,9 +95,34 @@ class Actor:
         if self._reference:
             await on_device(self._reference.load, directory)
 
+    async def _update(self, hand: Hand, normalisers: Normalisers) -> Metrics:
+        if not self._share:
+            loss = update_loss(hand.samples, self._config)
+            return await self._timed(
+                self._trainer.step, loss.forwarded if isinstance(loss, StepLoss) else hand.own, loss
+            )
+        scale = 1 / max(1, normalisers.loss)
+        last = await self._timed(self._trainer.apply, hand.own, self._summed_loss(hand), scale)
+        optimizer = {name: last.pop(name) for name in ("grad_norm", "lr")}
+        sums, self._sums = self._sums, Counter()
+        sums.update(last)
+        loss_metric = {"loss": scale * sums.pop("loss")}
+        return loss_metric | {name: total / normalisers.diagnostics for name, total in sums.items()} | optimizer
+
+    def _summed_loss(self, hand: Hand) -> Loss:
+        loss = update_loss(hand.samples, self._config) if hand.own else None
+        return SummedLoss(loss, 1.0 if self._config.is_offline else self._config.rollout_temperature)
+
+    async def _timed(self, work: Callable[..., Metrics], *args: Any) -> Metrics:
+        def timed() -> Metrics:
+            began = perf_counter()
+            result = work(*args)
+            self._busy_seconds += perf_counter() - began
+            return result
+
+        return await on_device(timed)
+
     async def _measure_gap(self, samples: list[Sample]) -> Metrics:
-        if not samples:
-            return {}
         (log_probs,) = await on_device(self._trainer.log_probs, samples[:1], self._config.rollout_temperature)
         return {"logprob_gap": float(abs(log_probs - samples[0].sampler_log_probs)[samples[0].loss_mask].mean())}
 
@@ -88,18 +144,14 @@ class SavedActor:
     async def wake(self) -> None:
         pass
 
-    async def process(self, step: int) -> Metrics:
+    async def ranks(self) -> int | None:
+        return None
+
+    async def fetch(self, step: int, deals: Sequence[Deal], begins: bool) -> None:
         raise RunError("A job that only evaluates has no trainer.")
 
     async def save(self, directory: Path) -> None:
         raise RunError("A job that only evaluates has nothing to save.")
-
-
-def update_batches(groups: Sequence[Group], config: RolloutConfig) -> Iterator[list[Sample]]:
-    """The trainable samples of each optimizer step in turn. A trajectory's branches stay together."""
-    ordered, size = trainable_trajectories(groups), config.global_batch_size or config.samples_per_step
-    for start in range(0, len(ordered), size):
-        yield [sample for branches in ordered[start : start + size] for sample in branches]
 
 
 def mean_metrics(updates: Sequence[Metrics]) -> Metrics:

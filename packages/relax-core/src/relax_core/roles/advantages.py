@@ -1,6 +1,6 @@
 """The Advantages role: from a group's rewards to an advantage on each trained token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,10 @@ from relax_core.metrics import Metrics
 from relax_core.roles.log_probs import kl_to_teacher
 from relax_core.roles.role import RoleContext
 from relax_core.sample import Floats, Group, Sample, Status, sampled_values, trainable_trajectories
+from relax_core.sample_parts import WHOLE, Part
 from relax_core.seams.bus import SampleField, read_step
+
+_GROUPS_AT_A_TIME = 64
 
 
 @dataclass
@@ -32,11 +35,15 @@ class Advantages:
         self._has_critic = "values" in self._algorithm.needs
 
     async def process(self, step: int) -> Metrics:
-        fields = self._config.advantage_fields
-        if self._config.normalize_advantages or self._config.batch_std_normalization:
-            await self._write(step, await read_step(self._bus, step, "advantages", fields))
+        config, bus = self._config, self._bus
+        fields = config.advantage_fields
+        parts: Sequence[Part] = ["tokens"] if config.kl_coef or config.distills else []
+        if not config.has_built_in_algorithm:  # A user's estimator may read anything of a sample.
+            parts = WHOLE
+        if config.compares_groups:
+            await self._write(step, await read_step(bus, step, "advantages", fields, parts=parts))
         else:
-            while groups := await self._bus.get(step, "advantages", fields):
+            while groups := await bus.get(step, "advantages", fields, parts=parts, limit=_GROUPS_AT_A_TIME):
                 await self._write(step, groups)
         return {}
 
@@ -52,9 +59,9 @@ class Advantages:
         written: list[SampleField] = ["returns", "advantages"] if self._has_critic else ["advantages"]
         for field in written:
             aligned = _aligned(trajectories, field)
-            for group in groups:
-                values = [aligned.get(sample, np.zeros_like(sample.rollout_log_probs)) for sample in group.samples]
-                await self._bus.write(step, group.id, field, values)
+            for sample in (sample for group in groups for sample in group.samples):
+                setattr(sample, field, aligned[sample] if sample in aligned else _zeros(sample))
+        await self._bus.write_back(step, groups, *written)
 
     def _trajectories(self, group: Group) -> list[_Trajectory]:
         if not (trajectories := trainable_trajectories([group])):
@@ -116,9 +123,9 @@ class Advantages:
         return reward - overlong_penalty(length, self._config.rollout_max_response_len, self._config)
 
     def _kl_penalty(self, branches: list[Sample]) -> Floats:
-        policy = sampled_values(branches, "rollout_log_probs")
         if not self._config.kl_coef:
-            return np.zeros_like(policy)
+            return np.zeros(sum(sample.response_length for sample in branches), dtype=np.float32)
+        policy = sampled_values(branches, "rollout_log_probs")
         # Always k1: the other estimators are symmetric near the reference, so as a reward they would not pull to it.
         return np.float32(self._config.kl_coef) * (policy - sampled_values(branches, "ref_log_probs"))
 
@@ -141,8 +148,13 @@ def _whiten(trajectories: list[_Trajectory]) -> None:
 def _aligned(trajectories: list[_Trajectory], field: SampleField) -> dict[Sample, Floats]:
     aligned = {}
     for trajectory in trajectories:
-        ends = np.cumsum([sample.response_length for sample in trajectory.branches])
-        for sample, piece in zip(trajectory.branches, np.split(getattr(trajectory, field), ends[:-1]), strict=True):
-            aligned[sample] = np.zeros_like(sample.rollout_log_probs)
-            aligned[sample][sample.loss_mask] = piece
+        values, end = getattr(trajectory, field), 0
+        for sample in trajectory.branches:
+            start, end = end, end + sample.response_length
+            aligned[sample] = _zeros(sample)
+            aligned[sample][sample.loss_mask] = values[start:end]
     return aligned
+
+
+def _zeros(sample: Sample) -> Floats:
+    return np.zeros(len(sample.loss_mask), dtype=np.float32)

@@ -6,16 +6,19 @@ from pathlib import Path
 import numpy as np
 
 from relax_core.algorithms.objective import ValueLoss
+from relax_core.algorithms.update_loss import update_batches
 from relax_core.device import on_device
 from relax_core.metrics import Metrics, prefixed
-from relax_core.roles.actor import mean_metrics, update_batches
+from relax_core.roles.actor import mean_metrics
 from relax_core.roles.role import RoleContext
 from relax_core.sample import Sample, sampled_values
+from relax_core.sample_parts import Part
 from relax_core.seams.bus import read_step
 
 logger = logging.getLogger(__name__)
 
 _FOLDER = "critic"
+_PARTS: tuple[Part, ...] = ("tokens", "media")
 
 
 class Critic:
@@ -25,16 +28,16 @@ class Critic:
         self._config, self._bus, self._trainer = context.config, context.bus, context.models.critic()
 
     async def process(self, step: int) -> Metrics:
-        groups = await read_step(self._bus, step, "critic")
+        groups = await read_step(self._bus, step, "critic", parts=_PARTS)
         samples = [sample for group in groups for sample in group.samples if sample.trainable]
         found = dict(zip(samples, await on_device(self._trainer.values, samples), strict=True))
-        for group in groups:
-            values = [found.get(sample, np.zeros_like(sample.rollout_log_probs)) for sample in group.samples]
-            await self._bus.write(step, group.id, "values", values)
+        for sample in (sample for group in groups for sample in group.samples):
+            sample.values = found.get(sample, np.zeros_like(sample.rollout_log_probs))
+        await self._bus.write_back(step, groups, "values")
         return {}
 
     async def learn(self, step: int) -> Metrics:
-        groups = await read_step(self._bus, step, "critic_learning", ["values", "returns"])
+        groups = await read_step(self._bus, step, "critic_learning", ["values", "returns"], parts=_PARTS)
         if not (batches := list(update_batches(groups, self._config))):
             return {}
         updates = [await on_device(self._trainer.step, batch, ValueLoss(batch, self._config)) for batch in batches]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar, cast
 
 from relax_core.errors import InputError, suggest
 from relax_core.proxy import Proxy
@@ -53,6 +53,8 @@ class RoleContext:
     task: Callable[[], Task]
     engine: Callable[[], Engine]
     """Opens what the policy is sampled from: an engine in this process, or the router of a cluster's."""
+    rank: int = 0
+    """Which of the role's processes this is."""
 
     async def read_step(self, role: str, step: int) -> list[Group]:
         """All of a step's groups, once they have the fields that the stage of this name `reads`."""
@@ -76,6 +78,10 @@ class Role(Generic[Calls]):
         """For the driver. `service` is the role's own, or that of the role whose processes it shares."""
         return cast(Calls, Proxy(service.call, None if service.name == self.name else self.name))
 
+    async def call_all(self, service: Service, method: str, *args: Any) -> list[Any]:
+        """The results of all the service's processes, where `client` gives the first's."""
+        return await service.call_all(method if service.name == self.name else f"{self.name}.{method}", *args)
+
     def connect(self, runtime: Runtime) -> Calls:
         """For another role."""
         return cast(Calls, Proxy(partial(runtime.call, self.name)))
@@ -94,6 +100,8 @@ class StageRole(Role[StageCalls]):
     """Its results do not depend on weights that are being trained, so it may work on later steps as they arrive."""
     has_model: bool = True
     """Without one it needs no GPU, and no share of the cores."""
+    splits: bool = False
+    """Its groups can be shared out, among replicas or the trainer's ranks. Only built-in stages know how."""
     needs_trainer: bool = False
     """It stays in the Actor's processes even when the run is fully async."""
 

@@ -1,11 +1,10 @@
-"""The Rollout role: generate, score and select a step's groups, and evaluate."""
+"""The Rollout role: issue a step's prompts to the Producers, account for their groups, and evaluate."""
 
 import asyncio
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import replace
+from functools import partial
 
 from relax_core.curriculum.curriculum import Curriculum, Skips, describe_sampling, sampler_class
 from relax_core.curriculum.memory import CommittedMemory
@@ -22,15 +21,15 @@ from relax_core.metrics import (
     reward_by_source,
     share_without_variance,
 )
-from relax_core.pauses import Pauses
-from relax_core.roles.group_sampler import GroupSampler
+from relax_core.proxy import client
+from relax_core.roles.producer import Producer
 from relax_core.roles.role import RoleContext
-from relax_core.sample import Group, Prompt, Sample, oldest_version, trainable_trajectories
-from relax_core.service import cancel_all
+from relax_core.roles.sampling_round import SamplingRound
+from relax_core.sample import Group, Sample
+from relax_core.service import cancel_all, together
 
 logger = logging.getLogger(__name__)
 
-_EVAL_PROMPTS_WITH_MEDIA = 64
 _STUCK_SHARE = 0.9
 
 
@@ -41,26 +40,19 @@ class Rollout:
         config, task = context.config, context.task()
         if task.agent and config.partial_rollout:
             raise InputError("partial_rollout cannot pause an agent's episode. Use --fully-async instead.")
-        task.connect(context.runtime)
         self._config, self._task, self._bus = config, task, context.bus
         self._what_fails = "episodes or their rewards" if task.agent else "rewards"
         self._issuer = Ledger()
         self._warned_of_no_answer: set[str] = set()
-        self._partial: dict[int, list[Sample]] = {}
+        self._interrupted: set[int] = set()
+        """The numbers whose groups a Producer can go on with."""
         self._producing: dict[asyncio.Task[tuple[Settlement, Metrics]], int] = {}
         """The steps that are under way, by their tasks."""
         sampler = sampler_class(config)
         self._curriculum = Curriculum(sampler, config, task.prompts) if sampler and task.prompts is not None else None
-        self._sampler = GroupSampler(
-            engine=context.engine(),
-            scorer=task.rewards,
-            sampling=config.sampling,
-            group_size=config.n_samples_per_prompt,
-            stream=f"train/{config.seed}",
-            agent=task.agent,
-            return_routed_experts=config.use_rollout_routing_replay,
-            return_sampling_mask=config.keep_sampling_mask,
-        )
+        self._own = Producer(context, task)
+        others = (f"rollout-{index}" for index in range(1, config.rollout_processes))
+        self._producers = [self._own, *(client(Producer, partial(context.runtime.call, name)) for name in others)]
 
     async def begin(self, ledger: Ledger) -> str | None:
         """Issue prompts from where the committed ledger stands, once any step that was given up has ended.
@@ -69,7 +61,7 @@ class Rollout:
         """
         await cancel_all(self._producing)
         if (ledger.issued, ledger.waiting) != (self._issuer.issued, self._issuer.waiting):
-            self._partial.clear()  # Those tokens may come from weights that a restore has undone.
+            self._interrupted.clear()  # Those tokens may come from weights that a restore has undone.
         self._issuer = deepcopy(ledger)
         return self._curriculum.revision if self._curriculum else None
 
@@ -87,7 +79,7 @@ class Rollout:
         config, settlement, skips = self._config, Settlement(), Skips()
         seen: list[Group] = []
         for _ in range(config.max_sampling_rounds if self._task.group_filter else 1):
-            await self._sample_round(step, settlement, skips, seen)
+            seen += await self._sample_round(step, settlement, skips)
             self._check_errors(seen, f"step {step}")
             if settlement.trained == config.rollout_batch_size:
                 break
@@ -119,23 +111,9 @@ class Rollout:
     async def evaluate_with_samples(self, version: int = 0) -> tuple[Metrics, dict[str, list[Sample]]]:
         """The metrics, and each set's samples without their media."""
         config, metrics, samples = self._config, {}, {}
-        for name, prompts in self._task.eval_sets.items():
-            sampler = replace(
-                self._sampler,
-                sampling=config.eval_sampling(config.sampling),
-                group_size=config.n_samples_per_eval_prompt,
-                stream=f"eval/{config.seed}/{name}",
-                min_version=version,
-                evaluation=True,
-                return_routed_experts=False,
-                return_sampling_mask=False,
-            )
-            groups: list[Group] = []
-            for batch in _eval_batches(prompts):
-                async with sampler.launch(batch) as launch:
-                    groups += [await task for task in launch.groups.values()]
-                for sample in (sample for group in groups[-len(batch) :] for sample in group.samples):
-                    sample.media = ()
+        for name in self._task.eval_sets:
+            shares = await together(producer.answer(name, version) for producer in self._producers)
+            groups = sorted((scored.group for share in shares for scored in share), key=lambda group: group.id)
             self._check_errors(groups, f"evaluation '{name}'")
             self._show_errors(groups, f"Evaluation '{name}'")
             found = describe(groups) | reward_by_source(groups)
@@ -149,61 +127,31 @@ class Rollout:
         return metrics, samples
 
     async def sleep(self) -> None:
-        await self._sampler.engine.sleep()
+        await self._own.sleep()
 
     async def wake(self) -> None:
-        await self._sampler.engine.wake()
+        await self._own.wake()
 
     async def close(self) -> None:
-        async with AsyncExitStack() as closing:
-            for part in (self._sampler.scorer, self._sampler.agent, self._sampler.engine):
-                if part is not None:
-                    closing.push_async_callback(part.close)
+        await self._own.close()
 
-    async def _sample_round(self, step: int, settlement: Settlement, skips: Skips, seen: list[Group]) -> None:
-        config, prompts = self._config, self._task.prompts
-        assert prompts is not None
+    async def _sample_round(self, step: int, settlement: Settlement, skips: Skips) -> list[Group]:
+        config = self._config
         count = config.over_sampling_batch_size or config.rollout_batch_size
         if self._curriculum:
-            numbers = await self._curriculum.issue(count, step, self._issuer, settlement, skips, self._partial)
+            numbers = await self._curriculum.issue(count, step, self._issuer, settlement, skips, self._interrupted)
         else:
             numbers = self._issuer.issue(count)
         settlement.issued = max(settlement.issued, max(numbers) + 1)
-        drawn, pauses = [], Pauses()
-        for number in numbers:
-            drawn.append((number, prompts.draw(number)))
-            await pauses.if_due()
-        sampler = replace(self._sampler, min_version=max(0, step - 1 - config.max_staleness))
-        carried = {number: self._partial.pop(number) for number in numbers if number in self._partial}
-        fresh_enough = {
-            number: own for number, own in carried.items() if oldest_version(own, step) >= sampler.min_version
-        }
-        async with sampler.launch(drawn, fresh_enough) as launch:
-            left = dict(launch.groups)
-            while left and settlement.trained < config.rollout_batch_size:
-                # Take groups in issue order: the first to finish are the short ones, and differ between runs. Partial
-                # rollouts do take the first to finish, but wait for any group that has been interrupted before.
-                number = next(iter(left))
-                if config.partial_rollout and number not in carried:
-                    await asyncio.wait(left.values(), return_when=asyncio.FIRST_COMPLETED)
-                    number = next(number for number, task in left.items() if task.done())
-                seen.append(group := await left.pop(number))
-                await self._select(step, group, settlement)
-            if config.partial_rollout:
-                self._partial |= await sampler.interrupt(launch, left)
-        self._issuer.put_back(list(left))
-
-    async def _select(self, step: int, group: Group, settlement: Settlement) -> None:
-        settlement.settled.append(group.id)
-        scored = [branches[-1] for branches in trainable_trajectories([group])]
-        if not scored:
-            settlement.failed[(group.samples[0].error or "no response").partition(":")[0]] += 1
-        elif self._task.group_filter and (reason := self._task.group_filter(scored)):
-            settlement.filtered[reason] += 1
-            return
-        else:
-            settlement.trained += 1
-        await self._bus.put(step, group)
+        carried = self._interrupted.intersection(numbers)
+        self._interrupted -= carried
+        in_order = not config.max_staleness or config.bus_sampler == "sequential"
+        sampling = SamplingRound(step, config, self._producers, settlement, in_order)
+        left = await sampling.run(numbers, carried)
+        if config.partial_rollout:
+            self._interrupted.update(left)
+        self._issuer.put_back(left)
+        return sampling.seen
 
     def _check_errors(self, groups: Sequence[Group], where: str) -> None:
         errors, total = _errors(groups), len(last_branches(groups))
@@ -226,19 +174,6 @@ class Rollout:
             self._warned_of_no_answer.add(where)
             example = next(s for s in last_branches(groups) if s.answer_format and s.answer is None)
             logger.warning("%s: %s", where, no_answer_warning(share, str(example.answer_format), example.response))
-
-
-def _eval_batches(prompts: Iterable[Prompt]) -> Iterator[list[tuple[int, Prompt]]]:
-    """Numbered prompts, all at once unless they have media, which would fill the memory."""
-    batch, with_media = [], 0
-    for number, prompt in enumerate(prompts):
-        batch.append((number, prompt))
-        with_media += bool(prompt.media)
-        if with_media == _EVAL_PROMPTS_WITH_MEDIA:
-            yield batch
-            batch, with_media = [], 0
-    if batch:
-        yield batch
 
 
 def _errors(groups: Sequence[Group]) -> list[str]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
 from relax_core.errors import InputError, suggest
 from relax_core.offline.actor import OfflineActor, SavedOfflineActor
@@ -16,6 +16,7 @@ from relax_core.roles.actor import Actor, SavedActor
 from relax_core.roles.advantages import Advantages
 from relax_core.roles.critic import Critic
 from relax_core.roles.log_probs import ActorFwd, Reference, ReplicaActorFwd, Teacher, UpdatedReference
+from relax_core.roles.producer import Producer
 from relax_core.roles.role import LearnerRole, Role, RoleContext, Stage, StageRole
 from relax_core.roles.rollout import Rollout
 from relax_core.seams.bus import SampleField
@@ -30,12 +31,16 @@ def _build_actor(context: RoleContext) -> Actor | SavedActor:
     return Actor(context) if context.config.trains else SavedActor(context)
 
 
-ROLLOUT: Role[Rollout] = Role(
-    name="rollout", build=lambda context: OfflineRollout(context) if context.config.is_offline else Rollout(context)
-)
+def _build_rollout(context: RoleContext) -> Rollout:
+    if context.rank:  # The first process decides for the others, which answer only the calls that a Producer has.
+        return cast(Rollout, Producer(context, context.task()))
+    return OfflineRollout(context) if context.config.is_offline else Rollout(context)
+
+
+ROLLOUT = Role(name="rollout", build=_build_rollout)
 ACTOR = Role(name="actor", build=_build_actor)
 _REFERENCE: StageRole[Stage] = StageRole(
-    name="reference", build=Reference, writes=("ref_log_probs",), streams=True, model_setting="ref_load"
+    name="reference", build=Reference, writes=("ref_log_probs",), streams=True, splits=True, model_setting="ref_load"
 )
 _UPDATED_REFERENCE = replace(_REFERENCE, build=UpdatedReference, streams=False, needs_trainer=True)
 _BUILT_IN: list[Role[Any]] = [
@@ -46,6 +51,7 @@ _BUILT_IN: list[Role[Any]] = [
         build=Teacher,
         writes=("teacher_log_probs", "teacher_top_log_probs"),
         streams=True,
+        splits=True,
         model_setting="opd_teacher_load",
     ),
     LearnerRole(name="critic", build=Critic, writes=("values",), model_setting="critic_load"),
@@ -55,6 +61,7 @@ _BUILT_IN: list[Role[Any]] = [
         reads=lambda config: config.advantage_fields,
         writes=("advantages", "returns"),
         streams=True,
+        splits=True,
         has_model=False,
     ),
     StageRole(
@@ -62,6 +69,7 @@ _BUILT_IN: list[Role[Any]] = [
         build=lambda context: ReplicaActorFwd(context) if context.config.fully_async else ActorFwd(context),
         reads=lambda _: ["advantages"],
         writes=("log_probs", "routed_experts"),
+        splits=True,
     ),
     ACTOR,
 ]
@@ -115,11 +123,14 @@ def _moving(reference: StageRole[Stage]) -> StageRole[Stage]:
 
 
 def streamed_roles(config: JobConfig) -> frozenset[str]:
-    """The stages that stream. One that reads what a critic writes, say, has to wait for the critic's turn."""
+    """The stages that stream. One that reads what a critic writes, say, has to wait for the critic's turn.
+
+    So has one with a model in the trainer's processes.
+    """
     streamed: set[str] = set()
     late: set[str] = set()
     for stage in stages(config.roles):
-        if stage.streams and late.isdisjoint(stage.reads(config)):
+        if stage.streams and (config.fully_async or not stage.has_model) and late.isdisjoint(stage.reads(config)):
             streamed.add(stage.name)
         else:
             late.update(stage.writes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -100,6 +101,35 @@ class Trainer(LogProbModel, Protocol):
         """Write weights and optimizer state, as safetensors and JSON."""
 
     def load(self, directory: Path) -> None: ...
+
+
+@dataclass(frozen=True)
+class Share:
+    """A rank's place among the data-parallel ones. Ranks that split one copy of the model have the same `index`."""
+
+    index: int = 0
+    count: int = 1
+    reports: bool = True
+    """Whether this rank is the one, of those with its index, whose results count."""
+
+
+class StreamingTrainer(Trainer, Protocol):
+    """Takes an update in several parts, and on each rank only the samples of its `share`, also in `log_probs`.
+
+    Every rank makes every call, even with no samples.
+    """
+
+    @property
+    def share(self) -> Share: ...
+
+    def accumulate(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
+        """Add to the update's gradient. Returns this part's `loss` and diagnostics, summed over the ranks."""
+
+    def apply(self, samples: Sequence[Sample], loss: Loss, scale: float) -> dict[str, float]:
+        """Accumulate the last part, multiply the gradient by `scale` and take the step. Adds `grad_norm` and `lr`."""
+
+    def discard(self) -> None:
+        """Forget what has been accumulated."""
 
 
 class ValueTrainer(Protocol):

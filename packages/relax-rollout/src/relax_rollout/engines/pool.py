@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import starmap, zip_longest
 
-from relax_core import HealthMonitor, InputError, JobConfig, ModelLoader, Placement, Runtime, Service, client
+from relax_core import HealthMonitor, InputError, JobConfig, ModelLoader, Placement, Rank, Runtime, Service, client
 from relax_rollout.engines.api import scaling_api
 from relax_rollout.engines.manager import RolloutManager
 from relax_rollout.engines.router import Router
@@ -52,8 +52,8 @@ class EnginePool(RolloutManager):
         )
 
     @staticmethod
-    def router(runtime: Runtime) -> Router:
-        return Router(runtime.call)
+    def router(runtime: Runtime, rank: Rank) -> Router:
+        return Router(runtime.call, rank.index, rank.count)
 
     async def start_on(self, placements: Sequence[Placement]) -> None:
         self._free = list(starmap(_EngineSlot, zip_longest(placements, self._config.engine_urls)))

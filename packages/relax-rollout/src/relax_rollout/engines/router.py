@@ -55,11 +55,12 @@ class _Link:
 class Router:
     """Implements `Engine`. `call(name, method, *args)` reaches the `ServedEngine` of that name.
 
-    Requests with no session stay with the open requests of the same prompt.
+    Requests with no session stay with the open requests of the same prompt. Each of several `routers` sends its
+    requests to engines of its own, so that it knows their load.
     """
 
-    def __init__(self, call: Callable[..., Awaitable[Any]]) -> None:
-        self._call = call
+    def __init__(self, call: Callable[..., Awaitable[Any]], index: int = 0, routers: int = 1) -> None:
+        self._call, self._index, self._routers = call, index, routers
         self._dispatcher = Dispatcher()
         self._serial = -1
         self._links: dict[str, _Link] = {}
@@ -142,6 +143,8 @@ class Router:
 
     def _dispatch(self) -> None:
         accepting = [name for name, link in self._links.items() if not link.draining]
+        if shares := min(self._routers, len(accepting)):
+            accepting = accepting[self._index % shares :: shares]
         self._dispatcher.accept_on([] if self._awake is False else accepting)
         while moved := self._dispatcher.plan():
             for entry in [self._open[ticket] for ticket in moved]:

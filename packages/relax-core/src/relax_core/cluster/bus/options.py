@@ -9,18 +9,17 @@ from omegaconf import OmegaConf
 
 from relax_core.errors import InputError, suggest
 
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "SimpleStorage": {"num_data_storage_units": 1},
-    # TransferQueue's own default kills every mooncake_master on the machine, other jobs' included.
-    "MooncakeStore": {"auto_init": False},
-    "RayStore": {},
-}
 
-
-def queue_config(storage: str, options: Mapping[str, Any]) -> Any:
+def queue_config(storage: str, options: Mapping[str, Any], *, units: int) -> Any:
+    """`units` is the default number of SimpleStorage's."""
+    ours_by_storage: dict[str, dict[str, Any]] = {
+        "SimpleStorage": {"num_data_storage_units": units},
+        # TransferQueue's own default kills every mooncake_master on the machine, other jobs' included.
+        "MooncakeStore": {"auto_init": False},
+    }
     defaults = _library_defaults()
     general = {key: value for key, value in options.items() if key in defaults}
-    section = {**_DEFAULTS.get(storage, {}), **{key: value for key, value in options.items() if key not in general}}
+    section = {**ours_by_storage.get(storage, {}), **{k: value for k, value in options.items() if k not in general}}
     ours = {"backend": {"storage_backend": storage, storage: section}}
     return OmegaConf.merge(OmegaConf.create({}, flags={"allow_objects": True}), defaults, ours, general)
 
@@ -38,11 +37,6 @@ def check_bus_options(storage: str, options: Mapping[str, Any]) -> None:
             if key != "backend" and key not in known:
                 advice = suggest(key, known) if known else "It has none."
                 raise InputError(f"bus_options: {storage} has no setting '{key}'. {advice}")
-
-
-def has_actors_of_its_own(section: Any) -> bool:
-    """Whether SimpleStorage's units run apart from the broker, on any node."""
-    return bool(section.num_data_storage_units != 1 or section.required_node_resource)
 
 
 def _library_defaults() -> Any:
