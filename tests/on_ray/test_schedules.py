@@ -13,6 +13,8 @@ from runkit import read_samples
 pytestmark = pytest.mark.ray
 
 WITH_EVERY_ROLE = "--kl-loss-coef 0.1 --kl-loss-type k3 --global-batch-size 4"
+REPLICAS = """--rollout-replicas 2 --resource '{"actor":[1,0],"rollout":[1,0],"reference":[2,0],"actor_fwd":[2,0]}'"""
+TWO_UNITS = "--bus-options '{\"num_data_storage_units\": 2}'"
 
 
 @pytest.mark.parametrize(
@@ -20,8 +22,8 @@ WITH_EVERY_ROLE = "--kl-loss-coef 0.1 --kl-loss-type k3 --global-batch-size 4"
     [
         pytest.param("", f"--colocate --offload-train {resource()} --bus-sampler sequential", id="colocate-1"),
         pytest.param(WITH_EVERY_ROLE, f"--colocate {resource(ranks=2)} --bus-sampler group", id="colocate-2"),
-        pytest.param(WITH_EVERY_ROLE, f"--fully-async {resource()} --bus-storage RayStore", id="async-1"),
-        pytest.param("", f"--fully-async {resource(ranks=2, engines=2)} --delta-sync", id="async-2"),
+        pytest.param(WITH_EVERY_ROLE, f"--fully-async {REPLICAS} --bus-storage RayStore", id="async-1"),
+        pytest.param("", f"--fully-async {resource(ranks=2, engines=2)} --delta-sync {TWO_UNITS}", id="async-2"),
     ],
 )
 def test_schedule_gives_the_embedded_gradient(job, drivers, tiny_model, objective, cluster):

@@ -132,8 +132,8 @@ def test_cluster_bus_outlives_a_role_frees_its_storage_and_admits_only_the_runs_
                 socket.curve_serverkey = zmq.curve_public(z85.encode(secret))
             socket.connect(unit.to_addr("put_get_socket"))
             socket.send_multipart(ZMQMessage.create(ZMQRequestType.GET_METRICS, "test", {}).serialize())
-            if socket.poll(30_000 if secret == endpoints.secret else 1000):
-                return ZMQMessage.deserialize(socket.recv_multipart()).body["active_keys"]
+            answers = socket.poll(30_000 if secret == endpoints.secret else 1000)
+            return ZMQMessage.deserialize(socket.recv_multipart()).body["active_keys"] if answers else None
 
     async def scenario():
         nonlocal endpoints

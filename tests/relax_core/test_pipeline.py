@@ -190,3 +190,20 @@ def test_health_does_not_retry_an_ordinary_error(tmp_path):
     with pytest.raises(ZeroDivisionError):
         run.train(2)
     assert health.causes == []
+
+
+@pytest.mark.parametrize(
+    ("sampler", "staleness", "overtakes"), [("group", 1, True), ("sequential", 1, False), ("group", 0, False)]
+)
+def test_rollout_lets_a_group_overtake_only_if_it_is_sure_of_its_place(tmp_path, sampler, staleness, overtakes):
+    """Of groups 0 to 3 the step takes two, and group 0 is the last to finish."""
+    run, early = ahead(tmp_path, staleness, over_sampling_batch_size=4, bus_sampler=sampler), []
+
+    async def before(request):
+        if request.id.endswith("/0/0"):
+            await asyncio.sleep(0.05)
+            early.append(await run.bus.count(1))
+
+    run.engine.before = before
+    assert run.train(1).ledger == Ledger(issued=4, waiting=[2, 3], trained=2)
+    assert (trained_ids(run), early) == ([0, 1], [int(overtakes)])

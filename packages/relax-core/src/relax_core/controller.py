@@ -116,7 +116,7 @@ class Controller:
         self._sampling_services = [services[role] for role in services if role not in (*stage_roles, ACTOR)]
         self._learning_services = list(dict.fromkeys(services[role] for role in (*learner_roles, ACTOR)))
         streamed = [caller(role) for role in stage_roles if role.name in pacing.streamed]
-        self._pipeline = Pipeline(self._rollout, streamed, bus, pacing)
+        self._pipeline = Pipeline(self._rollout, streamed, bus, config, pacing)
         writers = [caller(role) for role in stage_roles if role.writes]
         offline = cast(OfflineRollout, self._rollout), writers, services[ACTOR], bus, config, self._lockstep
         self._held_out = HeldOutLoss(*offline) if pacing.offline else None
@@ -193,10 +193,9 @@ class Controller:
         if not pacing.offline:
             await self._yield_to_engines()
         self._ranks = self._ranks or [await self._actor.ranks()]
-        feed = Feed(step, self._config, self._bus, self._actor, self._lockstep, self._ranks[0], pacing.summaries)
-        await self._unless_stopped(
-            self._pipeline.start(step, max(step, last_step), state.ledger, self._sampler_memory)
-        )
+        starting = self._pipeline.start(step, max(step, last_step), state.ledger, self._sampler_memory)
+        arrivals = await self._unless_stopped(starting)
+        feed = Feed(step, self._config, self._bus, self._actor, self._lockstep, self._ranks[0], arrivals)
         sampling = together([self._pipeline.take(step), *([feed.stream()] if pacing.trains_early else [])])
         (settlement, metrics), *_ = await self._unless_stopped(sampling)
         await self._yield_to_trainer()

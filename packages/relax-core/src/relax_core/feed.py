@@ -4,19 +4,18 @@ A rank reads in one call and computes in another. So a call that waits for the b
 rank alone in a collective.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from relax_core.algorithms.objective import StepLoss
 from relax_core.algorithms.update_loss import offline_batches, update_batches, update_loss
+from relax_core.arrivals import Arrivals
 from relax_core.dealing import Deal, deal, to_every_rank
 from relax_core.job_config import JobConfig
 from relax_core.lockstep import Lockstep
 from relax_core.metrics import Metrics, last_branches, prefixed, previewed
 from relax_core.roles.actor import Actor, Normalisers
 from relax_core.sample import Group, Sample, oldest_version
-from relax_core.sample_parts import WHOLE, Part
-from relax_core.seams.bus import SampleBus, SampleField
+from relax_core.seams.bus import SampleBus
 
 _FIXED_ROUNDS = 4
 
@@ -32,8 +31,7 @@ class Feed:
     lockstep: Lockstep
     ranks: int | None
     """The trainer's data-parallel ranks. None if it takes each update whole."""
-    summaries: bool
-    """Whether `groups` leave out the tokens, log-probs and media."""
+    arrivals: Arrivals
     groups: list[Group] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -78,7 +76,7 @@ class Feed:
             elif batches:
                 deals = [to_every_rank(groups, batches[0][:1], self.ranks or 1)]
         await self.actor.fetch(self.step, deals, begins)
-        if self.summaries:
+        if self.arrivals.summaries:
             await self._read_files()
 
     async def train(self) -> Metrics:
@@ -89,12 +87,7 @@ class Feed:
         return self.config.is_offline or self.step > self.config.num_critic_only_steps
 
     async def _read_more(self) -> list[Group]:
-        config = self.config
-        fields: list[SampleField] = [] if config.is_offline else ["advantages"]
-        parts: Sequence[Part] = ["text"]
-        if not self.summaries:
-            fields, parts = config.written_fields, WHOLE
-        arrived = await self.bus.get(self.step, "controller", fields, parts=parts, after=config.actor_fields)
+        arrived = await self.arrivals.more()
         self.groups += arrived
         return arrived
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from time import monotonic, perf_counter
 from typing import Self
 
+from relax_core.arrivals import Arrivals
 from relax_core.curriculum.memory import CommittedMemory
 from relax_core.errors import RunError
 from relax_core.job_config import JobConfig
@@ -55,11 +56,15 @@ class Pacing:
 
 
 class Pipeline:
-    def __init__(self, rollout: Rollout, streamed: Sequence[Stage], bus: SampleBus, pacing: Pacing) -> None:
+    def __init__(
+        self, rollout: Rollout, streamed: Sequence[Stage], bus: SampleBus, config: JobConfig, pacing: Pacing
+    ) -> None:
+        self._config = config
+        self._arrivals: dict[int, Arrivals] = {}
         self._rollout, self._streamed, self._bus, self._pacing = rollout, streamed, bus, pacing
         self._tasks: dict[int, asyncio.Task[tuple[Settlement, Metrics]]] = {}
 
-    async def start(self, step: int, last_step: int, ledger: Ledger, memory: CommittedMemory) -> None:
+    async def start(self, step: int, last_step: int, ledger: Ledger, memory: CommittedMemory) -> Arrivals:
         """Have `step` and those that may be ahead of it sampled, once the engines have the weights before it."""
         # The memory may be large, so it is sent only after a resume, a restart or a step that was given up.
         if not self._tasks and await self._rollout.begin(ledger) not in (None, memory.revision):
@@ -67,8 +72,13 @@ class Pipeline:
         for ahead in range(step, min(step + self._pacing.lookahead, last_step) + 1):
             if ahead not in self._tasks:
                 # An attempt that was stopped or failed may have left some of its groups behind.
+                if abandoned := self._arrivals.pop(ahead, None):
+                    await cancel_all([abandoned.task])
                 await self._bus.clear(ahead)
                 self._tasks[ahead] = asyncio.create_task(self._sample(ahead))
+                self._arrivals[ahead] = Arrivals(ahead, self._config, self._bus, summaries=self._pacing.summaries)
+        self._arrivals.pop(step - 1, None)
+        return self._arrivals[step]
 
     async def take(self, step: int) -> tuple[Settlement, Metrics]:
         """Wait until a step that has been started is on the bus."""
@@ -78,7 +88,8 @@ class Pipeline:
 
     async def drop(self) -> None:
         """Give up the steps under way. Their prompts were never committed, so they are issued again."""
-        tasks, self._tasks = self._tasks.values(), {}
+        tasks = [*self._tasks.values(), *(arrivals.task for arrivals in self._arrivals.values())]
+        self._tasks, self._arrivals = {}, {}
         await cancel_all(tasks)
 
     async def _sample(self, step: int) -> tuple[Settlement, Metrics]:

@@ -28,7 +28,7 @@ class StageCaller:
         stage = cast(LogProbRole, role.client(service))
         if not self.lockstep:
             return weighted_mean(await role.call_all(service, "process", step))
-        if not (role.splits and len(service.members) > 1 and (ranks := await stage.ranks())):
+        if not (role.splits and role.has_model and len(service.members) > 1 and (ranks := await stage.ranks())):
             return weighted_mean([await self.lockstep.call(stage.process(step))])
         groups = await read_step(self.bus, step, role.name, role.reads(self.config), parts=())
         # A field is written for a whole group, so none is split. Those that may cost nothing are dealt apart.

@@ -1,6 +1,7 @@
 """The trainer on Megatron Core."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -54,15 +55,14 @@ class MegatronTrainer(MegatronForward):
         return totals | self._optimizer.step(has_gradient=any(sample.response_length for sample in samples))
 
     def accumulate(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
-        with self._optimizer.deferring_reduction():
-            return self._checked(self._backward_share(samples, loss, self._micro_batches(samples)))
+        return self._checked(self._backward_share(samples, loss, self._micro_batches(samples), reduces=False))
 
     def apply(self, samples: Sequence[Sample], loss: Loss, scale: float) -> dict[str, float]:
         try:
             # Megatron reduces the gradients in a pass's last micro-batch, so there has to be one.
             batches = self._micro_batches(samples) or ([[]] if self._has_gradient else [])
             totals = self._checked(self._backward_share(samples, loss, batches))
-            self._optimizer.ddp.scale_gradients(scale)
+            self._optimizer.ddp.scale_gradients(torch.tensor(scale, device=self._model.spec.device))
             self._optimizer.prepare_gradients()
             return totals | self._optimizer.step(has_gradient=self._has_gradient)
         finally:
@@ -88,7 +88,7 @@ class MegatronTrainer(MegatronForward):
         return numbers
 
     def _backward_share(
-        self, samples: Sequence[Sample], loss: Loss, batches: Sequence[list[Sample]]
+        self, samples: Sequence[Sample], loss: Loss, batches: Sequence[list[Sample]], *, reduces: bool = True
     ) -> dict[str, Tensor]:
         groups = self._groups
         accumulator = LossAccumulator(loss, groups.world, self._model.spec.device, replica=groups.is_replica)
@@ -99,7 +99,8 @@ class MegatronTrainer(MegatronForward):
         if not self._has_gradient:
             self._optimizer.zero_grad()
         self._has_gradient |= bool(batches)
-        run_pipeline(self._model, batches, finish, replay := self._replay(samples), self._optimizer.ddp)
+        with nullcontext() if reduces else self._optimizer.deferring_reduction():
+            run_pipeline(self._model, batches, finish, replay := self._replay(samples), self._optimizer.ddp)
         return accumulator.totals(replay.counts() if replay else {})
 
     def log_probs_and_experts(

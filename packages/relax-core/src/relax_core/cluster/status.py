@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from relax_core.activity import Activity
+from relax_core.cluster.bus.process import BUS
 from relax_core.cluster.runtime import RayRuntime
 from relax_core.controller import Controller
 from relax_core.errors import RunError
@@ -63,7 +64,9 @@ class StatusReporter:
         }
 
     async def _groups_on_bus(self, steps: range) -> dict[int, int]:
-        with suppress(TimeoutError, RunError):  # The bus is starting, or lost.
+        if not self.has_started or any(service.failure for service in self.health.services if service.name == BUS):
+            return {}
+        with suppress(TimeoutError, RunError):  # The bus has just been lost.
             async with asyncio.timeout(_PERIOD_SECONDS):
                 return {step: await self.bus.count(step) for step in steps}
         return {}
