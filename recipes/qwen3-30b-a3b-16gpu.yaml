@@ -1,4 +1,5 @@
 # NOT RUN. Qwen3-30B-A3B on two nodes of 8 GPUs with 80 GB each. Megatron and SGLang take turns on all of them.
+# Each node needs about 400 GiB of host memory, mostly for whichever of the two is waiting.
 # GSM8K stands in for your own, harder problems. See docs/llm/guides/gpu-cluster.md.
 hf_checkpoint: Qwen/Qwen3-30B-A3B
 

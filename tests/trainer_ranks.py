@@ -1,6 +1,7 @@
 """Trainers of several ranks in long-lived worker processes, behind the interface of one trainer."""
 
 import atexit
+import ctypes
 import gc
 import itertools
 import multiprocessing
@@ -163,11 +164,30 @@ class RankedMegatron(RankedTrainer):
 
         def gathered(trainer):
             totals = {name: float(total) for name, total in trainer.backward(samples, loss).items()}
-            return trainer._masters.gather_to_hosts(lambda master: master.grad, trainer._hosts), totals
+            return gradient_blocks(trainer), totals
 
         results = self.each(gathered)
         totals = _agreed([result if isinstance(result, Exception) else result[1] for result in results])
-        return {name: torch.cat([dealt[name] for dealt, _ in results]) for name in results[0][0]}, totals
+        return joined_blocks([blocks for blocks, _ in results]), totals
+
+
+def gradient_blocks(trainer):
+    """The shapes of a Megatron trainer's whole gradient, and each block of it that this rank has."""
+    optimizer = trainer._optimizer
+    blocks = [
+        (shard.name, shard.index, shard.within(optimizer.gradient(master)).cpu().clone())
+        for master, shards in optimizer.masters.items()
+        for shard in shards
+    ]
+    return trainer._model.shapes, blocks
+
+
+def joined_blocks(by_rank):
+    """A block that no rank has stays NaN."""
+    joined = {name: torch.full(shape, torch.nan) for name, shape in by_rank[0][0].items()}
+    for name, index, block in itertools.chain.from_iterable(blocks for _, blocks in by_rank):
+        joined[name][index] = block
+    return joined
 
 
 def saved_weights(directory):
@@ -235,3 +255,16 @@ def _serve(pipe, folder, rank, count, backend):
             error.add_note(traceback.format_exc())
             result = error
         pipe.send_bytes(cloudpickle.dumps(result))
+
+
+def peak_growth(work):
+    """What `work` returns, and the most that it added to this process's resident memory, mapped files included."""
+
+    def resident(kind):
+        return 1024 * int(Path("/proc/self/status").read_text().partition(f"{kind}:")[2].split()[0])
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Otherwise the work would reuse freed memory unseen.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    return work(), resident("VmHWM") - before

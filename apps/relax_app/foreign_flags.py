@@ -36,7 +36,7 @@ _IGNORED = {
     "Megatron's kernels and memory options are given as --megatron-NAME": (
         "attention_backend|attention_softmax_in_fp32|accumulate_allreduce_grads_in_fp32|no_rope_fusion"
         "|moe_(grouped_gemm|permute_fusion|token_dispatcher_type|enable_deepep|router_dtype|router_load_balancing_type)"
-        "|moe_token_drop_policy|optimizer_cpu_offload|overlap_.*|use_precision_aware_optimizer|transformer_impl"
+        "|moe_token_drop_policy|overlap_.*|transformer_impl"
         "|decoder_(first|last)_pipeline_num_layers|enable_experimental|allgather_cp"
         "|no_(masked_softmax|gradient_accumulation)_fusion|deterministic_mode"
     ),

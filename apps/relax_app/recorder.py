@@ -29,6 +29,8 @@ class FolderRecorder:
     mirror: Callable[[int, Metrics], None]
     data: DataPosition
     _evaluated_step: int = -1
+    _saving: int | None = None
+    """The last step whose save has begun. It may not be committed yet."""
 
     def record(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
         if step:
@@ -43,17 +45,18 @@ class FolderRecorder:
     def wants_checkpoint(self, step: int) -> bool:
         if step % self.config.save_interval == 0 or str(step) == self.config.checkpoint:
             return True
-        saved = self.folder.checkpoints.steps()
+        saved = [*filter(None, [self._saving]), *self.folder.checkpoints.steps()]
         return step == self._evaluated_step and best_step(self.folder.path, [*saved, step]) == step
 
     @contextmanager
     def checkpoint(self, state: RunState) -> Iterator[Path]:
         checkpoints = self.folder.checkpoints
         saved = {"ledger": asdict(state.ledger), "identity": self.identity}
+        self._saving, position = state.step, self.data.text_at(state)
         with checkpoints.writing(state.step, saved) as directory:
             yield directory
             check_whole(directory, critic="critic" in self.identity)
-            (directory / DATA).write_text(self.data.text_at(state))
+            (directory / DATA).write_text(position)
         if self.config.keep_checkpoints:
             steps = checkpoints.steps()
             best = best_step(self.folder.path, steps)
@@ -61,6 +64,7 @@ class FolderRecorder:
             checkpoints.prune(self.config.keep_checkpoints, protect=wanted)
 
     def rewind(self) -> tuple[RunState, Path | None]:
+        self._saving = None
         self.folder.checkpoints.check_none_lost()
         last = Checkpoint.read(self.folder.path) if self.folder.checkpoints.steps() else None
         self.folder.rewind(last.step if last else 0)

@@ -148,6 +148,7 @@ def _continues(config: TrainConfig, lora: LoraConfig) -> bool:
     targets = {*(config.lora_target_modules or lora.lora_target_modules or ["all-linear"])}
     return (
         config.trainer.supports_lora
+        and config.trainer.continues_adapters
         and rank == lora.lora_rank
         and math.isclose(config.lora_alpha or lora.adapter_alpha, lora.adapter_alpha)
         and targets == {*(lora.lora_target_modules or ["all-linear"])}

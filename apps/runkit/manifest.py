@@ -1,6 +1,7 @@
 """The record of which files in a folder its run wrote. Only those are ever replaced or removed."""
 
 import os
+import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from runkit.json_lines import read_lines, to_lines
 MANIFEST = ".runkit-manifest.jsonl"
 FORMAT_VERSION = 2
 """The version of the run folder as a whole."""
+# A checkpoint may be committed on one thread while another records a step's files.
+_LOCK = threading.RLock()
 
 
 @dataclass
@@ -46,7 +49,8 @@ class Manifest:
         return manifest
 
     def within(self, directory: str) -> list[str]:
-        return sorted(name for name in self.names if name.startswith(f"{directory}/"))
+        with _LOCK:
+            return sorted(name for name in self.names if name.startswith(f"{directory}/"))
 
     def is_foreign(self, name: str) -> bool:
         """Whether something is there that the run did not write."""
@@ -72,21 +76,23 @@ class Manifest:
 
     def record(self, **entry: Any) -> None:
         """`wrote` and `removed` list names. `started` and `saved` set those attributes."""
-        if not self._is_stored:
-            self.store()
-        with (self.folder / MANIFEST).open("ab") as file:
-            self._is_stored = False  # If this write fails, it may leave an incomplete line.
-            file.write(to_lines([entry]).encode("utf-8", "backslashreplace"))
-            file.flush()
-            os.fsync(file.fileno())
-        self._is_stored = True
-        self._apply(entry)
+        with _LOCK:
+            if not self._is_stored:
+                self.store()
+            with (self.folder / MANIFEST).open("ab") as file:
+                self._is_stored = False  # If this write fails, it may leave an incomplete line.
+                file.write(to_lines([entry]).encode("utf-8", "backslashreplace"))
+                file.flush()
+                os.fsync(file.fileno())
+            self._is_stored = True
+            self._apply(entry)
 
     def store(self) -> None:
         """Rewrite the log as a single entry."""
-        entry = {"wrote": sorted(self.names), "started": self.started, "saved": self.saved}
-        write_atomically(self.folder / MANIFEST, to_lines([{"format_version": FORMAT_VERSION}, entry]))
-        self._is_stored = True
+        with _LOCK:
+            entry = {"wrote": sorted(self.names), "started": self.started, "saved": self.saved}
+            write_atomically(self.folder / MANIFEST, to_lines([{"format_version": FORMAT_VERSION}, entry]))
+            self._is_stored = True
 
     def _apply(self, entry: dict[str, Any]) -> None:
         if entry.keys() - {"wrote", "removed", "started", "saved"} or not all(map(is_inside, entry.get("wrote", ()))):

@@ -17,8 +17,12 @@ case $backend-$device in
 megatron-cuda)
     create 3.12
     install --editable '.[agents,llm,lora,mcp,megatron,ray,vision,wandb]' pytest setuptools flash-linear-attention==0.5.1
-    install --no-build-isolation 'transformer-engine[pytorch,core-cu13]==2.21.0' ||
-        echo "TransformerEngine did not build, so Megatron will use its plain torch layers." >&2
+    if [ "${TRANSFORMER_ENGINE:-1}" != 0 ] &&
+        ! install --no-build-isolation 'transformer-engine[pytorch,core-cu13]==2.21.0'; then
+        echo "TransformerEngine did not build. It needs nvcc, cuDNN's headers and a C++ compiler." >&2
+        echo "To use Megatron's slower torch layers instead, run: TRANSFORMER_ENGINE=0 make backends" >&2
+        exit 1
+    fi
     ;;
 megatron-cpu)
     [ -x "$folder/bin/python" ] ||

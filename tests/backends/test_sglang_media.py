@@ -10,6 +10,7 @@ from backends.family_models import WRAPPERS
 from backends.media_rows import Row, model_folder, rows
 from relax_backends import Policy, TorchTrainer, TrainerConfig
 from relax_backends.model.saving import save_model
+from relax_backends.model.stored_model import StoredModel
 from relax_backends.probe import with_probe
 from relax_backends.sglang.config import unsupported_reason
 from relax_backends.sglang.engine import SglangEngine
@@ -98,8 +99,8 @@ def test_sglang_takes_a_stream_of_only_the_parameters_that_changed(family, chang
     old, new = (Policy(spec_of(model_folder(family, seed=seed))) for seed in (0, 1))
     stream = [(name, tensor) for name, tensor in new.weights() if changed in name and "language_model" in name]
     assert any(not tensor.equal(old.parameters[name]) for name, tensor in stream)
-    old.load_weights(stream)
-    save_model(old.spec, old.module, tmp_path)
+    stored = StoredModel(old.spec, old.spec.dtype).stored_form(dict(stream), dict(stream).__getitem__)
+    save_model(old.spec, stored, tmp_path)
 
     async def scenario(engine):
         await engine.update_weights(1, stream)

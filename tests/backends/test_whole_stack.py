@@ -56,6 +56,35 @@ def test_megatron_with_sglang_colocated_from_the_ordinary_environment(job, drive
     assert lora[0] != lora[2] == run[0] != run[3] == exported[0] == torch[0]
 
 
+DIES_WHILE_SAVING = """
+import os, signal
+from pathlib import Path
+from relax_backends.trainer.snapshot import RankSnapshot
+
+def write(snapshot, directory, write=RankSnapshot.write):
+    if (snapshot.rank, snapshot.state.updates) == (1, 2) and not Path("killed").exists():
+        Path("killed").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    write(snapshot, directory)
+
+RankSnapshot.write = write
+"""
+
+
+def test_megatron_lora_reaches_sglang_and_outlives_a_rank_killed_while_it_saves(drivers, sglang):
+    Path("dies.py").write_text(DIES_WHILE_SAVING)
+    layout = f"{resource(ranks=2)} --colocate --tensor-model-parallel-size 2 --use-distributed-optimizer"
+    training = "--lora-rank 2 --lr 3e-2 --kl-loss-coef 0.1 --use-precision-aware-optimizer --optimizer-cpu-offload"
+    saving = "--num-rollout 4 --save-interval 1 --keep-checkpoints 2 --plugins dies.py --save run --save-hf out"
+    log = drivers.run(f"{MEGATRON} {sglang} {layout} {training} {saving}")
+    assert "The trainer goes back to step 1." in log
+    assert_engine_follows_trainer("run", 4)
+    assert_each_prompt_trained_once("run", prompts_a_step=2, staleness=0)
+    assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["step-000003", "step-000004"]
+    assert column("run", "train/kl")[1] < 1e-6 < column("run", "train/kl")[4]
+    assert Path("out/adapter_model.safetensors").is_file()
+
+
 def test_megatron_with_sglang_async_replaces_a_server_killed_mid_generation(drivers, sglang):
     layout = f"{resource(ranks=2)} --fully-async --max-staleness 1 --tensor-model-parallel-size 2"
     drivers.start(

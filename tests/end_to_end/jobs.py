@@ -69,7 +69,7 @@ def succeeded(outcome):
 def assert_refused(outcome, *causes):
     assert outcome.code == 2, outcome.log
     for cause in causes:
-        assert cause in outcome.log.partition("error: ")[2]
+        assert cause in outcome.log.partition("error: ")[2], outcome.log
 
 
 def write_rows(path, rows):

@@ -73,7 +73,7 @@ def gib(plan, what):
         (
             "qwen3-4b-16gpu-async",
             "4,022.5M",
-            ["Node 0: trainer ranks 0-7 on GPUs 0-7\n", "Node 1: engines 0-7 on GPUs 0-7\n"],
+            ["Node 0: trainer ranks 0-7 on GPUs 0-7; ", "Node 1: engines 0-7 on GPUs 0-7; "],
         ),
         (
             "qwen3-30b-a3b-16gpu",
@@ -95,6 +95,33 @@ def test_megatron_estimate_is_the_published_bytes_a_parameter(dry_run, flags, re
     plan = succeeded(dry_run("qwen3-4b-8gpu-colocate", flags)).out
     held = gib(plan, "weights and optimizer") + gib(plan, "gradients") - 2**30
     assert held == pytest.approx((6 + 12 / replicas) * 4.0225e9 / 2, rel=0.01)
+
+
+def test_plan_moves_an_offloaded_optimizer_from_the_gpus_to_the_nodes_host_memory(dry_run):
+    offload = "--use-precision-aware-optimizer --optimizer-cpu-offload"
+    usual, offloaded = (succeeded(dry_run("qwen3-4b-16gpu-async", flags)).out for flags in ("", offload))
+    freed = gib(usual, "weights and optimizer") - gib(offloaded, "weights and optimizer")
+    assert freed == pytest.approx(12 * 4.0225e9 / 8, rel=0.03)
+    taken = gib(offloaded, "GiB of host memory") - gib(usual, "GiB of host memory")
+    assert taken == pytest.approx(16 * 4.0225e9, rel=0.03)
+
+
+def test_plan_counts_what_sleeps_in_host_memory_and_names_megatrons_layers(dry_run, monkeypatch):
+    monkeypatch.setattr("relax_backends.registry.find_spec", lambda name: name == "transformer_engine")
+    plan = succeeded(dry_run("qwen3-30b-a3b-16gpu")).out
+    # Half of the trainer's 14 bytes a parameter and of the sync's 2, and two engines' 2 each.
+    assert 12 * 30.53e9 < gib(plan, "GiB of host memory") < 15 * 30.53e9
+    assert "TransformerEngine's layers" in plan
+    assert "plain torch layers;" in succeeded(dry_run("qwen3-30b-a3b-16gpu", "--megatron-transformer-impl local")).out
+
+
+def test_experts_on_gpus_are_refused_without_transformer_engine(dry_run, job, monkeypatch):
+    monkeypatch.setattr("relax_backends.registry.find_spec", lambda name: False)
+    assert "as this interpreter has no TransformerEngine" in succeeded(dry_run("qwen3-30b-a3b-16gpu")).out
+    flags = '--hf-checkpoint qwen3_moe --train-backend megatron --resource {"actor":[1,8],"rollout":[1,8]} --save run'
+    assert_refused(
+        job.attempt(f"{flags} --device auto"), "loops over the experts", "--megatron-transformer-impl local"
+    )
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from runkit import Checkpoints, read_samples
 pytestmark = pytest.mark.usefixtures("warm_python")
 
 UPDATE = "relax_backends.TorchTrainer.step"
-SAVE = "relax_backends.TorchTrainer.save"
+SAVE = "relax_backends.trainer.snapshot.RankSnapshot.write"
 RECORD = "relax_app.recorder.FolderRecorder.record"
 HELDOUT = "--eval-prompt-data heldout heldout.jsonl"
 
@@ -26,7 +26,8 @@ def test_signals_kills_at_any_moment_resume_to_the_same_weights(job):
         ("--load run", UPDATE, 7, 3, [2]),  # Between the two updates of step 4.
         ("--load run", SAVE, 2, 6, [2, 4]),  # In the last checkpoint, before it is committed.
     ]:
-        outcome = run_interrupted(command, SIGKILL, after=after, call=call)
+        committed = f"run/checkpoints/step-{saved[-1]:06}" if saved else "."
+        outcome = run_interrupted(command, SIGKILL, after=after, call=call, once=committed)
         assert outcome.code == -SIGKILL, outcome.log
         assert (seeded_metrics("run")[-1]["step"], Checkpoints("run").steps()) == (logged, saved)
     assert list(Path("run/checkpoints").glob(".partial-*"))

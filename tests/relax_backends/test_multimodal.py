@@ -25,7 +25,7 @@ from relax_backends import (
 from relax_backends.hardware import GIB
 from relax_backends.model.encoders import Encoders, FeatureCache
 from relax_backends.model.media_tokens import rotary_positions
-from relax_backends.model.saving import save_model
+from relax_backends.trainer.export import export_model
 from relax_backends.trainer.packing import pack_for_ranks
 from relax_core import InputError, Prompt, Request, Sample, SamplingParams
 from relax_core.sample import Media
@@ -270,7 +270,8 @@ def test_multimodal_frozen_encoders_run_once_a_run(family, scenes_of, generate, 
     moved = {name for name, weight in policy.module.named_parameters() if not weight.equal(start[name])}
     assert moved == {name for name in start if not name.startswith(spec.media_family.encoders)}
 
-    save_model(spec, policy.module, tmp_path)
+    trainer.save(tmp_path / "saved")
+    export_model(spec, tmp_path / "saved", tmp_path)
     np.testing.assert_allclose(result.log_probs, scene.expected(result.tokens, tmp_path), atol=1e-4)
     assert AutoConfig.from_pretrained(tmp_path).model_type == AutoConfig.from_pretrained(scene.folder).model_type
     assert inspect(tmp_path).processor.chat_template == spec.processor.chat_template

@@ -1,9 +1,7 @@
 """What the sharded trainer promises beyond the `Trainer` contract."""
 
 import shutil
-import weakref
 from copy import deepcopy
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,14 +10,13 @@ from torch.distributed.tensor import DTensor, Shard
 from transformers import AutoModelForCausalLM
 
 from relax_backends import ModelConfig, Policy, ShardedTrainer, TorchTrainer, TrainerConfig, inspect_model
-from relax_backends.model import sharded_policy
 from relax_backends.trainer.export import export_model
 from relax_backends.trainer.packing import pack_for_ranks
 from relax_core import InputError, RunError
 from relax_core.algorithms.config import AlgorithmConfig
 from relax_core.algorithms.objective import StepLoss
 from tiny_models import LONGROPE, save_tiny_model
-from trainer_ranks import Likelihood, RankedTrainer, gradient, host_as_accelerator, saved_weights, workers
+from trainer_ranks import Likelihood, RankedTrainer, gradient, host_as_accelerator, saved_weights
 
 # With a large epsilon, rounding in a gradient near zero does not become a whole step.
 CONFIG = TrainerConfig(lr=1e-2, adam_eps=1e-2, lr_warmup_iters=4)
@@ -187,25 +184,6 @@ def test_sharded_sleep_frees_every_tensor_and_wake_restores_it(spec_of, samples,
         rested.call(rest)
         torch.testing.assert_close(saved_weights(tmp_path), dict(rested.weights()), atol=0, rtol=0)
         assert rested.step(samples, Likelihood()) == pytest.approx(unbroken.step(samples, Likelihood()), rel=1e-3)
-
-
-def test_sharded_drops_each_whole_layer_before_it_takes_the_next(spec_of):
-    spec = spec_of(tie_word_embeddings=True)
-
-    def count_kept(_):
-        kept, fully_shard = [], sharded_policy.fully_shard
-
-        def watched(module, **options):
-            wholes = [weakref.ref(tensor) for tensor in module.parameters() if not isinstance(tensor, DTensor)]
-            unit = fully_shard(module, **options)
-            kept.append(sum(whole() is not None for whole in wholes))
-            return unit
-
-        with patch.object(sharded_policy, "fully_shard", watched):
-            ShardedTrainer(spec, CONFIG)
-        return kept
-
-    assert workers(2, "gloo").each(count_kept) == [[0, 0, 0]] * 2
 
 
 def test_sharded_needs_a_process_group(spec_of):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from relax_core import ClusterConfig, Group, Prompt, RunError, Sample
+from relax_core import ClusterConfig, Group, InputError, JobConfig, Prompt, RunError, Sample
 from relax_core.cluster.loop import role_loop
 from relax_core.errors import ServiceLostError
 from relax_core.seams.runtime import Placement
@@ -42,6 +42,11 @@ class Probe:
         await asyncio.sleep(1)  # Ray reads the log meanwhile, and must not find half a line.
         print("warning", file=sys.stderr)
         return Path.home(), Path.cwd(), self.loop is asyncio.get_running_loop()
+
+    async def settings(self, *names):
+        import ray
+
+        return [os.environ.get(name) for name in names], str(ray.get_runtime_context().runtime_env)
 
     async def pid(self):
         return os.getpid()
@@ -75,6 +80,35 @@ def test_cluster_builds_roles_at_once_in_the_drivers_surroundings(cluster, runti
 
     assert len(cluster.nodes) == 1
     run(scenario)
+
+
+def test_cluster_gives_roles_the_drivers_hub_and_nccl_settings_outside_the_runtime_env(runtime, monkeypatch):
+    import ray
+
+    given = {"HF_TOKEN": "hf_not_a_real_one", "NCCL_DEBUG": "WARN"}
+    # The cluster began before these were set, and its node has an interface of its own.
+    for name, value in {**given, "NCCL_SOCKET_IFNAME": "eth7", "UNRELATED": "1"}.items():
+        monkeypatch.setenv(name, value)
+
+    async def scenario():
+        await runtime.start("a", Probe, Placement())
+        return await runtime.call("a", "settings", *given, "NCCL_SOCKET_IFNAME", "UNRELATED")
+
+    (*inherited, interface, unrelated), runtime_env = run(scenario)
+    assert (inherited, unrelated) == ([given["HF_TOKEN"], "WARN"], None)
+    assert interface.startswith("lo")
+    assert given["HF_TOKEN"] not in runtime_env
+    logs = Path(ray._private.worker._global_node.get_logs_dir_path()).rglob("*")
+    assert not [log for log in logs if log.is_file() and given["HF_TOKEN"].encode() in log.read_bytes()]
+
+
+def test_cluster_refuses_a_node_with_too_little_host_memory(cluster):
+    from relax_core.cluster.node_memory import check_host_memory
+
+    layout = JobConfig(resource={"actor": [2, 0], "rollout": [1, 0]}).layout
+    check_host_memory(layout, cluster, {"actor": 2**20})
+    with pytest.raises(InputError, match=r"node 127\.0\.0\.1 need about 30,720 GiB of host memory"):
+        check_host_memory(layout, cluster, {"actor": 10 * 2**40, "rollout": 10 * 2**40})
 
 
 def test_cluster_lets_a_role_call_one_that_is_started_later_and_again(runtime):

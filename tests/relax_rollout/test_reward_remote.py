@@ -7,7 +7,9 @@ import json
 import logging
 import os
 import threading
+import time
 from contextlib import suppress
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -103,6 +105,14 @@ def test_remote_waits_as_long_as_the_server_asks_and_logs_no_secret(ask, pauses,
     assert pauses == [pytest.approx(7.075, abs=0.025), pytest.approx(0.15, abs=0.05)]
     assert "/score" in caplog.text
     assert "secret" not in caplog.text
+
+
+def test_remote_waits_until_the_date_that_the_server_names(ask, pauses):
+    dates = [formatdate(time.time() + 20, usegmt=True), formatdate(0, usegmt=True), "soon"]
+    sample, _ = ask([*((429, "", ("Retry-After", date)) for date in dates), (200, "1")])
+    assert sample.reward == 1
+    assert 10 < pauses[0] < 20.2
+    assert max(pauses[1:]) < 0.5
 
 
 def test_remote_sends_the_login_and_the_url_as_written(ask, server):

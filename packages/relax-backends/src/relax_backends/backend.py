@@ -49,6 +49,8 @@ class TrainBackend(Backend):
     """It scores a loss's `token_sets`, follows sampling masks in `log_probs`, and a teacher has `top_log_probs`."""
     supports_lora: bool = False
     """Its trainer also has `TorchTrainer`'s `base` and `merged_weights`."""
+    continues_adapters: bool = True
+    """With `supports_lora`, it also trains an adapter that is given as the model."""
     supports_moving_reference: bool = False
     """Its trainer is also a `relax_backends.moving_reference.CopyableTrainer`."""
     shards_frozen_models: bool = False

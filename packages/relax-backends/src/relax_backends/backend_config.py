@@ -112,7 +112,7 @@ class BackendConfig(ModelConfig, JobConfig, TrainerConfig, LoraConfig, EngineCon
             example = """'{"actor": [1, 8], "rollout": [1, 8]}'"""
             raise ValueError(f"{self.train_backend} needs --resource, such as {example}.")
         if self.lora_rank and not self.trainer.supports_lora:
-            raise ValueError("lora_rank needs --train-backend torch.")
+            raise ValueError(f"lora_rank: the {self.train_backend} trainer cannot train adapters.")
         if self.ref_update_interval and not self.trainer.supports_moving_reference:
             raise ValueError(f"ref_update_interval: the {self.train_backend} trainer cannot copy its weights.")
         if self.routing_replay_setting and not self.trainer.supports_routing_replay:

@@ -47,6 +47,18 @@ def total_memory(device: torch.device) -> int:
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
+def available_host_memory() -> int:
+    """What can be allocated now without swapping, and without reaching a container's limit."""
+    available = psutil.virtual_memory().available
+    for limit in filter(Path.exists, _CONTAINER_LIMITS):
+        if (text := limit.read_text().strip()).isdigit() and (usage := limit.with_name("memory.stat")).exists():
+            # The kernel reclaims cached files, so they are not counted. The two versions of cgroups differ in names.
+            used = dict(line.split() for line in usage.read_text().splitlines())
+            held = sum(int(used.get(kind, 0)) for kind in ("anon", "total_rss", "shmem"))
+            available = min(available, int(text) - held)
+    return available
+
+
 def host_memory_per_gpu() -> int:
     """One process's share, if every GPU of the machine has a process. Ray hides the other GPUs from torch."""
     return total_memory(torch.device("cpu")) // max(1, len(list(Path("/dev").glob("nvidia[0-9]*"))))

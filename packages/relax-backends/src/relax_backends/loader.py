@@ -14,7 +14,8 @@ from relax_backends.backend import EngineContext
 from relax_backends.backend_config import BackendConfig
 from relax_backends.engine.engine import EmbeddedEngine
 from relax_backends.hardware import release_memory, total_memory
-from relax_backends.memory import Workload, check_trainer_memory
+from relax_backends.host_memory import spare_host_memory
+from relax_backends.memory import MemoryEstimate, Workload, check_trainer_memory, estimate_memory
 from relax_backends.model.policy import Policy
 from relax_backends.model.spec import ModelSpec
 from relax_backends.models import Models, model_for
@@ -121,6 +122,10 @@ class Loader:
         for model in self._offloadable if self._config.offload_train else ():
             model.wake()
 
+    def spare_host_memory(self) -> int:
+        """The bytes that a save may hold in this process while training goes on."""
+        return spare_host_memory(self._config, self._policy_spec.device, self._memory, self._work.ranks)
+
     def check(self) -> None:
         pass
 
@@ -130,6 +135,13 @@ class Loader:
     @cached_property
     def _policy_spec(self) -> ModelSpec:
         return self.spec("actor")
+
+    @cached_property
+    def _memory(self) -> MemoryEstimate:
+        config, spec = self._config, self._policy_spec
+        if config.layout:
+            return config.trainer.estimate_memory(config, spec, self._work)
+        return estimate_memory(spec, config, config, self._work)
 
     @cached_property
     def _policy(self) -> Policy:

@@ -89,6 +89,8 @@ class MemoryEstimate:
     gradients: int = 0
     activations: int = 0
     cache: int = 0
+    host: int = 0
+    """What stays in host memory besides, such as an offloaded optimizer."""
 
     @property
     def peak(self) -> int:

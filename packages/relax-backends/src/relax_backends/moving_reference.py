@@ -10,6 +10,7 @@ from torch import Tensor
 
 from relax_backends.trainer.checkpoint import REFERENCE
 from relax_backends.trainer.offload import Offload
+from relax_backends.trainer.snapshot import RankSnapshot
 from relax_core import Floats, LogProbModel, Sample
 
 CopyOf = Callable[[Tensor], Tensor]
@@ -22,8 +23,8 @@ class CopyableTrainer(LogProbModel, Protocol):
     def weights_changed(self) -> None:
         """Forget anything that was computed from them."""
 
-    def save_copies(self, directory: Path, copy_of: CopyOf) -> None:
-        """Write a copy of each local weight, as a checkpoint with no optimizer state."""
+    def snapshot_copies(self, copy_of: CopyOf) -> RankSnapshot:
+        """A copy of each local weight, as a checkpoint with no optimizer state."""
 
     def load_copies(self, directory: Path, copy_of: CopyOf) -> None: ...
 
@@ -58,8 +59,14 @@ class WeightCopy:
             self._swap()
 
     def save(self, directory: Path) -> None:
-        if self._copies:
-            self._trainer.save_copies(directory / REFERENCE, lambda own: self._offload.readable(self._copies[own]))
+        if snapshot := self.snapshot():
+            snapshot.write(directory)
+
+    def snapshot(self) -> RankSnapshot | None:
+        if not self._copies:
+            return None
+        snapshot = self._trainer.snapshot_copies(lambda own: self._offload.readable(self._copies[own]))
+        return replace(snapshot, folder=REFERENCE, is_copy=self._offload.is_host_copy())
 
     def load(self, directory: Path) -> None:
         """A checkpoint without one was trained against the initial model, which this still is."""

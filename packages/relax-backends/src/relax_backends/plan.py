@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from relax_backends.backend import Unused
 from relax_backends.backend_config import BackendConfig
 from relax_backends.hardware import GIB, total_memory
+from relax_backends.host_memory import engine_host_bytes, frozen_host_bytes, trainer_host_bytes
 from relax_backends.loader import Loader, WorkerLoader
 from relax_backends.memory import Workload, cache_tokens, check_memory, engine_workspace, trainer_estimate
 from relax_backends.memory_plan import fit_cache
@@ -97,6 +98,21 @@ class BackendPlan:
         """A running server may hold any weights, and a new one loads only the base model of a given adapter."""
         return bool(self._config.engine_urls or (self._models.policy.adapter and self._config.engine.runs_servers))
 
+    @cached_property
+    def host_memory(self) -> dict[str, int]:
+        """On Ray, the bytes of one process of each role that has a model."""
+        config, needs = self._config, {}
+        assert config.layout is not None
+        for role, processes in config.layout.roles.items():
+            spec = _as_loaded(config, self._models.spec(role), processes.placement)
+            if role == "actor":
+                needs[role] = trainer_host_bytes(config, spec, self._work)
+            elif role == "rollout" and not config.engine_urls:
+                needs[role] = engine_host_bytes(config, spec, shares_gpus=config.layout.shares_gpus)
+            elif role in self._models.others or role == "actor_fwd":
+                needs[role] = frozen_host_bytes(spec)
+        return needs
+
     def in_process(self, steps: int) -> Loader:
         return Loader(self._config, self._work, steps, self._models)
 
@@ -125,7 +141,7 @@ class BackendPlan:
             "Model": f"{model.description}, {model.parameter_count / 1e6:,.1f}M parameters",
             **{title: str(name) for title, name in named.items() if name},
             "Compute": self._place() + self._path(),
-            **(_describe_cluster(config, config.layout, model, self._work) if config.layout else {}),
+            **(_describe_cluster(config, config.layout, model, self._work, self.host_memory) if config.layout else {}),
             **(
                 {"Memory": f"about {self._memory.peak / GIB:.1f} GiB at most{self._choices()}"} if self._memory else {}
             ),
@@ -187,7 +203,9 @@ def unused_settings(config: BackendConfig, model: ModelSpec) -> dict[str, str]:
     return {name: reason for applies, names, reason in rules if applies for name in names}
 
 
-def _describe_cluster(config: BackendConfig, layout: Layout, model: ModelSpec, work: Workload) -> dict[str, str]:
+def _describe_cluster(
+    config: BackendConfig, layout: Layout, model: ModelSpec, work: Workload, host: dict[str, int]
+) -> dict[str, str]:
     """Where the processes of a run on Ray go and what each needs. This needs no cluster and no GPU."""
     trainer, engines = layout.roles["actor"], layout.roles["rollout"]
     memory = config.trainer.estimate_memory(config, _as_loaded(config, model, trainer.placement), work)
@@ -196,7 +214,7 @@ def _describe_cluster(config: BackendConfig, layout: Layout, model: ModelSpec, w
     weights = served.parameter_count * served.dtype.itemsize / shards
     sample = work.longest_generated * served.cache_bytes_per_token / min(shards, served.cache_shape[1])
     lines = {
-        **_placement(config, layout),
+        **_placement(config, layout, host),
         "Trainer": f"{config.trainer.describe(config, trainer.count)}; about {memory.peak / GIB:.1f} GiB "
         f"{_unit(trainer.placement)} ({memory.resident / GIB:.1f} weights and optimizer, "
         f"{memory.gradients / GIB:.1f} gradients, {memory.activations / GIB:.1f} activations)",
@@ -219,12 +237,13 @@ def _as_loaded(config: BackendConfig, model: ModelSpec, placement: Placement) ->
     return replace(model, device=torch.device("cuda"), dtype=dtype, kernels=kernels)
 
 
-def _placement(config: BackendConfig, layout: Layout) -> dict[str, str]:
+def _placement(config: BackendConfig, layout: Layout, host: dict[str, int]) -> dict[str, str]:
     """On empty nodes as large as the largest replica in `resource`, each with every custom resource."""
     assert config.resource is not None
     size = max(layout.roles["rollout"].placement.gpus, *(gpus for _, gpus in config.resource.values()))
     node = {"GPU": size} | dict.fromkeys(config.node_resources.values(), 1)
-    placed = layout.packed({str(index): node for index in range(layout.gpus())})
+    empty = {str(index): node for index in range(layout.gpus())}
+    placed, memory = layout.packed(empty), layout.host_memory(empty, host)
     if layout.shares_gpus:
         held = [(str(rank.node), str(index)) for index, rank in enumerate(placed["actor"])]
         placed["rollout"] = layout.borrowing(held)[: layout.roles["rollout"].count]
@@ -242,7 +261,10 @@ def _placement(config: BackendConfig, layout: Layout) -> dict[str, str]:
                 first += count
                 taken[name] += count * each
     joiner = ", taking turns with " if layout.shares_gpus else ", "
-    return {f"Node {name}": joiner.join(parts) for name, parts in nodes.items()}
+    return {
+        f"Node {name}": f"{joiner.join(parts)}; about {memory[name] / GIB:,.0f} GiB of host memory"
+        for name, parts in nodes.items()
+    }
 
 
 def _numbered(noun: str, first: int, count: int) -> str:

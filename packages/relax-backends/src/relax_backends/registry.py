@@ -69,6 +69,8 @@ class MegatronBackend(TrainBackend):
     needs_cluster = True
     shards_frozen_models = True
     streams = True
+    supports_lora = True
+    continues_adapters = False
     supports_token_sets = True
     supports_moving_reference = True
     supports_routing_replay = True
@@ -89,6 +91,7 @@ class MegatronBackend(TrainBackend):
                     f"{config.routing_replay_setting}: Megatron's moe_router_fusion and mlp_chunks_for_training "
                     "would bypass it. Leave them out of --megatron-options."
                 )
+        self._check_transformer_engine(config, models, dry_run=dry_run)
         if not find_spec("megatron"):
             if not dry_run:
                 raise InputError(
@@ -110,7 +113,12 @@ class MegatronBackend(TrainBackend):
         ]
 
     def describe(self, config: BackendConfig, ranks: int) -> str:
-        return f"Megatron, {ParallelLayout.of(config).describe(ranks)}"
+        layers = "plain torch layers"
+        if self._wants_transformer_engine(config) and find_spec("transformer_engine"):
+            layers = "TransformerEngine's layers"
+        elif self._wants_transformer_engine(config):
+            layers += ", as this interpreter has no TransformerEngine"
+        return f"Megatron, {ParallelLayout.of(config).describe(ranks)}, {layers}"
 
     def estimate_memory(self, config: BackendConfig, spec: ModelSpec, work: Workload) -> MemoryEstimate:
         from relax_backends.megatron.memory import megatron_estimate
@@ -128,6 +136,24 @@ class MegatronBackend(TrainBackend):
         from relax_backends.megatron.forward import MegatronForward
 
         return MegatronForward(spec, config, config)
+
+    def _wants_transformer_engine(self, config: BackendConfig) -> bool:
+        on_gpus = config.layout is not None and config.layout.roles["actor"].gpus > 0
+        return on_gpus and config.megatron_options.get("transformer_impl") != "local"
+
+    def _check_transformer_engine(self, config: BackendConfig, models: Sequence[ModelSpec], *, dry_run: bool) -> None:
+        on_gpus = config.layout is not None and config.layout.roles["actor"].gpus > 0
+        if on_gpus and (dry_run or find_spec("transformer_engine")):
+            return
+        if config.use_precision_aware_optimizer and not config.optimizer_cpu_offload:
+            raise InputError(
+                "use_precision_aware_optimizer: it needs GPUs and TransformerEngine, or else --optimizer-cpu-offload."
+            )
+        if self._wants_transformer_engine(config) and any(getattr(m.text_config, "num_experts", 0) for m in models):
+            raise InputError(
+                "train_backend: without TransformerEngine, Megatron loops over the experts in Python, which is slow. "
+                "Build it with `make backends`, or accept that with --megatron-transformer-impl local."
+            )
 
 
 class EmbeddedBackend(RolloutBackend):
@@ -226,6 +252,8 @@ class SglangBackend(RolloutBackend):
             return SglangEngine.attach(
                 spec, context.url, timeout=timeout, routed_experts=config.returns_routed_experts
             )
+        if spec.device.type == "cuda":
+            _require_compilers()
         if context.policy and context.shares_gpus:  # Otherwise SGLang would fill the GPU before the trainer loads.
             config = config.with_derived(kv_cache_gib=cache_tokens(spec, config) * spec.cache_bytes_per_token / GIB)
         return SglangEngine.launch(
@@ -238,6 +266,14 @@ class SglangBackend(RolloutBackend):
             longest=context.work.longest_generated,
             routed_experts=config.returns_routed_experts,
         )
+
+
+def _require_compilers() -> None:
+    from relax_backends.doctor.environment import sglang_compilers
+
+    for finding in sglang_compilers():
+        if finding.verdict == "fault":
+            raise InputError(f"rollout_backend: an engine's node has no working {finding.subject}. {finding.detail}")
 
 
 for _backend in (TorchBackend(), MegatronBackend(), EmbeddedBackend(), SglangBackend()):

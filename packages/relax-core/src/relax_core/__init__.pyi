@@ -89,6 +89,7 @@ from .seams.runtime import Runtime as Runtime
 from .seams.trainer import LogProbModel as LogProbModel
 from .seams.trainer import Loss as Loss
 from .seams.trainer import Share as Share
+from .seams.trainer import Snapshot as Snapshot
 from .seams.trainer import Trainer as Trainer
 from .seams.weights import NamedTensors as NamedTensors
 from .seams.weights import WeightReceiver as WeightReceiver

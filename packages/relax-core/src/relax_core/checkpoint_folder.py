@@ -34,11 +34,12 @@ class CheckpointFolder:
 
     @contextmanager
     def checkpoint(self, state: RunState) -> Iterator[Path]:
+        metrics = dict(self.metrics)  # Later steps are recorded while the files are written.
         # It is written under another name, so that a kill never leaves half a checkpoint to resume from.
         with TemporaryDirectory(prefix=".partial-", dir=self._folder) as scratch:
             (directory := Path(scratch, "checkpoint")).mkdir()
             yield directory
-            saved = {"format_version": FORMAT_VERSION, "identity": self._identity, "metrics": self.metrics}
+            saved = {"format_version": FORMAT_VERSION, "identity": self._identity, "metrics": metrics}
             (directory / _STATE).write_text(json.dumps(saved | asdict(state)))
             directory.rename(self._folder / f"step-{state.step:06}")
 

@@ -152,7 +152,10 @@ class Worker:
 
 
 class Backends(Protocol):
-    """A job's models, once they are known to suit its task and its memory."""
+    """A job's models, once they are known to suit its task and its memory.
+
+    If it has `host_memory`, the bytes of one process of each role, every node of a cluster is checked against that.
+    """
 
     @property
     def identity(self) -> Mapping[str, str]: ...

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
@@ -21,9 +21,10 @@ from relax_core.offline.evaluation import HeldOutLoss
 from relax_core.offline.rollout import OfflineRollout
 from relax_core.pipeline import Pacing, Pipeline
 from relax_core.roles.actor import Actor
-from relax_core.roles.role import Learner, LearnerRole, Role, Stage, StageRole
+from relax_core.roles.role import BackgroundSaver, Learner, LearnerRole, Role, Stage, StageRole
 from relax_core.roles.table import ACTOR, ROLLOUT, stages
 from relax_core.sample import Group, Sample
+from relax_core.saves import Saves
 from relax_core.seams.bus import SampleBus
 from relax_core.service import Service, cancel_all, together
 from relax_core.stage_caller import StageCaller
@@ -60,7 +61,10 @@ class Recorder(Protocol):
         """Asked after the step has been recorded."""
 
     def checkpoint(self, state: RunState) -> AbstractContextManager[Path]:
-        """A directory for the trainer's files, committed with `state` when the block ends cleanly."""
+        """A directory for the trainer's files, committed with `state` when the block ends cleanly.
+
+        Later steps may be recorded while the block is open, and it ends on another thread. One is open at a time.
+        """
 
     def rewind(self) -> tuple[RunState, Path | None]:
         """Forget the steps after the last checkpoint, and return it. With none, that is the start of the run."""
@@ -110,9 +114,12 @@ class Controller:
 
         self._in_turn = [caller(role) for role in stage_roles if role.name not in pacing.streamed]
         self._learners: list[Learner] = [role.client(services[role]) for role in learner_roles]
-        self._checkpointed = [*self._learners, self._actor]
+        self._checkpointed: list[Learner | Actor] = [*self._learners, self._actor]
         self._bus_services = [bus_service] if bus_service else []
         self._all_services = [*self._bus_services, *dict.fromkeys(services.values())]
+        background = [role.client(services[role]) for role in learner_roles if role.saves_in_background]
+        blocking = [role.client(services[role]) for role in learner_roles if not role.saves_in_background]
+        self._saves = Saves(cast(list[BackgroundSaver], [*background, self._actor]), blocking)
         self._sampling_services = [services[role] for role in services if role not in (*stage_roles, ACTOR)]
         self._learning_services = list(dict.fromkeys(services[role] for role in (*learner_roles, ACTOR)))
         streamed = [caller(role) for role in stage_roles if role.name in pacing.streamed]
@@ -150,11 +157,16 @@ class Controller:
 
         A failure that leaves the weights whole, such as one of sampling or of rewards, is raised after a save.
         """
+        async with self._saves.finishing():
+            return await self._train(state, schedule, recorder)
+
+    async def _train(self, state: RunState, schedule: Schedule, recorder: Recorder) -> RunState:
         saved = state.step
         if state.step == 0 and schedule.eval_first and (metrics := await self.evaluate()):
             recorder.record(0, metrics, [])
         while state.step < schedule.steps:
             try:
+                await self._saves.check()
                 state, metrics, groups = await self.step(state, schedule.steps)
                 try:
                     if schedule.evaluates_at(state.step):
@@ -164,7 +176,7 @@ class Controller:
                     recorder.record(state.step, metrics, groups)
                 if state.step == schedule.steps or recorder.wants_checkpoint(state.step):
                     saved = state.step  # A save that fails is not tried again.
-                    await self._save(state, recorder)
+                    await self._save(state, recorder, wait=state.step == schedule.steps)
             except _StoppedError:
                 await self._pipeline.drop()
                 if saved != state.step:
@@ -178,6 +190,7 @@ class Controller:
                         await self._save_if_whole(state, recorder)
                     raise
                 if self._services[ACTOR] in restarted:
+                    await self._saves.settle()
                     state, checkpoint = await asyncio.to_thread(recorder.rewind)
                     saved = state.step
                     logger.warning("The trainer goes back to step %d.", state.step)
@@ -284,13 +297,8 @@ class Controller:
             await service.restart()
         return lost
 
-    async def _save(self, state: RunState, recorder: Recorder) -> None:
-        with ExitStack() as stack:
-            directory = stack.enter_context(recorder.checkpoint(state))
-            await together(role.save(directory.absolute()) for role in self._checkpointed)
-            await asyncio.to_thread(self._sampler_memory.save, directory)
-            # The commit reads every file for its checksum, and heartbeats must go on meanwhile.
-            await asyncio.to_thread(stack.pop_all().close)
+    async def _save(self, state: RunState, recorder: Recorder, *, wait: bool = True) -> None:
+        await self._saves.save(state.step, recorder.checkpoint(state), self._sampler_memory, wait=wait)
 
     async def _save_if_whole(self, state: RunState, recorder: Recorder) -> None:
         if (
@@ -300,6 +308,7 @@ class Controller:
         ):
             return
         try:
+            await self._saves.settle()
             await self._save(state, recorder)
         except Exception as error:  # The failure that ends the run is the one to raise.
             logger.warning("Step %d could not be saved: %s", state.step, error)

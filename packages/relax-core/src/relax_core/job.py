@@ -143,8 +143,10 @@ class Job:
 
         check_cluster_settings(self.config)
         from relax_core.cluster.assembly import joined_cluster
+        from relax_core.cluster.node_memory import check_host_memory
 
         with joined_cluster(self.config, save, load) as cluster:
+            check_host_memory(self.config.layout, cluster, getattr(self.backends, "host_memory", {}))
             yield cluster
 
     def launch_on(self, cluster: Cluster | None, worker_config: JobConfig | None = None) -> Launch:

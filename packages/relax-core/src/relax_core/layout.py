@@ -129,6 +129,19 @@ class Layout:
             )
         return places
 
+    def host_memory(self, nodes: Mapping[str, Resources], needs: Mapping[str, int]) -> dict[str, int]:
+        """The bytes on each node, given those of one process of each role. What Ray places freely is left out."""
+        placed = self.packed(nodes)
+        if self.shares_gpus and all(rank.node for rank in placed["actor"]):
+            held = [(str(rank.node), str(index)) for index, rank in enumerate(placed["actor"])]
+            placed["rollout"] = self.borrowing(held)[: self.roles["rollout"].count]
+        totals: dict[str, int] = defaultdict(int)
+        for role, placements in placed.items():
+            for placement in placements:
+                if node := next(iter(nodes)) if len(nodes) == 1 else placement.node:
+                    totals[node] += needs.get(role, 0)
+        return dict(totals)
+
     def threads(self, role: str, cores: int, nodes: int) -> int:
         """A process's share of a node's cores, among those that compute at the same time."""
         concurrent = [role] if self.takes_turns else [name for name in self.roles if self.roles[name].has_model]

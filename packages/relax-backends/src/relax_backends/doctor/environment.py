@@ -17,9 +17,8 @@ from packaging.requirements import Requirement
 
 from relax_backends.doctor.config import DoctorConfig, Finding
 from relax_backends.hardware import GIB, total_memory
+from relax_backends.sglang.inside.supported_sglang import SGLANG_VERSION
 
-SGLANG_VERSION = "0.5.23"
-"""Our sampler patches this release's internals."""
 _SHOWN = ("torch", "transformers", "triton", "numba")
 _SECONDS = 180
 _ALL_REDUCE = """
@@ -113,21 +112,24 @@ def megatron(python: str | None, device: torch.device) -> Iterator[Finding]:
 
 def sglang(python: str | None, device: torch.device) -> Iterator[Finding]:
     works, output = _run([_expanded(python), "-c", "from importlib.metadata import version; print(version('sglang'))"])
-    if works and output != SGLANG_VERSION:
+    if works and output.partition("+")[0] != SGLANG_VERSION:
         yield Finding("fault" if python else "note", "SGLang", f"{output}, but we support {SGLANG_VERSION}")
     else:
         yield _optional("SGLang", works, output, python, "--sglang-python")
     if works and device.type == "cuda":
-        home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
-        for subject, command in (
-            ("nvcc", [shutil.which("nvcc") or f"{home}/bin/nvcc", "--version"]),
-            ("C++20 compiler", [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", "-xc++", "-"]),
-        ):
-            works, output = _run(command, "#include <concepts>\n")
-            detail = (
-                output or command[0] if works else f"SGLang compiles kernels when it starts, and needs it: {output}"
-            )
-            yield Finding("ok" if works else "fault" if python else "note", subject, detail)
+        yield from sglang_compilers(needed=bool(python))
+
+
+def sglang_compilers(*, needed: bool = True) -> Iterator[Finding]:
+    """What SGLang needs on a machine with GPUs."""
+    home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    for subject, command in (
+        ("nvcc", [shutil.which("nvcc") or f"{home}/bin/nvcc", "--version"]),
+        ("C++20 compiler", [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", "-xc++", "-"]),
+    ):
+        works, output = _run(command, "#include <concepts>\n")
+        detail = output or command[0] if works else f"SGLang compiles kernels when it starts, and needs it: {output}"
+        yield Finding("ok" if works else "fault" if needed else "note", subject, detail)
 
 
 def _optional(subject: str, works: bool, output: str, python: str | None, flag: str) -> Finding:

@@ -165,7 +165,7 @@ def unsupported_reason(spec: ModelSpec, options: Mapping[str, Any] | None = None
         return f"its hidden_act is {config.hidden_act}, not silu"
     if getattr(config, "num_experts_per_tok", None) == 1 and normalises_experts(config):
         return "it has norm_topk_prob with one expert a token, which leaves the router no gradient"
-    if spec.media_family and not spec.freeze_encoders and (options or {}).get("overlap_grad_reduce"):
+    if spec.media_family and not (spec.freeze_encoders or spec.lora) and (options or {}).get("overlap_grad_reduce"):
         return (
             "overlap_grad_reduce would wait for the gradients of encoders that a micro-batch does not use, "
             "so it needs --freeze-encoders"

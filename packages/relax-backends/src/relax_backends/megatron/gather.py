@@ -1,14 +1,13 @@
 """Gathers full Hugging Face tensors from the ranks' shards. Every rank makes every call."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, distributed
-from torch.distributed import ProcessGroup
 
-from relax_backends.megatron.shards import Box, Shapes, Shard, ShardMap
+from relax_backends.megatron.shards import Shapes, Shard, ShardMap
+from relax_backends.trainer.blocks import Box
 from relax_backends.trainer.ranks import Ranks
 
 Select = Callable[[Tensor], Tensor]
@@ -43,43 +42,9 @@ class WeightGatherer:
                 _unpack(message, shards, full)
             yield name, full
 
-    def gather_to_hosts(self, select: Select, hosts: ProcessGroup) -> dict[str, Tensor]:
-        """Gather each tensor in float32 on one rank's host, over the gloo group `hosts`. Others get zero rows."""
-        me = self._ranks.rank
-        gathered = {name: torch.empty(0, *shape[1:]) for name, shape in self._shapes.items()}
-        for owned in _rounds(self._shapes, self._ranks.count):
-            transfers, arriving, leaving = [], [], []
-            for owner, name in owned:
-                if owner == me:
-                    gathered[name] = torch.empty(self._shapes[name])
-                for rank, shards in self._senders[name].items():
-                    if owner == me:
-                        message = self._pack(shards, select).cpu() if rank == me else torch.empty(_length(shards))
-                        arriving.append((message, shards, gathered[name]))
-                        if rank != me:
-                            transfers.append(distributed.irecv(message, rank, hosts))
-                    elif rank == me:
-                        leaving.append(self._pack(shards, select).cpu().float())
-                        transfers.append(distributed.isend(leaving[-1], owner, hosts))
-            for transfer in filter(None, transfers):
-                transfer.wait()
-            for arrival in arriving:
-                _unpack(*arrival)
-        return gathered
-
     def _pack(self, shards: Sequence[Shard], select: Select) -> Tensor:
         held = (self._mine[shard.name, shard.box] for shard in shards)
         return torch.cat([shard.within(select(local)).view(-1) for local, shard in held])
-
-
-def _rounds(shapes: Shapes, ranks: int) -> Iterator[list[tuple[int, str]]]:
-    """Assign one tensor to each rank per round. A round's largest tensor goes to the least loaded rank."""
-    names, loads = sorted(shapes, key=lambda name: -math.prod(shapes[name])), [0] * ranks
-    for first in range(0, len(names), ranks):
-        owned = list(zip(sorted(range(ranks), key=loads.__getitem__), names[first:], strict=False))
-        for owner, name in owned:
-            loads[owner] += math.prod(shapes[name])
-        yield owned
 
 
 def _length(message: Sequence[Shard]) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -39,6 +40,12 @@ def transformer_config(spec: ModelSpec, source: Pretrained, config: TrainerConfi
     layers, key_value_heads, head_size = spec.cache_shape
     window = getattr(architecture, "sliding_window", None)
     experts = _experts(architecture, shapes)
+    is_broken = spec.device.type == "cuda" and not HAVE_TE and find_spec(_TE)
+    if is_broken and megatron.megatron_options.get("transformer_impl") != "local":
+        raise InputError(
+            "train_backend: TransformerEngine is installed, but Megatron cannot import it. `train-llm doctor` shows "
+            "why. To train without it, set --megatron-transformer-impl local."
+        )
     available = [*([_TE] if HAVE_TE and spec.device.type == "cuda" else []), "local"]
     if (implementation := megatron.megatron_options.get("transformer_impl", available[0])) not in available:
         raise InputError(f"megatron_options: transformer_impl can only be {' or '.join(available)} here.")
@@ -78,6 +85,8 @@ def transformer_config(spec: ModelSpec, source: Pretrained, config: TrainerConfi
         "transformer_impl": implementation,
         "apply_rope_fusion": implementation == _TE,
         "bias_activation_fusion": implementation == _TE,
+        # Otherwise even TransformerEngine's layers loop over the experts in Python.
+        "moe_grouped_gemm": bool(experts) and implementation == _TE,
     }
     return configured(TransformerConfig, ours, megatron.megatron_options)
 

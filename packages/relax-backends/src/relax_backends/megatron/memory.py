@@ -1,5 +1,6 @@
 """The device memory estimate for the most loaded rank of a Megatron trainer."""
 
+import math
 from dataclasses import replace
 
 from relax_backends.activations import generic_bytes
@@ -7,7 +8,15 @@ from relax_backends.config import TrainerConfig
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.families import HEAD
 from relax_backends.megatron.layout import ParallelLayout
-from relax_backends.memory import LIBRARIES, MemoryEstimate, Workload, micro_batch_tokens, trainer_estimate
+from relax_backends.memory import (
+    LIBRARIES,
+    MemoryEstimate,
+    Workload,
+    micro_batch_tokens,
+    trained_count,
+    trainer_estimate,
+)
+from relax_backends.model.adapters import adapter_shapes
 from relax_backends.model.spec import ModelSpec
 
 
@@ -16,15 +25,27 @@ def megatron_estimate(
 ) -> MemoryEstimate:
     layout, itemsize = ParallelLayout.of(megatron), spec.dtype.itemsize
     dense, experts, encoders = _parameters_of_a_rank(spec, layout)
-    dense += 0 if spec.freeze_encoders else encoders
+    frozen = sum(sum(_parameters_of_a_rank(model, layout)) for model in (work.reference, *work.beside) if model)
+    if spec.lora:
+        frozen += dense + experts + encoders
+        # One matrix of each pair is split by tensor parallelism, which this leaves out.
+        experts = sum(math.prod(shape) for shape in adapter_shapes(spec).values() if len(shape) == 3)
+        dense, experts = (
+            (trained_count(spec) - experts) // layout.pipeline,
+            experts // (layout.pipeline * layout.expert),
+        )
+    elif spec.freeze_encoders:
+        frozen += encoders
+    else:
+        dense += encoders
     optimized = dense + experts
     if megatron.use_distributed_optimizer:
         stage = work.ranks // layout.pipeline
         optimized = dense * layout.tensor // stage + experts * layout.expert_shards // stage
-    # Adam's two state tensors are float32, as are the master weights under mixed precision.
-    state = (8 if trainer.optimizer == "adam" else 0) + (4 if itemsize < 4 else 0)
-    frozen = sum(sum(_parameters_of_a_rank(model, layout)) for model in (work.reference, *work.beside) if model)
-    frozen += encoders if spec.freeze_encoders else 0
+    moments = sum(2 if kind == "bf16" else 4 for kind in (megatron.exp_avg_dtype, megatron.exp_avg_sq_dtype))
+    # Under mixed precision there are float32 master weights too.
+    state = (moments if trainer.optimizer == "adam" else 0) + (4 if itemsize < 4 else 0)
+    offloaded = int(optimized * megatron.optimizer_offload_fraction) if megatron.optimizer_cpu_offload else 0
 
     # A stage holds as many micro-batches as there are stages, so the pipeline saves no activations.
     recomputes = trainer.gradient_checkpointing or (
@@ -35,7 +56,8 @@ def megatron_estimate(
     )
     activations = generic_bytes(spec, tokens, checkpointing=recomputes)
     estimate = MemoryEstimate(
-        resident=LIBRARIES + work.reserved + itemsize * (dense + experts + frozen) + state * optimized,
+        resident=LIBRARIES + work.reserved + itemsize * (dense + experts + frozen) + state * (optimized - offloaded),
+        host=16 * offloaded,  # Masters, gradients and both moments.
         gradients=4 * (dense + experts),
         activations=activations // (layout.tensor if megatron.sequence_parallel or experts else 1),
     )

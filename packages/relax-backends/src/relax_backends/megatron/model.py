@@ -1,12 +1,14 @@
 """One rank's part of a model, built from Megatron's layers and filled from Hugging Face's files."""
 
-from functools import partial
+from collections.abc import Sequence
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from relax_backends.config import TrainerConfig
+from relax_backends.megatron.adapters import Adapters
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.families import FAMILIES, HEAD, deepstack_depth, require_supported
 from relax_backends.megatron.head import score_context_parallel, score_vocab_parallel
@@ -19,6 +21,7 @@ from relax_backends.megatron.options import check_options
 from relax_backends.megatron.pretrained import Pretrained
 from relax_backends.megatron.process_groups import ProcessGroups
 from relax_backends.megatron.shards import GroupRank, ShardMap, WeightMapper, load_shards
+from relax_backends.model.adapters import adapter_shapes, initial_matrix, is_adapter
 from relax_backends.model.spec import ModelSpec
 from relax_backends.trainer.scoring import Scores, Scoring
 from relax_core import InputError
@@ -34,9 +37,10 @@ class ModelShard:
         self.groups = groups = ProcessGroups(megatron, spec.device)
         self._source = source = Pretrained(spec)
         frozen = spec.media_family.encoders if spec.media_family and spec.freeze_encoders else ()
-        self.shapes = {name: shape for name, shape in source.shapes.items() if not name.startswith(frozen)}
+        self.base_shapes = {name: shape for name, shape in source.shapes.items() if not name.startswith(frozen)}
+        self.shapes = adapter_shapes(spec) if spec.lora else self.base_shapes
         self.config = transformer_config(spec, source, config, megatron)
-        self._vocabulary = self.shapes[source.embedding][0]
+        self.embedding, self._vocabulary = source.embedding, source.shapes[source.embedding][0]
         self._frequencies, self._axes = source.frequencies.to(spec.device), source.axes.to(spec.device)
         self.module = GPTModel(
             self.config,
@@ -45,7 +49,7 @@ class ModelShard:
             max_sequence_length=spec.context_length,
             pre_process=groups.is_first_stage,
             post_process=groups.is_last_stage,
-            share_embeddings_and_output_weights=HEAD not in self.shapes,
+            share_embeddings_and_output_weights=HEAD not in source.shapes,
             # Our `forward` applies the rotary positions and scatters the embeddings itself.
             position_embedding_type="none",
             scatter_embedding_sequence_parallel=False,
@@ -58,20 +62,37 @@ class ModelShard:
         )
         with groups.world.failing_together():
             self._media = self._media_stage() if spec.media_family and groups.is_first_stage else None
-            self.module.to(spec.device).requires_grad_(trains)
-            self.shard_map = self._shard_map()
+            self.module.to(spec.device).requires_grad_(trains and not spec.lora)
+            mapper = self._mapper()
+            self.shard_map = {
+                local: mapper.shards(name, local.shape) for name, local in self.module.named_parameters()
+            }
+            self.adapters = None
+            if spec.lora:
+                scale = spec.lora.adapter_alpha / spec.lora.lora_rank
+                self.adapters = Adapters(self.module, mapper, groups, self.shapes, scale)
+                self.shard_map |= self.adapters.shard_map
         if self._media and frozen:
             self._media.encoders.requires_grad_(False)
         self.load_pretrained(self.shard_map)
 
     def load_pretrained(self, shard_map: ShardMap) -> None:
+        # Each expert of a layer takes its block of the same few matrices.
+        initial = lru_cache(4)(lambda name: initial_matrix(name, self.shapes[name]))
+
+        def read(name: str, index: Sequence[slice]) -> Tensor:
+            return initial(name)[tuple(index)] if is_adapter(name) else self._source.read(name, index)
+
         with self.groups.world.failing_together():
-            load_shards(shard_map, self._source.read)
+            load_shards(shard_map, read)
         self._source.close()
 
     def forward(self, batch: MicroBatch) -> Tensor:
         """This stage's output, [tokens, 1, hidden]. Any stage but the first is given its input by the schedule."""
         embedded, deep = self._embed(batch) if self.groups.is_first_stage else (None, None)
+        if embedded is not None and torch.is_grad_enabled():
+            # Under LoRA it is frozen, and recomputation would then give the layers no gradient.
+            embedded = embedded if embedded.requires_grad else embedded.detach().requires_grad_()
         hidden: Tensor = self.module.decoder(
             hidden_states=embedded,
             context=deep,
@@ -122,10 +143,10 @@ class ModelShard:
         self.module.encoders = stage.encoders
         return stage
 
-    def _shard_map(self) -> ShardMap:
-        mapper = WeightMapper(
+    def _mapper(self) -> WeightMapper:
+        return WeightMapper(
             rules=FAMILIES[self.spec.text_config.model_type],
-            shapes=self.shapes,
+            shapes=self.base_shapes,
             key_value_heads=self.config.num_query_groups,
             first_layer=min((layer.layer_number - 1 for layer in self.module.decoder.layers), default=0),
             tensor=_group_rank(self.groups.tensor),
@@ -133,7 +154,6 @@ class ModelShard:
             expert_tensor=_group_rank(self.groups.expert_tensor),
             body=self.spec.language_model,
         )
-        return {parameter: mapper.shards(name, parameter.shape) for name, parameter in self.module.named_parameters()}
 
 
 def _group_rank(group: ProcessGroup) -> GroupRank:

@@ -1,7 +1,8 @@
 """Megatron's gradient buffers and optimizers, under the torch trainer's schedule, decay and clipping."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,9 +15,22 @@ from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.model import ModelShard
 from relax_backends.megatron.options import configured
 from relax_backends.megatron.shards import Shard, slice_shards
-from relax_backends.trainer.optimizer import clip_gradients, learning_rate
+from relax_backends.trainer.optimizer import learning_rate, require_finite
 
 ADAM_STATE = ("exp_avg", "exp_avg_sq")
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_OWN_SETTINGS = {"use_precision_aware_optimizer", "optimizer_cpu_offload", "overlap_cpu_optimizer_d2h_h2d"}
+
+
+@dataclass(frozen=True)
+class _Owner:
+    """Where a master weight's gradient and state are."""
+
+    given: Any
+    """The tensor that Megatron gives the gradient to."""
+    optimizer: Any
+    key: Tensor
+    """The tensor under which `optimizer` keeps the state."""
 
 
 class MegatronOptimizer:
@@ -35,7 +49,17 @@ class MegatronOptimizer:
             "bf16": model.config.bf16,
             "params_dtype": model.config.params_dtype,
             "use_distributed_optimizer": is_distributed,
+            **megatron.model_dump(include=_OWN_SETTINGS),
+            "optimizer_offload_fraction": megatron.optimizer_offload_fraction * megatron.optimizer_cpu_offload,
+            "exp_avg_dtype": _DTYPES[megatron.exp_avg_dtype],
+            "exp_avg_sq_dtype": _DTYPES[megatron.exp_avg_sq_dtype],
+            # Checkpoints hold whole float32 masters, and not the half of each that bfloat16 lacks.
+            "store_param_remainders": False,
+            "pin_cpu_grads": model.spec.device.type == "cuda",
         }
+        self._megatron = megatron
+        self.has_copies = model.spec.dtype is not torch.float32 or megatron.optimizer_cpu_offload
+        """Whether any master weight has memory of its own."""
         optimizer_config = configured(library.OptimizerConfig, settings, options)
         with as_input_error("Megatron refuses its optimizer's settings"):
             ddp_config.finalize()
@@ -48,12 +72,14 @@ class MegatronOptimizer:
         self._chained = library.get_megatron_optimizer(optimizer_config, [self.ddp], use_gloo_process_groups=False)
         self.masters: dict[Tensor, list[Shard]] = {}
         """This rank's float32 weights: the parameters, copies of them, or slices of either."""
-        self._optimizers: dict[Tensor, Any] = {}
+        self._owners: dict[Tensor, _Owner] = {}
         # Experts that are split unlike the other layers have an optimizer of their own.
         masters_of = _distributed_masters if is_distributed else _replicated_masters
         for wrapper in (wrapper for wrapper in self._chained.chained_optimizers if not wrapper.is_stub_optimizer):
-            for master, shards in masters_of(wrapper, model):
-                self.masters[master], self._optimizers[master] = shards, wrapper.optimizer
+            owner_of = self._owner_in(wrapper.optimizer)
+            for given, shards in masters_of(wrapper, model):
+                master, owner = owner_of(given)
+                self.masters[master], self._owners[master] = shards, owner
 
     def zero_grad(self) -> None:
         self.ddp.zero_grad_buffer()
@@ -79,8 +105,11 @@ class MegatronOptimizer:
         grad_norm, rate = 0.0, learning_rate(self._config, self.updates, self._total_updates)
         if has_gradient:
             # Megatron's own `step` is avoided, because it would apply a gradient that is not finite.
-            norm = torch.tensor(float(self._chained.get_grad_norm()))
-            grad_norm = clip_gradients(self.masters, norm, self._config, self.updates)
+            require_finite("gradient", grad_norm := float(self._chained.get_grad_norm()), self.updates)
+            if self.masters and 0 < self._config.clip_grad < grad_norm:
+                torch._foreach_mul_(
+                    list(map(self.gradient, self.masters)), self._config.clip_grad / (grad_norm + 1e-6)
+                )
             for group in self._chained.param_groups:
                 group["lr"], group["weight_decay"] = rate, self._config.weight_decay * group["wd_mult"]
             self._chained.step_with_ready_grads()
@@ -88,31 +117,60 @@ class MegatronOptimizer:
         self.updates += 1
         return {"grad_norm": grad_norm, "lr": rate}
 
+    def gradient(self, master: Tensor) -> Tensor:
+        """After `prepare_gradients`. A precision-aware optimizer's is not `master.grad`, and may be elsewhere."""
+        given = self._owners[master].given
+        gradient: Tensor = given.decoupled_grad if self._megatron.use_precision_aware_optimizer else given.grad
+        return gradient
+
     def state(self, master: Tensor, kind: str) -> Tensor:
-        state: Tensor = self._optimizers[master].state[master][kind]
+        owner = self._owners[master]
+        state: Tensor = owner.optimizer.state[owner.key][kind]
         return state
 
     def restart(self, updates: int, adam_steps: int) -> None:
-        """Set the counts. After any `adam_steps`, the optimizer state is zeros, for the caller to fill."""
+        """Set the counts. After any `adam_steps`, the optimizer has state, for the caller to fill."""
         self.updates, self.adam_steps = updates, adam_steps if self._config.optimizer == "adam" else 0
-        for optimizer in set(self._optimizers.values()):
-            optimizer.state.clear()
-            # The fused optimizers of TransformerEngine and Apex count by group, and torch's by parameter.
-            for group in optimizer.param_groups:
-                group["step"] = self.adam_steps
-        if self.adam_steps:
-            for master, optimizer in self._optimizers.items():
-                optimizer.state[master] = {kind: torch.zeros_like(master) for kind in ADAM_STATE}
-                if isinstance(optimizer, torch.optim.AdamW):
-                    optimizer.state[master]["step"] = torch.tensor(float(self.adam_steps))
+        # The fused optimizers of TransformerEngine and Apex count by group, and torch's by parameter.
+        for group in self._chained.param_groups:
+            group["step"] = self.adam_steps
+        for master, owner in self._owners.items():
+            # What exists is kept: an optimizer that owns its masters has them here, and chooses its state's type.
+            state = owner.optimizer.state[owner.key]
+            for kind in ADAM_STATE:
+                if kind in state:
+                    state[kind].zero_()
+                elif self.adam_steps:
+                    state[kind] = torch.zeros_like(master)
+            if state and isinstance(owner.optimizer, torch.optim.AdamW):
+                device = master.device if self._megatron.optimizer_cpu_offload else "cpu"  # Only then is it fused.
+                state["step"] = torch.tensor(float(self.adam_steps), device=device)
 
     def tensors(self) -> list[Tensor]:
         """The masters and their state."""
-        states = (optimizer.state.get(master, {}) for master, optimizer in self._optimizers.items())
+        states = (owner.optimizer.state.get(owner.key, {}) for owner in self._owners.values())
         return [*self.masters, *(value for state in states for value in state.values() if isinstance(value, Tensor))]
 
     def gradient_buffers(self) -> list[Tensor]:
         return [buffer.grad_data for buffer in (*self.ddp.buffers, *self.ddp.expert_parallel_buffers)]
+
+    def _owner_in(self, optimizer: Any) -> Callable[[Tensor], tuple[Tensor, _Owner]]:
+        """Finds the float32 master of each tensor that Megatron gave to `optimizer`."""
+        parts = getattr(optimizer, "sub_optimizers", ())
+        part_of = {master: part for part in parts for group in part.param_groups for master in group["params"]}
+
+        def owner_of(given: Tensor) -> tuple[Tensor, _Owner]:
+            if self._megatron.optimizer_cpu_offload:
+                master = optimizer.param_to_inner_param[given]
+                return master, _Owner(given, part_of[master], master)
+            master = given
+            if self._megatron.use_precision_aware_optimizer:
+                # TransformerEngine's Adam would make the masters in its first step, from the rounded weights.
+                optimizer.initialize_state(given, store_param_remainders=False)
+                master = given if given.dtype is torch.float32 else optimizer.state[given]["master_param"]
+            return master, _Owner(given, optimizer, given)
+
+        return owner_of
 
 
 def _replicated_masters(wrapper: Any, model: ModelShard) -> Iterator[tuple[Tensor, list[Shard]]]:
@@ -121,10 +179,11 @@ def _replicated_masters(wrapper: Any, model: ModelShard) -> Iterator[tuple[Tenso
 
 
 def _distributed_masters(wrapper: Any, model: ModelShard) -> Iterator[tuple[Tensor, list[Shard]]]:
+    # A precision-aware optimizer is given slices of the 16-bit parameters themselves.
+    is_aware = wrapper.config.use_precision_aware_optimizer
+    narrow = wrapper.shard_float16_groups if is_aware else wrapper.shard_fp32_from_float16_groups
     groups = zip(
-        wrapper.model_float16_groups + wrapper.model_fp32_groups,
-        wrapper.shard_fp32_from_float16_groups + wrapper.shard_fp32_groups,
-        strict=True,
+        wrapper.model_float16_groups + wrapper.model_fp32_groups, narrow + wrapper.shard_fp32_groups, strict=True
     )
     for parameters, masters in groups:
         for parameter, master in zip(parameters, masters, strict=True):

@@ -28,7 +28,8 @@ _RESERVED = {
         moe_shortcut_* moe_latent_size moe_use_norm_before_up_proj moe_apply_probs_on_input *hash*""",
     "it would make the trainer's log-probs differ from the engine's": """
         hidden_dropout attention_dropout moe_token_drop* *capacity_factor moe_pad_expert_input_to_capacity
-        moe_input_jitter_eps moe_router_force_* moe_enable_routing_replay""",
+        moe_input_jitter_eps moe_router_force_*""",
+    "--use-rollout-routing-replay and --use-routing-replay replay the routing": "moe_enable_routing_replay",
     "router losses and load balancing are off": """
         moe_aux_loss_coeff moe_z_loss_coeff moe_router_load_balancing_type moe_router_enable_expert_bias
         moe_router_bias_update_rate moe_router_quantile_* moe_router_qb_*""",
@@ -46,9 +47,8 @@ _RESERVED = {
         *layer_wise* embedding_min_norm""",
     "weight sync and checkpoints need plain weights, float32 masters and Adam's state, ready after each step": """
         overlap_param_gather* align_param_gather fp8_param* fp4_param* reuse_grad_buf_* moe_single_grouped_*
-        moe_mlp_glu_interleave_size use_transformer_engine_op_fuser use_precision_aware_optimizer main_*_dtype
-        exp_avg_*dtype store_param_remainders optimizer_*offload* *cpu_optimizer* use_torch_optimizer_* pin_cpu_*
-        grad_buffer_offload""",
+        moe_mlp_glu_interleave_size use_transformer_engine_op_fuser main_*_dtype store_param_remainders
+        optimizer_*offload* *cpu_optimizer* use_torch_optimizer_* pin_cpu_* grad_buffer_offload""",
 }
 
 

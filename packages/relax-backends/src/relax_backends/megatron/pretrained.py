@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class Pretrained:
         """For each frequency, the M-RoPE axis whose positions it uses."""
         self.rotary_scale: float = rotary.attention_scaling
         self.padding_token: int | None = skeleton.get_input_embeddings().padding_idx
-        self._files: dict[str, Any] = {}
+        self._files: dict[str, Path] = {}
         self._quantised = quantised_weights(spec)
 
     def read(self, name: str, index: Sequence[slice]) -> Tensor:
@@ -49,7 +50,6 @@ class Pretrained:
             return self._block(name, (height, shape[2]), (slice(top, top + rows.stop - rows.start), columns))[None]
 
     def close(self) -> None:
-        self._files.clear()
         self._quantised.clear()
 
     def _block(self, name: str, shape: tuple[int, ...], index: Sequence[slice]) -> Tensor:
@@ -81,9 +81,10 @@ class Pretrained:
         raise ValueError(f"Megatron needs {_SINGLE} or {WEIGHTS_INDEX}")
 
     def _open(self, file: str) -> Any:
+        """It is mapped anew for each block, so that the pages of earlier blocks do not stay resident."""
         if file not in self._files:
-            self._files[file] = safe_open(self._source.fetch_weights([file])[0], "pt")
-        return self._files[file]
+            self._files[file] = self._source.fetch_weights([file])[0]
+        return safe_open(self._files[file], "pt")
 
 
 def _wrapped(name: str) -> tuple[str, str]:

@@ -28,8 +28,8 @@ class ProcessGroups:
             raise InputError(f"device: Megatron uses a GPU whenever it sees one. {remedy}.")
         # New groups do not inherit the timeout, and would wait 30 min for a dead rank. torch has no public getter.
         backend: Any = world._get_backend(device)
-        self.timeout: timedelta = backend.options._timeout
-        sizes, minutes = parallel_sizes(config), self.timeout / timedelta(minutes=1)
+        timeout: timedelta = backend.options._timeout
+        sizes, minutes = parallel_sizes(config), timeout / timedelta(minutes=1)
         if not parallel_state.model_parallel_is_initialized():
             parallel_state.initialize_model_parallel(
                 **sizes, distributed_timeout_minutes=minutes, create_gloo_process_groups=False

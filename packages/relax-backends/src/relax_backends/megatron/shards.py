@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from relax_backends.megatron.families import EMBEDDING, FUSED_EXPERTS, HEAD, Rule, Split
+from relax_backends.trainer.blocks import Box
 from relax_core import InputError
 
 Shapes = Mapping[str, tuple[int, ...]]
-Box = tuple[tuple[int, int], ...]
-"""A start and a stop in each dimension."""
 Rows = tuple[str, range]
 """A tensor's name, and some of its rows."""
 
@@ -71,10 +70,7 @@ class WeightMapper:
         if name.startswith("encoders."):  # Each rank that has the encoders has all of them.
             return [Shard(name.removeprefix("encoders."), tuple((0, size) for size in shape), 0)]
         rule, numbers = self._match(name)
-        # A tied head loads from the embedding, of which the last pipeline stage has its own copy.
-        sources = [EMBEDDING if source == HEAD and HEAD not in self.shapes else source for source in rule.sources]
-        layer = self.first_layer + numbers.get("layer", 0)
-        sources = [source.format(body=self.body, layer=layer) for source in sources]
+        _, sources = self.sources(name)
         leading: Box = ()
         if "expert" in numbers:
             (source,), group = sources, self.expert_tensor
@@ -94,6 +90,14 @@ class WeightMapper:
                 shards.append(Shard(source, box, max(row, 0) * math.prod(shape[1:])))
             row += len(run)
         return shards
+
+    def sources(self, name: str) -> tuple[Split, list[str]]:
+        """How a parameter is split, and the tensors that it is made of on all ranks."""
+        rule, numbers = self._match(name)
+        # A tied head loads from the embedding, of which the last pipeline stage has its own copy.
+        sources = [EMBEDDING if source == HEAD and HEAD not in self.shapes else source for source in rule.sources]
+        layer = self.first_layer + numbers.get("layer", 0)
+        return rule.split, [source.format(body=self.body, layer=layer) for source in sources]
 
     def _interleave(self, parts: list[Rows], split: Split, ranks: int) -> Iterator[Rows]:
         """The sources' rows, in the order in which they fill the parameter on all ranks."""

@@ -2,33 +2,39 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from relax_backends.config import TrainerConfig
+from relax_backends.megatron.adapters import Adapters
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.megatron.forward import MegatronForward, run_pipeline
 from relax_backends.megatron.gather import Select, WeightGatherer
 from relax_backends.megatron.micro_batch import MicroBatch
 from relax_backends.megatron.optimizer import ADAM_STATE, MegatronOptimizer
+from relax_backends.megatron.saving import OwnBlocks
 from relax_backends.megatron.shards import load_shards
+from relax_backends.model.adapters import is_adapted
 from relax_backends.model.spec import ModelSpec
-from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, write_shard
+from relax_backends.trainer.blocks import block_key
+from relax_backends.trainer.checkpoint import Checkpoint, TrainerState
 from relax_backends.trainer.forward import scored_samples
 from relax_backends.trainer.optimizer import require_finite
 from relax_backends.trainer.ranks import LossAccumulator
 from relax_backends.trainer.routing_replay import RoutingReplay, with_mismatch_share
 from relax_backends.trainer.scoring import Scoring
-from relax_core import Experts, Floats, InputError, Loss, NamedTensors, Sample
+from relax_backends.trainer.snapshot import RankSnapshot
+from relax_core import Experts, Floats, InputError, LogProbModel, Loss, NamedTensors, Sample
 
 
 class MegatronTrainer(MegatronForward):
-    """Implements `StreamingTrainer`. Most calls are collectives, and `weights` is one as it is consumed.
+    """Implements `StreamingTrainer`. Passes and updates are collectives, and `weights` is one as it is consumed.
 
-    Checkpoints are the torch trainer's, under Hugging Face names, so either trainer loads them, in any layout.
+    Checkpoints have Hugging Face's names, so either trainer loads them, in any layout.
     """
 
     _trains = True
@@ -43,12 +49,15 @@ class MegatronTrainer(MegatronForward):
         super().__init__(spec, config, megatron)
         model = self._model
         self._optimizer = MegatronOptimizer(model, config, megatron, total_updates)
-        if spec.dtype is not torch.float32:
+        if self._optimizer.has_copies:
             # Megatron made the master weights from the rounded parameters, so load them again in full precision.
             model.load_pretrained(self._optimizer.masters)
         self._trained = {local: shards for local, shards in model.shard_map.items() if local.requires_grad}
         self._parameters = WeightGatherer(self._trained, model.shapes, self._groups.world)
-        self._masters = WeightGatherer(self._optimizer.masters, model.shapes, self._groups.world)
+        # Under a tied head, the last stage has its own copy of the embedding.
+        repeated = () if self._groups.is_first_stage else [model.embedding]
+        self._saved_masters = OwnBlocks(self._optimizer.masters, self._groups.world, repeated)
+        self._saved_copies = OwnBlocks(self._trained, self._groups.world, repeated)
 
     def step(self, samples: Sequence[Sample], loss: Loss) -> dict[str, float]:
         totals = self._checked(self.backward(samples, loss))
@@ -114,22 +123,42 @@ class MegatronTrainer(MegatronForward):
         self._offload.require_awake()
         return self._parameters.broadcast(Tensor.detach, self._model.spec.dtype, self._model.spec.device)
 
+    def merged_weights(self) -> NamedTensors:
+        """For an engine with no adapters: each adapted matrix with its adapter merged in, by Hugging Face name."""
+        self._offload.require_awake()
+        # A fused weight is merged once for all of its blocks.
+        return self._merged.broadcast(
+            lru_cache(1)(self._adapters.merged), self._model.spec.dtype, self._model.spec.device
+        )
+
+    def base(self) -> LogProbModel:
+        """The model as it was before LoRA training, as a reference model that shares this trainer's weights."""
+        return _BaseModel(self._adapters, self)
+
     def sleep(self) -> None:
         self._offload.discard(self._optimizer.gradient_buffers())
         super().sleep()
 
     def save(self, directory: Path) -> None:
-        optimizer, world, dtype = self._optimizer, self._groups.world, self._model.spec.dtype
-        weights = self._masters.gather_to_hosts(self._offload.readable, self._hosts)
-        adam = {}
-        if optimizer.adam_steps:
-            adam = {f"{name}/step": torch.tensor(float(optimizer.adam_steps)) for name in weights}
-            for kind in ADAM_STATE:
-                gathered = self._masters.gather_to_hosts(partial(self._readable_state, kind), self._hosts)
-                adam |= {f"{name}/{kind}": tensor for name, tensor in gathered.items()}
-        with world.failing_together():
-            state = TrainerState(weights=weights, optimizer=adam, updates=optimizer.updates, computed_dtype=dtype)
-            write_shard(directory, state, world.rank, world.count)
+        with self._groups.world.failing_together():
+            self.snapshot().write(directory)
+
+    def snapshot(self) -> RankSnapshot:
+        optimizer, world, spec = self._optimizer, self._groups.world, self._model.spec
+        adam: dict[str, Tensor] = {}
+        for kind in ADAM_STATE if optimizer.adam_steps else ():
+            adam |= self._saved_masters.of(partial(self._readable_state, kind), f"/{kind}")
+        for name in self._model.shapes if optimizer.adam_steps and world.rank == 0 else ():
+            adam[block_key(f"{name}/step", ())] = torch.tensor(float(optimizer.adam_steps))
+        state = TrainerState(
+            weights=self._saved_masters.of(self._offload.readable),
+            optimizer=adam,
+            updates=optimizer.updates,
+            lora_alpha=spec.lora.adapter_alpha if spec.lora else None,
+            computed_dtype=spec.dtype,
+            in_blocks=True,
+        )
+        return RankSnapshot(state, world.rank, world.count, self._offload.is_host_copy())
 
     def load(self, directory: Path) -> None:
         self._offload.require_awake()
@@ -145,7 +174,7 @@ class MegatronTrainer(MegatronForward):
             adam_steps = max((int(checkpoint.read(key)) for key in keys if key.endswith("/step")), default=0)
         with self._groups.world.failing_together():
             load_shards(self._trained, checkpoint.read)
-            if model.spec.dtype is not torch.float32:
+            if optimizer.has_copies:
                 load_shards(optimizer.masters, checkpoint.read)
             optimizer.restart(checkpoint.updates, adam_steps)
             for kind in ADAM_STATE if optimizer.adam_steps else ():
@@ -159,10 +188,9 @@ class MegatronTrainer(MegatronForward):
     def weights_changed(self) -> None:
         """Nothing outlasts a pass."""
 
-    def save_copies(self, directory: Path, copy_of: Select) -> None:
-        world, copies = self._groups.world, self._parameters.gather_to_hosts(copy_of, self._hosts)
-        with world.failing_together():
-            write_shard(directory, TrainerState(weights=copies, optimizer={}, updates=0), world.rank, world.count)
+    def snapshot_copies(self, copy_of: Select) -> RankSnapshot:
+        state = TrainerState(weights=self._saved_copies.of(copy_of), optimizer={}, updates=0, in_blocks=True)
+        return RankSnapshot(state, self._groups.world.rank, self._groups.world.count)
 
     def load_copies(self, directory: Path, copy_of: Select) -> None:
         model, world = self._model, self._groups.world
@@ -172,17 +200,35 @@ class MegatronTrainer(MegatronForward):
             checkpoint.check_shapes(model.spec, model.shapes)
             load_shards({copy_of(local): shards for local, shards in self._trained.items()}, checkpoint.read)
 
+    @property
+    def _adapters(self) -> Adapters:
+        if self._model.adapters is None:
+            raise ValueError("Without LoRA, training changes the base model's own weights.")
+        return self._model.adapters
+
     @cached_property
-    def _hosts(self) -> distributed.ProcessGroup:
-        """Checkpoints are gathered in host memory, since another process may be using the GPUs at the time."""
-        group: distributed.ProcessGroup = distributed.new_group(timeout=self._groups.timeout, backend="gloo")
-        return group
+    def _merged(self) -> WeightGatherer:
+        model = self._model
+        shapes = {name: shape for name, shape in model.base_shapes.items() if is_adapted(name, model.shapes)}
+        return WeightGatherer(self._adapters.adapted, shapes, self._groups.world)
 
     def _tensors(self) -> list[Tensor]:
         return [*super()._tensors(), *self._optimizer.tensors()]
 
     def _readable_state(self, kind: str, master: Tensor) -> Tensor:
         return self._offload.readable(self._optimizer.state(master, kind))
+
+
+@dataclass(frozen=True)
+class _BaseModel:
+    adapters: Adapters
+    model: LogProbModel
+
+    def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:
+        # As any reference does, it routes freely and scores over the whole vocabulary.
+        free = [replace(sample, routed_experts=None, sampling_mask=None) for sample in samples]
+        with self.adapters.disabled():
+            return self.model.log_probs(free, temperature)
 
 
 def _read_state(checkpoint: Checkpoint, kind: str, name: str, index: Sequence[slice]) -> Tensor:

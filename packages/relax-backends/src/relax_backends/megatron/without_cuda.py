@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from relax_backends.megatron.library import tensor_parallel, token_dispatcher
+from relax_backends.megatron.library import HybridDeviceOptimizer, tensor_parallel, token_dispatcher
 
 
 class _Stream:
@@ -20,7 +20,7 @@ class _Stream:
     def record_event(self, *_: Any) -> "_Stream":
         return self
 
-    wait_stream = wait_event = synchronize = record_event
+    wait = wait_stream = wait_event = synchronize = record_event
 
 
 @cache
@@ -44,6 +44,9 @@ def patch_cuda_calls() -> None:
         tensor_parallel.random: {"_get_cuda_rng_state": _no_op, "_set_cuda_rng_state": _no_op},
         tensor_parallel.random.CudaRNGStatesTracker: {"fork": lambda *_, **__: nullcontext()},
         token_dispatcher: {"maybe_move_tensor_to_cpu": _already_on_host},
+        HybridDeviceOptimizer: {
+            "_get_sub_optimizer_param_groups": _as_if_on_gpu(HybridDeviceOptimizer._get_sub_optimizer_param_groups)
+        },
     }
     for owner, attributes in replacements.items():
         for name, replacement in attributes.items():
@@ -80,6 +83,25 @@ def _uneven_all_gather(all_gather: Callable[..., Any]) -> Callable[..., Any]:
         return None
 
     return gathered
+
+
+def _as_if_on_gpu(divide: Callable[..., Any]) -> Callable[..., Any]:
+    """The offloading optimizer tells its host copies, which it pins, from the other tensors by `is_cuda`."""
+
+    def pinned(tensor: Tensor) -> Tensor:
+        vars(tensor)["is_host_copy"] = True
+        return tensor
+
+    @wraps(divide)
+    def divided(*args: Any) -> Any:
+        patched: Any = Tensor
+        patched.pin_memory, patched.is_cuda = pinned, property(lambda tensor: "is_host_copy" not in vars(tensor))
+        try:
+            return divide(*args)
+        finally:
+            del patched.pin_memory, patched.is_cuda
+
+    return divided
 
 
 def _cuda_type(parameter: Tensor, *args: Any, **options: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -44,25 +44,65 @@ def add_adapters(spec: ModelSpec, module: nn.Module, dtype: torch.dtype) -> None
     given = given_adapter(spec, adaptable(spec, module)) if spec.continues_adapter else {}
     for name, layer in _inject(spec, module).items():
         keys = _keys(name, layer)
-        down, up = map(module.get_parameter, keys)
         if name in given:
-            down.data, up.data = (matrix.to(dtype, copy=True) for matrix in given[name])
+            matrices = [matrix.to(dtype, copy=True) for matrix in given[name]]
             holder: Any = module.get_submodule(_parent(keys[0]) if is_fused_experts(layer) else name)
             holder.save_initial(*(matrix.to(spec.dtype, copy=True) for matrix in given[name]))
         else:
-            # This is peft's distribution, seeded by the layer's name rather than by the global generator.
-            generator, bound = torch.Generator().manual_seed(zlib.crc32(keys[0].encode())), down.shape[-1] ** -0.5
-            down.data = torch.empty(down.shape).uniform_(-bound, bound, generator=generator).to(dtype)
-            up.data = torch.zeros(up.shape, dtype=dtype)
+            matrices = [initial_matrix(key, module.get_parameter(key).shape).to(dtype) for key in keys]
+        # They are replaced, not filled, because peft puts them on the meta device if the model is there.
+        for key, matrix in zip(keys, matrices, strict=True):
+            setattr(module.get_submodule(_parent(key)), key.rpartition(".")[2], nn.Parameter(matrix))
+
+
+def initial_matrix(key: str, shape: Sequence[int]) -> Tensor:
+    """Zeros for an up matrix. A down matrix has peft's distribution, seeded by its name."""
+    if key.endswith((".lora_B.default.weight", ".up")):
+        return torch.zeros(shape)
+    generator, bound = torch.Generator().manual_seed(zlib.crc32(key.encode())), shape[-1] ** -0.5
+    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+
+
+def adapter_keys(weight: str) -> tuple[str, str]:
+    """The names that the down and up matrices of a weight's adapter have, if it has one."""
+    owner, _, last = weight.rpartition(".")
+    if last in MATRICES:
+        return f"{owner}.lora_{last}.down", f"{owner}.lora_{last}.up"
+    return f"{owner}.lora_A.default.weight", f"{owner}.lora_B.default.weight"
+
+
+def is_adapted(weight: str, adapters: Collection[str]) -> bool:
+    """Whether a parameter of the base model has its matrices among these."""
+    return not weight.endswith(".bias") and adapter_keys(weight)[0] in adapters
+
+
+def given_adapter_merger(spec: ModelSpec, module: nn.Module) -> Callable[[str, slice, Tensor], Tensor]:
+    """`merge_given_adapter` for some rows of one weight, by its name. `module` need have no weights."""
+    assert spec.adapter is not None
+    layers, scale = adaptable(spec, module), spec.adapter.scale
+    given = given_adapter(spec, layers)
+
+    def merge(name: str, rows: slice, weight: Tensor) -> Tensor:
+        if (target := name.removesuffix(".weight")) not in given:
+            return weight
+        down, up = given[target]
+        if weight.ndim == 3:
+            down, up = down[rows], up[rows]
+        elif isinstance(layers[target], Conv1D):
+            down = down[:, rows]
+        else:
+            up = up[rows]
+        return _merged(layers[target], weight, down, up, scale, weight.dtype)
+
+    return merge
 
 
 @torch.no_grad()
 def merge_given_adapter(spec: ModelSpec, module: nn.Module) -> None:
-    assert spec.adapter is not None
-    layers = adaptable(spec, module)
-    for name, (down, up) in given_adapter(spec, layers).items():
-        weight = module.get_parameter(name if is_fused_experts(layers[name]) else f"{name}.weight")
-        weight.copy_(_merged(layers[name], weight, down, up, spec.adapter.scale, weight.dtype))
+    merge = given_adapter_merger(spec, module)
+    for name, weight in module.named_parameters():
+        if (merged := merge(name, slice(None), weight)) is not weight:
+            weight.copy_(merged)
 
 
 @contextmanager
@@ -84,11 +124,12 @@ def initial_adapters(module: nn.Module) -> Iterator[None]:
 
 
 def merged_matrices(
-    spec: ModelSpec, module: nn.Module, adapters: Mapping[str, Tensor]
+    spec: ModelSpec, module: nn.Module, adapters: Mapping[str, Tensor], read: Callable[[str], Tensor] | None = None
 ) -> Iterator[tuple[str, Tensor]]:
     """Lazily yield each adapted matrix with its adapter merged in, under its name in the base model.
 
     `module` may be with adapters or without. If its tensors are sharded, every rank must read the whole stream.
+    If it has no weights, `read` gives them by name.
     """
     assert spec.lora is not None
     scale = spec.lora.adapter_alpha / spec.lora.lora_rank
@@ -96,9 +137,10 @@ def merged_matrices(
         has_experts = is_fused_experts(parent := module.get_submodule(_parent(name)))
         layer: Any = parent if has_experts else module.get_submodule(name)
         layer = getattr(layer, "base_layer", layer)
-        weight = module.get_parameter(name) if has_experts else layer.weight
+        whole_name = name if has_experts else f"{name}.weight"
+        weight = read(whole_name) if read else module.get_parameter(name) if has_experts else layer.weight
         down, up = (adapters[key] for key in _keys(name, layer))
-        yield name if has_experts else f"{name}.weight", _merged(layer, weight, down, up, scale, spec.dtype)
+        yield whole_name, _merged(layer, weight, down, up, scale, spec.dtype)
 
 
 def save_adapter(spec: ModelSpec, adapters: Mapping[str, Tensor], directory: Path) -> None:
@@ -142,10 +184,7 @@ def rank_and_targets(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, list[s
 
 def _keys(name: str, layer: nn.Module) -> tuple[str, str]:
     """The names of the down and up matrices of a target's adapter."""
-    if not is_fused_experts(layer):
-        return f"{name}.lora_A.default.weight", f"{name}.lora_B.default.weight"
-    experts, _, matrix = name.rpartition(".")
-    return f"{experts}.lora_{matrix}.down", f"{experts}.lora_{matrix}.up"
+    return adapter_keys(name if is_fused_experts(layer) else f"{name}.weight")
 
 
 def _target_of(key: str) -> str | None:

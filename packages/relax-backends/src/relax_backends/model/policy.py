@@ -33,11 +33,11 @@ class Policy:
         self.is_fast = spec.plain_path_reason is None
         self.kernels = load_kernels(spec, trains=trainable) if self.is_fast else Kernels()
         trained_dtype = torch.float32 if trainable else spec.dtype
-        self.module = load_module(spec, spec.dtype if spec.lora else trained_dtype)
+        self.module = self._load(spec.dtype if spec.lora else trained_dtype)
         keep_weights_as_loaded(self.module)
         self.module.eval().requires_grad_(True)
         if self.is_fast and spec.family not in BUILT_IN:
-            require_same_outputs(spec, self.module)
+            self._check_family()
         self.backbone = Backbone(spec, self.module, self.kernels)
         if spec.lora:
             add_adapters(spec, self.module, trained_dtype)
@@ -55,6 +55,12 @@ class Policy:
         if trainable:
             _cast_frozen(self.module, spec.dtype)
         self._place(trainable)
+
+    def _load(self, dtype: torch.dtype) -> Any:
+        return load_module(self.spec, dtype)
+
+    def _check_family(self) -> None:
+        require_same_outputs(self.spec, self.module)
 
     def _replace_head(self) -> None:
         """A hook for subclasses that replace the LM head, such as the critic."""

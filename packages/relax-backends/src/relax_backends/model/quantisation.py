@@ -5,7 +5,7 @@ in a partial block, as DeepSeek-V3's do. Nor does it dequantise the weights that
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -45,6 +45,10 @@ class QuantisedWeight:
         return list(self.shape)
 
     def __getitem__(self, index: Any) -> Tensor:
+        if isinstance(index, slice) and len(self.shape) == 3 and len(self.scales) == len(self.codes):
+            # Each expert has its own scales, so the others need not be dequantised.
+            experts = replace(self, codes=self.codes[index], scales=self.scales[index])
+            return experts[...] if len(experts.codes) else torch.empty(experts.shape)
         if self.quantisation.method == "mxfp4":
             from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

@@ -1,9 +1,9 @@
-"""Saves a loaded model in the same Hugging Face layout as the folder that it came from, but never quantised."""
+"""Saves a model in the same Hugging Face layout as the folder that it came from, but never quantised."""
 
 import json
 import shutil
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
-from transformers.core_model_loading import MergeModulelist, revert_weight_conversion
 
 from relax_backends.model import file_names
 from relax_backends.model.files import ModelFiles, source_of, tokenizer_source
@@ -32,21 +31,20 @@ def export_dtype(stored: torch.dtype, computed: torch.dtype | None) -> torch.dty
 
 def save_model(
     spec: ModelSpec,
-    module: Any | None,
+    changed: Callable[[str], Tensor | None],
     directory: Path,
     *,
     dtype: torch.dtype | None = None,
     computed: torch.dtype | None = None,
     stop_token_ids: Collection[int] = (),
 ) -> None:
-    """Rewrite the model's own files one at a time, which keeps parts that `module` never loaded, or all if it is None.
+    """Rewrite the model's own files one at a time, with what `changed` gives for a key in place of its tensor.
 
     `computed` is the dtype that training computed in. `dtype` defaults to the choice of `export_dtype`.
     """
     shards = stored_shards(spec)
     stored = _stored_dtype(shards)
     dtype = dtype or export_dtype(stored, computed)
-    current = {} if module is None else _by_stored_key(spec, module, shards)
     directory.mkdir(parents=True, exist_ok=True)
     weight_map: dict[str, str] = {}
     total, count = 0, len(shards)
@@ -54,7 +52,11 @@ def save_model(
         tensors = {}
         # Let go of each shard once it is written, which unmaps its file.
         for key, old in shards.pop(0).items():
-            new = current[key] if key in current else old[...]
+            new = old[...] if (new := changed(key)) is None else new
+            if new.ndim == 3 and new.shape != old.shape:  # Some files store fused experts transposed.
+                new = new.mT
+            if new.shape != old.shape:
+                raise RunError(f"{key} of {spec.name} has another shape than what was trained, so it is not exported.")
             # If the dtype is unchanged, each tensor keeps its own: a router's bias, say, may be stored wider.
             kind = old.dtype if isinstance(old, Tensor) and (dtype is stored or not old.is_floating_point()) else dtype
             # Copy, because safetensors refuses tied weights that share memory.
@@ -76,40 +78,6 @@ def _stored_dtype(shards: list[dict[str, StoredWeight]]) -> torch.dtype:
     for weight in (weight for shard in shards for weight in shard.values() if isinstance(weight, Tensor)):
         counts[weight.dtype] += weight.numel()
     return counts.most_common(1)[0][0]
-
-
-def _by_stored_key(spec: ModelSpec, module: Any, shards: list[dict[str, StoredWeight]]) -> dict[str, Tensor]:
-    """The module's weights as the files name and shape them. Every weight must have a place there."""
-    used = getattr(module, "_weight_conversions", None)
-    # transformers undoes every conversion that any key matched, even a key that it dropped. Qwen3.5's MTP layer has
-    # a tensor for each expert, which would make it split the model's own experts, though they are stored fused.
-    fused = [each for each in used or () if MergeModulelist not in map(type, getattr(each, "operations", ()))]
-    for conversions in (used, fused):
-        module._weight_conversions = conversions
-        current = revert_weight_conversion(module, dict(module.named_parameters(remove_duplicate=False)))
-        found = {
-            key: new
-            for shard in shards
-            for key, old in shard.items()
-            if (new := _counterpart(key, old, current, module.base_model_prefix)) is not None
-        }
-        # Track weights by address, because the files may store tied weights under any one of their names.
-        placed = {(weight.data_ptr(), weight.numel()) for weight in found.values()}
-        if not (unplaced := [name for name, new in current.items() if (new.data_ptr(), new.numel()) not in placed]):
-            return found
-    raise RunError(f"The files of {spec.name} have no place for {min(unplaced)}, so it is not exported.")
-
-
-def _counterpart(key: str, old: StoredWeight, current: Mapping[str, Tensor], prefix: str) -> Tensor | None:
-    """The module's tensor for `key`, if any. transformers may add or drop `prefix` when it loads a file."""
-    for name in (key, f"{prefix}.{key}", key.removeprefix(f"{prefix}.")):
-        if (new := current.get(name)) is None:
-            continue
-        if new.ndim == 3 and new.shape != old.shape:  # Some files store fused experts transposed.
-            new = new.mT
-        if new.shape == old.shape:
-            return new
-    return None
 
 
 def _save_config(spec: ModelSpec, directory: Path, dtype: torch.dtype) -> None:

@@ -1,6 +1,7 @@
 """A trainable model whose weights are split among ranks by FSDP2."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from relax_backends.model.adapters import given_adapter_merger, is_adapter
+from relax_backends.model.family_check import require_same_outputs
 from relax_backends.model.policy import Policy, layers_of, trained_parameters
 from relax_backends.model.spec import ModelSpec
+from relax_backends.model.stored_model import StoredModel
 
 Computation = Callable[[], tuple[Tensor, ...]]
 
@@ -29,15 +33,27 @@ class _Root(nn.Module):
 
 
 class ShardedPolicy(Policy):
-    """`parameters` are float32 DTensors, split by rows. `masters` are this rank's rows of them, as plain tensors."""
+    """`parameters` are float32 DTensors, split by rows. `masters` are this rank's rows of them, as plain tensors.
+
+    The model is built and sharded on the meta device, and each rank then reads its own rows from the files.
+    """
 
     def __init__(self, spec: ModelSpec, group: ProcessGroup) -> None:
         self._group, self.rank, self.world_size = group, group.rank(), group.size()
         self._gathered = False
         super().__init__(spec, trainable=True)
 
+    def _load(self, dtype: torch.dtype) -> Any:
+        spec, self._loaded_dtype = self.spec, dtype
+        self._stored = StoredModel(spec, dtype)
+        merges = spec.adapter and not spec.continues_adapter
+        self._merge = given_adapter_merger(spec, self._stored.module) if merges else None
+        return self._stored.module
+
+    def _check_family(self) -> None:
+        require_same_outputs(self.spec, _with_layers_on_demand(self.spec, self._loaded_dtype))
+
     def _place(self, trainable: bool) -> None:
-        """The model is on the host, and FSDP moves one layer at a time to the device and keeps its shard."""
         spec = self.spec
         root: Any = _Root(self.module)
         self._root = root
@@ -53,8 +69,23 @@ class ShardedPolicy(Policy):
             unit.set_force_sum_reduction_for_comms(True)
         # An expert that only some ranks' tokens reach must still be in every rank's reduction.
         root.set_reduce_scatter_unused_params(True)
+        # As `to_empty` does, but the buffers and the adapters already have their values.
+        root._apply(lambda tensor: torch.empty_like(tensor, device=spec.device) if tensor.is_meta else tensor)
+        self._read_own_rows()
         self.parameters.update(trained_parameters(self.module))
         self.masters.update({name: _local(parameter) for name, parameter in self.parameters.items()})
+
+    def _read_own_rows(self) -> None:
+        for name, parameter in self.module.named_parameters():
+            if is_adapter(name):
+                continue
+            size = -(-len(parameter) // self.world_size)
+            stored_name, rows = name.replace(".base_layer.", "."), slice(self.rank * size, (self.rank + 1) * size)
+            values = self._stored.read(stored_name, rows)
+            if self._merge:
+                values = self._merge(stored_name, rows, values.to(self._loaded_dtype))
+            _local(parameter).copy_(values)
+        del self._stored, self._merge  # This unmaps the files.
 
     def run(self, compute: Computation) -> tuple[Tensor, ...]:
         """Call `compute` while FSDP gathers the weights that it uses. This and its backward pass are collectives."""
@@ -86,6 +117,29 @@ class ShardedPolicy(Policy):
 
     def tensors(self) -> list[Tensor]:
         return [*map(_local, self.module.parameters()), *self.module.buffers()]
+
+
+def _with_layers_on_demand(spec: ModelSpec, dtype: torch.dtype) -> Any:
+    """The model on the host, for forward passes. A layer has its weights only while it runs."""
+    stored = StoredModel(spec, dtype)
+    module, layers = stored.module.eval(), layers_of(stored.module)
+    for _, parameter in module.named_parameters():
+        torch.utils.swap_tensors(parameter, nn.Parameter(torch.zeros((), dtype=dtype).expand(parameter.shape)))
+    names = {parameter: name for name, parameter in module.named_parameters()}
+
+    def fill(parameters: Iterable[Tensor], *_: Any) -> None:
+        for parameter in parameters:
+            parameter.data = stored.read(names[parameter]).to(dtype)
+
+    def free(parameters: Iterable[Tensor], *_: Any) -> None:
+        for parameter in parameters:
+            parameter.data = parameter.new_zeros(()).expand(parameter.shape)
+
+    fill(names.keys() - {parameter for layer in layers for parameter in layer.parameters()})
+    for layer in layers:
+        layer.register_forward_pre_hook(partial(fill, list(layer.parameters())))
+        layer.register_forward_hook(partial(free, list(layer.parameters())))
+    return module
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -1,5 +1,11 @@
 """The tensors in a model's files, under the files' own names. None is read until it is used."""
 
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from relax_backends.library_errors import as_input_error
@@ -9,6 +15,34 @@ from relax_backends.model.spec import ModelSpec
 
 StoredWeight = Tensor | QuantisedWeight
 """`weight[...]` gives the values of either."""
+
+
+@dataclass(frozen=True)
+class UnmappedWeight:
+    """Its file is mapped only while the result of indexing it lives, so what was read does not stay resident."""
+
+    file: Path
+    key: str
+    shape: torch.Size
+
+    def __getitem__(self, index: Any) -> Tensor:
+        stored: Any = safe_open(self.file, "pt")
+        values: Tensor = stored.get_tensor(self.key)[index]
+        return values
+
+
+def unmapped_weights(spec: ModelSpec) -> dict[str, StoredWeight | UnmappedWeight]:
+    """`stored_weights`, for a process that reads a small part of many of them."""
+    files = spec.files.fetch_weights()
+    if spec.quantisation or any(file.suffix != ".safetensors" for file in files):
+        return {**stored_weights(spec)}
+    weights: dict[str, StoredWeight | UnmappedWeight] = {}
+    for file in files:
+        with as_input_error(f"Cannot read {file}"):
+            header: Any = safe_open(file, "pt")
+        for key in header.keys():  # noqa: SIM118
+            weights[key] = UnmappedWeight(file, key, torch.Size(header.get_slice(key).get_shape()))
+    return weights
 
 
 def stored_shards(spec: ModelSpec) -> list[dict[str, StoredWeight]]:

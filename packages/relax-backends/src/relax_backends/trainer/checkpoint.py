@@ -1,6 +1,7 @@
 """The checkpoint format of every trainer. Each rank writes one shard, with a run of rows of every tensor.
 
 A single shard's file names have no suffix. Format 1 had only that case, so it is read in the same way.
+In format 3, which Megatron writes, a shard has whichever blocks of the tensors its rank held.
 """
 
 import hashlib
@@ -21,10 +22,12 @@ from xxhash import xxh3_64
 from relax_backends.library_errors import as_input_error, writing
 from relax_backends.model.adapters import adapter_shapes, is_adapter, rank_and_targets
 from relax_backends.model.spec import ModelSpec
+from relax_backends.trainer.blocks import block_tensors
 from relax_backends.trainer.migration import text_only_migration
 from relax_core import InputError, RunError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_BY_ROWS = 2
 REFERENCE = "reference"
 """The folder, within a checkpoint, of a reference model that moves."""
 _HEADER = "trainer.json"
@@ -43,17 +46,21 @@ class TrainerState:
     updates: int
     lora_alpha: float | None = None
     computed_dtype: torch.dtype = torch.float32
+    in_blocks: bool = False
+    """Whether the keys are those of `block_key`."""
 
 
 def write_shard(directory: Path, state: TrainerState, rank: int = 0, ranks: int = 1) -> None:
     for name, weight in state.weights.items():
         if weight.numel() and not torch.stack(weight.detach().aminmax()).isfinite().all():
             raise RunError(
-                f"{name} is not finite after update {state.updates}, so it was not saved. Resume with a lower --lr."
+                f"{name.partition('[')[0]} is not finite after update {state.updates}, so it was not saved. "
+                "Resume with a lower --lr."
             )
     suffix = _suffix(rank, ranks)
     lora = {"lora_alpha": state.lora_alpha} if state.lora_alpha else {}
-    metadata = {"format_version": FORMAT_VERSION, "updates": state.updates, "ranks": ranks, **lora}
+    version = FORMAT_VERSION if state.in_blocks else _BY_ROWS
+    metadata = {"format_version": version, "updates": state.updates, "ranks": ranks, **lora}
     directory.mkdir(parents=True, exist_ok=True)
     # The JSON file marks a shard as complete, so it is removed first and written last.
     manifest = directory / f"trainer{suffix}.json"
@@ -203,6 +210,9 @@ class Checkpoint:
         for name in (f"{kind}{suffix}.safetensors" for suffix in self._suffixes):
             with self._reading(name):
                 files.append(safe_open(self._directory / name, "pt"))
+        if self._metadata["format_version"] > _BY_ROWS:
+            with self._reading():
+                return {name: [tensor] for name, tensor in block_tensors(files).items()}
         names = sorted({name for file in files for name in file.keys()})  # noqa: SIM118
         with self._reading():
             return {name: [file.get_slice(name) for file in files] for name in names}

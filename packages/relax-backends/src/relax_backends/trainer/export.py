@@ -10,11 +10,10 @@ from torch import Tensor
 from relax_backends.config import TrainerConfig
 from relax_backends.library_errors import writing
 from relax_backends.memory import trained_count, untied_head_count
-from relax_backends.model.adapters import merged_matrices, save_adapter
-from relax_backends.model.loading import load_module
-from relax_backends.model.policy import Policy
+from relax_backends.model.adapters import adapter_keys, is_adapted, merged_matrices, save_adapter
 from relax_backends.model.saving import export_dtype, save_model, save_tokenizer_files
 from relax_backends.model.spec import ModelSpec
+from relax_backends.model.stored_model import StoredModel
 from relax_backends.model.stored_weights import stored_weights
 from relax_backends.trainer.checkpoint import Checkpoint
 from relax_core import InputError
@@ -31,7 +30,7 @@ def export_model(
     """Write the model that was given with the weights that a trainer saved in `checkpoint`, or a peft adapter.
 
     Without `dtype`, a model keeps its own type if training computed in it, and is float32 otherwise.
-    `stop_token_ids` join the model's own in its generation config.
+    `stop_token_ids` join the model's own in its generation config. It holds one of the model's files at a time.
     """
     checkpoint, directory = Path(checkpoint), Path(directory)
     if spec.lora and spec.lora.lora_export == "adapter":
@@ -41,18 +40,26 @@ def export_model(
             save_tokenizer_files(spec, directory, stop_token_ids)
         return
     spec, saved = replace(spec, device=torch.device("cpu"), dtype=torch.float32), Checkpoint(checkpoint, spec)
-    # A given adapter is not loaded, because the checkpoint already includes its changes.
-    policy = Policy(replace(spec, lora=None, adapter=None))
+    # A given adapter is not read, because the checkpoint already includes its changes.
+    base = StoredModel(spec, torch.float32)
+    shapes = {name: tuple(weight.shape) for name, weight in base.module.named_parameters()}
     if spec.lora:
-        policy.load_weights(merged_matrices(spec, policy.module, _saved_adapters(spec, checkpoint)))
+        adapters = _saved_adapters(spec, checkpoint)
+
+        def merged(name: str) -> Tensor:
+            pair = {key: adapters[key] for key in adapter_keys(name)}
+            return next(merged_matrices(spec, base.module, pair, base.read))[1]
+
+        changed = base.stored_form({name for name in shapes if is_adapted(name, adapters)}, merged)
     else:
-        weights = saved.weights()
-        saved.check_fits(spec, policy.shapes)
-        policy.load_weights(weights)
+        saved.verify(kinds=["model"])
+        frozen = {name for name in shapes if spec.freeze_encoders and spec.is_in_an_encoder(name)}
+        saved.check_fits(spec, {name: shape for name, shape in shapes.items() if name not in frozen})
+        changed = base.stored_form(saved.shapes, saved.read)
     # Merged weights default to float32, since rounding them to 16 bits would erase most of the adapter.
     computed = None if spec.lora else saved.computed_dtype
     with writing(directory):
-        save_model(spec, policy.module, directory, dtype=dtype, computed=computed, stop_token_ids=stop_token_ids)
+        save_model(spec, changed, directory, dtype=dtype, computed=computed, stop_token_ids=stop_token_ids)
 
 
 def export_dequantised(spec: ModelSpec, directory: Path | str, *, dtype: torch.dtype = torch.bfloat16) -> None:
@@ -63,13 +70,14 @@ def export_dequantised(spec: ModelSpec, directory: Path | str, *, dtype: torch.d
     if any(directory.glob("*")):
         raise InputError(f"{directory} is not empty. Choose another folder.")
     with writing(directory):
-        save_model(spec, None, directory, dtype=dtype)
+        save_model(spec, lambda _: None, directory, dtype=dtype)
 
 
 def merged_weights(spec: ModelSpec, checkpoint: Path) -> Iterator[tuple[str, Tensor]]:
-    """`TorchTrainer.merged_weights` as it was at a checkpoint. The base model is loaded on the host."""
+    """`TorchTrainer.merged_weights` as it was at a checkpoint. The base model is read one matrix at a time."""
     adapters = _saved_adapters(spec, checkpoint)
-    return merged_matrices(spec, load_module(spec, spec.dtype), adapters)
+    base = StoredModel(spec, spec.dtype)
+    return merged_matrices(spec, base.module, adapters, lambda name: base.read(name).to(spec.dtype))
 
 
 def _saved_adapters(spec: ModelSpec, checkpoint: Path) -> dict[str, Tensor]:

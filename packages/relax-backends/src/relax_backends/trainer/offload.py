@@ -1,6 +1,6 @@
 """Offloads tensors to host memory, so that another process can use the accelerator."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -66,6 +66,11 @@ class Offload:
             storage.resize_(self._host_copies[storage].nbytes())
             storage.copy_(self._host_copies[storage], non_blocking=True)
             del self._host_copies[storage]
+
+    def is_host_copy(self) -> Callable[[Tensor], bool]:
+        """A test for the tensors that `readable` now gives from the host. Nothing ever writes to them again."""
+        addresses = {host.data_ptr() for host in self._host_copies.values()}
+        return lambda tensor: tensor.is_cpu and tensor.untyped_storage().data_ptr() in addresses
 
     def readable(self, tensor: Tensor) -> Tensor:
         """The tensor, or its copy on the host while it is offloaded."""

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from relax_backends.config import TrainerConfig
 from relax_backends.model.adapters import initial_adapters, merged_matrices
 from relax_backends.model.policy import Policy
-from relax_backends.trainer.checkpoint import Checkpoint, TrainerState, write_shard
+from relax_backends.trainer.checkpoint import Checkpoint, TrainerState
 from relax_backends.trainer.forward import TorchForward
 from relax_backends.trainer.optimizer import Optimizer, require_finite
 from relax_backends.trainer.ranks import accumulate_metrics
 from relax_backends.trainer.routing_replay import with_mismatch_share
 from relax_backends.trainer.scoring import Scoring
+from relax_backends.trainer.snapshot import RankSnapshot
 from relax_core import Floats, LogProbModel, Loss, NamedTensors, Sample, Share
 
 
@@ -100,6 +101,9 @@ class TorchTrainer(TorchForward):
         self._offload.restore()
 
     def save(self, directory: Path) -> None:
+        self.snapshot().write(directory)
+
+    def snapshot(self) -> RankSnapshot:
         policy, lora = self._policy, self._policy.spec.lora
         state = TrainerState(
             weights={name: self._offload.readable(master) for name, master in policy.masters.items()},
@@ -108,7 +112,7 @@ class TorchTrainer(TorchForward):
             lora_alpha=lora.adapter_alpha if lora else None,
             computed_dtype=policy.spec.dtype,
         )
-        write_shard(directory, state, policy.rank, policy.world_size)
+        return RankSnapshot(state, policy.rank, policy.world_size, self._offload.is_host_copy())
 
     def load(self, directory: Path) -> None:
         self._offload.require_awake()
@@ -127,10 +131,10 @@ class TorchTrainer(TorchForward):
     def weights_changed(self) -> None:
         self._policy.backbone.weights_changed()
 
-    def save_copies(self, directory: Path, copy_of: Callable[[Tensor], Tensor]) -> None:
+    def snapshot_copies(self, copy_of: Callable[[Tensor], Tensor]) -> RankSnapshot:
         policy = self._policy
         copies = {name: copy_of(weight) for name, weight in policy.local_weights.items()}
-        write_shard(directory, TrainerState(weights=copies, optimizer={}, updates=0), policy.rank, policy.world_size)
+        return RankSnapshot(TrainerState(weights=copies, optimizer={}, updates=0), policy.rank, policy.world_size)
 
     def load_copies(self, directory: Path, copy_of: Callable[[Tensor], Tensor]) -> None:
         policy, checkpoint = self._policy, Checkpoint(directory, self._policy.spec)

@@ -37,10 +37,13 @@ class Replica:
         gpus = ",".join(context.get_accelerator_ids().get("GPU", ()))
         return context.get_node_id(), os.getpid(), psutil.Process().create_time(), gpus
 
-    async def build(self, factory: bytes, import_path: list[str], folder: str, borrowed_gpus: str) -> Outcome:
+    async def build(
+        self, factory: bytes, import_path: list[str], folder: str, borrowed_gpus: str, inherited: dict[str, str]
+    ) -> Outcome:
         async def build_role() -> None:
             if borrowed_gpus:  # Before any import can start CUDA, which reads this once.
                 os.environ["CUDA_VISIBLE_DEVICES"] = borrowed_gpus
+            os.environ.update({name: value for name, value in inherited.items() if name not in os.environ})
             sys.path.extend(entry for entry in import_path if entry not in sys.path)
             with suppress(OSError):  # Another machine may not have the driver's folder.
                 os.chdir(folder)

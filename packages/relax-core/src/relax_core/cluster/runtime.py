@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from relax_core.cluster import applications, directory, sweeper
 from relax_core.cluster.directory import Address
 from relax_core.cluster.outcome import dumps
-from relax_core.cluster.session import current_cluster
+from relax_core.cluster.session import current_cluster, inherited_environment
 from relax_core.errors import RunError, ServiceLostError
 from relax_core.seams.runtime import Placement
 
@@ -120,7 +120,9 @@ class RayRuntime:
                 actor, launch.address = await _await_replica(name, launch)
                 folders = [str(Path(entry).absolute()) for entry in sys.path]
                 gpus = ",".join(placement.borrowed_gpus)
-                (await _ask(name, actor, "build", factory, folders, str(Path.cwd()), gpus)).unwrap()
+                (
+                    await _ask(name, actor, "build", factory, folders, str(Path.cwd()), gpus, inherited_environment())
+                ).unwrap()
             await asyncio.to_thread(directory.publish, self._scope, name, launch.address)
             self._links.pop(name, None)
         except BaseException as error:

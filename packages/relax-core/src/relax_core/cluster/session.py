@@ -18,6 +18,7 @@ _STOP_SIGNALS = (
     *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),
     *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM),
 )
+_INHERITED = ("HF_", "HUGGING_FACE_HUB_TOKEN", "NCCL_", "TORCH_NCCL_", "NVTE_")
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,14 @@ def ray_session(address: str | None, *, start_timeout: float) -> Iterator[Cluste
             _current = None
             with _preserving_signal_handlers():
                 connected.close()
+
+
+def inherited_environment() -> dict[str, str]:
+    """The driver's settings for Hugging Face and NCCL, which a role takes unless its node has its own.
+
+    They travel in a call to the role. Ray would show a `runtime_env`, and so a token, in its dashboard and logs.
+    """
+    return {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
 
 
 def _worker_environment() -> dict[str, str]:

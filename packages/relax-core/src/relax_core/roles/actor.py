@@ -14,6 +14,7 @@ from relax_core.device import on_device
 from relax_core.errors import RunError
 from relax_core.metrics import Metrics, prefixed
 from relax_core.roles.role import RoleContext
+from relax_core.roles.saver import Saver
 from relax_core.roles.shares import ShareReader, trainers_share
 from relax_core.sample import Sample
 from relax_core.sample_parts import WHOLE
@@ -27,7 +28,7 @@ class Normalisers(NamedTuple):
     diagnostics: int
 
 
-class Actor:
+class Actor(Saver):
     """`relax_core.feed.Feed` calls it: `fetch` and `accumulate` for each early round, then `fetch` and `process`."""
 
     def __init__(self, context: RoleContext) -> None:
@@ -42,6 +43,7 @@ class Actor:
         self._hands: list[Hand] = []
         self._sums: Counter[str] = Counter()
         self._busy_seconds = 0.0
+        super().__init__(self._models, [self._trainer, *filter(None, [self._reference])])
         self._version = 0
         self._models.sleep()  # A run begins with the engines' turn.
 
@@ -84,11 +86,6 @@ class Actor:
 
     async def heartbeat(self) -> dict[str, int]:
         return {"version": self._version}
-
-    async def save(self, directory: Path) -> None:
-        await on_device(self._trainer.save, directory)
-        if self._reference:
-            await on_device(self._reference.save, directory)
 
     async def load(self, directory: Path) -> None:
         await on_device(self._trainer.load, directory)

@@ -11,6 +11,7 @@ from relax_core.device import on_device
 from relax_core.metrics import Metrics, prefixed
 from relax_core.roles.actor import mean_metrics
 from relax_core.roles.role import RoleContext
+from relax_core.roles.saver import Saver
 from relax_core.sample import Sample, sampled_values
 from relax_core.sample_parts import Part
 from relax_core.seams.bus import read_step
@@ -21,11 +22,12 @@ _FOLDER = "critic"
 _PARTS: tuple[Part, ...] = ("tokens", "media")
 
 
-class Critic:
+class Critic(Saver):
     """`process` comes before the Advantages role, and `learn` beside the Actor's update."""
 
     def __init__(self, context: RoleContext) -> None:
         self._config, self._bus, self._trainer = context.config, context.bus, context.models.critic()
+        super().__init__(context.models, [self._trainer], _FOLDER)
 
     async def process(self, step: int) -> Metrics:
         groups = await read_step(self._bus, step, "critic", parts=_PARTS)
@@ -42,10 +44,6 @@ class Critic:
             return {}
         updates = [await on_device(self._trainer.step, batch, ValueLoss(batch, self._config)) for batch in batches]
         return prefixed("critic", mean_metrics(updates) | _fit([sample for batch in batches for sample in batch]))
-
-    async def save(self, directory: Path) -> None:
-        (directory / _FOLDER).mkdir()
-        await on_device(self._trainer.save, directory / _FOLDER)
 
     async def load(self, directory: Path) -> None:
         if (directory / _FOLDER).exists():

@@ -41,6 +41,21 @@ class Learner(Stage, Protocol):
     async def load(self, directory: Path, /) -> None: ...
 
 
+class BackgroundSaver(Protocol):
+    """A learner whose files are written while it trains on."""
+
+    async def save(self, directory: Path, /) -> None: ...
+
+    async def begin_save(self, directory: Path, /) -> None:
+        """Return once later training can no longer change what is saved."""
+
+    async def finish_save(self) -> None:
+        """Return once the files are written, or raise what stopped them."""
+
+    async def abandon_save(self) -> None:
+        """Return once nothing more will be written."""
+
+
 @dataclass(frozen=True)
 class RoleContext:
     """What a role is built from, in the process where it will live."""
@@ -109,3 +124,8 @@ class StageRole(Role[StageCalls]):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class LearnerRole(StageRole[Learner]):
     """A stage with weights of its own, which are saved and restored with the Actor's."""
+
+    @property
+    def saves_in_background(self) -> bool:
+        """Whether `build` is the class of a `BackgroundSaver`."""
+        return hasattr(self.build, "begin_save")

@@ -72,6 +72,21 @@ class PolicyReplica(LogProbModel, Protocol):
     def load_weights(self, tensors: NamedTensors) -> None: ...
 
 
+class Snapshot(Protocol):
+    """What `save` would write on this rank, valid until the next call of the trainer. Nothing here is a collective.
+
+    A trainer whose class defines `snapshot()` beside `save` is saved while the next steps train.
+    """
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def on_host(self) -> Snapshot:
+        """A copy in host memory, which stays valid. Its `write` is called on another thread."""
+
+    def write(self, directory: Path) -> None: ...
+
+
 class MovingReference(LogProbModel, Protocol):
     """A reference model in the trainer's processes. Every rank makes each call."""
 

@@ -7,9 +7,11 @@ import os
 import random
 import socket
 import ssl
+import time
 from base64 import b64encode
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -131,8 +133,7 @@ class JsonServer:
             if reply.status // 100 == 2:
                 return self._read(text)
             errors.append(f"HTTP {reply.status} {self._excerpt(text)}".strip())
-            if (seconds := reply.headers.get("Retry-After", "")).isdecimal():
-                retry_after = min(float(seconds), self._config.reward_timeout)
+            retry_after = min(_seconds_to_wait(reply.headers.get("Retry-After", "")), self._config.reward_timeout)
             if reply.status // 100 != 5 and reply.status not in _BUSY_STATUSES:
                 return Refusal("remote", f"{self.name} answered {errors[-1]}", status=reply.status)
         if isinstance(errors[-1], _Unreached):
@@ -161,6 +162,16 @@ async def _text_within_limit(reply: aiohttp.ClientResponse) -> str | None:
         if len(content) > limits.MAX_REWARD_REPLY_BYTES:
             return None
     return content.decode(errors="replace")
+
+
+def _seconds_to_wait(retry_after: str) -> float:
+    """The header holds a number of seconds or a date."""
+    if retry_after.isdecimal():
+        return float(retry_after)
+    try:
+        return max(0.0, mktime_tz(date) - time.time()) if (date := parsedate_tz(retry_after)) else 0.0
+    except (ValueError, OverflowError):
+        return 0.0
 
 
 def _request_url(url: str) -> URL:

@@ -56,6 +56,7 @@ def _encode_audio_separately() -> None:
 
 
 if __name__ == "__main__":
+    import_module("supported_sglang").require()
     os.environ["SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE"] = "relax_media"
     if os.environ.pop("RELAX_SGLANG_OWNED", None):
         _end_with_owner()
