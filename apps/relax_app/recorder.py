@@ -1,8 +1,9 @@
 """Writes a run's steps to its folder and shows its progress."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from relax_app.checkpoint import Checkpoint, Identity
@@ -20,7 +21,7 @@ _SHOWN_OFFLINE = ("train/loss", "train/accuracy", *_SHOWN)
 
 @dataclass
 class FolderRecorder:
-    """Implements the controller's `Recorder`."""
+    """Implements the controller's `Recorder`. A large step's samples take seconds to write, so a thread does that."""
 
     folder: RunFolder
     config: TrainConfig
@@ -31,10 +32,14 @@ class FolderRecorder:
     _evaluated_step: int = -1
     _saving: int | None = None
     """The last step whose save has begun. It may not be committed yet."""
+    _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "samples"))
+    _writing: Future[None] | None = None
 
     def record(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+        _wait_for(self._writing)
         if step:
-            write_samples(self.folder, step, [sample for group in groups for sample in group.samples])
+            samples = [sample for group in groups for sample in group.samples]
+            self._writing = self._thread.submit(write_samples, self.folder, step, samples)
         self.folder.log(step, metrics)
         self.mirror(step, metrics)
         if evaluated := eval_scores(metrics):
@@ -52,9 +57,10 @@ class FolderRecorder:
     def checkpoint(self, state: RunState) -> Iterator[Path]:
         checkpoints = self.folder.checkpoints
         saved = {"ledger": asdict(state.ledger), "identity": self.identity}
-        self._saving, position = state.step, self.data.text_at(state)
+        self._saving, position, samples = state.step, self.data.text_at(state), self._writing
         with checkpoints.writing(state.step, saved) as directory:
             yield directory
+            _wait_for(samples)  # A resume could not add them.
             check_whole(directory, critic="critic" in self.identity)
             (directory / DATA).write_text(position)
         if self.config.keep_checkpoints:
@@ -64,8 +70,17 @@ class FolderRecorder:
             checkpoints.prune(self.config.keep_checkpoints, protect=wanted)
 
     def rewind(self) -> tuple[RunState, Path | None]:
+        _wait_for(self._writing)
         self._saving = None
         self.folder.checkpoints.check_none_lost()
         last = Checkpoint.read(self.folder.path) if self.folder.checkpoints.steps() else None
         self.folder.rewind(last.step if last else 0)
         return (last.state, last.directory) if last else (RunState(), None)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+
+def _wait_for(writing: Future[None] | None) -> None:
+    if writing:
+        writing.result()

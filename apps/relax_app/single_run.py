@@ -157,6 +157,7 @@ async def _run_training(
                         folder.amend(state.step, metrics)
                     with Progress(plan.job.steps, start=state.step) as progress:
                         recorder = FolderRecorder(folder, config, plan.job.identity, progress, mirror, data)
+                        stack.callback(recorder.close)
                         state = await controller.train(state, plan.job.schedule, recorder)
                 del controller, running  # The export below needs the memory.
             else:
