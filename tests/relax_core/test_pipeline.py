@@ -207,3 +207,17 @@ def test_rollout_lets_a_group_overtake_only_if_it_is_sure_of_its_place(tmp_path,
     run.engine.before = before
     assert run.train(1).ledger == Ledger(issued=4, waiting=[2, 3], trained=2)
     assert (trained_ids(run), early) == ([0, 1], [int(overtakes)])
+
+
+def test_rollout_filters_in_issue_order_and_ignores_groups_that_it_does_not_reach(tmp_path):
+    filtered = []
+    run = Run(tmp_path, over_sampling_batch_size=4, group_filter=lambda samples: filtered.append(samples[0].group_id))
+
+    async def before(request):
+        if group_of(request) == 3:
+            raise RunError("a surplus group failed")
+        await asyncio.sleep(0.02 * (group_of(request) == 0))
+
+    run.engine.before = before
+    assert run.train(1).ledger.trained == 2
+    assert filtered == [0, 1]

@@ -1,9 +1,10 @@
 """Generates, scores and filters groups in one of the Rollout's processes. The Rollout decides which are trained."""
 
 import asyncio
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from relax_core.components import Task
@@ -34,12 +35,29 @@ def _unpacked(packed: Mapping[str, bytes], *rest: Any) -> Scored:
     return Scored(unpack(packed), *rest)
 
 
+@dataclass(frozen=True)
+class Finished:
+    """A group that is never chosen has no effect: in its own process the filter waits for `result`, as errors do."""
+
+    number: int
+    result: Callable[[], Scored]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from relax_core.cluster.outcome import Outcome
+
+        try:
+            outcome = Outcome.of_value(self.result())
+        except Exception as error:
+            outcome = Outcome.of_error(error)
+        return Finished, (self.number, outcome.unwrap)
+
+
 @dataclass
 class _Round:
     sampler: GroupSampler
     launch: Launch
     closing: AsyncExitStack
-    finished: asyncio.Queue[asyncio.Task[Group]]
+    finished: asyncio.Queue[int]
 
 
 class Producer:
@@ -81,14 +99,14 @@ class Producer:
         }
         launch = await (closing := AsyncExitStack()).enter_async_context(sampler.launch(drawn, fresh_enough))
         self._rounds[step] = opened = _Round(sampler, launch, closing, asyncio.Queue())
-        for task in launch.groups.values():
-            task.add_done_callback(opened.finished.put_nowait)
+        for number, task in launch.groups.items():
+            task.add_done_callback(partial(_announce, opened.finished, number))
 
-    async def finished(self, step: int) -> list[Scored]:
+    async def finished(self, step: int) -> list[Finished]:
         """Wait for groups of the round that no call has returned yet."""
-        queue = self._rounds[step].finished
-        tasks = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
-        return [self._judged(task.result()) for task in tasks]
+        queue, tasks = self._rounds[step].finished, self._rounds[step].launch.groups
+        numbers = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+        return [Finished(number, partial(self._judged, tasks[number])) for number in numbers]
 
     async def put(self, step: int, orders: Mapping[int, int]) -> None:
         """Put these finished groups on the bus, each with its `order`."""
@@ -141,11 +159,16 @@ class Producer:
             for step in list(self._rounds):
                 closing.push_async_callback(self.end, step)
 
-    def _judged(self, group: Group) -> Scored:
+    def _judged(self, task: asyncio.Task[Group]) -> Scored:
+        group = task.result()
         if not (scored := [branches[-1] for branches in trainable_trajectories([group])]):
             return Scored(group, self._parts, failure=(group.samples[0].error or "no response").partition(":")[0])
         group_filter = self._task.group_filter
         return Scored(group, self._parts, filtered=(group_filter(scored) if group_filter else None) or None)
+
+
+def _announce(finished: asyncio.Queue[int], number: int, _: object) -> None:
+    finished.put_nowait(number)
 
 
 def _eval_batches(prompts: Iterable[tuple[int, Prompt]]) -> Iterator[list[tuple[int, Prompt]]]:

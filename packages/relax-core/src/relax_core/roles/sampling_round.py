@@ -7,7 +7,7 @@ from typing import Any
 
 from relax_core.config import RolloutConfig
 from relax_core.ledger import Settlement
-from relax_core.roles.producer import Producer, Scored
+from relax_core.roles.producer import Finished, Producer
 from relax_core.sample import Group
 from relax_core.service import cancel_all, together
 
@@ -23,7 +23,7 @@ class SamplingRound:
 
     def __post_init__(self) -> None:
         self.seen: list[Group] = []
-        self._finished: dict[int, Scored] = {}
+        self._finished: dict[int, Finished] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def run(self, numbers: Sequence[int], carried: Collection[int]) -> list[int]:
@@ -37,7 +37,7 @@ class SamplingRound:
                     self._tasks.remove(task)
                     found = task.result()
                     if producer := asking.pop(task, None):
-                        self._finished |= {scored.group.id: scored for scored in found}
+                        self._finished |= {finished.number: finished for finished in found}
                         asking[self._spawn(producer.finished(step))] = producer
                 orders = self._settle(left, carried)
                 for producer, own in self._by_producer(orders):
@@ -69,14 +69,14 @@ class SamplingRound:
         for number in list(left):
             if unfinished >= self._room:
                 break
-            if (scored := self._finished.pop(number, None)) is None:
+            if (finished := self._finished.pop(number, None)) is None:
                 if not self.config.partial_rollout or number in carried:
                     if self.in_order:
                         break
                     unfinished += 1
                 continue
             del left[number]
-            self.seen.append(scored.group)
+            self.seen.append((scored := finished.result()).group)
             settlement.settled.append(number)
             if scored.filtered:
                 settlement.filtered[scored.filtered] += 1

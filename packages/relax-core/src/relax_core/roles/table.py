@@ -78,7 +78,7 @@ ROLES = {role.name: role for role in _BUILT_IN}
 
 def register_role(role: Role[Any]) -> None:
     """Add a role to the table. Stages run in the order of their registration, and a known name keeps its place."""
-    if role.name in (ROLLOUT.name, ACTOR.name) or not role.name.isidentifier():
+    if role.name in (ROLLOUT.name, ACTOR.name, "bus", "controller") or not role.name.isidentifier():
         raise InputError(f"A role of your own cannot be named '{role.name}'.")
     for other in stages(ROLES.values()):
         if isinstance(role, StageRole) and other.name != role.name and set(role.writes) & set(other.writes):
