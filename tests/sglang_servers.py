@@ -123,12 +123,15 @@ def shared_url(folder):
     return shared_deployment(folder).url
 
 
-async def shared_engine(folder, kinds=("regular",)):
-    """An engine on shared servers, which have the folder's weights as version 0. Close it when done."""
-    if len(kinds) == 1:
+async def shared_engine(folder, kinds=("regular",), *, launched=False):
+    """An engine on shared servers, which have the folder's weights as version 0. Close it when done.
+
+    With `launched` it takes them for its own, and so shares memory with them.
+    """
+    if len(kinds) == 1 and not launched:
         engine = SglangEngine.attach(spec_of(folder), shared_url(folder), timeout=TIMEOUT)
     else:
-        borrowed = replace(shared_deployment(folder, kinds), processes=[], folder=None)
+        borrowed = replace(shared_deployment(folder, kinds), processes=[], folder=None, is_local=launched)
         engine = SglangEngine(spec_of(folder), Servers(borrowed, TIMEOUT))
     await engine.update_weights(0, shared_reference(folder).named_parameters())
     return engine

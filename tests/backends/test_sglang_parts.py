@@ -53,14 +53,22 @@ def test_buckets_hold_what_a_checkpoint_of_experts_does(tiny_model, monkeypatch,
     monkeypatch.setattr(weight_update, "BUCKET_BYTES", 20_000)
     folder = tiny_model("qwen3_moe", tie_word_embeddings=tied)
     spec = spec_of(folder)
+
+    def in_reused_memory():
+        for name, tensor in shared_reference(folder).named_parameters():
+            yield name, (copy := tensor.detach().clone())
+            copy.zero_()
+
     stream = weight_update.Buckets(
-        shared_reference(folder).named_parameters(), spec, weight_update.parameter_shapes(spec)
+        in_reused_memory(), spec, weight_update.parameter_shapes(spec), lambda size: torch.empty(size).byte()
     )
-    taken = list(iter(stream.take, []))
+    taken = list(iter(stream.take, None))
+    for bucket in taken:
+        assert torch.equal(bucket.flat, torch.cat([each.flatten() for _, each in bucket.tensors]).view(torch.uint8))
     expected = load_file(folder / "model.safetensors")
     expected.setdefault("lm_head.weight", expected["model.embed_tokens.weight"])
     assert len(taken) > 2
-    torch.testing.assert_close(dict(pair for bucket in taken for pair in bucket), expected, rtol=0, atol=0)
+    torch.testing.assert_close(dict(pair for bucket in taken for pair in bucket.tensors), expected, rtol=0, atol=0)
 
 
 def test_probe_survives_as_a_tensor_and_can_be_left_out():

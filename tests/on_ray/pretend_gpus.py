@@ -1,14 +1,11 @@
-"""A plugin that notes which GPUs a process may see, and then has it compute on the CPU and send over gloo."""
+"""A plugin that notes which GPUs a process may see, and then has it compute on the CPU."""
 
 import os
 from pathlib import Path
 
 import torch
 
-from relax_backends import weight_sync
 from relax_backends.model import spec
-
-_sender = weight_sync.Sender
 
 
 def choose_device(config):
@@ -17,4 +14,3 @@ def choose_device(config):
 
 
 spec.choose_device = choose_device
-weight_sync.Sender = lambda address, **options: _sender(address, **options | {"backend": "gloo"})

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -39,6 +40,24 @@ def _bits(tensors):
     return [(name, t.dtype, t.shape, flat[name].view(torch.uint8).numpy().tobytes()) for name, t in tensors.items()]
 
 
+class Ranks:
+    """The ranks of one sender, each on a thread."""
+
+    def __init__(self, make, count):
+        with ThreadPoolExecutor(count) as pool:
+            self.senders = list(pool.map(make, range(count)))
+
+    def each(self, call):
+        """The futures of `call(sender, rank)`, once all are done."""
+        with ThreadPoolExecutor(len(self.senders)) as pool:
+            return [pool.submit(call, sender, rank) for rank, sender in enumerate(self.senders)]
+
+    def publish(self, version, shards, **options):
+        """`shards` has each rank's tensors. Returns the leader's report."""
+        done = self.each(lambda sender, rank: sender.publish(version, shards[rank], **options))
+        return [future.result() for future in done][0]  # noqa: RUF015
+
+
 class Cluster:
     """A coordinator and its peers, all closed when the test ends."""
 
@@ -49,6 +68,9 @@ class Cluster:
 
     def sender(self, **options):
         return self._stack.enter_context(Sender(self.address, **{"bucket_bytes": 4096, "timeout": 60, **options}))
+
+    def ranks(self, count, **options):
+        return Ranks(lambda rank: self.sender(rank=rank, world_size=count, **options), count)
 
     def receiver(self, name, apply, **options):
         return self._stack.enter_context(Receiver(self.address, name, apply, **options))

@@ -9,6 +9,7 @@ from relax_dcs import Address, Coordinator, DcsError, Receiver, SyncError, join_
 from relax_dcs import client as client_module
 from relax_dcs.client import Client
 from relax_dcs.coordinator import MAX_BODY_BYTES
+from relax_dcs.registry import Registry
 from relax_dcs.rendezvous import Rendezvous
 
 
@@ -73,6 +74,16 @@ def test_coordinator_shows_roles_and_versions(cluster):
     assert (engine.name, engine.role, engine.version, engine.lost) == ("engine", "receiver", 4, None)
     assert sender.role == "sender"
     assert 0 <= engine.seconds_since_heartbeat < 30
+
+
+def test_coordinator_tells_a_receiver_nothing_of_the_others():
+    registry = Registry(heartbeat_timeout=0.04)
+    first, *_, sender = [registry.register(name, "sender" if name == "s" else "receiver") for name in "abcs"]
+
+    def heard(peer):
+        return [each["name"] for each in registry.heartbeat(peer, None, -1, 0, 30)["topology"]["peers"]]
+
+    assert (heard(first), heard(sender)) == (["s"], ["a", "b", "c", "s"])
 
 
 def test_join_process_group_names_the_missing_ranks(cluster):

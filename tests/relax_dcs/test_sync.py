@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from relax_dcs import DcsError
+from relax_dcs import DcsError, channel
 
 
 def weights():
@@ -17,8 +17,44 @@ def weights():
     }
 
 
+def mixed_models(cluster):
+    """On the sender's node and on two others, streaming and not."""
+    nodes = {"a": None, "b": None, "c": "x", "d": "x", "e": "x", "f": "y"}
+    return [cluster.model(name, node=node, stream=name in "acef") for name, node in nodes.items()]
+
+
+def test_sync_crosses_to_each_other_node_once(cluster, monkeypatch):
+    broadcast, moved = channel.Channel.broadcast, {}
+
+    def counted(self, tensor):
+        moved.setdefault(self, []).append(tensor.nbytes)
+        return broadcast(self, tensor)
+
+    monkeypatch.setattr(channel.Channel, "broadcast", counted)
+    models, sender = mixed_models(cluster), cluster.sender()
+    reports = [sender.publish(version, weights()) for version in (1, 2)]
+    for model in models:
+        assert model.versions == [1, 2]
+        model.assert_serves(2, weights())
+    # One group of the sender and two nodes serves both versions.
+    assert [sum(sizes) for sizes in moved.values()] == [sum(report.bytes_sent for report in reports)] * 3
+
+
+def test_sync_streams_through_a_few_buckets_of_memory(cluster):
+    storages = {}
+
+    def apply(_, tensors):
+        for _, tensor in tensors:
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+
+    cluster.receiver("streams", apply, stream=True)
+    cluster.receiver("reads nothing", lambda *_: None, stream=True)
+    report = cluster.sender().publish(1, {str(index): torch.ones(1000) for index in range(1000)})
+    assert 0 < sum(storages.values()) < report.full_bytes / 10
+
+
 def test_sync_deltas_are_small_and_bit_exact(cluster):
-    models, sender, tensors = [cluster.model(name) for name in "abc"], cluster.sender(delta=True), weights()
+    models, sender, tensors = mixed_models(cluster), cluster.sender(delta=True), weights()
     first = sender.publish(1, tensors.items())
     assert first.bytes_sent >= first.full_bytes >= sum(tensor.nbytes for tensor in tensors.values())
     for version in (2, 2, 1):
@@ -77,7 +113,7 @@ def test_sync_forgets_a_receiver_that_closed(cluster):
     assert (stays.versions, leaves.versions, leaves.receiver.error) == ([1, 2], [1], None)
 
 
-def test_sync_keeps_the_last_version_when_the_stream_raises(cluster):
+def test_sync_sends_nothing_of_a_stream_that_raises(cluster):
     def broken():
         yield "large", torch.zeros(300, 101, dtype=torch.bfloat16)
         raise KeyError("no such layer")
@@ -86,9 +122,9 @@ def test_sync_keeps_the_last_version_when_the_stream_raises(cluster):
     sender.publish(1, weights().items())
     with pytest.raises(KeyError):
         sender.publish(2, broken())
-    cluster.model("late").assert_serves(1, weights())
+    late = cluster.model("late")
     sender.publish(3, weights().items())
-    assert model.versions == [1, 3]
+    assert (model.versions, late.versions) == ([1, 3], [3])
     model.assert_serves(3, weights())
 
 
@@ -102,25 +138,30 @@ def test_sync_passes_to_a_new_sender(cluster):
     model.assert_serves(5, restored)
 
 
-def test_sync_gathers_shards_from_two_ranks(cluster, spawn, monkeypatch):
+def test_sync_takes_dtensors_gathered_or_from_each_rank(cluster, spawn, monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     model = cluster.model("engine")
     for rank in [spawn(cluster, "shard", rank) for rank in "01"]:
         assert rank.communicate(timeout=240)[0].split() in (["lo", "2"], ["lo0", "2"])
         assert rank.returncode == 0
     whole = torch.arange(35.0).reshape(7, 5)
-    expected = {"rows": whole, "columns": whole.bfloat16(), "one_row": whole[:1], "replicated": whole, "plain": whole}
-    model.assert_serves(1, expected)
+    expected = {"rows": whole, "columns": whole.bfloat16(), "one_row": whole[:1]}
+    expected |= dict.fromkeys(("replicated", "summed", "plain"), whole)
+    model.assert_serves(2, expected)
+    torch.testing.assert_close(model.history[0][1], expected, rtol=0, atol=0)
 
 
 @pytest.mark.gpu
-def test_sync_over_nccl(cluster):
+@pytest.mark.parametrize("stream", [False, True])
+def test_sync_over_nccl(cluster, caplog, stream):
     if torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs a device for each end")
-    model, sender = cluster.model("a", device="cuda:1"), cluster.sender(backend="nccl", delta=True)
+    caplog.set_level("INFO", "relax_dcs")
+    model, sender = cluster.model("a", device="cuda:1", stream=stream), cluster.sender(backend="nccl")
     tensors = {name: tensor.cuda() for name, tensor in weights().items()}
     for version in (1, 2):
         tensors["large"][version] = version
-        sender.publish(version, tensors.items())
+        sender.publish(version, tensors.items(), copy=False)
         model.assert_serves(version, tensors)
         assert model.history[-1][1]["large"].device == torch.device("cuda:1")
+    assert "again" not in caplog.text, "it fell back on gloo"

@@ -27,7 +27,7 @@ from relax_backends.trainer.critic import TorchCritic
 from relax_backends.trainer.export import merged_weights
 from relax_backends.trainer.forward import TorchForward
 from relax_backends.trainer.trainer import TorchTrainer
-from relax_backends.weight_sync import DcsSync
+from relax_backends.weight_sync import Copy, DcsSync
 from relax_core import Engine, InProcessSync, LogProbModel, NamedTensors, Trainer, WeightReceiver, Worker, role_loop
 from relax_dcs import Address, join_process_group
 
@@ -101,6 +101,9 @@ class Loader:
         self._sync.subscribe(name, receiver)
 
     async def publish(self, version: int, checkpoint: Path | None = None) -> None:
+        await self._sync.publish(version, self._whole_weights(checkpoint))
+
+    def _whole_weights(self, checkpoint: Path | None) -> Callable[[], NamedTensors]:
         spec, to_servers = self._policy_spec, self._config.engine.runs_servers
         merges = spec.lora and to_servers
         weights: Callable[[], NamedTensors]
@@ -108,9 +111,13 @@ class Loader:
             weights = partial(merged_weights, spec, checkpoint) if merges else Checkpoint(checkpoint, spec).weights
         else:
             weights = cast(TorchTrainer, self._trainer).merged_weights if merges else self._trainer.weights
-        # A server may report success for weights that it ignored, so a probe of log-probs verifies each version.
-        probed = to_servers and not checkpoint
-        await self._sync.publish(version, (lambda: with_probe(weights(), self._trainer, spec)) if probed else weights)
+        return weights if checkpoint else self._probed(weights)
+
+    def _probed(self, weights: Callable[[], Any]) -> Callable[[], Any]:
+        """A server may report success for weights that it ignored, so a probe of log-probs verifies each version."""
+        if not self._config.engine.runs_servers:
+            return weights
+        return lambda: with_probe(weights(), self._trainer, self._policy_spec)
 
     def sleep(self) -> None:
         for model in self._offloadable if self._config.offload_train else ():
@@ -183,15 +190,15 @@ class WorkerLoader(Loader):
         disable_progress_bar()
         if worker.threads:
             torch.set_num_threads(worker.threads)
-        # NCCL needs a GPU of its own for each process of a group, and a server's GPUs are not its client's.
-        on_gpus = all(layout.roles[role].gpus for role in ("actor", "rollout", "actor_fwd") if role in layout.roles)
+        self._device = "cuda" if worker.has_gpu and torch.cuda.is_available() else "cpu"
         self._sync = self._dcs = DcsSync(
             coordinator,
-            backend="nccl" if on_gpus and not (config.engine.runs_servers or layout.shares_gpus) else "gloo",
+            backend="nccl" if self._device == "cuda" else "gloo",
             bucket_bytes=config.update_weight_buffer_size,
             delta=config.delta_sync,
             timeout=config.sync_timeout,
-            leader=worker.rank.index == 0,
+            rank=worker.rank.index,
+            world_size=worker.rank.count,
         )
         if worker.role == "actor":
             self._start_rank(coordinator)
@@ -206,7 +213,18 @@ class WorkerLoader(Loader):
         return self._engine
 
     def subscribe(self, name: str, receiver: WeightReceiver) -> None:
-        self._dcs.subscribe(name, receiver, loop=role_loop())
+        self._dcs.subscribe(name, receiver, loop=role_loop(), device=self._device)
+
+    async def publish(self, version: int, checkpoint: Path | None = None) -> None:
+        config = self._config
+        shards = None if checkpoint or self._policy_spec.lora else getattr(self._trainer, "shards", None)
+        if shards is None:
+            await self._dcs.publish(version, self._whole_weights(checkpoint))
+            return
+        # A late joiner can be served from the live weights if they stay in place until just before the next publish.
+        are_moved = config.offload_train or config.moves_reference
+        copy: Copy = "afterwards" if are_moved or config.is_offline or config.updates_per_step > 1 else "never"
+        await self._dcs.publish(version, self._probed(shards), copy)
 
     def check(self) -> None:
         self._dcs.check()

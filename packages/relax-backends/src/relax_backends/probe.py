@@ -1,9 +1,9 @@
 """Verifies a weight sync: the trainer sends its log-probs of a fixed sequence, and the engine must reproduce them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from relax_backends.model.spec import ModelSpec
 from relax_core import LogProbModel, Media, NamedTensors, Prompt, RunError, Sample
+
+Weight = TypeVar("Weight")
 
 PROBE_NAME = "relax.probe"
 # Natural text, because rounding errors change the log-probs of random tokens much more.
@@ -61,7 +63,9 @@ class Probe:
             )
 
 
-def with_probe(tensors: NamedTensors, model: LogProbModel, spec: ModelSpec) -> NamedTensors:
+def with_probe(
+    tensors: Iterable[tuple[str, Weight]], model: LogProbModel, spec: ModelSpec
+) -> Iterator[tuple[str, Weight | Tensor]]:
     """The weights, and then a probe. Every rank of `model` must read this to the end."""
     yield from tensors
     yield PROBE_NAME, Probe.measure(model, spec).to_tensor()

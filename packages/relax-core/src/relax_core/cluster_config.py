@@ -50,7 +50,7 @@ class ClusterConfig(Settings):
     bus_options: dict[str, JsonValue] = Field(default_factory=dict)
     """The settings of that storage, as in TransferQueue's config."""
     update_weight_buffer_size: int = Field(32 * 2**20, ge=2**10)
-    """Bytes of weights in one broadcast."""
+    """The most bytes of weights in one broadcast."""
     delta_sync: bool = False
     """Send only the weights that changed. It is lossless, and pays in bfloat16 over a slow network."""
     service_start_timeout: float = Field(600, gt=0)

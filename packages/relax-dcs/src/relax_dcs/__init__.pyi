@@ -8,3 +8,4 @@ from .process_group import join_process_group as join_process_group
 from .receiver import Receiver as Receiver
 from .sender import BUCKET_BYTES as BUCKET_BYTES
 from .sender import Sender as Sender
+from .share import Shards as Shards

@@ -1,16 +1,18 @@
-"""One attempt to broadcast a snapshot to a set of receivers."""
+"""One attempt to send a version to a set of receivers."""
 
+import logging
 import secrets
 import time
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from relax_dcs.channel import Channel
-from relax_dcs.errors import TransferError
-from relax_dcs.frames import send_snapshot
+from relax_dcs.errors import RankError, TransferError
 from relax_dcs.membership import Membership
-from relax_dcs.snapshot import Snapshot
+from relax_dcs.route import Seat
 
-_CANCEL_ACK_SECONDS = 10.0
+logger = logging.getLogger(__name__)
+
+_CANCEL_ACK_SECONDS = 30.0
 
 
 class Outcome(NamedTuple):
@@ -23,25 +25,27 @@ class Outcome(NamedTuple):
 class Attempt:
     """Every receiver replies once, even if the attempt is cancelled, so one that does not reply must be frozen."""
 
-    def __init__(self, member: Membership, channel: Channel, peers: list[str]) -> None:
+    def __init__(self, member: Membership, seats: Mapping[str, Seat]) -> None:
         self.bytes_sent = 0
         self.broken = False
         self._member = member
-        self._channel = channel
-        self._peers = peers
+        self._seats, self._peers = seats, list(seats)
         self._key = secrets.token_hex(8)
         self._outcomes: dict[str, Outcome] = {}
 
-    def run(self, snapshot: Snapshot, base: Snapshot | None) -> dict[str, Outcome]:
-        member, channel = self._member, self._channel
-        group = {"group": channel.key, "backend": channel.backend, "peers": self._peers}
-        member.send(self._peers, kind="invite", attempt=self._key, **group)
+    def run(self, invite: Mapping[str, Any], send: Callable[[Callable[[], None]], int]) -> dict[str, Outcome]:
+        """`send` is given a check to call while it waits, and returns the bytes that it sent."""
+        member = self._member
+        member.send({peer: {"seat": seat} for peer, seat in self._seats.items()}, attempt=self._key, **invite)
         timeout = reply_timeout = member.client.timeout
         started = time.monotonic()
         try:
-            channel.connect(self._check)
-            self.bytes_sent = send_snapshot(channel, snapshot, base, self._check)
-        except RuntimeError:
+            self.bytes_sent = send(self._check)
+        except RankError:
+            self._cancel()
+            raise
+        except (RuntimeError, OSError) as error:
+            logger.info("A transfer of weights was cancelled: %s", error)
             self._cancel()
             # Healthy receivers acknowledge a cancellation at once, so a stall need not cost the time-out twice.
             reply_timeout = max(timeout - (time.monotonic() - started), min(timeout, _CANCEL_ACK_SECONDS))
@@ -55,7 +59,7 @@ class Attempt:
                 if self.broken or not self._any_failed():
                     member.changed.wait(0.1)
                     continue
-            # Gloo relays through receivers, so cancel: the others may be waiting on the one that failed.
+            # Buckets are relayed through receivers, so cancel: the others may be waiting on the one that failed.
             self._cancel()
         timed_out = Outcome("failed", f"did not answer within {timeout:g} s")
         outcomes = {peer: self._outcomes.get(peer, timed_out) for peer in self._peers}
@@ -64,7 +68,7 @@ class Attempt:
 
     def _cancel(self) -> None:
         self.broken = True
-        self._member.send(self._peers, kind="cancel", attempt=self._key)
+        self._member.send({peer: {} for peer in self._peers}, kind="cancel", attempt=self._key)
 
     def _check(self) -> None:
         self._member.check()

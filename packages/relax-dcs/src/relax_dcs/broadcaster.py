@@ -1,21 +1,23 @@
-"""The leader's broadcast thread, which sends the newest snapshot to every receiver that lacks it."""
+"""The leader's broadcast thread, which sends the newest version to every receiver that lacks it."""
 
 import logging
 import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from relax_dcs.attempt import Attempt, Outcome
-from relax_dcs.channel import Channel
-from relax_dcs.errors import DcsError, SyncError
+from relax_dcs.buffers import HOST, allocate
+from relax_dcs.errors import ChangedError, DcsError, SyncError, TransferError
+from relax_dcs.frames import read_bucket, send_version, slot_bytes
 from relax_dcs.membership import Membership
-from relax_dcs.snapshot import Blocks, Snapshot
+from relax_dcs.ranks import Leader, Source
+from relax_dcs.route import Route, Seat, plan_seats
+from relax_dcs.share import Shards
 
 logger = logging.getLogger(__name__)
 
@@ -32,18 +34,19 @@ class Report:
 
 
 class Broadcaster:
-    """Handles publishing, retries and late joiners alike: in each case a receiver lacks the newest snapshot."""
+    """Handles publishing, retries and late joiners alike: in each case a receiver lacks the newest version."""
 
-    def __init__(self, member: Membership, backend: str, device: torch.device, bucket_bytes: int, delta: bool) -> None:
-        self._member = member
-        self._backend, self._device = backend, device
-        self._bucket_bytes, self._delta = bucket_bytes, delta
-        self._channel: Channel | None = None
-        self._channel_peers: list[str] = []
-        # The rest is guarded by `member.changed`. Versions may repeat, so snapshots are compared by identity.
-        self._newest: Snapshot | None = None
-        self._base: Snapshot | None = None
-        self._applied: dict[str, Snapshot] = {}
+    def __init__(self, member: Membership, ranks: Leader, gpu: torch.device | None, delta: bool) -> None:
+        self._member, self._ranks, self._gpu, self._delta = member, ranks, gpu, delta
+        self._route: Route | None = None
+        self._places: dict[str, str | None] = {}
+        self._seats: dict[str, Seat] = {}
+        # The rest is guarded by `member.changed`.
+        self._published: Source | None = None
+        self._newest: Source | None = None
+        """The published version, for as long as the ranks can still supply it."""
+        self._base: Source | None = None
+        self._applied: dict[str, Source] = {}
         self._attempts: Counter[str] = Counter()
         self._needs_full: set[str] = set()
         self._failures: dict[str, str] = {}
@@ -59,70 +62,76 @@ class Broadcaster:
         if not self._member.wait_until(lambda: present() >= count, timeout):
             raise DcsError(f"Only {present()} of {count} receivers joined within {timeout:g} s.")
 
-    def start(self, version: int, named_tensors: Iterable[tuple[str, Tensor]]) -> None:
-        changed = self._member.changed
+    def start(self, version: int, shards: Iterable[tuple[str, Shards]], *, copy: bool) -> None:
+        changed, started = self._member.changed, time.monotonic()
         with changed:
-            # Reuse the buffers of the snapshot before last, unless an unfinished publish may still be reading them.
-            blocks = self._base.blocks if self._base and not self._publishing else Blocks()
-            snapshot = Snapshot(version, self._bucket_bytes, blocks)
-            self._base, self._newest = self._newest, snapshot
-            self._publishing, self._started, self._bytes_sent = True, time.monotonic(), 0
+            # This ends any transfer to a late joiner, which will get the new version instead.
+            last, self._newest, self._base = self._newest, None, None
+        source, same_layout = self._ranks.read(version, shards, copy=copy, delta=self._delta)
+        with changed:
+            self._newest, self._base = source, last if self._delta and same_layout else None
+            self._published, self._publishing, self._started, self._bytes_sent = source, True, started, 0
             self._attempts.clear()
+            self._member.version = version
             changed.notify_all()
-        try:
-            snapshot.pack(named_tensors)
-        finally:
-            with changed:
-                if snapshot.complete:
-                    self._member.version = version
-                else:
-                    self._newest, self._base, self._publishing = self._base, None, False
-                changed.notify_all()
 
     def finish(self) -> Report:
-        member, snapshot = self._member, self._newest
-        if snapshot is None:
+        if (source := self._published) is None:
             raise DcsError("There is no version to finish. Call start first.")
+        try:
+            report = self._await_receivers(source)
+        except SyncError:
+            self._ranks.end()
+            raise
+        except BaseException:
+            self._ranks.stop_followers()
+            raise
+        self._ranks.end()
+        return report
+
+    def close(self) -> None:
+        self._member.close()
+        self._thread.join(self._member.client.timeout)
+        self._ranks.close()
+
+    def _await_receivers(self, source: Source) -> Report:
+        member = self._member
         while True:
             with member.changed:
                 # This needs no time-out: each attempt has one, and the number of attempts is limited.
-                member.changed.wait_for(lambda: not member.active or not (self._busy or self._stale_peers()))
+                member.changed.wait_for(lambda: not member.active or not (self._busy or self._has_work()))
             member.check()
             member.refresh()  # A receiver may have joined a moment ago.
             with member.changed:
                 if member.id not in member.peers:
                     raise DcsError("A newer sender has taken this one's place in weight sync.")
-                if self._stale_peers():
+                if self._has_work():
                     continue
                 failures = dict(sorted(self._failures.items()))
                 self._failures.clear()
                 self._publishing = False
                 break
+        if self._newest is not source:
+            raise DcsError(f"The tensors of weight version {source.version} changed while they were being sent.")
         if failures:
             causes = "; ".join(f"'{name}' {cause}" for name, cause in failures.items())
             raise SyncError(
-                f"Weight version {snapshot.version} did not reach every receiver (time-out "
+                f"Weight version {source.version} did not reach every receiver (time-out "
                 f"{member.client.timeout:g} s): {causes}. Read that receiver's log and restart it, "
                 "or raise the time-out if it is only slow.",
                 tuple(failures),
             )
-        size = sum(bucket.stop - bucket.start for bucket in snapshot.buckets)
-        return Report(self._bytes_sent, size, time.monotonic() - self._started)
-
-    def close(self) -> None:
-        self._member.close()
-        self._thread.join(self._member.client.timeout)
+        return Report(self._bytes_sent, source.layout.size, time.monotonic() - self._started)
 
     def _stale_peers(self) -> list[str]:
         receivers = [key for key, peer in self._member.peers.items() if peer["role"] == "receiver"]
         return [peer for peer in receivers if self._applied.get(peer) is not self._newest]
 
     def _has_work(self) -> bool:
-        if self._newest is None or self._newest.abandoned or not self._stale_peers():
+        if (source := self._newest) is None:
             return False
-        # Only a first attempt over gloo may start while the snapshot is being packed: NCCL could deadlock with the
-        # collectives that gather shards, and a slow gather must not use up the retries.
-        return self._newest.complete or (self._backend == "gloo" and not self._attempts)
+        # Tensors that stay in place are read even for no receiver, so that a later change to them will be noticed.
+        return bool(self._stale_peers()) or (source.in_place and len(source.checksums) < len(source.layout.buckets))
 
     def _run(self) -> None:
         member = self._member
@@ -135,55 +144,113 @@ class Broadcaster:
                     if not member.active or self._newest is None:
                         return
                     self._busy = True
-                    snapshot, (peers, base) = self._newest, self._next_peers()
+                    source, (peers, delta) = self._newest, self._next_peers()
+                    device, places = self._placed(peers)
                     names = {peer: member.peers[peer]["name"] for peer in peers}
                     lost = {peer: Outcome("failed", reason) for peer in peers if (reason := member.lost_reason(peer))}
-                for peer, outcome in (lost or self._broadcast(peers, snapshot, base)).items():
-                    self._record(peer, names[peer], outcome, snapshot)
+                if not peers:
+                    self._take_checksums(source)
+                    continue
+                outcomes = lost or self._broadcast(source, device, places, delta=delta)
+                # An attempt that one receiver is known to have spoilt does not count against the others.
+                counts = all(outcome.kind != "failed" for outcome in outcomes.values())
+                for peer, outcome in outcomes.items():
+                    self._record(peer, names[peer], outcome, source, counts=counts)
         except Exception as error:
             member.fail(error)
         finally:
-            if self._channel:
-                self._channel.close()
+            if self._route:
+                self._route.close()
 
-    def _next_peers(self) -> tuple[list[str], Snapshot | None]:
-        """The next attempt's receivers, and the snapshot that their deltas are against, if any."""
-        self._applied = {peer: snapshot for peer, snapshot in self._applied.items() if peer in self._member.peers}
+    def _next_peers(self) -> tuple[list[str], bool]:
+        """The next attempt's receivers, and whether they are sent deltas."""
+        self._applied = {peer: source for peer, source in self._applied.items() if peer in self._member.peers}
         stale = self._stale_peers()
         have_base = [peer for peer in stale if self._applied.get(peer) is self._base and peer not in self._needs_full]
-        if self._delta and self._base and have_base:
-            return have_base, self._base
+        if self._base and have_base:
+            return have_base, True
         together = [peer for peer in stale if self._attempts[peer] < _MAX_ATTEMPTS - 1]
         # A receiver's last attempt is made alone, so that it is never evicted for another's fault.
-        return together or stale[:1], None
+        return together or stale[:1], False
 
-    def _broadcast(self, peers: list[str], snapshot: Snapshot, base: Snapshot | None) -> dict[str, Outcome]:
+    def _placed(self, peers: list[str]) -> tuple[torch.device, dict[str, str | None]]:
+        """Where the buckets will be, and the place of each of `peers` that can take them there."""
+        known = self._member.peers
+        on_gpus = {peer: gpu for peer in peers if (gpu := known[peer]["gpu"]) and not self._attempts[peer]}
         # Outside a publish the trainer runs collectives, and two NCCL communicators at once can deadlock.
-        backend = self._backend if self._publishing else "gloo"
-        if self._channel is None or (self._channel_peers, self._channel.backend) != (peers, backend):
-            self._close_channel()
-            key = f"transfer/{secrets.token_hex(8)}"
-            self._channel = Channel(self._member.client, key, 0, len(peers) + 1, backend, self._device)
-            self._channel_peers = peers
-        attempt = Attempt(self._member, self._channel, peers)
-        outcomes = attempt.run(snapshot, base)
+        if self._gpu and self._publishing and on_gpus:
+            return self._gpu, on_gpus
+        # Each retry falls back on something plainer: gloo in place of NCCL, and then in place of shared memory too.
+        return HOST, {peer: known[peer]["node"] if self._attempts[peer] < 2 else None for peer in peers}
+
+    def _take_checksums(self, source: Source) -> None:
+        with self._ranks.reserved():
+            if source is self._newest:
+                slot = allocate(source.layout.largest_bucket, self._gpu or HOST)
+                with self._ranks.reading(slot.device, with_base=False) as reader:
+                    for number in range(len(source.layout.buckets)):
+                        read_bucket(source, number, reader, slot)
+
+    def _broadcast(
+        self, source: Source, device: torch.device, places: dict[str, str | None], *, delta: bool
+    ) -> dict[str, Outcome]:
+        route = self._route_to(places, slot_bytes(source.layout), device)
+
+        def send(check_receivers: Callable[[], None]) -> int:
+            def check() -> None:
+                if source is not self._newest:
+                    raise TransferError("a newer version has taken this one's place")
+                check_receivers()
+
+            route.connect(check)
+            with self._ranks.reserved():
+                check()
+                with self._ranks.reading(device, with_base=delta) as reader:
+                    try:
+                        return send_version(route, source, reader, delta=delta, check=check)
+                    except ChangedError:
+                        with self._member.changed:
+                            self._newest = None  # Whoever lacks it waits for the next version.
+                        raise
+
+        invite = {
+            "kind": "invite",
+            "weights": source.version,
+            "route": route.key,
+            "slot_bytes": route.slot_bytes,
+            "manifest_bytes": len(source.layout.manifest),
+            "on_gpu": device != HOST,
+            "as_deltas": delta,
+            "keep": self._delta,
+        }
+        attempt = Attempt(self._member, self._seats)
+        outcomes = attempt.run(invite, send)
         if attempt.broken:
-            self._close_channel()
-        if snapshot is self._newest:
+            self._close_route()
+        if source is self._newest:
             self._bytes_sent += attempt.bytes_sent
         return outcomes
 
-    def _close_channel(self) -> None:
-        if self._channel:
-            self._channel.close()
-            self._member.client.call("clear", prefix=self._channel.key)
-            self._channel = None
+    def _route_to(self, places: dict[str, str | None], size: int, device: torch.device) -> Route:
+        route = self._route
+        if route is None or (self._places, route.slot_bytes, route.device) != (places, size, device):
+            self._close_route()
+            seat, self._seats = plan_seats(self._member.node if device == HOST else self._member.gpu, places)
+            route = Route(self._member.client, f"transfer/{secrets.token_hex(8)}", seat, size, device)
+            self._route, self._places = route, places
+        return route
 
-    def _record(self, peer: str, name: str, outcome: Outcome, snapshot: Snapshot) -> None:
+    def _close_route(self) -> None:
+        if self._route:
+            self._route.close()
+            self._member.client.call("clear", prefix=self._route.key)
+            self._route = None
+
+    def _record(self, peer: str, name: str, outcome: Outcome, source: Source, *, counts: bool) -> None:
         member = self._member
         with member.changed:
             if outcome.kind == "applied":
-                self._applied[peer] = snapshot
+                self._applied[peer] = source
                 self._needs_full.discard(peer)
                 self._failures.pop(name, None)  # A restarted receiver clears the failure of the one it replaced.
                 return
@@ -191,7 +258,7 @@ class Broadcaster:
                 return
             if outcome.kind == "retry":
                 self._needs_full.add(peer)
-                self._attempts[peer] += 1
+                self._attempts[peer] += counts and source is self._newest
                 if self._attempts[peer] < _MAX_ATTEMPTS:
                     logger.info("Sending weights to '%s' again: %s", name, outcome.cause)
                     return

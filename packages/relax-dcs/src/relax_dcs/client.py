@@ -41,7 +41,7 @@ class Client:
         self._host, self._port = url.hostname, url.port
 
     def connect(self) -> HTTPConnection:
-        # The extra second is the longest that the coordinator holds a long poll.
+        # The extra second is for a long poll, which the coordinator may hold for the whole time-out.
         return HTTPConnection(self._host, self._port, timeout=self.timeout + 1)
 
     def await_coordinator(self) -> None:

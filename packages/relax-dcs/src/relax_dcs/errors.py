@@ -19,3 +19,11 @@ class RemovedError(DcsError):
 
 class TransferError(DcsError):
     """One attempt to transfer a version failed. A retry may succeed."""
+
+
+class ChangedError(TransferError):
+    """Tensors that the sender reads in place no longer hold the version that was published."""
+
+
+class RankError(DcsError):
+    """One of the sender's own ranks failed, so no retry can succeed."""

@@ -2,20 +2,26 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
 from relax_dcs.client import Client
 from relax_dcs.errors import DcsError, RemovedError
+from relax_dcs.ring import this_node
+
+_IDLE_SECONDS = 300
 
 
 class Membership:
-    """Registers, then updates `peers` and `inbox` from a thread whose long polls also serve as heartbeats."""
+    """Registers, then updates `peers` and `inbox` from a thread whose long polls also serve as heartbeats.
 
-    def __init__(self, client: Client, name: str, role: str) -> None:
+    A receiver's `peers` are only the senders.
+    """
+
+    def __init__(self, client: Client, name: str, role: str, gpu: str | None = None, node: str | None = None) -> None:
         self.client = client
-        self.name = name
+        self.name, self.gpu, self.node = name, gpu, node or this_node()
         self.version: int | None = None
         self.error: DcsError | None = None
         self.closed = False
@@ -24,8 +30,10 @@ class Membership:
         self.peers: dict[str, dict[str, Any]] = {}
         self.inbox: list[dict[str, Any]] = []
         self._revision = -1
+        self._last_sent = time.monotonic()
         client.await_coordinator()
-        self.id: str = client.call("register", name=name, role=role)
+        self.id: str = client.call("register", name=name, role=role, node=self.node, gpu=gpu)
+        self._connection, self._sending = client.connect(), threading.Lock()
         threading.Thread(target=self._send_heartbeats, name=f"dcs-heartbeat-{name}", daemon=True).start()
 
     @property
@@ -52,8 +60,15 @@ class Membership:
         entry = self.peers.get(peer)
         return entry["lost"] if entry else "left"
 
-    def send(self, to: list[str], **message: Any) -> None:
-        self.client.call("send", peer=self.id, version=self.version, to=to, message=message)
+    def send(self, to: Mapping[str, Mapping[str, Any]], **message: Any) -> None:
+        """`to` has each recipient's own fields."""
+        arguments = {"peer": self.id, "version": self.version, "to": to, "message": message}
+        with self._sending:
+            # A new connection costs the coordinator a thread. It closes one that has been idle for long.
+            if time.monotonic() - self._last_sent > _IDLE_SECONDS:
+                self._connection.close()
+            self._last_sent = time.monotonic()
+            self.client.call("send", self._connection, **arguments)
 
     def refresh(self) -> None:
         """Update `peers` now, without waiting for the next heartbeat."""
@@ -74,15 +89,15 @@ class Membership:
                 Client(self.client.address, min(self.client.timeout, 5)).call("leave", peer=self.id)
 
     def _send_heartbeats(self) -> None:
-        delivered = 0
+        delivered, patience = 0, self.client.timeout
         failing_since = None
-        with closing(self.client.connect()) as connection:
+        with closing(self.client.connect()) as connection, closing(self._connection):
             # Continue after `close` until the coordinator confirms it: an earlier disconnect would look like a crash.
             while self.error is None:
                 sent_at = time.monotonic()
                 state = {"version": self.version, "revision": self._revision, "delivered": delivered}
                 try:
-                    reply = self.client.call("heartbeat", connection, peer=self.id, **state)
+                    reply = self.client.call("heartbeat", connection, peer=self.id, patience=patience, **state)
                 except DcsError as error:
                     failing_since = failing_since or sent_at
                     expired = time.monotonic() - failing_since > self.client.timeout
@@ -95,9 +110,9 @@ class Membership:
                     delivered += len(reply["inbox"])
                     self._update(reply["topology"], reply["inbox"])
 
-    def _update(self, topology: dict[str, Any], inbox: list[dict[str, Any]]) -> None:
+    def _update(self, topology: dict[str, Any] | None, inbox: list[dict[str, Any]]) -> None:
         with self.changed:
-            if topology["revision"] >= self._revision:
+            if topology and topology["revision"] >= self._revision:
                 self._revision = topology["revision"]
                 self.peers = {peer["id"]: peer for peer in topology["peers"]}
             self.inbox += inbox

@@ -29,26 +29,36 @@ def join_process_group(
 
     `timeout` bounds the wait for those ranks, and each of the group's collectives.
     """
+    client = Client(address, timeout)
+    store = CoordinatorStore(client, meet(client, name, rank, world_size))
+    _STORES.append(store)
+    # Torch takes the interface for this group and its subgroups only from the environment.
+    for variable in ["GLOO_SOCKET_IFNAME", *(["NCCL_SOCKET_IFNAME"] if "nccl" in backend else [])]:
+        choose_interface(client, variable)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout))
+
+
+def meet(client: Client, name: str, rank: int, world_size: int) -> str:
+    """Wait for the other ranks that pass this `name`, and return a fresh prefix for their keys."""
     if not 0 <= rank < world_size:
         raise ValueError(f"rank must be from 0 to {world_size - 1}, not {rank}.")
-    client = Client(address, timeout)
     client.await_coordinator()
-    ticket, deadline = secrets.token_hex(8), time.monotonic() + timeout
+    ticket, deadline = secrets.token_hex(8), time.monotonic() + client.timeout
     while not (reply := client.call("join", name=name, rank=rank, size=world_size, ticket=ticket))["prefix"]:
         if time.monotonic() > deadline:
             missing = tuple(f"{name} rank {other}" for other in range(world_size) if other not in reply["present"])
             raise SyncError(
-                f"{', '.join(missing)} did not join the process group within {timeout:g} s. "
+                f"{', '.join(missing)} did not join the process group within {client.timeout:g} s. "
                 "Read that process's log, or raise the time-out if it is only slow to start.",
                 missing,
             )
-    store = CoordinatorStore(client, reply["prefix"])
-    _STORES.append(store)
-    # Torch takes the interface for this group and its subgroups only from the environment.
-    for variable in ["GLOO_SOCKET_IFNAME", *(["NCCL_SOCKET_IFNAME"] if "nccl" in backend else [])]:
-        if variable not in os.environ:
-            os.environ[variable] = _interface(client.local_ip(), variable)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout))
+    return str(reply["prefix"])
+
+
+def choose_interface(client: Client, variable: str) -> None:
+    """Unless `variable` is set, set it to the interface that reaches the coordinator."""
+    if variable not in os.environ:
+        os.environ[variable] = _interface(client.local_ip(), variable)
 
 
 def _interface(ip: str, variable: str) -> str:

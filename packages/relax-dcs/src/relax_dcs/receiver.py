@@ -2,19 +2,20 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from relax_dcs.channel import Channel
+from relax_dcs.buffers import HOST
 from relax_dcs.client import Address, Client
 from relax_dcs.errors import DcsError, TransferError
-from relax_dcs.frames import receive_snapshot
+from relax_dcs.frames import Decoder, require_room
 from relax_dcs.membership import Membership
-from relax_dcs.snapshot import Blocks, unpack
+from relax_dcs.ring import SLOTS, gpu_id
+from relax_dcs.route import Route
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,10 @@ class Receiver(AbstractContextManager["Receiver"]):
     """Calls `apply(version, named_tensors)` from its own thread, once a whole version has matched its checksum.
 
     The tensors are on `device`. They are valid only during the call: copy them, and do not modify them.
-    A receiver replaces any earlier one with the same `name`.
+    A receiver replaces any earlier one with the same `name`. Peers with the same `node` share memory.
+
+    With `stream`, `apply` reads the tensors as they arrive, and each is valid only until the next. If the transfer
+    fails, the iterator raises DcsError, and the caller must serve nothing until a later `apply` has read to the end.
     """
 
     def __init__(
@@ -34,16 +38,18 @@ class Receiver(AbstractContextManager["Receiver"]):
         *,
         timeout: float = 120.0,
         device: torch.device | str = "cpu",
+        stream: bool = False,
+        node: str | None = None,
     ) -> None:
-        self._apply = apply
-        self._device = self._gpu = torch.device(device)
-        if torch.cuda.is_available() and (self._device.type != "cuda" or self._device.index is None):
-            # The current device is per thread, so read it here, but only if that does not initialise CUDA.
-            self._gpu = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
-            self._device = self._gpu if self._device.type == "cuda" else self._device
-        self._staged = Blocks()
-        self._channel: Channel | None = None
-        self._member = Membership(Client(address, timeout), name, "receiver")
+        self._apply, self._stream = apply, stream
+        self._device = torch.device(device)
+        if self._device.type == "cuda" and self._device.index is None:
+            # The current device is per thread, so read it here.
+            self._device = torch.device("cuda", torch.cuda.current_device())
+        self._decoder = Decoder()
+        self._route: Route | None = None
+        gpu = gpu_id(self._device if self._device.type == "cuda" else None)
+        self._member = Membership(Client(address, timeout), name, "receiver", gpu, node)
         self._thread = threading.Thread(target=self._run, name=f"dcs-receiver-{name}", daemon=True)
         self._thread.start()
 
@@ -83,7 +89,7 @@ class Receiver(AbstractContextManager["Receiver"]):
                 if message["kind"] == "invite":
                     kind, cause = self._handle_invite(message)
                     if member.active:
-                        member.send([message["from"]], kind=kind, attempt=message["attempt"], cause=cause)
+                        member.send({message["from"]: {}}, kind=kind, attempt=message["attempt"], cause=cause)
         except Exception as error:
             member.fail(error)
         finally:
@@ -91,27 +97,40 @@ class Receiver(AbstractContextManager["Receiver"]):
 
     def _handle_invite(self, invite: dict[str, Any]) -> tuple[str, str]:
         """Receive and apply one broadcast. Returns the kind of outcome and its cause."""
-        member = self._member
+        member, version = self._member, invite["weights"]
+        failures: list[Exception] = []
+
+        def arriving() -> Iterator[tuple[str, Tensor]]:
+            try:
+                yield from self._receive(invite)
+            except (RuntimeError, OSError, ValueError, LookupError, MemoryError) as error:
+                failures.append(error)
+                raise TransferError(f"The transfer of weight version {version} broke off: {error}") from error
+
         try:
-            version, tensors = unpack(self._receive(invite), self._staged)
-        except (RuntimeError, ValueError, LookupError, MemoryError) as error:
-            logger.info("'%s' got no weights from the sender and keeps its own: %s", member.name, error)
-            self._reset()
-            return "retry", str(error)[:500]
-        member.check()
-        try:
+            tensors = arriving() if self._stream else iter(list(arriving()))
+            member.check()
             moved = ((name, tensor.to(self._device)) for name, tensor in tensors)
-            self._apply(version, tensors if self._device.type == "cpu" else moved)
+            self._apply(version, moved if self._stream or self._device != HOST else list(tensors))
+            for _ in tensors:  # The other receivers need this one to read to the end.
+                pass
         except Exception as error:
-            unexpected = not isinstance(error, TimeoutError)
-            logger.warning("'%s' could not apply weight version %s", member.name, version, exc_info=unexpected)
-            return "failed", f"could not apply version {version} ({type(error).__name__}: {str(error)[:500]})"
+            if not failures:
+                self._reset()
+                member.check()
+                unexpected = not isinstance(error, TimeoutError)
+                logger.warning("'%s' could not apply weight version %s", member.name, version, exc_info=unexpected)
+                return "failed", f"could not apply version {version} ({type(error).__name__}: {str(error)[:500]})"
+        if failures:
+            logger.info("'%s' did not get all of weight version %s: %s", member.name, version, failures[0])
+            self._reset()
+            return "retry", str(failures[0])[:500]
         with member.changed:
             member.version = version
             member.changed.notify_all()
         return "applied", ""
 
-    def _receive(self, invite: dict[str, Any]) -> bytes:
+    def _receive(self, invite: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
         member = self._member
 
         def check() -> None:
@@ -123,16 +142,16 @@ class Receiver(AbstractContextManager["Receiver"]):
                     raise TransferError("the sender cancelled the transfer")
 
         check()
-        if self._channel is None or self._channel.key != invite["group"]:
-            if self._channel:
-                self._channel.close()
-            rank, size = invite["peers"].index(member.id) + 1, len(invite["peers"]) + 1
-            self._channel = Channel(member.client, invite["group"], rank, size, invite["backend"], self._gpu)
-        self._channel.connect(check)
-        return receive_snapshot(self._channel, self._staged, check)
+        if self._route is None or self._route.key != invite["route"]:
+            if self._route:
+                self._route.close()
+            require_room(SLOTS * invite["slot_bytes"])
+            device = self._device if invite["on_gpu"] else HOST
+            self._route = Route(member.client, invite["route"], invite["seat"], invite["slot_bytes"], device)
+        self._route.connect(check)
+        return self._decoder.tensors(self._route, invite, keep=invite["keep"] or not self._stream, check=check)
 
     def _reset(self) -> None:
-        if self._channel:
-            self._channel.close()
-        # Use new buffers, because an abandoned transfer may still write into the old ones.
-        self._channel, self._staged = None, Blocks()
+        if self._route:
+            self._route.close()
+        self._route = None

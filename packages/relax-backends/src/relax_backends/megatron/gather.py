@@ -9,6 +9,7 @@ from torch import Tensor, distributed
 from relax_backends.megatron.shards import Shapes, Shard, ShardMap
 from relax_backends.trainer.blocks import Box
 from relax_backends.trainer.ranks import Ranks
+from relax_dcs import Shards
 
 Select = Callable[[Tensor], Tensor]
 """Maps a local tensor to the one to gather in its place, such as its host copy or its optimizer state."""
@@ -31,6 +32,13 @@ class WeightGatherer:
                 # Replicas take turns. A sender's shards of one tensor travel as one message.
                 message = self._senders[name][replicas[turn % len(replicas)]]
                 message.append(Shard(name, box, _length(message)))
+
+    def shards(self, dtype: torch.dtype) -> Iterator[tuple[str, Shards]]:
+        """Views of the blocks that are this rank's to send. It is not a collective."""
+        for name, senders in self._senders.items():
+            held = (self._mine[name, shard.box] for shard in senders.get(self._ranks.rank, ()))
+            blocks = [([start for start, _ in shard.box], shard.within(local)) for local, shard in held]
+            yield name, Shards(self._shapes[name], dtype, blocks)
 
     def broadcast(self, select: Select, dtype: torch.dtype, device: torch.device) -> Iterator[tuple[str, Tensor]]:
         """Yield each full tensor in turn, on every rank."""

@@ -1,6 +1,6 @@
 """The trainer on Megatron Core."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
@@ -29,6 +29,7 @@ from relax_backends.trainer.routing_replay import RoutingReplay, with_mismatch_s
 from relax_backends.trainer.scoring import Scoring
 from relax_backends.trainer.snapshot import RankSnapshot
 from relax_core import Experts, Floats, InputError, LogProbModel, Loss, NamedTensors, Sample
+from relax_dcs import Shards
 
 
 class MegatronTrainer(MegatronForward):
@@ -117,6 +118,11 @@ class MegatronTrainer(MegatronForward):
     ) -> tuple[list[Floats], list[Experts]]:
         replay = RoutingReplay(self._model.spec, samples, self._groups.model, records=True)
         return self._log_probs(samples, temperature, replay), replay.experts(samples)
+
+    def shards(self) -> Iterator[tuple[str, Shards]]:
+        """This rank's part of `weights`, for the weight sync. They are views of the live parameters."""
+        self._offload.require_awake()
+        return self._parameters.shards(self._model.spec.dtype)
 
     def weights(self) -> NamedTensors:
         """The full trained tensors under their Hugging Face names, gathered one at a time."""

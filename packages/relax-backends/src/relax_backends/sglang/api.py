@@ -5,7 +5,7 @@ import json
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -30,6 +30,8 @@ class Endpoint:
     kind: Kind = "regular"
     bootstrap_port: int | None = None
     """The port on which a prefill server sets up KV cache transfers to the decode servers."""
+    first_gpu: int = field(default=0, compare=False)
+    """Where a launched server's GPUs begin, among those that this process sees."""
 
 
 class RefusedError(RunError):

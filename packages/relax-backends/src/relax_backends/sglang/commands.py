@@ -150,7 +150,10 @@ class Commands:
             options |= self._cpu_options(kind)
             environment = self._cpu_environment(environment)
         arguments = [self._python, str(LAUNCHER), "server", *flags(options | self.config.sglang_options)]
-        return Command(name, arguments, environment, Endpoint(f"http://{HOST}:{port}", kind, bootstrap_port))
+        first_gpu = index * self.config.rollout_num_gpus_per_engine
+        return Command(
+            name, arguments, environment, Endpoint(f"http://{HOST}:{port}", kind, bootstrap_port, first_gpu)
+        )
 
     def _qwen3_5_options(self) -> dict[str, JsonValue]:
         options = {"json_model_override_args": qwen3_5.config_overrides(self.spec)}

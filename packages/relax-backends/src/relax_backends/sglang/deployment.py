@@ -37,6 +37,8 @@ class Deployment:
     releasable: frozenset[str]
     processes: list[Process] = field(default_factory=list)
     folder: Path | None = None
+    is_local: bool = False
+    """The servers can read this process's shared memory and GPUs."""
 
     def stop(self, *, keep_logs: bool) -> None:
         _stop(self.processes)
@@ -89,6 +91,7 @@ def launch(commands: Commands, timeout: float) -> Deployment:
         releasable=frozenset({WEIGHTS, CACHE} if commands.sleeps else ()),
         processes=processes,
         folder=folder,
+        is_local=True,
     )
 
 

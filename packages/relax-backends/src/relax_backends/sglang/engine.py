@@ -18,7 +18,7 @@ from relax_backends.sglang.commands import Commands
 from relax_backends.sglang.config import SglangConfig, media_refusal, require_supported
 from relax_backends.sglang.media import media_fields, position_problem
 from relax_backends.sglang.servers import Servers
-from relax_backends.sglang.weight_update import Buckets, parameter_shapes
+from relax_backends.sglang.weight_update import Buckets, largest_bucket, parameter_shapes
 from relax_core import Generation, InputError, NamedTensors, Request, RunError, ServiceLostError, Status, on_device
 
 logger = logging.getLogger(__name__)
@@ -247,8 +247,8 @@ class SglangEngine:
         async with self._switching:
             await self._pause()
             await self._servers.set_released(self._servers.released - {deployment.WEIGHTS})
-            await self._servers.begin_update()
-            buckets, sent = Buckets(tensors, self._spec, self._shapes), set[str]()
+            await self._servers.begin_update(self._spec.device, largest_bucket(self._spec, self._shapes))
+            buckets, sent = Buckets(tensors, self._spec, self._shapes, self._servers.allocate), set[str]()
             try:
                 while bucket := await on_device(buckets.take):
                     sent |= buckets.names

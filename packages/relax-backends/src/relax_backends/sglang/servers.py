@@ -2,24 +2,26 @@
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from itertools import cycle, islice
 from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
+import torch
 from torch import Tensor
 
 from relax_backends.model.spec import ModelSpec
 from relax_backends.probe import Probe, probe_media
-from relax_backends.sglang import messages
+from relax_backends.sglang import messages, shared_bucket
 from relax_backends.sglang.api import Endpoint, RefusedError, call, in_background, new_session, run_blocking
 from relax_backends.sglang.deployment import Deployment
 from relax_backends.sglang.media import media_fields
+from relax_backends.sglang.update_group import UpdateGroup
 from relax_backends.sglang.watchdog import Watchdog
-from relax_backends.sglang.weight_update import UpdateGroup
-from relax_core import ServiceLostError, shown_url, together
+from relax_backends.sglang.weight_update import Bucket
+from relax_core import ServiceLostError, on_device, shown_url, together
 
 _IDLE_POLL_SECONDS = 0.02
 _DECODED_TOKENS = 16
@@ -34,6 +36,8 @@ class Servers:
         self._timeout = timeout
         self._session: aiohttp.ClientSession | None = None
         self._group: UpdateGroup | None = None
+        self._shared: torch.device | None = None
+        """Where the servers can read this process's buckets. Without such a place, they are sent over `_group`."""
         self.paused = False
         self.weights_id = secrets.token_hex()
         """A random id of the current weights, which is unique even across runs on the same servers."""
@@ -77,8 +81,11 @@ class Servers:
                 await self._call_all(f"/{path}_memory_occupation", {"tags": sorted(change)})
         self.released = tags
 
-    async def begin_update(self) -> None:
-        if self._group is None:
+    async def begin_update(self, device: torch.device, largest_bucket: int) -> None:
+        """`device` is that of launched servers."""
+        shares = self.deployment.is_local and shared_bucket.can_share(device, largest_bucket)
+        self._shared = device if shares else None
+        if self._group is None and not shares:
             servers, tp_size = self.deployment.servers, self.deployment.tp_size
             group = UpdateGroup(servers[0].url, 1 + tp_size * len(servers), self._timeout)
             joining = [
@@ -90,23 +97,38 @@ class Servers:
         self.weights_id = secrets.token_hex()
         await self._call_all("/begin_weight_update", {})
 
-    async def send(self, bucket: Sequence[tuple[str, Tensor]]) -> None:
+    def allocate(self, size: int) -> Tensor:
+        """The memory for a bucket of the update that has begun."""
+        return shared_bucket.allocate(self._shared, size) if self._shared else torch.empty(size, dtype=torch.uint8)
+
+    async def send(self, bucket: Bucket) -> None:
+        common = {"flush_cache": False}  # It has been empty since the pause.
+        if self._shared:
+            servers, ranks = self.deployment.servers, self.deployment.tp_size
+            bodies = [await on_device(shared_bucket.update_request, bucket, each.first_gpu, ranks) for each in servers]
+            await self._together(
+                self._call(server.url, "/update_weights_from_tensor", body | common)
+                for server, body in zip(servers, bodies, strict=True)
+            )
+            return
         group = self._group
         assert group is not None
         body = {
-            "names": [name for name, _ in bucket],
-            "dtypes": [str(tensor.dtype).removeprefix("torch.") for _, tensor in bucket],
-            "shapes": [list(tensor.shape) for _, tensor in bucket],
+            "names": [name for name, _ in bucket.tensors],
+            "dtypes": [str(tensor.dtype).removeprefix("torch.") for _, tensor in bucket.tensors],
+            "shapes": [list(tensor.shape) for _, tensor in bucket.tensors],
             "group_name": group.name,
-            "flush_cache": False,  # It has been empty since the pause.
+            "load_format": "flattened_bucket",
         }
-        sending = _collective(lambda: group.send([tensor for _, tensor in bucket]))
-        await self._together([sending, self._call_all("/update_weights_from_distributed", body)])
+        sending = _collective(lambda: group.send(bucket.flat))
+        await self._together([sending, self._call_all("/update_weights_from_distributed", body | common)])
 
     async def end_update(self) -> None:
         await self._call_all("/end_weight_update", {})
         # This also hands the buckets' GPU memory back, which a sleep would leave with torch's allocator.
         await self._call_all("/flush_cache", {})
+        if self._shared:
+            await on_device(shared_bucket.release, self._shared)
 
     async def confirm(self, probe: Probe, spec: ModelSpec) -> None:
         """Raise RunError unless every server computes what the probe says."""

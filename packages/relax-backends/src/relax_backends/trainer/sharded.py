@@ -18,6 +18,7 @@ from relax_backends.trainer.routing_replay import RoutingReplay
 from relax_backends.trainer.scoring import Scores, Scoring
 from relax_backends.trainer.trainer import TorchTrainer
 from relax_core import Floats, Loss, Prompt, RunError, Sample, Share
+from relax_dcs import Shards
 
 
 class ShardedTrainer(TorchTrainer):
@@ -38,6 +39,10 @@ class ShardedTrainer(TorchTrainer):
         super().__init__(ShardedPolicy(spec, group), config, total_updates)
         self._dummy = Sample.from_prompt(Prompt(tokens=[0]))
         self._dummy.append_sampled([0], [0.0], [0])
+
+    def shards(self) -> Iterator[tuple[str, Shards]]:
+        self._offload.require_awake()
+        return ((name, Shards.of(weight, self._policy.spec.dtype)) for name, weight in self._policy.parameters.items())
 
     def _results(self, samples: Sequence[Sample], scoring: Scoring, replay: RoutingReplay | None) -> list[Floats]:
         try:

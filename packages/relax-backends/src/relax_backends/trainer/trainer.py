@@ -1,6 +1,6 @@
 """The trainer for one device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from relax_backends.trainer.routing_replay import with_mismatch_share
 from relax_backends.trainer.scoring import Scoring
 from relax_backends.trainer.snapshot import RankSnapshot
 from relax_core import Floats, LogProbModel, Loss, NamedTensors, Sample, Share
+from relax_dcs import Shards
 
 
 class TorchTrainer(TorchForward):
@@ -81,6 +82,10 @@ class TorchTrainer(TorchForward):
         """The trained weights. Under LoRA, these are only the adapters."""
         self._offload.require_awake()
         return self._policy.weights()
+
+    def shards(self) -> Iterable[tuple[str, Tensor | Shards]]:
+        """This rank's part of `weights`, for the weight sync. They are the live tensors, not copies."""
+        return self.weights()
 
     def merged_weights(self) -> NamedTensors:
         """For an engine with no adapters: each adapted matrix with its adapter merged in, by Hugging Face name."""

@@ -195,6 +195,7 @@ class ReplicaActorFwd(ActorFwd):
 
     async def update_weights(self, version: int, tensors: NamedTensors) -> None:
         async with self._changed:
+            self._version = -1  # If the stream breaks off, the weights are of no version.
             await on_device(self._replica.load_weights, tensors)
             self._version = version
             self._changed.notify_all()

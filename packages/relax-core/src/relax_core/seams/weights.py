@@ -11,7 +11,10 @@ NamedTensors = Iterable[tuple[str, "Tensor"]]
 
 class WeightReceiver(Protocol):
     async def update_weights(self, version: int, tensors: NamedTensors) -> None:
-        """Apply tensors, named as in the Hugging Face model class, between two decode steps."""
+        """Apply tensors, named as in the Hugging Face model class, between two decode steps.
+
+        A tensor is valid only until the next is read. If reading raises, serve nothing until an update is complete.
+        """
 
 
 class WeightSync(Protocol):
