@@ -96,6 +96,8 @@ class EngineContext:
 class RolloutBackend(Backend):
     runs_servers: bool = False
     """The weights go to other programs: on the CPU, with adapters merged, and with a probe to confirm them by."""
+    attaches: bool = False
+    """`open` uses the running server at `context.url`, if there is one."""
 
     def implied_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return {}

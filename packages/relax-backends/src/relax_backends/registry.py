@@ -192,6 +192,7 @@ class SglangBackend(RolloutBackend):
     name = "sglang"
     settings = tuple(SglangConfig.model_fields)
     runs_servers = True
+    attaches = True
     supports_routing_replay = True
 
     def implied_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -248,9 +249,12 @@ class SglangBackend(RolloutBackend):
         from relax_backends.sglang.engine import SglangEngine
 
         if context.url:
-            timeout = config.service_start_timeout
             return SglangEngine.attach(
-                spec, context.url, timeout=timeout, routed_experts=config.returns_routed_experts
+                spec,
+                context.url,
+                timeout=config.service_start_timeout,
+                routed_experts=config.returns_routed_experts,
+                longest=context.work.longest_generated,
             )
         if spec.device.type == "cuda":
             _require_compilers()

@@ -14,6 +14,7 @@ from relax_backends.sglang.api import Endpoint, RefusedError, call_blocking
 from relax_backends.sglang.commands import LAUNCHER, Commands
 from relax_backends.sglang.config import require_supported, serves_media
 from relax_backends.sglang.media import NO_MEDIA
+from relax_backends.sglang.misfit import misfit
 from relax_backends.sglang.process import Process
 from relax_core import InputError, RunError, ServiceLostError, is_http_url, shown_url
 
@@ -95,7 +96,9 @@ def launch(commands: Commands, timeout: float) -> Deployment:
     )
 
 
-def attach(spec: ModelSpec, url: str, *, timeout: float, routed_experts: bool = False) -> Deployment:
+def attach(
+    spec: ModelSpec, url: str, *, timeout: float, routed_experts: bool = False, longest: int | None = None
+) -> Deployment:
     require_supported(spec)
     url = url.rstrip("/")
     if not is_http_url(url):
@@ -104,7 +107,7 @@ def attach(spec: ModelSpec, url: str, *, timeout: float, routed_experts: bool = 
         info = call_blocking(url, "/server_info", timeout=timeout)
     except RefusedError as error:
         raise InputError(f"sglang_urls: {error}") from error
-    if problem := _incompatibility(info, spec):
+    if problem := _incompatibility(info, spec) or misfit(url, info, spec, longest, timeout):
         raise InputError(f"sglang_urls: the server at {shown_url(url)} {problem}.")
     if routed_experts and not info.get("enable_return_routed_experts"):
         raise InputError(

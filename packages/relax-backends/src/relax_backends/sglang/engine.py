@@ -107,11 +107,12 @@ class SglangEngine:
             raise
 
     @classmethod
-    def attach(cls, spec: ModelSpec, url: str, *, timeout: float, routed_experts: bool = False) -> Self:
+    def attach(
+        cls, spec: ModelSpec, url: str, *, timeout: float, routed_experts: bool = False, longest: int | None = None
+    ) -> Self:
         """Use a running server, which counts as lost once it has been silent for `timeout` seconds."""
-        return cls(
-            spec, Servers(deployment.attach(spec, url, timeout=timeout, routed_experts=routed_experts), timeout)
-        )
+        attached = deployment.attach(spec, url, timeout=timeout, routed_experts=routed_experts, longest=longest)
+        return cls(spec, Servers(attached, timeout))
 
     def check(self) -> None:
         """Raise ServiceLostError if a server is dead, frozen or out of reach."""
