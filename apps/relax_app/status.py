@@ -11,6 +11,7 @@ from runkit import Checkpoints, check_is_run, has_signature, read_metrics, scrub
 STATUS = "status.json"
 FORMAT_VERSION = 1
 _SILENCE_SECONDS = 30
+_PIDS_SHOWN = 8
 
 
 def write_status(run: Path, status: dict[str, Any]) -> None:
@@ -42,7 +43,7 @@ def _cluster(status: dict[str, Any]) -> list[str]:
     lines += ["", f"{'service':<12}{'state':<12}{'version':<9}{'pids':<16}doing"]
     for name, service in status["services"].items():
         doing = service["doing"] + ([f"{service['requests']} requests"] if service.get("requests") else [])
-        pids = ",".join(map(str, service["pids"]))
+        pids = ",".join(map(str, service["pids"][:_PIDS_SHOWN])) + ",..." * (len(service["pids"]) > _PIDS_SHOWN)
         lines.append(f"{name:<12}{service['state']:<12}{service.get('version', '-'):<9}{pids:<15} {', '.join(doing)}")
     depths = ", ".join(f"{groups} for step {step}" for step, groups in status["bus"].items())
     scaling = [f"Scaling API: {status['url']}"] if status["url"] else []

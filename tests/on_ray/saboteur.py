@@ -1,11 +1,16 @@
-"""A plugin that makes an engine's process fail on cue. A cue is a file in the job's folder."""
+"""A plugin that makes a process fail on cue. A cue is a file in the job's folder."""
 
 import asyncio
 import os
 import signal
+import threading
 from pathlib import Path
 
+import torch.distributed
+
 from relax_backends import EmbeddedEngine
+from relax_core.device import on_device
+from relax_core.roles.actor import Actor
 
 HERE = Path(__file__).parent
 _update_weights, _generate = EmbeddedEngine.update_weights, EmbeddedEngine.generate
@@ -27,6 +32,16 @@ async def generate(self, request):
     return await _generate(self, request)
 
 
+def stuck_in_a_kernel():
+    threading.Event().wait()
+
+
+async def publish(self, version, _publish=Actor.publish):
+    if (HERE / "stall-in-rank-1").exists() and torch.distributed.get_rank() == 1:
+        await on_device(stuck_in_a_kernel)
+    await _publish(self, version)
+
+
 def note(name, cause):
     with (HERE / "unhealthy").open("a") as file:
         file.write(name + "\n")
@@ -42,3 +57,4 @@ async def stuck_reward(sample):
 
 
 EmbeddedEngine.update_weights, EmbeddedEngine.generate = update_weights, generate
+Actor.publish = publish

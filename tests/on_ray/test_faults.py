@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -135,9 +136,24 @@ def test_hopeless_run_ends_with_its_cause(drivers, flags, cue, code, said):
     Path("slow.py").write_text("import sys, time\nif 'train_llm' not in sys.argv[0]:\n    time.sleep(1000)\n")
     if cue:
         Path(cue).touch()
-    message = error_of(drivers.run(f"{SABOTAGE} {resource()} {flags}", code))
+    message = error_of(log := drivers.run(f"{SABOTAGE} {resource()} {flags}", code))
+    if cue == "stall-in-sync" or "stuck_reward" in flags:
+        assert "the driver waits for" in log
+        assert re.search(r"(update_weights|stuck_reward) \(.*saboteur.py:\d+\)", log), log
     assert all(words in message for words in said), message
     assert Path("run").exists() == (code == 1)
+
+
+@pytest.mark.ray
+def test_hang_ends_with_who_waits_for_whom_and_their_stacks(drivers):
+    drivers.start(f"--config job.yaml {SABOTAGE} {resource(ranks=2)} --hang-timeout 10 --num-rollout 100000")
+    drivers.until(lambda: status("run").get("version"))
+    Path("stall-in-rank-1").touch()
+    log = drivers.finish(1)
+    drivers.expect_none_left()
+    assert "no progress for 10 s" in error_of(log)
+    assert re.search(r"the driver waits for (actor, )?actor-1: publish \d+", log), log
+    assert "stuck_in_a_kernel" in log.partition("Stacks of actor-1:")[2].partition("Stacks of")[0], log
 
 
 def test_open_address_needs_a_token(job, monkeypatch):

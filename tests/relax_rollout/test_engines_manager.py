@@ -9,7 +9,7 @@ import pytest
 
 from relax_core import InputError, Request, RunError, SamplingParams
 from relax_core.embedded.runtime import EmbeddedRuntime
-from relax_core.errors import ServiceLostError
+from relax_core.errors import NoRoomError, ServiceLostError
 from relax_core.service import Service
 from relax_rollout.engines.api import scaling_api
 from relax_rollout.engines.manager import RolloutManager
@@ -24,15 +24,19 @@ class Driver:
         self.runtime, self.services, self.watched = EmbeddedRuntime(), {}, set()
         self.version, self.restarts, self.aborted = 0, [], None
         self.membership, self.router_down, self.unbuildable = None, False, set()
+        self.failure = RunError("out of memory")
 
-    def make_service(self, name):
+    def make_outside_service(self, name, url):
+        return self.make_service(name, has_weights=False)
+
+    def make_service(self, name, *, has_weights=True):
         async def generate(_):
             await asyncio.Future()
 
         def build():
             if name in self.unbuildable:
-                raise RunError("out of memory")
-            return ServedEngine(AsyncMock(generate=generate))
+                raise self.failure
+            return ServedEngine(AsyncMock(generate=generate), has_weights=has_weights)
 
         self.services[name] = Service(name, build, self.runtime)
         return self.services[name]
@@ -73,7 +77,9 @@ async def until(condition):
 @asynccontextmanager
 async def managed(count, **timeouts):
     driver = Driver()
-    hooks = {name: getattr(driver, name) for name in ("make_service", "announce", "check_capacity")}
+    hooks = {
+        name: getattr(driver, name) for name in ("make_service", "make_outside_service", "announce", "check_capacity")
+    }
     manager = RolloutManager(count, health=driver, current_version=lambda: driver.version, **hooks, **timeouts)
     try:
         await manager.start()
@@ -178,6 +184,32 @@ async def test_manager_scale_in_keeps_the_engine_that_serves():
         assert manager.engines() == [{"name": "engine-1", "status": "ACTIVE"}]
 
 
+@run
+async def test_manager_goes_on_with_fewer_engines_while_the_cluster_has_no_room():
+    async with managed(2) as (_, driver):
+        driver.unbuildable, driver.failure = {f"engine-{index}" for index in range(2, 7)}, NoRoomError("no GPU")
+        driver.services["engine-0"].fail(ServiceLostError("its node died"))
+        await until(lambda: driver.serving == [7, 1])
+        assert driver.restarts == ["engine-0"]
+
+
+@run
+async def test_manager_outside_engine_serves_only_with_weights_and_is_never_replaced():
+    async with managed(1, sync_timeout=0.01) as (manager, driver):
+        request = manager.scale("scale_out", ("http://a", "http://b"))
+        await asyncio.sleep(0.1)
+        assert (request.state, driver.serving) == ("WEIGHT_SYNCING", [0])
+        for name in request.engines:
+            await driver.services[name].call("update_weights", 1, [])
+        assert (await ended(request), driver.serving) == ("ACTIVE", [0, 1, 2])
+        assert manager.scale("scale_out", ("http://a",)).state == manager.scale("scale_in", 1).state == "NOOP"
+        driver.services["engine-1"].fail(ServiceLostError("it vanished"))
+        await until(lambda: len(manager.engines()) == 2)
+        assert (driver.serving, driver.restarts) == ([0, 2], [])
+        assert await ended(manager.scale("scale_in", ("http://a", "http://b"))) == "COMPLETED"
+        assert manager.engines() == [{"name": "engine-0", "status": "ACTIVE"}]
+
+
 @asynccontextmanager
 async def client_of(manager, **settings):
     pytest.importorskip("aiohttp")
@@ -210,11 +242,21 @@ async def test_api_scales_reports_and_cancels():
 
 
 @run
+async def test_api_takes_urls_and_shows_none_of_their_secrets():
+    async with managed(1) as (manager, _), client_of(manager) as client:
+        reply = await client.post("scale_out", json={"engine_urls": ["http://me:hidden@a:1/", "http://me:hidden@a:1"]})
+        assert reply.json()["engine_urls"] == ["http://a:1"]
+        assert [each.get("url") for each in (await client.get("engines")).json()["engines"]] == [None, "http://a:1"]
+
+
+@run
 async def test_api_refuses_bad_requests_with_a_reason():
     as_json = {"Content-Type": "application/json"}
     cases = [(400, {"json": {"num_replicas": count}}) for count in (0, 5, 10**6, 2.5, True, "2")]
     cases += [(400, {"content": body, "headers": as_json}) for body in (b"", b"\xff", b"[" * 1024, b'{"n": 2}')]
-    cases += [(413, {"json": "x" * 2000}), (415, {"content": b'{"num_replicas": 2}'})]
+    cases += [(400, {"json": {"engine_urls": urls}}) for urls in ([], "http://a", [1], ["a:1"], ["http://a\n"])]
+    cases += [(400, {"json": {"engine_urls": ["http://a"], "num_replicas": 2}})]
+    cases += [(413, {"json": "x" * 70_000}), (415, {"content": b'{"num_replicas": 2}'})]
     cases += [(403, {"json": {"num_replicas": 2}, "headers": {"Host": "page.invalid"}})]
     async with managed(1) as (manager, _), client_of(manager) as client:
         for status, request in cases:

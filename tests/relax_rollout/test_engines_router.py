@@ -112,7 +112,7 @@ async def test_served_holds_requests_for_their_version_which_may_go_back():
     cancelled.cancel()
     assert ((await aborted).status, (await aborted).tokens) == (Status.ABORTED, [])
     await settle()
-    assert await served.heartbeat() == {"version": 1, "requests": 1, "spans": []}
+    assert await served.heartbeat() == {"version": 1, "requests": 1, "finished": 0, "spans": []}
     await served.update_weights(2, [])
     await served.wait_for(2)
     await settle()

@@ -74,6 +74,10 @@ class BackendConfig(ModelConfig, JobConfig, TrainerConfig, LoraConfig, EngineCon
         return tuple(self.engine.urls(self))
 
     @property
+    def takes_outside_engines(self) -> bool:
+        return self.engine.attaches
+
+    @property
     def trainer_ranks(self) -> int:
         return layout.roles["actor"].count if (layout := self.layout) else 1
 

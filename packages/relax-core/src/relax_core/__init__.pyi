@@ -42,6 +42,7 @@ from .episode import seed_of as seed_of
 from .episode import shared_length as shared_length
 from .errors import AgentLostError as AgentLostError
 from .errors import InputError as InputError
+from .errors import NoRoomError as NoRoomError
 from .errors import RunError as RunError
 from .errors import ServiceLostError as ServiceLostError
 from .errors import suggest as suggest

@@ -19,6 +19,8 @@ class Activity:
     def __init__(self, trace: Path) -> None:
         self.reports: dict[str, dict[str, Any]] = {}
         """Each service's last heartbeat."""
+        self.progress = 0
+        """Grows whenever a call returns or a report changes."""
         self._trace = trace
         self._open: dict[str, dict[int, tuple[str, float]]] = {}
         self._events: list[dict[str, Any]] = []
@@ -34,6 +36,7 @@ class Activity:
         calls[lane] = " ".join([method, *(str(arg) for arg in args if isinstance(arg, int))]), time.time()
         try:
             yield
+            self.progress += 1
         finally:
             self._span(service, lane, *calls.pop(lane), time.time())
 
@@ -41,6 +44,7 @@ class Activity:
         """Requests reach an engine from the router, so it reports its own spans."""
         for start, end in report.pop("spans", ()):
             self._span(service, 1, "generate", start, end)
+        self.progress += report != self.reports.get(service)
         self.reports[service] = report
 
     def doing(self, service: str) -> list[str]:

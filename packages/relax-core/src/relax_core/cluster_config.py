@@ -61,14 +61,21 @@ class ClusterConfig(Settings):
     """Seconds that a weight sync waits for a peer."""
     bus_timeout: float = Field(3600, gt=0)
     """Seconds without a new group for the next step, after which the run ends."""
+    hang_timeout: float | None = Field(None, gt=0)
+    """Seconds without any progress, after which the run ends with its stacks. Unset: twice the longest time-out."""
     max_restarts: int = Field(5, ge=0)
-    """Restarts of lost services that one invocation may make."""
+    """Restarts that one invocation may make. Services that are lost together, as on one node, count as one."""
     on_unhealthy: str | None = None
     """Your own [async] fn(name, cause), called when a service is lost: a dotted name or file.py:function."""
 
     @property
     def takes_turns(self) -> bool:
         return not (self.fully_async or self.hybrid)
+
+    @property
+    def hang_seconds(self) -> float:
+        others = (self.service_start_timeout, self.heartbeat_timeout, self.sync_timeout, self.bus_timeout)
+        return self.hang_timeout or 2 * max(others)
 
     @model_validator(mode="after")
     def _check_cluster(self) -> Self:

@@ -20,6 +20,7 @@ from relax_core.metrics import Metrics
 from relax_core.offline.evaluation import HeldOutLoss
 from relax_core.offline.rollout import OfflineRollout
 from relax_core.pipeline import Pacing, Pipeline
+from relax_core.recovery import Recovery
 from relax_core.roles.actor import Actor
 from relax_core.roles.role import BackgroundSaver, Learner, LearnerRole, Role, Stage, StageRole
 from relax_core.roles.table import ACTOR, ROLLOUT, stages
@@ -99,6 +100,7 @@ class Controller:
         """The weights that the trainer has. In an offline run they are published only for an evaluation."""
         self._is_updating = False
         """Whether the learners' weights may be ahead of the last step that was counted."""
+        self._restored: tuple[RunState, Path | None] = RunState(), None
         self._sampler_memory, self._lockstep, self._config = CommittedMemory(), Lockstep(), config
         self._ranks: list[int | None] = []
         """The trainer's answer to `ranks`, once it has been asked."""
@@ -122,6 +124,14 @@ class Controller:
         self._saves = Saves(cast(list[BackgroundSaver], [*background, self._actor]), blocking)
         self._sampling_services = [services[role] for role in services if role not in (*stage_roles, ACTOR)]
         self._learning_services = list(dict.fromkeys(services[role] for role in (*learner_roles, ACTOR)))
+        self._recovery = Recovery(
+            health=health,
+            bus=self._bus_services,
+            rollout=services[ROLLOUT],
+            actor=services[ACTOR],
+            learners=self._learning_services,
+            takes_turns=pacing.takes_turns,
+        )
         streamed = [caller(role) for role in stage_roles if role.name in pacing.streamed]
         self._pipeline = Pipeline(self._rollout, streamed, bus, config, pacing)
         writers = [caller(role) for role in stage_roles if role.writes]
@@ -145,6 +155,14 @@ class Controller:
 
     async def restore(self, state: RunState, checkpoint: Path | None) -> None:
         """Give the trainer and the engines the weights that were committed with `state`."""
+        self._restored = state, checkpoint
+        while True:
+            try:
+                return await self._recovery.unless_learner_lost(self._restore(state, checkpoint))
+            except Exception as error:
+                await self._restart_lost(error, self._all_services)
+
+    async def _restore(self, state: RunState, checkpoint: Path | None) -> None:
         await self._yield_to_trainer()
         if checkpoint:
             await together(role.load(checkpoint.absolute()) for role in self._checkpointed)
@@ -167,7 +185,7 @@ class Controller:
         while state.step < schedule.steps:
             try:
                 await self._saves.check()
-                state, metrics, groups = await self.step(state, schedule.steps)
+                state, metrics, groups = await self._recovery.unless_learner_lost(self.step(state, schedule.steps))
                 try:
                     if schedule.evaluates_at(state.step):
                         metrics |= await self.evaluate()
@@ -236,16 +254,25 @@ class Controller:
         """The evaluation sets' metrics, or none if the run was asked to stop meanwhile."""
         while True:
             try:
-                metrics = await self._measure_held_out(self._held_out) if self._held_out else {}
-                await self._yield_to_engines()
-                scores, samples = await self._unless_stopped(self._rollout.evaluate_with_samples(self.version))
-                if samples and self.on_evaluation:
-                    self.on_evaluation(self.version, samples)
-                return metrics | scores
+                return await self._recovery.unless_learner_lost(self._evaluate())
             except _StoppedError:
                 return {}
-            except ServiceLostError as error:
-                await self._restart_lost(error, self._sampling_services)
+            except Exception as error:
+                # Weights that are in no checkpoint are gone with their trainer, and `train` goes back to one.
+                gone = [] if self._trained == self._restored[0].step else self._learning_services
+                if gone and self._lockstep.unfinished:
+                    raise
+                among = [service for service in self._all_services if service not in gone]
+                if self._services[ACTOR] in await self._restart_lost(error, among):
+                    await self.restore(*self._restored)
+
+    async def _evaluate(self) -> Metrics:
+        metrics = await self._measure_held_out(self._held_out) if self._held_out else {}
+        await self._yield_to_engines()
+        scores, samples = await self._unless_stopped(self._rollout.evaluate_with_samples(self.version))
+        if samples and self.on_evaluation:
+            self.on_evaluation(self.version, samples)
+        return metrics | scores
 
     async def _measure_held_out(self, held_out: HeldOutLoss) -> Metrics:
         """The trainer's half of an offline run's evaluation. It ends by handing any engines the weights."""
@@ -278,24 +305,17 @@ class Controller:
         self.version = version
 
     async def _restart_lost(self, error: Exception, among: Sequence[Service]) -> list[Service]:
-        """Raises `error` unless a lost service explains it. A rank whose peer has died may raise anything."""
         await self._pipeline.drop()
-        actor, learners = self._services[ACTOR], self._learning_services
-        lost = await self._health.lost(among) if self._health else []
-        if not (self._health and lost and (isinstance(error, ServiceLostError) or actor in lost)):
-            raise error
-        for service in lost:
-            await self._health.count_restart(service.name, service.failure or error)
         # A call that was cut short may have left an update half made, or a rank in a collective.
-        if self._is_updating or self._lockstep.unfinished or any(learner in lost for learner in learners):
-            # The learners share their checkpoints, so they go back to one together.
-            self._is_updating = True
-            lost += [learner for learner in learners if learner not in lost]
-        for service in lost:
-            if service is actor and self._pacing.takes_turns:
-                await self._rollout.sleep()
-            await service.restart()
-        return lost
+        is_torn = self._is_updating or bool(self._lockstep.unfinished)
+        # If the restart fails half-way, a new trainer may be running that must not be saved.
+        was_updating, self._is_updating = self._is_updating, True
+        lives = [service.started_at for service in self._learning_services]
+        try:
+            return await self._recovery.restart_lost(error, among, with_learners=is_torn)
+        finally:
+            if lives == [service.started_at for service in self._learning_services if service.running]:
+                self._is_updating = was_updating
 
     async def _save(self, state: RunState, recorder: Recorder, *, wait: bool = True) -> None:
         await self._saves.save(state.step, recorder.checkpoint(state), self._sampler_memory, wait=wait)

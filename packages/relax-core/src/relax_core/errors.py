@@ -32,6 +32,10 @@ class ServiceLostError(RunError):
         self.names = names
 
 
+class NoRoomError(RunError):
+    """No node had the resources for a process in time."""
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or all of them when none is near."""
     names = sorted(valid)

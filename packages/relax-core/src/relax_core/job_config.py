@@ -159,6 +159,11 @@ class JobConfig(RolloutConfig, PromptSamplerConfig, OfflineConfig, AlgorithmConf
         return ()
 
     @property
+    def takes_outside_engines(self) -> bool:
+        """Whether running servers can join a run by their URLs."""
+        return False
+
+    @property
     def layout(self) -> Layout | None:
         """None for a run in one process."""
         return Layout.of(self, self.roles, self.engine_gpus) if self.resource and self.trains else None

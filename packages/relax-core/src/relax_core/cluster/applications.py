@@ -4,20 +4,29 @@ import logging
 import pickle
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray import serve
+from ray.exceptions import RayActorError
 from ray.serve._private.common import RequestMetadata
-from ray.serve._private.constants import SERVE_LOGGER_NAME, SERVE_NAMESPACE
+from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_LOGGER_NAME, SERVE_NAMESPACE
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
+from ray.util.placement_group import placement_group_table
 
 from relax_core.cluster.replica import Replica
-from relax_core.errors import RunError
+from relax_core.errors import RunError, ServiceLostError
 from relax_core.seams.runtime import Placement
 
+Result = TypeVar("Result")
+
+START_PATIENCE = 3
+"""A new process may be silent for this many heartbeat time-outs, as it imports Ray before it can answer."""
+
+_CONTROLLER_ATTEMPTS = 20
 _CPUS = 0.01
 _QUIET = {"log_level": "CRITICAL", "enable_access_log": False}
 _YEAR = 365 * 24 * 3600
@@ -31,9 +40,39 @@ def start_serve() -> None:
     logging.getLogger(SERVE_LOGGER_NAME).setLevel(logging.ERROR)
     with _client_lock:
         try:
-            serve.start(proxy_location="Disabled")
+            _retried(lambda: serve.start(proxy_location="Disabled"))
         except ValueError:  # Another job took the controller's name first.
             serve.start(proxy_location="Disabled")
+
+
+def _retried(request: Callable[[], Result]) -> Result:
+    """Ray restarts Serve's controller with its state, but fails the calls that were under way."""
+    for _ in range(_CONTROLLER_ATTEMPTS):
+        with suppress(RayActorError):
+            return request()
+        time.sleep(1)
+    raise RunError("Ray Serve's controller keeps dying. See its log on the head node, and continue with --load.")
+
+
+def ping_controller() -> None:
+    if controller := find_actor(SERVE_CONTROLLER_NAME):
+        ray.get(controller.check_alive.remote())
+
+
+def restart_controller() -> None:
+    if controller := find_actor(SERVE_CONTROLLER_NAME):
+        ray.kill(controller, no_restart=False)
+
+
+def is_alive(node: str | None) -> bool:
+    return any(each["Alive"] and each["NodeID"] == node for each in ray.nodes())  # type: ignore[no-untyped-call]
+
+
+def is_placed(application: str) -> bool:
+    """Whether Ray has found the resources for its replica."""
+    return any(
+        application in group["name"] and group["state"] == "CREATED" for group in placement_group_table().values()
+    )
 
 
 def bundle(placement: Placement) -> dict[str, float]:
@@ -47,15 +86,16 @@ def deploy(application: str, name: str, placement: Placement) -> None:
     start_serve()
     with _client_lock:
         target = serve.RunTarget(_describe(name, placement), name=application, route_prefix=None)
-        serve.run_many([target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
+        _retried(
+            lambda: serve.run_many(
+                [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
+            )
+        )
 
 
 def _describe(name: str, placement: Placement) -> serve.Application:
-    alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
-    if placement.borrowed_gpus and placement.node not in alive:
-        raise RunError(f"The node whose GPUs {name} shared with the trainer has left the cluster.")
     pin: dict[str, Any] = {}
-    if placement.node in alive:
+    if placement.node:
         pin["placement_group_bundle_label_selector"] = [{"ray.io/node-id": placement.node}]
     deployment = serve.deployment(
         name=name,
@@ -76,11 +116,11 @@ def _describe(name: str, placement: Placement) -> serve.Application:
 def replica_state(application: str, name: str) -> tuple[bool, str | None]:
     """Whether the replica has a process yet, and its actor's name once it takes calls."""
     try:
-        details = ray.get(_client()._controller.get_deployment_details.remote(application, name))
+        details = _retried(lambda: ray.get(_client()._controller.get_deployment_details.remote(application, name)))
     except (KeyError, ValueError):  # Serve's controller has not created the deployment yet.
         return False, None
     if details.status == "DEPLOY_FAILED":
-        raise RunError(f"Ray Serve could not start a process for {name}: {details.message}")
+        raise ServiceLostError(f"Ray Serve could not start a process for {name}: {details.message}", (name,))
     running = [replica.actor_name for replica in details.replicas if replica.state == "RUNNING"]
     return any(replica.pid for replica in details.replicas), running[0] if running else None
 
@@ -104,13 +144,13 @@ def send(actor: Any, method: str, *args: Any) -> Any:
 def delete(application: str) -> None:
     """Ask Serve to delete the application. Its placement group is freed a moment later."""
     with suppress(RayServeException):
-        ray.get(_client()._controller.delete_apps.remote([application]))
+        _retried(lambda: ray.get(_client()._controller.delete_apps.remote([application])))
 
 
 def delete_all(session: str) -> None:
     """Delete the session's applications, and wait until they are gone."""
     with suppress(RayServeException):  # Serve was never started.
-        while ours := [name for name in serve.status().applications if name.startswith(session)]:
+        while ours := [name for name in _retried(serve.status).applications if name.startswith(session)]:
             for application in ours:
                 delete(application)
             time.sleep(0.2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -16,9 +16,11 @@ from relax_core.activity import Activity
 from relax_core.cluster import checks
 from relax_core.cluster.bus.client import TransferQueueBus
 from relax_core.cluster.bus.service import bus_service
+from relax_core.cluster.hangs import HangWatch
 from relax_core.cluster.runtime import RayRuntime
 from relax_core.cluster.session import Cluster, ray_session
 from relax_core.cluster.status import StatusReporter
+from relax_core.cluster.watchdog import watching_ray
 from relax_core.components import ModelLoader, Worker
 from relax_core.controller import Controller
 from relax_core.errors import InputError
@@ -51,6 +53,7 @@ class EnginePool(Protocol):
         health: HealthMonitor,
         *,
         models: Callable[[], ModelLoader],
+        outside_models: Callable[[], ModelLoader],
         version: Callable[[], int],
         check_capacity: Callable[[int], None],
     ) -> None: ...
@@ -59,6 +62,9 @@ class EnginePool(Protocol):
     def router(runtime: Runtime, rank: Rank) -> Engine: ...
 
     async def start_on(self, placements: Sequence[Placement]) -> None: ...
+
+    async def start_on_trainer(self, trainer: Service, places: Callable[[], Awaitable[list[Placement]]]) -> None:
+        """Start on the trainer's GPUs, and follow it if it restarts on others. `places` gives those that it has."""
 
     async def announce(self) -> None:
         """Tell the router which engines there are."""
@@ -73,7 +79,10 @@ def joined_cluster(config: JobConfig, save: Path, load: Path | None) -> Iterator
     layout = config.layout
     assert layout is not None
     checks.check_can_listen(config)
-    with ray_session(config.ray_address, start_timeout=config.service_start_timeout) as cluster:
+    with (
+        ray_session(config.ray_address, start_timeout=config.service_start_timeout) as cluster,
+        watching_ray(config.heartbeat_timeout),
+    ):
         layout.require(cluster.resources)
         checks.check_reachable(config, len(cluster.nodes))
         if config.ray_address:
@@ -129,7 +138,8 @@ async def running_on(
     assert layout is not None
     assert job.engine_pool is not None
     async with AsyncExitStack() as stack:
-        runtime = RayRuntime(start_timeout=config.service_start_timeout)  # Serve itself starts in the background.
+        # Serve itself starts in the background.
+        runtime = RayRuntime(start_timeout=config.service_start_timeout, heartbeat_timeout=config.heartbeat_timeout)
         bus = TransferQueueBus(runtime)
         stack.push_async_callback(bus.disconnect)
         queue = bus_service(runtime, cluster.nodes, config.bus_storage, config.bus_options, layout.gpus())
@@ -143,6 +153,8 @@ async def running_on(
             on_report=activity.report,
             on_unhealthy=import_function(config.on_unhealthy) if config.on_unhealthy else lambda name, cause: None,
         )
+        hangs = HangWatch(config, runtime, health, activity)
+        health.on_loss = hangs.explain_loss
         factory = _host_factory(job, config, bus, runtime, models)
         placements, workers = layout.packed(cluster.nodes), _workers(layout, len(cluster.nodes))
 
@@ -164,6 +176,7 @@ async def running_on(
                 rollout,
                 health,
                 models=partial(models, workers[ROLLOUT.name]),
+                outside_models=partial(models, Worker(role=ROLLOUT.name, threads=1)),
                 version=lambda: controller.version,
                 check_capacity=partial(layout.require, cluster.resources),
             )
@@ -174,17 +187,25 @@ async def running_on(
         logger.info("Starting %s.", layout.describe())
         for part in filter(None, (queue, *services.values(), engines)):
             stack.push_async_callback(part.stop)
-        if layout.shares_gpus:
-            await actor.start()
-            placements[ROLLOUT.name] = layout.borrowing([await runtime.gpus(rank) for rank in actor.members])
+        stack.callback(health.close)
+
+        async def shared_places() -> list[Placement]:
+            return layout.borrowing([await runtime.gpus(rank) for rank in actor.members])
+
+        starting = []
+        if engines and layout.shares_gpus:
+            await health.start(actor)
+            starting.append(engines.start_on_trainer(actor, shared_places))
+        elif engines:
+            starting.append(engines.start_on(placements[ROLLOUT.name]))
         waiting = [service for service in (queue, *services.values()) if not service.running]
-        starting = [engines.start_on(placements[ROLLOUT.name])] if engines else []
-        await together([*starting, *(service.start() for service in waiting)])
+        await together([*starting, *map(health.start, waiting)])
         if engines:
             await engines.announce()
             status.url = await stack.enter_async_context(engines.scaling_api(token))
         status.has_started = True
-        yield await stack.enter_async_context(controller.running())
+        async with controller.running(), hangs.watching():
+            yield controller
 
 
 def _spread(count: int, cluster: Cluster) -> list[Placement]:

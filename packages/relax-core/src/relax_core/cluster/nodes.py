@@ -1,17 +1,19 @@
-"""What a run must know of a cluster's nodes before it places anything on them."""
+"""Questions to a cluster's nodes, which each answers in a task of its own. Calls block."""
 
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import ray
 from ray._private.authentication.authentication_utils import is_token_auth_enabled
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from relax_core.cluster.applications import bundle
+from relax_core.cluster.applications import bundle, is_alive
+from relax_core.cluster.directory import Address
 from relax_core.cluster.session import current_cluster
 from relax_core.errors import RunError
 from relax_core.seams.runtime import Placement
@@ -20,6 +22,22 @@ Result = TypeVar("Result")
 
 _VISIBLE_SECONDS = 3.0
 """A network file system may take a moment to show a new file."""
+_ERRAND_SECONDS = 15
+
+
+def where_it_runs(address: Address, errand: Callable[[int, float], Result]) -> Result | None:
+    """Call `errand(pid, born)` on the process's node. It returns something false on a machine that has no such one."""
+    with suppress(RayError):  # The node may be gone or cut off.
+        if (result := errand(address.pid, address.born)) or address.node == ray.get_runtime_context().get_node_id():
+            return result
+        if is_alive(address.node):
+            task: Any = ray.remote(errand)
+            there = NodeAffinitySchedulingStrategy(address.node, soft=False)
+            reply = task.options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote(
+                address.pid, address.born
+            )
+            return cast(Result, ray.get(reply, timeout=_ERRAND_SECONDS))
+    return None
 
 
 def nodes_without_token(placements: Iterable[Placement]) -> list[str]:

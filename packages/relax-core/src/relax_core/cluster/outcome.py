@@ -40,9 +40,17 @@ class Outcome:
                     return cls(payload, trace)
         return cls(dumps(RuntimeError(f"{type(error).__name__}: {error}")), trace)
 
+    @property
+    def failed(self) -> bool:
+        return self.traceback is not None
+
+    def settled(self) -> Any:
+        """The result or the exception."""
+        return pickle.loads(self.payload)
+
     def unwrap(self) -> Any:
-        value = pickle.loads(self.payload)
-        if self.traceback is not None:
+        value = self.settled()
+        if self.failed:
             raise value from RemoteTracebackError(f"\n{self.traceback}")
         return value
 

@@ -2,13 +2,15 @@
 
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import psutil
 import ray
@@ -23,6 +25,8 @@ _LOGICAL_CPUS = 64
 
 _LONGEST_TEMP_DIR = 25
 """A Unix socket's path may have 107 bytes, and Ray appends up to 82 to the temporary directory."""
+
+_SWEEPER_CHECK_SECONDS = 1.0
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -46,19 +50,14 @@ def private_cluster(namespace: str, worker_environment: dict[str, str], **option
     # By default, gloo and NCCL listen on the interface that other machines can reach.
     interfaces = {name: os.environ.get(name, _LOOPBACK) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
     runtime_env = {"env_vars": {**interfaces, **worker_environment, "HOME": str(Path.home())}}
-    command = [sys.executable, "-P", sweeper.__file__, folder]
-    with (
-        subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as sweeper_process,
-        _fresh_token(),
-        private_node_overrides(),
-    ):
+    with _Sweeper(folder) as sweeping, _fresh_token(), private_node_overrides():
         try:
             with environment_variables({**_DAEMON_SETTINGS, "HOME": folder}):
                 _start(namespace=namespace, runtime_env=runtime_env, _temp_dir=folder, **options)
-            _report_processes(sweeper_process)
+            sweeping.report_processes()
             yield
         finally:
-            _report_processes(sweeper_process)
+            sweeping.report_processes()
             ray.shutdown()
 
 
@@ -72,14 +71,48 @@ def _start(**options: Any) -> None:
         ) from error
 
 
-def _report_processes(sweeper_process: subprocess.Popen[bytes]) -> None:
-    """Tell the sweeper which processes to kill when the driver is gone."""
-    if (node := ray._private.worker._global_node) is None or sweeper_process.poll() is not None:
-        return
-    daemons = [info.process for infos in node.all_processes.values() for info in infos]
-    tree = sweeper.process_tree({psutil.Process(daemon.pid) for daemon in daemons if daemon.poll() is None})
-    assert sweeper_process.stdin is not None
-    sweeper_process.stdin.write("".join(f"{process.pid}\n" for process in tree).encode())
+class _Sweeper:
+    """Keeps `sweeper.py` running, since nothing else would clean up after a driver that is killed."""
+
+    def __init__(self, folder: str) -> None:
+        self._command = [sys.executable, "-P", sweeper.__file__, folder]
+        self._process = self._launch()
+        self._ended = threading.Event()
+        self._keeper = threading.Thread(target=self._keep, name="sweeper", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._keeper.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._keeper.join()
+        self._revive()
+        self._process.communicate()
+
+    def report_processes(self) -> None:
+        """Tell it which processes to kill when the driver is gone."""
+        if (node := ray._private.worker._global_node) is None:
+            return
+        daemons = [info.process for infos in list(node.all_processes.values()) for info in infos]
+        with suppress(psutil.Error, BrokenPipeError):
+            tree = sweeper.process_tree({psutil.Process(daemon.pid) for daemon in daemons if daemon.poll() is None})
+            assert self._process.stdin is not None
+            self._process.stdin.write("".join(f"{process.pid}\n" for process in tree).encode())
+
+    def _launch(self) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(self._command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+
+    def _keep(self) -> None:
+        while not self._ended.wait(_SWEEPER_CHECK_SECONDS):
+            self._revive()
+
+    def _revive(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
+        if self._process.poll() is not None:
+            self._process.communicate()
+            self._process = self._launch()
+            self.report_processes()
 
 
 @contextmanager

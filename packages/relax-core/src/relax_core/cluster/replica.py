@@ -1,21 +1,28 @@
 """The Serve replica that hosts one role."""
 
+from __future__ import annotations
+
 import asyncio
 import os
 import pickle
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 import psutil
 import ray
 
 from relax_core.cluster.loop import adopt_running_loop
 from relax_core.cluster.outcome import Outcome
+from relax_core.cluster.stacks import Whereabouts, own_stacks
+from relax_core.cluster.tree import Call, merged
 from relax_core.device import on_device
 from relax_core.errors import ServiceLostError
 from relax_core.imports import importing_torch
+
+if TYPE_CHECKING:
+    from relax_core.cluster.runtime import RayRuntime
 
 _EARLY_CANCEL_SECONDS = 300
 """How long a cancellation that arrived before its call is remembered."""
@@ -27,7 +34,8 @@ class Replica:
     def __init__(self, name: str) -> None:
         self._name = name
         self._role: object | None = None
-        self._calls: dict[str, asyncio.Task[Outcome]] = {}
+        self._calls: dict[str, tuple[str, asyncio.Task[Outcome]]] = {}
+        """The method and the task of each open call, by its id."""
         self._cancelled_early: set[str] = set()
         # Ray flushes every write, so its log monitor could read half a line and forward it as a whole one.
         sys.stdout, sys.stderr = _line_buffered(sys.stdout), _line_buffered(sys.stderr)
@@ -38,8 +46,16 @@ class Replica:
         return context.get_node_id(), os.getpid(), psutil.Process().create_time(), gpus
 
     async def build(
-        self, factory: bytes, import_path: list[str], folder: str, borrowed_gpus: str, inherited: dict[str, str]
+        self,
+        runtime: RayRuntime,
+        factory: bytes,
+        import_path: list[str],
+        folder: str,
+        borrowed_gpus: str,
+        inherited: dict[str, str],
     ) -> Outcome:
+        self._runtime = runtime
+
         async def build_role() -> None:
             if borrowed_gpus:  # Before any import can start CUDA, which reads this once.
                 os.environ["CUDA_VISIBLE_DEVICES"] = borrowed_gpus
@@ -52,23 +68,16 @@ class Replica:
 
         return await _outcome(build_role)
 
-    async def call(self, call_id: str, method: str, args: bytes) -> Outcome:
-        async def call_role() -> object:
-            if call_id in self._cancelled_early:
-                raise asyncio.CancelledError
-            if self._role is None:
-                raise ServiceLostError(f"{self._name} is not running", (self._name,))
-            return await getattr(self._role, method)(*pickle.loads(args))
-
-        task = self._calls[call_id] = asyncio.create_task(_outcome(call_role))
-        try:
-            return await task
-        finally:
-            del self._calls[call_id]
+    async def call(self, call: Call, others: Sequence[str]) -> list[Outcome]:
+        """This role's outcome, and then those of the `others`, to which it relays the call."""
+        own = self._call_role(call)
+        return await (merged(call, [own, self._runtime.relay(call, others)]) if others else own)
 
     async def cancel(self, call_id: str) -> None:
+        """Returns once the method has cleaned up."""
         if call_id in self._calls:
-            self._calls[call_id].cancel()
+            (task := self._calls[call_id][1]).cancel()
+            await asyncio.wait([task])
         else:  # It may have overtaken its call, or have come just after its end.
             self._cancelled_early.add(call_id)
             asyncio.get_running_loop().call_later(_EARLY_CANCEL_SECONDS, self._cancelled_early.discard, call_id)
@@ -81,6 +90,23 @@ class Replica:
     async def wait_forever(self) -> None:
         """Never returns, so the call fails exactly when the process dies."""
         await asyncio.Event().wait()
+
+    async def whereabouts(self) -> Whereabouts:
+        serving = sorted({method for method, _ in self._calls.values()} - {"heartbeat"})
+        return Whereabouts(own_stacks(), serving, self._runtime.open_calls())
+
+    async def _call_role(self, call: Call) -> list[Outcome]:
+        async def work() -> object:
+            if call.id in self._cancelled_early:
+                raise asyncio.CancelledError
+            if self._role is None:
+                raise ServiceLostError(f"{self._name} is not running", (self._name,))
+            return await getattr(self._role, call.method)(*pickle.loads(call.args))
+
+        self._calls[call.id] = call.method, (task := asyncio.create_task(_outcome(work)))
+        task.add_done_callback(lambda _: self._calls.pop(call.id))
+        await asyncio.wait([task])
+        return [Outcome.of_error(asyncio.CancelledError()) if task.cancelled() else task.result()]
 
 
 def _line_buffered(stream: TextIO) -> TextIO:

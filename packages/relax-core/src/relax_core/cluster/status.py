@@ -11,7 +11,6 @@ from relax_core.activity import Activity
 from relax_core.cluster.bus.process import BUS
 from relax_core.cluster.runtime import RayRuntime
 from relax_core.controller import Controller
-from relax_core.errors import RunError
 from relax_core.health import HealthMonitor
 from relax_core.seams.bus import SampleBus
 from relax_core.service import Service, cancel_all
@@ -56,20 +55,27 @@ class StatusReporter:
 
     async def _details(self) -> dict[str, Any]:
         first = self.controller.version + 1
+        if depths := await self._groups_on_bus(range(first, first + self.steps_in_flight)):
+            self.activity.report("groups on the bus", {"depths": depths})  # A new group is progress too.
         return {
             "state": "running" if self.has_started else "starting",
             "url": self.url,
-            "bus": await self._groups_on_bus(range(first, first + self.steps_in_flight)),
+            "bus": depths,
             "services": {service.name: await self._service(service) for service in self.health.services},
         }
 
     async def _groups_on_bus(self, steps: range) -> dict[int, int]:
+        """Empty while the bus is starting or lost. A count may then hang, fail, or be cancelled by a reconnection."""
         if not self.has_started or any(service.failure for service in self.health.services if service.name == BUS):
             return {}
-        with suppress(TimeoutError, RunError):  # The bus has just been lost.
-            async with asyncio.timeout(_PERIOD_SECONDS):
-                return {step: await self.bus.count(step) for step in steps}
-        return {}
+        counts = {step: asyncio.create_task(self.bus.count(step)) for step in steps}
+        try:
+            done, _ = await asyncio.wait(counts.values(), timeout=_PERIOD_SECONDS)
+        finally:
+            for count in counts.values():
+                count.cancel()
+        answered = {count for count in done if not (count.cancelled() or count.exception())}
+        return {step: count.result() for step, count in counts.items()} if len(answered) == len(counts) else {}
 
     async def _service(self, service: Service) -> dict[str, Any]:
         if service.failure or not service.running:

@@ -1,8 +1,8 @@
 """Where roles live."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Placement:
     node_resource: str | None = None
     """A custom resource that its node must have."""
     node: str | None = None
-    """The node to run on, as long as that is alive."""
+    """The node to run on, as long as that is alive and has room."""
     borrowed_gpus: tuple[str, ...] = ()
     """Devices of `node` that another process holds, and that this one is to see."""
 
@@ -34,3 +34,14 @@ class Runtime(Protocol):
 
         A process that is dead or frozen is discarded too, without a long wait.
         """
+
+
+@runtime_checkable
+class RelayingRuntime(Protocol):
+    """A `Runtime` that also calls many roles at once, at a cost to the caller that hardly grows with their number."""
+
+    async def call_all(self, names: Sequence[str], method: str, *args: Any) -> list[Any]:
+        """Their results in order. The first error is raised, and like a cancellation it cancels every method."""
+
+    async def call_each(self, names: Sequence[str], method: str) -> list[Any]:
+        """The result or the exception of each. A role that dies may give its error to those that it relays to."""

@@ -9,7 +9,7 @@ from typing import Any, cast
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from relax_core import InputError, is_loopback
+from relax_core import InputError, is_http_url, is_loopback
 from relax_rollout.engines.manager import RolloutManager
 from relax_rollout.engines.scaling import Direction, ScaleRequest, ScalingConflictError
 from relax_rollout.limits import MAX_SCALING_REQUEST_BYTES
@@ -97,17 +97,28 @@ def _admit(request: web.Request, token: str | None) -> None:
         raise web.HTTPUnsupportedMediaType(reason="Send the header 'Content-Type: application/json'.")
 
 
-def _target(body: bytes) -> int:
+def _target(body: bytes) -> int | tuple[str, ...]:
     try:
         fields: Any = json.loads(body)
     except (ValueError, RecursionError):
         fields = None
-    if not isinstance(fields, dict) or list(fields) != ["num_replicas"]:
-        raise InputError('The body must be JSON of the form {"num_replicas": N}, with no other keys.')
+    if not isinstance(fields, dict) or list(fields) not in (["num_replicas"], ["engine_urls"]):
+        raise InputError('The body must be JSON of the form {"num_replicas": N} or {"engine_urls": [URL, ...]}.')
+    if "engine_urls" in fields:
+        return _urls(fields["engine_urls"])
     count = fields["num_replicas"]
     if type(count) is not int or not 1 <= count <= MAX_REPLICAS:
         raise InputError(f"num_replicas must be a whole number from 1 to {MAX_REPLICAS}.")
     return count
+
+
+def _urls(given: Any) -> tuple[str, ...]:
+    if not isinstance(given, list) or not 1 <= len(given) <= MAX_REPLICAS:
+        raise InputError(f"engine_urls must be a list of 1 to {MAX_REPLICAS} URLs.")
+    for number, url in enumerate(given, start=1):
+        if not (isinstance(url, str) and url.isprintable() and is_http_url(url)):
+            raise InputError(f"engine_urls: entry {number} is not an address such as http://10.0.0.5:30000.")
+    return tuple(dict.fromkeys(url.rstrip("/") for url in given))
 
 
 def _without_port(authority: str) -> str:

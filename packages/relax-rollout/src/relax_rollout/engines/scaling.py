@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
 
+from relax_core import shown_url
+
 Direction = Literal["scale_out", "scale_in"]
 
 
@@ -34,7 +36,8 @@ class ScaleState(StrEnum):
 @dataclass(eq=False)
 class ScaleRequest:
     direction: Direction
-    target: int
+    target: int | tuple[str, ...]
+    """How many engines of its own the run is to have, or the URLs of outside ones that join or leave."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     state: ScaleState = ScaleState.PENDING
     engines: list[str] = field(default_factory=list)
@@ -47,10 +50,11 @@ class ScaleRequest:
         self.done.set()
 
     def describe(self) -> dict[str, Any]:
+        target = self.target
         return {
             "request_id": self.id,
             "status": self.state.value,
-            "num_replicas": self.target,
+            **({"num_replicas": target} if isinstance(target, int) else {"engine_urls": [*map(shown_url, target)]}),
             "engines": list(self.engines),
             "error": self.error,
         }

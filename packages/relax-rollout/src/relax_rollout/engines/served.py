@@ -21,19 +21,21 @@ class ServedEngine:
     """Implements `Engine`, and holds each request until the weights are as new as it asks.
 
     `check` is called in each heartbeat, and raises if the engine is unfit. `on_close` is awaited before it closes.
+    Without `has_weights`, it serves nothing until its first update.
     """
 
     def __init__(
         self,
         engine: Engine,
         *,
+        has_weights: bool = True,
         check: Callable[[], None] = lambda: None,
         on_close: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self._engine, self._check, self._on_close = engine, check, on_close
-        self._version = 0
+        self._version = 0 if has_weights else -1
         self._held: dict[str, Request] = {}
-        self._running = 0
+        self._running = self._finished = 0
         self._busy_since = 0.0
         self._spans: deque[tuple[float, float]] = deque(maxlen=_MAX_SPANS)
         self._changed = asyncio.Event()
@@ -53,6 +55,7 @@ class ServedEngine:
             return await self._engine.generate(request)
         finally:
             self._running -= 1
+            self._finished += 1
             if not self._running:
                 self._spans.append((self._busy_since, time.time()))
                 self._notify()
@@ -95,7 +98,8 @@ class ServedEngine:
             now = time.time()
             spans.append((self._busy_since, now))
             self._busy_since = now
-        return {"version": self._version, "requests": self._running + len(self._held), "spans": spans}
+        requests = self._running + len(self._held)
+        return {"version": self._version, "requests": requests, "finished": self._finished, "spans": spans}
 
     async def close(self) -> None:
         if self._closed:

@@ -15,8 +15,10 @@ _VERSION_POLL_SECONDS = 0.5
 class Slot:
     """The place of an engine and, in turn, of its replacements. `keeper` is the task that replaces them."""
 
-    def __init__(self, service: Service, health: HealthMonitor) -> None:
+    def __init__(self, service: Service, health: HealthMonitor, url: str | None = None) -> None:
         self.service = service
+        self.url = url
+        """Is set for an outside engine, which is never replaced."""
         self.state = ScaleState.CREATING
         self.keeper: asyncio.Task[None] | None = None
         self._health = health
@@ -32,6 +34,9 @@ class Slot:
 
     async def await_weights(self, current_version: Callable[[], int], timeout: float) -> None:
         self.state = ScaleState.WEIGHT_SYNCING
+        if not current_version():
+            # Version 0 may never be published, so a server without weights may have to sit out the whole first step.
+            await self.engine.wait_for(0)
         try:
             async with asyncio.timeout(timeout):
                 while self.state is not ScaleState.READY:
