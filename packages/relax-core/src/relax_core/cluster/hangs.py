@@ -45,10 +45,7 @@ class HangWatch:
             self._show_report()
             if not (isinstance(error, TimeoutError) and alarm.expired()):
                 raise
-            raise RunError(
-                f"The run has made no progress for {limit:g} s. The warning above says who waits for whom. Continue "
-                "with --load, and raise --hang-timeout if it was only slow."
-            ) from None
+            raise _hung(limit) from None
 
     async def explain_loss(self, error: ServiceLostError) -> None:
         """Show where the lost processes are, if they are still there."""
@@ -71,6 +68,8 @@ class HangWatch:
                 progress, quiet, self._report = self.activity.progress, 0.0, None
             elif quiet >= limit or (quiet >= early and not self._report):
                 self._report = await self._describe(quiet)
+        # Cleaning up, such as finishing a save, must not wait for the stuck process again.
+        self.health.abort(_hung(limit))
         alarm.reschedule(0)
 
     async def _describe(self, quiet: float) -> str:
@@ -91,6 +90,13 @@ class HangWatch:
         if self._report:
             logger.warning("%s", self._report)
             self._report = None
+
+
+def _hung(limit: float) -> RunError:
+    return RunError(
+        f"The run has made no progress for {limit:g} s. The warning above says who waits for whom. Continue with "
+        "--load, and raise --hang-timeout if it was only slow."
+    )
 
 
 def _is_busy(process: Whereabouts) -> bool:
