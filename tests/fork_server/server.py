@@ -30,6 +30,8 @@ NOT_RAY_SETTINGS = ("RAY_AUTH_TOKEN", "RAY_JOB_ID", "RAY_NODE_ID", "RAY_RAYLET_P
 
 FIRST_SPARE_FILE = 512
 PR_SET_PDEATHSIG = 1
+SYS_PIDFD_OPEN = 434
+"""conda's Python has no `os.pidfd_open`."""
 FIRST_ENVIRONMENT = dict(os.environ)
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -102,7 +104,7 @@ class Server:
         elif pid := self._fork(client):
             close(*files)
             (link := self.address.with_name(f"proxy-{request['pid']}")).symlink_to(str(pid))
-            self.forks[os.pidfd_open(pid)] = pid, client, link
+            self.forks[libc.syscall(SYS_PIDFD_OPEN, pid, 0)] = pid, client, link
             with suppress(OSError):
                 client.send(b"%d" % pid)
         else:

@@ -13,7 +13,7 @@ from relax_core.health import HealthMonitor
 from relax_core.ledger import Ledger
 from relax_core.service import Service
 
-from .fakes import Run, group_of
+from .fakes import FakeModels, Run, group_of
 from .test_pipeline import _heartbeats, ahead, lose, trained_ids  # noqa: F401
 
 
@@ -102,3 +102,18 @@ def test_service_blames_the_lost_member_of_a_start_and_not_its_peer():
     with pytest.raises(ServiceLostError) as raised:
         asyncio.run(Service("actor", object, Ranks(), [None, None]).start())
     assert raised.value.names == ("actor-1",)
+
+
+def test_trainer_gives_up_shared_gpus_when_a_loss_cuts_its_turn_short(tmp_path, monkeypatch):
+    events = []
+    for method in ("sleep", "wake"):
+        monkeypatch.setattr(FakeModels, method, lambda _, method=method: events.append(method))
+    run = Run(tmp_path, health=HealthMonitor(timeout=30, max_restarts=1), kl_loss_coef=0.1)
+    lose(run, monkeypatch, "reference", "process", [1])
+
+    async def before(request):
+        assert events[-1] == "sleep"
+
+    run.engine.before = before
+    assert run.train(2).ledger.trained == 4
+    assert events.count("wake") == 3

@@ -100,6 +100,7 @@ class Controller:
         """The weights that the trainer has. In an offline run they are published only for an evaluation."""
         self._is_updating = False
         """Whether the learners' weights may be ahead of the last step that was counted."""
+        self._is_trainers_turn = False
         self._restored: tuple[RunState, Path | None] = RunState(), None
         self._sampler_memory, self._lockstep, self._config = CommittedMemory(), Lockstep(), config
         self._ranks: list[int | None] = []
@@ -285,13 +286,17 @@ class Controller:
         return metrics
 
     async def _yield_to_engines(self) -> None:
-        """The trainer has already given up its memory, when it published its weights."""
+        """The trainer gives up its memory when it publishes its weights, unless a loss cut its turn short."""
         if self._pacing.takes_turns:
+            if self._is_trainers_turn and not self._pacing.offline:
+                await self._actor.sleep()
+            self._is_trainers_turn = False
             await self._rollout.wake()
 
     async def _yield_to_trainer(self) -> None:
         if self._pacing.takes_turns:
             await self._rollout.sleep()
+            self._is_trainers_turn = True
             await self._actor.wake()
 
     async def _publish(self, version: int) -> None:
@@ -302,7 +307,7 @@ class Controller:
             if not (self._health and error.names and set(error.names).isdisjoint(self._services[ACTOR].members)):
                 raise
             self._health.report(error)  # The other receivers have the weights.
-        self.version = version
+        self.version, self._is_trainers_turn = version, False
 
     async def _restart_lost(self, error: Exception, among: Sequence[Service]) -> list[Service]:
         await self._pipeline.drop()

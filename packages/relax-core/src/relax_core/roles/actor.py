@@ -79,7 +79,10 @@ class Actor(Saver):
         try:
             await self._models.publish(version)
         finally:
-            await on_device(self._models.sleep)
+            await self.sleep()
+
+    async def sleep(self) -> None:
+        await on_device(self._models.sleep)
 
     async def wake(self) -> None:
         await on_device(self._models.wake)
@@ -140,6 +143,8 @@ class SavedActor:
 
     async def wake(self) -> None:
         pass
+
+    sleep = wake
 
     async def ranks(self) -> int | None:
         return None

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from relax_core.cluster.bus.process import BUS
+from relax_core.errors import ServiceLostError
 from relax_core.sample import Group
 from relax_core.sample_parts import OUTLINE, WHOLE, Part, pack, pack_field, unpack
 from relax_core.seams.bus import FieldValue, SampleField, check_aligned
@@ -96,7 +97,11 @@ class TransferQueueBus:
         connecting = self._connecting
         if connecting is None or (connecting.done() and (connecting.cancelled() or connecting.exception())):
             connecting = self._connecting = asyncio.create_task(self._connect())
-        return connecting.result() if connecting.done() else await asyncio.shield(connecting)
+        if not connecting.done():
+            await asyncio.wait([connecting])  # Others are waiting too, so our cancellation must not reach it.
+        if connecting.cancelled():
+            raise ServiceLostError("The sample bus was restarted", (BUS,))
+        return connecting.result()
 
     async def _connect(self) -> "Connection":
         # The import takes seconds, in which heartbeats must go on.
