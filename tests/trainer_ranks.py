@@ -24,6 +24,7 @@ from torch import distributed
 from relax_backends import ShardedTrainer
 from relax_backends.megatron.config import MegatronConfig
 from relax_backends.model import spec as model_spec
+from relax_backends.registry import TRAIN_BACKENDS
 from relax_backends.trainer import offload
 from relax_backends.trainer.checkpoint import Checkpoint
 
@@ -118,6 +119,26 @@ class RankedTrainer:
 
     def __getattr__(self, method):
         return lambda *args: self.call(lambda trainer: getattr(trainer, method)(*args))
+
+
+class RankedForward(RankedTrainer):
+    """A frozen model under FSDP2."""
+
+    def __init__(self, spec, config, *, ranks=2):
+        self._workers = workers(ranks, "gloo" if spec.device.type == "cpu" else "nccl")
+        self._key = key = next(_KEYS)
+
+        def build(trainers):
+            trainers[key] = TRAIN_BACKENDS["torch"].open_frozen(config, spec)
+
+        _agreed(self._workers.each(build))
+
+    def by_share(self, method, shares, *args):
+        """Each rank's result for its own share of samples."""
+        results = self.each(lambda model: getattr(model, method)(shares[distributed.get_rank()], *args))
+        if any(isinstance(result, Exception) for result in results):
+            _agreed(results)
+        return results
 
 
 class RankedMegatron(RankedTrainer):

@@ -89,3 +89,23 @@ def test_memory_engine_alone_holds_its_weights_and_cache(spec):
     for cache_gib, advice in ((0.01, "Raise --kv-cache-gib"), (39, "Each engine.*Lower --kv-cache-gib")):
         with pytest.raises(InputError, match=advice):
             check_engine_memory(spec, EngineConfig(kv_cache_gib=cache_gib), WORK)
+
+
+def test_memory_of_a_rank_has_its_shard_of_the_frozen_models(spec):
+    def added(**frozen):
+        alone, work = replace(WORK, ranks=8), replace(WORK, ranks=8, **frozen)
+        with_them, without = (trainer_estimate(spec, TrainerConfig(), each).resident for each in (work, alone))
+        return (with_them - without) / spec.parameter_count
+
+    assert added(reference=spec, beside=(spec,)) == pytest.approx(2 + 2)
+    assert added(reference=spec, beside=(spec,), shards_frozen=True) == pytest.approx((2 + 2) / 8)
+    assert added(reference=spec, shards_frozen=True, copies_weights=True) == pytest.approx(4 / 8)
+
+
+def test_memory_of_a_rank_has_room_to_gather_a_large_teachers_layers(spec, spec_of):
+    small = replace(spec_of(), device=spec.device, dtype=spec.dtype)
+    work = replace(WORK, longest_trained=8, samples_per_step=1, ranks=8, beside=(spec,), shards_frozen=True)
+    estimate = trainer_estimate(small, TrainerConfig(), work)
+    # The embeddings and the head, and two layers with their attention and feed-forward matrices.
+    gathered = 2 * 32000 * 2048 + 2 * 2048 * (2 * 2048 + 2 * 512 + 3 * 8192)
+    assert 2 * gathered < estimate.peak - estimate.resident < 2 * spec.parameter_count / 2

@@ -26,6 +26,7 @@ from relax_backends.hardware import GIB
 from relax_backends.model.encoders import Encoders, FeatureCache
 from relax_backends.model.media_tokens import rotary_positions
 from relax_backends.trainer.export import export_model
+from relax_backends.trainer.forward import TorchForward
 from relax_backends.trainer.packing import pack_for_ranks
 from relax_core import InputError, Prompt, Request, Sample, SamplingParams
 from relax_core.sample import Media
@@ -41,7 +42,7 @@ from tiny_multimodal import (
     tiny_multimodal,
     write_media,
 )
-from trainer_ranks import Likelihood, RankedTrainer, gradient
+from trainer_ranks import Likelihood, RankedForward, RankedTrainer, gradient
 
 SGD = TrainerConfig(optimizer="sgd", lr=0.02)
 _ITEM = re.compile(r"\{([a-z]+)(\d)\}")
@@ -179,6 +180,17 @@ def test_multimodal_ranks_with_unequal_media_take_one_ranks_steps(family, frozen
         assert sharded.step(batch, Likelihood()) == pytest.approx(single.step(batch, Likelihood()), rel=1e-4)
         np.testing.assert_allclose(*(each.log_probs(samples[1:2], 1.0) for each in (sharded, single)), atol=1e-4)
     assert_same_gradient(*({n: weight - start[n] for n, weight in each.weights()} for each in (sharded, single)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_multimodal_frozen_ranks_with_unequal_media_score_as_one_device(family, scenes_of):
+    samples, spec = [scene.sample for scene in scenes_of(family)], spec_for(family)
+    config = TrainerConfig(micro_batch_size=2)
+    sharded, single = RankedForward(spec, config), TorchForward(Policy(spec), config)
+    # The second time, a rank has the features in its cache.
+    for shares in ([samples[:1], samples[1:]], [[], samples]):
+        for share, actual in zip(shares, sharded.by_share("log_probs", shares, 1.0), strict=True):
+            torch.testing.assert_close(actual, single.log_probs(share, 1.0), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

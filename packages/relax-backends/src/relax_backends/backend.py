@@ -54,7 +54,7 @@ class TrainBackend(Backend):
     supports_moving_reference: bool = False
     """Its trainer is also a `relax_backends.moving_reference.CopyableTrainer`."""
     shards_frozen_models: bool = False
-    """`open_frozen` splits the reference and the teacher over the trainer's ranks."""
+    """`open_frozen` splits the reference and the teacher over the trainer's ranks, if those have a process group."""
     environment: Mapping[str, str] = {}
     """Defaults for the environment variables of each rank, which are set before CUDA starts."""
 

@@ -82,6 +82,11 @@ class BackendConfig(ModelConfig, JobConfig, TrainerConfig, LoraConfig, EngineCon
         return layout.roles["actor"].count if (layout := self.layout) else 1
 
     @property
+    def shards_frozen_models(self) -> bool:
+        """Whether a reference or a teacher in the trainer's processes is split over them."""
+        return self.trainer.shards_frozen_models and (self.trainer.needs_cluster or self.trainer_ranks > 1)
+
+    @property
     def refers_to_base_weights(self) -> bool:
         """Whether the reference model is the trainer's own with its adapters off, and so needs no memory."""
         beside_trainer = self.moves_reference or not self.fully_async

@@ -95,7 +95,7 @@ class Loader:
         if role in ("actor", "actor_fwd") or shares_trainer:
             return True
         is_frozen = role == "reference" or (role == "teacher" and not config.opd_teacher_url)
-        return is_frozen and config.trainer.shards_frozen_models and not config.fully_async
+        return is_frozen and config.shards_frozen_models and not config.fully_async
 
     def subscribe(self, name: str, receiver: WeightReceiver) -> None:
         self._sync.subscribe(name, receiver)
@@ -158,7 +158,7 @@ class Loader:
     def _moving_reference(self) -> WeightCopy:
         config, trainer = self._config, cast(CopyableTrainer, self._trainer)
         initial: LogProbModel | None = None
-        if config.ref_load and config.trainer.shards_frozen_models:
+        if config.ref_load and config.shards_frozen_models:
             initial = config.trainer.open_frozen(config, self.spec("reference"))
         elif config.ref_load:
             initial = TorchForward(Policy(self.spec("reference")), config)

@@ -69,6 +69,10 @@ class Workload:
     beside: tuple[ModelSpec, ...] = ()
     critic: ModelSpec | None = None
     ranks: int = 1
+    shards_frozen: bool = False
+    """The reference and the models `beside` are split over the ranks. Otherwise the first holds them whole."""
+    copies_weights: bool = False
+    """A copy of the trained weights takes the reference's place."""
     length_setting: str = "--rollout-max-response-len"
     """The flag that bounds `longest_trained`."""
 
@@ -129,13 +133,15 @@ def check_engine_memory(spec: ModelSpec, engine: EngineConfig, work: Workload) -
 def trainer_estimate(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> MemoryEstimate:
     """For one process of the torch trainer, with the frozen models and the critic that `work` puts beside it."""
     frozen = [*filter(None, [work.reference]), *work.beside, *([] if work.trains else [spec])]
-    resident = LIBRARIES + work.reserved + sum(model.dtype.itemsize * model.parameter_count for model in frozen)
+    parts, resident = [_frozen_estimate(model, trainer, work) for model in frozen], LIBRARIES + work.reserved
     if not work.trains:
-        return MemoryEstimate(resident=resident)
-    parts = [_training_estimate(spec, trainer, work)]
+        return MemoryEstimate(resident=resident + sum(part.resident for part in parts))
+    if work.reference and work.copies_weights and work.ranks > 1:  # FSDP's ranks copy their float32 masters.
+        parts[0] = replace(parts[0], resident=max(parts[0].resident, 4 * trained_count(spec) // work.ranks))
+    parts.append(_training_estimate(spec, trainer, work))
     if work.critic:
         parts.append(_training_estimate(work.critic, trainer, replace(work, ranks=1), has_head=False))
-    # The actor and the critic take turns, and each frees its gradients.
+    # The models take turns, and each frees its gradients and what it gathered.
     busiest = max(parts, key=lambda part: part.gradients + part.activations)
     return replace(busiest, resident=resident + sum(part.resident for part in parts))
 
@@ -145,6 +151,16 @@ def trained_count(spec: ModelSpec) -> int:
     if spec.lora:
         return sum(map(math.prod, adapter_shapes(spec).values()))
     return spec.parameter_count - (_encoder_count(spec) if spec.freeze_encoders else 0)
+
+
+def _frozen_estimate(spec: ModelSpec, trainer: TrainerConfig, work: Workload) -> MemoryEstimate:
+    weights = spec.dtype.itemsize * spec.parameter_count
+    if not (work.trains and work.shards_frozen):
+        return MemoryEstimate(resident=weights)
+    # A pass with no gradient keeps less than a checkpointed one.
+    activations = activation_bytes(spec, trainer.with_derived(gradient_checkpointing=True), work)
+    gathered = spec.dtype.itemsize * _gathered_parameters(spec)
+    return MemoryEstimate(resident=weights // work.ranks, activations=gathered + activations)
 
 
 def _training_estimate(

@@ -1,5 +1,6 @@
 """A reference model that is an earlier state of the policy."""
 
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -44,7 +45,10 @@ class WeightCopy:
     @torch.no_grad()
     def update(self) -> None:
         # Free the earlier model first: the memory plan has room for only one.
-        self._initial, self._copies = None, {}
+        self._copies = {}
+        if self._initial is not None:
+            self._initial = None
+            gc.collect()  # FSDP's hooks and a model's modules refer to each other.
         self._copies = {weight: weight.detach().clone() for weight in self._trainer.local_weights()}
 
     def log_probs(self, samples: Sequence[Sample], temperature: float) -> list[Floats]:

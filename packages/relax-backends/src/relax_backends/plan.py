@@ -56,8 +56,12 @@ class BackendPlan:
         if config.layout:
             beside.pop("genrm", None)
         frozen = [beside[role] for role in ("reference", "teacher") if role in beside]
-        if config.moves_reference and not config.lora_rank:  # A copy of the policy takes the place of --ref-load.
+        copies_weights = config.moves_reference and not config.lora_rank
+        if copies_weights:  # A copy of the policy takes the place of --ref-load.
             beside["reference"] = max(beside["reference"], policy, key=lambda spec: spec.parameter_count)
+        if layout := config.layout:  # The driver has read them for its own CPU.
+            for role in beside.keys() & {"reference", "teacher"}:
+                beside[role] = _as_loaded(config, beside[role], layout.roles["actor"].placement)
         # A judge's engine never sleeps. On a CPU its cache takes memory only as it is used.
         judge = beside.get("genrm") if policy.device.type != "cpu" else None
         sides = 2 if config.loss_type == "dpo" else 1
@@ -73,6 +77,8 @@ class BackendPlan:
             critic=beside.pop("critic", None),
             beside=tuple(beside.values()),
             ranks=config.trainer_ranks,
+            shards_frozen=config.shards_frozen_models,
+            copies_weights=copies_weights,
         )
         # On Ray, each process checks its own device when it starts.
         elsewhere = config.layout or (config.engine.runs_servers and not config.trains)

@@ -45,6 +45,7 @@ class TorchBackend(TrainBackend):
     supports_token_sets = True
     supports_moving_reference = True
     supports_routing_replay = True
+    shards_frozen_models = True
 
     def fit_memory(self, config: BackendConfig, spec: ModelSpec, work: Workload, available: int) -> BackendConfig:
         from relax_backends.memory_plan import fit_trainer
@@ -61,6 +62,12 @@ class TorchBackend(TrainBackend):
         from relax_backends.trainer.trainer import TorchTrainer
 
         return TorchTrainer(policy(), config, updates)
+
+    def open_frozen(self, config: BackendConfig, spec: ModelSpec) -> LogProbModel:
+        from relax_backends.model.sharded_policy import ShardedPolicy
+        from relax_backends.trainer.sharded_forward import ShardedForward
+
+        return ShardedForward(ShardedPolicy(spec), config)
 
 
 class MegatronBackend(TrainBackend):

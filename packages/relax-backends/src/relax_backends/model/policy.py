@@ -53,7 +53,7 @@ class Policy:
         """float32 weights for the optimizer: the parameters themselves, unless they are of a narrower type."""
         self._checkpointing = False
         if trainable:
-            _cast_frozen(self.module, spec.dtype)
+            cast_frozen(self.module, spec.dtype)
         self._place(trainable)
 
     def _load(self, dtype: torch.dtype) -> Any:
@@ -72,7 +72,7 @@ class Policy:
         if not trainable:
             self.module.requires_grad_(False)
             if self.is_fast:  # transformers loads some routers in float32, and they must route as the trainer's do.
-                _cast_frozen(self.module, self.spec.dtype)
+                cast_frozen(self.module, self.spec.dtype)
         elif self.spec.dtype is torch.float32:
             self.masters.update(self.parameters)
             for parameter in self.parameters.values():
@@ -140,7 +140,7 @@ def layers_of(module: nn.Module) -> list[nn.Module]:
     return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
-def _cast_frozen(module: nn.Module, dtype: torch.dtype) -> None:
+def cast_frozen(module: nn.Module, dtype: torch.dtype) -> None:
     """A loop in the caller would keep its last parameter alive, whole, while FSDP shards the model."""
     for parameter in module.parameters():
         if not parameter.requires_grad:

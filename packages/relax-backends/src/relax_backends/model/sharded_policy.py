@@ -1,21 +1,21 @@
-"""A trainable model whose weights are split among ranks by FSDP2."""
+"""A model whose weights are split among ranks by FSDP2."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributed import ProcessGroup
+from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from relax_backends.model.adapters import given_adapter_merger, is_adapter
 from relax_backends.model.family_check import require_same_outputs
-from relax_backends.model.policy import Policy, layers_of, trained_parameters
+from relax_backends.model.policy import Policy, cast_frozen, layers_of, trained_parameters
 from relax_backends.model.spec import ModelSpec
 from relax_backends.model.stored_model import StoredModel
+from relax_core import RunError
 
 Computation = Callable[[], tuple[Tensor, ...]]
 
@@ -35,13 +35,16 @@ class _Root(nn.Module):
 class ShardedPolicy(Policy):
     """`parameters` are float32 DTensors, split by rows. `masters` are this rank's rows of them, as plain tensors.
 
-    The model is built and sharded on the meta device, and each rank then reads its own rows from the files.
+    The model is built and sharded on the meta device, over torch.distributed's default group, and each rank then reads
+    its own rows from the files. One that is not trainable has no `parameters`, and keeps its rows in the spec's dtype.
     """
 
-    def __init__(self, spec: ModelSpec, group: ProcessGroup) -> None:
-        self._group, self.rank, self.world_size = group, group.rank(), group.size()
+    def __init__(self, spec: ModelSpec, *, trainable: bool = False) -> None:
+        if (group := distributed.group.WORLD) is None:
+            raise RunError("A sharded model needs a process group. Call torch.distributed.init_process_group first.")
+        self.group, self.rank, self.world_size = group, group.rank(), group.size()
         self._gathered = False
-        super().__init__(spec, trainable=True)
+        super().__init__(spec, trainable=trainable)
 
     def _load(self, dtype: torch.dtype) -> Any:
         spec, self._loaded_dtype = self.spec, dtype
@@ -55,15 +58,19 @@ class ShardedPolicy(Policy):
 
     def _place(self, trainable: bool) -> None:
         spec = self.spec
+        if not trainable:
+            cast_frozen(self.module.requires_grad_(False), spec.dtype)
+        # FSDP cannot split a scalar, so every rank keeps the frozen ones.
+        scalars = {each for each in self.module.parameters() if not (each.ndim or each.requires_grad)}
         root: Any = _Root(self.module)
         self._root = root
-        mesh = DeviceMesh.from_group(self._group, spec.device.type)
+        mesh = DeviceMesh.from_group(self.group, spec.device.type)
         precision = MixedPrecisionPolicy(spec.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         # FSDP needs inner modules first. The root takes the embeddings and the head, so tied ones stay one parameter.
         # It also takes the encoders, since ranks call them unequally often and so could not gather them together.
         language_model = self.module.get_decoder() if spec.wrapper else self.module
         for module in (*reversed(layers_of(language_model)), root):
-            unit: Any = fully_shard(module, mesh=mesh, mp_policy=precision)
+            unit: Any = fully_shard(module, mesh=mesh, mp_policy=precision, ignored_params=scalars)
             # Sum the gradients rather than average them, since the loss is already normalised over the whole step.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
@@ -79,7 +86,7 @@ class ShardedPolicy(Policy):
         for name, parameter in self.module.named_parameters():
             if is_adapter(name):
                 continue
-            size = -(-len(parameter) // self.world_size)
+            size = -(-len(parameter) // self.world_size) if parameter.ndim else 0
             stored_name, rows = name.replace(".base_layer.", "."), slice(self.rank * size, (self.rank + 1) * size)
             values = self._stored.read(stored_name, rows)
             if self._merge:
@@ -143,5 +150,4 @@ def _with_layers_on_demand(spec: ModelSpec, dtype: torch.dtype) -> Any:
 
 
 def _local(tensor: Tensor) -> Tensor:
-    assert isinstance(tensor, DTensor)
-    return tensor.to_local().detach()
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
