@@ -106,6 +106,21 @@ def test_plan_moves_an_offloaded_optimizer_from_the_gpus_to_the_nodes_host_memor
     assert taken == pytest.approx(16 * 4.0225e9, rel=0.03)
 
 
+@pytest.mark.parametrize(
+    ("backend", "flags", "bytes_a_parameter"),
+    [("torch", "", 2 / 8), ("torch", "--ref-update-interval 2", 4 / 8), ("megatron", "", 2)],
+)
+def test_plan_counts_each_ranks_part_of_the_reference(job, tiny_model, backend, flags, bytes_a_parameter):
+    shutil.copytree(tiny_model(), "qwen3")
+    AutoConfig.for_model("qwen3", **QWEN3, **SHAPES["qwen3"]).save_pretrained("qwen3")
+    resource = '--resource {"actor":[1,8],"rollout":[1,8]} --device auto --offload-train'
+    common = f"--config job.yaml --hf-checkpoint qwen3 --train-backend {backend} {resource} --dry-run"
+    without, with_one = (succeeded(job.command(f"{common} {kl}")).out for kl in ("", f"--kl-loss-coef 0.1 {flags}"))
+    on_a_gpu, on_the_host = (gib(with_one, what) - gib(without, what) for what in ("weights and opt", "GiB of host"))
+    assert on_a_gpu == pytest.approx(bytes_a_parameter * 4.0225e9, abs=0.1 * 2**30)
+    assert on_the_host == pytest.approx(8 * bytes_a_parameter * 4.0225e9, abs=2**30)
+
+
 def test_plan_counts_what_sleeps_in_host_memory_and_names_megatrons_layers(dry_run, monkeypatch):
     monkeypatch.setattr("relax_backends.registry.find_spec", lambda name: name == "transformer_engine")
     plan = succeeded(dry_run("qwen3-30b-a3b-16gpu")).out
