@@ -26,6 +26,13 @@ from tiny_models import LONGROPE, load_reference, save_tiny_model
 from trainer_ranks import RankedForward, host_as_accelerator, peak_growth, workers
 
 CONFIG = TrainerConfig(micro_batch_size=2)
+SHARED_LAYERS = {
+    "num_hidden_layers": 3,
+    "layers_block_type": ["hybrid", "mamba", "hybrid"],
+    "chunk_size": 8,
+    "mamba_d_state": 4,
+    "use_mamba_kernels": False,
+}
 
 
 def inspect(folder, dtype="float32"):
@@ -62,6 +69,7 @@ def assert_scores_as_one_device(spec, samples, ranks=2):
         ("gpt2", 2, {}),
         ("mamba", 2, {}),
         ("phi3", 2, LONGROPE),
+        ("zamba2", 2, SHARED_LAYERS),
     ],
 )
 def test_sharded_forward_gives_each_rank_its_own_shares_scores(samples, tmp_path, family, ranks, overrides):
@@ -114,7 +122,7 @@ def test_sharded_forward_fails_on_every_rank_for_one_ranks_bad_sample(spec_of, s
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak from /proc.")
 def test_sharded_forward_never_holds_half_of_the_model(spec_of, samples, tmp_path, record_property):
-    folder = save_tiny_model(tmp_path, "llama", hidden_size=256, num_hidden_layers=32, intermediate_size=4096)
+    folder = save_tiny_model(tmp_path, "llama", hidden_size=256, num_hidden_layers=12, intermediate_size=4096)
     load_reference(folder).bfloat16().save_pretrained(folder)
     small, spec = spec_of(dtype="bfloat16"), inspect(folder, "bfloat16")
 

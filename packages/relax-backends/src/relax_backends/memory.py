@@ -11,7 +11,7 @@ from relax_backends.hardware import GIB, free_gpu_memory, total_memory
 from relax_backends.kernels.delta_rule import WORKSPACE_BYTES
 from relax_backends.kernels.shapes import DeltaRuleShape
 from relax_backends.model.adapters import adapter_shapes
-from relax_backends.model.policy import layers_of
+from relax_backends.model.policy import separable_layers
 from relax_backends.model.spec import ModelSpec
 from relax_core import InputError
 
@@ -184,7 +184,7 @@ def _training_estimate(
 def _gathered_parameters(spec: ModelSpec) -> int:
     """The most parameters that FSDP gathers at once: embeddings, head, encoders, one layer and a prefetched one."""
     skeleton = spec.skeleton
-    layers = layers_of(skeleton.get_decoder() if spec.wrapper else skeleton)
+    layers = separable_layers(skeleton.get_decoder() if spec.wrapper else skeleton)
     sizes = [sum(weight.numel() for weight in layer.parameters()) for layer in layers]
     return min(spec.parameter_count, spec.parameter_count - sum(sizes) + 2 * max(sizes, default=0))
 

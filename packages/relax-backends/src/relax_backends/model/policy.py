@@ -1,5 +1,6 @@
 """A loaded causal language model."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -138,6 +139,16 @@ def trained_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
 
 def layers_of(module: nn.Module) -> list[nn.Module]:
     return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
+def separable_layers(module: nn.Module) -> list[nn.Module]:
+    """The layers that share no weight with the rest of the model, and so can be gathered one at a time."""
+
+    def uses(part: nn.Module) -> Counter[Tensor]:
+        return Counter(parameter for _, parameter in part.named_parameters(remove_duplicate=False))
+
+    in_all = uses(module)
+    return [layer for layer in layers_of(module) if all(in_all[each] == n for each, n in uses(layer).items())]
 
 
 def cast_frozen(module: nn.Module, dtype: torch.dtype) -> None:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from relax_backends.model.adapters import given_adapter_merger, is_adapter
 from relax_backends.model.family_check import require_same_outputs
-from relax_backends.model.policy import Policy, cast_frozen, layers_of, trained_parameters
+from relax_backends.model.policy import Policy, cast_frozen, layers_of, separable_layers, trained_parameters
 from relax_backends.model.spec import ModelSpec
 from relax_backends.model.stored_model import StoredModel
 from relax_core import RunError
@@ -69,7 +69,7 @@ class ShardedPolicy(Policy):
         # FSDP needs inner modules first. The root takes the embeddings and the head, so tied ones stay one parameter.
         # It also takes the encoders, since ranks call them unequally often and so could not gather them together.
         language_model = self.module.get_decoder() if spec.wrapper else self.module
-        for module in (*reversed(layers_of(language_model)), root):
+        for module in (*reversed(separable_layers(language_model)), root):
             unit: Any = fully_shard(module, mesh=mesh, mp_policy=precision, ignored_params=scalars)
             # Sum the gradients rather than average them, since the loss is already normalised over the whole step.
             unit.set_gradient_divide_factor(1.0)
