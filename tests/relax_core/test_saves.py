@@ -74,7 +74,7 @@ class Run(fakes.Run):
 class Unprobed(HealthMonitor):
     """Only a service that the test fails is lost."""
 
-    async def _probe(self, service):
+    async def _round(self, services):
         pass
 
 
