@@ -47,7 +47,7 @@ class TorchTrainer(TorchForward):
         try:
             totals = self.accumulate(samples, loss)
             for master in self._policy.masters.values():
-                if master.grad is not None:
+                if master.grad is not None and scale != 1:
                     master.grad.mul_(scale)
             return totals | self._optimizer.step()
         finally:

@@ -47,6 +47,8 @@ class SummedLoss:
     mean: UpdateLoss | None
     """None on a rank that has no samples."""
     temperature: float
+    scale: float = 1.0
+    """Of the loss alone."""
 
     def token_sets(self, samples: Sequence[Sample]) -> TokenSets | None:
         return self.mean.token_sets(samples) if isinstance(self.mean, StepLoss) else None
@@ -57,4 +59,4 @@ class SummedLoss:
         assert self.mean is not None
         loss, diagnostics = self.mean(samples, log_probs, entropy, *set_log_probs)
         count = self.mean.diagnostic_count
-        return loss * self.mean.count, {name: value * count for name, value in diagnostics.items()}
+        return loss * (self.scale * self.mean.count), {name: value * count for name, value in diagnostics.items()}

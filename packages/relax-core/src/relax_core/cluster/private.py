@@ -37,6 +37,10 @@ _DAEMON_SETTINGS = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
+    # Every wake-up of a daemon stalls all the threads of a CPU kernel, which wait for the one that it displaced.
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_process_group_cleanup_enabled": "1",  # When a role dies, Ray kills its subprocesses.
 }
 

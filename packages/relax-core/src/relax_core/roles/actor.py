@@ -101,17 +101,19 @@ class Actor(Saver):
             return await self._timed(
                 self._trainer.step, loss.forwarded if isinstance(loss, StepLoss) else hand.own, loss
             )
+        # With no earlier round the loss can be scaled, which saves a pass over the gradient.
         scale = 1 / max(1, normalisers.loss)
-        last = await self._timed(self._trainer.apply, hand.own, self._summed_loss(hand), scale)
+        of_loss, scale = (1.0, scale) if self._sums else (scale, 1.0)
+        last = await self._timed(self._trainer.apply, hand.own, self._summed_loss(hand, of_loss), scale)
         optimizer = {name: last.pop(name) for name in ("grad_norm", "lr")}
         sums, self._sums = self._sums, Counter()
         sums.update(last)
         loss_metric = {"loss": scale * sums.pop("loss")}
         return loss_metric | {name: total / normalisers.diagnostics for name, total in sums.items()} | optimizer
 
-    def _summed_loss(self, hand: Hand) -> Loss:
+    def _summed_loss(self, hand: Hand, scale: float = 1.0) -> Loss:
         loss = update_loss(hand.samples, self._config) if hand.own else None
-        return SummedLoss(loss, 1.0 if self._config.is_offline else self._config.rollout_temperature)
+        return SummedLoss(loss, 1.0 if self._config.is_offline else self._config.rollout_temperature, scale)
 
     async def _timed(self, work: Callable[..., Metrics], *args: Any) -> Metrics:
         def timed() -> Metrics:
