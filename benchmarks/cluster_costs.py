@@ -15,6 +15,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,11 +26,13 @@ import psutil
 
 from relax_app.sample_rows import write_samples
 from relax_core import Generation, Group, JobConfig, Prompt, Request, RunState, Sample, SamplingParams, Share, Status
-from relax_core.algorithms.update_loss import update_loss
 from relax_core.cluster.assembly import running_on
+from relax_core.cluster.outcome import dumps
 from relax_core.cluster.runtime import RayRuntime
 from relax_core.cluster.session import ray_session
-from relax_core.dealing import deal
+from relax_core.embedded.bus import MemoryBus
+from relax_core.feed import Feed
+from relax_core.lockstep import Lockstep
 from relax_core.sample_parts import pack, pack_field
 from relax_core.seams.runtime import Placement
 from relax_rollout.engines.router import Membership, Router
@@ -146,14 +149,14 @@ def job_with(seconds_apart: float) -> SimpleNamespace:
     )
 
 
-def config_with(ranks: int) -> Config:
+def config_with(ranks: int, groups: int = GROUPS) -> Config:
     return Config(
         resource={"actor": [ranks, 0], "rollout": [1, 0]},
         fully_async=True,
         max_staleness=STEPS + 1,
         rollout_replicas=2,
         bus_options={"num_data_storage_units": 2},
-        rollout_batch_size=GROUPS,
+        rollout_batch_size=groups,
         n_samples_per_prompt=GROUP,
         rollout_max_response_len=2 * RESPONSE,
     )
@@ -235,11 +238,21 @@ async def route(call, engines: int, work: str) -> None:
 
 async def print_single_costs(summaries: list[Group]) -> None:
     groups = [
-        Group(n, [Sample(**vars(s) | {"group_id": n}) for s in summaries[n % GROUPS].samples]) for n in range(2048)
+        Group(n, [replace(sample, group_id=n) for sample in summaries[n % GROUPS].samples], row=(n, {}))
+        for n in range(2048)
     ]
-    samples, config = [sample for group in groups for sample in group.samples], config_with(1)
+    samples, unread, sizes = [sample for group in groups for sample in group.samples], [[], groups], []
+
+    async def more() -> list[Group]:
+        return unread.pop()
+
+    async def fetch(*arguments) -> None:
+        sizes.append(len(dumps(arguments)))
+
+    config, arrivals = config_with(1, len(groups)), SimpleNamespace(more=more, summaries=True)
     with timed("the driver deals 16,384 samples to 512 ranks", len(samples)):
-        deal(groups, samples, update_loss(samples, config).forwarded, 512, "rank-aware")
+        await Feed(1, config, MemoryBus(), SimpleNamespace(fetch=fetch), Lockstep(), 512, arrivals).fetch_the_rest()
+    print(f"That deal is {sizes[0] / 1e3:.0f} kB.")
     with TemporaryDirectory() as folder, timed("the driver writes them to samples/", len(samples)):
         write_samples(RunFolder(Path(folder)), 1, samples)
     runtime = RayRuntime(start_timeout=240)
