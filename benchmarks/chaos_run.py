@@ -28,6 +28,7 @@ HEARTBEAT_SECONDS = 6
 HANG_SECONDS = 180
 EXIT_SECONDS = 45
 PROMPTS, BATCH, GROUP = 8000, 2, 4
+_ONE_SMALL_STEP = f"--num-rollout 1 --rollout-batch-size {BATCH} --rollout-max-response-len 4"
 
 # It runs in the reward's worker processes. Its sleep leaves the cores to the processes that are starting.
 REWARD = """
@@ -79,7 +80,10 @@ def prepared(folder: Path, *, cold: bool) -> Iterator[Setting]:
         (folder / "reward.py").write_text(REWARD)
         for name, numbers in {"train": range(PROMPTS), "heldout": range(-4, 0)}.items():
             (folder / f"{name}.jsonl").write_text("".join(f'{{"input": "{n}:", "label": {n}}}\n' for n in numbers))
-        subprocess.run([sys.executable, "-c", ""], env=setting.environment, check=True)  # Waits for the imports.
+        # A checkout's first run compiles the CPU's kernels. On Ray every process would, which looks like a hang.
+        flags = "--hf-checkpoint model --prompt-data heldout.jsonl --custom-rm-path reward.py:reward --save first"
+        first_run = [sys.executable, ROOT / "apps/train_llm.py", *flags.split(), *_ONE_SMALL_STEP.split()]
+        subprocess.run(first_run, cwd=folder, env=setting.environment, check=True, capture_output=True)
         yield setting
 
 
