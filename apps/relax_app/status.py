@@ -39,7 +39,8 @@ def _cluster(status: dict[str, Any]) -> list[str]:
     if (age := time.time() - status["time"]) > _SILENCE_SECONDS:
         lines.append(f"The driver has been silent for {age:.0f} s, and may have been killed. Its last report:")
     if status["state"] == "starting":
-        return [*lines, "The services are starting."]
+        up = [name for name, service in status["services"].items() if service["state"] == "up"]
+        return [*lines, f"The services are starting. Up so far: {', '.join(up) or 'none'}."]
     lines += ["", f"{'service':<12}{'state':<12}{'version':<9}{'pids':<16}doing"]
     for name, service in status["services"].items():
         doing = service["doing"] + ([f"{service['requests']} requests"] if service.get("requests") else [])
@@ -47,18 +48,21 @@ def _cluster(status: dict[str, Any]) -> list[str]:
         lines.append(f"{name:<12}{service['state']:<12}{service.get('version', '-'):<9}{pids:<15} {', '.join(doing)}")
     depths = ", ".join(f"{groups} for step {step}" for step, groups in status["bus"].items())
     scaling = [f"Scaling API: {status['url']}"] if status["url"] else []
-    return [*lines, "", f"Groups on the bus: {depths}.", _waiting(status), *scaling]
+    return [*lines, "", f"Groups on the bus: {depths or 'unknown'}.", _waiting(status), *scaling]
 
 
 def _waiting(status: dict[str, Any]) -> str:
     services = status["services"]
     if restarting := [name for name, service in services.items() if service["state"] != "up"]:
         return f"The run waits for {', '.join(restarting)} to restart."
-    sampling, training = (bool(services.get(name, {}).get("doing")) for name in ("rollout", "actor"))
-    if training:
+    calls = [(name, call.partition(" ")[0]) for name, service in services.items() for call in service["doing"]]
+    # A stage in the trainer's processes is called as NAME.METHOD.
+    busy = dict.fromkeys(method.rpartition(".")[0] or name for name, method in calls)
+    sampling = "rollout" in busy
+    if "actor" in busy:
         return "Sampling and training overlap." if sampling else "Sampling waits for the trainer's next weights."
     if not sampling:
-        return "The trainer waits for advantages or log-probs."
+        return f"The trainer waits for {', '.join(busy) or 'the driver'}."
     engines = [service for service in services.values() if "requests" in service]
     if not engines:
         return "The trainer waits for samples, which wait for an engine to start."

@@ -18,9 +18,11 @@ class MetricsLog:
         self._tensorboard: Any = None
         self._opened_at = time.monotonic()
         self._earlier_seconds = 0.0
+        self._has_appended = False
 
     def append(self, step: int, metrics: Mapping[str, float]) -> None:
         seconds = self._earlier_seconds + time.monotonic() - self._opened_at
+        self._has_appended = True
         row: dict[str, Any] = {"step": int(step), "seconds": round(seconds, 3)}
         for name, value in metrics.items():
             # float() unwraps the scalars of numpy and torch.
@@ -32,7 +34,8 @@ class MetricsLog:
 
     def resume(self, rows: list[dict[str, Any]]) -> None:
         """Continue the clock from these rows, and rewrite them: an incomplete last line would corrupt the next."""
-        self._earlier_seconds = rows[-1].get("seconds", 0) if rows else 0.0
+        if not self._has_appended:  # A run that goes back to a checkpoint has one clock, which keeps running.
+            self._earlier_seconds = rows[-1].get("seconds", 0) if rows else 0.0
         if rows:
             self._manifest.claim(METRICS)
             write_atomically(self._file, to_lines(rows))

@@ -36,6 +36,7 @@ def test_listener_with_no_authentication_is_opened_only_if_asked(job, flags, con
     ("options", "cause"),
     [
         ('{"num_storage_units":2}', "num_data_storage_units"),
+        ('{"num_data_storage_units":0}', "from 1 to 1024"),
         ('{"metrics":{"enabled":true}}', "metrics cannot be set"),
         ('{"backend":{"storage_backend":"MooncakeStore"}}', "--bus-storage"),
     ],

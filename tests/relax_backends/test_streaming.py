@@ -29,6 +29,15 @@ def flat(trainer):
     return torch.cat([tensor.flatten() for _, tensor in sorted(trainer.weights())])
 
 
+def test_streamed_update_at_staleness_0_is_the_same_bit_for_bit_whatever_the_order_of_arrival(spec_of):
+    config, results = config_of(), []
+    for order in (range(12), [5, 1, 0, 11, 2, 3, 9, 4, 8, 7, 6, 10]):
+        trainer, groups = TorchTrainer(Policy(spec_of(), trainable=True), SGD), uneven_groups(config)
+        streamed_step(trainer, config, [groups[index] for index in order])
+        results.append(flat(trainer))
+    assert torch.equal(*results)
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_streamed_gradient_equals_the_whole_steps_for_every_loss(spec_of, ranks, tmp_path):
     spec = spec_of()

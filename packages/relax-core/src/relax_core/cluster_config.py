@@ -62,7 +62,8 @@ class ClusterConfig(Settings):
     bus_timeout: float = Field(3600, gt=0)
     """Seconds without a new group for the next step, after which the run ends."""
     hang_timeout: float | None = Field(None, gt=0)
-    """Seconds without any progress, after which the run ends with its stacks. Unset: twice the longest time-out."""
+    """Seconds without any progress, after which the run ends with its stacks. Unset: twice --bus-timeout, or
+    twice any other time-out that is longer."""
     max_restarts: int = Field(5, ge=0)
     """Restarts that one invocation may make. Services that are lost together, as on one node, count as one."""
     on_unhealthy: str | None = None

@@ -186,6 +186,8 @@ class JobConfig(RolloutConfig, PromptSamplerConfig, OfflineConfig, AlgorithmConf
                 import_module(plugin)
         for key in ("resource", "node_resources"):
             for name in getattr(self, key):
+                if name in ("engine", "engines"):
+                    raise ValueError(f"{key}: the engines are given as rollout.")
                 if name not in ROLES:
                     raise ValueError(f"{key}: there is no role '{name}'. {suggest(name, ROLES)}")
                 if isinstance(ROLES[name], StageRole) and not self.fully_async:

@@ -83,7 +83,9 @@ class HangWatch:
                 waits.append(f"the driver waits for {_listed(busy or [service.name])}: {', '.join(doing)}")
         others = {name: ", ".join(each.waits_for) for name, each in found.items() if each.waits_for}
         waits += [f"{names} waits for {whom}" for whom, names in _grouped(others).items()]
-        stacks = _stacks({**found, "the driver": Whereabouts(driver)})
+        # Those that are serving a call come last, beside the summary that names them.
+        idle_first = dict(sorted(found.items(), key=lambda item: _is_busy(item[1])))
+        stacks = _stacks({"the driver": Whereabouts(driver), **idle_first})
         return "\n".join([stacks, f"After {quiet:.0f} s without progress:", *(f"  {wait}" for wait in waits)])
 
     def _show_report(self) -> None:

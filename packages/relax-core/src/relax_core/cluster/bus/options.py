@@ -9,6 +9,8 @@ from omegaconf import OmegaConf
 
 from relax_core.errors import InputError, suggest
 
+_MOST_UNITS = 1024
+
 
 def queue_config(storage: str, options: Mapping[str, Any], *, units: int) -> Any:
     """`units` is the default number of SimpleStorage's."""
@@ -31,6 +33,9 @@ def check_bus_options(storage: str, options: Mapping[str, Any]) -> None:
         raise InputError(f"bus_options: {unused[0]} cannot be set, as the run builds TransferQueue's controller.")
     if not isinstance(backend, dict) or backend.keys() - {storage} or not isinstance(backend.get(storage, {}), dict):
         raise InputError(f"bus_options: backend can hold only the settings of {storage}. See --bus-storage.")
+    units = (dict(options) | backend.get(storage, {})).get("num_data_storage_units", 1)
+    if type(units) is not int or not 1 <= units <= _MOST_UNITS:
+        raise InputError(f"bus_options: num_data_storage_units must be from 1 to {_MOST_UNITS}, not {units!r}.")
     if storage in ("SimpleStorage", "RayStore"):  # The other stores read keys that their defaults do not list.
         known = [key for key in _library_defaults().backend[storage] or () if key != "zmq_info"]
         for key in (*options, *backend.get(storage, ())):
