@@ -210,7 +210,7 @@ class Harness:
             )
             config = JobConfig.model_construct(**dict(self._rollout))
             rollout = Rollout(
-                SimpleNamespace(config=config, bus=bus, runtime=None, task=lambda: task, engine=lambda: engine)
+                SimpleNamespace(config=config, bus=bus, runtime=None, rank=0, task=lambda: task, engine=lambda: engine)
             )
             try:
                 async with asyncio.timeout(240):

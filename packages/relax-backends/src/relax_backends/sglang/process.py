@@ -74,7 +74,9 @@ class Process:
         with self.log.open("rb") as log:
             log.seek(max(0, self.log.stat().st_size - _TAIL_BYTES))
             tail = "\n".join(log.read().decode(errors="replace").splitlines()[-_TAIL_LINES:])
-        if missing := re.search(r"No module named '?(sglang\w*)'?$", tail, re.MULTILINE):
+        if missing := re.search(
+            r"No (?:module named|package metadata was found for) '?(sglang\w*)'?$", tail, re.MULTILINE
+        ):
             return InputError(f"sglang_python: {self.command.arguments[0]} has no {missing[1]}. {_INSTALL_HINT}")
         if usage := re.search(r": error: ((?:unrecognized arguments|argument|ambiguous option).*)", tail):
             return InputError(f"sglang_options: SGLang refuses its flags ({usage[1]}).")
