@@ -215,7 +215,7 @@ class Run:
         stand_ins = {real_pid(process.pid): process for process in processes if real_pid(process.pid) != process.pid}
         found = defaultdict(list)
         for process in sorted(processes, key=lambda process: process.pid):
-            with suppress(psutil.Error, IndexError):
+            with suppress(psutil.Error, ValueError):  # A process that is ending has no command line.
                 if real_pid(process.pid) == process.pid:
                     found[known.get(process.pid) or _kind(process, stand_ins.get(process.pid))].append(process)
         return found
